@@ -1,0 +1,57 @@
+"""The numerical kernels. Each call goes to the fastest back end that serves it."""
+
+from .dispatch import logged, missing
+from .matmul import add_products, matmul, shared_right, takes_onednn
+from .probe import state_dtype
+from .reference.activation import activation_product, softmax_product
+from .reference.attention import attention_jvp
+from .reference.embedding import embedding_accumulate, embedding_jvp
+from .reference.factored import factored_accumulate, factored_products
+from .reference.features import feature_steps
+from .reference.noise import fill_normal
+from .reference.norm import batch_norm_jvp, batch_norm_vjp, layer_norm_jvp, layer_norm_vjp
+from .reference.pooling import Window, avg_pool_jvp, avg_pool_vjp, max_pool_jvp, max_pool_vjp
+from .reference.state import (
+    advance,
+    block_products,
+    block_update,
+    row_accumulate,
+    row_products,
+    row_step,
+)
+from .segments import Segments
+
+__all__ = [
+    "Segments",
+    "Window",
+    "activation_product",
+    "add_products",
+    "advance",
+    "attention_jvp",
+    "avg_pool_jvp",
+    "avg_pool_vjp",
+    "batch_norm_jvp",
+    "batch_norm_vjp",
+    "block_products",
+    "block_update",
+    "embedding_accumulate",
+    "embedding_jvp",
+    "factored_accumulate",
+    "factored_products",
+    "feature_steps",
+    "fill_normal",
+    "layer_norm_jvp",
+    "layer_norm_vjp",
+    "logged",
+    "matmul",
+    "max_pool_jvp",
+    "max_pool_vjp",
+    "missing",
+    "row_accumulate",
+    "row_products",
+    "row_step",
+    "shared_right",
+    "softmax_product",
+    "state_dtype",
+    "takes_onednn",
+]

@@ -1,0 +1,69 @@
+"""Plain matrix products, through whichever of torch's libraries is the faster on this machine."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+#: Below this many multiply-adds, oneDNN's set-up costs more than it saves.
+_ONEDNN_FROM = 1 << 24
+
+
+@functools.cache
+def _onednn_wins() -> bool:
+    """Torch's float32 products go to MKL, which leaves much of an AMD processor idle."""
+    if not torch.backends.mkldnn.is_available() or not torch.backends.mkl.is_available():
+        return False
+    try:
+        with open("/proc/cpuinfo") as info:
+            amd = "AuthenticAMD" in info.read(512)
+    except OSError:
+        return False
+    return amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def takes_onednn(like: Tensor, rows: int, inner: int, columns: int) -> bool:
+    """Whether `matmul` sends a product of these sizes to oneDNN."""
+    return (
+        rows * inner * columns >= _ONEDNN_FROM
+        and min(rows, inner, columns) >= 32
+        and like.dtype == torch.float32
+        and like.device.type == "cpu"
+        and torch.backends.mkldnn.enabled
+        and _onednn_wins()
+    )
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a` (..., K) times `b` (K, B), as one product. Autograd does not follow it."""
+    if not takes_onednn(a, a.numel() // max(1, len(b)), *b.shape):
+        return a @ b
+    weight = b.T if b.is_contiguous() or b.T.is_contiguous() else b.contiguous().T
+    flat = a.reshape(-1, len(b)).contiguous()
+    out: Tensor = torch.ops.mkldnn._linear_pointwise(flat, weight, None, "none", [], "")
+    return out.view(*a.shape[:-1], -1)
+
+
+def shared_right(a: Tensor, stack: Tensor) -> Tensor:
+    """`a` (R, K) times each of `stack` (T, K, B): (T, R, B)."""
+    if not takes_onednn(a, len(a), *stack.shape[1:]):
+        return torch.bmm(a.expand(len(stack), *a.shape), stack)
+    out = a.new_empty(len(stack), len(a), stack.shape[2])
+    for result, b in zip(out, stack, strict=True):
+        result.copy_(matmul(a, b))
+    return out
+
+
+def add_products(out: Tensor, stack: Tensor, b: Tensor) -> None:
+    """To each of `out` (T, A, B), add the transpose of each of `stack` (T, R, A) times `b` (R, B).
+
+    `out` may be of a wider dtype, and may have unit stride along either A or B.
+    """
+    left, right = stack.mT, b.expand(len(stack), *b.shape)
+    if out.stride(2) != 1:
+        out, left, right = out.mT, right.mT, stack
+    if out.dtype == b.dtype and not takes_onednn(b, len(b), *out.shape[1:]):
+        out.baddbmm_(left, right)
+    else:
+        for total, x, y in zip(out, left, right, strict=True):
+            total += matmul(x, y)

@@ -1,0 +1,75 @@
+"""The comparison of a kernel with its reference on a small input."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+#: Largest error allowed, relative to the largest entry of the reference.
+_TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 4e-2}
+_TF32_TOLERANCE = 1e-2
+
+
+def state_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that holds offsets and sums when products run in `dtype`."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Draw:
+    """Seeded random tensors on one device. The global generators are left alone."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __call__(self, *shape: int) -> Tensor:
+        """Normal values in the working dtype."""
+        return self.state(*shape).to(self.dtype)
+
+    def state(self, *shape: int) -> Tensor:
+        """Normal values in the state's dtype."""
+        values = torch.randn(shape, generator=self._generator, device="cpu")
+        return values.to(self.device, state_dtype(self.dtype))
+
+    def indices(self, below: int, *shape: int) -> Tensor:
+        return torch.randint(below, shape, generator=self._generator, device="cpu").to(self.device)
+
+
+Probe = Callable[[Draw], tuple[Any, ...]]
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def mismatch(
+    candidate: Callable[..., Any],
+    reference: Callable[..., Any],
+    probe: Probe,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> str | None:
+    """How `candidate` differs from `reference`, in its result or in what it wrote, if it does."""
+    ours, theirs = probe(Draw(device, dtype)), probe(Draw(device, dtype))
+    try:
+        result = candidate(*ours)
+        if result is NotImplemented:
+            return None
+        got = [tensor.cpu() for tensor in _tensors((result, ours))]
+    except Exception as error:  # a compiler or a driver can raise anything
+        return f"{type(error).__name__}: {error}"
+    expected = [tensor.cpu() for tensor in _tensors((reference(*theirs), theirs))]
+    if [(t.shape, t.dtype) for t in got] != [(t.shape, t.dtype) for t in expected]:
+        return "wrong shapes or dtypes"
+    tolerance = _TOLERANCE[dtype]
+    if dtype == torch.float32 and device.type == "cuda":
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":
+            tolerance = _TF32_TOLERANCE
+    for a, b in zip(got, expected, strict=True):
+        gap, size = (a.double() - b.double()).abs().max(), b.double().abs().max()
+        if not gap <= tolerance * size:
+            return f"off by {gap:.2g} in values up to {size:.2g}"
+    return None

@@ -1,0 +1,67 @@
+"""The tangent of scaled dot-product attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dispatch import kernel
+from ..probe import Draw, state_dtype
+
+_SCORES_AT_ONCE = 1 << 21
+
+
+def _operands(draw: Draw) -> tuple[Any, ...]:
+    q, k = (2, 2, 19, 16), (2, 2, 21, 16)
+    primals = draw(*q), draw(*k), draw(*k)
+    return *primals, draw(3, *q), draw(3, *k), draw(3, *k), draw(2, 1, 19, 21), True, 0.25
+
+
+@kernel(_operands)
+def attention_jvp(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> Tensor:
+    """T tangents of softmax(scale q k' + mask) v, a block of queries at a time: (T, N, H, L, F).
+
+    `q` is (N, H, L, E), `k` is (N, H, S, E) and `v` is (N, H, S, F). Tangents have a leading T, and
+    None stands for zero. The additive mask broadcasts to (N, H, L, S) and may hold -inf. With
+    `causal`, query i sees keys 0 to i. A query that sees no key has tangent zero.
+    """
+    samples = len(next(t for t in (dq, dk, dv) if t is not None))
+    batch, heads, length, _ = q.shape
+    keys, wide = k.shape[2], state_dtype(q.dtype)
+    out = q.new_zeros(samples, batch, heads, length, v.shape[-1])
+    k, v = k.contiguous(), v.contiguous()
+    block = max(16, _SCORES_AT_ONCE // (batch * heads * keys))
+    for start in range(0, length, block):
+        stop = min(start + block, length)
+        seen = min(stop, keys) if causal else keys
+        query, key, value = q[:, :, start:stop] * scale, k[:, :, :seen], v[:, :, :seen]
+        scores = (query @ key.mT).to(wide)
+        if mask is not None:
+            scores += mask.expand(batch, heads, length, keys)[:, :, start:stop, :seen]
+        if causal:
+            hidden = scores.new_ones(stop - start, seen, dtype=torch.bool).triu_(start + 1)
+            scores.masked_fill_(hidden, -torch.inf)
+        blind = scores.amax(-1, keepdim=True) == -torch.inf
+        weights = scores.softmax(-1).masked_fill_(blind, 0).to(q.dtype)
+        mixed = weights @ value
+        for t, tangent in enumerate(out[..., start:stop, :]):
+            if dv is not None:
+                tangent += weights @ dv[t, :, :, :seen]
+            moved = None if dq is None else (dq[t, :, :, start:stop] * scale) @ key.mT
+            if dk is not None:
+                by_key = query @ dk[t, :, :, :seen].mT
+                moved = by_key if moved is None else moved.add_(by_key)
+            if moved is not None:
+                moved *= weights
+                tangent += (moved @ value).addcmul_(moved.sum(-1, keepdim=True), mixed, value=-1)
+    return out

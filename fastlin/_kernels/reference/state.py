@@ -1,0 +1,111 @@
+"""Sweeps over the T x P state against M explicit rows J, which cover the columns `segments`.
+
+The carry is the velocity already multiplied by the momentum, so a step adds its gradient to it.
+Coefficients (T, M) and products are in the state's dtype.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dispatch import kernel
+from ..probe import Draw
+from ..segments import Segments
+
+_CONVERTED_AT_ONCE = 1 << 22
+
+
+def _pieces(rows: Tensor, segments: Segments, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    """State columns with their rows in `dtype`, never converting much at once."""
+    for columns, packed in segments:
+        if rows.dtype == dtype:
+            yield columns, rows[:, packed]
+            continue
+        start = columns.start
+        for piece in rows[:, packed].split(max(1, _CONVERTED_AT_ONCE // len(rows)), 1):
+            yield slice(start, start + piece.shape[1]), piece.to(dtype)
+            start += piece.shape[1]
+
+
+def _operands(draw: Draw, states: int, coefficients: int) -> tuple[Any, ...]:
+    segments = Segments([(3, 40), (51, 300)])
+    return (
+        *(draw.state(3, 307) for _ in range(states)),
+        *(draw.state(3, 5) for _ in range(coefficients)),
+        draw(5, segments.width),
+        segments,
+    )
+
+
+@kernel(lambda draw: _operands(draw, 1, 0))
+def row_products(offsets: Tensor, rows: Tensor, segments: Segments) -> Tensor:
+    """D J', of shape (T, M)."""
+    out = offsets.new_zeros(len(offsets), len(rows))
+    for columns, piece in _pieces(rows, segments, offsets.dtype):
+        out.addmm_(offsets[:, columns], piece.T)
+    return out
+
+
+@kernel(lambda draw: _operands(draw, 2, 0))
+def block_products(
+    offsets: Tensor, carry: Tensor, rows: Tensor, segments: Segments
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The first sweep of a block of steps: D J' and W J', both (T, M), and J J'."""
+    on_offsets, on_carry = offsets.new_zeros(2, len(offsets), len(rows))
+    gram = offsets.new_zeros(len(rows), len(rows))
+    for columns, piece in _pieces(rows, segments, offsets.dtype):
+        on_offsets.addmm_(offsets[:, columns], piece.T)
+        on_carry.addmm_(carry[:, columns], piece.T)
+        gram.addmm_(piece, piece.T)
+    return on_offsets, on_carry, gram
+
+
+@kernel(lambda draw: _operands(draw, 1, 1))
+def row_accumulate(state: Tensor, coefficients: Tensor, rows: Tensor, segments: Segments) -> None:
+    """state += U J."""
+    for columns, piece in _pieces(rows, segments, state.dtype):
+        state[:, columns].addmm_(coefficients, piece)
+
+
+@kernel(lambda draw: (*_operands(draw, 2, 1), 0.3, 0.9))
+def row_step(
+    offsets: Tensor,
+    carry: Tensor,
+    coefficients: Tensor,
+    rows: Tensor,
+    segments: Segments,
+    lr: float,
+    momentum: float,
+) -> None:
+    """One momentum step: with V = W + U J, D -= lr V and W = momentum V."""
+    for columns, piece in _pieces(rows, segments, offsets.dtype):
+        velocity = carry[:, columns].addmm_(coefficients, piece)
+        offsets[:, columns].sub_(velocity, alpha=lr)
+        velocity.mul_(momentum)
+
+
+@kernel(lambda draw: (*_operands(draw, 2, 2), -0.3, 0.8))
+def block_update(
+    offsets: Tensor,
+    carry: Tensor,
+    to_offsets: Tensor,
+    to_carry: Tensor,
+    rows: Tensor,
+    segments: Segments,
+    a: float,
+    b: float,
+) -> None:
+    """The second sweep of a block of steps: D += a W + A J, then W = b W + B J."""
+    for columns, piece in _pieces(rows, segments, offsets.dtype):
+        offsets[:, columns].add_(carry[:, columns], alpha=a).addmm_(to_offsets, piece)
+        carry[:, columns].mul_(b).addmm_(to_carry, piece)
+
+
+@kernel(lambda d: (d.state(3, 307), d.state(3, 307), Segments([(3, 40), (51, 300)]), -0.3, 0.8))
+def advance(offsets: Tensor, carry: Tensor, segments: Segments, a: float, b: float) -> None:
+    """The momentum update without rows: D += a W, then W *= b."""
+    for columns, _ in segments:
+        offsets[:, columns].add_(carry[:, columns], alpha=a)
+        carry[:, columns].mul_(b)
