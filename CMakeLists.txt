@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.25)
+project(fastlin LANGUAGES CXX)
+
+option(FASTLIN_CPU "Build fastlin._cpu_ext" ON)
+option(FASTLIN_CUDA "Build fastlin._cuda_ext, if nvcc is found" ON)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+if(FASTLIN_CPU AND EXISTS "${PROJECT_SOURCE_DIR}/csrc/cpu/CMakeLists.txt")
+  add_subdirectory(csrc/cpu)
+  pybind11_add_module(_cpu_ext NO_EXTRAS csrc/bindings.cpp)
+  target_link_libraries(_cpu_ext PRIVATE fastlin_cpu)
+endif()
+
+if(FASTLIN_CUDA AND EXISTS "${PROJECT_SOURCE_DIR}/csrc/cuda/CMakeLists.txt")
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    enable_language(CUDA)
+    add_subdirectory(csrc/cuda)
+  else()
+    message(STATUS "nvcc was not found: fastlin._cuda_ext is not built")
+  endif()
+endif()

@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+
+BUILD_FILES := setup.py CMakeLists.txt
+CUDA_SOURCES := $(shell find csrc -type f -path 'csrc/cuda/*')
+CPU_SOURCES := $(filter-out $(CUDA_SOURCES),$(shell find csrc -type f))
+DEV := $(VENV)/dev.stamp build/cpu.stamp build/cuda.stamp
+
+.PHONY: test test-kernels test-package test-arm demo lint bench bench-kernels
+.NOTPARALLEL:
+
+test: $(DEV)
+	$(BIN)/python -m pytest tests -m "not kernels"
+
+test-kernels: $(DEV)
+	$(BIN)/python -m pytest tests -m kernels
+
+# The wheel, the sdist and a git URL, each installed and run outside the checkout.
+test-package: $(VENV)/dev.stamp
+	$(BIN)/python -m pytest tests/install/check_package.py
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user, or their like.
+test-arm: $(VENV)/dev.stamp
+	$(BIN)/python -m pytest tests/install/check_arm.py
+
+demo: $(VENV)/demo.stamp build/cpu.stamp
+	$(BIN)/python examples/digits.py
+
+lint: $(VENV)/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(DEV)
+	$(BIN)/python -m bench
+
+bench-kernels: $(DEV)
+	$(BIN)/python -m pytest bench/kernels/bench_cpu.py --benchmark-columns=min,median,rounds
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Installs the project with the extra that names the stamp.
+$(VENV)/%.stamp: pyproject.toml | $(BIN)/python
+	FASTLIN_EXTENSIONS= $(BIN)/python -m pip install --editable ".[$*]"
+	touch $@
+
+build/cpu.stamp: $(CPU_SOURCES)
+build/cuda.stamp: $(CUDA_SOURCES)
+build/cpu.stamp build/cuda.stamp: build/%.stamp: $(BUILD_FILES) | $(BIN)/python
+	FASTLIN_EXTENSIONS=$* $(INSTALL) --no-deps --editable .
+	mkdir -p build && touch $@
