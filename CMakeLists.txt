@@ -15,7 +15,7 @@ endif()
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-if(FASTLIN_CPU AND EXISTS "${PROJECT_SOURCE_DIR}/csrc/cpu/CMakeLists.txt")
+if(FASTLIN_CPU)
   add_subdirectory(csrc/cpu)
   pybind11_add_module(_cpu_ext NO_EXTRAS csrc/bindings.cpp)
   target_link_libraries(_cpu_ext PRIVATE fastlin_cpu)

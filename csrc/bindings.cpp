@@ -1,0 +1,103 @@
+// fastlin._cpu_ext. It takes addresses, so one binary serves every version of torch, and relies on
+// fastlin/_kernels/cpu.py to have checked the tensors behind them.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "cpu/kernels.h"
+
+namespace py = pybind11;
+using namespace fastlin;
+
+namespace {
+
+// An address and the stride between rows. Address zero stands for an absent operand.
+using Strided = std::pair<uintptr_t, Index>;
+// The name of a variant and a number of threads.
+using MachineName = std::pair<std::string, int>;
+
+template <class T>
+T* pointer(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+template <class T>
+Matrix<T> matrix(Strided strided) {
+  return {pointer<T>(strided.first), strided.second};
+}
+
+Machine find_machine(const MachineName& name) {
+  static const auto supported = supported_variants();
+  for (const Variant* variant : supported) {
+    if (name.first == variant->name) return {variant, name.second};
+  }
+  throw std::invalid_argument("this processor cannot run " + name.first);
+}
+
+// Calls body(S{}, R{}) with the types of the state and the rows that go with the rows' dtype.
+template <class Body>
+void with_types(const std::string& dtype, Body body) {
+  if (dtype == "float32") return body(float{}, float{});
+  if (dtype == "float64") return body(double{}, double{});
+  if (dtype == "bfloat16") return body(float{}, BFloat16{});
+  throw std::invalid_argument("no kernel takes " + dtype);
+}
+
+void products(const MachineName& machine, const std::string& dtype, Strided offsets, Strided carry,
+              Strided rows, Index samples, Index row_count, const Segments& segments,
+              uintptr_t out) {
+  with_types(dtype, [&](auto s, auto r) {
+    using S = decltype(s);
+    using R = decltype(r);
+    sweep_products<S, R>(
+        find_machine(machine),
+        {matrix<S>(offsets), matrix<S>(carry), matrix<const R>(rows), samples, row_count, segments},
+        pointer<S>(out));
+  });
+}
+
+template <UpdateKind kind>
+void update(const MachineName& machine, const std::string& dtype, Strided offsets, Strided carry,
+            Strided rows, Index samples, Index row_count, const Segments& segments, uintptr_t first,
+            uintptr_t second, double a, double b) {
+  with_types(dtype, [&](auto s, auto r) {
+    using S = decltype(s);
+    using R = decltype(r);
+    sweep_update<S, R>(
+        find_machine(machine),
+        {matrix<S>(offsets), matrix<S>(carry), matrix<const R>(rows), samples, row_count, segments},
+        kind, {pointer<S>(first), pointer<S>(second), S(a), S(b)});
+  });
+}
+
+void normal(const MachineName& machine, const std::string& dtype, Strided out, Index samples,
+            Index width, uint64_t seed, double deviation, uint32_t first_sample,
+            uint64_t first_index, uint32_t stream) {
+  with_types(dtype, [&](auto s, auto) {
+    using S = decltype(s);
+    fill_normal(find_machine(machine), matrix<S>(out), samples, width, {seed, first_sample, stream},
+                first_index, S(deviation));
+  });
+}
+
+std::vector<std::string> variant_names() {
+  std::vector<std::string> names;
+  for (const Variant* variant : supported_variants()) names.emplace_back(variant->name);
+  return names;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu_ext, module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  module.def("variants", variant_names);
+  module.def("threaded", threaded);
+  module.def("products", products, without_gil);
+  module.def("accumulate", update<UpdateKind::kAccumulate>, without_gil);
+  module.def("step", update<UpdateKind::kStep>, without_gil);
+  module.def("block_update", update<UpdateKind::kBlockUpdate>, without_gil);
+  module.def("advance", update<UpdateKind::kAdvance>, without_gil);
+  module.def("fill_normal", normal, without_gil);
+}

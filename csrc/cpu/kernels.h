@@ -1,0 +1,52 @@
+// The CPU kernels, as fastlin/_kernels/reference defines them. They trust their arguments.
+//
+// The state's type S is float or double. The rows' type R is S or, beside float, BFloat16.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "variant.h"
+
+namespace fastlin {
+
+// The variants that this processor can run, fastest first.
+std::vector<const Variant*> supported_variants();
+
+// Whether the kernels were built with OpenMP.
+bool threaded();
+
+// The vector code to run, and the most threads to run it on.
+struct Machine {
+  const Variant* variant;
+  int threads;
+};
+
+// Disjoint (start, stop) ranges of the state's columns. The rows hold them side by side.
+using Segments = std::vector<std::pair<Index, Index>>;
+
+// What a sweep passes over. A null carry or a row count of zero leaves that operand out.
+template <class S, class R>
+struct Operands {
+  Matrix<S> offsets, carry;
+  Matrix<const R> rows;
+  Index samples, row_count;
+  const Segments& segments;
+};
+
+// Fills the dense `out`, row_count wide, with D J', then, if there is a carry, W J' and J J'.
+template <class S, class R>
+void sweep_products(Machine, const Operands<S, R>&, S* out);
+
+// The members of Loops that update the state.
+enum class UpdateKind { kAccumulate, kStep, kBlockUpdate, kAdvance };
+
+template <class S, class R>
+void sweep_update(Machine, const Operands<S, R>&, UpdateKind, const Update<S>&);
+
+// Row t of `out` gets the entries of sample key.sample + t, from `first_index`.
+template <class S>
+void fill_normal(Machine, Matrix<S> out, Index samples, Index width, NoiseKey key,
+                 uint64_t first_index, S deviation);
+
+}  // namespace fastlin

@@ -1,0 +1,69 @@
+// The inner loops, compiled once for each instruction set and reached through a table.
+#pragma once
+
+#include "types.h"
+
+namespace fastlin {
+
+// The inner loops take whole groups of columns, so that none of them needs a remainder.
+constexpr Index kGroup = 64;
+// Noise comes in blocks of this many entries, which start at its multiples.
+constexpr Index kNoiseBlock = 256;
+
+constexpr Index kLineBytes = 64;
+
+struct Run {
+  const char *start, *stop;
+};
+
+// The memory that the next tile will read.
+struct Upcoming {
+  const Run* runs;
+  Index count;
+};
+
+// The same `columns`, a multiple of kGroup, of the state and of the rows.
+template <class S>
+struct Tile {
+  Matrix<S> offsets, carry;
+  Matrix<const S> rows;
+  Index samples, row_count, columns;
+  Upcoming upcoming;
+};
+
+// The dense (samples, row_count) coefficients and the two scalars of an update.
+template <class S>
+struct Update {
+  const S* first;
+  const S* second;
+  S a, b;
+};
+
+template <class S>
+struct Loops {
+  // To the dense `sums` add D J' and, if there is a carry, W J' and the lower triangle of J J'.
+  void (*products)(const Tile<S>&, double* sums);
+  // D += first J.
+  void (*accumulate)(const Tile<S>&, const Update<S>&);
+  // V = W + first J, then D += a V and W = b V.
+  void (*step)(const Tile<S>&, const Update<S>&);
+  // D += a W + first J, then W = b W + second J.
+  void (*block_update)(const Tile<S>&, const Update<S>&);
+  // D += a W, then W *= b.
+  void (*advance)(const Tile<S>&, const Update<S>&);
+  // The kNoiseBlock entries from index `block` * kNoiseBlock.
+  void (*normal_block)(NoiseKey key, uint64_t block, S deviation, S* out);
+};
+
+struct Variant {
+  const char* name;
+  Loops<float> f32;
+  Loops<double> f64;
+  void (*widen)(const BFloat16* in, Index count, float* out);
+};
+
+namespace variants {
+extern const Variant baseline, avx2, avx512;
+}
+
+}  // namespace fastlin

@@ -1,0 +1,104 @@
+// Philox4x32-10 and the Box-Muller transform, as branch-free loops for the compiler to vectorise.
+// fastlin/_kernels/reference/noise.py defines the stream.
+#pragma once
+
+#include "simd.h"
+
+namespace fastlin {
+namespace {
+
+constexpr int kCounters = kNoiseBlock / 4;
+
+// A power series cut after N terms.
+template <class S, int N>
+struct Series {
+  S terms[N] = {};
+
+  __attribute__((always_inline)) S operator()(S x) const {
+    S sum = terms[N - 1];
+    FASTLIN_UNROLL
+    for (int i = N - 2; i >= 0; --i) sum = sum * x + terms[i];
+    return sum;
+  }
+};
+
+// atanh(s) / s in powers of s^2, to rounding error for |s| < 0.172.
+template <class S>
+constexpr auto atanh_series() {
+  constexpr int N = sizeof(S) == 4 ? 5 : 10;
+  Series<S, N> series;
+  for (int i = 0; i < N; ++i) series.terms[i] = S(1.0 / (2 * i + 1));
+  return series;
+}
+
+// cos(x), or sin(x) / x if `odd`, in powers of x^2, to rounding error for |x| < pi / 4.
+template <class S>
+constexpr auto circular_series(int odd) {
+  constexpr int N = sizeof(S) == 4 ? 5 : 9;
+  Series<S, N> series;
+  double term = 1;
+  for (int i = 0; i < N; ++i) {
+    series.terms[i] = S(term);
+    term /= -(2 * i + 1 + odd) * (2 * i + 2 + odd);
+  }
+  return series;
+}
+
+inline float square_root(float x) { return __builtin_sqrtf(x); }
+inline double square_root(double x) { return __builtin_sqrt(x); }
+
+// The word's uniform variate times 2^24: an odd integer, exact in a float.
+inline int32_t numerator(uint32_t word) { return int32_t(word >> 8 | 1); }
+
+// sqrt(-2 ln u), with u = m 2^e and m between sqrt(1/2) and sqrt(2).
+template <class S>
+__attribute__((always_inline)) inline S radius(uint32_t word) {
+  constexpr int32_t kRootHalf = 0x3F3504F3;
+  constexpr auto atanh = atanh_series<S>();
+  const int32_t above = bit_cast<int32_t>(float(numerator(word))) - kRootHalf;
+  const S m = bit_cast<float>((above & 0x7FFFFF) + kRootHalf);
+  const S minus_e = S(24 - (above >> 23));
+  const S s = (m - 1) / (m + 1);
+  return square_root(minus_e * S(2 * 0.69314718055994530942) - 4 * s * atanh(s * s));
+}
+
+// Whole quarter turns come off the angle exactly, in integers, and are put back as a rotation.
+template <class S>
+__attribute__((always_inline)) inline void rotate(S length, uint32_t word, S* out) {
+  constexpr auto cos = circular_series<S>(0), sinc = circular_series<S>(1);
+  const int32_t turn = numerator(word), quarters = (turn + (1 << 21)) >> 22;
+  const S x = S(turn - (quarters << 22)) * S(6.28318530717958647693 / (1 << 24));
+  const S cosine = cos(x * x), sine = x * sinc(x * x);
+  const S along = length * S((~quarters & 1) * (1 - (quarters & 2)));
+  const S across = length * S((quarters & 1) * (1 - (quarters & 2)));
+  out[0] = along * cosine - across * sine;
+  out[1] = along * sine + across * cosine;
+}
+
+template <class S>
+void normal_block(NoiseKey key, uint64_t block, S deviation, S* out) {
+  const uint64_t first = block * kCounters;  // aligned, so the high word is the same throughout
+  alignas(64) uint32_t words[4][kCounters];
+  for (int i = 0; i < kCounters; ++i) {
+    uint32_t c0 = uint32_t(first) + i, c1 = first >> 32, c2 = key.sample, c3 = key.stream;
+    uint32_t k0 = uint32_t(key.seed), k1 = key.seed >> 32;
+    FASTLIN_UNROLL
+    for (int round = 0; round < 10; ++round) {
+      const uint64_t p0 = uint64_t(c0) * 0xD2511F53u, p1 = uint64_t(c2) * 0xCD9E8D57u;
+      c0 = uint32_t(p1 >> 32) ^ c1 ^ k0;
+      c2 = uint32_t(p0 >> 32) ^ c3 ^ k1;
+      c1 = uint32_t(p1);
+      c3 = uint32_t(p0);
+      k0 += 0x9E3779B9u;
+      k1 += 0xBB67AE85u;
+    }
+    words[0][i] = c0, words[1][i] = c1, words[2][i] = c2, words[3][i] = c3;
+  }
+  for (int i = 0; i < kCounters; ++i) {
+    rotate(deviation * radius<S>(words[0][i]), words[1][i], out + 4 * i);
+    rotate(deviation * radius<S>(words[2][i]), words[3][i], out + 4 * i + 2);
+  }
+}
+
+}  // namespace
+}  // namespace fastlin

@@ -1,0 +1,86 @@
+// Vectors of the widest kind that this object's flags allow.
+//
+// The linker keeps one copy of each inline function, and might keep one with instructions that the
+// processor lacks. So all code in this folder has internal linkage and includes no C++ library.
+#pragma once
+
+#include "../variant.h"
+
+// Loops over a block of registers must vanish for the block to stay out of memory.
+#define FASTLIN_UNROLL _Pragma("GCC unroll 16")
+
+namespace fastlin {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr char kName[] = "AVX-512";
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr char kName[] = "AVX2";
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr char kName[] = "NEON";
+constexpr int kVectorBytes = 16, kRegisters = 32;
+#else
+constexpr char kName[] = "baseline";
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+
+template <class S, int Bytes>
+struct VectorOf {
+  typedef S type __attribute__((vector_size(Bytes)));
+};
+
+template <class S, int Bytes = kVectorBytes>
+using Vector = typename VectorOf<S, Bytes>::type;
+
+template <class S>
+constexpr int kLanes = kVectorBytes / sizeof(S);
+
+template <class S>
+inline Vector<S> load(const S* from) {
+  Vector<S> v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class S>
+inline void store(S* to, Vector<S> v) {
+  __builtin_memcpy(to, &v, sizeof v);
+}
+
+template <class To, class From>
+inline To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class S, int Bytes = kVectorBytes>
+inline S sum_lanes(Vector<S, Bytes> v) {
+  if constexpr (Bytes == 2 * sizeof(S)) {
+    return v[0] + v[1];
+  } else {
+    Vector<S, Bytes / 2> halves[2];
+    __builtin_memcpy(halves, &v, Bytes);
+    return sum_lanes<S, Bytes / 2>(halves[0] + halves[1]);
+  }
+}
+
+inline Index block_count(Index items, Index most) { return (items + most - 1) / most; }
+
+template <int N>
+struct Count {
+  static constexpr int value = N;
+};
+
+// Covers [start, stop) with calls of body(at, Count<n>), in blocks of n = Most and one smaller.
+template <int Most, class Body>
+inline void in_blocks(Index start, Index stop, Body body) {
+  for (; start + Most <= stop; start += Most) body(start, Count<Most>{});
+  if constexpr (Most > 1) in_blocks<Most - 1>(start, stop, body);
+}
+
+}  // namespace
+}  // namespace fastlin

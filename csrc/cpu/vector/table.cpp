@@ -1,0 +1,27 @@
+// The table FASTLIN_VARIANT, which is the only symbol that this object exports.
+#include "normal.h"
+#include "products.h"
+#include "updates.h"
+
+namespace fastlin {
+namespace {
+
+void widen(const BFloat16* in, Index count, float* out) {
+  for (Index j = 0; j < count; ++j) out[j] = bit_cast<float>(uint32_t(in[j]) << 16);
+}
+
+template <class S>
+constexpr Loops<S> kLoops = {
+    products<S>,
+    update_tile<S, Rule::kAccumulate>,
+    update_tile<S, Rule::kStep>,
+    update_tile<S, Rule::kBlock>,
+    advance<S>,
+    normal_block<S>,
+};
+
+}  // namespace
+
+const Variant variants::FASTLIN_VARIANT = {kName, kLoops<float>, kLoops<double>, widen};
+
+}  // namespace fastlin

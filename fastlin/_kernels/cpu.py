@@ -1,0 +1,216 @@
+"""The C++ back end. The extension sees only addresses, so every check on a tensor is made here.
+
+Layouts, dtypes and sizes that it does not serve are left to the references. Shapes that do not fit
+each other are errors. FASTLIN_CPU_VARIANT names vector code to run in place of the widest.
+"""
+
+import functools
+import importlib
+import os
+from types import ModuleType, NotImplementedType
+
+import torch
+from torch import Tensor
+
+from .probe import state_dtype
+from .segments import Segments
+
+_DTYPES = {torch.float32: "float32", torch.float64: "float64", torch.bfloat16: "bfloat16"}
+_ABSENT = 0, 0
+#: With more rows a tile outgrows the cache, and each thread's copy of J J' grows large.
+_MOST_ROWS = 512
+#: Past this many samples and rows both, D J' alone is a fat product: torch's is a quarter faster.
+_FAT_ABOVE = 64
+
+_Sweep = tuple[object, ...]
+
+
+@functools.cache
+def _extension() -> ModuleType:
+    return importlib.import_module("fastlin._cpu_ext")
+
+
+@functools.cache
+def _variant() -> str:
+    return os.environ.get("FASTLIN_CPU_VARIANT") or _extension().variants()[0]
+
+
+def unavailable(device: torch.device) -> str | None:
+    if device.type != "cpu":
+        return f"it runs on the CPU, not on {device}"
+    try:
+        variants = _extension().variants()
+    except ModuleNotFoundError:
+        return "the extension was not built; reinstall fastlin with GCC or Clang on the PATH"
+    except ImportError as error:
+        return f"the extension does not load: {error}"
+    if _variant() not in variants:
+        return f"FASTLIN_CPU_VARIANT is {_variant()}, but this processor runs {', '.join(variants)}"
+    return None
+
+
+def describe() -> str:
+    """The vector code and the threads in use."""
+    threads = f"OpenMP x {torch.get_num_threads()}" if _extension().threaded() else "no OpenMP"
+    return f"{_variant()}, {threads}"
+
+
+def _machine() -> tuple[str, int]:
+    return _variant(), torch.get_num_threads()
+
+
+def _addressable(matrix: Tensor, dtype: torch.dtype) -> bool:
+    """Whether `matrix` is plain memory of `dtype`, with unit stride along its columns."""
+    return (
+        matrix.dtype == dtype
+        and matrix.is_cpu
+        and matrix.layout == torch.strided
+        and matrix.dim() == 2
+        and matrix.numel() > 0
+        and (matrix.stride(1) == 1 or matrix.shape[1] == 1)
+        and not matrix.is_neg()
+    )
+
+
+def _writable(matrix: Tensor) -> bool:
+    return matrix.shape[0] == 1 or matrix.stride(0) >= matrix.shape[1]
+
+
+def _strided(matrix: Tensor | None) -> tuple[int, int]:
+    return _ABSENT if matrix is None else (matrix.data_ptr(), matrix.stride(0))
+
+
+def _sweep(
+    offsets: Tensor, carry: Tensor | None, rows: Tensor | None, segments: Segments
+) -> _Sweep | None:
+    """The leading arguments of a sweep, or None if it is not served."""
+    working = offsets.dtype if rows is None else rows.dtype
+    if working not in _DTYPES or not segments.ranges:
+        return None
+    states = (offsets,) if carry is None else (offsets, carry)
+    dtype = state_dtype(working)
+    if not all(_addressable(state, dtype) and _writable(state) for state in states):
+        return None
+    if rows is not None and not (_addressable(rows, working) and rows.shape[0] <= _MOST_ROWS):
+        return None
+
+    samples, start, stop = offsets.shape[0], segments.ranges[0][0], segments.ranges[-1][1]
+    for state in states:
+        if state.shape[0] != samples or start < 0 or stop > state.shape[1]:
+            raise ValueError(
+                f"a state of shape {tuple(state.shape)} does not hold "
+                f"columns {start} to {stop} of {samples} samples"
+            )
+    if rows is not None and rows.shape[1] < segments.width:
+        raise ValueError(f"the rows have {rows.shape[1]} columns, the segments {segments.width}")
+    operands = _strided(offsets), _strided(carry), _strided(rows)
+    count = 0 if rows is None else rows.shape[0]
+    return _machine(), _DTYPES[working], *operands, samples, count, segments.ranges
+
+
+def _update(
+    name: str,
+    offsets: Tensor,
+    carry: Tensor | None,
+    coefficients: tuple[Tensor, ...],
+    rows: Tensor | None,
+    segments: Segments,
+    a: float = 0.0,
+    b: float = 0.0,
+) -> NotImplementedType | None:
+    sweep = _sweep(offsets, carry, rows, segments)
+    dense = [matrix.contiguous() for matrix in coefficients]
+    if sweep is None or not all(_addressable(matrix, offsets.dtype) for matrix in dense):
+        return NotImplemented
+    shape = offsets.shape[0], 0 if rows is None else rows.shape[0]
+    for matrix in dense:
+        if matrix.shape != shape:
+            raise ValueError(f"the coefficients have shape {tuple(matrix.shape)}, not {shape}")
+    first, second, *_ = *(matrix.data_ptr() for matrix in dense), 0, 0
+    getattr(_extension(), name)(*sweep, first, second, a, b)
+    return None
+
+
+def row_products(offsets: Tensor, rows: Tensor, segments: Segments) -> Tensor | NotImplementedType:
+    if (sweep := _sweep(offsets, None, rows, segments)) is None:
+        return NotImplemented
+    shape = offsets.shape[0], rows.shape[0]
+    if min(shape) > _FAT_ABOVE and rows.dtype == offsets.dtype:
+        return NotImplemented
+    out = offsets.new_empty(shape)
+    _extension().products(*sweep, out.data_ptr())
+    return out
+
+
+def block_products(
+    offsets: Tensor, carry: Tensor, rows: Tensor, segments: Segments
+) -> tuple[Tensor, Tensor, Tensor] | NotImplementedType:
+    if (sweep := _sweep(offsets, carry, rows, segments)) is None:
+        return NotImplemented
+    samples, count = offsets.shape[0], rows.shape[0]
+    out = offsets.new_empty(2 * samples + count, count)
+    _extension().products(*sweep, out.data_ptr())
+    on_offsets, on_carry, gram = out.split_with_sizes((samples, samples, count))
+    return on_offsets, on_carry, gram
+
+
+def row_accumulate(
+    state: Tensor, coefficients: Tensor, rows: Tensor, segments: Segments
+) -> NotImplementedType | None:
+    return _update("accumulate", state, None, (coefficients,), rows, segments)
+
+
+def row_step(
+    offsets: Tensor,
+    carry: Tensor,
+    coefficients: Tensor,
+    rows: Tensor,
+    segments: Segments,
+    lr: float,
+    momentum: float,
+) -> NotImplementedType | None:
+    return _update("step", offsets, carry, (coefficients,), rows, segments, -lr, momentum)
+
+
+def block_update(
+    offsets: Tensor,
+    carry: Tensor,
+    to_offsets: Tensor,
+    to_carry: Tensor,
+    rows: Tensor,
+    segments: Segments,
+    a: float,
+    b: float,
+) -> NotImplementedType | None:
+    return _update("block_update", offsets, carry, (to_offsets, to_carry), rows, segments, a, b)
+
+
+def advance(
+    offsets: Tensor, carry: Tensor, segments: Segments, a: float, b: float
+) -> NotImplementedType | None:
+    return _update("advance", offsets, carry, (), None, segments, a, b)
+
+
+def fill_normal(
+    out: Tensor,
+    seed: int,
+    std: float,
+    first_sample: int = 0,
+    first_index: int = 0,
+    stream: int = 0,
+) -> NotImplementedType | None:
+    dtype = out.dtype
+    if dtype not in _DTYPES or not (_addressable(out, state_dtype(dtype)) and _writable(out)):
+        return NotImplemented
+    samples, width = out.shape
+    for name, value, limit in (
+        ("seed", seed, 2**64),
+        ("first_sample", first_sample, 2**32 - samples + 1),
+        ("first_index", first_index, 2**64 - width + 1),
+        ("stream", stream, 2**32),
+    ):
+        if not 0 <= value < limit:
+            raise ValueError(f"{name} must be at least 0 and below {limit}, not {value}")
+    key = seed, std, first_sample, first_index, stream
+    _extension().fill_normal(_machine(), _DTYPES[dtype], _strided(out), samples, width, *key)
+    return None
