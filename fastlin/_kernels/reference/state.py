@@ -20,8 +20,8 @@ _CONVERTED_AT_ONCE = 1 << 22
 def _pieces(rows: Tensor, segments: Segments, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     """State columns with their rows in `dtype`, never converting much at once."""
     for columns, packed in segments:
-        if rows.dtype == dtype:
-            yield columns, rows[:, packed]
+        if rows.dtype == dtype or not len(rows):
+            yield columns, rows[:, packed].to(dtype)
             continue
         start = columns.start
         for piece in rows[:, packed].split(max(1, _CONVERTED_AT_ONCE // len(rows)), 1):

@@ -1,0 +1,38 @@
+"""Last-layer steps, against torch.optim.SGD on each row's own loss."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+
+from fastlin._kernels import feature_steps
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-13)])
+@pytest.mark.parametrize("targeted", [None, 3, 9])
+@pytest.mark.parametrize("momentum", [0.0, 0.9])
+def test_matches_sgd(dtype, tolerance, targeted, momentum):
+    torch.manual_seed(0)
+    offsets, features, targets = (torch.randn(s, dtype=dtype) for s in ((9, 13), (23, 13), (23, 3)))
+    bounds = [0, 9, 10, 18, 23]
+
+    wanted = torch.zeros(23, 9, dtype=torch.float64)
+    for row in range(targeted or 0):
+        wanted[:, row] = targets[:, row % 3]
+    weights = offsets.double().clone().requires_grad_()
+    optimizer = torch.optim.SGD([weights], lr=0.05, momentum=momentum)
+    squares = []
+    for start, stop in 2 * list(pairwise(bounds)):
+        squared = (features[start:stop].double() @ weights.T - wanted[start:stop]) ** 2
+        squares.append(squared.detach().sum(0))
+        optimizer.zero_grad()
+        (squared.mean(0).sum() / 2).backward()
+        optimizer.step()
+
+    # The second epoch depends on the carry that the first one leaves.
+    carry = torch.zeros_like(offsets)
+    data = features, targets if targeted else None, targeted or 0, bounds
+    got = torch.cat([feature_steps(offsets, carry, *data, 0.05, momentum) for _ in range(2)])
+    close = {"rtol": tolerance, "atol": tolerance}
+    torch.testing.assert_close(got.double(), torch.stack(squares), **close)
+    torch.testing.assert_close(offsets.double(), weights.detach(), **close)

@@ -1,0 +1,92 @@
+"""The matmul helpers and the factored kernels, against dense float64 contractions."""
+
+import importlib
+
+import pytest
+import torch
+
+from fastlin import _kernels
+from fastlin._kernels import state_dtype
+
+matmul_module = importlib.import_module("fastlin._kernels.matmul")
+
+TOLERANCE = {torch.float64: 1e-14, torch.float32: 2e-6, torch.bfloat16: 1.5e-2}
+pytestmark = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+both_layouts = pytest.mark.parametrize("transposed", [False, True])
+
+
+@pytest.fixture(autouse=True, params=["default", "oneDNN"])
+def library(request, monkeypatch):
+    torch.manual_seed(0)
+    if request.param == "oneDNN":
+        if not torch.backends.mkldnn.is_available():
+            pytest.skip("this torch has no oneDNN")
+        monkeypatch.setattr(matmul_module, "_onednn_wins", lambda: True)
+        monkeypatch.setattr(matmul_module, "_ONEDNN_FROM", 1)
+    assert _kernels.takes_onednn(torch.empty(0), 33, 35, 37) == (request.param == "oneDNN")
+
+
+def check(got, expected, dtype):
+    bound = TOLERANCE[dtype] * expected.abs().max().item()
+    torch.testing.assert_close(got.double(), expected, rtol=0, atol=bound)
+
+
+def layer_of_state(samples, a, b, transposed, dtype):
+    """A layer's (T, A, B) slice of a wider state, and a check that the rest is left alone."""
+    state = torch.randn(samples, a * b + 12, dtype=state_dtype(dtype))
+    before = state.clone()
+    flat = state[:, 5:-7]
+    layer = flat.unflatten(1, (b, a)).mT if transposed else flat.unflatten(1, (a, b))
+    return layer, lambda: all(
+        torch.equal(state[:, rest], before[:, rest]) for rest in (slice(5), slice(-7, None))
+    )
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns", "strided"])
+def test_matmul(dtype, layout):
+    a = torch.randn(13, 3, 35, dtype=dtype).transpose(0, 1)
+    b = {
+        "rows": torch.randn(35, 37, dtype=dtype),
+        "columns": torch.randn(37, 35, dtype=dtype).T,
+        "strided": torch.randn(35, 80, dtype=dtype)[:, 3:77:2],
+    }[layout]
+    check(_kernels.matmul(a, b), a.double() @ b.double(), dtype)
+
+
+@both_layouts
+def test_shared_right(dtype, transposed):
+    a = torch.randn(33, 35, dtype=dtype)
+    stack = layer_of_state(3, 35, 37, transposed, dtype)[0].to(dtype)
+    check(_kernels.shared_right(a, stack), a.double() @ stack.double(), dtype)
+
+
+@both_layouts
+def test_add_products(dtype, transposed):
+    out, rest_is_intact = layer_of_state(3, 35, 37, transposed, dtype)
+    stack, b = torch.randn(3, 33, 35, dtype=dtype), torch.randn(33, 37, dtype=dtype)
+    expected = out.double() + torch.einsum("tra,rb->tab", stack.double(), b.double())
+    _kernels.add_products(out, stack, b)
+    check(out, expected, dtype)
+    assert rest_is_intact()
+
+
+@both_layouts
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1, 1, 1, 7), (3, 2, 5, 1, 19, 7), (4, 3, 5, 7, 35, 37), (2, 4, 3, 2, 9, 1)]
+)
+def test_factored(dtype, transposed, sizes):
+    T, C, N, S, A, B = sizes
+    weights, rest_is_intact = layer_of_state(T, A, B, transposed, dtype)
+    left = torch.randn(N, S, C, A, dtype=dtype).permute(2, 0, 1, 3)
+    right = torch.randn(S, N, B, dtype=dtype).transpose(0, 1)
+    J = torch.einsum("cnsa,nsb->ncab", left.double(), right.double())
+
+    products = _kernels.factored_products(weights, left, right)
+    assert products.dtype == weights.dtype
+    check(products, torch.einsum("tab,ncab->tnc", weights.double(), J), dtype)
+
+    coefficients = torch.randn(T, N, C, dtype=weights.dtype)
+    expected = weights.double() + torch.einsum("tnc,ncab->tab", coefficients.double(), J)
+    _kernels.factored_accumulate(weights, coefficients, left, right)
+    check(weights, expected, dtype)
+    assert rest_is_intact()
