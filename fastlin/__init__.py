@@ -1,5 +1,19 @@
 """Error bars for a trained PyTorch network, from samples of its linearised posterior."""
 
 from ._errors import FastlinError
+from ._fit import fit
+from ._linearize import Linearization, linearize
+from ._posterior import Posterior, load
+from ._prediction import Prediction
+from ._solvers import SGD
 
-__all__ = ["FastlinError"]
+__all__ = [
+    "SGD",
+    "FastlinError",
+    "Linearization",
+    "Posterior",
+    "Prediction",
+    "fit",
+    "linearize",
+    "load",
+]

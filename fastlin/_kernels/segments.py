@@ -19,6 +19,7 @@ class Segments:
                 merged.append((start, stop))
         self.ranges = tuple(merged)
         self.width = sum(stop - start for start, stop in merged)
+        self._complements: dict[int, Segments] = {}
         self._tables: dict[tuple[torch.device, int], Tensor] = {}
 
     def __eq__(self, other: object) -> bool:
@@ -36,8 +37,10 @@ class Segments:
 
     def complement(self, width: int) -> "Segments":
         """The other columns of a state of `width` columns."""
-        edges = [0, *(edge for pair in self.ranges for edge in pair), width]
-        return Segments(zip(edges[::2], edges[1::2], strict=True))
+        if width not in self._complements:
+            edges = [0, *(edge for pair in self.ranges for edge in pair), width]
+            self._complements[width] = Segments(zip(edges[::2], edges[1::2], strict=True))
+        return self._complements[width]
 
     def tiles(self, length: int, device: torch.device) -> Tensor:
         """An int64 table (tiles, 3) of state column, packed column and length, at most `length`."""

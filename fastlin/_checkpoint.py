@@ -1,0 +1,62 @@
+"""Saving a fit as it goes, and resuming it."""
+
+import time
+from typing import Any
+
+from torch import Tensor
+
+from . import _files
+from ._data import Batches
+from ._errors import FastlinError
+from ._solvers import Run
+
+#: Seconds between checkpoints: at least this, and at least ten times as long as one takes.
+INTERVAL = 30.0
+_FIELDS = ("lr", "momentum", "start", "epoch", "batch", "steps", "residuals", "squares", "count")
+
+
+class FileCheckpoint:
+    """Made before the data is first read, since resuming rewinds the generators that shuffle it."""
+
+    def __init__(self, path: _files.PathLike, job: dict[str, Any], batches: Batches) -> None:
+        """`job` holds the settings that must be the same for a fit to be the same one."""
+        self._path, self._batches = _files.check_writable(path), batches
+        self._saved = _files.read(path, "checkpoint") if self._path.exists() else None
+        self._next = time.monotonic() + INTERVAL
+        if self._saved:
+            batches.rewind_generators(self._saved[0]["first pass"])
+        self._first_pass = batches.generators()
+        self._job = {**job, "data": batches.identity()}
+        if self._saved and (
+            changed := [k for k, v in self._job.items() if self._saved[0]["job"].get(k) != v]
+        ):
+            raise FastlinError(
+                f"The checkpoint {path} is from a fit with different {', '.join(changed)}. Use the "
+                "same ones to resume it, or another path to start afresh."
+            )
+
+    def due(self) -> bool:
+        return time.monotonic() >= self._next
+
+    def save(self, run: Run) -> None:
+        began = time.monotonic()
+        header = {
+            "job": self._job,
+            "run": {name: getattr(run, name) for name in _FIELDS},
+            "first pass": self._first_pass,
+            "this pass": self._batches.place(run.batch),
+        }
+        tensors = {"offsets": run.offsets} | ({} if run.carry is None else {"carry": run.carry})
+        _files.write(self._path, "checkpoint", header, tensors)
+        now = time.monotonic()
+        self._next = now + (INTERVAL and max(INTERVAL, 10 * (now - began)))
+
+    def restore(self, offsets: Tensor) -> Run | None:
+        if self._saved is None:
+            return None
+        (header, tensors), self._saved = self._saved, None
+        run = Run(offsets.copy_(tensors["offsets"]), **header["run"])
+        if "carry" in tensors:
+            run.carried().copy_(tensors["carry"])
+        self._batches.resume(header["this pass"], restart=run.epoch > 0)
+        return run

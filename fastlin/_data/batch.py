@@ -1,0 +1,122 @@
+"""One batch: the arguments of one call of the model, and its labels."""
+
+import copy
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._errors import FastlinError
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, Tensor | np.ndarray)
+
+
+def _tensor(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype.kind not in "biuf":
+        raise FastlinError(
+            f"An array of dtype {value.dtype} is not numeric. Convert it to numbers."
+        )
+    return torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with `function` applied to each array in it. Containers keep their types."""
+    if is_array(value):
+        return function(value)
+    if isinstance(value, Mapping):
+        items = {key: _mapped(function, item) for key, item in value.items()}
+        if not isinstance(value, MutableMapping):
+            return items
+        result = copy.copy(value)
+        for key, item in items.items():
+            result[key] = item
+        return result
+    if isinstance(value, tuple | list):
+        parts = [_mapped(function, item) for item in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    return value
+
+
+class Inputs(NamedTuple):
+    """The model is called as `model(*args, **kwargs)`."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def map(self, function: Callable[[Any], Any]) -> "Inputs":
+        return Inputs(_mapped(function, self.args), _mapped(function, self.kwargs))
+
+    def tensors(self) -> list[Tensor]:
+        found: list[Tensor] = []
+        self.map(found.append)
+        return found
+
+    def examples(self) -> int | None:
+        """The length of the first axis, if all the tensors agree on it."""
+        lengths = {len(tensor) for tensor in self.tensors() if tensor.ndim}
+        return lengths.pop() if len(lengths) == 1 else None
+
+    def part(self, start: int, stop: int) -> "Inputs":
+        return self.map(lambda tensor: tensor[start:stop] if tensor.ndim else tensor)
+
+
+class Batch(NamedTuple):
+    inputs: Inputs
+    labels: Tensor | None
+    #: Its place in a pass over the data, from 0.
+    number: int = 0
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        labels = None if self.labels is None else function(self.labels)
+        return Batch(self.inputs.map(function), labels, self.number)
+
+    def part(self, start: int, stop: int, number: int) -> "Batch":
+        labels = None if self.labels is None else self.labels[start:stop]
+        return Batch(self.inputs.part(start, stop), labels, number)
+
+
+def _numbers(value: Any, what: str) -> Tensor:
+    try:
+        return _tensor(value) if is_array(value) else _tensor(np.asarray(value))  # type: ignore[no-any-return]
+    except (ValueError, FastlinError) as error:
+        raise FastlinError(
+            f"{what} cannot be made into a tensor of numbers ({error}). Pass tensors or numeric "
+            "arrays; from a tokenizer, ask for padding=True and return_tensors='pt'."
+        ) from error
+
+
+def as_inputs(x: Any) -> Inputs:
+    """A mapping gives keywords, less its labels; a tuple or a list gives several arguments."""
+    if isinstance(x, Inputs):
+        return x
+    if isinstance(x, Mapping):
+        kwargs = {key: value for key, value in x.items() if key != "labels"}
+        for key, value in kwargs.items():
+            if isinstance(value, list) and value and isinstance(value[0], list):
+                kwargs[key] = _numbers(value, repr(key))
+        return Inputs((), kwargs).map(_tensor)
+    return Inputs(tuple(x) if type(x) in (tuple, list) else (x,), {}).map(_tensor)
+
+
+def as_batch(item: Any, number: int) -> Batch:
+    """A batch from `(x, y)`, `(x,)`, a bare `x`, or a mapping that may hold `labels`."""
+    if isinstance(item, Batch):
+        return item._replace(number=number)
+    labels = None
+    if type(item) in (tuple, list):
+        if len(item) not in (1, 2):
+            raise FastlinError(
+                f"Batch {number} has {len(item)} parts. A batch is (x, y), a bare x, or a mapping "
+                "with 'labels'. For a model with several inputs, use ((x1, x2), y)."
+            )
+        item, labels = item[0], item[1] if len(item) == 2 else None
+    if labels is None and isinstance(item, Mapping):
+        labels = item.get("labels")
+    labels = None if labels is None else _numbers(labels, f"The labels of batch {number}")
+    return Batch(as_inputs(item), labels, number)

@@ -1,0 +1,143 @@
+"""Fitting a posterior."""
+
+import dataclasses
+import time
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import _kernels as kernels
+from . import _memory
+from ._checkpoint import FileCheckpoint
+from ._data import Batches
+from ._errors import FastlinError, warn
+from ._files import PathLike
+from ._jacobian import Linearizer, Problem, listed
+from ._model import Params, Subject, choose, fingerprint
+from ._posterior import Fitted, Posterior
+from ._report import Report
+from ._settings import integer, real
+from ._solvers import SGD, Monitor, Run, solve
+from ._task import Task, check_task, class_axis, no_target, regression_target
+
+
+def fit(
+    model: nn.Module,
+    data: Any,
+    task: Task,
+    *,
+    params: Params = "last_layer",
+    samples: int = 10,
+    prior_std: float = 0.01,
+    seed: int = 0,
+    solver: SGD | None = None,
+    batch_size: int | None = None,
+    dtype: torch.dtype | None = None,
+    memory: float | str | None = None,
+    checkpoint: PathLike | None = None,
+    progress: bool = True,
+) -> Posterior:
+    """Sample the posterior of `model`, linearised around its present weights.
+
+    The model runs in eval mode, on its own device, and is left as it was found.
+
+    Args:
+        model: The trained network. It returns a tensor with examples along the first axis, or an
+            object with `logits`.
+        data: The training data: a DataLoader, a Dataset, a list of batches, or a tuple `(x, y)` of
+            tensors or arrays. A batch is `(x, y)`, a bare `x`, or a mapping with `labels`; a mapping
+            is passed to the model as keywords. Only regression needs labels.
+        task: "regression", "classification" or "multilabel".
+        params: "last_layer", "all", "trainable", or one or several names, globs, modules or
+            parameters.
+        samples: How many samples to draw.
+        prior_std: The prior's standard deviation for each parameter.
+        seed: Fixes the draws from the prior. The order of a shuffling loader is the loader's own.
+        solver: None leaves the choice to fastlin.
+        batch_size: For data that is not in batches already; 32 if left out.
+        dtype: torch.float32 or torch.float64, for which the model is copied if it is in another; or
+            torch.bfloat16, for products in bfloat16 beside a float32 state. Left out, the model's.
+        memory: What may be allocated beyond the model and its forward pass, in bytes or as a size
+            such as "8GB". Left out, three quarters of what is free.
+        checkpoint: A file in which progress is saved, and from which the same call resumes.
+        progress: Whether work that takes more than a moment shows a progress bar.
+
+    Raises:
+        FastlinError: For bad input, divergence, or a job that does not fit in memory.
+    """
+    began = time.perf_counter()
+    check_task(task)
+    samples, prior_std = integer("samples", samples), real("prior_std", prior_std)
+    seed = integer("seed", seed, 0, 2**64)
+    sgd = SGD() if solver is None else solver
+    if not isinstance(sgd, SGD):
+        raise FastlinError(
+            f"solver must be a solver such as fastlin.SGD(epochs=10), not {solver!r}."
+        )
+    subject = Subject(model, dtype)
+    names, room = choose(model, params), _memory.budget(memory, subject.device)
+    batches = Batches(data, None if batch_size is None else integer("batch_size", batch_size))
+    if (
+        batch_size is None
+        and batches.made_here
+        and batches.count != 1
+        and subject.uses_batch_statistics
+    ):
+        warn(
+            "the model normalises by each batch's own statistics, so its output depends on the "
+            f"default batch size of {batches.size}. Pass the batch_size that it was trained with."
+        )
+    weights, dtype_name = fingerprint(model), str(subject.dtype).removeprefix("torch.")
+    saving = None
+    if checkpoint is not None:
+        job = {"weights": weights, "task": task, "params": names, "samples": samples, "seed": seed}
+        job |= {"prior_std": prior_std, "dtype": dtype_name, **dataclasses.asdict(sgd)}
+        saving = FileCheckpoint(checkpoint, job, batches)
+    linearizer, monitor = (
+        Linearizer(subject, names, samples, room),
+        Monitor(subject.device, progress, saving),
+    )
+    regression = task == "regression"
+
+    def work() -> tuple[Run, Problem]:
+        linearizer.room = room
+        problem = Problem(
+            linearizer, batches, regression_target if regression else no_target, regression
+        )
+        try:
+            return solve(sgd, problem, monitor, prior_std, seed, names is None), problem
+        finally:
+            problem.close()
+
+    with kernels.logged(linearizer.notes.kernels):
+        run, problem = linearizer.run(work)
+
+    columns, notes = linearizer.columns, linearizer.notes
+    summary = (
+        f"{'Samples':<12}{samples} of {columns.width:,} parameters ({listed(columns.names)}), "
+        f"{dtype_name} on {subject.device}"
+    )
+    axis = class_axis(problem.output_shape, batches.head(1)[0].labels) or notes.class_axis
+    explanation = f"{summary}\n{notes.text(subject.device)}"
+    fitted = Fitted(
+        task,
+        columns.names,
+        dtype_name,
+        prior_std,
+        seed,
+        batches.typical_size(),
+        axis,
+        weights,
+        explanation,
+    )
+    report = Report(
+        lr=run.lr,
+        residuals=tuple(run.residuals),
+        passes=problem.passes,
+        steps=run.steps,
+        seconds=time.perf_counter() - began,
+        step_seconds=tuple(monitor.step_seconds),
+        peak_memory=_memory.peak(subject.device),
+    )
+    return Posterior(model, run.offsets, fitted, report, memory, progress)

@@ -1,0 +1,68 @@
+"""The general path: autograd over the whole model, one sample at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .._tape import State, Weight
+from .term import Term
+
+
+@contextmanager
+def twice_differentiable() -> Iterator[None]:
+    """Keep a forward pass off the fused kernels whose backward has no backward."""
+    onednn = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mkldnn.enabled = onednn
+
+
+class Autograd(Term):
+    """U J is a backward pass. D J' is the backward of one, so no forward-mode rule is needed."""
+
+    def __init__(
+        self, output: Tensor, parameters: Sequence[Tensor], weights: Sequence[Weight]
+    ) -> None:
+        self.output, self.weights = output, weights
+        # Edges stay valid after the parameters' requires_grad flags have been put back.
+        self._edges = [get_gradient_edge(parameter) for parameter in parameters]
+        self.work = 4 * len(output) * sum(parameter.numel() for parameter in parameters)
+        self.nbytes = 1 << 60  # unknown, so never kept
+
+    def gradients(self, cotangent: Tensor, *, graph: bool = False) -> list[Tensor | None]:
+        found = torch.autograd.grad(
+            self.output, self._edges, cotangent, True, create_graph=graph, allow_unused=True
+        )
+        return [None if gradient is None else gradient.to_dense() for gradient in found]
+
+    def jvp(self, state: State) -> Tensor:
+        views = [weight.view(state) for weight in self.weights]
+        out = views[0].new_zeros(len(state), self.output.numel())
+        with torch.enable_grad():
+            dual = torch.zeros_like(self.output, requires_grad=True)
+            gradients = self.gradients(dual, graph=True)
+        pairs = [
+            (g, v)
+            for g, v in zip(gradients, views, strict=True)
+            if g is not None and g.requires_grad
+        ]
+        for t, row in enumerate(out if pairs else ()):
+            tangents = [view[t].to(g.dtype) for g, view in pairs]
+            (product,) = torch.autograd.grad([g for g, _ in pairs], dual, tangents, True)
+            row.copy_(product.flatten())
+        return out
+
+    def accumulate(self, state: State, coefficients: Tensor) -> None:
+        views = [weight.view(state) for weight in self.weights]
+        for t, row in enumerate(coefficients):
+            gradients = self.gradients(row.reshape(self.output.shape).to(self.output.dtype))
+            for view, gradient in zip(views, gradients, strict=True):
+                if gradient is not None:
+                    view[t] += gradient

@@ -1,0 +1,70 @@
+"""Deciding how many steps to take in one block."""
+
+from collections.abc import Sequence
+
+from .cost import Machine
+from .operator import Jacobian
+
+#: The most rows in a block, whose Gram matrix is held in float64.
+MOST_ROWS = 4096
+#: Blocks take memory, so they must save this share of a step's time.
+_WORTHWHILE = 0.15
+
+
+def _products_seconds(jacobian: Jacobian, samples: int, machine: Machine) -> float:
+    """One product with the Jacobian, apart from moving the state."""
+    work = jacobian.height * jacobian.fused.width + sum(term.work for _, term in jacobian.terms)
+    calls = 4 + sum(term.calls for _, term in jacobian.terms)
+    return machine.seconds(samples * work, jacobian.nbytes, calls)
+
+
+def _sweep_seconds(jacobian: Jacobian, samples: int, machine: Machine) -> float:
+    return machine.seconds(traffic=samples * jacobian.width * jacobian.output.element_size())
+
+
+def _step_seconds(jacobian: Jacobian, samples: int, machine: Machine) -> float:
+    products = _products_seconds(jacobian, samples, machine)
+    return 2 * products + 5 * _sweep_seconds(jacobian, samples, machine)
+
+
+def _block_seconds(jacobian: Jacobian, count: int, samples: int, machine: Machine) -> float:
+    """Both sweeps and the Gram matrix, for `count` batches like this one."""
+    rows, terms = jacobian.height, [term for _, term in jacobian.terms]
+    pair_work = rows**2 * jacobian.fused.width + sum(term.cross_work(rows) for term in terms)
+    pair = machine.seconds(pair_work, 0, 2 * sum(term.calls for term in terms))
+    products = 4 * count * _products_seconds(jacobian, samples, machine)
+    return (
+        count * (count + 1) / 2 * pair + products + 6 * _sweep_seconds(jacobian, samples, machine)
+    )
+
+
+def block_length(jacobian: Jacobian, samples: int, room: int, machine: Machine) -> int:
+    """How many batches like this one to stack, in a single pass over the data."""
+    # Building a batch's Jacobian takes about as long as a product with one sample for each row.
+    building = _products_seconds(jacobian, 1, machine) + machine.seconds(
+        2 * jacobian.fused.width * jacobian.height * 32
+    )
+    best, least = 1, (1 - _WORTHWHILE) * (building + _step_seconds(jacobian, samples, machine))
+    for count in (2, 3, 4, 6, 8, 12, 16):
+        if count * jacobian.height > MOST_ROWS or 2 * count * jacobian.nbytes > room:
+            break
+        each = building + _block_seconds(jacobian, count, samples, machine) / count
+        if each < least:
+            best, least = count, each
+    return best
+
+
+def one_block_serves(
+    jacobians: Sequence[Jacobian], epochs: int, samples: int, machine: Machine
+) -> bool:
+    """Whether to stack all the data's rows, and run every epoch on their Gram matrix."""
+    first, count = jacobians[0], len(jacobians)
+    rows = sum(jacobian.height for jacobian in jacobians)
+    if rows > MOST_ROWS or any(jacobian.fused != first.fused for jacobian in jacobians):
+        return False
+    if count == 1:
+        iterating = machine.seconds(12 * rows**3)
+    else:
+        iterating = epochs * machine.seconds(2 * samples * rows**2, 8 * rows**2, 8 * count)
+    blocked = _block_seconds(first, count, samples, machine) + iterating
+    return blocked < epochs * count * _step_seconds(first, samples, machine)

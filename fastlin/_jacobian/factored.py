@@ -1,0 +1,141 @@
+"""The factored schedule: a layer's input and its cotangents stand in for its rows."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from .. import _kernels as kernels
+from .._tape import Layout, State, Tape, Weight
+from .streamed import Streamed
+from .term import Term
+
+_PAIRS_AT_ONCE = 1 << 22
+
+
+def _paired(left: Tensor, other: Tensor, similarity: Callable[[slice], Tensor]) -> Tensor:
+    """The Gram matrix of two sets of factors, without their rows: (G G') * (A A'), summed.
+
+    `similarity(examples)` is A A' between the positions of those examples and all the other's.
+    """
+    outputs, examples, positions, _ = left.shape
+    theirs = other.flatten(0, 2).to(kernels.state_dtype(left.dtype))
+    step = max(1, _PAIRS_AT_ONCE // (outputs * positions * len(theirs)))
+    blocks = []
+    for start in range(0, examples, step):
+        mine = left[:, start : start + step].to(theirs.dtype)
+        pairs = kernels.matmul(mine, theirs.T).view(*mine.shape[:3], *other.shape[:3])
+        pairs *= similarity(slice(start, start + step)).unsqueeze(2)
+        blocks.append(pairs.sum((2, 5)).permute(1, 0, 3, 2).flatten(2).flatten(0, 1))
+    return torch.cat(blocks)
+
+
+class Linear(Term):
+    """A weight (A, B), the cotangents `left` (C, N, S, A) and the inputs `right` (N, S, B)."""
+
+    def __init__(self, weight: Weight, left: Tensor, right: Tensor) -> None:
+        self.weights, self.left, self.right = [weight], left.contiguous(), right.contiguous()
+        self.work = right.numel() * left.shape[-1] + left.numel()
+        self.nbytes = left.nbytes + right.nbytes
+
+    def jvp(self, state: State) -> Tensor:
+        return kernels.factored_products(
+            self.weights[0].view(state), self.left, self.right
+        ).flatten(1)
+
+    def accumulate(self, state: State, coefficients: Tensor) -> None:
+        by_example = coefficients.unflatten(1, (len(self.right), -1))
+        kernels.factored_accumulate(self.weights[0].view(state), by_example, self.left, self.right)
+
+    def _pairing_work(self) -> int:
+        outputs, examples, positions, height = self.left.shape
+        return (examples * positions) ** 2 * (outputs**2 * (height + 8) + self.right.shape[-1])
+
+    def cross_work(self, rows: int) -> int:
+        return min(self._pairing_work(), super().cross_work(rows))
+
+    def cross(self, other: Term) -> Tensor | None:
+        if not isinstance(other, Linear) or other.weights != self.weights:
+            return None
+        if self._pairing_work() > super().cross_work(len(self.left) * len(self.right)):
+            return None
+        mine, theirs = (t.to(kernels.state_dtype(t.dtype)) for t in (self.right, other.right))
+        return _paired(
+            self.left, other.left, lambda n: torch.tensordot(mine[n], theirs, ([2], [2]))
+        )
+
+
+class Lookup(Term):
+    """An embedding table, the cotangents `left` (C, N, S, D) and the rows read, `ids` (N, S)."""
+
+    def __init__(self, weight: Weight, left: Tensor, ids: Tensor, padding: int) -> None:
+        self.weights, self.left, self.ids = [weight], left.contiguous(), ids.contiguous()
+        self.padding = padding
+        self.work, self.nbytes = 4 * left.numel(), left.nbytes + ids.nbytes
+
+    def jvp(self, state: State) -> Tensor:
+        rows = kernels.embedding_jvp(self.weights[0].view(state), self.ids.flatten(), self.padding)
+        return _contract(rows.view(len(rows), len(self.ids), -1), self.left)
+
+    def accumulate(self, state: State, coefficients: Tensor) -> None:
+        g = _mix(coefficients, self.left).flatten(1, 2)
+        kernels.embedding_accumulate(
+            self.weights[0].view(state), g, self.ids.flatten(), self.padding
+        )
+
+    def cross_work(self, rows: int) -> int:
+        return self.left.numel() ** 2 // self.left.shape[-1]
+
+    def cross(self, other: Term) -> Tensor | None:
+        if not isinstance(other, Lookup) or other.weights != self.weights:
+            return None
+        mine = self.ids[:, :, None, None]
+        theirs = other.ids.masked_fill(other.ids == other.padding, -1)
+        return _paired(
+            self.left, other.left, lambda n: (mine[n] == theirs) & (mine[n] != self.padding)
+        )
+
+
+class Local(Streamed):
+    """Any other sites: their own rules carry tangents to their outputs, to meet the cotangents.
+
+    The tape also holds the steps that make what these sites share among all examples.
+    """
+
+    def __init__(self, tape: Tape, exits: Mapping[int, tuple[Layout, Tensor]], room: int) -> None:
+        """`exits` has the cotangents of the sites' outputs, split by example: (C, N, ...)."""
+        super().__init__(tape, room)
+        self.exits = {value: (layout, g.contiguous()) for value, (layout, g) in exits.items()}
+        cotangents = [g for _, g in self.exits.values()]
+        self.nbytes += sum(g.nbytes for g in cotangents)
+        self.work += sum(g.numel() for g in cotangents)
+
+    def _products(self, state: State) -> Tensor:
+        like = next(iter(self.exits.values()))[1]
+        shape, dtype = (len(state), like.shape[0] * like.shape[1]), kernels.state_dtype(like.dtype)
+        total = like.new_zeros(shape, dtype=dtype)
+        for value, tangent in self.tape.push(state):
+            if value in self.exits:
+                layout, g = self.exits[value]
+                total += _contract(layout.split(tangent, g.shape[1]), g)
+        return total
+
+    def _seeds(self, coefficients: Tensor) -> Mapping[int, Callable[[], Tensor]]:
+        def seed(layout: Layout, g: Tensor) -> Callable[[], Tensor]:
+            return lambda: layout.merge(_mix(coefficients, g))
+
+        return {value: seed(*exit) for value, exit in self.exits.items()}
+
+
+def _contract(tangents: Tensor, cotangents: Tensor) -> Tensor:
+    """Tangents (T, N, ...) against cotangents (C, N, ...), example by example: (T, N C)."""
+    dtype = kernels.state_dtype(cotangents.dtype)
+    left, right = (t.flatten(2).transpose(0, 1).to(dtype) for t in (tangents, cotangents))
+    return torch.bmm(left, right.mT).transpose(0, 1).flatten(1)
+
+
+def _mix(coefficients: Tensor, cotangents: Tensor) -> Tensor:
+    """The transpose of `_contract`: (T, N C) and (C, N, ...) give (T, N, ...)."""
+    left = coefficients.unflatten(1, (cotangents.shape[1], -1)).transpose(0, 1)
+    mixed = torch.bmm(left.to(cotangents.dtype), cotangents.flatten(2).transpose(0, 1))
+    return mixed.transpose(0, 1).unflatten(2, cotangents.shape[2:])

@@ -1,0 +1,142 @@
+"""The last layer: a Jacobian that is one matrix of features, the same for every class."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _kernels as kernels
+from .._tape import Layout, State, Tape, Weight
+from .term import Term
+
+
+class Head(NamedTuple):
+    """A linear layer's weight, as (K, B), and its bias. Features end in a column for the bias."""
+
+    weight: Weight
+    bias: Weight | None
+
+    def gather(self, state: State) -> Tensor:
+        """A copy of the head's entries, one row for each sample and class: (T K, B [+ 1])."""
+        weight = self.weight.view(state)
+        parts = (
+            [weight]
+            if self.bias is None
+            else [weight, self.bias.view(state).reshape(len(state), -1, 1)]
+        )
+        return torch.cat(parts, 2).flatten(0, 1)
+
+    def scatter(self, state: Tensor, rows: Tensor) -> None:
+        """The inverse of `gather`."""
+        rows = rows.unflatten(0, (len(state), -1))
+        self.weight.view(state).copy_(rows[..., : self.weight.shape[1]])
+        if self.bias is not None:
+            self.bias.view(state).copy_(rows[..., -1].reshape(-1, *self.bias.shape))
+
+
+class Features(Term):
+    """`features` (N S, B [+ 1]) give K outputs each, which a later activation scales by `slopes`.
+
+    The model's outputs run over positions and then classes, unless `positions` is not 1: then each
+    example's run over classes and then that many positions, as a convolution's do.
+    """
+
+    def __init__(self, head: Head, features: Tensor, slopes: Tensor | None, positions: int) -> None:
+        self.head, self.features, self.slopes, self.positions = head, features, slopes, positions
+        self.weights = [weight for weight in head if weight is not None]
+        self.classes = head.weight.shape[0]
+        self.work = features.numel() * self.classes
+        self.nbytes = features.nbytes + (0 if slopes is None else slopes.nbytes)
+
+    def by_feature(self, values: Tensor) -> Tensor:
+        """Values in the order of the outputs, (T, M), as (T, N S, K)."""
+        if self.positions == 1:
+            return values.reshape(len(values), -1, self.classes)
+        return values.reshape(len(values), -1, self.classes, self.positions).mT.flatten(1, 2)
+
+    def jvp(self, state: State) -> Tensor:
+        weight, inputs = self.head.weight.view(state), self.head.weight.shape[1]
+        out = kernels.shared_right(self.features[:, :inputs], weight.mT)
+        if self.head.bias is not None:
+            out.addcmul_(self.features[:, -1:], self.head.bias.view(state).reshape(len(out), 1, -1))
+        if self.slopes is not None:
+            out *= self.slopes
+        return out.unflatten(1, (-1, self.positions)).mT.flatten(1)
+
+    def accumulate(self, state: State, coefficients: Tensor) -> None:
+        g, inputs = self.by_feature(coefficients), self.head.weight.shape[1]
+        if self.slopes is not None:
+            g = g * self.slopes
+        kernels.add_products(self.head.weight.view(state), g, self.features[:, :inputs])
+        if self.head.bias is not None:
+            bias = self.head.bias.view(state)
+            bias += (self.features[:, -1] @ g).reshape(bias.shape)
+
+
+@functools.lru_cache(maxsize=4)
+def _probes(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Ones, and signed powers of two, which scale exactly."""
+    generator = torch.Generator().manual_seed(0)
+    draws = torch.randint(16, shape, generator=generator, device="cpu")
+    scales = 2.0 ** (draws // 2 - 4) * (draws % 2 * 2 - 1)
+    return torch.stack((torch.ones_like(scales), scales)).to(device, dtype)
+
+
+def as_features(tape: Tape, output: Tensor) -> Features | None:
+    """The Jacobian as features, if the weights are one linear layer's and what follows allows it.
+
+    What follows may reshape, pick or average positions, or act on each entry alone. Which it does
+    is read off two cotangents, for every batch.
+    """
+    op, layout, examples = tape.ops[0], Layout(0), len(output)
+    rule = op.rule
+    own = {slot: source for slot, source in enumerate(op.inputs) if isinstance(source, Weight)}
+    if len(own) < len(tape.weights) or len({weight.columns for weight in own.values()}) < len(own):
+        return None
+    matrices = [m for slot, weight in own.items() if (m := rule.matrix(slot, weight, layout))]
+    if len(matrices) != 1 or not layout.fits(rule.shape, examples):
+        return None
+    classes = matrices[0].shape[0]
+    per_class = (1, classes, *[1] * (len(rule.shape) - 2))
+    biases = [weight for slot, weight in own.items() if rule.spread(slot) == per_class]
+    if len(biases) + 1 < len(own):
+        return None
+    head = Head(matrices[0], biases[0] if biases else None)
+
+    assert tape.output is not None
+    probes = _probes(output.shape, tape.dtype, output.device)
+    reached = [gs[0] for step, gs in tape.pull({tape.output: lambda: probes}) if step is op]
+    if not reached or reached[0] is None:
+        return None
+    slopes, scaled = rule.by_position(reached[0], layout, examples).to(output.dtype)
+    positions, scales = slopes.shape[1], probes[1].reshape(examples, -1)
+
+    def close(a: Tensor, b: Tensor) -> bool:
+        return bool(((a - b).abs() <= 8 * tape.eps * b.abs()).all())
+
+    def features(mixing: Tensor | None) -> Tensor:
+        inputs = rule.inputs(layout, examples).to(output.dtype)
+        parts = [inputs] if head.bias is None else [inputs, inputs.new_ones(examples, positions, 1)]
+        if mixing is not None:
+            parts = [torch.bmm(mixing.mT, part) for part in parts]
+        return torch.cat(parts, 2).flatten(0, 1)
+
+    if scales.shape[1] == classes and positions > 1:
+        if close(scaled, slopes * scales[:, None]):
+            if close(slopes, slopes[..., :1]):
+                return Features(head, features(slopes[..., :1]), None, 1)
+            totals = slopes.sum(1, keepdim=True)  # an activation after the pooling
+            mixing = slopes.abs().sum(2, keepdim=True)
+            mixing /= mixing.sum(1, keepdim=True).clamp_min(torch.finfo(mixing.dtype).tiny)
+            if close(slopes, mixing * totals):
+                return Features(head, features(mixing), totals[:, 0], 1)
+    elif scales.shape[1] == classes * positions:
+        orders = {1: scales.view(slopes.shape), positions: scales.view(examples, classes, -1).mT}
+        for order, by_position in orders.items():
+            if close(scaled, slopes * by_position):
+                plain = bool((slopes == 1).all())
+                return Features(
+                    head, features(None), None if plain else slopes.flatten(0, 1), order
+                )
+    return None

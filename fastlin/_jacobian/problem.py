@@ -1,0 +1,207 @@
+"""The least-squares problem that a solver is given: Jacobians and targets, batch by batch."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+from torch import Tensor
+
+from .._data import Batch, Batches, prefetched
+from .._errors import FastlinError, warn
+from .._memory import require, show
+from . import blocking
+from .cache import Block, Cache
+from .features import Features
+from .linearizer import Linearizer
+from .operator import Jacobian
+from .rows import RowBuffer
+from .store import Store
+from .streamed import Streamed
+
+#: Jacobians other than the last layer's are kept between epochs only if they come to less than this.
+_WORTH_KEEPING = 1 << 30
+_PROBES_OF_CACHE, _PROBES_OF_DATA = 32, 3
+
+#: What J D should come to on a batch, given the batch and the model's output. None means zero.
+Target = Callable[[Batch, Tensor], Tensor | None]
+#: Shows progress through batches, given how many there are and a title.
+Progress = Callable[[Iterable[Batch], int | None, str], Iterable[Batch]]
+
+
+class Problem:
+    """Minimise the mean of (J D - r)^2 over the data. It lives inside `linearizer.run`."""
+
+    def __init__(
+        self, linearizer: Linearizer, batches: Batches, target: Target, exact: bool
+    ) -> None:
+        """`exact` says that the targets are made from the model's output."""
+        self.linearizer, self.batches = linearizer, batches
+        self.samples, self.machine, self.notes = (
+            linearizer.samples,
+            linearizer.machine,
+            linearizer.notes,
+        )
+        self.device, self.dtype = linearizer.subject.device, linearizer.subject.state_dtype
+        self.cache: Cache | None = None
+        #: Passes that the model has made over the whole data.
+        self.passes = 0
+        self._target, self._exact = target, exact
+        self._buffer = RowBuffer()
+        self._first: Block | None = None  # while its rows have not been overwritten
+        self._first_batch = batches.head(1)[0]
+        #: The shape of the model's output on that batch, once it has been seen.
+        self.output_shape: tuple[int, ...] = ()
+
+    def close(self) -> None:
+        if self.cache is not None:
+            self.cache.store.close()
+        self.cache, self._first, self._buffer = None, None, RowBuffer()
+
+    @property
+    def width(self) -> int:
+        return self.linearizer.columns.width
+
+    @property
+    def count(self) -> int | None:
+        """The number of batches, if it is known."""
+        return self.batches.count
+
+    @property
+    def block_length(self) -> int:
+        return self._buffer.batches
+
+    def _build(self, batch: Batch, buffer: RowBuffer | None) -> Block:
+        jacobian = self.linearizer(batch, products=2, exact=self._exact, buffer=buffer)
+        return Block(jacobian, self._target(batch, jacobian.output), [0, jacobian.height])
+
+    def _alone(self, batch: Batch) -> Block:
+        """A block whose rows last until the next is built."""
+        self._first = None
+        self._buffer.rewind()
+        return self._build(next(prefetched([batch], self.device)), self._buffer)
+
+    def first(self) -> Block:
+        """The first batch of the first pass."""
+        if self.cache is not None:
+            return self.cache[0]
+        if self._first is None:
+            self._first = self._alone(self._first_batch)
+            self.output_shape = tuple(self._first.jacobian.output.shape)
+        return self._first
+
+    def prepare(self, states: int, epochs: int, last_layer: bool, progress: Progress) -> None:
+        """Set memory aside for `states` T x P arrays, and keep what later epochs can reuse."""
+        if last_layer:  # its width is found by the first batch
+            self.first()
+        needed = states * self.samples * self.width * self.dtype.itemsize
+        what = f"The state of {self.samples} samples of {self.width:,} parameters"
+        remedy = (
+            "Use fewer samples or parameters"
+            + (" or momentum=0" if states > 1 else "")
+            + ", or raise `memory`"
+        )
+        require(needed, self.linearizer.room, what, remedy)
+        self.linearizer.room -= needed
+        first = self.first()
+        features = any(isinstance(term, Features) for _, term in first.jacobian.terms)
+        room = self.linearizer.room // 2
+        if last_layer or features:
+            self._fill(room, progress)
+            if self.cache is None:
+                message = (
+                    "what follows the last layer holds a graph that can be neither kept in memory "
+                    "nor written to disk, so the backbone runs in every epoch."
+                )
+                self.notes.add("Data", message)
+                warn(message)
+        elif self.batches.fixed and epochs > 1 and self.count:
+            # A streamed step is nearly all sweeps, so keeping it pays only where one block serves.
+            streamed = any(type(term) is Streamed for _, term in first.jacobian.terms)
+            few = first.jacobian.height * self.count <= blocking.MOST_ROWS
+            if first.nbytes * self.count <= min(room, _WORTH_KEEPING) and (few or not streamed):
+                self._fill(room, progress)
+        del first
+        if (
+            self.cache is None
+            and not self.batches.repeatable
+            and (epochs > 1 or last_layer or features)
+        ):
+            raise FastlinError(
+                "The data is an iterator that can be read only once, but this fit needs several "
+                "passes over it. Pass a list of batches, a Dataset or a DataLoader."
+            )
+
+    def _fill(self, room: int, progress: Progress) -> None:
+        cache = Cache(Store(room, self.device), self.width)
+        try:
+            batches = progress(prefetched(self.batches, self.device), self.count, "linearising")
+            for batch in batches:
+                if not cache.add(self.first() if batch.number == 0 else self._build(batch, None)):
+                    return
+            cache.flush()
+            self.linearizer.settle()
+            self.cache, self._first, self._buffer = cache, None, RowBuffer()
+        finally:
+            if self.cache is None:
+                cache.store.close()
+        self.passes += 1
+        store = cache.store
+        on_disk = f" and {show(store.spilled)} on disk" if store.spilled else ""
+        self.notes.add("Data", f"one pass, kept as {show(store.resident)} in memory{on_disk}")
+
+    def probes(self, every: bool) -> Iterator[Jacobian]:
+        """A few batches' Jacobians, the short last one among them; spread over all if `every`."""
+        if self.cache is not None:
+            last = len(self.cache) - 1
+            numbers = (
+                np.linspace(0, last, _PROBES_OF_CACHE).round()
+                if every
+                else [*range(_PROBES_OF_DATA), last]
+            )
+            for number in sorted({min(int(number), last) for number in numbers}):
+                yield self.cache[number].jacobian
+            return
+        yield self.first().jacobian
+        head, tail = self.batches.head(_PROBES_OF_DATA), self.batches.last()
+        for batch in head[1:] + ([tail] if tail and not 0 <= tail.number < len(head) else []):
+            yield self._alone(batch).jacobian
+
+    def whole(self, epochs: int) -> Block | None:
+        """All the data as one block, if that is the quickest way through `epochs` epochs."""
+        cache = self.cache
+        if cache is None or cache.store.spilled or len(cache) > blocking.MOST_ROWS:
+            return None
+        parts = [cache[number] for number in range(len(cache))]
+        jacobians = [part.jacobian for part in parts]
+        serves = blocking.one_block_serves(jacobians, epochs, self.samples, self.machine)
+        return Block.stack(parts) if serves else None
+
+    def blocks(self, skip: int, may_stack: bool) -> Iterator[Block]:
+        """One pass, from batch `skip`. A block's rows last until the next block is asked for."""
+        if self.cache is not None:
+            yield from (self.cache[number] for number in range(skip, len(self.cache)))
+            return
+        batches = prefetched(self.batches.after(skip), self.device)
+        held: list[Block] = []
+        for batch in batches:
+            if self._first is not None and self.batches.is_first(batch):
+                held = [self._first]
+            else:
+                if not held:
+                    self._buffer.rewind()
+                self._first = None
+                held.append(self._build(batch, self._buffer))
+            self._first = None
+            if held[-1].jacobian.fused != held[0].jacobian.fused:
+                yield Block.stack(held[:-1])
+                held = held[-1:]
+            elif len(held) < self._buffer.batches:
+                continue
+            length = blocking.block_length(
+                held[-1].jacobian, self.samples, self.linearizer.room, self.machine
+            )
+            yield Block.stack(held)
+            held, self._buffer.batches = [], length if may_stack else 1
+        if held:
+            yield Block.stack(held)
+        self.passes += 1
+        self.linearizer.settle()

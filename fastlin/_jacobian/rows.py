@@ -1,0 +1,153 @@
+"""The rows schedule: a layer's share of the Jacobian, written out example by example."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _kernels as kernels
+from .._kernels import Segments
+from .._memory import allocate
+from .._tape import Layout, Op, Weight
+
+#: Entries of a temporary product; small enough to stay in cache until it is copied.
+_PIECE = 1 << 20
+
+
+class Rows(NamedTuple):
+    """`matrix` (M, Q) holds the columns `segments` of the Jacobian."""
+
+    matrix: Tensor
+    segments: Segments
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrix.nbytes
+
+    @classmethod
+    def stack(cls, parts: Sequence["Rows"]) -> "Rows":
+        """Without a copy, if the parts were taken from a `RowBuffer` in turn."""
+        first, matrices = parts[0].matrix, [part.matrix for part in parts]
+        ends = accumulate((matrix.nbytes for matrix in matrices), initial=first.data_ptr())
+        storage = first.untyped_storage().data_ptr()
+        if all(
+            matrix.data_ptr() == end and matrix.untyped_storage().data_ptr() == storage
+            for matrix, end in zip(matrices, ends, strict=False)
+        ):
+            shape = sum(map(len, matrices)), first.shape[1]
+            return cls(first.as_strided(shape, (shape[1], 1)), parts[0].segments)
+        return cls(torch.cat(matrices), parts[0].segments)
+
+    def gram(self) -> Tensor:
+        dtype = kernels.state_dtype(self.matrix.dtype)
+        gram = self.matrix.new_zeros(len(self.matrix), len(self.matrix), dtype=dtype)
+        for piece in self.matrix.split(max(1024, 16 * _PIECE // len(gram)), 1):
+            piece = piece.to(dtype)
+            gram.addmm_(piece, piece.T)
+        return gram
+
+
+class RowBuffer:
+    """Memory for rows that is used again and again: fresh pages cost more than filling them."""
+
+    def __init__(self) -> None:
+        #: How many batches' rows are wanted side by side.
+        self.batches = 1
+        self._flat: Tensor | None = None
+        self._used = 0
+
+    def rewind(self) -> None:
+        """Give up the rows taken so far, which will be overwritten."""
+        self._used = 0
+
+    def take(self, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        size = shape[0] * shape[1]
+        wanted = self._used + size if self._used else size * self.batches
+        if self._flat is None or len(self._flat) < wanted or self._flat.dtype != dtype:
+            if self._used:
+                return allocate(shape, dtype, device, zero=False)
+            self._flat = None  # freed before its successor is allocated
+            self._flat = allocate((wanted,), dtype, device, zero=False)
+        self._used += size
+        return self._flat[self._used - size : self._used].view(shape)
+
+
+def has_rows(op: Op, slot: int, layout: Layout, examples: int) -> bool:
+    """Whether `RowWriter` can write this operand's share."""
+    weight, spread = op.inputs[slot], op.rule.spread(slot)
+    if not isinstance(weight, Weight):
+        return False
+    if spread is not None:
+        return spread[layout.axis] == 1 or examples == 1
+    return op.rule.matrix(slot, weight, layout) is not None
+
+
+class RowWriter:
+    """Fills the rows of some parameters as the cotangents of their sites arrive."""
+
+    def __init__(self, parameters: Iterable[range], matrix: Tensor, examples: int) -> None:
+        ordered = sorted(parameters, key=lambda columns: columns.start)
+        self._starts = dict(zip(ordered, accumulate(map(len, ordered), initial=0), strict=False))
+        self._blank = set(ordered)
+        self._matrix, self._examples = matrix, examples
+
+    def _clear(self, columns: range) -> None:
+        self._matrix.narrow(1, self._starts[columns], len(columns)).zero_()
+
+    def _target(self, weight: Weight) -> tuple[Tensor, bool]:
+        """The weight's rows, (N, C, *shape), and whether to add to them or overwrite them."""
+        view = weight.at(self._matrix, self._starts[weight.columns])
+        add = weight.columns not in self._blank
+        self._blank.discard(weight.columns)
+        if not add and view.numel() < len(view) * len(weight.columns):
+            self._clear(weight.columns)
+        return view.unflatten(0, (self._examples, -1)), add
+
+    def write(self, op: Op, slot: int, layout: Layout, g: Tensor) -> None:
+        """`g` (C, ...) is the cotangent of the step's output, for each output of the model."""
+        rule, weight = op.rule, op.inputs[slot]
+        assert isinstance(weight, Weight)
+        if (spread := rule.spread(slot)) is None:
+            matrix = rule.matrix(slot, weight, layout)
+            assert matrix is not None
+            left = rule.by_position(g, layout, self._examples)
+            _outer_sums(*self._target(matrix), left, rule.inputs(layout, self._examples))
+            return
+        by = rule.multiplier(slot)
+        share = layout.split(g if isinstance(by, float) and by == 1 else g * by, self._examples)
+        share = share.sum_to_size(len(g), self._examples, *spread)
+        _put(*self._target(weight), share.reshape(*share.shape[:2], *weight.shape).transpose(0, 1))
+
+    def finish(self) -> None:
+        for columns in self._blank:
+            self._clear(columns)
+
+
+def _put(out: Tensor, add: bool, value: Tensor) -> None:
+    if add:
+        out.add_(value)
+    else:
+        out.copy_(value)
+
+
+def _outer_sums(out: Tensor, add: bool, left: Tensor, right: Tensor) -> None:
+    """`out` (N, C, A, B) from `left` (C, N, S, A) and `right` (N, S, B), summing over S."""
+    examples, outputs, height, width = out.shape
+    if height * width < _PIECE // 4:  # small: outputs join the rows of one product per example
+        step = max(1, _PIECE // (outputs * height * width))
+        for n in range(0, examples, step):
+            folded = left[:, n : n + step].permute(1, 2, 0, 3).flatten(2).mT
+            product = torch.bmm(folded, right[n : n + step])
+            _put(out[n : n + step], add, product.unflatten(1, (outputs, height)))
+        return
+    for target, g in zip(out.unbind(1), left, strict=True):
+        a, b = g.mT, right
+        if target.stride(2) != 1:
+            target, a, b = target.mT, right.mT, g
+        if kernels.takes_onednn(a, *a.shape[1:], b.shape[2]):
+            for n in range(examples):
+                _put(target[n], add, kernels.matmul(a[n], b[n]))
+        else:
+            target.baddbmm_(a, b, beta=int(add))

@@ -1,0 +1,55 @@
+"""The streamed schedule: T tangents forward and T cotangents back, over one primal pass."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from .. import _kernels as kernels
+from .._tape import Scratch, State, Tape
+from .term import Term
+
+
+def sweep_bytes(tape: Tape) -> int:
+    """The memory that a sweep takes for each tangent."""
+    return max(1, tape.peak * tape.dtype.itemsize)
+
+
+class Streamed(Term):
+    """The whole tape, for as many samples at a time as `room` bytes allow."""
+
+    def __init__(self, tape: Tape, room: int) -> None:
+        self.tape, self.weights = tape, tape.weights
+        self.chunk = max(1, room // sweep_bytes(tape))
+        entries = sum(math.prod(op.rule.shape) for op in tape.ops if not op.rule.is_view)
+        self.work = sum(2 * op.rule.work for op in tape.ops) + 8 * entries
+        self.nbytes = entries * tape.dtype.itemsize
+        self.calls = 4 * len(tape.ops)
+
+    def _parts(self, samples: int) -> list[slice]:
+        step = math.ceil(samples / math.ceil(samples / self.chunk))
+        return [slice(start, start + step) for start in range(0, samples, step)]
+
+    def _products(self, state: State) -> Tensor:
+        for value, tangent in self.tape.push(state):
+            if value == self.tape.output:
+                return tangent.flatten(1).to(kernels.state_dtype(tangent.dtype))
+        raise NotImplementedError("a step on the way to the output has no tangent")
+
+    def _seeds(self, coefficients: Tensor) -> Mapping[int, Callable[[], Tensor]]:
+        last, output = self.tape.ops[-1], self.tape.output
+        assert output is not None
+        shape = last.rule.out_shapes[last.outputs.index(output)]
+        return {output: lambda: coefficients.reshape(-1, *shape).to(self.tape.dtype)}
+
+    def jvp(self, state: State) -> Tensor:
+        if isinstance(state, Scratch):
+            return self._products(state)
+        return torch.cat([self._products(state[part]) for part in self._parts(len(state))])
+
+    def accumulate(self, state: State, coefficients: Tensor) -> None:
+        for part in self._parts(len(state)):
+            samples = state if isinstance(state, Scratch) else state[part]
+            for _ in self.tape.pull(self._seeds(coefficients[part]), samples):
+                pass

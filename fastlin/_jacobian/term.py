@@ -1,0 +1,39 @@
+"""What the schedules have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .._tape import State, Weight
+
+
+class Term(ABC):
+    """One summand of a batch's Jacobian, with M rows, that is not held as explicit rows."""
+
+    #: The weights that it has columns for.
+    weights: Sequence[Weight]
+    #: Multiply-adds in a product with one sample.
+    work: int
+    #: Bytes that it keeps alive.
+    nbytes: int
+    #: Torch calls in a product.
+    calls = 6
+    #: The most samples that a `Scratch` given to it may hold.
+    chunk = 1 << 30
+
+    @abstractmethod
+    def jvp(self, state: State) -> Tensor:
+        """D J', of shape (T, M)."""
+
+    @abstractmethod
+    def accumulate(self, state: State, coefficients: Tensor) -> None:
+        """state += U J, for U of shape (T, M)."""
+
+    def cross(self, other: "Term") -> Tensor | None:
+        """This term times the transpose of `other`, if there is a shortcut to it."""
+        return None
+
+    def cross_work(self, rows: int) -> int:
+        """Multiply-adds in the product with a term like itself, which has `rows` rows."""
+        return 2 * rows * self.work

@@ -1,0 +1,124 @@
+"""The Jacobian of a model at one batch, for other libraries to build on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _kernels as kernels
+from . import _memory
+from ._data import Batch, as_inputs, prefetched
+from ._errors import FastlinError
+from ._jacobian import Jacobian, Linearizer
+from ._model import Params, Subject, choose, detached
+
+#: The schedule is chosen before the number of vectors is known, as if there would be this many.
+_TYPICAL_VECTORS = 10
+
+
+class Linearization:
+    """A model's Jacobian J at one batch, as an operator. `linearize` makes it.
+
+    J has a row for each entry of `output`, in row-major order, and P columns: the chosen parameters
+    in `named_parameters()` order, each row-major, tied ones once. Results do not require grad.
+
+    Attributes:
+        output: The model's output, of shape (N, ...).
+        shape: The numbers of rows and columns.
+    """
+
+    def __init__(self, jacobian: Jacobian, linearizer: Linearizer) -> None:
+        self.output, self.shape = jacobian.output.clone(), (jacobian.height, jacobian.width)
+        self._jacobian, self._notes = jacobian, linearizer.notes
+        self._versions = [(p, p._version) for p in linearizer.subject.model.parameters()]
+
+    def __repr__(self) -> str:
+        return f"Linearization({self.shape[0]:,} x {self.shape[1]:,})"
+
+    def jvp(self, V: Tensor) -> Tensor:
+        """J v for each row v of `V` (T, P): shape (T, N, ...)."""
+        with self._working():
+            products = self._jacobian.jvp(self._operand(V, self.shape[1:]))
+        return products.view(len(V), *self.output.shape)
+
+    def vjp(self, U: Tensor) -> Tensor:
+        """J'u for each u in `U` (T, N, ...): shape (T, P)."""
+        with self._working():
+            return self._transposed(self._operand(U, self.output.shape).view(len(U), -1))
+
+    def jtj(self, V: Tensor) -> Tensor:
+        """J'J v for each row v of `V` (T, P): shape (T, P)."""
+        with self._working():
+            return self._transposed(self._jacobian.jvp(self._operand(V, self.shape[1:])))
+
+    def gram(self) -> Tensor:
+        """J J', the empirical tangent kernel, with a row and a column for each row of J."""
+        self._require(self.shape[0] ** 2, "The Gram matrix", "Use fewer inputs")
+        with self._working():
+            return self._jacobian.gram()
+
+    def explain(self) -> str:
+        """Which schedule and kernels ran, and why."""
+        return self._notes.text(self.output.device)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        if any(parameter._version != version for parameter, version in self._versions):
+            raise FastlinError(
+                "The model's weights have changed since linearize was called. Call it again."
+            )
+        with detached(self.output.device), kernels.logged(self._notes.kernels):
+            yield
+
+    def _require(self, entries: int, what: str, remedy: str) -> None:
+        if (size := entries * self.output.element_size()) > 1 << 26:
+            _memory.require(size, _memory.available(self.output.device), what, remedy)
+
+    def _operand(self, given: Any, each: tuple[int, ...]) -> Tensor:
+        if not isinstance(given, Tensor) or given.shape[1:] != each or not len(given):
+            found = (
+                f"shape {tuple(given.shape)}"
+                if isinstance(given, Tensor)
+                else f"a {type(given).__name__}"
+            )
+            raise FastlinError(
+                f"Expected a tensor of shape (T, {', '.join(map(str, each))}), and got {found}. "
+                "For one vector v, pass v[None]."
+            )
+        return given.detach().to(self.output, copy=given.is_inference()).contiguous()
+
+    def _transposed(self, coefficients: Tensor) -> Tensor:
+        shape = len(coefficients), self.shape[1]
+        self._require(shape[0] * shape[1], "The result", "Pass fewer vectors at a time")
+        total = _memory.allocate(shape, self.output.dtype, self.output.device, zero=True)
+        self._jacobian.accumulate(total, coefficients)
+        return total
+
+
+def linearize(
+    model: nn.Module,
+    inputs: Any,
+    params: Params = "all",
+    *,
+    dtype: torch.dtype | None = None,
+    memory: float | str | None = None,
+) -> Linearization:
+    """The Jacobian of `model`, in eval mode, at one batch. It has been checked against autograd.
+
+    Args:
+        model: The network, which is left as it was found.
+        inputs: A tensor or an array, a tuple of several, or a mapping that is passed as keywords.
+        params: As for `fit`.
+        dtype: As for `fit`.
+        memory: As for `fit`.
+    """
+    subject = Subject(model, dtype)
+    room = _memory.budget(memory, subject.device)
+    linearizer = Linearizer(subject, choose(model, params), _TYPICAL_VECTORS, room)
+    batch = next(prefetched([Batch(as_inputs(inputs), None)], subject.device))
+    with kernels.logged(linearizer.notes.kernels):
+        jacobian = linearizer.run(lambda: linearizer(batch, products=2))
+    with detached(subject.device):
+        return Linearization(jacobian, linearizer)

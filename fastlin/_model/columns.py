@@ -1,0 +1,78 @@
+"""Which parameters are sampled, and their columns in the state."""
+
+import difflib
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from itertools import accumulate
+
+from torch import Tensor, nn
+
+from .._errors import FastlinError
+
+Params = str | nn.Module | Tensor | Iterable[str | nn.Module | Tensor]
+
+
+class Columns:
+    """The chosen parameters in `named_parameters()` order, each row-major, tied ones once."""
+
+    def __init__(self, model: nn.Module, names: Iterable[str]) -> None:
+        wanted = set(names)
+        chosen = {name: p for name, p in model.named_parameters() if name in wanted}
+        self.names, self.parameters = list(chosen), list(chosen.values())
+        *self.starts, self.width = accumulate((p.numel() for p in self.parameters), initial=0)
+
+    @classmethod
+    def of(cls, model: nn.Module, parameters: Iterable[Tensor]) -> "Columns":
+        ids = set(map(id, parameters))
+        return cls(model, (name for name, p in model.named_parameters() if id(p) in ids))
+
+
+def _matching(model: nn.Module, pattern: str) -> list[Tensor]:
+    """A tied parameter answers to each of its names, and a module's name to all under it."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    found: list[Tensor] = [
+        parameter
+        for name, parameter in named.items()
+        if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
+    ]
+    if not found:
+        known = [*named, "all", "last_layer", "trainable"]
+        close = difflib.get_close_matches(pattern, known, cutoff=0.5) or list(named)[-3:]
+        raise FastlinError(
+            f"params={pattern!r} matches no parameter. Use 'all', 'last_layer', 'trainable', or "
+            f"names or globs from model.named_parameters(), such as {', '.join(map(repr, close))}."
+        )
+    return found
+
+
+def _selected(model: nn.Module, item: object) -> list[Tensor]:
+    if isinstance(item, str):
+        return _matching(model, item)
+    if not isinstance(item, nn.Module | Tensor):
+        raise FastlinError(f"params takes names, modules or parameters, not {item!r}.")
+    found: list[Tensor] = [item] if isinstance(item, Tensor) else list(item.parameters())
+    if not found or not set(map(id, found)) <= set(map(id, model.parameters())):
+        raise FastlinError(
+            f"The {type(item).__name__} given in params has no parameters, or is not part of this "
+            "model. Pass one of the model's own modules or parameters."
+        )
+    return found
+
+
+def choose(model: nn.Module, params: Params) -> list[str] | None:
+    """The names of the chosen parameters, or None for the last layer, which takes a pass to find."""
+    keyword = params if isinstance(params, str) else None
+    if keyword == "last_layer":
+        return None
+    if keyword in ("all", "trainable"):
+        found: list[Tensor] = [p for p in model.parameters() if keyword == "all" or p.requires_grad]
+    else:
+        several = isinstance(params, Iterable) and not isinstance(params, str | nn.Module | Tensor)
+        found = [p for item in (params if several else [params]) for p in _selected(model, item)]  # type: ignore[union-attr]
+    names = Columns.of(model, (p for p in found if p.is_floating_point() and p.numel())).names
+    if not names:
+        raise FastlinError(
+            f"params={params!r} selects no floating-point parameter. Use 'all', 'last_layer' or "
+            "names; 'trainable' needs parameters with requires_grad=True."
+        )
+    return names

@@ -1,0 +1,211 @@
+"""Running the user's model without leaving a mark on it."""
+
+import copy
+import random
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._data import Inputs
+from .._digest import digest
+from .._errors import FastlinError
+from .._kernels import state_dtype
+
+_DTYPES = (torch.float32, torch.float64, torch.bfloat16)
+
+
+@contextmanager
+def detached(device: torch.device) -> Iterator[None]:
+    """Shield fastlin's own arithmetic from the caller's gradient, inference and autocast modes."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        if torch.amp.is_autocast_available(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield
+
+
+def fingerprint(model: nn.Module) -> str:
+    """Tells whether a model still has the parameters and buffers that it was fitted around."""
+    return digest(model.state_dict().values())
+
+
+class Subject:
+    """A model, with the device it is on and the dtype in which its derivatives are taken.
+
+    `model` is the user's own, unless another precision was asked for and it had to be copied.
+    """
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype | None) -> None:
+        self.device = self.device_of(model)
+        if dtype not in (None, *_DTYPES):
+            raise FastlinError(f"dtype must be torch.float32, float64 or bfloat16, not {dtype!r}.")
+        floats = [p for p in model.parameters() if p.is_floating_point()]
+        own = max(floats, key=Tensor.numel).dtype
+        if dtype is None and own not in _DTYPES:
+            raise FastlinError(
+                f"The model is in {own}, whose range is too narrow for its derivatives. "
+                "Pass dtype=torch.float32 or dtype=torch.bfloat16."
+            )
+        self.dtype = dtype or own
+        self.state_dtype = state_dtype(self.dtype)
+        self._input_dtype = own if own == self.dtype else self.state_dtype
+        self.model = model
+        if self._input_dtype != own or any(p.is_inference() for p in floats):
+            with torch.inference_mode(False):
+                self.model = copy.deepcopy(model).to(self._input_dtype)
+        self._checked_repeatable = False
+
+    @staticmethod
+    def device_of(model: nn.Module) -> torch.device:
+        if not isinstance(model, nn.Module):
+            raise FastlinError(
+                f"The model must be a torch.nn.Module, not a {type(model).__name__}."
+            )
+        floats = [p for p in model.parameters() if p.is_floating_point()]
+        if not floats:
+            raise FastlinError("The model has no floating-point parameters to sample.")
+        if any(isinstance(p, nn.UninitializedParameter) or p.is_meta for p in floats):
+            raise FastlinError("The model has parameters without values. Load or train it first.")
+        if len(devices := {str(p.device) for p in floats}) > 1:
+            raise FastlinError(f"The model is spread over {sorted(devices)}. Put it on one device.")
+        return floats[0].device
+
+    @property
+    def uses_batch_statistics(self) -> bool:
+        norms = (m for m in self.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
+        return any(norm.running_mean is None for norm in norms)
+
+    def splits(self, inputs: Inputs) -> bool:
+        """Whether a trial on the first few examples gives the same output whole as in halves."""
+        stop = min(4, inputs.examples() or 0)
+        if self.uses_batch_statistics or stop < 2:
+            return False
+        try:
+            ranges = (0, stop), (0, stop // 2), (stop // 2, stop)
+            whole, *halves = (self._call(inputs.part(*ends), True).detach() for ends in ranges)
+        except FastlinError:
+            return False
+        if len(whole) != stop or any(half.shape[1:] != whole.shape[1:] for half in halves):
+            return False
+        joined, eps = torch.cat(halves), torch.finfo(whole.dtype).eps
+        tolerance = 10 * max(eps, 1e-5 if whole.is_cuda else 0) ** 0.75 * whole.abs().max()
+        return joined.shape == whole.shape and bool((joined - whole).abs().max() <= tolerance)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """The model in eval mode. Modes, gradient flags and buffers are put back on any exit."""
+        modules = list(self.model.modules())
+        modes = [module.training for module in modules]
+        flags = [(p, p.requires_grad) for p in self.model.parameters()]
+        buffers = [(module._buffers, dict(module._buffers)) for module in modules]
+        # An embedding with max_norm rescales its own weight as it is read.
+        rescaled = [m.weight for m in modules if isinstance(m, nn.Embedding) and m.max_norm]
+        values = [(t, t.detach().clone()) for t in (*self.model.buffers(), *rescaled)]
+        fast_path = torch.backends.mha.get_fastpath_enabled()
+        with detached(self.device):
+            try:
+                # That path zeroes padded positions, so f would depend on the chosen parameters.
+                torch.backends.mha.set_fastpath_enabled(False)
+                self.model.eval()
+                yield
+            finally:
+                torch.backends.mha.set_fastpath_enabled(fast_path)
+                for module, mode in zip(modules, modes, strict=True):
+                    if module.training != mode:
+                        module.train(mode)  # parents come first, so children have the last word
+                for parameter, flag in flags:
+                    parameter.requires_grad_(flag)
+                for held, before in buffers:
+                    for name, buffer in before.items():
+                        held[name] = buffer
+                for tensor, before_value in values:
+                    if tensor.layout == torch.strided and not torch.equal(tensor, before_value):
+                        tensor.data = tensor.data.resize_as_(before_value).copy_(before_value)
+
+    def differentiate(self, chosen: Collection[Tensor] | None) -> None:
+        """Inside `borrowed`, let autograd follow `chosen` alone, or every parameter if None."""
+        ids = None if chosen is None else set(map(id, chosen))
+        for parameter in self.model.parameters():
+            if parameter.is_floating_point():
+                parameter.requires_grad_(ids is None or id(parameter) in ids)
+
+    def forward(self, inputs: Inputs, *, exact: bool = True) -> Tensor:
+        """The output, with its graph, and with examples along its first axis.
+
+        Unless `exact`, the pass itself may run in bfloat16 where that is the dtype.
+        """
+        if self._checked_repeatable:
+            return self._call(inputs, exact)
+        before = self._generators()
+        output = self._call(inputs, exact)
+        if self._generators() != before:
+            again = self._call(inputs, exact)
+            if not torch.allclose(again, output, 1e-5, 1e-7, equal_nan=True):
+                raise FastlinError(
+                    "The model's output is random in eval mode, so it has no one Jacobian. Make "
+                    "the noise depend on self.training, as in F.dropout(x, p, self.training)."
+                )
+        self._checked_repeatable = True
+        return output
+
+    def _generators(self) -> tuple[object, ...]:
+        states = [torch.get_rng_state()]
+        if self.device.type == "cuda":
+            states.append(torch.cuda.get_rng_state(self.device))
+        legacy: Any = np.random.get_state()
+        words = (state.numpy().tobytes() for state in states)
+        return *words, legacy[1].tobytes(), legacy[2], random.getstate()
+
+    def _own_copy(self, tensor: Tensor) -> Tensor:
+        """The model may write to its input, and the Jacobian may outlive it."""
+        dtype = self._input_dtype if tensor.is_floating_point() else tensor.dtype
+        return tensor.detach().to(self.device, dtype, copy=True)
+
+    def _call(self, inputs: Inputs, exact: bool) -> Tensor:
+        inputs = inputs.map(self._own_copy)
+        with ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            if not exact and self.dtype == torch.bfloat16:
+                stack.enter_context(
+                    torch.autocast(self.device.type, self.dtype, cache_enabled=False)
+                )
+            if self.device.type == "cuda" and any(
+                isinstance(m, nn.RNNBase) for m in self.model.modules()
+            ):
+                # cuDNN's recurrent layers have no backward pass in eval mode.
+                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+            try:
+                result = self.model(*inputs.args, **inputs.kwargs)
+            except (torch.OutOfMemoryError, FastlinError):
+                raise
+            except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
+                shapes = [f"{tuple(t.shape)} {t.dtype}" for t in inputs.tensors()]
+                raise FastlinError(
+                    f"The model failed on inputs of {', '.join(shapes) or 'no tensors'}: {error}. "
+                    "Check that they have the shapes and types it was trained on, with examples "
+                    "along the first axis. A mapping is passed to it as keywords."
+                ) from error
+            output = _unwrap(result)
+            if output.ndim == 0 or (output.ndim == 1 < len(output) and inputs.examples() == 1):
+                output = output[None]  # squeeze() took the axis of a batch of one
+            return output if output.grad_fn is not None else output.clone()
+
+
+def _unwrap(result: Any) -> Tensor:
+    output = (
+        result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
+    )
+    if isinstance(output, Tensor) and output.is_floating_point() and output.numel():
+        return output
+    found = f"a {type(result).__name__}"
+    if isinstance(output, Tensor):
+        found = f"a tensor of {output.dtype} and shape {tuple(output.shape)}"
+    raise FastlinError(
+        f"The model returned {found}. Wrap it in a module that returns one floating-point tensor, "
+        "or an object with `logits`."
+    )

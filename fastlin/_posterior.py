@@ -1,0 +1,172 @@
+"""A fitted posterior: predicting with it, saving it and loading it."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _files, _memory
+from . import _kernels as kernels
+from ._data import Batch, Batches, prefetched
+from ._errors import FastlinError
+from ._jacobian import Linearizer, RowBuffer
+from ._model import Columns, Subject, fingerprint
+from ._prediction import Prediction
+from ._report import Report
+from ._settings import integer
+from ._solvers import watched
+from ._task import Task, class_axis
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What a posterior knows besides its offsets and its report. It is saved as it is."""
+
+    task: Task
+    parameters: list[str]
+    dtype: str
+    prior_std: float
+    seed: int
+    batch_size: int
+    class_axis: int | None
+    fingerprint: str
+    explanation: str
+
+
+class Posterior:
+    """Samples of a linearised network's posterior. `fit` and `load` make it.
+
+    It refers to the model without copying it, so the model must keep the weights it was fitted with.
+
+    Attributes:
+        report: Figures from the fit.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        offsets: Tensor,
+        fitted: Fitted,
+        report: Report,
+        memory: float | str | None,
+        progress: bool,
+    ) -> None:
+        self.report = report
+        self._model, self._offsets, self._fitted = model, offsets, fitted
+        self._memory, self._progress = memory, progress
+        self._linearizer: Linearizer | None = None
+        self._bound_to: object = None
+
+    def __repr__(self) -> str:
+        samples, width = self._offsets.shape
+        return f"Posterior({self._fitted.task}, {samples} samples of {width:,} parameters)"
+
+    def predict(self, inputs: Any, *, batch_size: int | None = None) -> Prediction:
+        """Samples of the outputs at `inputs`, on the model's device.
+
+        Args:
+            inputs: In any form that `fit` takes for its data. Labels are ignored.
+            batch_size: For tensors, arrays or a Dataset. Left out, it is the fit's; but tensors go
+                through in one piece if a trial shows that splitting them would change the output.
+        """
+        linearizer = self._bound()
+        size = None if batch_size is None else integer("batch_size", batch_size)
+        batches = Batches(inputs, size, self._fitted.batch_size)
+
+        def work() -> tuple[list[Tensor], list[Tensor]]:
+            if size is None and batches.whole and batches.count != 1:
+                if not linearizer.subject.splits(batches.whole.inputs):
+                    batches.keep_whole()
+            outputs, deviations, buffer = [], [], RowBuffer()
+            moved = prefetched(batches, self._offsets.device)
+            for batch in watched(moved, batches.count, "predicting", self._progress):
+                buffer.rewind()
+                jacobian = linearizer(batch, products=1, buffer=buffer)
+                outputs.append(jacobian.output)
+                _check_joinable(batch, outputs[-1], outputs[0])
+                deviations.append(jacobian.jvp(self._offsets).view(-1, *jacobian.output.shape))
+                del jacobian
+            return outputs, deviations
+
+        with kernels.logged(linearizer.notes.kernels):
+            outputs, deviations = linearizer.run(work)
+        output, deviation = torch.cat(outputs), torch.cat(deviations, 1)
+        if not deviation.isfinite().all() or not output.isfinite().all():
+            sound = [
+                bool((f + d).isfinite().all()) for f, d in zip(outputs, deviations, strict=True)
+            ]
+            raise FastlinError(
+                f"The model's output or its gradient is NaN or infinite on batch {sound.index(False)}. "
+                "Check that batch's inputs."
+            )
+        axis = class_axis(output.shape, None) or self._fitted.class_axis
+        return Prediction(output, deviation, self._fitted.task, axis)
+
+    def explain(self) -> str:
+        """Which schedules, solver and kernels ran, and why: for the fit, and for any prediction."""
+        if self._linearizer is None:
+            return self._fitted.explanation
+        predicting = self._linearizer.notes.text(self._offsets.device)
+        return f"{self._fitted.explanation}\n\nIn prediction\n{predicting}"
+
+    def save(self, path: _files.PathLike) -> None:
+        """Write the samples, without the model, to a safetensors file. `fastlin.load` reads it."""
+        report = dataclasses.asdict(self.report)
+        series = {name: torch.tensor(report.pop(name), dtype=torch.float64) for name in _SERIES}
+        header = {"fitted": dataclasses.asdict(self._fitted), "report": report}
+        _files.write(path, "posterior", header, {"offsets": self._offsets, **series})
+
+    def _bound(self) -> Linearizer:
+        """The linearizer for the model as it is now, which may have moved to another device."""
+        if fingerprint(self._model) != self._fitted.fingerprint:
+            raise FastlinError(
+                "The model's weights or buffers are not the ones that this posterior was fitted "
+                "around. Restore them, in the same dtype, or fit again."
+            )
+        identity = [(id(p), p.device) for p in self._model.parameters()]
+        if self._linearizer is None or identity != self._bound_to:
+            subject = Subject(self._model, getattr(torch, self._fitted.dtype))
+            names = self._fitted.parameters
+            if Columns(subject.model, names).names != names:
+                raise FastlinError(
+                    "The model does not have the parameters that this posterior was fitted for, "
+                    f"such as {names[0]!r}. Pass the model itself, not a wrapper or a part of it."
+                )
+            with torch.inference_mode(False):
+                self._offsets = self._offsets.to(subject.device)
+            room = _memory.budget(self._memory, subject.device)
+            self._linearizer = Linearizer(subject, names, len(self._offsets), room)
+            self._bound_to = identity
+        return self._linearizer
+
+
+_SERIES = ("residuals", "step_seconds")
+
+
+def _check_joinable(batch: Batch, output: Tensor, first: Tensor) -> None:
+    if output.shape[1:] != first.shape[1:]:
+        raise FastlinError(
+            f"Batch {batch.number} gave an output of shape {tuple(output.shape)}, which cannot be "
+            f"joined to the first batch's {tuple(first.shape)}. Pad the inputs to one size, or "
+            "predict one batch at a time."
+        )
+
+
+def load(path: _files.PathLike, model: nn.Module) -> Posterior:
+    """Read a posterior that `Posterior.save` wrote. `model` must have the weights it was fitted with."""
+    header, tensors = _files.read(path, "posterior")
+    device = Subject.device_of(model)
+    series = {name: tuple(tensors[name].tolist()) for name in _SERIES}
+    saved = tensors["offsets"]
+    _memory.require(
+        saved.nbytes, _memory.available(device), f"The posterior in {path}", "Free some memory"
+    )
+    with torch.inference_mode(False):
+        offsets = _memory.allocate(tuple(saved.shape), saved.dtype, device, zero=False).copy_(saved)
+    posterior = Posterior(
+        model, offsets, Fitted(**header["fitted"]), Report(**header["report"], **series), None, True
+    )
+    posterior._bound()
+    return posterior

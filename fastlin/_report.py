@@ -1,0 +1,27 @@
+"""What a fit did."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Report:
+    """Figures from a fit.
+
+    Attributes:
+        lr: The learning rate that was used.
+        residuals: For each epoch, the mean square of `J D - r`, each batch's just before its step.
+        passes: Passes that the model made over all the data.
+        steps: Steps of descent.
+        seconds: Wall time of the whole fit.
+        step_seconds: Wall time of each step, with its forward pass if it needed one.
+        peak_memory: The high-water mark in bytes when the fit ended: of the process's resident
+            memory, or on a CUDA device of torch's allocations there.
+    """
+
+    lr: float
+    residuals: tuple[float, ...] = field(repr=False)
+    passes: int
+    steps: int
+    seconds: float
+    step_seconds: tuple[float, ...] = field(repr=False)
+    peak_memory: int

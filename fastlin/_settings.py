@@ -1,0 +1,28 @@
+"""Checking the numbers that users pass as settings."""
+
+import math
+import numbers
+
+from ._errors import FastlinError
+
+
+def integer(name: str, value: object, least: int = 1, below: float = math.inf) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not least <= int(value) < below
+    ):
+        limit = "" if below == math.inf else f" and below {below}"
+        raise FastlinError(
+            f"{name} must be a whole number, at least {least}{limit}, not {value!r}."
+        )
+    return int(value)
+
+
+def real(name: str, value: object, *, fraction: bool = False) -> float:
+    """A finite positive number, or with `fraction` one in [0, 1)."""
+    if not isinstance(value, bool) and isinstance(value, numbers.Real):
+        if 0 <= float(value) < 1 if fraction else 0 < float(value) < math.inf:
+            return float(value)
+    wanted = "at least 0 and below 1" if fraction else "positive and finite"
+    raise FastlinError(f"{name} must be a number that is {wanted}, not {value!r}.")

@@ -1,0 +1,57 @@
+"""Momentum descent, by the quickest of several routes to the same iterates."""
+
+import torch
+
+from .._jacobian import Block, Problem
+from .blocked import blocked_epochs
+from .last_layer import descend_on_features
+from .monitor import Monitor
+from .run import Run
+
+#: In float32, rounding in a Gram matrix builds up over steps. A fresh sweep wipes it out.
+_STEPS_BETWEEN_SWEEPS = {torch.float32: 1000, torch.float64: 10_000}
+
+
+def descend(run: Run, problem: Problem, monitor: Monitor, until: int) -> None:
+    """Advance `run` to the start of epoch `until`."""
+    if run.batch == 0 and run.epoch < until and problem.cache is not None:
+        if problem.cache.head is not None:
+            descend_on_features(run, problem, monitor, until)
+        elif whole := problem.whole(until - run.epoch):
+            problem.notes.add(
+                "Solver", f"one block of {whole.bounds[-1]:,} rows serves every epoch"
+            )
+            _repeat(run, whole, monitor, until)
+    while run.epoch < until:
+        for block in problem.blocks(run.batch, may_stack=run.momentum > 0):
+            if len(block.bounds) == 2:
+                monitor.stepped(_step(run, block), block.bounds)
+            else:
+                problem.notes.add("Solver", f"steps in blocks of up to {problem.block_length}")
+                monitor.stepped(blocked_epochs(run, block, 1)[0], block.bounds)
+            del block  # a streamed one holds a whole forward pass
+            if monitor.save_due():
+                problem.linearizer.settle()
+                monitor.save()
+        monitor.end_epoch()
+
+
+def _step(run: Run, block: Block) -> torch.Tensor:
+    residual = block.residual(run.offsets)
+    squares = residual.square().sum()[None]
+    residual /= block.jacobian.height
+    if run.momentum == 0 and run.carry is None:
+        block.jacobian.accumulate(run.offsets, residual.mul_(-run.lr))
+    else:
+        block.jacobian.step(run.offsets, run.carried(), residual, run.lr, run.momentum)
+    return squares
+
+
+def _repeat(run: Run, whole: Block, monitor: Monitor, until: int) -> None:
+    steps, count = len(whole.bounds) - 1, whole.bounds[-1] * len(run.offsets)
+    span = max(1, _STEPS_BETWEEN_SWEEPS[run.offsets.dtype] // steps)
+    while run.epoch < until:
+        squares = blocked_epochs(run, whole, min(span, until - run.epoch))
+        monitor.ran_epochs((squares.sum(1) / count).tolist(), steps)
+        if monitor.save_due():
+            monitor.save()

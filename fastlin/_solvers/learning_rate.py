@@ -1,0 +1,51 @@
+"""A learning rate from the largest eigenvalue of the batches' operators."""
+
+import math
+
+import numpy as np
+import torch
+from scipy.sparse.linalg import LinearOperator, eigsh
+
+from .._errors import FastlinError
+from .._jacobian import Jacobian, Problem
+
+#: Up to this many rows, the Gram matrix is cheaper than Lanczos iteration.
+_DIRECT = 16
+
+
+def curvature(jacobian: Jacobian) -> float:
+    """The largest eigenvalue of J'J / M."""
+    rows, like = jacobian.height, jacobian.output
+    if rows <= _DIRECT:
+        gram = jacobian.gram().cpu().double()
+        return float(torch.linalg.eigvalsh(gram)[-1]) / rows if gram.isfinite().all() else math.nan
+    scratch = like.new_empty(1, jacobian.width)
+
+    def product(u: np.ndarray) -> np.ndarray:
+        jacobian.accumulate(scratch.zero_(), torch.tensor(u).to(like).view(1, rows))
+        return jacobian.jvp(scratch)[0].cpu().double().numpy()
+
+    start = product(np.random.default_rng(0).standard_normal(rows))
+    if not 0 < (size := float(np.linalg.norm(start))) < math.inf:
+        return size
+    operator = LinearOperator((rows, rows), product, dtype=np.float64)
+    top = eigsh(
+        operator, 1, which="LA", v0=start / size, ncv=6, tol=3e-3, return_eigenvectors=False
+    )
+    return float(top[0]) / rows
+
+
+def safe_rate(problem: Problem, momentum: float, last_layer: bool) -> float:
+    """Half the rate at which descent on the steepest of a few batches could become unstable.
+
+    With momentum, a batch's gradient goes on acting after the batch has gone, for a total of
+    1 / (1 - momentum) steps. Only when every step sees the same batch is that reined in. The rate
+    has two digits, so that rounding, which differs between schedules, does not show in it.
+    """
+    curvatures = [curvature(jacobian) for jacobian in problem.probes(last_layer)]
+    if not all(map(math.isfinite, curvatures)) or max(curvatures) <= 0:
+        raise FastlinError(
+            "No learning rate can be found: the Jacobian is zero, NaN or infinite on the batches "
+            "tried. Check the data, and that the chosen parameters affect the output."
+        )
+    return float(f"{(1 if problem.count == 1 else 1 - momentum) / max(curvatures):.2g}")

@@ -1,0 +1,87 @@
+"""Algorithm 1 of Wilson et al. (arXiv:2605.30741)."""
+
+from dataclasses import dataclass
+
+from .. import _kernels as kernels
+from .._errors import FastlinError, warn
+from .._jacobian import Problem
+from .._memory import allocate
+from .._settings import integer, real
+from . import health
+from .descent import descend
+from .learning_rate import safe_rate
+from .monitor import Diverged, Monitor
+from .run import Run
+
+#: Growth of the residual that is suspect, and growth that is divergence at any rate.
+_SUSPECT, _CERTAIN = 4.0, 1e3
+_RESTARTS = 4
+
+
+@dataclass(frozen=True)
+class SGD:
+    """Gradient descent with momentum on the mean square residual, from draws of the prior.
+
+    Each batch gives one step: `V = momentum * V + gradient`, then `D -= lr * V`.
+
+    Args:
+        lr: The learning rate. If None, it is found from the largest eigenvalue of the batches'
+            operators, and `posterior.report.lr` holds it.
+        momentum: At least 0 and below 1. Zero halves the memory that the samples take.
+        epochs: Passes over the data.
+    """
+
+    lr: float | None = None
+    momentum: float = 0.9
+    epochs: int = 10
+
+    def __post_init__(self) -> None:
+        if self.lr is not None:
+            object.__setattr__(self, "lr", real("lr", self.lr))
+        object.__setattr__(self, "momentum", real("momentum", self.momentum, fraction=True))
+        object.__setattr__(self, "epochs", integer("epochs", self.epochs))
+
+
+def solve(
+    sgd: SGD, problem: Problem, monitor: Monitor, prior_std: float, seed: int, last_layer: bool
+) -> Run:
+    problem.prepare(2 if sgd.momentum else 1, sgd.epochs, last_layer, monitor.batches)
+    offsets = allocate((problem.samples, problem.width), problem.dtype, problem.device, zero=False)
+    run = monitor.checkpoint.restore(offsets) if monitor.checkpoint else None
+    lr = run.lr if run else sgd.lr or safe_rate(problem, sgd.momentum, last_layer)
+    for restarts_left in range(_RESTARTS, -1, -1):
+        if run is None:
+            kernels.fill_normal(offsets, seed, prior_std)
+            run = Run(offsets, lr, sgd.momentum, health.gauge(problem, offsets))
+        try:
+            monitor.begin(run, problem.count and problem.count * sgd.epochs)
+            descend(run, problem, monitor, sgd.epochs)
+            run.carry = None
+            end = health.gauge(problem, offsets)
+            growth = health.growth(run, end)
+            if growth > _CERTAIN or (
+                growth > _SUSPECT and lr > 1.5 * safe_rate(problem, sgd.momentum, last_layer)
+            ):
+                raise Diverged
+            break
+        except Diverged:
+            run = None
+        finally:
+            monitor.close()
+        lower = min(safe_rate(problem, sgd.momentum, last_layer), float(f"{lr / 4:.2g}"))
+        if sgd.lr or not restarts_left or not (problem.cache or problem.batches.repeatable):
+            raise FastlinError(
+                f"The descent diverged at lr={lr:g}. Use lr={lower:g} or less"
+                + (", or leave lr out to have it found." if sgd.lr else ".")
+            )
+        message = f"the descent diverged at lr={lr:g}, which was found from a few batches, so it starts again at lr={lower:g}."
+        problem.notes.add("Warning", message)
+        warn(message)
+        lr = lower
+    assert run is not None
+    origin = "given" if sgd.lr else "from the largest eigenvalue of the batch operator"
+    problem.notes.add(
+        "Solver", f"SGD, {sgd.epochs} epochs, momentum {sgd.momentum:g}, lr {lr:g} ({origin})"
+    )
+    health.doubts(run, end, prior_std, problem)
+    return run

@@ -1,0 +1,22 @@
+"""What a forward pass really did, read from its autograd graph, with a linear rule for each step."""
+
+from .examples import Separation, Site, survey
+from .heads import last_layer
+from .layout import Layout
+from .record import record
+from .tape import Op, Tape
+from .weight import Scratch, State, Weight
+
+__all__ = [
+    "Layout",
+    "Op",
+    "Scratch",
+    "Separation",
+    "Site",
+    "State",
+    "Tape",
+    "Weight",
+    "last_layer",
+    "record",
+    "survey",
+]

@@ -1,0 +1,146 @@
+"""Finding out, by experiment, where a pass keeps its examples apart.
+
+Two cotangents are pulled back, the second being the first with each example scaled by its own power
+of two, which is exact. Where examples are apart, the second is still the first, scaled example by
+example along some layout. Nothing is assumed of the model's structure.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._kernels import state_dtype
+from .layout import Layout
+from .tape import Op, Tape
+from .weight import Weight
+
+
+class Site(NamedTuple):
+    """A step at which weights, or values that all examples share, enter the examples' own paths."""
+
+    op: Op
+    slots: tuple[int, ...]
+    layouts: Mapping[int, Layout]
+
+
+@dataclass(frozen=True)
+class Separation:
+    """What a survey found. It holds for later tapes with the same signature, as far as they agree.
+
+    `shared` are the positions of the steps that work on weights alone, or that mix examples.
+    `layouts` has the layouts that passed, for each output of a site. `watched` are those outputs
+    whose layout may depend on the data, and so must be confirmed for every batch.
+    """
+
+    shared: frozenset[int]
+    slots: Mapping[int, tuple[int, ...]]
+    layouts: Mapping[int, tuple[Layout, ...]]
+    watched: frozenset[int]
+
+    def sites(self, tape: Tape, examples: int, *, fresh: bool = False) -> list[Site] | None:
+        """The sites of `tape`, or None if its sizes leave a layout in doubt.
+
+        If the survey is `fresh`, made on this very tape, any layout that passed will do.
+        """
+        found = []
+        for at, slots in self.slots.items():
+            op, chosen = tape.ops[at], {}
+            for value, shape in zip(op.outputs, op.rule.out_shapes, strict=True):
+                if value in self.layouts:
+                    fitting = [one for one in self.layouts[value] if one.fits(shape, examples)]
+                    if len({one.period(shape, examples) for one in fitting}) != 1 and not fresh:
+                        return None
+                    chosen[value] = fitting[0]
+            found.append(Site(op, slots, chosen))
+        return found
+
+    def confirm(self, tape: Tape, sites: list[Site], output: Tensor) -> Tensor:
+        """Whether the watched layouts hold for this batch, as a tensor on the device."""
+        layouts = {v: one for site in sites for v, one in site.layouts.items() if v in self.watched}
+        within = set(layouts)
+        for op in tape.ops:
+            if any(source in within for source in op.inputs):
+                within.update(op.outputs)
+        verdicts = [
+            holds(layouts[value])
+            for value, _, holds in _probe(tape, output, within)
+            if value in layouts
+        ]
+        return torch.stack(verdicts).all()
+
+
+def _probe(
+    tape: Tape, output: Tensor, within: set[int] | None = None
+) -> Iterator[tuple[int, Tensor, Callable[[Layout], Tensor]]]:
+    """Each value, with its two cotangents and a test of a layout on them."""
+    assert tape.output is not None
+    examples, wide = len(output), state_dtype(tape.dtype)
+    generator = torch.Generator().manual_seed(examples)
+    powers = torch.randperm(examples, generator=generator, device="cpu") % 17 - 8
+    scales = (2.0**powers).to(output.device, wide, non_blocking=True)
+    first = torch.randn(output.shape, generator=generator, device="cpu")
+    first = first.to(output.device, tape.dtype, non_blocking=True)
+    second = (first.movedim(0, -1) * scales).movedim(-1, 0).to(tape.dtype)
+    tolerance, floor = min(8 * tape.eps**0.75, 0.02), torch.finfo(wide).tiny ** 0.5
+
+    for op, cotangents in tape.pull(
+        {tape.output: lambda: torch.stack((first, second))}, None, within
+    ):
+        for value, g in zip(op.outputs, cotangents, strict=True):
+            if g is None:
+                continue
+
+            def holds(layout: Layout, g: Tensor = g) -> Tensor:
+                split = layout.split(g, examples)
+                sizes = torch.linalg.vector_norm(split, 2, tuple(range(2, split.ndim)), dtype=wide)
+                return ((sizes[1] / scales - sizes[0]).abs() <= tolerance * sizes[0] + floor).all()
+
+            yield value, g, holds
+
+
+def survey(tape: Tape, output: Tensor) -> Separation | str:
+    """How the examples on the first axis of `output` separate, or the step at which they do not."""
+    examples = len(output)
+    layouts: dict[int, tuple[Layout, ...]] = {}
+    silent = set()
+    for value, g, holds in _probe(tape, output):
+        candidates = Layout.candidates(g.shape[1:], examples)
+        passed = [one for one in candidates if examples == 1 or holds(one)]
+        layouts[value] = tuple(passed)
+        if examples == 1 or not g.any():  # any layout serves, so nothing is learnt
+            layouts[value] = tuple(passed[:1])
+            silent.add(value)
+
+    shared: set[int] = set()
+    shared_values: set[int] = set()
+    slots: dict[int, tuple[int, ...]] = {}
+    watched: set[int] = set()
+    nearest: dict[
+        int, frozenset[int]
+    ] = {}  # the site outputs that a value comes from most directly
+    for at, op in enumerate(tape.ops):
+        reached = [value for value in op.outputs if value in layouts]
+        entering = tuple(
+            slot
+            for slot, source in enumerate(op.inputs)
+            if isinstance(source, Weight) or source in shared_values
+        )
+        behind = frozenset().union(*[nearest[s] for s in op.inputs if s in nearest])  # type: ignore[index]
+        apart = all(layouts[value] for value in reached)
+        if entering and not apart:
+            if len(entering) + op.inputs.count(None) < len(op.inputs):
+                return op.name
+            shared.add(at)
+            shared_values.update(op.outputs)
+            continue
+        if op.rule.routes:
+            watched |= behind
+        if entering and reached:
+            slots[at], behind = entering, frozenset(reached)
+            watched |= behind & silent
+        nearest.update(dict.fromkeys(op.outputs, behind))
+    kept = {v: layouts[v] for at in slots for v in tape.ops[at].outputs if v in layouts}
+    return Separation(frozenset(shared), slots, kept, frozenset(watched if examples > 1 else ()))

@@ -1,0 +1,38 @@
+"""Where the examples of a batch lie in a tensor."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Layout(NamedTuple):
+    """Examples run along `axis`, perhaps merged with another axis: (N k), or (k N) if `minor`."""
+
+    axis: int
+    minor: bool = False
+
+    @classmethod
+    def candidates(cls, shape: tuple[int, ...], examples: int) -> list["Layout"]:
+        every = [cls(axis, minor) for axis in range(len(shape)) for minor in (False, True)]
+        return [layout for layout in every if layout.fits(shape, examples)]
+
+    def fits(self, shape: tuple[int, ...], examples: int) -> bool:
+        return shape[self.axis] % examples == 0
+
+    def period(self, shape: tuple[int, ...], examples: int) -> int:
+        """How many consecutive entries belong to one example. Equal for equivalent layouts."""
+        inner = math.prod(shape[self.axis + 1 :])
+        return inner if self.minor else inner * (shape[self.axis] // examples)
+
+    def split(self, t: Tensor, examples: int) -> Tensor:
+        """A view of `t` (W, *shape) as (W, N, *shape), with `axis` N times shorter."""
+        axis = self.axis + 1
+        if self.minor:
+            return t.unflatten(axis, (-1, examples)).movedim(axis + 1, 1)
+        return t.unflatten(axis, (examples, -1)).movedim(axis, 1)
+
+    def merge(self, t: Tensor) -> Tensor:
+        """The inverse of `split`."""
+        axis = self.axis + 1
+        return t.movedim(1, axis + self.minor).flatten(axis, axis + 1)

@@ -1,0 +1,68 @@
+"""From a model's output to its tape."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from . import nodes
+from .rules import Call, Rule, rule_for
+from .tape import Op, Source, Tape
+from .weight import Weight
+
+
+def record(output: Tensor, weights: Mapping[int, Weight], dtype: torch.dtype) -> Tape:
+    """The steps that lead from `weights`, keyed by `id` of the parameter, to `output`.
+
+    Tangents and cotangents will be in `dtype`. Views of parameters become `Weight`s, not steps.
+    """
+    sources: dict[tuple[nodes.Node, int], Source] = {}
+    leaves: dict[range, Tensor] = {}
+    ops: list[Op] = []
+    coarsest = torch.finfo(dtype).eps
+    root = output.grad_fn
+    order = [] if root is None else list(nodes.ancestry(root))
+    consumed = {edge for node in order for edge in node.next_functions} | {(root, output.output_nr)}
+    values = 0
+    for node in order:
+        if nodes.is_leaf(node):
+            if weight := weights.get(id(node.variable)):
+                sources[node, 0], leaves[weight.columns] = weight, node.variable
+            continue
+        edges = node.next_functions
+        inputs = tuple([sources.get(edge) for edge in edges])
+        if inputs.count(None) == len(inputs):
+            continue
+        results = node._input_metadata
+        used = [index for index in range(len(results)) if (node, index) in consumed]
+        operands = [
+            None if source is None else parent._input_metadata[index]
+            for source, (parent, index) in zip(inputs, edges, strict=True)
+        ]
+        coarsest = max(coarsest, torch.finfo(results[used[0]].dtype).eps)
+        rule = rule_for(Call(node, operands, results, used, dtype, output.device))
+        views = None
+        if rule.is_view and isinstance(inputs[0], Weight) and node is not root:
+            views = _views(rule, inputs[0], leaves[inputs[0].columns])
+        if views is None:
+            outputs = range(values, values + len(rule.out_shapes))
+            ops.append(Op(nodes.name(node), rule, inputs, outputs))
+            values = outputs.stop
+        for index, source in enumerate(views or outputs):
+            sources[node, index] = source
+    last = sources.get((root, output.output_nr))
+    assert not isinstance(last, Weight)
+    return Tape(ops, last, dtype, coarsest)
+
+
+def _views(rule: Rule, weight: Weight, parameter: Tensor) -> list[Weight] | None:
+    """The outputs of a view's rule as weights, unless strides force it to copy."""
+    flat = parameter.detach().reshape(1, -1)
+    views = []
+    for out in rule.push([weight.at(flat, 0)]):
+        assert out is not None
+        if out.untyped_storage().data_ptr() != flat.untyped_storage().data_ptr():
+            return None
+        offset = int(out.storage_offset() - flat.storage_offset())
+        views.append(Weight(weight.columns, tuple(out.shape[1:]), out.stride()[1:], offset))
+    return views

@@ -1,0 +1,97 @@
+"""Entrywise arithmetic, with broadcasting. Each tangent is multiplied by something, and summed."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .base import Call, NoRule, Rule, Shape, Tensors, lift, padded, reduce, rule
+
+Multiplier = Tensor | float
+
+
+class Weighted(Rule):
+    multipliers: Sequence[Multiplier]
+
+    def spread(self, slot: int) -> Shape | None:
+        return padded(self.in_shape(slot), len(self.shape))
+
+    def multiplier(self, slot: int) -> Multiplier:
+        value = self.multipliers[slot]
+        return value.to(self.dtype) if isinstance(value, Tensor) and value.ndim else value
+
+    def _scaled(self, t: Tensor, slot: int) -> Tensor:
+        by = self.multiplier(slot)
+        return t if isinstance(by, float | int) and by == 1 else t * by
+
+    def jvp(self, tangents: Tensors) -> Tensor:
+        rank = len(self.shape)
+        first, *rest = (
+            self._scaled(lift(t, rank), i) for i, t in enumerate(tangents) if t is not None
+        )
+        return sum(rest, first).expand(len(first), *self.shape)
+
+    def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
+        return [
+            reduce(self._scaled(g, slot), self.in_shape(slot)) if want else None
+            for slot, want in enumerate(wanted)
+        ]
+
+
+@rule("Add0", "Add1")
+class Add(Weighted):
+    def read(self, call: Call) -> None:
+        self.multipliers = 1.0, getattr(call.node, "_saved_alpha", 1.0)
+
+
+@rule("Sub0", "Sub1")
+class Subtract(Weighted):
+    def read(self, call: Call) -> None:
+        self.multipliers = 1.0, -getattr(call.node, "_saved_alpha", 1.0)
+
+
+@rule("Neg0", "Rsub1")
+class Negate(Weighted):
+    def read(self, call: Call) -> None:
+        self.multipliers = (-getattr(call.node, "_saved_alpha", 1.0),)
+
+
+@rule("Mul0", "Mul1")
+class Multiply(Weighted):
+    def read(self, call: Call) -> None:
+        self.multipliers = [
+            0.0 if shape is None else call.saved(name)
+            for shape, name in zip(self.in_shapes, ("other", "self"), strict=False)
+        ]
+
+
+@rule("Div0", "Div1")
+class Divide(Weighted):
+    def read(self, call: Call) -> None:
+        divisor = call.saved("other")
+        if isinstance(divisor, Tensor):
+            divisor = divisor.to(torch.promote_types(divisor.dtype, call.results[0].dtype))
+        self.multipliers = [1 / divisor]
+        if len(self.in_shapes) > 1 and self.in_shapes[1] is not None:
+            self.multipliers.append(-call.saved("self") / divisor / divisor)
+
+
+@rule("Where0", "MaskedFill0")
+class Where(Weighted):
+    def read(self, call: Call) -> None:
+        if hasattr(call.node, "_saved_condition"):
+            chosen = call.saved("condition")
+        else:
+            chosen = ~call.saved("mask")
+        if chosen.dtype != torch.bool:
+            raise NoRule
+        self.multipliers = chosen, ~chosen
+
+    def spread(self, slot: int) -> Shape | None:
+        return None
+
+    def _scaled(self, t: Tensor, slot: int) -> Tensor:
+        """Not a product: the branch that was not taken may hold infinities."""
+        chosen = self.multipliers[slot]
+        assert isinstance(chosen, Tensor)
+        return t.where(chosen, 0)

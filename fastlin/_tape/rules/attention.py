@@ -1,0 +1,42 @@
+"""Fused attention. Its transpose is torch's own fused backward; torch has no tangent for it."""
+
+from torch import Tensor
+
+from ... import _kernels as kernels
+from .base import Call, NoRule, Tensors, rule, size
+from .generic import Generic
+
+
+@rule(
+    "ScaledDotProductFlashAttentionForCpu0",
+    "ScaledDotProductFlashAttention0",
+    "ScaledDotProductEfficientAttention0",
+    "ScaledDotProductCudnnAttention0",
+)
+class Attention(Generic):
+    generic = False
+
+    def read(self, call: Call) -> None:
+        super().read(call)
+        if call.saved("dropout_p") or call.used != [0] or any(self.in_shapes[3:]):
+            raise NoRule
+        self.primals = [call.saved(name) for name in ("query", "key", "value")]
+        masks = [
+            name for name in ("attn_mask", "attn_bias") if hasattr(call.node, f"_saved_{name}")
+        ]
+        self.mask = call.saved(masks[0]) if masks else None
+        self.causal, scale = call.saved("is_causal"), call.saved("scale")
+        self.scale = self.primals[0].shape[-1] ** -0.5 if scale is None else scale
+        self.work = 2 * size(self.shape) * self.primals[1].shape[-2]
+
+    def _all_heads(self, t: Tensor) -> Tensor:
+        """Grouped-query attention shares each key and value among several heads."""
+        repeats = self.shape[-3] // t.shape[-3]
+        return t if repeats == 1 else t.repeat_interleave(repeats, -3)
+
+    def push(self, tangents: Tensors) -> Tensors:
+        q, k, v = (self._all_heads(t.to(self.dtype)) for t in self.primals)
+        dq, dk, dv = (None if t is None else self._all_heads(t) for t in tangents[:3])
+        mask = None if self.mask is None else self.mask.to(self.dtype)
+        out = kernels.attention_jvp(q, k, v, dq, dk, dv, mask, self.causal, self.scale)
+        return [out, *[None] * (len(self.out_shapes) - 1)]

@@ -1,0 +1,183 @@
+"""What a rule is.
+
+A tangent or cotangent has the shape of its value behind one leading axis, of any width W. None
+stands for zero. Rules never write to what they are given, and may return views of it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..layout import Layout
+from ..nodes import Node
+from ..weight import Weight
+
+Shape = tuple[int, ...]
+Tensors = Sequence[Tensor | None]
+
+
+class NoRule(Exception):
+    """Raised by a rule's constructor for a variant of the operation that it does not cover."""
+
+
+class Call(NamedTuple):
+    """One node of autograd's graph, with the shapes and dtypes of its operands and results.
+
+    Operands that do not depend on the chosen parameters are None. `used` lists the results that
+    something reads.
+    """
+
+    node: Node
+    operands: Sequence[Any]
+    results: Sequence[Any]
+    used: list[int]
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def custom(self) -> bool:
+        return isinstance(self.node, torch.autograd.function.BackwardCFunction)
+
+    def saved(self, name: str) -> Any:
+        """Something that the node saved. Tensors keep their dtype, and leave the graph."""
+        value = getattr(self.node, "_saved_" + name)
+        return value.detach() if isinstance(value, Tensor) else value
+
+    def signed(self, name: str) -> Any:
+        """A saved integer or tuple of them. Autograd shows negative ones as unsigned."""
+        value = self.saved(name)
+        if isinstance(value, tuple):
+            return tuple(v - (v >> 63 << 64) if v > 0 else v for v in value)
+        return value - (value >> 63 << 64) if value and value > 0 else value
+
+    def axis(self, name: str, rank: int) -> int:
+        """A saved axis of a tensor of `rank` axes, as an axis of its tangent."""
+        if rank == 0:
+            raise NoRule
+        return int(self.signed(name) % rank + 1)
+
+
+class Rule:
+    """The linear map of one step, about the point where it ran."""
+
+    #: Whether tangents come out as views of those that went in, where strides allow.
+    is_view: ClassVar[bool] = False
+    many_outputs: ClassVar[bool] = False
+    #: Operands whose weights are read from the state as they are, and added to by `add_vjp`.
+    in_place: tuple[int, ...] = ()
+    #: Whether the data can decide which example ends up where.
+    routes = False
+    #: Whether the rule goes through autograd, one tangent at a time.
+    generic: ClassVar[bool] = False
+    #: Multiply-adds for one tangent of one operand, beyond reading and writing it.
+    work = 0
+    #: Entries of temporary storage for each tangent, beyond a few copies of the output.
+    scratch = 0
+
+    def __init__(self, call: Call) -> None:
+        self.dtype = call.dtype
+        self.in_shapes = [None if m is None else tuple(m.shape) for m in call.operands]
+        results = call.results if self.many_outputs else call.results[:1]
+        self.out_shapes: list[Shape] = [tuple(m.shape) for m in results]
+        self.shape = self.out_shapes[0]
+        self.read(call)
+
+    def read(self, call: Call) -> None:
+        """Take what the rule needs from the node."""
+
+    def in_shape(self, slot: int = 0) -> Shape:
+        shape = self.in_shapes[slot]
+        assert shape is not None
+        return shape
+
+    def jvp(self, tangents: Tensors) -> Tensor:
+        """The output's tangent. At least one operand's is not None."""
+        raise NotImplementedError
+
+    def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
+        """The cotangents of the wanted operands. Others may be anything."""
+        raise NotImplementedError
+
+    def add_vjp(self, slot: int, g: Tensor, total: Tensor) -> None:
+        """Add the cotangent of an `in_place` operand to `total`."""
+        raise NotImplementedError
+
+    def push(self, tangents: Tensors) -> Tensors:
+        return [self.jvp(tangents)]
+
+    def pull(self, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
+        assert cotangents[0] is not None
+        return self.vjp(cotangents[0], wanted)
+
+    def spread(self, slot: int) -> Shape | None:
+        """If the operand is broadcast, times `multiplier`, into the output: its shape there."""
+        return None
+
+    def multiplier(self, slot: int) -> Tensor | float:
+        return 1.0
+
+    def matrix(self, slot: int, weight: Weight, layout: Layout) -> Weight | None:
+        """If the step multiplies each position's B inputs by `weight`: that weight as (A, B)."""
+        return None
+
+    def inputs(self, layout: Layout, examples: int) -> Tensor:
+        """What `matrix` multiplies: (N, S, B)."""
+        raise NotImplementedError
+
+    def by_position(self, g: Tensor, layout: Layout, examples: int) -> Tensor:
+        """The output's cotangent at the positions of `inputs`: (W, N, S, A)."""
+        raise NotImplementedError
+
+
+class Unary(Rule):
+    """A rule for a step with one differentiable operand."""
+
+    def forward(self, t: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def backward(self, g: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def jvp(self, tangents: Tensors) -> Tensor:
+        assert tangents[0] is not None
+        return self.forward(tangents[0])
+
+    def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
+        return [self.backward(g)]
+
+
+RULES: dict[str, type[Rule]] = {}
+R = TypeVar("R", bound=type[Rule])
+
+
+def rule(*names: str) -> Callable[[R], R]:
+    """Register a rule under the names of autograd's nodes, less `Backward`."""
+
+    def register(cls: R) -> R:
+        RULES.update(dict.fromkeys(names, cls))
+        return cls
+
+    return register
+
+
+def padded(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def lift(t: Tensor, rank: int) -> Tensor:
+    """Align a tangent for broadcasting against values of `rank` axes."""
+    return t if t.ndim > rank else t.reshape(len(t), *padded(t.shape[1:], rank))
+
+
+def reduce(g: Tensor, shape: Shape) -> Tensor:
+    """The transpose of broadcasting a value of `shape`."""
+    if g.shape[1:] == shape:
+        return g
+    return g.sum_to_size(len(g), *padded(shape, g.ndim - 1)).reshape(len(g), *shape)
+
+
+def size(shape: Shape | None) -> int:
+    return 0 if shape is None else math.prod(shape)

@@ -1,0 +1,140 @@
+"""Convolutions in one to three dimensions.
+
+Tangents of the input join the batch axis and tangents of the weight join the output channels, so
+each product is one large convolution.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ... import _kernels as kernels
+from ..layout import Layout
+from ..weight import Weight
+from .base import Call, NoRule, Rule, Shape, Tensors, reduce, rule, size
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def _packed(t: Tensor) -> Tensor:
+    """Channels last, which both oneDNN and cuDNN convolve without reordering."""
+    return t.contiguous(memory_format=_CHANNELS_LAST.get(t.ndim, torch.contiguous_format))
+
+
+def _stand_in(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """An operand of which the backward of a convolution reads only the shape and the strides."""
+    layout = _CHANNELS_LAST.get(len(shape), torch.contiguous_format)
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+
+
+@rule("Convolution0")
+class Convolution(Rule):
+    in_place = (1,)
+
+    def read(self, call: Call) -> None:
+        if call.saved("transposed"):
+            raise NoRule
+        self.x, self.weight = call.saved("input"), call.saved("weight")
+        self.groups, self.axes = call.saved("groups"), self.x.ndim - 2
+        self.stride, self.padding, self.dilation = (
+            list(value) * (self.axes // len(value))
+            for value in map(call.saved, ("stride", "padding", "dilation"))
+        )
+        self.geometry = (
+            self.stride,
+            self.padding,
+            self.dilation,
+            False,
+            [0] * self.axes,
+            self.groups,
+        )
+        self.work = size(self.shape) * size(self.weight.shape[1:])
+        self.scratch = self.x.numel() + 2 * self.weight.numel()
+        # Where weights outnumber patches, reordering T weights for a convolution costs more than
+        # writing the patches out and multiplying by the weights where they lie.
+        positions = size(self.shape) // self.shape[1]
+        self.by_patches = self.groups == 1 and positions <= 10 * self.shape[1]
+
+    def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        x, weight = _packed(x.to(self.dtype)), _packed(weight.to(self.dtype))
+        return torch.convolution(x, weight, None, *self.geometry)
+
+    def _transposed(self, g: Tensor, x: Tensor, weight: Tensor, slot: int) -> Tensor:
+        mask = [slot == 0, slot == 1, False]
+        shares = torch.ops.aten.convolution_backward(
+            _packed(g), x, weight, None, *self.geometry, mask
+        )
+        share: Tensor = shares[slot]
+        return share
+
+    def _patches(self) -> Tensor:
+        """(batch, *positions, channels x window), in the order of the weight's entries."""
+        x = F.pad(self.x.to(self.dtype), [p for p in reversed(self.padding) for _ in range(2)])
+        for axis, length in enumerate(self.weight.shape[2:]):
+            step = self.dilation[axis]
+            x = x.unfold(2 + axis, step * (length - 1) + 1, self.stride[axis])[..., ::step]
+        return x.movedim(1, 1 + self.axes).flatten(1 + self.axes)
+
+    def _by_weight(self, dw: Tensor) -> Tensor:
+        width = len(dw)
+        if self.by_patches:
+            out = kernels.shared_right(
+                self._patches().flatten(0, -2), dw.flatten(2).mT.to(self.dtype)
+            )
+            return out.view(width, self.shape[0], *self.shape[2:], -1).movedim(-1, 2)
+        filters = dw.unflatten(1, (self.groups, -1)).transpose(0, 1).flatten(0, 2)
+        out = self._convolve(self.x, filters).unflatten(1, (self.groups, width, -1))
+        return out.movedim(2, 0).flatten(2, 3)
+
+    def jvp(self, tangents: Tensors) -> Tensor:
+        dx, dw, db = tangents
+        out = None
+        if dx is not None:
+            out = self._convolve(dx.flatten(0, 1), self.weight).unflatten(0, (len(dx), -1))
+        if dw is not None:
+            out = self._by_weight(dw) if out is None else out.add_(self._by_weight(dw))
+        if db is not None:
+            db = db.reshape(len(db), 1, -1, *[1] * self.axes).expand(len(db), *self.shape)
+            out = db if out is None else out.add_(db)
+        assert out is not None
+        return out
+
+    def _to_weight(self, g: Tensor) -> Tensor:
+        width = len(g)
+        folded = g.movedim(2, -1).unflatten(-1, (self.groups, -1)).movedim(0, -2).flatten(-3)
+        filters = _stand_in(g, (width * len(self.weight), *self.weight.shape[1:]))
+        dw = self._transposed(folded.movedim(-1, 1), _packed(self.x.to(self.dtype)), filters, 1)
+        return dw.unflatten(0, (self.groups, width, -1)).transpose(0, 1).flatten(1, 2)
+
+    def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
+        dx = db = None
+        if wanted[0]:
+            x = _stand_in(g, (len(g) * len(self.x), *self.x.shape[1:]))
+            dx = self._transposed(g.flatten(0, 1), x, _packed(self.weight.to(self.dtype)), 0)
+            dx = dx.unflatten(0, (len(g), -1))
+        if wanted[2]:
+            db = reduce(g, (self.shape[1], *[1] * self.axes)).flatten(1)
+        return dx, self._to_weight(g) if wanted[1] else None, db
+
+    def add_vjp(self, slot: int, g: Tensor, total: Tensor) -> None:
+        if self.by_patches and total[0].is_contiguous():
+            positions = g.movedim(2, -1).flatten(1, -2)
+            kernels.add_products(total.flatten(2), positions, self._patches().flatten(0, -2))
+        else:
+            total += self._to_weight(g)
+
+    def spread(self, slot: int) -> Shape | None:
+        return (1, self.shape[1], *[1] * self.axes) if slot == 2 else None
+
+    def matrix(self, slot: int, weight: Weight, layout: Layout) -> Weight | None:
+        return weight.as_matrix() if slot == 1 and self.groups == 1 and layout.axis == 0 else None
+
+    def inputs(self, layout: Layout, examples: int) -> Tensor:
+        patches = layout.split(self._patches()[None], examples)
+        return patches.reshape(examples, -1, math.prod(self.weight.shape[1:]))
+
+    def by_position(self, g: Tensor, layout: Layout, examples: int) -> Tensor:
+        return layout.split(g, examples).movedim(3, -1).flatten(2, -2)

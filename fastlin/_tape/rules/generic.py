@@ -1,0 +1,87 @@
+"""The rule for any other operation: autograd's own backward, and the backward of that."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import nodes
+from .base import Call, Rule, Tensors, reduce
+
+_ROUTING = re.compile("Index|Gather|Scatter|Sort|Topk|Take|Put|Masked|Roll|Pack|Embedding|Repeat")
+
+
+def _stack(parts: Tensors, dtype: torch.dtype) -> Tensor | None:
+    if parts[0] is None:
+        return None
+    return torch.stack([part.to_dense() for part in parts if part is not None]).to(dtype)
+
+
+class Generic(Rule):
+    many_outputs = True
+    generic = True
+
+    def read(self, call: Call) -> None:
+        self.node, self.custom, self.device = call.node, call.custom, call.device
+        self.used = call.used
+        self.out_dtypes = [m.dtype for m in call.results]
+        self.routes = call.custom or bool(_ROUTING.search(nodes.name(call.node)))
+        self.scratch = sum(torch.Size(shape).numel() for shape in self.in_shapes if shape)
+
+    def _zeros(self, index: int) -> Tensor:
+        return torch.zeros(self.out_shapes[index], dtype=self.out_dtypes[index], device=self.device)
+
+    def _backward(self, cotangents: Tensors) -> list[Tensor | None]:
+        """The node's backward on one cotangent, with one result for each operand."""
+        given = [
+            None if g is None else g.to(dtype).contiguous()
+            for g, dtype in zip(cotangents, self.out_dtypes, strict=True)
+        ]
+        if self.custom:
+            given = [self._zeros(i) if g is None else g for i, g in enumerate(given)]
+        result = self.node.apply(*given) if self.custom else self.node(*given)
+        shares = list(result) if isinstance(result, tuple | list) else [result]
+        if self.custom:  # it answers for every argument, but the graph has only the tensors
+            needed = (
+                g for g, need in zip(shares, self.node.needs_input_grad, strict=False) if need
+            )
+            shares = [None if p is None else next(needed) for p, _ in self.node.next_functions]
+        return [
+            None if g is None or shape is None else reduce(g.to_dense()[None], shape)[0]
+            for g, shape in zip(shares, self.in_shapes, strict=True)
+        ]
+
+    def pull(self, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
+        width = len(next(g for g in cotangents if g is not None))
+        each = [
+            self._backward([None if g is None else g[t] for g in cotangents]) for t in range(width)
+        ]
+        shares = zip(zip(*each, strict=True), wanted, strict=True)
+        return [_stack(parts, self.dtype) if want else None for parts, want in shares]
+
+    def push(self, tangents: Tensors) -> Tensors:
+        outputs: list[Tensor | None] = [None] * len(self.out_shapes)
+        with torch.enable_grad():
+            duals = {index: self._zeros(index).requires_grad_() for index in self.used}
+            shares = self._backward([duals.get(index) for index in range(len(outputs))])
+        pairs = [
+            (share, tangent)
+            for share, tangent in zip(shares, tangents, strict=True)
+            if share is not None and tangent is not None and share.requires_grad
+        ]
+        if not pairs:
+            return outputs
+        each = [
+            torch.autograd.grad(
+                [share for share, _ in pairs],
+                list(duals.values()),
+                [tangent[t].to(share.dtype) for share, tangent in pairs],
+                retain_graph=True,
+                allow_unused=True,
+            )
+            for t in range(len(pairs[0][1]))
+        ]
+        for index, parts in zip(duals, zip(*each, strict=True), strict=True):
+            outputs[index] = _stack(parts, self.dtype)
+        return outputs

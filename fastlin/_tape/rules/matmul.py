@@ -1,0 +1,105 @@
+"""Matrix products, which is what linear layers come to."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ... import _kernels as kernels
+from ..layout import Layout
+from ..weight import Weight
+from .base import Call, NoRule, Rule, Shape, Tensors, lift, padded, reduce, rule
+
+
+@rule("Mm0", "Addmm0")
+class Matmul(Rule):
+    """`left` (R, B) times `right` (B, A), after an optional first operand that is added."""
+
+    def read(self, call: Call) -> None:
+        self.biased = len(self.in_shapes) == 3
+        if self.biased and (call.saved("alpha"), call.saved("beta")) != (1, 1):
+            raise NoRule
+        self.in_place = (self.biased + 1,)
+        left, right = self.in_shapes[-2:]
+        self._left = None if right is None else call.saved("mat1" if self.biased else "self")
+        self._right = None if left is None else call.saved("mat2")
+        self.work = self.shape[0] * self.shape[1] * (left[1] if left else right[0] if right else 0)
+
+    @property
+    def left(self) -> Tensor:
+        assert self._left is not None
+        return self._left.to(self.dtype)
+
+    @property
+    def right(self) -> Tensor:
+        assert self._right is not None
+        return self._right.to(self.dtype)
+
+    def jvp(self, tangents: Tensors) -> Tensor:
+        d_left, d_right = tangents[-2:]
+        out = None if d_left is None else kernels.matmul(d_left, self.right)
+        if d_right is not None:
+            by_weight = kernels.shared_right(self.left, d_right.to(self.dtype))
+            out = by_weight if out is None else out.add_(by_weight)
+        if self.biased and (d_bias := tangents[0]) is not None:
+            d_bias = lift(d_bias, 2).expand(len(d_bias), *self.shape)
+            out = d_bias if out is None else out.add_(d_bias)
+        assert out is not None
+        return out
+
+    def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
+        products = [
+            kernels.matmul(g, self.right.T) if wanted[-2] else None,
+            self.left.T @ g if wanted[-1] else None,
+        ]
+        if not self.biased:
+            return products
+        return [reduce(g, self.in_shape()) if wanted[0] else None, *products]
+
+    def add_vjp(self, slot: int, g: Tensor, total: Tensor) -> None:
+        kernels.add_products(total.mT, g, self.left)
+
+    def spread(self, slot: int) -> Shape | None:
+        return padded(self.in_shape(), 2) if self.biased and slot == 0 else None
+
+    def matrix(self, slot: int, weight: Weight, layout: Layout) -> Weight | None:
+        plain = slot in self.in_place and layout.axis == 0 and 1 in weight.stride
+        return weight.transposed() if plain else None
+
+    def inputs(self, layout: Layout, examples: int) -> Tensor:
+        return layout.split(self.left[None], examples)[0]
+
+    def by_position(self, g: Tensor, layout: Layout, examples: int) -> Tensor:
+        return layout.split(g, examples)
+
+
+@rule("Bmm0")
+class BatchedMatmul(Rule):
+    def read(self, call: Call) -> None:
+        left, right = self.in_shapes
+        self.left = None if right is None else call.saved("self")
+        self.right = None if left is None else call.saved("mat2")
+        inner = left[2] if left else right[1] if right else 0
+        self.work = self.shape[0] * self.shape[1] * self.shape[2] * inner
+
+    def _times_right(self, t: Tensor, right: Tensor) -> Tensor:
+        """The tangents' axis joins the rows, so that `right` is not copied for each tangent."""
+        rows = t.transpose(0, 1).flatten(1, 2).bmm(right.to(self.dtype))
+        return rows.unflatten(1, (len(t), -1)).transpose(0, 1)
+
+    def jvp(self, tangents: Tensors) -> Tensor:
+        d_left, d_right = tangents
+        out = None
+        if d_left is not None and self.right is not None:
+            out = self._times_right(d_left, self.right)
+        if d_right is not None and self.left is not None:
+            by_right = self._times_right(d_right.mT, self.left.mT).mT
+            out = by_right if out is None else out.add_(by_right)
+        assert out is not None
+        return out
+
+    def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
+        left, right = self.left, self.right
+        return [
+            self._times_right(g, right.mT) if wanted[0] and right is not None else None,
+            self._times_right(g.mT, left).mT if wanted[1] and left is not None else None,
+        ]

@@ -1,0 +1,131 @@
+"""Layer, RMS, batch and group normalisation. The operands are the input, the weight and the bias."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ... import _kernels as kernels
+from .base import Call, Rule, Shape, Tensors, lift, padded, reduce, rule, size
+
+
+def _three(values: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [*values, None, None][:3]
+
+
+class Norm(Rule):
+    """The input is seen as `folded`, against which `mean` and `rstd` broadcast."""
+
+    folded: Shape
+    affine: Shape
+    mean: Tensor | None
+    rstd: Tensor
+    #: Whether the statistics are the batch's (batch norm), or a mean is taken out (the others).
+    flag = True
+
+    def read(self, call: Call) -> None:
+        self.x, self.weight = call.saved("input"), call.saved("weight")
+
+    def unit(self) -> Tensor:
+        x = self.x.reshape(self.folded)
+        unit = x * self.rstd if self.mean is None else (x - self.mean).mul_(self.rstd)
+        return unit.to(self.dtype)  # type: ignore[no-any-return]
+
+    def spread(self, slot: int) -> Shape | None:
+        return self.affine if slot else None
+
+    def multiplier(self, slot: int) -> Tensor | float:
+        return self.unit().reshape(self.shape) if slot == 1 else 1.0
+
+    def primals(self) -> tuple[Tensor, Tensor, Tensor | None, bool]:
+        weight = None if self.weight is None else self.weight.flatten().to(self.dtype)
+        return self.unit(), self.rstd.flatten().to(self.dtype), weight, self.flag
+
+    def _kernel_jvp(self, dx: Tensor | None, dw: Tensor | None, db: Tensor | None) -> Tensor:
+        return kernels.layer_norm_jvp(dx, dw, db, *self.primals())
+
+    def _kernel_vjp(self, g: Tensor, wanted: tuple[bool, bool, bool]) -> Tensors:
+        return kernels.layer_norm_vjp(g, *self.primals(), wanted)
+
+    def jvp(self, tangents: Tensors) -> Tensor:
+        dx, *affine = _three(tangents)
+        dx = None if dx is None else dx.reshape(len(dx), *self.folded)
+        out = self._kernel_jvp(dx, *(None if t is None else t.flatten(1) for t in affine))
+        return out.reshape(len(out), *self.shape)
+
+    def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
+        x, w, b = [*wanted, False, False][:3]
+        shares = self._kernel_vjp(g.reshape(len(g), *self.folded), (x, w, b))
+        return [
+            None if share is None else share.reshape(len(g), *self.in_shape(slot))
+            for slot, share in enumerate(shares)
+        ]
+
+
+@rule("NativeLayerNorm0", "FusedRmsNorm0")
+class LayerNorm(Norm):
+    def read(self, call: Call) -> None:
+        super().read(call)
+        normalised = tuple(call.saved("normalized_shape"))
+        self.affine = padded(normalised, len(self.shape))
+        self.folded = size(self.shape) // size(normalised), size(normalised)
+        self.flag = hasattr(call.node, "_saved_result2")
+        self.mean = call.saved("result1").reshape(-1, 1) if self.flag else None
+        self.rstd = call.saved("result2" if self.flag else "result1").reshape(-1, 1)
+
+
+@rule("NativeBatchNorm0", "CudnnBatchNorm0", "MiopenBatchNorm0")
+class BatchNorm(Norm):
+    def read(self, call: Call) -> None:
+        super().read(call)
+        self.affine = (1, self.shape[1], *[1] * (len(self.shape) - 2))
+        self.folded = (*self.shape[:2], size(self.shape[2:]))
+        self.flag = call.saved("training")
+        if self.flag:
+            mean, rstd = call.saved("result1"), call.saved("result2")
+        else:
+            eps = call.saved("eps" if hasattr(call.node, "_saved_eps") else "epsilon")
+            mean, rstd = call.saved("running_mean"), torch.rsqrt(call.saved("running_var") + eps)
+        self.mean, self.rstd = mean[:, None], rstd[:, None]
+
+    def _kernel_jvp(self, dx: Tensor | None, dw: Tensor | None, db: Tensor | None) -> Tensor:
+        return kernels.batch_norm_jvp(dx, dw, db, *self.primals())
+
+    def _kernel_vjp(self, g: Tensor, wanted: tuple[bool, bool, bool]) -> Tensors:
+        return kernels.batch_norm_vjp(g, *self.primals(), wanted)
+
+
+@rule("NativeGroupNorm0")
+class GroupNorm(Norm):
+    """Layer norm over each group, followed by a weight and a bias for each channel."""
+
+    def read(self, call: Call) -> None:
+        super().read(call)
+        self.affine = (1, self.shape[1], *[1] * (len(self.shape) - 2))
+        self.mean, self.rstd = (call.saved(f"result{i}").reshape(-1, 1) for i in (1, 2))
+        self.folded = len(self.rstd), size(self.shape) // len(self.rstd)
+
+    def _normalised(self, t: Tensor) -> Tensor:
+        unit, rstd, _, _ = self.primals()
+        out = kernels.layer_norm_jvp(
+            t.reshape(len(t), *self.folded), None, None, unit, rstd, None, True
+        )
+        return out.reshape(t.shape)
+
+    def _weighted(self, t: Tensor) -> Tensor:
+        return t if self.weight is None else t * self.weight.reshape(self.affine).to(self.dtype)
+
+    def jvp(self, tangents: Tensors) -> Tensor:
+        dx, *affine = tangents
+        terms = [] if dx is None else [self._weighted(self._normalised(dx))]
+        for slot, t in enumerate(affine, 1):
+            if t is not None:
+                terms.append(t.reshape(len(t), *self.affine) * self.multiplier(slot))
+        return lift(sum(terms[1:], terms[0]), len(self.shape)).expand(-1, *self.shape)
+
+    def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
+        affine = [
+            reduce(g * self.multiplier(slot), self.affine).flatten(1) if want else None
+            for slot, want in enumerate(wanted[1:], 1)
+        ]
+        return self._normalised(self._weighted(g)) if wanted[0] else None, *affine

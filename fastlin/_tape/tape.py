@@ -1,0 +1,136 @@
+"""The tape, and its forward and backward sweeps over many tangents at once."""
+
+import math
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .rules import Rule
+from .weight import State, Weight
+
+#: An operand: the number of an earlier value, a weight, or None where the tangent is zero.
+Source = int | Weight | None
+
+
+class Op(NamedTuple):
+    name: str
+    rule: Rule
+    inputs: tuple[Source, ...]
+    outputs: range
+
+    def keeping(self, slots: Container[int]) -> "Op":
+        """This step with every other operand held constant."""
+        kept = [source if slot in slots else None for slot, source in enumerate(self.inputs)]
+        return self._replace(inputs=tuple(kept))
+
+
+class Tape:
+    """Steps in an order in which they can run. `output` is None if no weight affects it.
+
+    `eps` is the rounding unit of the coarsest dtype in the forward pass or in the sweeps.
+    """
+
+    def __init__(self, ops: list[Op], output: int | None, dtype: torch.dtype, eps: float) -> None:
+        self.ops, self.output, self.dtype, self.eps = ops, output, dtype, eps
+
+    def restricted(self, ops: list[Op]) -> "Tape":
+        return Tape(ops, None, self.dtype, self.eps)
+
+    @cached_property
+    def weights(self) -> list[Weight]:
+        return [source for op in self.ops for source in op.inputs if isinstance(source, Weight)]
+
+    @cached_property
+    def signature(self) -> tuple[object, ...]:
+        """Equal for passes that took the same path through the model, whatever their sizes."""
+        return tuple(
+            (
+                op.name,
+                type(op.rule),
+                len(op.rule.out_shapes[0]),
+                *[s.columns if isinstance(s, Weight) else s for s in op.inputs],
+            )
+            for op in self.ops
+        )
+
+    @cached_property
+    def _last_reader(self) -> dict[int, int]:
+        return {s: at for at, op in enumerate(self.ops) for s in op.inputs if isinstance(s, int)}
+
+    @cached_property
+    def peak(self) -> int:
+        """An estimate of the most entries that a sweep holds at once, for each tangent."""
+        sizes: dict[int, int] = {}
+        live = peak = 0
+        for at, op in enumerate(self.ops):
+            made = [math.prod(shape) for shape in op.rule.out_shapes]
+            sizes.update(zip(op.outputs, made, strict=True))
+            live += sum(made)
+            peak = max(peak, live + 2 * sum(made) + op.rule.scratch)
+            live -= sum(sizes[s] for s in set(op.inputs) if self._last_reader.get(s) == at)  # type: ignore[arg-type,index]
+        return peak
+
+    def push(self, state: State) -> Iterator[tuple[int, Tensor]]:
+        """Push the tangents in `state` forward. Yields each value that no step reads."""
+        tangents: dict[int, Tensor | None] = {}
+        last_reader = self._last_reader
+        for at, op in enumerate(self.ops):
+            operands: list[Tensor | None] = []
+            for slot, source in enumerate(op.inputs):
+                if isinstance(source, Weight):
+                    view = source.view(state)
+                    operands.append(view if slot in op.rule.in_place else view.to(self.dtype))
+                else:
+                    operands.append(None if source is None else tangents.get(source))
+            for source in op.inputs:
+                if isinstance(source, int) and last_reader[source] == at:
+                    tangents.pop(source, None)
+            if all(operand is None for operand in operands):
+                continue
+            for value, tangent in zip(op.outputs, op.rule.push(operands), strict=True):
+                if value in last_reader:
+                    tangents[value] = tangent
+                elif tangent is not None:
+                    yield value, tangent
+
+    def pull(
+        self,
+        seeds: Mapping[int, Callable[[], Tensor]],
+        state: State | None = None,
+        within: Container[int] | None = None,
+    ) -> Iterator[tuple[Op, Sequence[Tensor | None]]]:
+        """Pull cotangents back, yielding each step with the cotangents of its outputs.
+
+        A seed is made when its value is reached. Each weight's share is added to `state`, if given,
+        as soon as it is known. `within` limits the values whose cotangents are computed.
+        """
+        pending: dict[int, Tensor] = {}
+        for op in reversed(self.ops):
+            cotangents = [seeds[v]() if v in seeds else pending.pop(v, None) for v in op.outputs]
+            if all(g is None for g in cotangents):
+                continue
+            yield op, cotangents
+            wanted = []
+            for slot, source in enumerate(op.inputs):
+                if not isinstance(source, Weight):
+                    wanted.append(source is not None and (within is None or source in within))
+                elif state is not None and slot in op.rule.in_place:
+                    assert cotangents[0] is not None
+                    op.rule.add_vjp(slot, cotangents[0], source.view(state))
+                    wanted.append(False)
+                else:
+                    wanted.append(state is not None)
+            if not any(wanted):
+                continue
+            shares = op.rule.pull(cotangents, wanted)
+            for source, share, want in zip(op.inputs, shares, wanted, strict=False):
+                if not want or share is None or source is None:
+                    continue
+                if isinstance(source, Weight):
+                    assert state is not None
+                    source.view(state).add_(share)
+                else:
+                    pending[source] = pending[source] + share if source in pending else share

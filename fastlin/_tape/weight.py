@@ -1,0 +1,72 @@
+"""Where a parameter, or a view of one, lies in the state."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Scratch:
+    """A state of zeros that allocates only the parameters that are asked for."""
+
+    def __init__(self, samples: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.samples, self.dtype, self.device = samples, dtype, device
+        self._parts: dict[range, Tensor] = {}
+
+    def __len__(self) -> int:
+        return self.samples
+
+    def part(self, columns: range) -> Tensor:
+        if columns not in self._parts:
+            shape = self.samples, len(columns)
+            self._parts[columns] = torch.zeros(shape, dtype=self.dtype, device=self.device)
+        return self._parts[columns]
+
+
+#: T vectors in parameter space. As a tensor, (T, P) with unit stride along P.
+State = Tensor | Scratch
+
+
+class Weight(NamedTuple):
+    """A view, without overlap, of the parameter whose entries are `columns` in row-major order."""
+
+    columns: range
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int = 0
+
+    @classmethod
+    def whole(cls, start: int, shape: tuple[int, ...]) -> "Weight":
+        stride, size = [], 1
+        for length in reversed(shape):
+            stride.append(size)
+            size *= length
+        return cls(range(start, start + size), tuple(shape), tuple(reversed(stride)))
+
+    def view(self, state: State) -> Tensor:
+        """This weight in every sample of `state`: a writable view, (T, *shape)."""
+        if isinstance(state, Scratch):
+            return self.at(state.part(self.columns), 0)
+        return self.at(state, self.columns.start)
+
+    def at(self, matrix: Tensor, start: int) -> Tensor:
+        """As `view`, in a matrix where the parameter begins at column `start`."""
+        return matrix.as_strided(
+            (len(matrix), *self.shape),
+            (matrix.stride(0), *self.stride),
+            matrix.storage_offset() + start + self.offset,
+        )
+
+    def as_matrix(self) -> "Weight | None":
+        """The same entries as (first axis, the other axes), if strides allow."""
+        size = 1
+        if len(self.shape) == 2:
+            return self
+        for length, stride in zip(self.shape[:0:-1], self.stride[:0:-1], strict=True):
+            if length > 1 and stride != size:
+                return None
+            size *= length
+        return self._replace(shape=(self.shape[0], size), stride=(self.stride[0], 1))
+
+    def transposed(self) -> "Weight":
+        return self._replace(shape=self.shape[::-1], stride=self.stride[::-1])
