@@ -1,0 +1,296 @@
+"""The back end for the CUDA extension: the streamed sweep's kernels, from `csrc/cuda`.
+
+The extension trusts its arguments, so every shape, dtype and device is checked here. Results are
+dense, and their axes lie in memory in the order of the tangent's. Row kernels (layer norm, softmax
+and embedding) return contiguous results.
+"""
+
+import functools
+import importlib
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .cuda_layout import aligned, along, channel_order, empty, in_order, memory_order
+from .probe import state_dtype
+from .reference.norm import Cotangents
+from .reference.pooling import Window
+
+_DTYPES = {torch.float32: "float32", torch.float64: "float64", torch.bfloat16: "bfloat16"}
+_OLDEST_CAPABILITY = 8, 0
+
+#: A tensor that may be absent, and the shape it must have.
+Operand = tuple[Tensor | None, tuple[int, ...]]
+
+
+@functools.cache
+def _extension() -> Any:
+    return importlib.import_module("fastlin._cuda_ext")
+
+
+def unavailable(device: torch.device) -> str | None:
+    """Why the extension cannot run on `device`, or None if it can."""
+    try:
+        extension = _extension()
+    except ModuleNotFoundError:
+        return "the extension was not built; reinstall fastlin with nvcc on PATH"
+    except ImportError as error:
+        return f"the extension does not load: {error}"
+    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
+        return f"torch does not find an NVIDIA GPU at {device}"
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) < _OLDEST_CAPABILITY:
+        return f"it needs compute capability 8.0, and {device} has {major}.{minor}"
+    fault: str | None = extension.runtime_fault()
+    return fault
+
+
+def _on_card(t: Tensor) -> bool:
+    return t.is_cuda
+
+
+@contextmanager
+def _stream(device: torch.device) -> Iterator[tuple[int, int]]:
+    """Make `device` current, and yield its index and torch's current stream on it."""
+    with torch.cuda.device(device):
+        yield device.index, torch.cuda.current_stream(device).cuda_stream
+
+
+def _launch(name: str, like: Tensor, *arguments: Any) -> None:
+    """Queue an operation in the dtype and on the device of `like`."""
+    extension = _extension()
+    # Torch reuses freed memory in stream order, so scratch need only outlive the launches.
+    scratch: list[Tensor] = []
+
+    def allocate(size: int) -> int:
+        scratch.append(like.new_empty(size, dtype=torch.uint8))
+        return scratch[-1].data_ptr()
+
+    dtype = getattr(extension.Dtype, _DTYPES[like.dtype])
+    with _stream(like.device) as (device, stream):
+        getattr(extension, name)(extension.Queue(device, stream, dtype, allocate), *arguments)
+
+
+def _plain(t: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether `t` is as described, and is no more than its memory: no graph, no lazy sign."""
+    return (
+        (t.shape, t.dtype, t.device, t.layout) == (shape, dtype, device, torch.strided)
+        and t.numel() > 0
+        and not t.is_neg()
+        and not (t.requires_grad and torch.is_grad_enabled())
+    )
+
+
+def _served(lead: Tensor, *others: Operand) -> bool:
+    """Whether `lead` suits the kernels, and the others have its dtype and device."""
+    return (
+        _on_card(lead)
+        and lead.dtype in _DTYPES
+        and all(
+            t is None or _plain(t, shape, lead.dtype, lead.device)
+            for t, shape in ((lead, lead.shape), *others)
+        )
+    )
+
+
+def _norm_served(unit: Tensor, rstd: Tensor, weight: Tensor | None, axis: int, *ts: Any) -> bool:
+    """For `ts` = (dx, dw, db). Parameters run along axis 1 of `unit`, and `rstd` along `axis`."""
+    if not (samples := _samples(*ts)):
+        return False
+    shapes = (samples, *unit.shape), (samples, unit.shape[1]), (samples, unit.shape[1])
+    primals = (rstd, (unit.shape[axis],)), (weight, (unit.shape[1],))
+    return _served(unit, *primals, *zip(ts, shapes, strict=True))
+
+
+def _samples(*tangents: Tensor | None) -> int:
+    return next((len(t) for t in tangents if t is not None and t.ndim), 0)
+
+
+def _parameter_cotangents(g: Tensor, wanted: tuple[bool, bool, bool]) -> list[Tensor | None]:
+    return [g.new_empty(len(g), g.shape[2]) if want else None for want in wanted[1:]]
+
+
+def layer_norm_jvp(
+    dx: Tensor | None,
+    dw: Tensor | None,
+    db: Tensor | None,
+    unit: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    centred: bool,
+) -> Tensor:
+    if unit.ndim != 2 or not _norm_served(unit, rstd, weight, 0, dx, dw, db):
+        return NotImplemented
+    out = unit.new_empty(_samples(dx, dw, db), *unit.shape)
+    tangents = None if dx is None else along(dx, 2), aligned(dw), aligned(db)
+    _launch("layer_norm_jvp", out, out, *tangents, along(unit, 1), rstd, aligned(weight), centred)
+    return out
+
+
+def layer_norm_vjp(
+    g: Tensor,
+    unit: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    centred: bool,
+    wanted: tuple[bool, bool, bool],
+) -> Cotangents:
+    if unit.ndim != 2 or not _norm_served(unit, rstd, weight, 0, g, None, None):
+        return NotImplemented
+    dx = g.new_empty(g.shape) if wanted[0] else None
+    dw, db = _parameter_cotangents(g, wanted)
+    primals = along(unit, 1), rstd, aligned(weight)
+    _launch("layer_norm_vjp", g, dx, dw, db, along(g, 2), *primals, centred)
+    return dx, dw, db
+
+
+def batch_norm_jvp(
+    dx: Tensor | None,
+    dw: Tensor | None,
+    db: Tensor | None,
+    unit: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    coupled: bool,
+) -> Tensor:
+    """Without `dx`, the result takes the layout of `unit`."""
+    if unit.ndim != 3 or not _norm_served(unit, rstd, weight, 1, dx, dw, db):
+        return NotImplemented
+    shape = _samples(dx, dw, db), *unit.shape
+    last, order = channel_order(unit.expand(shape) if dx is None else dx, 2)
+    out = empty(unit, shape, order)
+    if dx is not None:
+        dx = along(dx, order[-1])
+    primals = along(unit[None], order[-1]), rstd, weight
+    _launch("batch_norm_jvp", out, out, dx, dw, db, *primals, coupled, last)
+    return out
+
+
+def batch_norm_vjp(
+    g: Tensor,
+    unit: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    coupled: bool,
+    wanted: tuple[bool, bool, bool],
+) -> Cotangents:
+    if unit.ndim != 3 or not _norm_served(unit, rstd, weight, 1, g, None, None):
+        return NotImplemented
+    last, order = channel_order(g, 2)
+    dx = empty(g, g.shape, order) if wanted[0] else None
+    dw, db = _parameter_cotangents(g, wanted)
+    primals = along(unit[None], order[-1]), rstd, weight
+    _launch("batch_norm_vjp", g, dx, dw, db, along(g, order[-1]), *primals, coupled, last)
+    return dx, dw, db
+
+
+def activation_product(t: Tensor, slope: Tensor) -> Tensor:
+    if t.ndim < 1 or not _served(t, (slope, t.shape[1:])):
+        return NotImplemented
+    order = memory_order(t)
+    # In memory, any dense layout is (outer, T, inner).
+    outer = math.prod(t.shape[axis] for axis in order[: order.index(0)]) if len(t) > 1 else 1
+    out = empty(t, t.shape, order)
+    flat = (
+        in_order(x, order).permute(order).view(outer, len(x), -1) for x in (out, t, slope[None])
+    )
+    _launch("activation_product", t, *flat)
+    return out
+
+
+def softmax_product(t: Tensor, probs: Tensor, log: bool, transposed: bool) -> Tensor:
+    if t.ndim < 2 or not _served(t, (probs, t.shape[1:])):
+        return NotImplemented
+    out = t.new_empty(t.shape)
+    rows = len(t), -1, t.shape[-1]
+    inputs = along(t.reshape(rows), 2), along(probs.reshape(rows[1:]), 1)
+    _launch("softmax_product", t, out.view(rows), *inputs, log, transposed)
+    return out
+
+
+def max_pool_jvp(t: Tensor, winners: Tensor) -> Tensor:
+    if t.ndim != 4 or winners.ndim != 3 or not _served(t):
+        return NotImplemented
+    if not _plain(winners, (*t.shape[1:3], winners.shape[2]), torch.int64, t.device):
+        return NotImplemented
+    last, order = channel_order(t, 2)
+    out = empty(t, (len(t), *winners.shape), order)
+    _launch("max_pool_jvp", t, out, t, winners, last)
+    return out
+
+
+def max_pool_vjp(g: Tensor, winners: Tensor, positions: int) -> Tensor:
+    if g.ndim != 4 or not _served(g) or not _plain(winners, g.shape[1:], torch.int64, g.device):
+        return NotImplemented
+    if positions < 1 or g.shape[3] >= 2**31:  # one channel's windows are numbered in 32 bits
+        return NotImplemented
+    last, order = channel_order(g, 2)
+    out = empty(g, (*g.shape[:3], positions), order)
+    _launch("max_pool_vjp", g, out, g, winners, last)
+    return out
+
+
+def _pooled(size: tuple[int, ...], window: Window) -> tuple[int, ...] | None:
+    """The height and width after pooling, or None for a window that torch refuses."""
+    if window.divisor_override == 0 or any(len(pair) != 2 for pair in (size, *window[:3])):
+        return None
+    counts = []
+    for inputs, span, stride, padding in zip(size, *window[:3], strict=True):
+        if min(inputs, span, stride) < 1 or not 0 <= padding <= span // 2:
+            return None
+        count = (inputs + 2 * padding - span + (stride - 1) * window.ceil_mode) // stride + 1
+        # Rounding up never adds a window that starts past the input.
+        counts.append(count - ((count - 1) * stride >= inputs + padding))
+    return tuple(counts) if min(counts) > 0 else None
+
+
+def _average(name: str, t: Tensor, window: Window, size: tuple[int, ...]) -> Tensor:
+    last, order = channel_order(t, 1)
+    out = empty(t, (*t.shape[:2], *size), order)
+    cells = _extension().Window(*window[:3], window.count_include_pad, window.divisor_override or 0)
+    _launch(name, t, out, t, cells, last)
+    return out
+
+
+def avg_pool_jvp(t: Tensor, window: Window) -> Tensor:
+    if t.ndim != 4 or not _served(t) or (size := _pooled(t.shape[2:], window)) is None:
+        return NotImplemented
+    return _average("avg_pool_jvp", t, window, size)
+
+
+def avg_pool_vjp(g: Tensor, window: Window, size: tuple[int, int]) -> Tensor:
+    if g.ndim != 4 or not _served(g) or _pooled(size, window) != g.shape[2:]:
+        return NotImplemented
+    return _average("avg_pool_vjp", g, window, size)
+
+
+def _look_up_served(tables: Tensor, ids: Tensor) -> bool:
+    return (
+        tables.ndim == 3
+        and _served(tables)
+        and _plain(ids, (ids.numel(),), torch.int64, tables.device)
+    )
+
+
+def embedding_jvp(tables: Tensor, ids: Tensor, padding: int) -> Tensor:
+    if not _look_up_served(tables, ids):
+        return NotImplemented
+    out = tables.new_empty(len(tables), len(ids), tables.shape[2])
+    _launch("embedding_jvp", out, out, tables, ids, padding)
+    return out
+
+
+def embedding_accumulate(tables: Tensor, g: Tensor, ids: Tensor, padding: int) -> Any:
+    """It adds atomically, so the reference runs when torch is asked to be deterministic."""
+    if not _look_up_served(tables, ids) or torch.are_deterministic_algorithms_enabled():
+        return NotImplemented
+    if g.dtype not in _DTYPES or state_dtype(g.dtype) != tables.dtype:
+        return NotImplemented
+    if not _plain(g, (len(tables), len(ids), tables.shape[2]), g.dtype, tables.device):
+        return NotImplemented
+    _launch("embedding_accumulate", g, tables, g, ids, padding)
+    return None
