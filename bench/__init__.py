@@ -1,0 +1,1 @@
+"""fastlin against torch.func: run `python -m bench --help` in the checkout."""

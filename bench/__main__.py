@@ -1,0 +1,85 @@
+"""Time fastlin and torch.func on the same job, after checking that they agree."""
+
+import argparse
+import math
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from .cases import CASES, SUITES
+from .suite import Plan, Suite
+from .table import render
+
+#: With the time to start and to stop, the GPU suite ends within nine minutes.
+_GPU_BUDGET = 510
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add = parser.add_argument
+    add("cases", nargs="*", help=f"default: the whole suite. Any of {', '.join(CASES)}")
+    add("--suite", choices=SUITES, default="cpu", help="gpu also runs the tests and the kernels")
+    add("--small", action="store_true", help="a smoke test: tiny models, and one compiled case")
+    add("--device", help="default: cuda for the gpu suite unless --small, otherwise cpu")
+    add("--sanitize", action="store_true", help="also run tests/cuda under compute-sanitizer")
+    add("--no-compile", action="store_true", help="leave out the compiled baseline")
+    add("--rounds", type=_positive, help="timed steps, or a last-layer fit's batches, per shape")
+    add("--chunk", type=_positive, help="most samples torch.func takes at once; default: all")
+    add("--limit", type=_positive, help="seconds for one side of a case; default: 1800, gpu 90")
+    add("--budget", type=_positive, help=f"seconds in all; default: no bound, gpu {_GPU_BUDGET}")
+    add("--output", type=Path, help="the JSON file; default: a new one in bench/results")
+    return parser
+
+
+def parse(argv: list[str] | None) -> Plan:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    gpu = options.suite == "gpu"
+    if unknown := [name for name in options.cases if name not in CASES]:
+        parser.error(f"no case named {unknown[0]}. The cases are {', '.join(CASES)}")
+    if options.sanitize and not gpu:
+        parser.error("--sanitize needs --suite gpu")
+    try:
+        device = torch.device(options.device or ("cuda" if gpu and not options.small else "cpu"))
+    except RuntimeError:
+        parser.error(f"{options.device!r} is not a device")
+    if device.type == "cuda" and not torch.cuda.device_count():
+        parser.error("there is no CUDA device. --suite gpu --small runs the suite on the CPU")
+    cases = [CASES[name] for name in options.cases] or SUITES[options.suite]
+    cases = [case.shrunk() if options.small else case for case in cases]
+    stem = f"{device.type}{'-small' * options.small}-{time.strftime('%Y%m%d-%H%M%S')}"
+    # aot_eager traces the step as Inductor would, but generates no code.
+    compiler = "aot_eager" if options.small else "inductor"
+    return Plan(
+        cases=[replace(case, rounds=options.rounds or case.rounds) for case in cases],
+        device=device,
+        output=options.output or Path(__file__).parent / "results" / f"{stem}.json",
+        gpu_stages=gpu,
+        sanitize=options.sanitize,
+        small=options.small,
+        compiler=None if options.no_compile else compiler,
+        chunk=options.chunk,
+        limit=options.limit or (90 if gpu else 1800),
+        budget=options.budget or (_GPU_BUDGET if gpu else math.inf),
+    )
+
+
+def main(argv: list[str] | None = None) -> int:
+    plan = parse(argv)
+    suite = Suite(plan)
+    suite.run()
+    print(f"{render(suite.results)}\n\nwritten to {plan.output}")
+    return 0 if suite.sound else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,38 @@
+"""The job that runs the `gpu`-marked tests ahead of the GPU suite's timings."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree import ElementTree
+
+from .environment import CHECKOUT
+from .isolation import Skip
+
+_NO_TESTS_COLLECTED = 5
+
+
+def run_gpu_tests(sanitized: bool) -> Iterator[dict[str, int]]:
+    """Yields pytest's counts, then raises if it failed. `sanitized` runs the CUDA tests only."""
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
+    if sanitized:
+        if not shutil.which("compute-sanitizer"):
+            raise RuntimeError("compute-sanitizer is not on PATH")
+        # With torch's caching allocator, an overrun would land in memory the process owns.
+        prefix = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
+        command = [*prefix, "--error-exitcode=86", *command, "tests/cuda"]
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.xml")
+        command.append(f"--junitxml={report}")
+        code = subprocess.run(command, cwd=CHECKOUT, stdin=subprocess.DEVNULL).returncode
+        counts = dict.fromkeys(("tests", "failures", "errors", "skipped"), 0)
+        if report.exists():
+            totals = ElementTree.parse(report).getroot()[0].attrib
+            counts = {key: int(totals[key]) for key in counts}
+    yield counts
+    if code not in (0, _NO_TESTS_COLLECTED):
+        raise RuntimeError(f"the tests ended with exit code {code}")
+    if counts["tests"] == counts["skipped"]:
+        raise Skip("no GPU test ran")

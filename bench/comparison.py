@@ -1,0 +1,79 @@
+"""One case: its sides, their agreement, and the figures that agreement releases."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from .agreement import Agreement, compare
+from .cases import Case
+from .isolation import OK, OUT_OF_MEMORY, Isolator, Outcome
+from .sides import Run, run_fastlin, run_torch_func
+
+DISAGREES, UNCHECKED = "disagrees", "unchecked"
+
+
+class Comparison:
+    """fastlin runs first, since its learning rate serves both sides."""
+
+    def __init__(self, case: Case, device: torch.device, isolator: Isolator, limit: float) -> None:
+        self.case, self._device, self._isolator, self._limit = case, device, isolator, limit
+        self.outcomes: dict[str, Outcome] = {}
+
+    def run_fastlin(self) -> None:
+        job = run_fastlin, self.case, self._device
+        self.outcomes["fastlin"] = self._isolator.run(*job, limit=self._limit)
+
+    def run_torch_func(self, compiler: str | None, chunk: int | None, limit: float = 0) -> None:
+        """Start with `chunk` samples at once, or with all, and take fewer until they fit."""
+        if (ours := self._run("fastlin")) is None:
+            return
+        samples = self.case.samples
+        if eager := self._run("eager"):
+            chunk = eager.figures["chunk"]
+        chunk = min(chunk or samples, samples)
+        while True:
+            job = run_torch_func, self.case, self._device, ours.lr, chunk, compiler
+            outcome = self._isolator.run(*job, limit=limit or self._limit)
+            if outcome.status != OUT_OF_MEMORY or chunk == 1:
+                break
+            chunk = next(n for n in range(chunk // 2, 0, -1) if samples % n == 0)
+        self.outcomes["eager" if compiler is None else "compiled"] = outcome
+
+    def _run(self, side: str) -> Run | None:
+        outcome = self.outcomes.get(side)
+        return outcome.values[0] if outcome and outcome.status == OK else None
+
+    def _agreements(self) -> dict[str, Agreement]:
+        ours, found = self._run("fastlin"), {}
+        for side in ("eager", "compiled"):
+            if ours and (run := self._run(side)) and run.start:
+                found[side] = compare(run.start, run.end, ours.end, run.steps, self.case.dtype)
+        return found
+
+    def record(self) -> dict[str, Any]:
+        """A side's time and memory appear only if another side agrees with it."""
+        agreements = self._agreements()
+        agreed = [side for side, agreement in agreements.items() if agreement.fault is None]
+        sides: dict[str, dict[str, Any]] = {}
+        for side, outcome in self.outcomes.items():
+            if outcome.status != OK:
+                sides[side] = {"status": outcome.status, "reason": outcome.reason}
+            elif side in agreed or (side == "fastlin" and agreed):
+                sides[side] = {"status": OK, **outcome.values[0].figures}
+            elif side in agreements:
+                sides[side] = {"status": DISAGREES, "reason": agreements[side].fault}
+            else:
+                sides[side] = {"status": UNCHECKED, "reason": "no torch.func run confirms it"}
+            if side in agreements:
+                sides[side]["agreement"] = asdict(agreements[side])
+        fastest = min(agreed, key=lambda side: sides[side]["seconds"], default=None)
+        ours = self._run("fastlin")
+        return {
+            "case": asdict(self.case),
+            "timed": "step" if self.case.params == "all" else "fit",
+            "lr": ours and ours.lr,
+            "sides": sides,
+            "baseline": fastest,
+            "speed_up": fastest and sides[fastest]["seconds"] / sides["fastlin"]["seconds"],
+        }

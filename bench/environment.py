@@ -1,0 +1,56 @@
+"""The machine and software behind a result. Nothing here names a host or a path."""
+
+import contextlib
+import datetime
+import importlib.metadata
+import platform
+import re
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastlin._kernels import missing
+
+from .measure import total_memory
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()
+
+
+def _commit() -> str | None:
+    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+    try:
+        done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return done.stdout.strip()
+
+
+def survey(device: torch.device) -> Iterator[dict[str, Any]]:
+    """A job, so that the parent process never takes memory on the device."""
+    versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
+    for package in ("fastlin", "torch", "triton", "transformers", "numpy"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    torch.zeros(1, device=device)
+    yield {
+        "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": _processor(),
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "device": device.type,
+        "device_memory": total_memory(device),
+        "versions": versions,
+        "commit": _commit(),
+        "missing_back_ends": sorted(missing(device)),
+    }

@@ -1,0 +1,111 @@
+"""Running a job in a process of its own, so that its memory and its death are its own too."""
+
+import contextlib
+import multiprocessing
+import os
+import re
+import signal
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+OK, FAILED, SKIPPED = "ok", "failed", "skipped"
+OUT_OF_MEMORY, OUT_OF_TIME = "out of memory", "out of time"
+
+Job = Callable[..., Iterator[Any]]
+
+
+class Skip(Exception):
+    """Raised by a job that cannot apply on this machine."""
+
+
+@dataclass
+class Outcome:
+    """How a job ended, and what it yielded before that."""
+
+    status: str
+    reason: str = ""
+    values: list[Any] = field(default_factory=list)
+
+
+def describe(error: BaseException) -> str:
+    """The first line of an error, without the folders of any file it names."""
+    line = f"{type(error).__name__}: {error}".splitlines()[0]
+    return re.sub(r"(?<![\w.])(?:/[^\s/'\"]+)+/", "", line)[:300]
+
+
+def _serve(pipe: Connection, job: Job, args: tuple[Any, ...]) -> None:
+    os.setpgid(0, 0)  # so that the compilers it starts can be stopped with it
+    warnings.filterwarnings("ignore", ".*torch.jit.script")  # raised inside torch.func.jvp
+    try:
+        for value in job(*args):
+            pipe.send((None, value))
+        pipe.send((OK, ""))
+    except Skip as skip:
+        pipe.send((SKIPPED, str(skip)))
+    except Exception as error:
+        full = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if full or re.search("can't allocate memory|out of memory", str(error)):
+            pipe.send((OUT_OF_MEMORY, describe(error)))
+        else:
+            traceback.print_exc()
+            pipe.send((FAILED, describe(error)))
+
+
+class Isolator:
+    """Starts each job from a server that has imported `preload`, which saves seconds a job."""
+
+    def __init__(self, preload: Sequence[str], budget: float) -> None:
+        self._deadline = time.monotonic() + budget
+        # CUDA cannot start in the fork of a process that has asked its runtime for devices.
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+        multiprocessing.set_forkserver_preload(list(preload))
+        self._context: Any = multiprocessing.get_context("forkserver")
+
+    def stop_forking(self) -> None:
+        """Start each later job in a fresh interpreter."""
+        self._context = multiprocessing.get_context("spawn")
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def run(self, job: Job, *args: Any, limit: float) -> Outcome:
+        """Run `job(*args)` for at most `limit` seconds, and not past the budget."""
+        limit = min(limit, self.seconds_left)
+        if limit <= 0:
+            return Outcome(OUT_OF_TIME, "the time budget was spent before it started")
+        deadline = time.monotonic() + limit
+        values: list[Any] = []
+        ours, theirs = self._context.Pipe(duplex=False)
+        process = self._context.Process(target=_serve, args=(theirs, job, args))
+        process.start()
+        theirs.close()
+        try:
+            while time.monotonic() < deadline:
+                alive = process.is_alive()
+                if ours.poll(0.5):
+                    status, value = ours.recv()
+                    if status is not None:
+                        return Outcome(status, value, values)
+                    values.append(value)
+                elif not alive:  # a helper of the dead job may hold the pipe open
+                    raise EOFError
+            return Outcome(OUT_OF_TIME, f"stopped after {limit:.0f} s", values)
+        except EOFError:
+            process.join()
+            if process.exitcode == -signal.SIGKILL:
+                return Outcome(OUT_OF_MEMORY, "killed by the system", values)
+            return Outcome(FAILED, f"ended with exit code {process.exitcode}", values)
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+            process.join()
+            ours.close()

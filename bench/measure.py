@@ -1,0 +1,42 @@
+"""Clocks and memory gauges that are right on both CPU and CUDA."""
+
+import resource
+import sys
+import time
+from collections.abc import Callable
+
+import psutil
+import torch
+
+
+def prepare(device: torch.device) -> None:
+    """Make float32 mean float32: by default cuDNN's convolutions round to TF32."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+        torch.backends.cuda.matmul.fp32_precision = "ieee"
+        torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The wall time of `work`, including whatever it queues on the device."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    start = time.perf_counter()
+    work()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes this process has held: resident on the CPU, allocated on CUDA."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return int(psutil.virtual_memory().total)

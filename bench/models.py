@@ -1,0 +1,79 @@
+"""The benchmarked architectures, with random weights. `small` shrinks one for a smoke test."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+
+def mlp() -> nn.Module:
+    return nn.Sequential(
+        *(nn.Linear(9, 150), nn.Tanh()),
+        *(nn.Linear(150, 200), nn.Tanh()),
+        *(nn.Linear(200, 150), nn.Tanh()),
+        nn.Linear(150, 1),
+    )
+
+
+def lenet(classes: int) -> nn.Module:
+    """LeNet-5, for 28 x 28 grey images."""
+    return nn.Sequential(
+        *(nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+        *(nn.Linear(400, 120), nn.ReLU()),
+        *(nn.Linear(120, 84), nn.ReLU()),
+        nn.Linear(84, classes),
+    )
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
+    )
+
+
+class _Residual(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
+        super().__init__()
+        self.outputs = 4 * width if bottleneck else width
+        if bottleneck:
+            self.branch = nn.Sequential(
+                *(_convolution(inputs, width, 1), nn.ReLU()),
+                *(_convolution(width, width, 3, stride), nn.ReLU()),
+                _convolution(width, self.outputs, 1),
+            )
+        else:
+            self.branch = nn.Sequential(
+                _convolution(inputs, width, 3, stride), nn.ReLU(), _convolution(width, width, 3)
+            )
+        same = stride == 1 and inputs == self.outputs
+        self.shortcut = nn.Identity() if same else _convolution(inputs, self.outputs, 1, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.relu(self.branch(x) + self.shortcut(x))
+
+
+def resnet(stages: Sequence[int], bottleneck: bool, classes: int, small: bool) -> nn.Module:
+    """A ResNet in its CIFAR form: a 3 x 3 stem with no stride and no pooling."""
+    stages, base = ((1, 1), 4) if small else (stages, 64)
+    layers, channels = [_convolution(3, base, 3), nn.ReLU()], base
+    for stage, count in enumerate(stages):
+        for i in range(count):
+            block = _Residual(channels, base << stage, 2 if stage and not i else 1, bottleneck)
+            layers.append(block)
+            channels = block.outputs
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes)
+    return nn.Sequential(*layers, *head)
+
+
+def gpt2(classes: int, small: bool) -> nn.Module:
+    """GPT-2 124M with a classification head. The last token of the vocabulary pads."""
+    from transformers import GPT2Config, GPT2ForSequenceClassification
+
+    config = GPT2Config(use_cache=False)
+    if small:
+        config.update({"n_layer": 2, "n_embd": 32, "n_head": 2, "n_positions": 64})
+        config.vocab_size = 101
+    config.pad_token_id = config.bos_token_id = config.eos_token_id = config.vocab_size - 1
+    config.num_labels = classes
+    model: nn.Module = GPT2ForSequenceClassification(config)
+    return model

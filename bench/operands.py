@@ -1,0 +1,116 @@
+"""Operands for every kernel, at sizes that GPT-2 and ResNet-50 give it with ten samples."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastlin._kernels import Segments, Window, state_dtype
+
+
+class Operands:
+    """Seeded random tensors, drawn on the device."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def __call__(self, *shape: int) -> Tensor:
+        return self.state(*shape).to(self.dtype)
+
+    def state(self, *shape: int) -> Tensor:
+        dtype = state_dtype(self.dtype)
+        return torch.randn(shape, generator=self._generator, device=self.device, dtype=dtype)
+
+    def indices(self, below: int, *shape: int) -> Tensor:
+        return torch.randint(below, shape, generator=self._generator, device=self.device)
+
+
+class Workload(NamedTuple):
+    """The kernel updates its first `written` operands in place.
+
+    `traffic` gives the least bytes it must move, where that is not all its operands and results.
+    `state_only` kernels have no operand in the working dtype.
+    """
+
+    operands: Callable[[Operands], tuple[Any, ...]]
+    written: int = 0
+    traffic: Callable[..., int] | None = None
+    state_only: bool = False
+
+
+def workloads(small: bool) -> dict[str, Workload]:
+    # Samples, state columns, rows of J, tokens in a review, width and vocabulary.
+    T, P, M, L, D, V = (2, 4096, 4, 8, 16, 50) if small else (10, 1 << 24, 8, 512, 768, 50257)
+    # Attention heads, then a batch of images: examples, channels and side.
+    H, N, K, S = (1, 2, 3, 4) if small else (12, 32, 256, 32)
+    R, segments = 4 * L, Segments([(0, P)])
+    heads, image, pooled = (4, H, L, D // H), (N, K, S * S), (N, K, S * S // 4)
+    window, everything = Window((2, 2), (2, 2), (0, 0), False, True, None), (True, True, True)
+
+    def sweep(states: int, coefficients: int, *scalars: float) -> Callable[..., tuple[Any, ...]]:
+        return lambda d: (
+            *(d.state(T, P) for _ in range(states)),
+            *(d.state(T, M) for _ in range(coefficients)),
+            *(d(M, P), segments, *scalars),
+        )
+
+    def factors(d: Operands) -> tuple[Tensor, Tensor]:
+        return d(2, 4, L, 4 * D), d(4, L, D)
+
+    def layer(d: Operands) -> tuple[Any, ...]:
+        return d(R, D), d(R), d(D), True
+
+    def batch(d: Operands) -> tuple[Any, ...]:
+        return d(*image), d(K), d(K), True
+
+    def descent(d: Operands) -> tuple[Any, ...]:
+        state = d.state(2 * T, D), d.state(2 * T, D)
+        return *state, d.state(R, D), None, 0, list(range(0, R + 1, 4)), 0.1 / D, 0.9
+
+    def attention(d: Operands) -> tuple[Any, ...]:
+        primals, tangents = [d(*heads) for _ in "qkv"], [d(T, *heads) for _ in "qkv"]
+        return *primals, *tangents, None, True, (D // H) ** -0.5
+
+    return {
+        "row_products": Workload(sweep(1, 0)),
+        "block_products": Workload(sweep(2, 0)),
+        "row_accumulate": Workload(sweep(1, 1), 1),
+        "row_step": Workload(sweep(2, 1, 0.3, 0.9), 2),
+        "block_update": Workload(sweep(2, 2, -0.3, 0.9), 2),
+        "advance": Workload(
+            lambda d: (d.state(T, P), d.state(T, P), segments, -0.3, 0.9), 2, state_only=True
+        ),
+        "fill_normal": Workload(
+            lambda d: (d.state(T, P // 8), 0, 1.0), 1, lambda out, *_: out.nbytes, state_only=True
+        ),
+        "factored_products": Workload(lambda d: (d.state(T, 4 * D, D), *factors(d))),
+        "factored_accumulate": Workload(
+            lambda d: (d.state(T, 4 * D, D), d.state(T, 4, 2), *factors(d)), 1
+        ),
+        "feature_steps": Workload(descent, 2, state_only=True),
+        "attention_jvp": Workload(attention),
+        "activation_product": Workload(lambda d: (d(T, R, 4 * D), d(R, 4 * D))),
+        "softmax_product": Workload(
+            lambda d: (d(T, H * R, L), d(H * R, L).softmax(-1), False, False)
+        ),
+        "layer_norm_jvp": Workload(lambda d: (d(T, R, D), d(T, D), d(T, D), *layer(d))),
+        "layer_norm_vjp": Workload(lambda d: (d(T, R, D), *layer(d), everything)),
+        "batch_norm_jvp": Workload(lambda d: (d(T, *image), d(T, K), d(T, K), *batch(d))),
+        "batch_norm_vjp": Workload(lambda d: (d(T, *image), *batch(d), everything)),
+        "max_pool_jvp": Workload(lambda d: (d(T, *image), d.indices(S * S, *pooled))),
+        "max_pool_vjp": Workload(lambda d: (d(T, *pooled), d.indices(S * S, *pooled), S * S)),
+        "avg_pool_jvp": Workload(lambda d: (d(T * N, K, S, S), window)),
+        "avg_pool_vjp": Workload(lambda d: (d(T * N, K, S // 2, S // 2), window, (S, S))),
+        "embedding_jvp": Workload(
+            lambda d: (d.state(T, V, D), d.indices(V, R), -1),
+            traffic=lambda *_: 2 * 4 * T * R * D,
+            state_only=True,
+        ),
+        "embedding_accumulate": Workload(
+            lambda d: (d.state(T, V, D), d(T, R, D), d.indices(V, R), -1),
+            1,
+            lambda _, g, *__: g.nbytes + 2 * 4 * g.numel(),
+        ),
+    }

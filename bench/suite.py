@@ -1,0 +1,109 @@
+"""The order of a benchmark run, and the results file it keeps up to date."""
+
+import json
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .bandwidth import run_kernels
+from .cases import Case
+from .checks import run_gpu_tests
+from .comparison import DISAGREES, Comparison
+from .environment import survey
+from .isolation import FAILED, OK, OUT_OF_MEMORY, Isolator, Job
+
+#: Seconds for each stage of the GPU suite, which leaves over half its budget for the cases.
+_TEST_LIMIT, _SANITIZER_LIMIT, _KERNEL_LIMIT = 150, 120, 75
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`limit` bounds one side of one case and `budget` the whole run, both in seconds."""
+
+    cases: list[Case]
+    device: torch.device
+    output: Path
+    gpu_stages: bool
+    sanitize: bool
+    small: bool
+    compiler: str | None
+    chunk: int | None
+    limit: float
+    budget: float
+
+
+class Suite:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        preload = [__name__, "torch._dynamo"]
+        if any(case.architecture == "gpt2" for case in plan.cases):
+            preload.append("transformers.models.gpt2.modeling_gpt2")
+        self._isolator = Isolator(preload, plan.budget)
+        self.results: dict[str, Any] = {"small": plan.small, "stages": {}, "cases": {}}
+
+    def run(self) -> None:
+        """Compiling is slow, so every eager comparison comes before the first compiled one."""
+        plan = self._plan
+        self._survey()
+        if plan.gpu_stages:
+            self._stage("tests", run_gpu_tests, False, limit=_TEST_LIMIT)
+            if plan.sanitize:
+                self._stage("sanitizer", run_gpu_tests, True, limit=_SANITIZER_LIMIT)
+            self._stage("kernels", run_kernels, plan.device, plan.small, limit=_KERNEL_LIMIT)
+        comparisons = [Comparison(c, plan.device, self._isolator, plan.limit) for c in plan.cases]
+        for comparison in comparisons:
+            _announce(comparison.case.name)
+            comparison.run_fastlin()
+            comparison.run_torch_func(None, plan.chunk)
+            self._record(comparison)
+        if plan.compiler is not None:
+            for comparison in comparisons[:1] if plan.small else comparisons:
+                _announce(f"{comparison.case.name}, compiled")
+                # Under a budget, a compilation may take all that is left.
+                limit = plan.budget if plan.gpu_stages else plan.limit
+                comparison.run_torch_func(plan.compiler, plan.chunk, limit)
+                self._record(comparison)
+
+    @property
+    def sound(self) -> bool:
+        """False after a failure or a disagreement. torch.compile's failures are only recorded."""
+        stages = self.results["stages"]
+        parts = [*stages.values(), *stages.get("kernels", {}).get("values", ())]
+        for record in self.results["cases"].values():
+            if record["sides"]["fastlin"]["status"] == OUT_OF_MEMORY:
+                return False
+            for name, side in record["sides"].items():
+                if name != "compiled" or side["status"] == DISAGREES:
+                    parts.append(side)
+        return all(part["status"] not in (FAILED, DISAGREES) for part in parts)
+
+    def _survey(self) -> None:
+        outcome = self._isolator.run(survey, self._plan.device, limit=120)
+        if outcome.status == FAILED:  # an import may have started CUDA, which forks cannot use
+            self._isolator.stop_forking()
+            outcome = self._isolator.run(survey, self._plan.device, limit=120)
+        if outcome.status != OK:
+            raise SystemExit(f"cannot run on {self._plan.device}: {outcome.reason}")
+        self.results["environment"] = outcome.values[0]
+
+    def _stage(self, name: str, job: Job, *args: Any, limit: float) -> None:
+        _announce(name)
+        self.results["stages"][name] = asdict(self._isolator.run(job, *args, limit=limit))
+        self._save()
+
+    def _record(self, comparison: Comparison) -> None:
+        self.results["cases"][comparison.case.name] = comparison.record()
+        self._save()
+
+    def _save(self) -> None:
+        # JSON has no NaN or infinity, which a disagreement can produce: they are stored as null.
+        strict = json.loads(json.dumps(self.results), parse_constant=lambda _: None)
+        self._plan.output.parent.mkdir(parents=True, exist_ok=True)
+        self._plan.output.write_text(json.dumps(strict, indent=1) + "\n")
+
+
+def _announce(what: str) -> None:
+    print(f"running {what}", file=sys.stderr, flush=True)
