@@ -31,7 +31,7 @@ class Linearization:
 
     def __init__(self, jacobian: Jacobian, linearizer: Linearizer) -> None:
         self.output, self.shape = jacobian.output.clone(), (jacobian.height, jacobian.width)
-        self._jacobian, self._notes = jacobian, linearizer.notes
+        self._jacobian, self._linearizer = jacobian, linearizer
         self._versions = [(p, p._version) for p in linearizer.subject.model.parameters()]
 
     def __repr__(self) -> str:
@@ -61,7 +61,7 @@ class Linearization:
 
     def explain(self) -> str:
         """Which schedule and kernels ran, and why."""
-        return self._notes.text(self.output.device)
+        return self._linearizer.notes.text(self.output.device)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -69,7 +69,10 @@ class Linearization:
             raise FastlinError(
                 "The model's weights have changed since linearize was called. Call it again."
             )
-        with detached(self.output.device), kernels.logged(self._notes.kernels):
+        # A checkpointed graph runs parts of the model again, and must find it as it was.
+        reruns = any(term.holds_graph for _, term in self._jacobian.terms)
+        context = self._linearizer.borrowed() if reruns else detached(self.output.device)
+        with context, kernels.logged(self._linearizer.notes.kernels):
             yield
 
     def _require(self, entries: int, what: str, remedy: str) -> None:

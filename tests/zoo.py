@@ -57,12 +57,23 @@ def build(name):
 
 @entry(floats(4))
 def mlp():
-    return nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Dropout(), nn.Linear(7, 5), nn.GELU(), nn.Linear(5, 3))
+    return nn.Sequential(
+        nn.Linear(4, 7), nn.Tanh(), nn.Dropout(), nn.Linear(7, 5), nn.GELU(), nn.Linear(5, 3)
+    )
 
 
 @entry(floats(4))
 def activations():
-    kinds = [nn.ELU, nn.SiLU, nn.Mish, nn.Softplus, nn.LeakyReLU, nn.Hardswish, nn.ReLU6, nn.Sigmoid]
+    kinds = [
+        nn.ELU,
+        nn.SiLU,
+        nn.Mish,
+        nn.Softplus,
+        nn.LeakyReLU,
+        nn.Hardswish,
+        nn.ReLU6,
+        nn.Sigmoid,
+    ]
     kinds += [nn.SELU, nn.CELU, nn.LogSigmoid, nn.Softsign, nn.PReLU]
     return Net(
         lambda m, x: m.head(torch.cat([f(m.body(x)) for f in m.fs], -1)),
@@ -80,13 +91,25 @@ def arithmetic():
         h = torch.where(h > 0, h.sin(), -h.abs()).masked_fill(x[:, :1] > 1, 0.3).clamp(-2, 2)
         return m.head(F.pad(h, (1, -1))[:, ::2]) / m.temperature
 
-    return Net(forward, w=torch.randn(4, 6), b=torch.randn(6), gain=torch.ones(6), temperature=torch.tensor(2.0), head=nn.Linear(3, 2))
+    return Net(
+        forward,
+        w=torch.randn(4, 6),
+        b=torch.randn(6),
+        gain=torch.ones(6),
+        temperature=torch.tensor(2.0),
+        head=nn.Linear(3, 2),
+    )
 
 
 @entry(floats(2, 9, 8))
 def cnn():
     return nn.Sequential(
-        *(nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)),
+        *(
+            nn.Conv2d(2, 4, 3, padding=1),
+            nn.BatchNorm2d(4),
+            nn.ReLU(inplace=True),
+            nn.MaxPool2d(3, 2, 1),
+        ),
         *(nn.Conv2d(4, 6, (2, 3), (1, 2), 2, (2, 1), bias=False), nn.GroupNorm(2, 6), nn.Tanh()),
         *(nn.Conv2d(6, 6, 3, padding=1, groups=3), nn.AvgPool2d(2, ceil_mode=True)),
         *(nn.AdaptiveAvgPool2d((2, 1)), nn.Flatten(), nn.Linear(12, 3)),
@@ -102,13 +125,21 @@ def channels_last():
 def conv1d():
     return nn.Sequential(
         *(nn.Conv1d(2, 3, 3, padding=1, padding_mode="reflect"), nn.InstanceNorm1d(3, affine=True)),
-        *(nn.MaxPool1d(2), nn.ConvTranspose1d(3, 2, 2, 2), nn.Tanh(), nn.Flatten(), nn.Linear(20, 2)),
+        *(
+            nn.MaxPool1d(2),
+            nn.ConvTranspose1d(3, 2, 2, 2),
+            nn.Tanh(),
+            nn.Flatten(),
+            nn.Linear(20, 2),
+        ),
     )
 
 
 @entry(floats(1, 4, 4, 3))
 def conv3d():
-    return nn.Sequential(nn.Conv3d(1, 2, 2), nn.SiLU(), nn.Conv3d(2, 2, 2), nn.Flatten(), nn.Linear(8, 2))
+    return nn.Sequential(
+        nn.Conv3d(1, 2, 2), nn.SiLU(), nn.Conv3d(2, 2, 2), nn.Flatten(), nn.Linear(8, 2)
+    )
 
 
 @entry(floats(1, 3, 4))
@@ -118,7 +149,9 @@ def segmentation():
 
 @entry(floats(1, 4, 4))
 def pooled_conv_head():
-    return nn.Sequential(nn.Conv2d(1, 3, 3), nn.Tanh(), nn.Conv2d(3, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    return nn.Sequential(
+        nn.Conv2d(1, 3, 3), nn.Tanh(), nn.Conv2d(3, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    )
 
 
 @entry(floats(1, 4, 4))
@@ -170,7 +203,12 @@ def hand_written_attention():
         mixed = (q @ k.mT / 2 + m.bias).softmax(-1) @ v
         return m.head(torch.einsum("nld,de->nle", mixed, m.out).sum(1))
 
-    tensors = {"token": torch.randn(1, 1, 4), "places": torch.randn(1, 6, 4), "bias": torch.randn(4, 4), "out": torch.randn(4, 3)}
+    tensors = {
+        "token": torch.randn(1, 1, 4),
+        "places": torch.randn(1, 6, 4),
+        "bias": torch.randn(4, 4),
+        "out": torch.randn(4, 3),
+    }
     return Net(forward, **tensors, norm=nn.RMSNorm(4), qkv=nn.Linear(4, 12), head=nn.Linear(3, 2))
 
 
@@ -185,7 +223,11 @@ def lstm():
 
 @entry(floats(4, 3))
 def gru():
-    return Net(lambda m, x: m.head(m.rnn(x)[1][0]), rnn=nn.GRU(3, 4, batch_first=True), head=nn.Linear(4, 2))
+    return Net(
+        lambda m, x: m.head(m.rnn(x)[1][0]),
+        rnn=nn.GRU(3, 4, batch_first=True),
+        head=nn.Linear(4, 2),
+    )
 
 
 @entry(floats(3, 4))
@@ -203,7 +245,12 @@ def in_place():
 
 @entry(tokens(2))
 def tied():
-    model = Net(lambda m, x: m.head(m.a(m.words(x)).tanh()), words=nn.Embedding(11, 4), a=nn.Linear(4, 4), head=nn.Linear(4, 11, bias=False))
+    model = Net(
+        lambda m, x: m.head(m.a(m.words(x)).tanh()),
+        words=nn.Embedding(11, 4),
+        a=nn.Linear(4, 4),
+        head=nn.Linear(4, 11, bias=False),
+    )
     model.head.weight = model.words.weight
     return model
 
@@ -219,7 +266,9 @@ def branching():
     def forward(m, x):
         return m.head((m.a if x.sum() > 0 else m.b)(x).tanh())
 
-    return Net(forward, a=nn.Linear(4, 3), b=nn.Linear(4, 3), unused=nn.Linear(2, 2), head=nn.Linear(3, 2))
+    return Net(
+        forward, a=nn.Linear(4, 3), b=nn.Linear(4, 3), unused=nn.Linear(2, 2), head=nn.Linear(3, 2)
+    )
 
 
 @entry(floats(4))
@@ -266,27 +315,43 @@ def without_rules():
 
 @entry(floats(4))
 def checkpointed():
-    return Net(lambda m, x: m.head(checkpoint(m.body, x, use_reentrant=False)), body=mlp(), head=nn.Linear(3, 2))
+    return Net(
+        lambda m, x: m.head(checkpoint(m.body, x, use_reentrant=False)),
+        body=mlp(),
+        head=nn.Linear(3, 2),
+    )
 
 
 @entry(floats(4))
 def head_first():
-    return Net(lambda m, x: m.head(F.relu(m.body(x))), head=nn.Linear(6, 3, bias=False), body=nn.Linear(4, 6))
+    return Net(
+        lambda m, x: m.head(F.relu(m.body(x))),
+        head=nn.Linear(6, 3, bias=False),
+        body=nn.Linear(4, 6),
+    )
 
 
 @entry(floats(3, 4))
 def per_position():
-    return Net(lambda m, x: m.head(m.body(x).tanh()).flatten(1), body=nn.Linear(4, 5), head=nn.Linear(5, 2))
+    return Net(
+        lambda m, x: m.head(m.body(x).tanh()).flatten(1), body=nn.Linear(4, 5), head=nn.Linear(5, 2)
+    )
 
 
 @entry(floats(4))
 def sigmoid_after():
-    return Net(lambda m, x: m.head(m.body(x).tanh()).sigmoid(), body=nn.Linear(4, 5), head=nn.Linear(5, 3))
+    return Net(
+        lambda m, x: m.head(m.body(x).tanh()).sigmoid(), body=nn.Linear(4, 5), head=nn.Linear(5, 3)
+    )
 
 
 @entry(floats(4))
 def log_softmax_after():
-    return Net(lambda m, x: m.head(m.body(x).tanh()).log_softmax(1), body=nn.Linear(4, 5), head=nn.Linear(5, 3))
+    return Net(
+        lambda m, x: m.head(m.body(x).tanh()).log_softmax(1),
+        body=nn.Linear(4, 5),
+        head=nn.Linear(5, 3),
+    )
 
 
 @entry(floats(4))
@@ -295,7 +360,9 @@ def two_heads():
         h = m.body(x).tanh()
         return torch.stack((m.head[0](h), F.softplus(m.head[1](h))), 1).flatten(1)
 
-    return Net(forward, body=nn.Linear(4, 5), head=nn.ModuleList([nn.Linear(5, 1), nn.Linear(5, 1)]))
+    return Net(
+        forward, body=nn.Linear(4, 5), head=nn.ModuleList([nn.Linear(5, 1), nn.Linear(5, 1)])
+    )
 
 
 @entry(floats(4))
@@ -305,6 +372,10 @@ def lone_linear():
 
 def head_names(model):
     """The last layer, as someone reading the model's source would name it."""
-    head = model[[i for i, m in enumerate(model) if list(m.parameters())][-1]] if isinstance(model, nn.Sequential) else getattr(model, "head", model)
+    head = (
+        model[[i for i, m in enumerate(model) if list(m.parameters())][-1]]
+        if isinstance(model, nn.Sequential)
+        else getattr(model, "head", model)
+    )
     own = set(map(id, head.parameters()))
     return [name for name, p in model.named_parameters() if id(p) in own]

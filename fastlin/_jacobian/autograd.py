@@ -27,6 +27,8 @@ def twice_differentiable() -> Iterator[None]:
 class Autograd(Term):
     """U J is a backward pass. D J' is the backward of one, so no forward-mode rule is needed."""
 
+    holds_graph = True
+
     def __init__(
         self, output: Tensor, parameters: Sequence[Tensor], weights: Sequence[Weight]
     ) -> None:

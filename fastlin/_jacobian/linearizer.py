@@ -1,7 +1,8 @@
 """From a batch of inputs to a Jacobian that has been checked against autograd."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -40,7 +41,7 @@ def _fault(error: Exception) -> str:
 
 
 class Linearizer:
-    """Builds the Jacobians of one model. It is called inside `subject.borrowed()`.
+    """Builds the Jacobians of one model. It is called inside `borrowed` or `run`.
 
     Each path through the model is checked the first time that a batch takes it. A schedule that
     fails gives way to a slower one, with a warning, down to one backward pass for each row.
@@ -70,11 +71,17 @@ class Linearizer:
         assert self._columns is not None, "the last layer is found by the first batch"
         return self._columns
 
-    def run(self, work: Callable[[], R]) -> R:
-        """Do `work` with the model borrowed, and again if a check that was put off fails."""
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """The model in eval mode, with autograd following the chosen parameters alone."""
         with self.subject.borrowed():
             if self._columns is not None:
                 self.subject.differentiate(self._columns.parameters)
+            yield
+
+    def run(self, work: Callable[[], R]) -> R:
+        """Do `work` with the model borrowed, and again if a check that was put off fails."""
+        with self.borrowed():
             try:
                 result = work()
                 self.settle()

@@ -19,6 +19,8 @@ def sweep_bytes(tape: Tape) -> int:
 class Streamed(Term):
     """The whole tape, for as many samples at a time as `room` bytes allow."""
 
+    holds_graph = True
+
     def __init__(self, tape: Tape, room: int) -> None:
         self.tape, self.weights = tape, tape.weights
         self.chunk = max(1, room // sweep_bytes(tape))

@@ -85,7 +85,7 @@ class BatchNorm(Norm):
             mean, rstd = call.saved("result1"), call.saved("result2")
         else:
             eps = call.saved("eps" if hasattr(call.node, "_saved_eps") else "epsilon")
-            mean, rstd = call.saved("running_mean"), torch.rsqrt(call.saved("running_var") + eps)
+            mean, rstd = call.saved("running_mean").clone(), torch.rsqrt(call.saved("running_var") + eps)
         self.mean, self.rstd = mean[:, None], rstd[:, None]
 
     def _kernel_jvp(self, dx: Tensor | None, dw: Tensor | None, db: Tensor | None) -> Tensor:
