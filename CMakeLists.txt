@@ -21,7 +21,7 @@ if(FASTLIN_CPU)
   target_link_libraries(_cpu_ext PRIVATE fastlin_cpu)
 endif()
 
-if(FASTLIN_CUDA AND EXISTS "${PROJECT_SOURCE_DIR}/csrc/cuda/CMakeLists.txt")
+if(FASTLIN_CUDA)
   include(CheckLanguage)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)

@@ -8,7 +8,7 @@ CUDA_SOURCES := $(shell find csrc -type f -path 'csrc/cuda/*')
 CPU_SOURCES := $(filter-out $(CUDA_SOURCES),$(shell find csrc -type f))
 DEV := $(VENV)/dev.stamp build/cpu.stamp build/cuda.stamp
 
-.PHONY: test test-kernels test-package test-arm demo lint bench bench-kernels
+.PHONY: test test-kernels test-package test-native demo lint bench bench-kernels
 .NOTPARALLEL:
 
 test: $(DEV)
@@ -21,9 +21,9 @@ test-kernels: $(DEV)
 test-package: $(VENV)/dev.stamp
 	$(BIN)/python -m pytest tests/install/check_package.py
 
-# Needs Debian's g++-aarch64-linux-gnu and qemu-user, or their like.
-test-arm: $(VENV)/dev.stamp
-	$(BIN)/python -m pytest tests/install/check_arm.py
+# The CPU kernels on Arm and under sanitizers. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-native: $(VENV)/dev.stamp
+	$(BIN)/python -m pytest tests/install/check_native.py
 
 demo: $(VENV)/demo.stamp build/cpu.stamp
 	$(BIN)/python examples/digits.py

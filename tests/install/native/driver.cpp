@@ -1,0 +1,142 @@
+// Runs the CPU kernels where Python cannot: under an emulator or a sanitizer.
+//
+// Prints a JSON line for each variant and type, with the largest error of the sweeps against plain
+// loops, and a stretch of noise for the caller to compare with the reference.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+
+#include "cpu/kernels.h"
+
+using namespace fastlin;
+
+namespace {
+
+std::mt19937 generator;
+
+template <class T>
+T narrow(double value) {
+  return T(value);
+}
+
+template <>
+BFloat16 narrow(double value) {
+  const float single = float(value);
+  uint32_t bits;
+  std::memcpy(&bits, &single, sizeof bits);
+  return BFloat16(bits >> 16);
+}
+
+double wide(double value) { return value; }
+
+double wide(BFloat16 value) {
+  const uint32_t bits = uint32_t(value) << 16;
+  float single;
+  std::memcpy(&single, &bits, sizeof single);
+  return single;
+}
+
+template <class T>
+std::vector<T> draw(Index count) {
+  std::normal_distribution<double> normal;
+  std::vector<T> values(count);
+  for (T& value : values) value = narrow<T>(normal(generator));
+  return values;
+}
+
+// The largest difference over the largest expected value, and 1 if there is a NaN.
+template <class S>
+double error(const std::vector<S>& got, const std::vector<double>& expected) {
+  double gap = 0, size = 0;
+  for (size_t i = 0; i < got.size(); ++i) {
+    if (std::isnan(got[i])) return 1;
+    gap = std::max(gap, std::abs(got[i] - expected[i]));
+    size = std::max(size, std::abs(expected[i]));
+  }
+  return gap / size;
+}
+
+template <class S, class R>
+double sweep_error(Machine machine, Index T, Index M, const Segments& segments) {
+  std::vector<Index> columns;
+  for (auto [start, stop] : segments) {
+    for (Index column = start; column < stop; ++column) columns.push_back(column);
+  }
+  const Index P = segments.back().second, K = columns.size();
+  auto D = draw<S>(T * P), W = draw<S>(T * P);
+  const auto A = draw<S>(T * M), B = draw<S>(T * M);
+  const auto J = draw<R>(M * K);
+  const auto operands = [&](bool carry, bool rows) {
+    return Operands<S, R>{{D.data(), P}, {carry ? W.data() : nullptr, P},
+                          {rows ? J.data() : nullptr, K}, T, rows ? M : 0, segments};
+  };
+  double worst = 0;
+
+  for (bool block : {false, true}) {
+    const Index lefts = block ? 2 * T + M : T;
+    std::vector<S> got(lefts * M);
+    std::vector<double> expected(lefts * M);
+    sweep_products(machine, operands(block, true), got.data());
+    for (Index l = 0; l < lefts; ++l) {
+      for (Index k = 0; k < K; ++k) {
+        const double left = l < T       ? D[l * P + columns[k]]
+                            : l < 2 * T ? W[(l - T) * P + columns[k]]
+                                        : wide(J[(l - 2 * T) * K + k]);
+        for (Index m = 0; m < M; ++m) expected[l * M + m] += left * wide(J[m * K + k]);
+      }
+    }
+    worst = std::max(worst, error(got, expected));
+  }
+
+  using Kind = UpdateKind;
+  const S a = S(-0.3), b = S(0.8);
+  for (Kind kind : {Kind::kAccumulate, Kind::kStep, Kind::kBlockUpdate, Kind::kAdvance}) {
+    std::vector<double> d(D.begin(), D.end()), w(W.begin(), W.end());
+    for (Index t = 0; t < T; ++t) {
+      for (Index k = 0; k < K; ++k) {
+        double one = 0, two = 0, &x = d[t * P + columns[k]], &v = w[t * P + columns[k]];
+        for (Index m = 0; m < M; ++m) {
+          one += A[t * M + m] * wide(J[m * K + k]);
+          two += B[t * M + m] * wide(J[m * K + k]);
+        }
+        if (kind == Kind::kAccumulate) x += one;
+        if (kind == Kind::kStep) x += a * (v + one), v = b * (v + one);
+        if (kind == Kind::kBlockUpdate) x += a * v + one, v = b * v + two;
+        if (kind == Kind::kAdvance) x += a * v, v *= b;
+      }
+    }
+    sweep_update(machine, operands(kind != Kind::kAccumulate, kind != Kind::kAdvance), kind,
+                 Update<S>{A.data(), B.data(), a, b});
+    worst = std::max({worst, error(D, d), error(W, w)});
+  }
+  return worst;
+}
+
+template <class S, class R>
+void report(Machine machine, const char* dtype) {
+  double worst = sweep_error<S, R>(machine, 10, 8, {{5, 2053}, {2060, 2070}, {2100, 5003}});
+  worst = std::max(worst, sweep_error<S, R>(machine, 33, 17, {{0, 131}}));
+  for (Index n = 1; n <= 5; ++n) {
+    worst = std::max(worst, sweep_error<S, R>(machine, n, 6 - n, {{1, 64}, {70, 135}}));
+  }
+  std::printf(R"({"variant": "%s", "threaded": %d, "dtype": "%s", "error": %g, "noise": [)",
+              machine.variant->name, threaded(), dtype, worst);
+
+  std::vector<S> noise(2 * 700);
+  fill_normal<S>(machine, {noise.data(), 700}, 2, 700, {(1ull << 63) + 5, 3, 1}, (1ull << 34) - 301,
+                 S(0.5));
+  for (size_t i = 0; i < noise.size(); ++i) std::printf("%s%.17g", i ? "," : "", double(noise[i]));
+  std::printf("]}\n");
+}
+
+}  // namespace
+
+int main() {
+  for (const Variant* variant : supported_variants()) {
+    report<float, float>({variant, 2}, "float32");
+    report<double, double>({variant, 2}, "float64");
+    report<float, BFloat16>({variant, 2}, "bfloat16");
+  }
+}
