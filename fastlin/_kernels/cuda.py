@@ -5,11 +5,15 @@ dense, and their axes lie in memory in the order of the tangent's. Row kernels (
 and embedding) return contiguous results.
 """
 
+# The type of NotImplemented is a subclass of Any.
+# mypy: warn-return-any=False
+
 import functools
 import importlib
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import NotImplementedType
 from typing import Any
 
 import torch
@@ -122,7 +126,7 @@ def layer_norm_jvp(
     rstd: Tensor,
     weight: Tensor | None,
     centred: bool,
-) -> Tensor:
+) -> Tensor | NotImplementedType:
     if unit.ndim != 2 or not _norm_served(unit, rstd, weight, 0, dx, dw, db):
         return NotImplemented
     out = unit.new_empty(_samples(dx, dw, db), *unit.shape)
@@ -138,7 +142,7 @@ def layer_norm_vjp(
     weight: Tensor | None,
     centred: bool,
     wanted: tuple[bool, bool, bool],
-) -> Cotangents:
+) -> Cotangents | NotImplementedType:
     if unit.ndim != 2 or not _norm_served(unit, rstd, weight, 0, g, None, None):
         return NotImplemented
     dx = g.new_empty(g.shape) if wanted[0] else None
@@ -156,7 +160,7 @@ def batch_norm_jvp(
     rstd: Tensor,
     weight: Tensor | None,
     coupled: bool,
-) -> Tensor:
+) -> Tensor | NotImplementedType:
     """Without `dx`, the result takes the layout of `unit`."""
     if unit.ndim != 3 or not _norm_served(unit, rstd, weight, 1, dx, dw, db):
         return NotImplemented
@@ -177,7 +181,7 @@ def batch_norm_vjp(
     weight: Tensor | None,
     coupled: bool,
     wanted: tuple[bool, bool, bool],
-) -> Cotangents:
+) -> Cotangents | NotImplementedType:
     if unit.ndim != 3 or not _norm_served(unit, rstd, weight, 1, g, None, None):
         return NotImplemented
     last, order = channel_order(g, 2)
@@ -188,7 +192,7 @@ def batch_norm_vjp(
     return dx, dw, db
 
 
-def activation_product(t: Tensor, slope: Tensor) -> Tensor:
+def activation_product(t: Tensor, slope: Tensor) -> Tensor | NotImplementedType:
     if t.ndim < 1 or not _served(t, (slope, t.shape[1:])):
         return NotImplemented
     order = memory_order(t)
@@ -202,7 +206,9 @@ def activation_product(t: Tensor, slope: Tensor) -> Tensor:
     return out
 
 
-def softmax_product(t: Tensor, probs: Tensor, log: bool, transposed: bool) -> Tensor:
+def softmax_product(
+    t: Tensor, probs: Tensor, log: bool, transposed: bool
+) -> Tensor | NotImplementedType:
     if t.ndim < 2 or not _served(t, (probs, t.shape[1:])):
         return NotImplemented
     out = t.new_empty(t.shape)
@@ -212,7 +218,7 @@ def softmax_product(t: Tensor, probs: Tensor, log: bool, transposed: bool) -> Te
     return out
 
 
-def max_pool_jvp(t: Tensor, winners: Tensor) -> Tensor:
+def max_pool_jvp(t: Tensor, winners: Tensor) -> Tensor | NotImplementedType:
     if t.ndim != 4 or winners.ndim != 3 or not _served(t):
         return NotImplemented
     if not _plain(winners, (*t.shape[1:3], winners.shape[2]), torch.int64, t.device):
@@ -223,7 +229,7 @@ def max_pool_jvp(t: Tensor, winners: Tensor) -> Tensor:
     return out
 
 
-def max_pool_vjp(g: Tensor, winners: Tensor, positions: int) -> Tensor:
+def max_pool_vjp(g: Tensor, winners: Tensor, positions: int) -> Tensor | NotImplementedType:
     if g.ndim != 4 or not _served(g) or not _plain(winners, g.shape[1:], torch.int64, g.device):
         return NotImplemented
     if positions < 1 or g.shape[3] >= 2**31:  # one channel's windows are numbered in 32 bits
@@ -256,13 +262,13 @@ def _average(name: str, t: Tensor, window: Window, size: tuple[int, ...]) -> Ten
     return out
 
 
-def avg_pool_jvp(t: Tensor, window: Window) -> Tensor:
+def avg_pool_jvp(t: Tensor, window: Window) -> Tensor | NotImplementedType:
     if t.ndim != 4 or not _served(t) or (size := _pooled(t.shape[2:], window)) is None:
         return NotImplemented
     return _average("avg_pool_jvp", t, window, size)
 
 
-def avg_pool_vjp(g: Tensor, window: Window, size: tuple[int, int]) -> Tensor:
+def avg_pool_vjp(g: Tensor, window: Window, size: tuple[int, int]) -> Tensor | NotImplementedType:
     if g.ndim != 4 or not _served(g) or _pooled(size, window) != g.shape[2:]:
         return NotImplemented
     return _average("avg_pool_vjp", g, window, size)
@@ -276,7 +282,7 @@ def _look_up_served(tables: Tensor, ids: Tensor) -> bool:
     )
 
 
-def embedding_jvp(tables: Tensor, ids: Tensor, padding: int) -> Tensor:
+def embedding_jvp(tables: Tensor, ids: Tensor, padding: int) -> Tensor | NotImplementedType:
     if not _look_up_served(tables, ids):
         return NotImplemented
     out = tables.new_empty(len(tables), len(ids), tables.shape[2])
@@ -284,7 +290,9 @@ def embedding_jvp(tables: Tensor, ids: Tensor, padding: int) -> Tensor:
     return out
 
 
-def embedding_accumulate(tables: Tensor, g: Tensor, ids: Tensor, padding: int) -> Any:
+def embedding_accumulate(
+    tables: Tensor, g: Tensor, ids: Tensor, padding: int
+) -> NotImplementedType | None:
     """It adds atomically, so the reference runs when torch is asked to be deterministic."""
     if not _look_up_served(tables, ids) or torch.are_deterministic_algorithms_enabled():
         return NotImplemented
