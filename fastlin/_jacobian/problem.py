@@ -17,7 +17,7 @@ from .rows import RowBuffer
 from .store import Store
 from .streamed import Streamed
 
-#: Jacobians other than the last layer's are kept between epochs only if they come to less than this.
+#: Jacobians other than the last layer's are kept between epochs only below this many bytes.
 _WORTH_KEEPING = 1 << 30
 _PROBES_OF_CACHE, _PROBES_OF_DATA = 32, 3
 
@@ -165,6 +165,13 @@ class Problem:
         for batch in head[1:] + ([tail] if tail and not 0 <= tail.number < len(head) else []):
             yield self._alone(batch).jacobian
 
+    def every(self) -> Iterator[Jacobian]:
+        """Each batch's Jacobian on its own, from a pass over the data if they were not kept."""
+        if self.cache is not None:
+            return (self.cache[number].jacobian for number in range(len(self.cache)))
+        self.passes += 1
+        return (self._alone(batch).jacobian for batch in self.batches)
+
     def whole(self, epochs: int) -> Block | None:
         """All the data as one block, if that is the quickest way through `epochs` epochs."""
         cache = self.cache
@@ -180,6 +187,8 @@ class Problem:
         if self.cache is not None:
             yield from (self.cache[number] for number in range(skip, len(self.cache)))
             return
+        if not may_stack:
+            self._buffer.batches = 1
         batches = prefetched(self.batches.after(skip), self.device)
         held: list[Block] = []
         for batch in batches:

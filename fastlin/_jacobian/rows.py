@@ -142,12 +142,23 @@ def _outer_sums(out: Tensor, add: bool, left: Tensor, right: Tensor) -> None:
             product = torch.bmm(folded, right[n : n + step])
             _put(out[n : n + step], add, product.unflatten(1, (outputs, height)))
         return
-    for target, g in zip(out.unbind(1), left, strict=True):
-        a, b = g.mT, right
-        if target.stride(2) != 1:
-            target, a, b = target.mT, right.mT, g
-        if kernels.takes_onednn(a, *a.shape[1:], b.shape[2]):
-            for n in range(examples):
-                _put(target[n], add, kernels.matmul(a[n], b[n]))
-        else:
-            target.baddbmm_(a, b, beta=int(add))
+    if not out.is_cpu:
+        for target, g in zip(out.unbind(1), left, strict=True):
+            target, a, b = _row_major(target, g, right)
+            target.baddbmm_(a.mT, b, beta=int(add))
+        return
+    for n, inputs in enumerate(right):
+        cotangents = left[:, n]
+        if (live := kernels.occupied(cotangents, width)) is not None:
+            cotangents, inputs = cotangents[:, live], inputs[live]
+        for target, g in zip(out[n], cotangents, strict=True):
+            target, a, b = _row_major(target, g, inputs)
+            if kernels.takes_onednn(a, len(a), height, width):
+                _put(target, add, kernels.matmul(a.T, b))
+            else:
+                target.addmm_(a.T, b, beta=int(add))
+
+
+def _row_major(target: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For target = a'b: the same equation, transposed if that gives the target unit stride."""
+    return (target, a, b) if target.stride(-1) == 1 else (target.mT, b, a)

@@ -57,9 +57,10 @@ class Path:
     ) -> Built | None:
         """Layouts that need confirming are confirmed at once, or else noted in `doubts`."""
         if name == "features":
-            features = as_features(tape, output)
+            if (features := as_features(tape, output)) is None:
+                return None
             reason = "the parameters are one linear layer's"
-            return features and Built(None, [features], reason, features.positions)
+            return Built(None, [features], reason, features.positions)
         if name == "streamed":
             require(
                 sweep_bytes(tape),
@@ -112,7 +113,8 @@ class Path:
                 else None
             )
         if not isinstance(known, Separation) or not sites:
-            return f"examples depend on each other (seen at {known if isinstance(known, str) else 'the output'})"
+            where = known if isinstance(known, str) else "the output"
+            return f"examples depend on each other (seen at {where})"
 
         plan = plan or planner.plan(tape, known, sites, job)
         self._plans[key] = rival, plan

@@ -10,6 +10,10 @@ from .. import _kernels as kernels
 from .._tape import Scratch, State, Tape
 from .term import Term
 
+#: On the CPU, tangents up to this many bytes stay in cache, and the C library reuses their memory.
+#: Larger ones are mapped afresh, and faulting their pages in costs more than the arithmetic.
+_CPU_TENSOR = 1 << 24
+
 
 def sweep_bytes(tape: Tape) -> int:
     """The memory that a sweep takes for each tangent."""
@@ -23,10 +27,18 @@ class Streamed(Term):
 
     def __init__(self, tape: Tape, room: int) -> None:
         self.tape, self.weights = tape, tape.weights
+        sizes = [math.prod(op.rule.shape) for op in tape.ops if not op.rule.is_view]
+        entries = sum(sizes)
+        if tape.device.type == "cpu":
+            room = min(
+                room,
+                _CPU_TENSOR // (max(sizes, default=1) * tape.dtype.itemsize) * sweep_bytes(tape),
+            )
         self.chunk = max(1, room // sweep_bytes(tape))
-        entries = sum(math.prod(op.rule.shape) for op in tape.ops if not op.rule.is_view)
+        for op in tape.ops:
+            op.rule.expect_reuse()
         self.work = sum(2 * op.rule.work for op in tape.ops) + 8 * entries
-        self.nbytes = entries * tape.dtype.itemsize
+        self.nbytes = 2 * entries * tape.dtype.itemsize
         self.calls = 4 * len(tape.ops)
 
     def _parts(self, samples: int) -> list[slice]:

@@ -1,7 +1,7 @@
 """The numerical kernels. Each call goes to the fastest back end that serves it."""
 
-from .dispatch import logged, missing
-from .matmul import add_products, matmul, shared_right, takes_onednn
+from .dispatch import logged, missing, status
+from .matmul import add_products, matmul, occupied, shared_right, takes_onednn
 from .probe import state_dtype
 from .reference.activation import activation_product, softmax_product
 from .reference.attention import attention_jvp
@@ -47,11 +47,13 @@ __all__ = [
     "max_pool_jvp",
     "max_pool_vjp",
     "missing",
+    "occupied",
     "row_accumulate",
     "row_products",
     "row_step",
     "shared_right",
     "softmax_product",
     "state_dtype",
+    "status",
     "takes_onednn",
 ]

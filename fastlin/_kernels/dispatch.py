@@ -61,13 +61,19 @@ def missing(device: torch.device) -> dict[str, str]:
 
 
 @functools.cache
+def _announce(label: str, device: torch.device, reason: str) -> None:
+    warn(f"the {label} kernels cannot run on {device} ({reason}), so slower PyTorch code does.")
+
+
+@functools.cache
 def choose(
     name: str, device: torch.device, dtype: torch.dtype
 ) -> tuple[str, Callable[..., Any]] | None:
     """The first back end that has the kernel and agrees with its reference."""
     reference, probe = KERNELS[name]
     for module, label in BACK_ENDS.get(device.type, {}).items():
-        if unavailable(module, device):
+        if reason := unavailable(module, device):
+            _announce(label, device, reason)
             continue
         candidate = getattr(importlib.import_module(f"{__package__}.{module}"), name, None)
         if candidate is None:
@@ -80,6 +86,21 @@ def choose(
             "Its slower PyTorch reference runs instead."
         )
     return None
+
+
+def status(device: torch.device) -> dict[str, str]:
+    """For each back end meant for `device`: why it cannot run, or how its float32 checks went."""
+    remarks = {label: f"not live: {why}" for label, why in missing(device).items()}
+    for module, label in BACK_ENDS.get(device.type, {}).items():
+        if label in remarks:
+            continue
+        back_end = importlib.import_module(f"{__package__}.{module}")
+        own = [name for name in KERNELS if hasattr(back_end, name)]
+        failed = [name for name in own if not choose(name, device, torch.float32)]
+        detail = f" ({back_end.describe()})" if hasattr(back_end, "describe") else ""
+        remarks[label] = f"live{detail}: {len(own) - len(failed)} kernels match their references"
+        remarks[label] += f"; {', '.join(failed)} do not, and are left out" if failed else ""
+    return remarks
 
 
 def _placement(args: tuple[Any, ...]) -> tuple[torch.device, torch.dtype]:

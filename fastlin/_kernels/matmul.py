@@ -29,7 +29,7 @@ def takes_onednn(like: Tensor, rows: int, inner: int, columns: int) -> bool:
         and min(rows, inner, columns) >= 32
         and like.dtype == torch.float32
         and like.device.type == "cpu"
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and _onednn_wins()
     )
 
@@ -42,6 +42,20 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     flat = a.reshape(-1, len(b)).contiguous()
     out: Tensor = torch.ops.mkldnn._linear_pointwise(flat, weight, None, "none", [], "")
     return out.view(*a.shape[:-1], -1)
+
+
+def occupied(g: Tensor, columns: int) -> Tensor | None:
+    """The rows of `g` (W, R, K) that are not zero, if a product with `columns` columns gains by it.
+
+    Padding, and positions that a head does not read, have cotangents of exactly zero. Finding them
+    would stall an accelerator, so this is for the CPU.
+    """
+    if not g.is_cpu or columns < 128 or g.numel() * columns < _ONEDNN_FROM:
+        return None
+    if g[0, :, :: max(1, g.shape[2] // 8)].any(1).sum() > 0.85 * g.shape[1]:
+        return None
+    rows = g.abs().amax((0, 2)).ne(0).nonzero()[:, 0]
+    return rows if len(rows) <= 0.85 * g.shape[1] else None
 
 
 def shared_right(a: Tensor, stack: Tensor) -> Tensor:

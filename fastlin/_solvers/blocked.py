@@ -15,7 +15,7 @@ from .run import Run, precise
 
 
 def blocked_epochs(run: Run, block: Block, epochs: int) -> Tensor:
-    """Go `epochs` times through the block. Returns the sums of squared residuals, (epochs, steps)."""
+    """Go `epochs` times through the block. Returns summed squared residuals, (epochs, steps)."""
     residual, on_carry, gram = map(
         precise, block.jacobian.block_products(run.offsets, run.carried())
     )

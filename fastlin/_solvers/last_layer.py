@@ -1,4 +1,4 @@
-"""Descent on cached features. It acts on the feature axis alone, alike for each class and sample."""
+"""Descent on cached features. It acts on the feature axis, alike for each class and sample."""
 
 import dataclasses
 from collections.abc import Callable
@@ -53,19 +53,19 @@ def descend_on_features(run: Run, problem: Problem, monitor: Monitor, until: int
         problem.notes.add(
             "Solver", f"iterating {spanning} rows that span all {rows} of the samples'"
         )
-        *state, expand = _spanning_rows(offsets, carry, classes, run.carry is not None)
-        weights = offsets.new_ones(len(state[0]))
+        offsets, carry, expand = _spanning_rows(offsets, carry, classes, run.carry is not None)
+        weights = offsets.new_ones(len(offsets))
         weights[:classes] = rows // classes
         targeted = classes
     else:
-        state, weights, targeted = [offsets, carry], offsets.new_ones(rows), rows
+        weights, targeted = offsets.new_ones(rows), rows
         expand = torch.Tensor.contiguous
     while run.epoch < until:
-        _epoch(*state, weights, targeted, cache, reduced, monitor)
+        _epoch(offsets, carry, weights, targeted, cache, reduced, monitor)
         if monitor.save_due():
-            write_back(*map(expand, state))
+            write_back(expand(offsets), expand(carry))
             monitor.save()
-    write_back(*map(expand, state))
+    write_back(expand(offsets), expand(carry))
 
 
 def _epoch(
@@ -110,7 +110,7 @@ def _spanning_rows(
 
 
 def _closed_form(run: Run, chunk: Chunk, epochs: int) -> Tensor:
-    """Advance `run` through the smaller Gram matrix. Returns each epoch's sum of squared residuals."""
+    """Advance `run` through the smaller Gram matrix. Returns each epoch's summed squares."""
     offsets, carry = precise(run.offsets), precise(run.carried())
     (examples, width), rows = chunk.features.shape, len(offsets)
     targets = chunk.features.new_zeros(examples, 1) if chunk.targets is None else chunk.targets

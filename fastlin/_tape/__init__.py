@@ -1,4 +1,4 @@
-"""What a forward pass really did, read from its autograd graph, with a linear rule for each step."""
+"""What a forward pass really did, read from its autograd graph, with a rule for each step."""
 
 from .examples import Separation, Site, survey
 from .heads import last_layer

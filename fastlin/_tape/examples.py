@@ -128,7 +128,7 @@ def survey(tape: Tape, output: Tensor) -> Separation | str:
             for slot, source in enumerate(op.inputs)
             if isinstance(source, Weight) or source in shared_values
         )
-        behind = frozenset().union(*[nearest[s] for s in op.inputs if s in nearest])  # type: ignore[index]
+        behind = frozenset().union(*[nearest[s] for s in op.inputs if s in nearest])
         apart = all(layouts[value] for value in reached)
         if entering and not apart:
             if len(entering) + op.inputs.count(None) < len(op.inputs):

@@ -1,6 +1,6 @@
 """From a model's output to its tape."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -48,11 +48,11 @@ def record(output: Tensor, weights: Mapping[int, Weight], dtype: torch.dtype) ->
             outputs = range(values, values + len(rule.out_shapes))
             ops.append(Op(nodes.name(node), rule, inputs, outputs))
             values = outputs.stop
-        for index, source in enumerate(views or outputs):
-            sources[node, index] = source
+        made: Sequence[Source] = views or outputs
+        sources.update({(node, index): source for index, source in enumerate(made)})
     last = sources.get((root, output.output_nr))
     assert not isinstance(last, Weight)
-    return Tape(ops, last, dtype, coarsest)
+    return Tape(ops, last, dtype, output.device, coarsest)
 
 
 def _views(rule: Rule, weight: Weight, parameter: Tensor) -> list[Weight] | None:

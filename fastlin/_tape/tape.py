@@ -33,11 +33,18 @@ class Tape:
     `eps` is the rounding unit of the coarsest dtype in the forward pass or in the sweeps.
     """
 
-    def __init__(self, ops: list[Op], output: int | None, dtype: torch.dtype, eps: float) -> None:
-        self.ops, self.output, self.dtype, self.eps = ops, output, dtype, eps
+    def __init__(
+        self,
+        ops: list[Op],
+        output: int | None,
+        dtype: torch.dtype,
+        device: torch.device,
+        eps: float,
+    ) -> None:
+        self.ops, self.output, self.dtype, self.device, self.eps = ops, output, dtype, device, eps
 
     def restricted(self, ops: list[Op]) -> "Tape":
-        return Tape(ops, None, self.dtype, self.eps)
+        return Tape(ops, None, self.dtype, self.device, self.eps)
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -70,7 +77,8 @@ class Tape:
             sizes.update(zip(op.outputs, made, strict=True))
             live += sum(made)
             peak = max(peak, live + 2 * sum(made) + op.rule.scratch)
-            live -= sum(sizes[s] for s in set(op.inputs) if self._last_reader.get(s) == at)  # type: ignore[arg-type,index]
+            read = {source for source in op.inputs if isinstance(source, int)}
+            live -= sum(sizes.get(value, 0) for value in read if self._last_reader[value] == at)
         return peak
 
     def push(self, state: State) -> Iterator[tuple[int, Tensor]]:

@@ -5,8 +5,10 @@ from fastlin._kernels import cpu, dispatch
 
 
 def forget_choices():
-    for cached in cpu._extension, cpu._variant, dispatch.unavailable, dispatch.choose:
+    for cached in dispatch.unavailable, dispatch.choose, dispatch._announce:
         cached.cache_clear()
+    cpu._extension.cache_clear()
+    cpu._variant.cache_clear()
 
 
 @pytest.fixture

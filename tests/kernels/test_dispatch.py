@@ -93,6 +93,8 @@ def test_declining_one_call_is_silent_and_spares_the_next():
 
 def test_a_missing_extension(monkeypatch):
     monkeypatch.setitem(sys.modules, "fastlin._cpu_ext", None)
+    with pytest.warns(RuntimeWarning, match="not built"):
+        assert who_multiplies() == "PyTorch"
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert who_multiplies() == "PyTorch"
@@ -101,7 +103,8 @@ def test_a_missing_extension(monkeypatch):
 
 def test_an_unknown_variant(monkeypatch):
     monkeypatch.setenv("FASTLIN_CPU_VARIANT", "MMX")
-    assert who_multiplies() == "PyTorch"
+    with pytest.warns(RuntimeWarning, match="MMX"):
+        assert who_multiplies() == "PyTorch"
     assert "FASTLIN_CPU_VARIANT is MMX" in _kernels.missing(CPU)["C++"]
 
 

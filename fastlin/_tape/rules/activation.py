@@ -20,21 +20,18 @@ class Entrywise(Unary):
 
     def read(self, call: Call) -> None:
         self.node, self.device, self.node_dtype = call.node, call.device, call.results[0].dtype
-        self._slope: Tensor | None = None
 
-    def slope(self) -> Tensor:
-        if self._slope is not None:
-            return self._slope
+    def _slope(self) -> Tensor:
         ones = torch.ones((), dtype=self.node_dtype, device=self.device).expand(self.shape)
         slope: Tensor = self.node(ones)
-        return slope.to(self.dtype)
+        return slope
 
     def __getstate__(self) -> dict[str, Any]:
         """A stored rule keeps the slope in place of the graph."""
-        return {**vars(self), "node": None, "_slope": self.slope()}
+        return {**vars(self), "node": None, "_kept": {"slope": self.derived("slope", self._slope)}}
 
     def forward(self, t: Tensor) -> Tensor:
-        return kernels.activation_product(t, self.slope())
+        return kernels.activation_product(t, self.derived("slope", self._slope, t))
 
     def backward(self, g: Tensor) -> Tensor:
         return self.forward(g)
@@ -48,7 +45,7 @@ class Softmax(Unary):
         self.axis, self.result = call.axis("dim", len(self.shape)), call.saved("result")
 
     def _product(self, t: Tensor, transposed: bool) -> Tensor:
-        probs = (self.result.exp() if self.log else self.result).to(self.dtype)
+        probs = self.derived("probs", self.result.exp if self.log else self.result.detach)
         t, probs = t.movedim(self.axis, -1), probs.movedim(self.axis - 1, -1)
         return kernels.softmax_product(t, probs, self.log, transposed).movedim(-1, self.axis)
 

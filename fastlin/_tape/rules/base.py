@@ -83,10 +83,32 @@ class Rule:
         results = call.results if self.many_outputs else call.results[:1]
         self.out_shapes: list[Shape] = [tuple(m.shape) for m in results]
         self.shape = self.out_shapes[0]
+        self._kept: dict[str, Tensor] | None = None
         self.read(call)
 
     def read(self, call: Call) -> None:
         """Take what the rule needs from the node."""
+
+    def expect_reuse(self) -> None:
+        """From now on, keep what `derived` makes: the rule will be swept many times."""
+        self._kept = self._kept or {}
+
+    def derived(
+        self, name: str, make: Callable[[], Tensor], beside: Tensor | None = None
+    ) -> Tensor:
+        """A tensor made from the primal, in the working dtype.
+
+        If it will be reused, it is laid out in memory as each tangent of `beside` is. Convolutions
+        put channels last, and entrywise work on two different layouts is several times slower.
+        """
+        if self._kept is None:
+            return make().to(self.dtype)
+        if name not in self._kept:
+            value = make().to(self.dtype)
+            if beside is not None and value.ndim > 2 and beside.stride(2) == 1 != value.stride(1):
+                value = value.movedim(1, -1).contiguous().movedim(-1, 1)
+            self._kept[name] = value
+        return self._kept[name]
 
     def in_shape(self, slot: int = 0) -> Shape:
         shape = self.in_shapes[slot]

@@ -56,11 +56,16 @@ class Convolution(Rule):
         # Where weights outnumber patches, reordering T weights for a convolution costs more than
         # writing the patches out and multiplying by the weights where they lie.
         positions = size(self.shape) // self.shape[1]
-        self.by_patches = self.groups == 1 and positions <= 10 * self.shape[1]
+        self.by_patches = self.groups == 1 and positions <= 2 * self.shape[1]
 
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
-        x, weight = _packed(x.to(self.dtype)), _packed(weight.to(self.dtype))
-        return torch.convolution(x, weight, None, *self.geometry)
+        return torch.convolution(_packed(x), _packed(weight), None, *self.geometry)
+
+    def _input(self) -> Tensor:
+        return self.derived("input", lambda: _packed(self.x))
+
+    def _filters(self) -> Tensor:
+        return self.derived("filters", lambda: _packed(self.weight))
 
     def _transposed(self, g: Tensor, x: Tensor, weight: Tensor, slot: int) -> Tensor:
         mask = [slot == 0, slot == 1, False]
@@ -71,29 +76,31 @@ class Convolution(Rule):
         return share
 
     def _patches(self) -> Tensor:
-        """(batch, *positions, channels x window), in the order of the weight's entries."""
+        """(batch x positions, channels x window), in the order of the weight's entries."""
         x = F.pad(self.x.to(self.dtype), [p for p in reversed(self.padding) for _ in range(2)])
         for axis, length in enumerate(self.weight.shape[2:]):
             step = self.dilation[axis]
             x = x.unfold(2 + axis, step * (length - 1) + 1, self.stride[axis])[..., ::step]
-        return x.movedim(1, 1 + self.axes).flatten(1 + self.axes)
+        return x.movedim(1, 1 + self.axes).flatten(1 + self.axes).flatten(0, -2)
 
     def _by_weight(self, dw: Tensor) -> Tensor:
         width = len(dw)
         if self.by_patches:
             out = kernels.shared_right(
-                self._patches().flatten(0, -2), dw.flatten(2).mT.to(self.dtype)
+                self.derived("patches", self._patches), dw.flatten(2).mT.to(self.dtype)
             )
             return out.view(width, self.shape[0], *self.shape[2:], -1).movedim(-1, 2)
         filters = dw.unflatten(1, (self.groups, -1)).transpose(0, 1).flatten(0, 2)
-        out = self._convolve(self.x, filters).unflatten(1, (self.groups, width, -1))
+        out = self._convolve(self._input(), filters.to(self.dtype)).unflatten(
+            1, (self.groups, width, -1)
+        )
         return out.movedim(2, 0).flatten(2, 3)
 
     def jvp(self, tangents: Tensors) -> Tensor:
         dx, dw, db = tangents
         out = None
         if dx is not None:
-            out = self._convolve(dx.flatten(0, 1), self.weight).unflatten(0, (len(dx), -1))
+            out = self._convolve(dx.flatten(0, 1), self._filters()).unflatten(0, (len(dx), -1))
         if dw is not None:
             out = self._by_weight(dw) if out is None else out.add_(self._by_weight(dw))
         if db is not None:
@@ -106,14 +113,14 @@ class Convolution(Rule):
         width = len(g)
         folded = g.movedim(2, -1).unflatten(-1, (self.groups, -1)).movedim(0, -2).flatten(-3)
         filters = _stand_in(g, (width * len(self.weight), *self.weight.shape[1:]))
-        dw = self._transposed(folded.movedim(-1, 1), _packed(self.x.to(self.dtype)), filters, 1)
+        dw = self._transposed(folded.movedim(-1, 1), self._input(), filters, 1)
         return dw.unflatten(0, (self.groups, width, -1)).transpose(0, 1).flatten(1, 2)
 
     def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
         dx = db = None
         if wanted[0]:
             x = _stand_in(g, (len(g) * len(self.x), *self.x.shape[1:]))
-            dx = self._transposed(g.flatten(0, 1), x, _packed(self.weight.to(self.dtype)), 0)
+            dx = self._transposed(g.flatten(0, 1), x, self._filters(), 0)
             dx = dx.unflatten(0, (len(g), -1))
         if wanted[2]:
             db = reduce(g, (self.shape[1], *[1] * self.axes)).flatten(1)
@@ -122,7 +129,9 @@ class Convolution(Rule):
     def add_vjp(self, slot: int, g: Tensor, total: Tensor) -> None:
         if self.by_patches and total[0].is_contiguous():
             positions = g.movedim(2, -1).flatten(1, -2)
-            kernels.add_products(total.flatten(2), positions, self._patches().flatten(0, -2))
+            kernels.add_products(
+                total.flatten(2), positions, self.derived("patches", self._patches)
+            )
         else:
             total += self._to_weight(g)
 
@@ -133,7 +142,7 @@ class Convolution(Rule):
         return weight.as_matrix() if slot == 1 and self.groups == 1 and layout.axis == 0 else None
 
     def inputs(self, layout: Layout, examples: int) -> Tensor:
-        patches = layout.split(self._patches()[None], examples)
+        patches = layout.split(self._patches().unflatten(0, (1, len(self.x), -1)), examples)
         return patches.reshape(examples, -1, math.prod(self.weight.shape[1:]))
 
     def by_position(self, g: Tensor, layout: Layout, examples: int) -> Tensor:

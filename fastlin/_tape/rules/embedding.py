@@ -28,13 +28,16 @@ class Embedding(Rule):
         return rows.to(self.dtype).view(len(rows), *self.shape)
 
     def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
+        return [self._scattered(g).to(self.dtype)]
+
+    def _scattered(self, g: Tensor) -> Tensor:
         tables = g.new_zeros(len(g), *self.in_shape(), dtype=kernels.state_dtype(self.dtype))
         self.add_vjp(0, g, tables)
-        return [tables.to(self.dtype)]
+        return tables
 
     def add_vjp(self, slot: int, g: Tensor, total: Tensor) -> None:
         if not total[0].is_contiguous():
-            total += self.vjp(g, [True])[0]
+            total += self._scattered(g)
             return
         rows = g.reshape(len(g), len(self.ids), -1)
         kernels.embedding_accumulate(total, rows, self.ids, self.padding)

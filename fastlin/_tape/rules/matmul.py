@@ -27,12 +27,12 @@ class Matmul(Rule):
     @property
     def left(self) -> Tensor:
         assert self._left is not None
-        return self._left.to(self.dtype)
+        return self.derived("left", self._left.detach)
 
     @property
     def right(self) -> Tensor:
         assert self._right is not None
-        return self._right.to(self.dtype)
+        return self.derived("right", self._right.detach)
 
     def jvp(self, tangents: Tensors) -> Tensor:
         d_left, d_right = tangents[-2:]
@@ -46,9 +46,16 @@ class Matmul(Rule):
         assert out is not None
         return out
 
+    def _to_input(self, g: Tensor) -> Tensor:
+        right = self.right.T
+        if (rows := kernels.occupied(g, right.shape[1])) is None:
+            return kernels.matmul(g, right)
+        whole = g.new_zeros(*g.shape[:2], right.shape[1])
+        return whole.index_copy_(1, rows, kernels.matmul(g[:, rows], right))
+
     def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
         products = [
-            kernels.matmul(g, self.right.T) if wanted[-2] else None,
+            self._to_input(g) if wanted[-2] else None,
             self.left.T @ g if wanted[-1] else None,
         ]
         if not self.biased:

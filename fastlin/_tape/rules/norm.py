@@ -1,4 +1,4 @@
-"""Layer, RMS, batch and group normalisation. The operands are the input, the weight and the bias."""
+"""Layer, RMS, batch and group normalisation. The operands are input, weight and bias."""
 
 from collections.abc import Sequence
 
@@ -26,26 +26,26 @@ class Norm(Rule):
     def read(self, call: Call) -> None:
         self.x, self.weight = call.saved("input"), call.saved("weight")
 
-    def unit(self) -> Tensor:
-        x = self.x.reshape(self.folded)
-        unit = x * self.rstd if self.mean is None else (x - self.mean).mul_(self.rstd)
-        return unit.to(self.dtype)  # type: ignore[no-any-return]
+    def _unit(self) -> Tensor:
+        x: Tensor = self.x.reshape(self.folded)
+        return x * self.rstd if self.mean is None else (x - self.mean).mul_(self.rstd)
 
     def spread(self, slot: int) -> Shape | None:
         return self.affine if slot else None
 
     def multiplier(self, slot: int) -> Tensor | float:
-        return self.unit().reshape(self.shape) if slot == 1 else 1.0
+        return self.derived("unit", self._unit).reshape(self.shape) if slot == 1 else 1.0
 
-    def primals(self) -> tuple[Tensor, Tensor, Tensor | None, bool]:
+    def primals(self, beside: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None, bool]:
         weight = None if self.weight is None else self.weight.flatten().to(self.dtype)
-        return self.unit(), self.rstd.flatten().to(self.dtype), weight, self.flag
+        unit = self.derived("unit", self._unit, beside)
+        return unit, self.rstd.flatten().to(self.dtype), weight, self.flag
 
     def _kernel_jvp(self, dx: Tensor | None, dw: Tensor | None, db: Tensor | None) -> Tensor:
-        return kernels.layer_norm_jvp(dx, dw, db, *self.primals())
+        return kernels.layer_norm_jvp(dx, dw, db, *self.primals(dx))
 
     def _kernel_vjp(self, g: Tensor, wanted: tuple[bool, bool, bool]) -> Tensors:
-        return kernels.layer_norm_vjp(g, *self.primals(), wanted)
+        return kernels.layer_norm_vjp(g, *self.primals(g), wanted)
 
     def jvp(self, tangents: Tensors) -> Tensor:
         dx, *affine = _three(tangents)
@@ -85,14 +85,17 @@ class BatchNorm(Norm):
             mean, rstd = call.saved("result1"), call.saved("result2")
         else:
             eps = call.saved("eps" if hasattr(call.node, "_saved_eps") else "epsilon")
-            mean, rstd = call.saved("running_mean").clone(), torch.rsqrt(call.saved("running_var") + eps)
+            mean, rstd = (
+                call.saved("running_mean").clone(),
+                torch.rsqrt(call.saved("running_var") + eps),
+            )
         self.mean, self.rstd = mean[:, None], rstd[:, None]
 
     def _kernel_jvp(self, dx: Tensor | None, dw: Tensor | None, db: Tensor | None) -> Tensor:
-        return kernels.batch_norm_jvp(dx, dw, db, *self.primals())
+        return kernels.batch_norm_jvp(dx, dw, db, *self.primals(dx))
 
     def _kernel_vjp(self, g: Tensor, wanted: tuple[bool, bool, bool]) -> Tensors:
-        return kernels.batch_norm_vjp(g, *self.primals(), wanted)
+        return kernels.batch_norm_vjp(g, *self.primals(g), wanted)
 
 
 @rule("NativeGroupNorm0")
@@ -106,7 +109,7 @@ class GroupNorm(Norm):
         self.folded = len(self.rstd), size(self.shape) // len(self.rstd)
 
     def _normalised(self, t: Tensor) -> Tensor:
-        unit, rstd, _, _ = self.primals()
+        unit, rstd, _, _ = self.primals(None)
         out = kernels.layer_norm_jvp(
             t.reshape(len(t), *self.folded), None, None, unit, rstd, None, True
         )
