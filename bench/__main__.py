@@ -55,7 +55,8 @@ def parse(argv: list[str] | None) -> Plan:
     if device.type == "cuda" and not torch.cuda.device_count():
         parser.error("there is no CUDA device. --suite gpu --small runs the suite on the CPU")
     cases = [CASES[name] for name in options.cases] or SUITES[options.suite]
-    cases = [case.shrunk() if options.small else case for case in cases]
+    if options.small:  # a case with 100 samples takes the same paths as its twin with 10
+        cases = [case.shrunk() for case in cases if options.cases or case.samples == 10]
     stem = f"{device.type}{'-small' * options.small}-{time.strftime('%Y%m%d-%H%M%S')}"
     # aot_eager traces the step as Inductor would, but generates no code.
     compiler = "aot_eager" if options.small else "inductor"

@@ -61,7 +61,7 @@ class Case:
             rounds=2,
             lengths=tuple(tuple(2 + n // 32 for n in batch) for batch in self.lengths[:2]),
             epochs=min(self.epochs, 2),
-            samples=2 if self.samples <= 10 else 4,
+            samples=2,
         )
 
     def model(self, device: torch.device) -> nn.Module:

@@ -43,6 +43,7 @@ def describe(error: BaseException) -> str:
 def _serve(pipe: Connection, job: Job, args: tuple[Any, ...]) -> None:
     os.setpgid(0, 0)  # so that the compilers it starts can be stopped with it
     warnings.filterwarnings("ignore", ".*torch.jit.script")  # raised inside torch.func.jvp
+    warnings.filterwarnings("ignore", ".*barely reduced its residual")  # timed fits are short
     try:
         for value in job(*args):
             pipe.send((None, value))

@@ -1,6 +1,7 @@
 """The jobs that time one side of one case. Each yields a `Run`."""
 
 import functools
+import gc
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -64,6 +65,16 @@ def _fit(case: Case, model: nn.Module, batches: list[Batch], samples: int, lr: f
     )
 
 
+def _learning_rate(case: Case, model: nn.Module, batches: list[Batch]) -> float:
+    """fastlin's own rate, raised so that a short run moves the state well clear of rounding.
+
+    That rate allows for momentum repeating a gradient for ever, and here it does so for a few
+    steps. It comes from a fit of its own, whose Jacobians no timed step can reuse.
+    """
+    lr: float = _fit(case, model, batches[: max(2, case.shapes)], 1, None).report.lr
+    return lr / (1 - MOMENTUM ** len(batches))
+
+
 @torch.no_grad()
 def _forward_pass(model: nn.Module, batches: list[Batch]) -> None:
     for x, _ in batches:
@@ -97,8 +108,10 @@ def _time_last_layer(
 def run_fastlin(case: Case, device: torch.device) -> Iterator[Run]:
     model, sampled, batches = _set_up(case, device)
     if case.params == "all":
-        # The rate comes from a fit of its own, whose Jacobians no timed step can reuse.
-        lr = _fit(case, model, batches[: case.shapes], 1, None).report.lr
+        lr = _learning_rate(case, model, batches)
+        if device.type == "cuda":  # blocked steps would compile their kernels after the warm-up
+            _fit(case, model, batches, case.samples, lr)
+            gc.collect()
         posterior = _fit(case, model, batches, case.samples, lr)
         figures = _step_figures(case, posterior.report.step_seconds)
         figures["fit_seconds"] = [posterior.report.seconds]
