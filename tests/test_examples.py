@@ -1,0 +1,90 @@
+import csv
+import gzip
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tokenizers import ByteLevelBPETokenizer
+from transformers import GPT2Config, GPT2Model, PreTrainedTokenizerFast
+
+from examples import imdb_gpt2
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def test_digits_runs_by_path_from_any_folder(tmp_path):
+    command = [sys.executable, EXAMPLES / "digits.py", "--epochs", "3"]
+    env = os.environ | {"OMP_NUM_THREADS": "1"}  # on a busy machine, threads wait for each other
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
+    for name in ("last layer", "full network"):
+        row = next(line for line in done.stdout.splitlines() if line.startswith(name))
+        assert all(float(varroc) > 0.8 for varroc in row.split()[2:4])
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """A random GPT-2, and reviews whose last word gives the label four times in five."""
+    folder, chance = tmp_path_factory.mktemp("tiny"), random.Random(0)
+    rows = []
+    for i in range(120):
+        words = chance.choices(["the", "film", "plot", "was", "<br />"], k=chance.randint(2, 14))
+        verdict = ("bad", "good")[(i + (i % 5 == 0)) % 2]
+        rows.append((" ".join([*words, verdict]), i % 2, "train" if i < 80 else "test"))
+    with gzip.open(folder / "reviews.csv.gz", "wt", newline="") as file:
+        csv.writer(file).writerows([("text", "label", "split"), *rows])
+    pieces = ByteLevelBPETokenizer()
+    pieces.train_from_iterator([row[0] for row in rows], show_progress=False, special_tokens=["#"])
+    pieces.save(str(folder / "tokenizer.json"))
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_file=str(folder / "tokenizer.json"), eos_token="#"
+    )
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    shape = {"n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": 16}
+    config = GPT2Config(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **shape)
+    GPT2Model(config).save_pretrained(folder)
+    return folder
+
+
+def test_imdb_reports_both_posteriors(tiny, tmp_path, capsys):
+    output = tmp_path / "results.json"
+    sizes = "--train 80 --test 40 --full-train 10 --full-test 22 --tokens 12 --device cpu".split()
+    imdb_gpt2.main([f"{tiny}/reviews.csv.gz", f"--model={tiny}", f"--json={output}", *sizes])
+    last, last_on_few, full = json.loads(output.read_text())["posteriors"]
+    assert [(row["train"], row["test"]) for row in (last, full)] == [(80, 40), (10, 22)]
+    assert last["accuracy"] > 0.7
+    assert full["accuracy"] == last_on_few["accuracy"]
+    assert "full network" in capsys.readouterr().out
+
+
+def test_imdb_scores_variance_and_confidence_apart():
+    logits = torch.tensor([[2.0, 0], [0, 0.1], [0, 1.0]])
+    spread = torch.tensor([[1.0, 0], [0.01, 0], [0.02, 0]])
+    found = imdb_gpt2.score(logits, torch.stack([logits + spread, logits]), torch.tensor([1, 1, 1]))
+    assert found["accuracy"] == pytest.approx(2 / 3)
+    assert (found["varroc_id"], found["max_softmax_auroc"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("absent.csv", None, "No such file"),
+        ("plain.csv.gz", "text,label,split\n", "Not a gzipped file"),
+        ("columns.csv", "review,label\n", "no column named split or text"),
+        ("labels.csv", "text,label,split\nfine,positive,train\n", "line 2 needs"),
+        ("short.csv", "text,label,split\nfine,1,train\n", "the file has 1 train reviews"),
+    ],
+)
+def test_imdb_explains_a_bad_file(name, content, message, tmp_path, capsys):
+    if content is not None:
+        (tmp_path / name).write_text(content)
+    with pytest.raises(SystemExit):
+        imdb_gpt2.main([str(tmp_path / name)])
+    assert message in capsys.readouterr().err
