@@ -36,7 +36,7 @@ def take_steps(linearizer, x):
 
 @pytest.mark.parametrize("schedule", ["rows", "factored", "streamed"])
 @pytest.mark.parametrize(
-    "name", ["cnn", "hand_written_attention", "tied", "sorted_inside", "batch_statistics"]
+    "name", ["cnn", "hand_written_attention", "bag_of_words", "sorted_inside", "batch_statistics"]
 )
 def test_a_step_reads_no_value_and_mixes_no_devices(name, schedule):
     """Meta tensors have no values, so any wait for one raises, as does a stray CPU tensor."""

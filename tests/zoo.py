@@ -243,6 +243,15 @@ def in_place():
     return Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4), head=nn.Linear(12, 2))
 
 
+@entry(tokens(4))
+def bag_of_words():
+    return Net(
+        lambda m, x: m.head(m.words(x).tanh().mean(1)),
+        words=nn.Embedding(11, 3, sparse=True),
+        head=nn.Linear(3, 2),
+    )
+
+
 @entry(tokens(2))
 def tied():
     model = Net(

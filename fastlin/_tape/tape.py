@@ -55,7 +55,7 @@ class Tape:
         """Equal for passes that took the same path through the model, whatever their sizes."""
         return tuple(
             (
-                op.name,
+                op.rule.is_view or op.name,  # which kind of reshape it was depends on the sizes
                 type(op.rule),
                 len(op.rule.out_shapes[0]),
                 *[s.columns if isinstance(s, Weight) else s for s in op.inputs],
