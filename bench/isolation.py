@@ -94,6 +94,7 @@ class Isolator:
                 if ours.poll(0.5):
                     status, value = ours.recv()
                     if status is not None:
+                        process.join(2)  # time to release its semaphores and files
                         return Outcome(status, value, values)
                     values.append(value)
                 elif not alive:  # a helper of the dead job may hold the pipe open
