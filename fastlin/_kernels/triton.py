@@ -1,0 +1,311 @@
+"""The Triton back end: which calls its kernels serve.
+
+Sizes are declined where the reference's cuBLAS calls should be the faster. The limits come from
+an H100's published bandwidth and arithmetic rates, not from timings.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, ParamSpec
+
+import torch
+import triton
+from torch import Tensor
+
+from .._triton import advance as _advance
+from .._triton import attention, noise, products, update
+from .._triton import factored_accumulate as _factored_accumulate
+from .._triton import factored_products as _factored_products
+from .._triton import features as _features
+from .._triton.columns import TILE, Columns
+from .._triton.factors import layout
+from .._triton.launch import VECTOR
+from .segments import Segments
+
+P = ParamSpec("P")
+
+_OLDEST = (3, 6)
+#: The state's dtype for each working dtype.
+_STATE = {torch.bfloat16: torch.float32, torch.float32: torch.float32, torch.float64: torch.float64}
+
+
+def unavailable(device: torch.device) -> str | None:
+    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < _OLDEST:
+        return f"Triton {triton.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}"
+    if device.type == "cpu" and triton.knobs.runtime.interpret:
+        return None
+    if device.type != "cuda" or torch.version.hip is not None:
+        return "the Triton kernels need an NVIDIA GPU"
+    if not torch.cuda.is_available():
+        return "torch finds no CUDA device"
+    if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
+        return f"compute capability {capability[0]}.{capability[1]} is below 8.0"
+    return None
+
+
+def _if_it_fits(function: Callable[P, Any]) -> Callable[P, Any]:
+    """Decline a tile that is too large for the card, which Triton finds before it launches."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except triton.OutOfResources:
+            return NotImplemented
+
+    return call
+
+
+def _typed(state: Sequence[Tensor], working: Sequence[Tensor]) -> bool:
+    """Whether the tensors are not empty, share a device, and have dtypes that go together."""
+    first = working[0]
+    return (
+        first.dtype in _STATE
+        and all(t.dtype == first.dtype for t in working)
+        and all(t.dtype == _STATE[first.dtype] for t in state)
+        and all(t.device == first.device and t.numel() > 0 for t in (*state, *working))
+    )
+
+
+def _unit_stride(t: Tensor, axis: int) -> bool:
+    return t.shape[axis] == 1 or t.stride(axis) == 1
+
+
+def _covers(states: Sequence[Tensor], segments: Segments) -> bool:
+    return segments.width > 0 and all(
+        t.dim() == 2
+        and len(t) == len(states[0])
+        and 0 <= segments.ranges[0][0]
+        and segments.ranges[-1][1] <= t.shape[1]
+        and _unit_stride(t, 1)
+        for t in states
+    )
+
+
+def _columns(segments: Segments, device: torch.device) -> Columns:
+    aligned = all((start | stop) % VECTOR == 0 for start, stop in segments.ranges)
+    return Columns(segments.tiles(TILE, device), aligned)
+
+
+def _bandwidth_bound(height: int, rows: Tensor) -> bool:
+    """Whether a product of `rows` with `height` others is skinny enough for a sweep.
+
+    The reference has to convert bfloat16 rows piece by piece, so it takes over later from those.
+    """
+    limit = {torch.float64: 32, torch.float32: 256, torch.bfloat16: 1024}[rows.dtype]
+    return min(height, len(rows)) <= limit
+
+
+def _sweeps(
+    states: Sequence[Tensor], coefficients: Sequence[Tensor], rows: Tensor, segments: Segments
+) -> bool:
+    return (
+        _typed((*states, *coefficients), (rows,))
+        and _covers(states, segments)
+        and rows.shape[1:] == (segments.width,)
+        and _unit_stride(rows, 1)
+        and all(t.shape == (len(states[0]), len(rows)) for t in coefficients)
+        and _bandwidth_bound(len(states[0]), rows)
+    )
+
+
+@_if_it_fits
+def row_products(offsets: Tensor, rows: Tensor, segments: Segments) -> Any:
+    if not _sweeps((offsets,), (), rows, segments):
+        return NotImplemented
+    return products.row_products(offsets, rows, _columns(segments, rows.device))
+
+
+@_if_it_fits
+def block_products(offsets: Tensor, carry: Tensor, rows: Tensor, segments: Segments) -> Any:
+    if not (_sweeps((offsets, carry), (), rows, segments) and _bandwidth_bound(len(rows), rows)):
+        return NotImplemented
+    return products.block_products(offsets, carry, rows, _columns(segments, rows.device))
+
+
+@_if_it_fits
+def row_accumulate(state: Tensor, coefficients: Tensor, rows: Tensor, segments: Segments) -> Any:
+    if not _sweeps((state,), (coefficients,), rows, segments):
+        return NotImplemented
+    update.row_accumulate(state, coefficients, rows, _columns(segments, rows.device))
+
+
+@_if_it_fits
+def row_step(
+    offsets: Tensor,
+    carry: Tensor,
+    coefficients: Tensor,
+    rows: Tensor,
+    segments: Segments,
+    lr: float,
+    momentum: float,
+) -> Any:
+    if not _sweeps((offsets, carry), (coefficients,), rows, segments):
+        return NotImplemented
+    columns = _columns(segments, rows.device)
+    update.row_step(offsets, carry, coefficients, rows, columns, lr, momentum)
+
+
+@_if_it_fits
+def block_update(
+    offsets: Tensor,
+    carry: Tensor,
+    to_offsets: Tensor,
+    to_carry: Tensor,
+    rows: Tensor,
+    segments: Segments,
+    a: float,
+    b: float,
+) -> Any:
+    if not _sweeps((offsets, carry), (to_offsets, to_carry), rows, segments):
+        return NotImplemented
+    columns = _columns(segments, rows.device)
+    update.block_update(offsets, carry, to_offsets, to_carry, rows, columns, a, b)
+
+
+def advance(offsets: Tensor, carry: Tensor, segments: Segments, a: float, b: float) -> Any:
+    states = offsets, carry
+    if not (_typed(states, states) and _covers(states, segments)):
+        return NotImplemented
+    _advance.advance(offsets, carry, _columns(segments, offsets.device), a, b)
+
+
+def _factors(weights: Tensor, left: Tensor, right: Tensor) -> bool:
+    """Whether a fused product is valid, and should beat a plain one with its intermediate."""
+    if not (
+        _typed((weights,), (left, right))
+        and weights.dtype == torch.float32
+        and (weights.dim(), left.dim()) == (3, 4)
+        and left.shape[3] == weights.shape[1]
+        and right.shape == (*left.shape[1:3], weights.shape[2])
+        and (_unit_stride(weights, 1) or _unit_stride(weights, 2))
+    ):
+        return False
+    positions, width = right.shape[0] * right.shape[1], right.shape[2]
+    if len(left) > 32 or positions >= 2**30:
+        return False
+    # Fusing saves traffic on the intermediate and on the weights. Arithmetic dwarfs the first
+    # where the input is wide and the second where positions are many; without vector accesses,
+    # it does so sooner.
+    if layout(weights).alignment == 1:
+        return positions <= 256 or width <= 128
+    return positions <= 1024 or width <= 512
+
+
+@_if_it_fits
+def factored_products(weights: Tensor, left: Tensor, right: Tensor) -> Any:
+    if not _factors(weights, left, right):
+        return NotImplemented
+    return _factored_products.factored_products(weights, left, right)
+
+
+@_if_it_fits
+def factored_accumulate(weights: Tensor, coefficients: Tensor, left: Tensor, right: Tensor) -> Any:
+    if not (
+        _factors(weights, left, right)
+        and _typed((coefficients,), (left,))
+        and coefficients.shape == (len(weights), len(right), len(left))
+    ):
+        return NotImplemented
+    outputs, positions, width = len(left), right.shape[0] * right.shape[1], right.shape[2]
+    # Every tile of the weights mixes the cotangents again, and sums over all positions by itself.
+    remixing = outputs * positions > 1024 and outputs * width > 2048
+    few_tiles = positions > 4096 and weights.numel() < 2**19
+    if remixing or few_tiles:
+        return NotImplemented
+    _factored_accumulate.factored_accumulate(weights, coefficients, left, right)
+
+
+def feature_steps(
+    offsets: Tensor,
+    carry: Tensor,
+    features: Tensor,
+    targets: Tensor | None,
+    targeted: int,
+    bounds: Sequence[int],
+    lr: float,
+    momentum: float,
+) -> Any:
+    matrices = (
+        (offsets, carry, features) if targets is None else (offsets, carry, features, targets)
+    )
+    if not (
+        _typed(matrices, matrices)
+        and all(t.dim() == 2 and t.is_contiguous() for t in matrices)
+        and carry.shape == offsets.shape
+        and features.shape[1] == offsets.shape[1] <= _features.widest(offsets.dtype)
+        and len(bounds) > 1
+        and 0 <= bounds[0]
+        and bounds[-1] <= min(len(t) for t in matrices[2:])
+        and all(start < stop for start, stop in pairwise(bounds))
+    ):
+        return NotImplemented
+    # Each row reads the batch for itself. At 400 MB that takes as long as the reference's
+    # launches, and fewer rows than multiprocessors take no less.
+    batch = (bounds[-1] - bounds[0]) / (len(bounds) - 1)
+    if max(len(offsets), 128) * batch * offsets.shape[1] * offsets.element_size() > 4e8:
+        return NotImplemented
+    return _features.feature_steps(
+        offsets, carry, features, targets, targeted, bounds, lr, momentum
+    )
+
+
+def fill_normal(
+    out: Tensor,
+    seed: int,
+    std: float,
+    first_sample: int = 0,
+    first_index: int = 0,
+    stream: int = 0,
+) -> Any:
+    if not (
+        _typed((out,), (out,))
+        and out.dim() == 2
+        and _unit_stride(out, 1)
+        and 0 <= seed < 2**64
+        and 0 <= first_sample <= 2**32 - len(out)
+        and 0 <= first_index < 2**63 - out.shape[1]
+        and 0 <= stream < 2**32
+    ):
+        return NotImplemented
+    noise.fill_normal(out, seed, std, first_sample, first_index, stream)
+
+
+def _serves_mask(mask: Tensor, q: Tensor, keys: int) -> bool:
+    """A mask that is broadcast along the keys would have to be written out in full."""
+    sizes = zip(reversed(mask.shape), (keys, *reversed(q.shape[:3])), strict=False)
+    return (
+        _typed((), (q, mask))
+        and 1 <= mask.dim() <= 4
+        and all(size in (1, full) for size, full in sizes)
+        and (keys == 1 or (mask.shape[-1] == keys and mask.stride(-1) != 0))
+    )
+
+
+@_if_it_fits
+def attention_jvp(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> Any:
+    pairs = [(x, dx) for x, dx in ((q, dq), (k, dk), (v, dv)) if dx is not None]
+    if not (
+        pairs
+        and _typed((), (q, k, v, *(dx for _, dx in pairs)))
+        and q.dtype != torch.float64
+        and q.dim() == k.dim() == v.dim() == 4
+        and k.shape == (*q.shape[:2], v.shape[2], q.shape[3])
+        and v.shape[:2] == q.shape[:2]
+        and max(q.shape[3], v.shape[3]) <= attention.HEADS[-1]
+        and all(dx.shape == (*pairs[0][1].shape[:1], *x.shape) for x, dx in pairs)
+        and (mask is None or _serves_mask(mask, q, k.shape[2]))
+    ):
+        return NotImplemented
+    return attention.attention_jvp(q, k, v, dq, dk, dv, mask, causal, scale)

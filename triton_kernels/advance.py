@@ -1,0 +1,49 @@
+"""The momentum update of columns that no row touches."""
+
+import triton.language as tl
+from torch import Tensor
+
+from .columns import TILE, Columns, entry
+from .launch import kernel, launch, multiple, split_index
+
+
+@kernel
+def _advance(
+    offsets: tl.tensor,
+    carry: tl.tensor,
+    table: tl.tensor,
+    offsets_stride: tl.int64,
+    carry_stride: tl.int64,
+    tiles: tl.int32,
+    a: tl.float64,
+    b: tl.float64,
+    ALIGN: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    sample, tile = split_index(tl.program_id(0), tiles)
+    first, _, length = entry(table, tile, ALIGN)
+    k = tl.arange(0, TILE)
+    offsets_at = offsets + sample * multiple(offsets_stride, ALIGN) + first + k
+    carry_at = carry + sample * multiple(carry_stride, ALIGN) + first + k
+    d, w = tl.load(offsets_at, k < length), tl.load(carry_at, k < length)
+    tl.store(offsets_at, d + tl.full((), a, d.dtype) * w, k < length)
+    tl.store(carry_at, tl.full((), b, d.dtype) * w, k < length)
+
+
+def advance(offsets: Tensor, carry: Tensor, columns: Columns, a: float, b: float) -> None:
+    tiles = len(columns.table)
+    launch(
+        _advance,
+        len(offsets) * tiles,
+        offsets,
+        carry,
+        columns.table,
+        offsets.stride(0),
+        carry.stride(0),
+        tiles,
+        float(a),
+        float(b),
+        ALIGN=columns.alignment(offsets, carry),
+        TILE=TILE,
+        num_warps=8,
+    )

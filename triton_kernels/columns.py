@@ -1,0 +1,41 @@
+"""The columns that a sweep over the state visits."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import VECTOR, multiple, vectorised
+
+#: The most columns in one entry of a table.
+TILE = 2048
+
+
+class Columns(NamedTuple):
+    #: int64 (tiles, 3): first column in the state, first column in the rows, length.
+    table: Tensor
+    #: Whether every entry is a multiple of `VECTOR`.
+    aligned: bool
+
+    def alignment(self, *matrices: Tensor) -> int:
+        """How many columns of `matrices` a thread may touch at once. One double is plenty."""
+        narrow = matrices[0].element_size() < 8
+        return VECTOR if narrow and self.aligned and vectorised(*matrices) else 1
+
+
+@triton.jit
+def entry(
+    table: tl.tensor, tile: tl.tensor, ALIGN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    row = table + 3 * tile
+    length = tl.load(row + 2).to(tl.int32)
+    return multiple(tl.load(row), ALIGN), multiple(tl.load(row + 1), ALIGN), multiple(length, ALIGN)
+
+
+@triton.jit
+def row_starts(
+    matrix: tl.tensor, index: tl.tensor, stride: tl.tensor, ALIGN: tl.constexpr
+) -> tl.tensor:
+    """A column of pointers to the rows `index`."""
+    return matrix + index.to(tl.int64)[:, None] * multiple(stride, ALIGN)

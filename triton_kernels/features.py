@@ -1,0 +1,150 @@
+"""Many momentum steps on last-layer features in one launch.
+
+A program keeps one row of the state in registers throughout and streams the features past it, so
+a step costs one read of its batch from the L2 cache, and no launch.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import kernel, launch
+
+
+class Tile(NamedTuple):
+    BLOCK_B: int
+    BLOCK_N: int
+    num_warps: int
+
+
+#: By increasing width, up to the widest row that the registers hold.
+_TILES = {
+    torch.float32: (
+        Tile(128, 16, 4),
+        Tile(512, 8, 4),
+        Tile(1024, 8, 8),
+        Tile(2048, 4, 8),
+        Tile(4096, 2, 8),
+    ),
+    torch.float64: (Tile(256, 8, 4), Tile(1024, 4, 8), Tile(4096, 1, 8)),
+}
+
+
+def widest(dtype: torch.dtype) -> int:
+    return _TILES[dtype][-1].BLOCK_B + 1
+
+
+@triton.jit
+def _examples(
+    features: tl.tensor,
+    targets: tl.tensor,
+    n: tl.tensor,
+    b: tl.tensor,
+    end: tl.tensor,
+    width: tl.tensor,
+    outputs: tl.tensor,
+    targeted: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The examples `n`: their features but the last, their last feature, and their targets."""
+    starts = features + n * width
+    body = tl.load(starts[:, None] + b, (n < end)[:, None] & (b < width - 1), 0.0)
+    last = tl.load(starts + width - 1, n < end, 0.0)
+    return body, last, tl.load(targets + n * outputs, (n < end) & targeted, 0.0)
+
+
+@kernel
+def _feature_steps(
+    offsets: tl.tensor,
+    carry: tl.tensor,
+    features: tl.tensor,
+    targets: tl.tensor,
+    bounds: tl.tensor,
+    squares: tl.tensor,
+    width: tl.int32,
+    outputs: tl.int32,
+    targeted: tl.int32,
+    steps: tl.int32,
+    lr: tl.float64,
+    momentum: tl.float64,
+    BLOCK_B: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    # The last column is held apart: with a bias, widths are often one past a power of two.
+    row = tl.program_id(0).to(tl.int64)
+    b, lane = tl.arange(0, BLOCK_B)[None, :], tl.arange(0, BLOCK_N)
+    offsets, carry = offsets + row * width, carry + row * width
+    d, w = tl.load(offsets + b, b < width - 1, 0.0), tl.load(carry + b, b < width - 1, 0.0)
+    d_last, w_last = tl.load(offsets + width - 1), tl.load(carry + width - 1)
+    rate, decay = tl.full((), lr, d.dtype), tl.full((), momentum, d.dtype)
+    targets += row % outputs
+    squares += row
+    fitted = row < targeted
+
+    start, stop, end = tl.load(bounds), tl.load(bounds + 1), tl.load(bounds + steps)
+    x, x_last, y = _examples(features, targets, start + lane, b, end, width, outputs, fitted)
+    for step in range(steps):
+        following = tl.load(bounds + step + 2, step + 2 <= steps, 0)
+        share = 1 / (stop - start).to(d.dtype)
+        square = tl.zeros((BLOCK_N,), d.dtype)
+        to_last = square
+        for at in range(start, stop, BLOCK_N):
+            # The next examples are fetched, across steps too, while these are used.
+            n = tl.minimum(stop, at + BLOCK_N) + lane
+            ahead = _examples(features, targets, n, b, end, width, outputs, fitted)
+            residual = tl.sum(x * d, 1) + x_last * d_last - y
+            residual = tl.where(at + lane < stop, residual, 0)
+            square += residual * residual
+            residual *= share
+            w += tl.sum(residual[:, None] * x, 0, keep_dims=True)
+            to_last += residual * x_last
+            x, x_last, y = ahead
+        tl.store(squares, tl.sum(square))
+        squares += tl.num_programs(0)
+        w_last += tl.sum(to_last)
+        d, d_last = d - rate * w, d_last - rate * w_last
+        w, w_last = decay * w, decay * w_last
+        start, stop = stop, following
+
+    tl.store(offsets + b, d, b < width - 1)
+    tl.store(carry + b, w, b < width - 1)
+    tl.store(offsets + width - 1, d_last)
+    tl.store(carry + width - 1, w_last)
+
+
+def feature_steps(
+    offsets: Tensor,
+    carry: Tensor,
+    features: Tensor,
+    targets: Tensor | None,
+    targeted: int,
+    bounds: Sequence[int],
+    lr: float,
+    momentum: float,
+) -> Tensor:
+    (rows, width), steps = offsets.shape, len(bounds) - 1
+    tile = next(tile for tile in _TILES[offsets.dtype] if tile.BLOCK_B >= width - 1)
+    edges = torch.tensor(list(bounds), dtype=torch.int64, device="cpu", pin_memory=offsets.is_cuda)
+    squares = offsets.new_empty(steps, rows)
+    launch(
+        _feature_steps,
+        rows,
+        offsets,
+        carry,
+        features,
+        features if targets is None else targets,
+        edges.to(offsets.device, non_blocking=True),
+        squares,
+        width,
+        1 if targets is None else targets.shape[1],
+        0 if targets is None else targeted,
+        steps,
+        float(lr),
+        float(momentum),
+        num_stages=1,
+        **tile._asdict(),
+    )
+    return squares

@@ -1,0 +1,71 @@
+"""How kernels are declared and launched."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+#: Elements that make whole 16-byte accesses in every dtype served.
+VECTOR = 8
+#: As `maxnreg`, stops the assembler from spilling a few registers to make room for more programs.
+ALL_REGISTERS = 255
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit` without specialisation on integers, which would recompile for new lengths."""
+    parameters = inspect.signature(function).parameters.values()
+    integers = [p.name for p in parameters if p.annotation is tl.int32 or p.annotation is tl.int64]
+    return triton.jit(function, do_not_specialize=integers)
+
+
+def launch(compiled: Any, programs: int, first: Tensor, *args: Any, **constants: Any) -> None:
+    """Run on the current stream of the device of `first`.
+
+    The grid has one axis, because the other two stop at 65,535.
+    """
+    with torch.cuda.device_of(first):
+        compiled[programs,](first, *args, **constants)
+
+
+@functools.cache
+def _generation(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 9
+
+
+def on_hopper(t: Tensor) -> bool:
+    """Hopper multiplies tiles where they lie in shared memory, so it has room for larger ones."""
+    return _generation(t.device) == 9
+
+
+def vectorised(*tensors: Tensor) -> bool:
+    """Whether the tensors' rows are contiguous and all start on a vector's boundary."""
+    return all(
+        t.data_ptr() % 16 == 0
+        and t.stride(-1) == 1
+        and all(n == 1 or s % VECTOR == 0 for n, s in zip(t.shape[:-1], t.stride(), strict=False))
+        for t in tensors
+    )
+
+
+def dense(t: Tensor) -> Tensor:
+    """`t`, copied unless it is contiguous and starts on a vector's boundary."""
+    if t.is_contiguous() and t.data_ptr() % 16 == 0:
+        return t
+    return t.clone(memory_format=torch.contiguous_format)
+
+
+@triton.jit
+def multiple(x: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """`x`, a multiple of `ALIGN`, in a form that proves it to the compiler."""
+    return x // ALIGN * ALIGN
+
+
+@triton.jit
+def split_index(index: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`divmod` of a program's number, with the quotient wide enough for addresses."""
+    return (index // size).to(tl.int64), index % size

@@ -1,0 +1,162 @@
+"""The reading sweep: products of the state with explicit rows, and of the rows with themselves."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .columns import Columns, entry, row_starts
+from .dot import add_product, precision
+from .launch import ALL_REGISTERS, kernel, launch, on_hopper, split_index
+
+#: Warps in a launch: about twice what a large card holds, so that none waits for a straggler.
+_WARPS = 4096
+
+
+class Tile(NamedTuple):
+    BLOCK_T: int
+    BLOCK_M: int
+    BLOCK_K: int
+    num_warps: int
+    num_stages: int
+
+
+def _tile(samples: int, rows: Tensor, alignment: int, blocked: bool) -> Tile:
+    """A small product gets few warps, since warps divide its entries and not its sum.
+
+    Without vectors each element needs its own address, so fewer columns fit in the registers.
+    """
+    if rows.dtype == torch.float64:
+        return Tile(16, 16, 16, 2, 3)
+    depth = 16 if alignment == 1 else 32
+    if len(rows) <= 16 or (samples <= 16 and not blocked):
+        return Tile(16, 16, depth if blocked else 32, 2, 4)
+    if blocked and (samples <= 32 or alignment == 1 or not on_hopper(rows)):
+        return Tile(16, 64, depth, 4, 3)
+    return Tile(64, 64, depth, 8, 3)
+
+
+@triton.jit
+def _add(total: tl.tensor, d: tl.tensor, j: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """Hopper's large instructions want the taller operand first, so `total` may be transposed."""
+    if j.shape[0] > d.shape[0]:
+        total = add_product(total, j, tl.trans(d), PRECISION)
+    else:
+        total = add_product(total, d, tl.trans(j), PRECISION)
+    return total
+
+
+@kernel
+def _products(
+    partial: tl.tensor,
+    offsets: tl.tensor,
+    carry: tl.tensor,
+    rows: tl.tensor,
+    table: tl.tensor,
+    offsets_stride: tl.int64,
+    carry_stride: tl.int64,
+    rows_stride: tl.int64,
+    samples: tl.int32,
+    count: tl.int32,
+    tiles: tl.int32,
+    splits: tl.int32,
+    packed: tl.int32,
+    BLOCKED: tl.constexpr,
+    ALIGN: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    # Neighbouring programs take the same columns, so what they share comes from the L2 cache.
+    rest, t_block = split_index(tl.program_id(0), tl.cdiv(samples, BLOCK_T))
+    split, m_block = split_index(rest.to(tl.int32), tl.cdiv(count, BLOCK_M))
+    t = t_block * BLOCK_T + tl.arange(0, BLOCK_T)
+    m = m_block * BLOCK_M + tl.arange(0, BLOCK_M)
+    is_sample, is_row = (t < samples)[:, None], (m < count)[:, None]
+    offsets = row_starts(offsets, t, offsets_stride, ALIGN)
+    carry = row_starts(carry, t, carry_stride, ALIGN)
+    rows = row_starts(rows, m, rows_stride, ALIGN)
+
+    wide = partial.dtype.element_ty
+    if BLOCK_M > BLOCK_T:
+        on_offsets = tl.zeros((BLOCK_M, BLOCK_T), wide)
+    else:
+        on_offsets = tl.zeros((BLOCK_T, BLOCK_M), wide)
+    on_carry = on_offsets
+    gram = tl.zeros((BLOCK_M, BLOCK_M), wide)
+    for tile in range(split.to(tl.int32), tiles, splits):
+        in_state, in_rows, length = entry(table, tile, ALIGN)
+        in_state = tl.where(packed != 0, in_rows, in_state)
+        for start in range(0, length, BLOCK_K):
+            k = (start + tl.arange(0, BLOCK_K))[None, :]
+            j = tl.load(rows + in_rows + k, is_row & (k < length), 0.0)
+            d = tl.load(offsets + in_state + k, is_sample & (k < length), 0.0)
+            on_offsets = _add(on_offsets, d, j, PRECISION)
+            if BLOCKED:
+                w = tl.load(carry + in_state + k, is_sample & (k < length), 0.0)
+                on_carry = _add(on_carry, w, j, PRECISION)
+                gram = _add(gram, j, j, PRECISION)
+
+    if BLOCK_M > BLOCK_T:
+        on_offsets, on_carry = tl.trans(on_offsets), tl.trans(on_carry)
+    height = 2 * samples + count if BLOCKED else samples
+    out = partial + split * height * count + m[None, :]
+    is_column = (m < count)[None, :]
+    tl.store(out + t.to(tl.int64)[:, None] * count, on_offsets, is_sample & is_column)
+    if BLOCKED:
+        tl.store(out + (samples + t)[:, None] * count, on_carry, is_sample & is_column)
+        if t_block == 0:
+            tl.store(out + (2 * samples + m)[:, None] * count, gram, is_row & is_column)
+
+
+def _sweep(
+    offsets: Tensor, carry: Tensor | None, rows: Tensor, columns: Columns, packed: bool = False
+) -> Tensor:
+    """The products, stacked. `packed` says that `offsets` has the columns of `rows`."""
+    samples, count, tiles = len(offsets), len(rows), len(columns.table)
+    matrices = offsets, offsets if carry is None else carry, rows
+    alignment = columns.alignment(*matrices)
+    tile = _tile(samples, rows, alignment, carry is not None)
+    blocks = triton.cdiv(samples, tile.BLOCK_T) * triton.cdiv(count, tile.BLOCK_M)
+    splits = min(tiles, triton.cdiv(_WARPS, blocks * tile.num_warps))
+    height = samples if carry is None else 2 * samples + count
+    wide = torch.promote_types(rows.dtype, torch.float32)
+    partial = rows.new_empty(splits, height, count, dtype=wide)
+    launch(
+        _products,
+        splits * blocks,
+        partial,
+        *matrices,
+        columns.table,
+        *(matrix.stride(0) for matrix in matrices),
+        samples,
+        count,
+        tiles,
+        splits,
+        int(packed),
+        BLOCKED=carry is not None,
+        ALIGN=alignment,
+        PRECISION=precision(rows.dtype),
+        maxnreg=ALL_REGISTERS if alignment == 1 else None,
+        **tile._asdict(),
+    )
+    return partial.sum(0)
+
+
+def row_products(offsets: Tensor, rows: Tensor, columns: Columns) -> Tensor:
+    return _sweep(offsets, None, rows, columns)
+
+
+def block_products(
+    offsets: Tensor, carry: Tensor, rows: Tensor, columns: Columns
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One pass where a tile holds all the rows, and otherwise a pass for each product."""
+    samples, count = len(offsets), len(rows)
+    if count <= _tile(samples, rows, 1, True).BLOCK_M:
+        stacked = _sweep(offsets, carry, rows, columns)
+        return stacked[:samples], stacked[samples : 2 * samples], stacked[2 * samples :]
+    gram = _sweep(rows, None, rows, columns, packed=True)
+    return row_products(offsets, rows, columns), row_products(carry, rows, columns), gram
