@@ -1,0 +1,359 @@
+"""The base of LinearSampling's posteriors."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._data import Batch, Batches
+from .._errors import FastlinError
+from .._files import PathLike
+from .._model import Subject
+from .._settings import integer, real
+from . import _losses, _plot, _progress, _train, _tuning
+from ._data import Data, one_argument
+from ._errors import InvalidValue, one_of
+from ._losses import CROSS_ENTROPY, LOGITS, METRICS, REGRESSION
+from ._network import dtype_of
+from ._predict import predict
+from ._sampler import Pair, size_of
+from ._samples import Samples
+from ._training import History, Settings
+from ._weights_file import WeightsFile, last_weights
+from .KernelFunction import ConjugateKernelSampler, NeuralTangentKernelSampler
+from .util import ternary_search
+
+__all__ = ["LinearSamplingPosterior"]
+
+_PRECISIONS = {"double": torch.float64, "single": torch.float32}
+_Collate = Callable[[Any], Any] | None
+
+
+class LinearSamplingPosterior:
+    """Samples of a linearised network. Sample s predicts f(x) + J(x) (theta[:, s] - theta_t).
+
+    Shapes use N examples, n rows in a batch, C outputs, S samples and P sampled parameters.
+
+    Attributes:
+        scale_cal: The factor on the samples' spread, which `HyperparameterTuning` sets.
+        J: None, or a pair from `compute_full_jacobian` that stands in for `x` in `compute_flin`
+            and `compute_gradient`.
+    """
+
+    lossfunction: str
+    kernel: str
+    kernel_function: NeuralTangentKernelSampler | ConjugateKernelSampler
+    methodname: str
+
+    def __init__(self, network: nn.Module, precision: str = "double") -> None:
+        self.network, self.device = network, Subject.device_of(network)
+        self.dtype = _PRECISIONS.get(precision, torch.float16)
+        if self.dtype != dtype_of(network):
+            raise InvalidValue(
+                f"precision={precision!r} does not suit a network in {dtype_of(network)}. Pass "
+                "'double' for float64, 'single' for float32 or 'half' for float16; the network is "
+                "never cast."
+            )
+        network.eval()
+        self.scale_cal = 1.0
+        self.J: Pair | None = None
+        self._samples: Samples | None = None
+        #: The value of `scale_cal` that was tuned as a factor on the logits, if one was.
+        self._logit_scale: float | None = None
+        self._tested_whole = False
+
+    def _set_kernel(
+        self,
+        kernel: str,
+        feature_extractor: Callable[[Any], Tensor] | None = None,
+        num_features: int | None = None,
+        num_outputs: int | None = None,
+    ) -> None:
+        one_of("kernel", kernel, ("ntk", "ck"))
+        self.kernel, self.methodname = kernel, "DNN" if kernel == "ntk" else "LL"
+        if kernel == "ntk":
+            self.kernel_function = NeuralTangentKernelSampler(self.network, self.dtype)
+        else:
+            self.kernel_function = ConjugateKernelSampler(
+                self.network, self.dtype, feature_extractor, num_features, num_outputs
+            )
+            self.kernel_function._extractor_is_new = self.lossfunction == REGRESSION
+
+    def set_methodname(self, methodname: str) -> None:
+        """The name that the plot's file starts with."""
+        self.methodname = methodname
+
+    @property
+    def theta(self) -> Tensor:
+        """The samples' weights, (P, S). It can be assigned, or written to in place."""
+        if self._samples is None:
+            raise AttributeError("There is no theta before train or pre_load.")
+        return self._samples.theta()
+
+    @theta.setter
+    def theta(self, value: Tensor | None) -> None:
+        self._samples = None if value is None else Samples.assigned(self.kernel_function, value)
+
+    def _trained(self) -> Samples:
+        if self._samples is None:
+            raise FastlinError("There are no samples yet. Call train or pre_load first.")
+        return self._samples
+
+    def _differs(self, message: str) -> None:
+        self.kernel_function._differences.tell(message)
+
+    def train(
+        self,
+        train: Any,
+        bs: int,
+        gamma: float = 1,
+        S: int = 10,
+        epochs: int = 100,
+        lr: float = 0.01,
+        mu: float = 0.9,
+        verbose: bool = False,
+        extra_verbose: bool = False,
+        save_weights: PathLike | None = None,
+        plot_loss_dir: PathLike | None = None,
+        collate_fn: _Collate = None,
+        average: str = "running",
+        rank_restriction: int | None = None,
+    ) -> dict[str, float]:
+        """Draw `S` samples afresh and fit them. Returns the last epoch's mean metrics.
+
+        Args:
+            train: A data set of (x, y), which is read in order.
+            bs: The batch size. If it covers the data set, the inputs are read once.
+            gamma: The standard deviation of the draws, which come from the global generator.
+            S: The number of samples.
+            epochs: Passes over the data. The first has no momentum.
+            lr: The learning rate.
+            mu: The momentum.
+            verbose: Show a bar over epochs, and a closing line.
+            extra_verbose: Show a bar over batches.
+            save_weights: A file for each epoch's weights and metrics, which `pre_load` reads.
+            plot_loss_dir: A folder for a plot of the metrics.
+            collate_fn: As for a DataLoader.
+            average: "running" or "moving", for the bar over batches.
+            rank_restriction: If `bs` covers the data set, the rank that the features are cut to.
+        """
+        if not hasattr(self, "kernel_function"):
+            raise FastlinError("The base class has no loss. Make the posterior with Posterior().")
+        if extra_verbose:
+            one_of("average", average, ("running", "moving"))
+        samples = integer("S", S)
+        settings = Settings(
+            self.lossfunction,
+            size_of("gamma", gamma),
+            integer("epochs", epochs),
+            size_of("lr", lr),
+            real("mu", mu, fraction=True),
+            self.kernel == "ck",
+            average if extra_verbose else None,
+        )
+        plot = None if plot_loss_dir is None else _plot.plot_path(plot_loss_dir, self.methodname)
+        file = None
+        if save_weights is not None:
+            info = {"gamma": settings.gamma, "epochs": settings.epochs, "lr": settings.lr}
+            file = WeightsFile(save_weights, info)
+            if settings.epochs > 1:
+                self._differs(
+                    "each epoch's entry in save_weights holds that epoch's weights and not the "
+                    "final ones, so the file grows with the epochs."
+                )
+        self._samples, self.J, self._tested_whole = None, None, False
+        sampler, data = self.kernel_function, partial(Data, train, bs, collate_fn, labelled=True)
+        offsets, metrics = _train.train(
+            sampler, data, samples, settings, rank_restriction, verbose, file, plot
+        )
+        self._samples = Samples(sampler, offsets)
+        return metrics
+
+    def pre_load(self, pre_load: Any) -> None:
+        """Take theta from the last epoch in a file that `save_weights` named."""
+        self._samples = Samples.loaded(self.kernel_function, last_weights(pre_load))
+
+    def eval(self, x: Any) -> Tensor:
+        """The samples' outputs on one batch, (S, n, C)."""
+        if self._tested_whole:
+            self._differs("eval(x) uses x even after a test whose bs covered its data set.")
+        batches = Batches([Batch(one_argument(x), None)], None)
+        return predict(self.kernel_function, self._trained(), batches, None, False)[0].to(
+            self.dtype
+        )
+
+    def _predict(self, data: Data, verbose: bool, rank: int | None = None) -> tuple[Tensor, Tensor]:
+        samples, rank = self._trained(), rank if data.full else None
+        outputs = predict(self.kernel_function, samples, data.batches(), rank, verbose)
+        data.finish(1)
+        self._tested_whole |= data.full
+        return outputs
+
+    def test(
+        self,
+        test: Any,
+        bs: int = 50,
+        network_mean: bool = False,
+        collate_fn: _Collate = None,
+        verbose: bool = False,
+        rank_restriction: int | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """The samples' raw outputs (S, N, C), and with `network_mean` the network's (N, C) too."""
+        data = Data(test, bs, collate_fn, labelled=False)
+        z, f = (t.to(self.dtype) for t in self._predict(data, verbose, rank_restriction))
+        return (z, f) if network_mean else z
+
+    def _spread(self, data: Data, verbose: bool) -> tuple[Tensor, Tensor]:
+        z, f = self._predict(data, verbose)
+        if len(z) < 2:
+            raise InvalidValue("A variance needs at least two samples. Train with S=2 or more.")
+        if self.lossfunction != REGRESSION and f.shape[1] == 1:
+            self._differs("one logit is turned into a probability by a sigmoid, not a softmax.")
+        return z, f
+
+    def UncertaintyPrediction(
+        self,
+        test: Any,
+        bs: int,
+        network_mean: bool = False,
+        scale: bool = False,
+        collate_fn: _Collate = None,
+        verbose: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """The mean and the variance, each (N, C) on the CPU; for classification, of probabilities.
+
+        With `network_mean`, the mean is the network's. With `scale`, the variance is multiplied by
+        `scale_cal` squared; but a scale that "lppd" tuned widens the logits, as it did in tuning.
+        """
+        z, f = self._spread(Data(test, bs, collate_fn, labelled=False), verbose)
+        classifying = self.lossfunction != REGRESSION
+        values, f = (_losses.probabilities(t) if classifying else t for t in (z, f))
+        if scale and classifying and self.scale_cal == self._logit_scale:
+            self._differs("a scale tuned by 'lppd' is applied to logits, not to probabilities.")
+            centre = z.mean(0)
+            variance = _losses.probabilities(centre + self.scale_cal * (z - centre)).var(0)
+        else:
+            variance = values.var(0) * (self.scale_cal**2 if scale else 1)
+        mean = f if network_mean else values.mean(0)
+        return mean.to("cpu", self.dtype), variance.to("cpu", self.dtype)
+
+    def HyperparameterTuning(
+        self,
+        validation: Any,
+        bs: int,
+        left: float,
+        right: float,
+        its: int,
+        task: str | None = None,
+        network_mean: bool = False,
+        verbose: bool = False,
+        collate_fn: _Collate = None,
+    ) -> None:
+        """Set `scale_cal` by at most `its` rounds of ternary search between `left` and `right`.
+
+        `task` is "ece", for the coverage of Gaussian intervals, or "lppd", for the likelihood of
+        class labels.
+        """
+        one_of("task", task, ("ece", "lppd"))
+        its, left, right = integer("its", its, 0), size_of("left", left), size_of("right", right)
+        if left > right:
+            raise InvalidValue(f"left={left:g} is above right={right:g}. Swap them.")
+        data = Data(validation, bs, collate_fn, labelled=True)
+        z, f = self._spread(data, verbose)
+        objective = _tuning.objective(
+            str(task), data.labels(), f if network_mean else z.mean(0), z.var(0)
+        )
+        data.finish(2)
+        name = "ece" if task == "ece" else "-lppd"
+        self.scale_cal = ternary_search(objective, left, right, its, verbose, "scale", name)
+        self._logit_scale = self.scale_cal if task == "lppd" else None
+
+    def sample_theta(self, S: int, gamma: float) -> Tensor:
+        """Draws from the prior, (P, S)."""
+        return self.kernel_function.sample_theta(S, gamma)
+
+    def compute_full_jacobian(self, x: Any) -> Pair:
+        """J, as (n, C, P) or as last-layer features (n, D), and the network's output (n, C)."""
+        return self.kernel_function.compute_full_jacobian(x)
+
+    def compute_flin(self, x: Any) -> Tensor:
+        """The samples' outputs on one batch, (n, C, S)."""
+        if self.J is not None:
+            return self.kernel_function.compute_flin(x, self.theta, self.J)
+        return self.eval(x).permute(1, 2, 0)
+
+    def compute_gradient(
+        self, x: Any, y: Tensor, theta: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The outputs (n, C, S), the gradient (P, S), and J (theta - theta_t), (n, C, S).
+
+        The cross-entropy loss uses the posterior's own theta, and gives None for the last.
+        """
+        sampler = self.kernel_function
+        if self.lossfunction == CROSS_ENTROPY:
+            z = self.compute_flin(x)
+            residual = _losses.likelihood_residual(*_classified(z, y)).permute(1, 2, 0)
+            return z, sampler.vjp(x, residual / len(z), self.J), None
+        f, u = sampler.jvp(x, theta, self.J)
+        z = f[..., None] + u
+        residual = u if self.lossfunction == LOGITS else _misfit(z, y)
+        return z, sampler.vjp(x, residual / f.numel(), self.J), u
+
+    def compute_loss(
+        self, f: Tensor, resid: Tensor | None, y: Tensor, g: Tensor
+    ) -> dict[str, float]:
+        """One batch's metrics, from its labels and what `compute_gradient` gave."""
+        metrics = {}
+        if self.lossfunction == REGRESSION:
+            metrics["sq_loss"] = self.compute_squared_error(_misfit(f, y))
+        else:
+            if self.lossfunction == LOGITS:
+                if resid is None:
+                    raise InvalidValue("resid must be the last tensor that compute_gradient gave.")
+                metrics["sq_loss"] = self.compute_squared_error(resid)
+            metrics["ce_loss"] = self.compute_cross_entropy(f, y)
+            metrics["accuracy"] = self.compute_accuracy(f, y)
+        return {**metrics, "grad_norm": float(g.detach().norm())}
+
+    def compute_squared_error(self, residual: Tensor) -> float:
+        return float(residual.detach().square().mean())
+
+    def compute_accuracy(self, f_lin: Tensor, y: Tensor) -> float:
+        return float(_losses.accuracy(*_classified(f_lin, y)))
+
+    def compute_cross_entropy(self, f_lin: Tensor, y: Tensor) -> float:
+        return float(_losses.cross_entropy(*_classified(f_lin, y)))
+
+    def instantiate_lossdict(self) -> History:
+        """An empty list for each metric."""
+        return {name: [] for name in METRICS[self.lossfunction]}
+
+    def metric_reporting(self, loss_dict: History, average: str = "running") -> dict[str, float]:
+        """Each metric's mean over all its values, or if "moving" over the last 100."""
+        return _progress.averages(loss_dict, average)
+
+    def plot_loss_metrics(self, loss_dict: History, plot_loss_dir: PathLike) -> None:
+        """Write `<methodname>_loss_plot.pdf` in the folder, with a panel for each metric."""
+        _plot.plot(loss_dict, _plot.plot_path(plot_loss_dir, self.methodname))
+
+    def jvp(self, x: Any, v: Any) -> None:
+        """Does nothing, as in LinearSampling. `kernel_function.jvp` gives the product."""
+
+    def vjp(self, x: Any, V: Any) -> None:
+        """Does nothing, as in LinearSampling. `kernel_function.vjp` gives the product."""
+
+
+def _classified(z: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Outputs (n, C, S) as (S, n, C), and their checked labels."""
+    labels = _losses.class_labels(y, len(z), z.shape[1], "the batch")
+    return z.detach().permute(2, 0, 1), labels.to(z.device)
+
+
+def _misfit(z: Tensor, y: Tensor) -> Tensor:
+    if y.numel() != z[..., 0].numel():
+        raise InvalidValue(
+            f"The targets have shape {tuple(y.shape)}, but the outputs {tuple(z.shape[:2])}."
+        )
+    return z - y.to(z).reshape(*z.shape[:2], 1)

@@ -1,0 +1,124 @@
+"""A data set as batches, drawing from the global generator just as LinearSampling's loaders do.
+
+Each pass of a DataLoader takes one draw. Those of passes that the engine has no need of are made up
+for, so that whatever is drawn next is the same.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
+
+from .._data import Batch, Batches, Inputs, as_inputs, shuffling
+from .._data.batch import as_batch
+from .._digest import digest
+from .._settings import integer
+from ._errors import InvalidValue
+
+
+def one_argument(x: Any) -> Inputs:
+    return as_inputs((x,))
+
+
+def _draw(count: int) -> None:
+    torch.empty(max(count, 0), dtype=torch.int64, device="cpu").random_()
+
+
+def _contents(batch: Batch) -> str:
+    return digest([*batch.inputs.tensors(), batch.labels])
+
+
+class Data:
+    """Where `bs` covers the data set, making this reads it, and fixes the inputs as then read."""
+
+    def __init__(
+        self, dataset: Any, bs: int, collate_fn: Callable[[Any], Any] | None, *, labelled: bool
+    ) -> None:
+        if isinstance(dataset, DataLoader | str) or not isinstance(dataset, Sized):
+            raise InvalidValue(
+                f"The data must be a data set with a length, not a {type(dataset).__name__}. For a "
+                "DataLoader, pass its .dataset."
+            )
+        if not len(dataset):
+            raise InvalidValue("The data set is empty. Pass at least one example.")
+        self._size, self._labelled = integer("bs", bs), labelled
+        self._loader: DataLoader[Any] = DataLoader(dataset, self._size, collate_fn=collate_fn)  # type: ignore[arg-type]
+        self.full = self._size >= len(dataset)
+        self._count = -(-len(dataset) // self._size)
+        self._passes = 0
+        #: Whether a pass has been seen to draw random numbers or to give other values.
+        self._random = False
+        self._opened: Iterator[Batch] | None = None
+        self._first_contents: str | None = None
+        self._tensors: Batch | None = None
+        self._frozen: Batch | None = None
+        if type(dataset) is TensorDataset and collate_fn is None:
+            self._tensors = self._batch(dataset.tensors, 0)
+            _draw(int(self.full))
+        elif self.full:
+            (self._frozen,) = self._read()
+            self._passes = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Batch]:
+        opened, self._opened = self._opened, None
+        for batch in opened or self._read():
+            yield batch if self._frozen is None else batch._replace(inputs=self._frozen.inputs)
+
+    def _batch(self, item: Any, number: int) -> Batch:
+        if isinstance(item, Mapping):
+            item = {key: item[key] for key in item if key != "labels"}, item.get("labels")
+        elif type(item) not in (tuple, list) and not hasattr(item, "_fields"):
+            item = (item,)
+        if len(item) not in (1, 2):
+            raise InvalidValue(
+                f"The data set's items have {len(item)} parts. Each must be (x, y); for a network "
+                "with several inputs, ((x1, x2), y)."
+            )
+        y = item[1] if self._labelled and len(item) == 2 else None
+        return as_batch((one_argument(item[0]), y), number)
+
+    def _read(self) -> Iterator[Batch]:
+        self._passes += 1
+        items = iter(self._loader)
+        before = shuffling.capture(None) if self._passes == 1 else None
+        for number, item in enumerate(items):
+            batch = self._batch(item, number)
+            if number == 0 and self._passes <= 2:
+                contents = _contents(batch)
+                self._random |= self._first_contents not in (None, contents)
+                self._first_contents = contents
+            yield batch
+        self._random |= before is not None and before != shuffling.capture(None)
+
+    def batches(self) -> Batches:
+        """For the engine. Call it once, just before the first pass."""
+        if self._tensors is not None:
+            return Batches(self._tensors, self._size)
+        if self._frozen is not None:
+            self._opened = iter(list(self._read()))
+            if not self._random:
+                return Batches([self._frozen], None)
+        return Batches(self, None)
+
+    def proves_random(self) -> bool:
+        """After the first pass, whether the second will differ. It may be begun to find out."""
+        if self._tensors is None and self._frozen is None and not self._random:
+            rest = self._read()
+            self._opened = chain([next(rest)], rest)
+        return self._random
+
+    def labels(self) -> list[Tensor | None]:
+        """The labels of one more pass."""
+        read: Iterable[Batch] = self._read() if self._tensors is None else [self._tensors]
+        return [batch.labels for batch in read]
+
+    def finish(self, passes: int) -> None:
+        """Leave the generator as that many passes would have."""
+        _draw(passes - self._passes)
+        self._passes = max(passes, self._passes)

@@ -1,0 +1,240 @@
+"""What the two samplers share: the rows of theta, the prior's draws, and products with J.
+
+LinearSampling's theta is (P, S) and holds weights. The engine's offsets are (S, P), and may leave
+out parameters that stay where they are.
+"""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .. import _memory
+from .._data import Batch, Inputs, prefetched
+from .._jacobian import Jacobian, Linearizer
+from .._model import Columns, Subject, detached
+from .._settings import integer, real
+from ._data import one_argument
+from ._errors import Differences, InvalidValue
+from ._network import Called, dtype_of
+from ._rank import Restricted, dense
+
+R = TypeVar("R")
+#: A Jacobian written out, (n, C, P) or as features (n, D), and the network's output (n, C).
+Pair = tuple[Tensor, Tensor]
+
+
+class Offsets(NamedTuple):
+    """`values` (S, Q) are the offsets of the parameters `names`, in the sampler's model."""
+
+    values: Tensor
+    names: list[str]
+
+
+def size_of(name: str, value: Any) -> float:
+    """A finite number that is not negative."""
+    value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    return 0.0 if isinstance(value, int | float) and value == 0 else real(name, value)
+
+
+class Sampler(ABC):
+    def __init__(self, network: nn.Module, dtype: torch.dtype | None) -> None:
+        self.network, self.device = network, Subject.device_of(network)
+        self.dtype = dtype_of(network)
+        if dtype not in (None, self.dtype):
+            raise InvalidValue(
+                f"The network is in {self.dtype}, but the precision asked for is {dtype}. Make "
+                "them agree: the network is never cast."
+            )
+        self._working = torch.promote_types(self.dtype, torch.float32)
+        self._differences = Differences()
+        self._model: nn.Module = Called(network)
+        #: The parameters that make up the rows of theta.
+        self._names: list[str] = []
+        self._kept: tuple[object, Linearizer] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_kept": None}
+
+    @abstractmethod
+    def _draw(self, offsets: Offsets, std: float) -> None:
+        """Fill `offsets` from the global generator, in LinearSampling's order."""
+
+    @abstractmethod
+    def _meet(self, inputs: Inputs) -> None:
+        """Settle whatever takes a forward pass to find."""
+
+    def _sampled(self) -> list[str]:
+        return self._names
+
+    def _centre(self) -> Tensor:
+        return torch.cat([p.detach().flatten() for p in self._columns().parameters])
+
+    def _file_centre(self, rows: int) -> Tensor:
+        """What the weights in a file are measured from."""
+        self._check_rows(rows)
+        return self._centre()
+
+    def _columns(self, names: list[str] | None = None) -> Columns:
+        return Columns(self._model, names or self._names)
+
+    def _check_rows(self, rows: int) -> None:
+        if rows != (width := self._columns().width):
+            raise InvalidValue(
+                f"The samples have {rows:,} rows, but this posterior has {width:,} parameters. Use "
+                "the network and the glm_type that they were made with."
+            )
+
+    def _subject(self, model: nn.Module) -> Subject:
+        if self._working != self.dtype:
+            self._differences.tell(f"a network in {self.dtype} is linearised in float32.")
+        return Subject(model, self._working)
+
+    def _new_linearizer(
+        self, names: list[str], samples: int, room: int | None = None, rank: int | None = None
+    ) -> Linearizer:
+        subject = self._subject(self._model)
+        room = _memory.budget(None, subject.device) if room is None else room
+        if rank is None:
+            return Linearizer(subject, names, samples, room)
+        restricted = Restricted(subject, names, samples, room)
+        restricted.rank = integer("rank_restriction", rank)
+        return restricted
+
+    def _linearizer(self, names: list[str], samples: int) -> Linearizer:
+        """The same one from call to call, so that each path through the network is checked once."""
+        key = names, samples, [(id(p), p.device) for p in self._model.parameters()]
+        if self._kept is not None and self._kept[0] == key:
+            return self._kept[1]
+        linearizer = self._new_linearizer(names, samples)
+        self._kept = (key, linearizer) if linearizer.subject.model is self._model else None
+        return linearizer
+
+    def _prior(self, names: list[str], samples: int, std: float) -> Offsets:
+        shape = samples, self._columns(names).width
+        device = Subject.device_of(self.network)
+        needed = math.prod(shape) * self._working.itemsize
+        _memory.require(needed, _memory.available(device), f"S={samples}", "Use fewer samples")
+        with detached(device):
+            offsets = Offsets(_memory.allocate(shape, self._working, device, zero=False), names)
+            self._draw(offsets, std)
+        return offsets
+
+    def _weights(self, offsets: Offsets, centre: Tensor) -> Tensor:
+        """(P, S), with each sample contiguous."""
+        values, device = offsets.values, offsets.values.device
+        with detached(device):
+            if len(centre) == values.shape[1]:
+                return (values + centre.to(device)).to(self.dtype).T
+            weights, every = centre.to(values).repeat(len(values), 1), self._columns()
+            starts = dict(zip(every.names, every.starts, strict=True))
+            sizes = [p.numel() for p in self._columns(offsets.names).parameters]
+            for name, part in zip(offsets.names, values.split(sizes, 1), strict=True):
+                weights.narrow(1, starts[name], part.shape[1]).add_(part)
+            return weights.to(self.dtype).T
+
+    def _offsets(self, theta: Tensor, centre: Tensor | None = None) -> Tensor:
+        """(S, P), from weights (P, S)."""
+        if not isinstance(theta, Tensor) or theta.ndim != 2 or not theta.numel():
+            found = tuple(theta.shape) if isinstance(theta, Tensor) else type(theta).__name__
+            raise InvalidValue(f"theta must be a tensor of shape (P, S), not {found}.")
+        if centre is None:
+            self._check_rows(len(theta))
+            centre = self.theta_t
+        with detached(centre.device):
+            values = _memory.allocate(theta.shape[::-1], self._working, centre.device, zero=False)
+            return values.copy_(theta.T).sub_(centre)
+
+    def _at(
+        self, x: Any, samples: int, use: Callable[[Jacobian], R], names: list[str] | None = None
+    ) -> R:
+        inputs = one_argument(x)
+        self._meet(inputs)
+        linearizer = self._linearizer(names or self._names, samples)
+        batch = next(prefetched([Batch(inputs, None)], linearizer.subject.device))
+        return linearizer.run(lambda: use(linearizer(batch, products=1)))
+
+    def _output(self, jacobian: Jacobian) -> Tensor:
+        return jacobian.output.reshape(len(jacobian.output), -1).to(self.dtype)
+
+    def _written_out(self, jacobian: Jacobian) -> Tensor:
+        return dense(jacobian).view(len(jacobian.output), -1, jacobian.width)
+
+    def _jvp(self, x: Any, offsets: Tensor, pair: Pair | None) -> Pair:
+        if pair is not None:
+            matrix, f = pair
+            if matrix.ndim == 2:
+                by_class = offsets.to(matrix).unflatten(1, (-1, matrix.shape[1]))
+                return f, torch.einsum("nd,scd->ncs", matrix, by_class)
+            return f, matrix @ offsets.to(matrix).T
+
+        def use(jacobian: Jacobian) -> Pair:
+            f = self._output(jacobian)
+            return f, jacobian.jvp(offsets).T.reshape(*f.shape, -1).to(self.dtype)
+
+        return self._at(x, len(offsets), use)
+
+    def _vjp(self, x: Any, v: Tensor, pair: Pair | None) -> Tensor:
+        if pair is not None:
+            matrix = pair[0]
+            if matrix.ndim == 2:
+                return torch.einsum("nd,ncs->cds", matrix, v.to(matrix)).flatten(0, 1)
+            return torch.einsum("ncp,ncs->ps", matrix, v.to(matrix))
+
+        def use(jacobian: Jacobian) -> Tensor:
+            if v.shape[:-1] != (shape := self._output(jacobian).shape):
+                raise InvalidValue(
+                    f"Expected a tensor of shape {(*shape, 'S')}, and got {tuple(v.shape)}."
+                )
+            total = jacobian.output.new_zeros(v.shape[-1], jacobian.width)
+            jacobian.accumulate(total, v.flatten(0, 1).T.to(total, copy=True).contiguous())
+            return total.to(self.dtype).T
+
+        return self._at(x, v.shape[-1], use)
+
+    def _around(self, params: Mapping[str, Tensor] | Iterable[Tensor]) -> "Sampler":
+        """This sampler, or one on a copy of the network if `params` are not the network's own."""
+        own = dict(self.network.named_parameters())
+        given = params if isinstance(params, Mapping) else dict(zip(own, params, strict=True))
+        if all(torch.equal(value, own[name]) for name, value in given.items()):
+            return self
+        other = copy.deepcopy(self)
+        with torch.no_grad():
+            for name, value in given.items():
+                other.network.get_parameter(name).copy_(value)
+        return other
+
+    @property
+    def theta_t(self) -> Tensor:
+        """The trained values of the rows of theta, (P,)."""
+        return self._centre()
+
+    def sample_theta(self, S: int, scale: float) -> Tensor:
+        """`theta_t` plus normal noise of standard deviation `scale`, (P, S)."""
+        offsets = self._prior(self._sampled(), integer("S", S), size_of("scale", scale))
+        return self._weights(offsets, self.theta_t)
+
+    def compute_full_jacobian(self, x: Any) -> Pair:
+        """J, as (n, C, P) or as last-layer features (n, D), and the network's output (n, C)."""
+        return self._at(x, 1, lambda J: (self._written_out(J).to(self.dtype), self._output(J)))
+
+    def jvp(self, x: Any, theta: Tensor, J: Pair | None = None) -> Pair:
+        """The output (n, C) and J (theta - theta_t), (n, C, S). A pair `J` stands in for `x`."""
+        if J is None:
+            self._meet(one_argument(x))
+        return self._jvp(x, self._offsets(theta), J)
+
+    def compute_flin(self, x: Any, theta: Tensor, J: Pair | None = None) -> Tensor:
+        """The linearised network's outputs, (n, C, S)."""
+        f, u = self.jvp(x, theta, J)
+        return f[..., None] + u
+
+    def vjp_single(
+        self, v: Tensor, params: Mapping[str, Tensor] | Iterable[Tensor], x: Any
+    ) -> Tensor:
+        """J' v at `params`, (P,), for `v` of shape (n, C)."""
+        return self._around(params)._vjp(x, v[..., None], None)[:, 0]

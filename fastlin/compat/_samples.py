@@ -1,0 +1,75 @@
+"""A posterior's samples: offsets for the engine, and theta for whoever asks."""
+
+import torch
+from torch import Tensor
+
+from .._model import Subject, detached
+from ._errors import InvalidValue
+from ._sampler import Offsets, Sampler
+
+
+class Samples:
+    """Adding a small offset to a weight loses digits, so theta is a copy, made on demand.
+
+    It becomes the original when it is assigned, or written to in place.
+    """
+
+    def __init__(self, sampler: Sampler, offsets: Offsets | None = None) -> None:
+        self._sampler, self._offsets = sampler, offsets
+        self._theta: Tensor | None = None
+        self._version = 0
+        #: The parameters that theta was centred on when it was copied.
+        self._names = sampler._names
+
+    @classmethod
+    def assigned(cls, sampler: Sampler, theta: Tensor) -> "Samples":
+        if not isinstance(theta, Tensor) or theta.ndim != 2:
+            raise InvalidValue("theta must be a tensor of shape (P, S).")
+        samples = cls(sampler)
+        with detached(theta.device):  # an inference tensor does not count writes
+            samples._hold(theta.clone() if theta.is_inference() else theta)
+        return samples
+
+    @classmethod
+    def loaded(cls, sampler: Sampler, weights: Tensor) -> "Samples":
+        """From a file, whose centre may not be theta's."""
+        centre = sampler._file_centre(len(weights))
+        samples = cls(sampler, Offsets(sampler._offsets(weights, centre), sampler._names))
+        if torch.equal(centre, sampler._centre()):
+            with detached(centre.device):
+                samples._hold(weights.to(centre.device, sampler.dtype, copy=True))
+        return samples
+
+    def _hold(self, theta: Tensor) -> None:
+        self._theta, self._version, self._names = theta, theta._version, self._sampler._names
+
+    def _follow_changes(self) -> None:
+        if self._theta is not None and self._theta._version != self._version:
+            self._offsets, self._version = None, self._theta._version
+        if self._offsets is not None and self._names != self._sampler._names:
+            # A forward pass has since shown which layer is the last.
+            self._sampler._check_rows(self._offsets.values.shape[1])
+            self._names, self._theta = self._sampler._names, None
+            self._offsets = self._offsets._replace(names=self._names)
+
+    def theta(self) -> Tensor:
+        self._follow_changes()
+        if self._theta is None:
+            self._hold(self._sampler._weights(self.offsets(), self._sampler.theta_t))
+        assert self._theta is not None
+        return self._theta
+
+    def offsets(self) -> Offsets:
+        """On the device where the network now is."""
+        self._follow_changes()
+        sampler = self._sampler
+        if self._offsets is None:
+            assert self._theta is not None
+            self._offsets = Offsets(sampler._offsets(self._theta), sampler._names)
+            self._names = sampler._names
+        values, names = self._offsets
+        if names == sampler._names:
+            sampler._check_rows(values.shape[1])
+        with detached(values.device):
+            self._offsets = Offsets(values.to(Subject.device_of(sampler.network)), names)
+        return self._offsets

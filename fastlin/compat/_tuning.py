@@ -1,0 +1,45 @@
+"""Choosing the scale of the samples' spread on validation data."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ._errors import InvalidValue
+from ._losses import class_labels
+from .util import calibration_curve_r, multiclass_probit_probs
+
+_LEVELS = 11
+
+
+def objective(
+    task: str, targets: list[Tensor | None], mean: Tensor, variance: Tensor
+) -> Callable[[float], float]:
+    """What is to be minimised over the scale. `mean` and `variance` are (N, C)."""
+    given = [part.flatten() for part in targets if part is not None]
+    y = torch.cat(given).to(mean.device) if given else None
+    if task == "ece":
+        if y is None or y.numel() != mean.numel():
+            raise InvalidValue(
+                f"task='ece' needs a target for each of the {tuple(mean.shape)} outputs, and got "
+                f"{0 if y is None else y.numel()}. For class labels, pass task='lppd'."
+            )
+        if not y.isfinite().all():
+            raise InvalidValue("The validation targets hold NaN or infinite values. Remove them.")
+        values = y
+
+        def gap(scale: float) -> float:
+            observed, nominal = calibration_curve_r(values, mean, scale**2 * variance, _LEVELS)
+            return float((observed - nominal).square().mean())
+
+        return gap
+
+    labels = class_labels(y, len(mean), mean.shape[1], "the validation data").long()[:, None]
+    if mean.shape[1] == 1:
+        mean, variance = (torch.cat((torch.zeros_like(t), t), 1) for t in (mean, variance))
+
+    def surprise(scale: float) -> float:
+        probabilities = multiclass_probit_probs(mean, scale**2 * variance)
+        return -float(probabilities.gather(1, labels).log().mean())
+
+    return surprise

@@ -1,0 +1,95 @@
+"""LinearSampling's weight files: {"info": settings, "training": {"0": entry, "1": entry, ...}}."""
+
+import os
+import pickle
+import secrets
+import time
+import zipfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _memory
+from .._errors import FastlinError
+from .._files import PathLike, check_writable
+from .._jacobian.store import Store
+from ._errors import InvalidValue, MissingFile
+
+_CPU = torch.device("cpu")
+
+
+class WeightsFile:
+    """Every epoch's weights and metrics. The file is always whole, whatever stops the writing."""
+
+    def __init__(self, path: PathLike, info: dict[str, float]) -> None:
+        self._path, self._info = check_writable(path), info
+        self._store = Store(_memory.available(_CPU) // 8, _CPU)
+        self._entries: list[tuple[Callable[[], Tensor] | None, dict[str, float]]] = []
+        self._written, self._due = 0, 0.0
+
+    def add(self, weights: Tensor, metrics: dict[str, float]) -> None:
+        """A write holds all the epochs, so writing is held to about half of the time."""
+        self._entries.append((self._store.keep(weights.T.cpu()), metrics))
+        if time.monotonic() >= self._due:
+            self._write()
+
+    def clear(self) -> None:
+        self._entries, self._written = [], 0
+
+    def close(self) -> None:
+        try:
+            if self._written < len(self._entries):
+                self._write()
+        finally:
+            self._store.close()
+
+    def _write(self) -> None:
+        began, self._written = time.monotonic(), len(self._entries)
+        training = {
+            str(epoch): {"weights": load().T, **metrics}
+            for epoch, (load, metrics) in enumerate(self._entries)
+            if load is not None
+        }
+        partial = self._path.with_name(f".{self._path.name}.{secrets.token_hex(4)}.partial")
+        try:
+            with open(partial, "wb") as file:
+                torch.save({"info": self._info, "training": training}, file)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, self._path)
+        except (OSError, RuntimeError) as error:
+            raise FastlinError(
+                f"Cannot write {self._path}: {error}. Any earlier file there is intact."
+            ) from error
+        finally:
+            partial.unlink(missing_ok=True)
+        self._due = 2 * time.monotonic() - began
+
+
+def last_weights(source: Any) -> Tensor:
+    """The last epoch's (P, S) weights, on the CPU. They may be mapped from the file."""
+    try:
+        mapped = isinstance(source, str | os.PathLike) and zipfile.is_zipfile(source)
+        contents = torch.load(source, _CPU, weights_only=True, mmap=mapped)
+        weights = list(contents["training"].values())[-1]["weights"].detach()
+    except FileNotFoundError as error:
+        raise MissingFile(f"There is no file {source}. Check the path.") from error
+    except pickle.UnpicklingError as error:
+        raise InvalidValue(
+            f"{source} is damaged, or holds more than tensors and numbers, which is unsafe to "
+            "load. Pass a file that train(save_weights=...) wrote."
+        ) from error
+    except (OSError, EOFError, RuntimeError, LookupError, TypeError, AttributeError) as error:
+        raise InvalidValue(
+            f"{source} is truncated or damaged, or was not written by train(save_weights=...) "
+            f"({error!r}). Copy or save it again."
+        ) from error
+    if weights.ndim != 2 or not all(sample.isfinite().all() for sample in weights.T):
+        raise InvalidValue(
+            f"The weights in {source} are not a finite (P, S) matrix. If their descent diverged, "
+            "train again with a lower lr."
+        )
+    assert isinstance(weights, Tensor)
+    return weights

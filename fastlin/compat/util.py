@@ -1,0 +1,140 @@
+"""LinearSampling's helpers for flat parameters, calibration and out-of-distribution scores."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ._errors import InvalidValue
+
+__all__ = [
+    "aucroc",
+    "calibration_curve_r",
+    "flatten",
+    "multiclass_probit_probs",
+    "sort_preds",
+    "sort_preds_index",
+    "ternary_search",
+    "unflatten_like",
+    "varroc",
+]
+
+_NARROW_ENOUGH = 0.01
+
+
+def flatten(lst: Iterable[Tensor]) -> Tensor:
+    """The tensors' entries as one vector."""
+    return torch.cat([tensor.reshape(-1) for tensor in lst])
+
+
+def unflatten_like(vector: Tensor, likeTensorList: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    """Views of `vector` in the shapes of the tensors."""
+    shapes = [tensor.shape for tensor in likeTensorList]
+    sizes = [shape.numel() for shape in shapes]
+    if vector.numel() < sum(sizes):
+        raise InvalidValue(f"The vector has {vector.numel()} entries, and needs {sum(sizes)}.")
+    parts = vector.reshape(-1)[: sum(sizes)].split(sizes)
+    return tuple(part.view(shape) for part, shape in zip(parts, shapes, strict=True))
+
+
+def calibration_curve_r(target: Any, mean: Any, variance: Any, c: int) -> tuple[Tensor, Tensor]:
+    """At `c` levels from 0 to 1: the share of targets in that Gaussian interval; the level."""
+    y, centre, spread = (
+        torch.as_tensor(t).detach().cpu().flatten() for t in (target, mean, variance)
+    )
+    if len(y) != len(centre) or len(spread) not in (1, len(y)):
+        raise InvalidValue(
+            f"There are {len(y)} targets, {len(centre)} means and {len(spread)} variances. Give "
+            "one of each for every output."
+        )
+    nominal = torch.linspace(0, 1, c, device="cpu")
+    gap, std = (y - centre).abs(), spread.double().sqrt()
+    widths = torch.special.ndtri((1 + nominal.double()) / 2)
+    inside = torch.stack([(gap < width * std).sum() for width in widths])
+    return inside / len(y), nominal
+
+
+def ternary_search(
+    f: Callable[[float], Any],
+    left: float,
+    right: float,
+    its: int,
+    verbose: bool = False,
+    input_name: str = "input",
+    output_name: str = "function",
+) -> float:
+    """Where `f` is least: the interval's midpoint after `its` rounds, or once it is 0.01 wide."""
+    for _ in range(its):
+        if right - left <= _NARROW_ENOUGH:
+            break
+        lower, upper = left + (right - left) / 3, right - (right - left) / 3
+        at_lower, at_upper = f(lower), f(upper)
+        if verbose:
+            print(
+                f"{input_name}: {lower:.4g}, {upper:.4g}; "
+                f"{output_name}: {float(at_lower):.4g}, {float(at_upper):.4g}"
+            )
+        left, right = (lower, right) if at_lower > at_upper else (left, upper)
+    return (left + right) / 2
+
+
+def multiclass_probit_probs(map_logits: Tensor, logit_var: Tensor, eps: float = 1e-8) -> Tensor:
+    """The probit approximation to the mean softmax of Gaussian logits, with classes along dim 1."""
+    scaled = map_logits / (1 + math.pi / 8 * logit_var.clamp_min(0)).sqrt()
+    return scaled.softmax(1).clamp(eps, 1)
+
+
+def sort_preds_index(pi: Tensor, yi: Tensor) -> Tensor:
+    """Which rows of `pi` (N, C) are greatest at their label."""
+    return pi.argmax(1) == torch.as_tensor(yi, device=pi.device).flatten()
+
+
+def sort_preds(pi: Tensor, yi: Tensor) -> tuple[Tensor, Tensor]:
+    """Samples (S, N, C), split into the examples that their mean gets right and the rest."""
+    correct = sort_preds_index(pi.mean(0), yi)
+    return pi[:, correct], pi[:, ~correct]
+
+
+def aucroc(id_scores: Any, ood_scores: Any) -> float:
+    """The area under the ROC curve, with the first group as the positives."""
+    first, second = (
+        torch.as_tensor(scores, dtype=torch.float64, device="cpu").detach().flatten()
+        for scores in (id_scores, ood_scores)
+    )
+    if not len(first) or not len(second) or first.isnan().any() or second.isnan().any():
+        raise InvalidValue("An AUC needs at least one score in each group, and none may be NaN.")
+    second = second.sort().values
+    ranks = torch.searchsorted(second, first) + torch.searchsorted(second, first, right=True)
+    return int(ranks.sum()) / (2 * len(first) * len(second))
+
+
+def varroc(
+    testing_function: Callable[[Any], Tensor],
+    test_dataloader: Iterable[Any],
+    ood_test_dataloader: Iterable[Any],
+    verbose: bool = False,
+) -> tuple[float, float]:
+    """AUCs of the predicted class's variance: wrong against correct, and OOD against correct.
+
+    `testing_function` takes a batch of inputs to samples (S, n, C).
+    """
+
+    def scored(loader: Iterable[Any], labelled: bool) -> tuple[Tensor, Tensor]:
+        scores, correct = [], []
+        for x, y in tqdm(loader) if verbose else loader:
+            samples = testing_function(x).detach().cpu()
+            if len(samples) < 2:
+                raise InvalidValue("A variance needs at least two samples. Train with S=2 or more.")
+            mean = samples.mean(0)
+            scores.append(samples.var(0).gather(1, mean.argmax(1, keepdim=True))[:, 0])
+            correct.append(
+                sort_preds_index(mean, y) if labelled else torch.zeros(0, dtype=torch.bool)
+            )
+        return torch.cat(scores), torch.cat(correct)
+
+    scores, correct = scored(test_dataloader, True)
+    outside, _ = scored(ood_test_dataloader, False)
+    return aucroc(scores[~correct], scores[correct]), aucroc(outside, scores[correct])
