@@ -1,0 +1,143 @@
+"""Time `fastlin.compat`'s train beside `fastlin.fit` on the same job: python -m bench.compat.
+
+compat must draw its noise from torch's global generator, so that is timed apart. The two sides take
+turns, so that a drift in the machine's speed falls on both.
+"""
+
+import argparse
+import json
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils.data import TensorDataset
+
+import fastlin
+import fastlin.compat as LinearSampling
+from fastlin import _kernels
+from fastlin.compat._sampler import Sampler
+
+from .cases import CASES, MOMENTUM, PRIOR_STD, SEED, Case
+from .environment import survey
+from .measure import prepare, seconds
+
+#: The first and the last epoch differ from fit's, so few epochs are compat's worst case.
+JOBS = {
+    case.name: case
+    for case in (
+        replace(CASES["mlp"], name="mlp-full-batch", batch=500, rounds=0, epochs=2000),
+        replace(CASES["mlp"], epochs=10),
+        replace(CASES["lenet"], epochs=2),
+        replace(CASES["resnet18-10"], rounds=1, epochs=2),
+        replace(
+            CASES["resnet18-10"], name="resnet18-last", params="last_layer", rounds=32, epochs=10
+        ),
+        CASES["gpt2-last"],
+        replace(CASES["gpt2-full"], rounds=1, epochs=2),
+    )
+}
+
+
+@contextmanager
+def _timed(owner: Any, name: str, device: torch.device) -> Iterator[list[float]]:
+    """Collects the seconds of each call of `owner.name`."""
+    real, taken = getattr(owner, name), []
+
+    def timed(*args: Any) -> Any:
+        results: list[Any] = []
+        taken.append(seconds(lambda: results.append(real(*args)), device))
+        return results[0]
+
+    with mock.patch.object(owner, name, timed):
+        yield taken
+
+
+def _sides(case: Case, device: torch.device) -> tuple[Callable[[], object], Callable[[], object]]:
+    """fit and compat's train, on one data set. compat leaves out the last layer's bias."""
+    model = case.model(device)
+    batches = case.batches(model)
+    x = torch.cat([x["input_ids"] if isinstance(x, dict) else x for x, _ in batches])  # type: ignore[misc]
+    targets = [y for _, y in batches if y is not None]
+    y = torch.cat(targets) if targets else torch.arange(len(x), device=device) % case.outputs
+    data = TensorDataset(x, y)
+
+    def fit(data: TensorDataset, samples: int, solver: fastlin.SGD) -> fastlin.Posterior:
+        return fastlin.fit(
+            model,
+            data,
+            case.task,  # type: ignore[arg-type]
+            params=case.params,
+            samples=samples,
+            prior_std=PRIOR_STD,
+            seed=SEED,
+            solver=solver,
+            batch_size=case.batch,
+            progress=False,
+        )
+
+    few = TensorDataset(*data[: 2 * case.batch])
+    lr = fit(few, 1, fastlin.SGD(momentum=MOMENTUM, epochs=1)).report.lr
+
+    def train() -> object:
+        kind = "DNN" if case.params == "all" else "LL"
+        posterior = LinearSampling.Posterior(model, kind, case.task)
+        return posterior.train(data, case.batch, PRIOR_STD, case.samples, case.epochs, lr, MOMENTUM)
+
+    return lambda: fit(data, case.samples, fastlin.SGD(lr, MOMENTUM, case.epochs)), train
+
+
+def measure(case: Case, device: torch.device, repeats: int) -> dict[str, Any]:
+    """`ratio` is compat's time over fit's, each without its noise: the median over the turns."""
+    fit, train = _sides(case, device)
+    sides = {"fit": (fit, _kernels, "fill_normal"), "compat": (train, Sampler, "_prior")}
+    figures: dict[str, Any] = {side: {"seconds": [], "noise_seconds": []} for side in sides}
+    for _ in range(repeats):
+        for side, (work, owner, drawing) in sides.items():
+            with _timed(owner, drawing, device) as noise:
+                total = seconds(work, device)
+            figures[side]["seconds"].append(total - sum(noise))
+            figures[side]["noise_seconds"].append(sum(noise))
+    turns = zip(figures["compat"]["seconds"], figures["fit"]["seconds"], strict=True)
+    return {"case": asdict(case), **figures, "ratio": statistics.median(a / b for a, b in turns)}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.compat", description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(JOBS)}")
+    parser.add_argument("--small", action="store_true", help="a smoke test on tiny models")
+    parser.add_argument("--device", default="cpu", type=torch.device)
+    parser.add_argument("--repeats", default=3, type=int, help="turns for each side; default: 3")
+    parser.add_argument("--output", type=Path, help="default: a new JSON file in bench/results")
+    options = parser.parse_args(argv)
+    if unknown := [name for name in options.cases if name not in JOBS]:
+        parser.error(f"no case named {unknown[0]}. The cases are {', '.join(JOBS)}")
+    if options.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    device, stamp = options.device, time.strftime("%Y%m%d-%H%M%S")
+    stem = f"compat-{device.type}{'-small' * options.small}-{stamp}"
+    output = options.output or Path(__file__).parent / "results" / f"{stem}.json"
+    output.parent.mkdir(parents=True, exist_ok=True)
+    prepare(device)
+    results = {"small": options.small, "environment": next(survey(device)), "cases": {}}
+
+    print(f"{'case':<16}{'fit':>9}{'noise':>9}{'compat':>9}{'noise':>9}{'ratio':>7}")
+    for name in options.cases or JOBS:
+        case = JOBS[name].shrunk() if options.small else JOBS[name]
+        with warnings.catch_warnings():  # these runs are too short to converge
+            warnings.filterwarnings("ignore", "fastlin: (the fit barely|training has not)")
+            results["cases"][name] = figures = measure(case, device, options.repeats)
+        output.write_text(json.dumps(results, indent=1) + "\n")
+        times = (statistics.median(t) for side in ("fit", "compat") for t in figures[side].values())
+        print(f"{name:<16}{''.join(f'{t:9.3f}' for t in times)}{figures['ratio']:7.2f}")
+    print(f"\nSeconds. Written to {output}")
+
+
+if __name__ == "__main__":
+    main()
