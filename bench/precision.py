@@ -71,7 +71,13 @@ def main() -> None:
                 shifts = (variance / exact - 1).abs()
                 median, most = shifts.median().item(), shifts.max().item()
                 rows.append(
-                    dict(model=name, params=params, change=change, median=median, largest=most)
+                    {
+                        "model": name,
+                        "params": params,
+                        "change": change,
+                        "median": median,
+                        "largest": most,
+                    }
                 )
                 print(f"{name:35}{params:12}{change:14}median {median:7.2%}  largest {most:7.1%}")
     environment = next(survey(torch.device("cpu")))
