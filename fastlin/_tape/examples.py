@@ -5,6 +5,7 @@ of two, which is exact. Where examples are apart, the second is still the first,
 example along some layout. Nothing is assumed of the model's structure.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +17,13 @@ from .._kernels import state_dtype
 from .layout import Layout
 from .tape import Op, Tape
 from .weight import Weight
+
+#: The operands of a product that have an axis summed over, and that axis.
+_CONTRACTED = {
+    **dict.fromkeys(("Mm0", "Bmm0", "Mv0"), ((0, -1), (1, -2))),
+    **dict.fromkeys(("Addmm0", "Baddbmm0", "Addmv0", "SparseAddmm0"), ((1, -1), (2, -2))),
+}
+_BROADCASTING = ("Mul0", "Div0", "Where0", "Add0", "Sub0")
 
 
 class Site(NamedTuple):
@@ -75,19 +83,21 @@ class Separation:
 def _probe(
     tape: Tape, output: Tensor, within: set[int] | None = None
 ) -> Iterator[tuple[int, Tensor, Callable[[Layout], Tensor]]]:
-    """Each value, with its two cotangents and a test of a layout on them."""
+    """Each value, with its cotangents and a test of a layout on them."""
     assert tape.output is not None
     examples, wide = len(output), state_dtype(tape.dtype)
     generator = torch.Generator().manual_seed(examples)
-    powers = torch.randperm(examples, generator=generator, device="cpu") % 17 - 8
+    # Seventeen scales stay well within range, so a larger batch takes a cotangent for each digit.
+    places = 17 ** torch.arange(max(1, math.ceil(math.log(examples, 17))), device="cpu")[:, None]
+    powers = torch.randperm(examples, generator=generator, device="cpu") // places % 17 - 8
     scales = (2.0**powers).to(output.device, wide, non_blocking=True)
     first = torch.randn(output.shape, generator=generator, device="cpu")
     first = first.to(output.device, tape.dtype, non_blocking=True)
-    second = (first.movedim(0, -1) * scales).movedim(-1, 0).to(tape.dtype)
+    scaled = (first * scales.view(*scales.shape, *[1] * (first.ndim - 1))).to(tape.dtype)
     tolerance, floor = min(8 * tape.eps**0.75, 0.02), torch.finfo(wide).tiny ** 0.5
 
     for op, cotangents in tape.pull(
-        {tape.output: lambda: torch.stack((first, second))}, None, within
+        {tape.output: lambda: torch.cat((first[None], scaled))}, None, within
     ):
         for value, g in zip(op.outputs, cotangents, strict=True):
             if g is None:
@@ -96,9 +106,27 @@ def _probe(
             def holds(layout: Layout, g: Tensor = g) -> Tensor:
                 split = layout.split(g, examples)
                 sizes = torch.linalg.vector_norm(split, 2, tuple(range(2, split.ndim)), dtype=wide)
-                return ((sizes[1] / scales - sizes[0]).abs() <= tolerance * sizes[0] + floor).all()
+                return ((sizes[1:] / scales - sizes[0]).abs() <= tolerance * sizes[0] + floor).all()
 
             yield value, g, holds
+
+
+def _may_mix(op: Op, layouts: Mapping[int, tuple[Layout, ...]]) -> bool:
+    """Whether only this batch's values, such as a diagonal mask, keep the step's examples apart."""
+    shapes, results = op.rule.in_shapes, layouts.get(op.outputs.start, ())
+    axes = {
+        slot: {layout.axis - len(shape) for layout in layouts.get(source, ())}
+        for slot, (source, shape) in enumerate(zip(op.inputs, shapes, strict=True))
+        if isinstance(source, int) and shape
+    }
+    if op.name in _CONTRACTED:
+        return any(axis in axes.get(slot, ()) for slot, axis in _CONTRACTED[op.name])
+    if op.name.startswith("ScaledDotProduct"):
+        return any(-2 in found for found in axes.values())
+    if op.name in _BROADCASTING and results:
+        kept = {layout.axis - len(op.rule.shape) for layout in results}
+        return any(found and found != kept for found in axes.values())
+    return False
 
 
 def survey(tape: Tape, output: Tensor) -> Separation | str:
@@ -136,7 +164,7 @@ def survey(tape: Tape, output: Tensor) -> Separation | str:
             shared.add(at)
             shared_values.update(op.outputs)
             continue
-        if op.rule.routes:
+        if op.rule.routes or silent.intersection(reached) or _may_mix(op, layouts):
             watched |= behind
         if entering and reached:
             slots[at], behind = entering, frozenset(reached)
