@@ -1,5 +1,7 @@
 """Finding the last layer from what a forward pass did."""
 
+import math
+
 from torch import Tensor
 
 from .nodes import Node, ancestry, is_leaf, name, parents
@@ -31,9 +33,17 @@ def _derived_from(node: Node) -> list[Tensor]:
     return found
 
 
+def _fans_out(node: Node) -> bool:
+    """Whether a sum pairs its input with each of many prototypes, rather than adding a bias."""
+    size = math.prod(node._input_metadata[0].shape)
+    edges = [edge for edge in node.next_functions if edge[0] is not None]
+    inputs = [(parent, index) for parent, index in edges if not is_leaf(_through_views(parent))]
+    return any(math.prod(parent._input_metadata[index].shape) < size for parent, index in inputs)
+
+
 def _own_parameters(node: Node) -> list[Tensor]:
     """The parameters that make `node` a layer: none, unless it multiplies by a matrix of them."""
-    if is_view(name(node)) or name(node) in _SUMS:
+    if is_view(name(node)) or (name(node) in _SUMS and not _fans_out(node)):
         return []
     own = []
     for parent in map(_through_views, parents(node)):
