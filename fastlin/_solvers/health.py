@@ -1,7 +1,9 @@
 """Whether a finished descent can be trusted."""
 
-import statistics
+import math
 
+import torch
+from scipy.special import fdtri
 from torch import Tensor
 
 from .._errors import warn
@@ -12,7 +14,11 @@ from .run import Run
 _BARELY = 0.9
 #: Samples this close together, relative to the prior, differ by little more than rounding.
 _COLLAPSED = 1e-4
+#: Samples that differ by fewer units in the last place than this differ mostly by rounding.
+_LEAST_ULPS = 10
 _COLUMNS_SEEN = 4096
+#: Growth of the residual that is suspect, and growth that is divergence at any rate.
+_SUSPECT, _CERTAIN = 4.0, 1e3
 
 
 def gauge(problem: Problem, offsets: Tensor) -> tuple[float, float]:
@@ -22,31 +28,74 @@ def gauge(problem: Problem, offsets: Tensor) -> tuple[float, float]:
     return level, float(residual.var(0).mean()) if len(residual) > 1 else level
 
 
-def growth(run: Run, end: tuple[float, float]) -> float:
-    """The residual after the descent over the residual before it.
+def _ratio(after: float, before: float) -> float:
+    return after / before if before else 1.0
 
-    The first batch may start unusually low, so it is allowed the first epoch's level, unless that
-    level is itself a sign of growth.
+
+def _growths(run: Run, end: tuple[float, float]) -> tuple[float, float]:
+    """Of the samples' variance on the first batch, and of the residual over the epochs.
+
+    A stable descent never widens the samples, whatever the targets. One sample has only a residual,
+    which may start unusually low on the first batch, and so is allowed the first epoch's level.
     """
-    before, epochs = run.start[0], run.residuals
-    typical = epochs[0] if epochs[0] < 1e3 * before else before
-    ratios = [end[0] / max(before, typical, 1e-300), epochs[-1] / max(epochs[0], 1e-300)]
-    return max(ratios) if statistics.fmean(ratios) >= 0 else float("inf")  # NaN fails the test
+    before = run.start[1] if len(run.offsets) > 1 else max(run.start[0], run.residuals[0])
+    return _ratio(end[1], before), _ratio(run.residuals[-1], run.residuals[0])
+
+
+def diverged(run: Run, end: tuple[float, float]) -> bool:
+    """Whether the descent grew by more than chance could explain."""
+    spread, trend = _growths(run, end)
+    if not math.isfinite(end[0] + spread + trend) or trend > _CERTAIN:
+        return True
+    freedom = max(1, len(run.offsets) - 1)  # a ratio of two sample variances follows an F law
+    chance = max(fdtri(freedom, freedom, 0.999), _SUSPECT)
+    widened = spread > chance and end[0] > run.start[0] and not _rounded(run.offsets)
+    return bool(widened or (trend > _SUSPECT and spread > 1))
+
+
+def suspect(run: Run, end: tuple[float, float]) -> bool:
+    """Whether the descent grew by enough to be divergence, if its rate is also high."""
+    return max(_growths(run, end)) > _SUSPECT
+
+
+def _some_columns(offsets: Tensor) -> Tensor:
+    return offsets[:, :: max(1, offsets.shape[1] // _COLUMNS_SEEN)]
+
+
+def _rounded(offsets: Tensor) -> bool:
+    """Whether the samples have moved so far together that their differences have no digits left."""
+    if len(offsets) < 2:
+        return False
+    spread, mean = torch.std_mean(_some_columns(offsets), 0)
+    blurred = spread < _LEAST_ULPS * torch.finfo(spread.dtype).eps * mean.abs()
+    return 2 * int(blurred.sum()) > len(blurred)
 
 
 def doubts(run: Run, end: tuple[float, float], prior_std: float, problem: Problem) -> None:
     """Warn of samples that are still the prior's, or that have lost all their spread."""
-    message = None
-    columns = run.offsets[:, :: max(1, run.offsets.shape[1] // _COLUMNS_SEEN)]
-    if end[1] > _BARELY * run.start[1] > 0:
-        message = (
-            f"the fit barely reduced its residual: on the first batch, {end[1] / run.start[1]:.0%} of "
-            "the prior's variance remains. Use more epochs, or leave lr out to have it found."
-        )
-    elif len(columns) > 1 and columns.std(0).median() < _COLLAPSED * prior_std:
+    several, left, message = len(run.offsets) > 1, _ratio(end[1], run.start[1]), None
+    # Collinear or dead features keep some spread in the weights, which no ordinary input sees.
+    first = problem.first()
+    determined = first.jacobian.height * ((problem.count or 1) - 1 or 1) > problem.width
+    if several and (
+        float(_some_columns(run.offsets).std(0).median()) < _COLLAPSED * prior_std
+        or (determined and left < _COLLAPSED**2)
+    ):
         message = (
             "the variance has collapsed to zero: the data determine the chosen parameters, and the "
             "descent has converged. Use fewer epochs, a lower lr, or more parameters."
+        )
+    elif _rounded(run.offsets):
+        message = (
+            "the samples have moved so far, beside their spread, that the variance is partly "
+            "rounding error. Raise prior_std, or pass dtype=torch.float64."
+        )
+    elif left > _BARELY and run.start[1] > 0 and (several or first.target is None):
+        # A lone sample's residual also holds the targets' noise, which no descent removes.
+        remedy = "a lower lr" if left > 1.5 else "more epochs, or leave lr out to have it found"
+        message = (
+            f"the fit barely reduced its residual: on the first batch, {left:.0%} of the prior's "
+            f"variance remains. Use {remedy}."
         )
     if message:
         problem.notes.add("Warning", message)

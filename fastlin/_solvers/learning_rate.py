@@ -48,4 +48,22 @@ def safe_rate(problem: Problem, momentum: float, last_layer: bool) -> float:
             "No learning rate can be found: the Jacobian is zero, NaN or infinite on the batches "
             "tried. Check the data, and that the chosen parameters affect the output."
         )
-    return float(f"{(1 if problem.count == 1 else 1 - momentum) / max(curvatures):.2g}")
+    return _rate(problem, momentum, max(curvatures))
+
+
+def _rate(problem: Problem, momentum: float, steepest: float) -> float:
+    return float(f"{(1 if problem.count == 1 else 1 - momentum) / steepest:.2g}")
+
+
+def rate_after_divergence(problem: Problem, momentum: float, last_layer: bool, lr: float) -> float:
+    """A rate well below `lr`. If a few batches do not show why `lr` failed, all are measured."""
+    rate = safe_rate(problem, momentum, last_layer)
+    if problem.cache is not None or (lr < 4 * rate and problem.batches.repeatable):
+        for number, jacobian in enumerate(problem.every()):
+            if not math.isfinite(steepness := curvature(jacobian)):
+                raise FastlinError(
+                    f"The model's gradient is NaN or infinite on batch {number}. Look for a square "
+                    "root, a logarithm or a norm taken at zero, or for huge inputs."
+                )
+            rate = min(rate, _rate(problem, momentum, steepness)) if steepness > 0 else rate
+    return min(rate, float(f"{lr / 4:.2g}"))

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ class Monitor:
         #: Seconds for each step. Steps taken together share their time equally.
         self.step_seconds: list[float] = []
         self._unseen: list[tuple[Tensor, Sequence[int], float | torch.cuda.Event]] = []
-        self._bar: tqdm[None] | None = None  # type: ignore[type-var]
+        self._bar: tqdm[Any] | None = None
 
     def batches(self, items: Iterable[T], total: int | None, title: str) -> Iterable[T]:
         return watched(items, total, title, self.shown)
@@ -58,7 +58,7 @@ class Monitor:
     def _now(self) -> "float | torch.cuda.Event":
         if self.device.type != "cuda":
             return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self.device))
         return event
 
@@ -99,8 +99,9 @@ class Monitor:
         if isinstance(now, float) and isinstance(self._then, float):
             seconds = now - self._then
         else:
-            now.synchronize()  # type: ignore[union-attr]
-            seconds = self._then.elapsed_time(now) / 1000  # type: ignore[union-attr]
+            assert not isinstance(now, float) and not isinstance(self._then, float)
+            now.synchronize()
+            seconds = self._then.elapsed_time(now) / 1000
         self.step_seconds += [seconds / steps] * steps
         self._then = now
 
@@ -109,22 +110,21 @@ class Monitor:
         batch = run.batch - sum(len(bounds) - 1 for _, bounds, _ in unseen)
         for squares, bounds, now in unseen:
             self._time(now, len(bounds) - 1)
+            new = range(batch, batch + len(bounds) - 1) if run.epoch == 0 else None
             for total, (start, stop) in zip(squares.tolist(), pairwise(bounds), strict=True):
                 count = (stop - start) * len(run.offsets)
-                self._judge(total / count, batch if run.epoch == 0 else None)
+                self._judge(total / count, new)
                 run.squares, run.count, batch = run.squares + total, run.count + count, batch + 1
 
-    def _judge(self, residual: float, new_batch: int | None) -> None:
-        if (
-            not math.isfinite(residual)
-            and new_batch is not None
-            and self._previous < 1e3 * self._first
-        ):
-            if self.run.lr * self._first < 1e6 or new_batch == 0:
+    def _judge(self, residual: float, new: range | None) -> None:
+        """`new` are the batches stepped on together, if this is the first time they are seen."""
+        if new and not math.isfinite(residual) and self._previous < 1e3 * self._first:
+            if self.run.lr * self._first < 1e6 or new == range(1):
+                where = f"batch {new[0]}" if len(new) == 1 else f"batches {new[0]} to {new[-1]}"
                 raise FastlinError(
-                    f"The residual became NaN or infinite at batch {new_batch}, all at once. Look "
-                    "for such values in that batch's inputs and labels, or in the model's gradient "
-                    "there; failing that, lower the learning rate."
+                    f"The residual became NaN or infinite at {where}, all at once. Look for such "
+                    "values in the inputs and labels, or in the model's gradient there; failing "
+                    "that, lower the learning rate."
                 )
         self._first = self._first or residual
         if not residual <= _RUNAWAY * self._first or not math.isfinite(residual):

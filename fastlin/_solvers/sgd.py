@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch.linalg import LinAlgError
+
 from .. import _kernels as kernels
 from .._errors import FastlinError, warn
 from .._jacobian import Problem
@@ -9,12 +11,10 @@ from .._memory import allocate
 from .._settings import integer, real
 from . import health
 from .descent import descend
-from .learning_rate import safe_rate
+from .learning_rate import rate_after_divergence, safe_rate
 from .monitor import Diverged, Monitor
 from .run import Run
 
-#: Growth of the residual that is suspect, and growth that is divergence at any rate.
-_SUSPECT, _CERTAIN = 4.0, 1e3
 _RESTARTS = 4
 
 
@@ -58,23 +58,25 @@ def solve(
             descend(run, problem, monitor, sgd.epochs)
             run.carry = None
             end = health.gauge(problem, offsets)
-            growth = health.growth(run, end)
-            if growth > _CERTAIN or (
-                growth > _SUSPECT and lr > 1.5 * safe_rate(problem, sgd.momentum, last_layer)
+            if health.diverged(run, end) or (
+                health.suspect(run, end) and lr > 1.5 * safe_rate(problem, sgd.momentum, last_layer)
             ):
                 raise Diverged
             break
-        except Diverged:
+        except (Diverged, LinAlgError):  # a Gram matrix that holds NaN has no eigenvalues
             run = None
         finally:
             monitor.close()
-        lower = min(safe_rate(problem, sgd.momentum, last_layer), float(f"{lr / 4:.2g}"))
+        lower = rate_after_divergence(problem, sgd.momentum, last_layer, lr)
         if sgd.lr or not restarts_left or not (problem.cache or problem.batches.repeatable):
             raise FastlinError(
                 f"The descent diverged at lr={lr:g}. Use lr={lower:g} or less"
                 + (", or leave lr out to have it found." if sgd.lr else ".")
             )
-        message = f"the descent diverged at lr={lr:g}, which was found from a few batches, so it starts again at lr={lower:g}."
+        message = (
+            f"the descent diverged at lr={lr:g}, which was found from a few batches, so it starts "
+            f"again at lr={lower:g}."
+        )
         problem.notes.add("Warning", message)
         warn(message)
         lr = lower
