@@ -22,6 +22,7 @@ class FileCheckpoint:
         """`job` holds the settings that must be the same for a fit to be the same one."""
         self._path, self._batches = _files.check_writable(path), batches
         self._saved = _files.read(path, "checkpoint") if self._path.exists() else None
+        _files.remove_unfinished(self._path)
         self._next = time.monotonic() + INTERVAL
         if self._saved:
             batches.rewind_generators(self._saved[0]["first pass"])
@@ -44,7 +45,7 @@ class FileCheckpoint:
             "job": self._job,
             "run": {name: getattr(run, name) for name in _FIELDS},
             "first pass": self._first_pass,
-            "this pass": self._batches.place(run.batch),
+            "this pass": self._batches.place(),
         }
         tensors = {"offsets": run.offsets} | ({} if run.carry is None else {"carry": run.carry})
         _files.write(self._path, "checkpoint", header, tensors)
@@ -55,8 +56,13 @@ class FileCheckpoint:
         if self._saved is None:
             return None
         (header, tensors), self._saved = self._saved, None
+        if tensors["offsets"].shape != offsets.shape:
+            raise FastlinError(
+                f"The checkpoint {self._path} is from a fit of other parameters. Use the same "
+                "model to resume it, or another path to start afresh."
+            )
         run = Run(offsets.copy_(tensors["offsets"]), **header["run"])
         if "carry" in tensors:
             run.carried().copy_(tensors["carry"])
-        self._batches.resume(header["this pass"], restart=run.epoch > 0)
+        self._batches.resume(header["this pass"])
         return run

@@ -1,6 +1,6 @@
 """Digests of tensors, at the cost of reading them once.
 
-They guard against accidents, not against tampering. Files hold them, so they are part of the format.
+They guard against accidents, not tampering. Files hold them, so they are part of the format.
 """
 
 import hashlib

@@ -1,8 +1,11 @@
 """fastlin's files: safetensors with one JSON header, written atomically. Nothing is unpickled."""
 
+import glob
+import hashlib
 import json
 import os
 import secrets
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +20,13 @@ FORMAT = 1
 PathLike = str | os.PathLike[str]
 
 
-def check_writable(path: PathLike) -> Path:
+def _check_type(path: object) -> None:
     if not isinstance(path, str | os.PathLike):
         raise FastlinError(f"A file's path must be a string or a Path, not {path!r}.")
+
+
+def check_writable(path: PathLike) -> Path:
+    _check_type(path)
     target = Path(path).resolve()
     if target.is_dir() or not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
         raise FastlinError(
@@ -31,10 +38,14 @@ def check_writable(path: PathLike) -> Path:
 def write(path: PathLike, kind: str, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Whatever happens, `path` holds either its old contents or all of the new."""
     target = check_writable(path)
-    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
-    header = {"format": FORMAT, "kind": kind, "digest": _digest(tensors), **header}
+    # A folder, because safetensors makes temporary files of its own beside the one it is given.
+    folder = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    partial = folder / target.name
+    text = json.dumps({"format": FORMAT, "kind": kind, **header})
     try:
-        save_file(tensors, partial, {"fastlin": json.dumps(header)})
+        folder.mkdir()
+        save_file(tensors, partial, {"fastlin": text, "digest": _digest(text, tensors)})
+        partial.chmod(folder.stat().st_mode & 0o666)  # as the umask says; safetensors ignores it
         with open(partial, "rb+") as file:
             os.fsync(file.fileno())
         os.replace(partial, target)
@@ -43,37 +54,47 @@ def write(path: PathLike, kind: str, header: dict[str, Any], tensors: dict[str, 
             f"Cannot write {path}: {error}. Any earlier file there is intact."
         ) from error
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_unfinished(target: Path) -> None:
+    """Remove what a process that was killed while writing `target` left beside it."""
+    for folder in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def read(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The header and the tensors, on the CPU. They may be mapped from the file."""
+    _check_type(path)
     try:
         with safe_open(os.fspath(path), "pt") as file:
-            header = json.loads((file.metadata() or {})["fastlin"])
-            version, found = int(header["format"]), header["kind"]
+            metadata = file.metadata() or {}
+            header = json.loads(metadata["fastlin"])
+            if header["format"] > FORMAT:
+                raise FastlinError(
+                    f"{path} is in format {header['format']}, and this fastlin reads formats up "
+                    f"to {FORMAT}. Upgrade fastlin."
+                )
             tensors = {name: file.get_tensor(name) for name in file.keys()}
     except OSError as error:
         raise FastlinError(f"Cannot read {path}: {error}. Check the path.") from error
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise FastlinError(
-            f"{path} is truncated or damaged, or is not a fastlin file ({error}). Copy or save it again."
+            f"{path} is truncated or damaged, or is not a fastlin file ({error}). "
+            "Copy or save it again."
         ) from error
-    if version > FORMAT:
-        raise FastlinError(
-            f"{path} is in format {version}, and this fastlin reads formats up to {FORMAT}. Upgrade fastlin."
-        )
-    if found != kind:
-        raise FastlinError(
-            f"{path} holds a {found}, not a {kind}. A checkpoint goes to fit(checkpoint=...), and a "
-            "posterior to fastlin.load."
-        )
-    if header.get("digest") != _digest(tensors):
+    if metadata.get("digest") != _digest(metadata["fastlin"], tensors):
         raise FastlinError(
             f"{path} is damaged: its contents fail their checksum. Copy or save it again."
+        )
+    if header["kind"] != kind:
+        raise FastlinError(
+            f"{path} holds a {header['kind']}, not a {kind}. A checkpoint goes to "
+            "fit(checkpoint=...), and a posterior to fastlin.load."
         )
     return header, tensors
 
 
-def _digest(tensors: dict[str, Tensor]) -> str:
-    return digest(tensors[name] for name in sorted(tensors))
+def _digest(header: str, tensors: dict[str, Tensor]) -> str:
+    contents = digest(tensors[name] for name in sorted(tensors))
+    return hashlib.sha256(f"{header} {sorted(tensors)} {contents}".encode()).hexdigest()

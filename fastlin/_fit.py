@@ -10,7 +10,7 @@ from torch import nn
 from . import _kernels as kernels
 from . import _memory
 from ._checkpoint import FileCheckpoint
-from ._data import Batches
+from ._data import Batches, check_ahead
 from ._errors import FastlinError, warn
 from ._files import PathLike
 from ._jacobian import Linearizer, Problem, listed
@@ -46,8 +46,8 @@ def fit(
         model: The trained network. It returns a tensor with examples along the first axis, or an
             object with `logits`.
         data: The training data: a DataLoader, a Dataset, a list of batches, or a tuple `(x, y)` of
-            tensors or arrays. A batch is `(x, y)`, a bare `x`, or a mapping with `labels`; a mapping
-            is passed to the model as keywords. Only regression needs labels.
+            tensors or arrays. A batch is `(x, y)`, a bare `x`, or a mapping with `labels`; a
+            mapping is passed to the model as keywords. Only regression needs labels.
         task: "regression", "classification" or "multilabel".
         params: "last_layer", "all", "trainable", or one or several names, globs, modules or
             parameters.
@@ -78,12 +78,10 @@ def fit(
     subject = Subject(model, dtype)
     names, room = choose(model, params), _memory.budget(memory, subject.device)
     batches = Batches(data, None if batch_size is None else integer("batch_size", batch_size))
-    if (
-        batch_size is None
-        and batches.made_here
-        and batches.count != 1
-        and subject.uses_batch_statistics
-    ):
+    regression = task == "regression"
+    check_ahead(batches, targets=regression)
+    guessed = batch_size is None and batches.made_here and batches.count != 1
+    if guessed and subject.uses_batch_statistics:
         warn(
             "the model normalises by each batch's own statistics, so its output depends on the "
             f"default batch size of {batches.size}. Pass the batch_size that it was trained with."
@@ -91,14 +89,11 @@ def fit(
     weights, dtype_name = fingerprint(model), str(subject.dtype).removeprefix("torch.")
     saving = None
     if checkpoint is not None:
-        job = {"weights": weights, "task": task, "params": names, "samples": samples, "seed": seed}
-        job |= {"prior_std": prior_std, "dtype": dtype_name, **dataclasses.asdict(sgd)}
+        job = dataclasses.asdict(sgd) | {"weights": weights, "task": task, "params": names}
+        job |= {"samples": samples, "seed": seed, "prior_std": prior_std, "dtype": dtype_name}
         saving = FileCheckpoint(checkpoint, job, batches)
-    linearizer, monitor = (
-        Linearizer(subject, names, samples, room),
-        Monitor(subject.device, progress, saving),
-    )
-    regression = task == "regression"
+    linearizer = Linearizer(subject, names, samples, room)
+    monitor = Monitor(subject.device, progress, saving)
 
     def work() -> tuple[Run, Problem]:
         linearizer.room = room
@@ -111,7 +106,7 @@ def fit(
             problem.close()
 
     with kernels.logged(linearizer.notes.kernels):
-        run, problem = linearizer.run(work)
+        run, problem = linearizer.run(work, batches)
 
     columns, notes = linearizer.columns, linearizer.notes
     summary = (

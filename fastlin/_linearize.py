@@ -32,7 +32,7 @@ class Linearization:
     def __init__(self, jacobian: Jacobian, linearizer: Linearizer) -> None:
         self.output, self.shape = jacobian.output.clone(), (jacobian.height, jacobian.width)
         self._jacobian, self._linearizer = jacobian, linearizer
-        self._versions = [(p, p._version) for p in linearizer.subject.model.parameters()]
+        self._versions = self._present_versions()
 
     def __repr__(self) -> str:
         return f"Linearization({self.shape[0]:,} x {self.shape[1]:,})"
@@ -63,11 +63,17 @@ class Linearization:
         """Which schedule and kernels ran, and why."""
         return self._linearizer.notes.text(self.output.device)
 
+    def _present_versions(self) -> list[tuple[int, int]]:
+        model = self._linearizer.subject.model
+        dense = (t for t in (*model.parameters(), *model.buffers()) if t.layout == torch.strided)
+        return [(tensor.data_ptr(), tensor._version) for tensor in dense]
+
     @contextmanager
     def _working(self) -> Iterator[None]:
-        if any(parameter._version != version for parameter, version in self._versions):
+        if self._present_versions() != self._versions:
             raise FastlinError(
-                "The model's weights have changed since linearize was called. Call it again."
+                "The model's weights or buffers have changed since linearize was called. "
+                "Call it again."
             )
         # A checkpointed graph runs parts of the model again, and must find it as it was.
         reruns = any(term.holds_graph for _, term in self._jacobian.terms)
@@ -76,7 +82,7 @@ class Linearization:
             yield
 
     def _require(self, entries: int, what: str, remedy: str) -> None:
-        if (size := entries * self.output.element_size()) > 1 << 26:
+        if (size := entries * self.output.element_size()) > _memory.WORTH_CHECKING:
             _memory.require(size, _memory.available(self.output.device), what, remedy)
 
     def _operand(self, given: Any, each: tuple[int, ...]) -> Tensor:
@@ -121,6 +127,8 @@ def linearize(
     room = _memory.budget(memory, subject.device)
     linearizer = Linearizer(subject, choose(model, params), _TYPICAL_VECTORS, room)
     batch = next(prefetched([Batch(as_inputs(inputs), None)], subject.device))
+    if batch.inputs.is_empty():
+        raise FastlinError("The inputs are empty. Pass at least one example.")
     with kernels.logged(linearizer.notes.kernels):
         jacobian = linearizer.run(lambda: linearizer(batch, products=2))
     with detached(subject.device):

@@ -1,5 +1,6 @@
 """How much memory there is, and getting large blocks of it."""
 
+import ctypes
 import math
 import re
 import sys
@@ -14,7 +15,9 @@ from ._errors import FastlinError
 
 #: The rest is left for the model's own forward pass and for the allocator's slack.
 _DEFAULT_SHARE = 0.75
-_HUGE_FROM = 1 << 22
+_HUGE_FROM, _TRIM_FROM = 1 << 22, 1 << 30
+#: Results smaller than this are allocated without asking how much is free.
+WORTH_CHECKING = 1 << 26
 
 
 def _container_room() -> float:
@@ -47,7 +50,7 @@ def peak(device: torch.device) -> int:
 
 
 def budget(memory: float | str | None, device: torch.device) -> int:
-    """The bytes that a job may allocate: a number, a size such as "8GB", or a share of what is free."""
+    """Bytes that a job may allocate: a number, a size such as "8GB", or a share of what is free."""
     if memory is None:
         return int(_DEFAULT_SHARE * available(device))
     size = memory
@@ -80,6 +83,12 @@ def require(needed: int, room: int, what: str, remedy: str) -> None:
         )
 
 
+def _return_freed_pages() -> None:
+    """glibc holds on to the heap of earlier passes, which a block mapped apart cannot reuse."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 def allocate(
     shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, zero: bool
 ) -> Tensor:
@@ -87,6 +96,8 @@ def allocate(
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < _HUGE_FROM:
         return (torch.zeros if zero else torch.empty)(shape, dtype=dtype, device=device)
+    if size >= _TRIM_FROM:
+        _return_freed_pages()
     raw = torch.from_numpy(np.empty(size + 64, np.uint8))
     aligned = -raw.data_ptr() % 64
     block = raw[aligned : aligned + size].view(dtype).view(shape)

@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from . import _files, _memory
 from . import _kernels as kernels
 from ._data import Batch, Batches, prefetched
-from ._errors import FastlinError
+from ._errors import FastlinError, warn
+from ._input_gradients import attach
 from ._jacobian import Linearizer, RowBuffer
-from ._model import Columns, Subject, fingerprint
+from ._model import Columns, Subject, detached, fingerprint
 from ._prediction import Prediction
 from ._report import Report
 from ._settings import integer
 from ._solvers import watched
-from ._task import Task, class_axis
+from ._task import Task, check_labels, class_axis
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Fitted:
 class Posterior:
     """Samples of a linearised network's posterior. `fit` and `load` make it.
 
-    It refers to the model without copying it, so the model must keep the weights it was fitted with.
+    It refers to the model without copying it, so the model must keep the weights it was fitted at.
 
     Attributes:
         report: Figures from the fit.
@@ -66,6 +67,9 @@ class Posterior:
     def predict(self, inputs: Any, *, batch_size: int | None = None) -> Prediction:
         """Samples of the outputs at `inputs`, on the model's device.
 
+        If `inputs` are tensors that require grad, the result can be differentiated, once, with
+        respect to them. That runs the model again through plain autograd, which is far slower.
+
         Args:
             inputs: In any form that `fit` takes for its data. Labels are ignored.
             batch_size: For tensors, arrays or a Dataset. Left out, it is the fit's; but tensors go
@@ -75,34 +79,66 @@ class Posterior:
         size = None if batch_size is None else integer("batch_size", batch_size)
         batches = Batches(inputs, size, self._fitted.batch_size)
 
+        parts = self._parts(linearizer, batches, size is None)
+        with detached(self._offsets.device):
+            output, deviations = torch.cat(parts[0]), torch.cat(parts[1], 1)
+        if not deviations.isfinite().all() or not output.isfinite().all():
+            sound = [bool((f + d).isfinite().all()) for f, d in zip(*parts, strict=True)]
+            raise FastlinError(
+                "The model's output or its gradient is NaN or infinite on batch "
+                f"{sound.index(False)}. Check that batch's inputs."
+            )
+        if output.ndim <= (self._fitted.class_axis or 0):
+            raise FastlinError(
+                f"The model's output has shape {tuple(output.shape)}, with fewer axes than in the "
+                "fit. Put examples along the first axis; for one example x, pass x[None]."
+            )
+        if batches.whole and _wants_gradients(batches.whole):
+            output, deviations = attach(
+                output, deviations, batches, lambda: (self._bound(), self._offsets)
+            )
+        axis = class_axis(output.shape, None) or self._fitted.class_axis
+        return Prediction(output, deviations, self._fitted.task, axis, linearizer.notes.normalised)
+
+    def _parts(
+        self, linearizer: Linearizer, batches: Batches, may_keep_whole: bool
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Each batch's output, and each sample's deviation from it."""
+        loses_gradients = torch.is_grad_enabled() and batches.whole is None
+        device = self._offsets.device
+
         def work() -> tuple[list[Tensor], list[Tensor]]:
-            if size is None and batches.whole and batches.count != 1:
+            if may_keep_whole and batches.whole and batches.count != 1:
                 if not linearizer.subject.splits(batches.whole.inputs):
                     batches.keep_whole()
             outputs, deviations, buffer = [], [], RowBuffer()
-            moved = prefetched(batches, self._offsets.device)
+            moved = prefetched(batches, device)
             for batch in watched(moved, batches.count, "predicting", self._progress):
                 buffer.rewind()
                 jacobian = linearizer(batch, products=1, buffer=buffer)
                 outputs.append(jacobian.output)
+                check_labels(batch, jacobian.output)
                 _check_joinable(batch, outputs[-1], outputs[0])
+                if batch.number == 0:
+                    self._require_room(outputs[0].nbytes * max(1, (batches.count or 1) - 1))
+                    if loses_gradients and any(t.requires_grad for t in batch.inputs.tensors()):
+                        warn(
+                            "these batches require grad, but a prediction can be differentiated "
+                            "only with respect to tensors that are passed whole."
+                        )
                 deviations.append(jacobian.jvp(self._offsets).view(-1, *jacobian.output.shape))
                 del jacobian
             return outputs, deviations
 
         with kernels.logged(linearizer.notes.kernels):
-            outputs, deviations = linearizer.run(work)
-        output, deviation = torch.cat(outputs), torch.cat(deviations, 1)
-        if not deviation.isfinite().all() or not output.isfinite().all():
-            sound = [
-                bool((f + d).isfinite().all()) for f, d in zip(outputs, deviations, strict=True)
-            ]
-            raise FastlinError(
-                f"The model's output or its gradient is NaN or infinite on batch {sound.index(False)}. "
-                "Check that batch's inputs."
-            )
-        axis = class_axis(output.shape, None) or self._fitted.class_axis
-        return Prediction(output, deviation, self._fitted.task, axis)
+            return linearizer.run(work, batches)
+
+    def _require_room(self, output_bytes: int) -> None:
+        """For the samples twice over: batch by batch, and joined."""
+        needed = 2 * (len(self._offsets) + 1) * output_bytes
+        if needed > _memory.WORTH_CHECKING:
+            room = _memory.available(self._offsets.device)
+            _memory.require(needed, room, "This prediction", "Predict fewer inputs at a time")
 
     def explain(self) -> str:
         """Which schedules, solver and kernels ran, and why: for the fit, and for any prediction."""
@@ -145,6 +181,10 @@ class Posterior:
 _SERIES = ("residuals", "step_seconds")
 
 
+def _wants_gradients(batch: Batch) -> bool:
+    return torch.is_grad_enabled() and any(t.requires_grad for t in batch.inputs.tensors())
+
+
 def _check_joinable(batch: Batch, output: Tensor, first: Tensor) -> None:
     if output.shape[1:] != first.shape[1:]:
         raise FastlinError(
@@ -155,10 +195,10 @@ def _check_joinable(batch: Batch, output: Tensor, first: Tensor) -> None:
 
 
 def load(path: _files.PathLike, model: nn.Module) -> Posterior:
-    """Read a posterior that `Posterior.save` wrote. `model` must have the weights it was fitted with."""
+    """Read what `Posterior.save` wrote. `model` must have the weights it was fitted at."""
     header, tensors = _files.read(path, "posterior")
     device = Subject.device_of(model)
-    series = {name: tuple(tensors[name].tolist()) for name in _SERIES}
+    series: dict[str, Any] = {name: tuple(tensors[name].tolist()) for name in _SERIES}
     saved = tensors["offsets"]
     _memory.require(
         saved.nbytes, _memory.available(device), f"The posterior in {path}", "Free some memory"

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._errors import FastlinError
+from ._errors import FastlinError, warn
 from ._task import Task
 
 
@@ -17,8 +17,15 @@ class Prediction:
     """
 
     def __init__(
-        self, output: Tensor, deviations: Tensor, task: Task, class_axis: int | None
+        self,
+        output: Tensor,
+        deviations: Tensor,
+        task: Task,
+        class_axis: int | None,
+        normalised: bool = False,
     ) -> None:
+        """`normalised` says that the outputs are probabilities, and not logits."""
+        self._normalised = normalised
         self.output = output
         # Kept apart from the output, beside which a small deviation would lose its digits.
         self._deviations, self._task, self._class_axis = deviations, task, class_axis
@@ -83,15 +90,19 @@ class Prediction:
         """The class axis, counted from the end, or None where each logit has its own sigmoid."""
         if self._task == "regression":
             raise FastlinError("A regression has no class probabilities. Use mean and variance.")
+        if self._normalised:
+            warn(
+                "the model ends in a softmax or a sigmoid, and its outputs are being read as "
+                "logits. Fit the model without that step, or use `mean` and `variance`."
+            )
         if self._task == "multilabel" or self.output.ndim == 1:
             return None
         if self._class_axis is None:
             raise FastlinError(
-                f"It is not known which axis of an output of shape {tuple(self.output.shape)} holds "
-                "the classes. Fit with class labels, whose shape shows it, or work from `samples`."
+                f"It is not known which axis of an output of shape {tuple(self.output.shape)} "
+                "holds the classes. Fit with class labels, whose shape shows it, or work from "
+                "`samples`."
             )
-        return (
-            None
-            if self.output.shape[self._class_axis] == 1
-            else self._class_axis - self.output.ndim
-        )
+        if self.output.shape[self._class_axis] == 1:
+            return None
+        return self._class_axis - self.output.ndim

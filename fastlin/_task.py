@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from torch import Tensor
 
-from ._data import Batch
+from ._data import Batch, check_targets
 from ._errors import FastlinError
 
 Task = Literal["regression", "classification", "multilabel"]
@@ -17,8 +17,23 @@ def check_task(task: object) -> None:
         )
 
 
+def check_labels(batch: Batch, output: Tensor) -> None:
+    """Labels that go unused must still look like labels: they may be an input out of place."""
+    if batch.labels is None:
+        return
+    sizes = {len(output), output.numel(), *(output.numel() // n for n in output.shape[1:])}
+    if batch.labels.numel() not in sizes:
+        raise FastlinError(
+            f"The labels of batch {batch.number} have shape {tuple(batch.labels.shape)}, which "
+            f"does not suit the model's output of shape {tuple(output.shape)}. They are not needed "
+            "here, and can be left out. A pair is read as (x, y): pass two inputs as "
+            "((x1, x2), None), and two batches as a list."
+        )
+
+
 def no_target(batch: Batch, output: Tensor) -> None:
     """Classification fits the samples to the network's own outputs, and needs no labels."""
+    check_labels(batch, output)
 
 
 def regression_target(batch: Batch, output: Tensor) -> Tensor:
@@ -29,24 +44,19 @@ def regression_target(batch: Batch, output: Tensor) -> Tensor:
             f"Regression needs labels, and batch {batch.number} has none. Pass (x, y), or a "
             "mapping with 'labels'."
         )
-    if labels.squeeze().shape != output.squeeze().shape or labels.shape[:1] not in (
-        output.shape[:1],
-        (),
-    ):
+    aligned = labels.shape[:1] in (output.shape[:1], ())
+    if labels.squeeze().shape != output.squeeze().shape or not aligned:
         raise FastlinError(
             f"The labels of batch {batch.number} have shape {tuple(labels.shape)}, but the model's "
             f"output has shape {tuple(output.shape)}. Reshape them to match; for class labels, "
             "pass task='classification'."
         )
-    if labels.is_cpu and not labels.isfinite().all():
-        raise FastlinError(
-            f"The labels of batch {batch.number} hold NaN or infinite values. Remove those examples."
-        )
+    check_targets(batch)
     return labels.detach().to(output).flatten() - output.flatten()
 
 
 def class_axis(output: tuple[int, ...], labels: Tensor | None) -> int | None:
-    """The axis of the classes, if the shape of the output, or of the labels beside it, settles it."""
+    """The axis of the classes, if the shapes of the output and of its labels settle it."""
     if len(output) <= 2:
         return len(output) - 1
     given = None if labels is None else tuple(labels.shape)

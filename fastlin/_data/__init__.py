@@ -2,6 +2,7 @@
 
 from .batch import Batch, Inputs, as_inputs
 from .batches import Batches
+from .finite import check_ahead, check_targets
 from .prefetch import prefetched
 
-__all__ = ["Batch", "Batches", "Inputs", "as_inputs", "prefetched"]
+__all__ = ["Batch", "Batches", "Inputs", "as_inputs", "check_ahead", "check_targets", "prefetched"]

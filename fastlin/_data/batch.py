@@ -1,6 +1,7 @@
 """One batch: the arguments of one call of the model, and its labels."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
@@ -22,7 +23,12 @@ def _tensor(value: Any) -> Any:
         raise FastlinError(
             f"An array of dtype {value.dtype} is not numeric. Convert it to numbers."
         )
-    return torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))
+    value = np.require(value, value.dtype.newbyteorder("="), ["C"])
+    if value.flags.writeable:
+        return torch.from_numpy(value)
+    with warnings.catch_warnings():  # data is never written to, and a mapped file may be huge
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(value)
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -62,6 +68,10 @@ class Inputs(NamedTuple):
         lengths = {len(tensor) for tensor in self.tensors() if tensor.ndim}
         return lengths.pop() if len(lengths) == 1 else None
 
+    def is_empty(self) -> bool:
+        tensors = self.tensors()
+        return bool(tensors) and not any(tensor.numel() for tensor in tensors)
+
     def part(self, start: int, stop: int) -> "Inputs":
         return self.map(lambda tensor: tensor[start:stop] if tensor.ndim else tensor)
 
@@ -83,7 +93,7 @@ class Batch(NamedTuple):
 
 def _numbers(value: Any, what: str) -> Tensor:
     try:
-        return _tensor(value) if is_array(value) else _tensor(np.asarray(value))  # type: ignore[no-any-return]
+        return _tensor(value) if is_array(value) else _tensor(np.asarray(value))
     except (ValueError, FastlinError) as error:
         raise FastlinError(
             f"{what} cannot be made into a tensor of numbers ({error}). Pass tensors or numeric "
@@ -113,7 +123,8 @@ def as_batch(item: Any, number: int) -> Batch:
         if len(item) not in (1, 2):
             raise FastlinError(
                 f"Batch {number} has {len(item)} parts. A batch is (x, y), a bare x, or a mapping "
-                "with 'labels'. For a model with several inputs, use ((x1, x2), y)."
+                "with 'labels'. For a model with several inputs, use ((x1, x2), y); for several "
+                "batches, use a list and not a tuple."
             )
         item, labels = item[0], item[1] if len(item) == 2 else None
     if labels is None and isinstance(item, Mapping):

@@ -1,5 +1,6 @@
 """Passes over the user's data."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain, islice
 from typing import Any
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from .._digest import digest
 from .._errors import FastlinError
 from . import shuffling
-from .batch import Batch, Inputs, as_batch, is_array
+from .batch import Batch, as_batch, is_array
 
 
 def _is_pair(data: Any) -> bool:
@@ -60,9 +61,15 @@ class Batches:
         self.count = -(-self._examples // self.size) if self.whole else self._length(self._source)
         self._peeked: list[Batch] = []
         self._open: Iterator[Batch] | None = None
-        #: The generators as the present pass began, and digests of its batches, if `place` is used.
-        self._trail: tuple[dict[str, Any], list[str]] | None = None
-        self._resuming: dict[str, Any] | None = None
+        #: For data that is not `fixed`: the passes begun, and the generators as the first and the
+        #: latest of them began.
+        self._passes = 0
+        self._at_first: dict[str, Any] | None = None
+        self._at_latest: dict[str, Any] | None = None
+        #: Running digests of the latest pass's batches, once `generators` has been called.
+        self._trail: list[str] | None = None
+        #: A checkpoint's `place`, until the data has been seen to come to it again.
+        self._awaited: dict[str, Any] | None = None
 
     def _hold(self, whole: Batch) -> None:
         examples = whole.inputs.examples()
@@ -99,20 +106,36 @@ class Batches:
         assert isinstance(self._source, list)
         return as_batch(self._source[number], number)
 
-    def _fresh(self) -> Iterator[Batch]:
-        if self._trail is not None:
-            self._trail = shuffling.capture(self._source), []
-        if self.fixed:
-            batches = map(self._at, range(self.count or 0))
-        else:
-            batches = (as_batch(item, number) for number, item in enumerate(self._source))  # type: ignore[assignment]
-        seen = 0
-        for seen, batch in enumerate(batches, 1):
-            if _is_empty(batch.inputs):
-                raise FastlinError(f"Batch {seen - 1} is empty. Leave it out of the data.")
-            if self._trail is not None:
-                self._trail[1].append(digest([*batch.inputs.tensors(), batch.labels])[:16])
+    def at_hand(self) -> Iterator[Batch]:
+        """Every batch if the data is `fixed`, and otherwise none."""
+        return map(self._at, range((self.count or 0) if self.fixed else 0))
+
+    def _loaded(self) -> Iterator[Batch]:
+        self._passes += 1
+        self._at_latest = shuffling.capture(self._source)
+        self._at_first = self._at_first or self._at_latest
+        trail = self._trail = None if self._trail is None else [""]
+        for number, item in enumerate(self._source):
+            batch = as_batch(item, number)
+            if trail is not None:
+                both = trail[-1] + digest([*batch.inputs.tensors(), batch.labels])
+                trail.append(hashlib.sha256(both.encode()).hexdigest()[:16])
+                self._compare(ended=False)
             yield batch
+        self._compare(ended=True)
+
+    def _fresh(self) -> Iterator[Batch]:
+        seen = 0
+        for batch in self.at_hand() if self.fixed else self._loaded():
+            if batch.inputs.is_empty():
+                raise FastlinError(f"Batch {seen} is empty. Leave it out of the data.")
+            seen += 1
+            yield batch
+        if not seen and self._passes > 1:
+            raise FastlinError(
+                "The data was empty on a second pass, so it can be read only once. Pass a list of "
+                "batches, or a loader that starts afresh each time."
+            )
         if not seen:
             raise FastlinError(
                 "The data is empty. Pass at least one example; if it is an iterator that has "
@@ -124,8 +147,9 @@ class Batches:
         """The first batches of the first pass, which still yields them."""
         if self._open is None and not self._peeked:
             self._open = self._fresh()
-        if self._open is not None:
-            self._peeked += islice(self._open, max(0, count - len(self._peeked)))
+        for batch in islice(self._open or (), max(0, count - len(self._peeked))):
+            # A loader may fill the same tensors again for its next batch.
+            self._peeked.append(batch if self.fixed else batch.map(lambda t: t.detach().clone()))
         return self._peeked[:count]
 
     def last(self) -> Batch | None:
@@ -147,10 +171,15 @@ class Batches:
         """Whether `batch` is the same as `head` gives first."""
         return batch.number == 0 and (self.fixed or batch is self._peeked[0])
 
+    def begin_again(self) -> None:
+        """Go back to before the first pass, as far as the generators allow."""
+        self.rewind_generators(self._at_first)
+        self._open, self._peeked, self._passes, self._awaited = None, [], 0, None
+
     def generators(self) -> dict[str, Any] | None:
         """The state of whatever may shuffle the data. From now on, `place` can be asked for."""
-        self._trail = shuffling.capture(self._source), []
-        return None if self.fixed else self._trail[0]
+        self._trail = [""]
+        return None if self.fixed else shuffling.capture(self._source)
 
     def rewind_generators(self, states: dict[str, Any] | None) -> None:
         if states is not None and not self.fixed:
@@ -158,39 +187,40 @@ class Batches:
 
     def identity(self) -> list[object]:
         """Enough to tell this data from other data, short of reading a loader through."""
-        known = map(self._at, range(self.count or 0)) if self.fixed else self.head(1)
+        known = self.at_hand() if self.fixed else self.head(1)
         tensors = (t for batch in known for t in (*batch.inputs.tensors(), batch.labels))
         return [self._length(self._source), digest(tensors)]
 
-    def place(self, taken: int) -> dict[str, Any] | None:
-        """What `resume` needs to go on after `taken` batches of the present pass."""
-        if self.fixed or self._trail is None or not taken:
+    def place(self) -> dict[str, Any] | None:
+        """What `resume` needs to bring back the latest pass, and to know it again."""
+        if self.fixed or self._trail is None:
             return None
-        return {"generators": self._trail[0], "last": self._trail[1][taken - 1]}
+        read = {"read": len(self._trail) - 1, "digest": self._trail[-1]}
+        return {"pass": self._passes, "generators": self._at_latest, **read}
 
-    def resume(self, place: dict[str, Any] | None, *, restart: bool) -> None:
-        """Make the next pass the one that `place` was taken in. Unless `restart`, it is the first."""
-        self._resuming = place
-        if place is not None and restart:
-            self._open = None
+    def resume(self, place: dict[str, Any] | None) -> None:
+        """Make the pass that `place` was taken in the present one, or else the next."""
+        self._awaited = None if self.fixed else place
+        if self._awaited is None:
+            return
+        if self._awaited["pass"] == self._passes:
+            self._compare(ended=self._open is None)
+        else:
+            self._open, self._passes = None, self._awaited["pass"] - 1
+            self.rewind_generators(self._awaited["generators"])
+
+    def _compare(self, *, ended: bool) -> None:
+        place, trail = self._awaited, self._trail
+        if place is None or trail is None or (len(trail) <= place["read"] and not ended):
+            return
+        if trail[place["read"] :][:1] != [place["digest"]]:
+            raise FastlinError(
+                "The data does not repeat the batches that the checkpoint had reached, so resuming "
+                "would give other samples. Pass the same data, shuffled and augmented through "
+                "torch's generators and without persistent workers, or delete the checkpoint."
+            )
+        self._awaited = None
 
     def after(self, skip: int) -> Iterator[Batch]:
         """One pass, less its first `skip` batches."""
-        place, self._resuming = self._resuming, None
-        if place is not None and self._open is None:
-            self.rewind_generators(place["generators"])
-        batches = iter(self)
-        skipped = sum(1 for _ in islice(batches, skip))
-        if place is not None and self._trail is not None:
-            if skipped < skip or self._trail[1][skip - 1] != place["last"]:
-                raise FastlinError(
-                    "The data does not repeat the batches that the checkpoint had reached, so "
-                    "resuming would give other samples. Seed its shuffling and augmentation through "
-                    "torch, without persistent workers, or delete the checkpoint."
-                )
-        return batches
-
-
-def _is_empty(inputs: Inputs) -> bool:
-    tensors = inputs.tensors()
-    return bool(tensors) and not any(tensor.numel() for tensor in tensors)
+        return islice(self, skip, None)

@@ -1,6 +1,8 @@
 """The random generators that shuffle and augment data, as text that JSON can hold."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -30,3 +32,13 @@ def rewind(source: Any, states: dict[str, Any]) -> None:
     np.random.set_state(tuple(states["numpy"]))
     version, words, gauss = states["python"]
     random.setstate((version, tuple(words), gauss))
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Whatever is drawn inside from the global generators has no effect on the data's order."""
+    states = capture(None)
+    try:
+        yield
+    finally:
+        rewind(None, states)

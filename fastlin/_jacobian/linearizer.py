@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .._data import Batch
+from .._data import Batch, Batches
 from .._errors import FastlinError, warn
 from .._kernels import Segments
 from .._memory import require
@@ -79,15 +79,28 @@ class Linearizer:
                 self.subject.differentiate(self._columns.parameters)
             yield
 
-    def run(self, work: Callable[[], R]) -> R:
-        """Do `work` with the model borrowed, and again if a check that was put off fails."""
+    def run(self, work: Callable[[], R], batches: Batches | None = None) -> R:
+        """Do `work` with the model borrowed, and again if a check that was put off fails.
+
+        `batches` are the data that it reads.
+        """
+        if batches is not None and not batches.repeatable:
+            self._doubts = None
         with self.borrowed():
             try:
                 result = work()
                 self.settle()
+                return result
             except Rerouted:
-                result = work()
-            return result
+                pass  # leaving this clause frees what the first attempt held
+            except FastlinError:
+                # A schedule that has gone wrong may first show as divergence.
+                if not self._doubts or torch.stack(self._doubts).all():
+                    raise
+            self._doubts = None
+            if batches is not None:
+                batches.begin_again()
+            return work()
 
     def settle(self) -> None:
         """Read the checks that were put off. After a failure, none is put off again."""
@@ -141,6 +154,7 @@ class Linearizer:
             tape = record(output, self._weights, self.subject.dtype)
         except _FAULTS as error:
             self._general = f"its forward pass could not be read ({_fault(error)})"
+            self._warn("Self-check", f"a slower schedule runs on this model: {self._general}.")
             return None
         if tape.output is None:
             if not self._paths:
@@ -148,6 +162,11 @@ class Linearizer:
                     "The model's output does not depend on the chosen parameters. Choose others, "
                     "and check that the forward pass does not detach or run under torch.no_grad()."
                 )
+            self._warn(
+                "Warning",
+                "on some batches the model's output does not depend on the chosen parameters, so "
+                "it has no variance there. If the model has several heads, name all in `params`.",
+            )
             return Jacobian.of(values, self.columns.width, None)
         examples = len(values)
         path = self._paths[tape.signature, examples > 1]
@@ -190,8 +209,11 @@ class Linearizer:
     def _step_down(self, name: str, fault: str) -> None:
         name = "rows and factored" if name == "separated" else name
         message = f"the {name} schedule failed on this model ({fault}), so a slower one runs."
-        self.notes.add("Self-check", message)
-        warn(message)
+        self._warn("Self-check", message)
+
+    def _warn(self, heading: str, message: str) -> None:
+        if self.notes.add(heading, message):
+            warn(message)
 
     def _untaped(self, output: Tensor, batch: Batch, buffer: RowBuffer) -> Jacobian:
         values, width, plain = self._values(output, batch), self.columns.width, self._plain(output)

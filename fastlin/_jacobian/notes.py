@@ -23,6 +23,17 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(shown)
 
 
+def _class_axis(tape: Tape, shape: torch.Size) -> int | None:
+    products = [at for at, op in enumerate(tape.ops) if op.rule.work and op.rule.in_place]
+    if not products or len(shape) < 2:
+        return None
+    head, *later = tape.ops[products[-1] :]
+    ends = (1, len(shape) - 1) if head.name.startswith("Convolution") else (len(shape) - 1, 1)
+    fitting = [axis for axis in ends if shape[axis] == head.rule.shape[1]]
+    moved = any(op.name.startswith(("Permute", "Transpose")) for op in later)
+    return fitting[0] if fitting and not (moved and len(set(fitting)) > 1) else None
+
+
 class Notes:
     """Remarks under headings, each kept once."""
 
@@ -32,9 +43,14 @@ class Notes:
         self.kernels: set[tuple[str, str]] = set()
         #: The axis of the output that the last product wrote its features along, where known.
         self.class_axis: int | None = None
+        #: Whether the output was seen to come straight out of a softmax or a sigmoid.
+        self.normalised = False
 
-    def add(self, heading: str, remark: str) -> None:
+    def add(self, heading: str, remark: str) -> bool:
+        """Whether the remark is new."""
+        new = remark not in self._remarks[heading]
         self._remarks[heading][remark] = None
+        return new
 
     def schedule(
         self, name: str, built: Built, tape: Tape | None, columns: Columns, shape: torch.Size
@@ -61,12 +77,9 @@ class Notes:
             self.add("Schedule", f"  {group}: {sum(sizes.values()):,} in {listed(list(sizes))}")
         if generic := sorted({op.name for op in tape.ops if op.rule.generic}):
             self.add("Schedule", f"  through autograd, having no rule: {', '.join(generic)}")
-        if products := [op for op in tape.ops if op.rule.work and op.rule.in_place]:
-            axis = 1 if products[-1].name.startswith("Convolution") else len(shape) - 1
-            fitting = [
-                a for a in (axis, 1) if a < len(shape) and shape[a] == products[-1].rule.shape[1]
-            ]
-            self.class_axis = fitting[0] if fitting else None
+        steps = [op.name for op in tape.ops if not op.rule.is_view]
+        self.normalised = steps[-1:] in (["Softmax0"], ["Sigmoid0"])
+        self.class_axis = _class_axis(tape, shape)
 
     def text(self, device: torch.device) -> str:
         by_back_end = defaultdict(list)

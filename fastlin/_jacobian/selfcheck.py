@@ -32,16 +32,16 @@ def disagreement(
         raise
     except RuntimeError as error:
         raise FastlinError(
-            f"Autograd cannot differentiate the model with respect to the chosen parameters: {error} "
-            "Fix the forward pass, or choose parameters that come after the fault."
+            "Autograd cannot differentiate the model with respect to the chosen parameters: "
+            f"{error} Fix the forward pass, or choose parameters that come after the fault."
         ) from error
     lengths = [len(weight.columns) for weight in plain.weights]
     sizes = torch.stack([part.norm() for part in expected.split(lengths, 1)])
     if not sizes.isfinite().all():
         raise FastlinError(
-            f"The model's gradient with respect to {names[int(sizes.isfinite().int().argmin())]} is "
-            "NaN or infinite, although its output is finite. Look for a square root, a logarithm "
-            "or a norm taken at zero."
+            f"The model's gradient with respect to {names[int(sizes.isfinite().int().argmin())]} "
+            "is NaN or infinite, although its output is finite. Look for a square root, a "
+            "logarithm or a norm taken at zero."
         )
     # A gradient that is zero in exact arithmetic is rounding noise here, and must not count.
     scales = sizes + (0.01 * sizes.max()).clamp_min(torch.finfo(sizes.dtype).tiny ** 0.25)
@@ -57,7 +57,7 @@ def disagreement(
     for part, scale in zip(expected.split(lengths, 1), scales, strict=True):
         part /= scale**2
     wanted = (sizes / scales).square().sum()
-    error = (jacobian.jvp(expected)[0] @ u.flatten() - wanted).abs()
-    if not error <= tolerance * (1 + wanted / 4):
-        return f"<u, Jv> is off by a relative {error / wanted:.1g}"
+    miss = (jacobian.jvp(expected)[0] @ u.flatten() - wanted).abs()
+    if not miss <= tolerance * (1 + wanted / 4):
+        return f"<u, Jv> is off by a relative {miss / wanted:.1g}"
     return None

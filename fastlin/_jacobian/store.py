@@ -40,7 +40,7 @@ class Store:
         skeleton = io.BytesIO()
         try:
             Splitter(skeleton).dump(value)
-        except (TypeError, RuntimeError, pickle.PicklingError):
+        except (TypeError, RuntimeError, AttributeError, pickle.PicklingError):
             self.resident += getattr(value, "nbytes", 0)
             return (lambda: value) if self.resident <= self.room else None
         size = sum(tensor.nbytes for tensor in tensors)
@@ -53,7 +53,7 @@ class Store:
                 return loaders[index]()
 
         def load() -> T:
-            return Joiner(io.BytesIO(skeleton.getvalue())).load()  # type: ignore[no-any-return]
+            return Joiner(io.BytesIO(skeleton.getvalue())).load()
 
         tensors.clear()
         if not fits:
@@ -78,14 +78,14 @@ class Store:
         offset = self.spilled + -self.spilled % 64
         try:
             if self._file is None:
-                self._file = tempfile.TemporaryFile(prefix="fastlin-")  # noqa: SIM115
+                self._file = tempfile.TemporaryFile(prefix="fastlin-")
             self._file.seek(offset)
             self._file.write(tensor.contiguous().flatten().cpu().view(torch.uint8).numpy().data)
             self._file.flush()
         except OSError as error:
             raise FastlinError(
-                f"Features past the memory budget could not be written to a temporary file: {error}. "
-                "Point TMPDIR at a larger disk, or raise `memory`."
+                "Features past the memory budget could not be written to a temporary file: "
+                f"{error}. Point TMPDIR at a larger disk, or raise `memory`."
             ) from error
         self.spilled = offset + size
         file = self._file

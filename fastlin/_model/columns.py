@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from torch import Tensor, nn
 
-from .._errors import FastlinError
+from .._errors import FastlinError, warn
 
 Params = str | nn.Module | Tensor | Iterable[str | nn.Module | Tensor]
 
@@ -60,7 +60,7 @@ def _selected(model: nn.Module, item: object) -> list[Tensor]:
 
 
 def choose(model: nn.Module, params: Params) -> list[str] | None:
-    """The names of the chosen parameters, or None for the last layer, which takes a pass to find."""
+    """The chosen parameters' names, or None for the last layer, which takes a pass to find."""
     keyword = params if isinstance(params, str) else None
     if keyword == "last_layer":
         return None
@@ -75,4 +75,6 @@ def choose(model: nn.Module, params: Params) -> list[str] | None:
             f"params={params!r} selects no floating-point parameter. Use 'all', 'last_layer' or "
             "names; 'trainable' needs parameters with requires_grad=True."
         )
+    if left_out := Columns.of(model, (p for p in found if p.is_complex())).names:
+        warn(f"complex parameters, such as {left_out[0]}, are not sampled, and stay fixed.")
     return names

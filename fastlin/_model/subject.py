@@ -1,21 +1,23 @@
 """Running the user's model without leaving a mark on it."""
 
 import copy
-import random
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._data import Inputs
+from .._data import Inputs, shuffling
 from .._digest import digest
-from .._errors import FastlinError
+from .._errors import FastlinError, warn
 from .._kernels import state_dtype
+from .first_pass import generator_states, hidden_parameters
+from .traces import untouched
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16)
+#: What a model raises for inputs that do not suit it.
+_REFUSALS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
 
 
 @contextmanager
@@ -32,6 +34,21 @@ def detached(device: torch.device) -> Iterator[None]:
 def fingerprint(model: nn.Module) -> str:
     """Tells whether a model still has the parameters and buffers that it was fitted around."""
     return digest(model.state_dict().values())
+
+
+def _converted(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """A copy in `dtype`, without the graphs that pruning and the older weight_norm leave behind."""
+    held = (value for module in model.modules() for value in vars(module).values())
+    with torch.inference_mode(False):
+        cut = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+        try:
+            copied = copy.deepcopy(model, cut)
+        except (RuntimeError, TypeError) as error:
+            raise FastlinError(
+                f"The model could not be copied to run in {dtype} ({error}). Convert it yourself, "
+                "outside inference mode, and leave dtype out."
+            ) from error
+        return copied._apply(lambda t: t.to(dtype) if t.is_floating_point() else t)
 
 
 class Subject:
@@ -55,10 +72,14 @@ class Subject:
         self.state_dtype = state_dtype(self.dtype)
         self._input_dtype = own if own == self.dtype else self.state_dtype
         self.model = model
-        if self._input_dtype != own or any(p.is_inference() for p in floats):
-            with torch.inference_mode(False):
-                self.model = copy.deepcopy(model).to(self._input_dtype)
-        self._checked_repeatable = False
+        tensors = *floats, *model.buffers()
+        if self._input_dtype != own or any(tensor.is_inference() for tensor in tensors):
+            self.model = _converted(model, self._input_dtype)
+        self._first_pass_done = False
+        #: Whether autograd follows parameters that were chosen, and not all as candidates.
+        self._chosen = False
+        #: Whether the model draws random numbers, which have been seen not to affect its output.
+        self._draws = False
 
     @staticmethod
     def device_of(model: nn.Module) -> torch.device:
@@ -90,7 +111,7 @@ class Subject:
             whole, *halves = (self._call(inputs.part(*ends), True).detach() for ends in ranges)
         except FastlinError:
             return False
-        if len(whole) != stop or any(half.shape[1:] != whole.shape[1:] for half in halves):
+        if any(half.shape[1:] != whole.shape[1:] for half in halves):
             return False
         joined, eps = torch.cat(halves), torch.finfo(whole.dtype).eps
         tolerance = 10 * max(eps, 1e-5 if whole.is_cuda else 0) ** 0.75 * whole.abs().max()
@@ -98,37 +119,13 @@ class Subject:
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """The model in eval mode. Modes, gradient flags and buffers are put back on any exit."""
-        modules = list(self.model.modules())
-        modes = [module.training for module in modules]
-        flags = [(p, p.requires_grad) for p in self.model.parameters()]
-        buffers = [(module._buffers, dict(module._buffers)) for module in modules]
-        # An embedding with max_norm rescales its own weight as it is read.
-        rescaled = [m.weight for m in modules if isinstance(m, nn.Embedding) and m.max_norm]
-        values = [(t, t.detach().clone()) for t in (*self.model.buffers(), *rescaled)]
-        fast_path = torch.backends.mha.get_fastpath_enabled()
-        with detached(self.device):
-            try:
-                # That path zeroes padded positions, so f would depend on the chosen parameters.
-                torch.backends.mha.set_fastpath_enabled(False)
-                self.model.eval()
-                yield
-            finally:
-                torch.backends.mha.set_fastpath_enabled(fast_path)
-                for module, mode in zip(modules, modes, strict=True):
-                    if module.training != mode:
-                        module.train(mode)  # parents come first, so children have the last word
-                for parameter, flag in flags:
-                    parameter.requires_grad_(flag)
-                for held, before in buffers:
-                    for name, buffer in before.items():
-                        held[name] = buffer
-                for tensor, before_value in values:
-                    if tensor.layout == torch.strided and not torch.equal(tensor, before_value):
-                        tensor.data = tensor.data.resize_as_(before_value).copy_(before_value)
+        """The model in eval mode. On any exit, it is as it was."""
+        with detached(self.device), untouched(self.model):
+            yield
 
     def differentiate(self, chosen: Collection[Tensor] | None) -> None:
         """Inside `borrowed`, let autograd follow `chosen` alone, or every parameter if None."""
+        self._chosen = chosen is not None
         ids = None if chosen is None else set(map(id, chosen))
         for parameter in self.model.parameters():
             if parameter.is_floating_point():
@@ -139,35 +136,45 @@ class Subject:
 
         Unless `exact`, the pass itself may run in bfloat16 where that is the dtype.
         """
-        if self._checked_repeatable:
+        if not self._first_pass_done:
+            return self._first_pass(inputs, exact)
+        if not self._draws:
             return self._call(inputs, exact)
-        before = self._generators()
-        output = self._call(inputs, exact)
-        if self._generators() != before:
-            again = self._call(inputs, exact)
-            if not torch.allclose(again, output, 1e-5, 1e-7, equal_nan=True):
-                raise FastlinError(
-                    "The model's output is random in eval mode, so it has no one Jacobian. Make "
-                    "the noise depend on self.training, as in F.dropout(x, p, self.training)."
-                )
-        self._checked_repeatable = True
-        return output
+        with shuffling.undisturbed():
+            return self._call(inputs, exact)
 
-    def _generators(self) -> tuple[object, ...]:
-        states = [torch.get_rng_state()]
-        if self.device.type == "cuda":
-            states.append(torch.cuda.get_rng_state(self.device))
-        legacy: Any = np.random.get_state()
-        words = (state.numpy().tobytes() for state in states)
-        return *words, legacy[1].tobytes(), legacy[2], random.getstate()
+    def attached(self, inputs: Inputs) -> Tensor:
+        """As `forward`, with a graph that goes back to the inputs themselves."""
+        return self._call(inputs, True, attached=True)
+
+    def _first_pass(self, inputs: Inputs, exact: bool) -> Tensor:
+        with shuffling.undisturbed(), hidden_parameters(self.model) as hidden:
+            before = generator_states(self.model, self.device)
+            output = self._call(inputs, exact)
+            self._draws = generator_states(self.model, self.device) != before
+            again = self._call(inputs, exact) if self._draws else output
+        if again.shape != output.shape or not torch.allclose(again, output, 1e-5, 1e-7, True):
+            raise FastlinError(
+                "The model's output is random in eval mode, so it has no one Jacobian. Make "
+                "the noise depend on self.training, as in F.dropout(x, p, self.training)."
+            )
+        if hidden and self._chosen:
+            warn(
+                f"{len(hidden)} of the chosen parameters, such as {hidden[0]}, run under "
+                "torch.no_grad() or a reentrant checkpoint, so they add no uncertainty. Leave them "
+                "out of `params`, remove the no_grad, or pass use_reentrant=False."
+            )
+        self._first_pass_done = True
+        return output
 
     def _own_copy(self, tensor: Tensor) -> Tensor:
         """The model may write to its input, and the Jacobian may outlive it."""
         dtype = self._input_dtype if tensor.is_floating_point() else tensor.dtype
-        return tensor.detach().to(self.device, dtype, copy=True)
+        return tensor.to(self.device, dtype, copy=True)
 
-    def _call(self, inputs: Inputs, exact: bool) -> Tensor:
-        inputs = inputs.map(self._own_copy)
+    def _call(self, inputs: Inputs, exact: bool, *, attached: bool = False) -> Tensor:
+        with torch.set_grad_enabled(attached):
+            inputs = inputs.map(self._own_copy)
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             if not exact and self.dtype == torch.bfloat16:
@@ -183,7 +190,7 @@ class Subject:
                 result = self.model(*inputs.args, **inputs.kwargs)
             except (torch.OutOfMemoryError, FastlinError):
                 raise
-            except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
+            except _REFUSALS as error:
                 shapes = [f"{tuple(t.shape)} {t.dtype}" for t in inputs.tensors()]
                 raise FastlinError(
                     f"The model failed on inputs of {', '.join(shapes) or 'no tensors'}: {error}. "

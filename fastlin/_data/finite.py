@@ -1,0 +1,45 @@
+"""Refusing data that holds NaN or infinity."""
+
+import torch
+from torch import Tensor
+
+from .._errors import FastlinError
+from .batch import Batch
+from .batches import Batches
+
+
+def _sound(tensor: Tensor, anywhere: bool) -> bool:
+    """Unless `anywhere`, tensors on an accelerator pass unread: reading them would stall it."""
+    if not tensor.is_floating_point() or not (tensor.is_cpu or anywhere):
+        return True
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+
+def check_inputs(batch: Batch, *, anywhere: bool = False) -> None:
+    for tensor in batch.inputs.tensors():
+        # An additive attention mask holds -inf on purpose, beside zeros.
+        if not _sound(tensor, anywhere) and not ((tensor == 0) | (tensor == -torch.inf)).all():
+            raise FastlinError(
+                f"The inputs of batch {batch.number} hold NaN or infinite values. "
+                "Remove or impute them."
+            )
+
+
+def check_targets(batch: Batch, *, anywhere: bool = False) -> None:
+    if batch.labels is not None and not _sound(batch.labels, anywhere):
+        raise FastlinError(
+            f"The labels of batch {batch.number} hold NaN or infinite values. "
+            "Remove those examples."
+        )
+
+
+def check_ahead(batches: Batches, *, targets: bool) -> None:
+    """Check data that is all at hand before any work is spent on it."""
+    if (whole := batches.whole) is not None:
+        used = whole.inputs.tensors() + ([whole.labels] * targets)
+        if all(tensor is None or _sound(tensor, True) for tensor in used):
+            return
+    for batch in batches.at_hand():
+        check_inputs(batch, anywhere=True)
+        if targets:
+            check_targets(batch, anywhere=True)

@@ -1,0 +1,53 @@
+"""What is watched for while a model first runs: random draws, and layers hidden from autograd."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+
+def _state(holder: object) -> object:
+    if isinstance(holder, torch.Generator):
+        return holder.get_state().numpy().tobytes()
+    if isinstance(holder, np.random.Generator):
+        return repr(holder.bit_generator.state)
+    if isinstance(holder, np.random.RandomState):
+        return _legacy(holder.get_state())
+    return holder.getstate() if isinstance(holder, random.Random) else None
+
+
+def _legacy(state: Any) -> object:
+    return state[1].tobytes(), *state[2:]
+
+
+def generator_states(model: nn.Module, device: torch.device) -> list[object]:
+    """Of the global random generators, and of any that a module holds as an attribute."""
+    states = [_state(torch.default_generator), _legacy(np.random.get_state()), random.getstate()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device).numpy().tobytes())
+    held = (_state(value) for module in model.modules() for value in vars(module).values())
+    return states + [state for state in held if state is not None]
+
+
+@contextmanager
+def hidden_parameters(model: nn.Module) -> Iterator[list[str]]:
+    """Collects the parameters that require grad, but whose modules only ever run without it."""
+    followed: dict[str, bool] = {}
+    hidden: list[str] = []
+    with ExitStack() as hooks:
+        for prefix, module in model.named_modules():
+            own = module.named_parameters(prefix, recurse=False)
+            names = [name for name, parameter in own if parameter.requires_grad]
+
+            def note(*_: object, names: list[str] = names) -> None:
+                for name in names:
+                    followed[name] = followed.get(name) or torch.is_grad_enabled()
+
+            if names and not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_pre_hook(note))
+        yield hidden
+    hidden += [name for name, seen in followed.items() if not seen]
