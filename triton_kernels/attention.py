@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .attention_primal import attention_primal, attention_tile, head_rows, scores
 from .dot import precision
-from .launch import VECTOR, dense, kernel, launch, multiple, split_index, vectorised
+from .launch import ALL_REGISTERS, VECTOR, dense, kernel, launch, multiple, split_index, vectorised
 
 #: Heads are padded with zeros to the next of these sizes.
 HEADS = (64, 128)
@@ -206,6 +206,7 @@ def attention_jvp(
         MASKED=mask is not None,
         PRECISION=precision(q.dtype),
         HEAD=head,
+        maxnreg=ALL_REGISTERS,
         **tile._asdict(),
     )
     return out[..., :size].transpose(2, 3)

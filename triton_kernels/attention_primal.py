@@ -42,7 +42,7 @@ def attention_tile(q: Tensor) -> Tile:
     if q.dtype == torch.bfloat16:
         if on_hopper(q):
             return Tile(64, 64, 64, 4, 2) if head == 64 else Tile(64, 32, 128, 4, 2)
-        return Tile(64, 32, 64, 4, 2) if head == 64 else Tile(64, 16, 64, 4, 2)
+        return Tile(64, 16, 64, 4, 2)
     if precision(q.dtype) == "tf32":
         return Tile(64, 32, 32, 4, 2) if head == 64 else Tile(64, 16, 32, 4, 2)
     return Tile(64, 16, 16, 4, 2) if head == 64 else Tile(32, 16, 16, 4, 2)

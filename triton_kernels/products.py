@@ -33,7 +33,9 @@ def _tile(samples: int, rows: Tensor, alignment: int, blocked: bool) -> Tile:
     depth = 16 if alignment == 1 else 32
     if len(rows) <= 16 or (samples <= 16 and not blocked):
         return Tile(16, 16, depth if blocked else 32, 2, 4)
-    if blocked and (samples <= 32 or alignment == 1 or not on_hopper(rows)):
+    if blocked and not on_hopper(rows):
+        return Tile(16, 64, 16, 4, 3)
+    if blocked and (samples <= 32 or alignment == 1):
         return Tile(16, 64, depth, 4, 3)
     return Tile(64, 64, depth, 8, 3)
 
@@ -140,7 +142,7 @@ def _sweep(
         BLOCKED=carry is not None,
         ALIGN=alignment,
         PRECISION=precision(rows.dtype),
-        maxnreg=ALL_REGISTERS if alignment == 1 else None,
+        maxnreg=None if alignment > 1 and on_hopper(rows) else ALL_REGISTERS,
         **tile._asdict(),
     )
     return partial.sum(0)

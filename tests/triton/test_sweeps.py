@@ -80,6 +80,14 @@ def test_products_with_more_tiles_than_programs_repeat_exactly(device, dtype):
         assert torch.equal(got, again)
 
 
+def test_products_in_the_tile_of_other_cards(device):
+    s = Sweep(device, F32, 35, 37, WHOLE)
+    with mock.patch("fastlin._triton.launch._generation", return_value=8):
+        products = s.arena.call("block_products", s.offsets, s.carry, *s.rows)
+    for got, left in zip(products, (s.D, s.W, s.J), strict=True):
+        assert_close(got, left @ s.J.T, s.tolerance)
+
+
 @shapes
 @dtypes(F32, BF16, F64)
 @pytest.mark.parametrize("kernel", ["row_accumulate", "row_step", "block_update"])
