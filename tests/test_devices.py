@@ -74,12 +74,13 @@ def test_a_step_does_not_wait_for_the_gpu(name, schedule):
 @pytest.mark.gpu
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("name", ZOO)
-def test_gpu_products_match_dense(name, schedule):
+def test_gpu_products_match_dense(name, schedule, monkeypatch):
     model, inputs = build(name)
     x = inputs(5)
     output, dense = dense_jacobian(model, x)
     V = torch.randn(3, dense.shape[1], dtype=torch.float64)
-    with forced(schedule), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    with forced(schedule):
         J = fastlin.linearize(model.float().cuda(), x)
         assert_close(J.jvp(V), (V @ dense.T).view(3, *output.shape), 1e-4)
         assert_close(J.jtj(V), V @ dense.T @ dense, 1e-4)

@@ -20,10 +20,12 @@ def prefetched(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch
     working = torch.cuda.current_stream(device)
 
     def copy(tensor: Tensor) -> Tensor:
-        if not tensor.is_cpu:
-            return tensor
+        """Always a copy: the loader runs a batch ahead, and may refill the same memory."""
+        if not tensor.is_cpu or tensor.layout != torch.strided:
+            return tensor.to(device, copy=True)
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         with torch.cuda.stream(copying):
-            moved = tensor.detach().pin_memory().to(device, non_blocking=True)
+            moved = pinned.copy_(tensor.detach()).to(device, non_blocking=True)
         moved.record_stream(working)
         return moved
 

@@ -76,18 +76,21 @@ class Features(Term):
 
 @functools.lru_cache(maxsize=4)
 def _probes(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Ones, and signed powers of two, which scale exactly."""
+    """Ones, then signed powers of two, which scale exactly and tell any two examples apart."""
     generator = torch.Generator().manual_seed(0)
-    draws = torch.randint(16, shape, generator=generator, device="cpu")
+    draws = torch.randint(16, shape, generator=generator, device="cpu")[None]
+    places = 16 ** torch.arange(((shape[0] - 1).bit_length() + 3) // 4, device="cpu")[:, None]
+    digits = torch.arange(shape[0], device="cpu") // places % 16
+    draws = torch.cat((draws, digits.view(*digits.shape, *[1] * len(shape[1:])).expand(-1, *shape)))
     scales = 2.0 ** (draws // 2 - 4) * (draws % 2 * 2 - 1)
-    return torch.stack((torch.ones_like(scales), scales)).to(device, dtype)
+    return torch.cat((torch.ones_like(scales[:1]), scales)).to(device, dtype)
 
 
 def as_features(tape: Tape, output: Tensor) -> Features | None:
     """The Jacobian as features, if the weights are one linear layer's and what follows allows it.
 
     What follows may reshape, pick or average positions, or act on each entry alone. Which it does
-    is read off two cotangents, for every batch.
+    is read off a few cotangents, for every batch.
     """
     op, layout, examples = tape.ops[0], Layout(0), len(output)
     rule = op.rule
@@ -109,8 +112,9 @@ def as_features(tape: Tape, output: Tensor) -> Features | None:
     reached = [gs[0] for step, gs in tape.pull({tape.output: lambda: probes}) if step is op]
     if not reached or reached[0] is None:
         return None
-    slopes, scaled = rule.by_position(reached[0], layout, examples).to(output.dtype)
-    positions, scales = slopes.shape[1], probes[1].reshape(examples, -1)
+    pulled = rule.by_position(reached[0], layout, examples).to(output.dtype)
+    slopes, scaled, positions = pulled[0], pulled[1:], pulled.shape[2]
+    scales = probes[1:].reshape(len(scaled), examples, -1)
 
     def close(a: Tensor, b: Tensor) -> bool:
         return bool(((a - b).abs() <= 8 * tape.eps * b.abs()).all())
@@ -122,8 +126,8 @@ def as_features(tape: Tape, output: Tensor) -> Features | None:
             parts = [torch.bmm(mixing.mT, part) for part in parts]
         return torch.cat(parts, 2).flatten(0, 1)
 
-    if scales.shape[1] == classes and positions > 1:
-        if close(scaled, slopes * scales[:, None]):
+    if scales.shape[2] == classes and positions > 1:
+        if close(scaled, slopes * scales[:, :, None]):
             if close(slopes, slopes[..., :1]):
                 return Features(head, features(slopes[..., :1]), None, 1)
             totals = slopes.sum(1, keepdim=True)  # an activation after the pooling
@@ -131,8 +135,8 @@ def as_features(tape: Tape, output: Tensor) -> Features | None:
             mixing /= mixing.sum(1, keepdim=True).clamp_min(torch.finfo(mixing.dtype).tiny)
             if close(slopes, mixing * totals):
                 return Features(head, features(mixing), totals[:, 0], 1)
-    elif scales.shape[1] == classes * positions:
-        orders = {1: scales.view(slopes.shape), positions: scales.view(examples, classes, -1).mT}
+    elif scales.shape[2] == classes * positions:
+        orders = {1: scales.view(scaled.shape), positions: scales.unflatten(2, (classes, -1)).mT}
         for order, by_position in orders.items():
             if close(scaled, slopes * by_position):
                 plain = bool((slopes == 1).all())

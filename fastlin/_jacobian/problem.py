@@ -45,6 +45,7 @@ class Problem:
         #: Passes that the model has made over the whole data.
         self.passes = 0
         self._target, self._exact = target, exact
+        self._has_carry = True
         self._buffer = RowBuffer()
         self._first: Block | None = None  # while its rows have not been overwritten
         self._first_batch = batches.head(1)[0]
@@ -101,6 +102,7 @@ class Problem:
         )
         require(needed, self.linearizer.room, what, remedy)
         self.linearizer.room -= needed
+        self._has_carry = states > 1
         first = self.first()
         features = any(isinstance(term, Features) for _, term in first.jacobian.terms)
         room = self.linearizer.room // 2
@@ -176,6 +178,12 @@ class Problem:
         """All the data as one block, if that is the quickest way through `epochs` epochs."""
         cache = self.cache
         if cache is None or cache.store.spilled or len(cache) > blocking.MOST_ROWS:
+            return None
+        # A block's coefficients grow with the epochs and then cancel, which bfloat16 cannot follow.
+        if self.linearizer.subject.dtype != self.dtype:
+            return None
+        carry = 0 if self._has_carry else self.samples * self.width * self.dtype.itemsize
+        if carry + 2 * cache.store.resident > self.linearizer.room:
             return None
         parts = [cache[number] for number in range(len(cache))]
         jacobians = [part.jacobian for part in parts]

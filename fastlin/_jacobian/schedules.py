@@ -16,6 +16,9 @@ from .separated import separated
 from .streamed import Streamed, sweep_bytes
 from .term import Term
 
+#: Every layout is confirmed at this many sizes of batch, lest the survey rest on a coincidence.
+_SIZES_CONFIRMED = 3
+
 
 class Built(NamedTuple):
     """A Jacobian's parts, why they were chosen, and what the self-check knows them by."""
@@ -80,49 +83,49 @@ class Path:
         self, tape: Tape, output: Tensor, job: Job, doubts: list[Tensor] | None
     ) -> tuple[Separation, list[Site], Plan] | str:
         """How to separate the examples, or why they are better streamed."""
-        key = job, *(op.rule.shape for op in tape.ops)
+        key = job, *(shape for op in tape.ops for shape in op.rule.out_shapes)
         rival, plan = self._plans.get(key) or (planner.streamed_seconds(tape, job), None)
-        limit = (
-            math.inf if "streamed" in self.failed or "streamed" not in planner.SCHEDULES else rival
-        )
+        may_stream = "streamed" in planner.SCHEDULES and "streamed" not in self.failed
+        limit = rival if may_stream else math.inf
         many = f"it is the cheaper for {job.outputs:,} outputs and {job.samples} samples"
         too_large = "rows and factors would not fit in memory"
         if plan is None and (least := planner.backward_seconds(tape, job)) >= limit:
             return too_large if least == math.inf and job.outputs <= job.samples else many
 
-        known, sites = self._separation, None
-        if (
-            isinstance(known, Separation)
-            and (sites := known.sites(tape, job.examples))
-            and known.watched
-        ):
-            holds = known.confirm(tape, sites, output)
-            if doubts is not None:
-                doubts.append(holds)
-            elif not holds:
-                sites = None
-        if not sites and not isinstance(known, str):
-            known = survey(tape, output)
-            if known != self._separation:
-                self._separation, plan = known, None
-                self._plans.clear()
-                self.checked.clear()
-            sites = (
-                known.sites(tape, job.examples, fresh=True)
-                if isinstance(known, Separation)
-                else None
-            )
+        unproven = plan is None and len(self._plans) < _SIZES_CONFIRMED and job.examples > 1
+        sites = self._sites(tape, output, doubts, unproven)
+        known = self._separation
         if not isinstance(known, Separation) or not sites:
             where = known if isinstance(known, str) else "the output"
             return f"examples depend on each other (seen at {where})"
-
-        plan = plan or planner.plan(tape, known, sites, job)
-        self._plans[key] = rival, plan
-        coupled = 2 * sum(tape.ops[at].rule.work for at in known.shared) > sum(
-            op.rule.work for op in tape.ops
-        )
-        if coupled and limit < math.inf:
+        if key not in self._plans:
+            self._plans[key] = rival, planner.plan(tape, known, sites, job)
+        plan = self._plans[key][1]
+        shared_work = sum(tape.ops[at].rule.work for at in known.shared)
+        if may_stream and 2 * shared_work > sum(op.rule.work for op in tape.ops):
             return "examples depend on each other"
         if plan.seconds >= limit:
             return too_large if plan.seconds == math.inf else many
         return known, sites, plan
+
+    def _sites(
+        self, tape: Tape, output: Tensor, doubts: list[Tensor] | None, unproven: bool
+    ) -> list[Site] | None:
+        """This batch's sites: from the last survey if it still holds, or else from a new one."""
+        known = self._separation
+        if isinstance(known, str):
+            return None
+        if known is not None and (sites := known.sites(tape, len(output))):
+            if not known.watched and not unproven:
+                return sites
+            holds = known.confirm(tape, sites, output, every=unproven)
+            if doubts is not None:
+                doubts.append(holds)
+            if doubts is not None or holds:
+                return sites
+        found = survey(tape, output)
+        if found != known:
+            self._separation = found
+            self._plans.clear()
+            self.checked.clear()
+        return None if isinstance(found, str) else found.sites(tape, len(output), fresh=True)

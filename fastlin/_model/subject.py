@@ -185,7 +185,9 @@ class Subject:
                 isinstance(m, nn.RNNBase) for m in self.model.modules()
             ):
                 # cuDNN's recurrent layers have no backward pass in eval mode.
-                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+                cudnn = torch.backends.cudnn
+                stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
+                cudnn.enabled = False
             try:
                 result = self.model(*inputs.args, **inputs.kwargs)
             except (torch.OutOfMemoryError, FastlinError):
@@ -195,7 +197,8 @@ class Subject:
                 raise FastlinError(
                     f"The model failed on inputs of {', '.join(shapes) or 'no tensors'}: {error}. "
                     "Check that they have the shapes and types it was trained on, with examples "
-                    "along the first axis. A mapping is passed to it as keywords."
+                    "along the first axis. A mapping is passed to it as keywords, and every "
+                    "tensor on the model's device."
                 ) from error
             output = _unwrap(result)
             if output.ndim == 0 or (output.ndim == 1 < len(output) and inputs.examples() == 1):

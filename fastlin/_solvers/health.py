@@ -15,7 +15,7 @@ _BARELY = 0.9
 #: Samples this close together, relative to the prior, differ by little more than rounding.
 _COLLAPSED = 1e-4
 #: Samples that differ by fewer units in the last place than this differ mostly by rounding.
-_LEAST_ULPS = 10
+_LEAST_ULPS, _LEAST_NARROW_ULPS = 10, 3
 _COLUMNS_SEEN = 4096
 #: Growth of the residual that is suspect, and growth that is divergence at any rate.
 _SUSPECT, _CERTAIN = 4.0, 1e3
@@ -62,13 +62,27 @@ def _some_columns(offsets: Tensor) -> Tensor:
     return offsets[:, :: max(1, offsets.shape[1] // _COLUMNS_SEEN)]
 
 
+def _blurred(samples: Tensor, least: float) -> bool:
+    """Whether, in most columns, the samples differ by less than `least` of their common value."""
+    if len(samples) < 2:
+        return False
+    spread, mean = torch.std_mean(samples, 0)
+    return 2 * int((spread < least * mean.abs()).sum()) > len(spread)
+
+
+def _rounded_in_products(offsets: Tensor, problem: Problem) -> bool:
+    """As `_rounded`, for products in a narrower dtype, which rounds their results too."""
+    working = problem.linearizer.subject.dtype
+    if working == offsets.dtype or (problem.cache is not None and problem.cache.head is not None):
+        return False
+    least = _LEAST_NARROW_ULPS * torch.finfo(working).eps
+    products = problem.first().jacobian.jvp(offsets)
+    return _blurred(_some_columns(offsets), least) or _blurred(products, least)
+
+
 def _rounded(offsets: Tensor) -> bool:
     """Whether the samples have moved so far together that their differences have no digits left."""
-    if len(offsets) < 2:
-        return False
-    spread, mean = torch.std_mean(_some_columns(offsets), 0)
-    blurred = spread < _LEAST_ULPS * torch.finfo(spread.dtype).eps * mean.abs()
-    return 2 * int(blurred.sum()) > len(blurred)
+    return _blurred(_some_columns(offsets), _LEAST_ULPS * torch.finfo(offsets.dtype).eps)
 
 
 def doubts(run: Run, end: tuple[float, float], prior_std: float, problem: Problem) -> None:
@@ -85,10 +99,10 @@ def doubts(run: Run, end: tuple[float, float], prior_std: float, problem: Proble
             "the variance has collapsed to zero: the data determine the chosen parameters, and the "
             "descent has converged. Use fewer epochs, a lower lr, or more parameters."
         )
-    elif _rounded(run.offsets):
+    elif _rounded(run.offsets) or _rounded_in_products(run.offsets, problem):
         message = (
             "the samples have moved so far, beside their spread, that the variance is partly "
-            "rounding error. Raise prior_std, or pass dtype=torch.float64."
+            "rounding error. Raise prior_std, or pass a wider dtype."
         )
     elif left > _BARELY and run.start[1] > 0 and (several or first.target is None):
         # A lone sample's residual also holds the targets' noise, which no descent removes.

@@ -65,9 +65,14 @@ class Separation:
             found.append(Site(op, slots, chosen))
         return found
 
-    def confirm(self, tape: Tape, sites: list[Site], output: Tensor) -> Tensor:
-        """Whether the watched layouts hold for this batch, as a tensor on the device."""
-        layouts = {v: one for site in sites for v, one in site.layouts.items() if v in self.watched}
+    def confirm(self, tape: Tape, sites: list[Site], output: Tensor, *, every: bool) -> Tensor:
+        """Whether the watched layouts, or `every` one, hold here: a tensor on the device."""
+        layouts = {
+            value: layout
+            for site in sites
+            for value, layout in site.layouts.items()
+            if every or value in self.watched
+        }
         within = set(layouts)
         for op in tape.ops:
             if any(source in within for source in op.inputs):
@@ -119,6 +124,10 @@ def _may_mix(op: Op, layouts: Mapping[int, tuple[Layout, ...]]) -> bool:
         for slot, (source, shape) in enumerate(zip(op.inputs, shapes, strict=True))
         if isinstance(source, int) and shape
     }
+    if (cut := op.rule.cuts) is not None and axes:
+        along = {axis + len(op.rule.in_shape()) for axis in axes[0]}
+        padded = op.name.startswith("ConstantPad") and any(axis > cut for axis in along)
+        return not along or cut in along or padded
     if op.name in _CONTRACTED:
         return any(axis in axes.get(slot, ()) for slot, axis in _CONTRACTED[op.name])
     if op.name.startswith("ScaledDotProduct"):
@@ -146,9 +155,7 @@ def survey(tape: Tape, output: Tensor) -> Separation | str:
     shared_values: set[int] = set()
     slots: dict[int, tuple[int, ...]] = {}
     watched: set[int] = set()
-    nearest: dict[
-        int, frozenset[int]
-    ] = {}  # the site outputs that a value comes from most directly
+    nearest: dict[int, frozenset[int]] = {}  # the site outputs that a value most directly follows
     for at, op in enumerate(tape.ops):
         reached = [value for value in op.outputs if value in layouts]
         entering = tuple(

@@ -52,12 +52,13 @@ class Tape:
 
     @cached_property
     def signature(self) -> tuple[object, ...]:
-        """Equal for passes that took the same path through the model, whatever their sizes."""
+        """Equal for passes that took the same path through the model, at any ordinary sizes."""
         return tuple(
             (
                 op.rule.is_view or op.name,  # which kind of reshape it was depends on the sizes
                 type(op.rule),
-                len(op.rule.out_shapes[0]),
+                # Axes of length 0 or 1 hide a part of the pass, or the order of a reshape.
+                tuple([min(length, 2) for shape in op.rule.out_shapes for length in shape]),
                 *[s.columns if isinstance(s, Weight) else s for s in op.inputs],
             )
             for op in self.ops

@@ -70,6 +70,8 @@ class Rule:
     in_place: tuple[int, ...] = ()
     #: Whether the data can decide which example ends up where.
     routes = False
+    #: The axis of its operand that it takes parts of, at places that may come from the data.
+    cuts: int | None = None
     #: Whether the rule goes through autograd, one tangent at a time.
     generic: ClassVar[bool] = False
     #: Multiply-adds for one tangent of one operand, beyond reading and writing it.

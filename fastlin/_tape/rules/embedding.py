@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from ... import _kernels as kernels
-from .base import Call, Rule, Tensors, rule
+from .base import Call, NoRule, Rule, Tensors, rule
+from .generic import Generic
 
 
 @rule("Embedding0")
@@ -41,3 +43,25 @@ class Embedding(Rule):
             return
         rows = g.reshape(len(g), len(self.ids), -1)
         kernels.embedding_accumulate(total, rows, self.ids, self.padding)
+
+
+@rule("EmbeddingBag0")
+class EmbeddingBag(Generic):
+    """Sums and means are linear in the table. Autograd has their transpose, but no tangent."""
+
+    def read(self, call: Call) -> None:
+        super().read(call)
+        self.mode, padding = call.saved("mode"), call.signed("padding_idx")
+        self.padding = None if padding < 0 else padding
+        if self.mode > 1 or any(self.in_shapes[1:]) or call.used != [0]:
+            raise NoRule
+        self.bags = call.saved("indices"), call.saved("offsets")
+        self.weights = call.saved("per_sample_weights")
+
+    def push(self, tangents: Tensors) -> Tensors:
+        assert tangents[0] is not None
+        closed = len(self.bags[1]) > self.shape[0]  # the offsets end with the last bag's end
+        settings = False, self.mode, False, self.weights, closed, self.padding
+        tables = tangents[0].to(self.out_dtypes[0])
+        bags = [torch.embedding_bag(table, *self.bags, *settings)[0] for table in tables]
+        return [torch.stack(bags).to(self.dtype), *[None] * (len(self.out_shapes) - 1)]

@@ -9,7 +9,11 @@ from torch import Tensor
 from .. import nodes
 from .base import Call, Rule, Tensors, reduce
 
-_ROUTING = re.compile("Index|Gather|Scatter|Sort|Topk|Take|Put|Masked|Roll|Pack|Embedding|Repeat")
+#: Operations that treat the same entries together whatever the data. Any other may route examples.
+_FIXED = re.compile(
+    "Convolution|Upsample|Pool|ReflectionPad|ReplicationPad|Shuffle|Rnn|Lstm|Gru|Prelu|Glu|Trilinear"
+    "|Norm|Var|Std|Cumsum|Logsumexp|Maximum|Minimum|Addc|Lerp|Clamp|Pow|ScaledDotProduct"
+)
 
 
 def _stack(parts: Tensors, dtype: torch.dtype) -> Tensor | None:
@@ -26,7 +30,7 @@ class Generic(Rule):
         self.node, self.custom, self.device = call.node, call.custom, call.device
         self.used = call.used
         self.out_dtypes = [m.dtype for m in call.results]
-        self.routes = call.custom or bool(_ROUTING.search(nodes.name(call.node)))
+        self.routes = call.custom or not _FIXED.search(nodes.name(call.node))
         self.scratch = sum(torch.Size(shape).numel() for shape in self.in_shapes if shape)
 
     def _zeros(self, index: int) -> Tensor:

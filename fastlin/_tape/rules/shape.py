@@ -52,7 +52,8 @@ class Slice(Unary):
     is_view = True
 
     def read(self, call: Call) -> None:
-        before = (slice(None),) * call.axis("dim", len(self.in_shape()))
+        self.cuts = call.axis("dim", len(self.in_shape())) - 1
+        before = (slice(None),) * (self.cuts + 1)
         if hasattr(call.node, "_saved_index"):
             self.index = (*before, call.signed("index"))
         else:
@@ -84,6 +85,7 @@ class Split(Rule):
 
     def read(self, call: Call) -> None:
         self.axis = call.axis("dim", len(self.in_shape()))
+        self.cuts = self.axis - 1
         self.drops_axis = len(self.shape) < len(self.in_shape())
 
     def push(self, tangents: Tensors) -> Tensors:
@@ -180,6 +182,7 @@ class Sum(Unary):
 class Pad(Unary):
     def read(self, call: Call) -> None:
         self.amounts = call.signed("pad")
+        self.cuts = len(self.shape) - len(self.amounts) // 2
 
     def forward(self, t: Tensor) -> Tensor:
         return F.pad(t, self.amounts)
