@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+WORKERS ?= 2
+# One thread a worker: OpenMP's threads spin, and slow each other many times over when they share a core.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist loadfile -p no:benchmark
 INSTALL := $(BIN)/python -m pip install --quiet
 
 BUILD_FILES := setup.py CMakeLists.txt
@@ -12,10 +15,10 @@ DEV := $(VENV)/dev.stamp build/cpu.stamp build/cuda.stamp
 .NOTPARALLEL:
 
 test: $(DEV)
-	$(BIN)/python -m pytest tests -m "not kernels"
+	$(PYTEST) tests -m "not kernels"
 
 test-kernels: $(DEV)
-	$(BIN)/python -m pytest tests -m kernels
+	$(PYTEST) tests -m kernels
 
 # The wheel, the sdist and a git URL, each installed and run outside the checkout.
 test-package: $(VENV)/dev.stamp

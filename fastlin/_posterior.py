@@ -71,7 +71,7 @@ class Posterior:
         respect to them. That runs the model again through plain autograd, which is far slower.
 
         Args:
-            inputs: In any form that `fit` takes for its data. Labels are ignored.
+            inputs: In any form that `fit` takes for its data. Labels are not used.
             batch_size: For tensors, arrays or a Dataset. Left out, it is the fit's; but tensors go
                 through in one piece if a trial shows that splitting them would change the output.
         """
@@ -87,6 +87,12 @@ class Posterior:
             raise FastlinError(
                 "The model's output or its gradient is NaN or infinite on batch "
                 f"{sound.index(False)}. Check that batch's inputs."
+            )
+        fixed = (deviations == 0).all(0).reshape(len(output), -1).all(1)
+        if fixed.any() and not fixed.all():
+            warn(
+                f"{int(fixed.sum())} of these outputs do not depend on the chosen parameters, so "
+                "they have no variance. If the model has several heads, name all in `params`."
             )
         if output.ndim <= (self._fitted.class_axis or 0):
             raise FastlinError(

@@ -357,7 +357,7 @@ def test_a_variance_that_collapsed_warns(job, features, task):
 def test_a_variance_lost_in_rounding_warns(job):
     model, x, y = job
     settings = {"params": "all", "prior_std": 1e-4}
-    with pytest.warns(RuntimeWarning, match="rounding.*float64"):
+    with pytest.warns(RuntimeWarning, match="rounding.*wider dtype"):
         fastlin.fit(model, (x, 1e5 * y), "regression", **settings)
     fastlin.fit(model, (x, 1e5 * y), "regression", dtype=torch.float64, **settings)
 

@@ -236,3 +236,39 @@ def test_the_learning_rate_comes_from_the_steepest_batch(params):
     assert several.report.lr == pytest.approx(0.1 / max(seen), rel=0.05)
     single = fastlin.fit(model, batches[:1], "regression", params=params)
     assert single.report.lr == pytest.approx(1 / curvatures[0], rel=0.05)
+
+
+def noisy_regression(shift):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 1))
+    x = torch.randn(100, 4)
+    return model, x, model(x).detach() + 0.3 * torch.randn(100, 1) + shift
+
+
+def test_bfloat16_keeps_the_variance_over_many_epochs():
+    model, x, y = noisy_regression(0)
+    settings = {"params": "all", "prior_std": 1.0, "batch_size": 100}
+    exact, rounded = (
+        fastlin.fit(
+            model, (x, y), "regression", solver=fastlin.SGD(epochs=100), dtype=dtype, **settings
+        )
+        for dtype in (None, torch.bfloat16)
+    )
+    assert "serves every epoch" in exact.explain() and "serves" not in rounded.explain()
+    assert (rounded.predict(x).variance / exact.predict(x).variance - 1).abs().median() < 0.05
+
+
+def test_bfloat16_warns_when_the_mean_swallows_the_spread():
+    model, x, y = noisy_regression(5)
+    with pytest.warns(RuntimeWarning, match="partly rounding error"):
+        fastlin.fit(model, (x, y), "regression", params="all", dtype=torch.bfloat16)
+
+
+def test_without_momentum_a_budget_for_one_state_is_enough():
+    model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 1))
+    settings = {"params": "all", "samples": 50, "solver": fastlin.SGD(momentum=0, epochs=5)}
+    with mock.patch("fastlin._solvers.run.allocate", side_effect=AssertionError("a second state")):
+        posterior = fastlin.fit(
+            model, torch.randn(8, 256), "classification", memory="20MB", **settings
+        )
+    assert 2 * posterior._offsets.nbytes > 20e6

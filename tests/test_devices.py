@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastlin
-from fastlin._data import Batch, as_inputs
+from fastlin._data import Batch, Batches, as_inputs, prefetched
 from fastlin._jacobian import Block, Linearizer
 from fastlin._model import Subject, choose
 from fastlin._solvers.blocked import blocked_epochs
@@ -110,3 +110,13 @@ def test_the_module_lists_each_back_end_and_why():
     assert set(lines) == {"C++", "CUDA", "Triton"}
     assert "kernels match their references" in lines["C++"]
     assert torch.cuda.is_available() or "not live: " in lines["Triton"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("place", ["cpu", "pinned", "cuda"])
+def test_prefetching_survives_a_loader_that_refills_one_buffer(place):
+    buffer = torch.zeros(2, 1, device="cuda" if place == "cuda" else "cpu")
+    buffer = buffer.pin_memory() if place == "pinned" else buffer
+    loader = (buffer.fill_(number).expand(2, 3) for number in range(4))
+    moved = prefetched(Batches(loader, None), torch.device("cuda", 0))
+    assert [batch.inputs.args[0].mean().item() for batch in moved] == [0, 1, 2, 3]

@@ -1,6 +1,7 @@
 """Passes over the user's data."""
 
 import hashlib
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain, islice
 from typing import Any
@@ -9,19 +10,32 @@ import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from .._digest import digest
-from .._errors import FastlinError
+from .._errors import FastlinError, warn
 from . import shuffling
 from .batch import Batch, as_batch, is_array
 
 
 def _is_pair(data: Any) -> bool:
     """Whether a list is `[x, y]`, as a loader yields it, and not two batches."""
-    return (
-        isinstance(data, list)
-        and len(data) == 2
-        and all(map(is_array, data))
-        and data[0].shape[:1] == data[1].shape[:1]
-        and data[0].ndim != data[1].ndim
+    if not isinstance(data, list) or len(data) != 2 or not all(map(is_array, data)):
+        return False
+    x, y = data
+    if x.shape[:1] != y.shape[:1] or x.ndim != y.ndim:
+        return bool(x.shape[:1] == y.shape[:1])
+    whole = getattr(x, "_base", None)
+    if whole is None or whole is not getattr(y, "_base", None):  # not the halves of one tensor
+        warn(
+            "a list of two arrays of equal length is read as two batches of inputs. Pass (x, y) "
+            "for inputs and labels, or [(a,), (b,)] for two batches."
+        )
+    return False
+
+
+def _not_repeated() -> FastlinError:
+    return FastlinError(
+        "The data does not repeat the batches that the checkpoint had reached, so resuming would "
+        "give other samples. Pass the same data, shuffled and augmented through torch's generators "
+        "and without persistent workers, or delete the checkpoint."
     )
 
 
@@ -68,6 +82,8 @@ class Batches:
         self._at_latest: dict[str, Any] | None = None
         #: Running digests of the latest pass's batches, once `generators` has been called.
         self._trail: list[str] | None = None
+        #: The digest of the whole first pass, once it has ended.
+        self._first_digest: str | None = None
         #: A checkpoint's `place`, until the data has been seen to come to it again.
         self._awaited: dict[str, Any] | None = None
 
@@ -84,6 +100,13 @@ class Batches:
                 f"There are {examples} inputs, but the labels have shape "
                 f"{tuple(whole.labels.shape)}. Give one label for each input."
             )
+        for value in (*whole.inputs.args, *whole.inputs.kwargs.values()):
+            listed = isinstance(value, list | tuple) and len(value) == examples > self.size
+            if listed and not is_array(value[0]):
+                raise FastlinError(
+                    "One input is a Python list with an entry for each example, which cannot be "
+                    "split into batches. Make it a tensor, or pass a list of batches."
+                )
         self.whole, self._examples = whole, examples
 
     @staticmethod
@@ -122,6 +145,8 @@ class Batches:
                 trail.append(hashlib.sha256(both.encode()).hexdigest()[:16])
                 self._compare(ended=False)
             yield batch
+        if trail is not None and self._first_digest is None:
+            self._first_digest = trail[-1]
         self._compare(ended=True)
 
     def _fresh(self) -> Iterator[Batch]:
@@ -196,10 +221,21 @@ class Batches:
         if self.fixed or self._trail is None:
             return None
         read = {"read": len(self._trail) - 1, "digest": self._trail[-1]}
-        return {"pass": self._passes, "generators": self._at_latest, **read}
+        return {
+            "pass": self._passes,
+            "first": self._first_digest,
+            "generators": self._at_latest,
+            **read,
+        }
 
     def resume(self, place: dict[str, Any] | None) -> None:
         """Make the pass that `place` was taken in the present one, or else the next."""
+        if place is not None and place["pass"] > 1 and place["first"] is not None:
+            if self._first_digest is None:  # read it through, without the model
+                deque(self._open or (), maxlen=0)
+                self._open = None
+            if self._first_digest != place["first"]:
+                raise _not_repeated()
         self._awaited = None if self.fixed else place
         if self._awaited is None:
             return
@@ -214,11 +250,7 @@ class Batches:
         if place is None or trail is None or (len(trail) <= place["read"] and not ended):
             return
         if trail[place["read"] :][:1] != [place["digest"]]:
-            raise FastlinError(
-                "The data does not repeat the batches that the checkpoint had reached, so resuming "
-                "would give other samples. Pass the same data, shuffled and augmented through "
-                "torch's generators and without persistent workers, or delete the checkpoint."
-            )
+            raise _not_repeated()
         self._awaited = None
 
     def after(self, skip: int) -> Iterator[Batch]:

@@ -122,14 +122,14 @@ def kernel(probe: Probe) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
         @functools.wraps(reference)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            label, result = REFERENCE, NotImplemented
+            result: Any = NotImplemented
             if chosen := choose(name, *_placement(args)):
                 label, result = chosen[0], chosen[1](*args, **kwargs)
             if result is NotImplemented:
                 label, result = REFERENCE, reference(*args, **kwargs)
             if (usage := _usage.get()) is not None:
                 usage.add((label, name))
-            return result  # type: ignore[no-any-return]
+            return result
 
         return call
 

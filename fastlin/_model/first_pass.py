@@ -27,8 +27,8 @@ def _legacy(state: Any) -> object:
 def generator_states(model: nn.Module, device: torch.device) -> list[object]:
     """Of the global random generators, and of any that a module holds as an attribute."""
     states = [_state(torch.default_generator), _legacy(np.random.get_state()), random.getstate()]
-    if device.type == "cuda":
-        states.append(torch.cuda.get_rng_state(device).numpy().tobytes())
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device).numpy().tobytes())
     held = (_state(value) for module in model.modules() for value in vars(module).values())
     return states + [state for state in held if state is not None]
 

@@ -11,7 +11,7 @@ from .._jacobian import Problem
 from .run import Run
 
 #: A residual that keeps this share of the prior's spread has barely been reduced.
-_BARELY = 0.9
+BARELY = 0.9
 #: Samples this close together, relative to the prior, differ by little more than rounding.
 _COLLAPSED = 1e-4
 #: Samples that differ by fewer units in the last place than this differ mostly by rounding.
@@ -85,16 +85,19 @@ def _rounded(offsets: Tensor) -> bool:
     return _blurred(_some_columns(offsets), _LEAST_ULPS * torch.finfo(offsets.dtype).eps)
 
 
+def collapsed(run: Run, end: tuple[float, float], prior_std: float, problem: Problem) -> bool:
+    """Whether two or more samples have lost all their spread."""
+    if float(_some_columns(run.offsets).std(0).median()) < _COLLAPSED * prior_std:
+        return True
+    # Collinear or dead features keep some spread in the weights, which no ordinary input sees.
+    determined = problem.first().jacobian.height * ((problem.count or 1) - 1 or 1) > problem.width
+    return determined and _ratio(end[1], run.start[1]) < _COLLAPSED**2
+
+
 def doubts(run: Run, end: tuple[float, float], prior_std: float, problem: Problem) -> None:
     """Warn of samples that are still the prior's, or that have lost all their spread."""
     several, left, message = len(run.offsets) > 1, _ratio(end[1], run.start[1]), None
-    # Collinear or dead features keep some spread in the weights, which no ordinary input sees.
-    first = problem.first()
-    determined = first.jacobian.height * ((problem.count or 1) - 1 or 1) > problem.width
-    if several and (
-        float(_some_columns(run.offsets).std(0).median()) < _COLLAPSED * prior_std
-        or (determined and left < _COLLAPSED**2)
-    ):
+    if several and collapsed(run, end, prior_std, problem):
         message = (
             "the variance has collapsed to zero: the data determine the chosen parameters, and the "
             "descent has converged. Use fewer epochs, a lower lr, or more parameters."
@@ -104,7 +107,7 @@ def doubts(run: Run, end: tuple[float, float], prior_std: float, problem: Proble
             "the samples have moved so far, beside their spread, that the variance is partly "
             "rounding error. Raise prior_std, or pass a wider dtype."
         )
-    elif left > _BARELY and run.start[1] > 0 and (several or first.target is None):
+    elif left > BARELY and run.start[1] > 0 and (several or problem.first().target is None):
         # A lone sample's residual also holds the targets' noise, which no descent removes.
         remedy = "a lower lr" if left > 1.5 else "more epochs, or leave lr out to have it found"
         message = (

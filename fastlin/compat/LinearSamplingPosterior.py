@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _memory
 from .._data import Batch, Batches
 from .._errors import FastlinError
 from .._files import PathLike
@@ -19,7 +20,7 @@ from ._losses import CROSS_ENTROPY, LOGITS, METRICS, REGRESSION
 from ._network import dtype_of
 from ._predict import predict
 from ._sampler import Pair, size_of
-from ._samples import Samples
+from ._samples import Samples, network_digest
 from ._training import History, Settings
 from ._weights_file import WeightsFile, last_weights
 from .KernelFunction import ConjugateKernelSampler, NeuralTangentKernelSampler
@@ -157,13 +158,15 @@ class LinearSamplingPosterior:
         file = None
         if save_weights is not None:
             info = {"gamma": settings.gamma, "epochs": settings.epochs, "lr": settings.lr}
-            file = WeightsFile(save_weights, info)
+            file = WeightsFile(save_weights, {**info, "network": network_digest(self.network)})
             if settings.epochs > 1:
                 self._differs(
                     "each epoch's entry in save_weights holds that epoch's weights and not the "
                     "final ones, so the file grows with the epochs."
                 )
-        self._samples, self.J, self._tested_whole = None, None, False
+        self.J, self._tested_whole = None, False
+        if self._samples and 4 * self._samples.nbytes > _memory.available(self.device):
+            self._samples = None  # where memory allows, they outlive a call that fails
         sampler, data = self.kernel_function, partial(Data, train, bs, collate_fn, labelled=True)
         offsets, metrics = _train.train(
             sampler, data, samples, settings, rank_restriction, verbose, file, plot
@@ -173,7 +176,8 @@ class LinearSamplingPosterior:
 
     def pre_load(self, pre_load: Any) -> None:
         """Take theta from the last epoch in a file that `save_weights` named."""
-        self._samples = Samples.loaded(self.kernel_function, last_weights(pre_load))
+        weights = last_weights(pre_load, network_digest(self.network))
+        self._samples = Samples.loaded(self.kernel_function, weights)
 
     def eval(self, x: Any) -> Tensor:
         """The samples' outputs on one batch, (S, n, C)."""

@@ -5,6 +5,10 @@ from collections.abc import Collection
 from .._errors import FastlinError, warn
 
 
+class Divergence(FastlinError):
+    """The descent diverged."""
+
+
 class InvalidValue(FastlinError, ValueError):
     pass
 

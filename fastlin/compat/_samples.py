@@ -1,11 +1,17 @@
 """A posterior's samples: offsets for the engine, and theta for whoever asks."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .._digest import digest
 from .._model import Subject, detached
 from ._errors import InvalidValue
 from ._sampler import Offsets, Sampler
+
+
+def network_digest(network: nn.Module) -> str:
+    """Of the weights and buffers in float32, so that it survives `network.double()`."""
+    return digest(t.float() for t in network.state_dict().values() if isinstance(t, Tensor))
 
 
 class Samples:
@@ -17,7 +23,8 @@ class Samples:
     def __init__(self, sampler: Sampler, offsets: Offsets | None = None) -> None:
         self._sampler, self._offsets = sampler, offsets
         self._theta: Tensor | None = None
-        self._version = 0
+        self._seen = ""
+        self._network = network_digest(sampler.network)
         #: The parameters that theta was centred on when it was copied.
         self._names = sampler._names
 
@@ -26,7 +33,7 @@ class Samples:
         if not isinstance(theta, Tensor) or theta.ndim != 2:
             raise InvalidValue("theta must be a tensor of shape (P, S).")
         samples = cls(sampler)
-        with detached(theta.device):  # an inference tensor does not count writes
+        with detached(theta.device):  # an inference tensor cannot be written to
             samples._hold(theta.clone() if theta.is_inference() else theta)
         return samples
 
@@ -40,12 +47,23 @@ class Samples:
                 samples._hold(weights.to(centre.device, sampler.dtype, copy=True))
         return samples
 
+    @property
+    def nbytes(self) -> int:
+        held = self._theta, self._offsets and self._offsets.values
+        return sum(tensor.nbytes for tensor in held if isinstance(tensor, Tensor))
+
     def _hold(self, theta: Tensor) -> None:
-        self._theta, self._version, self._names = theta, theta._version, self._sampler._names
+        self._theta, self._seen, self._names = theta, digest([theta.T]), self._sampler._names
 
     def _follow_changes(self) -> None:
-        if self._theta is not None and self._theta._version != self._version:
-            self._offsets, self._version = None, self._theta._version
+        if network_digest(self._sampler.network) != self._network:
+            raise InvalidValue(
+                "The network's weights or buffers have changed since these samples were made. "
+                "Restore them, or train again."
+            )
+        # By its values: a write through `.data` or NumPy leaves no other trace.
+        if self._theta is not None and (seen := digest([self._theta.T])) != self._seen:
+            self._offsets, self._seen = None, seen
         if self._offsets is not None and self._names != self._sampler._names:
             # A forward pass has since shown which layer is the last.
             self._sampler._check_rows(self._offsets.values.shape[1])

@@ -11,6 +11,7 @@ from .._data import Batches, shuffling
 from .._model import Subject
 from . import _plot, _progress
 from ._data import Data
+from ._errors import Divergence
 from ._losses import METRICS, epoch_means
 from ._sampler import Offsets, Sampler
 from ._training import History, Settings, Training
@@ -89,7 +90,12 @@ def train(
     with ExitStack() as stack:
         if file is not None:
             stack.enter_context(closing(file))
-        offsets, metrics = linearizer.run(work)
+        try:
+            offsets, metrics = linearizer.run(work)
+        except Divergence:
+            if file is not None:
+                file.mark_diverged()
+            raise
     if plot_path is not None:
         _plot.plot(history, plot_path)
     if verbose:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.linalg import LinAlgError
 
 from .._data import Batch, Batches
-from .._errors import FastlinError, warn
+from .._errors import warn
 from .._jacobian import Block, Linearizer, Problem
 from .._jacobian.store import Store
 from .._solvers import Monitor, Run, health
@@ -23,14 +23,10 @@ from .._solvers.monitor import Diverged
 from .._task import regression_target
 from . import _losses, _progress
 from ._data import Data
+from ._errors import Divergence
 from ._losses import CROSS_ENTROPY, METRICS, REGRESSION
 from ._steps import Stepper
 
-#: A residual that keeps this share of the prior's variance has barely been reduced.
-_BARELY = 0.9
-#: Samples this close together, relative to gamma, differ by little more than rounding.
-_COLLAPSED = 1e-4
-_COLUMNS_SEEN = 4096
 #: Growth of the cross-entropy that is divergence, if the rate is also high.
 _SUSPECT = 4
 #: The metrics of each batch, by name.
@@ -202,12 +198,12 @@ class Training:
         safe = safe_rate(self._problem, settings.momentum, settings.last_layer)
         return settings.lr > 1.5 * safe / self._steepness()
 
-    def _divergence(self) -> FastlinError:
+    def _divergence(self) -> Divergence:
         settings = self._settings
         lower = rate_after_divergence(
             self._problem, settings.momentum, settings.last_layer, settings.lr
         )
-        return FastlinError(
+        return Divergence(
             f"The descent diverged at lr={settings.lr:g}. Use "
             f"lr={lower / max(1, self._steepness()):.2g} or less."
         )
@@ -216,13 +212,12 @@ class Training:
         offsets, before = self._run.offsets, self._run.start[1]
         if len(offsets) < 2 or not before:
             return
-        spread = offsets[:, :: max(1, offsets.shape[1] // _COLUMNS_SEEN)].std(0).median()
-        if end[1] > _BARELY * before:
+        if end[1] > health.BARELY * before:
             warn(
                 f"training has not converged: on the first batch, {end[1] / before:.0%} of the "
                 "prior's variance remains. Use more epochs, or another lr."
             )
-        elif spread < _COLLAPSED * self._settings.gamma:
+        elif health.collapsed(self._run, end, self._settings.gamma, self._problem):
             warn(
                 "the variance has collapsed to zero: the data determine the sampled parameters, "
                 "and training has converged. Use fewer epochs, a lower lr, or glm_type='DNN'."

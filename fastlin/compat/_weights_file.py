@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _memory
-from .._errors import FastlinError
+from .._errors import FastlinError, warn
 from .._files import PathLike, check_writable
 from .._jacobian.store import Store
 from ._errors import InvalidValue, MissingFile
@@ -23,7 +23,7 @@ _CPU = torch.device("cpu")
 class WeightsFile:
     """Every epoch's weights and metrics. The file is always whole, whatever stops the writing."""
 
-    def __init__(self, path: PathLike, info: dict[str, float]) -> None:
+    def __init__(self, path: PathLike, info: dict[str, Any]) -> None:
         self._path, self._info = check_writable(path), info
         self._store = Store(_memory.available(_CPU) // 8, _CPU)
         self._entries: list[tuple[Callable[[], Tensor] | None, dict[str, float]]] = []
@@ -38,6 +38,10 @@ class WeightsFile:
     def clear(self) -> None:
         self._entries, self._written = [], 0
 
+    def mark_diverged(self) -> None:
+        """The epochs stay, for their metrics, but `last_weights` will refuse them."""
+        self._info, self._written = {**self._info, "diverged": True}, 0
+
     def close(self) -> None:
         try:
             if self._written < len(self._entries):
@@ -46,14 +50,14 @@ class WeightsFile:
             self._store.close()
 
     def _write(self) -> None:
-        began, self._written = time.monotonic(), len(self._entries)
-        training = {
-            str(epoch): {"weights": load().T, **metrics}
-            for epoch, (load, metrics) in enumerate(self._entries)
-            if load is not None
-        }
+        began = time.monotonic()
         partial = self._path.with_name(f".{self._path.name}.{secrets.token_hex(4)}.partial")
         try:
+            training = {
+                str(epoch): {"weights": load().T, **metrics}
+                for epoch, (load, metrics) in enumerate(self._entries)
+                if load is not None
+            }
             with open(partial, "wb") as file:
                 torch.save({"info": self._info, "training": training}, file)
                 file.flush()
@@ -65,15 +69,19 @@ class WeightsFile:
             ) from error
         finally:
             partial.unlink(missing_ok=True)
-        self._due = 2 * time.monotonic() - began
+        self._written, self._due = len(self._entries), 2 * time.monotonic() - began
 
 
-def last_weights(source: Any) -> Tensor:
-    """The last epoch's (P, S) weights, on the CPU. They may be mapped from the file."""
+def last_weights(source: Any, network: str) -> Tensor:
+    """The last epoch's (P, S) weights, on the CPU. They may be mapped from the file.
+
+    `network` is the digest of the network's weights, which LinearSampling's own files lack.
+    """
     try:
         mapped = isinstance(source, str | os.PathLike) and zipfile.is_zipfile(source)
         contents = torch.load(source, _CPU, weights_only=True, mmap=mapped)
         weights = list(contents["training"].values())[-1]["weights"].detach()
+        info, epochs = dict(contents.get("info", {})), len(contents["training"])
     except FileNotFoundError as error:
         raise MissingFile(f"There is no file {source}. Check the path.") from error
     except pickle.UnpicklingError as error:
@@ -86,6 +94,19 @@ def last_weights(source: Any) -> Tensor:
             f"{source} is truncated or damaged, or was not written by train(save_weights=...) "
             f"({error!r}). Copy or save it again."
         ) from error
+    if info.get("diverged"):
+        raise InvalidValue(
+            f"The descent that wrote {source} diverged. Train again with a lower lr."
+        )
+    if info.get("network", network) != network:
+        raise InvalidValue(
+            f"{source} was trained around other weights than this network's. Load the network's "
+            "own weights first, or train again."
+        )
+    if epochs < info.get("epochs", epochs):
+        warn(
+            f"{source} holds only {epochs} of {info['epochs']} epochs: its training was cut short."
+        )
     if weights.ndim != 2 or not all(sample.isfinite().all() for sample in weights.T):
         raise InvalidValue(
             f"The weights in {source} are not a finite (P, S) matrix. If their descent diverged, "

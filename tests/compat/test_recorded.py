@@ -82,6 +82,7 @@ def test_writes_the_recorded_file(tmp_path):
 
     ours = torch.load(tmp_path / "w.pt", weights_only=True)
     theirs = torch.load(RECORDED / "dnn_regression_minibatch.pt", weights_only=True)
+    assert isinstance(ours["info"].pop("network"), str)
     assert list(ours) == list(theirs) and ours["info"] == theirs["info"]
     assert list(ours["training"]) == list(theirs["training"])
     for mine, recorded in zip(ours["training"].values(), theirs["training"].values(), strict=True):
