@@ -103,6 +103,7 @@ def workloads(small: bool) -> dict[str, Workload]:
         "max_pool_vjp": Workload(lambda d: (d(T, *pooled), d.indices(S * S, *pooled), S * S)),
         "avg_pool_jvp": Workload(lambda d: (d(T * N, K, S, S), window)),
         "avg_pool_vjp": Workload(lambda d: (d(T * N, K, S // 2, S // 2), window, (S, S))),
+        "convolve_3x3": Workload(lambda d: (d(N, S, S, K), d(N, S, S, K), d(3, 3, K, K), True), 1),
         "embedding_jvp": Workload(
             lambda d: (d.state(T, V, D), d.indices(V, R), -1),
             traffic=lambda *_: 2 * 4 * T * R * D,

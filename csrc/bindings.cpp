@@ -82,6 +82,14 @@ void normal(const MachineName& machine, const std::string& dtype, Strided out, I
   });
 }
 
+void convolve(const MachineName& machine, uintptr_t out, uintptr_t x, uintptr_t filters,
+              Index images, Index height, Index width, Index inputs, Index outputs, bool add) {
+  convolve_3x3(find_machine(machine),
+               {pointer<float>(out), pointer<float>(x), pointer<float>(filters), height, width,
+                inputs, outputs, add, nullptr},
+               images);
+}
+
 std::vector<std::string> variant_names() {
   std::vector<std::string> names;
   for (const Variant* variant : supported_variants()) names.emplace_back(variant->name);
@@ -100,4 +108,5 @@ PYBIND11_MODULE(_cpu_ext, module) {
   module.def("block_update", update<UpdateKind::kBlockUpdate>, without_gil);
   module.def("advance", update<UpdateKind::kAdvance>, without_gil);
   module.def("fill_normal", normal, without_gil);
+  module.def("convolve_3x3", convolve, without_gil);
 }

@@ -49,4 +49,7 @@ template <class S>
 void fill_normal(Machine, Matrix<S> out, Index samples, Index width, NoiseKey key,
                  uint64_t first_index, S deviation);
 
+// It allocates the Convolution's `planes` itself.
+void convolve_3x3(Machine, Convolution, Index images);
+
 }  // namespace fastlin

@@ -55,11 +55,31 @@ struct Loops {
   void (*normal_block)(NoiseKey key, uint64_t block, S deviation, S* out);
 };
 
+// A 3 x 3 convolution with stride 1 and padding 1, on dense arrays with channels last. Both counts
+// of channels are multiples of 16. `planes` is room for the transformed filters.
+struct Convolution {
+  float* out;
+  const float *x, *filters;
+  Index height, width, inputs, outputs;
+  bool add;
+  float* planes;
+};
+
+// A transformed patch has kPlanes entries, and kPatches of them are multiplied at a time.
+constexpr Index kPlanes = 36, kPatches = 24;
+
+// One cache line longer than its entries, or all the planes would fall in the same cache sets.
+static constexpr Index plane_size(Index rows, Index columns) { return rows * columns + 16; }
+
 struct Variant {
   const char* name;
   Loops<float> f32;
   Loops<double> f64;
   void (*widen)(const BFloat16* in, Index count, float* out);
+  // Transforms the filters of input channels [start, stop).
+  void (*filter_planes)(const Convolution&, Index start, Index stop);
+  // Computes the 4 x 4 patches of output [start, stop).
+  void (*convolve_patches)(const Convolution&, Index start, Index stop, float* scratch);
 };
 
 namespace variants {

@@ -5,6 +5,7 @@ from .matmul import add_products, matmul, occupied, shared_right, takes_onednn
 from .probe import state_dtype
 from .reference.activation import activation_product, softmax_product
 from .reference.attention import attention_jvp
+from .reference.convolution import convolve_3x3
 from .reference.embedding import embedding_accumulate, embedding_jvp
 from .reference.factored import factored_accumulate, factored_products
 from .reference.features import feature_steps
@@ -34,6 +35,7 @@ __all__ = [
     "batch_norm_vjp",
     "block_products",
     "block_update",
+    "convolve_3x3",
     "embedding_accumulate",
     "embedding_jvp",
     "factored_accumulate",

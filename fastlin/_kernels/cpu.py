@@ -214,3 +214,18 @@ def fill_normal(
     key = seed, std, first_sample, first_index, stream
     _extension().fill_normal(_machine(), _DTYPES[dtype], _strided(out), samples, width, *key)
     return None
+
+
+def convolve_3x3(out: Tensor, x: Tensor, filters: Tensor, add: bool) -> NotImplementedType | None:
+    inputs, outputs = filters.shape[2:]
+    if filters.shape[:2] != (3, 3) or (x.shape, out.shape) != tuple(
+        (*x.shape[:3], channels) for channels in (inputs, outputs)
+    ):
+        raise ValueError(f"{x.shape} by {filters.shape} does not give {out.shape}")
+    if inputs % 16 or outputs % 16 or not out.is_contiguous():
+        return NotImplemented
+    tensors = out, x.contiguous(), filters.contiguous()
+    if not all(_addressable(t.view(1, -1), torch.float32) for t in tensors):
+        return NotImplemented
+    _extension().convolve_3x3(_machine(), *(t.data_ptr() for t in tensors), *x.shape, outputs, add)
+    return None

@@ -2,6 +2,7 @@
 #include "normal.h"
 #include "products.h"
 #include "updates.h"
+#include "winograd.h"
 
 namespace fastlin {
 namespace {
@@ -22,6 +23,7 @@ constexpr Loops<S> kLoops = {
 
 }  // namespace
 
-const Variant variants::FASTLIN_VARIANT = {kName, kLoops<float>, kLoops<double>, widen};
+const Variant variants::FASTLIN_VARIANT = {
+    kName, kLoops<float>, kLoops<double>, widen, filter_planes, convolve_patches};
 
 }  // namespace fastlin

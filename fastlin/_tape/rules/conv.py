@@ -16,6 +16,8 @@ from ..layout import Layout
 from ..weight import Weight
 from .base import Call, NoRule, Rule, Shape, Tensors, reduce, rule, size
 
+#: Past this, the transformed filters outgrow the cache.
+_WINOGRAD_CHANNELS = 256
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -57,6 +59,42 @@ class Convolution(Rule):
         # writing the patches out and multiplying by the weights where they lie.
         positions = size(self.shape) // self.shape[1]
         self.by_patches = self.groups == 1 and positions <= 2 * self.shape[1]
+        # Winograd's transforms pay once there are enough channels, and positions to share filters.
+        channels = self.weight.shape[:2]
+        self.by_winograd = (
+            (call.device.type, self.dtype, self.groups) == ("cpu", torch.float32, 1)
+            and self.weight.shape[2:] == (3, 3)
+            and {*self.stride, *self.padding, *self.dilation} == {1}
+            and all(count % 16 == 0 and 32 <= count <= _WINOGRAD_CHANNELS for count in channels)
+            and min(self.shape[2:]) >= 4
+            and positions >= 4 * max(channels)
+        )
+
+    def _winograd(self, t: Tensor, transposed: bool) -> Tensor:
+        """Tangents through the filters, or cotangents back through them."""
+
+        def filters() -> Tensor:
+            weight = self.weight.flip(2, 3) if transposed else self.weight.transpose(0, 1)
+            laid_out: Tensor = weight.permute(2, 3, 0, 1).contiguous()
+            return laid_out
+
+        images = t.flatten(0, 1).movedim(1, 3)
+        out = t.new_empty(*images.shape[:3], self.weight.shape[transposed])
+        kernels.convolve_3x3(out, images, self.derived(f"filters {transposed}", filters), False)
+        return out.movedim(3, 1).unflatten(0, (len(t), -1))
+
+    def _winograd_jvp(self, dx: Tensor | None, dw: Tensor | None) -> Tensor:
+        if dx is None:
+            assert dw is not None
+            out = dw.new_empty(len(dw), self.shape[0], *self.shape[2:], self.shape[1]).movedim(4, 2)
+        else:
+            out = self._winograd(dx, False)
+        x = self._input().movedim(1, 3)
+        for total, filters in zip(out, () if dw is None else dw, strict=False):
+            kernels.convolve_3x3(
+                total.movedim(1, 3), x, filters.permute(2, 3, 1, 0), dx is not None
+            )
+        return out
 
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         return torch.convolution(_packed(x), _packed(weight), None, *self.geometry)
@@ -99,6 +137,8 @@ class Convolution(Rule):
     def jvp(self, tangents: Tensors) -> Tensor:
         dx, dw, db = tangents
         out = None
+        if self.by_winograd and (dx is not None or dw is not None):
+            out, dx, dw = self._winograd_jvp(dx, dw), None, None
         if dx is not None:
             out = self._convolve(dx.flatten(0, 1), self._filters()).unflatten(0, (len(dx), -1))
         if dw is not None:
@@ -118,7 +158,9 @@ class Convolution(Rule):
 
     def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
         dx = db = None
-        if wanted[0]:
+        if wanted[0] and self.by_winograd:
+            dx = self._winograd(g, True)
+        elif wanted[0]:
             x = _stand_in(g, (len(g) * len(self.x), *self.x.shape[1:]))
             dx = self._transposed(g.flatten(0, 1), x, self._filters(), 0)
             dx = dx.unflatten(0, (len(g), -1))

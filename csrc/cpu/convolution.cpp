@@ -1,0 +1,26 @@
+#include <memory>
+
+#include "machine.h"
+
+namespace fastlin {
+
+void convolve_3x3(Machine machine, Convolution c, Index images) {
+  const Index patches = images * ((c.height + 3) / 4) * ((c.width + 3) / 4);
+  const int shares = share_count(machine, patches, patches * c.inputs * c.outputs);
+  const Index filters = kPlanes * plane_size(c.inputs, c.outputs);
+  const Index each = kPlanes * (plane_size(kPatches, c.inputs) + plane_size(kPatches, c.outputs));
+
+  size_t bytes = (filters + shares * each) * sizeof(float), room = bytes + kLineBytes;
+  const std::unique_ptr<char[]> memory(new char[room]);
+  void* aligned = memory.get();
+  c.planes = static_cast<float*>(std::align(kLineBytes, bytes, aligned, room));
+
+  for_each_share(machine, shares, c.inputs, [&](int, Index start, Index stop) {
+    machine.variant->filter_planes(c, start, stop);
+  });
+  for_each_share(machine, shares, patches, [&](int share, Index start, Index stop) {
+    machine.variant->convolve_patches(c, start, stop, c.planes + filters + share * each);
+  });
+}
+
+}  // namespace fastlin

@@ -1,0 +1,53 @@
+import pytest
+import torch
+from torch import nn
+
+from fastlin._kernels import cpu
+from tests.support import assert_close, assert_matches_dense, forced
+
+
+@pytest.mark.parametrize("add", [False, True])
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    "images, height, width, inputs, outputs",
+    [(1, 1, 1, 16, 16), (2, 4, 4, 32, 16), (3, 7, 10, 16, 80), (5, 13, 9, 48, 112)],
+)
+def test_against_a_sum_over_the_window(
+    back_end, set_threads, threads, add, images, height, width, inputs, outputs
+):
+    set_threads(threads)
+    torch.manual_seed(0)
+    x, filters = torch.randn(images, height, width, inputs), torch.randn(3, 3, inputs, outputs)
+    guarded = torch.randn(images + 2, height, width, outputs)
+    if not add:
+        guarded[1:-1] = torch.nan
+    before = guarded.clone()
+    bordered = nn.functional.pad(x.double(), (0, 0, 1, 1, 1, 1))
+    expected = sum(
+        bordered[:, i : i + height, j : j + width] @ filters[i, j].double()
+        for i in range(3)
+        for j in range(3)
+    )
+    back_end.convolve_3x3(guarded[1:-1], x, filters, add)
+    assert_close(guarded[1:-1], expected + (before[1:-1] if add else 0), 2e-5)
+    assert torch.equal(guarded[[0, -1]], before[[0, -1]])
+
+
+def test_what_is_not_served():
+    out, x, filters = torch.ones(1, 4, 4, 16), torch.ones(1, 4, 4, 16), torch.ones(3, 3, 16, 16)
+    assert cpu.convolve_3x3(out, x[..., :5], filters[:, :, :5], False) is NotImplemented
+    assert cpu.convolve_3x3(out.double(), x.double(), filters.double(), False) is NotImplemented
+    with pytest.raises(ValueError, match="does not give"):
+        cpu.convolve_3x3(out[:, :3], x, filters, False)
+
+
+@pytest.mark.parametrize("schedule", ["rows", "streamed"])
+def test_a_network_goes_through_it(schedule):
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        *(nn.Conv2d(32, 48, 3, padding=1), nn.Tanh(), nn.Conv2d(48, 32, 3, padding=1), nn.Tanh()),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 2)),
+    )
+    with forced(schedule):
+        J = assert_matches_dense(model, torch.randn(4, 32, 18, 15), tolerance=2e-5)
+    assert "convolve_3x3" in J.explain().split("C++:")[1].splitlines()[0]
