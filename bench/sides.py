@@ -53,7 +53,7 @@ def _step_figures(case: Case, steps: Sequence[float]) -> dict[str, Any]:
 def _fit(case: Case, model: nn.Module, batches: list[Batch], samples: int, lr: float | None) -> Any:
     return fastlin.fit(
         model,
-        [x if y is None else (x, y) for x, y in batches],
+        list(batches),
         task=case.task,
         params=case.params,
         samples=samples,
