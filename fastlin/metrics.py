@@ -1,0 +1,258 @@
+"""Scores for predictions and their uncertainty.
+
+Each takes tensors on any device, arrays or lists, works in float64, and returns a float. Shapes
+must agree, apart from trailing axes of length one. Nothing is broadcast.
+"""
+
+import math
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._errors import FastlinError
+from ._settings import integer, real
+
+__all__ = [
+    "auroc",
+    "classification_ece",
+    "coverage",
+    "gaussian_nll",
+    "lppd",
+    "regression_ece",
+    "rmse",
+    "varroc_id",
+    "varroc_ood",
+]
+
+#: The paper compares coverage at 0, 0.1, ..., 1.
+_LEVELS = 11
+#: How far a row of probabilities may be from adding up to one: bfloat16 keeps under three digits.
+_SLACK = 0.01
+
+_Score = Literal["variance", "mutual_information"]
+
+
+class _Classified(Protocol):
+    """What VARROC reads from a `Prediction`."""
+
+    @property
+    def output(self) -> Any: ...
+    @property
+    def softmax_variance(self) -> Any: ...
+    @property
+    def mutual_information(self) -> Any: ...
+
+
+def rmse(mean: Any, target: Any) -> float:
+    """The root mean square error, over every entry."""
+    centre, y = _aligned(mean=mean, target=target)
+    return float((y - centre).square().mean().sqrt())
+
+
+def gaussian_nll(mean: Any, variance: Any, target: Any) -> float:
+    """The mean negative log density of each target under its own Gaussian, in nats.
+
+    It includes ln(2 pi) / 2 = 0.919, which the tables of Wilson et al. leave out.
+    """
+    gap, std = _gaps(mean, variance, target)
+    if not std.all():
+        raise FastlinError(
+            f"{int((std == 0).sum())} variances are zero, where a Gaussian has no density. Pass a "
+            "variance that includes observation noise, such as `predictive_variance`."
+        )
+    return float(((gap / std).square() / 2 + std.log()).mean()) + math.log(2 * math.pi) / 2
+
+
+def coverage(mean: Any, variance: Any, target: Any, level: float) -> float:
+    """The share of targets inside the central Gaussian interval of probability `level`."""
+    levels = torch.tensor([real("level", level, fraction=True)], dtype=torch.float64, device="cpu")
+    return float(_covered(*_gaps(mean, variance, target), levels))
+
+
+def regression_ece(mean: Any, variance: Any, target: Any) -> float:
+    """The mean squared gap between `coverage` and its level, at the levels 0, 0.1, ..., 1."""
+    levels = torch.linspace(0, 1, _LEVELS, dtype=torch.float64, device="cpu")
+    return float((_covered(*_gaps(mean, variance, target), levels) - levels).square().mean())
+
+
+def classification_ece(probs: Any, labels: Any, *, bins: int = 15) -> float:
+    """The gap between confidence and accuracy in equal bins of confidence, weighted by count.
+
+    Args:
+        probs: Class probabilities (N, C), or for two classes those of class 1, (N,) or (N, 1).
+        labels: N class numbers.
+        bins: How many bins divide (0, 1].
+    """
+    counts, confidence, accuracy = _binned(probs, labels, bins)
+    return float((counts * (accuracy - confidence).abs()).sum() / counts.sum())
+
+
+def lppd(probs: Any, labels: Any) -> float:
+    """The mean log probability of the true class, in nats; minus infinity if one is zero.
+
+    `probs` and `labels` are as for `classification_ece`.
+    """
+    table = _probabilities(probs)
+    return float(table.gather(1, _labels(labels, *table.shape)[:, None]).log().mean())
+
+
+def auroc(positives: Any, negatives: Any) -> float:
+    """The area under the ROC curve: how often a positive outscores a negative. Ties count half."""
+    above = _numbers("positives", positives, infinite=True).flatten()
+    below = _numbers("negatives", negatives, infinite=True).flatten().sort().values
+    ranks = torch.searchsorted(below, above) + torch.searchsorted(below, above, right=True)
+    return int(ranks.sum()) / (2 * len(above) * len(below))
+
+
+def varroc_id(prediction: _Classified, labels: Any, *, score: _Score = "variance") -> float:
+    """How well uncertainty finds mistakes: the `auroc` of wrong predictions against right ones.
+
+    Args:
+        prediction: A classifier's `Prediction`, with outputs (N, C), or one logit for each input.
+            The predicted class is the network's own, from `output`.
+        labels: N class numbers.
+        score: "variance", of the predicted class's probability, or "mutual_information".
+    """
+    scores, right = _scored(prediction, score), _right(prediction, labels)
+    if right.all():
+        raise FastlinError("Every prediction is right, so there is none to find. Use more inputs.")
+    return auroc(scores[~right], scores[right])
+
+
+def varroc_ood(
+    prediction: _Classified, labels: Any, outside: _Classified, *, score: _Score = "variance"
+) -> float:
+    """How well uncertainty finds unfamiliar inputs: their `auroc` against the right predictions.
+
+    `outside` is the prediction at the unfamiliar inputs. The rest is as for `varroc_id`.
+    """
+    scores, right = _scored(prediction, score), _right(prediction, labels)
+    return auroc(_scored(outside, score), scores[right])
+
+
+def _numbers(name: str, given: Any, infinite: bool = False) -> Tensor:
+    """In float64 on the CPU, without trailing axes of length one after the first axis."""
+    try:
+        values = given.detach().cpu() if isinstance(given, Tensor) else np.array(given, order="C")
+        values = torch.as_tensor(values, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise FastlinError(
+            f"{name} must be a tensor or an array of numbers, not this {type(given).__name__}."
+        ) from error
+    if not values.numel():
+        raise FastlinError(f"{name} is empty. Pass at least one value.")
+    if values.is_complex() or (values.isnan() if infinite else ~values.isfinite()).any():
+        raise FastlinError(f"{name} holds NaN, infinite or complex values. Remove them.")
+    shape = list(values.shape) or [1]
+    while len(shape) > 1 and shape[-1] == 1:
+        shape.pop()
+    return values.double().reshape(shape)
+
+
+def _aligned(**given: Any) -> list[Tensor]:
+    tensors = {name: _numbers(name, value) for name, value in given.items()}
+    if len({tensor.shape for tensor in tensors.values()}) > 1:
+        shapes = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in tensors.items())
+        raise FastlinError(f"The shapes differ: {shapes}. Give one of each for every output.")
+    return [tensor.flatten() for tensor in tensors.values()]
+
+
+def _gaps(mean: Any, variance: Any, target: Any) -> tuple[Tensor, Tensor]:
+    """Each target's distance from its mean, and its standard deviation."""
+    centre, spread, y = _aligned(mean=mean, variance=variance, target=target)
+    if (spread < 0).any():
+        raise FastlinError("variance holds negative values. The order is mean, variance, target.")
+    return (y - centre).abs(), spread.sqrt()
+
+
+def _covered(gap: Tensor, std: Tensor, levels: Tensor) -> Tensor:
+    """At each level, the share of gaps strictly inside the central Gaussian interval."""
+    widths = torch.special.ndtri((1 + levels.double()) / 2)
+    return torch.stack([(gap < width * std).double().mean() for width in widths])
+
+
+def _by_class(name: str, given: Any) -> Tensor:
+    """Of shape (N, C), or (N,) if there is one value for each input."""
+    values = _numbers(name, given)
+    if values.ndim > 2:
+        raise FastlinError(
+            f"{name} has shape {tuple(values.shape)}, not (N, C). Move the class axis last, and "
+            "flatten the others."
+        )
+    return values
+
+
+def _probabilities(probs: Any) -> Tensor:
+    table = _by_class("probs", probs)
+    if table.ndim == 1:
+        table = torch.stack((1 - table, table), 1)
+    if (table < 0).any() or ((table.sum(1) - 1).abs() > _SLACK).any():
+        raise FastlinError(
+            "probs must lie in [0, 1] and add up to one over the classes. Take the softmax of "
+            "logits first, and flatten a multilabel task's probabilities and labels."
+        )
+    return table
+
+
+def _labels(labels: Any, count: int, classes: int) -> Tensor:
+    values = _numbers("labels", labels)
+    if values.shape != (count,):
+        raise FastlinError(
+            f"labels has shape {tuple(values.shape)}. Give one class number for each of the "
+            f"{count} inputs."
+        )
+    bad = (values != values.round()) | (values < 0) | (values >= classes)
+    if bad.any():
+        raise FastlinError(
+            f"labels must be whole numbers from 0 to {classes - 1}, not {float(values[bad][0]):g}."
+        )
+    return values.long()
+
+
+def _binned(probs: Any, labels: Any, bins: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each bin of confidence that is not empty: its count, mean confidence and accuracy."""
+    bins, table = integer("bins", bins), _probabilities(probs)
+    confidence, predicted = table.max(1)
+    right = (predicted == _labels(labels, *table.shape)).double()
+    index = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
+    counts = index.bincount()
+    used = counts > 0
+    counts = counts[used]
+    return counts, index.bincount(confidence)[used] / counts, index.bincount(right)[used] / counts
+
+
+def _member(prediction: Any, name: str) -> Tensor:
+    try:
+        value = getattr(prediction, name)
+    except AttributeError as error:
+        raise FastlinError(
+            f"This {type(prediction).__name__} has no `{name}`. Pass what `predict` returned, or "
+            "give your own scores to `auroc`."
+        ) from error
+    return _by_class(name, value)
+
+
+def _right(prediction: _Classified, labels: Any) -> Tensor:
+    output = _member(prediction, "output")
+    if output.ndim == 1:
+        output = torch.stack((torch.zeros_like(output), output), 1)
+    right = output.argmax(1) == _labels(labels, *output.shape)
+    if not right.any():
+        raise FastlinError("No prediction is right, so none can be compared. Check the labels.")
+    return right
+
+
+def _scored(prediction: _Classified, score: _Score) -> Tensor:
+    if score not in ("variance", "mutual_information"):
+        raise FastlinError(f"score must be 'variance' or 'mutual_information', not {score!r}.")
+    output = _member(prediction, "output")
+    name = "softmax_variance" if score == "variance" else score
+    values = _member(prediction, name)
+    if values.shape != (output.shape if score == "variance" else output.shape[:1]):
+        raise FastlinError(
+            f"{name} has shape {tuple(values.shape)}, which does not fit an output of shape "
+            f"{tuple(output.shape)}. VARROC is for one label an input."
+        )
+    return values if values.ndim == 1 else values.gather(1, output.argmax(1, keepdim=True))[:, 0]
