@@ -48,10 +48,23 @@ class Linearization:
         with self._working():
             return self._transposed(self._operand(U, self.output.shape).view(len(U), -1))
 
-    def jtj(self, V: Tensor) -> Tensor:
-        """J'J v for each row v of `V` (T, P): shape (T, P)."""
+    def jtj(self, V: Tensor, *, weights: Tensor | None = None) -> Tensor:
+        """J'W J v for each row v of `V` (T, P): shape (T, P).
+
+        With a loss's Hessian in the outputs as W, this is the Gauss-Newton product.
+
+        Args:
+            V: The vectors.
+            weights: W, the identity if left out. For an output of shape (N, ..., C), it is a number
+                for each example (N,), a number for each entry (N, ..., C), or a matrix for each
+                example and position (N, ..., C, C).
+        """
         with self._working():
-            return self._transposed(self._jacobian.jvp(self._operand(V, self.shape[1:])))
+            products = self._jacobian.jvp(self._operand(V, self.shape[1:]))
+            if weights is not None:
+                weighted = self._weighted(products.view(len(V), *self.output.shape), weights)
+                products = weighted.reshape(len(V), -1).contiguous()
+            return self._transposed(products)
 
     def gram(self) -> Tensor:
         """J J', the empirical tangent kernel, with a row and a column for each row of J."""
@@ -87,16 +100,24 @@ class Linearization:
 
     def _operand(self, given: Any, each: tuple[int, ...]) -> Tensor:
         if not isinstance(given, Tensor) or given.shape[1:] != each or not len(given):
-            found = (
-                f"shape {tuple(given.shape)}"
-                if isinstance(given, Tensor)
-                else f"a {type(given).__name__}"
-            )
             raise FastlinError(
-                f"Expected a tensor of shape (T, {', '.join(map(str, each))}), and got {found}. "
-                "For one vector v, pass v[None]."
+                f"Expected a tensor of shape (T, {', '.join(map(str, each))}), and got "
+                f"{_described(given)}. For one vector v, pass v[None]."
             )
         return given.detach().to(self.output, copy=given.is_inference()).contiguous()
+
+    def _weighted(self, products: Tensor, weights: Any) -> Tensor:
+        shape = tuple(self.output.shape)
+        per_example, per_entry, matrices = shape[:1], shape, (*shape, shape[-1])
+        if not isinstance(weights, Tensor) or weights.shape not in (shape[:1], shape, matrices):
+            raise FastlinError(
+                f"weights must be a tensor of shape {per_example}, {per_entry} or {matrices}, for "
+                f"each example, entry or vector of outputs, and not {_described(weights)}."
+            )
+        weights = weights.detach().to(self.output)
+        if weights.shape == matrices:
+            return (weights @ products.movedim(0, -1)).movedim(-1, 0)
+        return products * weights.view(*weights.shape, *[1] * (len(shape) - weights.ndim))
 
     def _transposed(self, coefficients: Tensor) -> Tensor:
         shape = len(coefficients), self.shape[1]
@@ -104,6 +125,12 @@ class Linearization:
         total = _memory.allocate(shape, self.output.dtype, self.output.device, zero=True)
         self._jacobian.accumulate(total, coefficients)
         return total
+
+
+def _described(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"
 
 
 def linearize(

@@ -1,0 +1,215 @@
+"""curvlinops' Jacobian and Gauss-Newton operators computed by fastlin, and the tangent kernel.
+
+They are curvlinops operators, so they compose with its own and go into its solvers and estimators.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._data import Batch
+from .._errors import FastlinError, warn
+from .._settings import integer
+from ._curvature import Loss
+from ._engine import Engine, one_argument
+from ._extras import needs
+from ._operators import DataJacobian, GaussNewton
+from ._passes import Passes
+
+with needs("curvlinops", "curvlinops-for-pytorch"):
+    from curvlinops._torch_base import PyTorchLinearOperator
+
+__all__ = ["GGNLinearOperator", "JacobianLinearOperator", "KernelLinearOperator"]
+
+
+def _read(item: Any) -> Batch:
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        raise FastlinError(
+            f"The data gave a {type(item).__name__} that is not a pair. Pass a DataLoader or a "
+            "list of batches (X, y); for one batch, [(X, y)]."
+        )
+    return Batch(one_argument(item[0]), item[1] if isinstance(item[1], Tensor) else None)
+
+
+def _engine(model: nn.Module, params: list[Tensor], memory: float | str | None) -> Engine:
+    if not all(isinstance(p, Tensor) for p in params):
+        raise FastlinError("params must hold the model's own parameters, as model.parameters().")
+    engine = Engine(model, params, memory=memory)
+    if len(engine.linearizer.columns.names) != len(params):
+        raise FastlinError(
+            "params holds a parameter twice, or one that is empty or not floating-point. Remove it."
+        )
+    modal = nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd
+    if any(isinstance(module, modal) and module.training for module in model.modules()):
+        warn(
+            "the model is in training mode, but this operator runs it in eval mode, unlike "
+            "curvlinops' own. Call model.eval() first."
+        )
+    return engine
+
+
+class _Space:
+    """Tensors of `shapes` with a trailing column axis, and their `places` in fastlin's rows."""
+
+    def __init__(self, shapes: list[torch.Size], places: list[slice]) -> None:
+        self.shapes, self._places = shapes, places
+
+    @classmethod
+    def of_parameters(cls, engine: Engine, params: list[Tensor]) -> "_Space":
+        """`params` may be in any order."""
+        columns, own = engine.linearizer.columns, dict(engine.model.named_parameters())
+        starts = {id(own[name]): at for name, at in zip(columns.names, columns.starts, strict=True)}
+        places = [slice(starts[id(p)], starts[id(p)] + p.numel()) for p in params]
+        return cls([p.shape for p in params], places)
+
+    @classmethod
+    def of_outputs(cls, J: DataJacobian) -> "_Space":
+        if len({shape[1:] for shape in J.shapes}) > 1:
+            raise FastlinError(
+                "The model's outputs differ in shape from batch to batch, so they do not stack. "
+                "Pad the inputs to one size, or use fastlin.integrations.scipy."
+            )
+        shape = torch.Size((sum(shape[0] for shape in J.shapes), *J.shapes[0][1:]))
+        return cls([shape], [slice(0, J.height)])
+
+    def rows(self, tensors: list[Tensor]) -> Tensor:
+        pairs = sorted(zip(self._places, tensors, strict=True), key=lambda pair: pair[0].start)
+        return torch.cat([t.detach().reshape(-1, t.shape[-1]).T for _, t in pairs], 1)
+
+    def tensors(self, rows: Tensor) -> list[Tensor]:
+        pairs = zip(self._places, self.shapes, strict=True)
+        return [rows[:, place].T.reshape(*shape, len(rows)) for place, shape in pairs]
+
+
+class _Operator(PyTorchLinearOperator):
+    """`forward` maps rows of `domain` to rows of `image`, and `backward` is its transpose."""
+
+    def __init__(
+        self,
+        source: DataJacobian | GaussNewton,
+        domain: _Space,
+        image: _Space,
+        forward: Callable[[Tensor], Tensor],
+        backward: Callable[[Tensor], Tensor],
+    ) -> None:
+        super().__init__(domain.shapes, image.shapes)
+        self._source, self._domain, self._image = source, domain, image
+        self._forward, self._backward = forward, backward
+
+    @property
+    def device(self) -> torch.device:
+        return self._source.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._source.engine.linearizer.subject.dtype
+
+    def explain(self) -> str:
+        """Which schedules and kernels ran, and why."""
+        return self._source.explain()
+
+    def _matmat(self, X: list[Tensor]) -> list[Tensor]:
+        return self._image.tensors(self._forward(self._domain.rows(X)).to(self.dtype))
+
+    def _adjoint(self) -> "_Operator":
+        if self.SELF_ADJOINT:  # curvlinops' inverses call this directly
+            return self
+        return _Operator(self._source, self._image, self._domain, self._backward, self._forward)
+
+
+class JacobianLinearOperator(_Operator):
+    """J, of shape (N C, P), as curvlinops' class of this name. `adjoint()` gives J'.
+
+    Args:
+        model_func: The network, a module. It runs in eval mode.
+        params: Some of its parameters, in the order of the columns.
+        data: Batches (X, y), the same on every pass. X is the model's one argument.
+        progressbar: Whether a pass over the data shows a bar.
+        check_deterministic: Has no effect, since every pass is checked.
+        num_data: Has no effect, since the rows are counted.
+        batch_size_fn: Likewise.
+        memory: As for `fastlin.fit`.
+        cache: Whether the batches' Jacobians are kept while the weights stay the same, provided
+            that they fit in half of `memory` and in 1 GiB.
+    """
+
+    def __init__(
+        self,
+        model_func: nn.Module,
+        params: Iterable[Tensor],
+        data: Iterable[Any],
+        *,
+        progressbar: bool = False,
+        check_deterministic: bool = True,
+        num_data: int | None = None,
+        batch_size_fn: Callable[[Any], int] | None = None,
+        memory: float | str | None = None,
+        cache: bool = True,
+    ) -> None:
+        params = list(params)
+        engine, passes = _engine(model_func, params, memory), Passes(data, ordered=True, read=_read)
+        J = DataJacobian(engine, passes, cache=cache, progress=progressbar)
+        spaces = _Space.of_parameters(engine, params), _Space.of_outputs(J)
+        super().__init__(J, *spaces, J.jvp, J.vjp)
+
+
+class KernelLinearOperator(_Operator):
+    """J J', the empirical tangent kernel, of shape (N C, N C). See `JacobianLinearOperator`."""
+
+    SELF_ADJOINT = True
+
+    def __init__(
+        self,
+        model_func: nn.Module,
+        params: Iterable[Tensor],
+        data: Iterable[Any],
+        *,
+        progressbar: bool = False,
+        memory: float | str | None = None,
+        cache: bool = True,
+    ) -> None:
+        engine = _engine(model_func, list(params), memory)
+        passes = Passes(data, ordered=True, read=_read)
+        J = DataJacobian(engine, passes, cache=cache, progress=progressbar)
+        outputs = _Space.of_outputs(J)
+        super().__init__(J, outputs, outputs, J.kernel, J.kernel)
+
+
+class GGNLinearOperator(_Operator):
+    """The Gauss-Newton matrix of `loss_func` over the data, as curvlinops' class of this name.
+
+    The arguments are those of `JacobianLinearOperator`, but a loader may shuffle and augment: its
+    first draws are then used for every product. For a loss with reduction "mean", each batch is
+    weighted by `batch_size_fn(X) / num_data`; both are found from the data if left out.
+    """
+
+    SELF_ADJOINT = True
+
+    def __init__(
+        self,
+        model_func: nn.Module,
+        loss_func: nn.Module,
+        params: Iterable[Tensor],
+        data: Iterable[Any],
+        *,
+        progressbar: bool = False,
+        check_deterministic: bool = True,
+        num_data: int | None = None,
+        batch_size_fn: Callable[[Any], int] | None = None,
+        memory: float | str | None = None,
+        cache: bool = True,
+    ) -> None:
+        params, loss = list(params), Loss(loss_func, batch_size_fn)
+        G = GaussNewton(
+            _engine(model_func, params, memory),
+            Passes(data, ordered=False, read=_read),
+            loss,
+            cache=cache,
+            averages=loss.averages,
+            examples=None if num_data is None else integer("num_data", num_data),
+            progress=progressbar,
+        )
+        space = _Space.of_parameters(G.engine, params)
+        super().__init__(G, space, space, G.product, G.product)

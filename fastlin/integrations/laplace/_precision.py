@@ -1,0 +1,120 @@
+"""The posterior precision c G + diag(p), known only through products with G.
+
+G is the Gauss-Newton matrix at unit noise, c its factor, and p the prior's precision: one number,
+or one for each parameter.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ... import _kernels as kernels
+from ..._errors import warn
+from ..._model import detached
+from .._engine import groups
+from .._operators import GaussNewton
+from . import _conjugate
+from ._quadrature import Quadrature
+
+#: Of the counter-based noise: the prior's draws, and the likelihood's.
+PRIOR_STREAM, DATA_STREAM = 0, 1
+#: T x P arrays at the peak: the sketch, the samples, three of the solver's and a scaled operand.
+ARRAYS = 6
+
+
+class Precision:
+    """`sketch` (T, P) holds draws from N(0, G)."""
+
+    def __init__(
+        self,
+        G: GaussNewton,
+        sketch: Tensor,
+        seed: int,
+        tolerance: float,
+        max_passes: int,
+        progress: bool,
+    ) -> None:
+        self.G, self._sketch, self._seed = G, sketch, seed
+        self._tolerance, self._max_passes, self._progress = tolerance, max_passes, progress
+        #: The quadrature of G scaled by these roots of the prior's variances, or unscaled.
+        self._quadrature: tuple[Tensor | None, Quadrature] | None = None
+
+    def _steps(self, title: str) -> Iterable[int]:
+        steps = range(self._max_passes)
+        return tqdm(steps, title, leave=False, unit="pass", delay=2) if self._progress else steps
+
+    def _scaled(self, scales: Tensor | None, vectors: Tensor) -> Tensor:
+        """Products with S G S."""
+        if scales is None:
+            return self.G.product(vectors)
+        return self.G.product(vectors * scales).mul_(scales)
+
+    def _shifted(self, scales: Tensor, vectors: Tensor) -> Tensor:
+        return self._scaled(scales, vectors).add_(vectors)
+
+    def draw(self, factor: float, prior: Tensor, start: Tensor | None) -> Tensor:
+        """T draws from N(0, inverse precision), each a solution for a perturbed right-hand side.
+
+        `start` is taken over as the first guess, in units of the prior's standard deviation.
+        """
+        self._quadrature = None  # its vectors would add to the peak
+        with detached(self.G.device):
+            scales = (factor / prior).sqrt().to(self._sketch)
+            product = partial(self._shifted, scales)
+            solutions = self.G.zeros(*self._sketch.shape) if start is None else start
+            error = rounding = 0.0
+            for group in groups(len(solutions)):
+                residuals = torch.empty_like(solutions[group])
+                kernels.fill_normal(residuals, self._seed, 1.0, group.start, 0, PRIOR_STREAM)
+                if start is None:
+                    solutions[group] = residuals
+                residuals.addcmul_(self._sketch[group], scales).sub_(product(solutions[group]))
+                size = float(residuals.norm()) / residuals.numel() ** 0.5
+                rounding = max(rounding, size * torch.finfo(residuals.dtype).eps)
+                reached = _conjugate.solve(
+                    product, solutions[group], residuals, self._tolerance, self._steps("sampling")
+                )
+                error = max(error, reached)
+            solutions /= prior.sqrt().to(solutions)
+        if rounding > self._tolerance:
+            warn(
+                f"the posterior is too ill-conditioned for {solutions.dtype}, so its variance is "
+                "partly rounding error. Raise prior_precision, or convert the model to float64."
+            )
+        elif error > self._tolerance:
+            warn(
+                f"after {self._max_passes} passes, the samples may still be off by {error:.2g} "
+                "posterior standard deviations. Raise max_passes or prior_precision."
+            )
+        return solutions
+
+    def log_det_ratio(self, factor: Tensor, prior: Tensor) -> Tensor:
+        """log det(I + c G / p). It can be differentiated in c, and in p if that is one number."""
+        scalar = prior.numel() == 1
+        scale = factor / prior.squeeze() if scalar else factor
+        with detached(self.G.device):
+            scales = None if scalar else prior.rsqrt().to(self._sketch)
+            if self._quadrature is None or not _same(self._quadrature[0], scales):
+                self._quadrature = None
+                probes = self._sketch.clone() if scales is None else self._sketch * scales
+                self._quadrature = scales, Quadrature(probes)
+            quadrature, wanted = self._quadrature[1], self._tolerance**2
+            steps = self._steps("log determinant")
+            if quadrature.steps >= self._max_passes:
+                steps = ()
+            error = quadrature.refine(
+                partial(self._scaled, scales), float(scale.detach()), wanted, steps
+            )
+        if error > wanted:
+            warn(
+                f"after {quadrature.steps} passes, the log determinant has not converged, and the "
+                "marginal likelihood is too high. Raise max_passes or prior_precision."
+            )
+        return quadrature.log_det(scale)
+
+
+def _same(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is b if a is None or b is None else torch.equal(a, b)

@@ -1,0 +1,133 @@
+"""A network's Jacobian, Gauss-Newton matrix and tangent kernel, as SciPy linear operators.
+
+Each covers a whole data set, takes many columns in one pass, and follows the model's present
+weights. `explain()` on one says what ran.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.sparse import issparse
+from scipy.sparse.linalg import LinearOperator
+from torch import Tensor, nn
+
+from .._model import Params
+from .._settings import integer
+from ._curvature import Loss, unweighted
+from ._engine import Engine
+from ._operators import DataJacobian, GaussNewton
+from ._passes import Passes
+
+__all__ = ["gauss_newton", "jacobian", "kernel"]
+
+_Product = Callable[[Tensor], Tensor]
+
+
+class _Operator(LinearOperator):
+    def __init__(
+        self,
+        source: DataJacobian | GaussNewton,
+        shape: tuple[int, int],
+        forward: _Product,
+        backward: _Product,
+    ) -> None:
+        super().__init__(np.float64 if source.dtype == torch.float64 else np.float32, shape)
+        self._source, self._forward, self._backward = source, forward, backward
+
+    def explain(self) -> str:
+        """Which schedules and kernels ran, and why."""
+        return self._source.explain()
+
+    def _matmat(self, X: Any) -> Any:
+        X = X.toarray() if issparse(X) else np.asarray(X)
+        if np.iscomplexobj(X):
+            real, imaginary = np.hsplit(self._matmat(np.hstack((X.real, X.imag))), 2)
+            return real + 1j * imaginary
+        dtype = np.result_type(X, self.dtype)
+        if not X.shape[1]:
+            return np.zeros((self.shape[0], 0), dtype)
+        vectors = torch.from_numpy(np.array(X.T, self.dtype, order="C"))
+        return self._forward(vectors).cpu().numpy().T.astype(dtype, copy=False)
+
+    def _adjoint(self) -> "_Operator":
+        return _Operator(self._source, self.shape[::-1], self._backward, self._forward)
+
+    _transpose = _adjoint
+
+
+def _passes(data: Any, batch_size: int | None, *, ordered: bool) -> Passes:
+    size = None if batch_size is None else integer("batch_size", batch_size)
+    return Passes(data, ordered=ordered, batch_size=size)
+
+
+def jacobian(
+    model: nn.Module,
+    data: Any,
+    *,
+    params: Params = "all",
+    batch_size: int | None = None,
+    dtype: torch.dtype | None = None,
+    memory: float | str | None = None,
+    cache: bool = True,
+) -> LinearOperator:
+    """J, with a row for each output of each example in turn, and the columns of `linearize`.
+
+    Args:
+        model: The network. It runs in eval mode, and is left as it was found.
+        data: As for `fastlin.fit`. It must give the same batches on every pass.
+        params: As for `fastlin.fit`.
+        batch_size: As for `fastlin.fit`.
+        dtype: As for `fastlin.fit`.
+        memory: As for `fastlin.fit`.
+        cache: Whether the batches' Jacobians are kept while the weights stay the same, provided
+            that they fit in half of `memory` and in 1 GiB.
+    """
+    engine = Engine(model, params, dtype, memory)
+    J = DataJacobian(engine, _passes(data, batch_size, ordered=True), cache=cache)
+    return _Operator(J, (J.height, J.width), J.jvp, J.vjp)
+
+
+def kernel(
+    model: nn.Module,
+    data: Any,
+    *,
+    params: Params = "all",
+    batch_size: int | None = None,
+    dtype: torch.dtype | None = None,
+    memory: float | str | None = None,
+    cache: bool = True,
+) -> LinearOperator:
+    """J J', the empirical tangent kernel. The arguments are those of `jacobian`."""
+    engine = Engine(model, params, dtype, memory)
+    J = DataJacobian(engine, _passes(data, batch_size, ordered=True), cache=cache)
+    return _Operator(J, (J.height, J.height), J.kernel, J.kernel)
+
+
+def gauss_newton(
+    model: nn.Module,
+    data: Any,
+    loss: nn.Module | None = None,
+    *,
+    params: Params = "all",
+    batch_size: int | None = None,
+    dtype: torch.dtype | None = None,
+    memory: float | str | None = None,
+    cache: bool = True,
+) -> LinearOperator:
+    """J'W J, where W is the Hessian of `loss(output, labels)` in the outputs.
+
+    The loss's `reduction`, "sum" or "mean", extends over the whole data. Without a loss, this is
+    J'J and needs no labels. The other arguments are those of `jacobian`, but a loader may shuffle
+    and augment: its first draws are then used for every product.
+    """
+    weighting = None if loss is None else Loss(loss)
+    G = GaussNewton(
+        Engine(model, params, dtype, memory),
+        _passes(data, batch_size, ordered=False),
+        weighting or unweighted,
+        cache=cache,
+        averages=weighting is not None and weighting.averages,
+    )
+    return _Operator(G, (G.width, G.width), G.product, G.product)

@@ -1,0 +1,65 @@
+"""A fastlin posterior as a post-processing step of torch-uncertainty."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import FastlinError
+from .._fit import fit
+from .._posterior import Posterior
+from ._extras import needs
+
+with needs("torch-uncertainty", "torch-uncertainty and lightning"):
+    from torch_uncertainty.post_processing import PostProcessing
+
+__all__ = ["FastlinPostProcessing"]
+
+
+class FastlinPostProcessing(PostProcessing):
+    """Class probabilities from a posterior, calibrated on the data that the routine holds out.
+
+    Args:
+        model: The trained classifier. A routine sets it.
+        train_data: What the posterior is fitted to, in any form that `fastlin.fit` takes. The
+            routine's own loader cannot serve: the variance is too small where it was fitted.
+        options: Any keywords of `fastlin.fit`.
+
+    Attributes:
+        posterior: The calibrated posterior, once `fit` has run.
+    """
+
+    def __init__(self, model: nn.Module | None = None, *, train_data: Any, **options: Any) -> None:
+        super().__init__(model)
+        try:
+            inspect.signature(fit).bind(model, train_data, "classification", **options)
+        except TypeError as error:
+            raise FastlinError(
+                f"The options must be keywords of fastlin.fit, other than the task: {error}."
+            ) from error
+        self._train_data, self._options = train_data, options
+        self.posterior: Posterior | None = None
+
+    def set_model(self, model: nn.Module) -> None:
+        """Attach a model. One other than the present must be fitted anew."""
+        if model is not self.model:
+            self.posterior, self.trained = None, False
+        super().set_model(model)
+
+    def fit(self, dataloader: Any) -> None:
+        """Fit the posterior to the training data, and calibrate it on `dataloader`."""
+        if self.model is None:
+            raise FastlinError("There is no model to fit. Pass one, or call set_model first.")
+        self.posterior, self.trained = None, False
+        posterior = fit(self.model, self._train_data, "classification", **self._options)
+        self.posterior, self.trained = posterior.calibrate(dataloader), True
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Log-probabilities, since the routine applies a softmax. One logit gives two columns."""
+        if self.posterior is None:
+            raise FastlinError("The posterior has not been fitted. Call fit(dataloader) first.")
+        probs = self.posterior.predict(inputs).probs
+        if probs.shape[1:] in ((), (1,)):
+            probs = torch.column_stack((1 - probs, probs))
+        return probs.clamp_min(torch.finfo(probs.dtype).tiny).log()
