@@ -5,14 +5,16 @@ from ._fit import fit
 from ._linearize import Linearization, linearize
 from ._posterior import Posterior, load
 from ._prediction import Prediction
-from ._solvers import SGD
+from ._solvers import SGD, Exact, Projection
 
 __all__ = [
     "SGD",
+    "Exact",
     "FastlinError",
     "Linearization",
     "Posterior",
     "Prediction",
+    "Projection",
     "fit",
     "linearize",
     "load",

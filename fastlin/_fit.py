@@ -13,13 +13,14 @@ from ._checkpoint import FileCheckpoint
 from ._data import Batches, check_ahead
 from ._errors import FastlinError, warn
 from ._files import PathLike
+from ._fitted import Fitted
 from ._jacobian import Linearizer, Problem, listed
 from ._model import Params, Subject, choose, fingerprint
-from ._posterior import Fitted, Posterior
+from ._posterior import Posterior
 from ._report import Report
 from ._settings import integer, real
-from ._solvers import SGD, Monitor, Run, solve
-from ._task import Task, check_task, class_axis, no_target, regression_target
+from ._solvers import Monitor, Request, Solution, Solver, solve
+from ._task import Task, check_task, class_axis, label_spread, no_target, regression_target
 
 
 def fit(
@@ -29,9 +30,10 @@ def fit(
     *,
     params: Params = "last_layer",
     samples: int = 10,
-    prior_std: float = 0.01,
+    prior_std: float | None = None,
+    noise_std: float | None = None,
     seed: int = 0,
-    solver: SGD | None = None,
+    solver: Solver | None = None,
     batch_size: int | None = None,
     dtype: torch.dtype | None = None,
     memory: float | str | None = None,
@@ -52,9 +54,12 @@ def fit(
         params: "last_layer", "all", "trainable", or one or several names, globs, modules or
             parameters.
         samples: How many samples to draw.
-        prior_std: The prior's standard deviation for each parameter.
+        prior_std: The prior's standard deviation for each parameter. Left out, it lets an output
+            vary by one logit, or as much as the labels do; with `solver=SGD(...)` it is 0.01.
+        noise_std: The standard deviation of the noise on each training output, which may be 0. Left
+            out, it is estimated; with `solver=SGD(...)` it is 0.
         seed: Fixes the draws from the prior. The order of a shuffling loader is the loader's own.
-        solver: None leaves the choice to fastlin.
+        solver: `Exact`, `Projection` or `SGD`. None leaves the choice to fastlin.
         batch_size: For data that is not in batches already; 32 if left out.
         dtype: torch.float32 or torch.float64, for which the model is copied if it is in another; or
             torch.bfloat16, for products in bfloat16 beside a float32 state. Left out, the model's.
@@ -68,10 +73,10 @@ def fit(
     """
     began = time.perf_counter()
     check_task(task)
-    samples, prior_std = integer("samples", samples), real("prior_std", prior_std)
-    seed = integer("seed", seed, 0, 2**64)
-    sgd = SGD() if solver is None else solver
-    if not isinstance(sgd, SGD):
+    samples, seed = integer("samples", samples), integer("seed", seed, 0, 2**64)
+    prior_std = None if prior_std is None else real("prior_std", prior_std)
+    noise_std = None if noise_std is None else real("noise_std", noise_std, zero=True)
+    if solver is not None and not isinstance(solver, Solver):
         raise FastlinError(
             f"solver must be a solver such as fastlin.SGD(epochs=10), not {solver!r}."
         )
@@ -89,24 +94,28 @@ def fit(
     weights, dtype_name = fingerprint(model), str(subject.dtype).removeprefix("torch.")
     saving = None
     if checkpoint is not None:
-        job = dataclasses.asdict(sgd) | {"weights": weights, "task": task, "params": names}
-        job |= {"samples": samples, "seed": seed, "prior_std": prior_std, "dtype": dtype_name}
+        job: dict[str, Any] = {"weights": weights, "task": task, "params": names, "dtype": dtype_name}
+        job |= {"samples": samples, "seed": seed, "prior_std": prior_std, "noise_std": noise_std}
+        job |= {"solver": solver and type(solver).__name__}
+        job |= dataclasses.asdict(solver) if solver else {}
         saving = FileCheckpoint(checkpoint, job, batches)
     linearizer = Linearizer(subject, names, samples, room)
     monitor = Monitor(subject.device, progress, saving)
 
-    def work() -> tuple[Run, Problem]:
+    def work() -> tuple[Solution, Problem]:
         linearizer.room = room
         problem = Problem(
             linearizer, batches, regression_target if regression else no_target, regression
         )
+        spread = label_spread(batches) if regression else None
+        request = Request(prior_std, noise_std, seed, names is None, spread)
         try:
-            return solve(sgd, problem, monitor, prior_std, seed, names is None), problem
+            return solve(solver, problem, monitor, request), problem
         finally:
             problem.close()
 
     with kernels.logged(linearizer.notes.kernels):
-        run, problem = linearizer.run(work, batches)
+        solution, problem = linearizer.run(work, batches)
 
     columns, notes = linearizer.columns, linearizer.notes
     summary = (
@@ -119,20 +128,22 @@ def fit(
         task,
         columns.names,
         dtype_name,
-        prior_std,
+        solution.prior_std,
         seed,
         batches.typical_size(),
         axis,
         weights,
         explanation,
+        solution.noise_std,
+        solution.centre,
     )
     report = Report(
-        lr=run.lr,
-        residuals=tuple(run.residuals),
+        lr=solution.lr,
+        residuals=tuple(solution.residuals),
         passes=problem.passes,
-        steps=run.steps,
+        steps=solution.steps,
         seconds=time.perf_counter() - began,
         step_seconds=tuple(monitor.step_seconds),
         peak_memory=_memory.peak(subject.device),
     )
-    return Posterior(model, run.offsets, fitted, report, memory, progress)
+    return Posterior(model, solution.offsets, solution.spectrum, fitted, report, memory, progress)

@@ -19,10 +19,12 @@ def integer(name: str, value: object, least: int = 1, below: float = math.inf) -
     return int(value)
 
 
-def real(name: str, value: object, *, fraction: bool = False) -> float:
-    """A finite positive number, or with `fraction` one in [0, 1)."""
+def real(name: str, value: object, *, fraction: bool = False, zero: bool = False) -> float:
+    """A finite positive number, which with `zero` may be 0; or with `fraction` one in [0, 1)."""
     if not isinstance(value, bool) and isinstance(value, numbers.Real):
-        if 0 <= float(value) < 1 if fraction else 0 < float(value) < math.inf:
-            return float(value)
-    wanted = "at least 0 and below 1" if fraction else "positive and finite"
+        number = float(value)
+        if 0 < number < (1 if fraction else math.inf) or (number == 0 and (zero or fraction)):
+            return number
+    wanted = "finite and not negative" if zero else "positive and finite"
+    wanted = "at least 0 and below 1" if fraction else wanted
     raise FastlinError(f"{name} must be a number that is {wanted}, not {value!r}.")

@@ -1,13 +1,16 @@
 """What each task asks of the labels, and how it reads the outputs."""
 
+import math
 from typing import Literal, get_args
 
+import torch
 from torch import Tensor
 
-from ._data import Batch, check_targets
+from ._data import Batch, Batches, check_targets
 from ._errors import FastlinError
 
 Task = Literal["regression", "classification", "multilabel"]
+_BATCHES_SEEN = 8
 
 
 def check_task(task: object) -> None:
@@ -55,6 +58,18 @@ def regression_target(batch: Batch, output: Tensor) -> Tensor:
     return labels.detach().to(output).flatten() - output.flatten()
 
 
+def label_spread(batches: Batches) -> float:
+    """The labels' standard deviation about each output's mean, over those at hand or the first."""
+    seen = [batches.whole] if batches.whole else [*batches.at_hand()] or batches.head(_BATCHES_SEEN)
+    labels = [torch.atleast_1d(b.labels.detach()) for b in seen if b.labels is not None]
+    if len({part.shape[1:] for part in labels}) != 1:
+        labels = [part.flatten() for part in labels]
+    if not labels or len(joined := torch.cat([part.cpu() for part in labels])) < 2:
+        return 0.0
+    spread = float((joined if joined.dtype == torch.float64 else joined.float()).var(0).mean()) ** 0.5
+    return spread if math.isfinite(spread) else 0.0
+
+
 def class_axis(output: tuple[int, ...], labels: Tensor | None) -> int | None:
     """The axis of the classes, if the shapes of the output and of its labels settle it."""
     if len(output) <= 2:
@@ -62,3 +77,17 @@ def class_axis(output: tuple[int, ...], labels: Tensor | None) -> int | None:
     given = None if labels is None else tuple(labels.shape)
     axes = [a for a in (1, len(output) - 1) if output[:a] + output[a + 1 :] == given]
     return axes[0] if len(axes) == 1 else None
+
+
+def softmax_axis(task: Task, output: tuple[int, ...], fitted: int | None) -> int | None:
+    """The class axis, counted from the end, or None where each logit has its own sigmoid."""
+    if task == "regression":
+        raise FastlinError("A regression has no class probabilities. Use mean and variance.")
+    if task == "multilabel" or len(output) == 1:
+        return None
+    if (axis := class_axis(output, None) or fitted) is None:
+        raise FastlinError(
+            f"It is not known which axis of an output of shape {tuple(output)} holds the classes. "
+            "Fit with class labels, whose shape shows it, or work from `samples`."
+        )
+    return None if output[axis] == 1 else axis - len(output)

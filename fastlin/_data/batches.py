@@ -31,6 +31,10 @@ def _is_pair(data: Any) -> bool:
     return False
 
 
+def _digest(batch: Batch) -> str:
+    return digest([*batch.inputs.tensors(), batch.labels])
+
+
 def _not_repeated() -> FastlinError:
     return FastlinError(
         "The data does not repeat the batches that the checkpoint had reached, so resuming would "
@@ -86,6 +90,8 @@ class Batches:
         self._first_digest: str | None = None
         #: A checkpoint's `place`, until the data has been seen to come to it again.
         self._awaited: dict[str, Any] | None = None
+        #: A digest of each batch, once every pass has to repeat the first.
+        self._order: list[str] | None = None
 
     def _hold(self, whole: Batch) -> None:
         examples = whole.inputs.examples()
@@ -135,19 +141,42 @@ class Batches:
 
     def _loaded(self) -> Iterator[Batch]:
         self._passes += 1
+        if self.replays:
+            self.rewind_generators(self._at_first)
         self._at_latest = shuffling.capture(self._source)
         self._at_first = self._at_first or self._at_latest
         trail = self._trail = None if self._trail is None else [""]
         for number, item in enumerate(self._source):
             batch = as_batch(item, number)
+            self._check_order(batch)
             if trail is not None:
-                both = trail[-1] + digest([*batch.inputs.tensors(), batch.labels])
+                both = trail[-1] + _digest(batch)
                 trail.append(hashlib.sha256(both.encode()).hexdigest()[:16])
                 self._compare(ended=False)
             yield batch
         if trail is not None and self._first_digest is None:
             self._first_digest = trail[-1]
         self._compare(ended=True)
+
+    @property
+    def replays(self) -> bool:
+        return self._order is not None
+
+    def replay(self) -> None:
+        """Make every pass repeat the first, which must not have gone beyond `head`."""
+        self._order = [_digest(batch) for batch in self._peeked]
+
+    def _check_order(self, batch: Batch) -> None:
+        if self._order is None:
+            return
+        if batch.number == len(self._order):
+            self._order.append(_digest(batch))
+        if self._order[batch.number] != _digest(batch):
+            raise FastlinError(
+                "With noise, every epoch must see the same batches, and this data does not repeat "
+                f"batch {batch.number}. Turn off its shuffling, augmentation or persistent "
+                "workers; or use epochs=1 or noise_std=0."
+            )
 
     def _fresh(self) -> Iterator[Batch]:
         seen = 0
@@ -200,6 +229,7 @@ class Batches:
         """Go back to before the first pass, as far as the generators allow."""
         self.rewind_generators(self._at_first)
         self._open, self._peeked, self._passes, self._awaited = None, [], 0, None
+        self._order = None
 
     def generators(self) -> dict[str, Any] | None:
         """The state of whatever may shuffle the data. From now on, `place` can be asked for."""

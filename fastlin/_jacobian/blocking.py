@@ -7,6 +7,8 @@ from .operator import Jacobian
 
 #: The most rows in a block, whose Gram matrix is held in float64.
 MOST_ROWS = 4096
+#: The most rows of one batch for which its Gram matrix is planned, to be factorised at each step.
+MOST_GRAM_ROWS = 2048
 #: Blocks take memory, so they must save this share of a step's time.
 _WORTHWHILE = 0.15
 
@@ -27,11 +29,27 @@ def _step_seconds(jacobian: Jacobian, samples: int, machine: Machine) -> float:
     return 2 * products + 5 * _sweep_seconds(jacobian, samples, machine)
 
 
+def _gram_seconds(jacobian: Jacobian, machine: Machine) -> float:
+    rows, terms = jacobian.height, [term for _, term in jacobian.terms]
+    work = rows**2 * jacobian.fused.width + sum(term.cross_work(rows) for term in terms)
+    return machine.seconds(work, 0, 2 * sum(term.calls for term in terms))
+
+
+def _building_seconds(jacobian: Jacobian, machine: Machine) -> float:
+    """Building a batch's Jacobian takes about as long as a product with one sample for each row."""
+    writing = machine.seconds(2 * jacobian.fused.width * jacobian.height * 32)
+    return _products_seconds(jacobian, 1, machine) + writing
+
+
+def gram_in_steps(jacobian: Jacobian, samples: int, machine: Machine) -> float:
+    """How many steps of descent take as long as the batch's Gram matrix."""
+    step = _building_seconds(jacobian, machine) + _step_seconds(jacobian, samples, machine)
+    return _gram_seconds(jacobian, machine) / step
+
+
 def _block_seconds(jacobian: Jacobian, count: int, samples: int, machine: Machine) -> float:
     """Both sweeps and the Gram matrix, for `count` batches like this one."""
-    rows, terms = jacobian.height, [term for _, term in jacobian.terms]
-    pair_work = rows**2 * jacobian.fused.width + sum(term.cross_work(rows) for term in terms)
-    pair = machine.seconds(pair_work, 0, 2 * sum(term.calls for term in terms))
+    pair = _gram_seconds(jacobian, machine)
     products = 4 * count * _products_seconds(jacobian, samples, machine)
     return (
         count * (count + 1) / 2 * pair + products + 6 * _sweep_seconds(jacobian, samples, machine)
@@ -40,10 +58,7 @@ def _block_seconds(jacobian: Jacobian, count: int, samples: int, machine: Machin
 
 def block_length(jacobian: Jacobian, samples: int, room: int, machine: Machine) -> int:
     """How many batches like this one to stack, in a single pass over the data."""
-    # Building a batch's Jacobian takes about as long as a product with one sample for each row.
-    building = _products_seconds(jacobian, 1, machine) + machine.seconds(
-        2 * jacobian.fused.width * jacobian.height * 32
-    )
+    building = _building_seconds(jacobian, machine)
     best, least = 1, (1 - _WORTHWHILE) * (building + _step_seconds(jacobian, samples, machine))
     for count in (2, 3, 4, 6, 8, 12, 16):
         if count * jacobian.height > MOST_ROWS or 2 * count * jacobian.nbytes > room:

@@ -55,6 +55,10 @@ class Features(Term):
             return values.reshape(len(values), -1, self.classes)
         return values.reshape(len(values), -1, self.classes, self.positions).mT.flatten(1, 2)
 
+    def by_output(self, values: Tensor) -> Tensor:
+        """The inverse of `by_feature`."""
+        return values.unflatten(1, (-1, self.positions)).mT.flatten(1)
+
     def jvp(self, state: State) -> Tensor:
         weight, inputs = self.head.weight.view(state), self.head.weight.shape[1]
         out = kernels.shared_right(self.features[:, :inputs], weight.mT)
@@ -62,7 +66,7 @@ class Features(Term):
             out.addcmul_(self.features[:, -1:], self.head.bias.view(state).reshape(len(out), 1, -1))
         if self.slopes is not None:
             out *= self.slopes
-        return out.unflatten(1, (-1, self.positions)).mT.flatten(1)
+        return self.by_output(out)
 
     def accumulate(self, state: State, coefficients: Tensor) -> None:
         g, inputs = self.by_feature(coefficients), self.head.weight.shape[1]

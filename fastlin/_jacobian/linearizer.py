@@ -20,7 +20,7 @@ from .cost import Machine
 from .discovery import Dropped, discover
 from .notes import Notes
 from .operator import Jacobian
-from .planner import Job
+from .planner import Job, Purpose
 from .rows import RowBuffer, Rows
 from .schedules import Built, Path
 from .selfcheck import disagreement
@@ -53,6 +53,7 @@ class Linearizer:
         #: Bytes that one Jacobian and its sweeps may take.
         self.room = room
         self.machine = Machine.of(subject.device, subject.dtype)
+        self.purpose: Purpose = "products"
         self.notes = Notes()
         self._columns: Columns | None = None
         self._paths: dict[object, Path] = defaultdict(Path)
@@ -65,6 +66,10 @@ class Linearizer:
         self._columns = columns
         pairs = zip(columns.parameters, columns.starts, strict=True)
         self._weights = {id(p): Weight.whole(start, p.shape) for p, start in pairs}
+
+    @property
+    def has_columns(self) -> bool:
+        return self._columns is not None
 
     @property
     def columns(self) -> Columns:
@@ -170,9 +175,8 @@ class Linearizer:
             return Jacobian.of(values, self.columns.width, None)
         examples = len(values)
         path = self._paths[tape.signature, examples > 1]
-        job = Job(
-            examples, values.numel() // examples, self.samples, products, self.room, self.machine
-        )
+        outputs = values.numel() // examples
+        job = Job(examples, outputs, self.samples, products, self.room, self.machine, self.purpose)
         for name in path.schedules():
             try:
                 built = path.build(name, tape, values, job, buffer, self._doubts)

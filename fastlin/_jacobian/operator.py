@@ -1,7 +1,7 @@
 """The Jacobian of one batch, or of several stacked: all that a solver sees of a model."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -12,11 +12,16 @@ from torch import Tensor
 from .. import _kernels as kernels
 from .._kernels import Segments
 from .._tape import Scratch
+from .features import Features
 from .rows import Rows
 from .term import Term
 
 #: Entries of parameter-space scratch held at once while a Gram matrix is formed.
 _GRAM_SCRATCH = 1 << 24
+#: Terms are written out this many rows at a time, each row counting as a sample.
+_ROWS_AT_ONCE = 64
+#: With so few rows, a product is bound by reading them, and is best fused with the Gram matrix.
+_FEW_ROWS = 16
 
 
 @dataclass
@@ -64,6 +69,26 @@ class Jacobian:
         """The columns that are held as rows, whose updates are fused with their products."""
         return self.rows.segments if self.rows else _NOTHING
 
+    @property
+    def features(self) -> Features | None:
+        """The last layer's features, if they are the whole of it."""
+        term = self.terms[0][1] if len(self.terms) == 1 and self.rows is None else None
+        return term if isinstance(term, Features) else None
+
+    def dense(self) -> Iterator[Tensor]:
+        """J written out in the state's dtype, a few rows at a time."""
+        step = max(1, min(_GRAM_SCRATCH // self.width, _ROWS_AT_ONCE if self.terms else self.height))
+        for start in range(0, self.height, step):
+            out = self.output.new_zeros(min(step, self.height - start), self.width)
+            if self.rows is not None:
+                for columns, packed in self.rows.segments:
+                    out[:, columns] = self.rows.matrix[start : start + step, packed]
+            if self.terms:
+                units = out.new_zeros(len(out), self.height)
+                units.diagonal(start).fill_(1)
+                self._accumulate_terms(out, units)
+            yield out
+
     def _add_terms(self, total: Tensor, state: Tensor) -> Tensor:
         for at, term in self.terms:
             total[:, at] += term.jvp(state)
@@ -101,6 +126,14 @@ class Jacobian:
         on_offsets, on_carry, gram = kernels.block_products(offsets, carry, *self.rows)
         self._add_term_grams(gram)
         return self._add_terms(on_offsets, offsets), self._add_terms(on_carry, carry), gram
+
+    def jvp_and_gram(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """D J' and J J'."""
+        if self.rows is None or self.height > _FEW_ROWS:
+            return self.jvp(state), self.gram()
+        products, _, gram = kernels.block_products(state, state, *self.rows)
+        self._add_term_grams(gram)
+        return self._add_terms(products, state), gram
 
     def block_update(
         self,

@@ -4,16 +4,20 @@ import math
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .._kernels import Segments
 from .._tape import Op, Separation, Site, Tape, Weight
+from .blocking import MOST_GRAM_ROWS
 from .cost import Machine
 from .rows import has_rows
 from .streamed import sweep_bytes
 
 #: The schedules that may be chosen. Tests and benchmarks narrow it to time or check each one.
 SCHEDULES: Collection[str] = ("features", "rows", "factored", "streamed", "autograd", "dense")
+
+#: What is wanted of a Jacobian besides products: nothing, its Gram matrix, or its rows written out.
+Purpose = Literal["products", "gram", "rows"]
 
 
 class Job(NamedTuple):
@@ -25,6 +29,15 @@ class Job(NamedTuple):
     products: int
     room: int
     machine: Machine
+    purpose: Purpose = "products"
+
+    @property
+    def extra(self) -> float:
+        """The further products that the purpose takes, if there is no shortcut to it."""
+        height = self.examples * self.outputs
+        if self.purpose == "gram" and height <= MOST_GRAM_ROWS:
+            return 2 * height / self.samples
+        return height / self.samples if self.purpose == "rows" else 0
 
 
 @dataclass
@@ -74,7 +87,7 @@ def streamed_seconds(tape: Tape, job: Job) -> float:
         for op in tape.ops
     )
     columns = sum(map(len, {weight.columns for weight in tape.weights}))
-    return job.products * sweep + _state_seconds(columns, job, max(size, 4))
+    return (job.products + job.extra) * sweep + _state_seconds(columns, job, max(size, 4))
 
 
 def backward_seconds(tape: Tape, job: Job, skipping: Collection[int] = ()) -> float:
@@ -87,6 +100,13 @@ def backward_seconds(tape: Tape, job: Job, skipping: Collection[int] = ()) -> fl
         for at, op in enumerate(tape.ops)
         if at not in skipping
     )
+
+
+def _pairing_seconds(width: int, entries: int, inputs: int, job: Job) -> float:
+    """A factored layer's Gram matrix, which pairs every position with every other."""
+    positions = entries // width
+    pairs = (positions * job.outputs) ** 2
+    return job.machine.seconds(pairs * width + positions * inputs, 16 * pairs, 8)
 
 
 def _choices(tape: Tape, sites: list[Site], job: Job) -> tuple[dict[range, _Choice], float, int]:
@@ -105,8 +125,11 @@ def _choices(tape: Tape, sites: list[Site], job: Job) -> tuple[dict[range, _Choi
             entrywise = op.rule.spread(slot) is not None
             work = 0 if entrywise else op.rule.work
             moving = seconds(job.samples * work, 2 * job.samples * entries * size, 4)
-            choice.factored += job.products * (moving + meeting)
             inputs = work // op.rule.shape[1] if work else entries
+            extra = job.extra * (moving + meeting)
+            if extra and work and job.purpose == "gram":
+                extra = min(extra, _pairing_seconds(op.rule.shape[1], entries, inputs, job))
+            choice.factored += job.products * (moving + meeting) + extra
             choice.factor_bytes += (job.outputs * entries + inputs) * size
             if has_rows(op, slot, layout, job.examples):
                 choice.rows += seconds(job.outputs * work, 2 * job.outputs * entries * size, 8)
@@ -118,6 +141,8 @@ def _choices(tape: Tape, sites: list[Site], job: Job) -> tuple[dict[range, _Choi
             4 * job.products - 3
         ) * job.samples * state_size
         choice.rows += len(columns) * seconds(job.products * height * job.samples, traffic)
+        if job.extra and job.purpose == "gram":
+            choice.rows += seconds(len(columns) * height**2)
         choice.factored += _state_seconds(len(columns), job, state_size)
     return choices, shared.factored, shared.factor_bytes
 

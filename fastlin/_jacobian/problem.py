@@ -13,6 +13,7 @@ from .cache import Block, Cache
 from .features import Features
 from .linearizer import Linearizer
 from .operator import Jacobian
+from .planner import Purpose
 from .rows import RowBuffer
 from .store import Store
 from .streamed import Streamed
@@ -45,7 +46,9 @@ class Problem:
         #: Passes that the model has made over the whole data.
         self.passes = 0
         self._target, self._exact = target, exact
-        self._has_carry = True
+        #: What noise adds to the diagonal of J J'.
+        self.ridge = 0.0
+        self._has_carry, self._reserved = True, 0
         self._buffer = RowBuffer()
         self._first: Block | None = None  # while its rows have not been overwritten
         self._first_batch = batches.head(1)[0]
@@ -89,11 +92,34 @@ class Problem:
             self.output_shape = tuple(self._first.jacobian.output.shape)
         return self._first
 
-    def prepare(self, states: int, epochs: int, last_layer: bool, progress: Progress) -> None:
-        """Set memory aside for `states` T x P arrays, and keep what later epochs can reuse."""
-        if last_layer:  # its width is found by the first batch
+    def plan_for(self, purpose: Purpose, *, again: bool = False) -> None:
+        """Plan later Jacobians for `purpose`, and with `again` the first batch's too."""
+        self.linearizer.purpose = purpose
+        if again:
+            self._first = None
+
+    @property
+    def same_order(self) -> bool:
+        """Whether every pass gives the same batches."""
+        return self.cache is not None or self.batches.fixed or self.batches.replays
+
+    def fix_order(self) -> None:
+        if not self.same_order:
+            self.batches.replay()
+            self.notes.add("Data", "each epoch replays the first, as the noise belongs to examples")
+
+    def prepare(
+        self, states: int, epochs: int, last_layer: bool, progress: Progress, spare: int = 0
+    ) -> None:
+        self.reserve(states, spare)
+        self.keep(epochs, last_layer, progress)
+
+    def reserve(self, states: int, spare: int = 0) -> None:
+        """Set memory aside for `states` T x P arrays and `spare` rows, in place of any before."""
+        if not self.linearizer.has_columns:  # the last layer is found by the first batch
             self.first()
-        needed = states * self.samples * self.width * self.dtype.itemsize
+        self.linearizer.room, self._reserved = self.linearizer.room + self._reserved, 0
+        needed = (states * self.samples + spare) * self.width * self.dtype.itemsize
         what = f"The state of {self.samples} samples of {self.width:,} parameters"
         remedy = (
             "Use fewer samples or parameters"
@@ -102,7 +128,10 @@ class Problem:
         )
         require(needed, self.linearizer.room, what, remedy)
         self.linearizer.room -= needed
-        self._has_carry = states > 1
+        self._has_carry, self._reserved = states > 1, needed
+
+    def keep(self, epochs: int, last_layer: bool, progress: Progress) -> None:
+        """Keep what later epochs can reuse."""
         first = self.first()
         features = any(isinstance(term, Features) for _, term in first.jacobian.terms)
         room = self.linearizer.room // 2
@@ -150,8 +179,8 @@ class Problem:
         on_disk = f" and {show(store.spilled)} on disk" if store.spilled else ""
         self.notes.add("Data", f"one pass, kept as {show(store.resident)} in memory{on_disk}")
 
-    def probes(self, every: bool) -> Iterator[Jacobian]:
-        """A few batches' Jacobians, the short last one among them; spread over all if `every`."""
+    def probes(self, every: bool) -> Iterator[Block]:
+        """A few batches, the short last one among them; spread over all if `every`."""
         if self.cache is not None:
             last = len(self.cache) - 1
             numbers = (
@@ -160,12 +189,12 @@ class Problem:
                 else [*range(_PROBES_OF_DATA), last]
             )
             for number in sorted({min(int(number), last) for number in numbers}):
-                yield self.cache[number].jacobian
+                yield self.cache[number]
             return
-        yield self.first().jacobian
+        yield self.first()
         head, tail = self.batches.head(_PROBES_OF_DATA), self.batches.last()
         for batch in head[1:] + ([tail] if tail and not 0 <= tail.number < len(head) else []):
-            yield self._alone(batch).jacobian
+            yield self._alone(batch)
 
     def every(self) -> Iterator[Jacobian]:
         """Each batch's Jacobian on its own, from a pass over the data if they were not kept."""

@@ -3,6 +3,7 @@
 import torch
 
 from .._jacobian import Block, Problem
+from . import slack
 from .blocked import blocked_epochs
 from .last_layer import descend_on_features
 from .monitor import Monitor
@@ -30,14 +31,34 @@ def descend(run: Run, problem: Problem, monitor: Monitor, until: int) -> None:
                 problem.notes.add("Solver", f"steps in blocks of up to {problem.block_length}")
                 monitor.stepped(blocked_epochs(run, block, 1)[0], block.bounds)
             del block  # a streamed one holds a whole forward pass
-            if monitor.save_due():
-                problem.linearizer.settle()
-                monitor.save()
+            monitor.save_if_due(problem)
         monitor.end_epoch()
 
 
-def _step(run: Run, block: Block) -> torch.Tensor:
-    residual = block.residual(run.offsets)
+def descend_with_noise(
+    run: Run, problem: Problem, monitor: Monitor, seed: int, epochs: int, until: int
+) -> None:
+    """As `descend`, on the offsets and the noise together, one plain step at a time."""
+    samples = len(run.offsets)
+    while run.epoch < until:
+        for block in problem.blocks(run.batch, may_stack=False):
+            height = block.jacobian.height
+            u, carry = slack.of_batch(run, (2 * samples, height), seed, epochs).split(samples)
+            if run.epoch:  # a batch's noise catches up with the steps since its last turn
+                decay = run.momentum ** len(run.slack)
+                u.sub_(carry, alpha=run.lr * (1 - decay) / (1 - run.momentum))
+                carry.mul_(decay)
+            residual = block.residual(run.offsets).add_(u)
+            carry.add_(residual, alpha=problem.ridge / height)
+            monitor.stepped(_step(run, block, residual), block.bounds)
+            del block
+            monitor.save_if_due(problem)
+        monitor.end_epoch()
+
+
+def _step(run: Run, block: Block, residual: torch.Tensor | None = None) -> torch.Tensor:
+    if residual is None:
+        residual = block.residual(run.offsets)
     squares = residual.square().sum()[None]
     residual /= block.jacobian.height
     if run.momentum == 0 and run.carry is None:

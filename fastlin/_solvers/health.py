@@ -1,4 +1,4 @@
-"""Whether a finished descent can be trusted."""
+"""Whether a finished fit can be trusted."""
 
 import math
 
@@ -39,6 +39,7 @@ def _growths(run: Run, end: tuple[float, float]) -> tuple[float, float]:
     which may start unusually low on the first batch, and so is allowed the first epoch's level.
     """
     before = run.start[1] if len(run.offsets) > 1 else max(run.start[0], run.residuals[0])
+    before += run.scales[1] ** 2
     return _ratio(end[1], before), _ratio(run.residuals[-1], run.residuals[0])
 
 
@@ -94,26 +95,65 @@ def collapsed(run: Run, end: tuple[float, float], prior_std: float, problem: Pro
     return determined and _ratio(end[1], run.start[1]) < _COLLAPSED**2
 
 
-def doubts(run: Run, end: tuple[float, float], prior_std: float, problem: Problem) -> None:
+def _prior_residual(run: Run) -> float:
+    return run.start[0] + run.scales[1] ** 2
+
+
+def reached(run: Run, tolerance: float | None) -> bool:
+    if tolerance is None or not run.residuals:
+        return False
+    return run.residuals[-1] <= tolerance * _prior_residual(run)
+
+
+def _doubt(message: str, problem: Problem) -> None:
+    problem.notes.add("Warning", message)
+    warn(message)
+
+
+_COLLAPSE = "the variance has collapsed to zero: the data determine the chosen parameters"
+_TOO_NOISY = "a larger prior_std or a smaller noise_std, or leave them out to have them chosen"
+
+
+def doubts(run: Run, end: tuple[float, float], problem: Problem, tolerance: float | None) -> None:
     """Warn of samples that are still the prior's, or that have lost all their spread."""
-    several, left, message = len(run.offsets) > 1, _ratio(end[1], run.start[1]), None
-    if several and collapsed(run, end, prior_std, problem):
-        message = (
-            "the variance has collapsed to zero: the data determine the chosen parameters, and the "
-            "descent has converged. Use fewer epochs, a lower lr, or more parameters."
-        )
+    several, left = len(run.offsets) > 1, _ratio(end[1], run.start[1])
+    if several and collapsed(run, end, run.scales[0], problem):
+        remedy = "a larger noise_std, fewer epochs, or more parameters"
+        _doubt(f"{_COLLAPSE}, and the solver has converged. Use {remedy}.", problem)
     elif _rounded(run.offsets) or _rounded_in_products(run.offsets, problem):
-        message = (
+        _doubt(
             "the samples have moved so far, beside their spread, that the variance is partly "
-            "rounding error. Raise prior_std, or pass a wider dtype."
+            "rounding error. Raise prior_std, or pass a wider dtype.",
+            problem,
         )
     elif left > BARELY and run.start[1] > 0 and (several or problem.first().target is None):
         # A lone sample's residual also holds the targets' noise, which no descent removes.
         remedy = "a lower lr" if left > 1.5 else "more epochs, or leave lr out to have it found"
-        message = (
+        if run.scales[1] ** 2 > run.start[1]:
+            remedy = _TOO_NOISY
+        elif run.solver != "SGD":
+            remedy = "more epochs"
+        _doubt(
             f"the fit barely reduced its residual: on the first batch, {left:.0%} of the prior's "
-            f"variance remains. Use {remedy}."
+            f"variance remains. Use {remedy}.",
+            problem,
         )
-    if message:
-        problem.notes.add("Warning", message)
-        warn(message)
+    if tolerance is not None and not reached(run, tolerance):
+        _doubt(
+            f"the tolerance of {tolerance:g} was not reached: after {run.epoch} epochs the residual "
+            f"is {_ratio(run.residuals[-1], _prior_residual(run)):.2g} of the prior's. Use more "
+            "epochs; or if the labels are noisy, a noise_std.",
+            problem,
+        )
+
+
+def exact_doubts(left: float, determined: bool, problem: Problem) -> None:
+    """`left` is the share of the prior's variance that remains on the training data."""
+    if determined:
+        _doubt(f"{_COLLAPSE}, and there is no noise. Leave noise_std out, or raise it.", problem)
+    elif left > BARELY:
+        _doubt(
+            f"the fit barely reduced its residual: on the training data, {left:.0%} of the prior's "
+            f"variance remains. Use a higher rank if one was given; or else {_TOO_NOISY}.",
+            problem,
+        )

@@ -35,6 +35,10 @@ def curvature(jacobian: Jacobian) -> float:
     return float(top[0]) / rows
 
 
+def _steepness(jacobian: Jacobian, problem: Problem) -> float:
+    return curvature(jacobian) + problem.ridge / jacobian.height
+
+
 def safe_rate(problem: Problem, momentum: float, last_layer: bool) -> float:
     """Half the rate at which descent on the steepest of a few batches could become unstable.
 
@@ -42,7 +46,7 @@ def safe_rate(problem: Problem, momentum: float, last_layer: bool) -> float:
     1 / (1 - momentum) steps. Only when every step sees the same batch is that reined in. The rate
     has two digits, so that rounding, which differs between schedules, does not show in it.
     """
-    curvatures = [curvature(jacobian) for jacobian in problem.probes(last_layer)]
+    curvatures = [_steepness(block.jacobian, problem) for block in problem.probes(last_layer)]
     if not all(map(math.isfinite, curvatures)) or max(curvatures) <= 0:
         raise FastlinError(
             "No learning rate can be found: the Jacobian is zero, NaN or infinite on the batches "
@@ -60,7 +64,7 @@ def rate_after_divergence(problem: Problem, momentum: float, last_layer: bool, l
     rate = safe_rate(problem, momentum, last_layer)
     if problem.cache is not None or (lr < 4 * rate and problem.batches.repeatable):
         for number, jacobian in enumerate(problem.every()):
-            if not math.isfinite(steepness := curvature(jacobian)):
+            if not math.isfinite(steepness := _steepness(jacobian, problem)):
                 raise FastlinError(
                     f"The model's gradient is NaN or infinite on batch {number}. Look for a square "
                     "root, a logarithm or a norm taken at zero, or for huge inputs."

@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._errors import FastlinError
+from .._jacobian import Problem
 from .run import Run
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ class Checkpoint(Protocol):
 
     def save(self, run: Run) -> None: ...
 
-    def restore(self, offsets: Tensor) -> Run | None:
+    def restore(self, offsets: Tensor, solver: str) -> Run | None:
         """The saved run, if there is one, with its offsets written into `offsets`."""
 
 
@@ -65,7 +66,7 @@ class Monitor:
     def begin(self, run: Run, total_steps: int | None) -> None:
         self.close()
         self.run, self._unseen, self.step_seconds = run, [], []
-        self._first = self._previous = run.start[0]
+        self._first = self._previous = run.start[0] + run.scales[1] ** 2
         if self.shown:
             self._bar = tqdm(
                 None,
@@ -150,6 +151,12 @@ class Monitor:
 
     def save_due(self) -> bool:
         return self.checkpoint is not None and self.checkpoint.due()
+
+    def save_if_due(self, problem: Problem) -> None:
+        """Between two batches of a pass."""
+        if self.save_due():
+            problem.linearizer.settle()
+            self.save()
 
     def save(self) -> None:
         """Write a checkpoint. The run's tensors must be up to date."""

@@ -1,4 +1,4 @@
-"""Where a descent stands."""
+"""Where an iterative solver stands."""
 
 from dataclasses import dataclass, field
 
@@ -20,6 +20,9 @@ class Run:
     lr: float
     momentum: float
     start: tuple[float, float] = (0.0, 0.0)
+    solver: str = "SGD"
+    #: prior_std and noise_std.
+    scales: tuple[float, float] = (0.0, 0.0)
     carry: Tensor | None = None
     epoch: int = 0
     batch: int = 0
@@ -29,6 +32,11 @@ class Run:
     #: The sum of squared residuals so far in this epoch, and how many there were.
     squares: float = 0.0
     count: int = 0
+    #: Each batch's share of the noise, and how many rows of the data it has been drawn for.
+    slack: list[Tensor] = field(default_factory=list)
+    rows: int = 0
+    #: Whatever else the solver keeps.
+    extra: dict[str, Tensor] = field(default_factory=dict)
 
     def carried(self) -> Tensor:
         if self.carry is None:

@@ -9,11 +9,13 @@ from .._errors import FastlinError, warn
 from .._jacobian import Problem
 from .._memory import allocate
 from .._settings import integer, real
-from . import health
-from .descent import descend
+from . import health, scales, slack
+from .descent import descend, descend_with_noise
 from .learning_rate import rate_after_divergence, safe_rate
 from .monitor import Diverged, Monitor
 from .run import Run
+from .scales import Request
+from .solution import Solution
 
 _RESTARTS = 4
 
@@ -28,34 +30,53 @@ class SGD:
         lr: The learning rate. If None, it is found from the largest eigenvalue of the batches'
             operators, and `posterior.report.lr` holds it.
         momentum: At least 0 and below 1. Zero halves the memory that the samples take.
-        epochs: Passes over the data.
+        epochs: The most passes over the data.
+        tolerance: Stop after the first pass whose residual is at most this share of the prior's.
     """
 
     lr: float | None = None
     momentum: float = 0.9
     epochs: int = 10
+    tolerance: float | None = None
 
     def __post_init__(self) -> None:
         if self.lr is not None:
             object.__setattr__(self, "lr", real("lr", self.lr))
         object.__setattr__(self, "momentum", real("momentum", self.momentum, fraction=True))
         object.__setattr__(self, "epochs", integer("epochs", self.epochs))
+        if self.tolerance is not None:
+            object.__setattr__(self, "tolerance", real("tolerance", self.tolerance, fraction=True))
 
 
-def solve(
-    sgd: SGD, problem: Problem, monitor: Monitor, prior_std: float, seed: int, last_layer: bool
-) -> Run:
+def _descend(sgd: SGD, run: Run, problem: Problem, monitor: Monitor, seed: int) -> None:
+    while run.epoch < sgd.epochs and not health.reached(run, sgd.tolerance):
+        until = sgd.epochs if sgd.tolerance is None else run.epoch + 1
+        if problem.ridge:
+            descend_with_noise(run, problem, monitor, seed, sgd.epochs, until)
+        else:
+            descend(run, problem, monitor, until)
+
+
+def solve(sgd: SGD, problem: Problem, monitor: Monitor, request: Request) -> Solution:
+    last_layer = request.last_layer
     problem.prepare(2 if sgd.momentum else 1, sgd.epochs, last_layer, monitor.batches)
     offsets = allocate((problem.samples, problem.width), problem.dtype, problem.device, zero=False)
-    run = monitor.checkpoint.restore(offsets) if monitor.checkpoint else None
+    run = monitor.checkpoint.restore(offsets, "SGD") if monitor.checkpoint else None
+    chosen = request.given() or (run.scales if run else scales.measure(request, problem, offsets))
+    if run is not None:
+        run.scales = chosen
+    if chosen[1]:
+        problem.ridge = scales.ridge(chosen)
+        slack.reserve(problem, 2 * problem.samples, sgd.epochs)
+        problem.notes.add("Solver", "with noise, steps are taken singly, never in blocks")
     lr = run.lr if run else sgd.lr or safe_rate(problem, sgd.momentum, last_layer)
     for restarts_left in range(_RESTARTS, -1, -1):
         if run is None:
-            kernels.fill_normal(offsets, seed, prior_std)
-            run = Run(offsets, lr, sgd.momentum, health.gauge(problem, offsets))
+            kernels.fill_normal(offsets, request.seed, chosen[0])
+            run = Run(offsets, lr, sgd.momentum, health.gauge(problem, offsets), "SGD", chosen)
         try:
             monitor.begin(run, problem.count and problem.count * sgd.epochs)
-            descend(run, problem, monitor, sgd.epochs)
+            _descend(sgd, run, problem, monitor, request.seed)
             run.carry = None
             end = health.gauge(problem, offsets)
             if health.diverged(run, end) or (
@@ -83,7 +104,8 @@ def solve(
     assert run is not None
     origin = "given" if sgd.lr else "from the largest eigenvalue of the batch operator"
     problem.notes.add(
-        "Solver", f"SGD, {sgd.epochs} epochs, momentum {sgd.momentum:g}, lr {lr:g} ({origin})"
+        "Solver", f"SGD, {run.epoch} epochs, momentum {sgd.momentum:g}, lr {lr:g} ({origin})"
     )
-    health.doubts(run, end, prior_std, problem)
-    return run
+    scales.note(request, chosen, problem)
+    health.doubts(run, end, problem, sgd.tolerance)
+    return Solution(offsets, "sampled", *chosen, run.residuals, run.steps, run.lr)

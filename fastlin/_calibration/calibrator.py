@@ -1,0 +1,76 @@
+"""What is recorded of each validation batch, and the scales that follow from it."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .._data import Batch
+from .._errors import FastlinError
+from .._fitted import Fitted
+from .._jacobian import Jacobian
+from .._outputs import Outputs
+from .._solvers import Spectrum
+from .._task import regression_target, softmax_axis
+from . import search
+from .labels import cases, precise
+from .search import Metric, Tuned
+
+#: Ridges to try with an exact posterior, as multiples of the mean square row of J.
+_RIDGES = 10 ** torch.arange(-8, 2.01, 0.25, dtype=torch.float64, device="cpu")
+
+
+class Calibrator:
+    def __init__(self, fitted: Fitted, spectrum: Spectrum | None, metric: Metric) -> None:
+        search.check_metric(metric)
+        # Starting from the fit's own scale makes the result independent of earlier calibration.
+        self._fitted = replace(fitted, scale=1.0, noise_std=fitted.noise_std / fitted.scale)
+        self._spectrum, self._metric = spectrum, metric
+
+    def measure(self, offsets: Tensor, batch: Batch, jacobian: Jacobian) -> list[Tensor]:
+        """Errors and variances, or logits, variances and labels, with a row for each label."""
+        fitted, spectrum, output = self._fitted, self._spectrum, jacobian.output
+        if fitted.task == "regression" and spectrum is not None:
+            means, variances = spectrum.moments(jacobian, _RIDGES * spectrum.level)
+            seen = [precise(regression_target(batch, output) - means).T, precise(variances).T]
+        else:
+            part = Outputs.at(jacobian, offsets, spectrum, fitted, False).thinned(False, None)
+            assert part.variance is not None
+            if fitted.task == "regression":
+                errors = regression_target(batch, output) - part.moved.flatten()
+                seen = [precise(errors)[:, None], precise(part.variance).reshape(-1, 1)]
+            else:
+                axis = softmax_axis(fitted.task, output.shape, fitted.class_axis)
+                seen = cases(batch, output, part.variance, axis)
+        if not all(values.isfinite().all() for values in seen):
+            raise FastlinError(
+                f"The labels or the prediction are NaN or infinite on batch {batch.number}. Check "
+                "that batch."
+            )
+        return seen
+
+    def tuned(self, batches: list[list[Tensor]]) -> Fitted:
+        """From what `measure` gave for each batch."""
+        fitted = self._fitted
+        seen = [torch.cat(values) for values in zip(*batches, strict=True)]
+        if fitted.task == "regression":
+            tuned, noise = self._regression(*(values.T for values in seen))
+            prior = tuned.factor**0.5
+        else:
+            tuned = search.classification(seen[0], seen[1], seen[2], self._metric)
+            prior, noise = (std * tuned.factor**0.5 for std in (fitted.prior_std, fitted.noise_std))
+        if self._spectrum is None:
+            fitted = replace(fitted, scale=tuned.factor**0.5, noise_std=noise)
+        else:
+            fitted = replace(fitted, prior_std=prior, noise_std=noise)
+        words = (
+            f"{self._metric} {tuned.score:.4g} on {len(seen[0]):,} labels, at prior_std "
+            f"{fitted.prior_std * fitted.scale:.3g} and noise_std {noise:.3g}"
+        )
+        return replace(fitted, calibration=words)
+
+    def _regression(self, errors: Tensor, variances: Tensor) -> tuple[Tuned, float]:
+        spectrum = self._spectrum
+        noises = search.noises(variances) if spectrum is None else _RIDGES * spectrum.level
+        tuned = search.regression(errors, variances + noises[:, None], self._metric)
+        return tuned, float(tuned.factor * noises[tuned.choice]) ** 0.5

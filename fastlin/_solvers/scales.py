@@ -1,0 +1,92 @@
+"""Choosing the prior's and the noise's standard deviations, where the user has not."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._errors import FastlinError
+from .._jacobian import Problem
+
+#: For logits: the noise, as a share of the prior's spread.
+_LOGIT_NOISE = 0.1
+#: For a network that fits its training data exactly, as a share of the labels' spread.
+_LEAST_NOISE = 1e-3
+_ROWS_MEASURED = 16
+
+
+class Request(NamedTuple):
+    """What the user asked for. None leaves a scale to be chosen."""
+
+    prior_std: float | None
+    noise_std: float | None
+    seed: int
+    #: Whether the last layer has yet to be found.
+    last_layer: bool
+    #: The labels' standard deviation in a regression, and otherwise None.
+    spread: float | None
+
+    def given(self) -> tuple[float, float] | None:
+        if self.prior_std is None or self.noise_std is None:
+            return None
+        return self.prior_std, self.noise_std
+
+
+def ridge(scales: tuple[float, float]) -> float:
+    return (scales[1] / scales[0]) ** 2
+
+
+def settle(request: Request, level: float, misfit: float) -> tuple[float, float]:
+    """The prior and the noise, from the mean square of J's rows and of the training residuals.
+
+    The prior lets an output vary as much as the labels do, or by one logit. What is chosen has two
+    digits, so that rounding, which differs between schedules, does not show in it.
+    """
+    if not 0 < level < math.inf:
+        raise FastlinError(
+            "The Jacobian is zero, NaN or infinite on the data. Check the data, and that the "
+            "chosen parameters affect the output."
+        )
+    signal = 1.0 if request.spread is None else request.spread or math.sqrt(misfit) or 1.0
+    prior = request.prior_std or float(f"{signal / math.sqrt(level):.2g}")
+    if request.noise_std is not None:
+        return prior, request.noise_std
+    if request.spread is None:
+        return prior, float(f"{_LOGIT_NOISE * prior * math.sqrt(level):.2g}")
+    return prior, float(f"{max(math.sqrt(misfit), _LEAST_NOISE * signal):.2g}")
+
+
+def measure(request: Request, problem: Problem, scratch: Tensor) -> tuple[float, float]:
+    """As `settle`, from a few batches. `scratch` (T, P) is overwritten."""
+    if given := request.given():
+        return given
+    level = _level(problem, scratch)
+    return settle(request, level, 0.0 if request.spread is None else misfit(problem))
+
+
+def misfit(problem: Problem) -> float:
+    """The network's mean square residual on a few batches of a regression."""
+    targets = [block.target for block in problem.probes(every=True)]
+    return float(torch.cat([t for t in targets if t is not None]).square().mean())
+
+
+def _level(problem: Problem, scratch: Tensor) -> float:
+    """The mean square length of some rows of the first batch's Jacobian."""
+    jacobian = problem.first().jacobian
+    order = torch.randperm(jacobian.height, generator=torch.Generator().manual_seed(0), device="cpu")
+    lengths = []
+    for rows in order[:_ROWS_MEASURED].split(len(scratch)):
+        units = torch.nn.functional.one_hot(rows, jacobian.height).to(scratch)
+        jacobian.accumulate(written := scratch[: len(rows)].zero_(), units)
+        lengths.append(torch.linalg.vector_norm(written, dim=1))
+    return float(torch.cat(lengths).square().mean())
+
+
+def note(request: Request, scales: tuple[float, float], problem: Problem) -> None:
+    unit = "by one logit" if request.spread is None else "as much as the labels do"
+    source = "a tenth of the prior's spread" if request.spread is None else "the training residual"
+    prior = "" if request.prior_std is not None else f", so that outputs vary {unit}"
+    noise = "" if request.noise_std is not None else f", from {source}"
+    problem.notes.add("Scales", f"prior_std {scales[0]:g}{prior}")
+    problem.notes.add("Scales", f"noise_std {scales[1]:g}{noise}")
