@@ -1,0 +1,211 @@
+"""The kernel of a user's model on their data."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .. import _memory
+from .._errors import FastlinError, warn
+from .._jacobian import Linearizer
+from .._model import Params, Subject, choose, detached
+from .._settings import integer
+from .._task import Task, check_labels, check_task
+from ._energy import FreeEnergy
+from ._evidence import Evidence
+from ._gram import SHARES, gram
+from ._residuals import Residuals, residuals
+from ._sample import draw, thin
+
+Mean = Literal["model", "zero"]
+
+MAX_ROWS = 4096
+#: Matrices of the Gram matrix's size that are alive while it is decomposed, besides itself.
+_WORKSPACE = 4
+_CPU = torch.device("cpu")
+
+
+class Kernel:
+    """A model's Gram matrix on some data. `empirical_kernel` and `compare_kernels` make it.
+
+    Its tensors are on the CPU. It does not refer to the model, which may go on training.
+
+    Attributes:
+        gram: J J' in float64, with a row for each entry of the output, example by example.
+        examples: For each row, its example's place in the data, in the order that it was read.
+        subsampled: Whether any of the data was left out.
+    """
+
+    def __init__(
+        self,
+        gram: Tensor,
+        examples: Tensor,
+        subsampled: bool,
+        residuals: Residuals | None,
+        dtype: torch.dtype,
+        explanation: str,
+    ) -> None:
+        self.gram, self.examples, self.subsampled = gram, examples, subsampled
+        self._residuals, self._dtype, self._explanation = residuals, dtype, explanation
+
+    def __repr__(self) -> str:
+        note = ", subsampled" if self.subsampled else ""
+        return f"Kernel({len(self.gram):,} x {len(self.gram):,}{note})"
+
+    @cached_property
+    def eigenvalues(self) -> Tensor:
+        """The spectrum of `gram`, from the least to the greatest. None is negative."""
+        return torch.linalg.eigvalsh(self.gram).clamp(min=0)
+
+    @cached_property
+    def _evidence(self) -> Evidence:
+        if self._residuals is None:
+            raise FastlinError(
+                "This kernel was made without a task, so it has no labels to explain. Pass "
+                "task='regression', 'classification' or 'multilabel' to empirical_kernel."
+            )
+        with detached(_CPU):
+            return Evidence(*self._residuals.observed(self.gram), self._dtype)
+
+    def free_energy(
+        self, *, noise: float | None = None, precision: float | None = None
+    ) -> FreeEnergy:
+        """The free energy of the residuals under a Gaussian process with this kernel.
+
+        Whichever arguments are left out take the values that minimise it, and the result has them.
+        The first call decomposes the Gram matrix, and later ones cost next to nothing.
+
+        Args:
+            noise: The variance of the observation noise. It may be 0 if the kernel is invertible.
+            precision: The prior's precision, which is 1 / prior_std^2. It may be infinite.
+        """
+        return self._evidence.free_energy(noise, precision)
+
+    def explain(self) -> str:
+        """How much of the data was used, and which schedule and kernels ran."""
+        return self._explanation
+
+
+def measure(
+    model: nn.Module,
+    data: Any,
+    task: Task | None,
+    choices: Sequence[Params],
+    mean: Mean,
+    max_rows: int,
+    seed: int,
+    batch_size: int | None,
+    dtype: torch.dtype,
+    memory: float | str | None,
+    progress: bool,
+) -> list[Kernel]:
+    """A kernel for each choice of parameters, all on the same draw from the data."""
+    if task is not None:
+        check_task(task)
+    if mean not in ("model", "zero"):
+        raise FastlinError(f"mean must be 'model' or 'zero', not {mean!r}.")
+    if dtype not in (torch.float32, torch.float64):
+        raise FastlinError(f"dtype must be torch.float64 or torch.float32, not {dtype!r}.")
+    max_rows = integer("max_rows", max_rows)
+    batch_size = None if batch_size is None else integer("batch_size", batch_size)
+    rng = np.random.default_rng(integer("seed", seed, 0, 2**64))
+    subject = Subject(model, dtype)
+    names = [choose(model, params) for params in choices]
+    room = _memory.budget(memory, subject.device) // SHARES
+    try:
+        parts, total = draw(subject, data, batch_size, max_rows, rng, progress)
+    except FastlinError as error:
+        if subject.model is model or not isinstance(error.__cause__, RuntimeError):
+            raise
+        hint = f"It ran as a copy in {dtype}; if it fixes a dtype of its own, pass that as `dtype`."
+        raise FastlinError(f"{error} {hint}") from error.__cause__
+
+    with detached(_CPU):
+        examples = torch.cat([p.examples.repeat_interleave(p.output[0].numel()) for p in parts])
+        if task is None:
+            for part in parts:
+                check_labels(part.batch, part.output)
+            left, finest = None, torch.arange(len(examples), device="cpu")
+        else:
+            left = residuals(parts, task, mean == "model")
+            finest = left.predictions
+        rows = thin([examples, finest], max_rows, rng)
+        used = len(examples[rows].unique())
+        subsampled = used < total or len(rows) < len(examples)
+        examples, left = examples[rows], None if left is None else left.at(rows)
+    _memory.require(
+        (len(choices) + _WORKSPACE) * 8 * len(rows) ** 2,
+        _memory.available(_CPU),
+        f"Decomposing a Gram matrix of {len(rows):,} rows",
+        "Lower `max_rows`",
+    )
+    extent = f"{len(rows):,} outputs of {used:,} of the {total:,} examples"
+    if subsampled:
+        warn(
+            f"the data has more than max_rows={max_rows} outputs, so the kernel is of a random "
+            f"subsample: {extent}. Raise `max_rows`, or pass less data."
+        )
+
+    def kernel(chosen: list[str] | None) -> Kernel:
+        # Planning for as many vectors as outputs favours rows and factors, which have quick Gram
+        # matrices. Each subject makes its own first-pass checks, on its own parameters.
+        vectors = max(10, parts[0].output[0].numel())
+        linearizer = Linearizer(Subject(subject.model, dtype), chosen, vectors, room)
+        with detached(_CPU):
+            matrix = gram(linearizer, parts, rows, progress)
+        if task in ("classification", "multilabel") and linearizer.notes.normalised:
+            warn(
+                "the model ends in a softmax or a sigmoid, but its outputs are read as logits. "
+                "Pass the model without that last step."
+            )
+        explanation = f"{'Data':<12}{extent}\n{linearizer.notes.text(subject.device)}"
+        return Kernel(matrix, examples, subsampled, left, dtype, explanation)
+
+    return [kernel(chosen) for chosen in names]
+
+
+def empirical_kernel(
+    model: nn.Module,
+    data: Any,
+    task: Task | None = None,
+    *,
+    params: Params = "all",
+    mean: Mean = "model",
+    max_rows: int = MAX_ROWS,
+    seed: int = 0,
+    batch_size: int | None = None,
+    dtype: torch.dtype = torch.float64,
+    memory: float | str | None = None,
+    progress: bool = True,
+) -> Kernel:
+    """The Gram matrix of `model`'s Jacobian on `data`, with its spectrum and its free energy.
+
+    The model runs in eval mode, on its own device, and is left as it was found.
+
+    Args:
+        model: As for `fastlin.fit`.
+        data: In any form that `fastlin.fit` takes. It is read once.
+        task: How labels become residuals: y - f(x) for "regression", and the labels less the
+            predicted probabilities for "classification" and "multilabel". Left out, no labels are
+            needed, and there is no free energy.
+        params: As for `fastlin.fit`. "all" gives the neural tangent kernel, and "last_layer" the
+            conjugate kernel.
+        mean: The prior's mean: the "model", as in `fastlin.fit`, or an output of "zero".
+        max_rows: The most rows that the Gram matrix may have; each output of each example is one.
+            Past it, a random subsample is used, with a warning.
+        seed: Fixes the subsample.
+        batch_size: For data that is not in batches already; 32 if left out.
+        dtype: torch.float64, which keeps the small eigenvalues, or torch.float32. The model is
+            copied if it is in another.
+        memory: What the Jacobians may take, as for `fastlin.fit`. With less, it takes more passes.
+        progress: Whether work that takes more than a moment shows a progress bar.
+
+    Raises:
+        FastlinError: For bad input, or a job that does not fit in memory.
+    """
+    return measure(
+        model, data, task, [params], mean, max_rows, seed, batch_size, dtype, memory, progress
+    )[0]

@@ -1,0 +1,131 @@
+"""The free energy of a random network, as its widths and the data grow together."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from .._errors import FastlinError, warn
+from .._settings import real
+from ._activation import Activation
+from ._energy import FreeEnergy, least
+from ._fixed_point import Array, transforms
+from ._mixture import KernelName, Mixture, mixture
+
+#: Stands for an infinite ratio beside finite ones.
+_NARROWEST = 1e30
+
+
+def _vector(name: str, given: object) -> Array:
+    try:
+        if isinstance(given, Tensor):
+            given = given.detach().cpu().double().numpy()
+        values = np.asarray(given, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise FastlinError(f"{name} must be a sequence of numbers ({error}).") from error
+    if values.ndim != 1 or not len(values):
+        raise FastlinError(
+            f"{name} must be a flat sequence of numbers, and has shape {values.shape}."
+        )
+    return values
+
+
+def _ratios(given: object) -> Array:
+    ratios = _vector("ratios", given)
+    if len(ratios) < 2 or not (ratios >= 0).all():
+        raise FastlinError(
+            "ratios must hold examples / width for the input and then for each hidden layer: at "
+            f"least two numbers, none negative, not {ratios.tolist()}."
+        )
+    return ratios
+
+
+def _spectrum(given: object) -> Array:
+    values = _vector("spectrum", given)
+    # An eigensolver in float32 returns zeros as small numbers of either sign.
+    if not np.isfinite(values).all() or values.min() < -1e-4 * values.max() or not values.any():
+        raise FastlinError(
+            "spectrum must hold the eigenvalues of the inputs' Gram matrix, which are finite, not "
+            "negative, and not all zero."
+        )
+    if not 0.9 <= values.mean() <= 1.1:
+        warn(
+            f"the spectrum's mean is {values.mean():.3g}, but the limit holds for inputs whose "
+            "norm is about 1. Scale the inputs, and give one eigenvalue for each, zeros included."
+        )
+    return values.clip(0)
+
+
+def _flat(eigenvalue: float, noise: float, precision: float | None) -> FreeEnergy:
+    """The closed form for a kernel that is a multiple of the identity."""
+    if precision is None:
+        precision = eigenvalue / (1 - noise) if noise < 1 and eigenvalue else math.inf
+    variance = eigenvalue / precision + noise
+    return FreeEnergy(0.5 / variance, math.log(variance) / 2, noise, precision)
+
+
+def _solved(
+    kernel: Mixture, ratios: Array, inputs: Array, noise: float, precision: float | None
+) -> FreeEnergy:
+    def at(precision: float) -> FreeEnergy:
+        trace, log_determinant = transforms(kernel, ratios, precision * noise, inputs)
+        return FreeEnergy(
+            precision * trace / 2, (log_determinant - math.log(precision)) / 2, noise, precision
+        )
+
+    if precision is not None:
+        return at(precision)
+    # At a minimum, precision * (1 - noise) is a weighted mean of the eigenvalues.
+    high = 10 * kernel.mean * (max(1, inputs.max()) + ratios.sum()) / (1 - noise)
+    low = 1e-2 * noise
+    while (best := least(at, low, high)).precision < 2 * low:
+        low, high = 1e-6 * low, 10 * low
+    return best
+
+
+def limiting_free_energy(
+    kernel: KernelName,
+    *,
+    activation: Activation,
+    ratios: ArrayLike,
+    noise: float,
+    precision: float | None = None,
+    spectrum: ArrayLike | None = None,
+) -> FreeEnergy:
+    """The free energy for each point of a random network's kernel, on standard normal labels.
+
+    The network has one output, standard normal weights and no biases. Each layer's output is
+    divided by the square root of its width, and the inputs have a norm of about 1.
+
+    Args:
+        kernel: "ck" for the last layer's, or "ntk" for the whole network's.
+        activation: A name such as "tanh", "relu" or "gelu", or a function of a tensor or of a
+            number. It is shifted and scaled to mean 0 and variance 1 under a standard normal.
+        ratios: The number of examples over the width, for the input and then each hidden layer.
+            They may be 0 or infinite, and all of either gives the closed form at that extreme.
+        noise: The variance of the observation noise.
+        precision: The prior's precision. Left out, it is the one with the least free energy, which
+            is infinite if `noise` is 1 or more.
+        spectrum: The eigenvalues of the inputs' Gram matrix, one for each example, zeros included.
+            It takes the place of `ratios[0]`. Left out, the inputs are Gaussian.
+
+    Raises:
+        FastlinError: For bad input, or an activation that is even or has jumps.
+    """
+    gammas, noise = _ratios(ratios), real("noise", noise)
+    if precision is not None and precision != math.inf:
+        precision = real("precision", precision)
+    terms = mixture(kernel, activation, len(gammas) - 1)
+    inputs = np.ones(1) if spectrum is None else _spectrum(spectrum)
+    if precision == math.inf or (precision is None and noise >= 1):
+        return _flat(0.0, noise, math.inf)
+    if spectrum is not None:
+        gammas = np.concatenate([[0.0], gammas[1:]])
+    elif not gammas.any():
+        return _flat(terms.mean, noise, precision)
+    elif np.isinf(gammas).all():
+        return _flat(terms.ridge, noise, precision)
+    if kernel == "ck" and np.isinf(gammas[-1]):  # its rank is nothing beside the data
+        return _flat(0.0, noise, precision)
+    return _solved(terms, gammas.clip(max=_NARROWEST), inputs, noise, precision)

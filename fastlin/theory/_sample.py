@@ -1,0 +1,131 @@
+"""Drawing no more of the data than a Gram matrix has room for."""
+
+import heapq
+from collections.abc import Iterable, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, Subset
+
+from .._data import Batch, Batches, check_ahead, prefetched
+from .._errors import FastlinError, warn
+from .._model import Subject
+from .._solvers import watched
+
+
+class Part(NamedTuple):
+    """A batch, the model's output on it in float64 on the CPU, and its examples' places."""
+
+    batch: Batch
+    output: Tensor
+    examples: Tensor
+
+
+def _output(subject: Subject, batch: Batch) -> Tensor:
+    inputs = next(prefetched([batch], subject.device)).inputs
+    output = subject.forward(inputs).detach().to("cpu", torch.float64)
+    if not output.isfinite().all():
+        raise FastlinError(
+            f"The model's output is NaN or infinite on batch {batch.number}. Check that batch's "
+            "inputs, and the model's weights."
+        )
+    return output
+
+
+def _indexable(data: Any, batches: Batches) -> int | None:
+    """The number of examples, if they are batched here and any of them can be fetched."""
+    if batches.whole is not None:
+        return batches.whole.inputs.examples()
+    mapped = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+    return len(data) if mapped and isinstance(data, Sized) else None
+
+
+def _of_examples(subject: Subject, data: Any, batches: Batches, chosen: Tensor) -> list[Part]:
+    subset: object = (
+        Subset(data, chosen.tolist())
+        if batches.whole is None
+        else batches.whole.map(lambda tensor: tensor[chosen] if tensor.ndim else tensor)
+    )
+    pairs = zip(Batches(subset, batches.size), chosen.split(batches.size), strict=True)
+    return [Part(batch, _output(subject, batch), examples) for batch, examples in pairs]
+
+
+def _of_batches(
+    subject: Subject, batches: Iterable[Batch], first: Part, wanted: int, rng: np.random.Generator
+) -> tuple[list[Part], int]:
+    """In one pass, the fewest whole batches, taken in a random order, with `wanted` examples."""
+    # Sequences may come first in the inputs, and then only the output tells the batch's size.
+    legible = first.batch.inputs.examples() == len(first.output)
+    reservoir: list[tuple[float, int, int, Batch]] = []
+    total = held = 0
+    for batch in batches:
+        size = (legible and batch.inputs.examples()) or len(_output(subject, batch))
+        rank = rng.random()
+        if held < wanted or rank > reservoir[0][0]:
+            # A loader may fill the same tensors again for its next batch.
+            heapq.heappush(reservoir, (rank, total, size, batch.map(lambda t: t.detach().clone())))
+            held += size
+            while held - reservoir[0][2] >= wanted:
+                held -= heapq.heappop(reservoir)[2]
+        total += size
+    parts = []
+    for _, start, size, batch in sorted(reservoir, key=lambda entry: entry[1]):
+        output = _output(subject, batch)
+        if len(output) != size:
+            raise FastlinError(
+                f"Batch {batch.number} has inputs of length {size}, but an output of shape "
+                f"{tuple(output.shape)}. Put examples along the first axis of both."
+            )
+        parts.append(Part(batch, output, torch.arange(start, start + size, device="cpu")))
+    return parts, total
+
+
+def draw(
+    subject: Subject,
+    data: Any,
+    batch_size: int | None,
+    rows: int,
+    rng: np.random.Generator,
+    progress: bool,
+) -> tuple[list[Part], int]:
+    """Batches with about `rows` outputs in all, or every batch; and the data's count of examples.
+
+    Batches stay whole if the user made them, or if their examples affect each other.
+    """
+    batches = Batches(data, batch_size)
+    check_ahead(batches, targets=False)
+    guessed = batch_size is None and batches.made_here and batches.count != 1
+    if guessed and subject.uses_batch_statistics:
+        warn(
+            "the model normalises by each batch's own statistics, so its output depends on the "
+            f"default batch size of {batches.size}. Pass the batch_size that it was trained with."
+        )
+    with subject.borrowed():
+        subject.differentiate([])
+        batch = batches.head(1)[0]
+        output = _output(subject, batch)
+        wanted, total = max(1, rows // output[0].numel()), _indexable(data, batches)
+        if total and total > wanted and batches.count != 1 and subject.splits(batch.inputs):
+            chosen = torch.from_numpy(np.sort(rng.choice(total, wanted, replace=False)))
+            return _of_examples(subject, data, batches, chosen), total
+        first = Part(batch, output, torch.arange(len(output), device="cpu"))
+        reading = watched(batches, batches.count, "reading", progress)
+        return _of_batches(subject, reading, first, wanted, rng)
+
+
+def thin(groupings: Iterable[Tensor], rows: int, rng: np.random.Generator) -> Tensor:
+    """The indices of at most `rows` rows, in whole groups that are drawn at random.
+
+    Each grouping labels every row. The first whose groups are all small enough is used.
+    """
+    for labels in groupings:
+        _, groups, sizes = labels.unique(return_inverse=True, return_counts=True)
+        if sizes.max() <= rows:
+            order = torch.from_numpy(rng.permutation(len(sizes)))
+            return torch.isin(groups, order[sizes[order].cumsum(0) <= rows]).nonzero()[:, 0]
+    raise FastlinError(
+        f"One prediction has {int(sizes.max()):,} classes, which is more than max_rows={rows}. "
+        "Raise it, or wrap the model so that it returns fewer outputs."
+    )
