@@ -52,7 +52,9 @@ class Collector:
             self._thin, self._parts = True, [self._thinned(held) for held in self._parts]
         if first:
             kept = self._sample_bytes + (self._factor_bytes if self._keep else 0)
-            self._require(others * (output.nbytes + (2 * output.nbytes if self._thin else kept)), part)
+            self._require(
+                others * (output.nbytes + (2 * output.nbytes if self._thin else kept)), part
+            )
         self._parts.append(self._thinned(part) if self._thin else part)
 
     def _thinned(self, part: Outputs) -> Outputs:

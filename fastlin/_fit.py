@@ -13,10 +13,11 @@ from ._checkpoint import FileCheckpoint
 from ._data import Batches, check_ahead
 from ._errors import FastlinError, warn
 from ._files import PathLike
-from ._fitted import Fitted
-from ._jacobian import Linearizer, Problem, listed
+from ._fitted import Fitted, Parts
+from ._jacobian import Linearizer, Problem, SharedProblem, listed
 from ._model import Params, Subject, choose, fingerprint
 from ._posterior import Posterior
+from ._ranks import Team
 from ._report import Report
 from ._settings import integer, real
 from ._solvers import Monitor, Request, Solution, Solver, solve
@@ -39,6 +40,7 @@ def fit(
     memory: float | str | None = None,
     checkpoint: PathLike | None = None,
     progress: bool = True,
+    group: Any = None,
 ) -> Posterior:
     """Sample the posterior of `model`, linearised around its present weights.
 
@@ -67,6 +69,8 @@ def fit(
             such as "8GB". Left out, three quarters of what is free.
         checkpoint: A file in which progress is saved, and from which the same call resumes.
         progress: Whether work that takes more than a moment shows a progress bar.
+        group: A torch.distributed process group to divide the work and the samples among. Each of
+            its ranks makes the same call, with the same model and all of the data.
 
     Raises:
         FastlinError: For bad input, divergence, or a job that does not fit in memory.
@@ -81,10 +85,12 @@ def fit(
             f"solver must be a solver such as fastlin.SGD(epochs=10), not {solver!r}."
         )
     subject = Subject(model, dtype)
-    names, room = choose(model, params), _memory.budget(memory, subject.device)
+    team = Team(group, subject.device)
+    names, room = choose(model, params), team.budget(memory, subject.device)
     batches = Batches(data, None if batch_size is None else integer("batch_size", batch_size))
     regression = task == "regression"
-    check_ahead(batches, targets=regression)
+    batches.share(team)
+    team.attempt(lambda: check_ahead(batches, targets=regression))
     guessed = batch_size is None and batches.made_here and batches.count != 1
     if guessed and subject.uses_batch_statistics:
         warn(
@@ -92,21 +98,22 @@ def fit(
             f"default batch size of {batches.size}. Pass the batch_size that it was trained with."
         )
     weights, dtype_name = fingerprint(model), str(subject.dtype).removeprefix("torch.")
-    saving = None
-    if checkpoint is not None:
-        job: dict[str, Any] = {"weights": weights, "task": task, "params": names, "dtype": dtype_name}
-        job |= {"samples": samples, "seed": seed, "prior_std": prior_std, "noise_std": noise_std}
-        job |= {"solver": solver and type(solver).__name__}
-        job |= dataclasses.asdict(solver) if solver else {}
-        saving = FileCheckpoint(checkpoint, job, batches)
+    job: dict[str, Any] = {"weights": weights, "task": task, "params": names, "dtype": dtype_name}
+    job |= {"samples": samples, "seed": seed, "prior_std": prior_std, "noise_std": noise_std}
+    job |= {"solver": solver and type(solver).__name__}
+    job |= dataclasses.asdict(solver) if solver else {}
+    team.agree(job | {"checkpoint": checkpoint is None})
+    saving = None if checkpoint is None else FileCheckpoint(checkpoint, job, batches, team)
+    if team.size > 1:
+        team.agree({"data": batches.identity()})
     linearizer = Linearizer(subject, names, samples, room)
-    monitor = Monitor(subject.device, progress, saving)
+    linearizer.plan_with(team)
+    monitor = Monitor(subject.device, progress and team.rank == 0, saving)
 
     def work() -> tuple[Solution, Problem]:
-        linearizer.room = room
-        problem = Problem(
-            linearizer, batches, regression_target if regression else no_target, regression
-        )
+        linearizer.room, target = room, regression_target if regression else no_target
+        kind = Problem if team.size == 1 else SharedProblem
+        problem = kind(linearizer, batches, target, regression, team)
         spread = label_spread(batches) if regression else None
         request = Request(prior_std, noise_std, seed, names is None, spread)
         try:
@@ -136,6 +143,7 @@ def fit(
         explanation,
         solution.noise_std,
         solution.centre,
+        problem.shard.split,
     )
     report = Report(
         lr=solution.lr,
@@ -146,4 +154,5 @@ def fit(
         step_seconds=tuple(monitor.step_seconds),
         peak_memory=_memory.peak(subject.device),
     )
-    return Posterior(model, solution.offsets, solution.spectrum, fitted, report, memory, progress)
+    parts = Parts(solution.offsets, problem.shard, columns.width, solution.spectrum, fitted, report)
+    return Posterior(model, parts, memory, progress)

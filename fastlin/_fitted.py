@@ -1,14 +1,19 @@
-"""What a posterior knows besides its tensors and its report."""
+"""What a posterior is made of."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ._solvers import Centre
+from torch import Tensor
+
+from ._ranks import Shard, Split
+from ._report import Report
+from ._solvers import Centre, Spectrum
 from ._task import Task
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """It is saved as it is, so a new field needs a default."""
+    """What it knows besides its tensors and its report. Saved as it is: new fields need defaults."""
 
     task: Task
     parameters: list[str]
@@ -21,6 +26,8 @@ class Fitted:
     explanation: str
     noise_std: float = 0.0
     centre: Centre = "sampled"
+    #: How several ranks would share the work.
+    split: Split = "samples"
     #: What calibration has multiplied the samples' deviations by. The offsets do not include it.
     scale: float = 1.0
     #: The last calibration, in words.
@@ -29,3 +36,14 @@ class Fitted:
     @property
     def ridge(self) -> float:
         return (self.noise_std / self.prior_std) ** 2
+
+
+class Parts(NamedTuple):
+    """`offsets` is this rank's `shard` of a state with `width` columns."""
+
+    offsets: Tensor
+    shard: Shard
+    width: int
+    spectrum: Spectrum | None
+    fitted: Fitted
+    report: Report

@@ -7,9 +7,9 @@ from dataclasses import dataclass, fields, replace
 import torch
 from torch import Tensor
 
-from ._fitted import Fitted
+from ._fitted import Fitted, Parts
 from ._jacobian import Jacobian
-from ._solvers import Factor, Spectrum
+from ._solvers import Factor
 
 #: Samples that are converted to float64 at once, in entries.
 _PIECE = 1 << 22
@@ -49,16 +49,10 @@ class Outputs:
         return cls(output, products * fitted.scale, shift)
 
     @classmethod
-    def at(
-        cls,
-        jacobian: Jacobian,
-        offsets: Tensor,
-        spectrum: Spectrum | None,
-        fitted: Fitted,
-        jointly: bool,
-    ) -> "Outputs":
-        output = jacobian.output
-        made = cls.of(output, jacobian.jvp(offsets).view(-1, *output.shape), fitted)
+    def at(cls, jacobian: Jacobian, parts: Parts, jointly: bool) -> "Outputs":
+        output, spectrum, fitted = jacobian.output, parts.spectrum, parts.fitted
+        products = parts.shard.all_samples(jacobian.jvp(parts.offsets))
+        made = cls.of(output, products.view(-1, *output.shape), fitted)
         if spectrum is not None:
             variance, made.factor = spectrum.variance(jacobian, fitted.ridge, jointly)
             made.variance, made.exact = (variance * fitted.prior_std**2).view(output.shape), True
@@ -79,7 +73,9 @@ class Outputs:
         parts = self.output, self.deviations, self.shift, self.variance
         return torch.stack([part.isfinite().all() for part in parts if part is not None]).all()
 
-    def over_logits(self, summary: Callable[[Tensor, int | None], Tensor], axis: int | None) -> Tensor:
+    def over_logits(
+        self, summary: Callable[[Tensor, int | None], Tensor], axis: int | None
+    ) -> Tensor:
         """In float64: in float32, confident probabilities round to 1 and seem not to vary."""
         assert self.deviations is not None
         device = "cpu" if self.output.is_mps else self.output.device

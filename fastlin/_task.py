@@ -66,7 +66,9 @@ def label_spread(batches: Batches) -> float:
         labels = [part.flatten() for part in labels]
     if not labels or len(joined := torch.cat([part.cpu() for part in labels])) < 2:
         return 0.0
-    spread = float((joined if joined.dtype == torch.float64 else joined.float()).var(0).mean()) ** 0.5
+    spread = (
+        float((joined if joined.dtype == torch.float64 else joined.float()).var(0).mean()) ** 0.5
+    )
     return spread if math.isfinite(spread) else 0.0
 
 

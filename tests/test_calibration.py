@@ -29,7 +29,11 @@ def overconfident(classes=4):
     model[2].weight.data *= 10
     x = 2 * torch.randn(900, 3).double()
     logits = model(x).detach() / 3
-    y = torch.bernoulli(logits.sigmoid()) if classes == 1 else logits.softmax(1).multinomial(1)[:, 0]
+    y = (
+        torch.bernoulli(logits.sigmoid())
+        if classes == 1
+        else logits.softmax(1).multinomial(1)[:, 0]
+    )
     return model, (x[:100], y[:100]), (x[100:], y[100:])
 
 
@@ -161,7 +165,11 @@ def test_summaries_are_the_same_without_the_samples(solver, task, monkeypatch):
     found = posterior.predict(Loader([(part,) for part in x[:100].split(32)]))
     more = ["probs", "softmax_variance", "mutual_information"]
     for thin in (asked, found):
-        for name in ["mean", "variance", *(more if task != "regression" else ["predictive_variance"])]:
+        for name in [
+            "mean",
+            "variance",
+            *(more if task != "regression" else ["predictive_variance"]),
+        ]:
             assert_close(getattr(thin, name), getattr(whole, name), 1e-12)
         for name in ("samples", "covariance"):
             with pytest.raises(FastlinError, match="keep_samples=True"):

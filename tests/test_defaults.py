@@ -37,7 +37,9 @@ def test_the_solver_follows_the_size(params, hidden, classes, examples, chosen):
     x = torch.randn(examples, 5)
     posterior = fastlin.fit(model, x, "classification", params=params)
     assert chosen in posterior.explain()
-    near, far = (posterior.predict(inputs).variance.mean() for inputs in (x, 5 * torch.randn(50, 5)))
+    near, far = (
+        posterior.predict(inputs).variance.mean() for inputs in (x, 5 * torch.randn(50, 5))
+    )
     assert 1e-5 < near < 0.5 and far > 2 * near
 
 
@@ -85,4 +87,6 @@ def test_sgd_on_a_loader_reports_noise_without_fitting_it(monkeypatch):
     data = Loader(list(zip(x.split(32), y.split(32), strict=True)))
     posterior = fastlin.fit(model, data, "regression", params="all")
     assert "no noise in the descent" in posterior.explain()
-    assert posterior.noise_std == pytest.approx(float((model(x) - y).detach().square().mean()) ** 0.5, rel=0.05)
+    assert posterior.noise_std == pytest.approx(
+        float((model(x) - y).detach().square().mean()) ** 0.5, rel=0.05
+    )

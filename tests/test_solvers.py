@@ -11,7 +11,10 @@ from tests.gaussian_process import NAMES, posterior_at, small_job, stacked
 from tests.oracle import ANY_PROGRESS, Examples, Loader, labelled
 from tests.support import SCHEDULES, assert_close, dense_jacobian, forced, prior
 
-CONVERGED = {"sgd": SGD(momentum=0.5, epochs=600, tolerance=1e-22), "projection": Projection(200, 1e-24)}
+CONVERGED = {
+    "sgd": SGD(momentum=0.5, epochs=600, tolerance=1e-22),
+    "projection": Projection(200, 1e-24),
+}
 
 
 def dense_samples(model, batches, samples, prior_std, noise_std, names, regression):
@@ -121,7 +124,9 @@ def test_every_schedule_serves(schedule):
     with forced(schedule):
         exact = fastlin.fit(model, batches, "regression", solver=Exact(), **settings)
         assert_exact(exact, model, batches, x, None)
-        sampled = fastlin.fit(model, Loader(batches), "classification", solver=Projection(30), **settings)
+        sampled = fastlin.fit(
+            model, Loader(batches), "classification", solver=Projection(30), **settings
+        )
     assert_close(sampled._offsets, dense_samples(model, batches, 3, 0.5, 0.7, None, False), 1e-6)
 
 

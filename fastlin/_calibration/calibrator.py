@@ -7,10 +7,9 @@ from torch import Tensor
 
 from .._data import Batch
 from .._errors import FastlinError
-from .._fitted import Fitted
+from .._fitted import Fitted, Parts
 from .._jacobian import Jacobian
 from .._outputs import Outputs
-from .._solvers import Spectrum
 from .._task import regression_target, softmax_axis
 from . import search
 from .labels import cases, precise
@@ -21,20 +20,22 @@ _RIDGES = 10 ** torch.arange(-8, 2.01, 0.25, dtype=torch.float64, device="cpu")
 
 
 class Calibrator:
-    def __init__(self, fitted: Fitted, spectrum: Spectrum | None, metric: Metric) -> None:
+    def __init__(self, parts: Parts, metric: Metric) -> None:
         search.check_metric(metric)
         # Starting from the fit's own scale makes the result independent of earlier calibration.
-        self._fitted = replace(fitted, scale=1.0, noise_std=fitted.noise_std / fitted.scale)
-        self._spectrum, self._metric = spectrum, metric
+        noise = parts.fitted.noise_std / parts.fitted.scale
+        self._fitted = replace(parts.fitted, scale=1.0, noise_std=noise)
+        self._parts = parts._replace(fitted=self._fitted)
+        self._spectrum, self._metric = parts.spectrum, metric
 
-    def measure(self, offsets: Tensor, batch: Batch, jacobian: Jacobian) -> list[Tensor]:
+    def measure(self, batch: Batch, jacobian: Jacobian) -> list[Tensor]:
         """Errors and variances, or logits, variances and labels, with a row for each label."""
         fitted, spectrum, output = self._fitted, self._spectrum, jacobian.output
         if fitted.task == "regression" and spectrum is not None:
             means, variances = spectrum.moments(jacobian, _RIDGES * spectrum.level)
             seen = [precise(regression_target(batch, output) - means).T, precise(variances).T]
         else:
-            part = Outputs.at(jacobian, offsets, spectrum, fitted, False).thinned(False, None)
+            part = Outputs.at(jacobian, self._parts, False).thinned(False, None)
             assert part.variance is not None
             if fitted.task == "regression":
                 errors = regression_target(batch, output) - part.moved.flatten()

@@ -63,7 +63,7 @@ def regression(errors: Tensor, shapes: Tensor, metric: Metric) -> Tuned:
     factor = float(factors[choice])
     if metric != "ece":
         return Tuned(factor, choice, float(costs[choice]) * (1 if metric == "nll" else -1))
-    error, shape = errors[choice], factor * shapes[choice]
+    error, shape = errors.expand_as(shapes)[choice], factor * shapes[choice]
 
     def ece(power: float) -> float:
         return metrics.regression_ece(torch.zeros_like(error), shape * 10**power, error)

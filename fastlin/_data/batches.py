@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import chain, islice
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from .._digest import digest
 from .._errors import FastlinError, warn
+from .._ranks import Team
 from . import shuffling
 from .batch import Batch, as_batch, is_array
 
@@ -92,6 +93,8 @@ class Batches:
         self._awaited: dict[str, Any] | None = None
         #: A digest of each batch, once every pass has to repeat the first.
         self._order: list[str] | None = None
+        #: Is shown the digest of each pass as it ends.
+        self._witness: Callable[[str], None] | None = None
 
     def _hold(self, whole: Batch) -> None:
         examples = whole.inputs.examples()
@@ -154,6 +157,8 @@ class Batches:
                 trail.append(hashlib.sha256(both.encode()).hexdigest()[:16])
                 self._compare(ended=False)
             yield batch
+        if trail is not None and self._witness is not None:
+            self._witness(trail[-1])
         if trail is not None and self._first_digest is None:
             self._first_digest = trail[-1]
         self._compare(ended=True)
@@ -230,6 +235,12 @@ class Batches:
         self.rewind_generators(self._at_first)
         self._open, self._peeked, self._passes, self._awaited = None, [], 0, None
         self._order = None
+
+    def share(self, team: Team) -> None:
+        """Shuffle as the first rank does, and compare each pass with the other ranks'."""
+        if team.size > 1:
+            self.rewind_generators(team.tell(self.generators())[0])
+            self._witness = lambda seen: team.agree({"data": seen})
 
     def generators(self) -> dict[str, Any] | None:
         """The state of whatever may shuffle the data. From now on, `place` can be asked for."""

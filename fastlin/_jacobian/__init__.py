@@ -7,6 +7,8 @@ from .notes import listed
 from .operator import Jacobian
 from .problem import Problem
 from .rows import RowBuffer
+from .shared_problem import SharedProblem
+from .sharing import in_turns
 
 __all__ = [
     "Block",
@@ -17,5 +19,7 @@ __all__ = [
     "Linearizer",
     "Problem",
     "RowBuffer",
+    "SharedProblem",
+    "in_turns",
     "listed",
 ]

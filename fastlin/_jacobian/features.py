@@ -1,7 +1,7 @@
 """The last layer: a Jacobian that is one matrix of features, the same for every class."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,17 @@ class Head(NamedTuple):
 
     weight: Weight
     bias: Weight | None
+
+    def describe(self) -> list[Any]:
+        """In a form that JSON holds. It is part of the file format."""
+        return [part and [part.columns.start, part.columns.stop, *part[1:]] for part in self]
+
+    @classmethod
+    def described(cls, parts: list[Any]) -> "Head":
+        def weight(start: int, stop: int, shape: Any, stride: Any, offset: int) -> Weight:
+            return Weight(range(start, stop), tuple(shape), tuple(stride), offset)
+
+        return cls(weight(*parts[0]), parts[1] and weight(*parts[1]))
 
     def gather(self, state: State) -> Tensor:
         """A copy of the head's entries, one row for each sample and class: (T K, B [+ 1])."""

@@ -13,6 +13,7 @@ from .._errors import FastlinError, warn
 from .._kernels import Segments
 from .._memory import require
 from .._model import Columns, Subject
+from .._ranks import Team
 from .._tape import Tape, Weight, nodes, record
 from . import planner
 from .autograd import Autograd, twice_differentiable
@@ -106,6 +107,11 @@ class Linearizer:
             if batches is not None:
                 batches.begin_again()
             return work()
+
+    def plan_with(self, team: Team) -> None:
+        """Ranks must plan alike, and none may start its work again on its own."""
+        if team.size > 1:
+            self.machine, self._doubts = Machine(*team.tell(self.machine)[0]), None
 
     def settle(self) -> None:
         """Read the checks that were put off. After a failure, none is put off again."""

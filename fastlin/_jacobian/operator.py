@@ -1,7 +1,7 @@
 """The Jacobian of one batch, or of several stacked: all that a solver sees of a model."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _kernels as kernels
 from .._kernels import Segments
-from .._tape import Scratch
+from .._tape import Scratch, State
 from .features import Features
 from .rows import Rows
 from .term import Term
@@ -36,6 +36,8 @@ class Jacobian:
     width: int
     rows: Rows | None
     terms: list[tuple[slice, Term]]
+    #: Where it has only one rank's columns, this sums a product over all the ranks.
+    total: Callable[[Tensor], Tensor] | None = None
 
     @classmethod
     def of(cls, output: Tensor, width: int, rows: Rows | None, *terms: Term) -> "Jacobian":
@@ -54,7 +56,9 @@ class Jacobian:
         ]
         rows = [part.rows for part in parts if part.rows is not None]
         output = torch.cat([part.output.flatten() for part in parts])
-        return cls(output, parts[0].width, Rows.stack(rows) if rows else None, terms)
+        return cls(
+            output, parts[0].width, Rows.stack(rows) if rows else None, terms, parts[0].total
+        )
 
     @property
     def height(self) -> int:
@@ -77,24 +81,51 @@ class Jacobian:
 
     def dense(self) -> Iterator[Tensor]:
         """J written out in the state's dtype, a few rows at a time."""
-        step = max(1, min(_GRAM_SCRATCH // self.width, _ROWS_AT_ONCE if self.terms else self.height))
+        most = _ROWS_AT_ONCE if self.terms else self.height
+        step = max(1, min(_GRAM_SCRATCH // self.width, most))
         for start in range(0, self.height, step):
             out = self.output.new_zeros(min(step, self.height - start), self.width)
             if self.rows is not None:
                 for columns, packed in self.rows.segments:
                     out[:, columns] = self.rows.matrix[start : start + step, packed]
-            if self.terms:
-                units = out.new_zeros(len(out), self.height)
-                units.diagonal(start).fill_(1)
-                self._accumulate_terms(out, units)
+            self._write_terms(out, start)
             yield out
+
+    def pieces(self) -> list[tuple[range, Tensor]]:
+        """J written out as ranges of columns, with no copy of `rows`. Other columns are zero."""
+        step, parts = min([_ROWS_AT_ONCE, *(term.chunk for _, term in self.terms)]), []
+        for start in range(0, self.height, step):
+            scratch = Scratch(min(step, self.height - start), self.output.dtype, self.output.device)
+            self._write_terms(scratch, start)
+            parts.append(scratch)
+        pieces = [
+            (columns, torch.cat([p.part(columns) for p in parts]) if parts[1:] else piece)
+            for columns, piece in parts[0].parts().items()
+        ]
+        if self.rows is not None:
+            matrix, segments = self.rows
+            pieces += [(range(at.start, at.stop), matrix[:, packed]) for at, packed in segments]
+        return pieces
+
+    def _write_terms(self, zeros: State, start: int) -> None:
+        """The terms' share of as many rows as `zeros` has, from row `start`."""
+        if self.terms:
+            units = self.output.new_zeros(len(zeros), self.height)
+            units.diagonal(start).fill_(1)
+            self._accumulate_terms(zeros, units)
+
+    def _summed(self, *products: Tensor) -> list[Tensor]:
+        """In one message."""
+        if self.total is None:
+            return list(products)
+        return list(self.total(torch.cat(products)).split([len(part) for part in products]))
 
     def _add_terms(self, total: Tensor, state: Tensor) -> Tensor:
         for at, term in self.terms:
             total[:, at] += term.jvp(state)
         return total
 
-    def _accumulate_terms(self, state: Tensor, coefficients: Tensor) -> None:
+    def _accumulate_terms(self, state: State, coefficients: Tensor) -> None:
         for at, term in self.terms:
             term.accumulate(state, coefficients[:, at])
 
@@ -102,7 +133,7 @@ class Jacobian:
         """D J'."""
         if self.rows is None:
             return self._add_terms(state.new_zeros(len(state), self.height), state)
-        return self._add_terms(kernels.row_products(state, *self.rows), state)
+        return self._add_terms(self._summed(kernels.row_products(state, *self.rows))[0], state)
 
     def accumulate(self, state: Tensor, coefficients: Tensor) -> None:
         """state += U J."""
@@ -123,7 +154,9 @@ class Jacobian:
         """D J', W J' and J J', in one sweep over the rows."""
         if self.rows is None:
             return self.jvp(offsets), self.jvp(carry), self.gram()
-        on_offsets, on_carry, gram = kernels.block_products(offsets, carry, *self.rows)
+        on_offsets, on_carry, gram = self._summed(
+            *kernels.block_products(offsets, carry, *self.rows)
+        )
         self._add_term_grams(gram)
         return self._add_terms(on_offsets, offsets), self._add_terms(on_carry, carry), gram
 
@@ -131,7 +164,7 @@ class Jacobian:
         """D J' and J J'."""
         if self.rows is None or self.height > _FEW_ROWS:
             return self.jvp(state), self.gram()
-        products, _, gram = kernels.block_products(state, state, *self.rows)
+        products, _, gram = self._summed(*kernels.block_products(state, state, *self.rows))
         self._add_term_grams(gram)
         return self._add_terms(products, state), gram
 
@@ -157,7 +190,10 @@ class Jacobian:
 
     def gram(self) -> Tensor:
         """J J'."""
-        gram = self.rows.gram() if self.rows else self.output.new_zeros(self.height, self.height)
+        if self.rows is None:
+            gram = self.output.new_zeros(self.height, self.height)
+        else:
+            (gram,) = self._summed(self.rows.gram())
         self._add_term_grams(gram)
         return gram
 

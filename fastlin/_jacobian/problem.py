@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 from torch import Tensor
 
+from .. import _kernels as kernels
 from .._data import Batch, Batches, prefetched
 from .._errors import FastlinError, warn
-from .._memory import require, show
+from .._memory import allocate, require, show
+from .._ranks import WHOLE, Shard, Team
 from . import blocking
 from .cache import Block, Cache
 from .features import Features
@@ -32,7 +34,12 @@ class Problem:
     """Minimise the mean of (J D - r)^2 over the data. It lives inside `linearizer.run`."""
 
     def __init__(
-        self, linearizer: Linearizer, batches: Batches, target: Target, exact: bool
+        self,
+        linearizer: Linearizer,
+        batches: Batches,
+        target: Target,
+        exact: bool,
+        team: Team = WHOLE.team,
     ) -> None:
         """`exact` says that the targets are made from the model's output."""
         self.linearizer, self.batches = linearizer, batches
@@ -42,6 +49,10 @@ class Problem:
             linearizer.notes,
         )
         self.device, self.dtype = linearizer.subject.device, linearizer.subject.state_dtype
+        #: This rank's share of the state. Until the work is divided, the smallest there could be.
+        self.shard = Shard(team, self.samples, "columns" if team.size > 1 else "samples")
+        #: The most batches in a block so far.
+        self.block_length = 1
         self.cache: Cache | None = None
         #: Passes that the model has made over the whole data.
         self.passes = 0
@@ -69,9 +80,18 @@ class Problem:
         """The number of batches, if it is known."""
         return self.batches.count
 
-    @property
-    def block_length(self) -> int:
-        return self._buffer.batches
+    def divide(self, *, by_columns: bool) -> None:
+        """Settle how several ranks share the work. `by_columns` says that the solver allows that."""
+
+    def new_state(self, spare: int = 0) -> Tensor:
+        """Room for this rank's share of the samples, and `spare` further rows."""
+        shape = len(self.shard.rows) + spare, len(self.shard.columns(self.width))
+        return allocate(shape, self.dtype, self.device, zero=False)
+
+    def draw(self, offsets: Tensor, seed: int, std: float) -> None:
+        """Fill this rank's share of the samples from the prior."""
+        shard = self.shard
+        kernels.fill_normal(offsets, seed, std, shard.rows.start, shard.columns(self.width).start)
 
     def _build(self, batch: Batch, buffer: RowBuffer | None) -> Block:
         jacobian = self.linearizer(batch, products=2, exact=self._exact, buffer=buffer)
@@ -119,8 +139,9 @@ class Problem:
         if not self.linearizer.has_columns:  # the last layer is found by the first batch
             self.first()
         self.linearizer.room, self._reserved = self.linearizer.room + self._reserved, 0
-        needed = (states * self.samples + spare) * self.width * self.dtype.itemsize
-        what = f"The state of {self.samples} samples of {self.width:,} parameters"
+        needed = (states * self.samples + spare) * len(self.shard.columns(self.width))
+        needed *= self.dtype.itemsize
+        what = f"The state of {self.shard.samples} samples of {self.width:,} parameters"
         remedy = (
             "Use fewer samples or parameters"
             + (" or momentum=0" if states > 1 else "")
@@ -161,13 +182,18 @@ class Problem:
                 "passes over it. Pass a list of batches, a Dataset or a DataLoader."
             )
 
+    def _each(self, batches: Iterable[Batch]) -> Iterator[Block]:
+        """Blocks that last."""
+        for batch in prefetched(batches, self.device):
+            yield self.first() if batch.number == 0 else self._build(batch, None)
+
     def _fill(self, room: int, progress: Progress) -> None:
         cache = Cache(Store(room, self.device), self.width)
         try:
-            batches = progress(prefetched(self.batches, self.device), self.count, "linearising")
-            for batch in batches:
-                if not cache.add(self.first() if batch.number == 0 else self._build(batch, None)):
-                    return
+            if not all(
+                map(cache.add, self._each(progress(self.batches, self.count, "linearising")))
+            ):
+                return
             cache.flush()
             self.linearizer.settle()
             self.cache, self._first, self._buffer = cache, None, RowBuffer()
@@ -238,6 +264,7 @@ class Problem:
                 held.append(self._build(batch, self._buffer))
             self._first = None
             if held[-1].jacobian.fused != held[0].jacobian.fused:
+                self.block_length = max(self.block_length, len(held) - 1)
                 yield Block.stack(held[:-1])
                 held = held[-1:]
             elif len(held) < self._buffer.batches:
@@ -245,9 +272,11 @@ class Problem:
             length = blocking.block_length(
                 held[-1].jacobian, self.samples, self.linearizer.room, self.machine
             )
+            self.block_length = max(self.block_length, len(held))
             yield Block.stack(held)
             held, self._buffer.batches = [], length if may_stack else 1
         if held:
+            self.block_length = max(self.block_length, len(held))
             yield Block.stack(held)
         self.passes += 1
         self.linearizer.settle()

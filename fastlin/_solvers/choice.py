@@ -33,12 +33,17 @@ def solve(solver: Solver | None, problem: Problem, monitor: Monitor, request: Re
             prior_std=request.prior_std or 0.01, noise_std=request.noise_std or 0.0
         )
     chosen = solver or _choose(problem, request.last_layer)
+    if not isinstance(chosen, SGD):
+        problem.plan_for("rows" if isinstance(chosen, Exact) else "gram")
+    problem.divide(by_columns=not (isinstance(chosen, Exact) or request.last_layer))
     if isinstance(chosen, Exact):
         return exact.solve(chosen, problem, monitor, request)
     if isinstance(chosen, Projection):
         return projection.solve(chosen, problem, monitor, request)
     if request.noise_std is None and not _noise_is_cheap(problem):
-        problem.notes.add("Choice", "no noise in the descent: it would take a number for each output")
+        problem.notes.add(
+            "Choice", "no noise in the descent: it would take a number for each output"
+        )
         misfit = 0.0 if request.spread is None else scales.misfit(problem)
         solution = sgd.solve(chosen, problem, monitor, request._replace(noise_std=0.0))
         return replace(solution, noise_std=float(f"{misfit**0.5:.2g}"))
@@ -47,7 +52,7 @@ def solve(solver: Solver | None, problem: Problem, monitor: Monitor, request: Re
 
 def _noise_is_cheap(problem: Problem) -> bool:
     rows = problem.first().jacobian.height * (problem.count or 0)
-    return problem.batches.fixed and 2 * problem.samples * rows <= _MOST_SLACK
+    return problem.batches.fixed and 2 * problem.shard.samples * rows <= _MOST_SLACK
 
 
 def _choose(problem: Problem, last_layer: bool) -> Solver:

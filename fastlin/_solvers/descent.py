@@ -28,22 +28,22 @@ def descend(run: Run, problem: Problem, monitor: Monitor, until: int) -> None:
             if len(block.bounds) == 2:
                 monitor.stepped(_step(run, block), block.bounds)
             else:
-                problem.notes.add("Solver", f"steps in blocks of up to {problem.block_length}")
                 monitor.stepped(blocked_epochs(run, block, 1)[0], block.bounds)
             del block  # a streamed one holds a whole forward pass
             monitor.save_if_due(problem)
         monitor.end_epoch()
+    if problem.block_length > 1:
+        problem.notes.add("Solver", f"steps in blocks of up to {problem.block_length}")
 
 
 def descend_with_noise(
     run: Run, problem: Problem, monitor: Monitor, seed: int, epochs: int, until: int
 ) -> None:
     """As `descend`, on the offsets and the noise together, one plain step at a time."""
-    samples = len(run.offsets)
     while run.epoch < until:
         for block in problem.blocks(run.batch, may_stack=False):
             height = block.jacobian.height
-            u, carry = slack.of_batch(run, (2 * samples, height), seed, epochs).split(samples)
+            u, carry = slack.of_batch(run, height, seed, epochs, carry=True).split(height, 1)
             if run.epoch:  # a batch's noise catches up with the steps since its last turn
                 decay = run.momentum ** len(run.slack)
                 u.sub_(carry, alpha=run.lr * (1 - decay) / (1 - run.momentum))

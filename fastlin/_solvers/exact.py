@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from .._jacobian import Problem
-from .._memory import allocate
 from .._settings import integer, real
 from . import health, scales
 from .decomposition import Decomposition, Totals
@@ -53,7 +51,6 @@ def shape(problem: Problem) -> tuple[int | None, int]:
 
 def solve(exact: Exact, problem: Problem, monitor: Monitor, request: Request) -> Solution:
     regression = request.spread is not None
-    problem.plan_for("rows")
     problem.reserve(1, spare=regression)
     height, width = shape(problem)
     Decomposition.require(height or 0, width, problem)
@@ -66,9 +63,8 @@ def solve(exact: Exact, problem: Problem, monitor: Monitor, request: Request) ->
 
     chosen = request.given() or _choose(request, spectrum, totals)
     ridge = scales.ridge(chosen)
-    rows = problem.samples + regression
-    offsets = allocate((rows, problem.width), problem.dtype, problem.device, zero=False)
-    spectrum.draw(offsets, request.seed, chosen[0], ridge)
+    offsets = problem.new_state(regression)
+    spectrum.draw(offsets, request.seed, chosen[0], ridge, problem.shard.rows.start)
 
     side, rank = min(totals.height, sums.width), int(spectrum.eigenvalues.count_nonzero())
     product = ("J J'", "J'J")[totals.height > sums.width] + (" for one class" if head else "")

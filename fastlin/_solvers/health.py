@@ -16,14 +16,13 @@ BARELY = 0.9
 _COLLAPSED = 1e-4
 #: Samples that differ by fewer units in the last place than this differ mostly by rounding.
 _LEAST_ULPS, _LEAST_NARROW_ULPS = 10, 3
-_COLUMNS_SEEN = 4096
 #: Growth of the residual that is suspect, and growth that is divergence at any rate.
 _SUSPECT, _CERTAIN = 4.0, 1e3
 
 
 def gauge(problem: Problem, offsets: Tensor) -> tuple[float, float]:
     """The first batch's mean square residual, and the part of it that varies between samples."""
-    residual = problem.first().residual(offsets)
+    residual = problem.shard.all_samples(problem.first().residual(offsets))
     level = float(residual.square().mean())
     return level, float(residual.var(0).mean()) if len(residual) > 1 else level
 
@@ -38,7 +37,7 @@ def _growths(run: Run, end: tuple[float, float]) -> tuple[float, float]:
     A stable descent never widens the samples, whatever the targets. One sample has only a residual,
     which may start unusually low on the first batch, and so is allowed the first epoch's level.
     """
-    before = run.start[1] if len(run.offsets) > 1 else max(run.start[0], run.residuals[0])
+    before = run.start[1] if run.samples > 1 else max(run.start[0], run.residuals[0])
     before += run.scales[1] ** 2
     return _ratio(end[1], before), _ratio(run.residuals[-1], run.residuals[0])
 
@@ -48,9 +47,9 @@ def diverged(run: Run, end: tuple[float, float]) -> bool:
     spread, trend = _growths(run, end)
     if not math.isfinite(end[0] + spread + trend) or trend > _CERTAIN:
         return True
-    freedom = max(1, len(run.offsets) - 1)  # a ratio of two sample variances follows an F law
+    freedom = max(1, run.samples - 1)  # a ratio of two sample variances follows an F law
     chance = max(fdtri(freedom, freedom, 0.999), _SUSPECT)
-    widened = spread > chance and end[0] > run.start[0] and not _rounded(run.offsets)
+    widened = spread > chance and end[0] > run.start[0] and not _rounded(run)
     return bool(widened or (trend > _SUSPECT and spread > 1))
 
 
@@ -59,8 +58,8 @@ def suspect(run: Run, end: tuple[float, float]) -> bool:
     return max(_growths(run, end)) > _SUSPECT
 
 
-def _some_columns(offsets: Tensor) -> Tensor:
-    return offsets[:, :: max(1, offsets.shape[1] // _COLUMNS_SEEN)]
+def _some_columns(run: Run) -> Tensor:
+    return run.shard.some_columns(run.offsets)
 
 
 def _blurred(samples: Tensor, least: float) -> bool:
@@ -71,24 +70,24 @@ def _blurred(samples: Tensor, least: float) -> bool:
     return 2 * int((spread < least * mean.abs()).sum()) > len(spread)
 
 
-def _rounded_in_products(offsets: Tensor, problem: Problem) -> bool:
+def _rounded_in_products(run: Run, problem: Problem) -> bool:
     """As `_rounded`, for products in a narrower dtype, which rounds their results too."""
     working = problem.linearizer.subject.dtype
-    if working == offsets.dtype or (problem.cache is not None and problem.cache.head is not None):
+    if working == problem.dtype or (problem.cache is not None and problem.cache.head is not None):
         return False
     least = _LEAST_NARROW_ULPS * torch.finfo(working).eps
-    products = problem.first().jacobian.jvp(offsets)
-    return _blurred(_some_columns(offsets), least) or _blurred(products, least)
+    products = run.shard.all_samples(problem.first().jacobian.jvp(run.offsets))
+    return _blurred(_some_columns(run), least) or _blurred(products, least)
 
 
-def _rounded(offsets: Tensor) -> bool:
+def _rounded(run: Run) -> bool:
     """Whether the samples have moved so far together that their differences have no digits left."""
-    return _blurred(_some_columns(offsets), _LEAST_ULPS * torch.finfo(offsets.dtype).eps)
+    return _blurred(_some_columns(run), _LEAST_ULPS * torch.finfo(run.offsets.dtype).eps)
 
 
 def collapsed(run: Run, end: tuple[float, float], prior_std: float, problem: Problem) -> bool:
     """Whether two or more samples have lost all their spread."""
-    if float(_some_columns(run.offsets).std(0).median()) < _COLLAPSED * prior_std:
+    if float(_some_columns(run).std(0).median()) < _COLLAPSED * prior_std:
         return True
     # Collinear or dead features keep some spread in the weights, which no ordinary input sees.
     determined = problem.first().jacobian.height * ((problem.count or 1) - 1 or 1) > problem.width
@@ -116,11 +115,11 @@ _TOO_NOISY = "a larger prior_std or a smaller noise_std, or leave them out to ha
 
 def doubts(run: Run, end: tuple[float, float], problem: Problem, tolerance: float | None) -> None:
     """Warn of samples that are still the prior's, or that have lost all their spread."""
-    several, left = len(run.offsets) > 1, _ratio(end[1], run.start[1])
+    several, left = run.samples > 1, _ratio(end[1], run.start[1])
     if several and collapsed(run, end, run.scales[0], problem):
         remedy = "a larger noise_std, fewer epochs, or more parameters"
         _doubt(f"{_COLLAPSE}, and the solver has converged. Use {remedy}.", problem)
-    elif _rounded(run.offsets) or _rounded_in_products(run.offsets, problem):
+    elif _rounded(run) or _rounded_in_products(run, problem):
         _doubt(
             "the samples have moved so far, beside their spread, that the variance is partly "
             "rounding error. Raise prior_std, or pass a wider dtype.",

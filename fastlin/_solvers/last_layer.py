@@ -32,7 +32,7 @@ def descend_on_features(run: Run, problem: Problem, monitor: Monitor, until: int
         if run.momentum:
             head.scatter(run.carried(), carry / classes)
 
-    rows, width = offsets.shape
+    rows, width = problem.samples * classes, offsets.shape[1]  # the most rows on any rank
     epochs, examples = until - run.epoch, len(cache) * next(cache.chunks()).bounds[1]
     side = min(examples, width)
     stepping = problem.machine.seconds(2 * rows * examples * width, calls=8 * len(cache))
@@ -44,7 +44,7 @@ def descend_on_features(run: Run, problem: Problem, monitor: Monitor, until: int
         while run.epoch < until:
             count = min(until - run.epoch, _EPOCHS_AT_ONCE)
             squares = _closed_form(reduced, next(cache.chunks()), count)
-            monitor.ran_epochs((squares / (rows * examples)).tolist(), 1)
+            monitor.ran_epochs((squares / (len(offsets) * examples)).tolist(), 1)
         write_back(offsets, carry)
         return
 
@@ -55,10 +55,10 @@ def descend_on_features(run: Run, problem: Problem, monitor: Monitor, until: int
         )
         offsets, carry, expand = _spanning_rows(offsets, carry, classes, run.carry is not None)
         weights = offsets.new_ones(len(offsets))
-        weights[:classes] = rows // classes
+        weights[:classes] = len(run.offsets)
         targeted = classes
     else:
-        weights, targeted = offsets.new_ones(rows), rows
+        weights, targeted = offsets.new_ones(len(offsets)), len(offsets)
         expand = torch.Tensor.contiguous
     while run.epoch < until:
         _epoch(offsets, carry, weights, targeted, cache, reduced, monitor)

@@ -33,14 +33,13 @@ class Checkpoint(Protocol):
 
     def save(self, run: Run) -> None: ...
 
-    def restore(self, offsets: Tensor, solver: str) -> Run | None:
+    def restore(self, offsets: Tensor, solver: str, problem: Problem) -> Run | None:
         """The saved run, if there is one, with its offsets written into `offsets`."""
 
 
 def watched(items: Iterable[T], total: int | None, title: str, shown: bool) -> Iterable[T]:
-    return (
-        tqdm(items, title, total, leave=False, unit="batch", delay=_BAR_DELAY) if shown else items
-    )
+    once = iter(items)  # tqdm asks for an iterator twice, which would begin a second pass
+    return tqdm(once, title, total, leave=False, unit="batch", delay=_BAR_DELAY) if shown else once
 
 
 class Monitor:
@@ -85,7 +84,7 @@ class Monitor:
 
     def stepped(self, squares: Tensor, bounds: Sequence[int]) -> None:
         """Steps were taken on rows `bounds`; `squares` has each one's sum of squared residuals."""
-        self._unseen.append((squares, bounds, self._now()))
+        self._unseen.append((self.run.shard.sum_samples(squares), bounds, self._now()))
         self._count(len(bounds) - 1)
         self.run.batch += len(bounds) - 1
         if self.device.type == "cpu" or len(self._unseen) >= _STEPS_UNSEEN:
@@ -113,7 +112,7 @@ class Monitor:
             self._time(now, len(bounds) - 1)
             new = range(batch, batch + len(bounds) - 1) if run.epoch == 0 else None
             for total, (start, stop) in zip(squares.tolist(), pairwise(bounds), strict=True):
-                count = (stop - start) * len(run.offsets)
+                count = (stop - start) * run.samples
                 self._judge(total / count, new)
                 run.squares, run.count, batch = run.squares + total, run.count + count, batch + 1
 
@@ -143,6 +142,9 @@ class Monitor:
     def ran_epochs(self, residuals: list[float], steps_each: int) -> None:
         """Whole epochs went by at once, with these mean square residuals."""
         self._time(self._now(), len(residuals) * steps_each)
+        if (run := self.run).shard.by_samples:
+            sums = torch.tensor(residuals, dtype=torch.float64, device="cpu") * len(run.offsets)
+            residuals = (run.shard.sum_samples(sums) / run.samples).tolist()
         for residual in residuals:
             self._judge(residual, None)
         self.run.residuals += residuals

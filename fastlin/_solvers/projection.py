@@ -1,5 +1,6 @@
 """Alternating projections (Miani, Roy and Hauberg, PMLR 258), with observation noise."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from .. import _kernels as kernels
 from .._errors import FastlinError
 from .._jacobian import Block, Jacobian, Problem
-from .._memory import allocate, require
+from .._memory import require
 from .._settings import integer, real
 from . import health, scales, slack
 from .monitor import Diverged, Monitor
@@ -48,23 +49,22 @@ def side(jacobian: Jacobian) -> int:
 
 
 def solve(projection: Projection, problem: Problem, monitor: Monitor, request: Request) -> Solution:
-    regression, samples, epochs = request.spread is not None, problem.samples, projection.epochs
-    problem.plan_for("gram")
+    regression, epochs = request.spread is not None, projection.epochs
     problem.prepare(1, epochs + regression, request.last_layer, monitor.batches, 4 * regression)
-    shape = samples + regression, problem.width
-    state = allocate(shape, problem.dtype, problem.device, zero=False)
+    state, samples = problem.new_state(regression), len(problem.shard.rows)
     offsets, mean = state[:samples], state[samples:]
-    run = monitor.checkpoint.restore(offsets, "Projection") if monitor.checkpoint else None
+    run = monitor.checkpoint.restore(offsets, "Projection", problem) if monitor.checkpoint else None
     if run is None:
         chosen = scales.measure(request, problem, offsets)
-        kernels.fill_normal(offsets, request.seed, chosen[0])
-        run = Run(offsets, 0.0, 0.0, health.gauge(problem, offsets), "Projection", chosen)
+        problem.draw(offsets, request.seed, chosen[0])
+        start = health.gauge(problem, offsets)
+        run = Run(offsets, 0.0, 0.0, start, "Projection", chosen, problem.shard)
         if regression:
             run.extra = {"mean": mean.zero_(), "sum": torch.zeros_like(mean)}
     elif regression:
         run.extra["mean"] = mean.copy_(run.extra["mean"])
     if run.scales[1]:
-        slack.reserve(problem, len(state), epochs)
+        slack.reserve(problem, problem.samples + regression, epochs)
 
     stepper = _Stepper(run, state, problem, request.seed, epochs)
     try:
@@ -78,7 +78,7 @@ def solve(projection: Projection, problem: Problem, monitor: Monitor, request: R
         if regression and problem.count != 1:
             _best_mean(run, problem, monitor)
         end = health.gauge(problem, offsets)
-        if not torch.tensor(end).isfinite().all() or not mean.isfinite().all():
+        if not math.isfinite(end[0]):
             raise Diverged
     except Diverged:
         raise FastlinError(
@@ -119,7 +119,7 @@ class _Stepper:
         if block.target is not None:
             residual[samples] -= block.target
         if self._ridge:
-            u = slack.of_batch(run, (len(state), jacobian.height), self._seed, self._epochs)
+            u = slack.of_batch(run, jacobian.height, self._seed, self._epochs, mean=bool(run.extra))
             residual += u
         moves = _solved(factor, residual, jacobian)
         if self._ridge:
@@ -140,7 +140,10 @@ class _Stepper:
 
     def _products(self, jacobian: Jacobian) -> tuple[Tensor, Tensor]:
         rows = side(jacobian)
-        what, remedy = f"Projection's system of {rows:,} rows", "Use smaller batches, or fastlin.SGD"
+        what, remedy = (
+            f"Projection's system of {rows:,} rows",
+            "Use smaller batches, or fastlin.SGD",
+        )
         require(24 * rows**2, self._problem.linearizer.room, what, remedy)
         if (features := jacobian.features) and features.slopes is None:
             gram = kernels.matmul(features.features, features.features.T)
@@ -178,7 +181,7 @@ def _best_mean(run: Run, problem: Problem, monitor: Monitor) -> None:
     mean = run.extra["mean"]
     assert problem.count is not None
     span = torch.cat((mean, run.extra["sum"].div_(problem.count).sub_(mean)))
-    curvature = scales.ridge(run.scales) * precise(span @ span.T)
+    curvature = scales.ridge(run.scales) * run.shard.sum_columns(precise(span @ span.T))
     pull = curvature.new_zeros(2)
     for block in monitor.batches(problem.blocks(0, False), problem.count, "fitting the mean"):
         assert block.target is not None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._memory import allocate
+from .._ranks import WHOLE, Shard
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Run:
     solver: str = "SGD"
     #: prior_std and noise_std.
     scales: tuple[float, float] = (0.0, 0.0)
+    shard: Shard = WHOLE
     carry: Tensor | None = None
     epoch: int = 0
     batch: int = 0
@@ -37,6 +39,11 @@ class Run:
     rows: int = 0
     #: Whatever else the solver keeps.
     extra: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def samples(self) -> int:
+        """On all the ranks."""
+        return self.shard.count(self.offsets)
 
     def carried(self) -> Tensor:
         if self.carry is None:

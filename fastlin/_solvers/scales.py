@@ -74,13 +74,15 @@ def misfit(problem: Problem) -> float:
 def _level(problem: Problem, scratch: Tensor) -> float:
     """The mean square length of some rows of the first batch's Jacobian."""
     jacobian = problem.first().jacobian
-    order = torch.randperm(jacobian.height, generator=torch.Generator().manual_seed(0), device="cpu")
+    order = torch.randperm(
+        jacobian.height, generator=torch.Generator().manual_seed(0), device="cpu"
+    )
     lengths = []
     for rows in order[:_ROWS_MEASURED].split(len(scratch)):
         units = torch.nn.functional.one_hot(rows, jacobian.height).to(scratch)
         jacobian.accumulate(written := scratch[: len(rows)].zero_(), units)
         lengths.append(torch.linalg.vector_norm(written, dim=1))
-    return float(torch.cat(lengths).square().mean())
+    return float(problem.shard.sum_columns(torch.cat(lengths).square()).mean())
 
 
 def note(request: Request, scales: tuple[float, float], problem: Problem) -> None:

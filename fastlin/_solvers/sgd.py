@@ -4,10 +4,8 @@ from dataclasses import dataclass
 
 from torch.linalg import LinAlgError
 
-from .. import _kernels as kernels
 from .._errors import FastlinError, warn
 from .._jacobian import Problem
-from .._memory import allocate
 from .._settings import integer, real
 from . import health, scales, slack
 from .descent import descend, descend_with_noise
@@ -60,8 +58,8 @@ def _descend(sgd: SGD, run: Run, problem: Problem, monitor: Monitor, seed: int) 
 def solve(sgd: SGD, problem: Problem, monitor: Monitor, request: Request) -> Solution:
     last_layer = request.last_layer
     problem.prepare(2 if sgd.momentum else 1, sgd.epochs, last_layer, monitor.batches)
-    offsets = allocate((problem.samples, problem.width), problem.dtype, problem.device, zero=False)
-    run = monitor.checkpoint.restore(offsets, "SGD") if monitor.checkpoint else None
+    offsets = problem.new_state()
+    run = monitor.checkpoint.restore(offsets, "SGD", problem) if monitor.checkpoint else None
     chosen = request.given() or (run.scales if run else scales.measure(request, problem, offsets))
     if run is not None:
         run.scales = chosen
@@ -72,8 +70,9 @@ def solve(sgd: SGD, problem: Problem, monitor: Monitor, request: Request) -> Sol
     lr = run.lr if run else sgd.lr or safe_rate(problem, sgd.momentum, last_layer)
     for restarts_left in range(_RESTARTS, -1, -1):
         if run is None:
-            kernels.fill_normal(offsets, request.seed, chosen[0])
-            run = Run(offsets, lr, sgd.momentum, health.gauge(problem, offsets), "SGD", chosen)
+            problem.draw(offsets, request.seed, chosen[0])
+            start = health.gauge(problem, offsets)
+            run = Run(offsets, lr, sgd.momentum, start, "SGD", chosen, problem.shard)
         try:
             monitor.begin(run, problem.count and problem.count * sgd.epochs)
             _descend(sgd, run, problem, monitor, request.seed)

@@ -28,13 +28,19 @@ def reserve(problem: Problem, rows: int, epochs: int) -> None:
     problem.fix_order()
 
 
-def of_batch(run: Run, shape: tuple[int, int], seed: int, epochs: int) -> Tensor:
-    """The u of the batch that `run` has come to, in the first T rows. Further rows start at 0."""
+def of_batch(
+    run: Run, height: int, seed: int, epochs: int, *, mean: bool = False, carry: bool = False
+) -> Tensor:
+    """The u of the batch that `run` has come to, (T, height).
+
+    With `mean` it has a further row, and with `carry` as many columns again. Those start at zero.
+    """
     if run.epoch:
         return run.slack[run.batch]
-    slack = run.offsets.new_zeros(shape)
-    kernels.fill_normal(slack[: len(run.offsets)], seed, run.scales[1], 0, run.rows, _STREAM)
-    run.rows += shape[1]
+    samples, first = len(run.offsets), run.shard.rows.start
+    slack = run.offsets.new_zeros(samples + mean, height * (1 + carry))
+    kernels.fill_normal(slack[:samples, :height], seed, run.scales[1], first, run.rows, _STREAM)
+    run.rows += height
     if epochs > 1:
         run.slack.append(slack)
     return slack

@@ -45,10 +45,10 @@ class Spectrum:
         """What turns `pull` into the coordinates of the mean."""
         return torch.where(self.eigenvalues > 0, 1 / (self.eigenvalues + ridge), 0)
 
-    def draw(self, offsets: Tensor, seed: int, prior_std: float, ridge: float) -> None:
-        """Fill `offsets` with deviations from the mean and, if there is a `pull`, last the mean."""
+    def draw(self, offsets: Tensor, seed: int, prior_std: float, ridge: float, first: int) -> None:
+        """Write the deviations of samples from `first` on and, if there is a `pull`, the mean."""
         samples = offsets if self.pull is None else offsets[:-1]
-        kernels.fill_normal(samples, seed, prior_std)
+        kernels.fill_normal(samples, seed, prior_std, first)
         rows = samples if self.head is None else self.head.gather(samples)
         inside, outside = self._split(rows)
         rows = kernels.matmul(inside * self.shares(ridge).sqrt().to(inside), self.basis)

@@ -16,6 +16,10 @@ class Scratch:
     def __len__(self) -> int:
         return self.samples
 
+    def parts(self) -> dict[range, Tensor]:
+        """Those that have been asked for."""
+        return self._parts
+
     def part(self, columns: range) -> Tensor:
         if columns not in self._parts:
             shape = self.samples, len(columns)
