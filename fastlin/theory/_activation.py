@@ -45,45 +45,42 @@ class Moments(NamedTuple):
     gain: float
 
 
-def _by_autograd(function: Callable[[Any], Any], at: float) -> tuple[float, float]:
-    with torch.inference_mode(False), torch.enable_grad():
-        point = torch.tensor([at], dtype=torch.float64, device="cpu", requires_grad=True)
-        value = function(point.clone())
-        return value.item(), torch.autograd.grad(value, point)[0].item()
+def _on_tensor(function: Callable[[Any], Any], points: list[float]) -> list[float]:
+    with torch.no_grad():
+        values = function(torch.tensor(points, dtype=torch.float64, device="cpu"))
+    return [float(value) for value in values.view(len(points)).tolist()]
 
 
-def _by_differences(function: Callable[[Any], Any], at: float) -> tuple[float, float]:
-    below, value, above = (float(function(np.float64(at + h))) for h in (-_STEP, 0, _STEP))
-    return value, (above - below) / (2 * _STEP)
+def _on_numbers(function: Callable[[Any], Any], points: list[float]) -> list[float]:
+    return [float(function(np.float64(point))) for point in points]
 
 
-def _with_slope(function: Callable[[Any], Any]) -> Callable[[float], tuple[float, float]]:
-    """The function's value and derivative, whether it is written for torch or for numbers."""
+def _evaluator(function: Callable[[Any], Any]) -> Callable[[list[float]], list[float]]:
+    """The function on a list of points, whether it is written for numbers or for torch."""
     if isinstance(function, nn.Module):
-        with torch.inference_mode(False):
-            function = copy.deepcopy(function).to("cpu", torch.float64).eval()
+        function = copy.deepcopy(function).to("cpu", torch.float64).eval()
     faults = []
-    for method in (_by_autograd, _by_differences):
+    for method in (_on_numbers, _on_tensor):
         try:
-            # A function may mix the two, and so lose its graph or its slope on one side only.
-            for at in (-0.7, 0.7):
-                method(function, at)
+            method(function, [-0.7, 0.7])
         except _REFUSALS as error:
-            faults.append(str(error))
+            faults.append(str(error).partition("\n")[0])
         else:
             return functools.partial(method, function)
     raise FastlinError(
-        f"The activation failed on a tensor ({faults[0]}) and on a number ({faults[1]}). Pass a "
+        f"The activation failed on a number ({faults[0]}) and on a tensor ({faults[1]}). Pass a "
         "function that acts on each entry, such as torch.tanh, nn.GELU() or numpy.tanh."
     )
 
 
 def _integrated(function: Callable[[Any], Any]) -> Moments:
-    evaluate = _with_slope(function)
-    origin = evaluate(0.0)[0]
+    evaluate = _evaluator(function)
+    (origin,) = evaluate([0.0])
 
     def integrand(at: float) -> NDArray[np.float64]:
-        value, slope = evaluate(at)
+        # Not by autograd, which misses whatever part of a function goes through `math`.
+        below, value, above = evaluate([at - _STEP, at, at + _STEP])
+        slope = (above - below) / (2 * _STEP)
         value -= origin  # lest a large mean swamp the variance
         terms = np.array([value, value * value, at * value, slope, slope * slope])
         if not np.isfinite(terms).all():
@@ -93,7 +90,7 @@ def _integrated(function: Callable[[Any], Any]) -> Moments:
             )
         return terms * math.exp(-at * at / 2) / math.sqrt(2 * math.pi)
 
-    totals, _ = quad_vec(integrand, -_REACH, _REACH, epsrel=1e-9, limit=300, points=[0.0])
+    totals, _ = quad_vec(integrand, -_REACH, _REACH, epsrel=1e-8, limit=100, points=[0.0])
     mean, square, by_parts, slope, slope_square = map(float, totals)
     variance = square - mean**2
     if not by_parts**2 > 1e-12 * variance > 0:
@@ -101,12 +98,13 @@ def _integrated(function: Callable[[Any], Any]) -> Moments:
             "The activation's mean slope under a normal input is zero, as for a constant or an "
             "even function. The limit needs one with a linear part."
         )
-    if abs(slope - by_parts) > 1e-5 * math.sqrt(variance):  # E s' = E x s, unless s jumps
-        raise FastlinError(
-            "The activation's slope does not account for its values: it jumps, or its gradient is "
-            "cut. The limit needs a continuous function."
-        )
     linear, gain = by_parts**2 / variance, slope_square / variance
+    # A jump is either missed, which breaks E s' = E x s, or is seen as a slope of 1 / _STEP.
+    if abs(slope - by_parts) > 1e-5 * math.sqrt(variance) or gain > 1e-2 / _STEP:
+        raise FastlinError(
+            "The activation jumps, or rounds its values. The limit needs a continuous function, "
+            "computed in float64."
+        )
     return Moments(1.0, 1.0) if gain - linear < 1e-9 else Moments(min(linear, 1.0), max(gain, 1.0))
 
 

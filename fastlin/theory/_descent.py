@@ -56,7 +56,7 @@ def descent_thresholds(
         noise: The variance of the observation noise, which may be 0.
     """
     terms = mixture(kernel, activation, integer("depth", depth))
-    noise = 0.0 if noise == 0 else real("noise", noise)
+    noise = real("noise", noise, zero=True)
     if noise >= 1:
         return Thresholds(math.inf, math.inf)
     return Thresholds(terms.mean / (1 - noise), _weak(terms.mean, terms.ridge, noise))

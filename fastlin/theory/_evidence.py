@@ -23,7 +23,7 @@ def check_settings(
 ) -> tuple[float | None, float | None]:
     """Either may be left out, or be at the end where its variance vanishes."""
     if noise is not None:
-        noise = 0.0 if noise == 0 else real("noise", noise)
+        noise = real("noise", noise, zero=True)
     if precision is not None and precision != math.inf:
         precision = real("precision", precision)
     if noise == 0 and precision == math.inf:

@@ -25,6 +25,8 @@ Mean = Literal["model", "zero"]
 MAX_ROWS = 4096
 #: Matrices of the Gram matrix's size that are alive while it is decomposed, besides itself.
 _WORKSPACE = 4
+#: The planner weighs products with this many vectors beside the Gram matrix.
+_VECTORS = 10
 _CPU = torch.device("cpu")
 
 
@@ -150,10 +152,9 @@ def measure(
         )
 
     def kernel(chosen: list[str] | None) -> Kernel:
-        # Planning for as many vectors as outputs favours rows and factors, which have quick Gram
-        # matrices. Each subject makes its own first-pass checks, on its own parameters.
-        vectors = max(10, parts[0].output[0].numel())
-        linearizer = Linearizer(Subject(subject.model, dtype), chosen, vectors, room)
+        # A subject of its own, so that the checks of its first pass look at these parameters.
+        linearizer = Linearizer(Subject(subject.model, dtype), chosen, _VECTORS, room)
+        linearizer.purpose = "gram"
         with detached(_CPU):
             matrix = gram(linearizer, parts, rows, progress)
         if task in ("classification", "multilabel") and linearizer.notes.normalised:
