@@ -1,0 +1,74 @@
+"""The options that the experiments share, and their JSON files."""
+
+import argparse
+import json
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..environment import survey
+
+RESULTS = Path(__file__).parents[1] / "results"
+
+Row = dict[str, Any]
+
+
+def options(description: str | None, output: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help="the folder of data sets")
+    parser.add_argument("--cache", type=Path, help="a folder that keeps the trained networks")
+    parser.add_argument("--output", type=Path, help=f"the JSON file; bench/results/{output}.json")
+    parser.add_argument("--small", action="store_true", help="a smoke test, on very little data")
+    return parser
+
+
+def measured(work: Callable[[], Row]) -> Row:
+    """What `work` returns, with its CPU time over all threads and any warnings that it gave."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "fastlin:")
+        start = time.process_time()
+        row = work()
+        row.setdefault("cpu_seconds", time.process_time() - start)
+    doubts = sorted({text for w in caught if (text := str(w.message)).startswith("fastlin:")})
+    return row | ({"warnings": doubts} if doubts else {})
+
+
+def solver_note(explanation: str) -> str:
+    """What `explain()` says about the solver."""
+    lines = (line for line in explanation.splitlines() if line.startswith("Solver"))
+    return "; ".join(" ".join(line.split()[1:]) for line in lines)
+
+
+class Results:
+    """A JSON file that is written after each method, so that an experiment can be run in parts."""
+
+    def __init__(self, name: str, arguments: argparse.Namespace) -> None:
+        if arguments.small and arguments.output is None:
+            raise SystemExit("--small needs --output, so that it does not replace real results.")
+        self._path = arguments.output or RESULTS / f"{name}.json"
+        self._environment = next(survey(torch.device("cpu")))
+
+    @property
+    def sets(self) -> dict[str, Row]:
+        return json.loads(self._path.read_text())["sets"] if self._path.exists() else {}
+
+    def add(self, name: str, setup: Row, method: str, row: Row) -> None:
+        """Rows that were measured under another `setup` are dropped."""
+        sets, setup = self.sets, _rounded(setup)
+        if sets.get(name, {}).get("setup") != setup:
+            sets[name] = {"setup": setup, "methods": {}}
+        origin = {key: self._environment[key] for key in ("commit", "threads")}
+        sets[name]["methods"][method] = _rounded(row) | origin
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        partial = self._path.with_suffix(".partial")
+        whole = {"environment": self._environment, "sets": sets}
+        partial.write_text(json.dumps(whole, indent=1) + "\n")
+        partial.replace(self._path)
+
+
+def _rounded(value: Row) -> Row:
+    return json.loads(json.dumps(value), parse_float=lambda text: float(f"{float(text):.5g}"))

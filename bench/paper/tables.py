@@ -1,0 +1,104 @@
+"""Results beside the paper's, as the Markdown tables of docs/experiments.md."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from . import published
+from .records import Row
+
+_PARAMS = {"last_layer": "last layer", "all": "all"}
+_BASELINES = {
+    "laplace": "last-layer Laplace",
+    "dropout": "MC dropout",
+    "ensemble": "ensemble of {members}",
+    "softmax": "greatest softmax",
+}
+
+
+def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = ["| " + " | ".join(row) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.0f}" if seconds >= 10 else f"{seconds:.2g}"
+
+
+def _over_splits(method: Row | None, key: str, digits: int = 3) -> str:
+    if method is None:
+        return ""
+    values = np.array([row[key] for row in method["splits"]])
+    if key == "cpu_seconds":
+        return _seconds(values.mean())
+    spread = f" ± {values.std():.{digits}f}" if key in ("nll", "rmse") else ""
+    return f"{values.mean():.{digits}f}{spread}"
+
+
+def uci(sets: dict[str, Row]) -> str:
+    """Three tables: NLL with time, RMSE, and calibration."""
+    nll, rmse, calibration = [], [], []
+    for name in filter(sets.__contains__, published.UCI):
+        for params, shown in _PARAMS.items():
+            error, error_std, loss, loss_std, ece = published.UCI[name][params]
+            ours = [sets[name]["methods"].get(f"{kind}:{params}") for kind in ("paper", "defaults")]
+            start = [name if params == "last_layer" else "", shown]
+            nll.append(
+                [
+                    *(*start, f"{loss:.3f} ± {loss_std:.3f}"),
+                    *(
+                        _over_splits(method, key)
+                        for key in ("nll", "cpu_seconds")
+                        for method in ours
+                    ),
+                ]
+            )
+            rmse.append(
+                [*start, f"{error:.3f} ± {error_std:.3f}", *(_over_splits(m, "rmse") for m in ours)]
+            )
+            calibration.append(
+                [
+                    *(*start, f"{ece:.3f}"),
+                    *(
+                        _over_splits(method, key)
+                        for key in ("ece", "coverage_95")
+                        for method in ours
+                    ),
+                ]
+            )
+
+    def header(score: str, other: str = "") -> list[str]:
+        more = [f"{other}: its settings", "defaults"] if other else []
+        return ["set", "`params`", f"{score}: paper", "its settings", "defaults", *more]
+
+    return "\n\n".join(
+        (
+            _markdown(header("NLL", "seconds"), nll),
+            _markdown(header("RMSE"), rmse),
+            _markdown(header("ECE", "95% coverage"), calibration),
+        )
+    )
+
+
+def images(sets: dict[str, Row]) -> str:
+    """A table for each set."""
+    parts = []
+    for name, found in sets.items():
+        setup, rows = found["setup"], []
+
+        def ours(title: str, row: Row | None) -> list[list[str]]:
+            if row is None:
+                return []
+            figures = [f"{row[key]:.3f}" if key in row else "" for key in published.SCORES]
+            return [[title, *figures, _seconds(row["cpu_seconds"])]]
+
+        for params, shown in _PARAMS.items():
+            figures = published.IMAGES[setup["network"], name][params]
+            rows.append([f"{shown}: paper", *(f"{figure:.3f}" for figure in figures), ""])
+            rows += ours(f"{shown}: its settings", found["methods"].get(f"paper:{params}"))
+            rows += ours(f"{shown}: defaults", found["methods"].get(f"defaults:{params}"))
+        for method, title in _BASELINES.items():
+            rows += ours(title.format(**setup), found["methods"].get(method))
+        header = [name, "V-ID", "V-OOD", "MI-ID", "MI-OOD", "LPPD", "seconds"]
+        parts.append(_markdown(header, rows))
+    return "\n\n".join(parts)
