@@ -61,4 +61,4 @@ def least(family: Callable[[float], FreeEnergy], low: float, high: float) -> Fre
     values = np.array([math.inf, *map(at, grid), math.inf])
     dips = np.flatnonzero((values[1:-1] <= values[:-2]) & (values[1:-1] <= values[2:]))
     # Rounding makes dips all along a plateau, so only the deepest few are followed.
-    return min(map(refined, sorted(dips, key=lambda index: values[index + 1])[:3]))
+    return min(map(refined, sorted(dips.tolist(), key=lambda index: values[index + 1])[:3]))

@@ -24,7 +24,7 @@ Mean = Literal["model", "zero"]
 
 MAX_ROWS = 4096
 #: Matrices of the Gram matrix's size that are alive while it is decomposed, besides itself.
-_WORKSPACE = 4
+_WORKSPACE = 6
 #: The planner weighs products with this many vectors beside the Gram matrix.
 _VECTORS = 10
 _CPU = torch.device("cpu")
