@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..metrics import _covered, auroc
 from ._errors import InvalidValue
 
 __all__ = [
@@ -52,9 +53,7 @@ def calibration_curve_r(target: Any, mean: Any, variance: Any, c: int) -> tuple[
         )
     nominal = torch.linspace(0, 1, c, device="cpu")
     gap, std = (y - centre).abs(), spread.double().sqrt()
-    widths = torch.special.ndtri((1 + nominal.double()) / 2)
-    inside = torch.stack([(gap < width * std).sum() for width in widths])
-    return inside / len(y), nominal
+    return _covered(gap, std, nominal).to(nominal), nominal
 
 
 def ternary_search(
@@ -106,9 +105,7 @@ def aucroc(id_scores: Any, ood_scores: Any) -> float:
     )
     if not len(first) or not len(second) or first.isnan().any() or second.isnan().any():
         raise InvalidValue("An AUC needs at least one score in each group, and none may be NaN.")
-    second = second.sort().values
-    ranks = torch.searchsorted(second, first) + torch.searchsorted(second, first, right=True)
-    return int(ranks.sum()) / (2 * len(first) * len(second))
+    return auroc(first, second)
 
 
 def varroc(
