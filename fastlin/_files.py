@@ -20,13 +20,13 @@ FORMAT = 1
 PathLike = str | os.PathLike[str]
 
 
-def _check_type(path: object) -> None:
+def check_type(path: object) -> None:
     if not isinstance(path, str | os.PathLike):
         raise FastlinError(f"A file's path must be a string or a Path, not {path!r}.")
 
 
 def check_writable(path: PathLike) -> Path:
-    _check_type(path)
+    check_type(path)
     target = Path(path).resolve()
     if target.is_dir() or not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
         raise FastlinError(
@@ -65,7 +65,7 @@ def remove_unfinished(target: Path) -> None:
 
 def read(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The header and the tensors, on the CPU. They may be mapped from the file."""
-    _check_type(path)
+    check_type(path)
     try:
         with safe_open(os.fspath(path), "pt") as file:
             metadata = file.metadata() or {}

@@ -13,7 +13,7 @@ from ._task import Task
 
 @dataclass(frozen=True)
 class Fitted:
-    """What it knows besides its tensors and its report. Saved as it is: new fields need defaults."""
+    """All but the tensors and the report. It is saved as it is, so new fields need defaults."""
 
     task: Task
     parameters: list[str]

@@ -91,8 +91,8 @@ class _Pass:
             if isinstance(node, torch.autograd.function.BackwardCFunction):
                 raise FastlinError(
                     "A prediction's gradient needs the model's second derivatives, which cannot be "
-                    f"trusted through the custom function {nodes.name(node)}. Write it with torch's "
-                    "own operations, or use finite differences."
+                    f"trusted through the custom function {nodes.name(node)}. Write it with "
+                    "torch's own operations, or use finite differences."
                 )
 
     def pulled(self, cotangent: Tensor) -> Tensor:

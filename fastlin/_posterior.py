@@ -12,7 +12,7 @@ from ._calibration import Calibrator, Metric
 from ._collector import Collector
 from ._data import Batch, Batches, check_ahead
 from ._errors import FastlinError, warn
-from ._files import PathLike
+from ._files import PathLike, check_type
 from ._fitted import Parts
 from ._input_gradients import attach
 from ._jacobian import Linearizer
@@ -186,6 +186,7 @@ def load(path: PathLike, model: nn.Module, *, group: Any = None) -> Posterior:
 
     With a torch.distributed `group`, each rank keeps its share, however many ranks saved it.
     """
+    check_type(path)
     device = Subject.device_of(model)
     posterior = Posterior(model, _storage.load(path, device, Team(group, device)), None, True)
     posterior._bound()

@@ -52,7 +52,8 @@ def test_resuming_after_a_late_label_was_changed(tmp_path, monkeypatch):
 
     def fit():
         loader = DataLoader(examples, batch_size=2)
-        return fastlin.fit(model, loader, "regression", params="all", checkpoint=tmp_path / "c")
+        settings = {"params": "all", "solver": fastlin.SGD(), "checkpoint": tmp_path / "c"}
+        return fastlin.fit(model, loader, "regression", **settings)
 
     monkeypatch.setattr(_checkpoint.FileCheckpoint, "save", stop_early_in_the_second_epoch)
     with pytest.raises(KeyboardInterrupt):

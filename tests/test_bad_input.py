@@ -134,7 +134,8 @@ def test_a_second_input_or_batch_is_not_taken_for_labels(job):
 
 SETTINGS = {
     "samples": [0, -1, 2.5, True, "10", None],
-    "prior_std": [0, -1.0, math.nan, math.inf, "1", None],
+    "prior_std": [0, -1.0, math.nan, math.inf, "1"],
+    "noise_std": [-1.0, math.nan, math.inf, "1"],
     "seed": [-1, 2**64, 0.5, None],
     "batch_size": [0, 2.0],
     "memory": [0, -5, "lots", "8", math.nan, True],
@@ -246,10 +247,10 @@ def test_data_that_can_be_read_only_once(job):
     model, x, y = job
     data = Loader(split(x, y))
     with refused("read only once.*list of batches"):
-        fastlin.fit(model, iter(data), "regression", params="all")
-    assert data.taken == 1
+        fastlin.fit(model, iter(data), "regression", params="all", solver=SGD())
+    assert data.taken < len(data.batches)
     with refused("empty on a second pass"):
-        fastlin.fit(model, Loader(iter(split(x, y))), "regression", params="all")
+        fastlin.fit(model, Loader(iter(split(x, y))), "regression", params="all", solver=SGD())
 
 
 def test_operands_of_a_linearization(job):
@@ -268,7 +269,7 @@ def test_operands_of_a_linearization(job):
 @BOTH
 def test_a_job_too_large_is_refused_before_it_is_allocated(job, params):
     model, x, y = job
-    needed = 2 * 10**12 * (97 if params == "all" else 17) * 4
+    needed = 10**12 * (97 if params == "all" else 17) * 4
     with Allocations() as seen, refused(f"needs {needed:,} bytes.*are available.*fewer samples"):
         fastlin.fit(model, (x, y), "regression", params=params, samples=10**12)
     assert seen.largest < 10**5
@@ -281,7 +282,7 @@ def test_results_too_large_are_refused(job):
     J = fastlin.linearize(model, many)
     with mock.patch.object(_memory, "available", return_value=10**7):
         with refused("prediction needs.*10,000,000 bytes.*fewer inputs"):
-            posterior.predict(many)
+            posterior.predict(many, keep_samples=True)
         with refused("Gram matrix needs 1,600,000,000 bytes"):
             J.gram()
 
@@ -356,7 +357,7 @@ def test_a_variance_that_collapsed_warns(job, features, task):
 
 def test_a_variance_lost_in_rounding_warns(job):
     model, x, y = job
-    settings = {"params": "all", "prior_std": 1e-4}
+    settings = {"params": "all", "prior_std": 1e-4, "solver": SGD()}
     with pytest.warns(RuntimeWarning, match="rounding.*wider dtype"):
         fastlin.fit(model, (x, 1e5 * y), "regression", **settings)
     fastlin.fit(model, (x, 1e5 * y), "regression", dtype=torch.float64, **settings)

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import fastlin
-from fastlin import SGD, FastlinError, _checkpoint, _files
+from fastlin import SGD, FastlinError, Projection, _checkpoint, _files
 from fastlin._jacobian import blocking
 from fastlin._solvers import descent
 from tests import saved
@@ -139,6 +139,19 @@ def test_single_steps(data, momentum, path):
         assert_resumes(fitter(data, 1 if data == "iterator" else 2, momentum), path)
 
 
+@pytest.mark.parametrize(
+    ("data", "settings"),
+    [
+        ("augmented", {"solver": SGD(epochs=2), "noise_std": 0.1}),
+        ("augmented", {"solver": Projection(2)}),
+        ("list", {"solver": Projection(2), "noise_std": 0}),
+        ("iterator", {"solver": Projection(2), "params": "last_layer"}),
+    ],
+)
+def test_noise_and_projection(data, settings, path):
+    assert_resumes(fitter(data, **settings), path)
+
+
 def test_a_loader_with_workers(path):
     assert_resumes(fitter("workers"), path, stops=[3])
 
@@ -232,7 +245,7 @@ def test_a_loader_that_cannot_be_rewound_is_refused(path):
     def fit():
         rng = np.random.default_rng(0)
         data = DataLoader(Examples(x, y, rng.random), 7)
-        fastlin.fit(model, data, "regression", params="all", checkpoint=path)
+        fastlin.fit(model, data, "regression", params="all", solver=SGD(), checkpoint=path)
 
     with stopped_after(5):
         fit()
@@ -243,10 +256,10 @@ def test_a_loader_that_cannot_be_rewound_is_refused(path):
 def test_other_weights_and_other_files_are_refused_and_kept(path, tmp_path):
     model, x, y = job()
     with stopped_after(1):
-        fastlin.fit(model, (x, y), "regression", batch_size=3, checkpoint=path)
+        fastlin.fit(model, (x, y), "regression", batch_size=3, solver=SGD(), checkpoint=path)
     model.a.bias.data += 1
     with pytest.raises(FastlinError, match="different weights"):
-        fastlin.fit(model, (x, y), "regression", batch_size=3, checkpoint=path)
+        fastlin.fit(model, (x, y), "regression", batch_size=3, solver=SGD(), checkpoint=path)
     path.write_bytes(b"someone's model")
     with pytest.raises(FastlinError, match="not a fastlin file"):
         fastlin.fit(model, (x, y), "regression", checkpoint=path)

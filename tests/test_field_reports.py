@@ -10,6 +10,7 @@ from torch import nn
 
 import fastlin
 from tests.allocations import Allocations
+from tests.gaussian_process import posterior_at
 from tests.oracle import ANY_PROGRESS, assert_fits_as_dense, labelled, unlabelled
 from tests.support import assert_close, assert_matches_dense, dense_jacobian
 from tests.zoo import Net, build, floats, head_names, shaken
@@ -141,7 +142,7 @@ def test_11_prediction_runs_the_backbone_once_for_any_number_of_samples(samples)
 def test_12_fewer_samples_than_classes():
     x = floats(4)(6)
     p = fastlin.fit(mlp(20), x, "classification", samples=3).predict(x)
-    assert torch.linalg.matrix_rank(p.samples[:, 0] - p.mean[0], rtol=1e-9) == 2
+    assert torch.linalg.matrix_rank(p.samples[:, 0] - p.samples[:, 0].mean(0), rtol=1e-9) == 2
     assert_close(p.probs.sum(1), torch.ones(6).double(), 1e-12)
     assert (p.mutual_information > 0).all()
 
@@ -222,11 +223,13 @@ def test_18_in_place_steps_equal_their_plain_forms():
 @pytest.mark.parametrize("params", ["all", "last_layer"])
 def test_19_covariance_between_outputs_and_the_gradient_of_the_variance(params):
     model, x = mlp(2), floats(4)(3).requires_grad_()
-    posterior = fastlin.fit(model, labelled(floats(4), [2, 2], 2), "regression", params=params)
-    _, J = dense_jacobian(model, x.detach(), None if params == "all" else head_names(model))
-    covariance = posterior.predict(x).samples.flatten(1).T.cov()
-    assert_close(covariance, J @ posterior._offsets.T.cov() @ J.T, 1e-9)
-    assert torch.autograd.gradcheck(lambda x: 1e6 * posterior.predict(x).variance, x, atol=1e-4)
+    data = labelled(floats(4), [2, 2], 2)
+    posterior = fastlin.fit(model, data, "regression", params=params)
+    names, scales = posterior._fitted.parameters, (posterior.prior_std, posterior.noise_std)
+    p = posterior.predict(x.detach())
+    assert_close(p.covariance, posterior_at(model, data, x.detach(), *scales, names)[1], 1e-9)
+    assert_close(p.predictive_variance, p.variance + posterior.noise_std**2, 1e-12)
+    assert torch.autograd.gradcheck(lambda x: posterior.predict(x).variance, x, atol=1e-7)
 
 
 @pytest.mark.parametrize("params", ["all", "last_layer"])

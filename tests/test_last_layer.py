@@ -153,4 +153,4 @@ def test_another_head_on_a_later_batch_warns():
     model, x = Net(lambda m, x: (m.a if x[0, 0] > 0 else m.b)(x), **parts), torch.rand(3, 4)
     posterior = fastlin.fit(model, [x], "classification")
     with pytest.warns(RuntimeWarning, match="several heads"):
-        posterior.predict([x, -x])
+        posterior.predict([(x,), (-x,)])

@@ -22,7 +22,8 @@ def fitted(shape, task="classification", labels=None, samples=6):
     parts = {"a": nn.Linear(4, 8), "head": nn.Linear(8, 3)}
     model = Net(lambda m, x: shape(m.head(m.a(x).tanh())), **parts).double()
     data = floats(3, 3, 4)(2), labels
-    posterior = fastlin.fit(model, data, task, params="all", samples=samples, prior_std=1.0)
+    settings = {"samples": samples, "prior_std": 1.0, "solver": fastlin.SGD()}
+    posterior = fastlin.fit(model, data, task, params="all", **settings)
     return posterior, floats(3, 3, 4)(5)
 
 
@@ -33,7 +34,7 @@ def entropy(probs, axis):
 def test_samples_and_their_moments():
     posterior, x = fitted(lambda h: h, "regression", floats(3, 3, 3)(2))
     p = posterior.predict(x)
-    output, J = dense_jacobian(posterior._model, x)
+    output, J = dense_jacobian(posterior._binding._model, x)
     samples = output + (posterior._offsets @ J.T).view(6, *output.shape)
     assert_close(p.output, output, 1e-12)
     assert_close(p.samples, samples, 1e-12)
@@ -125,8 +126,8 @@ def test_small_spreads_survive_large_logits_in_float32():
 def test_batches_that_cannot_be_joined_and_weights_that_have_changed():
     posterior, x = fitted(lambda h: h)
     with pytest.raises(FastlinError, match=r"Batch 1.*cannot be joined"):
-        posterior.predict([x, x[:, :2]])
-    posterior._model.a.bias.data[0] += 1e-9
+        posterior.predict([(x,), (x[:, :2],)])
+    posterior._binding._model.a.bias.data[0] += 1e-9
     with pytest.raises(FastlinError, match="not the ones"):
         posterior.predict(x)
 
@@ -167,7 +168,7 @@ def test_the_progress_bar(delay, progress, capsys, monkeypatch):
     monkeypatch.setattr(monitor, "_BAR_DELAY", delay)
     model, inputs = build("mlp")
     x = inputs(70)
-    fastlin.fit(model, x, "classification", progress=progress).predict(x)
+    fastlin.fit(model, x, "classification", solver=fastlin.SGD(), progress=progress).predict(x)
     out, err = capsys.readouterr()
     assert not out
     if progress and not delay:

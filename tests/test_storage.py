@@ -168,3 +168,11 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(
             other.save(path)
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("name", ["exact", "projection"])
+def test_calibrated_posteriors_in_format_1(name):
+    posterior = fastlin.load(saved.FOLDER / f"{name}-1.safetensors", saved.model())
+    p = posterior.predict(saved.new_inputs())
+    for field, values in json.loads((saved.FOLDER / "calibrated.json").read_text())[name].items():
+        assert_close(getattr(p, field), torch.tensor(values, dtype=torch.float64), 1e-12)

@@ -89,7 +89,7 @@ def arithmetic():
         h = x @ m.w + m.b
         h = torch.sub(h / (2 + m.gain.exp()), (1 - h) * m.gain, alpha=0.5) / (h.square() + 1).sqrt()
         h = torch.where(h > 0, h.sin(), -h.abs()).masked_fill(x[:, :1] > 1, 0.3).clamp(-2, 2)
-        return m.head(F.pad(h, (1, -1))[:, ::2]) / m.temperature
+        return m.head(F.pad(h, (1, -1))[:, ::2] / 0.62792873 * 1.2345678) / 3 / m.temperature
 
     return Net(
         forward,

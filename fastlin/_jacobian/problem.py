@@ -81,7 +81,7 @@ class Problem:
         return self.batches.count
 
     def divide(self, *, by_columns: bool) -> None:
-        """Settle how several ranks share the work. `by_columns` says that the solver allows that."""
+        """Settle how several ranks share the work. `by_columns` if the solver allows that way."""
 
     def new_state(self, spare: int = 0) -> Tensor:
         """Room for this rank's share of the samples, and `spare` further rows."""

@@ -14,8 +14,8 @@ from .rows import RowBuffer
 
 _WORDS = {
     "samples": "each takes every batch, for its share of the samples",
-    "features": "each runs the backbone on its share of the batches, and has a share of the samples",
-    "columns": "each writes the rows of its share of the batches, and has a share of the columns",
+    "features": "each runs the backbone on some of the batches, and has a share of the samples",
+    "columns": "each writes the rows of some of the batches, and has a share of the columns",
 }
 
 

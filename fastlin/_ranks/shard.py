@@ -93,7 +93,7 @@ class Shard:
         return torch.cat(tuple(self.team.gather(seen)), 1) if self.by_columns else seen
 
     def part(self, whole: Tensor, *, samples: bool = True, columns: bool = True) -> Tensor:
-        """This rank's share of a matrix whose rows are `samples`, or whose columns are `columns`."""
+        """This rank's share of a matrix whose rows are `samples`, or its columns `columns`."""
         if self.by_samples and samples:
             return torch.cat((whole[self.rows.start : self.rows.stop], whole[self.samples :]))
         if self.by_columns and columns:
@@ -103,7 +103,7 @@ class Shard:
         return whole
 
     def whole(self, part: Tensor, width: int | None, *, samples: bool = True) -> Tensor:
-        """The inverse of `part`, on the first rank. Without a `width`, the columns are not shared."""
+        """The inverse of `part`, on the first rank. Without a `width`, columns are not shared."""
         if not (self.by_samples and samples) and not (self.by_columns and width):
             return part
         height = len(part) + self.samples - len(self.rows)

@@ -31,7 +31,7 @@ def _talking() -> Iterator[None]:
 
 
 class Team:
-    """Every rank must make the same calls in the same order. Without a group, none sends anything."""
+    """Every rank must make the same calls in the same order. Without a group, nothing is sent."""
 
     def __init__(self, group: Any = None, device: torch.device | None = None) -> None:
         self.rank, self.size = 0, 1

@@ -101,7 +101,7 @@ class Decomposition:
         trace = float(gram.trace())
         if not 0 < trace < torch.inf:
             raise FastlinError(
-                "The model's gradient is zero, NaN or infinite on the data. Look for a square "
+                "The Jacobian is zero, NaN or infinite on the data. Look for a square "
                 "root, a logarithm or a norm taken at zero, or for huge inputs, and check that the "
                 "chosen parameters affect the output."
             )

@@ -139,9 +139,9 @@ def doubts(run: Run, end: tuple[float, float], problem: Problem, tolerance: floa
         )
     if tolerance is not None and not reached(run, tolerance):
         _doubt(
-            f"the tolerance of {tolerance:g} was not reached: after {run.epoch} epochs the residual "
-            f"is {_ratio(run.residuals[-1], _prior_residual(run)):.2g} of the prior's. Use more "
-            "epochs; or if the labels are noisy, a noise_std.",
+            f"the tolerance of {tolerance:g} was not reached: after {run.epoch} epochs the "
+            f"residual is {_ratio(run.residuals[-1], _prior_residual(run)):.2g} of the prior's. "
+            "Use more epochs; or if the labels are noisy, a noise_std.",
             problem,
         )
 

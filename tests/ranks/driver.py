@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -63,10 +64,8 @@ def healthy(rank, folder, seen):
         "later data": (loader([*data[:3], data[3 + rank % 2]], batch_size=None), {}),
         "NaN": (loader(spoiled, batch_size=None), {}),
     }
-    for case, (given, settings) in cases.items():
-        seen[case] = refusal(
-            lambda: fastlin.fit(model, given, "regression", group=world, **settings)
-        )
+    for case, (given, own) in cases.items():
+        seen[case] = refusal(partial(fastlin.fit, model, given, "regression", group=world, **own))
     posterior = fastlin.fit(model, data, "regression", group=world)
     seen["inputs"] = refusal(lambda: posterior.predict(new + rank))
     seen["gradient"] = refusal(lambda: posterior.predict(new.clone().requires_grad_()))

@@ -103,7 +103,7 @@ def test_a_group_must_be_one():
 def test_any_jacobian_can_be_sent_in_pieces(name, schedule):
     model, inputs = zoo.build(name)
     _, dense = dense_jacobian(model, x := inputs(3))
-    with forced(*schedule):
+    with forced(*schedule), torch.no_grad():
         pieces = fastlin.linearize(model, x)._jacobian.pieces()
     joined = torch.zeros_like(dense)
     for columns, piece in pieces:

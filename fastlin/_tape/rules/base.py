@@ -44,7 +44,10 @@ class Call(NamedTuple):
     def saved(self, name: str) -> Any:
         """Something that the node saved. Tensors keep their dtype, and leave the graph."""
         value = getattr(self.node, "_saved_" + name)
-        return value.detach() if isinstance(value, Tensor) else value
+        if not isinstance(value, Tensor):
+            return value
+        # A Python number is saved as a tensor whose arithmetic is float32, until it is copied.
+        return value.detach() if value.ndim else value.detach().clone()
 
     def signed(self, name: str) -> Any:
         """A saved integer or tuple of them. Autograd shows negative ones as unsigned."""
