@@ -130,10 +130,16 @@ class FastlinLaplace(ParametricLaplace):
         self.model.eval()
         passes = Passes(train_loader, ordered=False, read=partial(_read, self.dict_key_y))
         self._engine = Engine(self.model, self.params, memory=self.memory)
-        weighting = partial(observe, self.likelihood.fit_likelihood)
+        weighting = partial(observe, cast(Likelihood, self.likelihood).fit_likelihood)
         G = GaussNewton(self._engine, passes, weighting, cache=True)
         self._engine.linearizer.room -= self._state_bytes(G)
-        self.H = G.sweep(partial(self._sketch, G), self.samples)
+        sketch = G.sweep(partial(self._sketch, G), self.samples)
+        if not sketch.sum().isfinite():
+            raise FastlinError(
+                "The model's gradient is NaN or infinite on some of the training data. Look for a "
+                "square root, a logarithm or a norm taken at zero."
+            )
+        self.H = sketch
         self._precision = Precision(
             G, self.H, self.seed, self.tolerance, self.max_passes, progress_bar
         )
@@ -225,7 +231,7 @@ class FastlinLaplace(ParametricLaplace):
         else:
             vectors = min(len(offsets), VECTORS_AT_ONCE)
             output, deviations = self._engine.at(one_argument(X), use, vectors)
-        if self.likelihood.name == HeteroscedasticGaussianLikelihood.name:
+        if str(self.likelihood) == HeteroscedasticGaussianLikelihood.name:
             output, deviations = output.chunk(2, -1)[0], deviations.chunk(2, -1)[0]
         return output, deviations
 
@@ -247,7 +253,8 @@ class FastlinLaplace(ParametricLaplace):
             return torch.func.jvp(forward, (weights,), (tangent,))
 
         with twice_differentiable():
-            return torch.func.vmap(push, out_dims=(None, 0))(tangents)
+            outputs, deviations = torch.func.vmap(push)(tangents)
+        return outputs[0], deviations
 
     @staticmethod
     def _covariance(deviations: Tensor) -> Tensor:

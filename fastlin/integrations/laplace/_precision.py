@@ -4,6 +4,7 @@ G is the Gauss-Newton matrix at unit noise, c its factor, and p the prior's prec
 or one for each parameter.
 """
 
+import math
 from collections.abc import Iterable
 from functools import partial
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ... import _kernels as kernels
-from ..._errors import warn
+from ..._errors import FastlinError, warn
 from ..._model import detached
 from .._engine import groups
 from .._operators import GaussNewton
@@ -20,7 +21,7 @@ from . import _conjugate
 from ._quadrature import Quadrature
 
 #: Of the counter-based noise: the prior's draws, and the likelihood's.
-PRIOR_STREAM, DATA_STREAM = 0, 1
+_PRIOR_STREAM, DATA_STREAM = 0, 1
 #: T x P arrays at the peak: the sketch, the samples, three of the solver's and a scaled operand.
 ARRAYS = 6
 
@@ -42,8 +43,8 @@ class Precision:
         #: The quadrature of G scaled by these roots of the prior's variances, or unscaled.
         self._quadrature: tuple[Tensor | None, Quadrature] | None = None
 
-    def _steps(self, title: str) -> Iterable[int]:
-        steps = range(self._max_passes)
+    def _steps(self, title: str, taken: int = 0) -> Iterable[int]:
+        steps = range(taken, self._max_passes)
         return tqdm(steps, title, leave=False, unit="pass", delay=2) if self._progress else steps
 
     def _scaled(self, scales: Tensor | None, vectors: Tensor) -> Tensor:
@@ -65,31 +66,39 @@ class Precision:
             scales = (factor / prior).sqrt().to(self._sketch)
             product = partial(self._shifted, scales)
             solutions = self.G.zeros(*self._sketch.shape) if start is None else start
-            error = rounding = 0.0
+            error = 0.0
             for group in groups(len(solutions)):
                 residuals = torch.empty_like(solutions[group])
-                kernels.fill_normal(residuals, self._seed, 1.0, group.start, 0, PRIOR_STREAM)
+                kernels.fill_normal(residuals, self._seed, 1.0, group.start, 0, _PRIOR_STREAM)
                 if start is None:
                     solutions[group] = residuals
                 residuals.addcmul_(self._sketch[group], scales).sub_(product(solutions[group]))
-                size = float(residuals.norm()) / residuals.numel() ** 0.5
-                rounding = max(rounding, size * torch.finfo(residuals.dtype).eps)
+                self._check_rounding(residuals)
                 reached = _conjugate.solve(
                     product, solutions[group], residuals, self._tolerance, self._steps("sampling")
                 )
                 error = max(error, reached)
             solutions /= prior.sqrt().to(solutions)
-        if rounding > self._tolerance:
-            warn(
-                f"the posterior is too ill-conditioned for {solutions.dtype}, so its variance is "
-                "partly rounding error. Raise prior_precision, or convert the model to float64."
-            )
-        elif error > self._tolerance:
+        if error > self._tolerance:
             warn(
                 f"after {self._max_passes} passes, the samples may still be off by {error:.2g} "
                 "posterior standard deviations. Raise max_passes or prior_precision."
             )
         return solutions
+
+    def _check_rounding(self, residuals: Tensor) -> None:
+        """The solver cannot see what rounding took from its first residuals."""
+        size = float(residuals.norm()) / residuals.numel() ** 0.5
+        if not math.isfinite(size):
+            raise FastlinError(
+                "A Gauss-Newton product is NaN or infinite. Raise prior_precision or sigma_noise, "
+                "and check that the model's gradients are finite on all the training data."
+            )
+        if size * torch.finfo(residuals.dtype).eps > self._tolerance:
+            warn(
+                f"the posterior is too ill-conditioned for {residuals.dtype}, so its variance is "
+                "partly rounding error. Raise prior_precision, or convert the model to float64."
+            )
 
     def log_det_ratio(self, factor: Tensor, prior: Tensor) -> Tensor:
         """log det(I + c G / p). It can be differentiated in c, and in p if that is one number."""
@@ -102,9 +111,7 @@ class Precision:
                 probes = self._sketch.clone() if scales is None else self._sketch * scales
                 self._quadrature = scales, Quadrature(probes)
             quadrature, wanted = self._quadrature[1], self._tolerance**2
-            steps = self._steps("log determinant")
-            if quadrature.steps >= self._max_passes:
-                steps = ()
+            steps = self._steps("log determinant", quadrature.steps)
             error = quadrature.refine(
                 partial(self._scaled, scales), float(scale.detach()), wanted, steps
             )

@@ -5,9 +5,13 @@ g(x) = log(1 + s x) / x. White probes would lie almost wholly in the null space 
 the rounding of its zero eigenvalues by the number of parameters.
 """
 
+import math
 from collections.abc import Callable, Iterable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from scipy.linalg import eigh_tridiagonal
 from torch import Tensor
 
 
@@ -21,10 +25,10 @@ class Quadrature:
     def __init__(self, probes: Tensor) -> None:
         """It takes `probes` (T, P) over."""
         norms = probes.norm(dim=1)
-        self._squares = norms.cpu().double().square()
+        self._squares = norms.cpu().double().numpy() ** 2
         self._latest, self._previous = _divided(probes, norms), torch.zeros_like(probes)
-        self._diagonal: list[Tensor] = []
-        self._beside: list[Tensor] = []
+        self._diagonal: list[NDArray[np.float64]] = []
+        self._beside: list[NDArray[np.float64]] = []
         self._rule: tuple[Tensor, Tensor] | None = None
 
     @property
@@ -48,36 +52,40 @@ class Quadrature:
     def _step(self, product: Callable[[Tensor], Tensor]) -> None:
         following = product(self._latest)
         if self._beside:
-            following.addcmul_(self._beside[-1].to(following)[:, None], self._previous, value=-1)
+            last = following.new_tensor(self._beside[-1])
+            following.addcmul_(last[:, None], self._previous, value=-1)
         diagonal = torch.linalg.vecdot(following, self._latest)
         beside = following.addcmul_(diagonal[:, None], self._latest, value=-1).norm(dim=1)
         self._previous, self._latest, self._rule = self._latest, _divided(following, beside), None
-        self._diagonal.append(diagonal.cpu().double())
-        self._beside.append(beside.cpu().double())
+        self._diagonal.append(diagonal.cpu().double().numpy())
+        self._beside.append(beside.cpu().double().numpy())
 
     def _error(self, scale: float) -> float:
         """From the run of conjugate gradients on (G + I / s) x = v that the recurrence implies.
 
-        With its residual r, the quadrature is low by at most s r'r, and is at least v'x.
+        With its residuals r, the quadrature is at least v'x, and is low by at most
+        s / sum(1 / r'r): the Gauss-Radau bound, which holds for its slope in log s as well.
         """
         if not self._diagonal:
-            return torch.inf
-        squares, total, carried = self._squares, 0.0, torch.zeros(())
-        for diagonal, beside in zip(self._diagonal, self._beside, strict=True):
-            pivot = (diagonal - carried).clamp_min(0) + 1 / scale
-            total += float((squares / pivot).sum())
-            carried = beside.square() / pivot
-            squares = squares * carried / pivot
-        return scale * float(squares.sum()) / total if total else 0.0
+            return math.inf
+        diagonal, beside = np.array(self._diagonal), np.square(self._beside)
+        pivots, carried = np.empty_like(diagonal), 0
+        for step in range(self.steps):
+            pivots[step] = np.maximum(diagonal[step] - carried, 0) + 1 / scale
+            carried = beside[step] / pivots[step]
+        squares = np.vstack((self._squares, beside / pivots**2)).cumprod(0)
+        least = (squares[:-1] / pivots).sum()
+        most = scale * (1 / (1 / squares.clip(1e-300)).sum(0)).sum()
+        return float(most / least) if least else 0.0
 
     def log_det(self, scale: Tensor) -> Tensor:
-        if self._rule is None:
-            with torch.inference_mode(False):
-                below = torch.stack(self._beside, 1)[:, :-1].diag_embed(-1)
-                nodes, vectors = torch.linalg.eigh(
-                    torch.stack(self._diagonal, 1).diag_embed() + below
-                )
-                nodes = nodes.clamp_min(1e-100)
-                self._rule = nodes, self._squares[:, None] * vectors[:, 0].square() / nodes
-        nodes, weights = self._rule
-        return (weights * (scale.cpu().double() * nodes).log1p()).sum(1).mean().to(scale)
+        with torch.inference_mode(False):
+            if self._rule is None:
+                pairs = zip(np.transpose(self._diagonal), np.transpose(self._beside), strict=True)
+                rules = (eigh_tridiagonal(a, b[:-1]) for a, b in pairs)
+                nodes, firsts = map(np.array, zip(*((w, V[0]) for w, V in rules), strict=True))
+                nodes = nodes.clip(1e-100)
+                weights = self._squares[:, None] * firsts**2 / nodes
+                self._rule = torch.from_numpy(nodes), torch.from_numpy(weights)
+        logs = (scale.cpu().double() * self._rule[0]).log1p()
+        return (self._rule[1] * logs).sum(1).mean().to(scale)

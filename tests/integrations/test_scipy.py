@@ -1,0 +1,163 @@
+"""SciPy operators over a data set, against dense Jacobians."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from scipy import sparse
+from scipy.sparse import linalg
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from fastlin import FastlinError
+from fastlin.integrations.scipy import gauss_newton, jacobian, kernel
+from tests.oracle import Examples, Loader
+from tests.support import assert_close, dense_jacobian, forced
+from tests.zoo import build
+
+
+def close(got, expected, tolerance=1e-10):
+    assert_close(torch.from_numpy(np.ascontiguousarray(got)), expected, tolerance)
+
+
+def written_out(operator):
+    return operator @ np.eye(operator.shape[1])
+
+
+def problem(name="mlp", examples=11):
+    model, inputs = build(name)
+    x = inputs(examples)
+    output, J = dense_jacobian(model, x)
+    p = output.softmax(-1).flatten(0, -2)
+    W = torch.block_diag(*(p.diag_embed() - p[:, :, None] * p[:, None]))
+    return model, x, torch.randint(output.shape[-1], (examples,)), J, J.T @ W @ J
+
+
+@pytest.mark.parametrize(
+    ("schedule", "cache"),
+    [("rows", True), ("rows", False), ("factored", False), ("streamed", True)],
+)
+def test_the_three_matrices(schedule, cache):
+    model, x, y, J, G = problem()
+    loader = DataLoader(TensorDataset(x, y), 6)
+    with forced(schedule):
+        A = jacobian(model, loader, cache=cache)
+        for operator, expected in (
+            (A, J),
+            (A.T, J.T),
+            (kernel(model, loader, cache=cache), J @ J.T),
+            (gauss_newton(model, loader, cache=cache), J.T @ J),
+            (gauss_newton(model, loader, nn.CrossEntropyLoss(), cache=cache), G / len(x)),
+        ):
+            for columns in (3, 1):
+                V = torch.randn(expected.shape[1], columns, dtype=torch.float64)
+                close(operator @ V.numpy(), expected @ V)
+
+
+def test_more_columns_than_one_group():
+    model, x, y, J, G = problem(examples=50)
+    close(written_out(kernel(model, x)), J @ J.T)
+    V = torch.randn(len(G), 130, dtype=torch.float64)
+    close(gauss_newton(model, (x, y), nn.CrossEntropyLoss(reduction="sum")) @ V.numpy(), G @ V)
+
+
+def test_scipys_solvers():
+    model, x, y, J, G = problem()
+    operator = gauss_newton(model, (x, y), nn.CrossEntropyLoss(reduction="sum"))
+    close(np.sort(linalg.eigsh(operator, 3)[0]), torch.linalg.eigvalsh(G)[-3:], 1e-8)
+    b = torch.randn(len(J), dtype=torch.float64)
+    dual = torch.linalg.solve(J @ J.T + torch.eye(len(J)), b)
+    damped = kernel(model, x) + linalg.aslinearoperator(sparse.eye(len(J)))
+    close(linalg.cg(damped, b.numpy(), rtol=1e-9)[0], dual, 1e-7)
+    least = linalg.lsqr(jacobian(model, x), b.numpy(), damp=1, atol=1e-10, btol=1e-10)[0]
+    close(least, J.T @ dual, 1e-7)
+
+
+def test_operands_of_every_kind():
+    model, x, _, J, _ = problem()
+    A, v = jacobian(model, x), np.random.default_rng(0).normal(size=J.shape[1])
+    expected = J @ torch.from_numpy(v)
+    close((A @ (v * (1 + 2j))).imag, 2 * expected)
+    close(A @ v[::-1].copy()[::-1], expected)
+    close(A @ np.ones(len(v), int), J.sum(1))
+    close(A @ sparse.eye(len(v)).tocsr(), J)
+    assert (A @ np.zeros((len(v), 0))).shape == (len(J), 0)
+
+
+def test_the_last_layer_and_another_precision():
+    model, x, _, J, _ = problem()
+    A = jacobian(model, x, params="last_layer", dtype=torch.float32, batch_size=5)
+    assert A.dtype == np.float32
+    close(written_out(A), J[:, -18:], 1e-5)
+    model[0].weight.data.mul_(2)  # the operator works on a copy, which must follow
+    close(written_out(A), dense_jacobian(model, x)[1][:, -18:], 1e-5)
+
+
+def test_outputs_of_several_lengths():
+    model, _ = build("per_position")
+    batches = [torch.randn(n, length, 4, dtype=torch.float64) for n, length in ((2, 3), (3, 5))]
+    J = torch.cat([dense_jacobian(model, x)[1] for x in batches])
+    close(written_out(jacobian(model, batches).T), J.T)
+
+
+@pytest.mark.parametrize(("memory", "passes"), [(None, 1), (150_000, 3)])
+def test_jacobians_are_kept_if_they_fit(memory, passes):
+    model, inputs = build("mlp")
+    loader = Loader([inputs(20) for _ in range(20)])
+    operator = gauss_newton(model, loader, memory=memory)
+    first, *_, last = (operator @ np.ones(operator.shape[1]) for _ in range(3))
+    close(last, torch.from_numpy(first))
+    assert loader.taken == 20 * passes
+    assert ("kept" in operator.explain()) == (passes == 1)
+
+
+def test_products_follow_the_weights_and_survive_pickling():
+    model, x, _, J, _ = problem()
+    A = jacobian(model, x)
+    close(written_out(A), J)
+    copy = pickle.loads(pickle.dumps(A))
+    model[0].weight.data.mul_(2)
+    close(written_out(A), dense_jacobian(model, x)[1])
+    close(written_out(copy), J)
+
+
+def test_a_shuffled_augmented_loader_gives_one_matrix_and_leaves_the_generator():
+    model, x, y, _, _ = problem()
+    examples = Examples(x, y, lambda: torch.randn(4, dtype=torch.float64))
+    loader = DataLoader(examples, 4, shuffle=True, drop_last=True)
+    operator = gauss_newton(model, loader, cache=False)
+    J = dense_jacobian(model, torch.cat([batch for batch, _ in loader]))[1]
+    for _ in range(2):
+        torch.rand(1)
+        state = torch.get_rng_state()
+        close(written_out(operator), J.T @ J)
+        assert torch.equal(state, torch.get_rng_state())
+
+
+def test_data_that_is_not_one_matrix():
+    model, x, y, _, _ = problem()
+    with pytest.raises(FastlinError, match="Turn off shuffling"):
+        kernel(model, DataLoader(TensorDataset(x, y), 4, shuffle=True))
+    with pytest.raises(FastlinError, match="each product takes a pass"):
+        gauss_newton(model, iter([(x, y)]))
+    own = np.random.default_rng(0)
+    operator = gauss_newton(model, Examples(x, y, own.normal), cache=False)
+    written_out(operator)
+    with pytest.raises(FastlinError, match="Batch 0 differs"):
+        written_out(operator)
+    loader = Loader([x[:4], x[4:]])
+    operator = jacobian(model, loader)
+    loader.batches.pop()
+    with pytest.raises(FastlinError, match="Batch 1 differs"):
+        written_out(operator)
+
+
+def test_bad_losses_and_labels():
+    model, x, y, _, _ = problem()
+    for loss in (nn.functional.cross_entropy, nn.CrossEntropyLoss(reduction="none")):
+        with pytest.raises(FastlinError, match="`reduction` is 'sum' or 'mean'"):
+            gauss_newton(model, (x, y), loss)
+    for data, message in ((x, "needs labels"), ((x, y + 3), "failed"), ((x, y * 0 - 100), "NaN")):
+        with pytest.raises(FastlinError, match=message):
+            written_out(gauss_newton(model, data, nn.CrossEntropyLoss()))
