@@ -108,29 +108,19 @@ def sample(
     model: Any, params: str, train: list[Batch], test: list[Batch], options: argparse.Namespace
 ) -> tuple[Tensor, Tensor, dict[str, Any]]:
     """The network's logits (N, 2), the sampled logits (T, N, 2), and what they cost."""
-    epochs = options.full_epochs if params == "all" else options.epochs
     start = clock(model.device)
     posterior = fastlin.fit(
-        model,
-        train,
-        task="classification",
-        params=params,
-        samples=options.samples,
-        prior_std=0.01,
-        seed=options.seed,
-        solver=fastlin.SGD(epochs=epochs),
+        model, train, "classification", params=params, samples=options.samples, seed=options.seed
     )
     fitted = clock(model.device)
-    predictions = [posterior.predict(b) for b in tqdm(test, "predict", leave=False, disable=None)]
+    prediction = posterior.predict(test)
     cost = {
-        "epochs": epochs,
-        "lr": posterior.report.lr,
         "fit_seconds": fitted - start,
         "predict_seconds": clock(model.device) - fitted,
         "peak_memory": peak_memory(model.device),
+        "explanation": posterior.explain(),
     }
-    logits = torch.cat([p.output for p in predictions]).cpu()
-    return logits, torch.cat([p.samples for p in predictions], 1).cpu(), cost
+    return prediction.output.cpu(), prediction.samples.cpu(), cost
 
 
 def score(logits: Tensor, samples: Tensor, labels: Tensor) -> dict[str, Any]:
@@ -180,8 +170,6 @@ def arguments() -> argparse.ArgumentParser:
     add("--full-test", type=positive, default=256, help="of those, for the full network")
     add("--tokens", type=positive, default=128, help="kept from the end of each review")
     add("--samples", type=positive, default=10, help="drawn from each posterior")
-    add("--epochs", type=positive, default=10, help="of the last-layer posterior")
-    add("--full-epochs", type=positive, default=1, help="of the full-network posterior")
     add("--batch-size", type=positive, default=4, help="reviews in a step")
     add("--seed", type=int, default=0, help="chooses the reviews and the samples")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="where to run")
@@ -244,6 +232,7 @@ def main(argv: list[str] | None = None) -> None:
         ("full network", "all", len(few_train), few),
     ]
     settings = {k: v for k, v in vars(options).items() if not isinstance(v, Path)}
+    settings["threads"] = torch.get_num_threads()
     rows: list[dict[str, Any]] = []
     for name, params, size, batches in runs:
         logits, samples, cost = sample(model, params, *batches, options)

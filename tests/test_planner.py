@@ -82,3 +82,10 @@ def test_wide_convolutions_go_through_patches():
         J = assert_matches_dense(nn.Sequential(*layers).double(), torch.randn(2, 3, 6, 6))
     ((_, term),) = J._jacobian.terms
     assert [op.rule.by_patches for op in term.tape.ops if op.name == "Convolution0"] == [True] * 2
+
+
+def test_entrywise_chains_are_fused():
+    model, inputs = build("written_out_activations")
+    with forced("streamed"):
+        ((_, term),) = fastlin.linearize(model, inputs(3))._jacobian.terms
+    assert [len(op.name.split()) for op in term.tape.ops if " " in op.name] == [8, 5]

@@ -101,6 +101,19 @@ def arithmetic():
     )
 
 
+@entry(floats(4))
+def written_out_activations():
+    def forward(m, x):
+        h = m.a(x)
+        h = m.b(0.5 * h * (1 + torch.tanh(0.79788456 * (h + 0.044715 * h.pow(3)))))
+        gate = (2 * h).sigmoid()  # read twice, so not part of one chain
+        h = m.c(torch.cat((gate, gate * h - 1), 1))
+        return m.head(-(h / (1 + h.abs())) + h)
+
+    layers = {"a": nn.Linear(4, 5), "b": nn.Linear(5, 3), "c": nn.Linear(6, 4)}
+    return Net(forward, **layers, head=nn.Linear(4, 2))
+
+
 @entry(floats(2, 9, 8))
 def cnn():
     return nn.Sequential(

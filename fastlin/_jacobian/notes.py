@@ -78,7 +78,7 @@ class Notes:
         if generic := sorted({op.name for op in tape.ops if op.rule.generic}):
             self.add("Schedule", f"  through autograd, having no rule: {', '.join(generic)}")
         steps = [op.name for op in tape.ops if not op.rule.is_view]
-        self.normalised = steps[-1:] in (["Softmax0"], ["Sigmoid0"])
+        self.normalised = " ".join(steps).split()[-1:] in (["Softmax0"], ["Sigmoid0"])
         self.class_axis = _class_axis(tape, shape)
 
     def text(self, device: torch.device) -> str:

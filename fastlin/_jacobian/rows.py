@@ -45,7 +45,7 @@ class Rows(NamedTuple):
         gram = self.matrix.new_zeros(len(self.matrix), len(self.matrix), dtype=dtype)
         for piece in self.matrix.split(max(1024, 16 * _PIECE // len(gram)), 1):
             piece = piece.to(dtype)
-            if kernels.takes_onednn(piece, *piece.shape, len(piece)):
+            if kernels.takes_onednn(piece, len(piece), piece.shape[1], len(piece)):
                 piece = piece.contiguous()
             gram += kernels.matmul(piece, piece.T)
         return gram

@@ -32,8 +32,10 @@ def in_turns(
         return build(next(prefetched([batch], linearizer.subject.device)))
 
     def news(jacobian: Jacobian | None) -> dict[str, Any] | None:
-        features = jacobian and jacobian.features
-        return jacobian and {
+        if jacobian is None:
+            return None
+        features = jacobian.features
+        return {
             "shape": jacobian.output.shape,
             "normalised": linearizer.notes.normalised,
             "features": features

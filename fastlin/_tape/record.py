@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import nodes
+from .chains import fused
 from .rules import Call, Rule, rule_for
 from .tape import Op, Source, Tape
 from .weight import Weight
@@ -52,7 +53,7 @@ def record(output: Tensor, weights: Mapping[int, Weight], dtype: torch.dtype) ->
         sources.update({(node, index): source for index, source in enumerate(made)})
     last = sources.get((root, output.output_nr))
     assert not isinstance(last, Weight)
-    return Tape(ops, last, dtype, output.device, coarsest)
+    return fused(Tape(ops, last, dtype, output.device, coarsest))
 
 
 def _views(rule: Rule, weight: Weight, parameter: Tensor) -> list[Weight] | None:
