@@ -115,8 +115,8 @@ def run(race: Race, epochs: int, lr: float | None, repeats: int) -> Row:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = options(__doc__, "paper-projection")
-    parser.add_argument("--images", type=int, default=4000, help="how many the solvers see")
-    parser.add_argument("--batch", type=int, nargs="+", default=[32, images.BATCH])
+    parser.add_argument("--images", type=int, default=1024, help="how many the solvers see")
+    parser.add_argument("--batch", type=int, nargs="+", default=[32])
     parser.add_argument("--repeats", type=int, default=3, help="timings, whose median is kept")
     parser.add_argument(
         "--retime", action="store_true", help="take SGD's rates from the search in the JSON file"

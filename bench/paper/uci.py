@@ -22,6 +22,8 @@ from .training import Recipe, trained
 #: The paper's NLL leaves this out.
 _CONSTANT = math.log(2 * math.pi) / 2
 METHODS = ("paper:last_layer", "paper:all", "defaults:last_layer", "defaults:all")
+#: The paper's settings with full-batch descent, which Appendix H may be describing.
+_WHOLE = ("whole:last_layer", "whole:all")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,8 +81,13 @@ def _scores(mean: Tensor, variance: Tensor, target: Tensor) -> Row:
     }
 
 
-def at_paper_settings(model: nn.Module, data: Split, params: str, setup: Setup, seed: int) -> Row:
-    """Algorithm 1, then the paper's search for the scale of least validation ECE."""
+def at_paper_settings(
+    model: nn.Module, data: Split, params: str, setup: Setup, seed: int, whole: bool = False
+) -> Row:
+    """Algorithm 1, then the paper's search for the scale of least validation ECE.
+
+    With `whole`, each step of descent takes all the training data.
+    """
     posterior = fastlin.fit(
         model,
         data.train,
@@ -90,7 +97,7 @@ def at_paper_settings(model: nn.Module, data: Split, params: str, setup: Setup, 
         prior_std=0.01,
         seed=seed,
         solver=fastlin.SGD(lr=0.01, momentum=0.9, epochs=setup.glm_epochs),
-        batch_size=setup.recipe.batch,
+        batch_size=len(data.train[0]) if whole else setup.recipe.batch,
         progress=False,
     )
     held, tested = posterior.predict(data.validation[0]), posterior.predict(data.test[0])
@@ -117,7 +124,8 @@ def at_defaults(model: nn.Module, data: Split, params: str, seed: int) -> Row:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = options(__doc__, "paper-uci")
     parser.add_argument("--sets", nargs="+", choices=SETUPS, default=list(SETUPS))
-    parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
+    parser.add_argument("--methods", nargs="*", choices=METHODS + _WHOLE, default=METHODS)
+    parser.add_argument("--batch", type=int, help="of training and of SGD, in place of the programs'")
     parser.add_argument("--splits", type=int, help="how many; left out, 10, 5 or 3 by the set")
     arguments = parser.parse_args(argv)
     results = Results("paper-uci", arguments)
@@ -126,7 +134,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if arguments.small:
             recipe = dataclasses.replace(setup.recipe, epochs=30)
             setup, table = Setup((16,), recipe, 20, 2), table[:200]
-        setup = dataclasses.replace(setup, splits=arguments.splits or setup.splits)
+        recipe = dataclasses.replace(setup.recipe, batch=arguments.batch or setup.recipe.batch)
+        setup = dataclasses.replace(setup, recipe=recipe, splits=arguments.splits or setup.splits)
         splits = [split(table, seed) for seed in range(setup.splits)]
         models = [network(setup, data, seed, arguments.cache) for seed, data in enumerate(splits)]
         described = dataclasses.asdict(setup) | {"rows": len(table)}
@@ -138,7 +147,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         results.add(name, described, "network", {"splits": rows})
         for method in arguments.methods:
             settings, params = method.split(":")
-            run = partial(at_paper_settings, setup=setup) if settings == "paper" else at_defaults
+            paper = partial(at_paper_settings, setup=setup, whole=settings == "whole")
+            run = at_defaults if settings == "defaults" else paper
             rows = [
                 measured(partial(run, model, data, params, seed=seed))
                 for seed, ((model, _), data) in enumerate(zip(models, splits, strict=True))
