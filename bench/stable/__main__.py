@@ -24,6 +24,7 @@ SETTINGS = {
     "1-d": {"chains": 1},
     "2-d": {"chains": 1},
     "10-d": {"chains": 1, "iterations": 1500},
+    "shifted": {"chains": 1},
 }
 SMALL_SETTINGS = {design: {"chains": 1, "iterations": 12, "thin": 2} for design in DESIGNS}
 
@@ -60,6 +61,7 @@ def _summary(runs: list[dict[str, Any]]) -> dict[str, Any]:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.stable", description=__doc__)
     parser.add_argument("--small", action="store_true", help="a smoke test, on very little data")
+    parser.add_argument("--designs", nargs="+", choices=DESIGNS, default=list(DESIGNS))
     parser.add_argument("--output", type=Path, help="the JSON file; default: in bench/results")
     parser.add_argument("--plot", type=Path, help="a PNG file for the first repeat's 1-d fits")
     options = parser.parse_args(argv)
@@ -70,7 +72,7 @@ def main(argv: list[str] | None = None) -> int:
 
     environment = next(survey(torch.device("cpu")))
     environment["versions"] |= {"scipy": scipy.__version__, "scikit-learn": sklearn.__version__}
-    records: dict[str, dict[str, Any]] = {design: {} for design in DESIGNS}
+    records: dict[str, dict[str, Any]] = {design: {} for design in options.designs}
     results = {
         "small": options.small,
         "environment": environment,
@@ -80,7 +82,7 @@ def main(argv: list[str] | None = None) -> int:
     }
     if options.plot:
         draw(_problem("1-d", 0, options.small), options.plot, random_state=0, **settings["1-d"])
-    for design in DESIGNS:
+    for design in records:
         problems = [_problem(design, repeat, options.small) for repeat in range(repeats)]
         for method, title in TITLES.items():
             if method == "shallow" and problems[0].x.shape[1] > 2:
@@ -94,10 +96,10 @@ def main(argv: list[str] | None = None) -> int:
                 "RMSE {rmse:.2f} ({rmse_sd:.2f})  MAE {mae:.2f}  coverage {coverage:.2f}  "
                 "width {width:.2f}  {cpu_seconds:.1f} CPU s"
             )
-            print(f"{design:<6}{title:<18}{figures.format(**record)}", flush=True)
+            print(f"{design:<9}{title:<18}{figures.format(**record)}", flush=True)
             output.write_text(json.dumps(results, indent=1) + "\n")
     print(f"\nwritten to {output}")
-    missed = [name for name, most in TARGETS.items() if not records[name]["deep"]["rmse"] <= most]
+    missed = [d for d in records if not records[d]["deep"]["rmse"] <= TARGETS.get(d, np.inf)]
     if missed and not options.small:
         print(f"the deep model missed its target in {', '.join(missed)}")
         return 1

@@ -1,4 +1,4 @@
-"""The three problems. Each repeat redraws the noise, and in ten dimensions the inputs too."""
+"""The problems. Each repeat redraws the noise, and in ten dimensions the inputs too."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -52,4 +52,10 @@ def ten(rng: np.random.Generator) -> Problem:
     return _observed(_oblique_steps, x, x_test, rng)
 
 
-DESIGNS = {"1-d": one, "2-d": two, "10-d": ten}
+def shifted(rng: np.random.Generator) -> Problem:
+    """The 1-d problem with its jump at 1. The others all jump at the origin, which is special."""
+    x, y, x_test, y_test = one(rng)
+    return Problem(x + 1, y, x_test + 1, y_test)
+
+
+DESIGNS = {"1-d": one, "2-d": two, "10-d": ten, "shifted": shifted}
