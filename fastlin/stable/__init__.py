@@ -3,20 +3,7 @@
 The models are Loria and Bhadra's: arXiv:2410.01284 (deep) and arXiv:2305.10664 (shallow).
 """
 
-from .._errors import FastlinError as _FastlinError
-
-try:
-    from sklearn.utils.validation import validate_data as _validate_data  # noqa: F401
-except ImportError as error:
-
-    class _MissingExtra(_FastlinError, ImportError):
-        """Either `except` clause catches it."""
-
-    raise _MissingExtra(
-        "fastlin.stable needs scikit-learn 1.6 or later. Install the extra `stable`: "
-        "pip install 'fastlin[stable]'."
-    ) from error
-
+from . import _extra as _extra
 from ._deep import DeepStableRegressor
 from ._information import conditional_mutual_information
 from ._kernel import arccosine_kernel

@@ -84,7 +84,8 @@ class Chain(ABC):
 class Model(Protocol):
     """A prior over kernels, at the training inputs."""
 
-    alpha: float
+    @property
+    def alpha(self) -> float: ...
 
     def chain(self, y: Array, noise: float | None, rng: np.random.Generator) -> Chain: ...
 

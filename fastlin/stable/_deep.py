@@ -14,7 +14,8 @@ class DeepStableRegressor(StableRegressor):
 
     It is a Gaussian process with a random arc-cosine kernel, which has a positive stable scale for
     each input and each hidden layer. The scales and the noise are sampled by Metropolis chains.
-    It takes at most 2,000 training rows.
+    It takes at most 2,000 training rows. It can turn sharply only near the origin and across
+    planes through it, so put 0 where a jump is expected.
 
     Args:
         alpha: the stability index, in (0, 2]. Lower has heavier tails; 2 is the NNGP.

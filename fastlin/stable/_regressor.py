@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from scipy.linalg import solve_triangular
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import assert_all_finite, validate_data
-from threadpoolctl import threadpool_limits
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from .._errors import warn
 from . import _arguments as check
@@ -54,7 +54,7 @@ class StableRegressor(RegressorMixin, BaseEstimator, ABC):
 
     def fit(self: Self, X: ArrayLike, y: ArrayLike) -> Self:
         """Run the chains on `X` (n, p) and `y` (n,). Neither is standardised."""
-        vars(self).pop("_states", None)  # A fit that fails must not leave half of the last one.
+        self._states: list[State] = []  # A fit that fails must not leave half of the last one.
         alpha, schedule, noise = check.stability(self.alpha), self._schedule(), self.noise_variance
         noise = None if noise is None else check.positive("noise_variance", noise)
         rng = check.generator(self.random_state)
@@ -73,7 +73,7 @@ class StableRegressor(RegressorMixin, BaseEstimator, ABC):
         return self
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_states")
+        return bool(getattr(self, "_states", None))
 
     def _inputs(self, X: ArrayLike) -> Array:
         if not self.__sklearn_is_fitted__():

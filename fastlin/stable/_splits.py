@@ -51,7 +51,7 @@ def _masses(points: Array, starts: Array, stops: Array, order: NDArray[Any]) -> 
 
 def _fingerprints(order: NDArray[Any]) -> NDArray[np.uint64]:
     """A 64-bit hash of the split at each gap, which is the same with its sides exchanged."""
-    keys = np.random.default_rng(0).integers(2**64, size=order.shape[1], dtype=np.uint64)
+    keys = np.random.default_rng(0).integers(2**64, size=len(order.T), dtype=np.uint64)
     below = np.pad(np.bitwise_xor.accumulate(keys[order], 1), ((0, 0), (1, 0)))
     return np.minimum(below, below ^ below[:, -1:])
 
