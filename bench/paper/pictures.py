@@ -135,7 +135,7 @@ class Painter:
                 cells = 8 if self.small else 70
                 plot.variance_map(posterior, *data, quantity=quantity, resolution=cells, ax=ax)
                 ax.set(xticks=[], yticks=[])
-            column[0].set_title(title)
+            column[0].set_title(title, fontsize="medium")
         self.save(figure, name)
 
     def diagnostics(self) -> None:
@@ -160,7 +160,8 @@ class Painter:
         reliability.set(title="classification_calibration", xlim=(0.45, 1.03), ylim=(0.3, 1.03))
 
         for solver in (fastlin.SGD(epochs=10), fastlin.Projection(epochs=10)):
-            plot.convergence(fit(solver=solver), label=type(solver).__name__, ax=convergence)
+            posterior = fit(solver=solver, prior_std=0.01, noise_std=0.0)
+            plot.convergence(posterior, label=type(solver).__name__, ax=convergence)
         convergence.set_title("convergence")
 
         for params, shown in _PARAMS.items():
