@@ -30,6 +30,8 @@ class Fitted:
     split: Split = "samples"
     #: What calibration has multiplied the samples' deviations by. The offsets do not include it.
     scale: float = 1.0
+    #: prior_std and noise_std as they were fitted, once calibration has changed them.
+    uncalibrated: tuple[float, float] | None = None
     #: The last calibration, in words.
     calibration: str = ""
 

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from . import _kernels as kernels
 from ._fitted import Fitted, Parts
 from ._jacobian import Jacobian
 from ._solvers import Factor
 
 #: Samples that are converted to float64 at once, in entries.
 _PIECE = 1 << 22
+#: Draws of an example's logits where their law is known: at most so many, with so many entries.
+_DRAWS, _DRAWN = 256, 1 << 12
+_PER_OUTPUT = "output", "deviations", "shift", "variance", "softmax_variance", "mutual_information"
 
 
 @dataclass
@@ -32,6 +36,8 @@ class Outputs:
     #: Whether the variance is exact, and then a factor of the covariance if one was kept.
     exact: bool = False
     factor: Factor | None = None
+    #: Whether the variance is exact and each example's outputs are independent of each other.
+    independent: bool = False
 
     @classmethod
     def of(cls, output: Tensor, products: Tensor, fitted: Fitted) -> "Outputs":
@@ -56,6 +62,8 @@ class Outputs:
         if spectrum is not None:
             variance, made.factor = spectrum.variance(jacobian, fitted.ridge, jointly)
             made.variance, made.exact = (variance * fitted.prior_std**2).view(output.shape), True
+            if (features := jacobian.features) and features.head == spectrum.head:
+                made.independent = len(features.features) == len(output)
             if made.factor is not None:
                 made.factor = made.factor._replace(rows=made.factor.rows * fitted.prior_std)
         return made
@@ -79,12 +87,28 @@ class Outputs:
         """In float64: in float32, confident probabilities round to 1 and seem not to vary."""
         assert self.deviations is not None
         device = "cpu" if self.output.is_mps else self.output.device
-        step = max(1, _PIECE // self.deviations[:, 0].numel())
-        parts = [
-            summary(f.to(device, torch.float64) + d.to(device, torch.float64), axis).to(f)
-            for f, d in zip(self.output.split(step), self.deviations.split(step, 1), strict=True)
-        ]
+        units, parts = self._units(), []
+        step = max(1, _PIECE // (self.deviations if units is None else units)[:, 0].numel())
+        for at in (slice(start, start + step) for start in range(0, len(self.output), step)):
+            deviations = self.deviations[:, at]
+            if units is not None and self.variance is not None:
+                deviations = units * self.variance[at].clamp_min(1e-37).sqrt()
+            output, deviations = (
+                t.to(device, torch.float64) for t in (self.output[at], deviations)
+            )
+            parts.append(summary(output + deviations, axis).to(self.output))
         return torch.cat(parts)
+
+    def _units(self) -> Tensor | None:
+        """Standard draws to stand in for the samples, if that is exact and there can be more."""
+        assert self.deviations is not None
+        pairs = min(_DRAWS, _DRAWN // self.output[0].numel()) // 2
+        if not self.independent or 2 * pairs <= len(self.deviations):
+            return None
+        half = self.output.new_empty(pairs, self.output[0].numel())
+        kernels.fill_normal(half, 0, 1.0)
+        units = torch.cat((half, -half))
+        return (units / units.std(0)).view(-1, 1, *self.output.shape[1:])
 
     def thinned(self, logits: bool, axis: int | None) -> "Outputs":
         """Summaries in place of the samples; with `logits`, those of class probabilities too."""
@@ -103,8 +127,8 @@ class Outputs:
     @classmethod
     def join(cls, parts: list["Outputs"]) -> "Outputs":
         """Empties the parts as it goes, so that only one field is ever held twice."""
-        joined = replace(parts[0], factor=None)
-        for name in [field.name for field in fields(cls)][:-2]:
+        joined = replace(parts[0], factor=None, independent=all(p.independent for p in parts))
+        for name in _PER_OUTPUT:
             if getattr(joined, name) is not None:
                 axis = int(name == "deviations")
                 setattr(joined, name, torch.cat([getattr(part, name) for part in parts], axis))

@@ -88,7 +88,7 @@ class Prediction:
 
     @property
     def softmax_variance(self) -> Tensor:
-        """The unbiased variance over samples of each class's probability, of shape (N, ...)."""
+        """The variance of each class's probability under the posterior, of shape (N, ...)."""
         axis = self._axis()
         self._need_spread()
         if self._outputs.softmax_variance is not None:

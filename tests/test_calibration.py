@@ -8,6 +8,7 @@ from torch import nn
 
 import fastlin
 from fastlin import SGD, Exact, FastlinError, Projection, _collector, metrics
+from tests.allocations import Allocations
 from tests.gaussian_process import NAMES, posterior_at, small_job
 from tests.oracle import ANY_PROGRESS, Loader
 from tests.support import assert_close
@@ -101,7 +102,29 @@ def test_calibrating_by_ece():
 def test_an_underconfident_network_keeps_some_variance():
     model, train, (x, _) = overconfident()
     posterior = fastlin.fit(model, train, "classification").calibrate((x, model(x).argmax(1)))
-    assert posterior.predict(x).variance.mean() == pytest.approx(1e-4, rel=0.01)
+    assert posterior.predict(x).variance.mean() == pytest.approx(1e-2, rel=0.03)
+    assert "that is the floor" in posterior.explain()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_validation_points_do_not_erase_the_variance_far_away(seed):
+    model, train, (x, y), _ = regression()
+    posterior, far = fastlin.fit(model, train, "regression", params="all"), 20 * x[:20]
+    before = posterior.predict(far).variance.mean()
+    posterior.calibrate((x[10 * seed :][:5], y[10 * seed :][:5]))
+    assert 0.1 < posterior.predict(far).variance.mean() / before < 10
+
+
+@pytest.mark.parametrize("classes", [1, 4])
+def test_an_exact_last_layer_s_softmax_variance_has_little_sampling_error(classes):
+    model, train, (x, _) = overconfident(classes)
+    settings = {"prior_std": 1.0, "noise_std": 1.0}
+    few = fastlin.fit(model, train, "classification", samples=3, **settings).predict(x[:30])
+    many = fastlin.fit(model, train, "classification", samples=20_000, **settings).predict(x[:30])
+    probs = many.samples.softmax(2) if classes > 1 else many.samples.sigmoid()
+    assert_close(many.softmax_variance, probs.var(0), 1e-10)
+    assert_close(few.softmax_variance, many.softmax_variance, 0.15)
+    assert_close(few.mutual_information, many.mutual_information, 0.15)
 
 
 def test_labels_in_other_forms():
@@ -178,13 +201,11 @@ def test_summaries_are_the_same_without_the_samples(solver, task, monkeypatch):
 
 
 def test_a_streamed_prediction_never_holds_every_sample():
-    from tests.allocations import Allocations
-
     model, x = nn.Linear(4, 50), torch.randn(640, 4)
-    posterior = fastlin.fit(model, x, "classification", samples=40)
+    posterior = fastlin.fit(model, x, "classification", samples=80)
     with Allocations() as seen:
         p = posterior.predict(x, keep_samples=False)
-    assert seen.largest <= 4 * p.output.nbytes
+    assert seen.largest <= 80 * p.output.nbytes / 10  # one batch in twenty, in float64
 
 
 @SOLVERS

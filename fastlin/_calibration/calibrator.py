@@ -22,9 +22,14 @@ _RIDGES = 10 ** torch.arange(-8, 2.01, 0.25, dtype=torch.float64, device="cpu")
 class Calibrator:
     def __init__(self, parts: Parts, metric: Metric) -> None:
         search.check_metric(metric)
-        # Starting from the fit's own scale makes the result independent of earlier calibration.
-        noise = parts.fitted.noise_std / parts.fitted.scale
-        self._fitted = replace(parts.fitted, scale=1.0, noise_std=noise)
+        # Starting from the fit's own scales makes the result independent of earlier calibration.
+        prior, noise = first = parts.fitted.uncalibrated or (
+            parts.fitted.prior_std,
+            parts.fitted.noise_std,
+        )
+        self._fitted = replace(
+            parts.fitted, prior_std=prior, noise_std=noise, scale=1.0, uncalibrated=first
+        )
         self._parts = parts._replace(fitted=self._fitted)
         self._spectrum, self._metric = parts.spectrum, metric
 
@@ -68,10 +73,14 @@ class Calibrator:
             f"{self._metric} {tuned.score:.4g} on {len(seen[0]):,} labels, at prior_std "
             f"{fitted.prior_std * fitted.scale:.3g} and noise_std {noise:.3g}"
         )
+        if tuned.floored:
+            words += "; that is the floor, as the network's own probabilities need no softening"
         return replace(fitted, calibration=words)
 
     def _regression(self, errors: Tensor, variances: Tensor) -> tuple[Tuned, float]:
         spectrum = self._spectrum
         noises = search.noises(variances) if spectrum is None else _RIDGES * spectrum.level
-        tuned = search.regression(errors, variances + noises[:, None], self._metric)
+        own = self._fitted.noise_std**2 if spectrum is None else self._fitted.ridge
+        distances = (noises / max(own, float(noises[0]))).log().abs()
+        tuned = search.regression(errors, variances + noises[:, None], distances, self._metric)
         return tuned, float(tuned.factor * noises[tuned.choice]) ** 0.5

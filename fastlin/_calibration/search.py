@@ -17,7 +17,9 @@ Metric = Literal["nll", "ece", "lppd"]
 #: For samples, the noise's variance as a multiple of their own. The last keeps them in play.
 _NOISES = 10 ** torch.arange(-4, 3.01, 0.25, dtype=torch.float64, device="cpu")
 #: The range, in powers of ten, of the logits' mean variance. The floor prevents a collapse.
-_LOGIT_VARIANCES = -4.0, 4.0
+_LOGIT_VARIANCES = -2.0, 4.0
+#: Candidates whose log likelihood is within this of the best are not told apart by the data.
+_INDIFFERENT = 2.0
 
 
 class Tuned(NamedTuple):
@@ -26,6 +28,8 @@ class Tuned(NamedTuple):
     factor: float
     choice: int
     score: float
+    #: Whether the data asked for less variance than the floor.
+    floored: bool = False
 
 
 def check_metric(metric: object) -> None:
@@ -47,10 +51,11 @@ def _least(cost: Callable[[float], float], low: float, high: float, smooth: bool
     return float(min([best, *near], key=cost))
 
 
-def regression(errors: Tensor, shapes: Tensor, metric: Metric) -> Tuned:
+def regression(errors: Tensor, shapes: Tensor, distances: Tensor, metric: Metric) -> Tuned:
     """Each of G candidates has errors, and predictive variances up to a factor: both (G, M).
 
-    The likelihood picks the candidate, since coverage alone is blind to accuracy.
+    The likelihood picks the candidate, since coverage alone is blind to accuracy. It says little
+    of the variance away from the data, so a tie goes to the least of `distances` from the fit.
     """
     factors = (errors.square() / shapes).mean(1)
     costs = (factors.log() + shapes.log().mean(1) + 1 + math.log(2 * math.pi)) / 2
@@ -59,7 +64,8 @@ def regression(errors: Tensor, shapes: Tensor, metric: Metric) -> Tuned:
             "The validation labels are predicted exactly, so no scale suits them. Pass held-out "
             "data with its true labels."
         )
-    choice = int(costs.argmin())
+    tied = shapes.shape[1] * (costs - costs.min()) <= _INDIFFERENT
+    choice = int(distances.where(tied, torch.inf).argmin())
     factor = float(factors[choice])
     if metric != "ece":
         return Tuned(factor, choice, float(costs[choice]) * (1 if metric == "nll" else -1))
@@ -98,4 +104,5 @@ def classification(output: Tensor, variance: Tensor, labels: Tensor, metric: Met
         return float(torch.nn.functional.cross_entropy(logits, labels))
 
     power = _least(cost, *_LOGIT_VARIANCES, smooth=metric != "ece")
-    return Tuned(10**power / level, 0, cost(power) * (-1 if metric == "lppd" else 1))
+    score = cost(power) * (-1 if metric == "lppd" else 1)
+    return Tuned(10**power / level, 0, score, power < _LOGIT_VARIANCES[0] + 0.01)
