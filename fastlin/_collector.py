@@ -13,6 +13,8 @@ from ._task import softmax_axis
 _MOST_SAMPLES = 1 << 30
 #: Likewise the factor of an exact covariance, in bytes and in outputs.
 _MOST_FACTOR, _MOST_JOINT = 1 << 27, 8192
+#: Even when asked for: a covariance of more outputs takes over 4 GB.
+_MOST_JOINT_ASKED = 1 << 15
 
 
 class Collector:
@@ -30,11 +32,11 @@ class Collector:
     def jointly(self, entries: int) -> bool:
         """Whether the next batch, with this many outputs, should have its covariance's factor."""
         self._entries += entries
-        if self._keep is None and self._jointly:
-            if self._entries > _MOST_JOINT or self._factor_bytes > _MOST_FACTOR or self._thin:
-                self._jointly = False
-                for part in self._parts:
-                    part.factor = None
+        large = self._entries > _MOST_JOINT or self._factor_bytes > _MOST_FACTOR or self._thin
+        if self._jointly and (self._entries > _MOST_JOINT_ASKED if self._keep else large):
+            self._jointly = False
+            for part in self._parts:
+                part.factor = None
         return self._jointly
 
     def add(self, part: Outputs) -> None:
@@ -51,7 +53,8 @@ class Collector:
         if self._keep is None and not self._thin and expected > self._limit:
             self._thin, self._parts = True, [self._thinned(held) for held in self._parts]
         if first:
-            kept = self._sample_bytes + (self._factor_bytes if self._keep else 0)
+            joint = self._keep and others * output.numel() <= _MOST_JOINT_ASKED
+            kept = self._sample_bytes + (self._factor_bytes if joint else 0)
             self._require(
                 others * (output.nbytes + (2 * output.nbytes if self._thin else kept)), part
             )

@@ -15,13 +15,14 @@ from ._errors import FastlinError, warn
 from ._files import PathLike
 from ._fitted import Fitted, Parts
 from ._jacobian import Linearizer, Problem, SharedProblem, listed
+from ._labels import Labels
 from ._model import Params, Subject, choose, fingerprint
 from ._posterior import Posterior
 from ._ranks import Team
 from ._report import Report
 from ._settings import integer, real
-from ._solvers import Monitor, Request, Solution, Solver, solve
-from ._task import Task, check_task, class_axis, label_spread, no_target, regression_target
+from ._solvers import SGD, Monitor, Request, Solution, Solver, solve
+from ._task import Task, check_task, class_axis, no_target
 
 
 def fit(
@@ -111,11 +112,14 @@ def fit(
     monitor = Monitor(subject.device, progress and team.rank == 0, saving)
 
     def work() -> tuple[Solution, Problem]:
-        linearizer.room, target = room, regression_target if regression else no_target
+        linearizer.room, labels = room, Labels(batches) if regression else None
+        if labels and noise_std is None and not isinstance(solver, SGD):
+            labels.check_units()
         kind = Problem if team.size == 1 else SharedProblem
-        problem = kind(linearizer, batches, target, regression, team)
-        spread = label_spread(batches) if regression else None
-        request = Request(prior_std, noise_std, seed, names is None, spread)
+        problem = kind(
+            linearizer, batches, labels.target if labels else no_target, regression, team
+        )
+        request = Request(prior_std, noise_std, seed, names is None, labels)
         try:
             return solve(solver, problem, monitor, request), problem
         finally:

@@ -126,7 +126,7 @@ class Posterior:
         if self._shard.samples < 2 and self._spectrum is None:
             raise FastlinError("One sample has no spread. Fit with samples=2 or more.")
         linearizer, batches = self._bound(), self._batches(data, batch_size)
-        calibrator = Calibrator(self._parts(), metric)
+        calibrator = Calibrator(self._parts(), metric, batches.count)
         check_ahead(batches, targets=True)
 
         def measure(visits: Visits) -> list[list[Tensor]]:

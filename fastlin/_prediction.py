@@ -59,8 +59,8 @@ class Prediction:
             return self._deviations("covariance").flatten(1).T.cov().view(entries, entries)
         if factor is None:
             raise FastlinError(
-                "The exact covariance was not kept. Predict fewer inputs at a time, or pass "
-                "keep_samples=True; and pass inputs that do not require grad."
+                "The exact covariance was not kept. Predict fewer inputs at a time, or for up to "
+                "32,768 outputs pass keep_samples=True; and pass inputs that do not require grad."
             )
         return factor.covariance()
 

@@ -1,16 +1,13 @@
 """What each task asks of the labels, and how it reads the outputs."""
 
-import math
 from typing import Literal, get_args
 
-import torch
 from torch import Tensor
 
-from ._data import Batch, Batches, check_targets
+from ._data import Batch, check_targets
 from ._errors import FastlinError
 
 Task = Literal["regression", "classification", "multilabel"]
-_BATCHES_SEEN = 8
 
 
 def check_task(task: object) -> None:
@@ -56,20 +53,6 @@ def regression_target(batch: Batch, output: Tensor) -> Tensor:
         )
     check_targets(batch)
     return labels.detach().to(output).flatten() - output.flatten()
-
-
-def label_spread(batches: Batches) -> float:
-    """The labels' standard deviation about each output's mean, over those at hand or the first."""
-    seen = [batches.whole] if batches.whole else [*batches.at_hand()] or batches.head(_BATCHES_SEEN)
-    labels = [torch.atleast_1d(b.labels.detach()) for b in seen if b.labels is not None]
-    if len({part.shape[1:] for part in labels}) != 1:
-        labels = [part.flatten() for part in labels]
-    if not labels or len(joined := torch.cat([part.cpu() for part in labels])) < 2:
-        return 0.0
-    spread = (
-        float((joined if joined.dtype == torch.float64 else joined.float()).var(0).mean()) ** 0.5
-    )
-    return spread if math.isfinite(spread) else 0.0
 
 
 def class_axis(output: tuple[int, ...], labels: Tensor | None) -> int | None:

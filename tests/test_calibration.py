@@ -8,6 +8,7 @@ from torch import nn
 
 import fastlin
 from fastlin import SGD, Exact, FastlinError, Projection, _collector, metrics
+from fastlin._calibration import calibrator
 from tests.allocations import Allocations
 from tests.gaussian_process import NAMES, posterior_at, small_job
 from tests.oracle import ANY_PROGRESS, Loader
@@ -111,7 +112,7 @@ def test_a_few_validation_points_do_not_erase_the_variance_far_away(seed):
     model, train, (x, y), _ = regression()
     posterior, far = fastlin.fit(model, train, "regression", params="all"), 20 * x[:20]
     before = posterior.predict(far).variance.mean()
-    posterior.calibrate((x[10 * seed :][:5], y[10 * seed :][:5]))
+    posterior.calibrate((x[10 * seed :][:6], y[10 * seed :][:6]))
     assert 0.1 < posterior.predict(far).variance.mean() / before < 10
 
 
@@ -232,3 +233,14 @@ def test_intervals_are_for_regression():
     model, train, _, (x, _) = regression()
     with pytest.raises(FastlinError, match="level"):
         fastlin.fit(model, train, "regression").predict(x[:2]).interval(90)
+
+
+def test_very_few_labels_warn_and_very_many_are_sampled(monkeypatch):
+    model, train, (x, y), _ = regression()
+    posterior = fastlin.fit(model, train, "regression")
+    with pytest.warns(RuntimeWarning, match="4 labels are too few"):
+        posterior.calibrate((x[:2], y[:2]))
+    monkeypatch.setattr(calibrator, "_MOST_ENTRIES", 41 * 600)
+    posterior.calibrate((x, y), batch_size=370)
+    assert "on 600 labels" in posterior.explain()
+    assert posterior.noise_std == pytest.approx(0.3, rel=0.1)

@@ -3,12 +3,14 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import fastlin
 from fastlin._solvers import choice
 from tests.gaussian_process import small_job
-from tests.oracle import Loader
-from tests.support import assert_close
+from tests.oracle import Examples, Loader
+from tests.support import assert_close, assert_matches_dense
+from tests.zoo import Net
 
 
 def regression(examples, hidden, scale=1.0, noise=0.1):
@@ -25,10 +27,10 @@ def regression(examples, hidden, scale=1.0, noise=0.1):
 @pytest.mark.parametrize(
     ("params", "hidden", "classes", "examples", "chosen"),
     [
-        ("last_layer", 16, 500, 100, "Exact, because 128 rows of 17 features"),
-        ("all", 16, 3, 100, "Exact, because 384 rows of 147 parameters"),
-        ("all", 2000, 3, 200, "Projection, because 672 rows of 18,003 parameters"),
-        ("all", 50, 100, 40, "SGD, because 6,400 rows of 5,400 parameters"),
+        ("last_layer", 16, 500, 100, "Exact, because up to 128 rows of 17 features"),
+        ("all", 16, 3, 100, "Exact, because up to 384 rows of 147 parameters"),
+        ("all", 2000, 3, 200, "Projection, because up to 672 rows of 18,003 parameters"),
+        ("all", 50, 100, 40, "SGD, because up to 6,400 rows of 5,400 parameters"),
     ],
 )
 def test_the_solver_follows_the_size(params, hidden, classes, examples, chosen):
@@ -90,3 +92,53 @@ def test_sgd_on_a_loader_reports_noise_without_fitting_it(monkeypatch):
     assert posterior.noise_std == pytest.approx(
         float((model(x) - y).detach().square().mean()) ** 0.5, rel=0.05
     )
+
+
+@pytest.mark.parametrize(
+    ("after", "chosen"), [(lambda z: z / 2, "Exact"), (lambda z: z.log_softmax(1), "SGD")]
+)
+def test_a_determined_head_keeps_its_variance_whatever_follows_it(after, chosen):
+    torch.manual_seed(0)
+    model, x = Net(lambda m, x: after(m.head(x)), head=nn.Linear(30, 100)), torch.randn(640, 30)
+    posterior = fastlin.fit(model, DataLoader(x, 32), "classification")
+    assert f"{chosen}, because" in posterior.explain()
+    assert posterior.predict(x[:32]).variance.mean() > 1e-4
+
+
+def test_outputs_in_unlike_units_warn():
+    model, batches, _ = small_job(40)
+    scaled = [(x, y * torch.tensor([1, 1000])) for x, y in batches]
+    with pytest.warns(RuntimeWarning, match="Standardise the labels"):
+        fastlin.fit(model, scaled, "regression")
+
+
+def in_order():
+    """Flat and quiet at first, then steep and noisy."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(1, 1), nn.ReLU())
+    nn.init.ones_(model[0].weight), nn.init.zeros_(model[0].bias)
+    x = torch.linspace(-2, 2, 640)[:, None]
+    return model, x, x.relu() + (0.01 + x.relu()) * torch.randn_like(x)
+
+
+def test_data_in_order():
+    model, x, y = in_order()
+    whole = fastlin.fit(model, (x, y), "regression")
+    loaded = fastlin.fit(model, Examples(x, y), "regression")
+    assert (loaded.prior_std, loaded.noise_std) == (whole.prior_std, whole.noise_std)
+    sampled = fastlin.fit(model, (x, y), "regression", solver=fastlin.Projection())
+    assert sampled.noise_std == pytest.approx(whole.noise_std, rel=0.05)
+
+
+def test_untypical_first_batches_warn():
+    _, x, y = in_order()
+    model = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1))
+    noisy = Examples(x, model(x).detach() + y - x.relu())
+    with pytest.warns(RuntimeWarning, match="chosen from a few batches"):
+        fastlin.fit(model, noisy, "regression", params="all", solver=fastlin.Projection())
+
+
+def test_a_relu_stops_an_infinite_slope():
+    torch.manual_seed(0)
+    model = Net(lambda m, x: m.b(m.a(x).relu().sqrt()), a=nn.Linear(3, 4), b=nn.Linear(4, 2))
+    assert_matches_dense(model.double(), torch.randn(5, 3).double())

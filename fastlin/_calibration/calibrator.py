@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._data import Batch
-from .._errors import FastlinError
+from .._errors import FastlinError, warn
 from .._fitted import Fitted, Parts
 from .._jacobian import Jacobian
 from .._outputs import Outputs
@@ -17,10 +17,14 @@ from .search import Metric, Tuned
 
 #: Ridges to try with an exact posterior, as multiples of the mean square row of J.
 _RIDGES = 10 ** torch.arange(-8, 2.01, 0.25, dtype=torch.float64, device="cpu")
+#: Entries of float64 errors or logits that are kept. Past that, some of the labels stand for all.
+_MOST_ENTRIES, _BATCHES_ASSUMED = 1 << 24, 256
+_FEW_LABELS = 10
 
 
 class Calibrator:
-    def __init__(self, parts: Parts, metric: Metric) -> None:
+    def __init__(self, parts: Parts, metric: Metric, batches: int | None) -> None:
+        """`batches` is how many there will be, if that is known."""
         search.check_metric(metric)
         # Starting from the fit's own scales makes the result independent of earlier calibration.
         prior, noise = first = parts.fitted.uncalibrated or (
@@ -32,6 +36,7 @@ class Calibrator:
         )
         self._parts = parts._replace(fitted=self._fitted)
         self._spectrum, self._metric = parts.spectrum, metric
+        self._room = _MOST_ENTRIES // (batches or _BATCHES_ASSUMED)
 
     def measure(self, batch: Batch, jacobian: Jacobian) -> list[Tensor]:
         """Errors and variances, or logits, variances and labels, with a row for each label."""
@@ -53,12 +58,18 @@ class Calibrator:
                 f"The labels or the prediction are NaN or infinite on batch {batch.number}. Check "
                 "that batch."
             )
+        if len(seen[0]) > (most := max(1, self._room // seen[0].shape[1])):
+            generator = torch.Generator().manual_seed(batch.number)
+            chosen = torch.randperm(len(seen[0]), generator=generator, device="cpu")[:most]
+            seen = [values[chosen] for values in seen]
         return seen
 
     def tuned(self, batches: list[list[Tensor]]) -> Fitted:
         """From what `measure` gave for each batch."""
         fitted = self._fitted
         seen = [torch.cat(values) for values in zip(*batches, strict=True)]
+        if 0 < len(seen[0]) < _FEW_LABELS:
+            warn(f"{len(seen[0])} labels are too few to calibrate on. Pass a few dozen or more.")
         if fitted.task == "regression":
             tuned, noise = self._regression(*(values.T for values in seen))
             prior = tuned.factor**0.5

@@ -154,8 +154,8 @@ def as_features(tape: Tape, output: Tensor) -> Features | None:
         orders = {1: scales.view(scaled.shape), positions: scales.unflatten(2, (classes, -1)).mT}
         for order, by_position in orders.items():
             if close(scaled, slopes * by_position):
-                plain = bool((slopes == 1).all())
-                return Features(
-                    head, features(None), None if plain else slopes.flatten(0, 1), order
-                )
+                rows, slopes = features(None), slopes.flatten(0, 1)
+                if (slopes == slopes[:, :1]).all():  # no activation, or one such as a temperature
+                    return Features(head, rows.mul_(slopes[:, :1]), None, order)
+                return Features(head, rows, slopes, order)
     return None

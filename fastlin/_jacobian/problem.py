@@ -219,6 +219,9 @@ class Problem:
             return
         yield self.first()
         head, tail = self.batches.head(_PROBES_OF_DATA), self.batches.last()
+        if every and self.batches.fixed and (count := self.count or 0) > _PROBES_OF_DATA + 1:
+            numbers = [count * i // _PROBES_OF_DATA for i in range(_PROBES_OF_DATA)]
+            head = [batch for batch in self.batches.at_hand() if batch.number in numbers]
         for batch in head[1:] + ([tail] if tail and not 0 <= tail.number < len(head) else []):
             yield self._alone(batch)
 

@@ -39,20 +39,27 @@ def solve(solver: Solver | None, problem: Problem, monitor: Monitor, request: Re
     if isinstance(chosen, Exact):
         return exact.solve(chosen, problem, monitor, request)
     if isinstance(chosen, Projection):
-        return projection.solve(chosen, problem, monitor, request)
-    if request.noise_std is None and not _noise_is_cheap(problem):
-        problem.notes.add(
-            "Choice", "no noise in the descent: it would take a number for each output"
-        )
-        misfit = 0.0 if request.spread is None else scales.misfit(problem)
+        solution = projection.solve(chosen, problem, monitor, request)
+    elif request.noise_std is None and not _noise_is_cheap(problem, request.last_layer):
         solution = sgd.solve(chosen, problem, monitor, request._replace(noise_std=0.0))
-        return replace(solution, noise_std=float(f"{misfit**0.5:.2g}"))
-    return sgd.solve(chosen, problem, monitor, request)
+        problem.notes.add(
+            "Scales", "no noise in the descent: it would take a number for each output"
+        )
+        if request.labels is not None:
+            noise = scales.settle(request, 1.0, request.labels.misfit())[1]
+            problem.notes.add("Scales", f"noise_std {noise:g} in predictions, from the residual")
+            solution = replace(solution, noise_std=noise)
+    else:
+        solution = sgd.solve(chosen, problem, monitor, request)
+    if problem.passes and len(monitor.step_seconds) == solution.steps:  # not resumed
+        scales.check_typical(request, solution.noise_std, problem)
+    return solution
 
 
-def _noise_is_cheap(problem: Problem) -> bool:
+def _noise_is_cheap(problem: Problem, last_layer: bool) -> bool:
+    """A last layer's batches are kept, and so repeat as fixed data do."""
     rows = problem.first().jacobian.height * (problem.count or 0)
-    return problem.batches.fixed and 2 * problem.shard.samples * rows <= _MOST_SLACK
+    return (problem.batches.fixed or last_layer) and 2 * problem.shard.samples * rows <= _MOST_SLACK
 
 
 def _choose(problem: Problem, last_layer: bool) -> Solver:
@@ -61,7 +68,7 @@ def _choose(problem: Problem, last_layer: bool) -> Solver:
     height, width = exact.shape(problem)
     first = problem.first().jacobian
     side = min(height or width, width)
-    size = f"{height:,} rows of {width:,}" if height else f"rows of {width:,}"
+    size = f"up to {height:,} rows of {width:,}" if height else f"rows of {width:,}"
     if first.features and first.features.slopes is None:
         size, small = f"{size} features", side <= _WIDEST_FEATURES
     else:
@@ -81,7 +88,9 @@ def _choose(problem: Problem, last_layer: bool) -> Solver:
     steps = blocking.gram_in_steps(first, problem.samples, problem.machine)
     if fits and (rows < first.height or steps <= SGD().epochs):
         work = first.height * (problem.count or 0) * problem.width * problem.samples
-        cheap = problem.batches.fixed and work <= _CHEAP_PASS and _noise_is_cheap(problem)
+        cheap = (
+            problem.batches.fixed and work <= _CHEAP_PASS and _noise_is_cheap(problem, last_layer)
+        )
         problem.notes.add("Choice", f"Projection, because {reason}")
         return Projection(_PASSES if cheap else 1)
     del first

@@ -50,7 +50,7 @@ def shape(problem: Problem) -> tuple[int | None, int]:
 
 
 def solve(exact: Exact, problem: Problem, monitor: Monitor, request: Request) -> Solution:
-    regression = request.spread is not None
+    regression = request.labels is not None
     problem.reserve(1, spare=regression)
     height, width = shape(problem)
     Decomposition.require(height or 0, width, problem)

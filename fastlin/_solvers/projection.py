@@ -49,7 +49,7 @@ def side(jacobian: Jacobian) -> int:
 
 
 def solve(projection: Projection, problem: Problem, monitor: Monitor, request: Request) -> Solution:
-    regression, epochs = request.spread is not None, projection.epochs
+    regression, epochs = request.labels is not None, projection.epochs
     problem.prepare(1, epochs + regression, request.last_layer, monitor.batches, 4 * regression)
     state, samples = problem.new_state(regression), len(problem.shard.rows)
     offsets, mean = state[:samples], state[samples:]

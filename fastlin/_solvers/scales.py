@@ -1,19 +1,27 @@
 """Choosing the prior's and the noise's standard deviations, where the user has not."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from .._errors import FastlinError
-from .._jacobian import Problem
+from .._errors import FastlinError, warn
+from .._jacobian import Jacobian, Problem
 
 #: For logits: the noise, as a share of the prior's spread.
 _LOGIT_NOISE = 0.1
 #: For a network that fits its training data exactly, as a share of the labels' spread.
 _LEAST_NOISE = 1e-3
-_ROWS_MEASURED = 16
+_ROWS_MEASURED, _ATYPICAL = 8, 2.0
+
+
+class Labels(Protocol):
+    """A regression's, as far as the fit has read them."""
+
+    def spread(self) -> float: ...
+
+    def misfit(self) -> float: ...
 
 
 class Request(NamedTuple):
@@ -24,8 +32,8 @@ class Request(NamedTuple):
     seed: int
     #: Whether the last layer has yet to be found.
     last_layer: bool
-    #: The labels' standard deviation in a regression, and otherwise None.
-    spread: float | None
+    #: None unless this is a regression.
+    labels: Labels | None
 
     def given(self) -> tuple[float, float] | None:
         if self.prior_std is None or self.noise_std is None:
@@ -48,11 +56,11 @@ def settle(request: Request, level: float, misfit: float) -> tuple[float, float]
             "The Jacobian is zero, NaN or infinite on the data. Check the data, and that the "
             "chosen parameters affect the output."
         )
-    signal = 1.0 if request.spread is None else request.spread or math.sqrt(misfit) or 1.0
+    signal = 1.0 if request.labels is None else request.labels.spread() or math.sqrt(misfit) or 1.0
     prior = request.prior_std or float(f"{signal / math.sqrt(level):.2g}")
     if request.noise_std is not None:
         return prior, request.noise_std
-    if request.spread is None:
+    if request.labels is None:
         return prior, float(f"{_LOGIT_NOISE * prior * math.sqrt(level):.2g}")
     return prior, float(f"{max(math.sqrt(misfit), _LEAST_NOISE * signal):.2g}")
 
@@ -61,34 +69,47 @@ def measure(request: Request, problem: Problem, scratch: Tensor) -> tuple[float,
     """As `settle`, from a few batches. `scratch` (T, P) is overwritten."""
     if given := request.given():
         return given
-    level = _level(problem, scratch)
-    return settle(request, level, 0.0 if request.spread is None else misfit(problem))
+    lengths, targets = [], []
+    for jacobian, target, _ in problem.probes(every=True):
+        lengths.append(_squared_lengths(jacobian, scratch))
+        targets += [] if target is None else [target]
+        del jacobian
+    level = float(problem.shard.sum_columns(torch.cat(lengths)).mean())
+    if request.labels is not None and problem.cache is not None:
+        return settle(request, level, request.labels.misfit())
+    return settle(request, level, float(torch.cat(targets).square().mean()) if targets else 0.0)
 
 
-def misfit(problem: Problem) -> float:
-    """The network's mean square residual on a few batches of a regression."""
-    targets = [block.target for block in problem.probes(every=True)]
-    return float(torch.cat([t for t in targets if t is not None]).square().mean())
-
-
-def _level(problem: Problem, scratch: Tensor) -> float:
-    """The mean square length of some rows of the first batch's Jacobian."""
-    jacobian = problem.first().jacobian
-    order = torch.randperm(
-        jacobian.height, generator=torch.Generator().manual_seed(0), device="cpu"
-    )
+def _squared_lengths(jacobian: Jacobian, scratch: Tensor) -> Tensor:
+    """Of a few of its rows."""
+    generator = torch.Generator().manual_seed(0)
+    order = torch.randperm(jacobian.height, generator=generator, device="cpu")
     lengths = []
     for rows in order[:_ROWS_MEASURED].split(len(scratch)):
         units = torch.nn.functional.one_hot(rows, jacobian.height).to(scratch)
         jacobian.accumulate(written := scratch[: len(rows)].zero_(), units)
-        lengths.append(torch.linalg.vector_norm(written, dim=1))
-    return float(problem.shard.sum_columns(torch.cat(lengths).square()).mean())
+        lengths.append(torch.linalg.vector_norm(written, dim=1).square())
+    return torch.cat(lengths)
 
 
 def note(request: Request, scales: tuple[float, float], problem: Problem) -> None:
-    unit = "by one logit" if request.spread is None else "as much as the labels do"
-    source = "a tenth of the prior's spread" if request.spread is None else "the training residual"
+    unit = "by one logit" if request.labels is None else "as much as the labels do"
+    source = "a tenth of the prior's spread" if request.labels is None else "the training residual"
     prior = "" if request.prior_std is not None else f", so that outputs vary {unit}"
     noise = "" if request.noise_std is not None else f", from {source}"
     problem.notes.add("Scales", f"prior_std {scales[0]:g}{prior}")
     problem.notes.add("Scales", f"noise_std {scales[1]:g}{noise}")
+
+
+def check_typical(request: Request, noise_std: float, problem: Problem) -> None:
+    """After a whole pass: whether the batches that gave the noise were like the rest."""
+    if request.labels is None or request.noise_std is not None:
+        return
+    true = settle(request, 1.0, request.labels.misfit())[1]
+    if not 1 / _ATYPICAL < true / noise_std < _ATYPICAL:
+        message = (
+            f"noise_std={noise_std:g} was chosen from a few batches, but all the data give "
+            f"{true:g}. Shuffle the data, or pass noise_std={true:g}."
+        )
+        problem.notes.add("Warning", message)
+        warn(message)

@@ -10,6 +10,9 @@ from torch import Tensor
 from .. import _kernels as kernels
 from .._jacobian import Head, Jacobian
 
+#: Entries of the state; each is copied a few times on the way.
+_DRAWN_AT_ONCE = 1 << 22
+
 
 class Factor(NamedTuple):
     """Outputs in one group covary as the inner product of their rows, and otherwise not at all."""
@@ -49,10 +52,11 @@ class Spectrum:
         """Write the deviations of samples from `first` on and, if there is a `pull`, the mean."""
         samples = offsets if self.pull is None else offsets[:-1]
         kernels.fill_normal(samples, seed, prior_std, first)
-        rows = samples if self.head is None else self.head.gather(samples)
-        inside, outside = self._split(rows)
-        rows = kernels.matmul(inside * self.shares(ridge).sqrt().to(inside), self.basis)
-        self._write(samples, rows.add_(outside) if outside.numel() else rows)
+        scales = self.shares(ridge).sqrt().to(samples)
+        for some in samples.split(max(1, _DRAWN_AT_ONCE // samples.shape[1])):
+            inside, outside = self._split(some if self.head is None else self.head.gather(some))
+            rows = kernels.matmul(inside.mul_(scales), self.basis)
+            self._write(some, rows.add_(outside) if outside.numel() else rows)
         if self.pull is not None:
             mean = (self.pull * self.gains(ridge)).to(self.basis) @ self.basis
             self._write(offsets[-1:].zero_(), mean)

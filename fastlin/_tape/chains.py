@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .rules.activation import Entrywise
 from .rules.arithmetic import Add, Divide, Multiply, Negate, Subtract
+from .rules.base import Tensors
 from .tape import Op, Tape
 from .weight import Weight
 
@@ -17,21 +18,26 @@ _ARITHMETIC = (Add, Subtract, Negate, Multiply, Divide)
 
 
 class Chain(Entrywise):
-    def __init__(self, steps: Tape, source: int) -> None:
-        self.node, self._source, self.device = steps, source, steps.device
-        self.dtype, self.shape, self._kept = steps.dtype, steps.ops[-1].rule.shape, None
+    def __init__(self, steps: list[Op], source: int, tape: Tape) -> None:
+        self.node, self._source, self.device = steps, source, tape.device
+        self.dtype, self.shape, self._kept = tape.dtype, steps[-1].rule.shape, None
         self.in_shapes, self.out_shapes = [self.shape], [self.shape]
 
     def _slope(self) -> Tensor:
-        """Backward from ones, in autograd's order."""
-        steps: Tape = self.node
+        """Backward from ones, through the nodes themselves: a ReLU then stops an infinite slope."""
+        steps: list[Op] = self.node
         ones = torch.ones((), dtype=self.dtype, device=self.device).expand(1, *self.shape)
-        reader = Op("", self, (None,), range(self._source, self._source + 1))
-        seeds = {steps.ops[-1].outputs.start: lambda: ones}
-        for op, (slope,) in steps.restricted([reader, *steps.ops]).pull(seeds):
-            if op is reader and slope is not None:
-                return slope[0]
-        raise NotImplementedError("a chain of entrywise steps has no slope")
+        pending: dict[object, Tensor] = {steps[-1].outputs.start: ones}
+        for op in reversed(steps):
+            rule, g = op.rule, pending.pop(op.outputs.start)
+            if isinstance(rule, Entrywise):
+                shares: Tensors = [rule.node(g[0].to(rule.node_dtype))[None]]
+            else:
+                shares = rule.vjp(g, [source is not None for source in op.inputs])
+            for source, share in zip(op.inputs, shares, strict=True):
+                if share is not None:
+                    pending[source] = pending[source] + share if source in pending else share
+        return pending[self._source][0]
 
 
 def _entrywise(op: Op) -> bool:
@@ -61,7 +67,7 @@ def fused(tape: Tape) -> Tape:
     for source, steps in groups.items():
         inner = [op.outputs.start for op in steps[:-1]]
         if inner and leaving.isdisjoint(inner) and isinstance(source, int):
-            name, rule = " ".join(op.name for op in steps), Chain(tape.restricted(steps), source)
+            name, rule = " ".join(op.name for op in steps), Chain(steps, source, tape)
             changes |= dict.fromkeys(inner)
             changes[steps[-1].outputs.start] = Op(name, rule, (source,), steps[-1].outputs)
     ops = [kept for op in tape.ops if (kept := changes.get(op.outputs.start, op))]
