@@ -11,7 +11,10 @@ CUDA_SOURCES := $(shell find csrc -type f -path 'csrc/cuda/*')
 CPU_SOURCES := $(filter-out $(CUDA_SOURCES),$(shell find csrc -type f))
 DEV := $(VENV)/dev.stamp build/cpu.stamp build/cuda.stamp
 
-.PHONY: test test-kernels test-package test-native demo lint bench bench-kernels
+# pip does not compile every module it installs, so Python must be free to cache those it uses.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup test test-kernels test-package test-native demo lint bench bench-kernels
 .NOTPARALLEL:
 
 test: $(DEV)
@@ -19,6 +22,8 @@ test: $(DEV)
 
 test-kernels: $(DEV)
 	$(PYTEST) tests -m kernels
+
+setup: $(DEV)
 
 # The wheel, the sdist and a git URL, each installed and run outside the checkout.
 test-package: $(VENV)/dev.stamp
@@ -48,7 +53,7 @@ $(BIN)/python:
 
 # Installs the project with the extra that names the stamp.
 $(VENV)/%.stamp: pyproject.toml | $(BIN)/python
-	FASTLIN_EXTENSIONS= $(BIN)/python -m pip install --editable ".[$*]"
+	FASTLIN_EXTENSIONS= $(BIN)/python -m pip install --no-compile --editable ".[$*]"
 	touch $@
 
 build/cpu.stamp: $(CPU_SOURCES)
