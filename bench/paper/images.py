@@ -67,7 +67,7 @@ SETUPS = {
     "lenet": Setup(
         "lenet", Recipe("adam", 5e-3, 12, BATCH, 1e-4, "cosine", True), 60000, 2000, 8000
     ),
-    "resnet9": Setup("resnet9", Recipe("adam", 1e-3, 10, 100, 1e-4, "cosine", True), 600, 152, 456),
+    "resnet9": Setup("resnet9", Recipe("adam", 1e-3, 10, 100, 1e-4, "cosine", True), 608, 152, 304),
 }
 
 
@@ -108,7 +108,13 @@ def read(folder: Path, name: str, setup: Setup) -> Images:
 
 def network(setup: Setup, data: Images, seed: int, cache: Path | None) -> tuple[nn.Module, float]:
     build = networks.lenet if setup.network == "lenet" else partial(networks.resnet9, setup.small)
-    return trained(build, data.train, descend, setup.recipe, seed, cache)
+    train = _descend_channels_last if setup.network == "lenet" else descend
+    return trained(build, data.train, train, setup.recipe, seed, cache)
+
+
+def _descend_channels_last(model: nn.Module, x: Tensor, y: Tensor, recipe: Recipe) -> None:
+    """Quicker for LeNet. On a narrow ResNet, torch 2.14's backward pass crashes in this layout."""
+    descend(model.to(memory_format=torch.channels_last), x, y, recipe)
 
 
 def scores(predict: Callable[[Tensor], Any], held: Held) -> Row:

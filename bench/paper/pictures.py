@@ -92,6 +92,10 @@ class Painter:
     def save(self, figure: Figure, name: str) -> None:
         """With a palette, which takes a third of the bytes."""
         buffer = io.BytesIO()
+        if self.small:  # ticks and layout take most of the time
+            figure.set_layout_engine("none")
+            for ax in figure.axes:
+                ax.set_axis_off()
         figure.savefig(buffer, format="png", dpi=20 if self.small else 80)
         self.folder.mkdir(parents=True, exist_ok=True)
         image = Image.open(buffer).convert("RGB").quantize(255, dither=Image.Dither.NONE)

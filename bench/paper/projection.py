@@ -29,6 +29,7 @@ class Race:
     model: nn.Module
     x: Tensor
     batch: int
+    memory: str | None = None
 
     def fit(self, solver: Solver) -> fastlin.Posterior:
         return fastlin.fit(
@@ -41,6 +42,7 @@ class Race:
             noise_std=0.0,
             solver=solver,
             batch_size=self.batch,
+            memory=self.memory,
             progress=False,
         )
 
@@ -80,7 +82,8 @@ def best_rate(residual: Callable[[float], float], start: float) -> float:
     return rate(best)
 
 
-def run(race: Race, epochs: int, lr: float | None, repeats: int) -> Row:
+def search(race: Race, epochs: int) -> Row:
+    """SGD's best rate, and the passes that Projection needs to do as well. None is divergence."""
     prior, tried = race.prior_residual(), {}
 
     @cache
@@ -94,19 +97,24 @@ def run(race: Race, epochs: int, lr: float | None, repeats: int) -> Row:
         print(f"batch {race.batch}, lr {rate:g}: residual {tried[rate]}", flush=True)
         return math.inf if tried[rate] is None else tried[rate]
 
-    lr = lr or best_rate(after_sgd, 4 * race.fit(fastlin.SGD(epochs=1)).report.lr)
+    lr = best_rate(after_sgd, 4 * race.fit(fastlin.SGD(epochs=1)).report.lr)
     goal, reached = after_sgd(lr), []
     while len(reached) < _MOST_PASSES and (not reached or reached[-1] > goal):
         reached.append(race.residual(race.fit(fastlin.Projection(epochs=len(reached) + 1))) / prior)
-    solvers = fastlin.SGD(lr, epochs=epochs), fastlin.Projection(epochs=len(reached))
-    times = [[race.timed(solver) for solver in solvers] for _ in range(repeats)]
-    row: Row = {
+    return {
         "lr": lr,
         "sgd_residuals_by_lr": dict(sorted(tried.items())),
         "sgd_residual": goal,
         "projection_residuals": reached,
         "reached": reached[-1] <= goal,
     }
+
+
+def timings(race: Race, epochs: int, found: Row, repeats: int) -> Row:
+    passes = len(found["projection_residuals"])
+    solvers = fastlin.SGD(found["lr"], epochs=epochs), fastlin.Projection(epochs=passes)
+    dataclasses.replace(race, x=race.x[: race.batch]).fit(fastlin.Projection())  # warms up
+    times, row = [[race.timed(solver) for solver in solvers] for _ in range(repeats)], {}
     for clock, name in enumerate(("seconds", "cpu_seconds")):
         sgd, projection = (statistics.median(t[side][clock] for t in times) for side in (0, 1))
         row[name] = {"sgd": sgd, "projection": projection, "ratio": projection / sgd}
@@ -115,12 +123,16 @@ def run(race: Race, epochs: int, lr: float | None, repeats: int) -> Row:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = options(__doc__, "paper-projection")
-    parser.add_argument("--images", type=int, default=1024, help="how many the solvers see")
-    parser.add_argument("--batch", type=int, nargs="+", default=[32])
-    parser.add_argument("--repeats", type=int, default=3, help="timings, whose median is kept")
+    parser.add_argument("--images", type=int, default=4000, help="how many the solvers see")
+    parser.add_argument("--batch", type=int, nargs="+", default=[32, images.BATCH])
     parser.add_argument(
-        "--retime", action="store_true", help="take SGD's rates from the search in the JSON file"
+        "--memory",
+        nargs="+",
+        default=["8GB", "300MB"],
+        help="fit's budgets; by default, one that can keep the Jacobian and one that cannot",
     )
+    parser.add_argument("--repeats", type=int, default=1, help="timings, whose median is kept")
+    parser.add_argument("--retime", action="store_true", help="take the search from the JSON file")
     arguments = parser.parse_args(argv)
     results, setup = Results("paper-projection", arguments), images.SETUPS["lenet"]
     setup, epochs = (setup.shrunk(), 2) if arguments.small else (setup, 10)
@@ -129,21 +141,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     x = data.train[0][: arguments.images]
     described = {"trained_on": len(data.train[0]), "images": len(x), "sgd_epochs": epochs}
     for batch in arguments.batch:
-        name, searched = f"batch {batch}", {}
-        if arguments.retime:
-            found = results.sets.get("fashion_mnist", {})
-            if found.get("setup") != described or name not in found["methods"]:
-                raise SystemExit(f"No search at {name} is on record. Leave --retime out.")
-            searched = {key: found["methods"][name][key] for key in ("lr", "sgd_residuals_by_lr")}
-        row = run(Race(model, x, batch), epochs, searched.get("lr"), arguments.repeats) | searched
-        results.add("fashion_mnist", described, name, row)
-        passes, wall = len(row["projection_residuals"]), row["seconds"]
-        print(
-            f"{name}: SGD at lr {row['lr']:g} leaves {row['sgd_residual']:.3g} in "
-            f"{wall['sgd']:.1f} s; Projection(epochs={passes}) leaves "
-            f"{row['projection_residuals'][-1]:.3g} in {wall['projection']:.1f} s; "
-            f"ratio {wall['ratio']:.2f}, or {row['cpu_seconds']['ratio']:.2f} in CPU time"
-        )
+        name = f"batch {batch}"
+        if not arguments.retime:
+            results.add("fashion_mnist", described, name, search(Race(model, x, batch), epochs))
+        recorded = results.sets.get("fashion_mnist", {})
+        if recorded.get("setup") != described or name not in recorded["methods"]:
+            raise SystemExit(f"No search at {name} is on record. Leave --retime out.")
+        found = recorded["methods"][name]
+        reached = found["projection_residuals"]
+        for memory in arguments.memory:
+            row = timings(Race(model, x, batch, memory), epochs, found, arguments.repeats)
+            results.add("fashion_mnist", described, f"{name}, {memory}", row)
+            wall = row["seconds"]
+            print(
+                f"{name}, {memory}: SGD at lr {found['lr']:g} leaves {found['sgd_residual']:.3g} "
+                f"in {wall['sgd']:.1f} s; Projection(epochs={len(reached)}) leaves "
+                f"{reached[-1]:.3g} in {wall['projection']:.1f} s; ratio {wall['ratio']:.2f}, or "
+                f"{row['cpu_seconds']['ratio']:.2f} in CPU time",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -80,6 +80,24 @@ def uci(sets: dict[str, Row]) -> str:
     )
 
 
+def whole_batches(sets: dict[str, Row]) -> str:
+    """RMSE and NLL at the paper's settings, with descent in batches and on all the data at once."""
+    rows = []
+    for name in filter(sets.__contains__, published.UCI):
+        for params, shown in _PARAMS.items():
+            error, _, loss, _, _ = published.UCI[name][params]
+            ours = [sets[name]["methods"].get(f"{kind}:{params}") for kind in ("paper", "whole")]
+            if ours[1]:
+                means = [
+                    ", ".join(_over_splits(method, key).split()[0] for key in ("rmse", "nll"))
+                    if method
+                    else ""
+                    for method in ours
+                ]
+                rows.append([name, shown, f"{error:.3f}, {loss:.3f}", *means])
+    return _markdown(["set", "`params`", "RMSE, NLL: paper", "in batches", "full batch"], rows)
+
+
 def images(sets: dict[str, Row]) -> str:
     """A table for each set."""
     parts = []

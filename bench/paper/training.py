@@ -33,7 +33,7 @@ def trained(
     seed: int = 0,
     cache: Path | None = None,
 ) -> tuple[nn.Module, float]:
-    """The network, in eval mode, and the CPU seconds that its training took."""
+    """The network, in eval mode and the default layout, and the CPU seconds that its training took."""
     torch.manual_seed(seed)
     model = build()
     digest = hashlib.sha256(f"{model}{recipe}{seed}".encode())
@@ -48,7 +48,7 @@ def trained(
     start = time.process_time()
     torch.set_flush_denormal(True)  # weight decay drives idle weights there, where they are slow
     try:
-        train(model.to(memory_format=torch.channels_last), *data, recipe)
+        train(model, *data, recipe)
     finally:
         torch.set_flush_denormal(False)
     model.to(memory_format=torch.contiguous_format).zero_grad()

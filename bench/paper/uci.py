@@ -156,6 +156,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             results.add(name, described, method, {"splits": rows})
             print(name, method, "done", flush=True)
     print(tables.uci(results.sets))
+    if set(arguments.methods) & set(_WHOLE):
+        print(f"\n{tables.whole_batches(results.sets)}")
 
 
 if __name__ == "__main__":
