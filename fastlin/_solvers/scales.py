@@ -10,7 +10,7 @@ from .._errors import FastlinError, warn
 from .._jacobian import Jacobian, Problem
 
 #: For logits: the noise, as a share of the prior's spread.
-_LOGIT_NOISE = 0.1
+_LOGIT_NOISE = 0.01
 #: For a network that fits its training data exactly, as a share of the labels' spread.
 _LEAST_NOISE = 1e-3
 _ROWS_MEASURED, _ATYPICAL = 8, 2.0
@@ -94,7 +94,7 @@ def _squared_lengths(jacobian: Jacobian, scratch: Tensor) -> Tensor:
 
 def note(request: Request, scales: tuple[float, float], problem: Problem) -> None:
     unit = "by one logit" if request.labels is None else "as much as the labels do"
-    source = "a tenth of the prior's spread" if request.labels is None else "the training residual"
+    source = "1% of the prior's spread" if request.labels is None else "the training residual"
     prior = "" if request.prior_std is not None else f", so that outputs vary {unit}"
     noise = "" if request.noise_std is not None else f", from {source}"
     problem.notes.add("Scales", f"prior_std {scales[0]:g}{prior}")
