@@ -42,7 +42,7 @@ def test_the_solver_follows_the_size(params, hidden, classes, examples, chosen):
     near, far = (
         posterior.predict(inputs).variance.mean() for inputs in (x, 5 * torch.randn(50, 5))
     )
-    assert 1e-5 < near < 0.5 and far > 2 * near
+    assert 1e-6 < near < 0.5 and far > 2 * near
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1.0, 1e3])

@@ -9,8 +9,9 @@ from torch import Tensor
 from .._errors import FastlinError, warn
 from .._jacobian import Jacobian, Problem
 
-#: For logits: the noise, as a share of the prior's spread.
-_LOGIT_NOISE = 0.01
+#: For logits: the noise, as a share of the prior's spread. On LeNet, less noise found unfamiliar
+#: inputs better over all parameters; over the last layer it only shrank the variance.
+_LOGIT_NOISE, _LAST_LAYER_NOISE = 0.01, 0.1
 #: For a network that fits its training data exactly, as a share of the labels' spread.
 _LEAST_NOISE = 1e-3
 _ROWS_MEASURED, _ATYPICAL = 8, 2.0
@@ -30,7 +31,7 @@ class Request(NamedTuple):
     prior_std: float | None
     noise_std: float | None
     seed: int
-    #: Whether the last layer has yet to be found.
+    #: Whether the parameters were asked for as the last layer.
     last_layer: bool
     #: None unless this is a regression.
     labels: Labels | None
@@ -43,6 +44,10 @@ class Request(NamedTuple):
 
 def ridge(scales: tuple[float, float]) -> float:
     return (scales[1] / scales[0]) ** 2
+
+
+def _logit_noise(request: Request) -> float:
+    return _LAST_LAYER_NOISE if request.last_layer else _LOGIT_NOISE
 
 
 def settle(request: Request, level: float, misfit: float) -> tuple[float, float]:
@@ -61,7 +66,7 @@ def settle(request: Request, level: float, misfit: float) -> tuple[float, float]
     if request.noise_std is not None:
         return prior, request.noise_std
     if request.labels is None:
-        return prior, float(f"{_LOGIT_NOISE * prior * math.sqrt(level):.2g}")
+        return prior, float(f"{_logit_noise(request) * prior * math.sqrt(level):.2g}")
     return prior, float(f"{max(math.sqrt(misfit), _LEAST_NOISE * signal):.2g}")
 
 
@@ -94,7 +99,8 @@ def _squared_lengths(jacobian: Jacobian, scratch: Tensor) -> Tensor:
 
 def note(request: Request, scales: tuple[float, float], problem: Problem) -> None:
     unit = "by one logit" if request.labels is None else "as much as the labels do"
-    source = "1% of the prior's spread" if request.labels is None else "the training residual"
+    share = f"{_logit_noise(request):.0%} of the prior's spread"
+    source = share if request.labels is None else "the training residual"
     prior = "" if request.prior_std is not None else f", so that outputs vary {unit}"
     noise = "" if request.noise_std is not None else f", from {source}"
     problem.notes.add("Scales", f"prior_std {scales[0]:g}{prior}")
