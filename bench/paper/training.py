@@ -33,7 +33,7 @@ def trained(
     seed: int = 0,
     cache: Path | None = None,
 ) -> tuple[nn.Module, float]:
-    """The network, in eval mode and the default layout, and the CPU seconds that its training took."""
+    """The network, in eval mode, and the CPU seconds that its training took."""
     torch.manual_seed(seed)
     model = build()
     digest = hashlib.sha256(f"{model}{recipe}{seed}".encode())

@@ -125,7 +125,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = options(__doc__, "paper-uci")
     parser.add_argument("--sets", nargs="+", choices=SETUPS, default=list(SETUPS))
     parser.add_argument("--methods", nargs="*", choices=METHODS + _WHOLE, default=METHODS)
-    parser.add_argument("--batch", type=int, help="of training and of SGD, in place of the programs'")
+    parser.add_argument(
+        "--batch", type=int, help="of training and of SGD, in place of the programs'"
+    )
     parser.add_argument("--splits", type=int, help="how many; left out, 10, 5 or 3 by the set")
     arguments = parser.parse_args(argv)
     results = Results("paper-uci", arguments)
