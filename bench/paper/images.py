@@ -60,7 +60,7 @@ class Setup:
 
     def shrunk(self) -> "Setup":
         recipe = dataclasses.replace(self.recipe, epochs=2)
-        return Setup(self.network, recipe, 24, 16, 40, members=2, small=True)
+        return Setup(self.network, recipe, 12, 16, 40, members=2, small=True)
 
 
 SETUPS = {
