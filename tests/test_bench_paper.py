@@ -87,6 +87,7 @@ def test_images(data, tmp_path, network):
         assert name == "ensemble" or rows[name]["accuracy"] == rows["softmax"]["accuracy"]
 
 
+@pytest.mark.filterwarnings("ignore:fastlin. the fit barely")  # the search tries poor rates
 def test_projection(data, tmp_path):
     arguments = "--batch", "6", "--memory", "1GB"
     searched = run(projection, data, tmp_path, *arguments)["fashion_mnist"]["methods"]["batch 6"]
