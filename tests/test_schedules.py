@@ -78,3 +78,15 @@ def test_each_parameter_alone(name, schedule):
 def test_common_layers_all_have_rules(name):
     model, inputs = build(name)
     assert "having no rule" not in fastlin.linearize(model, inputs(5)).explain()
+
+
+@pytest.mark.parametrize("schedule", ["rows", "factored", "streamed"])
+def test_a_narrow_strided_shortcut_in_float32(schedule):
+    """torch's channels-last weight gradient aborts the process on this convolution."""
+    torch.manual_seed(0)
+    nn = torch.nn
+    parts = nn.Conv2d(1, 4, 3, padding=1), nn.Tanh(), nn.Conv2d(4, 8, 1, 2), nn.Flatten()
+    with forced(schedule):
+        assert_matches_dense(
+            nn.Sequential(*parts, nn.Linear(392, 2)), torch.randn(6, 1, 14, 14), tolerance=1e-4
+        )

@@ -81,7 +81,16 @@ def test_exact(examples, noise, params, task):
     model, batches, x = small_job(examples, batch=4, hidden=10, inputs=4)
     settings = {"prior_std": 0.5, "noise_std": noise, "solver": Exact()}
     posterior = fastlin.fit(model, iter(batches), task, params=params, **settings)
-    assert_exact(posterior, model, batches, x, NAMES[params], task == "regression")
+    # With so little noise as may be chosen, the reference's subtraction loses digits.
+    assert_exact(
+        posterior,
+        model,
+        batches,
+        x,
+        NAMES[params],
+        task == "regression",
+        1e-8 if noise is not None else 1e-6,
+    )
     assert ("J'J" if examples == 90 else "J J'") in posterior.explain()
     assert posterior.report.passes == 1 and posterior.report.lr is None
 

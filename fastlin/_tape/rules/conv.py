@@ -107,9 +107,13 @@ class Convolution(Rule):
 
     def _transposed(self, g: Tensor, x: Tensor, weight: Tensor, slot: int) -> Tensor:
         mask = [slot == 0, slot == 1, False]
-        shares = torch.ops.aten.convolution_backward(
-            _packed(g), x, weight, None, *self.geometry, mask
-        )
+        geometry = self.geometry
+        if slot == 1 and size(weight.shape[2:]) == 1 and max(self.stride) > 1:
+            # With few channels last, oneDNN's strided 1 x 1 weight gradient corrupts the heap.
+            x = F.pad(x, [p for p in reversed(self.padding) for _ in range(2)])
+            x = _packed(x[(..., *(slice(None, None, step) for step in self.stride))])
+            geometry = ([1] * self.axes, [0] * self.axes, *geometry[2:])
+        shares = torch.ops.aten.convolution_backward(_packed(g), x, weight, None, *geometry, mask)
         share: Tensor = shares[slot]
         return share
 
