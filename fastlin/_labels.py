@@ -28,7 +28,7 @@ class Labels:
             self._add(batch)
 
     def _add(self, batch: Batch) -> None:
-        if batch.number != self._next_labels or batch.labels is None:
+        if batch.number != self._next_labels or batch.labels is None or not batch.labels.numel():
             return
         self._next_labels += 1
         labels = torch.atleast_1d(batch.labels.detach())
