@@ -111,7 +111,7 @@ class Convolution(Rule):
         if slot == 1 and size(weight.shape[2:]) == 1 and max(self.stride) > 1:
             # With few channels last, oneDNN's strided 1 x 1 weight gradient corrupts the heap.
             x = F.pad(x, [p for p in reversed(self.padding) for _ in range(2)])
-            x = _packed(x[(..., *(slice(None, None, step) for step in self.stride))])
+            x = _packed(x[tuple(slice(None, None, step) for step in (1, 1, *self.stride))])
             geometry = ([1] * self.axes, [0] * self.axes, *geometry[2:])
         shares = torch.ops.aten.convolution_backward(_packed(g), x, weight, None, *geometry, mask)
         share: Tensor = shares[slot]
