@@ -89,6 +89,7 @@ def workloads(small: bool) -> dict[str, Workload]:
         "factored_accumulate": Workload(
             lambda d: (d.state(T, 4 * D, D), d.state(T, 4, 2), *factors(d)), 1
         ),
+        "outer_sums": Workload(lambda d: (d(4, 2, 4 * D, D), *factors(d), True), 1),
         "feature_steps": Workload(descent, 2, state_only=True),
         "attention_jvp": Workload(attention),
         "activation_product": Workload(lambda d: (d(T, R, 4 * D), d(R, 4 * D))),

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <stdexcept>
 #include <string>
 
@@ -90,6 +91,40 @@ void convolve(const MachineName& machine, uintptr_t out, uintptr_t x, uintptr_t 
                images);
 }
 
+// An address, then a stride for each axis that does not have unit stride.
+template <int Axes>
+using Stack = std::pair<uintptr_t, std::array<Index, Axes>>;
+
+template <class S>
+Factor<S> factor(const Stack<4>& stack) {
+  const auto [outer, inner, position, entry] = stack.second;
+  return {pointer<S>(stack.first), outer, inner, position, entry};
+}
+
+void outer(const MachineName& machine, const std::string& dtype, Stack<3> out, Stack<4> left,
+           Stack<4> right, std::array<Index, 5> sizes, bool add, Stack<3> mixing) {
+  with_types(dtype, [&](auto s, auto) {
+    using S = decltype(s);
+    const auto &to = out.second, &by = mixing.second;
+    outer_sums<S>(find_machine(machine),
+                  {pointer<S>(out.first), to[0], to[1], to[2], factor<S>(left), factor<S>(right),
+                   sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], add,
+                   {pointer<S>(mixing.first), by[0], by[1], by[2]}});
+  });
+}
+
+void factored(const MachineName& machine, const std::string& dtype, Stack<2> weights,
+              uintptr_t left, uintptr_t right, std::array<Index, 6> sizes, uintptr_t out) {
+  with_types(dtype, [&](auto s, auto) {
+    using S = decltype(s);
+    factored_products<S>(
+        find_machine(machine),
+        {pointer<S>(weights.first), weights.second[0], weights.second[1], pointer<S>(left),
+         pointer<S>(right), sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5]},
+        pointer<S>(out));
+  });
+}
+
 std::vector<std::string> variant_names() {
   std::vector<std::string> names;
   for (const Variant* variant : supported_variants()) names.emplace_back(variant->name);
@@ -108,5 +143,7 @@ PYBIND11_MODULE(_cpu_ext, module) {
   module.def("block_update", update<UpdateKind::kBlockUpdate>, without_gil);
   module.def("advance", update<UpdateKind::kAdvance>, without_gil);
   module.def("fill_normal", normal, without_gil);
+  module.def("outer_sums", outer, without_gil);
+  module.def("factored_products", factored, without_gil);
   module.def("convolve_3x3", convolve, without_gil);
 }

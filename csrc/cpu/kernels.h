@@ -49,6 +49,13 @@ template <class S>
 void fill_normal(Machine, Matrix<S> out, Index samples, Index width, NoiseKey key,
                  uint64_t first_index, S deviation);
 
+template <class S>
+void outer_sums(Machine, const OuterSums<S>&);
+
+// Fills the dense `out`, (samples, examples, outputs).
+template <class S>
+void factored_products(Machine, const Factored<S>&, S* out);
+
 // It allocates the Convolution's `planes` itself.
 void convolve_3x3(Machine, Convolution, Index images);
 

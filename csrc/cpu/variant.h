@@ -39,6 +39,48 @@ struct Update {
   S a, b;
 };
 
+// Packed panels cover at most kPanelColumns x kPanelDepth entries, and fit the second-level cache.
+// They meet kChunk rows of the other operand at a time.
+constexpr Index kPanelColumns = 512, kPanelDepth = 256, kChunk = 48;
+// The most positions that one pass over a factored layer's state serves.
+constexpr Index kPositions = 256;
+
+// A stack of matrices, (outer, inner, position, entry), with a stride for each axis.
+template <class S>
+struct Factor {
+  const S* data;
+  Index outer, inner, position, entry;
+};
+
+// With `coefficients`, (inner, examples x outputs), the left operand is a mixture, example by
+// example, of `outputs` matrices along its inner axis. Their entries have unit stride.
+template <class S>
+struct Mixing {
+  const S* coefficients;
+  Index stride, outputs, positions;
+};
+
+// Each of out (outer, inner, rows, columns) is set to, or gains, left' right over `depth` positions.
+template <class S>
+struct OuterSums {
+  S* out;
+  Index out_outer, out_inner, out_row;
+  Factor<S> left, right;
+  Index outer, inner, rows, columns, depth;
+  bool add;
+  Mixing<S> mixing;
+};
+
+// Weights (samples, height, width); dense `left` (outputs, examples, positions, height) and `right`
+// (examples, positions, width).
+template <class S>
+struct Factored {
+  const S* weights;
+  Index sample_stride, row_stride;
+  const S *left, *right;
+  Index samples, outputs, examples, positions, height, width;
+};
+
 template <class S>
 struct Loops {
   // To the dense `sums` add D J' and, if there is a carry, W J' and the lower triangle of J J'.
@@ -53,6 +95,9 @@ struct Loops {
   void (*advance)(const Tile<S>&, const Update<S>&);
   // The kNoiseBlock entries from index `block` * kNoiseBlock.
   void (*normal_block)(NoiseKey key, uint64_t block, S deviation, S* out);
+  // Each of these does the items [start, stop) of its job.
+  void (*outer_sums)(const OuterSums<S>&, Index start, Index stop, S* scratch);
+  void (*factored_products)(const Factored<S>&, Index start, Index stop, S* scratch, double* sums);
 };
 
 // A 3 x 3 convolution with stride 1 and padding 1, on dense arrays with channels last. Both counts

@@ -12,8 +12,10 @@ from .._kernels import Segments
 from .._memory import allocate
 from .._tape import Layout, Op, Weight
 
-#: Entries of a temporary product; small enough to stay in cache until it is copied.
-_PIECE = 1 << 20
+#: Entries of the rows that are widened at a time, for their Gram matrix.
+_PIECE = 1 << 24
+#: With this many weights, a layer is worth a call for each example.
+_LARGE_LAYER = 1 << 18
 
 
 class Rows(NamedTuple):
@@ -43,7 +45,7 @@ class Rows(NamedTuple):
     def gram(self) -> Tensor:
         dtype = kernels.state_dtype(self.matrix.dtype)
         gram = self.matrix.new_zeros(len(self.matrix), len(self.matrix), dtype=dtype)
-        for piece in self.matrix.split(max(1024, 16 * _PIECE // len(gram)), 1):
+        for piece in self.matrix.split(max(1024, _PIECE // len(gram)), 1):
             piece = piece.to(dtype)
             if kernels.takes_onednn(piece, len(piece), piece.shape[1], len(piece)):
                 piece = piece.contiguous()
@@ -120,47 +122,23 @@ class RowWriter:
         by = rule.multiplier(slot)
         share = layout.split(g if isinstance(by, float) and by == 1 else g * by, self._examples)
         share = share.sum_to_size(len(g), self._examples, *spread)
-        _put(*self._target(weight), share.reshape(*share.shape[:2], *weight.shape).transpose(0, 1))
+        target, add = self._target(weight)
+        put = target.add_ if add else target.copy_
+        put(share.reshape(*share.shape[:2], *weight.shape).transpose(0, 1))
 
     def finish(self) -> None:
         for columns in self._blank:
             self._clear(columns)
 
 
-def _put(out: Tensor, add: bool, value: Tensor) -> None:
-    if add:
-        out.add_(value)
-    else:
-        out.copy_(value)
-
-
 def _outer_sums(out: Tensor, add: bool, left: Tensor, right: Tensor) -> None:
-    """`out` (N, C, A, B) from `left` (C, N, S, A) and `right` (N, S, B), summing over S."""
-    examples, outputs, height, width = out.shape
-    if height * width < _PIECE // 4:  # small: outputs join the rows of one product per example
-        step = max(1, _PIECE // (outputs * height * width))
-        for n in range(0, examples, step):
-            folded = left[:, n : n + step].permute(1, 2, 0, 3).flatten(2).mT
-            product = torch.bmm(folded, right[n : n + step])
-            _put(out[n : n + step], add, product.unflatten(1, (outputs, height)))
-        return
-    if not out.is_cpu:
-        for target, g in zip(out.unbind(1), left, strict=True):
-            target, a, b = _row_major(target, g, right)
-            target.baddbmm_(a.mT, b, beta=int(add))
+    """As the kernel, leaving out the positions at which an example's cotangents are all zero."""
+    height, width = out.shape[2:]
+    if not out.is_cpu or height * width < _LARGE_LAYER:
+        kernels.outer_sums(out, left, right, add)
         return
     for n, inputs in enumerate(right):
         cotangents = left[:, n]
         if (live := kernels.occupied(cotangents, width)) is not None:
             cotangents, inputs = cotangents[:, live], inputs[live]
-        for target, g in zip(out[n], cotangents, strict=True):
-            target, a, b = _row_major(target, g, inputs)
-            if kernels.takes_onednn(a, len(a), height, width):
-                _put(target, add, kernels.matmul(a.T, b))
-            else:
-                target.addmm_(a.T, b, beta=int(add))
-
-
-def _row_major(target: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For target = a'b: the same equation, transposed if that gives the target unit stride."""
-    return (target, a, b) if target.stride(-1) == 1 else (target.mT, b, a)
+        kernels.outer_sums(out[n : n + 1], cotangents[:, None], inputs[None], add)

@@ -11,6 +11,7 @@ from .reference.factored import factored_accumulate, factored_products
 from .reference.features import feature_steps
 from .reference.noise import fill_normal
 from .reference.norm import batch_norm_jvp, batch_norm_vjp, layer_norm_jvp, layer_norm_vjp
+from .reference.outer import outer_sums
 from .reference.pooling import Window, avg_pool_jvp, avg_pool_vjp, max_pool_jvp, max_pool_vjp
 from .reference.state import (
     advance,
@@ -50,6 +51,7 @@ __all__ = [
     "max_pool_vjp",
     "missing",
     "occupied",
+    "outer_sums",
     "row_accumulate",
     "row_products",
     "row_step",

@@ -16,7 +16,10 @@ from .probe import state_dtype
 from .segments import Segments
 
 _DTYPES = {torch.float32: "float32", torch.float64: "float64", torch.bfloat16: "bfloat16"}
-_ABSENT = 0, 0
+_FULL_PRECISION = torch.float32, torch.float64
+_ABSENT, _UNMIXED = (0, 0), (0, (0, 0, 0))
+#: Samples times outputs, past which a factored product's sums outgrow the cache.
+_MOST_SUMS = 4096
 #: With more rows a tile outgrows the cache, and each thread's copy of J J' grows large.
 _MOST_ROWS = 512
 #: Past this many samples and rows both, D J' alone is a fat product: torch's is a quarter faster.
@@ -228,4 +231,80 @@ def convolve_3x3(out: Tensor, x: Tensor, filters: Tensor, add: bool) -> NotImple
     if not all(_addressable(t.view(1, -1), torch.float32) for t in tensors):
         return NotImplemented
     _extension().convolve_3x3(_machine(), *(t.data_ptr() for t in tensors), *x.shape, outputs, add)
+    return None
+
+
+def _plain(*tensors: Tensor) -> bool:
+    """Whether all are memory of one dtype, float32 or float64, with no empty axis."""
+    dtype = tensors[0].dtype
+    return dtype in _FULL_PRECISION and all(
+        t.dtype == dtype and t.is_cpu and t.layout == torch.strided and t.numel() and not t.is_neg()
+        for t in tensors
+    )
+
+
+def _check_factors(left: Tensor, right: Tensor, height: int, width: int) -> None:
+    if left.ndim != 4 or left.shape[3] != height or right.shape != (*left.shape[1:3], width):
+        raise ValueError(f"{left.shape} and {right.shape} are no factors of {height} x {width}")
+
+
+def outer_sums(out: Tensor, left: Tensor, right: Tensor, add: bool) -> NotImplementedType | None:
+    examples, outputs, height, width = out.shape
+    _check_factors(left, right, height, width)
+    if left.shape[:2] != (outputs, examples):
+        raise ValueError(f"{left.shape} does not give {out.shape}")
+    if not _plain(out, left, right) or 1 not in out.stride()[2:]:
+        return NotImplemented
+    by_output, by_example, *within = left.stride()
+    a = left.data_ptr(), (by_example, by_output, *within)
+    b = right.data_ptr(), (right.stride(0), 0, *right.stride()[1:])
+    if out.stride(3) != 1:
+        out, a, b = out.mT, b, a
+    target, sizes = (out.data_ptr(), out.stride()[:3]), (*out.shape, right.shape[1])
+    _extension().outer_sums(_machine(), _DTYPES[out.dtype], target, a, b, sizes, add, _UNMIXED)
+    return None
+
+
+def _factored(weights: Tensor, left: Tensor, right: Tensor) -> bool:
+    _check_factors(left, right, *weights.shape[1:])
+    dense = weights.stride(2) == 1 and left.is_contiguous() and right.is_contiguous()
+    return dense and _plain(weights, left, right)
+
+
+def factored_products(weights: Tensor, left: Tensor, right: Tensor) -> Tensor | NotImplementedType:
+    # Vectors run along the positions, and each thread keeps sums for every sample and output.
+    if not _factored(weights, left, right) or len(weights) * len(left) > _MOST_SUMS:
+        return NotImplemented
+    out = weights.new_empty(len(weights), len(right), len(left))
+    _extension().factored_products(
+        _machine(),
+        _DTYPES[out.dtype],
+        (weights.data_ptr(), weights.stride()[:2]),
+        left.data_ptr(),
+        right.data_ptr(),
+        (len(weights), *left.shape, right.shape[2]),
+        out.data_ptr(),
+    )
+    return out
+
+
+def factored_accumulate(
+    weights: Tensor, coefficients: Tensor, left: Tensor, right: Tensor
+) -> NotImplementedType | None:
+    if not _factored(weights, left, right) or not _plain(weights, coefficients):
+        return NotImplemented
+    (samples, height, width), (outputs, examples, positions, _) = weights.shape, left.shape
+    if coefficients.shape != (samples, examples, outputs):
+        raise ValueError(f"{coefficients.shape} are no coefficients of {left.shape}")
+    coefficients, depth = coefficients.contiguous(), examples * positions
+    _extension().outer_sums(
+        _machine(),
+        _DTYPES[weights.dtype],
+        (weights.data_ptr(), (0, *weights.stride()[:2])),
+        (left.data_ptr(), (0, depth * height, height, 1)),
+        (right.data_ptr(), (0, 0, width, 1)),
+        (1, samples, height, width, depth),
+        True,
+        (coefficients.data_ptr(), (examples * outputs, outputs, positions)),
+    )
     return None

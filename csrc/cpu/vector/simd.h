@@ -4,6 +4,10 @@
 // processor lacks. So all code in this folder has internal linkage and includes no C++ library.
 #pragma once
 
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
 #include "../variant.h"
 
 // Loops over a block of registers must vanish for the block to stay out of memory.
@@ -47,6 +51,27 @@ inline Vector<S> load(const S* from) {
 template <class S>
 inline void store(S* to, Vector<S> v) {
   __builtin_memcpy(to, &v, sizeof v);
+}
+
+// The first `count` lanes, fewer than all. The others are zero, and their memory is not touched.
+template <class S>
+inline Vector<S> load_first(const S* from, Index count) {
+#ifdef __AVX512F__
+  return Vector<S>(_mm512_maskz_loadu_epi32((1u << count * sizeof(S) / 4) - 1, from));
+#else
+  Vector<S> v = {};
+  FASTLIN_UNROLL for (int i = 0; i < kLanes<S>; ++i) v[i] = i < count ? from[i] : S(0);
+  return v;
+#endif
+}
+
+template <class S>
+inline void store_first(S* to, Vector<S> v, Index count) {
+#ifdef __AVX512F__
+  _mm512_mask_storeu_epi32(to, (1u << count * sizeof(S) / 4) - 1, __m512i(v));
+#else
+  for (Index i = 0; i < count; ++i) to[i] = v[i];
+#endif
 }
 
 template <class To, class From>

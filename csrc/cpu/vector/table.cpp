@@ -1,5 +1,7 @@
 // The table FASTLIN_VARIANT, which is the only symbol that this object exports.
+#include "factored.h"
 #include "normal.h"
+#include "outer.h"
 #include "products.h"
 #include "updates.h"
 #include "winograd.h"
@@ -19,6 +21,8 @@ constexpr Loops<S> kLoops = {
     update_tile<S, Rule::kBlock>,
     advance<S>,
     normal_block<S>,
+    outer_sums<S>,
+    factored_products<S>,
 };
 
 }  // namespace

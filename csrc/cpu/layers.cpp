@@ -1,0 +1,53 @@
+// Products with a layer's inputs and cotangents: writing its rows, or standing in for them.
+#include <functional>
+
+#include "machine.h"
+#include "scratch.h"
+
+namespace fastlin {
+namespace {
+
+// About as many multiply-adds take as long as touching one number in a sweep.
+constexpr Index kWorkPerElement = 16;
+
+Index blocks(Index items, Index most) { return (items + most - 1) / most; }
+
+}  // namespace
+
+template <class S>
+void outer_sums(Machine machine, const OuterSums<S>& p) {
+  const Index matrices = p.outer * p.inner;
+  const Index items = matrices * blocks(p.columns, kPanelColumns) * blocks(p.rows, kChunk);
+  const int shares =
+      share_count(machine, items, matrices * p.rows * p.columns * (1 + p.depth / kWorkPerElement));
+  const Scratch<S> scratch(shares, (kPanelColumns + kChunk) * kPanelDepth);
+  for_each_share(machine, shares, items, [&](int share, Index start, Index stop) {
+    loops_of<S>(machine).outer_sums(p, start, stop, scratch.of(share));
+  });
+}
+
+template <class S>
+void factored_products(Machine machine, const Factored<S>& p, S* out) {
+  const Index positions = p.examples * p.positions, size = p.samples * p.examples * p.outputs;
+  const Index items = blocks(positions, kPositions) * p.height;
+  const int shares =
+      share_count(machine, items, p.samples * p.height * p.width * (1 + positions / kWorkPerElement));
+  const Scratch<S> scratch(shares, (kPanelColumns + (8 + p.samples) * p.outputs) * kPositions);
+  const Scratch<double> sums(shares, size);
+  for_each_share(machine, shares, items, [&](int share, Index start, Index stop) {
+    std::fill_n(sums.of(share), size, 0.0);
+    loops_of<S>(machine).factored_products(p, start, stop, scratch.of(share), sums.of(share));
+  });
+  double* total = sums.of(0);
+  for (int share = 1; share < shares; ++share) {
+    std::transform(total, total + size, sums.of(share), total, std::plus<>());
+  }
+  std::copy_n(total, size, out);
+}
+
+template void outer_sums(Machine, const OuterSums<float>&);
+template void outer_sums(Machine, const OuterSums<double>&);
+template void factored_products(Machine, const Factored<float>&, float*);
+template void factored_products(Machine, const Factored<double>&, double*);
+
+}  // namespace fastlin

@@ -1,0 +1,86 @@
+"""A linear layer's rows, written out or kept as factors."""
+
+import pytest
+import torch
+
+from fastlin._kernels import cpu
+from tests.support import assert_close
+
+TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-13}
+#: Outputs, examples, positions, height and width. The later ones cross each blocking limit.
+SIZES = [
+    (1, 1, 1, 1, 1),
+    (1, 200, 1, 150, 9),
+    (3, 5, 7, 19, 37),
+    (10, 2, 3, 1, 130),
+    (2, 3, 301, 101, 70),
+    (2, 2, 5, 53, 1100),
+]
+
+
+def factors(sizes, dtype):
+    outputs, examples, positions, height, width = sizes
+    torch.manual_seed(0)
+    left = torch.randn(outputs, examples, positions, height, dtype=dtype)
+    right = torch.randn(examples, positions, width, dtype=dtype)
+    return left, right, torch.einsum("cnsa,nsb->ncab", left.double(), right.double())
+
+
+def inside(count, height, width, dtype):
+    """Matrices within the rows of a larger one, as a layer lies in the state."""
+    whole = torch.randn(count, height * width + 7, dtype=dtype)
+    return whole, whole[:, 3:-4].unflatten(1, (height, width))
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_rows(back_end, set_threads, sizes, dtype):
+    left, right, rows = factors(sizes, dtype)
+    for variant in range(4):
+        add, transposed = divmod(variant, 2)
+        set_threads(1 + variant % 3)
+        whole, out = inside(sizes[0] * sizes[1], *sizes[3:][:: -1 if transposed else 1], dtype)
+        out = (out.mT if transposed else out).unflatten(0, (sizes[1], -1))
+        expected, before = rows + add * out, whole.clone()
+        if not add:
+            out.fill_(torch.nan)
+        a, b = (t.mT.contiguous().mT if variant in (1, 2) else t for t in (left, right))
+        back_end.outer_sums(out, a, b, bool(add))
+        assert_close(out, expected, TOLERANCE[dtype])
+        assert torch.equal(whole[:, :3], before[:, :3])
+        assert torch.equal(whole[:, -4:], before[:, -4:])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_factors(back_end, set_threads, sizes, dtype):
+    left, right, rows = factors(sizes, dtype)
+    for samples, threads in (1, 2), (4, 1), (3, 3):
+        set_threads(threads)
+        whole, weights = inside(samples, *sizes[3:], dtype)
+        products = back_end.factored_products(weights, left, right)
+        expected = torch.einsum("tab,ncab->tnc", weights.double(), rows)
+        assert_close(products, expected, TOLERANCE[dtype])
+
+        coefficients, before = torch.randn_like(products), whole.clone()
+        expected = weights + torch.einsum("tnc,ncab->tab", coefficients.double(), rows)
+        back_end.factored_accumulate(weights, coefficients, left, right)
+        assert_close(weights, expected, TOLERANCE[dtype])
+        assert torch.equal(whole[:, :3], before[:, :3])
+        assert torch.equal(whole[:, -4:], before[:, -4:])
+
+
+def test_what_is_not_served():
+    left, right, _ = factors((2, 3, 4, 5, 6), torch.float32)
+    weights, out = torch.ones(2, 5, 6), torch.ones(3, 2, 5, 6)
+    narrow = left.bfloat16(), right.bfloat16()
+    assert cpu.factored_products(weights, *narrow) is NotImplemented
+    assert cpu.factored_products(weights.mT.contiguous().mT, left, right) is NotImplemented
+    assert cpu.outer_sums(out.bfloat16(), *narrow, False) is NotImplemented
+    assert cpu.outer_sums(out, left[:, :, :0], right[:, :0], False) is NotImplemented
+    with pytest.raises(ValueError, match="no factors"):
+        cpu.factored_products(weights, left, right[:2])
+    with pytest.raises(ValueError, match="no coefficients"):
+        cpu.factored_accumulate(weights, torch.ones(2, 3, 1), left, right)
+    with pytest.raises(ValueError, match="does not give"):
+        cpu.outer_sums(out[:2], left, right, False)
