@@ -65,7 +65,7 @@ class Setup:
 
 SETUPS = {
     "lenet": Setup(
-        "lenet", Recipe("adam", 5e-3, 12, BATCH, 1e-4, "cosine", True), 60000, 2000, 8000
+        "lenet", Recipe("adam", 5e-3, 35, BATCH, 1e-4, "cosine", True), 60000, 2000, 8000
     ),
     "resnet9": Setup("resnet9", Recipe("adam", 1e-3, 10, 100, 1e-4, "cosine", True), 608, 152, 304),
 }
@@ -239,9 +239,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for count in ("train", "validation", "test"):
         parser.add_argument(f"--{count}", type=int, metavar="N", help=f"how many {count} images")
     parser.add_argument("--members", type=int, help="the size of the ensemble; 3")
-    parser.add_argument(
-        "--epochs", type=int, help="of training; 12 for LeNet, where Table 7 has 35"
-    )
+    parser.add_argument("--epochs", type=int, help="of training, in place of Table 7's")
     parser.add_argument("--sgd-epochs", type=int, help="a limit on Table 7's, for all parameters")
     arguments = parser.parse_args(argv)
     results = Results(f"paper-{arguments.network}", arguments)
