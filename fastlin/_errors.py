@@ -3,12 +3,31 @@
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class FastlinError(Exception):
     """The base of every error that fastlin raises on purpose."""
+
+
+class MissingExtra(FastlinError, ImportError):
+    """Either base catches it."""
+
+
+@contextmanager
+def needs(extra: str, library: str) -> Iterator[None]:
+    """Around the imports of `library`, which fastlin's `extra` installs."""
+    try:
+        yield
+    except ImportError as error:
+        raise MissingExtra(
+            f"This part of fastlin needs {library}, which could not be imported ({error}). Install "
+            f'the extra: pip install "fastlin[{extra}]", or ".[{extra}]" in a checkout.',
+            name=error.name,
+        ) from error
 
 
 def warn(message: str) -> None:

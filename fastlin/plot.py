@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ._errors import FastlinError
+from ._errors import FastlinError, needs
 from ._linearize import linearize
 from ._model import Params
 from ._posterior import Posterior
@@ -204,10 +204,8 @@ def _fitted(posterior: Any) -> Posterior:
 
 
 def _axes(ax: Axes | None) -> Axes:
-    try:
+    with needs("plot", "matplotlib"):
         from matplotlib.axes import Axes
-    except ImportError as error:
-        raise FastlinError("Plots need matplotlib. Install it, or fastlin[plot].") from error
     if ax is None:
         from matplotlib import pyplot
 

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from .._data import Batch
-from .._errors import FastlinError, warn
+from .._errors import FastlinError, needs, warn
 from .._settings import integer
 from ._curvature import Loss
 from ._engine import Engine, one_argument
-from ._extras import needs
 from ._operators import DataJacobian, GaussNewton
 from ._passes import Passes
 

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._errors import FastlinError
+from .._errors import FastlinError, needs
 from .._fit import fit
 from .._posterior import Posterior
-from ._extras import needs
 
 with needs("torch-uncertainty", "torch-uncertainty and lightning"):
     from torch_uncertainty.post_processing import PostProcessing

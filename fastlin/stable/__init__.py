@@ -3,7 +3,11 @@
 The models are Loria and Bhadra's: arXiv:2410.01284 (deep) and arXiv:2305.10664 (shallow).
 """
 
-from . import _extra as _extra
+from .. import _errors
+
+with _errors.needs("stable", "scikit-learn 1.6 or later"):
+    from sklearn.utils.validation import validate_data as _validate_data  # noqa: F401
+
 from ._deep import DeepStableRegressor
 from ._information import conditional_mutual_information
 from ._kernel import arccosine_kernel

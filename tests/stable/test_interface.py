@@ -173,8 +173,7 @@ def test_a_failed_refit_leaves_nothing_to_predict_from():
 def test_without_scikit_learn_the_error_names_the_extra(monkeypatch):
     for name in [name for name in sys.modules if name.partition(".")[0] == "sklearn"]:
         monkeypatch.setitem(sys.modules, name, None)
-    for name in ("fastlin.stable", "fastlin.stable._extra"):
-        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.delitem(sys.modules, "fastlin.stable")
     with pytest.raises(ImportError, match=r"fastlin\[stable\]") as caught:
         importlib.import_module("fastlin.stable")
     assert isinstance(caught.value, FastlinError)

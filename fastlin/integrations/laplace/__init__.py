@@ -3,10 +3,10 @@
 Importing this module registers the posterior as `Laplace(model, likelihood, "all", "fastlin")`.
 """
 
-from .._extras import needs
+from ... import _errors
 
-with needs("laplace", "laplace-torch"):
-    import laplace.likelihoods  # noqa: F401
+with _errors.needs("laplace", "laplace-torch"):
+    from laplace.likelihoods import Likelihood as _Likelihood  # noqa: F401
 
 from ._backend import FastlinGGN
 from ._posterior import FastlinLaplace
