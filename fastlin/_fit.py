@@ -11,7 +11,7 @@ from . import _kernels as kernels
 from . import _memory
 from ._checkpoint import FileCheckpoint
 from ._data import Batches, check_ahead
-from ._errors import FastlinError, warn
+from ._errors import FastlinError
 from ._files import PathLike
 from ._fitted import Fitted, Parts
 from ._jacobian import Linearizer, Problem, SharedProblem, listed
@@ -88,16 +88,12 @@ def fit(
     subject = Subject(model, dtype)
     team = Team(group, subject.device)
     names, room = choose(model, params), team.budget(memory, subject.device)
-    batches = Batches(data, None if batch_size is None else integer("batch_size", batch_size))
+    batches = Batches(data, batch_size)
     regression = task == "regression"
     batches.share(team)
     team.attempt(lambda: check_ahead(batches, targets=regression))
-    guessed = batch_size is None and batches.made_here and batches.count != 1
-    if guessed and subject.uses_batch_statistics:
-        warn(
-            "the model normalises by each batch's own statistics, so its output depends on the "
-            f"default batch size of {batches.size}. Pass the batch_size that it was trained with."
-        )
+    if subject.uses_batch_statistics:
+        batches.warn_of_default_size()
     weights, dtype_name = fingerprint(model), str(subject.dtype).removeprefix("torch.")
     job: dict[str, Any] = {"weights": weights, "task": task, "params": names, "dtype": dtype_name}
     job |= {"samples": samples, "seed": seed, "prior_std": prior_std, "noise_std": noise_std}

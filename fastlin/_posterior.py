@@ -20,7 +20,6 @@ from ._model import Subject, detached
 from ._outputs import Outputs
 from ._prediction import Prediction
 from ._ranks import Team
-from ._settings import integer
 from ._task import check_labels
 
 
@@ -147,8 +146,7 @@ class Posterior:
         return self
 
     def _batches(self, data: Any, batch_size: int | None) -> Batches:
-        size = None if batch_size is None else integer("batch_size", batch_size)
-        return Batches(data, size, self._fitted.batch_size)
+        return Batches(data, batch_size, self._fitted.batch_size)
 
     def explain(self) -> str:
         """Which schedules, solver and kernels ran, and why: for the fit, and for any prediction."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._digest import digest
 from .._errors import FastlinError
 
 
@@ -89,6 +90,9 @@ class Batch(NamedTuple):
     def part(self, start: int, stop: int, number: int) -> "Batch":
         labels = None if self.labels is None else self.labels[start:stop]
         return Batch(self.inputs.part(start, stop), labels, number)
+
+    def digest(self) -> str:
+        return digest([*self.inputs.tensors(), self.labels])
 
 
 def _numbers(value: Any, what: str) -> Tensor:

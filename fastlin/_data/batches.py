@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from .._digest import digest
 from .._errors import FastlinError, warn
 from .._ranks import Team
+from .._settings import integer
 from . import shuffling
 from .batch import Batch, as_batch, is_array
 
@@ -32,10 +33,6 @@ def _is_pair(data: Any) -> bool:
     return False
 
 
-def _digest(batch: Batch) -> str:
-    return digest([*batch.inputs.tensors(), batch.labels])
-
-
 def _not_repeated() -> FastlinError:
     return FastlinError(
         "The data does not repeat the batches that the checkpoint had reached, so resuming would "
@@ -48,7 +45,8 @@ class Batches:
     """The data as a sequence of batches. Batches that the user made are never split or merged."""
 
     def __init__(self, data: Any, batch_size: int | None, default_size: int = 32) -> None:
-        self.size = batch_size or default_size
+        self.size = default_size if batch_size is None else integer("batch_size", batch_size)
+        self._size_given = batch_size is not None
         #: All the examples at once, if that is how they came.
         self.whole: Batch | None = None
         self._examples = 0
@@ -125,6 +123,14 @@ class Batches:
         except TypeError:  # a loader over an iterable data set
             return None
 
+    def warn_of_default_size(self) -> None:
+        """For a model that normalises by each batch's own statistics."""
+        if not self._size_given and self.made_here and self.count != 1:
+            warn(
+                "the model normalises by each batch's own statistics, so its output depends on the "
+                f"default batch size of {self.size}. Pass the batch_size that it was trained with."
+            )
+
     def keep_whole(self) -> None:
         """Make data that came all at once a single batch."""
         self.size, self.count = self._examples, 1
@@ -153,7 +159,7 @@ class Batches:
             batch = as_batch(item, number)
             self._check_order(batch)
             if trail is not None:
-                both = trail[-1] + _digest(batch)
+                both = trail[-1] + batch.digest()
                 trail.append(hashlib.sha256(both.encode()).hexdigest()[:16])
                 self._compare(ended=False)
             yield batch
@@ -169,14 +175,14 @@ class Batches:
 
     def replay(self) -> None:
         """Make every pass repeat the first, which must not have gone beyond `head`."""
-        self._order = [_digest(batch) for batch in self._peeked]
+        self._order = [batch.digest() for batch in self._peeked]
 
     def _check_order(self, batch: Batch) -> None:
         if self._order is None:
             return
         if batch.number == len(self._order):
-            self._order.append(_digest(batch))
-        if self._order[batch.number] != _digest(batch):
+            self._order.append(batch.digest())
+        if self._order[batch.number] != batch.digest():
             raise FastlinError(
                 "With noise, every epoch must see the same batches, and this data does not repeat "
                 f"batch {batch.number}. Turn off its shuffling, augmentation or persistent "

@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from .._data import Batch, Batches, Inputs, as_inputs, shuffling
 from .._data.batch import as_batch
-from .._digest import digest
 from .._settings import integer
 from ._errors import InvalidValue
 
@@ -25,10 +24,6 @@ def one_argument(x: Any) -> Inputs:
 
 def _draw(count: int) -> None:
     torch.empty(max(count, 0), dtype=torch.int64, device="cpu").random_()
-
-
-def _contents(batch: Batch) -> str:
-    return digest([*batch.inputs.tensors(), batch.labels])
 
 
 class Data:
@@ -90,7 +85,7 @@ class Data:
         for number, item in enumerate(items):
             batch = self._batch(item, number)
             if number == 0 and self._passes <= 2:
-                contents = _contents(batch)
+                contents = batch.digest()
                 self._random |= self._first_contents not in (None, contents)
                 self._first_contents = contents
             yield batch

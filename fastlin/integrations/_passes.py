@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._data import Batch, Batches, shuffling
-from .._digest import digest
 from .._errors import FastlinError
 
 #: Makes a batch of what another library's loader yields.
@@ -70,7 +69,7 @@ class Passes:
     def __iter__(self) -> Iterator[Batch]:
         expected, seen = self._digests, []
         for batch in self._batches:
-            seen.append(digest([*batch.inputs.tensors(), batch.labels]))
+            seen.append(batch.digest())
             if expected is not None and expected[batch.number : batch.number + 1] != seen[-1:]:
                 raise self._changed(batch.number)
             yield batch

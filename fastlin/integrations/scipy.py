@@ -14,7 +14,6 @@ from scipy.sparse.linalg import LinearOperator
 from torch import Tensor, nn
 
 from .._model import Params
-from .._settings import integer
 from ._curvature import Loss, unweighted
 from ._engine import Engine
 from ._operators import DataJacobian, GaussNewton
@@ -57,11 +56,6 @@ class _Operator(LinearOperator):
     _transpose = _adjoint
 
 
-def _passes(data: Any, batch_size: int | None, *, ordered: bool) -> Passes:
-    size = None if batch_size is None else integer("batch_size", batch_size)
-    return Passes(data, ordered=ordered, batch_size=size)
-
-
 def jacobian(
     model: nn.Module,
     data: Any,
@@ -85,7 +79,7 @@ def jacobian(
             that they fit in half of `memory` and in 1 GiB.
     """
     engine = Engine(model, params, dtype, memory)
-    J = DataJacobian(engine, _passes(data, batch_size, ordered=True), cache=cache)
+    J = DataJacobian(engine, Passes(data, ordered=True, batch_size=batch_size), cache=cache)
     return _Operator(J, (J.height, J.width), J.jvp, J.vjp)
 
 
@@ -101,7 +95,7 @@ def kernel(
 ) -> LinearOperator:
     """J J', the empirical tangent kernel. The arguments are those of `jacobian`."""
     engine = Engine(model, params, dtype, memory)
-    J = DataJacobian(engine, _passes(data, batch_size, ordered=True), cache=cache)
+    J = DataJacobian(engine, Passes(data, ordered=True, batch_size=batch_size), cache=cache)
     return _Operator(J, (J.height, J.height), J.kernel, J.kernel)
 
 
@@ -125,7 +119,7 @@ def gauss_newton(
     weighting = None if loss is None else Loss(loss)
     G = GaussNewton(
         Engine(model, params, dtype, memory),
-        _passes(data, batch_size, ordered=False),
+        Passes(data, ordered=False, batch_size=batch_size),
         weighting or unweighted,
         cache=cache,
         averages=weighting is not None and weighting.averages,

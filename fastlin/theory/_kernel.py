@@ -112,7 +112,6 @@ def measure(
     if dtype not in (torch.float32, torch.float64):
         raise FastlinError(f"dtype must be torch.float64 or torch.float32, not {dtype!r}.")
     max_rows = integer("max_rows", max_rows)
-    batch_size = None if batch_size is None else integer("batch_size", batch_size)
     rng = np.random.default_rng(integer("seed", seed, 0, 2**64))
     subject = Subject(model, dtype)
     names = [choose(model, params) for params in choices]

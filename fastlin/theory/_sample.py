@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset
 
 from .._data import Batch, Batches, check_ahead, prefetched
-from .._errors import FastlinError, warn
+from .._errors import FastlinError
 from .._model import Subject
 from .._solvers import watched
 
@@ -96,12 +96,8 @@ def draw(
     """
     batches = Batches(data, batch_size)
     check_ahead(batches, targets=False)
-    guessed = batch_size is None and batches.made_here and batches.count != 1
-    if guessed and subject.uses_batch_statistics:
-        warn(
-            "the model normalises by each batch's own statistics, so its output depends on the "
-            f"default batch size of {batches.size}. Pass the batch_size that it was trained with."
-        )
+    if subject.uses_batch_statistics:
+        batches.warn_of_default_size()
     with subject.borrowed():
         subject.differentiate([])
         batch = batches.head(1)[0]
