@@ -6,6 +6,8 @@ import json
 import os
 import secrets
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,26 +37,35 @@ def check_writable(path: PathLike) -> Path:
     return target
 
 
-def write(path: PathLike, kind: str, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    """Whatever happens, `path` holds either its old contents or all of the new."""
+@contextmanager
+def replacing(path: PathLike, failure: type[Exception]) -> Iterator[Path]:
+    """A file to write. Whatever happens, `path` holds either its old contents or all of the new.
+
+    `failure` is what the writer raises, besides OSError, when it cannot write.
+    """
     target = check_writable(path)
     # A folder, because safetensors makes temporary files of its own beside the one it is given.
     folder = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     partial = folder / target.name
-    text = json.dumps({"format": FORMAT, "kind": kind, **header})
     try:
         folder.mkdir()
-        save_file(tensors, partial, {"fastlin": text, "digest": _digest(text, tensors)})
+        yield partial
         partial.chmod(folder.stat().st_mode & 0o666)  # as the umask says; safetensors ignores it
         with open(partial, "rb+") as file:
             os.fsync(file.fileno())
         os.replace(partial, target)
-    except (OSError, SafetensorError) as error:
+    except (OSError, failure) as error:
         raise FastlinError(
             f"Cannot write {path}: {error}. Any earlier file there is intact."
         ) from error
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def write(path: PathLike, kind: str, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    text = json.dumps({"format": FORMAT, "kind": kind, **header})
+    with replacing(path, SafetensorError) as partial:
+        save_file(tensors, partial, {"fastlin": text, "digest": _digest(text, tensors)})
 
 
 def remove_unfinished(target: Path) -> None:

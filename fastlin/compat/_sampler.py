@@ -149,12 +149,10 @@ class Sampler(ABC):
             values = _memory.allocate(theta.shape[::-1], self._working, centre.device, zero=False)
             return values.copy_(theta.T).sub_(centre)
 
-    def _at(
-        self, x: Any, samples: int, use: Callable[[Jacobian], R], names: list[str] | None = None
-    ) -> R:
+    def _at(self, x: Any, samples: int, use: Callable[[Jacobian], R]) -> R:
         inputs = one_argument(x)
         self._meet(inputs)
-        linearizer = self._linearizer(names or self._names, samples)
+        linearizer = self._linearizer(self._names, samples)
         batch = next(prefetched([Batch(inputs, None)], linearizer.subject.device))
         return linearizer.run(lambda: use(linearizer(batch, products=1)))
 

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import secrets
 import time
 import zipfile
 from collections.abc import Callable
@@ -12,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .. import _memory
-from .._errors import FastlinError, warn
-from .._files import PathLike, check_writable
+from .._errors import warn
+from .._files import PathLike, check_writable, replacing
 from .._jacobian.store import Store
 from ._errors import InvalidValue, MissingFile
 
@@ -51,24 +50,13 @@ class WeightsFile:
 
     def _write(self) -> None:
         began = time.monotonic()
-        partial = self._path.with_name(f".{self._path.name}.{secrets.token_hex(4)}.partial")
-        try:
+        with replacing(self._path, RuntimeError) as partial, open(partial, "wb") as file:
             training = {
                 str(epoch): {"weights": load().T, **metrics}
                 for epoch, (load, metrics) in enumerate(self._entries)
                 if load is not None
             }
-            with open(partial, "wb") as file:
-                torch.save({"info": self._info, "training": training}, file)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(partial, self._path)
-        except (OSError, RuntimeError) as error:
-            raise FastlinError(
-                f"Cannot write {self._path}: {error}. Any earlier file there is intact."
-            ) from error
-        finally:
-            partial.unlink(missing_ok=True)
+            torch.save({"info": self._info, "training": training}, file)
         self._written, self._due = len(self._entries), 2 * time.monotonic() - began
 
 

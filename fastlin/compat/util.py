@@ -1,6 +1,5 @@
 """LinearSampling's helpers for flat parameters, calibration and out-of-distribution scores."""
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from .._outputs import probit
 from ..metrics import _covered, auroc
 from ._errors import InvalidValue
 
@@ -82,8 +82,7 @@ def ternary_search(
 
 def multiclass_probit_probs(map_logits: Tensor, logit_var: Tensor, eps: float = 1e-8) -> Tensor:
     """The probit approximation to the mean softmax of Gaussian logits, with classes along dim 1."""
-    scaled = map_logits / (1 + math.pi / 8 * logit_var.clamp_min(0)).sqrt()
-    return scaled.softmax(1).clamp(eps, 1)
+    return probit(map_logits, logit_var.clamp_min(0)).softmax(1).clamp(eps, 1)
 
 
 def sort_preds_index(pi: Tensor, yi: Tensor) -> Tensor:
