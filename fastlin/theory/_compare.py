@@ -18,7 +18,7 @@ from ._mixture import KernelName
 _DECISIVE = 3.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Comparison:
     """Two kernels' free energies on the same data. Printed, it is a table and a verdict.
 
@@ -117,10 +117,10 @@ def compare_kernels(
         model, data, task, choices, mean, max_rows, seed, batch_size, dtype, memory, progress
     )
     return Comparison(
-        ck,
-        ntk,
-        ck.free_energy(noise=noise, precision=precision),
-        ntk.free_energy(noise=noise, precision=precision),
-        ck.free_energy(noise=noise or None, precision=math.inf),
-        len(ck._evidence.eigenvalues),
+        ck=ck,
+        ntk=ntk,
+        ck_energy=ck.free_energy(noise=noise, precision=precision),
+        ntk_energy=ntk.free_energy(noise=noise, precision=precision),
+        noise_energy=ck.free_energy(noise=noise or None, precision=math.inf),
+        points=len(ck._evidence.eigenvalues),
     )
