@@ -131,7 +131,8 @@ def main(argv: list[str] | None = None) -> int:
     stem = f"scaling-{device.type}{'-small' * options.small}-{time.strftime('%Y%m%d-%H%M%S')}"
     output = options.output or Path(__file__).parent / "results" / f"{stem}.json"
 
-    isolator = Isolator(["bench.scaling"], math.inf)
+    # Each job runs this module again as its main one, so the server must not have imported it.
+    isolator = Isolator(["bench.environment", "bench.models"], math.inf)
     environment = isolator.run(survey, device, limit=_LIMIT)
     if environment.status != OK:
         raise SystemExit(f"cannot run on {device}: {environment.reason}")
