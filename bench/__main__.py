@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from . import results
 from .cases import CASES, SUITES
 from .suite import Plan, Suite
 from .table import render
@@ -36,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--chunk", type=_positive, help="most samples torch.func takes at once; default: all")
     add("--limit", type=_positive, help="seconds for one side of a case; default: 1800, gpu 90")
     add("--budget", type=_positive, help=f"seconds in all; default: no bound, gpu {_GPU_BUDGET}")
-    add("--output", type=Path, help="the JSON file; default: a new one in bench/results")
+    add("--output", type=Path, help="a JSON file to add to; default: a new one in bench/results")
     return parser
 
 
@@ -55,8 +56,13 @@ def parse(argv: list[str] | None) -> Plan:
     if device.type == "cuda" and not torch.cuda.device_count():
         parser.error("there is no CUDA device. --suite gpu --small runs the suite on the CPU")
     cases = [CASES[name] for name in options.cases] or SUITES[options.suite]
+    if options.output and options.output.exists():
+        try:
+            results.check_addable(options.output, options.small, device.type)
+        except ValueError as error:
+            parser.error(str(error))
     if options.small:  # a case with 100 samples takes the same paths as its twin with 10
-        cases = [case.shrunk() for case in cases if options.cases or case.samples == 10]
+        cases = [case.shrunk() for case in cases if options.cases or case.samples <= 10]
     stem = f"{device.type}{'-small' * options.small}-{time.strftime('%Y%m%d-%H%M%S')}"
     # aot_eager traces the step as Inductor would, but generates no code.
     compiler = "aot_eager" if options.small else "inductor"

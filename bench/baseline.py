@@ -55,33 +55,45 @@ class TorchFuncSampler:
             {name: w.new_empty(len(part), *w.shape) for name, w in self._weights.items()}
             for part in torch.arange(samples).split(chunk)
         ]
-        self._velocities = [{k: torch.empty_like(d) for k, d in o.items()} for o in self._offsets]
         self._seed, self._prior_std, self._chunk = seed, prior_std, chunk
         self._advance: Callable[..., None] = self._advance_chunk
+        self._predict: Callable[..., tuple[Tensor, Tensor]] = self._push
         if compiler is not None:
             self._advance = torch.compile(self._advance_chunk, backend=compiler, fullgraph=True)
+            self._predict = torch.compile(self._push, backend=compiler, fullgraph=True)
         self.reset()
 
     def reset(self) -> None:
         """Go back to the prior's draw, at rest."""
-        for i, (offsets, velocity) in enumerate(zip(self._offsets, self._velocities, strict=True)):
+        self._velocities: list[Tensors] = []  # made by the first step: predicting needs none
+        for i, offsets in enumerate(self._offsets):
             column = 0
-            for name, offset in offsets.items():
+            for offset in offsets.values():
                 flat = offset.view(len(offset), -1)
                 fill_normal(flat, self._seed, self._prior_std, i * self._chunk, column)
-                velocity[name].zero_()
                 column += flat.shape[1]
+
+    def keep_first_sample(self) -> None:
+        """Drop the other samples, and go on without the compiler."""
+        self._offsets, self._velocities = (
+            [{name: tensor[:1].clone() for name, tensor in chunk.items()} for chunk in state[:1]]
+            for state in (self._offsets, self._velocities)
+        )
+        self._advance, self._predict = self._advance_chunk, self._push
 
     @torch.no_grad()
     def step(self, inputs: Inputs, targets: Tensor | None = None) -> None:
         """One momentum step on a batch. Classification has no targets."""
+        self._velocities = self._velocities or [
+            {name: torch.zeros_like(d) for name, d in chunk.items()} for chunk in self._offsets
+        ]
         for offsets, velocity in zip(self._offsets, self._velocities, strict=True):
             self._advance(offsets, velocity, inputs, targets)
 
     @torch.no_grad()
     def predict(self, inputs: Inputs) -> Tensor:
         """f(x) + J(x) D for each sample: (T, N, C)."""
-        return torch.cat([torch.add(*self._push(offsets, inputs)) for offsets in self._offsets])
+        return torch.cat([torch.add(*self._predict(chunk, inputs)) for chunk in self._offsets])
 
     def offsets_at(self, name: str, columns: Tensor) -> Tensor:
         """Some entries of one flattened parameter's offsets: (T, columns)."""

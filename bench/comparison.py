@@ -5,30 +5,42 @@ from typing import Any
 
 import torch
 
+from . import fits, predictions, projections, steps, streams
 from .agreement import Agreement, compare
 from .cases import Case
 from .isolation import OK, OUT_OF_MEMORY, Isolator, Outcome
-from .sides import Run, run_fastlin, run_torch_func
+from .sides import Run
 
 DISAGREES, UNCHECKED = "disagrees", "unchecked"
 
+#: Each has the jobs `run_fastlin` and `run_torch_func`.
+_KINDS = {"step": steps, "predict": predictions, "fit": fits, "stream": streams}
+
 
 class Comparison:
-    """fastlin runs first, since its learning rate serves both sides."""
+    """fastlin runs first, since its learning rate serves both sides.
+
+    torch.func has no Projection. There a "reference" side checks fastlin's, and is not timed.
+    """
 
     def __init__(self, case: Case, device: torch.device, isolator: Isolator, limit: float) -> None:
         self.case, self._device, self._isolator, self._limit = case, device, isolator, limit
         self.outcomes: dict[str, Outcome] = {}
 
     def run_fastlin(self) -> None:
-        job = run_fastlin, self.case, self._device
+        job = _KINDS.get(self.case.kind, projections).run_fastlin, self.case, self._device
         self.outcomes["fastlin"] = self._isolator.run(*job, limit=self._limit)
 
     def run_torch_func(self, compiler: str | None, chunk: int | None, limit: float = 0) -> None:
         """Start with `chunk` samples at once, or with all, and take fewer until they fit."""
         if (ours := self._run("fastlin")) is None:
             return
-        samples = self.case.samples
+        if self.case.kind == "projection":
+            if compiler is None:
+                check = projections.run_reference, self.case, self._device
+                self.outcomes["reference"] = self._isolator.run(*check, limit=self._limit)
+            return
+        samples, run_torch_func = self.case.samples, _KINDS[self.case.kind].run_torch_func
         if eager := self._run("eager"):
             chunk = eager.figures["chunk"]
         chunk = min(chunk or samples, samples)
@@ -46,9 +58,11 @@ class Comparison:
 
     def _agreements(self) -> dict[str, Agreement]:
         ours, found = self._run("fastlin"), {}
-        for side in ("eager", "compiled"):
+        for side in ("eager", "compiled", "reference"):
             if ours and (run := self._run(side)) and run.start:
-                found[side] = compare(run.start, run.end, ours.end, run.steps, self.case.dtype)
+                checked = run.figures.get("checked_samples")
+                got = {name: end[:checked] for name, end in ours.end.items()}
+                found[side] = compare(run.start, run.end, got, run.steps, self.case.dtype)
         return found
 
     def record(self) -> dict[str, Any]:
@@ -64,14 +78,16 @@ class Comparison:
             elif side in agreements:
                 sides[side] = {"status": DISAGREES, "reason": agreements[side].fault}
             else:
-                sides[side] = {"status": UNCHECKED, "reason": "no torch.func run confirms it"}
+                sides[side] = {"status": UNCHECKED, "reason": "no other side confirms it"}
             if side in agreements:
                 sides[side]["agreement"] = asdict(agreements[side])
-        fastest = min(agreed, key=lambda side: sides[side]["seconds"], default=None)
+        timed = [side for side in agreed if side != "reference"]
+        fastest = min(timed, key=lambda side: sides[side]["seconds"], default=None)
         ours = self._run("fastlin")
         return {
+            "title": self.case.title,
             "case": asdict(self.case),
-            "timed": "step" if self.case.params == "all" else "fit",
+            "timed": self.case.timed,
             "lr": ours and ours.lr,
             "sides": sides,
             "baseline": fastest,

@@ -33,13 +33,13 @@ JOBS = {
     case.name: case
     for case in (
         replace(CASES["mlp"], name="mlp-full-batch", batch=500, rounds=0, epochs=2000),
-        replace(CASES["mlp"], epochs=10),
-        replace(CASES["lenet"], epochs=2),
+        replace(CASES["mlp"], rounds=30, epochs=10),
+        replace(CASES["lenet"], rounds=10, epochs=2),
         replace(CASES["resnet18-10"], rounds=1, epochs=2),
         replace(
             CASES["resnet18-10"], name="resnet18-last", params="last_layer", rounds=32, epochs=10
         ),
-        CASES["gpt2-last"],
+        replace(CASES["gpt2-last"], rounds=32),
         replace(CASES["gpt2-full"], rounds=1, epochs=2),
     )
 }

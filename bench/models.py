@@ -14,6 +14,16 @@ def mlp() -> nn.Module:
     )
 
 
+def toy() -> nn.Module:
+    """The network of the paper's cubic regression."""
+    return nn.Sequential(nn.Linear(1, 50), nn.SiLU(), nn.Linear(50, 1))
+
+
+def head(classes: int, small: bool) -> nn.Module:
+    """A last layer with no backbone: its inputs are the features."""
+    return nn.Linear(32 if small else 2048, classes)
+
+
 def lenet(classes: int) -> nn.Module:
     """LeNet-5, for 28 x 28 grey images."""
     return nn.Sequential(

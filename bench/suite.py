@@ -1,6 +1,5 @@
-"""The order of a benchmark run, and the results file it keeps up to date."""
+"""The order of a benchmark run."""
 
-import json
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,11 +7,13 @@ from typing import Any
 
 import torch
 
+from . import results
 from .bandwidth import run_kernels
 from .cases import Case
 from .checks import run_gpu_tests
 from .comparison import DISAGREES, Comparison
 from .environment import survey
+from .floor import floor, run_count, run_rates
 from .isolation import FAILED, OK, OUT_OF_MEMORY, Isolator, Job
 
 #: Seconds for each stage of the GPU suite, which leaves over half its budget for the cases.
@@ -43,6 +44,7 @@ class Suite:
             preload.append("transformers.models.gpt2.modeling_gpt2")
         self._isolator = Isolator(preload, plan.budget)
         self.results: dict[str, Any] = {"small": plan.small, "stages": {}, "cases": {}}
+        self._floors: dict[str, dict[str, Any]] = {}
 
     def run(self) -> None:
         """Compiling is slow, so every eager comparison comes before the first compiled one."""
@@ -53,11 +55,15 @@ class Suite:
             if plan.sanitize:
                 self._stage("sanitizer", run_gpu_tests, True, limit=_SANITIZER_LIMIT)
             self._stage("kernels", run_kernels, plan.device, plan.small, limit=_KERNEL_LIMIT)
+        else:
+            self._stage("rates", run_rates, plan.device, plan.small, limit=plan.limit)
         comparisons = [Comparison(c, plan.device, self._isolator, plan.limit) for c in plan.cases]
         for comparison in comparisons:
             _announce(comparison.case.name)
             comparison.run_fastlin()
             comparison.run_torch_func(None, plan.chunk)
+            if comparison.outcomes["fastlin"].status == OK:
+                self._find_floor(comparison.case)
             self._record(comparison)
         if plan.compiler is not None:
             for comparison in comparisons[:1] if plan.small else comparisons:
@@ -94,15 +100,22 @@ class Suite:
         self.results["stages"][name] = asdict(self._isolator.run(job, *args, limit=limit))
         self._save()
 
+    def _find_floor(self, case: Case) -> None:
+        rates = self.results["stages"].get("rates", {}).get("values")
+        if rates and case.timed != "fit" and case.shapes == 1:
+            outcome = self._isolator.run(run_count, case, limit=self._plan.limit)
+            if outcome.status == OK:
+                self._floors[case.name] = floor(case, outcome.values[0], rates[0])
+
     def _record(self, comparison: Comparison) -> None:
-        self.results["cases"][comparison.case.name] = comparison.record()
+        """A case keeps its own environment, since a file may gather several runs."""
+        name = comparison.case.name
+        around = {"floor": self._floors.get(name), "environment": self.results["environment"]}
+        self.results["cases"][name] = comparison.record() | around
         self._save()
 
     def _save(self) -> None:
-        # JSON has no NaN or infinity, which a disagreement can produce: they are stored as null.
-        strict = json.loads(json.dumps(self.results), parse_constant=lambda _: None)
-        self._plan.output.parent.mkdir(parents=True, exist_ok=True)
-        self._plan.output.write_text(json.dumps(strict, indent=1) + "\n")
+        results.add(self._plan.output, self.results)
 
 
 def _announce(what: str) -> None:

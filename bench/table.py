@@ -1,11 +1,10 @@
-"""The results as text."""
+"""The results as text, for the terminal."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .isolation import OK
-
-_SIDES = {"fastlin": "fastlin", "eager": "torch.func", "compiled": "compiled"}
+from .wording import SIDES, duration, floor_cell, notes_on, side_cell, speed_up_cell
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -15,34 +14,17 @@ def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
         yield "   ".join([first.ljust(widths[0]), *cells])
 
 
-def _duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
-
-
-def _side(side: dict[str, Any] | None) -> str:
-    if side is None:
-        return "not run"
-    if side["status"] != OK:
-        return str(side["status"])
-    return f"{_duration(side['seconds'])}, {side['peak_memory'] / 1e9:.2f} GB"
-
-
 def _cases(records: dict[str, Any]) -> Iterator[str]:
-    rows, notes = [["case", "time of", *_SIDES.values(), "speed-up", "error"]], []
+    rows = [["case", "time of", *SIDES.values(), "speed-up", "floor", "error"]]
     for name, record in records.items():
-        sides, verdict = record["sides"], ["", ""]
-        if baseline := record["baseline"]:
-            verdict = [f"{record['speed_up']:.2f}x", f"{sides[baseline]['agreement']['error']:.0e}"]
-        rows.append([name, record["timed"], *(_side(sides.get(s)) for s in _SIDES), *verdict])
-        for key, side in sides.items():
-            if side["status"] != OK:
-                notes.append(f"{name}, {_SIDES[key]}: {side['reason']}")
-            elif "forward_passes" in side:
-                notes.append(f"{name}: a fit costs {side['forward_passes']:.2f} forward passes")
-            elif side.get("chunk", record["case"]["samples"]) < record["case"]["samples"]:
-                notes.append(f"{name}, {_SIDES[key]}: {side['chunk']} samples at a time")
+        sides = record["sides"]
+        checker = sides.get(record["baseline"] or "reference", {})
+        error = f"{checker['agreement']['error']:.0e}" if checker.get("status") == OK else ""
+        cells = *(side_cell(record, side) for side in SIDES), speed_up_cell(record, records)
+        rows.append([name, record["timed"], *cells, floor_cell(record), error])
     yield from _aligned(rows)
-    yield from notes
+    for name, record in records.items():
+        yield from (f"{name}: {note}" for note in notes_on(record, records))
 
 
 def _kernels(records: list[dict[str, Any]]) -> Iterator[str]:
@@ -52,7 +34,7 @@ def _kernels(records: list[dict[str, Any]]) -> Iterator[str]:
             notes.append(f"{record['kernel']} in {record['dtype']}: {record['reason']}")
             continue
         labels = record["kernel"], record["dtype"], record["back_end"]
-        times = _duration(record["seconds"]), _duration(record["reference_seconds"])
+        times = duration(record["seconds"]), duration(record["reference_seconds"])
         rate = f"{record['bytes'] / record['seconds'] / 1e9:.1f}"
         rows.append([*labels, *times, rate, f"{record['share_of_copy']:.0%}"])
     yield from _aligned(rows)

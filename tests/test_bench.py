@@ -4,21 +4,23 @@ import signal
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from bench import agreement
+from bench import agreement, floor, models, predictions, projections, streams
 from bench.__main__ import parse
 from bench.bandwidth import measure_kernel
 from bench.baseline import TorchFuncSampler
 from bench.cases import CASES, SUITES
 from bench.comparison import Comparison
-from bench.isolation import Isolator, Outcome, describe
+from bench.isolation import Isolator, Outcome, Skip, describe
 from bench.operands import Operands, workloads
-from bench.sides import run_torch_func
+from bench.sides import set_up
+from bench.steps import run_torch_func
 from fastlin._kernels import fill_normal
 from fastlin._kernels.dispatch import KERNELS
 
@@ -46,10 +48,10 @@ def assert_compared(record):
     assert sides["eager"]["agreement"]["fault"] is None
     fastest = min(side["seconds"] for name, side in sides.items() if name != "fastlin")
     assert record["speed_up"] == fastest / sides["fastlin"]["seconds"]
-    if record["timed"] == "step":
+    if record["timed"] != "fit":
         steps = (record["case"]["rounds"] + 1) * sides["eager"]["warm_up_steps"]
         assert {len(side["step_seconds"]) for side in sides.values()} == {steps}
-    else:
+    elif record["case"]["architecture"] == "gpt2":
         assert "forward_passes" in sides["fastlin"]
 
 
@@ -67,11 +69,20 @@ def test_the_gpu_suite_runs_small_on_the_cpu(tmp_path):
     assert torch.__version__.startswith(results["environment"]["versions"]["torch"])
 
 
-def test_the_cpu_suite_runs_small(tmp_path):
-    results, _ = run_bench(tmp_path, "--no-compile", "--chunk", "1")
-    assert list(results["cases"]) == [case.name for case in SUITES["cpu"]]
-    for record in results["cases"].values():
-        assert_compared(record)
+def test_each_kind_of_cpu_case_runs_small(tmp_path):
+    names = ["mlp-t1", "lenet-b1", "toy", "features", "gpt2-projection", "gpt2-predict"]
+    results, printed = run_bench(tmp_path, *names, "--no-compile", "--chunk", "1")
+    records = results["cases"]
+    assert list(records) == names
+    for name, record in records.items():
+        assert record["environment"] == results["environment"]
+        assert (record["floor"] is None) == (record["timed"] == "fit")
+        if name != "gpt2-projection":
+            assert_compared(record)
+    projection = records["gpt2-projection"]
+    assert projection["sides"]["fastlin"]["seconds"] and projection["speed_up"] is None
+    assert "seconds" not in projection["sides"]["reference"]
+    assert "its budget of 500 MB" in printed and "estimated from 2 of its 4 steps" in printed
 
 
 @pytest.mark.parametrize("chunk", [None, 2])
@@ -102,13 +113,13 @@ class InProcess:
         self.tamper = tamper
 
     def run(self, job, *args, limit):
-        if job is run_torch_func:
+        if job.__name__ != "run_fastlin":
             return self.tamper(*args)
         return Outcome("ok", values=list(job(*args)))
 
 
-def compare_lenet(tamper):
-    comparison = Comparison(CASES["lenet"].shrunk(), CPU, InProcess(tamper), 60)
+def compare_small(tamper, name="lenet"):
+    comparison = Comparison(CASES[name].shrunk(), CPU, InProcess(tamper), 60)
     comparison.run_fastlin()
     comparison.run_torch_func(None, None)
     return comparison.record()
@@ -118,10 +129,55 @@ def test_no_time_is_reported_when_the_learning_rates_differ_by_three_percent():
     def tamper(case, device, lr, *rest):
         return Outcome("ok", values=list(run_torch_func(case, device, 1.03 * lr, *rest)))
 
-    record = compare_lenet(tamper)
+    record = compare_small(tamper)
     assert record["sides"]["eager"]["status"] == "disagrees"
     assert record["speed_up"] is None
     assert "seconds" not in json.dumps(record)
+
+
+@pytest.mark.filterwarnings("ignore:.*barely reduced")
+@pytest.mark.parametrize(
+    ("name", "job"),
+    [
+        ("features", streams.run_torch_func),
+        ("gpt2-predict", predictions.run_torch_func),
+        ("gpt2-projection", projections.run_reference),
+    ],
+)
+def test_no_time_is_reported_when_the_priors_differ_by_three_percent(name, job):
+    def tamper(case, *rest):
+        return Outcome("ok", values=list(job(replace(case, prior_std=0.0103), *rest)))
+
+    record = compare_small(tamper, name)
+    assert [side["status"] for side in record["sides"].values()] == ["unchecked", "disagrees"]
+    assert "seconds" not in json.dumps(record)
+
+
+def test_bfloat16_is_skipped_on_a_processor_without_it(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
+    with pytest.raises(Skip, match="no bfloat16 instructions"):
+        set_up(CASES["gpt2-bfloat16"], CPU)
+
+
+def test_the_floor_takes_the_cheapest_schedule():
+    # A convolution that reuses its weights at 16 positions, then a layer that does not.
+    layers = torch.nn.Conv2d(1, 2, 3), torch.nn.Flatten(), torch.nn.Linear(32, 2)
+    found = floor.count(torch.nn.Sequential(*layers), torch.zeros(5, 1, 6, 6))
+    assert found == floor.Count(1440 + 320, 320, [(1440, 18), (320, 64)], 86)
+    case, rates = replace(CASES["lenet"], batch=5, outputs=2), {"float32": 10, "bandwidth": 4}
+    flops = 2 * (1760 + 2 * 320 + (2 * 1440 + 2 * 5 * 2 * 10 * 18) + 2 * 10 * 320)
+    assert floor.floor(case, found, rates)["seconds"] == flops / 10 + 5 * 10 * 86
+    streamed = floor.floor(replace(case, outputs=100, kind="predict"), found, rates)
+    assert (streamed["flops"], streamed["bytes"]) == (2 * (1760 + 10 * 2080), 4 * 10 * 86)
+
+
+def test_the_floor_counts_attention_and_only_the_embeddings_looked_up():
+    model = models.gpt2(2, small=True).eval()
+    found = floor.count(model, {"input_ids": torch.zeros(3, 8, dtype=torch.long)})
+    attention = 2 * 2 * 3 * 8 * 8 * 32
+    assert found.forward == 3 * 8 * (2 * 12 * 32**2 + 2 * 32) + attention
+    assert found.sweep == found.forward + attention
+    assert found.columns == sum(p.numel() for p in model.parameters()) - (100 + 56) * 32
 
 
 def test_the_baseline_takes_fewer_samples_until_they_fit():
@@ -130,7 +186,7 @@ def test_the_baseline_takes_fewer_samples_until_they_fit():
             return Outcome("out of memory")
         return Outcome("ok", values=list(run_torch_func(case, device, lr, chunk, compiler)))
 
-    record = compare_lenet(tamper)
+    record = compare_small(tamper)
     assert_compared(record)
     assert record["sides"]["eager"]["chunk"] == 1
 
