@@ -90,6 +90,11 @@ def workloads(small: bool) -> dict[str, Workload]:
             lambda d: (d.state(T, 4 * D, D), d.state(T, 4, 2), *factors(d)), 1
         ),
         "outer_sums": Workload(lambda d: (d(4, 2, 4 * D, D), *factors(d), True), 1),
+        "entry_sums": Workload(lambda d: (d(4, 2, D), d(2, 4, L, D), d(4, L, D), True), 1),
+        "gather_taps": Workload(lambda d: (d(*image), d.indices(S * S, S * S, 9))),
+        "convolve_taps": Workload(
+            lambda d: (d(T * N, 6, S * S), d.indices(S * S, S * S, 9), d(9, 6, 16))
+        ),
         "feature_steps": Workload(descent, 2, state_only=True),
         "attention_jvp": Workload(attention),
         "activation_product": Workload(lambda d: (d(T, R, 4 * D), d(R, 4 * D))),

@@ -101,15 +101,16 @@ Factor<S> factor(const Stack<4>& stack) {
   return {pointer<S>(stack.first), outer, inner, position, entry};
 }
 
-void outer(const MachineName& machine, const std::string& dtype, Stack<3> out, Stack<4> left,
-           Stack<4> right, std::array<Index, 5> sizes, bool add, Stack<3> mixing) {
+template <bool entrywise>
+void sums(const MachineName& machine, const std::string& dtype, Stack<3> out, Stack<4> left,
+          Stack<4> right, std::array<Index, 5> sizes, bool add, Stack<3> mixing) {
   with_types(dtype, [&](auto s, auto) {
     using S = decltype(s);
     const auto &to = out.second, &by = mixing.second;
-    outer_sums<S>(find_machine(machine),
-                  {pointer<S>(out.first), to[0], to[1], to[2], factor<S>(left), factor<S>(right),
-                   sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], add,
-                   {pointer<S>(mixing.first), by[0], by[1], by[2]}});
+    (entrywise ? entry_sums<S> : outer_sums<S>)(
+        find_machine(machine),
+        {pointer<S>(out.first), to[0], to[1], to[2], factor<S>(left), factor<S>(right), sizes[0],
+         sizes[1], sizes[2], sizes[3], sizes[4], add, {pointer<S>(mixing.first), by[0], by[1], by[2]}});
   });
 }
 
@@ -122,6 +123,17 @@ void factored(const MachineName& machine, const std::string& dtype, Stack<2> wei
         {pointer<S>(weights.first), weights.second[0], weights.second[1], pointer<S>(left),
          pointer<S>(right), sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5]},
         pointer<S>(out));
+  });
+}
+
+void tapped(const MachineName& machine, const std::string& dtype, uintptr_t out, Stack<3> x,
+            uintptr_t taps, uintptr_t filters, std::array<Index, 6> sizes) {
+  with_types(dtype, [&](auto s, auto) {
+    using S = decltype(s);
+    apply_taps<S>(find_machine(machine),
+                  {pointer<S>(out), pointer<S>(x.first), x.second[0], x.second[1], x.second[2],
+                   pointer<Index>(taps), pointer<S>(filters), sizes[0], sizes[1], sizes[2], sizes[3],
+                   sizes[4], sizes[5]});
   });
 }
 
@@ -143,7 +155,9 @@ PYBIND11_MODULE(_cpu_ext, module) {
   module.def("block_update", update<UpdateKind::kBlockUpdate>, without_gil);
   module.def("advance", update<UpdateKind::kAdvance>, without_gil);
   module.def("fill_normal", normal, without_gil);
-  module.def("outer_sums", outer, without_gil);
+  module.def("outer_sums", sums<false>, without_gil);
+  module.def("entry_sums", sums<true>, without_gil);
+  module.def("apply_taps", tapped, without_gil);
   module.def("factored_products", factored, without_gil);
   module.def("convolve_3x3", convolve, without_gil);
 }

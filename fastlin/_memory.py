@@ -1,7 +1,8 @@
 """How much memory there is, and getting large blocks of it."""
 
-import ctypes
+import contextlib
 import math
+import mmap
 import re
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from ._errors import FastlinError
 
 #: The rest is left for the model's own forward pass and for the allocator's slack.
 _DEFAULT_SHARE = 0.75
-_HUGE_FROM, _TRIM_FROM = 1 << 22, 1 << 30
+_HUGE_FROM = 1 << 25
 #: Results smaller than this are allocated without asking how much is free.
 WORTH_CHECKING = 1 << 26
 
@@ -83,22 +84,17 @@ def require(needed: int, room: int, what: str, remedy: str) -> None:
         )
 
 
-def _return_freed_pages() -> None:
-    """glibc holds on to the heap of earlier passes, which a block mapped apart cannot reuse."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
-
-
 def allocate(
     shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, zero: bool
 ) -> Tensor:
-    """On the CPU, large blocks come from NumPy, which asks Linux for huge pages; torch does not."""
+    """On Linux, a large block is mapped apart from the heap, in huge pages. Torch asks for none."""
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_FROM:
+    if device.type != "cpu" or size < _HUGE_FROM or sys.platform != "linux":
         return (torch.zeros if zero else torch.empty)(shape, dtype=dtype, device=device)
-    if size >= _TRIM_FROM:
-        _return_freed_pages()
-    raw = torch.from_numpy(np.empty(size + 64, np.uint8))
-    aligned = -raw.data_ptr() % 64
-    block = raw[aligned : aligned + size].view(dtype).view(shape)
-    return block.zero_() if zero else block
+    try:
+        zeros = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"{show(size)} could not be allocated") from error
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        zeros.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(zeros, dtype=dtype).view(shape)

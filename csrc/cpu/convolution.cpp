@@ -1,6 +1,7 @@
 #include <memory>
 
 #include "machine.h"
+#include "scratch.h"
 
 namespace fastlin {
 
@@ -22,5 +23,25 @@ void convolve_3x3(Machine machine, Convolution c, Index images) {
     machine.variant->convolve_patches(c, start, stop, c.planes + filters + share * each);
   });
 }
+
+template <class S>
+void apply_taps(Machine machine, const Tapped<S>& c) {
+  const Index read = c.images * c.places * c.window * c.inputs;
+  if (!c.filters) {
+    for_each_share(machine, share_count(machine, c.images, read), c.images,
+                   [&](int, Index start, Index stop) { loops_of<S>(machine).gather_taps(c, start, stop); });
+    return;
+  }
+  constexpr Index kImages = kImageBytes / sizeof(S);
+  const Index items = (c.images + kImages - 1) / kImages;
+  const int shares = share_count(machine, items, read);
+  const Scratch<S> scratch(shares, (c.positions * c.inputs + c.places * c.outputs) * kImages);
+  for_each_share(machine, shares, items, [&](int share, Index start, Index stop) {
+    loops_of<S>(machine).convolve_taps(c, start, stop, scratch.of(share));
+  });
+}
+
+template void apply_taps(Machine, const Tapped<float>&);
+template void apply_taps(Machine, const Tapped<double>&);
 
 }  // namespace fastlin

@@ -52,9 +52,18 @@ void fill_normal(Machine, Matrix<S> out, Index samples, Index width, NoiseKey ke
 template <class S>
 void outer_sums(Machine, const OuterSums<S>&);
 
+// As outer_sums with one row, in which the factors are multiplied entry by entry.
+template <class S>
+void entry_sums(Machine, const OuterSums<S>&);
+
 // Fills the dense `out`, (samples, examples, outputs).
 template <class S>
 void factored_products(Machine, const Factored<S>&, S* out);
+
+// With filters, fills `out` (images, outputs, places) with the convolution. Without, fills `out`
+// (images, places, inputs, window) with what each window reads.
+template <class S>
+void apply_taps(Machine, const Tapped<S>&);
 
 // It allocates the Convolution's `planes` itself.
 void convolve_3x3(Machine, Convolution, Index images);

@@ -27,6 +27,13 @@ void outer_sums(Machine machine, const OuterSums<S>& p) {
 }
 
 template <class S>
+void entry_sums(Machine machine, const OuterSums<S>& p) {
+  const Index items = p.outer * p.inner;
+  for_each_share(machine, share_count(machine, items, items * p.depth * p.columns), items,
+                 [&](int, Index start, Index stop) { loops_of<S>(machine).entry_sums(p, start, stop); });
+}
+
+template <class S>
 void factored_products(Machine machine, const Factored<S>& p, S* out) {
   const Index positions = p.examples * p.positions, size = p.samples * p.examples * p.outputs;
   const Index items = blocks(positions, kPositions) * p.height;
@@ -47,6 +54,8 @@ void factored_products(Machine machine, const Factored<S>& p, S* out) {
 
 template void outer_sums(Machine, const OuterSums<float>&);
 template void outer_sums(Machine, const OuterSums<double>&);
+template void entry_sums(Machine, const OuterSums<float>&);
+template void entry_sums(Machine, const OuterSums<double>&);
 template void factored_products(Machine, const Factored<float>&, float*);
 template void factored_products(Machine, const Factored<double>&, double*);
 

@@ -81,6 +81,21 @@ struct Factored {
   Index samples, outputs, examples, positions, height, width;
 };
 
+// `x` is (images, inputs, positions). Tap w of output place q reads position taps[q, w], or zero if
+// that is negative. `filters` is (window, inputs, outputs). All but `x` are dense.
+template <class S>
+struct Tapped {
+  S* out;
+  const S* x;
+  Index image_stride, channel_stride, position_stride;
+  const Index* taps;
+  const S* filters;
+  Index images, inputs, positions, places, window, outputs;
+};
+
+// Room for one entry of each image that is convolved at once.
+constexpr Index kImageBytes = 128;
+
 template <class S>
 struct Loops {
   // To the dense `sums` add D J' and, if there is a carry, W J' and the lower triangle of J J'.
@@ -98,6 +113,9 @@ struct Loops {
   // Each of these does the items [start, stop) of its job.
   void (*outer_sums)(const OuterSums<S>&, Index start, Index stop, S* scratch);
   void (*factored_products)(const Factored<S>&, Index start, Index stop, S* scratch, double* sums);
+  void (*entry_sums)(const OuterSums<S>&, Index start, Index stop);
+  void (*gather_taps)(const Tapped<S>&, Index start, Index stop);
+  void (*convolve_taps)(const Tapped<S>&, Index start, Index stop, S* scratch);
 };
 
 // A 3 x 3 convolution with stride 1 and padding 1, on dense arrays with channels last. Both counts

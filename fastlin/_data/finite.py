@@ -1,5 +1,7 @@
 """Refusing data that holds NaN or infinity."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,11 +10,16 @@ from .batch import Batch
 from .batches import Batches
 
 
+def is_finite(tensor: Tensor) -> bool:
+    """A sum is the quicker test, but may overflow."""
+    return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
+
+
 def _sound(tensor: Tensor, anywhere: bool) -> bool:
     """Unless `anywhere`, tensors on an accelerator pass unread: reading them would stall it."""
     if not tensor.is_floating_point() or not (tensor.is_cpu or anywhere):
         return True
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+    return is_finite(tensor)
 
 
 def check_inputs(batch: Batch, *, anywhere: bool = False) -> None:

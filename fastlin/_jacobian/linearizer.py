@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from .._data import Batch, Batches
+from .._data import Batch, Batches, is_finite
 from .._errors import FastlinError, warn
+from .._heap import recycling
 from .._kernels import Segments
 from .._memory import require
 from .._model import Columns, Subject
@@ -92,7 +93,7 @@ class Linearizer:
         """
         if batches is not None and not batches.repeatable:
             self._doubts = None
-        with self.borrowed():
+        with self.borrowed(), recycling() if self.subject.device.type == "cpu" else nullcontext():
             try:
                 result = work()
                 self.settle()
@@ -147,7 +148,7 @@ class Linearizer:
 
     def _values(self, output: Tensor, batch: Batch) -> Tensor:
         values = output.detach().to(self.subject.state_dtype, copy=True).contiguous()
-        if (values.is_cpu or not self._paths) and not values.isfinite().all():
+        if (values.is_cpu or not self._paths) and not is_finite(values):
             raise FastlinError(
                 f"The model's output is NaN or infinite on batch {batch.number}. Check that "
                 "batch's inputs, and the model's weights."

@@ -257,6 +257,7 @@ class Problem:
             self._buffer.batches = 1
         batches = prefetched(self.batches.after(skip), self.device)
         held: list[Block] = []
+        planned, length = (0, 0), 1
         for batch in batches:
             if self._first is not None and self.batches.is_first(batch):
                 held = [self._first]
@@ -272,12 +273,13 @@ class Problem:
                 held = held[-1:]
             elif len(held) < self._buffer.batches:
                 continue
-            length = blocking.block_length(
-                held[-1].jacobian, self.samples, self.linearizer.room, self.machine
-            )
+            size = held[-1].jacobian.height, held[-1].nbytes
+            if may_stack and size != planned:
+                planned, room = size, self.linearizer.room
+                length = blocking.block_length(held[-1].jacobian, self.samples, room, self.machine)
             self.block_length = max(self.block_length, len(held))
             yield Block.stack(held)
-            held, self._buffer.batches = [], length if may_stack else 1
+            held, self._buffer.batches = [], length
         if held:
             self.block_length = max(self.block_length, len(held))
             yield Block.stack(held)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from .._errors import FastlinError
+from .._memory import allocate
 from .autograd import Autograd
 from .operator import Jacobian
 
@@ -25,7 +26,7 @@ def disagreement(
     tolerance = 2 * eps**0.5
     u = torch.randn(output.shape, generator=torch.Generator().manual_seed(1), device="cpu")
     u = u.to(plain.output).to(output)
-    expected = output.new_zeros(1, jacobian.width)
+    expected = allocate((1, jacobian.width), output.dtype, output.device, zero=True)
     try:
         plain.accumulate(expected, u.view(1, -1))
     except torch.OutOfMemoryError:
@@ -46,7 +47,8 @@ def disagreement(
     # A gradient that is zero in exact arithmetic is rounding noise here, and must not count.
     scales = sizes + (0.01 * sizes.max()).clamp_min(torch.finfo(sizes.dtype).tiny ** 0.25)
 
-    gap = expected.neg()
+    gap = allocate(expected.shape, output.dtype, output.device, zero=False)
+    torch.neg(expected, out=gap)
     jacobian.accumulate(gap, u.view(1, -1))
     errors = torch.stack([part.norm() for part in gap.split(lengths, 1)]) / scales
     del gap

@@ -1,17 +1,17 @@
 """The numerical kernels. Each call goes to the fastest back end that serves it."""
 
-from .dispatch import logged, missing, status
+from .dispatch import is_compiled, logged, missing, status
 from .matmul import add_products, matmul, occupied, shared_right, takes_onednn
 from .probe import state_dtype
 from .reference.activation import activation_product, softmax_product
 from .reference.attention import attention_jvp
-from .reference.convolution import convolve_3x3
+from .reference.convolution import convolve_3x3, convolve_taps, gather_taps
 from .reference.embedding import embedding_accumulate, embedding_jvp
 from .reference.factored import factored_accumulate, factored_products
 from .reference.features import feature_steps
 from .reference.noise import fill_normal
 from .reference.norm import batch_norm_jvp, batch_norm_vjp, layer_norm_jvp, layer_norm_vjp
-from .reference.outer import outer_sums
+from .reference.outer import entry_sums, outer_sums
 from .reference.pooling import Window, avg_pool_jvp, avg_pool_vjp, max_pool_jvp, max_pool_vjp
 from .reference.state import (
     advance,
@@ -37,12 +37,16 @@ __all__ = [
     "block_products",
     "block_update",
     "convolve_3x3",
+    "convolve_taps",
     "embedding_accumulate",
     "embedding_jvp",
+    "entry_sums",
     "factored_accumulate",
     "factored_products",
     "feature_steps",
     "fill_normal",
+    "gather_taps",
+    "is_compiled",
     "layer_norm_jvp",
     "layer_norm_vjp",
     "logged",

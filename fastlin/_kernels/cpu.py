@@ -265,6 +265,35 @@ def outer_sums(out: Tensor, left: Tensor, right: Tensor, add: bool) -> NotImplem
     return None
 
 
+def entry_sums(
+    out: Tensor, left: Tensor, right: Tensor | None, add: bool
+) -> NotImplementedType | None:
+    outputs, examples, positions, width = left.shape
+    if (
+        out.shape != (examples, outputs, width)
+        or right is not None
+        and right.shape != left.shape[1:]
+    ):
+        raise ValueError(f"{left.shape} does not give {out.shape}")
+    tensors = (out, left) if right is None else (out, left, right)
+    if not _plain(*tensors) or any(t.stride(-1) != 1 for t in tensors):
+        return NotImplemented
+    by_output, by_example, *within = left.stride()
+    _extension().entry_sums(
+        _machine(),
+        _DTYPES[out.dtype],
+        (out.data_ptr(), out.stride()),
+        (left.data_ptr(), (by_example, by_output, *within)),
+        (0, (0,) * 4)
+        if right is None
+        else (right.data_ptr(), (right.stride(0), 0, right.stride(1), 1)),
+        (examples, outputs, 1, width, positions),
+        add,
+        _UNMIXED,
+    )
+    return None
+
+
 def _factored(weights: Tensor, left: Tensor, right: Tensor) -> bool:
     _check_factors(left, right, *weights.shape[1:])
     dense = weights.stride(2) == 1 and left.is_contiguous() and right.is_contiguous()
@@ -308,3 +337,34 @@ def factored_accumulate(
         (coefficients.data_ptr(), (examples * outputs, outputs, positions)),
     )
     return None
+
+
+def _tapped(x: Tensor, taps: Tensor, filters: Tensor | None) -> Tensor | NotImplementedType:
+    (images, inputs, positions), (places, window) = x.shape, taps.shape
+    if filters is not None and filters.shape[:2] != (window, inputs):
+        raise ValueError(f"{filters.shape} are no filters of {inputs} channels and {window} taps")
+    plain = _plain(x) if filters is None else _plain(x, filters)
+    if not plain or taps.dtype != torch.int64 or not taps.is_cpu or not taps.numel():
+        return NotImplemented
+    if int(taps.max()) >= positions:
+        raise ValueError(f"a tap reads past the {positions} positions")
+    taps, address, outputs = taps.contiguous(), 0, 0
+    if filters is None:
+        out = x.new_empty(images, places, inputs, window)
+    else:
+        filters = filters.contiguous()
+        address, outputs = filters.data_ptr(), filters.shape[2]
+        out = x.new_empty(images, outputs, places)
+    operands = out.data_ptr(), (x.data_ptr(), x.stride()), taps.data_ptr(), address
+    _extension().apply_taps(
+        _machine(), _DTYPES[x.dtype], *operands, (*x.shape, *taps.shape, outputs)
+    )
+    return out
+
+
+def gather_taps(x: Tensor, taps: Tensor) -> Tensor | NotImplementedType:
+    return _tapped(x, taps, None)
+
+
+def convolve_taps(x: Tensor, taps: Tensor, filters: Tensor) -> Tensor | NotImplementedType:
+    return _tapped(x, taps, filters)

@@ -31,6 +31,7 @@ BACK_ENDS: dict[str, dict[str, str]] = {
 #: Every kernel's reference and probe, by name.
 KERNELS: dict[str, tuple[Callable[..., Any], Probe]] = {}
 
+_BITS = {torch.float64: 64, torch.float32: 32, torch.bfloat16: 16, torch.float16: 16}
 _usage: ContextVar[set[tuple[str, str]] | None] = ContextVar("usage", default=None)
 
 
@@ -88,6 +89,11 @@ def choose(
     return None
 
 
+def is_compiled(name: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a back end has the kernel, for callers with a better way than its reference."""
+    return choose(name, device, dtype) is not None
+
+
 def status(device: torch.device) -> dict[str, str]:
     """For each back end meant for `device`: why it cannot run, or how its float32 checks went."""
     remarks = {label: f"not live: {why}" for label, why in missing(device).items()}
@@ -105,8 +111,10 @@ def status(device: torch.device) -> dict[str, str]:
 
 def _placement(args: tuple[Any, ...]) -> tuple[torch.device, torch.dtype]:
     """The device and the narrowest floating-point dtype among a kernel's arguments."""
-    floats = [a for a in args if isinstance(a, Tensor) and a.is_floating_point()]
-    narrowest = min(floats, key=Tensor.element_size)
+    narrowest, bits = args[0], 128
+    for argument in args:
+        if isinstance(argument, Tensor) and (size := _BITS.get(argument.dtype, 128)) < bits:
+            narrowest, bits = argument, size
     return narrowest.device, narrowest.dtype
 
 

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from .run import Run
 
+#: Steps in one leap, a power of two.
+_MOST_AT_ONCE = 64
+
 
 class Solved(NamedTuple):
     """The steps move the offsets by a W + `to_offsets`, and leave the carry b W + `to_carry`.
@@ -36,24 +39,41 @@ def full_batch(curvature: Tensor, gradient: Tensor, drift: Tensor, run: Run, epo
     moments = torch.einsum("irn,jrn->ijn", sources, sources).cpu().numpy()
     spectrum = eigenvalues.cpu().numpy()
 
-    # Each array holds the response to `gradient`, then the response to `drift`.
-    moved, carried = np.zeros((2, 2, len(spectrum)))
-    forcing, b = np.array([[1.0], [0.0]]), 1.0
-    slopes = np.empty((epochs, 2, len(spectrum)))
     with np.errstate(over="ignore", invalid="ignore"):  # the monitor reports divergence
-        for slope in slopes:
-            np.multiply(moved, spectrum, out=slope)
-            slope += forcing
-            carried += slope
-            moved -= run.lr * carried
-            carried *= run.momentum
-            forcing[1, 0], b = forcing[1, 0] - run.lr * b, b * run.momentum
-        energies = np.einsum("ein,ijn,ejn->en", slopes, moments, slopes)
+        state, energies = _iterated(spectrum, moments, run, epochs)
+    moved, carried, (_, a), (_, b) = state[:, 0].T, state[:, 1].T, state[0, 2], state[0, 3]
 
     def filtered(response: np.ndarray) -> Tensor:
         return (torch.from_numpy(response).to(basis)[:, None] * sources).sum(0) @ basis.T
 
-    a = float(forcing[1, 0])
-    return Solved(
-        filtered(moved), filtered(carried), a, b, eigenvalues, torch.from_numpy(energies).to(basis)
-    )
+    squares = torch.from_numpy(energies).to(basis)
+    return Solved(filtered(moved), filtered(carried), float(a), float(b), eigenvalues, squares)
+
+
+def _iterated(
+    spectrum: np.ndarray, moments: np.ndarray, run: Run, epochs: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The state after `epochs` steps, (n, 4, 2), and the energies on the way.
+
+    Along an eigenvector the state is the move, the carry, a and b, in response to the gradient and
+    to the drift. A step multiplies it by a 4 x 4 matrix, so a power of that takes many at once.
+    """
+    count = len(spectrum)
+    slope = np.zeros((count, 1, 4))
+    slope[:, 0, 0], slope[:, 0, 2] = spectrum, 1
+    velocities = np.tile(np.eye(4)[[1, 1, 3, 3]], (count, 1, 1))
+    velocities[:, :2] += slope
+    step = np.diag([1.0, 0, 1, 0]) + np.tile([-run.lr, run.momentum], 2)[:, None] * velocities
+
+    slopes, leap = slope, step
+    while slopes.shape[1] < min(epochs, _MOST_AT_ONCE):
+        slopes, leap = np.concatenate((slopes, slopes @ leap), 1), leap @ leap
+    state, energies = np.tile(np.eye(4)[:, 2:], (count, 1, 1)), np.empty((epochs, count))
+    weights = moments.transpose(2, 0, 1)
+    for start in range(0, epochs, _MOST_AT_ONCE):
+        length = min(epochs - start, _MOST_AT_ONCE)
+        responses = slopes[:, :length] @ state
+        energies[start : start + length] = np.einsum("nei,nei->en", responses @ weights, responses)
+        whole = length == slopes.shape[1]
+        state = (leap if whole else np.linalg.matrix_power(step, length)) @ state
+    return state, energies

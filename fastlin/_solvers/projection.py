@@ -1,7 +1,7 @@
 """Alternating projections (Miani, Roy and Hauberg, PMLR 258), with observation noise."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
@@ -34,6 +34,7 @@ class Projection:
     """
 
     epochs: int = 1
+    _: KW_ONLY
     tolerance: float | None = None
 
     def __post_init__(self) -> None:

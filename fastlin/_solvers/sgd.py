@@ -1,6 +1,6 @@
 """Algorithm 1 of Wilson et al. (arXiv:2605.30741)."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from torch.linalg import LinAlgError
 
@@ -35,6 +35,7 @@ class SGD:
     lr: float | None = None
     momentum: float = 0.9
     epochs: int = 10
+    _: KW_ONLY
     tolerance: float | None = None
 
     def __post_init__(self) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from . import nodes
 from .chains import fused
 from .rules import Call, Rule, rule_for
+from .rules.shape import Permute
 from .tape import Op, Source, Tape
 from .weight import Weight
 
@@ -58,6 +59,10 @@ def record(output: Tensor, weights: Mapping[int, Weight], dtype: torch.dtype) ->
 
 def _views(rule: Rule, weight: Weight, parameter: Tensor) -> list[Weight] | None:
     """The outputs of a view's rule as weights, unless strides force it to copy."""
+    if isinstance(rule, Permute):  # every linear layer has one, so it is worth a shortcut
+        axes = [axis - 1 for axis in rule.order[1:]]
+        shape, stride = (tuple([of[a] for a in axes]) for of in (weight.shape, weight.stride))
+        return [Weight(weight.columns, shape, stride, weight.offset)]
     flat = parameter.detach().reshape(1, -1)
     views = []
     for out in rule.push([weight.at(flat, 0)]):

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from fastlin._kernels import cpu
+from fastlin._tape.rules.windows import Windows, taps
 from tests.support import assert_close, assert_matches_dense, forced
 
 
@@ -51,3 +52,35 @@ def test_a_network_goes_through_it(schedule):
     with forced(schedule):
         J = assert_matches_dense(model, torch.randn(4, 32, 18, 15), tolerance=2e-5)
     assert "convolve_3x3" in J.explain().split("C++:")[1].splitlines()[0]
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.float64, 1e-13)])
+@pytest.mark.parametrize("seed", range(6))
+def test_taps_give_torch_s_convolution_and_its_transpose(
+    back_end, set_threads, seed, dtype, tolerance
+):
+    set_threads(1 + seed % 3)
+    torch.manual_seed(seed)
+    axes, images, (inputs, outputs) = 1 + seed % 3, 1 + 14 * seed, torch.randint(1, 15, (2,))
+    bounds = (7, 12), (1, 4), (1, 4), (0, 3), (1, 3)
+    windows = Windows(*(tuple(torch.randint(*ends, (axes,)).tolist()) for ends in bounds))
+    x = torch.randn(images, inputs, *windows.extent, dtype=dtype)
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if seed % 2 else x
+    weight = torch.randn(outputs, inputs, *windows.size, dtype=dtype)
+    convolve = getattr(nn.functional, f"conv{axes}d")
+    expected, pull = torch.func.vjp(
+        lambda x: convolve(x, weight.double(), None, *windows[2:]).flatten(2), x.double()
+    )
+    g, filters = torch.randn(expected.shape, dtype=dtype), weight.flatten(2)
+
+    forward = back_end.convolve_taps(x.flatten(2), taps(windows, False), filters.permute(2, 1, 0))
+    assert_close(forward, expected, tolerance)
+    backward = back_end.convolve_taps(g, taps(windows, True), filters.permute(2, 0, 1))
+    assert_close(backward, pull(g.double())[0].flatten(2), tolerance)
+    patches = back_end.gather_taps(x.flatten(2), taps(windows, False))
+    assert_close(torch.einsum("nqcw,kcw->nkq", patches, filters), expected, tolerance)
+
+
+def test_a_tap_may_not_read_past_the_image():
+    with pytest.raises(ValueError, match="reads past"):
+        cpu.gather_taps(torch.ones(2, 3, 4), torch.tensor([[0, 4]]))

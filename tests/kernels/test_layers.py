@@ -84,3 +84,19 @@ def test_what_is_not_served():
         cpu.factored_accumulate(weights, torch.ones(2, 3, 1), left, right)
     with pytest.raises(ValueError, match="does not give"):
         cpu.outer_sums(out[:2], left, right, False)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_rows_of_an_entrywise_weight(back_end, set_threads, sizes, dtype):
+    set_threads(3)
+    torch.manual_seed(0)
+    left = torch.randn(*sizes[:3], sizes[4] + 2, dtype=dtype)[..., 1:-1]
+    for right, add in (None, False), (torch.randn_like(left[0]), True):
+        whole, out = inside(sizes[1], sizes[0], sizes[4], dtype)
+        terms = left.double() * (1 if right is None else right)
+        expected, before = terms.sum(2).transpose(0, 1) + add * out, whole.clone()
+        back_end.entry_sums(out if add else out.fill_(torch.nan), left, right, add)
+        assert_close(out, expected, TOLERANCE[dtype])
+        assert torch.equal(whole[:, :3], before[:, :3])
+        assert torch.equal(whole[:, -4:], before[:, -4:])

@@ -80,7 +80,7 @@ void outer_sums(const OuterSums<S>& p, Index start, Index stop, S* scratch) {
           if (a.position <= kChunk) {
             rows = from, down = a.entry, across = a.position;
           } else {  // read in place, distant positions would compete for the same cache sets
-            pack(from, a.position, a.entry, depth, count, chunk, kChunk);
+            pack(from, a.position, a.entry, depth, count, chunk, kChunk, kChunk);
           }
         }
         S* out = p.out + outer * p.out_outer + inner * p.out_inner + row * p.out_row + column;

@@ -24,12 +24,13 @@ inline void for_each_panel(Index columns, Body body) {
                            [&](Index vector, auto wide) { body(vector * kLanes<S>, wide); });
 }
 
-// Copies (depth, columns) entries to rows of `width`, and pads each with zeros.
+// Copies (depth, columns) entries to rows `step` apart, and pads each with zeros to `width`. Unless
+// `width` is `columns`, it is whole vectors.
 template <class S>
 inline void pack(const S* from, Index down, Index across, Index depth, Index columns, S* to,
-                 Index width) {
-  if (across == 1) {
-    for (Index k = 0; k < depth; ++k, from += down, to += width) {
+                 Index width, Index step) {
+  if (across == 1 && width % kLanes<S> == 0) {
+    for (Index k = 0; k < depth; ++k, from += down, to += step) {
       Index j = 0;
       for (; j + kLanes<S> <= columns; j += kLanes<S>) store(to + j, load(from + j));
       if (j < columns) store(to + j, load_first(from + j, columns - j)), j += kLanes<S>;
@@ -41,10 +42,10 @@ inline void pack(const S* from, Index down, Index across, Index depth, Index col
   for (Index first = 0; first < depth; first += kAtOnce) {
     const Index last = smaller(first + kAtOnce, depth);
     for (Index j = 0; j < columns; ++j) {
-      for (Index k = first; k < last; ++k) to[k * width + j] = from[k * down + j * across];
+      for (Index k = first; k < last; ++k) to[k * step + j] = from[k * down + j * across];
     }
     for (Index k = first; k < last; ++k) {
-      for (Index j = columns; j < width; ++j) to[k * width + j] = 0;
+      for (Index j = columns; j < width; ++j) to[k * step + j] = 0;
     }
   }
 }
@@ -56,7 +57,7 @@ inline void pack_panels(const S* from, Index down, Index across, Index depth, In
   for_each_panel<S>(columns, [&](Index j, auto wide) {
     constexpr Index kWidth = decltype(wide)::value * kLanes<S>;
     pack(from + j * across, down, across, depth, smaller(kWidth, columns - j), to + j * depth,
-         kWidth);
+         kWidth, kWidth);
   });
 }
 

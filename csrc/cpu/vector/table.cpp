@@ -3,6 +3,8 @@
 #include "normal.h"
 #include "outer.h"
 #include "products.h"
+#include "sums.h"
+#include "taps.h"
 #include "updates.h"
 #include "winograd.h"
 
@@ -23,6 +25,9 @@ constexpr Loops<S> kLoops = {
     normal_block<S>,
     outer_sums<S>,
     factored_products<S>,
+    entry_sums<S>,
+    gather_taps<S>,
+    convolve_taps<S>,
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-"""Writing out the rows of a linear layer's Jacobian, from the factors of `factored`."""
+"""Writing out a layer's rows of the Jacobian, from its inputs and its cotangents."""
 
 import torch
 from torch import Tensor
@@ -35,3 +35,11 @@ def outer_sums(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
                 one.addmm_(x.T, y, beta=int(add))
         else:
             target.baddbmm_(a.mT, b, beta=int(add))
+
+
+@kernel(lambda draw: (draw(5, 2, 37), draw(2, 5, 3, 37), draw(5, 3, 37), True))
+def entry_sums(out: Tensor, left: Tensor, right: Tensor | None, add: bool) -> None:
+    """As `outer_sums` with the entrywise product, into `out` (N, C, A). None stands for ones."""
+    terms = left if right is None else left * right
+    sums = (terms[:, :, 0] if terms.shape[2] == 1 else terms.sum(2)).transpose(0, 1)
+    (out.add_ if add else out.copy_)(sums)

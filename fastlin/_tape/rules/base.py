@@ -103,17 +103,17 @@ class Rule:
     ) -> Tensor:
         """A tensor made from the primal, in the working dtype.
 
-        If it will be reused, it is laid out in memory as each tangent of `beside` is. Convolutions
-        put channels last, and entrywise work on two different layouts is several times slower.
+        It is laid out in memory as each tangent of `beside` is. Convolutions put channels last, and
+        entrywise work on two different layouts is several times slower.
         """
-        if self._kept is None:
-            return make().to(self.dtype)
-        if name not in self._kept:
-            value = make().to(self.dtype)
-            if beside is not None and value.ndim > 2 and beside.stride(2) == 1 != value.stride(1):
-                value = value.movedim(1, -1).contiguous().movedim(-1, 1)
+        if self._kept and name in self._kept:
+            return self._kept[name]
+        value = make().to(self.dtype)
+        if beside is not None and value.ndim > 2 and beside.stride(2) == 1 != value.stride(1):
+            value = value.movedim(1, -1).contiguous().movedim(-1, 1)
+        if self._kept is not None:
             self._kept[name] = value
-        return self._kept[name]
+        return value
 
     def in_shape(self, slot: int = 0) -> Shape:
         shape = self.in_shapes[slot]

@@ -15,9 +15,16 @@ from ... import _kernels as kernels
 from ..layout import Layout
 from ..weight import Weight
 from .base import Call, NoRule, Rule, Shape, Tensors, reduce, rule, size
+from .windows import Windows, taps
 
 #: Past this, the transformed filters outgrow the cache.
 _WINOGRAD_CHANNELS = 256
+#: oneDNN's vectors run along the channels, and are part empty with fewer than this.
+_NARROW = 16
+#: The most entries in an image and its result, for a vector of images to stay in cache.
+_NARROW_ENTRIES = 1 << 14
+#: The largest table that is made, and kept, for writing out patches.
+_MOST_TAPS = 1 << 19
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -53,6 +60,14 @@ class Convolution(Rule):
             [0] * self.axes,
             self.groups,
         )
+        self.windows = Windows(
+            *map(tuple, (self.x.shape[2:], self.weight.shape[2:], *self.geometry[:3]))
+        )
+        self.tapped = (
+            call.device.type == "cpu"
+            and self.dtype != torch.bfloat16
+            and kernels.is_compiled("convolve_taps", call.device, self.dtype)
+        )
         self.work = size(self.shape) * size(self.weight.shape[1:])
         self.scratch = self.x.numel() + 2 * self.weight.numel()
         # Where weights outnumber patches, reordering T weights for a convolution costs more than
@@ -69,6 +84,25 @@ class Convolution(Rule):
             and min(self.shape[2:]) >= 4
             and positions >= 4 * max(channels)
         )
+
+    def _is_narrow(self, t: Tensor) -> bool:
+        """Whether to convolve these tangents or cotangents with vectors across the images."""
+        few = min(self.weight.shape[:2]) < _NARROW or self.dtype == torch.float64
+        small = size(self.x.shape[1:]) + size(self.shape[1:]) <= _NARROW_ENTRIES
+        return self.tapped and self.groups == 1 and few and small and size(t.shape[:2]) >= 8
+
+    def _by_taps(self, t: Tensor, transposed: bool) -> Tensor:
+        def filters() -> Tensor:
+            order = (2, 0, 1) if transposed else (2, 1, 0)
+            laid_out: Tensor = self.weight.flatten(2).permute(order).contiguous()
+            return laid_out
+
+        out = kernels.convolve_taps(
+            t.flatten(3).flatten(0, 1),
+            taps(self.windows, transposed),
+            self.derived(f"taps {transposed}", filters),
+        )
+        return out.reshape(len(t), *(self.x.shape if transposed else self.shape))
 
     def _winograd(self, t: Tensor, transposed: bool) -> Tensor:
         """Tangents through the filters, or cotangents back through them."""
@@ -119,10 +153,11 @@ class Convolution(Rule):
 
     def _patches(self) -> Tensor:
         """(batch x positions, channels x window), in the order of the weight's entries."""
-        x = F.pad(self.x.to(self.dtype), [p for p in reversed(self.padding) for _ in range(2)])
-        for axis, length in enumerate(self.weight.shape[2:]):
-            step = self.dilation[axis]
-            x = x.unfold(2 + axis, step * (length - 1) + 1, self.stride[axis])[..., ::step]
+        x: Tensor = self.x.to(self.dtype)
+        if self.tapped and size(self.shape[2:]) * size(self.windows.size) <= _MOST_TAPS:
+            x = kernels.gather_taps(x.flatten(2), taps(self.windows, False))
+            return x.flatten(2).flatten(0, 1)
+        x = self.windows.unfolded(x)
         return x.movedim(1, 1 + self.axes).flatten(1 + self.axes).flatten(0, -2)
 
     def _by_weight(self, dw: Tensor) -> Tensor:
@@ -143,7 +178,9 @@ class Convolution(Rule):
         out = None
         if self.by_winograd and (dx is not None or dw is not None):
             out, dx, dw = self._winograd_jvp(dx, dw), None, None
-        if dx is not None:
+        if dx is not None and self._is_narrow(dx):
+            out = self._by_taps(dx, False)
+        elif dx is not None:
             out = self._convolve(dx.flatten(0, 1), self._filters()).unflatten(0, (len(dx), -1))
         if dw is not None:
             out = self._by_weight(dw) if out is None else out.add_(self._by_weight(dw))
@@ -164,6 +201,8 @@ class Convolution(Rule):
         dx = db = None
         if wanted[0] and self.by_winograd:
             dx = self._winograd(g, True)
+        elif wanted[0] and self._is_narrow(g):
+            dx = self._by_taps(g, True)
         elif wanted[0]:
             x = _stand_in(g, (len(g) * len(self.x), *self.x.shape[1:]))
             dx = self._transposed(g.flatten(0, 1), x, self._filters(), 0)

@@ -1,6 +1,6 @@
 // Runs the CPU kernels where Python cannot: under an emulator or a sanitizer.
 //
-// Prints a JSON line for each variant and type, with the largest error of the sweeps against plain
+// Prints a JSON line for each variant and type, with the largest error of the kernels against plain
 // loops, and a stretch of noise for the caller to compare with the reference.
 #include <algorithm>
 #include <cmath>
@@ -114,6 +114,57 @@ double sweep_error(Machine machine, Index T, Index M, const Segments& segments) 
   return worst;
 }
 
+// A layer's rows, then both products with its factors, and its entrywise sums.
+template <class S>
+double layer_error(Machine machine, Index T, Index C, Index N, Index L, Index A, Index B) {
+  const auto left = draw<S>(C * N * L * A), right = draw<S>(N * L * B), U = draw<S>(T * N * C);
+  auto D = draw<S>(T * A * B);
+  std::vector<double> J(N * C * A * B), DJ(T * N * C), moved(D.begin(), D.end()), sums(N * C * A);
+  for (Index m = 0; m < N * C; ++m) {
+    for (Index j = 0; j < A * B; ++j) {
+      for (Index n = m / C, s = 0; s < L; ++s) {
+        const double g = left[((m % C * N + n) * L + s) * A + j / B];
+        J[m * A * B + j] += g * right[(n * L + s) * B + j % B];
+        if (j % B == 0) sums[m * A + j / B] += g;
+      }
+      for (Index t = 0; t < T; ++t) {
+        DJ[t * N * C + m] += D[t * A * B + j] * J[m * A * B + j];
+        moved[t * A * B + j] += U[t * N * C + m] * J[m * A * B + j];
+      }
+    }
+  }
+  std::vector<S> rows(J.size()), products(DJ.size()), summed(sums.size());
+  const Factor<S> g = {left.data(), L * A, N * L * A, A, 1}, a = {right.data(), L * B, 0, B, 1};
+  outer_sums<S>(machine, {rows.data(), C * A * B, A * B, B, g, a, N, C, A, B, L, false, {}});
+  entry_sums<S>(machine, {summed.data(), C * A, A, 1, g, {}, N, C, 1, A, L, false, {}});
+  factored_products<S>(machine, {D.data(), A * B, B, left.data(), right.data(), T, C, N, L, A, B},
+                       products.data());
+  outer_sums<S>(machine,
+                {D.data(), 0, A * B, B, g, a, 1, T, A, B, N * L, true, {U.data(), N * C, C, L}});
+  return std::max({error(rows, J), error(summed, sums), error(products, DJ), error(D, moved)});
+}
+
+template <class S>
+double taps_error(Machine machine, Index N, Index C, Index L, Index Q, Index W, Index K) {
+  const auto x = draw<S>(N * C * L), filters = draw<S>(W * C * K);
+  std::vector<Index> taps(Q * W);
+  for (Index& tap : taps) tap = Index(generator() % (L + 1)) - 1;
+  std::vector<double> read(N * Q * C * W), convolved(N * K * Q);
+  for (Index i = 0; i < N * Q * C * W; ++i) {
+    const Index n = i / W / C / Q, q = i / W / C % Q, c = i / W % C, tap = taps[q * W + i % W];
+    read[i] = tap < 0 ? 0 : x[(n * C + c) * L + tap];
+    for (Index k = 0; k < K; ++k) {
+      convolved[(n * K + k) * Q + q] += read[i] * filters[(i % W * C + c) * K + k];
+    }
+  }
+  std::vector<S> patches(read.size()), out(convolved.size());
+  apply_taps<S>(machine,
+                {patches.data(), x.data(), C * L, L, 1, taps.data(), nullptr, N, C, L, Q, W, 0});
+  apply_taps<S>(machine,
+                {out.data(), x.data(), C * L, L, 1, taps.data(), filters.data(), N, C, L, Q, W, K});
+  return std::max(error(patches, read), error(out, convolved));
+}
+
 template <class S, class R>
 void report(Machine machine, const char* dtype) {
   double worst = sweep_error<S, R>(machine, 10, 8, {{5, 2053}, {2060, 2070}, {2100, 5003}});
@@ -121,6 +172,9 @@ void report(Machine machine, const char* dtype) {
   for (Index n = 1; n <= 5; ++n) {
     worst = std::max(worst, sweep_error<S, R>(machine, n, 6 - n, {{1, 64}, {70, 135}}));
   }
+  worst = std::max({worst, layer_error<S>(machine, 3, 2, 3, 91, 53, 21),
+                    layer_error<S>(machine, 2, 1, 5, 1, 7, 531),
+                    taps_error<S>(machine, 37, 3, 11, 13, 4, 7)});
   std::printf(R"({"variant": "%s", "threaded": %d, "dtype": "%s", "error": %g, "noise": [)",
               machine.variant->name, threaded(), dtype, worst);
 
