@@ -240,8 +240,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.add_argument(f"--{count}", type=int, metavar="N", help=f"how many {count} images")
     parser.add_argument("--members", type=int, help="the size of the ensemble; 3")
     parser.add_argument("--epochs", type=int, help="of training, in place of Table 7's")
+    parser.add_argument("--seed", type=int, default=0, help="another network, for a few methods")
     parser.add_argument("--sgd-epochs", type=int, help="a limit on Table 7's, for all parameters")
     arguments = parser.parse_args(argv)
+    if arguments.seed and "ensemble" in arguments.methods:
+        parser.error("the ensemble is made of the first seeds. With --seed, name other --methods")
     results = Results(f"paper-{arguments.network}", arguments)
     setup = SETUPS[arguments.network]
     sizes = {key: getattr(arguments, key) for key in ("train", "validation", "test", "members")}
@@ -254,13 +257,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         data = read(arguments.data, name, setup)
         found = {"train": len(data.train[0]), "test": len(data.test.x)}
         described = dataclasses.asdict(setup) | found
-        model, seconds = network(setup, data, 0, arguments.cache)
-        results.add(name, described, "network", {"cpu_seconds": seconds})
+        model, seconds = network(setup, data, arguments.seed, arguments.cache)
+        suffix = f", seed {arguments.seed}" if arguments.seed else ""
+        results.add(name, described, "network" + suffix, {"cpu_seconds": seconds})
         job = Job(name, setup, data, model, arguments.cache, arguments.sgd_epochs)
         for method in arguments.methods:
             kind, *params = method.split(":")
             torch.manual_seed(0)
-            results.add(name, described, method, measured(partial(getattr(job, kind), *params)))
+            row = measured(partial(getattr(job, kind), *params))
+            results.add(name, described, method + suffix, row)
             print(name, method, "done", flush=True)
     print(tables.images(results.sets))
 

@@ -119,4 +119,23 @@ def images(sets: dict[str, Row]) -> str:
             rows += ours(title.format(**setup), found["methods"].get(method))
         header = [name, "V-ID", "V-OOD", "MI-ID", "MI-OOD", "LPPD", "seconds"]
         parts.append(_markdown(header, rows))
-    return "\n\n".join(parts)
+    return "\n\n".join(parts + _seeds(sets))
+
+
+def _seeds(sets: dict[str, Row]) -> list[str]:
+    """VARROC on each of several networks, where a method has been run on more than one."""
+    rows = []
+    for name, found in sets.items():
+        methods, paper = found["methods"], published.IMAGES[found["setup"]["network"], name]
+        for method in sorted(methods, key=lambda method: method.split(":")[::-1]):
+            others = sorted(key for key in methods if key.startswith(f"{method}, seed"))
+            if others and method != "network":
+                kind, _, params = method.partition(":")
+                settings = "its settings" if kind == "paper" else kind
+                row = [name, f"{_PARAMS[params]}: {settings}" if params else _BASELINES[kind]]
+                for i, score in enumerate(published.SCORES[:2]):
+                    row.append(", ".join(f"{methods[key][score]:.3f}" for key in (method, *others)))
+                    row.append(f"{paper[params][i]:.3f}" if params else "")
+                rows.append(row)
+    header = ["set", "method", "V-ID, by seed", "paper", "V-OOD, by seed", "paper"]
+    return [_markdown(header, rows)] if rows else []
