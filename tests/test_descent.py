@@ -143,6 +143,35 @@ def test_many_samples_of_few_features_iterate_a_spanning_set(task):
     assert "rows that span" in posterior.explain()
 
 
+def test_a_spanning_set_is_found_again_after_the_samples_have_lost_rank():
+    """With a tolerance, each epoch starts from a state that the ones before it have flattened."""
+    model, inputs = build("mlp")
+    batches, sgd = labelled(model, inputs, [40] * 8), fastlin.SGD(epochs=25, tolerance=1e-300)
+    with pytest.warns(RuntimeWarning, match="was not reached"):
+        posterior = check(model, batches, sgd, "last_layer", "regression", 60)
+    assert "rows that span" in posterior.explain()
+
+
+@pytest.mark.parametrize("sizes", [[30], [8, 8, 5]])
+def test_a_last_layer_without_room_for_copies_takes_plain_steps(sizes):
+    model, inputs = build("mlp")
+    batches = labelled(model, inputs, sizes)
+    state = 8 * 400 * sum(model.get_parameter(name).numel() for name in head_names(model))
+    with mock.patch("fastlin._solvers.last_layer._NEGLIGIBLE", 0):
+        settings = {"samples": 400, "memory": 3 * state}
+        posterior = check(model, batches, fastlin.SGD(epochs=1), "last_layer", **settings)
+    assert "no room to copy" in posterior.explain()
+
+
+def test_many_classes_share_one_curvature():
+    torch.manual_seed(0)
+    model, x = nn.Linear(7, 40).double(), torch.randn(20, 7, dtype=torch.float64)
+    top = torch.linalg.matrix_norm(dense_jacobian(model, x), 2) ** 2 / 800
+    assert fastlin.fit(model, x, "classification", solver=fastlin.SGD()).report.lr == float(
+        f"{1 / top:.2g}"
+    )
+
+
 @pytest.mark.parametrize("params", ["all", "last_layer"])
 @pytest.mark.parametrize("sizes, epochs", [([30], 3000), ([8, 8, 5], 20)])
 def test_float32(params, sizes, epochs):

@@ -157,7 +157,9 @@ class Problem:
         features = any(isinstance(term, Features) for _, term in first.jacobian.terms)
         room = self.linearizer.room // 2
         if last_layer or features:
-            self._fill(room, progress)
+            # Where some goes to disk anyway, the solver has more use for the memory.
+            spills = features and first.nbytes * (self.count or 0) > room
+            self._fill(room // 4 if spills else room, progress)
             if self.cache is None:
                 message = (
                     "what follows the last layer holds a graph that can be neither kept in memory "

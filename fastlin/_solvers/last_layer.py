@@ -1,7 +1,6 @@
 """Descent on cached features. It acts on the feature axis, alike for each class and sample."""
 
 import dataclasses
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from .. import _kernels as kernels
 from .._jacobian import Cache, Chunk, Problem
 from .closed_form import full_batch
+from .head_state import Gathered, Spanning
 from .monitor import Monitor
 from .run import Run, precise
 
@@ -16,97 +16,73 @@ from .run import Run, precise
 _PIECE = 1 << 22
 #: Bounds the closed form's table of epochs by eigenvalues.
 _EPOCHS_AT_ONCE = 4096
+#: Bytes that are not worth holding against the budget.
+_NEGLIGIBLE = 1 << 22
 
 
 def descend_on_features(run: Run, problem: Problem, monitor: Monitor, until: int) -> None:
+    """Advance `run` to epoch `until`, unless there is no room for the rows that this takes."""
     cache = problem.cache
     assert cache is not None and cache.head is not None
-    head, classes = cache.head, cache.head.weight.shape[0]
-    # The mean over classes is left out of the gradient, and put into the rate and the carry.
-    offsets = head.gather(run.offsets)
-    carry = torch.zeros_like(offsets) if run.carry is None else head.gather(run.carry) * classes
-    reduced = dataclasses.replace(run, offsets=offsets, carry=carry, lr=run.lr / classes)
-
-    def write_back(offsets: Tensor, carry: Tensor) -> None:
-        head.scatter(run.offsets, offsets)
-        if run.momentum:
-            head.scatter(run.carried(), carry / classes)
-
-    rows, width = problem.samples * classes, offsets.shape[1]  # the most rows on any rank
-    epochs, examples = until - run.epoch, len(cache) * next(cache.chunks()).bounds[1]
-    side = min(examples, width)
+    head, first = cache.head, next(cache.chunks())
+    classes, width = head.weight.shape[0], first.features.shape[1]
+    rows = problem.samples * classes  # the most on any rank
+    epochs, examples = until - run.epoch, len(cache) * first.bounds[1]
+    del first
+    room = max(_NEGLIGIBLE, problem.linearizer.room - cache.store.resident)
+    side, row_bytes = min(examples, width), width * problem.dtype.itemsize
     stepping = problem.machine.seconds(2 * rows * examples * width, calls=8 * len(cache))
     decomposing = problem.machine.seconds(
         2 * side * (examples * width + 6 * side**2 + 6 * rows * width)
     )
-    if len(cache) == 1 and decomposing < epochs * stepping:
+    fits = 8 * (12 * rows * width + 4 * side**2) <= room
+    if len(cache) == 1 and decomposing < epochs * stepping and fits:
         problem.notes.add("Solver", "full-batch descent in closed form")
-        while run.epoch < until:
-            count = min(until - run.epoch, _EPOCHS_AT_ONCE)
-            squares = _closed_form(reduced, next(cache.chunks()), count)
-            monitor.ran_epochs((squares / (len(offsets) * examples)).tolist(), 1)
-        write_back(offsets, carry)
+        _in_closed_form(Gathered(run, head), cache, run, monitor, until)
         return
 
-    spanning = classes + width * (1 if run.carry is None else 2)
-    if 2 * spanning < rows and 4 * rows * spanning < (rows - spanning) * epochs * examples:
+    states, once = 1 if run.carry is None else 2, monitor.checkpoint is None
+    spanning = classes + width * states
+    held = 2 * spanning + 4 * classes + (0 if once else states * rows)
+    fits = held * row_bytes + 16 * (width * states) ** 2 <= room
+    if 2 * spanning < rows and 4 * rows * spanning < (rows - spanning) * epochs * examples and fits:
         problem.notes.add(
             "Solver", f"iterating {spanning} rows that span all {rows} of the samples'"
         )
-        offsets, carry, expand = _spanning_rows(offsets, carry, classes, run.carry is not None)
-        weights = offsets.new_ones(len(offsets))
-        weights[:classes] = len(run.offsets)
-        targeted = classes
+        _in_steps(Spanning(run, head, once=once), cache, run, monitor, until)
+    elif 2 * rows * row_bytes <= room:
+        _in_steps(Gathered(run, head), cache, run, monitor, until)
     else:
-        weights, targeted = offsets.new_ones(len(offsets)), len(offsets)
-        expand = torch.Tensor.contiguous
-    while run.epoch < until:
-        _epoch(offsets, carry, weights, targeted, cache, reduced, monitor)
-        if monitor.save_due():
-            write_back(expand(offsets), expand(carry))
-            monitor.save()
-    write_back(expand(offsets), expand(carry))
+        problem.notes.add("Solver", "slower steps, as `memory` has no room to copy the state")
 
 
-def _epoch(
-    offsets: Tensor,
-    carry: Tensor,
-    weights: Tensor,
-    targeted: int,
-    cache: Cache,
-    run: Run,
-    monitor: Monitor,
+def _in_steps(
+    state: Gathered | Spanning, cache: Cache, run: Run, monitor: Monitor, until: int
 ) -> None:
     assert cache.head is not None
     classes = cache.head.weight.shape[0]
-    for features, targets, bounds in cache.chunks():
-        squares = kernels.feature_steps(
-            offsets, carry, features, targets, targeted, bounds, run.lr, run.momentum
-        )
-        monitor.stepped(squares @ weights, [classes * bound for bound in bounds])
-    monitor.end_epoch()
+    rates = run.lr / classes, run.momentum
+    while run.epoch < until:
+        for features, targets, bounds in cache.chunks():
+            squares = kernels.feature_steps(
+                state.offsets, state.carry, features, targets, state.targeted, bounds, *rates
+            )
+            monitor.stepped(squares @ state.weights, [classes * bound for bound in bounds])
+        monitor.end_epoch()
+        if monitor.save_due():
+            state.write_back()
+            monitor.save()
+    state.write_back()
 
 
-def _spanning_rows(
-    offsets: Tensor, carry: Tensor, classes: int, moving: bool
-) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
-    """Fewer rows of state, and the linear map that turns them back into every sample's.
-
-    The first are the classes' means over samples, which alone see the targets. The rest are the
-    triangular factor of the deviations, so their squared residuals add up to the deviations'.
-    """
-    width = offsets.shape[1]
-    joined = (torch.cat((offsets, carry), 1) if moving else offsets).unflatten(0, (-1, classes))
-    means = joined.mean(0)
-    mixing, triangle = torch.linalg.qr((joined - means).flatten(0, 1))
-    rows = torch.cat((means, triangle))
-
-    def expand(state: Tensor) -> Tensor:
-        deviations = kernels.matmul(mixing, state[classes:]).unflatten(0, (-1, classes))
-        return deviations.add_(state[:classes]).flatten(0, 1)
-
-    spanning = rows[:, :width].contiguous()
-    return spanning, rows[:, width:].contiguous() if moving else torch.zeros_like(spanning), expand
+def _in_closed_form(state: Gathered, cache: Cache, run: Run, monitor: Monitor, until: int) -> None:
+    assert cache.head is not None
+    chunk, lr = next(cache.chunks()), run.lr / cache.head.weight.shape[0]
+    reduced = dataclasses.replace(run, offsets=state.offsets, carry=state.carry, lr=lr)
+    while run.epoch < until:
+        squares = _closed_form(reduced, chunk, min(until - run.epoch, _EPOCHS_AT_ONCE))
+        monitor.ran_epochs((squares / (len(state.offsets) * len(chunk.features))).tolist(), 1)
+    state.write_back()
 
 
 def _closed_form(run: Run, chunk: Chunk, epochs: int) -> Tensor:

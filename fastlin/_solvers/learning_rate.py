@@ -11,14 +11,23 @@ from .._jacobian import Jacobian, Problem
 
 #: Up to this many rows, the Gram matrix is cheaper than Lanczos iteration.
 _DIRECT = 16
+#: Likewise for a last layer with so many classes, and at most so many rows of features.
+_MANY_CLASSES, _FEW_FEATURES = 32, 1024
+
+
+def _top(gram: torch.Tensor) -> float:
+    gram = gram.cpu().double()
+    return float(torch.linalg.eigvalsh(gram)[-1]) if gram.isfinite().all() else math.nan
 
 
 def curvature(jacobian: Jacobian) -> float:
     """The largest eigenvalue of J'J / M."""
     rows, like = jacobian.height, jacobian.output
     if rows <= _DIRECT:
-        gram = jacobian.gram().cpu().double()
-        return float(torch.linalg.eigvalsh(gram)[-1]) / rows if gram.isfinite().all() else math.nan
+        return _top(jacobian.gram()) / rows
+    if (head := jacobian.features) and head.slopes is None and head.classes >= _MANY_CLASSES:
+        if len(head.features) <= _FEW_FEATURES:  # the classes all have the same operator
+            return _top(head.features @ head.features.T) / rows
     scratch = like.new_empty(1, jacobian.width)
 
     def product(u: np.ndarray) -> np.ndarray:
