@@ -1,6 +1,6 @@
 """Keeping freed memory in the C library's heap while a fit or a prediction runs.
 
-glibc maps each large tensor afresh and unmaps it when it is freed. A sweep makes and frees hundreds,
+glibc maps each large tensor afresh and unmaps it when it is freed. A sweep goes through hundreds,
 and faulting their pages in can take as long as the arithmetic.
 """
 

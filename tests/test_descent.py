@@ -166,7 +166,7 @@ def test_a_last_layer_without_room_for_copies_takes_plain_steps(sizes):
 def test_many_classes_share_one_curvature():
     torch.manual_seed(0)
     model, x = nn.Linear(7, 40).double(), torch.randn(20, 7, dtype=torch.float64)
-    top = torch.linalg.matrix_norm(dense_jacobian(model, x), 2) ** 2 / 800
+    top = torch.linalg.matrix_norm(dense_jacobian(model, x)[1], 2) ** 2 / 800
     assert fastlin.fit(model, x, "classification", solver=fastlin.SGD()).report.lr == float(
         f"{1 / top:.2g}"
     )

@@ -120,16 +120,18 @@ class RowWriter:
             _outer_sums(*self._target(matrix), left, rule.inputs(layout, self._examples))
             return
         by, (target, add) = rule.multiplier(slot), self._target(weight)
-        if isinstance(by, Tensor) and by.shape == g.shape[1:] or isinstance(by, float) and by == 1:
-            axes = [axis for axis, length in enumerate(spread) if length > 1]
-            if len(axes) == 1 == len(weight.shape) and axes[0] != layout.axis:
-                left, right = self._by_entry(g, layout, axes[0]), None
-                if isinstance(by, Tensor):
-                    right = self._by_entry(by[None], layout, axes[0])[0]
-                    right = right.contiguous() if left.stride(3) == 1 else right
-                kernels.entry_sums(target, left, right, add)
-                return
-        share = layout.split(g * by, self._examples).sum_to_size(len(g), self._examples, *spread)
+        plain = not isinstance(by, Tensor) and by == 1
+        axes = [axis for axis, length in enumerate(spread) if length > 1]
+        vector = len(axes) == 1 == len(weight.shape) and axes[0] != layout.axis
+        if vector and g.is_cpu and (plain or getattr(by, "shape", None) == g.shape[1:]):
+            left, right = self._by_entry(g, layout, axes[0]), None
+            if isinstance(by, Tensor):
+                right = self._by_entry(by[None], layout, axes[0])[0]
+                right = right.contiguous() if left.stride(3) == 1 else right
+            kernels.entry_sums(target, left, right, add)
+            return
+        share = layout.split(g if plain else g * by, self._examples)
+        share = share.sum_to_size(len(g), self._examples, *spread)
         put = target.add_ if add else target.copy_
         put(share.reshape(*share.shape[:2], *weight.shape).transpose(0, 1))
 

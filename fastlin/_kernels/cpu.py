@@ -269,10 +269,8 @@ def entry_sums(
     out: Tensor, left: Tensor, right: Tensor | None, add: bool
 ) -> NotImplementedType | None:
     outputs, examples, positions, width = left.shape
-    if (
-        out.shape != (examples, outputs, width)
-        or right is not None
-        and right.shape != left.shape[1:]
+    if out.shape != (examples, outputs, width) or (
+        right is not None and right.shape != left.shape[1:]
     ):
         raise ValueError(f"{left.shape} does not give {out.shape}")
     tensors = (out, left) if right is None else (out, left, right)
