@@ -107,10 +107,20 @@ void sums(const MachineName& machine, const std::string& dtype, Stack<3> out, St
   with_types(dtype, [&](auto s, auto) {
     using S = decltype(s);
     const auto &to = out.second, &by = mixing.second;
-    (entrywise ? entry_sums<S> : outer_sums<S>)(
-        find_machine(machine),
-        {pointer<S>(out.first), to[0], to[1], to[2], factor<S>(left), factor<S>(right), sizes[0],
-         sizes[1], sizes[2], sizes[3], sizes[4], add, {pointer<S>(mixing.first), by[0], by[1], by[2]}});
+    (entrywise ? entry_sums<S> : outer_sums<S>)(find_machine(machine),
+                                                {pointer<S>(out.first),
+                                                 to[0],
+                                                 to[1],
+                                                 to[2],
+                                                 factor<S>(left),
+                                                 factor<S>(right),
+                                                 sizes[0],
+                                                 sizes[1],
+                                                 sizes[2],
+                                                 sizes[3],
+                                                 sizes[4],
+                                                 add,
+                                                 {pointer<S>(mixing.first), by[0], by[1], by[2]}});
   });
 }
 
@@ -132,8 +142,8 @@ void tapped(const MachineName& machine, const std::string& dtype, uintptr_t out,
     using S = decltype(s);
     apply_taps<S>(find_machine(machine),
                   {pointer<S>(out), pointer<S>(x.first), x.second[0], x.second[1], x.second[2],
-                   pointer<Index>(taps), pointer<S>(filters), sizes[0], sizes[1], sizes[2], sizes[3],
-                   sizes[4], sizes[5]});
+                   pointer<Index>(taps), pointer<S>(filters), sizes[0], sizes[1], sizes[2],
+                   sizes[3], sizes[4], sizes[5]});
   });
 }
 

@@ -28,8 +28,9 @@ template <class S>
 void apply_taps(Machine machine, const Tapped<S>& c) {
   const Index read = c.images * c.places * c.window * c.inputs;
   if (!c.filters) {
-    for_each_share(machine, share_count(machine, c.images, read), c.images,
-                   [&](int, Index start, Index stop) { loops_of<S>(machine).gather_taps(c, start, stop); });
+    for_each_share(
+        machine, share_count(machine, c.images, read), c.images,
+        [&](int, Index start, Index stop) { loops_of<S>(machine).gather_taps(c, start, stop); });
     return;
   }
   constexpr Index kImages = kImageBytes / sizeof(S);

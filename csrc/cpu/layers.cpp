@@ -29,16 +29,17 @@ void outer_sums(Machine machine, const OuterSums<S>& p) {
 template <class S>
 void entry_sums(Machine machine, const OuterSums<S>& p) {
   const Index items = p.outer * p.inner;
-  for_each_share(machine, share_count(machine, items, items * p.depth * p.columns), items,
-                 [&](int, Index start, Index stop) { loops_of<S>(machine).entry_sums(p, start, stop); });
+  for_each_share(
+      machine, share_count(machine, items, items * p.depth * p.columns), items,
+      [&](int, Index start, Index stop) { loops_of<S>(machine).entry_sums(p, start, stop); });
 }
 
 template <class S>
 void factored_products(Machine machine, const Factored<S>& p, S* out) {
   const Index positions = p.examples * p.positions, size = p.samples * p.examples * p.outputs;
   const Index items = blocks(positions, kPositions) * p.height;
-  const int shares =
-      share_count(machine, items, p.samples * p.height * p.width * (1 + positions / kWorkPerElement));
+  const int shares = share_count(
+      machine, items, p.samples * p.height * p.width * (1 + positions / kWorkPerElement));
   const Scratch<S> scratch(shares, (kPanelColumns + (8 + p.samples) * p.outputs) * kPositions);
   const Scratch<double> sums(shares, size);
   for_each_share(machine, shares, items, [&](int share, Index start, Index stop) {

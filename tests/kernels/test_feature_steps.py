@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fastlin._kernels import feature_steps
+from tests.support import assert_close
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-13)])
@@ -36,3 +37,15 @@ def test_matches_sgd(dtype, tolerance, targeted, momentum):
     close = {"rtol": tolerance, "atol": tolerance}
     torch.testing.assert_close(got.double(), torch.stack(squares), **close)
     torch.testing.assert_close(offsets.double(), weights.detach(), **close)
+
+
+def test_a_large_step_takes_the_faster_products():
+    torch.manual_seed(0)
+    offsets, carry, features = torch.randn(301, 400), torch.randn(301, 400), torch.randn(150, 400)
+    residual = offsets.double() @ features.double().T
+    velocity = carry + residual @ features.double() / 150
+    expected = offsets - 0.05 * velocity
+    squares = feature_steps(offsets, carry, features, None, 0, [0, 150], 0.05, 0.9)
+    assert_close(squares[0], residual.square().sum(1), 1e-5)
+    assert_close(offsets, expected, 1e-5)
+    assert_close(carry, 0.9 * velocity, 1e-5)

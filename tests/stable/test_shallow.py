@@ -91,13 +91,14 @@ def test_the_posterior_matches_importance_sampling():
     importance = np.exp(dense.log_likelihood(kernels[:, :5, :5], noise, y))
     means, covariances = dense.conditional(kernels, noise, y)
 
-    fitted = ShallowStableRegressor(alpha=alpha, chains=1, thin=3, burn_in=300, random_state=0)
+    fitted = ShallowStableRegressor(alpha=alpha, chains=6, thin=3, burn_in=300, random_state=0)
     levels = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
     found = fitted.fit(x[:5, None], y).predict_quantiles(x[5:, None], levels)
     for i in range(2):
         deviations = np.sqrt(covariances[:, i, i] + noise)
         mass = importance @ dense.norm.cdf(found[i], means[:, i, None], deviations[:, None])
-        assert_allclose(mass / importance.sum(), levels, atol=0.025)
+        # Over seeds, one chain's error has a deviation of 0.02, and rounding acts as a new seed.
+        assert_allclose(mass / importance.sum(), levels, atol=0.03)
 
 
 def test_alpha_two_is_the_gaussian_process_of_the_sign_kernel():

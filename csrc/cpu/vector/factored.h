@@ -52,6 +52,11 @@ void factored_products(const Factored<S>& p, Index start, Index stop, S* scratch
         }
         for (Index t = 0; t < p.samples; ++t) {
           const S* rows = p.weights + t * p.sample_stride + row * p.row_stride + first;
+          const S* next = t + 1 < p.samples ? rows + p.sample_stride : rows;
+          for (Index k = 0; k < depth; k += kLineBytes / sizeof(S)) {
+            FASTLIN_UNROLL
+            for (int i = 0; i < kRows; ++i) __builtin_prefetch(next + i * p.row_stride + k, 0, 2);
+          }
           for_each_panel<S>(count, [&](Index j, auto wide) {
             contract_block<S, kRows, decltype(wide)::value>(rows, p.row_stride, panels + j * depth,
                                                             depth, cotangents + j, p.outputs,

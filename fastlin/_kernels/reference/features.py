@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from ..dispatch import kernel
+from ..matmul import matmul, takes_onednn
 from ..probe import Draw
+from .outer import outer_sums
 
 
 def _operands(draw: Draw) -> tuple[Any, ...]:
@@ -37,11 +39,15 @@ def feature_steps(
     squares = []
     for start, stop in pairwise(bounds):
         batch = features[start:stop]
-        residual = offsets @ batch.T
+        residual = matmul(offsets, batch.T)
         if targets is not None:
             residual[:targeted].unflatten(0, (-1, targets.shape[1])).sub_(targets[start:stop].T)
         squares.append(torch.linalg.vecdot(residual, residual))
-        carry.addmm_(residual, batch, alpha=1 / (stop - start))
+        if takes_onednn(batch, len(carry), *batch.shape):  # where addmm_ is the slower
+            mean = residual.div_(stop - start).T
+            outer_sums(carry[None, None], mean[None, None], batch[None], True)
+        else:
+            carry.addmm_(residual, batch, alpha=1 / (stop - start))
         offsets.sub_(carry, alpha=lr)
         carry.mul_(momentum)
     return torch.stack(squares)
