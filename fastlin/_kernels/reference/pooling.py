@@ -44,6 +44,14 @@ def avg_pool_jvp(t: Tensor, window: Window) -> Tensor:
 @kernel(lambda draw: (draw(6, 5, 4, 8), _WINDOW, (7, 9)))
 def avg_pool_vjp(g: Tensor, window: Window, size: tuple[int, int]) -> Tensor:
     """`g` (T N, K, H', W') spread over inputs of height and width `size`."""
+    (tall, wide), whole = window.size, (g.shape[2] * window.size[0], g.shape[3] * window.size[1])
+    if window.stride == window.size and not any(window.padding) and whole == tuple(size):
+        share = g / (window.divisor_override or tall * wide)  # windows tile: a copy is quicker
+        return (
+            share[:, :, :, None, :, None]
+            .expand(-1, -1, -1, tall, -1, wide)
+            .reshape(*g.shape[:2], *size)
+        )
     like = g.new_empty(*g.shape[:2], *size)
     spread: Tensor = torch.ops.aten.avg_pool2d_backward(g, like, *window)
     return spread
