@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ._errors import FastlinError
+from ._heap import mapped
 
 #: The rest is left for the model's own forward pass and for the allocator's slack.
 _DEFAULT_SHARE = 0.75
@@ -97,4 +98,5 @@ def allocate(
         raise MemoryError(f"{show(size)} could not be allocated") from error
     with contextlib.suppress(OSError):  # a kernel without huge pages
         zeros.madvise(mmap.MADV_HUGEPAGE)
+    mapped.add(zeros)
     return torch.frombuffer(zeros, dtype=dtype).view(shape)

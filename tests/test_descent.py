@@ -152,6 +152,16 @@ def test_a_spanning_set_is_found_again_after_the_samples_have_lost_rank():
     assert "rows that span" in posterior.explain()
 
 
+@pytest.mark.filterwarnings("ignore:fastlin. the tolerance")
+@pytest.mark.parametrize("width", [1, 2, 4])
+def test_rounding_over_many_samples_is_not_taken_for_divergence(width):
+    torch.manual_seed(0)
+    model, x = nn.Linear(width, 1).double(), torch.randn(640, width, dtype=torch.float64)
+    sgd = fastlin.SGD(0.05, epochs=20, tolerance=1e-3)
+    posterior = fastlin.fit(model, (x, x[:, :1].sin()), "regression", samples=5000, solver=sgd)
+    assert "rows that span" in posterior.explain()
+
+
 @pytest.mark.parametrize("sizes", [[30], [8, 8, 5]])
 def test_a_last_layer_without_room_for_copies_takes_plain_steps(sizes):
     model, inputs = build("mlp")

@@ -1,10 +1,11 @@
 import ctypes
 import platform
 
+import psutil
 import pytest
 import torch
 
-from fastlin._heap import recycling
+from fastlin._heap import recycling, tidy
 
 pytestmark = pytest.mark.skipif(
     platform.libc_ver()[0] != "glibc" or not hasattr(ctypes.CDLL(None), "mallinfo2"),
@@ -39,3 +40,17 @@ def test_the_user_s_own_settings_are_left_alone(monkeypatch):
     monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "131072")
     with recycling():
         assert mapped_apart()
+
+
+def test_holes_that_cannot_be_reused_do_not_pile_up(monkeypatch):
+    """Each block is larger than the last, and an untouched one that lasts keeps their holes apart."""
+    monkeypatch.setattr("fastlin._heap._INTERVAL", 0)
+    process, lasting, seen = psutil.Process(), [], []
+    with recycling():
+        for number in range(24):
+            tidy()
+            block = torch.ones((40 << 20) + (number << 18), dtype=torch.uint8)
+            lasting.append(torch.empty(48 << 20, dtype=torch.uint8))
+            seen.append(process.memory_info().rss)
+            del block
+    assert max(seen) - seen[0] < 250 << 20

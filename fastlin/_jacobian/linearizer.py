@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._data import Batch, Batches, is_finite
 from .._errors import FastlinError, warn
-from .._heap import recycling
+from .._heap import recycling, tidy
 from .._kernels import Segments
 from .._memory import require
 from .._model import Columns, Subject
@@ -126,6 +126,7 @@ class Linearizer:
         self, batch: Batch, *, products: int, exact: bool = True, buffer: RowBuffer | None = None
     ) -> Jacobian:
         """A Jacobian planned for `products` products. Unless `exact`, its output may be rounded."""
+        tidy()
         buffer = buffer or RowBuffer()
         if self._columns is None:
             columns, output = discover(self.subject, batch.inputs, exact)

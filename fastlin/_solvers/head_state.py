@@ -77,8 +77,10 @@ class Spanning:
             gram.addmm_(rows.T, rows)
         diagonal, limits = gram.diagonal(), torch.finfo(gram.dtype)
         least = torch.finfo(self._means.dtype).tiny ** 0.75
-        diagonal.add_((4 * len(gram) * limits.eps * diagonal).clamp_min(least))
-        return torch.linalg.cholesky(gram, upper=True)
+        terms = len(gram) + len(self._run.offsets) * self._classes  # each may add a rounding
+        diagonal.add_((4 * terms * limits.eps * diagonal).clamp_min(least))
+        factor, failed = torch.linalg.cholesky_ex(gram, upper=True)
+        return factor.masked_fill_(failed > 0, torch.nan)  # which every rank sees as divergence
 
     def write_back(self) -> None:
         run, classes = self._run, self._classes

@@ -23,8 +23,8 @@ _WINOGRAD_CHANNELS = 256
 _NARROW = 16
 #: The most entries in an image and its result, for a vector of images to stay in cache.
 _NARROW_ENTRIES = 1 << 14
-#: The largest table that is made, and kept, for writing out patches.
-_MOST_TAPS = 1 << 19
+#: The largest table of taps that is made. The latest few dozen are kept.
+_MOST_TAPS = 1 << 18
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -66,6 +66,7 @@ class Convolution(Rule):
         self.tapped = (
             call.device.type == "cpu"
             and self.dtype != torch.bfloat16
+            and size(self.shape[2:]) * size(self.windows.size) <= _MOST_TAPS
             and kernels.is_compiled("convolve_taps", call.device, self.dtype)
         )
         self.work = size(self.shape) * size(self.weight.shape[1:])
@@ -89,6 +90,7 @@ class Convolution(Rule):
         """Whether to convolve these tangents or cotangents with vectors across the images."""
         few = min(self.weight.shape[:2]) < _NARROW or self.dtype == torch.float64
         small = size(self.x.shape[1:]) + size(self.shape[1:]) <= _NARROW_ENTRIES
+        small &= size(self.x.shape[2:]) * size(self.windows.size) <= _MOST_TAPS
         return self.tapped and self.groups == 1 and few and small and size(t.shape[:2]) >= 8
 
     def _by_taps(self, t: Tensor, transposed: bool) -> Tensor:
@@ -154,7 +156,7 @@ class Convolution(Rule):
     def _patches(self) -> Tensor:
         """(batch x positions, channels x window), in the order of the weight's entries."""
         x: Tensor = self.x.to(self.dtype)
-        if self.tapped and size(self.shape[2:]) * size(self.windows.size) <= _MOST_TAPS:
+        if self.tapped:
             x = kernels.gather_taps(x.flatten(2), taps(self.windows, False))
             return x.flatten(2).flatten(0, 1)
         x = self.windows.unfolded(x)
