@@ -75,9 +75,15 @@ class _Recycler:
             self._bare, self._looks = _resident(), 1
         self._due = time.monotonic() + _INTERVAL
 
+    def release(self, size: int) -> None:
+        """Call after work that will not come again has freed about `size` bytes."""
+        if size > _SLACK and (libc := _glibc()):
+            libc.malloc_trim(0)
+            self._looks = 0
+
 
 _recycler = _Recycler()
-tidy = _recycler.tidy
+tidy, release = _recycler.tidy, _recycler.release
 
 
 @contextmanager

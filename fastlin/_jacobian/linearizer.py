@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._data import Batch, Batches, is_finite
 from .._errors import FastlinError, warn
-from .._heap import recycling, tidy
+from .._heap import recycling, release, tidy
 from .._kernels import Segments
 from .._memory import require
 from .._model import Columns, Subject
@@ -214,6 +214,7 @@ class Linearizer:
             eps = tape.eps if tape else torch.finfo(output.dtype).eps
             if fault := disagreement(jacobian, self._plain(output), self.columns.names, eps):
                 return fault
+            release(jacobian.width * output.element_size())  # autograd's gradients
             path.checked.add((name, built.variant))
             self.notes.schedule(name, built, tape, self.columns, output.shape)
         return None
