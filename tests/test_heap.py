@@ -43,7 +43,7 @@ def test_the_user_s_own_settings_are_left_alone(monkeypatch):
 
 
 def test_holes_that_cannot_be_reused_do_not_pile_up(monkeypatch):
-    """Each block is larger than the last, and an untouched one that lasts keeps their holes apart."""
+    """Each block is larger than the last, and an untouched one keeps their holes apart."""
     monkeypatch.setattr("fastlin._heap._INTERVAL", 0)
     process, lasting, seen = psutil.Process(), [], []
     with recycling():

@@ -56,7 +56,9 @@ def test_many_samples_have_the_process_s_moments(solver, noise):
 
 
 @pytest.mark.parametrize("params", NAMES)
-@pytest.mark.parametrize("solver", [SGD(None, 0.5, 2000, tolerance=1e-16), Projection(500, tolerance=1e-16)], ids=repr)
+@pytest.mark.parametrize(
+    "solver", [SGD(None, 0.5, 2000, tolerance=1e-16), Projection(500, tolerance=1e-16)], ids=repr
+)
 def test_noise_with_more_rows_than_columns(solver, params):
     model, batches, x = small_job(examples=15, outputs=1, batch=5, hidden=2, inputs=2)
     settings = {"samples": 3, "prior_std": 0.5, "noise_std": 1.0, "solver": solver}
@@ -120,7 +122,9 @@ def test_exact_and_projection_on_other_models(name, params):
     batches, x = labelled(inputs, [3, 2], *shape), inputs(3)
     settings = {"params": params, "samples": 2, "prior_std": 0.05, "noise_std": 0.2}
     exact = fastlin.fit(model, batches, "regression", solver=Exact(), **settings)
-    sampled = fastlin.fit(model, batches, "regression", solver=Projection(300, tolerance=1e-20), **settings)
+    sampled = fastlin.fit(
+        model, batches, "regression", solver=Projection(300, tolerance=1e-20), **settings
+    )
     assert_exact(exact, model, batches, x, exact._fitted.parameters)
     mean = exact.predict([(x, None)]).mean
     assert_close(sampled.predict([(x, None)]).mean, mean, 1e-7)
