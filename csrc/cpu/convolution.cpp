@@ -1,5 +1,3 @@
-#include <memory>
-
 #include "machine.h"
 #include "scratch.h"
 
@@ -11,10 +9,8 @@ void convolve_3x3(Machine machine, Convolution c, Index images) {
   const Index filters = kPlanes * plane_size(c.inputs, c.outputs);
   const Index each = kPlanes * (plane_size(kPatches, c.inputs) + plane_size(kPatches, c.outputs));
 
-  size_t bytes = (filters + shares * each) * sizeof(float), room = bytes + kLineBytes;
-  const std::unique_ptr<char[]> memory(new char[room]);
-  void* aligned = memory.get();
-  c.planes = static_cast<float*>(std::align(kLineBytes, bytes, aligned, room));
+  const Scratch<float> memory(1, filters + shares * each);
+  c.planes = memory.of(0);
 
   for_each_share(machine, shares, c.inputs, [&](int, Index start, Index stop) {
     machine.variant->filter_planes(c, start, stop);

@@ -1,6 +1,4 @@
 // Products with a layer's inputs and cotangents: writing its rows, or standing in for them.
-#include <functional>
-
 #include "machine.h"
 #include "scratch.h"
 
@@ -46,11 +44,7 @@ void factored_products(Machine machine, const Factored<S>& p, S* out) {
     std::fill_n(sums.of(share), size, 0.0);
     loops_of<S>(machine).factored_products(p, start, stop, scratch.of(share), sums.of(share));
   });
-  double* total = sums.of(0);
-  for (int share = 1; share < shares; ++share) {
-    std::transform(total, total + size, sums.of(share), total, std::plus<>());
-  }
-  std::copy_n(total, size, out);
+  add_shares(sums, shares, size, out);
 }
 
 template void outer_sums(Machine, const OuterSums<float>&);

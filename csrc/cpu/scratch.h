@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <functional>
 #include <memory>
 
 #include "variant.h"
@@ -23,5 +25,15 @@ class Scratch {
   Index each_;
   std::unique_ptr<T[]> memory_;
 };
+
+// Writes to `out` the sum, in order, of every share's `size` entries. The first share's are spoilt.
+template <class S>
+void add_shares(const Scratch<double>& sums, int shares, Index size, S* out) {
+  double* total = sums.of(0);
+  for (int share = 1; share < shares; ++share) {
+    std::transform(total, total + size, sums.of(share), total, std::plus<>());
+  }
+  std::copy_n(total, size, out);
+}
 
 }  // namespace fastlin

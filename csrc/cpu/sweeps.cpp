@@ -1,6 +1,4 @@
 // The two sweeps over the state: products with the rows, and updates by them.
-#include <functional>
-
 #include "tiling.h"
 
 namespace fastlin {
@@ -18,11 +16,7 @@ void sweep_products(Machine machine, const Operands<S, R>& operands, S* out) {
   for (int share = 0; share < tiling.shares(); ++share) std::fill_n(sums.of(share), size, 0.0);
   tiling.for_each(false, [&](int share, const Tile<S>& tile) { products(tile, sums.of(share)); });
 
-  double* total = sums.of(0);
-  for (int share = 1; share < tiling.shares(); ++share) {
-    std::transform(total, total + size, sums.of(share), total, std::plus<>());
-  }
-  std::copy_n(total, size, out);
+  add_shares(sums, tiling.shares(), size, out);
   if (!block) return;
   S* gram = out + 2 * T * M;
   for (Index i = 0; i < M; ++i) {

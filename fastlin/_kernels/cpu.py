@@ -62,16 +62,23 @@ def _machine() -> tuple[str, int]:
     return _variant(), torch.get_num_threads()
 
 
+def _in_memory(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """Whether `tensor` is plain memory of `dtype`, with no empty axis."""
+    return (
+        tensor.dtype == dtype
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and tensor.numel() > 0
+        and not tensor.is_neg()
+    )
+
+
 def _addressable(matrix: Tensor, dtype: torch.dtype) -> bool:
     """Whether `matrix` is plain memory of `dtype`, with unit stride along its columns."""
     return (
-        matrix.dtype == dtype
-        and matrix.is_cpu
-        and matrix.layout == torch.strided
+        _in_memory(matrix, dtype)
         and matrix.dim() == 2
-        and matrix.numel() > 0
         and (matrix.stride(1) == 1 or matrix.shape[1] == 1)
-        and not matrix.is_neg()
     )
 
 
@@ -237,10 +244,7 @@ def convolve_3x3(out: Tensor, x: Tensor, filters: Tensor, add: bool) -> NotImple
 def _plain(*tensors: Tensor) -> bool:
     """Whether all are memory of one dtype, float32 or float64, with no empty axis."""
     dtype = tensors[0].dtype
-    return dtype in _FULL_PRECISION and all(
-        t.dtype == dtype and t.is_cpu and t.layout == torch.strided and t.numel() and not t.is_neg()
-        for t in tensors
-    )
+    return dtype in _FULL_PRECISION and all(_in_memory(t, dtype) for t in tensors)
 
 
 def _check_factors(left: Tensor, right: Tensor, height: int, width: int) -> None:
