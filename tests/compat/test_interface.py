@@ -30,13 +30,15 @@ pytestmark = short_runs
 KINDS = [("DNN", None), ("LL", ["4.weight"])]
 
 
-def test_import_paths():
+def test_import_paths(monkeypatch):
     assert LinearSampling.LinearSamplingPosterior is LinearSamplingPosterior
     assert LinearSampling.ConjugateKernelSampler is KernelFunction.ConjugateKernelSampler
     assert LinearSampling.CrossEntropyPosterior is LossFunction.CrossEntropyPosterior
     assert issubclass(LossFunction.LeastSquaresRegressionPosterior, LinearSamplingPosterior)
     assert not hasattr(LinearSampling, "LeastSquaresRegressionPosterior")
     assert all(hasattr(LinearSampling, name) for name in LinearSampling.__all__)
+    # A reload makes a new function. The old one, which the package exports, is put back after.
+    monkeypatch.setattr(LinearSampling.Posteriors, "Posterior", LinearSampling.Posteriors.Posterior)
     reloaded = importlib.reload(LinearSampling.Posteriors)
     assert isinstance(reloaded.Posterior(mlp().float()), LinearSamplingPosterior)
 
