@@ -42,11 +42,15 @@ def set_up(case: Case, device: torch.device) -> tuple[Any, nn.Module]:
     return model, sampled
 
 
-def step_figures(case: Case, steps: Sequence[float]) -> dict[str, Any]:
-    """The median, over the rounds after the first, of a round's mean step time."""
+def step_figures(case: Case, steps: Sequence[float], *, mean: bool = False) -> dict[str, Any]:
+    """The median, over the rounds after the first, of a round's mean step time.
+
+    fastlin's steps need the `mean`, since one of them may bear a pass that serves many.
+    """
     rounds = [steps[i : i + case.shapes] for i in range(case.shapes, len(steps), case.shapes)]
-    median = statistics.median(statistics.fmean(one) for one in rounds)
-    return {"seconds": median, "step_seconds": list(steps), "warm_up_steps": case.shapes}
+    middle = statistics.fmean if mean else statistics.median
+    seconds = middle([statistics.fmean(one) for one in rounds])
+    return {"seconds": seconds, "step_seconds": list(steps), "warm_up_steps": case.shapes}
 
 
 def fit(

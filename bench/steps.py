@@ -14,7 +14,7 @@ from .measure import seconds
 from .sides import Run
 
 
-def _learning_rate(case: Case, model: nn.Module, batches: list[Batch]) -> float:
+def learning_rate(case: Case, model: nn.Module, batches: list[Batch]) -> float:
     """fastlin's own rate, raised so that a short run moves the state well clear of rounding.
 
     That rate allows for momentum repeating a gradient for ever, and here it does so for a few
@@ -28,12 +28,12 @@ def _learning_rate(case: Case, model: nn.Module, batches: list[Batch]) -> float:
 def run_fastlin(case: Case, device: torch.device) -> Iterator[Run]:
     model, _ = sides.set_up(case, device)
     batches = case.batches(model)
-    case = replace(case, lr=case.lr or _learning_rate(case, model, batches))
+    case = replace(case, lr=case.lr or learning_rate(case, model, batches))
     if device.type == "cuda":  # blocked steps would compile their kernels after the warm-up
         sides.fit(case, model, batches)
         gc.collect()
     posterior = sides.fit(case, model, batches)
-    figures = sides.step_figures(case, posterior.report.step_seconds)
+    figures = sides.step_figures(case, posterior.report.step_seconds, mean=True)
     yield sides.fitted(posterior, model, figures | {"fit_seconds": [posterior.report.seconds]})
 
 

@@ -36,6 +36,8 @@ def twin_speed_up(record: Record, records: dict[str, Record]) -> tuple[float, Re
     twin, ours = records.get(record["case"]["twin"]), record["sides"]["fastlin"]
     if not twin or not twin["baseline"] or ours["status"] != OK:
         return None
+    if twin["environment"]["cpu"] != record["environment"]["cpu"]:
+        return None
     return twin["sides"][twin["baseline"]]["seconds"] / ours["seconds"], twin
 
 

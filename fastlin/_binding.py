@@ -10,8 +10,8 @@ from . import _kernels as kernels
 from ._data import Batch, Batches, prefetched
 from ._errors import FastlinError
 from ._fitted import Parts
-from ._jacobian import Jacobian, Linearizer, RowBuffer, in_turns
-from ._model import Columns, Subject, fingerprint
+from ._jacobian import Jacobian, Joiner, Linearizer, RowBuffer, in_turns
+from ._model import Columns, Subject, check_fingerprint
 from ._solvers import watched
 
 R = TypeVar("R")
@@ -33,16 +33,9 @@ class Binding:
         self.linearizer: Linearizer | None = None
         self._bound_to: object = None
 
-    def _check(self) -> None:
-        if fingerprint(self._model) != self._fitted.fingerprint:
-            raise FastlinError(
-                "The model's weights or buffers are not the ones that this posterior was fitted "
-                "around. Restore them, in the same dtype, or fit again."
-            )
-
     def bind(self) -> Linearizer:
         team = self._shard.team
-        team.attempt(self._check)
+        team.attempt(lambda: check_fingerprint(self._model, self._fitted.fingerprint))
         identity = [(id(p), p.device) for p in self._model.parameters()]
         if any(team.tell(identity != self._bound_to)) or self.linearizer is None:
             subject = Subject(self._model, getattr(torch, self._fitted.dtype))
@@ -81,7 +74,7 @@ class Binding:
             if shard.team.size > 1 and shard.split != "samples":
                 return use(in_turns(shown, build, linearizer, shard))
             moved = prefetched(shown, linearizer.subject.device)
-            return use((batch, build(batch)) for batch in moved)
+            return use(Joiner(linearizer, 1, True).each(moved, batches.fixed, buffer))
 
         with kernels.logged(linearizer.notes.kernels):
             return linearizer.run(work, batches)

@@ -69,9 +69,8 @@ class Collector:
 
     def _require(self, size: int, part: Outputs) -> None:
         """Twice over: batch by batch, and joined."""
-        if 2 * size > _memory.WORTH_CHECKING:
-            room = _memory.available(part.output.device)
-            _memory.require(2 * size, room, "This prediction", "Predict fewer inputs at a time")
+        remedy = "Predict fewer inputs at a time"
+        _memory.require_free(2 * size, part.output.device, "This prediction", remedy)
 
     def _check_shape(self, output: Tensor) -> None:
         if output.ndim <= (self._fitted.class_axis or 0):

@@ -95,8 +95,7 @@ class Linearization:
             yield
 
     def _require(self, entries: int, what: str, remedy: str) -> None:
-        if (size := entries * self.output.element_size()) > _memory.WORTH_CHECKING:
-            _memory.require(size, _memory.available(self.output.device), what, remedy)
+        _memory.require_free(entries * self.output.element_size(), self.output.device, what, remedy)
 
     def _operand(self, given: Any, each: tuple[int, ...]) -> Tensor:
         if not isinstance(given, Tensor) or given.shape[1:] != each or not len(given):

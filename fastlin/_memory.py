@@ -19,7 +19,7 @@ from ._heap import mapped
 _DEFAULT_SHARE = 0.75
 _HUGE_FROM = 1 << 25
 #: Results smaller than this are allocated without asking how much is free.
-WORTH_CHECKING = 1 << 26
+_WORTH_CHECKING = 1 << 26
 
 
 def _container_room() -> float:
@@ -83,6 +83,12 @@ def require(needed: int, room: int, what: str, remedy: str) -> None:
             f"{what} needs {needed:,} bytes ({show(needed)}), and {max(room, 0):,} bytes "
             f"({show(room if room > 0 else 0)}) are available. {remedy}."
         )
+
+
+def require_free(needed: int, device: torch.device, what: str, remedy: str) -> None:
+    """As `require`, for a result that the budget does not cover."""
+    if needed > _WORTH_CHECKING:
+        require(needed, available(device), what, remedy)
 
 
 def allocate(

@@ -51,9 +51,8 @@ class Prediction:
         """As `variance`, between all M entries of `output` in row-major order: (M, M)."""
         entries, factor = self.output.numel(), self._outputs.factor
         needed = 2 * entries**2 * self.output.element_size()
-        if needed > _memory.WORTH_CHECKING:
-            room = _memory.available(self.output.device)
-            _memory.require(needed, room, "This covariance", "Predict fewer inputs at a time")
+        remedy = "Predict fewer inputs at a time"
+        _memory.require_free(needed, self.output.device, "This covariance", remedy)
         if not self._outputs.exact:
             self._need_spread()
             return self._deviations("covariance").flatten(1).T.cov().view(entries, entries)

@@ -15,7 +15,8 @@ class Report:
         passes: Passes that the model made over all the data.
         steps: Steps that the solver took.
         seconds: Wall time of the whole fit.
-        step_seconds: Wall time of each step, with its forward pass if it needed one.
+        step_seconds: Wall time of each step, with its forward pass if it needed one. A pass that
+            several small batches share falls on the first of their steps.
         peak_memory: The high-water mark in bytes when the fit ended: of the process's resident
             memory, or on a CUDA device of torch's allocations there.
     """

@@ -42,7 +42,7 @@ def _not_repeated() -> FastlinError:
 
 
 class Batches:
-    """The data as a sequence of batches. Batches that the user made are never split or merged."""
+    """The data as a sequence of batches. Batches that the user made stay as they are."""
 
     def __init__(self, data: Any, batch_size: int | None, default_size: int = 32) -> None:
         self.size = default_size if batch_size is None else integer("batch_size", batch_size)

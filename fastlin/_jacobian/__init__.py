@@ -2,6 +2,7 @@
 
 from .cache import Block, Cache, Chunk
 from .features import Head
+from .joining import Joiner
 from .linearizer import Linearizer
 from .notes import listed
 from .operator import Jacobian
@@ -16,6 +17,7 @@ __all__ = [
     "Chunk",
     "Head",
     "Jacobian",
+    "Joiner",
     "Linearizer",
     "Problem",
     "RowBuffer",

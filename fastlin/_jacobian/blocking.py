@@ -69,6 +69,17 @@ def block_length(jacobian: Jacobian, samples: int, room: int, machine: Machine) 
     return best
 
 
+def joint_block_length(jacobian: Jacobian, count: int, samples: int, machine: Machine) -> int:
+    """How many of the `count` batches that share this Jacobian to take in one block."""
+    best, least = 1, _step_seconds(jacobian.split(count, 1)[0], samples, machine)
+    for length in sorted({min(count, 2**power) for power in range(1, 7)}):
+        block = jacobian.split(count, length)[0]
+        each = _block_seconds(block, 1, samples, machine) / length + machine.seconds(calls=8)
+        if each < least and block.height <= MOST_GRAM_ROWS:
+            best, least = length, each
+    return best
+
+
 def one_block_serves(
     jacobians: Sequence[Jacobian], epochs: int, samples: int, machine: Machine
 ) -> bool:

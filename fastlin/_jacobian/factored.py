@@ -33,6 +33,8 @@ def _paired(left: Tensor, other: Tensor, similarity: Callable[[slice], Tensor]) 
 class Linear(Term):
     """A weight (A, B), the cotangents `left` (C, N, S, A) and the inputs `right` (N, S, B)."""
 
+    divisible = True
+
     def __init__(self, weight: Weight, left: Tensor, right: Tensor) -> None:
         self.weights, self.left, self.right = [weight], left.contiguous(), right.contiguous()
         self.work = right.numel() * left.shape[-1] + left.numel()
@@ -46,6 +48,11 @@ class Linear(Term):
     def accumulate(self, state: State, coefficients: Tensor) -> None:
         by_example = coefficients.unflatten(1, (len(self.right), -1))
         kernels.factored_accumulate(self.weights[0].view(state), by_example, self.left, self.right)
+
+    def split(self, count: int, length: int) -> list[Term]:
+        size = len(self.right) // count * length
+        pairs = zip(self.left.split(size, 1), self.right.split(size), strict=True)
+        return [Linear(self.weights[0], left, right) for left, right in pairs]
 
     def _pairing_work(self) -> int:
         outputs, examples, positions, height = self.left.shape
@@ -68,6 +75,8 @@ class Linear(Term):
 class Lookup(Term):
     """An embedding table, the cotangents `left` (C, N, S, D) and the rows read, `ids` (N, S)."""
 
+    divisible = True
+
     def __init__(self, weight: Weight, left: Tensor, ids: Tensor, padding: int) -> None:
         self.weights, self.left, self.ids = [weight], left.contiguous(), ids.contiguous()
         self.padding = padding
@@ -82,6 +91,11 @@ class Lookup(Term):
         kernels.embedding_accumulate(
             self.weights[0].view(state), g, self.ids.flatten(), self.padding
         )
+
+    def split(self, count: int, length: int) -> list[Term]:
+        size = len(self.ids) // count * length
+        pairs = zip(self.left.split(size, 1), self.ids.split(size), strict=True)
+        return [Lookup(self.weights[0], left, ids, self.padding) for left, ids in pairs]
 
     def cross_work(self, rows: int) -> int:
         return self.left.numel() ** 2 // self.left.shape[-1]

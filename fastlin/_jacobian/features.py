@@ -53,12 +53,21 @@ class Features(Term):
     example's run over classes and then that many positions, as a convolution's do.
     """
 
+    divisible = True
+
     def __init__(self, head: Head, features: Tensor, slopes: Tensor | None, positions: int) -> None:
         self.head, self.features, self.slopes, self.positions = head, features, slopes, positions
         self.weights = [weight for weight in head if weight is not None]
         self.classes = head.weight.shape[0]
         self.work = features.numel() * self.classes
         self.nbytes = features.nbytes + (0 if slopes is None else slopes.nbytes)
+
+    def split(self, count: int, length: int) -> list[Term]:
+        size = len(self.features) // count * length
+        parts = self.features.split(size)
+        slopes = [None] * len(parts) if self.slopes is None else self.slopes.split(size)
+        pairs = zip(parts, slopes, strict=True)
+        return [Features(self.head, *pair, self.positions) for pair in pairs]
 
     def by_feature(self, values: Tensor) -> Tensor:
         """Values in the order of the outputs, (T, M), as (T, N S, K)."""

@@ -13,7 +13,7 @@ from .._errors import FastlinError, warn
 from .._heap import recycling, release, tidy
 from .._kernels import Segments
 from .._memory import require
-from .._model import Columns, Subject
+from .._model import Columns, Program, Subject
 from .._ranks import Team
 from .._tape import Tape, Weight, nodes, record
 from . import planner
@@ -123,7 +123,13 @@ class Linearizer:
                 raise Rerouted
 
     def __call__(
-        self, batch: Batch, *, products: int, exact: bool = True, buffer: RowBuffer | None = None
+        self,
+        batch: Batch,
+        *,
+        products: int,
+        exact: bool = True,
+        buffer: RowBuffer | None = None,
+        program: Program | None = None,
     ) -> Jacobian:
         """A Jacobian planned for `products` products. Unless `exact`, its output may be rounded."""
         tidy()
@@ -139,13 +145,32 @@ class Linearizer:
                 self._paths.clear()
             del output
         if self._general is None:
-            output = self.subject.forward(batch.inputs, exact=exact)
+            output = self.subject.forward(batch.inputs, exact=exact, program=program)
             if jacobian := self._taped(output, batch, products, buffer):
                 return jacobian
             del output
         with twice_differentiable():
             output = self.subject.forward(batch.inputs)
         return self._untaped(output, batch, buffer)
+
+    def joint(
+        self, batch: Batch, count: int, single: Program, products: int, exact: bool
+    ) -> Jacobian | str:
+        """The Jacobian of `count` batches concatenated, which can be split; or why there is none.
+
+        `single` is the pass of one such batch.
+        """
+        tidy()
+        if self._general is not None:
+            return self._general
+        program = Program()
+        output = self.subject.forward(batch.inputs, exact=exact, program=program)
+        if not program.repeats(single):
+            return f"the model {program.doubt or 'makes other calls on several at once'}"
+        jacobian = self._taped(output, batch, products, RowBuffer(), count)
+        if jacobian is None or not all(term.divisible for _, term in jacobian.terms):
+            return "the schedule that suits them cannot be split by example"
+        return jacobian
 
     def _values(self, output: Tensor, batch: Batch) -> Tensor:
         values = output.detach().to(self.subject.state_dtype, copy=True).contiguous()
@@ -160,7 +185,7 @@ class Linearizer:
         return Autograd(output, self.columns.parameters, list(self._weights.values()))
 
     def _taped(
-        self, output: Tensor, batch: Batch, products: int, buffer: RowBuffer
+        self, output: Tensor, batch: Batch, products: int, buffer: RowBuffer, batches: int = 1
     ) -> Jacobian | None:
         values = self._values(output, batch)
         try:
@@ -184,8 +209,11 @@ class Linearizer:
         examples = len(values)
         path = self._paths[tape.signature, examples > 1]
         outputs = values.numel() // examples
-        job = Job(examples, outputs, self.samples, products, self.room, self.machine, self.purpose)
+        limits = self.room, self.machine
+        job = Job(examples, outputs, self.samples, products, *limits, self.purpose, batches)
         for name in path.schedules():
+            if name == "streamed" and batches > 1:
+                return None
             try:
                 built = path.build(name, tape, values, job, buffer, self._doubts)
                 if built is None:
@@ -198,7 +226,8 @@ class Linearizer:
                 return jacobian
             path.failed.add(name)
             self._step_down(name, fault)
-        self._general = "no faster schedule applies"
+        if batches == 1:
+            self._general = "no faster schedule applies"
         return None
 
     def _check(

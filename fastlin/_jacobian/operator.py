@@ -60,6 +60,17 @@ class Jacobian:
             output, parts[0].width, Rows.stack(rows) if rows else None, terms, parts[0].total
         )
 
+    def split(self, count: int, length: int) -> list["Jacobian"]:
+        """If its examples are `count` equal batches: a Jacobian for each `length` of them."""
+        outputs = self.output.split(len(self.output) // count * length)
+        rows: list[Rows | None] = [None] * len(outputs)
+        if self.rows is not None:
+            matrices = self.rows.matrix.split(self.height // count * length)
+            rows = [Rows(matrix, self.rows.segments) for matrix in matrices]
+        terms = [term.split(count, length) for _, term in self.terms]
+        parts = zip(outputs, rows, *terms, strict=True)
+        return [Jacobian.of(output, self.width, *rest) for output, *rest in parts]
+
     @property
     def height(self) -> int:
         return self.output.numel()

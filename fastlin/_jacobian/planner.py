@@ -18,6 +18,8 @@ SCHEDULES: Collection[str] = ("features", "rows", "factored", "streamed", "autog
 
 #: What is wanted of a Jacobian besides products: nothing, its Gram matrix, or its rows written out.
 Purpose = Literal["products", "gram", "rows"]
+#: Running, recording and sweeping one step of a tape costs about as much as this many torch calls.
+_CALLS_PER_STEP = 25
 
 
 class Job(NamedTuple):
@@ -30,11 +32,13 @@ class Job(NamedTuple):
     room: int
     machine: Machine
     purpose: Purpose = "products"
+    #: How many batches the examples make up. If several, the Jacobian will be split among them.
+    batches: int = 1
 
     @property
     def extra(self) -> float:
         """The further products that the purpose takes, if there is no shortcut to it."""
-        height = self.examples * self.outputs
+        height = self.examples * self.outputs // self.batches
         if self.purpose == "gram" and height <= MOST_GRAM_ROWS:
             return 2 * height / self.samples
         return height / self.samples if self.purpose == "rows" else 0
@@ -87,7 +91,9 @@ def streamed_seconds(tape: Tape, job: Job) -> float:
         for op in tape.ops
     )
     columns = sum(map(len, {weight.columns for weight in tape.weights}))
-    return (job.products + job.extra) * sweep + _state_seconds(columns, job, max(size, 4))
+    # A streamed Jacobian cannot be split, so each batch would need a pass of its own.
+    apart = job.machine.seconds(calls=(job.batches - 1) * _CALLS_PER_STEP * len(tape.ops))
+    return (job.products + job.extra) * sweep + _state_seconds(columns, job, max(size, 4)) + apart
 
 
 def backward_seconds(tape: Tape, job: Job, skipping: Collection[int] = ()) -> float:
@@ -105,8 +111,8 @@ def backward_seconds(tape: Tape, job: Job, skipping: Collection[int] = ()) -> fl
 def _pairing_seconds(width: int, entries: int, inputs: int, job: Job) -> float:
     """A factored layer's Gram matrix, which pairs every position with every other."""
     positions = entries // width
-    pairs = (positions * job.outputs) ** 2
-    return job.machine.seconds(pairs * width + positions * inputs, 16 * pairs, 8)
+    pairs = (positions * job.outputs) ** 2 // job.batches
+    return job.machine.seconds(pairs * width + positions * inputs // job.batches, 16 * pairs, 8)
 
 
 def _choices(tape: Tape, sites: list[Site], job: Job) -> tuple[dict[range, _Choice], float, int]:
@@ -130,6 +136,8 @@ def _choices(tape: Tape, sites: list[Site], job: Job) -> tuple[dict[range, _Choi
             if extra and work and job.purpose == "gram":
                 extra = min(extra, _pairing_seconds(op.rule.shape[1], entries, inputs, job))
             choice.factored += job.products * (moving + meeting) + extra
+            if entrywise and job.batches > 1:  # only its rows can be split
+                choice.factored = math.inf
             choice.factor_bytes += (job.outputs * entries + inputs) * size
             if has_rows(op, slot, layout, job.examples):
                 choice.rows += seconds(job.outputs * work, 2 * job.outputs * entries * size, 8)
@@ -142,7 +150,7 @@ def _choices(tape: Tape, sites: list[Site], job: Job) -> tuple[dict[range, _Choi
         ) * job.samples * state_size
         choice.rows += len(columns) * seconds(job.products * height * job.samples, traffic)
         if job.extra and job.purpose == "gram":
-            choice.rows += seconds(len(columns) * height**2)
+            choice.rows += seconds(len(columns) * height**2 / job.batches)
         choice.factored += _state_seconds(len(columns), job, state_size)
     return choices, shared.factored, shared.factor_bytes
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
@@ -13,6 +14,7 @@ from .._ranks import WHOLE, Shard, Team
 from . import blocking
 from .cache import Block, Cache
 from .features import Features
+from .joining import Joiner, Joint
 from .linearizer import Linearizer
 from .operator import Jacobian
 from .planner import Purpose
@@ -60,7 +62,8 @@ class Problem:
         #: What noise adds to the diagonal of J J'.
         self.ridge = 0.0
         self._has_carry, self._reserved = True, 0
-        self._buffer = RowBuffer()
+        self._buffer, self._joiner = RowBuffer(), Joiner(linearizer, 2, exact, team)
+        self._joint_lengths: dict[tuple[int, int], int] = {}
         self._first: Block | None = None  # while its rows have not been overwritten
         self._first_batch = batches.head(1)[0]
         #: The shape of the model's output on that batch, once it has been seen.
@@ -94,8 +97,27 @@ class Problem:
         kernels.fill_normal(offsets, seed, std, shard.rows.start, shard.columns(self.width).start)
 
     def _build(self, batch: Batch, buffer: RowBuffer | None) -> Block:
-        jacobian = self.linearizer(batch, products=2, exact=self._exact, buffer=buffer)
+        jacobian = self._joiner.single(batch, buffer)
         return Block(jacobian, self._target(batch, jacobian.output), [0, jacobian.height])
+
+    def _joined(self, batches: Iterable[Batch]) -> Iterator[Batch | Joint]:
+        return self._joiner.joined(prefetched(batches, self.device), self.batches.fixed)
+
+    def _blocks_of(self, joint: Joint, may_stack: bool) -> Iterator[Block]:
+        batches, jacobian = joint
+        count, height, length = len(batches), jacobian.height // len(batches), 1
+        if may_stack:
+            if (size := (count, jacobian.nbytes)) not in self._joint_lengths:
+                self._joint_lengths[size] = blocking.joint_block_length(
+                    jacobian, count, self.samples, self.machine
+                )
+            length = self._joint_lengths[size]
+            self.block_length = max(self.block_length, length)
+        targets = list(map(self._target, batches, jacobian.output.chunk(count)))
+        for start, part in zip(range(0, count, length), jacobian.split(count, length), strict=True):
+            own = [target for target in targets[start : start + length] if target is not None]
+            bounds = list(range(0, part.height + 1, height))
+            yield Block(part, torch.cat(own) if own else None, bounds)
 
     def _alone(self, batch: Batch) -> Block:
         """A block whose rows last until the next is built."""
@@ -186,8 +208,11 @@ class Problem:
 
     def _each(self, batches: Iterable[Batch]) -> Iterator[Block]:
         """Blocks that last."""
-        for batch in prefetched(batches, self.device):
-            yield self.first() if batch.number == 0 else self._build(batch, None)
+        for item in self._joined(batches):
+            if isinstance(item, Joint):
+                yield from self._blocks_of(item, False)
+            else:
+                yield self.first() if item.number == 0 else self._build(item, None)
 
     def _fill(self, room: int, progress: Progress) -> None:
         cache = Cache(Store(room, self.device), self.width)
@@ -250,6 +275,10 @@ class Problem:
         serves = blocking.one_block_serves(jacobians, epochs, self.samples, self.machine)
         return Block.stack(parts) if serves else None
 
+    def _stacked(self, held: list[Block]) -> Block:
+        self.block_length = max(self.block_length, len(held))
+        return Block.stack(held)
+
     def blocks(self, skip: int, may_stack: bool) -> Iterator[Block]:
         """One pass, from batch `skip`. A block's rows last until the next block is asked for."""
         if self.cache is not None:
@@ -257,10 +286,15 @@ class Problem:
             return
         if not may_stack:
             self._buffer.batches = 1
-        batches = prefetched(self.batches.after(skip), self.device)
         held: list[Block] = []
         planned, length = (0, 0), 1
-        for batch in batches:
+        for batch in self._joined(self.batches.after(skip)):
+            if isinstance(batch, Joint):
+                if held:
+                    yield self._stacked(held)
+                held = []
+                yield from self._blocks_of(batch, may_stack)
+                continue
             if self._first is not None and self.batches.is_first(batch):
                 held = [self._first]
             else:
@@ -270,8 +304,7 @@ class Problem:
                 held.append(self._build(batch, self._buffer))
             self._first = None
             if held[-1].jacobian.fused != held[0].jacobian.fused:
-                self.block_length = max(self.block_length, len(held) - 1)
-                yield Block.stack(held[:-1])
+                yield self._stacked(held[:-1])
                 held = held[-1:]
             elif len(held) < self._buffer.batches:
                 continue
@@ -279,11 +312,9 @@ class Problem:
             if may_stack and size != planned:
                 planned, room = size, self.linearizer.room
                 length = blocking.block_length(held[-1].jacobian, self.samples, room, self.machine)
-            self.block_length = max(self.block_length, len(held))
-            yield Block.stack(held)
+            yield self._stacked(held)
             held, self._buffer.batches = [], length
         if held:
-            self.block_length = max(self.block_length, len(held))
-            yield Block.stack(held)
+            yield self._stacked(held)
         self.passes += 1
         self.linearizer.settle()

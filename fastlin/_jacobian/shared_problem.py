@@ -80,8 +80,7 @@ class SharedProblem(Problem):
             del block
             # Only one turn's rows lie side by side, and can be stacked without a copy.
             if not may_stack or len(held) >= length or taken % self.shard.team.size == 0:
-                self.block_length = max(self.block_length, len(held))
-                yield Block.stack(held)
+                yield self._stacked(held)
                 held = []
         if held:
             yield Block.stack(held)

@@ -23,6 +23,8 @@ class Term(ABC):
     holds_graph = False
     #: The most samples that a `Scratch` given to it may hold.
     chunk = 1 << 30
+    #: Whether it has a `split`.
+    divisible = False
 
     @abstractmethod
     def jvp(self, state: State) -> Tensor:
@@ -31,6 +33,10 @@ class Term(ABC):
     @abstractmethod
     def accumulate(self, state: State, coefficients: Tensor) -> None:
         """state += U J, for U of shape (T, M)."""
+
+    def split(self, count: int, length: int) -> Sequence["Term"]:
+        """If its examples are `count` equal batches: a term for each `length` of them."""
+        raise NotImplementedError
 
     def cross(self, other: "Term") -> Tensor | None:
         """This term times the transpose of `other`, if there is a shortcut to it."""

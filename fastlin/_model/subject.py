@@ -13,6 +13,7 @@ from .._digest import digest
 from .._errors import FastlinError, warn
 from .._kernels import state_dtype
 from .first_pass import generator_states, hidden_parameters
+from .program import Program
 from .traces import untouched
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16)
@@ -34,6 +35,14 @@ def detached(device: torch.device) -> Iterator[None]:
 def fingerprint(model: nn.Module) -> str:
     """Tells whether a model still has the parameters and buffers that it was fitted around."""
     return digest(model.state_dict().values())
+
+
+def check_fingerprint(model: nn.Module, expected: str | None) -> None:
+    if fingerprint(model) != expected:
+        raise FastlinError(
+            "The model's weights or buffers are not the ones that this posterior was fitted "
+            "around. Restore them, in the same dtype, or fit again."
+        )
 
 
 def _converted(model: nn.Module, dtype: torch.dtype) -> nn.Module:
@@ -131,17 +140,20 @@ class Subject:
             if parameter.is_floating_point():
                 parameter.requires_grad_(ids is None or id(parameter) in ids)
 
-    def forward(self, inputs: Inputs, *, exact: bool = True) -> Tensor:
+    def forward(
+        self, inputs: Inputs, *, exact: bool = True, program: Program | None = None
+    ) -> Tensor:
         """The output, with its graph, and with examples along its first axis.
 
-        Unless `exact`, the pass itself may run in bfloat16 where that is the dtype.
+        Unless `exact`, the pass itself may run in bfloat16 where that is the dtype. `program`
+        follows any pass but the first.
         """
         if not self._first_pass_done:
             return self._first_pass(inputs, exact)
         if not self._draws:
-            return self._call(inputs, exact)
+            return self._call(inputs, exact, program)
         with shuffling.undisturbed():
-            return self._call(inputs, exact)
+            return self._call(inputs, exact, program)
 
     def attached(self, inputs: Inputs) -> Tensor:
         """As `forward`, with a graph that goes back to the inputs themselves."""
@@ -172,7 +184,12 @@ class Subject:
         dtype = self._input_dtype if tensor.is_floating_point() else tensor.dtype
         return tensor.to(self.device, dtype, copy=True)
 
-    def _call(self, inputs: Inputs, exact: bool, *, attached: bool = False) -> Tensor:
+    def _call(
+        self, inputs: Inputs, exact: bool, program: Program | None = None, *, attached: bool = False
+    ) -> Tensor:
+        def run() -> Tensor:
+            return _unwrap(self.model(*inputs.args, **inputs.kwargs))
+
         with torch.set_grad_enabled(attached):
             inputs = inputs.map(self._own_copy)
         with ExitStack() as stack:
@@ -189,7 +206,7 @@ class Subject:
                 stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
                 cudnn.enabled = False
             try:
-                result = self.model(*inputs.args, **inputs.kwargs)
+                output = run() if program is None else program.follow(run, inputs.tensors())
             except (torch.OutOfMemoryError, FastlinError):
                 raise
             except _REFUSALS as error:
@@ -200,7 +217,6 @@ class Subject:
                     "along the first axis. A mapping is passed to it as keywords, and every "
                     "tensor on the model's device."
                 ) from error
-            output = _unwrap(result)
             if output.ndim == 0 or (output.ndim == 1 < len(output) and inputs.examples() == 1):
                 output = output[None]  # squeeze() took the axis of a batch of one
             return output if output.grad_fn is not None else output.clone()

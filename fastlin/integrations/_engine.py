@@ -31,8 +31,7 @@ def matrix(
     shape: tuple[int, int], dtype: torch.dtype, device: torch.device, what: str, remedy: str
 ) -> Tensor:
     """Zeros, or an error if they do not fit."""
-    if (size := shape[0] * shape[1] * dtype.itemsize) > _memory.WORTH_CHECKING:
-        _memory.require(size, _memory.available(device), what, remedy)
+    _memory.require_free(shape[0] * shape[1] * dtype.itemsize, device, what, remedy)
     return _memory.allocate(shape, dtype, device, zero=True)
 
 

@@ -77,6 +77,19 @@ def fit(name, task="regression", shuffle_seed=0, **more):
         return fastlin.fit(model, data, task, **{"params": "all", "samples": 5, **own, **more})
 
 
+def fit_small_batches(watched=False, **more):
+    """They share a pass, unless a hook reads the data. So wide a layer is divided by samples."""
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(300, 300), torch.nn.Tanh(), torch.nn.Linear(300, 4)
+    model, x = torch.nn.Sequential(*layers).double(), torch.randn(96, 300, dtype=torch.float64)
+    if watched:
+        model.register_forward_pre_hook(lambda _, args: args[0].tolist() and None)
+    settings = {"params": "all", "samples": 5, "solver": SGD(epochs=1), "batch_size": 8, **more}
+    with conditions("exact"):
+        posterior = fastlin.fit(model, x, "classification", **settings)
+    return posterior.predict(x[:3]).samples, posterior.explain()
+
+
 def summary(name, posterior, calibrated=False):
     """What a user could see of it."""
     _, data, new = parts(name)

@@ -58,6 +58,15 @@ def test_ranks_give_one_process_s_samples(name, size, seen):
             assert held[0] - spare <= -(-(rows - spare) // size) and held[1] == width
 
 
+@pytest.mark.parametrize("watched", [False, True])
+def test_ranks_join_small_batches_only_if_all_can(watched, seen):
+    expected, _ = jobs.fit_small_batches()
+    for view in seen:
+        samples, explanation = view["small batches", watched]
+        assert_close(samples, expected, 1e-9)
+        assert ("small batches share a pass" in explanation) != watched
+
+
 @pytest.mark.parametrize("name", SAVED)
 def test_what_three_ranks_save_loads_on_two_or_one(name, seen, folder):
     expected = jobs.summary(name, jobs.fit(name), calibrated=True)

@@ -17,7 +17,7 @@ from ..._errors import FastlinError
 from ..._jacobian import Jacobian
 from ..._jacobian.autograd import twice_differentiable
 from ..._memory import require
-from ..._model import detached, fingerprint
+from ..._model import check_fingerprint, detached, fingerprint
 from ..._settings import integer, real
 from .._engine import VECTORS_AT_ONCE, Engine, groups, one_argument
 from .._operators import GaussNewton, Part
@@ -180,11 +180,7 @@ class FastlinLaplace(ParametricLaplace):
 
     def _check_weights(self) -> None:
         self._check_H_init()
-        if fingerprint(self.model) != self._fingerprint:
-            raise FastlinError(
-                "The model's weights or buffers are not the ones that this posterior was fitted "
-                "around. Restore them, in the same dtype, or fit again."
-            )
+        check_fingerprint(self.model, self._fingerprint)
 
     def _with_data(self) -> Precision:
         if self._precision is None:

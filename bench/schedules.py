@@ -1,0 +1,97 @@
+"""Time a step under the planner's choice, and under each schedule alone."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastlin._jacobian import planner
+
+from . import sides, steps
+from .cases import CASES, SUITES, Case
+from .environment import survey
+from .isolation import OK, Isolator
+from .wording import duration
+
+CHOSEN, ALONE = "chosen", ("rows", "factored", "streamed")
+_DEFAULT = [c.name for c in SUITES["cpu"] if c.kind == "step" and c.architecture != "gpt2"]
+#: Seconds for one schedule of one case.
+_LIMIT = 600
+
+
+def run_steps(case: Case, device: torch.device, schedule: str) -> Iterator[dict[str, Any]]:
+    """A job. A parameter whose rows do not fit stays factored, and the other way about."""
+    model, _ = sides.set_up(case, device)
+    batches = case.batches(model)
+    case = replace(case, lr=case.lr or steps.learning_rate(case, model, batches))
+    if schedule != CHOSEN:
+        planner.SCHEDULES = (schedule,)
+    posterior = sides.fit(case, model, batches)
+    yield {
+        "seconds": sides.step_figures(case, posterior.report.step_seconds, mean=True)["seconds"],
+        "lr": case.lr,
+        "residual": posterior.report.residuals[0],
+        "plan": posterior.explain(),
+    }
+
+
+def _record(case: Case, device: torch.device, isolator: Isolator) -> dict[str, Any]:
+    """A schedule's time stands only if its residual over the steps is the chosen one's."""
+    record: dict[str, Any] = {}
+    for schedule in (CHOSEN, *ALONE):
+        outcome = isolator.run(run_steps, case, device, schedule, limit=_LIMIT)
+        if outcome.status != OK:
+            record[schedule] = {"status": outcome.status, "reason": outcome.reason}
+            if schedule == CHOSEN:
+                break
+            continue
+        figures = outcome.values[0]
+        record[schedule], case = {"status": OK, **figures}, replace(case, lr=figures["lr"])
+        if not math.isclose(figures["residual"], record[CHOSEN]["residual"], rel_tol=1e-3):
+            record[schedule] = {"status": "disagrees", "residual": figures["residual"]}
+    return record
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.schedules", description=__doc__)
+    add = parser.add_argument
+    add("cases", nargs="*", default=_DEFAULT, help=f"default: {', '.join(_DEFAULT)}")
+    add("--small", action="store_true", help="a smoke test, on tiny models")
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--output", type=Path, help="a JSON file to write")
+    options = parser.parse_args(argv)
+    for name in options.cases:
+        if name not in CASES or CASES[name].kind != "step":
+            parser.error(f"no case named {name} times a step of SGD")
+    device = torch.device(options.device)
+
+    # Each job runs this module again as its main one, so the server must not have imported it.
+    isolator = Isolator(["bench.environment", "bench.steps"], math.inf)
+    environment = isolator.run(survey, device, limit=_LIMIT)
+    if environment.status != OK:
+        raise SystemExit(f"cannot run on {device}: {environment.reason}")
+    records = {}
+    for name in options.cases:
+        case = CASES[name].shrunk() if options.small else CASES[name]
+        records[name] = _record(case, device, isolator)
+        cells = (
+            f"{schedule} {duration(side['seconds']) if side['status'] == OK else side['status']}"
+            for schedule, side in records[name].items()
+        )
+        print(f"{name:<16}{', '.join(cells)}", flush=True)
+    if options.output:
+        results = {"small": options.small, "environment": environment.values[0], "cases": records}
+        options.output.parent.mkdir(parents=True, exist_ok=True)
+        options.output.write_text(json.dumps(results, indent=1) + "\n")
+    statuses = {side["status"] for record in records.values() for side in record.values()}
+    return 0 if statuses == {OK} else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

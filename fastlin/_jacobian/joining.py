@@ -1,0 +1,145 @@
+"""Linearising several small batches in one pass, where Python would take longer than the sums."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._data import Batch, Inputs
+from .._errors import FastlinError
+from .._model import Program
+from .._ranks import WHOLE, Team
+from .linearizer import Linearizer
+from .operator import Jacobian
+from .rows import RowBuffer
+
+#: Bytes of activations and cotangents in a joint pass. Larger ones leave the cache for no gain.
+_MOST_BYTES = 1 << 24
+_FEWEST, _MOST = 4, 64
+#: Batches of one kind in a row, after which more are likely enough to repay a joint pass's checks.
+_PATIENCE = 3
+
+
+class Joint(NamedTuple):
+    """Batches of one shape, and their Jacobians one under another."""
+
+    batches: list[Batch]
+    jacobian: Jacobian
+
+    def each(self) -> Iterator[tuple[Batch, Jacobian]]:
+        return zip(self.batches, self.jacobian.split(len(self.batches), 1), strict=True)
+
+
+class _Known(NamedTuple):
+    """The calls that one batch of a kind makes, and how many such batches are joined."""
+
+    program: Program
+    length: int
+
+
+def _kind(batch: Batch) -> Hashable:
+    """Equal for batches that can be concatenated, and None for one that cannot."""
+    args, kwargs = batch.inputs
+    values = *args, *kwargs.values()
+    for value in values:
+        if type(value) is not Tensor or value.layout != torch.strided or not value.ndim:
+            return None
+    if len({len(value) for value in values}) != 1:
+        return None
+    return *kwargs, *[(value.shape, value.dtype, value.device) for value in values]
+
+
+def _concatenated(batches: list[Batch]) -> Batch:
+    inputs = [batch.inputs for batch in batches]
+    args = tuple(map(torch.cat, zip(*(one.args for one in inputs), strict=True)))
+    kwargs = {key: torch.cat([one.kwargs[key] for one in inputs]) for key in inputs[0].kwargs}
+    return Batch(Inputs(args, kwargs), None, batches[0].number)
+
+
+class Joiner:
+    """Learns from the batches that go through `single` which of them `joined` may join."""
+
+    def __init__(
+        self, linearizer: Linearizer, products: int, exact: bool, team: Team = WHOLE.team
+    ) -> None:
+        """The ranks of `team` join the same batches, even if only one has a hook on its model."""
+        self._linearizer, self._team = linearizer, team
+        self._products, self._exact = products, exact
+        self._known: dict[Hashable, _Known | None] = {None: None}
+        self._latest: Hashable = None
+        self._run = 0
+
+    @property
+    def _room(self) -> int:
+        return min(_MOST_BYTES, self._linearizer.room // 8)
+
+    def single(self, batch: Batch, buffer: RowBuffer | None) -> Jacobian:
+        kind = _kind(batch)
+        self._latest, self._run = kind, self._run + 1 if kind == self._latest else 1
+        due = self._run >= _PATIENCE and kind not in self._known
+        program = Program(self._room // _FEWEST) if due else None
+        jacobian = self._linearizer(
+            batch, products=self._products, exact=self._exact, buffer=buffer, program=program
+        )
+        if program is not None:
+            self._known[kind] = None
+            cotangents = 0 if jacobian.features else jacobian.output[0].numel()
+            length = min(_MOST, self._room // max(1, program.nbytes * (1 + cotangents)))
+            lengths, doubts = zip(*self._team.tell((length, program.doubt)), strict=True)
+            if min(lengths) >= _FEWEST and (doubt := next(filter(None, doubts), None)):
+                self._note_apart(f"the model {doubt}")
+            elif min(lengths) >= _FEWEST:
+                self._known[kind] = _Known(program, min(lengths))
+        return jacobian
+
+    def joined(self, batches: Iterable[Batch], lasting: bool) -> Iterator[Batch | Joint]:
+        """The batches in order. Unless they are `lasting`, reading one may overwrite the last."""
+        held: list[Batch] = []
+        held_kind: Hashable = None
+        for batch in batches:
+            kind = _kind(batch)
+            if held and kind != held_kind:
+                yield from self._join(held, held_kind)
+                held = []
+            if (known := self._known.get(kind)) is None:
+                yield batch
+                continue
+            held.append(batch if lasting else batch.map(Tensor.clone))
+            held_kind = kind
+            if len(held) == known.length:
+                yield from self._join(held, kind)
+                held = []
+        yield from self._join(held, held_kind)
+
+    def each(
+        self, batches: Iterable[Batch], lasting: bool, buffer: RowBuffer
+    ) -> Iterator[tuple[Batch, Jacobian]]:
+        """Each batch with its Jacobian, which lasts until the next is asked for."""
+        for item in self.joined(batches, lasting):
+            if isinstance(item, Joint):
+                yield from item.each()
+            else:
+                buffer.rewind()
+                yield item, self.single(item, buffer)
+
+    def _join(self, batches: list[Batch], kind: Hashable) -> Iterable[Batch | Joint]:
+        if len(batches) < 2 or (known := self._known[kind]) is None:
+            return batches
+        try:
+            found = self._linearizer.joint(
+                _concatenated(batches), len(batches), known.program, self._products, self._exact
+            )
+        except FastlinError:  # if a batch is at fault, its own pass will say which
+            found = "the model fails on several at once"
+        reasons = self._team.tell(found if isinstance(found, str) else "")
+        if isinstance(found, str) or any(reasons):
+            self._known[kind] = None
+            self._note_apart(max(reasons))
+            return batches
+        remark = "small batches share a pass, as the model is seen to treat each example alone"
+        self._linearizer.notes.add("Data", remark)
+        return [Joint(batches, found)]
+
+    def _note_apart(self, reason: str) -> None:
+        self._linearizer.notes.add("Data", f"small batches take a pass each, because {reason}")

@@ -1,0 +1,150 @@
+"""The torch calls of one forward pass, as evidence that batches can share a pass.
+
+Suppose that a pass on one batch and a pass on several, joined, make the same calls with the same
+arguments, and that each call acts on every example alone. No value of the data then reached Python,
+so any batch of that shape would have made those calls, and the joint pass computed each batch's own
+function.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import EllipsisType, NoneType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .examplewise import QUERIES, RESHAPES, TESTS, Call
+
+_PLAIN = NoneType, EllipsisType, bool, int, float, str, torch.dtype, torch.device
+_UNSEEN = "works on its data out of sight, as TorchScript or an autograd.Function does"
+
+
+class _Doubt(Exception):
+    """What the model does, in words."""
+
+
+def _owner(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+class Program(TorchFunctionMode):
+    """It never changes the pass, and stops following one that has made over `most_bytes`."""
+
+    def __init__(self, most_bytes: float = math.inf) -> None:
+        super().__init__()
+        #: Of the tensors that the pass made, as far as it was followed.
+        self.nbytes = 0
+        #: Why the pass is not known to act on each example alone, or None if it is.
+        self.doubt: str | None = "did not finish"
+        self._most_bytes, self._examples = most_bytes, 0
+        self._steps: list[object] = []
+        #: By `id`, each tensor of the pass, its number and, if it comes from the data, its version.
+        self._made: dict[int, tuple[Tensor, int, int | None]] = {}
+        #: The tensors from before the pass. They are known by `id`, and so must stay alive.
+        self._outside: list[Tensor] = []
+
+    def repeats(self, other: "Program") -> bool:
+        return self.doubt is None and other.doubt is None and self._steps == other._steps
+
+    def follow(self, run: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        """`run` calls the model on `inputs`, which all have the examples on their first axis."""
+        self.doubt, self._examples = None, len(inputs[0])
+        with self._doubting():
+            self._keep(inputs, True)
+        try:
+            with self:
+                output = run()
+            if self.doubt is None:
+                with self._doubting():
+                    data: list[Tensor] = []
+                    self._steps.append(self._described(output, data, []))
+                    if not data:
+                        raise _Doubt(_UNSEEN)
+            return output
+        finally:
+            self._made.clear()
+
+    @contextmanager
+    def _doubting(self) -> Iterator[None]:
+        try:
+            yield
+        except _Doubt as doubt:
+            self.doubt = str(doubt)
+            self._made.clear()
+            self._outside.clear()
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self.nbytes > self._most_bytes or function in QUERIES:
+            return function(*args, **kwargs)
+        call = Call(args, kwargs, [], [], [])
+        if self.doubt is None:
+            with self._doubting():  # before the call, which may write to its operands
+                given = self._described((args, tuple(kwargs.items())), call.data, call.fixed)
+        try:
+            result = function(*args, **kwargs)
+        except Exception:  # if the model catches it, it has learnt something of the data
+            self.doubt = self.doubt or "catches an error from torch"
+            raise
+        source = _owner(args[0]) if args and isinstance(args[0], Tensor) else None
+        for part in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(part, Tensor):
+                call.results.append(part)
+                self.nbytes += part.numel() * part.element_size() * (_owner(part) is not source)
+        if self.doubt is None:
+            with self._doubting():
+                self._add(function, call, given)
+        return result
+
+    def _add(self, function: Callable[..., Any], call: Call, given: object) -> None:
+        if self.nbytes > self._most_bytes:
+            raise _Doubt("is too large to follow")
+        if call.data:
+            if not torch.is_grad_enabled():
+                raise _Doubt("works on its data with gradients off")
+            test = TESTS.get(function)
+            if not (test and call.results and "out" not in call.kwargs and test(call)):
+                name = getattr(getattr(function, "__self__", function), "__name__", None)
+                name = name or getattr(function, "__name__", "a function")
+                raise _Doubt(f"calls {name} in a way that may involve the whole batch")
+            if function in RESHAPES:
+                given = self._made[id(call.data[0])][1]
+        self._steps.append((function, given))
+        self._keep(call.results, bool(call.data))
+
+    def _keep(self, tensors: Sequence[Tensor], from_data: bool) -> None:
+        for tensor in tensors:
+            if from_data and tensor.shape[:1] != (self._examples,):
+                raise _Doubt("moves its examples off the first axis")
+            version = tensor._version if from_data else None
+            self._made[id(tensor)] = tensor, len(self._steps), version
+            self._steps.append((tensor.shape[from_data:], tensor.dtype))
+
+    def _described(self, value: Any, data: list[Tensor], fixed: list[Tensor]) -> object:
+        """`value` in a form that can be compared. Its tensors are added to `data` or `fixed`."""
+        if type(value) in _PLAIN:
+            return value
+        if isinstance(value, slice):
+            value = value.start, value.stop, value.step
+        if isinstance(value, tuple | list):
+            return [self._described(part, data, fixed) for part in value]
+        if type(value) not in (Tensor, nn.Parameter) or value.is_inference():
+            raise _Doubt(f"passes a {type(value).__name__} to torch")
+        if id(value) not in self._made:
+            fixed.append(value)
+            self._outside.append(value)
+            return id(value), value._version
+        _, number, version = self._made[id(value)]
+        if version not in (None, value._version):
+            raise _Doubt("writes to its data through a view, or out of sight")
+        (fixed if version is None else data).append(value)
+        return (number,)
