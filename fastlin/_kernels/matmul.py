@@ -34,13 +34,14 @@ def takes_onednn(like: Tensor, rows: int, inner: int, columns: int) -> bool:
     )
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a` (..., K) times `b` (K, B), as one product. Autograd does not follow it."""
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`a` (..., K) times `b` (K, B), plus `bias` (B,), in one product. Autograd does not see it."""
     if not takes_onednn(a, a.numel() // max(1, len(b)), *b.shape):
-        return a @ b
+        return a @ b if bias is None else (a @ b).add_(bias)
+    bias = None if bias is None else bias.contiguous()
     weight = b.T if b.is_contiguous() or b.T.is_contiguous() else b.contiguous().T
     flat = a.reshape(-1, len(b)).contiguous()
-    out: Tensor = torch.ops.mkldnn._linear_pointwise(flat, weight, None, "none", [], "")
+    out: Tensor = torch.ops.mkldnn._linear_pointwise(flat, weight, bias, "none", [], "")
     return out.view(*a.shape[:-1], -1)
 
 

@@ -13,6 +13,7 @@ from .._digest import digest
 from .._errors import FastlinError, warn
 from .._kernels import state_dtype
 from .first_pass import generator_states, hidden_parameters
+from .products import FastProducts, largest_matrix, worth_swapping
 from .program import Program
 from .traces import untouched
 
@@ -84,6 +85,7 @@ class Subject:
         tensors = *floats, *model.buffers()
         if self._input_dtype != own or any(tensor.is_inference() for tensor in tensors):
             self.model = _converted(model, self._input_dtype)
+        self._matrix = largest_matrix(self.model)
         self._first_pass_done = False
         #: Whether autograd follows parameters that were chosen, and not all as candidates.
         self._chosen = False
@@ -198,6 +200,8 @@ class Subject:
                 stack.enter_context(
                     torch.autocast(self.device.type, self.dtype, cache_enabled=False)
                 )
+            elif worth_swapping(self._matrix, inputs.examples() or 0):
+                stack.enter_context(FastProducts())
             if self.device.type == "cuda" and any(
                 isinstance(m, nn.RNNBase) for m in self.model.modules()
             ):
