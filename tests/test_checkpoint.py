@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 import fastlin
 from fastlin import SGD, FastlinError, Projection, _checkpoint, _files
-from fastlin._jacobian import blocking
+from fastlin._jacobian import blocking, joining
 from fastlin._solvers import descent
 from tests import saved
 from tests.oracle import ANY_PROGRESS, Examples
@@ -83,7 +83,7 @@ DATA = {
 }
 
 
-def assert_resumes(fit, path, stops=None):
+def assert_resumes(fit, path, stops=None, extra_saves=1):
     """Stop once at each checkpoint in turn, and then at every one. Returns the unbroken fit."""
     seed_all(1)
     expected = fit(None)
@@ -108,7 +108,7 @@ def assert_resumes(fit, path, stops=None):
         seed_all(2)  # a new process has other generators
         with stopped_after(None) as later:
             same(fit(path))
-        assert len(later) <= len(written) - saves + 1  # it did not start again
+        assert len(later) <= len(written) - saves + extra_saves  # it did not start again
     if stops is None:
         path.unlink()
         finished = []
@@ -157,7 +157,18 @@ def test_a_loader_with_workers(path):
 
 
 @pytest.mark.parametrize("data", ["augmented", "iterator"])
-def test_blocked_steps(data, path):
+@pytest.mark.parametrize("length", [1, 2])
+def test_batches_that_share_a_pass(data, length, path):
+    """A resumed fit takes its first batches singly again, and so saves more often."""
+    fit = fitter(data, 1 if data == "iterator" else 3)
+    with mock.patch.object(blocking, "joint_block_length", return_value=length):
+        posterior = assert_resumes(fit, path, extra_saves=length)
+    assert "small batches share a pass" in posterior.explain()
+
+
+@pytest.mark.parametrize("data", ["augmented", "iterator"])
+def test_blocked_steps(data, path, monkeypatch):
+    monkeypatch.setattr(joining, "_PATIENCE", 10**6)
     with mock.patch.object(blocking, "block_length", return_value=3):
         posterior = assert_resumes(fitter(data, 1 if data == "iterator" else 3), path)
     assert "blocks of up to 3" in posterior.explain()

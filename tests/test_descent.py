@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fastlin
-from fastlin._jacobian import blocking
+from fastlin._jacobian import blocking, joining
 from tests.support import (
     SCHEDULES,
     assert_close,
@@ -105,7 +105,8 @@ def test_single_steps(name, schedule, momentum):
     "schedules", [("rows",), ("factored",), ("rows", "factored"), ("streamed",), ("dense",)]
 )
 @pytest.mark.parametrize("name", ["mlp", "cnn", "encoder", "tied", "used_twice", "branching"])
-def test_blocked_steps(name, schedules):
+def test_blocked_steps(name, schedules, monkeypatch):
+    monkeypatch.setattr(joining, "_PATIENCE", 10**6)
     model, inputs = build(name)
     batches = labelled(model, inputs, [3, 3, 3, 3, 1, 3, 3, 2])
     with forced(*schedules), mock.patch.object(blocking, "block_length", return_value=3):

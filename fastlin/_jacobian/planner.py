@@ -122,15 +122,14 @@ def _choices(tape: Tape, sites: list[Site], job: Job) -> tuple[dict[range, _Choi
     shared = _Choice()
     for op, slots, layouts in sites:
         layout, entries = next(iter(layouts.values())), sum(map(math.prod, op.rule.out_shapes))
-        meeting = seconds(
-            job.samples * job.outputs * entries, (job.outputs + job.samples) * entries * size, 6
-        )
+        traffic = (job.outputs + job.samples) * entries * size
+        meeting = seconds(job.samples * job.outputs * entries, traffic, 6 * job.batches)
         for slot in slots:
             source = op.inputs[slot]
             choice = choices[source.columns] if isinstance(source, Weight) else shared
             entrywise = op.rule.spread(slot) is not None
             work = 0 if entrywise else op.rule.work
-            moving = seconds(job.samples * work, 2 * job.samples * entries * size, 4)
+            moving = seconds(job.samples * work, 2 * job.samples * entries * size, 4 * job.batches)
             inputs = work // op.rule.shape[1] if work else entries
             extra = job.extra * (moving + meeting)
             if extra and work and job.purpose == "gram":
