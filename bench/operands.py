@@ -73,6 +73,10 @@ def workloads(small: bool) -> dict[str, Workload]:
         primals, tangents = [d(*heads) for _ in "qkv"], [d(T, *heads) for _ in "qkv"]
         return *primals, *tangents, None, True, (D // H) ** -0.5
 
+    def attended(d: Operands) -> tuple[Any, ...]:
+        saved = *(d(*heads) for _ in "qkvo"), 8 + d(*heads[:3])
+        return d(2, *heads), *saved, None, True, (D // H) ** -0.5
+
     return {
         "row_products": Workload(sweep(1, 0)),
         "block_products": Workload(sweep(2, 0)),
@@ -97,6 +101,7 @@ def workloads(small: bool) -> dict[str, Workload]:
         ),
         "feature_steps": Workload(descent, 2, state_only=True),
         "attention_jvp": Workload(attention),
+        "attention_vjp": Workload(attended),
         "activation_product": Workload(lambda d: (d(T, R, 4 * D), d(R, 4 * D))),
         "softmax_product": Workload(
             lambda d: (d(T, H * R, L), d(H * R, L).softmax(-1), False, False)

@@ -147,6 +147,32 @@ void tapped(const MachineName& machine, const std::string& dtype, uintptr_t out,
   });
 }
 
+void unpool(const MachineName& machine, const std::string& dtype, uintptr_t g, uintptr_t winners,
+            uintptr_t out, std::array<Index, 4> sizes) {
+  with_types(dtype, [&](auto s, auto) {
+    using S = decltype(s);
+    max_pool_vjp(find_machine(machine), pointer<S>(g), pointer<Index>(winners), pointer<S>(out),
+                 sizes[0], sizes[1], sizes[2], sizes[3]);
+  });
+}
+
+template <class T>
+Heads<T> heads(const Stack<4>& of) {
+  return {pointer<T>(of.first), of.second[0], of.second[1], of.second[2], of.second[3]};
+}
+
+void attend(const MachineName& machine, const std::string& dtype, std::array<Stack<4>, 7> in,
+            std::array<Stack<4>, 3> out, std::array<Index, 7> sizes, bool causal, double scale) {
+  with_types(dtype, [&](auto s, auto) {
+    using S = decltype(s);
+    const auto read = heads<const S>;
+    attention_vjp<S>(find_machine(machine),
+                     {read(in[0]), read(in[1]), read(in[2]), read(in[3]), read(in[4]), read(in[5]),
+                      read(in[6]), heads<S>(out[0]), heads<S>(out[1]), heads<S>(out[2]), sizes[0],
+                      sizes[1], sizes[2], sizes[3], sizes[4], sizes[5], sizes[6], causal, S(scale)});
+  });
+}
+
 std::vector<std::string> variant_names() {
   std::vector<std::string> names;
   for (const Variant* variant : supported_variants()) names.emplace_back(variant->name);
@@ -169,5 +195,7 @@ PYBIND11_MODULE(_cpu_ext, module) {
   module.def("entry_sums", sums<true>, without_gil);
   module.def("apply_taps", tapped, without_gil);
   module.def("factored_products", factored, without_gil);
+  module.def("max_pool_vjp", unpool, without_gil);
+  module.def("attention_vjp", attend, without_gil);
   module.def("convolve_3x3", convolve, without_gil);
 }

@@ -65,6 +65,15 @@ void factored_products(Machine, const Factored<S>&, S* out);
 template <class S>
 void apply_taps(Machine, const Tapped<S>&);
 
+// Sums `g` (copies, planes, places) into `out` (copies, planes, positions), at the positions
+// `winners` (planes, places). All are dense.
+template <class S>
+void max_pool_vjp(Machine, const S* g, const Index* winners, S* out, Index copies, Index planes,
+                  Index places, Index positions);
+
+template <class S>
+void attention_vjp(Machine, const Attention<S>&);
+
 // It allocates the Convolution's `planes` itself.
 void convolve_3x3(Machine, Convolution, Index images);
 

@@ -7,6 +7,7 @@ namespace fastlin {
 
 // The inner loops take whole groups of columns, so that none of them needs a remainder.
 constexpr Index kGroup = 64;
+static constexpr Index whole_groups(Index count) { return (count + kGroup - 1) / kGroup * kGroup; }
 // Noise comes in blocks of this many entries, which start at its multiples.
 constexpr Index kNoiseBlock = 256;
 
@@ -93,6 +94,24 @@ struct Tapped {
   Index images, inputs, positions, places, window, outputs;
 };
 
+// An array (copies, examples, heads, positions, entries), whose entries have unit stride.
+template <class T>
+struct Heads {
+  T* data;
+  Index copy, example, head, position;
+};
+
+// `g` has `copies` cotangents of `out`. Their shares are added to `dq`, `dk` and `dv`. The mask's
+// entries are the keys, and its data may be null.
+template <class S>
+struct Attention {
+  Heads<const S> g, q, k, v, out, logsumexp, mask;
+  Heads<S> dq, dk, dv;
+  Index copies, examples, heads, queries, keys, width, value_width;
+  bool causal;
+  S scale;
+};
+
 // Room for one entry of each image that is convolved at once.
 constexpr Index kImageBytes = 128;
 
@@ -116,6 +135,7 @@ struct Loops {
   void (*entry_sums)(const OuterSums<S>&, Index start, Index stop);
   void (*gather_taps)(const Tapped<S>&, Index start, Index stop);
   void (*convolve_taps)(const Tapped<S>&, Index start, Index stop, S* scratch);
+  void (*attention_vjp)(const Attention<S>&, Index start, Index stop, S* scratch);
 };
 
 // A 3 x 3 convolution with stride 1 and padding 1, on dense arrays with channels last. Both counts

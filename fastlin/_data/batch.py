@@ -60,6 +60,8 @@ class Inputs(NamedTuple):
         return Inputs(_mapped(function, self.args), _mapped(function, self.kwargs))
 
     def tensors(self) -> list[Tensor]:
+        if not self.kwargs and all(type(value) is Tensor for value in self.args):
+            return list(self.args)
         found: list[Tensor] = []
         self.map(found.append)
         return found

@@ -46,7 +46,7 @@ class Linear(Term):
         ).flatten(1)
 
     def accumulate(self, state: State, coefficients: Tensor) -> None:
-        by_example = coefficients.unflatten(1, (len(self.right), -1))
+        by_example = coefficients.reshape(-1, self.left.shape[1], self.left.shape[0])
         kernels.factored_accumulate(self.weights[0].view(state), by_example, self.left, self.right)
 
     def split(self, count: int, length: int) -> list[Term]:

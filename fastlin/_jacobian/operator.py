@@ -24,6 +24,11 @@ _ROWS_AT_ONCE = 64
 _FEW_ROWS = 16
 
 
+def _columns(matrix: Tensor, at: slice) -> Tensor:
+    """Most terms cover all the rows, and on a small network even a view's cost counts."""
+    return matrix if at.stop - at.start == matrix.shape[1] else matrix[:, at]
+
+
 @dataclass
 class Jacobian:
     """J, of shape (M, P): `rows`, plus each of `terms` in its range of the M rows.
@@ -133,12 +138,12 @@ class Jacobian:
 
     def _add_terms(self, total: Tensor, state: Tensor) -> Tensor:
         for at, term in self.terms:
-            total[:, at] += term.jvp(state)
+            _columns(total, at).add_(term.jvp(state))
         return total
 
     def _accumulate_terms(self, state: State, coefficients: Tensor) -> None:
         for at, term in self.terms:
-            term.accumulate(state, coefficients[:, at])
+            term.accumulate(state, _columns(coefficients, at))
 
     def jvp(self, state: Tensor) -> Tensor:
         """D J'."""

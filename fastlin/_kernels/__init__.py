@@ -4,7 +4,7 @@ from .dispatch import is_compiled, logged, missing, status
 from .matmul import add_products, matmul, occupied, shared_right, takes_onednn
 from .probe import state_dtype
 from .reference.activation import activation_product, softmax_product
-from .reference.attention import attention_jvp
+from .reference.attention import attention_jvp, attention_vjp
 from .reference.convolution import convolve_3x3, convolve_taps, gather_taps
 from .reference.embedding import embedding_accumulate, embedding_jvp
 from .reference.factored import factored_accumulate, factored_products
@@ -30,6 +30,7 @@ __all__ = [
     "add_products",
     "advance",
     "attention_jvp",
+    "attention_vjp",
     "avg_pool_jvp",
     "avg_pool_vjp",
     "batch_norm_jvp",

@@ -244,7 +244,10 @@ def convolve_3x3(out: Tensor, x: Tensor, filters: Tensor, add: bool) -> NotImple
 def _plain(*tensors: Tensor) -> bool:
     """Whether all are memory of one dtype, float32 or float64, with no empty axis."""
     dtype = tensors[0].dtype
-    return dtype in _FULL_PRECISION and all(_in_memory(t, dtype) for t in tensors)
+    for tensor in tensors:
+        if not _in_memory(tensor, dtype):
+            return False
+    return dtype in _FULL_PRECISION
 
 
 def _check_factors(left: Tensor, right: Tensor, height: int, width: int) -> None:
@@ -303,17 +306,20 @@ def _factored(weights: Tensor, left: Tensor, right: Tensor) -> bool:
 
 
 def factored_products(weights: Tensor, left: Tensor, right: Tensor) -> Tensor | NotImplementedType:
-    # Vectors run along the positions, and each thread keeps sums for every sample and output.
-    if not _factored(weights, left, right) or len(weights) * len(left) > _MOST_SUMS:
+    if not _factored(weights, left, right):
         return NotImplemented
-    out = weights.new_empty(len(weights), len(right), len(left))
+    # Vectors run along the positions, and each thread keeps sums for every sample and output.
+    samples, (outputs, examples, *_) = weights.shape[0], left.shape
+    if samples * outputs > _MOST_SUMS:
+        return NotImplemented
+    out = weights.new_empty(samples, examples, outputs)
     _extension().factored_products(
         _machine(),
         _DTYPES[out.dtype],
         (weights.data_ptr(), weights.stride()[:2]),
         left.data_ptr(),
         right.data_ptr(),
-        (len(weights), *left.shape, right.shape[2]),
+        (samples, *left.shape, right.shape[2]),
         out.data_ptr(),
     )
     return out
@@ -322,7 +328,7 @@ def factored_products(weights: Tensor, left: Tensor, right: Tensor) -> Tensor | 
 def factored_accumulate(
     weights: Tensor, coefficients: Tensor, left: Tensor, right: Tensor
 ) -> NotImplementedType | None:
-    if not _factored(weights, left, right) or not _plain(weights, coefficients):
+    if not _factored(weights, left, right) or not _in_memory(coefficients, weights.dtype):
         return NotImplemented
     (samples, height, width), (outputs, examples, positions, _) = weights.shape, left.shape
     if coefficients.shape != (samples, examples, outputs):
@@ -370,3 +376,54 @@ def gather_taps(x: Tensor, taps: Tensor) -> Tensor | NotImplementedType:
 
 def convolve_taps(x: Tensor, taps: Tensor, filters: Tensor) -> Tensor | NotImplementedType:
     return _tapped(x, taps, filters)
+
+
+def max_pool_vjp(g: Tensor, winners: Tensor, positions: int) -> Tensor | NotImplementedType:
+    if g.ndim != 4 or g.shape[1:] != winners.shape:
+        raise ValueError(f"{g.shape} are no cotangents of {winners.shape}")
+    if not _plain(g) or not _in_memory(winners, torch.int64):
+        return NotImplemented
+    least, most = map(int, winners.aminmax())
+    if least < 0 or most >= positions:
+        raise ValueError(f"a winner lies outside the {positions} positions")
+    g, winners, out = g.contiguous(), winners.contiguous(), g.new_empty(*g.shape[:3], positions)
+    sizes = g.shape[0], g.shape[1] * g.shape[2], g.shape[3], positions
+    addresses = (t.data_ptr() for t in (g, winners, out))
+    _extension().max_pool_vjp(_machine(), _DTYPES[g.dtype], *addresses, sizes)
+    return out
+
+
+def attention_vjp(
+    g: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, ...] | NotImplementedType:
+    (copies, examples, heads, queries, value_width), (*_, keys, width) = g.shape, k.shape
+    ends = (queries, width), (keys, width), (keys, value_width), (queries, value_width), (queries,)
+    if [t.shape for t in (q, k, v, out, logsumexp)] != [(examples, heads, *end) for end in ends]:
+        raise ValueError(f"{g.shape} are no cotangents for {q.shape}, {k.shape} and {v.shape}")
+    read = [g, q, k, v, out, logsumexp[..., None]]
+    if mask is not None:
+        mask = mask.expand(*mask.shape[:-1], keys).contiguous()
+        read.append(mask.expand(examples, heads, queries, keys))
+    if not _plain(*read):
+        return NotImplemented
+    read = [t if t.stride(-1) == 1 or t.shape[-1] == 1 else t.contiguous() for t in read]
+    # Positions come before heads, as they do in the layers that made q, k and v.
+    shares = tuple(
+        g.new_zeros(copies, examples, length, heads, size).transpose(2, 3)
+        for length, size in ends[:3]
+    )
+    arrays = [(t.data_ptr(), (0, *t.stride())[-5:-1]) for t in (*read, *shares)]
+    inputs = arrays[:-3] + [(0, (0,) * 4)] * (mask is None)
+    sizes = copies, examples, heads, queries, keys, width, value_width
+    _extension().attention_vjp(
+        _machine(), _DTYPES[g.dtype], inputs, arrays[-3:], sizes, causal, scale
+    )
+    return shares

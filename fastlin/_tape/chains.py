@@ -1,9 +1,10 @@
 """Fusing entrywise steps that compute one function of one value, such as a GELU written out.
 
-Each step would sweep over all the tangents. Their product is one slope, found once.
+Each step would sweep over all the tangents. Their product is one slope, found once. Where a max
+pool follows, that slope is applied to the pooled tangents, which are fewer.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from .rules.activation import Entrywise
 from .rules.arithmetic import Add, Divide, Multiply, Negate, Subtract
 from .rules.base import Tensors
+from .rules.pooling import GatedMaxPool, MaxPool
 from .tape import Op, Tape
 from .weight import Weight
 
@@ -51,6 +53,22 @@ def _entrywise(op: Op) -> bool:
     return not masks and all(shape in (None, rule.shape) for shape in rule.in_shapes)
 
 
+def _gated(ops: list[Op]) -> list[Op]:
+    pools = [op for op in ops if type(op.rule) is MaxPool]
+    if not pools:
+        return ops
+    readers = Counter(source for op in ops for source in op.inputs)
+    steps: dict[object, Op] = {op.outputs.start: op for op in ops}
+    for pool in pools:
+        gate = steps.get(pool.inputs[0])
+        if gate and isinstance(gate.rule, Entrywise) and readers[pool.inputs[0]] == 1:
+            assert isinstance(pool.rule, MaxPool)
+            name, rule = f"{gate.name} {pool.name}", GatedMaxPool(gate.rule, pool.rule)
+            steps[pool.outputs.start] = Op(name, rule, gate.inputs, pool.outputs)
+            del steps[gate.outputs.start]
+    return list(steps.values())
+
+
 def fused(tape: Tape) -> Tape:
     root: dict[object, object] = {}  # for the result of an entrywise step, what it is a function of
     groups: dict[object, list[Op]] = defaultdict(list)
@@ -71,4 +89,4 @@ def fused(tape: Tape) -> Tape:
             changes |= dict.fromkeys(inner)
             changes[steps[-1].outputs.start] = Op(name, rule, (source,), steps[-1].outputs)
     ops = [kept for op in tape.ops if (kept := changes.get(op.outputs.start, op))]
-    return Tape(ops, tape.output, tape.dtype, tape.device, tape.eps)
+    return Tape(_gated(ops), tape.output, tape.dtype, tape.device, tape.eps)

@@ -56,7 +56,7 @@ class Weight(NamedTuple):
     def at(self, matrix: Tensor, start: int) -> Tensor:
         """As `view`, in a matrix where the parameter begins at column `start`."""
         return matrix.as_strided(
-            (len(matrix), *self.shape),
+            (matrix.shape[0], *self.shape),
             (matrix.stride(0), *self.stride),
             matrix.storage_offset() + start + self.offset,
         )

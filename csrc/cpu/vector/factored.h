@@ -43,12 +43,8 @@ void factored_products(const Factored<S>& p, Index start, Index stop, S* scratch
       in_blocks<kPanelRows>(top, top + end - start, [&](Index row, auto tall) {
         constexpr int kRows = decltype(tall)::value;
         for (Index c = 0; c < p.outputs; ++c) {
-          const S* from = p.left + (c * all + position) * p.height + row;
-          S* to = cotangents + c * kPanelRows * kPositions;
-          for (Index j = 0; j < padded; ++j, from += p.height) {
-            FASTLIN_UNROLL
-            for (int i = 0; i < kRows; ++i) to[i * kPositions + j] = j < count ? from[i] : S(0);
-          }
+          pack(p.left + (c * all + position) * p.height + row, 1, p.height, kRows, count,
+               cotangents + c * kPanelRows * kPositions, padded, kPositions);
         }
         for (Index t = 0; t < p.samples; ++t) {
           const S* rows = p.weights + t * p.sample_stride + row * p.row_stride + first;

@@ -41,11 +41,18 @@ inline void pack(const S* from, Index down, Index across, Index depth, Index col
   constexpr Index kAtOnce = kLineBytes / sizeof(S);
   for (Index first = 0; first < depth; first += kAtOnce) {
     const Index last = smaller(first + kAtOnce, depth);
-    for (Index j = 0; j < columns; ++j) {
+    Index j = 0;
+    for (; down == 1 && last - first >= 4 && j + 4 <= columns; j += 4) {
+      for (Index k = first; k < last; k += 4) {
+        const Index at = smaller(k, last - 4);  // the last block may overlap the one before
+        transpose_4x4(from + at + j * across, across, to + at * step + j, step);
+      }
+    }
+    for (; j < columns; ++j) {
       for (Index k = first; k < last; ++k) to[k * step + j] = from[k * down + j * across];
     }
     for (Index k = first; k < last; ++k) {
-      for (Index j = columns; j < width; ++j) to[k * step + j] = 0;
+      for (j = columns; j < width; ++j) to[k * step + j] = 0;
     }
   }
 }

@@ -93,6 +93,29 @@ inline S sum_lanes(Vector<S, Bytes> v) {
   }
 }
 
+#ifdef __clang__
+#define FASTLIN_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define FASTLIN_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
+#endif
+
+// Writes the transpose of a 4 x 4 block, whose rows are `from_step` apart, to rows `to_step` apart.
+template <class S>
+inline void transpose_4x4(const S* from, Index from_step, S* to, Index to_step) {
+  Vector<S, 4 * sizeof(S)> v[4], w[4];
+  FASTLIN_UNROLL
+  for (int i = 0; i < 4; ++i) __builtin_memcpy(&v[i], from + i * from_step, sizeof v[i]);
+  FASTLIN_UNROLL for (int i = 0; i < 4; i += 2) {
+    w[i] = FASTLIN_SHUFFLE(v[i], v[i + 1], 0, 4, 1, 5);
+    w[i + 1] = FASTLIN_SHUFFLE(v[i], v[i + 1], 2, 6, 3, 7);
+  }
+  FASTLIN_UNROLL for (int i = 0; i < 2; ++i) {
+    v[2 * i] = FASTLIN_SHUFFLE(w[i], w[i + 2], 0, 1, 4, 5);
+    v[2 * i + 1] = FASTLIN_SHUFFLE(w[i], w[i + 2], 2, 3, 6, 7);
+  }
+  FASTLIN_UNROLL for (int i = 0; i < 4; ++i) __builtin_memcpy(to + i * to_step, &v[i], sizeof v[i]);
+}
+
 inline Index block_count(Index items, Index most) { return (items + most - 1) / most; }
 
 template <int N>

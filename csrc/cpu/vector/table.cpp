@@ -1,4 +1,5 @@
 // The table FASTLIN_VARIANT, which is the only symbol that this object exports.
+#include "attention.h"
 #include "factored.h"
 #include "normal.h"
 #include "outer.h"
@@ -28,6 +29,7 @@ constexpr Loops<S> kLoops = {
     entry_sums<S>,
     gather_taps<S>,
     convolve_taps<S>,
+    attention_vjp<S>,
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-"""The tangent of scaled dot-product attention."""
+"""The tangents and cotangents of scaled dot-product attention."""
 
 from typing import Any
 
@@ -65,3 +65,34 @@ def attention_jvp(
                 moved *= weights
                 tangent += (moved @ value).addcmul_(moved.sum(-1, keepdim=True), mixed, value=-1)
     return out
+
+
+def _backward_operands(draw: Draw) -> tuple[Any, ...]:
+    q, k, v, g, _, _, mask, causal, scale = _operands(draw)
+    return g, q, k, v, draw(*q.shape), 3 + draw(*q.shape[:3]), mask, causal, scale
+
+
+@kernel(_backward_operands)
+def attention_vjp(
+    g: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, ...]:
+    """The transpose of `attention_jvp`: from `g` (T, N, H, L, F), the cotangents of q, k and v.
+
+    `out` and `logsumexp` (N, H, L) are what the forward pass saved.
+    """
+    scores = scale * q @ k.mT
+    if mask is not None:
+        scores += mask
+    weights = scores.sub_(logsumexp[..., None]).exp_()
+    if causal:
+        weights.tril_()
+    moved = (g @ v.mT).sub_((g * out).sum(-1, keepdim=True)).mul_(scale * weights)
+    return moved @ k, moved.mT @ q, weights.mT @ g

@@ -26,12 +26,15 @@ class Entrywise(Unary):
         slope: Tensor = self.node(ones)
         return slope
 
+    def slope(self, beside: Tensor | None = None) -> Tensor:
+        return self.derived("slope", self._slope, beside)
+
     def __getstate__(self) -> dict[str, Any]:
         """A stored rule keeps the slope in place of the graph."""
-        return {**vars(self), "node": None, "_kept": {"slope": self.derived("slope", self._slope)}}
+        return {**vars(self), "node": None, "_kept": {"slope": self.slope()}}
 
     def forward(self, t: Tensor) -> Tensor:
-        return kernels.activation_product(t, self.derived("slope", self._slope, t))
+        return kernels.activation_product(t, self.slope(t))
 
     def backward(self, g: Tensor) -> Tensor:
         return self.forward(g)

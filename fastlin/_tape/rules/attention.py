@@ -1,4 +1,6 @@
-"""Fused attention. Its transpose is torch's own fused backward; torch has no tangent for it."""
+"""Fused attention. Torch has no tangent for it, and its backward takes one cotangent at a time."""
+
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -8,7 +10,6 @@ from .generic import Generic
 
 
 @rule(
-    "ScaledDotProductFlashAttentionForCpu0",
     "ScaledDotProductFlashAttention0",
     "ScaledDotProductEfficientAttention0",
     "ScaledDotProductCudnnAttention0",
@@ -40,3 +41,30 @@ class Attention(Generic):
         mask = None if self.mask is None else self.mask.to(self.dtype)
         out = kernels.attention_jvp(q, k, v, dq, dk, dv, mask, self.causal, self.scale)
         return [out, *[None] * (len(self.out_shapes) - 1)]
+
+
+@rule("ScaledDotProductFlashAttentionForCpu0")
+class CpuAttention(Attention):
+    def read(self, call: Call) -> None:
+        super().read(call)
+        self.results = [call.saved(name) for name in ("output", "logsumexp")]
+
+    def pull(self, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
+        g, wide = cotangents[0], kernels.state_dtype(self.dtype)
+        if g is None or not kernels.is_compiled("attention_vjp", self.device, wide):
+            return super().pull(cotangents, wanted)
+        q, k, v = (self._all_heads(t.to(wide)) for t in self.primals)
+        out, logsumexp = (t.to(wide) for t in self.results)
+        mask = None if self.mask is None else self.mask.to(wide)
+        shares = kernels.attention_vjp(
+            g.to(wide), q, k, v, out, logsumexp, mask, self.causal, self.scale
+        )
+        return [
+            self._own_heads(share, primal).to(self.dtype) if want else None
+            for share, primal, want in zip(shares, self.primals, wanted, strict=False)
+        ]
+
+    def _own_heads(self, g: Tensor, primal: Tensor) -> Tensor:
+        """The transpose of `_all_heads`."""
+        heads = primal.shape[-3]
+        return g if g.shape[-3] == heads else g.unflatten(-3, (heads, -1)).sum(-3)

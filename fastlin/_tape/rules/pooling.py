@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ... import _kernels as kernels
+from .activation import Entrywise
 from .base import Call, NoRule, Unary, rule, size
 
 
@@ -20,6 +21,23 @@ class MaxPool(Unary):
     def backward(self, g: Tensor) -> Tensor:
         spread = kernels.max_pool_vjp(self._planes(g), self.winners, size(self.in_shape()[-2:]))
         return spread.reshape(len(g), *self.in_shape())
+
+
+class GatedMaxPool(MaxPool):
+    """An entrywise function and then the pool, which reads its slope only at the winners."""
+
+    def __init__(self, gate: Entrywise, pool: MaxPool) -> None:
+        vars(self).update(vars(pool))
+        self._gate = gate
+
+    def _slope(self) -> Tensor:
+        return super().forward(self._gate.slope()[None])[0]
+
+    def forward(self, t: Tensor) -> Tensor:
+        return kernels.activation_product(super().forward(t), self.derived("slope", self._slope))
+
+    def backward(self, g: Tensor) -> Tensor:
+        return super().backward(kernels.activation_product(g, self.derived("slope", self._slope)))
 
 
 @rule("AvgPool2D0")

@@ -165,6 +165,50 @@ double taps_error(Machine machine, Index N, Index C, Index L, Index Q, Index W, 
   return std::max(error(patches, read), error(out, convolved));
 }
 
+template <class S>
+double pool_error(Machine machine, Index T, Index K, Index Q, Index L) {
+  const auto g = draw<S>(T * K * Q);
+  std::vector<Index> winners(K * Q);
+  for (Index& winner : winners) winner = Index(generator() % L);
+  std::vector<double> expected(T * K * L);
+  for (Index i = 0; i < T * K * Q; ++i) expected[i / Q * L + winners[i % (K * Q)]] += g[i];
+  auto out = draw<S>(T * K * L);
+  max_pool_vjp<S>(machine, g.data(), winners.data(), out.data(), T, K, Q, L);
+  return error(out, expected);
+}
+
+// One head, under a causal mask and an added one. `out` and the log-sum-exp are arbitrary.
+template <class S>
+double attention_error(Machine machine, Index T, Index L, Index K, Index E, Index F) {
+  const auto g = draw<S>(T * L * F), q = draw<S>(L * E), k = draw<S>(K * E), v = draw<S>(K * F);
+  const auto out = draw<S>(L * F), logsumexp = draw<S>(L), mask = draw<S>(L * K);
+  const S scale = S(0.125);
+  std::vector<double> dq(T * L * E), dk(T * K * E), dv(T * K * F);
+  for (Index row = 0; row < T * L; ++row) {
+    for (Index t = row / L, i = row % L, j = 0; j <= i && j < K; ++j) {
+      double score = double(mask[i * K + j]) - logsumexp[i], moved = 0;
+      for (Index e = 0; e < E; ++e) score += double(scale) * q[i * E + e] * k[j * E + e];
+      for (Index f = 0; f < F; ++f) {
+        moved += g[row * F + f] * (double(v[j * F + f]) - out[i * F + f]);
+        dv[(t * K + j) * F + f] += std::exp(score) * g[row * F + f];
+      }
+      for (Index e = 0; e < E; ++e) {
+        dq[row * E + e] += scale * std::exp(score) * moved * k[j * E + e];
+        dk[(t * K + j) * E + e] += scale * std::exp(score) * moved * q[i * E + e];
+      }
+    }
+  }
+  std::vector<S> a(dq.size()), b(dk.size()), c(dv.size());
+  const auto read = [](const std::vector<S>& of, Index width) {
+    return Heads<const S>{of.data(), 0, 0, 0, width};
+  };
+  attention_vjp<S>(machine, {{g.data(), L * F, 0, 0, F}, read(q, E), read(k, E), read(v, F),
+                             read(out, F), read(logsumexp, 1), read(mask, K),
+                             {a.data(), L * E, 0, 0, E}, {b.data(), K * E, 0, 0, E},
+                             {c.data(), K * F, 0, 0, F}, T, 1, 1, L, K, E, F, true, scale});
+  return std::max({error(a, dq), error(b, dk), error(c, dv)});
+}
+
 template <class S, class R>
 void report(Machine machine, const char* dtype) {
   double worst = sweep_error<S, R>(machine, 10, 8, {{5, 2053}, {2060, 2070}, {2100, 5003}});
@@ -174,7 +218,9 @@ void report(Machine machine, const char* dtype) {
   }
   worst = std::max({worst, layer_error<S>(machine, 3, 2, 3, 91, 53, 21),
                     layer_error<S>(machine, 2, 1, 5, 1, 7, 531),
-                    taps_error<S>(machine, 37, 3, 11, 13, 4, 7)});
+                    taps_error<S>(machine, 37, 3, 11, 13, 4, 7),
+                    pool_error<S>(machine, 3, 5, 11, 37),
+                    attention_error<S>(machine, 2, 83, 71, 19, 37)});
   std::printf(R"({"variant": "%s", "threaded": %d, "dtype": "%s", "error": %g, "noise": [)",
               machine.variant->name, threaded(), dtype, worst);
 

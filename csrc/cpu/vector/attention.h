@@ -1,0 +1,134 @@
+// Cotangents of attention, a block of queries at a time. Its weights are found once for them all,
+// and stay in the cache.
+#pragma once
+
+#include "outer.h"
+
+namespace fastlin {
+namespace {
+
+// e^x, flushed to zero where its products could be subnormal, which is slow.
+inline Vector<float> exponential(Vector<float> x) {
+  constexpr float kRounder = 3 << 22;  // adding it leaves the nearest integer in the lowest bits
+  const Vector<float> zero = {}, bounded = x > 88.0f ? zero + 88.0f : x;
+  const Vector<float> shifted = bounded * 1.44269504f + kRounder, n = shifted - kRounder;
+  const Vector<float> r = bounded - n * 0.693145752f - n * 1.42860682e-6f;  // log 2, in two parts
+  Vector<float> series = zero + 1.0f;
+  FASTLIN_UNROLL for (int i = 7; i > 0; --i) series = series * r * (1.0f / i) + 1.0f;
+  const auto power = bit_cast<Vector<float>>((bit_cast<Vector<uint32_t>>(shifted) + 127) << 23);
+  return x < -60.0f ? zero : series * power;
+}
+
+inline Vector<double> exponential(Vector<double> x) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = __builtin_exp(x[i]);
+  return x;
+}
+
+// A matrix that `pack_panels` has laid out.
+template <class S>
+struct Panels {
+  S* data;
+  Index depth;
+
+  void fill(Matrix<const S> from, Index rows, Index columns) {
+    pack_panels(from.data, from.stride, 1, depth = rows, columns, data);
+  }
+
+  void fill_transposed(Matrix<const S> from, Index rows, Index columns) {
+    pack_panels(from.data, 1, from.stride, depth = columns, rows, data);
+  }
+
+  // Sets `out`, or adds to it, `count` rows times the first `used` rows here. `columns` must be all
+  // of them, or whole panels.
+  void multiply(const S* rows, Index down, Index across, Index count, Index used, Index columns,
+                Matrix<S> out, bool add) const {
+    for_each_panel<S>(columns, [&](Index j, auto wide) {
+      constexpr int kWide = decltype(wide)::value;
+      in_blocks<kPanelRows>(0, count, [&](Index i, auto tall) {
+        outer_block<S, decltype(tall)::value, kWide>(
+            rows + i * down, down, across, data + j * depth, used,
+            {out.data + i * out.stride + j, out.stride}, smaller(kWide * kLanes<S>, columns - j),
+            add);
+      });
+    });
+  }
+};
+
+template <class T>
+inline Matrix<T> rows_of(const Heads<T>& of, Index copy, Index example, Index head, Index first) {
+  return {of.data + copy * of.copy + example * of.example + head * of.head + first * of.position,
+          of.position};
+}
+
+// Turns one query's first `seen` scores into weights, and zeroes the rest of its `width`. Returns
+// the number of keys, from the first, outside which every weight is zero.
+template <class S>
+Index weigh(S* row, const S* mask, S scale, S logsumexp, Index seen, Index width) {
+  for (Index j = 0; j < seen; j += kLanes<S>) {
+    Vector<S> scores = load(row + j) * scale;
+    if (mask) scores += j + kLanes<S> <= seen ? load(mask + j) : load_first(mask + j, seen - j);
+    store(row + j, exponential(scores - logsumexp));
+  }
+  for (Index j = seen; j < width; ++j) row[j] = 0;
+  while (seen > 0 && row[seen - 1] == 0) --seen;
+  return seen;
+}
+
+// An item is one head of one example.
+template <class S>
+void attention_vjp(const Attention<S>& p, Index start, Index stop, S* scratch) {
+  const Index padded = whole_groups(p.keys), stride = padded + kLineBytes / sizeof(S);
+  const Index width = whole_groups(p.width), value_width = whole_groups(p.value_width);
+  const auto take = [&](Index size) { return (scratch += size) - size; };
+  Panels<S> keys = {take(padded * width), 0}, keys_across = {take(padded * width), 0};
+  Panels<S> values_across = {take(padded * value_width), 0};
+  Panels<S> queries = {take(kGroup * width), 0}, cotangents = {take(kGroup * value_width), 0};
+  S *weights = take(kGroup * stride), *moved = take(kGroup * stride);
+
+  for (Index item = start; item < stop; ++item) {
+    const Index n = item / p.heads, h = item % p.heads;
+    keys.fill(rows_of(p.k, 0, n, h, 0), p.keys, p.width);
+    keys_across.fill_transposed(rows_of(p.k, 0, n, h, 0), p.keys, p.width);
+    values_across.fill_transposed(rows_of(p.v, 0, n, h, 0), p.keys, p.value_width);
+    for (Index first = 0; first < p.queries; first += kGroup) {
+      const Index count = smaller(kGroup, p.queries - first);
+      const Index most = p.causal ? smaller(first + kGroup, p.keys) : p.keys;
+      const Matrix<const S> q = rows_of(p.q, 0, n, h, first), out = rows_of(p.out, 0, n, h, first);
+      queries.fill(q, count, p.width);
+      keys_across.multiply(q.data, q.stride, 1, count, p.width, most, {weights, stride}, false);
+      Index seen = 0;
+      for (Index i = 0, at = first; i < count; ++i, ++at) {
+        const S* mask = p.mask.data ? rows_of(p.mask, 0, n, h, at).data : nullptr;
+        const Index own = weigh(weights + i * stride, mask, p.scale,
+                                *rows_of(p.logsumexp, 0, n, h, at).data,
+                                p.causal ? smaller(at + 1, most) : most, whole_groups(most));
+        seen = own > seen ? own : seen;
+      }
+      const Index columns = smaller(whole_groups(seen), most);
+      for (Index t = 0; t < p.copies && seen > 0; ++t) {
+        const Matrix<const S> g = rows_of(p.g, t, n, h, first);
+        values_across.multiply(g.data, g.stride, 1, count, p.value_width, columns, {moved, stride},
+                               false);
+        for (Index i = 0; i < count; ++i) {
+          const S *a = g.data + i * g.stride, *b = out.data + i * out.stride;
+          Vector<S> sums = {};
+          Index j = 0;
+          for (; j + kLanes<S> <= p.value_width; j += kLanes<S>) sums += load(a + j) * load(b + j);
+          S mean = sum_lanes<S>(sums);
+          for (; j < p.value_width; ++j) mean += a[j] * b[j];
+          for (j = i * stride; j < i * stride + seen; j += kLanes<S>) {
+            store(moved + j, (load(moved + j) - mean) * load(weights + j) * p.scale);
+          }
+        }
+        cotangents.fill(g, count, p.value_width);
+        keys.multiply(moved, stride, 1, count, seen, p.width, rows_of(p.dq, t, n, h, first), true);
+        queries.multiply(moved, 1, stride, seen, count, p.width, rows_of(p.dk, t, n, h, 0), true);
+        cotangents.multiply(weights, 1, stride, seen, count, p.value_width,
+                            rows_of(p.dv, t, n, h, 0), true);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fastlin
