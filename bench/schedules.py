@@ -20,7 +20,12 @@ from .isolation import OK, Isolator
 from .wording import duration
 
 CHOSEN, ALONE = "chosen", ("rows", "factored", "streamed")
-_DEFAULT = [c.name for c in SUITES["cpu"] if c.kind == "step" and c.architecture != "gpt2"]
+#: On the other cases, the slower schedules take minutes a step.
+_DEFAULT = [
+    case.name
+    for case in SUITES["cpu"]
+    if case.kind == "step" and case.architecture != "gpt2" and case.outputs <= 10
+]
 #: Seconds for one schedule of one case.
 _LIMIT = 600
 

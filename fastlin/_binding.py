@@ -74,7 +74,7 @@ class Binding:
             if shard.team.size > 1 and shard.split != "samples":
                 return use(in_turns(shown, build, linearizer, shard))
             moved = prefetched(shown, linearizer.subject.device)
-            return use(Joiner(linearizer, 1, True).each(moved, batches.fixed, buffer))
+            return use(Joiner(linearizer, batches, 1, True).each(moved, buffer))
 
         with kernels.logged(linearizer.notes.kernels):
             return linearizer.run(work, batches)

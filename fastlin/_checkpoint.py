@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ class FileCheckpoint:
         """`job` holds the settings that must be the same for a fit to be the same one."""
         self._path, _ = team.attempt(lambda: _files.check_writable(path))
         self._batches, self._team, self._width = batches, team, 0
+        #: Whether the steps read the data, and not a cache of it.
+        self._reading: Callable[[], bool] = lambda: False
         self._saved, found = team.attempt(
             lambda: _files.read(path, "checkpoint") if self._path.exists() else None,
             lambda saved: saved and saved[0]["run"],
@@ -61,7 +64,7 @@ class FileCheckpoint:
             "run": {name: getattr(run, name) for name in names},
             "slack": [part.shape[1] for part in run.slack],
             "first pass": self._first_pass,
-            "this pass": self._batches.place(),
+            "this pass": self._batches.place(run.batch if run.batch and self._reading() else None),
         }
         tensors = {"offsets": shard.whole(run.offsets, width)}
         if run.carry is not None:
@@ -76,6 +79,7 @@ class FileCheckpoint:
 
     def restore(self, offsets: Tensor, solver: str, problem: Problem) -> Run | None:
         shard, self._width = problem.shard, problem.width
+        self._reading = lambda: problem.cache is None
         if self._saved is None:
             return None
         (header, tensors), self._saved = self._saved, None

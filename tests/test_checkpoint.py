@@ -156,14 +156,33 @@ def test_a_loader_with_workers(path):
     assert_resumes(fitter("workers"), path, stops=[3])
 
 
-@pytest.mark.parametrize("data", ["augmented", "iterator"])
 @pytest.mark.parametrize("length", [1, 2])
-def test_batches_that_share_a_pass(data, length, path):
+def test_batches_that_share_a_pass(length, path):
     """A resumed fit takes its first batches singly again, and so saves more often."""
-    fit = fitter(data, 1 if data == "iterator" else 3)
     with mock.patch.object(blocking, "joint_block_length", return_value=length):
-        posterior = assert_resumes(fit, path, extra_saves=length)
+        posterior = assert_resumes(fitter("augmented", 3), path, extra_saves=length)
     assert "small batches share a pass" in posterior.explain()
+
+
+def test_batches_that_were_read_ahead_do_not_count(path):
+    model, x, y = job()[0], floats(4)(40), floats(2)(40)
+
+    def fit(x, path):
+        data, solver = DataLoader(Examples(x, y), 2), SGD(0.01, 0, 1)
+        return fastlin.fit(model, data, "regression", params="all", solver=solver, checkpoint=path)
+
+    def changed(row):
+        return x.index_fill(0, torch.tensor(row), 1.0)
+
+    with stopped_after(8):
+        fit(x, path)
+    before = path.read_bytes()
+    with pytest.raises(FastlinError, match="does not repeat"):
+        fit(changed(11), path)
+    assert path.read_bytes() == before
+    mended = fit(changed(30), path)
+    assert "small batches share a pass" in mended.explain()
+    assert_close(mended._offsets, fit(changed(30), None)._offsets, 1e-11)
 
 
 @pytest.mark.parametrize("data", ["augmented", "iterator"])

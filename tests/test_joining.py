@@ -7,13 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 
 import fastlin
 from fastlin._jacobian import joining
 from fastlin._model import Program, examplewise
 from tests import zoo
-from tests.oracle import ANY_PROGRESS, Loader, assert_fits_as_dense, labelled, unlabelled
-from tests.support import assert_close, dense_jacobian
+from tests.oracle import ANY_PROGRESS, assert_fits_as_dense, labelled, unlabelled
+from tests.support import assert_close, dense_jacobian, forced
 
 pytestmark = ANY_PROGRESS
 SHARED, APART = "small batches share a pass", "small batches take a pass each"
@@ -21,6 +22,10 @@ SHARED, APART = "small batches share a pass", "small batches take a pass each"
 
 def randn(*shape):
     return torch.randn(shape, dtype=torch.float64)
+
+
+def loaded(batches, collate=lambda batch: batch):
+    return DataLoader(batches, batch_size=None, collate_fn=collate)
 
 
 class Around(nn.Module):
@@ -45,7 +50,7 @@ def vectors(n):
 def test_many_small_batches_fit_as_dense(name):
     model, inputs = zoo.build(name)
     batches = unlabelled(inputs, [2] * 6)
-    assert_fits_as_dense(model, batches, data=Loader(batches), solver=fastlin.SGD(epochs=1))
+    assert_fits_as_dense(model, batches, data=loaded(batches), solver=fastlin.SGD(epochs=1))
 
 
 @pytest.mark.parametrize("params", ["all", "last_layer"])
@@ -54,7 +59,7 @@ def test_many_small_batches_fit_as_dense(name):
 def test_groups_break_where_the_shape_changes(params, momentum, kept):
     model, batches = Around(), labelled(vectors, [2] * 9 + [3] + [2] * 5 + [1] * 8, 2)
     names = None if params == "all" else ["last.weight", "last.bias"]
-    data, solver = batches if kept else Loader(batches), fastlin.SGD(None, momentum, 2)
+    data, solver = batches if kept else loaded(batches), fastlin.SGD(None, momentum, 2)
     with mock.patch.object(joining, "_MOST", 4):
         posterior = assert_fits_as_dense(
             model, batches, params, names, "regression", data, solver=solver
@@ -71,7 +76,7 @@ def test_every_solver_gives_what_it_does_a_batch_at_a_time(solver, params):
 
     def run():
         posterior = fastlin.fit(
-            model, Loader(batches), "regression", params=params, solver=solver, noise_std=0.3
+            model, loaded(batches), "regression", params=params, solver=solver, noise_std=0.3
         )
         return posterior.predict(new), posterior.explain()
 
@@ -85,13 +90,9 @@ def test_every_solver_gives_what_it_does_a_batch_at_a_time(solver, params):
 
 def test_a_loader_may_refill_its_tensors():
     batches = labelled(vectors, [2] * 12, 2)
-
-    class Refilling:
-        def __iter__(self):
-            x, y = randn(2, 4), randn(2, 2)
-            return ((x.copy_(a), y.copy_(b)) for a, b in batches)
-
-    posterior = assert_fits_as_dense(Around(), batches, task="regression", data=Refilling())
+    x, y = randn(2, 4), randn(2, 2)
+    data = loaded(batches, lambda batch: (x.copy_(batch[0]), y.copy_(batch[1])))
+    posterior = assert_fits_as_dense(Around(), batches, task="regression", data=data)
     assert SHARED in posterior.explain()
 
 
@@ -111,13 +112,29 @@ def _centre(x):
     return x.sub_(x.mean(0))
 
 
+def _mean_into(out, x):
+    return out.copy_(x.mean(0))
+
+
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
-    scripted = torch.jit.script(_centre)
+    scripted, mean_into = torch.jit.script(_centre), torch.jit.script(_mean_into)
 
 
 def _in_place_out_of_sight(x):
     scripted(x)
+    return x
+
+
+def _constant_written_out_of_sight(x):
+    mean = torch.zeros(4, dtype=x.dtype)
+    mean_into(mean, x)
+    return x - mean
+
+
+def _at_most_two(x):
+    if len(x) > 2:
+        raise OverflowError
     return x
 
 
@@ -149,7 +166,9 @@ COUPLINGS = {
     "batch statistics": lambda x: F.batch_norm(x, None, None, training=True),
     "scripted": lambda x: scripted(x.clone()) + 0,
     "scripted in place": _in_place_out_of_sight,
+    "scripted into a constant": _constant_written_out_of_sight,
     "caught error": _caught,
+    "raised error": _at_most_two,
 }
 
 
@@ -157,7 +176,7 @@ COUPLINGS = {
 def test_batches_stay_apart_if_the_model_could_tell(name):
     model, batches = Around(COUPLINGS[name]), unlabelled(lambda n: vectors(n).tanh(), [2] * 9)
     batches[7][0][0, 0] = 9
-    posterior = assert_fits_as_dense(model, batches, data=Loader(batches))
+    posterior = assert_fits_as_dense(model, batches, data=loaded(batches))
     assert APART in posterior.explain() and SHARED not in posterior.explain()
     expected = torch.cat([dense_jacobian(model, x)[0] for x, _ in batches])
     assert_close(posterior.predict(batches).output, expected, 1e-12)
@@ -166,16 +185,49 @@ def test_batches_stay_apart_if_the_model_could_tell(name):
 def test_a_backward_pass_that_counts_the_examples_keeps_batches_apart():
     batches = unlabelled(vectors, [2] * 9)
     posterior = assert_fits_as_dense(
-        Around(between=ScaledBack.apply), batches, data=Loader(batches)
+        Around(between=ScaledBack.apply), batches, data=loaded(batches)
     )
     assert APART in posterior.explain()
+
+
+def test_a_generator_may_change_the_model_between_batches():
+    model, batches = Around(), unlabelled(vectors, [2] * 16)
+    posterior = fastlin.fit(model, batches, "classification", params="all")
+
+    def switching():
+        for number, batch in enumerate(batches):
+            model.between = torch.tanh if number < 9 else torch.sin
+            yield batch
+
+    expected = torch.cat([model(x) for x, _ in switching()])
+    assert_close(posterior.predict(switching()).output, expected, 1e-12)
+    assert "read ahead" in posterior.explain()
+
+
+def test_a_model_that_remembers_its_last_batch_never_sees_a_joint_one():
+    def remembering(h):
+        h, model.last_seen = h + model.last_seen, h.detach()
+        return h
+
+    model, batches = Around(between=remembering), unlabelled(vectors, [1] * 20)
+    model.last_seen = randn(1, 4)
+    posterior = fastlin.fit(model, batches, "classification", params="all")
+    assert len(posterior.predict(batches).output) == 20 and max(model.sizes) == 1
+
+
+def test_rows_count_toward_a_joint_pass():
+    model, batches = Around(), unlabelled(vectors, [2] * 20)
+    rows_of_a_batch = 2 * 2 * 30 * 8
+    with forced("rows"), mock.patch.object(joining, "_MOST_ROW_BYTES", 5 * rows_of_a_batch):
+        assert_fits_as_dense(model, batches, data=loaded(batches))
+    assert max(model.sizes) == 10
 
 
 def test_a_bad_batch_is_named():
     batches = unlabelled(lambda n: vectors(n).abs(), [2] * 12)
     batches[9][0][1, 2] = -1
     with pytest.raises(fastlin.FastlinError, match="NaN or infinite on batch 9"):
-        fastlin.fit(Around(torch.log), Loader(batches), "classification", params="all")
+        fastlin.fit(Around(torch.log), loaded(batches), "classification", params="all")
 
 
 def test_a_small_budget_keeps_batches_apart():

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import fastlin
 from fastlin import _kernels
@@ -87,3 +88,9 @@ def test_a_fit_uses_it(swapped):
     model, x = nn.Linear(5, 7), torch.randn(6, 5)
     fastlin.linearize(model, x, "bias")
     assert any(call.args[2] is not None for call in swapped.call_args_list)
+
+
+def test_another_mode_sees_the_usual_operations(swapped):
+    with products.FastProducts(), FlopCounterMode(display=False) as counter:
+        F.linear(torch.ones(6, 5), torch.ones(7, 5))
+    assert counter.get_total_flops() == 2 * 6 * 5 * 7 and not swapped.called

@@ -5,7 +5,7 @@ import torch
 
 import fastlin
 from tests.support import SCHEDULES, assert_matches_dense, forced
-from tests.zoo import ZOO, build, head_names
+from tests.zoo import ZOO, Net, build, head_names
 
 TITLES = {
     "rows": "rows and factored",
@@ -90,3 +90,13 @@ def test_a_narrow_strided_shortcut_in_float32(schedule):
         assert_matches_dense(
             nn.Sequential(*parts, nn.Linear(392, 2)), torch.randn(6, 1, 14, 14), tolerance=1e-4
         )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_backward_function_in_the_forward_pass_is_not_taken_for_its_primal():
+    def slope(m, x):
+        return torch.func.jvp(lambda x: torch.nn.functional.gelu(m.a(x)), (x,), (x.cos(),))[1]
+
+    torch.manual_seed(0)
+    model = Net(slope, a=torch.nn.Linear(4, 3)).double()
+    assert_matches_dense(model, torch.randn(5, 4, dtype=torch.float64))

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from .._digest import digest
 from .._errors import FastlinError, warn
@@ -31,6 +31,10 @@ def _is_pair(data: Any) -> bool:
             "for inputs and labels, or [(a,), (b,)] for two batches."
         )
     return False
+
+
+def _is_plain_loader(source: object) -> bool:
+    return type(source) is DataLoader and not isinstance(source.dataset, IterableDataset)
 
 
 def _not_repeated() -> FastlinError:
@@ -68,12 +72,14 @@ class Batches:
         elif batch_size not in (None, getattr(data, "batch_size", None)):
             raise FastlinError(
                 f"batch_size={batch_size} was given, but the data already comes in batches, which "
-                "are never split or merged. Leave batch_size out, or pass a Dataset or tensors."
+                "are never split. Leave batch_size out, or pass a Dataset or tensors."
             )
         else:
             self._source, self.made_here = data, False
         #: Whether every pass gives the same batches.
         self.fixed = self.whole is not None or isinstance(self._source, list)
+        #: Whether batches may be read early. Other iterables could change the model as they go.
+        self.passive = self.fixed or _is_plain_loader(self._source)
         self.repeatable = not isinstance(self._source, Iterator)
         self.count = -(-self._examples // self.size) if self.whole else self._length(self._source)
         self._peeked: list[Batch] = []
@@ -263,11 +269,15 @@ class Batches:
         tensors = (t for batch in known for t in (*batch.inputs.tensors(), batch.labels))
         return [self._length(self._source), digest(tensors)]
 
-    def place(self) -> dict[str, Any] | None:
-        """What `resume` needs to bring back the latest pass, and to know it again."""
+    def place(self, used: int | None) -> dict[str, Any] | None:
+        """What `resume` needs to bring back the latest pass, and to know it again.
+
+        Only its first `used` batches count, if that is given: more may have been read.
+        """
         if self.fixed or self._trail is None:
             return None
-        read = {"read": len(self._trail) - 1, "digest": self._trail[-1]}
+        trail = self._trail if used is None else self._trail[: used + 1]
+        read = {"read": len(trail) - 1, "digest": trail[-1]}
         return {
             "pass": self._passes,
             "first": self._first_digest,

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._data import Batch, Inputs
-from .._errors import FastlinError
+from .._data import Batch, Batches, Inputs
 from .._model import Program
 from .._ranks import WHOLE, Team
 from .linearizer import Linearizer
@@ -16,6 +15,8 @@ from .rows import RowBuffer
 
 #: Bytes of activations and cotangents in a joint pass. Larger ones leave the cache for no gain.
 _MOST_BYTES = 1 << 24
+#: Bytes of rows in a joint pass. Each batch's are read on their own, so the cache does not matter.
+_MOST_ROW_BYTES = 1 << 26
 _FEWEST, _MOST = 4, 64
 #: Batches of one kind in a row, after which more are likely enough to repay a joint pass's checks.
 _PATIENCE = 3
@@ -61,14 +62,21 @@ class Joiner:
     """Learns from the batches that go through `single` which of them `joined` may join."""
 
     def __init__(
-        self, linearizer: Linearizer, products: int, exact: bool, team: Team = WHOLE.team
+        self,
+        linearizer: Linearizer,
+        data: Batches,
+        products: int,
+        exact: bool,
+        team: Team = WHOLE.team,
     ) -> None:
         """The ranks of `team` join the same batches, even if only one has a hook on its model."""
-        self._linearizer, self._team = linearizer, team
+        self._linearizer, self._data, self._team = linearizer, data, team
         self._products, self._exact = products, exact
         self._known: dict[Hashable, _Known | None] = {None: None}
         self._latest: Hashable = None
         self._run = 0
+        #: The pass before this one, if it was followed.
+        self._before: Program | None = None
 
     @property
     def _room(self) -> int:
@@ -77,24 +85,43 @@ class Joiner:
     def single(self, batch: Batch, buffer: RowBuffer | None) -> Jacobian:
         kind = _kind(batch)
         self._latest, self._run = kind, self._run + 1 if kind == self._latest else 1
-        due = self._run >= _PATIENCE and kind not in self._known
+        due = self._run >= _PATIENCE - 1 and kind not in self._known
         program = Program(self._room // _FEWEST) if due else None
         jacobian = self._linearizer(
             batch, products=self._products, exact=self._exact, buffer=buffer, program=program
         )
-        if program is not None:
-            self._known[kind] = None
-            cotangents = 0 if jacobian.features else jacobian.output[0].numel()
-            length = min(_MOST, self._room // max(1, program.nbytes * (1 + cotangents)))
-            lengths, doubts = zip(*self._team.tell((length, program.doubt)), strict=True)
-            if min(lengths) >= _FEWEST and (doubt := next(filter(None, doubts), None)):
-                self._note_apart(f"the model {doubt}")
+        before, self._before = self._before, program
+        if program is not None and before is not None:
+            verdict = self._length(program, jacobian), self._doubt(program, before)
+            lengths, doubts = zip(*self._team.tell(verdict), strict=True)
+            self._known[kind], self._before = None, None
+            if min(lengths) >= _FEWEST and any(doubts):
+                self._note_apart(max(doubts))
             elif min(lengths) >= _FEWEST:
                 self._known[kind] = _Known(program, min(lengths))
         return jacobian
 
-    def joined(self, batches: Iterable[Batch], lasting: bool) -> Iterator[Batch | Joint]:
-        """The batches in order. Unless they are `lasting`, reading one may overwrite the last."""
+    def _length(self, program: Program, jacobian: Jacobian) -> int:
+        cotangents = 0 if jacobian.features else jacobian.output[0].numel()
+        swept, rows = (
+            program.nbytes * (1 + cotangents),
+            jacobian.rows.nbytes if jacobian.rows else 0,
+        )
+        for_rows = min(_MOST_ROW_BYTES, self._linearizer.room // 8)
+        return min(_MOST, self._room // max(1, swept), for_rows // max(1, rows))
+
+    def _doubt(self, program: Program, before: Program) -> str:
+        """A model that remembers its last batch must not be given a joint one, even on trial."""
+        if doubt := program.doubt or before.doubt:
+            return f"the model {doubt}"
+        if not program.repeats(before):
+            return "the model's calls change from one batch to the next"
+        if not self._data.passive:
+            return "only tensors, a list, a Dataset or a plain DataLoader are read ahead"
+        return ""
+
+    def joined(self, batches: Iterable[Batch]) -> Iterator[Batch | Joint]:
+        """The batches of a pass over the data, in order."""
         held: list[Batch] = []
         held_kind: Hashable = None
         for batch in batches:
@@ -105,23 +132,23 @@ class Joiner:
             if (known := self._known.get(kind)) is None:
                 yield batch
                 continue
-            held.append(batch if lasting else batch.map(Tensor.clone))
+            # A loader may fill the same tensors again for its next batch.
+            held.append(batch if self._data.fixed else batch.map(Tensor.clone))
             held_kind = kind
             if len(held) == known.length:
                 yield from self._join(held, kind)
                 held = []
         yield from self._join(held, held_kind)
 
-    def each(
-        self, batches: Iterable[Batch], lasting: bool, buffer: RowBuffer
-    ) -> Iterator[tuple[Batch, Jacobian]]:
+    def each(self, batches: Iterable[Batch], buffer: RowBuffer) -> Iterator[tuple[Batch, Jacobian]]:
         """Each batch with its Jacobian, which lasts until the next is asked for."""
-        for item in self.joined(batches, lasting):
+        for item in self.joined(batches):
             if isinstance(item, Joint):
                 yield from item.each()
             else:
                 buffer.rewind()
                 yield item, self.single(item, buffer)
+            del item
 
     def _join(self, batches: list[Batch], kind: Hashable) -> Iterable[Batch | Joint]:
         if len(batches) < 2 or (known := self._known[kind]) is None:
@@ -130,7 +157,7 @@ class Joiner:
             found = self._linearizer.joint(
                 _concatenated(batches), len(batches), known.program, self._products, self._exact
             )
-        except FastlinError:  # if a batch is at fault, its own pass will say which
+        except Exception:  # if a batch is at fault, its own pass will say which
             found = "the model fails on several at once"
         reasons = self._team.tell(found if isinstance(found, str) else "")
         if isinstance(found, str) or any(reasons):

@@ -62,7 +62,7 @@ class Problem:
         #: What noise adds to the diagonal of J J'.
         self.ridge = 0.0
         self._has_carry, self._reserved = True, 0
-        self._buffer, self._joiner = RowBuffer(), Joiner(linearizer, 2, exact, team)
+        self._buffer, self._joiner = RowBuffer(), Joiner(linearizer, batches, 2, exact, team)
         self._joint_lengths: dict[tuple[int, int], int] = {}
         self._first: Block | None = None  # while its rows have not been overwritten
         self._first_batch = batches.head(1)[0]
@@ -101,7 +101,7 @@ class Problem:
         return Block(jacobian, self._target(batch, jacobian.output), [0, jacobian.height])
 
     def _joined(self, batches: Iterable[Batch]) -> Iterator[Batch | Joint]:
-        return self._joiner.joined(prefetched(batches, self.device), self.batches.fixed)
+        return self._joiner.joined(prefetched(batches, self.device))
 
     def _blocks_of(self, joint: Joint, may_stack: bool) -> Iterator[Block]:
         batches, jacobian = joint
@@ -294,6 +294,7 @@ class Problem:
                     yield self._stacked(held)
                 held = []
                 yield from self._blocks_of(batch, may_stack)
+                del batch  # before the next is built
                 continue
             if self._first is not None and self.batches.is_first(batch):
                 held = [self._first]

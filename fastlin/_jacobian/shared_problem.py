@@ -83,5 +83,5 @@ class SharedProblem(Problem):
                 yield self._stacked(held)
                 held = []
         if held:
-            yield Block.stack(held)
+            yield self._stacked(held)
         self.passes += 1

@@ -48,12 +48,12 @@ class Store:
         self.resident += size if fits else 0
         loaders = [self._resident(t) if fits or not t.ndim else self._spill(t) for t in tensors]
 
-        class Joiner(pickle.Unpickler):
+        class Reader(pickle.Unpickler):
             def persistent_load(self, index: int) -> Tensor:
                 return loaders[index]()
 
         def load() -> T:
-            return Joiner(io.BytesIO(skeleton.getvalue())).load()
+            return Reader(io.BytesIO(skeleton.getvalue())).load()
 
         tensors.clear()
         if not fits:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from .. import _kernels as kernels
 
@@ -77,7 +77,8 @@ class FastProducts(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        if function not in _CALLERS or any(kind is not Tensor for kind in types):
+        plain = function in _CALLERS and all(kind is Tensor for kind in types)
+        if not plain or _get_current_dispatch_mode() is not None:  # it expects the usual operations
             return function(*args, **(kwargs or {}))
         with _Swap():
             return function(*args, **(kwargs or {}))

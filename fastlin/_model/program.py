@@ -38,11 +38,11 @@ class Program(TorchFunctionMode):
         #: Of the tensors that the pass made, as far as it was followed.
         self.nbytes = 0
         #: Why the pass is not known to act on each example alone, or None if it is.
-        self.doubt: str | None = "did not finish"
+        self.doubt: str | None = "takes a schedule whose passes are not followed"
         self._most_bytes, self._examples = most_bytes, 0
         self._steps: list[object] = []
-        #: By `id`, each tensor of the pass, its number and, if it comes from the data, its version.
-        self._made: dict[int, tuple[Tensor, int, int | None]] = {}
+        #: By `id`, each tensor of the pass, its number, its version and whether it is data.
+        self._made: dict[int, tuple[Tensor, int, int, bool]] = {}
         #: The tensors from before the pass. They are known by `id`, and so must stay alive.
         self._outside: list[Tensor] = []
 
@@ -125,8 +125,9 @@ class Program(TorchFunctionMode):
         for tensor in tensors:
             if from_data and tensor.shape[:1] != (self._examples,):
                 raise _Doubt("moves its examples off the first axis")
-            version = tensor._version if from_data else None
-            self._made[id(tensor)] = tensor, len(self._steps), version
+            if tensor.is_inference():
+                raise _Doubt("works in inference mode")
+            self._made[id(tensor)] = tensor, len(self._steps), tensor._version, from_data
             self._steps.append((tensor.shape[from_data:], tensor.dtype))
 
     def _described(self, value: Any, data: list[Tensor], fixed: list[Tensor]) -> object:
@@ -143,8 +144,8 @@ class Program(TorchFunctionMode):
             fixed.append(value)
             self._outside.append(value)
             return id(value), value._version
-        _, number, version = self._made[id(value)]
-        if version not in (None, value._version):
-            raise _Doubt("writes to its data through a view, or out of sight")
-        (fixed if version is None else data).append(value)
+        _, number, version, from_data = self._made[id(value)]
+        if version != value._version:
+            raise _Doubt("writes to a tensor through a view, or out of sight")
+        (data if from_data else fixed).append(value)
         return (number,)

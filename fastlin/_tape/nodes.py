@@ -9,7 +9,7 @@ Node = Any
 
 def name(node: Node) -> str:
     """The operation and its overload: `AddmmBackward0` is `Addmm0`."""
-    return type(node).__name__.replace("Backward", "")
+    return type(node).__name__.replace("Backward", "", 1)
 
 
 def is_leaf(node: Node) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from .._data import Batch, Batches, Inputs, as_inputs, shuffling
 from .._data.batch import as_batch
@@ -99,7 +99,9 @@ class Data:
             self._opened = iter(list(self._read()))
             if not self._random:
                 return Batches([self._frozen], None)
-        return Batches(self, None)
+        batches = Batches(self, None)
+        batches.passive = not isinstance(self._loader.dataset, IterableDataset)
+        return batches
 
     def proves_random(self) -> bool:
         """After the first pass, whether the second will differ. It may be begun to find out."""
