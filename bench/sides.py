@@ -1,5 +1,6 @@
 """What the two sides of every kind of case have in common."""
 
+import gc
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ def set_up(case: Case, device: torch.device) -> tuple[Any, nn.Module]:
     state = copies * 4 * case.samples * sum(p.numel() for p in sampled.parameters())
     if state > 0.85 * total_memory(device):
         raise Skip(f"the samples' state alone takes {state / 1e9:.0f} GB")
+    gc.collect()  # the imports leave a full collection due, which would fall in a timed step
     return model, sampled
 
 
