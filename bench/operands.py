@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastlin._kernels import Segments, Window, state_dtype
+from fastlin._kernels import Layer, Segments, Window, state_dtype
 
 
 class Operands:
@@ -69,6 +69,12 @@ def workloads(small: bool) -> dict[str, Workload]:
         state = d.state(2 * T, D), d.state(2 * T, D)
         return *state, d.state(R, D), None, 0, list(range(0, R + 1, 4)), 0.1 / D, 0.9
 
+    def steps(d: Operands) -> tuple[Any, ...]:
+        width = 4 * D * D
+        state, rows = (d.state(T, width + D), d.state(T, width + D)), Segments([(width, width + D)])
+        layers = [Layer(0, d(1, R, 1, 4 * D), d(R, 1, D))]
+        return *state, d(R, D), rows, layers, d.state(R), 4, 1 / width, 0.9
+
     def attention(d: Operands) -> tuple[Any, ...]:
         primals, tangents = [d(*heads) for _ in "qkv"], [d(T, *heads) for _ in "qkv"]
         return *primals, *tangents, None, True, (D // H) ** -0.5
@@ -93,6 +99,7 @@ def workloads(small: bool) -> dict[str, Workload]:
         "factored_accumulate": Workload(
             lambda d: (d.state(T, 4 * D, D), d.state(T, 4, 2), *factors(d)), 1
         ),
+        "factored_steps": Workload(steps, 2, state_only=True),
         "outer_sums": Workload(lambda d: (d(4, 2, 4 * D, D), *factors(d), True), 1),
         "entry_sums": Workload(lambda d: (d(4, 2, D), d(2, 4, L, D), d(4, L, D), True), 1),
         "gather_taps": Workload(lambda d: (d(*image), d.indices(S * S, S * S, 9))),

@@ -6,6 +6,7 @@
 #include <array>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 
 #include "cpu/kernels.h"
 
@@ -131,8 +132,29 @@ void factored(const MachineName& machine, const std::string& dtype, Stack<2> wei
     factored_products<S>(
         find_machine(machine),
         {pointer<S>(weights.first), weights.second[0], weights.second[1], pointer<S>(left),
-         pointer<S>(right), sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5]},
+         pointer<S>(right), sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5],
+         sizes[2] * sizes[3] * sizes[4]},
         pointer<S>(out));
+  });
+}
+
+// A first column, the addresses of the two factors, then positions, height and width.
+using LayerAt = std::tuple<Index, uintptr_t, uintptr_t, Index, Index, Index>;
+
+void steps(const MachineName& machine, const std::string& dtype, Strided offsets, Strided carry,
+           Strided rows, Index samples, Index row_count, const Segments& segments,
+           const Segments& rest, const std::vector<LayerAt>& layers, uintptr_t target,
+           std::array<Index, 3> sizes, double lr, double momentum, uintptr_t out) {
+  with_types(dtype, [&](auto s, auto) {
+    using S = decltype(s);
+    Steps<S> job = {{}, rest, pointer<S>(target), sizes[0], sizes[1], sizes[2], S(lr), S(momentum)};
+    for (const auto& [start, left, right, positions, height, width] : layers) {
+      job.layers.push_back({start, pointer<S>(left), pointer<S>(right), positions, height, width});
+    }
+    factored_steps<S>(
+        find_machine(machine),
+        {matrix<S>(offsets), matrix<S>(carry), matrix<const S>(rows), samples, row_count, segments},
+        job, pointer<S>(out));
   });
 }
 
@@ -195,6 +217,7 @@ PYBIND11_MODULE(_cpu_ext, module) {
   module.def("entry_sums", sums<true>, without_gil);
   module.def("apply_taps", tapped, without_gil);
   module.def("factored_products", factored, without_gil);
+  module.def("factored_steps", steps, without_gil);
   module.def("max_pool_vjp", unpool, without_gil);
   module.def("attention_vjp", attend, without_gil);
   module.def("convolve_3x3", convolve, without_gil);

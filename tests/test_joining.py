@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import fastlin
-from fastlin._jacobian import joining
+from fastlin import _kernels as kernels
+from fastlin._jacobian import blocking, joining
 from fastlin._model import Program, examplewise
 from tests import zoo
 from tests.oracle import ANY_PROGRESS, assert_fits_as_dense, labelled, unlabelled
@@ -86,6 +87,26 @@ def test_every_solver_gives_what_it_does_a_batch_at_a_time(solver, params):
     assert explanation.count(SHARED) == 2 and SHARED not in plain
     for name in ("output", "samples", "variance"):
         assert_close(getattr(joined, name), getattr(single, name), 1e-10)
+
+
+@pytest.mark.parametrize("task", ["regression", "classification"])
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_shared_pass_gives_its_steps_in_one_call(task, epochs):
+    batches = (
+        labelled(vectors, [3] * 14, 2) if task == "regression" else unlabelled(vectors, [3] * 14)
+    )
+    solver = fastlin.SGD(epochs=epochs)
+    with (
+        mock.patch.object(blocking, "joint_block_length", return_value=1),
+        mock.patch.object(kernels, "factored_steps", wraps=kernels.factored_steps) as steps,
+        forced("factored", "rows"),
+    ):
+        model = nn.Sequential(nn.Linear(4, 150), nn.Tanh(), nn.Linear(150, 150), nn.Linear(150, 2))
+        posterior = assert_fits_as_dense(
+            model.double(), batches, task=task, data=loaded(batches), solver=solver
+        )
+    assert max(call.args[6] for call in steps.call_args_list) >= 10
+    assert posterior.report.steps == len(posterior.report.step_seconds) == 14 * epochs
 
 
 def test_a_loader_may_refill_its_tensors():

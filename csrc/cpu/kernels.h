@@ -60,6 +60,28 @@ void entry_sums(Machine, const OuterSums<S>&);
 template <class S>
 void factored_products(Machine, const Factored<S>&, S* out);
 
+// The dense factors, over all the batches, of a weight that lies from the state's column `start`.
+template <class S>
+struct Layer {
+  Index start;
+  const S *left, *right;
+  Index positions, height, width;
+};
+
+// `count` batches of `examples` each. `rest` is the columns without rows, and `target` may be null.
+template <class S>
+struct Steps {
+  std::vector<Layer<S>> layers;
+  const Segments& rest;
+  const S* target;
+  Index count, examples, outputs;
+  S lr, momentum;
+};
+
+// The operands' rows, which may be null, are those of all the batches. Fills `squares` (count).
+template <class S>
+void factored_steps(Machine, const Operands<S, S>&, const Steps<S>&, S* squares);
+
 // With filters, fills `out` (images, outputs, places) with the convolution. Without, fills `out`
 // (images, places, inputs, window) with what each window reads.
 template <class S>

@@ -72,14 +72,15 @@ struct OuterSums {
   Mixing<S> mixing;
 };
 
-// Weights (samples, height, width); dense `left` (outputs, examples, positions, height) and `right`
-// (examples, positions, width).
+// Weights (samples, height, width); `left` (outputs, examples, positions, height), dense after its
+// first axis; and dense `right` (examples, positions, width).
 template <class S>
 struct Factored {
   const S* weights;
   Index sample_stride, row_stride;
   const S *left, *right;
   Index samples, outputs, examples, positions, height, width;
+  Index output_stride;
 };
 
 // `x` is (images, inputs, positions). Tap w of output place q reads position taps[q, w], or zero if

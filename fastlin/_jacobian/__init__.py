@@ -1,6 +1,6 @@
 """The Jacobian of a batch as an operator, by whichever schedule is the cheapest."""
 
-from .cache import Block, Cache, Chunk
+from .cache import Block, Cache, Chunk, Turns
 from .features import Head
 from .joining import Joiner
 from .linearizer import Linearizer
@@ -22,6 +22,7 @@ __all__ = [
     "Problem",
     "RowBuffer",
     "SharedProblem",
+    "Turns",
     "in_turns",
     "listed",
 ]

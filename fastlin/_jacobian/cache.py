@@ -42,6 +42,10 @@ class Block(NamedTuple):
         return products if self.target is None else products.sub_(self.target)
 
 
+class Turns(Block):
+    """Equal batches whose Jacobian has `layers`, and whose steps are quickest one at a time."""
+
+
 class Chunk(NamedTuple):
     """The features (N, B) and targets (N, K) of consecutive batches."""
 

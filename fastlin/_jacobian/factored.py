@@ -54,6 +54,12 @@ class Linear(Term):
         pairs = zip(self.left.split(size, 1), self.right.split(size), strict=True)
         return [Linear(self.weights[0], left, right) for left, right in pairs]
 
+    def layer(self) -> kernels.Layer | None:
+        weight = self.weights[0]
+        if weight.stride != (weight.shape[1], 1):
+            return None
+        return kernels.Layer(weight.columns.start + weight.offset, self.left, self.right)
+
     def _pairing_work(self) -> int:
         outputs, examples, positions, height = self.left.shape
         return (examples * positions) ** 2 * (outputs**2 * (height + 8) + self.right.shape[-1])

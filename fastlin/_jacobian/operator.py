@@ -95,6 +95,21 @@ class Jacobian:
         term = self.terms[0][1] if len(self.terms) == 1 and self.rows is None else None
         return term if isinstance(term, Features) else None
 
+    @cached_property
+    def layers(self) -> list[kernels.Layer]:
+        """Its terms, if a compiled `factored_steps` can take whole steps with it. Or else none."""
+        layers = [term.layer() for at, term in self.terms if at == slice(0, self.height)]
+        found = [layer for layer in layers if layer is not None]
+        if not found or len(found) < len(self.terms) or self.total is not None:
+            return []
+        like = found[0].left
+        whole = like.dtype == self.output.dtype
+        return (
+            found
+            if whole and kernels.is_compiled("factored_steps", like.device, like.dtype)
+            else []
+        )
+
     def dense(self) -> Iterator[Tensor]:
         """J written out in the state's dtype, a few rows at a time."""
         most = _ROWS_AT_ONCE if self.terms else self.height

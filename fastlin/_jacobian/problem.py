@@ -12,7 +12,7 @@ from .._errors import FastlinError, warn
 from .._memory import allocate, require, show
 from .._ranks import WHOLE, Shard, Team
 from . import blocking
-from .cache import Block, Cache
+from .cache import Block, Cache, Turns
 from .features import Features
 from .joining import Joiner, Joint
 from .linearizer import Linearizer
@@ -114,10 +114,14 @@ class Problem:
             length = self._joint_lengths[size]
             self.block_length = max(self.block_length, length)
         targets = list(map(self._target, batches, jacobian.output.chunk(count)))
-        for start, part in zip(range(0, count, length), jacobian.split(count, length), strict=True):
+        kind = Block
+        if may_stack and length == 1 and jacobian.layers:
+            kind, length = Turns, count
+        parts = [jacobian] if length == count else jacobian.split(count, length)
+        for start, part in zip(range(0, count, length), parts, strict=True):
             own = [target for target in targets[start : start + length] if target is not None]
             bounds = list(range(0, part.height + 1, height))
-            yield Block(part, torch.cat(own) if own else None, bounds)
+            yield kind(part, torch.cat(own) if own else None, bounds)
 
     def _alone(self, batch: Batch) -> Block:
         """A block whose rows last until the next is built."""

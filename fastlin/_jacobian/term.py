@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from .._kernels import Layer
 from .._tape import State, Weight
 
 
@@ -37,6 +38,10 @@ class Term(ABC):
     def split(self, count: int, length: int) -> Sequence["Term"]:
         """If its examples are `count` equal batches: a term for each `length` of them."""
         raise NotImplementedError
+
+    def layer(self) -> Layer | None:
+        """Its factors, if it is a linear layer in the form that `factored_steps` takes."""
+        return None
 
     def cross(self, other: "Term") -> Tensor | None:
         """This term times the transpose of `other`, if there is a shortcut to it."""

@@ -21,9 +21,11 @@ from .reference.state import (
     row_products,
     row_step,
 )
+from .reference.steps import Layer, factored_steps
 from .segments import Segments
 
 __all__ = [
+    "Layer",
     "Segments",
     "Window",
     "activation_product",
@@ -44,6 +46,7 @@ __all__ = [
     "entry_sums",
     "factored_accumulate",
     "factored_products",
+    "factored_steps",
     "feature_steps",
     "fill_normal",
     "gather_taps",

@@ -7,6 +7,7 @@ each other are errors. FASTLIN_CPU_VARIANT names vector code to run in place of 
 import functools
 import importlib
 import os
+from collections.abc import Sequence
 from types import ModuleType, NotImplementedType
 
 import torch
@@ -345,6 +346,52 @@ def factored_accumulate(
         (coefficients.data_ptr(), (examples * outputs, outputs, positions)),
     )
     return None
+
+
+def factored_steps(
+    offsets: Tensor,
+    carry: Tensor,
+    rows: Tensor | None,
+    segments: Segments,
+    layers: Sequence[tuple[int, Tensor, Tensor]],
+    target: Tensor | None,
+    steps: int,
+    lr: float,
+    momentum: float,
+) -> Tensor | NotImplementedType:
+    (samples, columns), (outputs, examples) = offsets.shape, layers[0][1].shape[:2]
+    if steps < 1 or examples % steps:
+        raise ValueError(f"{examples} examples are not {steps} equal batches")
+    total, height = examples * outputs, examples * outputs // steps
+    if (rows is not None and len(rows) != total) or (
+        target is not None and target.shape != (total,)
+    ):
+        raise ValueError(f"the rows and the target do not both have the layers' length, {total}")
+    dense, described = [] if target is None else [target], []
+    for start, left, right in layers:
+        _check_factors(left, right, left.shape[-1], right.shape[-1])
+        shape = left.shape[3], right.shape[2]
+        if left.shape[:2] != (outputs, examples) or not 0 <= start <= columns - shape[0] * shape[1]:
+            raise ValueError(f"{left.shape} and {right.shape} do not fit from column {start}")
+        dense += left, right
+        described.append((start, left.data_ptr(), right.data_ptr(), right.shape[1], *shape))
+    if not _plain(offsets, *dense) or not all(tensor.is_contiguous() for tensor in dense):
+        return NotImplemented
+    rest = segments.complement(columns)
+    if rows is None:
+        sweep = _sweep(offsets, carry, None, rest)
+    elif rows.dtype == offsets.dtype and min(samples, height) <= _FAT_ABOVE:
+        sweep = _sweep(offsets, carry, rows[:height], segments)
+    else:
+        return NotImplemented
+    if sweep is None or carry.shape != offsets.shape or samples * outputs > _MOST_SUMS:
+        return NotImplemented
+    out, sizes = offsets.new_empty(steps), (steps, examples // steps, outputs)
+    aim = 0 if target is None else target.data_ptr()
+    _extension().factored_steps(
+        *sweep, rest.ranges, described, aim, sizes, lr, momentum, out.data_ptr()
+    )
+    return out
 
 
 def _tapped(x: Tensor, taps: Tensor, filters: Tensor | None) -> Tensor | NotImplementedType:

@@ -2,7 +2,8 @@
 
 import torch
 
-from .._jacobian import Block, Problem
+from .. import _kernels as kernels
+from .._jacobian import Block, Problem, Turns
 from . import slack
 from .blocked import blocked_epochs
 from .last_layer import descend_on_features
@@ -25,10 +26,7 @@ def descend(run: Run, problem: Problem, monitor: Monitor, until: int) -> None:
             _repeat(run, whole, monitor, until)
     while run.epoch < until:
         for block in problem.blocks(run.batch, may_stack=run.momentum > 0):
-            if len(block.bounds) == 2:
-                monitor.stepped(_step(run, block), block.bounds)
-            else:
-                monitor.stepped(blocked_epochs(run, block, 1)[0], block.bounds)
+            monitor.stepped(_steps(run, block), block.bounds)
             del block  # a streamed one holds a whole forward pass
             monitor.save_if_due(problem)
         monitor.end_epoch()
@@ -54,6 +52,20 @@ def descend_with_noise(
             del block
             monitor.save_if_due(problem)
         monitor.end_epoch()
+
+
+def _steps(run: Run, block: Block) -> torch.Tensor:
+    """Returns each step's sum of squared residuals."""
+    jacobian, count = block.jacobian, len(block.bounds) - 1
+    if count > 1 and not isinstance(block, Turns):
+        return blocked_epochs(run, block, 1)[0]
+    if not run.momentum or not jacobian.layers:
+        return _step(run, block)
+    rows = jacobian.rows.matrix if jacobian.rows else None
+    operands = rows, jacobian.fused, jacobian.layers, block.target
+    return kernels.factored_steps(
+        run.offsets, run.carried(), *operands, count, run.lr, run.momentum
+    )
 
 
 def _step(run: Run, block: Block, residual: torch.Tensor | None = None) -> torch.Tensor:

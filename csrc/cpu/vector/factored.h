@@ -43,7 +43,7 @@ void factored_products(const Factored<S>& p, Index start, Index stop, S* scratch
       in_blocks<kPanelRows>(top, top + end - start, [&](Index row, auto tall) {
         constexpr int kRows = decltype(tall)::value;
         for (Index c = 0; c < p.outputs; ++c) {
-          pack(p.left + (c * all + position) * p.height + row, 1, p.height, kRows, count,
+          pack(p.left + c * p.output_stride + position * p.height + row, 1, p.height, kRows, count,
                cotangents + c * kPanelRows * kPositions, padded, kPositions);
         }
         for (Index t = 0; t < p.samples; ++t) {

@@ -137,11 +137,45 @@ double layer_error(Machine machine, Index T, Index C, Index N, Index L, Index A,
   const Factor<S> g = {left.data(), L * A, N * L * A, A, 1}, a = {right.data(), L * B, 0, B, 1};
   outer_sums<S>(machine, {rows.data(), C * A * B, A * B, B, g, a, N, C, A, B, L, false, {}});
   entry_sums<S>(machine, {summed.data(), C * A, A, 1, g, {}, N, C, 1, A, L, false, {}});
-  factored_products<S>(machine, {D.data(), A * B, B, left.data(), right.data(), T, C, N, L, A, B},
+  factored_products<S>(machine,
+                       {D.data(), A * B, B, left.data(), right.data(), T, C, N, L, A, B, N * L * A},
                        products.data());
   outer_sums<S>(machine,
                 {D.data(), 0, A * B, B, g, a, 1, T, A, B, N * L, true, {U.data(), N * C, C, L}});
   return std::max({error(rows, J), error(summed, sums), error(products, DJ), error(D, moved)});
+}
+
+// Steps on one layer, with Q columns of rows before it.
+template <class S>
+double steps_error(Machine machine, Index K, Index T, Index C, Index N, Index A, Index B, Index Q) {
+  const Index P = Q + A * B, M = N * C;
+  const auto left = draw<S>(C * K * N * A), right = draw<S>(K * N * B);
+  const auto rows = draw<S>(K * M * Q), target = draw<S>(K * M);
+  const S lr = S(1) / P, momentum = 0.75;
+  auto D = draw<S>(T * P), W = draw<S>(T * P);
+  std::vector<double> d(D.begin(), D.end()), w(W.begin(), W.end()), squares(K);
+  const auto J = [&](Index m, Index j) -> double {
+    if (j < Q) return rows[m * Q + j];
+    return double(left[(m % C * K * N + m / C) * A + (j - Q) / B]) * right[m / C * B + (j - Q) % B];
+  };
+  for (Index k = 0; k < K; ++k) {
+    for (Index t = 0; t < T; ++t) {
+      for (Index m = k * M; m < (k + 1) * M; ++m) {
+        double residual = -target[m];
+        for (Index j = 0; j < P; ++j) residual += d[t * P + j] * J(m, j);
+        for (Index j = 0; j < P; ++j) w[t * P + j] += residual / M * J(m, j);
+        squares[k] += residual * residual;
+      }
+      for (Index j = t * P; j < (t + 1) * P; ++j) d[j] -= lr * w[j], w[j] *= momentum;
+    }
+  }
+  const Segments segments = {{0, Q}}, rest = {{Q, P}};
+  std::vector<S> out(K);
+  factored_steps<S>(
+      machine, {{D.data(), P}, {W.data(), P}, {rows.data(), Q}, T, M, segments},
+      {{{Q, left.data(), right.data(), 1, A, B}}, rest, target.data(), K, N, C, lr, momentum},
+      out.data());
+  return std::max({error(out, squares), error(D, d), error(W, w)});
 }
 
 template <class S>
@@ -218,6 +252,7 @@ void report(Machine machine, const char* dtype) {
   }
   worst = std::max({worst, layer_error<S>(machine, 3, 2, 3, 91, 53, 21),
                     layer_error<S>(machine, 2, 1, 5, 1, 7, 531),
+                    steps_error<S>(machine, 3, 2, 2, 5, 13, 21, 70),
                     taps_error<S>(machine, 37, 3, 11, 13, 4, 7),
                     pool_error<S>(machine, 3, 5, 11, 37),
                     attention_error<S>(machine, 2, 83, 71, 19, 37)});
