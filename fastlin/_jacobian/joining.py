@@ -14,7 +14,7 @@ from .operator import Jacobian
 from .rows import RowBuffer
 
 #: Bytes of activations and cotangents in a joint pass. Larger ones leave the cache for no gain.
-_MOST_BYTES = 1 << 24
+_MOST_BYTES = 1 << 25
 #: Bytes of rows in a joint pass. Each batch's are read on their own, so the cache does not matter.
 _MOST_ROW_BYTES = 1 << 26
 _FEWEST, _MOST = 4, 64
