@@ -97,18 +97,16 @@ class Jacobian:
 
     @cached_property
     def layers(self) -> list[kernels.Layer]:
-        """Its terms, if a compiled `factored_steps` can take whole steps with it. Or else none."""
+        """Its terms, if `factored_steps` should take whole steps with it. Or else none.
+
+        This ignores whether the kernel is compiled, since every rank must choose alike.
+        """
         layers = [term.layer() for at, term in self.terms if at == slice(0, self.height)]
         found = [layer for layer in layers if layer is not None]
         if not found or len(found) < len(self.terms) or self.total is not None:
             return []
         like = found[0].left
-        whole = like.dtype == self.output.dtype
-        return (
-            found
-            if whole and kernels.is_compiled("factored_steps", like.device, like.dtype)
-            else []
-        )
+        return found if like.is_cpu and like.dtype == self.output.dtype else []
 
     def dense(self) -> Iterator[Tensor]:
         """J written out in the state's dtype, a few rows at a time."""

@@ -9,7 +9,9 @@ from torch.utils.data import DataLoader
 
 import fastlin
 from fastlin import SGD, Exact, Projection
+from fastlin import _kernels as kernels
 from fastlin._jacobian import blocking, planner
+from fastlin._kernels import dispatch
 from tests import zoo
 from tests.oracle import Examples
 from tests.support import forced
@@ -88,6 +90,23 @@ def fit_small_batches(watched=False, **more):
     with conditions("exact"):
         posterior = fastlin.fit(model, x, "classification", **settings)
     return posterior.predict(x[:3]).samples, posterior.explain()
+
+
+def fit_in_turns(compiled=True, **more):
+    """Batches that share a pass and take their steps in one kernel call."""
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(300, 300), torch.nn.Tanh(), torch.nn.Linear(300, 2)
+    model, x = torch.nn.Sequential(*layers).double(), torch.randn(96, 300, dtype=torch.float64)
+    settings = {"params": "all", "samples": 5, "solver": SGD(epochs=1), "batch_size": 8, **more}
+    choose = dispatch.choose if compiled else lambda *_: None
+    with (
+        conditions("exact"),
+        mock.patch.object(blocking, "joint_block_length", return_value=1),
+        mock.patch.object(dispatch, "choose", choose),
+        mock.patch.object(kernels, "factored_steps", wraps=kernels.factored_steps) as steps,
+    ):
+        posterior = fastlin.fit(model, x, "classification", **settings)
+    return posterior.predict(x[:3]).samples, steps.call_count
 
 
 def summary(name, posterior, calibrated=False):

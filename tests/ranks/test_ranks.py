@@ -67,6 +67,15 @@ def test_ranks_join_small_batches_only_if_all_can(watched, seen):
         assert ("small batches share a pass" in explanation) != watched
 
 
+def test_a_rank_without_the_extension_keeps_in_step(seen):
+    expected, calls = jobs.fit_in_turns()
+    assert calls
+    for view in seen:
+        samples, own_calls = view["one without C++"]
+        assert_close(samples, expected, 1e-9)
+        assert own_calls == calls
+
+
 @pytest.mark.parametrize("name", SAVED)
 def test_what_three_ranks_save_loads_on_two_or_one(name, seen, folder):
     expected = jobs.summary(name, jobs.fit(name), calibrated=True)
