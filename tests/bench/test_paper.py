@@ -15,7 +15,7 @@ from PIL import Image
 
 from bench.paper import images, networks, pictures, projection, regressor, tables, training, uci
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,7 @@ from bench.steps import run_torch_func
 from fastlin._kernels import fill_normal
 from fastlin._kernels.dispatch import KERNELS
 
-CHECKOUT = Path(__file__).parent.parent
+CHECKOUT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
 
 

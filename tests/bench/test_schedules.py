@@ -9,7 +9,7 @@ from pathlib import Path
 def test_each_schedule_runs_alone(tmp_path):
     output = tmp_path / "schedules.json"
     command = [sys.executable, "-m", "bench.schedules", "lenet", "--small", "--output", output]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     plans = {k: v["plan"] for k, v in json.loads(output.read_text())["cases"]["lenet"].items()}
     assert "rows: " in plans["rows"] and "factored: " not in plans["rows"]
