@@ -9,10 +9,11 @@ from pathlib import Path
 
 import torch
 
-from . import results
-from .cases import CASES, SUITES
-from .suite import Plan, Suite
+from .harness import results
+from .harness.environment import RESULTS
+from .harness.suite import Plan, Suite
 from .table import render
+from .workloads.cases import CASES, SUITES
 
 #: With the time to start and to stop, the GPU suite ends within nine minutes.
 _GPU_BUDGET = 510
@@ -69,7 +70,7 @@ def parse(argv: list[str] | None) -> Plan:
     return Plan(
         cases=[replace(case, rounds=options.rounds or case.rounds) for case in cases],
         device=device,
-        output=options.output or Path(__file__).parent / "results" / f"{stem}.json",
+        output=options.output or RESULTS / f"{stem}.json",
         gpu_stages=gpu,
         sanitize=options.sanitize,
         small=options.small,

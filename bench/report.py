@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
-from . import chart, markdown, results
-from .environment import CHECKOUT
+from . import chart, markdown
+from .harness import results
+from .harness.environment import CHECKOUT
 
 RESULTS, DOCS = CHECKOUT / "bench" / "results" / "cpu.json", CHECKOUT / "docs"
 START, END = "<!-- table -->", "<!-- /table -->"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .isolation import OK
+from .harness.isolation import OK
 from .wording import SIDES, duration, floor_cell, notes_on, side_cell, speed_up_cell
 
 

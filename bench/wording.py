@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .isolation import OK
+from .harness.isolation import OK
 
 Record = dict[str, Any]
 SIDES = {"fastlin": "fastlin", "eager": "eager torch.func", "compiled": "compiled"}

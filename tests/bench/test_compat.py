@@ -1,6 +1,6 @@
 import json
 
-from bench import compat
+from bench.studies import compat
 
 
 def test_the_benchmark_times_the_noise_apart(tmp_path):

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from bench import integrations
+from bench.studies import integrations
 
 
 def test_smoke(tmp_path):

@@ -13,7 +13,16 @@ import pytest
 import torch
 from PIL import Image
 
-from bench.paper import images, networks, pictures, projection, regressor, tables, training, uci
+from bench.studies.paper import (
+    images,
+    networks,
+    pictures,
+    projection,
+    regressor,
+    tables,
+    training,
+    uci,
+)
 
 ROOT = Path(__file__).parents[2]
 

@@ -5,9 +5,10 @@ from dataclasses import asdict
 
 import pytest
 
-from bench import chart, markdown, report, results
+from bench import chart, markdown, report
 from bench.__main__ import parse
-from bench.cases import CASES, SUITES
+from bench.harness import results
+from bench.workloads.cases import CASES, SUITES
 
 MACHINE = {"cpu": "Z80", "gpu": None, "threads": 2, "device": "cpu", "versions": {"torch": "2.11"}}
 RATES = {"float32": 3e11, "bfloat16": None, "bandwidth": 4e10}

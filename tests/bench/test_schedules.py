@@ -8,7 +8,15 @@ from pathlib import Path
 
 def test_each_schedule_runs_alone(tmp_path):
     output = tmp_path / "schedules.json"
-    command = [sys.executable, "-m", "bench.schedules", "lenet", "--small", "--output", output]
+    command = [
+        sys.executable,
+        "-m",
+        "bench.studies.schedules",
+        "lenet",
+        "--small",
+        "--output",
+        output,
+    ]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     plans = {k: v["plan"] for k, v in json.loads(output.read_text())["cases"]["lenet"].items()}

@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose
 from PIL import Image
 from scipy.optimize import approx_fprime
 
-from bench.stable import designs
-from bench.stable.__main__ import main
-from bench.stable.baselines import gp_loss
+from bench.studies.stable import designs
+from bench.studies.stable.__main__ import main
+from bench.studies.stable.baselines import gp_loss
 
 
 def test_smoke(tmp_path):

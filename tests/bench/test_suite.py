@@ -11,16 +11,17 @@ import numpy as np
 import pytest
 import torch
 
-from bench import agreement, floor, models, predictions, projections, streams
 from bench.__main__ import parse
-from bench.bandwidth import measure_kernel
-from bench.baseline import TorchFuncSampler
-from bench.cases import CASES, SUITES
-from bench.comparison import Comparison
-from bench.isolation import Isolator, Outcome, Skip, describe
-from bench.operands import Operands, workloads
-from bench.sides import set_up
-from bench.steps import run_torch_func
+from bench.harness import agreement, floor
+from bench.harness.comparison import Comparison
+from bench.harness.isolation import Isolator, Outcome, Skip, describe
+from bench.workloads import models, predictions, projections, streams
+from bench.workloads.bandwidth import measure_kernel
+from bench.workloads.baseline import TorchFuncSampler
+from bench.workloads.cases import CASES, SUITES
+from bench.workloads.operands import Operands, workloads
+from bench.workloads.sides import set_up
+from bench.workloads.steps import run_torch_func
 from fastlin._kernels import fill_normal
 from fastlin._kernels.dispatch import KERNELS
 
@@ -235,7 +236,7 @@ def test_a_wrong_kernel_is_not_timed():
 )
 def test_the_end_of_a_job_is_recorded(job, args, limit, status, monkeypatch):
     monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    outcome = Isolator(["bench.isolation"], 3600).run(job, *args, limit=limit)
+    outcome = Isolator(["bench.harness.isolation"], 3600).run(job, *args, limit=limit)
     assert outcome.status == status
     assert outcome.values == ([0, 1] if status == "ok" else [])
 

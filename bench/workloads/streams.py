@@ -13,9 +13,9 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from ..harness.measure import held_memory, seconds
 from . import sides
 from .cases import SEED, Batch, Case
-from .measure import held_memory, seconds
 from .sides import Run
 
 _TIMED_STEPS = 20

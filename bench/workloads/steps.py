@@ -8,9 +8,9 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from ..harness.measure import seconds
 from . import sides
 from .cases import MOMENTUM, Batch, Case
-from .measure import seconds
 from .sides import Run
 
 

@@ -25,8 +25,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fastlin._kernels import matmul
 
-from .baseline import Inputs
-from .cases import Case
+from ..workloads.baseline import Inputs
+from ..workloads.cases import Case
 from .measure import has_bfloat16, prepare, seconds
 
 _SWEEPS = {"predict": 1, "projection": 3, "step": 5}

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from . import fits, predictions, projections, steps, streams
+from ..workloads import fits, predictions, projections, steps, streams
+from ..workloads.cases import Case
+from ..workloads.sides import Run
 from .agreement import Agreement, compare
-from .cases import Case
 from .isolation import OK, OUT_OF_MEMORY, Isolator, Outcome
-from .sides import Run
 
 DISAGREES, UNCHECKED = "disagrees", "unchecked"
 

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 import fastlin
 
-from . import models
-from .environment import survey
-from .isolation import OK, Isolator
-from .measure import peak_memory, prepare, seconds
+from ..harness.environment import RESULTS, survey
+from ..harness.isolation import OK, Isolator
+from ..harness.measure import peak_memory, prepare, seconds
+from ..workloads import models
 
 GROWTH = 10
 #: Seconds for one size of one case.
@@ -129,10 +129,10 @@ def main(argv: list[str] | None = None) -> int:
     options = parser.parse_args(argv)
     device = torch.device(options.device)
     stem = f"scaling-{device.type}{'-small' * options.small}-{time.strftime('%Y%m%d-%H%M%S')}"
-    output = options.output or Path(__file__).parent / "results" / f"{stem}.json"
+    output = options.output or RESULTS / f"{stem}.json"
 
     # Each job runs this module again as its main one, so the server must not have imported it.
-    isolator = Isolator(["bench.environment", "bench.models"], math.inf)
+    isolator = Isolator(["bench.harness.environment", "bench.workloads.models"], math.inf)
     environment = isolator.run(survey, device, limit=_LIMIT)
     if environment.status != OK:
         raise SystemExit(f"cannot run on {device}: {environment.reason}")

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 import fastlin
 
-from .agreement import Excerpt, columns
+from ..harness.agreement import Excerpt, columns
+from ..harness.isolation import Skip
+from ..harness.measure import has_bfloat16, peak_memory, prepare, total_memory
 from .baseline import TorchFuncSampler
 from .cases import MOMENTUM, SEED, Batch, Case
-from .isolation import Skip
-from .measure import has_bfloat16, peak_memory, prepare, total_memory
 
 
 @dataclass

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 import fastlin
 from fastlin import plot
 
+from ...harness.environment import CHECKOUT
 from .networks import mlp
 from .training import Loss, Recipe, descend, trained
 
@@ -176,7 +177,7 @@ class Painter:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    default = Path(__file__).parents[2] / "docs"
+    default = CHECKOUT / "docs"
     parser.add_argument("--output", type=Path, help="the folder for the pictures; docs/")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the trained networks")
     parser.add_argument("--small", action="store_true", help="a smoke test, with tiny networks")

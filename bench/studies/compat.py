@@ -24,9 +24,9 @@ import fastlin.compat as LinearSampling
 from fastlin import _kernels
 from fastlin.compat._sampler import Sampler
 
-from .cases import CASES, MOMENTUM, PRIOR_STD, SEED, Case
-from .environment import survey
-from .measure import prepare, seconds
+from ..harness.environment import RESULTS, survey
+from ..harness.measure import prepare, seconds
+from ..workloads.cases import CASES, MOMENTUM, PRIOR_STD, SEED, Case
 
 #: The first and the last epoch differ from fit's, so few epochs are compat's worst case.
 JOBS = {
@@ -122,7 +122,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--repeats must be at least 1")
     device, stamp = options.device, time.strftime("%Y%m%d-%H%M%S")
     stem = f"compat-{device.type}{'-small' * options.small}-{stamp}"
-    output = options.output or Path(__file__).parent / "results" / f"{stem}.json"
+    output = options.output or RESULTS / f"{stem}.json"
     output.parent.mkdir(parents=True, exist_ok=True)
     prepare(device)
     results = {"small": options.small, "environment": next(survey(device)), "cases": {}}

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 import fastlin
 
-from . import models
-from .environment import survey
+from ..harness.environment import RESULTS, survey
+from ..workloads import models
 
 _TRAINING, _TESTS, _BATCH = 320, 160, 32
 
@@ -55,7 +55,7 @@ def _variance(model: nn.Module, x: Tensor, params: str, **settings: Any) -> tupl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    default = Path(__file__).parent / "results" / "precision.json"
+    default = RESULTS / "precision.json"
     parser.add_argument("--output", type=Path, default=default, help="the JSON file")
     output = parser.parse_args().output
     rows = []

@@ -11,7 +11,7 @@ import scipy
 import sklearn
 import torch
 
-from ..environment import survey
+from ...harness.environment import RESULTS, survey
 from .designs import DESIGNS, Problem
 from .methods import TITLES, predict
 from .plot import draw
@@ -66,7 +66,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--plot", type=Path, help="a PNG file for the first repeat's 1-d fits")
     options = parser.parse_args(argv)
     stem = f"stable{'-small' * options.small}-{time.strftime('%Y%m%d-%H%M%S')}"
-    output = options.output or Path(__file__).parents[1] / "results" / f"{stem}.json"
+    output = options.output or RESULTS / f"{stem}.json"
     output.parent.mkdir(parents=True, exist_ok=True)
     repeats, settings = (2, SMALL_SETTINGS) if options.small else (REPEATS, SETTINGS)
 

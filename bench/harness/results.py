@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .cases import CASES
+from ..workloads.cases import CASES
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -13,11 +13,11 @@ import torch
 
 from fastlin._jacobian import planner
 
-from . import sides, steps
-from .cases import CASES, SUITES, Case
-from .environment import survey
-from .isolation import OK, Isolator
-from .wording import duration
+from ..harness.environment import survey
+from ..harness.isolation import OK, Isolator
+from ..wording import duration
+from ..workloads import sides, steps
+from ..workloads.cases import CASES, SUITES, Case
 
 CHOSEN, ALONE = "chosen", ("rows", "factored", "streamed")
 #: On the other cases, the slower schedules take minutes a step.
@@ -77,7 +77,7 @@ def main(argv: list[str] | None = None) -> int:
     device = torch.device(options.device)
 
     # Each job runs this module again as its main one, so the server must not have imported it.
-    isolator = Isolator(["bench.environment", "bench.steps"], math.inf)
+    isolator = Isolator(["bench.harness.environment", "bench.workloads.steps"], math.inf)
     environment = isolator.run(survey, device, limit=_LIMIT)
     if environment.status != OK:
         raise SystemExit(f"cannot run on {device}: {environment.reason}")

@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from fastlin.integrations.curvlinops import GGNLinearOperator
 from fastlin.integrations.laplace import FastlinGGN
 
-from .environment import survey
+from ..harness.environment import RESULTS, survey
 
 #: The library's side comes first.
 Sides = dict[str, Callable[[], Tensor]]
@@ -188,7 +188,7 @@ def main(argv: list[str] | None = None) -> int:
     if unknown := set(options.cases) - set(names):
         parser.error(f"there is no case {min(unknown)}")
     stem = f"integrations-cpu{'-small' * options.small}-{time.strftime('%Y%m%d-%H%M%S')}"
-    output = options.output or Path(__file__).parent / "results" / f"{stem}.json"
+    output = options.output or RESULTS / f"{stem}.json"
     clock = time.process_time if options.cpu_time else time.perf_counter
 
     records = {}

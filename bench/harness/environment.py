@@ -16,7 +16,8 @@ from fastlin._kernels import missing
 
 from .measure import total_memory
 
-CHECKOUT = Path(__file__).resolve().parent.parent
+CHECKOUT = Path(__file__).resolve().parents[2]
+RESULTS = CHECKOUT / "bench" / "results"
 
 
 def _processor() -> str:

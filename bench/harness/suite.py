@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from ..workloads.bandwidth import run_kernels
+from ..workloads.cases import Case
 from . import results
-from .bandwidth import run_kernels
-from .cases import Case
 from .checks import run_gpu_tests
 from .comparison import DISAGREES, Comparison
 from .environment import survey

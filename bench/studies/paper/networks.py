@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from torch import nn
 
-from .. import models
+from ...workloads import models
 
 
 def mlp(widths: Sequence[int], activation: type[nn.Module]) -> nn.Sequential:

@@ -17,8 +17,8 @@ import torch.multiprocessing
 
 import fastlin
 
-from . import models
-from .environment import survey
+from ..harness.environment import survey
+from ..workloads import models
 
 #: Of the largest deviation. Float32 sums differ with the number of samples in a product.
 _AGREEMENT = 1e-3

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..harness.measure import seconds
 from . import sides
 from .baseline import Inputs
 from .cases import Batch, Case
-from .measure import seconds
 from .sides import Run
 
 _REPEATS = 3

@@ -11,8 +11,8 @@ from torch import Tensor
 from fastlin import _kernels
 from fastlin._kernels.dispatch import KERNELS
 
-from .isolation import FAILED, OK, describe
-from .measure import prepare, seconds
+from ..harness.isolation import FAILED, OK, describe
+from ..harness.measure import prepare, seconds
 from .operands import Operands, Workload, workloads
 
 #: Relative to the norm of the reference's result. Sums here run over millions of terms.

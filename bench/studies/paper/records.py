@@ -10,9 +10,7 @@ from typing import Any
 
 import torch
 
-from ..environment import survey
-
-RESULTS = Path(__file__).parents[1] / "results"
+from ...harness.environment import RESULTS, survey
 
 Row = dict[str, Any]
 

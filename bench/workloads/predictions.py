@@ -9,11 +9,11 @@ from torch import Tensor
 import fastlin
 from fastlin._kernels import fill_normal
 
+from ..harness.agreement import Excerpt
+from ..harness.measure import peak_memory, seconds
 from . import sides
-from .agreement import Excerpt
 from .baseline import Inputs
 from .cases import SEED, Batch, Case
-from .measure import peak_memory, seconds
 from .sides import Run
 
 

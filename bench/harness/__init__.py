@@ -1,0 +1,1 @@
+"""How benchmarks are run: timing, process isolation, agreement checks and results files."""

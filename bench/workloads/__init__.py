@@ -1,0 +1,1 @@
+"""What is benchmarked: the models, the cases, the baseline and the jobs that time them."""
