@@ -5,16 +5,12 @@ from typing import Any
 
 import torch
 
-from ..workloads import fits, predictions, projections, steps, streams
 from ..workloads.cases import Case
-from ..workloads.sides import Run
+from ..workloads.jobs import FASTLIN_JOBS, TORCH_FUNC_JOBS, Run, autograd_projection
 from .agreement import Agreement, compare
 from .isolation import OK, OUT_OF_MEMORY, Isolator, Outcome
 
 DISAGREES, UNCHECKED = "disagrees", "unchecked"
-
-#: Each has the jobs `run_fastlin` and `run_torch_func`.
-_KINDS = {"step": steps, "predict": predictions, "fit": fits, "stream": streams}
 
 
 class Comparison:
@@ -28,7 +24,7 @@ class Comparison:
         self.outcomes: dict[str, Outcome] = {}
 
     def run_fastlin(self) -> None:
-        job = _KINDS.get(self.case.kind, projections).run_fastlin, self.case, self._device
+        job = FASTLIN_JOBS[self.case.kind], self.case, self._device
         self.outcomes["fastlin"] = self._isolator.run(*job, limit=self._limit)
 
     def run_torch_func(self, compiler: str | None, chunk: int | None, limit: float = 0) -> None:
@@ -37,15 +33,15 @@ class Comparison:
             return
         if self.case.kind == "projection":
             if compiler is None:
-                check = projections.run_reference, self.case, self._device
+                check = autograd_projection, self.case, self._device
                 self.outcomes["reference"] = self._isolator.run(*check, limit=self._limit)
             return
-        samples, run_torch_func = self.case.samples, _KINDS[self.case.kind].run_torch_func
+        samples = self.case.samples
         if eager := self._run("eager"):
             chunk = eager.figures["chunk"]
         chunk = min(chunk or samples, samples)
         while True:
-            job = run_torch_func, self.case, self._device, ours.lr, chunk, compiler
+            job = TORCH_FUNC_JOBS[self.case.kind], self.case, self._device, ours.lr, chunk, compiler
             outcome = self._isolator.run(*job, limit=limit or self._limit)
             if outcome.status != OUT_OF_MEMORY or chunk == 1:
                 break

@@ -16,7 +16,7 @@ from fastlin._jacobian import planner
 from ..harness.environment import survey
 from ..harness.isolation import OK, Isolator
 from ..wording import duration
-from ..workloads import sides, steps
+from ..workloads import jobs
 from ..workloads.cases import CASES, SUITES, Case
 
 CHOSEN, ALONE = "chosen", ("rows", "factored", "streamed")
@@ -32,14 +32,14 @@ _LIMIT = 600
 
 def run_steps(case: Case, device: torch.device, schedule: str) -> Iterator[dict[str, Any]]:
     """A job. A parameter whose rows do not fit stays factored, and the other way about."""
-    model, _ = sides.set_up(case, device)
+    model, _ = jobs.set_up(case, device)
     batches = case.batches(model)
-    case = replace(case, lr=case.lr or steps.learning_rate(case, model, batches))
+    case = replace(case, lr=case.lr or jobs.learning_rate(case, model, batches))
     if schedule != CHOSEN:
         planner.SCHEDULES = (schedule,)
-    posterior = sides.fit(case, model, batches)
+    posterior = jobs.fit_case(case, model, batches)
     yield {
-        "seconds": sides.step_figures(case, posterior.report.step_seconds, mean=True)["seconds"],
+        "seconds": jobs.step_figures(case, posterior.report.step_seconds, mean=True)["seconds"],
         "lr": case.lr,
         "residual": posterior.report.residuals[0],
         "plan": posterior.explain(),
@@ -77,7 +77,7 @@ def main(argv: list[str] | None = None) -> int:
     device = torch.device(options.device)
 
     # Each job runs this module again as its main one, so the server must not have imported it.
-    isolator = Isolator(["bench.harness.environment", "bench.workloads.steps"], math.inf)
+    isolator = Isolator(["bench.harness.environment", "bench.workloads.jobs"], math.inf)
     environment = isolator.run(survey, device, limit=_LIMIT)
     if environment.status != OK:
         raise SystemExit(f"cannot run on {device}: {environment.reason}")

@@ -15,13 +15,11 @@ from bench.__main__ import parse
 from bench.harness import agreement, floor
 from bench.harness.comparison import Comparison
 from bench.harness.isolation import Isolator, Outcome, Skip, describe
-from bench.workloads import models, predictions, projections, streams
+from bench.workloads import jobs, models
 from bench.workloads.bandwidth import measure_kernel
 from bench.workloads.baseline import TorchFuncSampler
 from bench.workloads.cases import CASES, SUITES
 from bench.workloads.operands import Operands, workloads
-from bench.workloads.sides import set_up
-from bench.workloads.steps import run_torch_func
 from fastlin._kernels import fill_normal
 from fastlin._kernels.dispatch import KERNELS
 
@@ -114,7 +112,7 @@ class InProcess:
         self.tamper = tamper
 
     def run(self, job, *args, limit):
-        if job.__name__ != "run_fastlin":
+        if job not in jobs.FASTLIN_JOBS.values():
             return self.tamper(*args)
         return Outcome("ok", values=list(job(*args)))
 
@@ -128,7 +126,7 @@ def compare_small(tamper, name="lenet"):
 
 def test_no_time_is_reported_when_the_learning_rates_differ_by_three_percent():
     def tamper(case, device, lr, *rest):
-        return Outcome("ok", values=list(run_torch_func(case, device, 1.03 * lr, *rest)))
+        return Outcome("ok", values=list(jobs.torch_func_step(case, device, 1.03 * lr, *rest)))
 
     record = compare_small(tamper)
     assert record["sides"]["eager"]["status"] == "disagrees"
@@ -140,9 +138,9 @@ def test_no_time_is_reported_when_the_learning_rates_differ_by_three_percent():
 @pytest.mark.parametrize(
     ("name", "job"),
     [
-        ("features", streams.run_torch_func),
-        ("gpt2-predict", predictions.run_torch_func),
-        ("gpt2-projection", projections.run_reference),
+        ("features", jobs.torch_func_streaming_fit),
+        ("gpt2-predict", jobs.torch_func_prediction),
+        ("gpt2-projection", jobs.autograd_projection),
     ],
 )
 def test_no_time_is_reported_when_the_priors_differ_by_three_percent(name, job):
@@ -157,7 +155,7 @@ def test_no_time_is_reported_when_the_priors_differ_by_three_percent(name, job):
 def test_bfloat16_is_skipped_on_a_processor_without_it(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
     with pytest.raises(Skip, match="no bfloat16 instructions"):
-        set_up(CASES["gpt2-bfloat16"], CPU)
+        jobs.set_up(CASES["gpt2-bfloat16"], CPU)
 
 
 def test_the_floor_takes_the_cheapest_schedule():
@@ -185,7 +183,7 @@ def test_the_baseline_takes_fewer_samples_until_they_fit():
     def tamper(case, device, lr, chunk, compiler):
         if chunk > 1:
             return Outcome("out of memory")
-        return Outcome("ok", values=list(run_torch_func(case, device, lr, chunk, compiler)))
+        return Outcome("ok", values=list(jobs.torch_func_step(case, device, lr, chunk, compiler)))
 
     record = compare_small(tamper)
     assert_compared(record)
