@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from ..workloads.bandwidth import run_kernels
 from ..workloads.cases import Case
+from ..workloads.kernels import run_kernels
 from . import results
-from .checks import run_gpu_tests
 from .comparison import DISAGREES, Comparison
 from .environment import survey
-from .floor import floor, run_count, run_rates
+from .gpu_tests import run_gpu_tests
 from .isolation import FAILED, OK, OUT_OF_MEMORY, Isolator, Job
+from .roofline import count_case, estimate, measure_rates
 
 #: Seconds for each stage of the GPU suite, which leaves over half its budget for the cases.
 _TEST_LIMIT, _SANITIZER_LIMIT, _KERNEL_LIMIT = 150, 120, 75
@@ -56,14 +56,14 @@ class Suite:
                 self._stage("sanitizer", run_gpu_tests, True, limit=_SANITIZER_LIMIT)
             self._stage("kernels", run_kernels, plan.device, plan.small, limit=_KERNEL_LIMIT)
         else:
-            self._stage("rates", run_rates, plan.device, plan.small, limit=plan.limit)
+            self._stage("rates", measure_rates, plan.device, plan.small, limit=plan.limit)
         comparisons = [Comparison(c, plan.device, self._isolator, plan.limit) for c in plan.cases]
         for comparison in comparisons:
             _announce(comparison.case.name)
             comparison.run_fastlin()
             comparison.run_torch_func(None, plan.chunk)
             if comparison.outcomes["fastlin"].status == OK:
-                self._find_floor(comparison.case)
+                self._estimate_floor(comparison.case)
             self._record(comparison)
         if plan.compiler is not None:
             for comparison in comparisons[:1] if plan.small else comparisons:
@@ -100,12 +100,12 @@ class Suite:
         self.results["stages"][name] = asdict(self._isolator.run(job, *args, limit=limit))
         self._save()
 
-    def _find_floor(self, case: Case) -> None:
+    def _estimate_floor(self, case: Case) -> None:
         rates = self.results["stages"].get("rates", {}).get("values")
         if rates and case.timed != "fit" and case.shapes == 1:
-            outcome = self._isolator.run(run_count, case, limit=self._plan.limit)
+            outcome = self._isolator.run(count_case, case, limit=self._plan.limit)
             if outcome.status == OK:
-                self._floors[case.name] = floor(case, outcome.values[0], rates[0])
+                self._floors[case.name] = estimate(case, outcome.values[0], rates[0])
 
     def _record(self, comparison: Comparison) -> None:
         """A case keeps its own environment, since a file may gather several runs."""

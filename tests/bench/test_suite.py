@@ -12,14 +12,13 @@ import pytest
 import torch
 
 from bench.__main__ import parse
-from bench.harness import agreement, floor
+from bench.harness import agreement, roofline
 from bench.harness.comparison import Comparison
 from bench.harness.isolation import Isolator, Outcome, Skip, describe
 from bench.workloads import jobs, models
-from bench.workloads.bandwidth import measure_kernel
 from bench.workloads.baseline import TorchFuncSampler
 from bench.workloads.cases import CASES, SUITES
-from bench.workloads.operands import Operands, workloads
+from bench.workloads.kernels import Operands, measure_kernel, workloads
 from fastlin._kernels import fill_normal
 from fastlin._kernels.dispatch import KERNELS
 
@@ -161,21 +160,21 @@ def test_bfloat16_is_skipped_on_a_processor_without_it(monkeypatch):
 def test_the_floor_takes_the_cheapest_schedule():
     # A convolution that reuses its weights at 16 positions, then a layer that does not.
     layers = torch.nn.Conv2d(1, 2, 3), torch.nn.Flatten(), torch.nn.Linear(32, 2)
-    found = floor.count(torch.nn.Sequential(*layers), torch.zeros(5, 1, 6, 6))
-    assert found == floor.Count(1440 + 320, 320, [(1440, 18), (320, 64)], 86)
+    found = roofline.count_operations(torch.nn.Sequential(*layers), torch.zeros(5, 1, 6, 6))
+    assert found == roofline.OperationCounts(1440 + 320, 320, [(1440, 18), (320, 64)], 86)
     case, rates = replace(CASES["lenet"], batch=5, outputs=2), {"float32": 10, "bandwidth": 4}
     flops = 2 * (1760 + 2 * 320 + (2 * 1440 + 2 * 5 * 2 * 10 * 18) + 2 * 10 * 320)
-    assert floor.floor(case, found, rates)["seconds"] == flops / 10 + 5 * 10 * 86
-    streamed = floor.floor(replace(case, outputs=100, kind="predict"), found, rates)
+    assert roofline.estimate(case, found, rates)["seconds"] == flops / 10 + 5 * 10 * 86
+    streamed = roofline.estimate(replace(case, outputs=100, kind="predict"), found, rates)
     assert (streamed["flops"], streamed["bytes"]) == (2 * (1760 + 10 * 2080), 4 * 10 * 86)
 
 
 def test_the_floor_counts_attention_and_only_the_embeddings_looked_up():
     model = models.gpt2(2, small=True).eval()
-    found = floor.count(model, {"input_ids": torch.zeros(3, 8, dtype=torch.long)})
+    found = roofline.count_operations(model, {"input_ids": torch.zeros(3, 8, dtype=torch.long)})
     attention = 2 * 2 * 3 * 8 * 8 * 32
     assert found.forward == 3 * 8 * (2 * 12 * 32**2 + 2 * 32) + attention
-    assert found.sweep == found.forward + attention
+    assert found.propagation == found.forward + attention
     assert found.columns == sum(p.numel() for p in model.parameters()) - (100 + 56) * 32
 
 

@@ -33,25 +33,25 @@ _SWEEPS = {"predict": 1, "projection": 3, "step": 5}
 
 
 @dataclass(frozen=True)
-class Count:
+class OperationCounts:
     """F, B, each layer's m and p, and the columns of the state that the batch touches."""
 
     forward: int
-    sweep: int
+    propagation: int
     layers: list[tuple[int, int]]
     columns: int
 
 
-def run_rates(device: torch.device, small: bool) -> Iterator[dict[str, float | None]]:
+def measure_rates(device: torch.device, small: bool) -> Iterator[dict[str, float | None]]:
     """A job. FLOP/s in each dtype, and bytes read and written a second: each the best of many."""
     prepare(device)
 
-    def quickest(work: Callable[[], object]) -> float:
+    def best_time(work: Callable[[], object]) -> float:
         return min(seconds(work, device) for _ in range(8))
 
     def product(side: int, dtype: torch.dtype) -> float:
         a, b = torch.randn(2, side, side, device=device).to(dtype)
-        return 2 * side**3 / quickest(functools.partial(matmul, a, b.T))
+        return 2 * side**3 / best_time(functools.partial(matmul, a, b.T))
 
     sizes = (64,) if small else (1024, 2048, 3072)
     block = torch.zeros(1 << (16 if small else 28), device=device)
@@ -59,24 +59,24 @@ def run_rates(device: torch.device, small: bool) -> Iterator[dict[str, float | N
     yield {
         "float32": max(product(side, torch.float32) for side in sizes),
         "bfloat16": max(product(side, torch.bfloat16) for side in sizes) if native else None,
-        "bandwidth": 2 * block.nbytes / quickest(lambda: block.add_(1)),
+        "bandwidth": 2 * block.nbytes / best_time(lambda: block.add_(1)),
     }
 
 
-def count(model: nn.Module, inputs: Inputs) -> Count:
-    layers, fed, untouched = [], [], []
+def count_operations(model: nn.Module, inputs: Inputs) -> OperationCounts:
+    layers, propagated, untouched = [], [], []
 
-    def note(layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
+    def record_layer(layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
         weights = layer.weight.numel()
         if isinstance(layer, nn.Embedding):
             untouched.append(weights - len(args[0].unique()) * layer.embedding_dim)
             return
         channels = output.shape[1 if isinstance(layer, nn.Conv2d) else -1]
         layers.append((weights * output.numel() // channels, weights))
-        fed.append(layers[-1][0] * args[0].requires_grad)
+        propagated.append(layers[-1][0] * args[0].requires_grad)
 
     weighted = (m for m in model.modules() if getattr(getattr(m, "weight", None), "ndim", 0) > 1)
-    hooks = [layer.register_forward_hook(note) for layer in weighted]
+    hooks = [layer.register_forward_hook(record_layer) for layer in weighted]
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
     for hook in hooks:
@@ -84,24 +84,24 @@ def count(model: nn.Module, inputs: Inputs) -> Count:
     forward = counter.get_total_flops() // 2
     attention = forward - sum(work for work, _ in layers)
     columns = sum(p.numel() for p in model.parameters()) - sum(untouched)
-    return Count(forward, sum(fed) + 2 * attention, layers, columns)
+    return OperationCounts(forward, sum(propagated) + 2 * attention, layers, columns)
 
 
-def run_count(case: Case) -> Iterator[Count]:
+def count_case(case: Case) -> Iterator[OperationCounts]:
     """A job, for a case whose batches all have one shape."""
     model = case.model(torch.device("cpu"))
-    yield count(model, replace(case, rounds=0).batches(model)[0][0])
+    yield count_operations(model, replace(case, rounds=0).batches(model)[0][0])
 
 
-def floor(case: Case, found: Count, rates: Mapping[str, float]) -> dict[str, Any]:
+def estimate(case: Case, counts: OperationCounts, rates: Mapping[str, float]) -> dict[str, Any]:
     outputs, products = case.outputs, (1 if case.kind == "predict" else 2) * case.samples
-    direct = outputs * found.sweep + sum(
+    direct = outputs * counts.propagation + sum(
         min(outputs * work + products * case.batch * outputs * weights, products * work)
-        for work, weights in found.layers
+        for work, weights in counts.layers
     )
-    streamed = products * (found.sweep + sum(work for work, _ in found.layers))
-    flops = 2 * (found.forward + min(direct, streamed))
-    moved = _SWEEPS[case.kind] * 4 * case.samples * found.columns
+    streamed = products * (counts.propagation + sum(work for work, _ in counts.layers))
+    flops = 2 * (counts.forward + min(direct, streamed))
+    moved = _SWEEPS[case.kind] * 4 * case.samples * counts.columns
     return {
         "seconds": flops / rates[case.dtype] + moved / rates["bandwidth"],
         "schedule": "rows and factored" if direct <= streamed else "streamed",
