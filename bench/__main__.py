@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
+from . import report
 from .harness import results
 from .harness.environment import RESULTS
 from .harness.suite import Plan, Suite
-from .table import render
 from .workloads.cases import CASES, SUITES
 
 #: With the time to start and to stop, the GPU suite ends within nine minutes.
@@ -85,7 +85,7 @@ def main(argv: list[str] | None = None) -> int:
     plan = parse(argv)
     suite = Suite(plan)
     suite.run()
-    print(f"{render(suite.results)}\n\nwritten to {plan.output}")
+    print(f"{report.terminal_table(suite.results)}\n\nwritten to {plan.output}")
     return 0 if suite.sound else 1
 
 

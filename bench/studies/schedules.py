@@ -15,7 +15,7 @@ from fastlin._jacobian import planner
 
 from ..harness.environment import survey
 from ..harness.isolation import OK, Isolator
-from ..wording import duration
+from ..report import duration
 from ..workloads import jobs
 from ..workloads.cases import CASES, SUITES, Case
 

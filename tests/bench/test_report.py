@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import pytest
 
-from bench import chart, markdown, report
+from bench import report
 from bench.__main__ import parse
 from bench.harness import results
 from bench.workloads.cases import CASES, SUITES
@@ -63,12 +63,12 @@ about 150 s, 2.00 GB | not run | about 7.50x |  |
 
 def test_the_manual_has_the_table_of_the_recorded_results():
     page = (report.DOCS / "benchmarks.md").read_text()
-    table = markdown.table(results.read(report.RESULTS))
+    table = report.markdown_table(results.read(report.CPU_RESULTS))
     assert page == report.with_table(page, table), "run python -m bench.report"
 
 
 def test_the_table_and_its_notes():
-    text = markdown.table(RUN)
+    text = report.markdown_table(RUN)
     assert text.startswith(TABLE)
     assert "Z80, 2 threads" in text and "300 GFLOP/s in float32, 40 GB/s" in text
     assert "adds 600 MB to the process at its peak, over its budget of 500 MB" in text
@@ -78,16 +78,16 @@ def test_the_table_and_its_notes():
 
 def test_a_baseline_from_another_run_and_a_skip_are_marked():
     later = record("gpt2-bfloat16", date="Tuesday", fastlin=3, eager=40)
-    assert "float32 baseline is from another run" in markdown.table(
+    assert "float32 baseline is from another run" in report.markdown_table(
         run(RUN["cases"]["gpt2-full"], later)
     )
     skipped = record("gpt2-bfloat16", fastlin={"status": "skipped", "reason": "no bfloat16"})
-    text = markdown.table(run(RUN["cases"]["gpt2-full"], skipped))
+    text = report.markdown_table(run(RUN["cases"]["gpt2-full"], skipped))
     assert "| skipped | not run | not run |  |  |" in text and "skipped: no bfloat16" in text
 
 
 def test_the_chart_has_a_bar_for_each_speed_up():
-    assert [label for _, _, label in chart.bars(RUN["cases"])] == [
+    assert [label for _, _, label in report.chart_bars(RUN["cases"])] == [
         "0.50x",
         "about 7.50x, eager only",
         "11.0x, eager only",
@@ -105,7 +105,7 @@ def test_the_report_replaces_only_what_lies_between_the_markers(tmp_path):
     page = tmp_path / "benchmarks.md"
     page.write_text("before\n<!-- table -->stale<!-- /table -->\nafter\n")
     report.main([str(tmp_path / "cpu.json"), "--docs", str(tmp_path)])
-    table = markdown.table(RUN)
+    table = report.markdown_table(RUN)
     assert page.read_text() == f"before\n<!-- table -->\n\n{table}\n\n<!-- /table -->\nafter\n"
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
