@@ -7,14 +7,12 @@ from numpy.testing import assert_allclose
 from PIL import Image
 from scipy.optimize import approx_fprime
 
-from bench.studies.stable import designs
-from bench.studies.stable.__main__ import main
-from bench.studies.stable.baselines import gp_loss
+from bench.studies import stable
 
 
 def test_smoke(tmp_path):
     output, plot = tmp_path / "stable.json", tmp_path / "fit.png"
-    assert main(["--small", "--output", str(output), "--plot", str(plot)]) == 0
+    assert stable.main(["--small", "--output", str(output), "--plot", str(plot)]) == 0
     results = json.loads(output.read_text())["designs"]
     assert [len(methods) for methods in results.values()] == [4, 4, 3, 4]
     for record in results["1-d"].values():
@@ -24,13 +22,13 @@ def test_smoke(tmp_path):
 
 
 def test_the_grids_hold_zero_on_the_low_side():
-    problem = designs.two(np.random.default_rng(0))
-    assert np.bincount((designs.steps(problem.x) / 5).astype(int)).tolist() == [16, 24, 9]
-    assert np.bincount((designs.steps(problem.x_test) / 5).astype(int)).tolist() == [25, 40, 16]
+    problem = stable.two_dimensions(np.random.default_rng(0))
+    assert np.bincount((stable.steps(problem.x) / 5).astype(int)).tolist() == [16, 24, 9]
+    assert np.bincount((stable.steps(problem.x_test) / 5).astype(int)).tolist() == [25, 40, 16]
 
 
 def test_the_gaussian_process_has_the_right_gradient():
-    x, y, *_ = designs.two(np.random.default_rng(0))
+    x, y, *_ = stable.two_dimensions(np.random.default_rng(0))
     logs = np.array([1.0, -1.0, 0.5, 1.5])
-    numerical = approx_fprime(logs, lambda logs: gp_loss(logs, x, y)[0], 1e-6)
-    assert_allclose(gp_loss(logs, x, y)[1], numerical, rtol=1e-4)
+    numerical = approx_fprime(logs, lambda logs: stable.gp_loss(logs, x, y)[0], 1e-6)
+    assert_allclose(stable.gp_loss(logs, x, y)[1], numerical, rtol=1e-4)

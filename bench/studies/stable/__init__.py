@@ -1,1 +1,0 @@
-"""The stable processes against a Gaussian process and the NNGP, on functions with jumps."""
