@@ -18,7 +18,6 @@ from bench.studies.paper import (
     networks,
     pictures,
     projection,
-    regressor,
     tables,
     training,
     uci,
@@ -54,7 +53,7 @@ def run(experiment, data, folder, *arguments):
 def test_uci_runs_in_parts_from_cached_networks(data, tmp_path):
     shared = "--sets", "naval", "--cache", str(tmp_path / "cache"), "--methods"
     first = run(uci, data, tmp_path, *shared, *uci.METHODS[:2], "whole:all")["naval"]["methods"]
-    with mock.patch.object(regressor, "descend", side_effect=AssertionError):
+    with mock.patch.object(training, "train_tanh_mlp", side_effect=AssertionError):
         methods = run(uci, data, tmp_path, *shared, *uci.METHODS[2:])["naval"]["methods"]
     assert first == {name: methods[name] for name in first}
     for name in uci.METHODS:
@@ -68,8 +67,8 @@ def test_the_written_out_descent_is_torchs(name):
     recipe = dataclasses.replace(uci.SETUPS[name].recipe, epochs=5, batch=16, weight_decay=0.01)
     ours, x, y = networks.regressor((3, 8, 5, 1)).double(), *torch.randn(40, 4).double().split(3, 1)
     theirs = copy.deepcopy(ours)
-    regressor.descend(ours, x, y, recipe)
-    training.descend(theirs, x, y, recipe, torch.nn.functional.mse_loss)
+    training.train_tanh_mlp(ours, x, y, recipe)
+    training.train(theirs, x, y, recipe, torch.nn.functional.mse_loss)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-12)
 
 

@@ -17,8 +17,8 @@ from fastlin import metrics
 from fastlin.compat.util import multiclass_probit_probs, ternary_search
 
 from . import baselines, networks, tables
-from .records import Results, Row, measured, options, solver_note
-from .training import Recipe, descend, trained
+from .results import Results, Row, measured, options, solver_note
+from .training import Recipe, load_or_train, train
 
 #: Each set is the other's unfamiliar data.
 OTHER = {"mnist": "fashion_mnist", "fashion_mnist": "mnist"}
@@ -108,13 +108,13 @@ def read(folder: Path, name: str, setup: Setup) -> Images:
 
 def network(setup: Setup, data: Images, seed: int, cache: Path | None) -> tuple[nn.Module, float]:
     build = networks.lenet if setup.network == "lenet" else partial(networks.resnet9, setup.small)
-    train = _descend_channels_last if setup.network == "lenet" else descend
-    return trained(build, data.train, train, setup.recipe, seed, cache)
+    trainer = _train_channels_last if setup.network == "lenet" else train
+    return load_or_train(build, data.train, trainer, setup.recipe, seed, cache)
 
 
-def _descend_channels_last(model: nn.Module, x: Tensor, y: Tensor, recipe: Recipe) -> None:
+def _train_channels_last(model: nn.Module, x: Tensor, y: Tensor, recipe: Recipe) -> None:
     """Quicker for LeNet. On a narrow ResNet, torch 2.14's backward pass crashes in this layout."""
-    descend(model.to(memory_format=torch.channels_last), x, y, recipe)
+    train(model.to(memory_format=torch.channels_last), x, y, recipe)
 
 
 def scores(predict: Callable[[Tensor], Any], held: Held) -> Row:

@@ -21,7 +21,7 @@ from fastlin import plot
 
 from ...harness.environment import CHECKOUT
 from .networks import mlp
-from .training import Loss, Recipe, descend, trained
+from .training import Loss, Recipe, load_or_train, train
 
 Data = tuple[Tensor, Tensor]
 _PARAMS = {"last_layer": "last layer", "all": "all"}
@@ -60,8 +60,8 @@ class Painter:
     def network(self, widths: Sequence[int], data: Data, loss: Loss, recipe: Recipe) -> nn.Module:
         widths = (widths[0], 8, widths[2]) if self.small else widths
         recipe = dataclasses.replace(recipe, epochs=self.epochs(recipe.epochs))
-        build, train = partial(mlp, widths, nn.SiLU), partial(descend, loss=loss)
-        return trained(build, data, train, recipe, cache=self.cache)[0]
+        build, trainer = partial(mlp, widths, nn.SiLU), partial(train, loss=loss)
+        return load_or_train(build, data, trainer, recipe, cache=self.cache)[0]
 
     def posteriors(
         self,

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import fastlin
 
 from . import images
-from .records import Results, Row, options
+from .results import Results, Row, options
 
 _SAMPLES, _PRIOR_STD, _MOST_PASSES = 10, 0.01, 10
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from . import published
-from .records import Row
+from .results import Row
 
 _PARAMS = {"last_layer": "last layer", "all": "all"}
 _BASELINES = {

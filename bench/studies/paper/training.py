@@ -6,10 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+Layers = list[tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,10 @@ class Recipe:
     shuffle: bool = False
 
 
-def trained(
+def load_or_train(
     build: Callable[[], nn.Module],
     data: tuple[Tensor, Tensor],
-    train: Callable[[nn.Module, Tensor, Tensor, Recipe], None],
+    trainer: Callable[[nn.Module, Tensor, Tensor, Recipe], None],
     recipe: Recipe,
     seed: int = 0,
     cache: Path | None = None,
@@ -48,7 +51,7 @@ def trained(
     start = time.process_time()
     torch.set_flush_denormal(True)  # weight decay drives idle weights there, where they are slow
     try:
-        train(model, *data, recipe)
+        trainer(model, *data, recipe)
     finally:
         torch.set_flush_denormal(False)
     model.to(memory_format=torch.contiguous_format).zero_grad()
@@ -60,7 +63,7 @@ def trained(
     return model.eval(), seconds
 
 
-def descend(
+def train(
     model: nn.Module, x: Tensor, y: Tensor, recipe: Recipe, loss: Loss = nn.functional.cross_entropy
 ) -> None:
     shared = {"lr": recipe.lr, "weight_decay": recipe.weight_decay, "fused": True}
@@ -84,3 +87,59 @@ def descend(
                 each_step.step()
         if each_epoch:
             each_epoch.step()
+
+
+def train_tanh_mlp(model: nn.Module, x: Tensor, y: Tensor, recipe: Recipe) -> None:
+    """Takes `train`'s steps on a tanh MLP's mean square error, with the gradient written in NumPy.
+
+    At these sizes autograd and the optimizers spend most of each step in overhead, and Table 1
+    takes about 300,000 steps.
+    """
+    assert not recipe.shuffle and recipe.schedule in ("poly", None)
+    theta = parameters_to_vector(model.parameters()).detach().numpy()
+    gradient, first, second = (np.zeros_like(theta) for _ in range(3))
+    layers, gradients = _layers(model, theta), _layers(model, gradient)
+    parts = zip(x.split(recipe.batch), y.split(recipe.batch), strict=True)
+    batches = [(inputs.numpy(), targets.numpy()) for inputs, targets in parts]
+    for step, (inputs, targets) in enumerate(batches * recipe.epochs):
+        _backpropagate(layers, gradients, inputs, targets)
+        gradient += recipe.weight_decay * theta
+        lr = recipe.lr
+        if recipe.schedule == "poly":
+            lr *= max(0, 1 - step / (10 * recipe.epochs)) ** 0.5
+        first *= 0.9
+        first += gradient
+        if recipe.optimizer == "adam":
+            second += 0.001 * (gradient**2 - second)
+            size = np.sqrt(second / (1 - 0.999 ** (step + 1))) + 1e-8
+            theta -= lr * 0.1 / (1 - 0.9 ** (step + 1)) * first / size
+        else:
+            theta -= lr * first
+    vector_to_parameters(torch.tensor(theta), model.parameters())
+
+
+def _layers(model: nn.Module, flat: np.ndarray) -> Layers:
+    """Each layer's weight and bias, as views of `flat`."""
+    parameters = list(model.parameters())
+    parts = np.split(flat, np.cumsum([p.numel() for p in parameters])[:-1])
+    views = [part.reshape(p.shape) for part, p in zip(parts, parameters, strict=True)]
+    return list(zip(views[::2], views[1::2], strict=True))
+
+
+def _backpropagate(layers: Layers, gradients: Layers, x: np.ndarray, y: np.ndarray) -> None:
+    activations = [x]
+    for weight, bias in layers[:-1]:
+        hidden = activations[-1] @ weight.T
+        hidden += bias
+        activations.append(np.tanh(hidden, out=hidden))
+    weight, bias = layers[-1]
+    delta, ones = 2 / y.size * (activations[-1] @ weight.T + bias - y), np.ones(len(x), x.dtype)
+    for depth in reversed(range(len(layers))):
+        np.dot(delta.T, activations[depth], out=gradients[depth][0])
+        np.dot(ones, delta, out=gradients[depth][1])
+        if depth:
+            delta, slope = (
+                np.dot(delta, layers[depth][0]),
+                np.square(activations[depth], out=activations[depth]),
+            )
+            delta *= np.subtract(1, slope, out=slope)

@@ -15,9 +15,9 @@ import fastlin
 from fastlin import metrics
 from fastlin.compat.util import ternary_search
 
-from . import networks, regressor, tables
-from .records import Results, Row, measured, options, solver_note
-from .training import Recipe, trained
+from . import networks, tables, training
+from .results import Results, Row, measured, options, solver_note
+from .training import Recipe, load_or_train
 
 #: The paper's NLL leaves this out.
 _CONSTANT = math.log(2 * math.pi) / 2
@@ -69,7 +69,7 @@ def split(table: Tensor, seed: int) -> Split:
 
 def network(setup: Setup, data: Split, seed: int, cache: Path | None) -> tuple[nn.Module, float]:
     build = partial(networks.regressor, (data.train[0].shape[1], *setup.hidden, 1))
-    return trained(build, data.train, regressor.descend, setup.recipe, seed, cache)
+    return load_or_train(build, data.train, training.train_tanh_mlp, setup.recipe, seed, cache)
 
 
 def _scores(mean: Tensor, variance: Tensor, target: Tensor) -> Row:
