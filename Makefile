@@ -46,7 +46,7 @@ bench: $(DEV)
 	$(BIN)/python -m bench
 
 bench-kernels: $(DEV)
-	$(BIN)/python -m pytest bench/studies/kernels.py --benchmark-columns=min,median,rounds
+	$(BIN)/python -m bench study kernels
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

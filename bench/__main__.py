@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from . import report
+from . import report, studies
 from .harness import results
 from .harness.environment import RESULTS
 from .harness.suite import Plan, Suite
@@ -17,6 +17,12 @@ from .workloads.cases import CASES, SUITES
 
 #: With the time to start and to stop, the GPU suite ends within nine minutes.
 _GPU_BUDGET = 510
+
+_OTHER_COMMANDS = """\
+other commands, each with its own --help:
+  python -m bench report        write the recorded results' table and chart into the manual
+  python -m bench study NAME    run one of the studies
+"""
 
 
 def _positive(text: str) -> int:
@@ -26,7 +32,12 @@ def _positive(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m bench",
+        description=__doc__,
+        epilog=f"{_OTHER_COMMANDS}\n{studies.listing()}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
     add("cases", nargs="*", help=f"default: the whole suite. Any of {', '.join(CASES)}")
     add("--suite", choices=SUITES, default="cpu", help="gpu also runs the tests and the kernels")
@@ -82,6 +93,12 @@ def parse(argv: list[str] | None) -> Plan:
 
 
 def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv[:1] == ["study"]:
+        return studies.main(argv[1:])
+    if argv[:1] == ["report"]:
+        report.main(argv[1:])
+        return 0
     plan = parse(argv)
     suite = Suite(plan)
     suite.run()

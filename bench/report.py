@@ -255,7 +255,7 @@ def with_table(page: str, table: str) -> str:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
-        prog="python -m bench.report",
+        prog="python -m bench report",
         description="Write the results' table into benchmarks.md, and their chart as speed.png.",
     )
     add = parser.add_argument
@@ -273,7 +273,3 @@ def main(argv: list[str] | None = None) -> None:
     draw_chart(found["cases"], picture)
     page.write_text(text)
     print(f"written to {page} and {picture}")
-
-
-if __name__ == "__main__":
-    main()

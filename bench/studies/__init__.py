@@ -1,1 +1,39 @@
-"""Separate experiments, each with a `main(argv)` that `python -m bench study NAME` runs."""
+"""Separate experiments, which `python -m bench study NAME` runs."""
+
+import argparse
+import importlib
+
+#: Each study's summary. Its module has the same name, with "." for "-", and a `main(argv)`.
+STUDIES = {
+    "scaling": "time and memory on ten times the data",
+    "schedules": "a step under the planner's choice, and under each schedule alone",
+    "precision": "how far bfloat16 moves the predictive variance",
+    "ranks": "one rank against several",
+    "kernels": "each C++ kernel against its PyTorch reference",
+    "compat": "fastlin.compat against fastlin.fit",
+    "integrations": "laplace-torch and curvlinops, with and without fastlin",
+    "stable": "fastlin.stable against Gaussian processes",
+    "paper-uci": "the paper's Table 1: regression on eight UCI sets",
+    "paper-images": "the paper's Table 4: MNIST and FashionMNIST",
+    "paper-projection": "Projection against tuned SGD, on the paper's LeNet",
+    "paper-pictures": "the paper's toy problems",
+}
+
+
+def listing() -> str:
+    """The studies and their summaries, for `--help`."""
+    return "\n".join(["studies:", *(f"  {name:<18}{text}" for name, text in STUDIES.items())])
+
+
+def main(argv: list[str]) -> int:
+    """Runs the study that `argv[0]` names. Only it is imported, since some need extra packages."""
+    parser = argparse.ArgumentParser(
+        prog="python -m bench study",
+        usage="%(prog)s NAME [options]",
+        description="Run one study. NAME --help lists its options.",
+        epilog=listing(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("name", choices=STUDIES, metavar="NAME", help="one of the studies below")
+    name = parser.parse_args(argv[:1]).name
+    return importlib.import_module(f".{name.replace('-', '.')}", __name__).main(argv[1:]) or 0

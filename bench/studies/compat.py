@@ -1,4 +1,4 @@
-"""Time `fastlin.compat`'s train beside `fastlin.fit` on the same job: python -m bench.compat.
+"""Time `fastlin.compat`'s train beside `fastlin.fit` on the same job.
 
 compat must draw its noise from torch's global generator, so that is timed apart. The two sides take
 turns, so that a drift in the machine's speed falls on both.
@@ -109,7 +109,7 @@ def measure(case: Case, device: torch.device, repeats: int) -> dict[str, Any]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.compat", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench study compat", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(JOBS)}")
     parser.add_argument("--small", action="store_true", help="a smoke test on tiny models")
     parser.add_argument("--device", default="cpu", type=torch.device)
@@ -137,7 +137,3 @@ def main(argv: list[str] | None = None) -> None:
         times = (statistics.median(t) for side in ("fit", "compat") for t in figures[side].values())
         print(f"{name:<16}{''.join(f'{t:9.3f}' for t in times)}{figures['ratio']:7.2f}")
     print(f"\nSeconds. Written to {output}")
-
-
-if __name__ == "__main__":
-    main()

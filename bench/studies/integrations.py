@@ -4,7 +4,6 @@ import argparse
 import importlib.metadata
 import json
 import statistics
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -178,7 +177,7 @@ def _compare(sides: Sides, rounds: int, clock: Callable[[], float]) -> dict[str,
 
 def main(argv: list[str] | None = None) -> int:
     names = [*CASES, "posterior"]
-    parser = argparse.ArgumentParser(prog="python -m bench.integrations", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench study integrations", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(names)}")
     parser.add_argument("--small", action="store_true", help="a smoke test, on very little data")
     parser.add_argument("--rounds", type=int, default=5)
@@ -210,7 +209,3 @@ def main(argv: list[str] | None = None) -> int:
     output.write_text(json.dumps(results | {"cases": records}, indent=1) + "\n")
     print(f"\nwritten to {output}")
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

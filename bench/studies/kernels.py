@@ -1,8 +1,11 @@
-"""The C++ kernels beside their references and a plain copy: `make bench-kernels`.
+"""The C++ kernels beside their references and a plain copy, timed by pytest-benchmark.
 
 Each result's `extra_info` has the rate in GB/s of the bytes that a single sweep must move.
 """
 
+import argparse
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -73,3 +76,14 @@ def test_kernel(benchmark, operands, name, side):
         assert function(*arguments(operands)) is not NotImplemented
     moved = state_passes * operands.D.nbytes + row_passes * operands.J.nbytes
     measure(benchmark, f"{operands.label} {name}", function, arguments(operands), moved)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench study kernels",
+        description=__doc__,
+        epilog="Other options, such as -k row_step, go to pytest.",
+    )
+    _, options = parser.parse_known_args(argv)
+    command = [sys.executable, "-m", "pytest", __file__, "--benchmark-columns=min,median,rounds"]
+    return subprocess.run([*command, *options]).returncode

@@ -1,4 +1,4 @@
-"""How far `dtype=torch.bfloat16` moves the predictive variance: `python -m bench.precision`.
+"""How far `dtype=torch.bfloat16` moves the predictive variance.
 
 Each model is fitted twice, with the same noise, batches and learning rate. The figures are
 relative differences between the two variances, over every output of every test input.
@@ -53,11 +53,11 @@ def _variance(model: nn.Module, x: Tensor, params: str, **settings: Any) -> tupl
     return posterior.predict(x[-_TESTS:]).variance, posterior.report.lr
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench study precision", description=__doc__)
     default = RESULTS / "precision.json"
     parser.add_argument("--output", type=Path, default=default, help="the JSON file")
-    output = parser.parse_args().output
+    output = parser.parse_args(argv).output
     rows = []
     for name, model, x in _jobs():
         for params in ("all", "last_layer"):
@@ -82,7 +82,3 @@ def main() -> None:
                 print(f"{name:35}{params:12}{change:14}median {median:7.2%}  largest {most:7.1%}")
     environment = next(survey(torch.device("cpu")))
     output.write_text(json.dumps({"environment": environment, "shifts": rows}, indent=1) + "\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import sys
 import tempfile
 import time
 import warnings
@@ -86,7 +85,7 @@ def measure(case: Case, ranks: int) -> dict[str, Any]:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.ranks", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench study ranks", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(CASES)}")
     parser.add_argument("--ranks", type=int, default=2, choices=range(2, 65), metavar="N")
     parser.add_argument("--small", action="store_true", help="a smoke test, with a tiny model")
@@ -109,7 +108,3 @@ def main(argv: list[str] | None = None) -> int:
         record = {"environment": environment, "ranks": options.ranks, "cases": results}
         options.output.write_text(json.dumps(record, indent=1) + "\n")
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

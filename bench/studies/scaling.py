@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -122,7 +121,7 @@ def _lines(name: str, record: dict[str, Any]) -> Iterator[str]:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.scaling", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench study scaling", description=__doc__)
     parser.add_argument("--small", action="store_true", help="a smoke test, on very little data")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--output", type=Path, help="the JSON file; default: in bench/results")
@@ -131,8 +130,7 @@ def main(argv: list[str] | None = None) -> int:
     stem = f"scaling-{device.type}{'-small' * options.small}-{time.strftime('%Y%m%d-%H%M%S')}"
     output = options.output or RESULTS / f"{stem}.json"
 
-    # Each job runs this module again as its main one, so the server must not have imported it.
-    isolator = Isolator(["bench.harness.environment", "bench.workloads.models"], math.inf)
+    isolator = Isolator([__name__], math.inf)
     environment = isolator.run(survey, device, limit=_LIMIT)
     if environment.status != OK:
         raise SystemExit(f"cannot run on {device}: {environment.reason}")
@@ -146,7 +144,3 @@ def main(argv: list[str] | None = None) -> int:
     output.write_text(json.dumps(results, indent=1) + "\n")
     print(f"\nwritten to {output}")
     return 0 if all("growth" in record for record in records.values()) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -64,7 +63,7 @@ def _record(case: Case, device: torch.device, isolator: Isolator) -> dict[str, A
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.schedules", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench study schedules", description=__doc__)
     add = parser.add_argument
     add("cases", nargs="*", default=_DEFAULT, help=f"default: {', '.join(_DEFAULT)}")
     add("--small", action="store_true", help="a smoke test, on tiny models")
@@ -76,8 +75,7 @@ def main(argv: list[str] | None = None) -> int:
             parser.error(f"no case named {name} times a step of SGD")
     device = torch.device(options.device)
 
-    # Each job runs this module again as its main one, so the server must not have imported it.
-    isolator = Isolator(["bench.harness.environment", "bench.workloads.jobs"], math.inf)
+    isolator = Isolator([__name__], math.inf)
     environment = isolator.run(survey, device, limit=_LIMIT)
     if environment.status != OK:
         raise SystemExit(f"cannot run on {device}: {environment.reason}")
@@ -96,7 +94,3 @@ def main(argv: list[str] | None = None) -> int:
         options.output.write_text(json.dumps(results, indent=1) + "\n")
     statuses = {side["status"] for record in records.values() for side in record.values()}
     return 0 if statuses == {OK} else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -241,7 +241,7 @@ def _summary(runs: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.stable", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench study stable", description=__doc__)
     parser.add_argument("--small", action="store_true", help="a smoke test, on very little data")
     parser.add_argument("--designs", nargs="+", choices=DESIGNS, default=list(DESIGNS))
     parser.add_argument("--output", type=Path, help="the JSON file; default: in bench/results")
@@ -286,7 +286,3 @@ def main(argv: list[str] | None = None) -> int:
         print(f"the deep model missed its target in {', '.join(missed)}")
         return 1
     return 0
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())

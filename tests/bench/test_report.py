@@ -64,7 +64,7 @@ about 150 s, 2.00 GB | not run | about 7.50x |  |
 def test_the_manual_has_the_table_of_the_recorded_results():
     page = (report.DOCS / "benchmarks.md").read_text()
     table = report.markdown_table(results.read(report.CPU_RESULTS))
-    assert page == report.with_table(page, table), "run python -m bench.report"
+    assert page == report.with_table(page, table), "run python -m bench report"
 
 
 def test_the_table_and_its_notes():

@@ -8,7 +8,16 @@ from pathlib import Path
 
 def test_smoke(tmp_path):
     output = tmp_path / "scaling.json"
-    command = [sys.executable, "-m", "bench.studies.scaling", "--small", "--output", str(output)]
+    command = [
+        sys.executable,
+        "-m",
+        "bench",
+        "study",
+        "scaling",
+        "--small",
+        "--output",
+        str(output),
+    ]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0 and "RuntimeWarning" not in done.stderr, done.stderr
     results = json.loads(output.read_text())

@@ -11,7 +11,9 @@ def test_each_schedule_runs_alone(tmp_path):
     command = [
         sys.executable,
         "-m",
-        "bench.studies.schedules",
+        "bench",
+        "study",
+        "schedules",
         "lenet",
         "--small",
         "--output",

@@ -1,4 +1,4 @@
-"""Table 4, MNIST and FashionMNIST: `python -m bench.paper.images DATA --network lenet`."""
+"""Table 4, MNIST and FashionMNIST."""
 
 import dataclasses
 import math
@@ -17,7 +17,7 @@ from fastlin import metrics
 from fastlin.compat.util import multiclass_probit_probs, ternary_search
 
 from . import baselines, networks, tables
-from .results import Results, Row, measured, options, solver_note
+from .results import Results, Row, argument_parser, measured, solver_note
 from .training import Recipe, load_or_train, train
 
 #: Each set is the other's unfamiliar data.
@@ -232,7 +232,7 @@ METHODS = (
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = options(__doc__, "paper-NETWORK")
+    parser = argument_parser("paper-images", __doc__, "paper-NETWORK")
     parser.add_argument("--network", choices=SETUPS, default="lenet")
     parser.add_argument("--sets", nargs="+", choices=OTHER, default=list(OTHER))
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
@@ -268,7 +268,3 @@ def main(argv: Sequence[str] | None = None) -> None:
             results.add(name, described, method + suffix, row)
             print(name, method, "done", flush=True)
     print(tables.images(results.sets))
-
-
-if __name__ == "__main__":
-    main()

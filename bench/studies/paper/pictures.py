@@ -1,4 +1,4 @@
-"""The cubic regression, Three Islands and Two Moons: `python -m bench.paper.pictures`.
+"""The cubic regression, Three Islands and Two Moons.
 
 A fourth picture shows the rest of `fastlin.plot`.
 """
@@ -176,7 +176,9 @@ class Painter:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m bench study paper-pictures", description=__doc__
+    )
     default = CHECKOUT / "docs"
     parser.add_argument("--output", type=Path, help="the folder for the pictures; docs/")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the trained networks")
@@ -189,7 +191,3 @@ def main(argv: Sequence[str] | None = None) -> None:
     painter.maps("islands")
     painter.maps("moons")
     painter.diagnostics()
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""`Projection` against ten epochs of tuned `SGD`: `python -m bench.paper.projection DATA`.
+"""`Projection` against ten epochs of tuned `SGD`.
 
 Both sample all of the FashionMNIST LeNet, without noise, from the same draws and the same batches.
 The residual is measured after the fit, over all its images, as a share of the prior's.
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import fastlin
 
 from . import images
-from .results import Results, Row, options
+from .results import Results, Row, argument_parser
 
 _SAMPLES, _PRIOR_STD, _MOST_PASSES = 10, 0.01, 10
 
@@ -122,7 +122,7 @@ def timings(race: Race, epochs: int, found: Row, repeats: int) -> Row:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = options(__doc__, "paper-projection")
+    parser = argument_parser("paper-projection", __doc__, "paper-projection")
     parser.add_argument("--images", type=int, default=4000, help="how many the solvers see")
     parser.add_argument("--batch", type=int, nargs="+", default=[32, images.BATCH])
     parser.add_argument(
@@ -160,7 +160,3 @@ def main(argv: Sequence[str] | None = None) -> None:
                 f"{row['cpu_seconds']['ratio']:.2f} in CPU time",
                 flush=True,
             )
-
-
-if __name__ == "__main__":
-    main()

@@ -15,8 +15,9 @@ from ...harness.environment import RESULTS, survey
 Row = dict[str, Any]
 
 
-def options(description: str | None, output: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
+def argument_parser(study: str, description: str | None, output: str) -> argparse.ArgumentParser:
+    """A parser with the options that the experiments share. `output` names the default file."""
+    parser = argparse.ArgumentParser(prog=f"python -m bench study {study}", description=description)
     parser.add_argument("data", type=Path, help="the folder of data sets")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the trained networks")
     parser.add_argument("--output", type=Path, help=f"the JSON file; bench/results/{output}.json")

@@ -1,4 +1,4 @@
-"""Table 1, regression on eight UCI sets: `python -m bench.paper.uci DATA`."""
+"""Table 1, regression on eight UCI sets."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ from fastlin import metrics
 from fastlin.compat.util import ternary_search
 
 from . import networks, tables, training
-from .results import Results, Row, measured, options, solver_note
+from .results import Results, Row, argument_parser, measured, solver_note
 from .training import Recipe, load_or_train
 
 #: The paper's NLL leaves this out.
@@ -122,7 +122,7 @@ def at_defaults(model: nn.Module, data: Split, params: str, seed: int) -> Row:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = options(__doc__, "paper-uci")
+    parser = argument_parser("paper-uci", __doc__, "paper-uci")
     parser.add_argument("--sets", nargs="+", choices=SETUPS, default=list(SETUPS))
     parser.add_argument("--methods", nargs="*", choices=METHODS + _WHOLE, default=METHODS)
     parser.add_argument(
@@ -160,7 +160,3 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(tables.uci(results.sets))
     if set(arguments.methods) & set(_WHOLE):
         print(f"\n{tables.whole_batches(results.sets)}")
-
-
-if __name__ == "__main__":
-    main()
