@@ -103,7 +103,7 @@ def main(argv: list[str] | None = None) -> int:
     suite = Suite(plan)
     suite.run()
     print(f"{report.terminal_table(suite.results)}\n\nwritten to {plan.output}")
-    return 0 if suite.sound else 1
+    return 0 if suite.passed else 1
 
 
 if __name__ == "__main__":

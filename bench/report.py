@@ -74,7 +74,7 @@ def floor_cell(record: Record) -> str:
 
 
 def notes_on(record: Record, records: dict[str, Record]) -> Iterator[str]:
-    """What the cells leave out."""
+    """Yields the notes that go under a table for one case: failures, estimates and the like."""
     case, sides = record["case"], record["sides"]
     for key, side in sides.items():
         label = SIDES.get(key, key)

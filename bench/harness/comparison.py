@@ -1,4 +1,4 @@
-"""One case: its sides, their agreement, and the figures that agreement releases."""
+"""Runs one case with fastlin and with the baseline, and keeps their times only if they agree."""
 
 from dataclasses import asdict
 from typing import Any
@@ -14,9 +14,10 @@ DISAGREES, UNCHECKED = "disagrees", "unchecked"
 
 
 class Comparison:
-    """fastlin runs first, since its learning rate serves both sides.
+    """The runs of one case, by side: "fastlin", "eager", "compiled" or "reference".
 
-    torch.func has no Projection. There a "reference" side checks fastlin's, and is not timed.
+    fastlin runs first, since its learning rate serves the others. torch.func has no Projection, so
+    there the "reference" side checks fastlin's with plain autograd, and is not timed.
     """
 
     def __init__(self, case: Case, device: torch.device, isolator: Isolator, limit: float) -> None:
@@ -28,7 +29,7 @@ class Comparison:
         self.outcomes["fastlin"] = self._isolator.run(*job, limit=self._limit)
 
     def run_torch_func(self, compiler: str | None, chunk: int | None, limit: float = 0) -> None:
-        """Start with `chunk` samples at once, or with all, and take fewer until they fit."""
+        """Runs the baseline on `chunk` samples at once, or on all, and on fewer until they fit."""
         if (ours := self._run("fastlin")) is None:
             return
         if self.case.kind == "projection":
@@ -62,7 +63,7 @@ class Comparison:
         return found
 
     def record(self) -> dict[str, Any]:
-        """A side's time and memory appear only if another side agrees with it."""
+        """The case's entry in the results. A side has figures only if another agrees with it."""
         agreements = self._agreements()
         agreed = [side for side, agreement in agreements.items() if agreement.fault is None]
         sides: dict[str, dict[str, Any]] = {}

@@ -36,8 +36,11 @@ def _commit() -> str | None:
     return done.stdout.strip()
 
 
-def survey(device: torch.device) -> Iterator[dict[str, Any]]:
-    """A job, so that the parent process never takes memory on the device."""
+def collect_environment(device: torch.device) -> Iterator[dict[str, Any]]:
+    """Yields the hardware, versions and commit.
+
+    It is a job, so that the parent process never takes memory on the device.
+    """
     versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
     for package in ("fastlin", "torch", "triton", "transformers", "numpy"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

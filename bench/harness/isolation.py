@@ -1,4 +1,7 @@
-"""Running a job in a process of its own, so that its memory and its death are its own too."""
+"""Runs each job in its own process, so that its peak memory and any crash are its alone.
+
+A job is a function that yields its results, which are pickled to the parent as they come.
+"""
 
 import contextlib
 import multiprocessing
@@ -34,13 +37,13 @@ class Outcome:
     values: list[Any] = field(default_factory=list)
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """The first line of an error, without the folders of any file it names."""
     line = f"{type(error).__name__}: {error}".splitlines()[0]
     return re.sub(r"(?<![\w.])(?:/[^\s/'\"]+)+/", "", line)[:300]
 
 
-def _serve(pipe: Connection, job: Job, args: tuple[Any, ...]) -> None:
+def _run_in_child(pipe: Connection, job: Job, args: tuple[Any, ...]) -> None:
     os.setpgid(0, 0)  # so that the compilers it starts can be stopped with it
     warnings.filterwarnings("ignore", ".*torch.jit.script")  # raised inside torch.func.jvp
     warnings.filterwarnings("ignore", ".*barely reduced its residual")  # timed fits are short
@@ -53,14 +56,17 @@ def _serve(pipe: Connection, job: Job, args: tuple[Any, ...]) -> None:
     except Exception as error:
         full = isinstance(error, torch.OutOfMemoryError | MemoryError)
         if full or re.search("can't allocate memory|out of memory", str(error)):
-            pipe.send((OUT_OF_MEMORY, describe(error)))
+            pipe.send((OUT_OF_MEMORY, describe_error(error)))
         else:
             traceback.print_exc()
-            pipe.send((FAILED, describe(error)))
+            pipe.send((FAILED, describe_error(error)))
 
 
 class Isolator:
-    """Starts each job from a server that has imported `preload`, which saves seconds a job."""
+    """Runs jobs one at a time, within `budget` seconds in all.
+
+    Each is forked from a server that has imported `preload`, which saves seconds a job.
+    """
 
     def __init__(self, preload: Sequence[str], budget: float) -> None:
         self._deadline = time.monotonic() + budget
@@ -85,7 +91,7 @@ class Isolator:
         deadline = time.monotonic() + limit
         values: list[Any] = []
         ours, theirs = self._context.Pipe(duplex=False)
-        process = self._context.Process(target=_serve, args=(theirs, job, args))
+        process = self._context.Process(target=_run_in_child, args=(theirs, job, args))
         process.start()
         theirs.close()
         try:

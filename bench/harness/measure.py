@@ -1,4 +1,4 @@
-"""Clocks and memory gauges that are right on both CPU and CUDA."""
+"""Timers and memory measurements for the CPU and CUDA."""
 
 import resource
 import sys
@@ -10,7 +10,7 @@ import torch
 
 
 def prepare(device: torch.device) -> None:
-    """Make float32 mean float32: by default cuDNN's convolutions round to TF32."""
+    """Selects the CUDA device and turns off TF32, which cuDNN's convolutions use by default."""
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
         torch.backends.cuda.matmul.fp32_precision = "ieee"

@@ -8,7 +8,7 @@ from ..workloads.cases import CASES
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Raises ValueError unless `python -m bench` wrote the file."""
+    """Loads a results file. Raises ValueError unless `python -m bench` wrote it."""
     try:
         found: dict[str, Any] = json.loads(path.read_text())
         if {"small", "stages", "environment"} <= found.keys() and all(
@@ -23,7 +23,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def check_addable(path: Path, small: bool, device: str) -> None:
-    """Raises ValueError if the file's figures could not stand beside such a run's."""
+    """Raises ValueError unless the file is from the same kind of device, with the same `small`."""
     earlier = read(path)
     if earlier["small"] != small:
         raise ValueError(f"{path} was written {'without' if small else 'with'} --small")
@@ -32,7 +32,7 @@ def check_addable(path: Path, small: bool, device: str) -> None:
 
 
 def add(path: Path, results: dict[str, Any]) -> None:
-    """Each case and stage replaces the whole of any that the file has under its name."""
+    """Merges `results` into the file. A case or stage replaces any earlier one of its name."""
     earlier = read(path) if path.exists() else {"stages": {}, "cases": {}}
     cases = earlier["cases"] | results["cases"]
     in_order = {name: cases[name] for name in CASES if name in cases} | cases

@@ -1,4 +1,4 @@
-"""The floor under a step or a prediction: FLOPs / matmul rate + bytes / bandwidth.
+"""A roofline-style estimate of a step or a prediction: FLOPs / matmul rate + bytes / bandwidth.
 
 A batch has N examples of C outputs, and there are T samples. A step takes k = 2 products with the
 Jacobian, and a prediction k = 1. In multiply-adds, each of which is two FLOPs, F is a forward pass
@@ -34,7 +34,11 @@ _SWEEPS = {"predict": 1, "projection": 3, "step": 5}
 
 @dataclass(frozen=True)
 class OperationCounts:
-    """F, B, each layer's m and p, and the columns of the state that the batch touches."""
+    """The work of one batch, in the terms above.
+
+    `forward` is F, `propagation` is B, and `layers` has each layer's m and p. `columns` counts the
+    columns of the state that the batch touches.
+    """
 
     forward: int
     propagation: int
@@ -43,7 +47,7 @@ class OperationCounts:
 
 
 def measure_rates(device: torch.device, small: bool) -> Iterator[dict[str, float | None]]:
-    """A job. FLOP/s in each dtype, and bytes read and written a second: each the best of many."""
+    """Yields the device's FLOP/s in each dtype and its bytes a second, each the best of many."""
     prepare(device)
 
     def best_time(work: Callable[[], object]) -> float:
@@ -64,6 +68,7 @@ def measure_rates(device: torch.device, small: bool) -> Iterator[dict[str, float
 
 
 def count_operations(model: nn.Module, inputs: Inputs) -> OperationCounts:
+    """Counts the multiply-adds of a forward pass on `inputs`, in all and by layer."""
     layers, propagated, untouched = [], [], []
 
     def record_layer(layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
@@ -88,12 +93,13 @@ def count_operations(model: nn.Module, inputs: Inputs) -> OperationCounts:
 
 
 def count_case(case: Case) -> Iterator[OperationCounts]:
-    """A job, for a case whose batches all have one shape."""
+    """Yields the counts for a case whose batches all have one shape."""
     model = case.model(torch.device("cpu"))
     yield count_operations(model, replace(case, rounds=0).batches(model)[0][0])
 
 
 def estimate(case: Case, counts: OperationCounts, rates: Mapping[str, float]) -> dict[str, Any]:
+    """The estimated time of a step or a prediction: the "floor" in the results."""
     outputs, products = case.outputs, (1 if case.kind == "predict" else 2) * case.samples
     direct = outputs * counts.propagation + sum(
         min(outputs * work + products * case.batch * outputs * weights, products * work)

@@ -1,4 +1,4 @@
-"""The order of a benchmark run."""
+"""Runs a suite: its stages, then its cases, saving the results after each."""
 
 import sys
 from dataclasses import asdict, dataclass
@@ -11,7 +11,7 @@ from ..workloads.cases import Case
 from ..workloads.kernels import run_kernels
 from . import results
 from .comparison import DISAGREES, Comparison
-from .environment import survey
+from .environment import collect_environment
 from .gpu_tests import run_gpu_tests
 from .isolation import FAILED, OK, OUT_OF_MEMORY, Isolator, Job
 from .roofline import count_case, estimate, measure_rates
@@ -22,7 +22,7 @@ _TEST_LIMIT, _SANITIZER_LIMIT, _KERNEL_LIMIT = 150, 120, 75
 
 @dataclass(frozen=True)
 class Plan:
-    """`limit` bounds one side of one case and `budget` the whole run, both in seconds."""
+    """A run's settings. `limit` bounds one side of a case and `budget` the run, in seconds."""
 
     cases: list[Case]
     device: torch.device
@@ -47,9 +47,9 @@ class Suite:
         self._floors: dict[str, dict[str, Any]] = {}
 
     def run(self) -> None:
-        """Compiling is slow, so every eager comparison comes before the first compiled one."""
+        """Runs everything. Compiling is slow, so the compiled baselines come last."""
         plan = self._plan
-        self._survey()
+        self._record_environment()
         if plan.gpu_stages:
             self._stage("tests", run_gpu_tests, False, limit=_TEST_LIMIT)
             if plan.sanitize:
@@ -74,7 +74,7 @@ class Suite:
                 self._record(comparison)
 
     @property
-    def sound(self) -> bool:
+    def passed(self) -> bool:
         """False after a failure or a disagreement. torch.compile's failures are only recorded."""
         stages = self.results["stages"]
         parts = [*stages.values(), *stages.get("kernels", {}).get("values", ())]
@@ -86,11 +86,11 @@ class Suite:
                     parts.append(side)
         return all(part["status"] not in (FAILED, DISAGREES) for part in parts)
 
-    def _survey(self) -> None:
-        outcome = self._isolator.run(survey, self._plan.device, limit=120)
+    def _record_environment(self) -> None:
+        outcome = self._isolator.run(collect_environment, self._plan.device, limit=120)
         if outcome.status == FAILED:  # an import may have started CUDA, which forks cannot use
             self._isolator.stop_forking()
-            outcome = self._isolator.run(survey, self._plan.device, limit=120)
+            outcome = self._isolator.run(collect_environment, self._plan.device, limit=120)
         if outcome.status != OK:
             raise SystemExit(f"cannot run on {self._plan.device}: {outcome.reason}")
         self.results["environment"] = outcome.values[0]
@@ -108,10 +108,10 @@ class Suite:
                 self._floors[case.name] = estimate(case, outcome.values[0], rates[0])
 
     def _record(self, comparison: Comparison) -> None:
-        """A case keeps its own environment, since a file may gather several runs."""
+        """Saves a case with its own environment, since a file may gather several runs."""
         name = comparison.case.name
-        around = {"floor": self._floors.get(name), "environment": self.results["environment"]}
-        self.results["cases"][name] = comparison.record() | around
+        context = {"floor": self._floors.get(name), "environment": self.results["environment"]}
+        self.results["cases"][name] = comparison.record() | context
         self._save()
 
     def _save(self) -> None:

@@ -24,7 +24,7 @@ import fastlin.compat as LinearSampling
 from fastlin import _kernels
 from fastlin.compat._sampler import Sampler
 
-from ..harness.environment import RESULTS, survey
+from ..harness.environment import RESULTS, collect_environment
 from ..harness.measure import prepare, seconds
 from ..workloads.cases import CASES, MOMENTUM, PRIOR_STD, SEED, Case
 
@@ -59,7 +59,9 @@ def _timed(owner: Any, name: str, device: torch.device) -> Iterator[list[float]]
         yield taken
 
 
-def _sides(case: Case, device: torch.device) -> tuple[Callable[[], object], Callable[[], object]]:
+def _fit_and_train(
+    case: Case, device: torch.device
+) -> tuple[Callable[[], object], Callable[[], object]]:
     """fit and compat's train, on one data set. compat leaves out the last layer's bias."""
     model = case.model(device)
     batches = case.batches(model)
@@ -94,8 +96,8 @@ def _sides(case: Case, device: torch.device) -> tuple[Callable[[], object], Call
 
 
 def measure(case: Case, device: torch.device, repeats: int) -> dict[str, Any]:
-    """`ratio` is compat's time over fit's, each without its noise: the median over the turns."""
-    fit, train = _sides(case, device)
+    """Times both sides in turns. `ratio` is the median of compat's time over fit's, less noise."""
+    fit, train = _fit_and_train(case, device)
     sides = {"fit": (fit, _kernels, "fill_normal"), "compat": (train, Sampler, "_prior")}
     figures: dict[str, Any] = {side: {"seconds": [], "noise_seconds": []} for side in sides}
     for _ in range(repeats):
@@ -125,7 +127,11 @@ def main(argv: list[str] | None = None) -> None:
     output = options.output or RESULTS / f"{stem}.json"
     output.parent.mkdir(parents=True, exist_ok=True)
     prepare(device)
-    results = {"small": options.small, "environment": next(survey(device)), "cases": {}}
+    results = {
+        "small": options.small,
+        "environment": next(collect_environment(device)),
+        "cases": {},
+    }
 
     print(f"{'case':<16}{'fit':>9}{'noise':>9}{'compat':>9}{'noise':>9}{'ratio':>7}")
     for name in options.cases or JOBS:

@@ -1,4 +1,4 @@
-"""laplace-torch and curvlinops, each as it comes and with fastlin underneath."""
+"""Time laplace-torch and curvlinops, each as it comes and with fastlin as its back end."""
 
 import argparse
 import importlib.metadata
@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from fastlin.integrations.curvlinops import GGNLinearOperator
 from fastlin.integrations.laplace import FastlinGGN
 
-from ..harness.environment import RESULTS, survey
+from ..harness.environment import RESULTS, collect_environment
 
 #: The library's side comes first.
 Sides = dict[str, Callable[[], Tensor]]
@@ -77,7 +77,7 @@ class _Transformer(nn.Module):
 
 @contextmanager
 def _forward_mode() -> Iterator[None]:
-    """curvlinops needs forward-mode derivatives, which torch's fused attention lacks."""
+    """Turns off fused attention, which lacks the forward-mode derivatives that curvlinops needs."""
     fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
@@ -88,7 +88,7 @@ def _forward_mode() -> Iterator[None]:
 
 
 def _gauss_newton(small: bool) -> Sides:
-    """One product. Only the last side keeps anything about the data from one to the next."""
+    """One Gauss-Newton product. Only "fastlin, cached" keeps anything from one to the next."""
     tokens, length, width, layers, batch = (11, 4, 8, 1, 2) if small else (1000, 64, 64, 2, 16)
     model = _Transformer(tokens, length, width, layers).eval()
     data = [(torch.randint(tokens, (batch, length)), torch.randint(2, (batch,))) for _ in range(4)]
@@ -151,7 +151,7 @@ def _posterior(small: bool) -> dict[str, Any]:
 
 
 def _compare(sides: Sides, rounds: int, clock: Callable[[], float]) -> dict[str, Any]:
-    """The first call of each side is checked and timed apart. The rest take turns."""
+    """Times the sides in turns, after a first call of each that is checked and timed apart."""
     records: dict[str, Any] = {}
     reference = None
     for name, side in sides.items():
@@ -201,7 +201,7 @@ def main(argv: list[str] | None = None) -> int:
         for name, record in records[case].items():
             figures = f"{1000 * record['median']:9.1f} ms{record['speed_up']:7.1f} x"
             print(f"{case:<26}{name:<17}{figures}", flush=True)
-    environment = next(survey(torch.device("cpu")))
+    environment = next(collect_environment(torch.device("cpu")))
     for library in ("laplace-torch", "curvlinops-for-pytorch"):
         environment["versions"][library] = importlib.metadata.version(library)
     results = {"small": options.small, "clock": clock.__name__, "environment": environment}

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import fastlin
 
-from ..harness.environment import RESULTS, survey
+from ..harness.environment import RESULTS, collect_environment
 from ..workloads import models
 
 _TRAINING, _TESTS, _BATCH = 320, 160, 32
@@ -80,5 +80,5 @@ def main(argv: list[str] | None = None) -> None:
                     }
                 )
                 print(f"{name:35}{params:12}{change:14}median {median:7.2%}  largest {most:7.1%}")
-    environment = next(survey(torch.device("cpu")))
+    environment = next(collect_environment(torch.device("cpu")))
     output.write_text(json.dumps({"environment": environment, "shifts": rows}, indent=1) + "\n")

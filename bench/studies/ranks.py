@@ -16,7 +16,7 @@ import torch.multiprocessing
 
 import fastlin
 
-from ..harness.environment import survey
+from ..harness.environment import collect_environment
 from ..workloads import models
 
 #: Of the largest deviation. Float32 sums differ with the number of samples in a product.
@@ -104,7 +104,7 @@ def main(argv: list[str] | None = None) -> int:
             f"and {several['state_bytes']:,} bytes"
         )
     if options.output:
-        environment = next(survey(torch.device("cpu"))) | {"threads": 1}
+        environment = next(collect_environment(torch.device("cpu"))) | {"threads": 1}
         record = {"environment": environment, "ranks": options.ranks, "cases": results}
         options.output.write_text(json.dumps(record, indent=1) + "\n")
     return 0

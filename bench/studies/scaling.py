@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import fastlin
 
-from ..harness.environment import RESULTS, survey
+from ..harness.environment import RESULTS, collect_environment
 from ..harness.isolation import OK, Isolator
 from ..harness.measure import peak_memory, prepare, seconds
 from ..workloads import models
@@ -27,7 +27,7 @@ _LIMIT = 60
 
 @dataclass(frozen=True)
 class Case:
-    """`batches` is the smaller size. `memory` is passed to the fit."""
+    """A fit's settings. `batches` is the smaller of the two sizes."""
 
     params: str
     batch_size: int
@@ -65,7 +65,7 @@ def _model(case: Case) -> nn.Module:
 
 
 def run_fit(case: Case, device: torch.device) -> Iterator[dict[str, Any]]:
-    """A job. The rate comes from a short fit beforehand, which also serves as the warm-up."""
+    """A job that times one fit. A short fit beforehand finds the rate and serves as warm-up."""
     prepare(device)
     torch.manual_seed(0)
     warnings.filterwarnings("ignore", "fastlin: the fit barely")
@@ -131,7 +131,7 @@ def main(argv: list[str] | None = None) -> int:
     output = options.output or RESULTS / f"{stem}.json"
 
     isolator = Isolator([__name__], math.inf)
-    environment = isolator.run(survey, device, limit=_LIMIT)
+    environment = isolator.run(collect_environment, device, limit=_LIMIT)
     if environment.status != OK:
         raise SystemExit(f"cannot run on {device}: {environment.reason}")
     records = {}

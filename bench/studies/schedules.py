@@ -12,7 +12,7 @@ import torch
 
 from fastlin._jacobian import planner
 
-from ..harness.environment import survey
+from ..harness.environment import collect_environment
 from ..harness.isolation import OK, Isolator
 from ..report import duration
 from ..workloads import jobs
@@ -30,7 +30,11 @@ _LIMIT = 600
 
 
 def run_steps(case: Case, device: torch.device, schedule: str) -> Iterator[dict[str, Any]]:
-    """A job. A parameter whose rows do not fit stays factored, and the other way about."""
+    """A job that times steps under one schedule.
+
+    A parameter whose rows do not fit stays factored, and one that cannot be factored keeps its
+    rows.
+    """
     model, _ = jobs.set_up(case, device)
     batches = case.batches(model)
     case = replace(case, lr=case.lr or jobs.learning_rate(case, model, batches))
@@ -46,7 +50,7 @@ def run_steps(case: Case, device: torch.device, schedule: str) -> Iterator[dict[
 
 
 def _record(case: Case, device: torch.device, isolator: Isolator) -> dict[str, Any]:
-    """A schedule's time stands only if its residual over the steps is the chosen one's."""
+    """Times each schedule. A time counts only if its residual matches the chosen schedule's."""
     record: dict[str, Any] = {}
     for schedule in (CHOSEN, *ALONE):
         outcome = isolator.run(run_steps, case, device, schedule, limit=_LIMIT)
@@ -76,7 +80,7 @@ def main(argv: list[str] | None = None) -> int:
     device = torch.device(options.device)
 
     isolator = Isolator([__name__], math.inf)
-    environment = isolator.run(survey, device, limit=_LIMIT)
+    environment = isolator.run(collect_environment, device, limit=_LIMIT)
     if environment.status != OK:
         raise SystemExit(f"cannot run on {device}: {environment.reason}")
     records = {}

@@ -24,7 +24,7 @@ from scipy.special import ndtri
 
 from fastlin.stable import DeepStableRegressor, ShallowStableRegressor, arccosine_kernel
 
-from ..harness.environment import RESULTS, survey
+from ..harness.environment import RESULTS, collect_environment
 
 NOISE_STD = 0.5
 QUANTILES = (0.05, 0.5, 0.95)
@@ -252,7 +252,7 @@ def main(argv: list[str] | None = None) -> int:
     output.parent.mkdir(parents=True, exist_ok=True)
     repeats, settings = (2, SMALL_SETTINGS) if options.small else (REPEATS, SETTINGS)
 
-    environment = next(survey(torch.device("cpu")))
+    environment = next(collect_environment(torch.device("cpu")))
     environment["versions"] |= {"scipy": scipy.__version__, "scikit-learn": sklearn.__version__}
     records: dict[str, dict[str, Any]] = {design: {} for design in options.designs}
     results = {

@@ -56,15 +56,15 @@ class TorchFuncSampler:
             for part in torch.arange(samples).split(chunk)
         ]
         self._seed, self._prior_std, self._chunk = seed, prior_std, chunk
-        self._advance: Callable[..., None] = self._advance_chunk
-        self._predict: Callable[..., tuple[Tensor, Tensor]] = self._push
+        self._step: Callable[..., None] = self._step_chunk
+        self._predict: Callable[..., tuple[Tensor, Tensor]] = self._output_and_jvp
         if compiler is not None:
-            self._advance = torch.compile(self._advance_chunk, backend=compiler, fullgraph=True)
-            self._predict = torch.compile(self._push, backend=compiler, fullgraph=True)
+            self._step = torch.compile(self._step_chunk, backend=compiler, fullgraph=True)
+            self._predict = torch.compile(self._output_and_jvp, backend=compiler, fullgraph=True)
         self.reset()
 
     def reset(self) -> None:
-        """Go back to the prior's draw, at rest."""
+        """Sets the offsets to the prior's draw, and the velocities to zero."""
         self._velocities: list[Tensors] = []  # made by the first step: predicting needs none
         for i, offsets in enumerate(self._offsets):
             column = 0
@@ -79,7 +79,7 @@ class TorchFuncSampler:
             [{name: tensor[:1].clone() for name, tensor in chunk.items()} for chunk in state[:1]]
             for state in (self._offsets, self._velocities)
         )
-        self._advance, self._predict = self._advance_chunk, self._push
+        self._step, self._predict = self._step_chunk, self._output_and_jvp
 
     @torch.no_grad()
     def step(self, inputs: Inputs, targets: Tensor | None = None) -> None:
@@ -88,7 +88,7 @@ class TorchFuncSampler:
             {name: torch.zeros_like(d) for name, d in chunk.items()} for chunk in self._offsets
         ]
         for offsets, velocity in zip(self._offsets, self._velocities, strict=True):
-            self._advance(offsets, velocity, inputs, targets)
+            self._step(offsets, velocity, inputs, targets)
 
     @torch.no_grad()
     def predict(self, inputs: Inputs) -> Tensor:
@@ -107,23 +107,23 @@ class TorchFuncSampler:
         logits: Tensor = getattr(output, "logits", output)
         return logits.float()
 
-    def _push(self, offsets: Tensors, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    def _output_and_jvp(self, offsets: Tensors, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """f(x), computed once, and J(x) D for each sample."""
 
         def along(offset: Tensors) -> tuple[Tensor, ...]:
             return jvp(lambda weights: self._forward(inputs, weights), (self._weights,), (offset,))
 
-        output, moved = vmap(along, out_dims=(None, 0))(offsets)  # type: ignore[arg-type]
-        return output, moved
+        output, tangents = vmap(along, out_dims=(None, 0))(offsets)  # type: ignore[arg-type]
+        return output, tangents
 
-    def _advance_chunk(
+    def _step_chunk(
         self, offsets: Tensors, velocity: Tensors, inputs: Inputs, targets: Tensor | None
     ) -> None:
-        output, residual = self._push(offsets, inputs)
+        output, residual = self._output_and_jvp(offsets, inputs)
         if targets is not None:
             residual = residual - (targets - output)
-        pull = vjp(lambda weights: self._forward(inputs, weights), self._weights)[1]
-        (gradients,) = vmap(pull)(residual / output.numel())
+        pullback = vjp(lambda weights: self._forward(inputs, weights), self._weights)[1]
+        (gradients,) = vmap(pullback)(residual / output.numel())
         for name, gradient in gradients.items():
             torch.add(gradient, velocity[name], alpha=self._momentum, out=velocity[name])
             offsets[name].sub_(velocity[name], alpha=self._lr)

@@ -35,12 +35,13 @@ Batch = tuple[Inputs, Tensor | None]
 
 @dataclass(frozen=True)
 class Case:
-    """A round is one batch of each shape. `kind` says what is timed.
+    """One benchmark: a model, its batches and what is timed, which `kind` names.
 
-    For "step", "projection" and "predict", one round warms up and `rounds` more are timed. For
-    "fit" and "stream", `rounds` rounds are the data, and a whole fit of `epochs` epochs is timed.
-    Without `lr`, fastlin finds the rate. `memory` is its budget, in bytes. `twin` names the same
-    job in another dtype, with whose baseline this one is compared as well.
+    A round is one batch of each shape. For "step", "projection" and "predict", one round warms up
+    and `rounds` more are timed. For "fit" and "stream", `rounds` rounds are the data, and a whole
+    fit of `epochs` epochs is timed. Without `lr`, fastlin finds the rate. `memory` is its budget,
+    in bytes. `twin` names the same job in another dtype, with whose baseline this one is compared
+    as well.
     """
 
     name: str
@@ -70,7 +71,7 @@ class Case:
 
     @property
     def title(self) -> str:
-        """Made from the settings, so that it stays true when an option changes them."""
+        """The case's name in tables. It follows the settings, which options may change."""
         size = f"batch {self.batch}"
         if self.lengths:
             size = f"{self.batch} x {self.lengths[0][0]} tokens" if self.shapes == 1 else "reviews"

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 import fastlin
 from fastlin._kernels import fill_normal
 
-from ..harness.agreement import Excerpt, columns
+from ..harness.agreement import Subsample, compared_columns
 from ..harness.isolation import Job, Skip
 from ..harness.measure import has_bfloat16, held_memory, peak_memory, prepare, seconds, total_memory
 from .baseline import Inputs, TorchFuncSampler
@@ -34,17 +34,20 @@ _BLOCK_COLUMNS = 1 << 16
 
 @dataclass
 class Run:
-    """`figures` go into the results once `end` has been checked. torch.func also gives `start`."""
+    """What a job yields: its measurements, and the values that the agreement check compares.
+
+    `figures` go into the results once `end` has been checked. The baseline also gives `start`.
+    """
 
     figures: dict[str, Any]
     lr: float | None
     steps: int
-    end: Excerpt
-    start: Excerpt | None = None
+    end: Subsample
+    start: Subsample | None = None
 
 
 def set_up(case: Case, device: torch.device) -> tuple[Any, nn.Module]:
-    """The model, and the module whose parameters are sampled."""
+    """Builds the model, and returns it with the module whose parameters are sampled."""
     prepare(device)
     if case.dtype == "bfloat16" and not case.small and not has_bfloat16(device):
         raise Skip("this processor has no bfloat16 instructions")
@@ -59,9 +62,9 @@ def set_up(case: Case, device: torch.device) -> tuple[Any, nn.Module]:
 
 
 def step_figures(case: Case, steps: Sequence[float], *, mean: bool = False) -> dict[str, Any]:
-    """The median, over the rounds after the first, of a round's mean step time.
+    """Summarises step times as the median, over the rounds after the first, of a round's mean.
 
-    fastlin's steps need the `mean`, since one of them may bear a pass that serves many.
+    fastlin's steps need the `mean` instead, since one of them may bear a pass that serves many.
     """
     rounds = [steps[i : i + case.shapes] for i in range(case.shapes, len(steps), case.shapes)]
     middle = statistics.fmean if mean else statistics.median
@@ -72,7 +75,7 @@ def step_figures(case: Case, steps: Sequence[float], *, mean: bool = False) -> d
 def fit_case(
     case: Case, model: nn.Module, batches: Iterable[Batch], solver: Any = None
 ) -> fastlin.Posterior:
-    """With the case's own SGD, unless `solver` is given."""
+    """Calls `fastlin.fit` with the case's settings, and its SGD unless `solver` is given."""
     return fastlin.fit(
         model,
         batches,
@@ -89,24 +92,26 @@ def fit_case(
     )
 
 
-def flat_excerpt(offsets: Tensor, sampled: nn.Module) -> Excerpt:
-    """Of offsets that are laid out as (T, P)."""
+def subsample_offsets(offsets: Tensor, sampled: nn.Module) -> Subsample:
+    """Each parameter's compared columns, from fastlin's offsets (T, P)."""
     sizes = {name: p.numel() for name, p in sampled.named_parameters()}
     blocks = offsets.split(list(sizes.values()), 1)
     return {
-        name: block[:, columns(block.shape[1])].cpu().numpy()
+        name: block[:, compared_columns(block.shape[1])].cpu().numpy()
         for name, block in zip(sizes, blocks, strict=True)
     }
 
 
-def fitted(posterior: fastlin.Posterior, sampled: nn.Module, figures: dict[str, Any]) -> Run:
-    """fastlin's side, once it has been timed."""
+def run_from_posterior(
+    posterior: fastlin.Posterior, sampled: nn.Module, figures: dict[str, Any]
+) -> Run:
+    """The `Run` of a timed fit, with its peak memory and plan added to `figures`."""
     offsets, report = posterior._offsets, posterior.report
     figures = figures | {"peak_memory": peak_memory(offsets.device), "plan": posterior.explain()}
-    return Run(figures, report.lr, report.steps, flat_excerpt(offsets, sampled))
+    return Run(figures, report.lr, report.steps, subsample_offsets(offsets, sampled))
 
 
-def sampler_for(
+def make_baseline(
     case: Case, sampled: Any, lr: float, chunk: int, compiler: str | None
 ) -> TorchFuncSampler:
     if case.architecture == "gpt2" and case.params == "all":
@@ -124,14 +129,15 @@ def sampler_for(
     )
 
 
-def sampler_excerpt(sampler: TorchFuncSampler, sampled: nn.Module) -> Excerpt:
+def subsample_baseline(sampler: TorchFuncSampler, sampled: nn.Module) -> Subsample:
+    """Each parameter's compared columns, from the baseline's offsets."""
     return {
-        name: sampler.offsets_at(name, columns(p.numel())).cpu().numpy()
+        name: sampler.offsets_at(name, compared_columns(p.numel())).cpu().numpy()
         for name, p in sampled.named_parameters()
     }
 
 
-def sampler_figures(device: torch.device, chunk: int, compiler: str | None) -> dict[str, Any]:
+def baseline_figures(device: torch.device, chunk: int, compiler: str | None) -> dict[str, Any]:
     return {"peak_memory": peak_memory(device), "chunk": chunk, "compiler": compiler}
 
 
@@ -158,18 +164,20 @@ def fastlin_step(case: Case, device: torch.device) -> Iterator[Run]:
         gc.collect()
     posterior = fit_case(case, model, batches)
     figures = step_figures(case, posterior.report.step_seconds, mean=True)
-    yield fitted(posterior, model, figures | {"fit_seconds": [posterior.report.seconds]})
+    yield run_from_posterior(
+        posterior, model, figures | {"fit_seconds": [posterior.report.seconds]}
+    )
 
 
 def torch_func_step(
     case: Case, device: torch.device, lr: float, chunk: int, compiler: str | None
 ) -> Iterator[Run]:
     model, _ = set_up(case, device)
-    sampler = sampler_for(case, model, lr, chunk, compiler)
-    start = sampler_excerpt(sampler, model)
+    sampler = make_baseline(case, model, lr, chunk, compiler)
+    start = subsample_baseline(sampler, model)
     steps = [seconds(functools.partial(sampler.step, *b), device) for b in case.batches(model)]
-    figures = step_figures(case, steps) | sampler_figures(device, chunk, compiler)
-    yield Run(figures, lr, len(steps), sampler_excerpt(sampler, model), start)
+    figures = step_figures(case, steps) | baseline_figures(device, chunk, compiler)
+    yield Run(figures, lr, len(steps), subsample_baseline(sampler, model), start)
 
 
 # A whole fit, after a warm-up
@@ -182,7 +190,7 @@ def _forward_pass(model: nn.Module, batches: list[Batch]) -> None:
 
 
 def fastlin_fit(case: Case, device: torch.device) -> Iterator[Run]:
-    """Each fit lies between two forward passes, so that a drift in speed cancels in their ratio."""
+    """Times whole fits, each between two forward passes so that drift cancels in their ratio."""
     model, sampled = set_up(case, device)
     batches = case.batches(model)
     posteriors = [fit_case(case, model, batches[: case.shapes])]
@@ -200,15 +208,18 @@ def fastlin_fit(case: Case, device: torch.device) -> Iterator[Run]:
     if sampled is not model:
         ratios = [took / statistics.fmean(forwards[i : i + 2]) for i, took in enumerate(fits)]
         figures |= {"forward_seconds": forwards, "forward_passes": statistics.median(ratios)}
-    yield fitted(posteriors[0], sampled, figures)
+    yield run_from_posterior(posteriors[0], sampled, figures)
 
 
 def _backbone(model: Any, case: Case, compiler: str | None) -> Callable[[Inputs], Tensor]:
-    """What GPT-2's head reads. With padding on the left, that is the last position."""
-    device, narrow = model.device.type, case.dtype == "bfloat16"
+    """A function from tokens to the input of GPT-2's head: the last position's hidden state.
+
+    The padding is on the left, so that position is always a real token.
+    """
+    device, bfloat16 = model.device.type, case.dtype == "bfloat16"
 
     def features(x: Any) -> Tensor:
-        with torch.no_grad(), torch.autocast(device, torch.bfloat16, enabled=narrow):
+        with torch.no_grad(), torch.autocast(device, torch.bfloat16, enabled=bfloat16):
             hidden: Tensor = model.transformer(**x).last_hidden_state
         return hidden[:, -1].contiguous()
 
@@ -218,32 +229,35 @@ def _backbone(model: Any, case: Case, compiler: str | None) -> Callable[[Inputs]
 def torch_func_fit(
     case: Case, device: torch.device, lr: float, chunk: int, compiler: str | None
 ) -> Iterator[Run]:
-    """Over the last layer, a step runs the backbone once and differentiates only the head."""
+    """Times the whole loop of steps.
+
+    Over the last layer, a step runs the backbone once and differentiates only the head.
+    """
     model, sampled = set_up(case, device)
     batches = case.batches(model)
-    sampler = sampler_for(case, sampled, lr, chunk, compiler)
-    start = sampler_excerpt(sampler, sampled)
+    sampler = make_baseline(case, sampled, lr, chunk, compiler)
+    start = subsample_baseline(sampler, sampled)
     backbone = None if sampled is model else _backbone(model, case, compiler)
 
-    def descend(over: list[Batch]) -> None:
+    def take_steps(over: list[Batch]) -> None:
         for x, y in over:
             sampler.step(backbone(x) if backbone else x, y)
 
-    warm_up = seconds(lambda: descend(batches[: case.shapes]), device)
+    warm_up = seconds(lambda: take_steps(batches[: case.shapes]), device)
     sampler.reset()
     figures = {
-        "seconds": seconds(lambda: descend(batches * case.epochs), device),
+        "seconds": seconds(lambda: take_steps(batches * case.epochs), device),
         "warm_up_seconds": warm_up,
-        **sampler_figures(device, chunk, compiler),
+        **baseline_figures(device, chunk, compiler),
     }
-    end = sampler_excerpt(sampler, sampled)
+    end = subsample_baseline(sampler, sampled)
     yield Run(figures, lr, len(batches) * case.epochs, end, start)
 
 
 # A last-layer fit on more features than its memory budget holds
 
 
-class Features:
+class RandomFeatures:
     """Random features that are made as they are asked for, so that the data takes no memory.
 
     They are positive, as after a ReLU. Centred ones would let a fit drive every offset to zero,
@@ -264,13 +278,15 @@ class Features:
 
 
 def fastlin_streaming_fit(case: Case, device: torch.device) -> Iterator[Run]:
-    """A tiny fit comes first, so that loading code counts as neither time nor memory."""
+    """Times one fit, after a tiny one so that loading code counts as neither time nor memory."""
     tiny, _ = set_up(case.shrunk(), device)
-    fit_case(case.shrunk(), tiny, Features(case.shrunk(), tiny))
+    fit_case(case.shrunk(), tiny, RandomFeatures(case.shrunk(), tiny))
     head, _ = set_up(case, device)
     before, posteriors = held_memory(device), []
-    took = seconds(lambda: posteriors.append(fit_case(case, head, Features(case, head))), device)
-    run = fitted(posteriors[0], head, {"seconds": took, "memory_before": before})
+    took = seconds(
+        lambda: posteriors.append(fit_case(case, head, RandomFeatures(case, head))), device
+    )
+    run = run_from_posterior(posteriors[0], head, {"seconds": took, "memory_before": before})
     run.figures["memory_added"] = run.figures["peak_memory"] - before
     yield run
 
@@ -284,9 +300,9 @@ def torch_func_streaming_fit(
     number of steps. The fit then finishes with the first sample alone, which is the one compared.
     """
     head, _ = set_up(case, device)
-    sampler = sampler_for(case, head, lr, chunk, compiler)
-    start = {name: rows[:1] for name, rows in sampler_excerpt(sampler, head).items()}
-    batches = itertools.chain.from_iterable([Features(case, head)] * case.epochs)
+    sampler = make_baseline(case, head, lr, chunk, compiler)
+    start = {name: rows[:1] for name, rows in subsample_baseline(sampler, head).items()}
+    batches = itertools.chain.from_iterable([RandomFeatures(case, head)] * case.epochs)
     count = case.rounds * case.epochs
     warm_up, *steps = (
         seconds(functools.partial(sampler.step, *batch), device)
@@ -297,12 +313,12 @@ def torch_func_streaming_fit(
         "estimate": {"timed_steps": len(steps), "steps": count},
         "step_seconds": [warm_up, *steps],
         "checked_samples": 1,
-        **sampler_figures(device, chunk, compiler),
+        **baseline_figures(device, chunk, compiler),
     }
     sampler.keep_first_sample()
     for batch in batches:
         sampler.step(*batch)
-    yield Run(figures, lr, count, sampler_excerpt(sampler, head), start)
+    yield Run(figures, lr, count, subsample_baseline(sampler, head), start)
 
 
 # A prediction, with the prior's draw as the samples on both sides
@@ -310,8 +326,8 @@ def torch_func_streaming_fit(
 
 def _time_predictions(
     case: Case, batches: list[Batch], predict: Callable[[Inputs], Tensor], device: torch.device
-) -> tuple[dict[str, Any], Excerpt]:
-    """The figures, and each batch's samples."""
+) -> tuple[dict[str, Any], Subsample]:
+    """Times `predict` on each batch, and returns the figures and each batch's samples."""
     found: list[Tensor] = []
 
     def timed(x: Inputs) -> float:
@@ -322,7 +338,7 @@ def _time_predictions(
 
 
 def fastlin_prediction(case: Case, device: torch.device) -> Iterator[Run]:
-    """The posterior comes from the cheapest of fits, and its samples are then drawn afresh."""
+    """Times `predict`. The posterior comes from a minimal fit, and its samples are drawn afresh."""
     model, _ = set_up(case, device)
     solver = fastlin.SGD(lr=1e-9, momentum=0, epochs=1)
     posterior = fit_case(case, model, case.shrunk().batches(model)[:1], solver)
@@ -337,12 +353,12 @@ def fastlin_prediction(case: Case, device: torch.device) -> Iterator[Run]:
 def torch_func_prediction(
     case: Case, device: torch.device, lr: None, chunk: int, compiler: str | None
 ) -> Iterator[Run]:
-    """`start` is the network's own output, so the error is relative to J D."""
+    """Times `predict`. `start` is the network's own output, so the error is relative to J D."""
     model, _ = set_up(case, device)
     batches = case.batches(model)
-    sampler = sampler_for(case, model, 0.0, chunk, compiler)
+    sampler = make_baseline(case, model, 0.0, chunk, compiler)
     figures, end = _time_predictions(case, batches, sampler.predict, device)
-    figures |= sampler_figures(device, chunk, compiler)
+    figures |= baseline_figures(device, chunk, compiler)
     with torch.no_grad():
         outputs = [model(**x).logits if isinstance(x, Mapping) else model(x) for x, _ in batches]
     start = {name: output.cpu().numpy() for name, output in zip(end, outputs, strict=True)}
@@ -356,11 +372,13 @@ def fastlin_projection(case: Case, device: torch.device) -> Iterator[Run]:
     model, _ = set_up(case, device)
     posterior = fit_case(case, model, case.batches(model), fastlin.Projection(epochs=1))
     figures = step_figures(case, posterior.report.step_seconds)
-    yield fitted(posterior, model, figures | {"fit_seconds": [posterior.report.seconds]})
+    yield run_from_posterior(
+        posterior, model, figures | {"fit_seconds": [posterior.report.seconds]}
+    )
 
 
 def _write_jacobian(rows: Tensor, model: Any, inputs: Any) -> None:
-    """Into `rows` (N, C, P), with a backward pass for each output of each example."""
+    """Writes J into `rows` (N, C, P), with a backward pass for each output of each example."""
     parameters = list(model.parameters())
     for i, example in enumerate(rows):
         logits = model(**{name: x[i : i + 1] for name, x in inputs.items()}).logits[0]
@@ -375,18 +393,18 @@ def _float64_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def autograd_projection(case: Case, device: torch.device) -> Iterator[Run]:
-    """D -= D J' (J J')^-1 J for each batch of a classifier of text, with J written out."""
+    """The untimed reference: D -= D J' (J J')^-1 J on each batch of text, with a dense J."""
     model, _ = set_up(case, device)
     width, batches = sum(p.numel() for p in model.parameters()), case.batches(model)
     offsets = torch.empty(case.samples, width, device=device)
     fill_normal(offsets, SEED, case.prior_std)
-    start = flat_excerpt(offsets, model)
+    start = subsample_offsets(offsets, model)
     rows = offsets.new_empty(case.batch * case.outputs, width)
     for inputs, _ in batches:
         _write_jacobian(rows.view(case.batch, case.outputs, width), model, inputs)
         moves = torch.linalg.solve(_float64_product(rows, rows), _float64_product(rows, offsets))
         offsets.addmm_(moves.T.float(), rows, alpha=-1)
-    yield Run({}, None, len(batches), flat_excerpt(offsets, model), start)
+    yield Run({}, None, len(batches), subsample_offsets(offsets, model), start)
 
 
 #: By `Case.kind`. Each takes the case and the device.

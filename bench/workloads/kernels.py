@@ -15,7 +15,7 @@ from fastlin import _kernels
 from fastlin._kernels import Layer, Segments, Window, state_dtype
 from fastlin._kernels.dispatch import KERNELS
 
-from ..harness.isolation import FAILED, OK, describe
+from ..harness.isolation import FAILED, OK, describe_error
 from ..harness.measure import prepare, seconds
 
 #: Relative to the norm of the reference's result. Sums here run over millions of terms.
@@ -41,7 +41,7 @@ class Operands:
 
 
 class Workload(NamedTuple):
-    """The kernel updates its first `written` operands in place.
+    """How to call a kernel. It updates the first `written` of its `operands` in place.
 
     `traffic` gives the least bytes it must move, where that is not all its operands and results.
     `state_only` kernels have no operand in the working dtype.
@@ -172,7 +172,7 @@ def measure_kernel(
     draw: Operands,
     copy_rate: float,
 ) -> dict[str, Any]:
-    """Times are given only if the kernel matches its reference on these operands."""
+    """Checks a kernel against its reference, and times both if they agree."""
     ours, written = workload.operands(draw), workload.written
     theirs = (*(tensor.clone() for tensor in ours[:written]), *ours[written:])
     usage: set[tuple[str, str]] = set()
@@ -213,5 +213,5 @@ def run_kernels(device: torch.device, small: bool) -> Iterator[dict[str, Any]]:
             try:
                 found = measure_kernel(*pair, workload, Operands(device, dtype), copy_rate)
             except Exception as error:  # one kernel's failure must not cost the others' figures
-                found = {"status": FAILED, "reason": describe(error)}
+                found = {"status": FAILED, "reason": describe_error(error)}
             yield {"kernel": name, "dtype": str(dtype).removeprefix("torch."), **found}

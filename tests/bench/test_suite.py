@@ -14,7 +14,7 @@ import torch
 from bench.__main__ import parse
 from bench.harness import agreement, roofline
 from bench.harness.comparison import Comparison
-from bench.harness.isolation import Isolator, Outcome, Skip, describe
+from bench.harness.isolation import Isolator, Outcome, Skip, describe_error
 from bench.workloads import jobs, models
 from bench.workloads.baseline import TorchFuncSampler
 from bench.workloads.cases import CASES, SUITES
@@ -239,7 +239,10 @@ def test_the_end_of_a_job_is_recorded(job, args, limit, status, monkeypatch):
 
 
 def test_errors_are_recorded_without_folders():
-    assert describe(OSError("no '/home/me/a.cpp' for 1/2\nmore")) == "OSError: no 'a.cpp' for 1/2"
+    assert (
+        describe_error(OSError("no '/home/me/a.cpp' for 1/2\nmore"))
+        == "OSError: no 'a.cpp' for 1/2"
+    )
 
 
 @pytest.mark.parametrize("arguments", [["gpt3"], ["--rounds", "0"], ["--sanitize"], ["--device=x"]])

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 @dataclass(frozen=True)
 class Sampled:
-    """What `fastlin.metrics` reads from a `Prediction`."""
+    """A baseline's prediction, with the fields that `fastlin.metrics` reads from a `Prediction`."""
 
     output: Tensor
     probs: Tensor
@@ -38,7 +38,7 @@ def outputs(model: nn.Module, x: Tensor, batch: int) -> Tensor:
 
 
 def dropout(model: nn.Sequential, batch: int) -> Predictor:
-    """As the paper does it: ten masks at 0.1 before the last layer, added after training."""
+    """MC dropout as in the paper: ten masks at 0.1 before the last layer, added after training."""
 
     @torch.no_grad()
     def predict(x: Tensor) -> Sampled:
@@ -54,7 +54,7 @@ def ensemble(members: Sequence[nn.Module], batch: int) -> Predictor:
 
 
 def laplace(model: nn.Module, train: tuple[Tensor, Tensor], batch: int) -> Predictor:
-    """As the paper does it: Kronecker factors, the prior of greatest evidence, 100 samples."""
+    """Last-layer Laplace as in the paper: Kronecker factors, the evidence's prior, 100 samples."""
     from laplace import Laplace
 
     fitted = Laplace(model, "classification", "last_layer", "kron")

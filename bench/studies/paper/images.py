@@ -48,7 +48,10 @@ GLMS = {
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """`train`, `validation` and `test` count images. `members` is the size of the ensemble."""
+    """An experiment's network and sizes.
+
+    `train`, `validation` and `test` count images. `members` is the size of the ensemble.
+    """
 
     network: str
     recipe: Recipe
@@ -71,7 +74,7 @@ SETUPS = {
 }
 
 
-class Held(NamedTuple):
+class HeldOut(NamedTuple):
     """Labelled images that the network was not trained on, and as many from the other set."""
 
     x: Tensor
@@ -81,8 +84,8 @@ class Held(NamedTuple):
 
 class Images(NamedTuple):
     train: tuple[Tensor, Tensor]
-    validation: Held
-    test: Held
+    validation: HeldOut
+    test: HeldOut
 
 
 def read(folder: Path, name: str, setup: Setup) -> Images:
@@ -101,8 +104,8 @@ def read(folder: Path, name: str, setup: Setup) -> Images:
     held = (*part(name, "test", shuffled), part(OTHER[name], "test", shuffled)[0])
     return Images(
         part(name, "train", lambda _: slice(setup.train)),
-        Held(*(tensor[: setup.validation] for tensor in held)),
-        Held(*(tensor[setup.validation :] for tensor in held)),
+        HeldOut(*(tensor[: setup.validation] for tensor in held)),
+        HeldOut(*(tensor[setup.validation :] for tensor in held)),
     )
 
 
@@ -113,13 +116,16 @@ def network(setup: Setup, data: Images, seed: int, cache: Path | None) -> tuple[
 
 
 def _train_channels_last(model: nn.Module, x: Tensor, y: Tensor, recipe: Recipe) -> None:
-    """Quicker for LeNet. On a narrow ResNet, torch 2.14's backward pass crashes in this layout."""
+    """Trains in the channels-last layout, which is quicker for LeNet.
+
+    On a narrow ResNet, torch 2.14's backward pass crashes in this layout.
+    """
     train(model.to(memory_format=torch.channels_last), x, y, recipe)
 
 
-def scores(predict: Callable[[Tensor], Any], held: Held) -> Row:
+def scores(predict: Callable[[Tensor], Any], held: HeldOut) -> Row:
     inside, outside = predict(held.x), predict(held.outside)
-    return _fit_to_labels(inside.output, inside.probs, held.y) | {
+    return _label_scores(inside.output, inside.probs, held.y) | {
         "varroc_id": metrics.varroc_id(inside, held.y),
         "varroc_ood": metrics.varroc_ood(inside, held.y, outside),
         "mi_id": metrics.varroc_id(inside, held.y, score="mutual_information"),
@@ -127,7 +133,7 @@ def scores(predict: Callable[[Tensor], Any], held: Held) -> Row:
     }
 
 
-def _fit_to_labels(output: Tensor, probs: Tensor, y: Tensor) -> Row:
+def _label_scores(output: Tensor, probs: Tensor, y: Tensor) -> Row:
     return {
         "accuracy": float((output.argmax(1) == y).double().mean()),
         "lppd": metrics.lppd(probs, y),
@@ -147,7 +153,10 @@ class Job:
     most_epochs: int | None
 
     def paper(self, params: str) -> Row:
-        """As in the authors' programs, the tuned scale enters the probabilities, and not VARROC."""
+        """Scores fastlin at the paper's settings.
+
+        As in the authors' programs, the tuned scale enters the probabilities, and not VARROC.
+        """
         glm, held = GLMS[self.setup.network, self.name, params], self.data.validation
         if params == "all" and self.most_epochs:
             glm = glm._replace(epochs=min(glm.epochs, self.most_epochs))
@@ -197,15 +206,15 @@ class Job:
         }
 
     def softmax(self) -> Row:
-        """The score is one less the greatest probability, in place of a variance."""
+        """Scores the network alone, with one less its greatest probability as the uncertainty."""
         x, y, outside = self.data.test
         logits, unfamiliar = (
             baselines.outputs(self.model, t, BATCH).double() for t in (x, outside)
         )
-        doubt, right = 1 - logits.softmax(1).amax(1), logits.argmax(1) == y
-        return _fit_to_labels(logits, logits.softmax(1), y) | {
-            "varroc_id": metrics.auroc(doubt[~right], doubt[right]),
-            "varroc_ood": metrics.auroc(1 - unfamiliar.softmax(1).amax(1), doubt[right]),
+        uncertainty, right = 1 - logits.softmax(1).amax(1), logits.argmax(1) == y
+        return _label_scores(logits, logits.softmax(1), y) | {
+            "varroc_id": metrics.auroc(uncertainty[~right], uncertainty[right]),
+            "varroc_ood": metrics.auroc(1 - unfamiliar.softmax(1).amax(1), uncertainty[right]),
         }
 
     def dropout(self) -> Row:
@@ -215,7 +224,7 @@ class Job:
         return scores(baselines.laplace(self.model, self.data.train, BATCH), self.data.test)
 
     def ensemble(self) -> Row:
-        """Its time includes training every member but the first."""
+        """Scores a deep ensemble. Its time includes training every member but the first."""
         seeds = range(1, self.setup.members)
         others = [network(self.setup, self.data, seed, self.cache) for seed in seeds]
         start = time.process_time()

@@ -49,7 +49,7 @@ def _one_logit(output: Tensor, labels: Tensor) -> Tensor:
 
 
 @dataclasses.dataclass(frozen=True)
-class Painter:
+class Pictures:
     folder: Path
     cache: Path | None
     small: bool
@@ -71,7 +71,10 @@ class Painter:
         task: str,
         paper: dict[str, tuple[float, float]],
     ) -> Iterator[tuple[str, fastlin.Posterior]]:
-        """`paper` has Appendix H's learning rate and prior for each choice of parameters."""
+        """Yields a title and a posterior for each panel: the paper's settings, then the defaults.
+
+        `paper` has Appendix H's learning rate and prior for each choice of parameters.
+        """
         fit = partial(fastlin.fit, model, data, task, progress=False)
         epochs, samples = (5000, 10) if task == "regression" else (1000, 100)
         for params, shown in _PARAMS.items():
@@ -91,7 +94,7 @@ class Painter:
             yield f"{shown}: defaults", fit(params=params).calibrate(validation)
 
     def save(self, figure: Figure, name: str) -> None:
-        """With a palette, which takes a third of the bytes."""
+        """Saves a PNG with a palette, which takes a third of the bytes."""
         buffer = io.BytesIO()
         if self.small:  # ticks and layout take most of the time
             figure.set_layout_engine("none")
@@ -186,8 +189,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     if arguments.small and arguments.output is None:
         parser.error("--small needs --output, so that it does not replace the real pictures")
-    painter = Painter(arguments.output or default, arguments.cache, arguments.small)
-    painter.regression()
-    painter.maps("islands")
-    painter.maps("moons")
-    painter.diagnostics()
+    pictures = Pictures(arguments.output or default, arguments.cache, arguments.small)
+    pictures.regression()
+    pictures.maps("islands")
+    pictures.maps("moons")
+    pictures.diagnostics()

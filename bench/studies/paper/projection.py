@@ -25,7 +25,7 @@ Solver = fastlin.SGD | fastlin.Projection
 
 
 @dataclasses.dataclass(frozen=True)
-class Race:
+class Experiment:
     model: nn.Module
     x: Tensor
     batch: int
@@ -51,7 +51,7 @@ class Race:
         return float((prediction.samples.double() - prediction.output).square().mean())
 
     def prior_residual(self) -> float:
-        """Its expected value, from independent draws."""
+        """The expected residual of the prior, estimated from independent draws."""
         total, generator = 0.0, torch.Generator().manual_seed(0)
         for part in self.x.split(images.BATCH):
             jacobian = fastlin.linearize(self.model, part)
@@ -82,25 +82,29 @@ def best_rate(residual: Callable[[float], float], start: float) -> float:
     return rate(best)
 
 
-def search(race: Race, epochs: int) -> Row:
+def search(experiment: Experiment, epochs: int) -> Row:
     """SGD's best rate, and the passes that Projection needs to do as well. None is divergence."""
-    prior, tried = race.prior_residual(), {}
+    prior, tried = experiment.prior_residual(), {}
 
     @cache
     def after_sgd(rate: float) -> float:
         try:
-            tried[rate] = race.residual(race.fit(fastlin.SGD(rate, epochs=epochs))) / prior
+            tried[rate] = (
+                experiment.residual(experiment.fit(fastlin.SGD(rate, epochs=epochs))) / prior
+            )
         except fastlin.FastlinError as error:
             if "diverged" not in str(error):
                 raise
             tried[rate] = None
-        print(f"batch {race.batch}, lr {rate:g}: residual {tried[rate]}", flush=True)
+        print(f"batch {experiment.batch}, lr {rate:g}: residual {tried[rate]}", flush=True)
         return math.inf if tried[rate] is None else tried[rate]
 
-    lr = best_rate(after_sgd, 4 * race.fit(fastlin.SGD(epochs=1)).report.lr)
+    lr = best_rate(after_sgd, 4 * experiment.fit(fastlin.SGD(epochs=1)).report.lr)
     goal, reached = after_sgd(lr), []
     while len(reached) < _MOST_PASSES and (not reached or reached[-1] > goal):
-        reached.append(race.residual(race.fit(fastlin.Projection(epochs=len(reached) + 1))) / prior)
+        reached.append(
+            experiment.residual(experiment.fit(fastlin.Projection(epochs=len(reached) + 1))) / prior
+        )
     return {
         "lr": lr,
         "sgd_residuals_by_lr": dict(sorted(tried.items())),
@@ -110,11 +114,13 @@ def search(race: Race, epochs: int) -> Row:
     }
 
 
-def timings(race: Race, epochs: int, found: Row, repeats: int) -> Row:
+def timings(experiment: Experiment, epochs: int, found: Row, repeats: int) -> Row:
     passes = len(found["projection_residuals"])
     solvers = fastlin.SGD(found["lr"], epochs=epochs), fastlin.Projection(epochs=passes)
-    dataclasses.replace(race, x=race.x[: race.batch]).fit(fastlin.Projection())  # warms up
-    times, row = [[race.timed(solver) for solver in solvers] for _ in range(repeats)], {}
+    dataclasses.replace(experiment, x=experiment.x[: experiment.batch]).fit(
+        fastlin.Projection()
+    )  # warms up
+    times, row = [[experiment.timed(solver) for solver in solvers] for _ in range(repeats)], {}
     for clock, name in enumerate(("seconds", "cpu_seconds")):
         sgd, projection = (statistics.median(t[side][clock] for t in times) for side in (0, 1))
         row[name] = {"sgd": sgd, "projection": projection, "ratio": projection / sgd}
@@ -143,14 +149,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     for batch in arguments.batch:
         name = f"batch {batch}"
         if not arguments.retime:
-            results.add("fashion_mnist", described, name, search(Race(model, x, batch), epochs))
+            results.add(
+                "fashion_mnist", described, name, search(Experiment(model, x, batch), epochs)
+            )
         recorded = results.sets.get("fashion_mnist", {})
         if recorded.get("setup") != described or name not in recorded["methods"]:
             raise SystemExit(f"No search at {name} is on record. Leave --retime out.")
         found = recorded["methods"][name]
         reached = found["projection_residuals"]
         for memory in arguments.memory:
-            row = timings(Race(model, x, batch, memory), epochs, found, arguments.repeats)
+            row = timings(Experiment(model, x, batch, memory), epochs, found, arguments.repeats)
             results.add("fashion_mnist", described, f"{name}, {memory}", row)
             wall = row["seconds"]
             print(

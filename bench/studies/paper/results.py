@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...harness.environment import RESULTS, survey
+from ...harness.environment import RESULTS, collect_environment
 
 Row = dict[str, Any]
 
@@ -32,8 +32,8 @@ def measured(work: Callable[[], Row]) -> Row:
         start = time.process_time()
         row = work()
         row.setdefault("cpu_seconds", time.process_time() - start)
-    doubts = sorted({text for w in caught if (text := str(w.message)).startswith("fastlin:")})
-    return row | ({"warnings": doubts} if doubts else {})
+    messages = sorted({text for w in caught if (text := str(w.message)).startswith("fastlin:")})
+    return row | ({"warnings": messages} if messages else {})
 
 
 def solver_note(explanation: str) -> str:
@@ -49,14 +49,14 @@ class Results:
         if arguments.small and arguments.output is None:
             raise SystemExit("--small needs --output, so that it does not replace real results.")
         self._path = arguments.output or RESULTS / f"{name}.json"
-        self._environment = next(survey(torch.device("cpu")))
+        self._environment = next(collect_environment(torch.device("cpu")))
 
     @property
     def sets(self) -> dict[str, Row]:
         return json.loads(self._path.read_text())["sets"] if self._path.exists() else {}
 
     def add(self, name: str, setup: Row, method: str, row: Row) -> None:
-        """Rows that were measured under another `setup` are dropped."""
+        """Records a method's row for the set `name`, dropping any rows from another `setup`."""
         sets, setup = self.sets, _rounded(setup)
         if sets.get(name, {}).get("setup") != setup:
             sets[name] = {"setup": setup, "methods": {}}

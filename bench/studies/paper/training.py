@@ -17,7 +17,10 @@ Layers = list[tuple[np.ndarray, np.ndarray]]
 
 @dataclass(frozen=True)
 class Recipe:
-    """`optimizer` is "adam", or "sgd" with momentum 0.9. `schedule` is "poly", "cosine" or None."""
+    """The settings for training a network.
+
+    `optimizer` is "adam", or "sgd" with momentum 0.9. `schedule` is "poly", "cosine" or None.
+    """
 
     optimizer: str
     lr: float
