@@ -1,16 +1,22 @@
-"""The model's own products may go to oneDNN, which changes nothing but their rounding."""
+"""Products go to oneDNN if it is measured to be faster, which changes only their rounding."""
 
+import functools
 import importlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastlin
 from fastlin import _kernels
+from fastlin._kernels import cpu
 from fastlin._model import products
 from fastlin._tape import nodes
 from tests.support import assert_close, assert_matches_dense
@@ -94,3 +100,157 @@ def test_another_mode_sees_the_usual_operations(swapped):
     with products.FastProducts(), FlopCounterMode(display=False) as counter:
         F.linear(torch.ones(6, 5), torch.ones(7, 5))
     assert counter.get_total_flops() == 2 * 6 * 5 * 7 and not swapped.called
+
+
+class Clock:
+    """Stands in for `timeit`. Each call runs, and takes the time that `seconds` gives it."""
+
+    def __init__(self):
+        #: Of the call's library, whether its weight is contiguous, and its round.
+        self.seconds = lambda library, contiguous, turn: 1.0 if library == "oneDNN" else 2.0
+        self.calls = []
+
+    def __call__(self, call, number):
+        a, weight = call.args
+        out = call()
+        assert all(t.dtype == torch.float32 and t.is_cpu for t in (a, weight, out))
+        key = "default" if call.func is torch.matmul else "oneDNN", weight.is_contiguous()
+        self.calls.append(key)
+        return self.seconds(*key, self.calls.count(key) - 1)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Nothing has been measured yet, and oneDNN will seem twice as fast."""
+    fresh = functools.cache(matmul_module._onednn_wins.__wrapped__)
+    monkeypatch.setattr(matmul_module, "_onednn_wins", fresh)
+    monkeypatch.setattr(matmul_module, "timeit", clock := Clock())
+    return clock
+
+
+def large_takes_onednn():
+    return _kernels.takes_onednn(torch.empty(0), 512, 512, 512)
+
+
+@pytest.mark.parametrize(
+    ("default", "onednn", "expected"),
+    [
+        (lambda contiguous, turn: 2, lambda contiguous, turn: 1, "oneDNN"),
+        (lambda contiguous, turn: 1, lambda contiguous, turn: 2, "default"),
+        (lambda contiguous, turn: 1.2, lambda contiguous, turn: 1, "default"),
+        (lambda contiguous, turn: 0, lambda contiguous, turn: 0, "default"),
+        (lambda contiguous, turn: 2, lambda contiguous, turn: 1 if contiguous else 3, "default"),
+        (lambda contiguous, turn: 2, lambda contiguous, turn: 3 if contiguous else 1, "default"),
+        (lambda contiguous, turn: 2, lambda contiguous, turn: 1 if turn else 100, "oneDNN"),
+        (lambda contiguous, turn: 1 if turn == 3 else 9, lambda contiguous, turn: 1, "default"),
+    ],
+    ids=["faster", "slower", "close", "coarse", "rows", "columns", "set-up", "interrupted"],
+)
+def test_onednn_must_win_clearly(clock, default, onednn, expected):
+    clock.seconds = lambda library, *rest: (onednn if library == "oneDNN" else default)(*rest)
+    assert _kernels.measured_library() == expected
+    assert large_takes_onednn() == (expected == "oneDNN")
+    assert f"{expected} matrix products" in cpu.describe()
+    assert [library for library, _ in clock.calls[:4]] == ["default", "oneDNN"] * 2
+
+
+def test_only_a_large_float32_product_is_worth_a_measurement(clock):
+    data = torch.randn(6, 5), torch.randn(6, 1)
+    fastlin.fit(nn.Linear(5, 1), data, task="regression", noise_std=1.0, progress=False)
+    large = torch.ones(256, 256)
+    _kernels.matmul(large.double(), large.double())
+    assert not clock.calls
+    _kernels.matmul(large, large)
+    assert clock.calls
+    clock.calls.clear()
+    _kernels.matmul(large, large)
+    assert not clock.calls
+
+
+@contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+MODES = {
+    "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
+    "inference": torch.inference_mode,
+    "dtype": lambda: default_dtype(torch.float64),
+    "device": lambda: torch.device("meta"),
+    "fast products": products.FastProducts,
+    "swap": products._Swap,
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_measurement_is_the_same_in_any_mode(clock, mode):
+    generator = torch.get_rng_state()
+    with MODES[mode]():
+        assert _kernels.measured_library() == "oneDNN"
+    assert torch.equal(generator, torch.get_rng_state())
+
+
+def test_the_caller_s_modes_do_not_see_the_measurement(clock):
+    seen = []
+
+    class Watcher(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    with FlopCounterMode(display=False) as counter, Watcher():
+        _kernels.measured_library()
+    assert clock.calls and not seen and not counter.get_total_flops()
+
+
+def test_the_model_s_own_product_may_set_off_the_measurement(clock):
+    x, weight = torch.randn(256, 256), torch.randn(256, 256, requires_grad=True)
+    with products.FastProducts():
+        out = F.linear(x, weight)
+    assert clock.calls and out.requires_grad
+    assert_close(out.double(), x.double() @ weight.double().T, 1e-5)
+
+
+def test_threads_share_one_measurement(clock):
+    arrived, seconds = threading.Barrier(4, timeout=60), clock.seconds
+    measurers = set()
+
+    def ask(_):
+        arrived.wait()
+        return _kernels.measured_library()
+
+    clock.seconds = lambda *key: measurers.add(threading.get_ident()) or seconds(*key)
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(ask, range(4))) == {"oneDNN"}
+    assert len(measurers) == 1
+
+
+def test_torch_s_switch_turns_onednn_off_and_on(clock, monkeypatch):
+    for enabled in False, True, False:
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
+        assert (_kernels.measured_library() == "oneDNN") == large_takes_onednn() == enabled
+        with _kernels.using_library("oneDNN"):
+            assert large_takes_onednn() == enabled
+
+
+def test_a_named_library_holds_in_its_block_and_thread(clock):
+    with _kernels.using_library("default"):
+        with pytest.raises(KeyError), _kernels.using_library("oneDNN"):
+            assert large_takes_onednn()
+            raise KeyError
+        assert not large_takes_onednn() and not clock.calls
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(large_takes_onednn).result()
+        assert _kernels.measured_library() == "oneDNN"
+    assert large_takes_onednn()
+
+
+def test_without_onednn_the_default_serves(clock, monkeypatch):
+    monkeypatch.setattr(matmul_module, "_HAS_ONEDNN", False)
+    with _kernels.using_library("oneDNN"):
+        assert not large_takes_onednn()
+    assert _kernels.measured_library() == "default" and not clock.calls

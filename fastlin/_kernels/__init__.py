@@ -1,7 +1,15 @@
 """The numerical kernels. Each call goes to the fastest back end that serves it."""
 
 from .dispatch import is_compiled, logged, missing, status
-from .matmul import add_products, matmul, occupied, shared_right, takes_onednn
+from .matmul import (
+    add_products,
+    matmul,
+    measured_library,
+    occupied,
+    shared_right,
+    takes_onednn,
+    using_library,
+)
 from .probe import state_dtype
 from .reference.activation import activation_product, softmax_product
 from .reference.attention import attention_jvp, attention_vjp
@@ -57,6 +65,7 @@ __all__ = [
     "matmul",
     "max_pool_jvp",
     "max_pool_vjp",
+    "measured_library",
     "missing",
     "occupied",
     "outer_sums",
@@ -68,4 +77,5 @@ __all__ = [
     "state_dtype",
     "status",
     "takes_onednn",
+    "using_library",
 ]

@@ -13,6 +13,7 @@ from types import ModuleType, NotImplementedType
 import torch
 from torch import Tensor
 
+from .matmul import measured_library
 from .probe import state_dtype
 from .segments import Segments
 
@@ -54,9 +55,9 @@ def unavailable(device: torch.device) -> str | None:
 
 
 def describe() -> str:
-    """The vector code and the threads in use."""
+    """The vector code, the threads and the library for large products that are in use."""
     threads = f"OpenMP x {torch.get_num_threads()}" if _extension().threaded() else "no OpenMP"
-    return f"{_variant()}, {threads}"
+    return f"{_variant()}, {threads}, {measured_library()} matrix products"
 
 
 def _machine() -> tuple[str, int]:

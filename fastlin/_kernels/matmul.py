@@ -1,25 +1,61 @@
 """Plain matrix products, through whichever of torch's libraries is the faster on this machine."""
 
 import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from timeit import timeit
 
 import torch
 from torch import Tensor
 
 #: Below this many multiply-adds, oneDNN's set-up costs more than it saves.
 _ONEDNN_FROM = 1 << 24
+#: oneDNN must be this many times as fast, so that noise does not decide between near equals.
+_MARGIN = 1.3
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_imposed: ContextVar[str | None] = ContextVar("library", default=None)
+_measuring = threading.Lock()
+
+
+def _by_onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    bias = None if bias is None else bias.contiguous()
+    weight = b.T if b.is_contiguous() or b.T.is_contiguous() else b.contiguous().T
+    flat = a.reshape(-1, len(b)).contiguous()
+    out: Tensor = torch.ops.mkldnn._linear_pointwise(flat, weight, bias, "none", [], "")
+    return out.view(*a.shape[:-1], -1)
 
 
 @functools.cache
 def _onednn_wins() -> bool:
-    """Torch's float32 products go to MKL, which leaves much of an AMD processor idle."""
-    if not torch.backends.mkldnn.is_available() or not torch.backends.mkl.is_available():
-        return False
+    """Whether it is clearly faster on a transformer's weight, in both of its layouts."""
+    a, b = (torch.ones(rows, 768, dtype=torch.float32, device="cpu") for rows in (256, 768))
+    for weight in b, b.T:  # the minima leave out the first round, in which the libraries set up
+        calls = [functools.partial(product, a, weight) for product in (torch.matmul, _by_onednn)]
+        seconds = [timeit(call, number=1) for call in calls * 8]
+        if min(seconds[::2]) <= _MARGIN * min(seconds[1::2]):
+            return False
+    return True
+
+
+def measured_library() -> str:
+    """The faster library for large float32 products, "oneDNN" or "default". It is timed once."""
+    if not (_HAS_ONEDNN and torch.backends.mkldnn.enabled):
+        return "default"
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # the caller's modes
+        with _measuring, torch.autocast("cpu", enabled=False):
+            return "oneDNN" if _onednn_wins() else "default"
+
+
+@contextmanager
+def using_library(name: str) -> Iterator[None]:
+    """In this thread, use `name` in place of the measured library, if it is present and enabled."""
+    token = _imposed.set(name if _HAS_ONEDNN else "default")
     try:
-        with open("/proc/cpuinfo") as info:
-            amd = "AuthenticAMD" in info.read(512)
-    except OSError:
-        return False
-    return amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        yield
+    finally:
+        _imposed.reset(token)
 
 
 def takes_onednn(like: Tensor, rows: int, inner: int, columns: int) -> bool:
@@ -30,19 +66,15 @@ def takes_onednn(like: Tensor, rows: int, inner: int, columns: int) -> bool:
         and like.dtype == torch.float32
         and like.device.type == "cpu"
         and bool(torch.backends.mkldnn.enabled)
-        and _onednn_wins()
+        and (_imposed.get() or measured_library()) == "oneDNN"
     )
 
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """`a` (..., K) times `b` (K, B), plus `bias` (B,), in one product. Autograd does not see it."""
-    if not takes_onednn(a, a.numel() // max(1, len(b)), *b.shape):
-        return a @ b if bias is None else (a @ b).add_(bias)
-    bias = None if bias is None else bias.contiguous()
-    weight = b.T if b.is_contiguous() or b.T.is_contiguous() else b.contiguous().T
-    flat = a.reshape(-1, len(b)).contiguous()
-    out: Tensor = torch.ops.mkldnn._linear_pointwise(flat, weight, bias, "none", [], "")
-    return out.view(*a.shape[:-1], -1)
+    if takes_onednn(a, a.numel() // max(1, len(b)), *b.shape):
+        return _by_onednn(a, b, bias)
+    return a @ b if bias is None else (a @ b).add_(bias)
 
 
 def occupied(g: Tensor, columns: int) -> Tensor | None:

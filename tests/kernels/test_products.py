@@ -18,12 +18,12 @@ both_layouts = pytest.mark.parametrize("transposed", [False, True])
 @pytest.fixture(autouse=True, params=["default", "oneDNN"])
 def library(request, monkeypatch):
     torch.manual_seed(0)
-    if request.param == "oneDNN":
-        if not torch.backends.mkldnn.is_available():
-            pytest.skip("this torch has no oneDNN")
-        monkeypatch.setattr(matmul_module, "_onednn_wins", lambda: True)
-        monkeypatch.setattr(matmul_module, "_ONEDNN_FROM", 1)
-    assert _kernels.takes_onednn(torch.empty(0), 33, 35, 37) == (request.param == "oneDNN")
+    if request.param == "oneDNN" and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(matmul_module, "_ONEDNN_FROM", 1)
+    with _kernels.using_library(request.param):
+        assert _kernels.takes_onednn(torch.empty(0), 33, 35, 37) == (request.param == "oneDNN")
+        yield
 
 
 def check(got, expected, dtype):
@@ -50,7 +50,9 @@ def test_matmul(dtype, layout):
         "columns": torch.randn(37, 35, dtype=dtype).T,
         "strided": torch.randn(35, 80, dtype=dtype)[:, 3:77:2],
     }[layout]
+    bias = torch.randn(74, dtype=dtype)[::2]
     check(_kernels.matmul(a, b), a.double() @ b.double(), dtype)
+    check(_kernels.matmul(a, b, bias), a.double() @ b.double() + bias.double(), dtype)
 
 
 @both_layouts
