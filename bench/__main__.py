@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--suite", choices=SUITES, default="cpu", help="gpu also runs the tests and the kernels")
     add("--small", action="store_true", help="a smoke test: tiny models, and one compiled case")
     add("--device", help="default: cuda for the gpu suite unless --small, otherwise cpu")
-    add("--sanitize", action="store_true", help="also run tests/cuda under compute-sanitizer")
+    add("--sanitize", action="store_true", help="also run the CUDA tests under compute-sanitizer")
     add("--no-compile", action="store_true", help="leave out the compiled baseline")
     add("--rounds", type=_positive, help="timed steps, or a last-layer fit's batches, per shape")
     add("--chunk", type=_positive, help="most samples torch.func takes at once; default: all")

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 import fastlin
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # bench is not installed
-from bench.baseline import TorchFuncSampler
+from bench.workloads.baseline import TorchFuncSampler
 
 KNOWN, TRAINING, BATCH = 8, 600, 50
 SAMPLES, PRIOR_STD, MOMENTUM = 10, 0.01, 0.9

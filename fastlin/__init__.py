@@ -1,10 +1,10 @@
 """Error bars for a trained PyTorch network, from samples of its linearised posterior."""
 
-from ._errors import FastlinError
-from ._fit import fit
-from ._linearize import Linearization, linearize
-from ._posterior import Posterior, load
-from ._prediction import Prediction
+from ._api.fit import fit
+from ._api.linearization import Linearization, linearize
+from ._api.posterior import Posterior, load
+from ._api.prediction import Prediction
+from ._runtime.errors import FastlinError
 from ._solvers import SGD, Exact, Projection
 
 __all__ = [

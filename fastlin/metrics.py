@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._errors import FastlinError
-from ._settings import integer, real
+from ._runtime.arguments import integer, real
+from ._runtime.errors import FastlinError
 
 __all__ = [
     "auroc",

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ._errors import FastlinError, needs
-from ._linearize import linearize
+from ._api.linearization import linearize
+from ._api.posterior import Posterior
 from ._model import Params
-from ._posterior import Posterior
-from ._settings import integer, real
+from ._runtime.arguments import integer, real
+from ._runtime.errors import FastlinError, needs
 from .metrics import _aligned, _binned, _covered, _gaps, _labels, _numbers
 
 if TYPE_CHECKING:

@@ -19,8 +19,8 @@ from fastlin import _kernels
 from fastlin._kernels import cpu
 from fastlin._model import products
 from fastlin._tape import nodes
-from tests.support import assert_close, assert_matches_dense
-from tests.zoo import ZOO, build
+from tests.helpers.support import assert_close, assert_matches_dense
+from tests.helpers.zoo import ZOO, build
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 matmul_module = importlib.import_module("fastlin._kernels.matmul")

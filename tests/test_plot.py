@@ -11,7 +11,7 @@ from torch import nn
 
 import fastlin
 from fastlin import FastlinError, metrics, plot
-from tests.support import dense_jacobian
+from tests.helpers.support import dense_jacobian
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import textwrap
 from pathlib import Path
 
 import fastlin
-from fastlin._report import Report
+from fastlin._solvers import Report
 
 PINNED = Path(__file__).with_name("public_names.txt")
 #: Classes that only fastlin makes, so that their constructors are private.

@@ -22,7 +22,7 @@ def run_gpu_tests(sanitized: bool) -> Iterator[dict[str, int]]:
             raise RuntimeError("compute-sanitizer is not on PATH")
         # With torch's caching allocator, an overrun would land in memory the process owns.
         prefix = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
-        command = [*prefix, "--error-exitcode=86", *command, "tests/cuda"]
+        command = [*prefix, "--error-exitcode=86", *command, "tests/kernels/cuda"]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         command.append(f"--junitxml={report}")

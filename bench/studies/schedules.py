@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fastlin._jacobian import planner
+from fastlin._planner import ALL_SCHEDULES, only_schedules
 
 from ..harness.environment import collect_environment
 from ..harness.isolation import OK, Isolator
@@ -38,9 +38,8 @@ def run_steps(case: Case, device: torch.device, schedule: str) -> Iterator[dict[
     model, _ = jobs.set_up(case, device)
     batches = case.batches(model)
     case = replace(case, lr=case.lr or jobs.learning_rate(case, model, batches))
-    if schedule != CHOSEN:
-        planner.SCHEDULES = (schedule,)
-    posterior = jobs.fit_case(case, model, batches)
+    with only_schedules(*ALL_SCHEDULES if schedule == CHOSEN else [schedule]):
+        posterior = jobs.fit_case(case, model, batches)
     yield {
         "seconds": jobs.step_figures(case, posterior.report.step_seconds, mean=True)["seconds"],
         "lr": case.lr,

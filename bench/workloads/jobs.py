@@ -106,7 +106,7 @@ def run_from_posterior(
     posterior: fastlin.Posterior, sampled: nn.Module, figures: dict[str, Any]
 ) -> Run:
     """The `Run` of a timed fit, with its peak memory and plan added to `figures`."""
-    offsets, report = posterior._offsets, posterior.report
+    offsets, report = posterior._form.offsets, posterior.report
     figures = figures | {"peak_memory": peak_memory(offsets.device), "plan": posterior.explain()}
     return Run(figures, report.lr, report.steps, subsample_offsets(offsets, sampled))
 
@@ -342,7 +342,7 @@ def fastlin_prediction(case: Case, device: torch.device) -> Iterator[Run]:
     model, _ = set_up(case, device)
     solver = fastlin.SGD(lr=1e-9, momentum=0, epochs=1)
     posterior = fit_case(case, model, case.shrunk().batches(model)[:1], solver)
-    fill_normal(posterior._offsets, SEED, case.prior_std)
+    fill_normal(posterior._form.offsets, SEED, case.prior_std)
     figures, end = _time_predictions(
         case, case.batches(model), lambda x: posterior.predict([(x, None)]).samples, device
     )

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._digest import digest
-from .._errors import FastlinError
+from .._runtime.digest import digest
+from .._runtime.errors import FastlinError
+from .._runtime.threads import WARNING_FILTERS, claim
 
 
 def is_array(value: object) -> bool:
@@ -27,7 +28,8 @@ def _tensor(value: Any) -> Any:
     value = np.require(value, value.dtype.newbyteorder("="), ["C"])
     if value.flags.writeable:
         return torch.from_numpy(value)
-    with warnings.catch_warnings():  # data is never written to, and a mapped file may be huge
+    # Data is never written to, and a mapped file may be too large to copy.
+    with claim(WARNING_FILTERS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(value)
 
@@ -51,7 +53,7 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 class Inputs(NamedTuple):
-    """The model is called as `model(*args, **kwargs)`."""
+    """The arguments of one forward pass. The model is called as `model(*args, **kwargs)`."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -89,6 +91,10 @@ class Batch(NamedTuple):
         labels = None if self.labels is None else function(self.labels)
         return Batch(self.inputs.map(function), labels, self.number)
 
+    def copy(self) -> "Batch":
+        """A copy that can be kept: a loader may fill the same tensors again for its next batch."""
+        return self.map(lambda tensor: tensor.detach().clone())
+
     def part(self, start: int, stop: int, number: int) -> "Batch":
         labels = None if self.labels is None else self.labels[start:stop]
         return Batch(self.inputs.part(start, stop), labels, number)
@@ -108,7 +114,7 @@ def _numbers(value: Any, what: str) -> Tensor:
 
 
 def as_inputs(x: Any) -> Inputs:
-    """A mapping gives keywords, less its labels; a tuple or a list gives several arguments."""
+    """`x` as arguments: a mapping gives keywords, less its labels, and a tuple gives several."""
     if isinstance(x, Inputs):
         return x
     if isinstance(x, Mapping):
@@ -118,6 +124,11 @@ def as_inputs(x: Any) -> Inputs:
                 kwargs[key] = _numbers(value, repr(key))
         return Inputs((), kwargs).map(_tensor)
     return Inputs(tuple(x) if type(x) in (tuple, list) else (x,), {}).map(_tensor)
+
+
+def one_argument(x: Any) -> Inputs:
+    """`x` as the model's one argument, even if it is a mapping, as other libraries pass it."""
+    return as_inputs((x,))
 
 
 def as_batch(item: Any, number: int) -> Batch:

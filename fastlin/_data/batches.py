@@ -1,7 +1,5 @@
-"""Passes over the user's data."""
+"""The user's data, in any of its forms, as passes over numbered batches."""
 
-import hashlib
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import chain, islice
 from typing import Any
@@ -9,12 +7,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from .._digest import digest
-from .._errors import FastlinError, warn
-from .._ranks import Team
-from .._settings import integer
-from . import shuffling
+from .._runtime.arguments import integer
+from .._runtime.digest import digest
+from .._runtime.errors import FastlinError, warn
+from .._runtime.ranks import Ranks
 from .batch import Batch, as_batch, is_array
+from .replay import Loader, States
 
 
 def _is_pair(data: Any) -> bool:
@@ -37,18 +35,17 @@ def _is_plain_loader(source: object) -> bool:
     return type(source) is DataLoader and not isinstance(source.dataset, IterableDataset)
 
 
-def _not_repeated() -> FastlinError:
-    return FastlinError(
-        "The data does not repeat the batches that the checkpoint had reached, so resuming would "
-        "give other samples. Pass the same data, shuffled and augmented through torch's generators "
-        "and without persistent workers, or delete the checkpoint."
-    )
-
-
 class Batches:
     """The data as a sequence of batches. Batches that the user made stay as they are."""
 
-    def __init__(self, data: Any, batch_size: int | None, default_size: int = 32) -> None:
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int | None,
+        default_size: int = 32,
+        read: Callable[[Any], Batch] | None = None,
+    ) -> None:
+        """With `read`, `data` is another library's iterable, whose items it turns into batches."""
         self.size = default_size if batch_size is None else integer("batch_size", batch_size)
         self._size_given = batch_size is not None
         #: All the examples at once, if that is how they came.
@@ -56,10 +53,12 @@ class Batches:
         self._examples = 0
         self._source: Iterable[Any] = ()
         #: Whether the batches are made here, rather than by the user.
-        self.made_here = True
-        if type(data) is TensorDataset:
+        self._made_here = True
+        if type(data) is TensorDataset and read is None:
             data = tuple(data.tensors)
-        if isinstance(data, tuple | Mapping) or is_array(data) or _is_pair(data):
+        if read is not None:
+            self._source = list(map(read, data)) if isinstance(data, list | tuple) else data
+        elif isinstance(data, tuple | Mapping) or is_array(data) or _is_pair(data):
             self._hold(as_batch(data, 0))
         elif isinstance(data, Dataset):
             # Its own generator: a loader otherwise draws from the global one on every pass.
@@ -75,30 +74,19 @@ class Batches:
                 "are never split. Leave batch_size out, or pass a Dataset or tensors."
             )
         else:
-            self._source, self.made_here = data, False
+            self._source, self._made_here = data, False
         #: Whether every pass gives the same batches.
         self.fixed = self.whole is not None or isinstance(self._source, list)
         #: Whether batches may be read early. Other iterables could change the model as they go.
-        self.passive = self.fixed or _is_plain_loader(self._source)
+        self.may_read_ahead = self.fixed or _is_plain_loader(self._source)
         self.repeatable = not isinstance(self._source, Iterator)
         self.count = -(-self._examples // self.size) if self.whole else self._length(self._source)
         self._peeked: list[Batch] = []
         self._open: Iterator[Batch] | None = None
-        #: For data that is not `fixed`: the passes begun, and the generators as the first and the
-        #: latest of them began.
-        self._passes = 0
-        self._at_first: dict[str, Any] | None = None
-        self._at_latest: dict[str, Any] | None = None
-        #: Running digests of the latest pass's batches, once `generators` has been called.
-        self._trail: list[str] | None = None
-        #: The digest of the whole first pass, once it has ended.
-        self._first_digest: str | None = None
-        #: A checkpoint's `place`, until the data has been seen to come to it again.
-        self._awaited: dict[str, Any] | None = None
-        #: A digest of each batch, once every pass has to repeat the first.
-        self._order: list[str] | None = None
-        #: Is shown the digest of each pass as it ends.
-        self._witness: Callable[[str], None] | None = None
+        self._loader = None if self.fixed else Loader(self._source, read)
+        #: Once every pass must be the same: the error if one is not, and the batches' digests.
+        self._if_changed: str | None = None
+        self._digests: list[str | None] = []
 
     def _hold(self, whole: Batch) -> None:
         examples = whole.inputs.examples()
@@ -130,8 +118,8 @@ class Batches:
             return None
 
     def warn_of_default_size(self) -> None:
-        """For a model that normalises by each batch's own statistics."""
-        if not self._size_given and self.made_here and self.count != 1:
+        """Warn a model that uses batch statistics, if the size of its batches was not given."""
+        if not self._size_given and self._made_here and self.count != 1:
             warn(
                 "the model normalises by each batch's own statistics, so its output depends on the "
                 f"default batch size of {self.size}. Pass the batch_size that it was trained with."
@@ -142,7 +130,7 @@ class Batches:
         self.size, self.count = self._examples, 1
 
     def typical_size(self) -> int:
-        return self.size if self.made_here else self.head(1)[0].inputs.examples() or self.size
+        return self.size if self._made_here else self.head(1)[0].inputs.examples() or self.size
 
     def _at(self, number: int) -> Batch:
         if self.whole is not None:
@@ -154,55 +142,15 @@ class Batches:
         """Every batch if the data is `fixed`, and otherwise none."""
         return map(self._at, range((self.count or 0) if self.fixed else 0))
 
-    def _loaded(self) -> Iterator[Batch]:
-        self._passes += 1
-        if self.replays:
-            self.rewind_generators(self._at_first)
-        self._at_latest = shuffling.capture(self._source)
-        self._at_first = self._at_first or self._at_latest
-        trail = self._trail = None if self._trail is None else [""]
-        for number, item in enumerate(self._source):
-            batch = as_batch(item, number)
-            self._check_order(batch)
-            if trail is not None:
-                both = trail[-1] + batch.digest()
-                trail.append(hashlib.sha256(both.encode()).hexdigest()[:16])
-                self._compare(ended=False)
-            yield batch
-        if trail is not None and self._witness is not None:
-            self._witness(trail[-1])
-        if trail is not None and self._first_digest is None:
-            self._first_digest = trail[-1]
-        self._compare(ended=True)
-
-    @property
-    def replays(self) -> bool:
-        return self._order is not None
-
-    def replay(self) -> None:
-        """Make every pass repeat the first, which must not have gone beyond `head`."""
-        self._order = [batch.digest() for batch in self._peeked]
-
-    def _check_order(self, batch: Batch) -> None:
-        if self._order is None:
-            return
-        if batch.number == len(self._order):
-            self._order.append(batch.digest())
-        if self._order[batch.number] != batch.digest():
-            raise FastlinError(
-                "With noise, every epoch must see the same batches, and this data does not repeat "
-                f"batch {batch.number}. Turn off its shuffling, augmentation or persistent "
-                "workers; or use epochs=1 or noise_std=0."
-            )
-
     def _fresh(self) -> Iterator[Batch]:
         seen = 0
-        for batch in self.at_hand() if self.fixed else self._loaded():
+        for batch in self._loader or self.at_hand():
             if batch.inputs.is_empty():
                 raise FastlinError(f"Batch {seen} is empty. Leave it out of the data.")
+            self._check_repeats(seen, batch)
             seen += 1
             yield batch
-        if not seen and self._passes > 1:
+        if not seen and self._loader and self._loader.passes > 1:
             raise FastlinError(
                 "The data was empty on a second pass, so it can be read only once. Pass a list of "
                 "batches, or a loader that starts afresh each time."
@@ -212,15 +160,19 @@ class Batches:
                 "The data is empty. Pass at least one example; if it is an iterator that has "
                 "already been used, pass a list or a DataLoader."
             )
+        self._check_repeats(seen, None)
         self.count = seen
+
+    def __iter__(self) -> Iterator[Batch]:
+        rest, self._open = self._open, None
+        return self._fresh() if rest is None else chain(self._peeked, rest)
 
     def head(self, count: int) -> list[Batch]:
         """The first batches of the first pass, which still yields them."""
         if self._open is None and not self._peeked:
             self._open = self._fresh()
         for batch in islice(self._open or (), max(0, count - len(self._peeked))):
-            # A loader may fill the same tensors again for its next batch.
-            self._peeked.append(batch if self.fixed else batch.map(lambda t: t.detach().clone()))
+            self._peeked.append(batch if self.fixed else batch.copy())
         return self._peeked[:count]
 
     def last(self) -> Batch | None:
@@ -234,34 +186,9 @@ class Batches:
                 return first.part(0, short, -1)
         return None
 
-    def __iter__(self) -> Iterator[Batch]:
-        rest, self._open = self._open, None
-        return self._fresh() if rest is None else chain(self._peeked, rest)
-
     def is_first(self, batch: Batch) -> bool:
-        """Whether `batch` is the same as `head` gives first."""
-        return batch.number == 0 and (self.fixed or batch is self._peeked[0])
-
-    def begin_again(self) -> None:
-        """Go back to before the first pass, as far as the generators allow."""
-        self.rewind_generators(self._at_first)
-        self._open, self._peeked, self._passes, self._awaited = None, [], 0, None
-        self._order = None
-
-    def share(self, team: Team) -> None:
-        """Shuffle as the first rank does, and compare each pass with the other ranks'."""
-        if team.size > 1:
-            self.rewind_generators(team.tell(self.generators())[0])
-            self._witness = lambda seen: team.agree({"data": seen})
-
-    def generators(self) -> dict[str, Any] | None:
-        """The state of whatever may shuffle the data. From now on, `place` can be asked for."""
-        self._trail = [""]
-        return None if self.fixed else shuffling.capture(self._source)
-
-    def rewind_generators(self, states: dict[str, Any] | None) -> None:
-        if states is not None and not self.fixed:
-            shuffling.rewind(self._source, states)
+        """Whether `batch` has the values of the one that `head` gives first."""
+        return batch.number == 0 and (self._loader is None or self._loader.passes == 1)
 
     def identity(self) -> list[object]:
         """Enough to tell this data from other data, short of reading a loader through."""
@@ -269,47 +196,66 @@ class Batches:
         tensors = (t for batch in known for t in (*batch.inputs.tensors(), batch.labels))
         return [self._length(self._source), digest(tensors)]
 
-    def place(self, used: int | None) -> dict[str, Any] | None:
-        """What `resume` needs to bring back the latest pass, and to know it again.
+    def require_repeats(self, message: str, *, replay: bool) -> None:
+        """Raise `message`, formatted with a batch's number, if a pass differs from the first.
 
-        Only its first `used` batches count, if that is given: more may have been read.
+        With `replay`, every pass draws the same random numbers. The first must not have gone
+        beyond `head`.
         """
-        if self.fixed or self._trail is None:
+        self._if_changed = message
+        if replay and (loader := self._loader):
+            if getattr(self._source, "persistent_workers", False) and not loader.passes:
+                iter(self._source)  # starting the workers draws a number that later passes do not
+            if not loader.isolated:  # other threads may have drawn between its batches
+                self.restart()
+            loader.isolate(loader.states())
+            loader.replays = True
+        for batch in self._peeked:
+            self._check_repeats(batch.number, batch)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether every pass gives the same batches."""
+        return self.fixed or self._if_changed is not None
+
+    def _check_repeats(self, number: int, batch: Batch | None) -> None:
+        """Compare a batch, or None for the end of a pass, with the first pass's."""
+        if self._if_changed is not None:
+            seen = batch and batch.digest()
+            self._digests += [seen] * (number == len(self._digests))
+            if self._digests[number] != seen:
+                raise FastlinError(self._if_changed.format(number))
+
+    def restart(self) -> None:
+        """Go back to before the first pass."""
+        self._open, self._peeked = None, []
+        if self._loader:
+            self._loader.restart()
+
+    def share(self, ranks: Ranks) -> None:
+        """Shuffle as the first rank does, and compare each pass with the other ranks'."""
+        if ranks.size > 1:
+            states = ranks.all_gather_object(self._loader and self._loader.states())[0]
+            if self._loader and states:
+                self._loader.isolate(states)
+                self._loader.track(lambda seen: ranks.assert_same({"data": seen}))
+
+    def make_resumable(self, states: States | None) -> States | None:
+        """Call before the data is read. Returns the generators that the first pass starts from.
+
+        `states` are what it returned in the run that is being resumed, if there is one.
+        """
+        if self._loader is None:
             return None
-        trail = self._trail if used is None else self._trail[: used + 1]
-        read = {"read": len(trail) - 1, "digest": trail[-1]}
-        return {
-            "pass": self._passes,
-            "first": self._first_digest,
-            "generators": self._at_latest,
-            **read,
-        }
+        self._loader.isolate(states or self._loader.states())
+        self._loader.track()
+        return self._loader.states()
 
-    def resume(self, place: dict[str, Any] | None) -> None:
-        """Make the pass that `place` was taken in the present one, or else the next."""
-        if place is not None and place["pass"] > 1 and place["first"] is not None:
-            if self._first_digest is None:  # read it through, without the model
-                deque(self._open or (), maxlen=0)
-                self._open = None
-            if self._first_digest != place["first"]:
-                raise _not_repeated()
-        self._awaited = None if self.fixed else place
-        if self._awaited is None:
-            return
-        if self._awaited["pass"] == self._passes:
-            self._compare(ended=self._open is None)
-        else:
-            self._open, self._passes = None, self._awaited["pass"] - 1
-            self.rewind_generators(self._awaited["generators"])
+    def position(self, used: int | None) -> dict[str, Any] | None:
+        """The latest pass and the `used` batches of it, or all that were read, for `seek`."""
+        return self._loader.position(used) if self._loader else None
 
-    def _compare(self, *, ended: bool) -> None:
-        place, trail = self._awaited, self._trail
-        if place is None or trail is None or (len(trail) <= place["read"] and not ended):
-            return
-        if trail[place["read"] :][:1] != [place["digest"]]:
-            raise _not_repeated()
-        self._awaited = None
-
-    def after(self, skip: int) -> Iterator[Batch]:
-        """One pass, less its first `skip` batches."""
-        return islice(self, skip, None)
+    def seek(self, position: dict[str, Any] | None) -> None:
+        """Make the pass that `position` was taken in the present one, or else the next."""
+        if self._loader and position and not self._loader.seek(position, self._open):
+            self._open = None

@@ -5,18 +5,18 @@ import math
 import torch
 from torch import Tensor
 
-from .._errors import FastlinError
+from .._runtime.errors import FastlinError
 from .batch import Batch
 from .batches import Batches
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """A sum is the quicker test, but may overflow."""
+    """Whether no entry is NaN or infinite. A sum is the quicker test, but may overflow."""
     return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
 
 
-def _sound(tensor: Tensor, anywhere: bool) -> bool:
-    """Unless `anywhere`, tensors on an accelerator pass unread: reading them would stall it."""
+def _looks_finite(tensor: Tensor, anywhere: bool) -> bool:
+    """As `is_finite`, but unless `anywhere`, an accelerator is not stalled to read a tensor."""
     if not tensor.is_floating_point() or not (tensor.is_cpu or anywhere):
         return True
     return is_finite(tensor)
@@ -25,7 +25,10 @@ def _sound(tensor: Tensor, anywhere: bool) -> bool:
 def check_inputs(batch: Batch, *, anywhere: bool = False) -> None:
     for tensor in batch.inputs.tensors():
         # An additive attention mask holds -inf on purpose, beside zeros.
-        if not _sound(tensor, anywhere) and not ((tensor == 0) | (tensor == -torch.inf)).all():
+        if (
+            not _looks_finite(tensor, anywhere)
+            and not ((tensor == 0) | (tensor == -torch.inf)).all()
+        ):
             raise FastlinError(
                 f"The inputs of batch {batch.number} hold NaN or infinite values. "
                 "Remove or impute them."
@@ -33,7 +36,7 @@ def check_inputs(batch: Batch, *, anywhere: bool = False) -> None:
 
 
 def check_targets(batch: Batch, *, anywhere: bool = False) -> None:
-    if batch.labels is not None and not _sound(batch.labels, anywhere):
+    if batch.labels is not None and not _looks_finite(batch.labels, anywhere):
         raise FastlinError(
             f"The labels of batch {batch.number} hold NaN or infinite values. "
             "Remove those examples."
@@ -44,7 +47,7 @@ def check_ahead(batches: Batches, *, targets: bool) -> None:
     """Check data that is all at hand before any work is spent on it."""
     if (whole := batches.whole) is not None:
         used = whole.inputs.tensors() + ([whole.labels] * targets)
-        if all(tensor is None or _sound(tensor, True) for tensor in used):
+        if all(tensor is None or _looks_finite(tensor, True) for tensor in used):
             return
     for batch in batches.at_hand():
         check_inputs(batch, anywhere=True)

@@ -1,28 +1,6 @@
-"""The Jacobian of a batch as an operator, by whichever schedule is the cheapest."""
+"""One batch's Jacobian: the operator, and a file for each schedule that computes it."""
 
-from .cache import Block, Cache, Chunk, Turns
-from .features import Head
-from .joining import Joiner
-from .linearizer import Linearizer
-from .notes import listed
-from .operator import Jacobian
-from .problem import Problem
-from .rows import RowBuffer
-from .shared_problem import SharedProblem
-from .sharing import in_turns
+from .operator import Jacobian, OutputInfo
+from .term import VECTORS_AT_ONCE, vector_groups
 
-__all__ = [
-    "Block",
-    "Cache",
-    "Chunk",
-    "Head",
-    "Jacobian",
-    "Joiner",
-    "Linearizer",
-    "Problem",
-    "RowBuffer",
-    "SharedProblem",
-    "Turns",
-    "in_turns",
-    "listed",
-]
+__all__ = ["VECTORS_AT_ONCE", "Jacobian", "OutputInfo", "vector_groups"]

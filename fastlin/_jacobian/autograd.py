@@ -1,31 +1,17 @@
 """The general path: autograd over the whole model, one sample at a time."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._tape import State, Weight
 from .term import Term
 
 
-@contextmanager
-def twice_differentiable() -> Iterator[None]:
-    """Keep a forward pass off the fused kernels whose backward has no backward."""
-    onednn = torch.backends.mkldnn.enabled
-    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.backends.mkldnn.enabled = onednn
-
-
 class Autograd(Term):
-    """U J is a backward pass. D J' is the backward of one, so no forward-mode rule is needed."""
+    """A whole Jacobian by autograd: U J is a backward pass, and D J' the backward of one."""
 
     holds_graph = True
 
@@ -61,7 +47,7 @@ class Autograd(Term):
             row.copy_(product.flatten())
         return out
 
-    def accumulate(self, state: State, coefficients: Tensor) -> None:
+    def add_vjp_(self, state: State, coefficients: Tensor) -> None:
         views = [weight.view(state) for weight in self.weights]
         for t, row in enumerate(coefficients):
             gradients = self.gradients(row.reshape(self.output.shape).to(self.output.dtype))

@@ -45,9 +45,17 @@ class Linear(Term):
             self.weights[0].view(state), self.left, self.right
         ).flatten(1)
 
-    def accumulate(self, state: State, coefficients: Tensor) -> None:
+    def add_vjp_(self, state: State, coefficients: Tensor) -> None:
         by_example = coefficients.reshape(-1, self.left.shape[1], self.left.shape[0])
         kernels.factored_accumulate(self.weights[0].view(state), by_example, self.left, self.right)
+
+    def add_rows_(self, dense: Tensor) -> None:
+        target = self.weights[0].view(dense).unflatten(0, (len(self.right), -1))
+        left, right = self.left.transpose(0, 1).mT.to(dense), self.right[:, None].to(dense)
+        if right.shape[2] == 1:
+            target.addcmul_(left, right)
+        else:
+            target += (left.flatten(1, 2) @ right[:, 0]).view(target.shape)
 
     def split(self, count: int, length: int) -> list[Term]:
         size = len(self.right) // count * length
@@ -92,11 +100,17 @@ class Lookup(Term):
         rows = kernels.embedding_jvp(self.weights[0].view(state), self.ids.flatten(), self.padding)
         return _contract(rows.view(len(rows), len(self.ids), -1), self.left)
 
-    def accumulate(self, state: State, coefficients: Tensor) -> None:
+    def add_vjp_(self, state: State, coefficients: Tensor) -> None:
         g = _mix(coefficients, self.left).flatten(1, 2)
         kernels.embedding_accumulate(
             self.weights[0].view(state), g, self.ids.flatten(), self.padding
         )
+
+    def add_rows_(self, dense: Tensor) -> None:
+        target = self.weights[0].view(dense).unflatten(0, (len(self.ids), -1))
+        ids = self.ids[:, None, :, None].long()
+        cotangents = self.left.transpose(0, 1).masked_fill(ids == self.padding, 0)
+        target.scatter_add_(2, ids.expand_as(cotangents), cotangents.to(dense))
 
     def split(self, count: int, length: int) -> list[Term]:
         size = len(self.ids) // count * length
@@ -117,14 +131,14 @@ class Lookup(Term):
 
 
 class Local(Streamed):
-    """Any other sites: their own rules carry tangents to their outputs, to meet the cotangents.
+    """The remaining layers: their rules push tangents to their outputs, to meet the cotangents.
 
-    The tape also holds the steps that make what these sites share among all examples.
+    The tape also holds the steps that make what these layers share among all examples.
     """
 
-    def __init__(self, tape: Tape, exits: Mapping[int, tuple[Layout, Tensor]], room: int) -> None:
+    def __init__(self, tape: Tape, exits: Mapping[int, tuple[Layout, Tensor]], budget: int) -> None:
         """`exits` has the cotangents of the sites' outputs, split by example: (C, N, ...)."""
-        super().__init__(tape, room)
+        super().__init__(tape, budget)
         self.exits = {value: (layout, g.contiguous()) for value, (layout, g) in exits.items()}
         cotangents = [g for _, g in self.exits.values()]
         self.nbytes += sum(g.nbytes for g in cotangents)

@@ -18,7 +18,7 @@ class Head(NamedTuple):
     bias: Weight | None
 
     def describe(self) -> list[Any]:
-        """In a form that JSON holds. It is part of the file format."""
+        """The head as JSON, which `described` reads. It is part of the file format."""
         return [part and [part.columns.start, part.columns.stop, *part[1:]] for part in self]
 
     @classmethod
@@ -88,7 +88,7 @@ class Features(Term):
             out *= self.slopes
         return self.by_output(out)
 
-    def accumulate(self, state: State, coefficients: Tensor) -> None:
+    def add_vjp_(self, state: State, coefficients: Tensor) -> None:
         g, inputs = self.by_feature(coefficients), self.head.weight.shape[1]
         if self.slopes is not None:
             g = g * self.slopes
@@ -96,6 +96,17 @@ class Features(Term):
         if self.head.bias is not None:
             bias = self.head.bias.view(state)
             bias += (self.features[:, -1] @ g).reshape(bias.shape)
+
+    def add_rows_(self, dense: Tensor) -> None:
+        """Each class's row holds the features, in that class's columns."""
+        if self.positions > 1:
+            return super().add_rows_(dense)
+        slopes = 1 if self.slopes is None else self.slopes[:, None]
+        parts = self.features.tensor_split([self.head.weight.shape[1]], 1)
+        for weight, features in zip(self.head, parts, strict=True):
+            if weight is not None:
+                target = weight.view(dense).view(len(features), self.classes, self.classes, -1)
+                target.diagonal(0, 1, 2).add_(features[..., None] * slopes)
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,19 +1,24 @@
-"""The Jacobian of one batch, or of several stacked: all that a solver sees of a model."""
+"""The Jacobian of one batch, or of several stacked, as a linear operator."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
 from .._kernels import Segments
+from .._runtime.memory import zeros
 from .._tape import Scratch, State
+from .autograd import Autograd
+from .factored import Linear
 from .features import Features
 from .rows import Rows
+from .streamed import Streamed
 from .term import Term
 
 #: Entries of parameter-space scratch held at once while a Gram matrix is formed.
@@ -22,10 +27,21 @@ _GRAM_SCRATCH = 1 << 24
 _ROWS_AT_ONCE = 64
 #: With so few rows, a product is bound by reading them, and is best fused with the Gram matrix.
 _FEW_ROWS = 16
+#: Entries of the rows that are weighted at a time, few enough to stay in cache.
+_WEIGHTED_AT_ONCE = 1 << 18
+
+
+class OutputInfo(NamedTuple):
+    """What the forward pass shows of the model's output, whichever schedule runs."""
+
+    #: The axis along which the last layer wrote its features, where that can be told.
+    class_axis: int | None = None
+    #: Whether the output comes straight out of a softmax or a sigmoid.
+    normalised: bool = False
 
 
 def _columns(matrix: Tensor, at: slice) -> Tensor:
-    """Most terms cover all the rows, and on a small network even a view's cost counts."""
+    """`matrix[:, at]`, without the cost of a view where that is the whole of it."""
     return matrix if at.stop - at.start == matrix.shape[1] else matrix[:, at]
 
 
@@ -34,26 +50,33 @@ class Jacobian:
     """J, of shape (M, P): `rows`, plus each of `terms` in its range of the M rows.
 
     No term has a column in common with `rows`. `output` is the model's, in the state's dtype, with
-    one entry for each row. States are (T, P), and coefficients and products are (T, M).
+    one entry for each row. States are (T, P), and coefficients and products are (T, M). In the
+    formulas, D is the offsets, V the velocity, and U, A and B are coefficients.
     """
 
     output: Tensor
-    width: int
+    n_params: int
     rows: Rows | None
     terms: list[tuple[slice, Term]]
     #: Where it has only one rank's columns, this sums a product over all the ranks.
-    total: Callable[[Tensor], Tensor] | None = None
+    all_reduce: Callable[[Tensor], Tensor] | None = None
+    info: OutputInfo = field(default_factory=OutputInfo)
 
     @classmethod
-    def of(cls, output: Tensor, width: int, rows: Rows | None, *terms: Term) -> "Jacobian":
-        return cls(output, width, rows, [(slice(0, output.numel()), term) for term in terms])
+    def of(cls, output: Tensor, n_params: int, rows: Rows | None, *terms: Term) -> "Jacobian":
+        return cls(output, n_params, rows, [(slice(0, output.numel()), term) for term in terms])
+
+    @classmethod
+    def of_matrix(cls, output: Tensor, matrix: Tensor) -> "Jacobian":
+        """A Jacobian that is already written out, as `matrix` (M, P)."""
+        return cls.of(output, matrix.shape[1], Rows(matrix, Segments([(0, matrix.shape[1])])))
 
     @classmethod
     def stack(cls, parts: Sequence["Jacobian"]) -> "Jacobian":
         """Jacobians with the same `fused` columns, one under another."""
         if len(parts) == 1:
             return parts[0]
-        tops = accumulate((part.height for part in parts), initial=0)
+        tops = accumulate((part.n_rows for part in parts), initial=0)
         terms = [
             (slice(top + at.start, top + at.stop), term)
             for top, part in zip(tops, parts, strict=False)
@@ -61,23 +84,27 @@ class Jacobian:
         ]
         rows = [part.rows for part in parts if part.rows is not None]
         output = torch.cat([part.output.flatten() for part in parts])
-        return cls(
-            output, parts[0].width, Rows.stack(rows) if rows else None, terms, parts[0].total
-        )
+        stacked = Rows.stack(rows) if rows else None
+        return cls(output, parts[0].n_params, stacked, terms, parts[0].all_reduce)
 
     def split(self, count: int, length: int) -> list["Jacobian"]:
         """If its examples are `count` equal batches: a Jacobian for each `length` of them."""
         outputs = self.output.split(len(self.output) // count * length)
         rows: list[Rows | None] = [None] * len(outputs)
         if self.rows is not None:
-            matrices = self.rows.matrix.split(self.height // count * length)
+            matrices = self.rows.matrix.split(self.n_rows // count * length)
             rows = [Rows(matrix, self.rows.segments) for matrix in matrices]
         terms = [term.split(count, length) for _, term in self.terms]
-        parts = zip(outputs, rows, *terms, strict=True)
-        return [Jacobian.of(output, self.width, *rest) for output, *rest in parts]
+        parts = [
+            Jacobian.of(output, self.n_params, *rest)
+            for output, *rest in zip(outputs, rows, *terms, strict=True)
+        ]
+        for part in parts:
+            part.info = self.info
+        return parts
 
     @property
-    def height(self) -> int:
+    def n_rows(self) -> int:
         return self.output.numel()
 
     @property
@@ -95,38 +122,62 @@ class Jacobian:
         term = self.terms[0][1] if len(self.terms) == 1 and self.rows is None else None
         return term if isinstance(term, Features) else None
 
+    @property
+    def feature_matrix(self) -> Tensor | None:
+        """The features (rows, B), if the Jacobian is that one matrix repeated for each class."""
+        term = self.features
+        return term.features if term and term.slopes is None else None
+
+    @property
+    def holds_graph(self) -> bool:
+        """Whether its products go through the forward pass's autograd graph."""
+        return any(term.holds_graph for _, term in self.terms)
+
+    @property
+    def is_swept(self) -> bool:
+        """Whether each product sweeps the whole model, as against a few of its layers."""
+        return any(type(term) in (Streamed, Autograd) for _, term in self.terms)
+
     @cached_property
     def layers(self) -> list[kernels.Layer]:
-        """Its terms, if `factored_steps` should take whole steps with it. Or else none.
+        """Its terms as `factored_steps` takes them, or none if that kernel does not suit it.
 
         This ignores whether the kernel is compiled, since every rank must choose alike.
         """
-        layers = [term.layer() for at, term in self.terms if at == slice(0, self.height)]
+        layers = [term.layer() for at, term in self.terms if at == slice(0, self.n_rows)]
         found = [layer for layer in layers if layer is not None]
-        if not found or len(found) < len(self.terms) or self.total is not None:
+        if not found or len(found) < len(self.terms) or self.all_reduce is not None:
             return []
         like = found[0].left
         return found if like.is_cpu and like.dtype == self.output.dtype else []
 
-    def dense(self) -> Iterator[Tensor]:
-        """J written out in the state's dtype, a few rows at a time."""
-        most = _ROWS_AT_ONCE if self.terms else self.height
-        step = max(1, min(_GRAM_SCRATCH // self.width, most))
-        for start in range(0, self.height, step):
-            out = self.output.new_zeros(min(step, self.height - start), self.width)
-            if self.rows is not None:
-                for columns, packed in self.rows.segments:
-                    out[:, columns] = self.rows.matrix[start : start + step, packed]
-            self._write_terms(out, start)
+    def dense(self, remedy: str) -> Tensor:
+        """J written out, (M, P). `remedy` is advice for when it does not fit in memory."""
+        if self.rows is not None and self.fused.width == self.n_params:
+            return self.rows.matrix.to(self.output.dtype)
+        shape, like = (self.n_rows, self.n_params), self.output
+        dense = zeros(shape, like.dtype, like.device, "This batch's Jacobian", remedy)
+        self._copy_rows(dense, slice(None))
+        for at, term in self.terms:
+            term.add_rows_(dense[at])
+        return dense
+
+    def dense_chunks(self, rows: Tensor | None = None, most: int | None = None) -> Iterator[Tensor]:
+        """The `rows` of J, or all of them, written out at `most` so many at a time."""
+        rows = torch.arange(self.n_rows, device=self.output.device) if rows is None else rows
+        step = _ROWS_AT_ONCE if self.terms else self.n_rows
+        for chunk in rows.split(most or max(1, min(_GRAM_SCRATCH // self.n_params, step))):
+            out = self.output.new_zeros(len(chunk), self.n_params)
+            self._copy_rows(out, chunk)
+            self._write_terms(out, chunk)
             yield out
 
     def pieces(self) -> list[tuple[range, Tensor]]:
         """J written out as ranges of columns, with no copy of `rows`. Other columns are zero."""
         step, parts = min([_ROWS_AT_ONCE, *(term.chunk for _, term in self.terms)]), []
-        for start in range(0, self.height, step):
-            scratch = Scratch(min(step, self.height - start), self.output.dtype, self.output.device)
-            self._write_terms(scratch, start)
-            parts.append(scratch)
+        for chunk in torch.arange(self.n_rows, device=self.output.device).split(step):
+            parts.append(Scratch(len(chunk), self.output.dtype, self.output.device))
+            self._write_terms(parts[-1], chunk)
         pieces = [
             (columns, torch.cat([p.part(columns) for p in parts]) if parts[1:] else piece)
             for columns, piece in parts[0].parts().items()
@@ -136,91 +187,142 @@ class Jacobian:
             pieces += [(range(at.start, at.stop), matrix[:, packed]) for at, packed in segments]
         return pieces
 
-    def _write_terms(self, zeros: State, start: int) -> None:
-        """The terms' share of as many rows as `zeros` has, from row `start`."""
+    def _copy_rows(self, out: Tensor, rows: Tensor | slice) -> None:
+        for columns, packed in self.fused:
+            assert self.rows is not None
+            out[:, columns] = self.rows.matrix[rows, packed]
+
+    def _write_terms(self, out: State, rows: Tensor) -> None:
+        """Add the terms' share of the `rows` of J to `out`."""
         if self.terms:
-            units = self.output.new_zeros(len(zeros), self.height)
-            units.diagonal(start).fill_(1)
-            self._accumulate_terms(zeros, units)
+            units = self.output.new_zeros(len(rows), self.n_rows).scatter_(1, rows[:, None], 1)
+            self._add_term_vjps(out, units)
+
+    def truncated(self, rank: int, *, features: bool) -> "Jacobian":
+        """The nearest Jacobian of `rank`; or with `features`, that of the nearest features."""
+        term = self.features if features else None
+        matrix = term.features if term else self.dense("Use fewer examples")
+        left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+        matrix = (left[:, :rank] * values[:rank]) @ right[:rank]
+        if term is None:
+            return Jacobian.of_matrix(self.output, matrix)
+        term = Features(term.head, matrix, term.slopes, term.positions)
+        return Jacobian.of(self.output, self.n_params, None, term)
+
+    def ggn_diagonal(self, weighted: Callable[[Tensor], Tensor], remedy: str) -> Tensor:
+        """The diagonal of J'W J, (P,), where `weighted` multiplies a matrix (M, Q) by W."""
+        total = self.output.new_zeros(1, self.n_params)
+
+        def squares(values: Tensor) -> Tensor:
+            values = values.to(self.output)
+            return weighted(values) * values
+
+        def add(columns: slice, values: Tensor) -> None:
+            step = max(256, _WEIGHTED_AT_ONCE // len(values))
+            for at, piece in zip(total[0, columns].split(step), values.split(step, 1), strict=True):
+                at += squares(piece).sum(0)
+
+        uses = Counter(weight.columns for _, term in self.terms for weight in term.weights)
+        others = []
+        for at, term in self.terms:  # a layer that each example passes through once needs no rows
+            once = uses[term.weights[0].columns] == 1
+            if isinstance(term, Linear) and term.right.shape[1] == 1 and once:
+                left = squares(term.left.transpose(0, 1).reshape(self.n_rows, -1))
+                left = left.unflatten(0, (len(term.right), -1)).sum(1)
+                term.weights[0].view(total)[0] = left.T @ term.right[:, 0].to(total).square()
+            else:
+                others.append((at, term))
+        for columns, packed in self.fused:
+            assert self.rows is not None
+            add(columns, self.rows.matrix[:, packed])
+        if others:
+            dense = replace(self, rows=None, terms=others).dense(remedy)
+            for span in {weight.columns for _, term in others for weight in term.weights}:
+                add(slice(span.start, span.stop), dense[:, span.start : span.stop])
+        return total[0]
 
     def _summed(self, *products: Tensor) -> list[Tensor]:
-        """In one message."""
-        if self.total is None:
+        """Each of `products` summed over the ranks' columns, in one message."""
+        if self.all_reduce is None:
             return list(products)
-        return list(self.total(torch.cat(products)).split([len(part) for part in products]))
+        return list(self.all_reduce(torch.cat(products)).split([len(part) for part in products]))
 
-    def _add_terms(self, total: Tensor, state: Tensor) -> Tensor:
+    def _add_term_jvps(self, total: Tensor, state: Tensor) -> Tensor:
         for at, term in self.terms:
             _columns(total, at).add_(term.jvp(state))
         return total
 
-    def _accumulate_terms(self, state: State, coefficients: Tensor) -> None:
+    def _add_term_vjps(self, state: State, coefficients: Tensor) -> None:
         for at, term in self.terms:
-            term.accumulate(state, _columns(coefficients, at))
+            term.add_vjp_(state, _columns(coefficients, at))
 
     def jvp(self, state: Tensor) -> Tensor:
         """D J'."""
         if self.rows is None:
-            return self._add_terms(state.new_zeros(len(state), self.height), state)
-        return self._add_terms(self._summed(kernels.row_products(state, *self.rows))[0], state)
+            return self._add_term_jvps(state.new_zeros(len(state), self.n_rows), state)
+        return self._add_term_jvps(self._summed(kernels.row_products(state, *self.rows))[0], state)
 
-    def accumulate(self, state: Tensor, coefficients: Tensor) -> None:
+    def add_vjp_(self, state: Tensor, coefficients: Tensor) -> None:
         """state += U J."""
-        self._accumulate_terms(state, coefficients)
+        self._add_term_vjps(state, coefficients)
         if self.rows is not None:
             kernels.row_accumulate(state, coefficients, *self.rows)
 
     def step(
-        self, offsets: Tensor, carry: Tensor, coefficients: Tensor, lr: float, momentum: float
+        self, offsets: Tensor, velocity: Tensor, coefficients: Tensor, lr: float, momentum: float
     ) -> None:
         """One momentum step along the gradient U J, which is never formed. See `row_step`."""
-        self._accumulate_terms(carry, coefficients)
+        self._add_term_vjps(velocity, coefficients)
         if self.rows is not None:
-            kernels.row_step(offsets, carry, coefficients, *self.rows, lr, momentum)
-        self._advance(offsets, carry, -lr, momentum)
+            kernels.row_step(offsets, velocity, coefficients, *self.rows, lr, momentum)
+        self._advance(offsets, velocity, -lr, momentum)
 
-    def block_products(self, offsets: Tensor, carry: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """D J', W J' and J J', in one sweep over the rows."""
+    def block_products(self, offsets: Tensor, velocity: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """D J', V J' and J J', in one sweep over the rows."""
         if self.rows is None:
-            return self.jvp(offsets), self.jvp(carry), self.gram()
-        on_offsets, on_carry, gram = self._summed(
-            *kernels.block_products(offsets, carry, *self.rows)
+            return self.jvp(offsets), self.jvp(velocity), self.gram()
+        on_offsets, on_velocity, gram = self._summed(
+            *kernels.block_products(offsets, velocity, *self.rows)
         )
         self._add_term_grams(gram)
-        return self._add_terms(on_offsets, offsets), self._add_terms(on_carry, carry), gram
+        return (
+            self._add_term_jvps(on_offsets, offsets),
+            self._add_term_jvps(on_velocity, velocity),
+            gram,
+        )
 
     def jvp_and_gram(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """D J' and J J'."""
-        if self.rows is None or self.height > _FEW_ROWS:
+        if self.rows is None or self.n_rows > _FEW_ROWS:
             return self.jvp(state), self.gram()
         products, _, gram = self._summed(*kernels.block_products(state, state, *self.rows))
         self._add_term_grams(gram)
-        return self._add_terms(products, state), gram
+        return self._add_term_jvps(products, state), gram
 
     def block_update(
         self,
         offsets: Tensor,
-        carry: Tensor,
+        velocity: Tensor,
         to_offsets: Tensor,
-        to_carry: Tensor,
+        to_velocity: Tensor,
         a: float,
         b: float,
     ) -> None:
-        """D += a W + A J, then W = b W + B J."""
+        """D += a V + A J, then V = b V + B J."""
         if self.rows is not None:
-            kernels.block_update(offsets, carry, to_offsets, to_carry, *self.rows, a, b)
-        self._advance(offsets, carry, a, b)
-        self._accumulate_terms(offsets, to_offsets)
-        self._accumulate_terms(carry, to_carry)
+            kernels.block_update(offsets, velocity, to_offsets, to_velocity, *self.rows, a, b)
+        self._advance(offsets, velocity, a, b)
+        self._add_term_vjps(offsets, to_offsets)
+        self._add_term_vjps(velocity, to_velocity)
 
-    def _advance(self, offsets: Tensor, carry: Tensor, a: float, b: float) -> None:
-        if (rest := self.fused.complement(self.width)).width:
-            kernels.advance(offsets, carry, rest, a, b)
+    def _advance(self, offsets: Tensor, velocity: Tensor, a: float, b: float) -> None:
+        if (rest := self.fused.complement(self.n_params)).width:
+            kernels.advance(offsets, velocity, rest, a, b)
 
     def gram(self) -> Tensor:
         """J J'."""
         if self.rows is None:
-            gram = self.output.new_zeros(self.height, self.height)
+            gram = self.output.new_zeros(self.n_rows, self.n_rows)
         else:
             (gram,) = self._summed(self.rows.gram())
         self._add_term_grams(gram)
@@ -260,7 +362,7 @@ class Jacobian:
         products = []
         for unit in torch.eye(at.stop - at.start, dtype=dtype, device=device).split(chunk):
             rows = Scratch(len(unit), dtype, device)
-            term.accumulate(rows, unit)
+            term.add_vjp_(rows, unit)
             products.append([other.jvp(rows) for other in others])
         return [torch.cat(parts) for parts in zip(*products, strict=True)]
 

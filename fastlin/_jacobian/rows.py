@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _kernels as kernels
 from .._kernels import Segments
-from .._memory import allocate
+from .._runtime.memory import allocate
 from .._tape import Layout, Op, Weight
 
 #: Entries of the rows that are widened at a time, for their Gram matrix.

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from .._kernels import Segments
 from .._tape import Layout, Op, Separation, Site, Tape, Weight
 from .._tape.rules.embedding import Embedding
 from .factored import Linear, Local, Lookup
-from .planner import Plan
 from .rows import RowBuffer, Rows, RowWriter
 from .term import Term
 
@@ -29,14 +29,17 @@ def separated(
     tape: Tape,
     separation: Separation,
     sites: list[Site],
-    plan: Plan,
+    in_rows: frozenset[range],
+    segments: Segments,
+    budget: int,
     output: Tensor,
     buffer: RowBuffer,
 ) -> tuple[Rows | None, list[Term]]:
+    """Rows for the parameters `in_rows`, whose columns are `segments`, and terms for the rest."""
     assert tape.output is not None
     examples, outputs = len(output), output[0].numel()
-    matrix = buffer.take((output.numel(), plan.segments.width), tape.dtype, output.device)
-    writer = RowWriter(plan.rows, matrix, examples)
+    matrix = buffer.take((output.numel(), segments.width), tape.dtype, output.device)
+    writer = RowWriter(in_rows, matrix, examples)
     units = torch.eye(outputs, dtype=tape.dtype, device=output.device)
     units = units[:, None].expand(outputs, examples, outputs).reshape(outputs, *output.shape)
 
@@ -52,7 +55,7 @@ def separated(
         left_over = []
         for slot in site.slots:
             source = op.inputs[slot]
-            if isinstance(source, Weight) and source.columns in plan.rows and g is not None:
+            if isinstance(source, Weight) and source.columns in in_rows and g is not None:
                 writer.write(op, slot, layout, g)
             elif term := _factors(op, slot, layout, g, examples):
                 terms.append(term)
@@ -65,5 +68,5 @@ def separated(
                     exits[value] = site.layouts[value], site.layouts[value].split(g, examples)
     writer.finish()
     if exits:
-        terms.append(Local(tape.restricted([local[at] for at in sorted(local)]), exits, plan.room))
-    return Rows(matrix, plan.segments) if plan.rows else None, terms
+        terms.append(Local(tape.restricted([local[at] for at in sorted(local)]), exits, budget))
+    return Rows(matrix, segments) if in_rows else None, terms

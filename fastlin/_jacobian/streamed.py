@@ -21,20 +21,20 @@ def sweep_bytes(tape: Tape) -> int:
 
 
 class Streamed(Term):
-    """The whole tape, for as many samples at a time as `room` bytes allow."""
+    """The whole tape, for as many samples at a time as `budget` bytes allow."""
 
     holds_graph = True
 
-    def __init__(self, tape: Tape, room: int) -> None:
+    def __init__(self, tape: Tape, budget: int) -> None:
         self.tape, self.weights = tape, tape.weights
         sizes = [math.prod(op.rule.shape) for op in tape.ops if not op.rule.is_view]
         entries = sum(sizes)
         if tape.device.type == "cpu":
-            room = min(
-                room,
+            budget = min(
+                budget,
                 _CPU_TENSOR // (max(sizes, default=1) * tape.dtype.itemsize) * sweep_bytes(tape),
             )
-        self.chunk = max(1, room // sweep_bytes(tape))
+        self.chunk = max(1, budget // sweep_bytes(tape))
         for op in tape.ops:
             op.rule.expect_reuse()
         self.work = sum(2 * op.rule.work for op in tape.ops) + 8 * entries
@@ -62,7 +62,7 @@ class Streamed(Term):
             return self._products(state)
         return torch.cat([self._products(state[part]) for part in self._parts(len(state))])
 
-    def accumulate(self, state: State, coefficients: Tensor) -> None:
+    def add_vjp_(self, state: State, coefficients: Tensor) -> None:
         for part in self._parts(len(state)):
             samples = state if isinstance(state, Scratch) else state[part]
             for _ in self.tape.pull(self._seeds(coefficients[part]), samples):

@@ -1,4 +1,4 @@
-"""What the schedules have in common."""
+"""The interface of the summands that a schedule makes a Jacobian of."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,6 +7,13 @@ from torch import Tensor
 
 from .._kernels import Layer
 from .._tape import State, Weight
+
+#: The most vectors in one product with one batch, whose temporaries grow with their number.
+VECTORS_AT_ONCE = 128
+
+
+def vector_groups(count: int) -> list[slice]:
+    return [slice(at, at + VECTORS_AT_ONCE) for at in range(0, count, VECTORS_AT_ONCE)]
 
 
 class Term(ABC):
@@ -32,8 +39,15 @@ class Term(ABC):
         """D J', of shape (T, M)."""
 
     @abstractmethod
-    def accumulate(self, state: State, coefficients: Tensor) -> None:
+    def add_vjp_(self, state: State, coefficients: Tensor) -> None:
         """state += U J, for U of shape (T, M)."""
+
+    def add_rows_(self, dense: Tensor) -> None:
+        """Add the term, written out, to `dense` (M, P)."""
+        for group in vector_groups(len(dense)):
+            units = dense.new_zeros(len(dense[group]), len(dense))
+            units[:, group].diagonal().fill_(1)
+            self.add_vjp_(dense[group], units)
 
     def split(self, count: int, length: int) -> Sequence["Term"]:
         """If its examples are `count` equal batches: a term for each `length` of them."""

@@ -16,7 +16,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from .._errors import warn
+from .._runtime.errors import warn
 from .probe import Probe, mismatch
 
 P = ParamSpec("P")

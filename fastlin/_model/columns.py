@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from torch import Tensor, nn
 
-from .._errors import FastlinError, warn
+from .._runtime.errors import FastlinError, warn
 
 Params = str | nn.Module | Tensor | Iterable[str | nn.Module | Tensor]
 
@@ -19,7 +19,7 @@ class Columns:
         wanted = set(names)
         chosen = {name: p for name, p in model.named_parameters() if name in wanted}
         self.names, self.parameters = list(chosen), list(chosen.values())
-        *self.starts, self.width = accumulate((p.numel() for p in self.parameters), initial=0)
+        *self.starts, self.n_params = accumulate((p.numel() for p in self.parameters), initial=0)
 
     @classmethod
     def of(cls, model: nn.Module, parameters: Iterable[Tensor]) -> "Columns":
@@ -28,7 +28,7 @@ class Columns:
 
 
 def _matching(model: nn.Module, pattern: str) -> list[Tensor]:
-    """A tied parameter answers to each of its names, and a module's name to all under it."""
+    """The parameters that a name or a glob matches, by any of their names or their module's."""
     named = dict(model.named_parameters(remove_duplicate=False))
     found: list[Tensor] = [
         parameter

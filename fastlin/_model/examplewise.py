@@ -1,7 +1,7 @@
 """Torch functions that act on each example alone, and the arguments with which they do.
 
-Every operand that comes from the data has the examples along its first axis, and `Program` checks
-that every result has too. Given that, each test here says whether example i of the results depends
+Every operand that comes from the data has the examples along its first axis, and so has every
+result, as `IndependenceCheck` sees to. Each test here says whether example i of the results depends
 only on example i of the operands, in a way that does not depend on how many examples there are.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 class Call(NamedTuple):
-    """`data` are the tensors among the arguments that come from the examples; `fixed`, the rest."""
+    """One torch call. Of its tensors, `data` come from the examples, and `fixed` do not."""
 
     args: Sequence[Any]
     kwargs: Mapping[str, Any]

@@ -1,13 +1,19 @@
 """What is watched for while a model first runs: random draws, and layers hidden from autograd."""
 
 import random
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from .._data import generator_states
+
+_DRAWS = re.compile(r"rand\w*|(bernoulli|multinomial|normal|poisson|uniform|exponential)_?")
 
 
 def _state(holder: object) -> object:
@@ -16,21 +22,34 @@ def _state(holder: object) -> object:
     if isinstance(holder, np.random.Generator):
         return repr(holder.bit_generator.state)
     if isinstance(holder, np.random.RandomState):
-        return _legacy(holder.get_state())
+        legacy: Any = holder.get_state()
+        return legacy[1].tobytes(), *legacy[2:]
     return holder.getstate() if isinstance(holder, random.Random) else None
 
 
-def _legacy(state: Any) -> object:
-    return state[1].tobytes(), *state[2:]
-
-
-def generator_states(model: nn.Module, device: torch.device) -> list[object]:
-    """Of the global random generators, and of any that a module holds as an attribute."""
-    states = [_state(torch.default_generator), _legacy(np.random.get_state()), random.getstate()]
+def model_generator_states(model: nn.Module, device: torch.device) -> list[object]:
+    """The states of the global generators, and of any that a module holds as an attribute."""
+    states: list[object] = [generator_states()]
     if device.type != "cpu":
         states.append(torch.get_device_module(device).get_rng_state(device).numpy().tobytes())
     held = (_state(value) for module in model.modules() for value in vars(module).values())
     return states + [state for state in held if state is not None]
+
+
+class DrawDetector(TorchFunctionMode):
+    """Notes whether this thread asks torch for random numbers. Others move the generators too."""
+
+    seen = False
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        self.seen |= bool(_DRAWS.fullmatch(getattr(function, "__name__", "")))
+        return function(*args, **(kwargs or {}))
 
 
 @contextmanager

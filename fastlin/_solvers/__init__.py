@@ -1,27 +1,28 @@
-"""Solvers. They see a least-squares problem as operators, never a model."""
+"""Solvers, and the driver that runs them. They see the data set's Jacobian, never a model."""
 
-from .choice import Solver, solve
+from .auto import Auto
+from .checkpoint import Checkpoint
+from .driver import Diverged, Driver, Epochs, Report, Run, Solver, Steps
 from .exact import Exact
-from .monitor import Monitor, watched
 from .projection import Projection
-from .run import Run
-from .scales import Request
+from .scales import Prior
 from .sgd import SGD
-from .solution import Centre, Solution
-from .spectrum import Factor, Spectrum
+from .state import Residual, State
 
 __all__ = [
     "SGD",
-    "Centre",
+    "Auto",
+    "Checkpoint",
+    "Diverged",
+    "Driver",
+    "Epochs",
     "Exact",
-    "Factor",
-    "Monitor",
+    "Prior",
     "Projection",
-    "Request",
+    "Report",
+    "Residual",
     "Run",
-    "Solution",
     "Solver",
-    "Spectrum",
-    "solve",
-    "watched",
+    "State",
+    "Steps",
 ]

@@ -6,28 +6,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .run import Run
-
 #: Steps in one leap, a power of two.
 _MOST_AT_ONCE = 64
 
 
 class Solved(NamedTuple):
-    """The steps move the offsets by a W + `to_offsets`, and leave the carry b W + `to_carry`.
+    """The steps move the offsets by a V + `to_offsets`, and leave the velocity b V + `to_velocity`.
 
     `energies` (epochs, n) are the squared gradients before each step, summed over the state's rows,
     along each eigenvector.
     """
 
     to_offsets: Tensor
-    to_carry: Tensor
+    to_velocity: Tensor
     a: float
     b: float
     eigenvalues: Tensor
     energies: Tensor
 
 
-def full_batch(curvature: Tensor, gradient: Tensor, drift: Tensor, run: Run, epochs: int) -> Solved:
+def full_batch(
+    curvature: Tensor, gradient: Tensor, drift: Tensor, lr: float, momentum: float, epochs: int
+) -> Solved:
     """Momentum steps in which the gradient is `gradient` + a `drift` + `to_offsets` `curvature`.
 
     `curvature` (n, n) is symmetric, and the other two are (R, n). The cost is one decomposition and
@@ -39,31 +39,31 @@ def full_batch(curvature: Tensor, gradient: Tensor, drift: Tensor, run: Run, epo
     moments = torch.einsum("irn,jrn->ijn", sources, sources).cpu().numpy()
     spectrum = eigenvalues.cpu().numpy()
 
-    with np.errstate(over="ignore", invalid="ignore"):  # the monitor reports divergence
-        state, energies = _iterated(spectrum, moments, run, epochs)
-    moved, carried, (_, a), (_, b) = state[:, 0].T, state[:, 1].T, state[0, 2], state[0, 3]
+    with np.errstate(over="ignore", invalid="ignore"):  # the driver reports divergence
+        state, energies = _iterated(spectrum, moments, lr, momentum, epochs)
+    moved, velocity, (_, a), (_, b) = state[:, 0].T, state[:, 1].T, state[0, 2], state[0, 3]
 
     def filtered(response: np.ndarray) -> Tensor:
         return (torch.from_numpy(response).to(basis)[:, None] * sources).sum(0) @ basis.T
 
     squares = torch.from_numpy(energies).to(basis)
-    return Solved(filtered(moved), filtered(carried), float(a), float(b), eigenvalues, squares)
+    return Solved(filtered(moved), filtered(velocity), float(a), float(b), eigenvalues, squares)
 
 
 def _iterated(
-    spectrum: np.ndarray, moments: np.ndarray, run: Run, epochs: int
+    spectrum: np.ndarray, moments: np.ndarray, lr: float, momentum: float, epochs: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The state after `epochs` steps, (n, 4, 2), and the energies on the way.
 
-    Along an eigenvector the state is the move, the carry, a and b, in response to the gradient and
-    to the drift. A step multiplies it by a 4 x 4 matrix, so a power of that takes many at once.
+    Along an eigenvector the state is the move, the velocity, a and b, in response to the gradient
+    and to the drift. A step multiplies it by a 4 x 4 matrix, so a power of that takes many at once.
     """
     count = len(spectrum)
     slope = np.zeros((count, 1, 4))
     slope[:, 0, 0], slope[:, 0, 2] = spectrum, 1
     velocities = np.tile(np.eye(4)[[1, 1, 3, 3]], (count, 1, 1))
     velocities[:, :2] += slope
-    step = np.diag([1.0, 0, 1, 0]) + np.tile([-run.lr, run.momentum], 2)[:, None] * velocities
+    step = np.diag([1.0, 0, 1, 0]) + np.tile([-lr, momentum], 2)[:, None] * velocities
 
     slopes, leap = slope, step
     while slopes.shape[1] < min(epochs, _MOST_AT_ONCE):

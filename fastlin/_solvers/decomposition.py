@@ -5,16 +5,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _memory
-from .._errors import FastlinError
-from .._jacobian import Head, Problem
-from .spectrum import Spectrum
+from .._forms import Spectrum
+from .._jacobian.features import Head
+from .._runtime.errors import FastlinError
+from .._runtime.memory import require
+from .state import AnyJacobian
 
 #: Entries converted to float64 at once.
 _PIECE = 1 << 22
 
 
 class Totals(NamedTuple):
+    """What a decomposition saw, besides the spectrum."""
+
     height: int
     #: The sum of the squared targets.
     squares: float
@@ -25,28 +28,28 @@ class Totals(NamedTuple):
 class Decomposition:
     """Holds the rows while they are fewer than the columns, and from then on only J'J and J'r."""
 
-    def __init__(self, width: int, problem: Problem) -> None:
-        self.width, self._problem = width, problem
-        self._device = torch.device("cpu") if problem.device.type == "mps" else problem.device
+    def __init__(self, width: int, J: AnyJacobian, budget: int) -> None:
+        self.width, self._J, self._budget = width, J, budget
+        self._device = torch.device("cpu") if J.device.type == "mps" else J.device
         self._rows: list[Tensor] = []
         self._targets: list[Tensor] = []
         self._height = self._waiting = 0
         self._gram: Tensor | None = None
-        self._pull: Tensor | float = 0.0
+        self._rhs: Tensor | float = 0.0
         self._squares: Tensor | float = 0.0
 
     @staticmethod
     def nbytes(height: int, width: int, itemsize: int) -> int:
-        """The rows twice over, the Gram matrix, its eigenvectors, and LAPACK's workspace."""
+        """Its peak memory: the rows twice over, the Gram matrix, and LAPACK's three more."""
         side = min(height, width)
         return 2 * side * width * itemsize + 4 * 8 * side**2
 
-    @classmethod
-    def require(cls, height: int, width: int, problem: Problem) -> None:
-        _memory.require(
-            cls.nbytes(height, width, problem.dtype.itemsize),
-            problem.linearizer.room,
-            f"An exact posterior from {height:,} rows of {width:,} columns",
+    def require(self, height: int) -> None:
+        """Raise unless so many rows fit in the budget."""
+        require(
+            self.nbytes(height, self.width, self._J.dtype.itemsize),
+            self._budget,
+            f"An exact posterior from {height:,} rows of {self.width:,} columns",
             "Use fastlin.Projection(), fewer parameters or less data, or raise `memory`",
         )
 
@@ -54,9 +57,9 @@ class Decomposition:
         return t.to(self._device, torch.float64)
 
     def add(self, rows: Tensor, targets: Tensor | None) -> None:
-        """Neither may be written to afterwards."""
+        """Take `rows` (M, W) and their `targets` (M, K). Neither may be written to afterwards."""
         self._height, self._waiting = self._height + len(rows), self._waiting + rows.numel()
-        self.require(self._height, self.width, self._problem)
+        self.require(self._height)
         self._rows.append(rows)
         if targets is not None:
             self._targets.append(self._precise(targets))
@@ -82,7 +85,7 @@ class Decomposition:
             piece = self._precise(rows[start : start + step])
             _add_lower(self._gram, piece.T)
             if targets is not None:
-                self._pull += targets[start : start + step].T @ piece
+                self._rhs += targets[start : start + step].T @ piece
 
     def finish(
         self, head: Head | None, rank: int | None, tolerance: float
@@ -108,25 +111,25 @@ class Decomposition:
         values, vectors = torch.linalg.eigh(gram)
         values, vectors = values.flip(0), vectors.flip(1).T
         # Rounding in the decomposition, and in the rows themselves, gives small false eigenvalues.
-        eps = torch.finfo(self._problem.linearizer.subject.dtype).eps
+        eps = torch.finfo(self._J.working_dtype).eps
         floor = max(len(gram) * 2.0**-52 * float(values[0]), 4 * eps**2 * trace / len(gram))
         true = int((values > floor).sum())
         kept = min(true, rank or true, int((values >= tolerance * values[0]).sum()))
-        like = torch.empty(0, dtype=self._problem.dtype, device=self._problem.device)
+        like = torch.empty(0, dtype=self._J.dtype, device=self._J.device)
         if tall:
             values[kept:] = 0
             if kept < true:
                 values, vectors = values[:kept], vectors[:kept]
             basis = vectors.to(like).contiguous()
-            pull = self._pull @ vectors.T if isinstance(self._pull, Tensor) else None
+            rhs = self._rhs @ vectors.T if isinstance(self._rhs, Tensor) else None
         else:
             values, vectors = values[:kept], vectors[:kept]
             mixing, basis = vectors / values.sqrt()[:, None], like.new_empty(kept, self.width)
             for piece, out in zip(pieces, basis.split(pieces[0].shape[1], 1), strict=True):
                 out.copy_(mixing @ self._precise(piece))
-            pull = None if targets is None else (vectors @ targets).T * values.sqrt()
-        pull = None if pull is None else pull.cpu().contiguous()
-        spectrum = Spectrum(head, basis, values.cpu(), pull, trace / self._height)
+            rhs = None if targets is None else (vectors @ targets).T * values.sqrt()
+        rhs = None if rhs is None else rhs.cpu().contiguous()
+        spectrum = Spectrum(head, basis, values.cpu(), rhs, trace / self._height)
         return spectrum, Totals(self._height, float(self._squares), kept < true)
 
 

@@ -1,90 +1,125 @@
 """Momentum descent, by the quickest of several routes to the same iterates."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
+
 import torch
+from torch import Tensor
 
 from .. import _kernels as kernels
-from .._jacobian import Block, Problem, Turns
-from . import slack
+from .._operators import Block
+from .._planner import Workload, cost
 from .blocked import blocked_epochs
-from .last_layer import descend_on_features
-from .monitor import Monitor
-from .run import Run
+from .driver import Epochs, Steps
+from .last_layer import FeatureDescent
+from .state import AnyJacobian, State
 
 #: In float32, rounding in a Gram matrix builds up over steps. A fresh sweep wipes it out.
 _STEPS_BETWEEN_SWEEPS = {torch.float32: 1000, torch.float64: 10_000}
 
 
-def descend(run: Run, problem: Problem, monitor: Monitor, until: int) -> None:
-    """Advance `run` to the start of epoch `until`."""
-    if run.batch == 0 and run.epoch < until and problem.cache is not None:
-        if problem.cache.head is not None:
-            descend_on_features(run, problem, monitor, until)
-        elif whole := problem.whole(until - run.epoch):
-            problem.notes.add(
-                "Solver", f"one block of {whole.bounds[-1]:,} rows serves every epoch"
+class Descent:
+    """The steps of SGD on `state`, with `steps` and `sync` as a `Run` has them."""
+
+    def __init__(
+        self, state: State, J: AnyJacobian, workload: Workload, synced_midway: bool
+    ) -> None:
+        """`synced_midway` says whether `sync` may be called before the last step."""
+        self._state, self._J, self._workload = state, J, workload
+        self._synced_midway = synced_midway
+        self._features: FeatureDescent | None = None
+        self._route: Callable[[int], Iterator[Steps | Epochs]] | None = None
+
+    def steps(self, epochs: int) -> Iterator[Steps | Epochs]:
+        state, J = self._state, self._J
+        if self._route is None and J.cache is not None and J.cache.head is not None:
+            self._features = FeatureDescent.fitting(
+                state, J, self._workload, epochs, self._synced_midway
             )
-            _repeat(run, whole, monitor, until)
-    while run.epoch < until:
-        for block in problem.blocks(run.batch, may_stack=run.momentum > 0):
-            monitor.stepped(_steps(run, block), block.bounds)
-            del block  # a streamed one holds a whole forward pass
-            monitor.save_if_due(problem)
-        monitor.end_epoch()
-    if problem.block_length > 1:
-        problem.notes.add("Solver", f"steps in blocks of up to {problem.block_length}")
+            self._route = self._features.steps if self._features else self._by_blocks
+        elif self._route is None and state.batch == 0:
+            whole = self._whole(epochs)
+            self._route = partial(self._in_one_block, whole) if whole else self._by_blocks
+        return (self._route or self._by_blocks)(epochs)
 
+    def sync(self) -> None:
+        if self._features is not None:
+            self._features.rows.write_back()
 
-def descend_with_noise(
-    run: Run, problem: Problem, monitor: Monitor, seed: int, epochs: int, until: int
-) -> None:
-    """As `descend`, on the offsets and the noise together, one plain step at a time."""
-    while run.epoch < until:
-        for block in problem.blocks(run.batch, may_stack=False):
-            height = block.jacobian.height
-            u, carry = slack.of_batch(run, height, seed, epochs, carry=True).split(height, 1)
-            if run.epoch:  # a batch's noise catches up with the steps since its last turn
-                decay = run.momentum ** len(run.slack)
-                u.sub_(carry, alpha=run.lr * (1 - decay) / (1 - run.momentum))
-                carry.mul_(decay)
-            residual = block.residual(run.offsets).add_(u)
-            carry.add_(residual, alpha=problem.ridge / height)
-            monitor.stepped(_step(run, block, residual), block.bounds)
+    def _by_blocks(self, epochs: int) -> Iterator[Steps]:
+        state, longest = self._state, 1
+        for block in self._J.blocks(self._workload, state.batch, stack=state.momentum > 0):
+            steps = Steps(block_steps(state, block), block.bounds)
+            longest = max(longest, 1 if block.stepwise else len(block.bounds) - 1)
+            del block  # a swept one holds a whole forward pass
+            yield steps
+        if longest > 1:
+            self._J.log.add("Solver", f"steps in blocks of up to {longest}")
+
+    def noisy_steps(self, seed: int, keep: bool) -> Iterator[Steps]:
+        """One epoch of single steps on the offsets and the noise variables together.
+
+        Those are drawn from `seed`, and with `keep` are kept for the next epoch.
+        """
+        state = self._state
+        for block in self._J.blocks(self._workload, state.batch):
+            n_rows, lr, momentum = block.jacobian.n_rows, state.lr, state.momentum
+            shape = len(state.offsets), 2 * n_rows
+            noise, velocity = state.batch_noise(n_rows, seed, shape, keep).split(n_rows, 1)
+            if state.epoch:  # a batch's noise catches up with the steps since its last turn
+                decay = momentum ** len(state.noise)
+                noise.sub_(velocity, alpha=lr * (1 - decay) / (1 - momentum))
+                velocity.mul_(decay)
+            residual = block.residual(state.offsets).add_(noise)
+            velocity.add_(residual, alpha=state.scales.ridge / n_rows)
+            steps = Steps(_step(state, block, residual), block.bounds)
             del block
-            monitor.save_if_due(problem)
-        monitor.end_epoch()
+            yield steps
+
+    def _whole(self, epochs: int) -> Block | None:
+        """All the data as one block, if that is the quickest way through `epochs` epochs."""
+        J, cache, state = self._J, self._J.cache, self._state
+        if cache is None or cache.store.spilled or len(cache) > cost.MOST_ROWS:
+            return None
+        # A block's coefficients grow with the epochs and then cancel, which bfloat16 cannot follow.
+        if J.working_dtype != J.dtype:
+            return None
+        velocity = 0 if state.momentum else self._workload.vectors * J.n_params * J.dtype.itemsize
+        if velocity + 2 * cache.store.resident > self._workload.budget:
+            return None
+        parts = list(J.blocks(self._workload))
+        if not cost.one_block_serves([part.jacobian for part in parts], epochs, self._workload):
+            return None
+        whole = Block.stack(parts)
+        J.log.add("Solver", f"one block of {whole.bounds[-1]:,} rows serves every epoch")
+        return whole
+
+    def _in_one_block(self, whole: Block, epochs: int) -> Iterator[Epochs]:
+        state, steps = self._state, len(whole.bounds) - 1
+        span = max(1, _STEPS_BETWEEN_SWEEPS[state.offsets.dtype] // steps)
+        squares = blocked_epochs(state, whole, min(span, epochs)).sum(1)
+        yield Epochs((squares / (whole.bounds[-1] * len(state.offsets))).tolist(), steps)
 
 
-def _steps(run: Run, block: Block) -> torch.Tensor:
-    """Returns each step's sum of squared residuals."""
+def block_steps(state: State, block: Block) -> Tensor:
+    """Take a step on each of the block's batches. Returns their sums of squared residuals."""
     jacobian, count = block.jacobian, len(block.bounds) - 1
-    if count > 1 and not isinstance(block, Turns):
-        return blocked_epochs(run, block, 1)[0]
-    if not run.momentum or not jacobian.layers:
-        return _step(run, block)
+    if count > 1 and not block.stepwise:
+        return blocked_epochs(state, block, 1)[0]
+    if not state.momentum or not jacobian.layers:
+        return _step(state, block, block.residual(state.offsets))
     rows = jacobian.rows.matrix if jacobian.rows else None
-    operands = rows, jacobian.fused, jacobian.layers, block.target
-    return kernels.factored_steps(
-        run.offsets, run.carried(), *operands, count, run.lr, run.momentum
-    )
+    operands = rows, jacobian.fused, jacobian.layers, block.target, count
+    velocity = state.ensure_velocity()
+    return kernels.factored_steps(state.offsets, velocity, *operands, state.lr, state.momentum)
 
 
-def _step(run: Run, block: Block, residual: torch.Tensor | None = None) -> torch.Tensor:
-    if residual is None:
-        residual = block.residual(run.offsets)
+def _step(state: State, block: Block, residual: Tensor) -> Tensor:
     squares = residual.square().sum()[None]
-    residual /= block.jacobian.height
-    if run.momentum == 0 and run.carry is None:
-        block.jacobian.accumulate(run.offsets, residual.mul_(-run.lr))
+    residual /= block.jacobian.n_rows
+    if state.momentum == 0 and state.velocity is None:
+        block.jacobian.add_vjp_(state.offsets, residual.mul_(-state.lr))
     else:
-        block.jacobian.step(run.offsets, run.carried(), residual, run.lr, run.momentum)
+        velocity = state.ensure_velocity()
+        block.jacobian.step(state.offsets, velocity, residual, state.lr, state.momentum)
     return squares
-
-
-def _repeat(run: Run, whole: Block, monitor: Monitor, until: int) -> None:
-    steps, count = len(whole.bounds) - 1, whole.bounds[-1] * len(run.offsets)
-    span = max(1, _STEPS_BETWEEN_SWEEPS[run.offsets.dtype] // steps)
-    while run.epoch < until:
-        squares = blocked_epochs(run, whole, min(span, until - run.epoch))
-        monitor.ran_epochs((squares.sum(1) / count).tolist(), steps)
-        if monitor.save_due():
-            monitor.save()

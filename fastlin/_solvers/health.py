@@ -6,9 +6,8 @@ import torch
 from scipy.special import fdtri
 from torch import Tensor
 
-from .._errors import warn
-from .._jacobian import Problem
-from .run import Run
+from .._planner import Workload
+from .state import AnyJacobian, Residual, State
 
 #: A residual that keeps this share of the prior's spread has barely been reduced.
 BARELY = 0.9
@@ -20,46 +19,43 @@ _LEAST_ULPS, _LEAST_NARROW_ULPS = 10, 3
 _SUSPECT, _CERTAIN = 4.0, 1e3
 
 
-def gauge(problem: Problem, offsets: Tensor) -> tuple[float, float]:
-    """The first batch's mean square residual, and the part of it that varies between samples."""
-    residual = problem.shard.all_samples(problem.first().residual(offsets))
-    level = float(residual.square().mean())
-    return level, float(residual.var(0).mean()) if len(residual) > 1 else level
-
-
 def _ratio(after: float, before: float) -> float:
     return after / before if before else 1.0
 
 
-def _growths(run: Run, end: tuple[float, float]) -> tuple[float, float]:
-    """Of the samples' variance on the first batch, and of the residual over the epochs.
+def _growths(state: State, end: Residual) -> tuple[float, float]:
+    """The growth of the samples' variance on the first batch, and of the epochs' residual.
 
     A stable descent never widens the samples, whatever the targets. One sample has only a residual,
     which may start unusually low on the first batch, and so is allowed the first epoch's level.
     """
-    before = run.start[1] if run.samples > 1 else max(run.start[0], run.residuals[0])
-    before += run.scales[1] ** 2
-    return _ratio(end[1], before), _ratio(run.residuals[-1], run.residuals[0])
+    before = (
+        state.start.variance
+        if state.shard.samples > 1
+        else max(state.start.mean_square, state.residuals[0])
+    )
+    before += state.scales.noise_std**2
+    return _ratio(end.variance, before), _ratio(state.residuals[-1], state.residuals[0])
 
 
-def diverged(run: Run, end: tuple[float, float]) -> bool:
+def diverged(state: State, end: Residual) -> bool:
     """Whether the descent grew by more than chance could explain."""
-    spread, trend = _growths(run, end)
-    if not math.isfinite(end[0] + spread + trend) or trend > _CERTAIN:
+    spread, trend = _growths(state, end)
+    if not math.isfinite(end.mean_square + spread + trend) or trend > _CERTAIN:
         return True
-    freedom = max(1, run.samples - 1)  # a ratio of two sample variances follows an F law
+    freedom = max(1, state.shard.samples - 1)  # a ratio of two sample variances follows an F law
     chance = max(fdtri(freedom, freedom, 0.999), _SUSPECT)
-    widened = spread > chance and end[0] > run.start[0] and not _rounded(run)
+    widened = spread > chance and end.mean_square > state.start.mean_square and not _rounded(state)
     return bool(widened or (trend > _SUSPECT and spread > 1))
 
 
-def suspect(run: Run, end: tuple[float, float]) -> bool:
+def suspect(state: State, end: Residual) -> bool:
     """Whether the descent grew by enough to be divergence, if its rate is also high."""
-    return max(_growths(run, end)) > _SUSPECT
+    return max(_growths(state, end)) > _SUSPECT
 
 
-def _some_columns(run: Run) -> Tensor:
-    return run.shard.some_columns(run.offsets)
+def _some_columns(state: State) -> Tensor:
+    return state.shard.some_columns(state.offsets)
 
 
 def _blurred(samples: Tensor, least: float) -> bool:
@@ -70,89 +66,74 @@ def _blurred(samples: Tensor, least: float) -> bool:
     return 2 * int((spread < least * mean.abs()).sum()) > len(spread)
 
 
-def _rounded_in_products(run: Run, problem: Problem) -> bool:
+def _rounded_in_products(state: State, J: AnyJacobian, workload: Workload) -> bool:
     """As `_rounded`, for products in a narrower dtype, which rounds their results too."""
-    working = problem.linearizer.subject.dtype
-    if working == problem.dtype or (problem.cache is not None and problem.cache.head is not None):
+    working = J.working_dtype
+    if working == J.dtype or (J.cache is not None and J.cache.head is not None):
         return False
     least = _LEAST_NARROW_ULPS * torch.finfo(working).eps
-    products = run.shard.all_samples(problem.first().jacobian.jvp(run.offsets))
-    return _blurred(_some_columns(run), least) or _blurred(products, least)
+    products = state.shard.all_samples(J.first(workload).jacobian.jvp(state.offsets))
+    return _blurred(_some_columns(state), least) or _blurred(products, least)
 
 
-def _rounded(run: Run) -> bool:
+def _rounded(state: State) -> bool:
     """Whether the samples have moved so far together that their differences have no digits left."""
-    return _blurred(_some_columns(run), _LEAST_ULPS * torch.finfo(run.offsets.dtype).eps)
+    return _blurred(_some_columns(state), _LEAST_ULPS * torch.finfo(state.offsets.dtype).eps)
 
 
-def collapsed(run: Run, end: tuple[float, float], prior_std: float, problem: Problem) -> bool:
+def collapsed(state: State, end: Residual, J: AnyJacobian, workload: Workload) -> bool:
     """Whether two or more samples have lost all their spread."""
-    if float(_some_columns(run).std(0).median()) < _COLLAPSED * prior_std:
+    if float(_some_columns(state).std(0).median()) < _COLLAPSED * state.scales.prior_std:
         return True
     # Collinear or dead features keep some spread in the weights, which no ordinary input sees.
-    determined = problem.first().jacobian.height * ((problem.count or 1) - 1 or 1) > problem.width
-    return determined and _ratio(end[1], run.start[1]) < _COLLAPSED**2
-
-
-def _prior_residual(run: Run) -> float:
-    return run.start[0] + run.scales[1] ** 2
-
-
-def reached(run: Run, tolerance: float | None) -> bool:
-    if tolerance is None or not run.residuals:
-        return False
-    return run.residuals[-1] <= tolerance * _prior_residual(run)
-
-
-def _doubt(message: str, problem: Problem) -> None:
-    problem.notes.add("Warning", message)
-    warn(message)
+    determined = J.first(workload).jacobian.n_rows * ((J.count or 1) - 1 or 1) > J.n_params
+    return determined and _ratio(end.variance, state.start.variance) < _COLLAPSED**2
 
 
 _COLLAPSE = "the variance has collapsed to zero: the data determine the chosen parameters"
 _TOO_NOISY = "a larger prior_std or a smaller noise_std, or leave them out to have them chosen"
 
 
-def doubts(run: Run, end: tuple[float, float], problem: Problem, tolerance: float | None) -> None:
+def warn_if_doubtful(
+    state: State, end: Residual, J: AnyJacobian, workload: Workload, tolerance: float | None
+) -> None:
     """Warn of samples that are still the prior's, or that have lost all their spread."""
-    several, left = run.samples > 1, _ratio(end[1], run.start[1])
-    if several and collapsed(run, end, run.scales[0], problem):
+    several, left = state.shard.samples > 1, _ratio(end.variance, state.start.variance)
+    if several and collapsed(state, end, J, workload):
         remedy = "a larger noise_std, fewer epochs, or more parameters"
-        _doubt(f"{_COLLAPSE}, and the solver has converged. Use {remedy}.", problem)
-    elif _rounded(run) or _rounded_in_products(run, problem):
-        _doubt(
+        J.log.warn(f"{_COLLAPSE}, and the solver has converged. Use {remedy}.")
+    elif _rounded(state) or _rounded_in_products(state, J, workload):
+        J.log.warn(
             "the samples have moved so far, beside their spread, that the variance is partly "
-            "rounding error. Raise prior_std, or pass a wider dtype.",
-            problem,
+            "rounding error. Raise prior_std, or pass a wider dtype."
         )
-    elif left > BARELY and run.start[1] > 0 and (several or problem.first().target is None):
+    elif (
+        left > BARELY and state.start.variance > 0 and (several or J.first(workload).target is None)
+    ):
         # A lone sample's residual also holds the targets' noise, which no descent removes.
         remedy = "a lower lr" if left > 1.5 else "more epochs, or leave lr out to have it found"
-        if run.scales[1] ** 2 > run.start[1]:
+        if state.scales.noise_std**2 > state.start.variance:
             remedy = _TOO_NOISY
-        elif run.solver != "SGD":
+        elif state.solver != "SGD":
             remedy = "more epochs"
-        _doubt(
+        J.log.warn(
             f"the fit barely reduced its residual: on the first batch, {left:.0%} of the prior's "
-            f"variance remains. Use {remedy}.",
-            problem,
+            f"variance remains. Use {remedy}."
         )
-    if tolerance is not None and not reached(run, tolerance):
-        _doubt(
-            f"the tolerance of {tolerance:g} was not reached: after {run.epoch} epochs the "
-            f"residual is {_ratio(run.residuals[-1], _prior_residual(run)):.2g} of the prior's. "
-            "Use more epochs; or if the labels are noisy, a noise_std.",
-            problem,
+    if tolerance is not None and not state.reached(tolerance):
+        J.log.warn(
+            f"the tolerance of {tolerance:g} was not reached: after {state.epoch} epochs the "
+            f"residual is {_ratio(state.residuals[-1], state.prior_residual):.2g} of the prior's. "
+            "Use more epochs; or if the labels are noisy, a noise_std."
         )
 
 
-def exact_doubts(left: float, determined: bool, problem: Problem) -> None:
-    """`left` is the share of the prior's variance that remains on the training data."""
+def warn_if_doubtful_exact(left: float, determined: bool, J: AnyJacobian) -> None:
+    """The same, where a share `left` of the prior's variance remains on the training data."""
     if determined:
-        _doubt(f"{_COLLAPSE}, and there is no noise. Leave noise_std out, or raise it.", problem)
+        J.log.warn(f"{_COLLAPSE}, and there is no noise. Leave noise_std out, or raise it.")
     elif left > BARELY:
-        _doubt(
+        J.log.warn(
             f"the fit barely reduced its residual: on the training data, {left:.0%} of the prior's "
-            f"variance remains. Use a higher rank if one was given; or else {_TOO_NOISY}.",
-            problem,
+            f"variance remains. Use a higher rank if one was given; or else {_TOO_NOISY}."
         )

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from scipy.sparse.linalg import LinearOperator, eigsh
 
-from .._errors import FastlinError
-from .._jacobian import Jacobian, Problem
+from .._jacobian import Jacobian
+from .._planner import Workload
+from .._runtime.errors import FastlinError
+from .state import AnyJacobian
 
 #: Up to this many rows, the Gram matrix is cheaper than Lanczos iteration.
 _DIRECT = 16
@@ -22,16 +24,16 @@ def _top(gram: torch.Tensor) -> float:
 
 def curvature(jacobian: Jacobian) -> float:
     """The largest eigenvalue of J'J / M."""
-    rows, like = jacobian.height, jacobian.output
+    rows, like = jacobian.n_rows, jacobian.output
     if rows <= _DIRECT:
         return _top(jacobian.gram()) / rows
-    if (head := jacobian.features) and head.slopes is None and head.classes >= _MANY_CLASSES:
-        if len(head.features) <= _FEW_FEATURES:  # the classes all have the same operator
-            return _top(head.features @ head.features.T) / rows
-    scratch = like.new_empty(1, jacobian.width)
+    features = jacobian.feature_matrix  # the classes all have the same operator
+    if features is not None and len(features) <= min(_FEW_FEATURES, rows // _MANY_CLASSES):
+        return _top(features @ features.T) / rows
+    scratch = like.new_empty(1, jacobian.n_params)
 
     def product(u: np.ndarray) -> np.ndarray:
-        jacobian.accumulate(scratch.zero_(), torch.tensor(u).to(like).view(1, rows))
+        jacobian.add_vjp_(scratch.zero_(), torch.tensor(u).to(like).view(1, rows))
         return jacobian.jvp(scratch)[0].cpu().double().numpy()
 
     start = product(np.random.default_rng(0).standard_normal(rows))
@@ -44,39 +46,41 @@ def curvature(jacobian: Jacobian) -> float:
     return float(top[0]) / rows
 
 
-def _steepness(jacobian: Jacobian, problem: Problem) -> float:
-    return curvature(jacobian) + problem.ridge / jacobian.height
+def _steepness(jacobian: Jacobian, ridge: float) -> float:
+    return curvature(jacobian) + ridge / jacobian.n_rows
 
 
-def safe_rate(problem: Problem, momentum: float, last_layer: bool) -> float:
+def safe_rate(J: AnyJacobian, workload: Workload, momentum: float, ridge: float) -> float:
     """Half the rate at which descent on the steepest of a few batches could become unstable.
 
     With momentum, a batch's gradient goes on acting after the batch has gone, for a total of
     1 / (1 - momentum) steps. Only when every step sees the same batch is that reined in. The rate
     has two digits, so that rounding, which differs between schedules, does not show in it.
     """
-    curvatures = [_steepness(block.jacobian, problem) for block in problem.probes(last_layer)]
+    curvatures = [_steepness(b.jacobian, ridge) for b in J.probes(workload, spread=J.last_layer)]
     if not all(map(math.isfinite, curvatures)) or max(curvatures) <= 0:
         raise FastlinError(
             "No learning rate can be found: the Jacobian is zero, NaN or infinite on the batches "
             "tried. Check the data, and that the chosen parameters affect the output."
         )
-    return _rate(problem, momentum, max(curvatures))
+    return _rate(J, momentum, max(curvatures))
 
 
-def _rate(problem: Problem, momentum: float, steepest: float) -> float:
-    return float(f"{(1 if problem.count == 1 else 1 - momentum) / steepest:.2g}")
+def _rate(J: AnyJacobian, momentum: float, steepest: float) -> float:
+    return float(f"{(1 if J.count == 1 else 1 - momentum) / steepest:.2g}")
 
 
-def rate_after_divergence(problem: Problem, momentum: float, last_layer: bool, lr: float) -> float:
+def rate_after_divergence(
+    J: AnyJacobian, workload: Workload, momentum: float, ridge: float, lr: float
+) -> float:
     """A rate well below `lr`. If a few batches do not show why `lr` failed, all are measured."""
-    rate = safe_rate(problem, momentum, last_layer)
-    if problem.cache is not None or (lr < 4 * rate and problem.batches.repeatable):
-        for number, jacobian in enumerate(problem.every()):
-            if not math.isfinite(steepness := _steepness(jacobian, problem)):
+    rate = safe_rate(J, workload, momentum, ridge)
+    if J.cache is not None or (lr < 4 * rate and J.batches.repeatable):
+        for number, block in enumerate(J.blocks(workload)):
+            if not math.isfinite(steepness := _steepness(block.jacobian, ridge)):
                 raise FastlinError(
                     f"The model's gradient is NaN or infinite on batch {number}. Look for a square "
                     "root, a logarithm or a norm taken at zero, or for huge inputs."
                 )
-            rate = min(rate, _rate(problem, momentum, steepness)) if steepness > 0 else rate
+            rate = min(rate, _rate(J, momentum, steepness)) if steepness > 0 else rate
     return min(rate, float(f"{lr / 4:.2g}"))

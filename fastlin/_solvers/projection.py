@@ -1,28 +1,41 @@
 """Alternating projections (Miani, Roy and Hauberg, PMLR 258), with observation noise."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
-from .._errors import FastlinError
-from .._jacobian import Block, Jacobian, Problem
-from .._memory import require
-from .._settings import integer, real
-from . import health, scales, slack
-from .monitor import Diverged, Monitor
-from .run import Run, precise
-from .scales import Request
-from .solution import Solution
+from .._forms import Form, Samples
+from .._jacobian import Jacobian
+from .._operators import Block
+from .._planner import Workload
+from .._runtime.arguments import integer, real
+from .._runtime.memory import require
+from . import health, scales
+from .checkpoint import Checkpoint
+from .driver import Diverged, Run, Solver, Steps
+from .scales import Prior, form_fields
+from .state import (
+    State,
+    TaskJacobian,
+    divide,
+    draw_prior,
+    new_offsets,
+    precise,
+    probe_residual,
+    reserve,
+    reserve_noise,
+)
 
 #: The most bytes of Cholesky factors that are kept for later epochs.
 _FACTORS_KEPT = 1 << 30
 
 
 @dataclass(frozen=True)
-class Projection:
+class Projection(Solver):
     """Moves each sample, batch by batch, to the nearest point that fits the batch.
 
     It needs no learning rate and no velocity. Each step solves a system with a row for each output
@@ -42,118 +55,120 @@ class Projection:
         if self.tolerance is not None:
             object.__setattr__(self, "tolerance", real("tolerance", self.tolerance, fraction=True))
 
+    def _start(
+        self, J: TaskJacobian, prior: Prior, workload: Workload, checkpoint: Checkpoint | None
+    ) -> Run[Form]:
+        workload = divide(J, replace(workload, purpose="gram"), may_split_columns=True)
+        return _ProjectionRun(self, J, prior, workload, checkpoint)
 
-def side(jacobian: Jacobian) -> int:
+
+def system_size(jacobian: Jacobian) -> int:
     """The rows of a step's system. The classes of a last layer share one."""
-    features = jacobian.features
-    return len(features.features) if features and features.slopes is None else jacobian.height
+    features = jacobian.feature_matrix
+    return jacobian.n_rows if features is None else len(features)
 
 
-def solve(projection: Projection, problem: Problem, monitor: Monitor, request: Request) -> Solution:
-    regression, epochs = request.labels is not None, projection.epochs
-    problem.prepare(1, epochs + regression, request.last_layer, monitor.batches, 4 * regression)
-    state, samples = problem.new_state(regression), len(problem.shard.rows)
-    offsets, mean = state[:samples], state[samples:]
-    run = monitor.checkpoint.restore(offsets, "Projection", problem) if monitor.checkpoint else None
-    if run is None:
-        chosen = scales.measure(request, problem, offsets)
-        problem.draw(offsets, request.seed, chosen[0])
-        start = health.gauge(problem, offsets)
-        run = Run(offsets, 0.0, 0.0, start, "Projection", chosen, problem.shard)
-        if regression:
-            run.extra = {"mean": mean.zero_(), "sum": torch.zeros_like(mean)}
-    elif regression:
-        run.extra["mean"] = mean.copy_(run.extra["mean"])
-    if run.scales[1]:
-        slack.reserve(problem, problem.samples + regression, epochs)
+class _ProjectionRun(Run[Form]):
+    """The samples fit zero. In a regression, one more row, the mean, fits the targets."""
 
-    stepper = _Stepper(run, state, problem, request.seed, epochs)
-    try:
-        monitor.begin(run, problem.count and problem.count * epochs)
-        while run.epoch < epochs and not health.reached(run, projection.tolerance):
-            for block in problem.blocks(run.batch, may_stack=False):
-                monitor.stepped(stepper.step(block), block.bounds)
-                del block  # a streamed one holds a whole forward pass
-                monitor.save_if_due(problem)
-            monitor.end_epoch()
-        if regression and problem.count != 1:
-            _best_mean(run, problem, monitor)
-        end = health.gauge(problem, offsets)
-        if not math.isfinite(end[0]):
-            raise Diverged
-    except Diverged:
-        raise FastlinError(
-            "The samples became NaN or infinite. Look for such values in the model's gradient, as "
-            "from a square root, a logarithm or a norm taken at zero; or pass a wider dtype."
-        ) from None
-    finally:
-        monitor.close()
-    problem.notes.add("Solver", f"Projection, {run.epoch} of at most {epochs} epochs")
-    scales.note(request, run.scales, problem)
-    health.doubts(run, end, problem, projection.tolerance)
-    return Solution(state, "row" if regression else "zero", *run.scales, run.residuals, run.steps)
-
-
-class _Stepper:
-    """The samples fit zero. In a regression, a further row of `state` fits the targets."""
-
-    def __init__(self, run: Run, state: Tensor, problem: Problem, seed: int, epochs: int) -> None:
-        self._run, self._state, self._problem = run, state, problem
-        self._seed, self._epochs, self._ridge = seed, epochs, scales.ridge(run.scales)
-        self._working = torch.finfo(problem.linearizer.subject.dtype).eps
-        self._eps = torch.finfo(problem.dtype).eps
+    def __init__(
+        self,
+        projection: Projection,
+        J: TaskJacobian,
+        prior: Prior,
+        workload: Workload,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        self.epochs, self.tolerance = projection.epochs, projection.tolerance
+        self._J, self._prior, regression = J, prior, J.likelihood.has_targets
+        workload = reserve(J, workload, 1, 4 * regression)
+        J.keep(workload, self.epochs + regression)
+        #: The samples and then the mean, which are swept together.
+        self._rows = new_offsets(J, regression)
+        offsets, mean = self._rows.tensor_split([len(J.shard.rows)])
+        if state := checkpoint.restore("Projection", offsets, J) if checkpoint else None:
+            state.extra |= {"mean": mean.copy_(state.extra["mean"])} if regression else {}
+        else:
+            chosen = scales.measure(prior, J, workload, offsets)
+            start = draw_prior(J, offsets, prior.seed, chosen.prior_std, workload)
+            extra = {"mean": mean.zero_(), "sum": torch.zeros_like(mean)} if regression else {}
+            state = State("Projection", offsets, J.shard, chosen, start, extra=extra)
+        if state.scales.noise_std:
+            workload = reserve_noise(J, workload, workload.vectors + regression, self.epochs)
+        self.state, self._workload, self._ridge = state, workload, state.scales.ridge
+        self._working, self._eps = torch.finfo(J.working_dtype).eps, torch.finfo(J.dtype).eps
         self._factors: dict[int, Tensor] = {}
-        reusable = epochs > 1 and problem.same_order and not (run.extra and not self._ridge)
-        self._room = min(problem.linearizer.room // 4, _FACTORS_KEPT) if reusable else 0
+        reusable = self.epochs > 1 and J.repeats and not (regression and not self._ridge)
+        self._for_factors = min(workload.budget // 4, _FACTORS_KEPT) if reusable else 0
 
-    def step(self, block: Block) -> Tensor:
-        """Returns the samples' sum of squared residuals before it."""
-        run, state, jacobian = self._run, self._state, block.jacobian
-        samples, gram = len(run.offsets), None
-        if (factor := self._factors.get(run.batch)) is None:
+    def steps(self, epochs: int) -> Iterator[Steps]:
+        for block in self._J.blocks(self._workload, self.state.batch):
+            steps = Steps(self._step(block), block.bounds)
+            del block  # a swept one holds a whole forward pass
+            yield steps
+
+    def finish(self) -> Form:
+        state, J = self.state, self._J
+        if J.likelihood.has_targets and J.count != 1:
+            self._best_mean()
+        end = probe_residual(J, state.offsets, self._workload)
+        if not math.isfinite(end.mean_square):
+            raise Diverged
+        J.log.add("Solver", f"Projection, {state.epoch} of at most {self.epochs} epochs")
+        scales.report(self._prior, state.scales, J)
+        health.warn_if_doubtful(state, end, J, self._workload, self.tolerance)
+        scales.check_typical(self._prior, state.scales.noise_std, J)
+        fields = form_fields(J, self._prior, state.scales)
+        return Samples(**fields, offsets=self._rows, centred=True)
+
+    def _step(self, block: Block) -> Tensor:
+        """Project on one batch. Returns the samples' sum of squared residuals before that."""
+        state, rows, jacobian = self.state, self._rows, block.jacobian
+        samples, gram = len(state.offsets), None
+        if (factor := self._factors.get(state.batch)) is None:
             residual, gram = self._products(jacobian)
             factor = self._factorise(gram, self._working)
-            if factor.nbytes <= self._room:
-                self._factors[run.batch], self._room = factor, self._room - factor.nbytes
+            if factor.nbytes <= self._for_factors:
+                self._factors[state.batch] = factor
+                self._for_factors -= factor.nbytes
         else:
-            residual = jacobian.jvp(state)
+            residual = jacobian.jvp(rows)
         if block.target is not None:
             residual[samples] -= block.target
         if self._ridge:
-            u = slack.of_batch(run, jacobian.height, self._seed, self._epochs, mean=bool(run.extra))
-            residual += u
+            shape = len(rows), jacobian.n_rows
+            noise = state.batch_noise(jacobian.n_rows, self._prior.seed, shape, self.epochs > 1)
+            residual += noise
         moves = _solved(factor, residual, jacobian)
         if self._ridge:
-            u.sub_(moves, alpha=self._ridge)
+            noise.sub_(moves, alpha=self._ridge)
         elif block.target is not None:
             # Without noise the mean would chase each batch's targets, so it is damped at first.
             assert gram is not None
-            damping = 0 if self._problem.count == 1 else 0.25 ** (run.epoch + 1)
+            damping = 0 if self._J.count == 1 else 0.25 ** (state.epoch + 1)
             damped = self._factorise(gram, max(damping, self._working**0.5))
             moves[samples:] = _solved(damped, residual[samples:], jacobian)
-        jacobian.accumulate(state, moves.neg_())
+        jacobian.add_vjp_(rows, moves.neg_())
         if block.target is None:
             return residual.square().sum()[None]
-        if run.batch == 0:
-            run.extra["sum"].zero_()
-        run.extra["sum"] += state[samples:]
+        if state.batch == 0:
+            state.extra["sum"].zero_()
+        state.extra["sum"] += rows[samples:]
         return (residual[:samples] + residual[samples:]).square().sum()[None]
 
     def _products(self, jacobian: Jacobian) -> tuple[Tensor, Tensor]:
-        rows = side(jacobian)
-        what, remedy = (
-            f"Projection's system of {rows:,} rows",
-            "Use smaller batches, or fastlin.SGD",
+        """D J', and the step's system in float64."""
+        size, remedy = system_size(jacobian), "Use smaller batches, or fastlin.SGD"
+        require(
+            24 * size**2, self._workload.budget, f"Projection's system of {size:,} rows", remedy
         )
-        require(24 * rows**2, self._problem.linearizer.room, what, remedy)
-        if (features := jacobian.features) and features.slopes is None:
-            gram = kernels.matmul(features.features, features.features.T)
-            return jacobian.jvp(self._state), precise(gram)
-        products, gram = jacobian.jvp_and_gram(self._state)
+        if (features := jacobian.feature_matrix) is not None:
+            return jacobian.jvp(self._rows), precise(kernels.matmul(features, features.T))
+        products, gram = jacobian.jvp_and_gram(self._rows)
         return products, precise(gram)
 
     def _factorise(self, gram: Tensor, damping: float) -> Tensor:
-        """More on the diagonal than the ridge shortens the steps, but leaves their limit alone."""
+        """The system's Cholesky factor. Damping shortens the steps, but leaves their limit."""
         trace = gram.diagonal().sum()
         jitter = trace * max(4 * self._eps, 2 * damping / len(gram))
         shifted = gram.clone()
@@ -162,35 +177,34 @@ class _Stepper:
         factor.diagonal().masked_fill_(failed > 0, torch.nan)
         return factor
 
+    def _best_mean(self) -> None:
+        """Replace the mean by the best mixture of it and its average over the last epoch.
+
+        Until it has converged, the mean favours the batches that came last. The mixture never fits
+        the data worse than the network does, and is the mean itself once that has converged.
+        """
+        state, J, mean = self.state, self._J, self.state.extra["mean"]
+        assert J.count is not None
+        span = torch.cat((mean, state.extra["sum"].div_(J.count).sub_(mean)))
+        curvature = self._ridge * state.shard.sum_columns(precise(span @ span.T))
+        rhs = curvature.new_zeros(2)
+        for block in J.blocks(self._workload, title="fitting the mean"):
+            assert block.target is not None
+            products = precise(block.jacobian.jvp(span))
+            curvature.addmm_(products, products.T)
+            rhs.addmv_(products, precise(block.target))
+            del block
+        if not curvature.isfinite().all():
+            raise Diverged
+        inverse = torch.linalg.pinv(curvature.cpu(), rtol=100 * torch.finfo(mean.dtype).eps)
+        mean.copy_((inverse @ rhs.cpu()).to(span) @ span)
+
 
 def _solved(factor: Tensor, residual: Tensor, jacobian: Jacobian) -> Tensor:
-    features = jacobian.features if len(factor) < jacobian.height else None
+    features = jacobian.features if len(factor) < jacobian.n_rows else None
     values = features.by_feature(residual) if features else residual[..., None]
     columns = values.transpose(0, 1).flatten(1).to(factor)
     halfway = torch.linalg.solve_triangular(factor, columns, upper=False)
     solved = torch.linalg.solve_triangular(factor.T, halfway, upper=True).to(residual)
     values = solved.unflatten(1, (len(residual), -1)).transpose(0, 1)
     return (features.by_output(values) if features else values.flatten(1)).contiguous()
-
-
-def _best_mean(run: Run, problem: Problem, monitor: Monitor) -> None:
-    """Replace the mean by the best mixture of it and its average over the last epoch.
-
-    Until it has converged, the mean favours the batches that came last. The mixture never fits the
-    data worse than the network does, and is the mean itself once that has converged.
-    """
-    mean = run.extra["mean"]
-    assert problem.count is not None
-    span = torch.cat((mean, run.extra["sum"].div_(problem.count).sub_(mean)))
-    curvature = scales.ridge(run.scales) * run.shard.sum_columns(precise(span @ span.T))
-    pull = curvature.new_zeros(2)
-    for block in monitor.batches(problem.blocks(0, False), problem.count, "fitting the mean"):
-        assert block.target is not None
-        products = precise(block.jacobian.jvp(span))
-        curvature.addmm_(products, products.T)
-        pull.addmv_(products, precise(block.target))
-        del block
-    if not curvature.isfinite().all():
-        raise Diverged
-    inverse = torch.linalg.pinv(curvature.cpu(), rtol=100 * torch.finfo(mean.dtype).eps)
-    mean.copy_((inverse @ pull.cpu()).to(span) @ span)

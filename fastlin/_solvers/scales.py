@@ -1,121 +1,107 @@
 """Choosing the prior's and the noise's standard deviations, where the user has not."""
 
 import math
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._errors import FastlinError, warn
-from .._jacobian import Jacobian, Problem
+from .._forms import Scales
+from .._jacobian import Jacobian
+from .._planner import Workload
+from .._runtime.errors import FastlinError
+from .state import TaskJacobian
 
-#: For logits: the noise, as a share of the prior's spread. On LeNet, less noise found unfamiliar
-#: inputs better over all parameters; over the last layer it only shrank the variance.
-_LOGIT_NOISE, _LAST_LAYER_NOISE = 0.01, 0.1
-#: For a network that fits its training data exactly, as a share of the labels' spread.
-_LEAST_NOISE = 1e-3
-_ROWS_MEASURED, _ATYPICAL = 8, 2.0
-
-
-class Labels(Protocol):
-    """A regression's, as far as the fit has read them."""
-
-    def spread(self) -> float: ...
-
-    def misfit(self) -> float: ...
+_ROWS_MEASURED = 8
+#: A noise from a few batches is atypical if all the data's differs by this factor.
+_ATYPICAL = 2.0
 
 
-class Request(NamedTuple):
-    """What the user asked for. None leaves a scale to be chosen."""
+class Prior(NamedTuple):
+    """The weights' and the noise's standard deviations, or None to choose, and the draws' seed."""
 
-    prior_std: float | None
+    std: float | None
     noise_std: float | None
     seed: int
-    #: Whether the parameters were asked for as the last layer.
-    last_layer: bool
-    #: None unless this is a regression.
-    labels: Labels | None
 
-    def given(self) -> tuple[float, float] | None:
-        if self.prior_std is None or self.noise_std is None:
+    def given(self) -> Scales | None:
+        if self.std is None or self.noise_std is None:
             return None
-        return self.prior_std, self.noise_std
+        return Scales(self.std, self.noise_std)
 
 
-def ridge(scales: tuple[float, float]) -> float:
-    return (scales[1] / scales[0]) ** 2
+def choose(prior: Prior, J: TaskJacobian, mean_sq_row_norm: float, misfit: float) -> Scales:
+    """The scales, from the size of J's rows and the mean square training residual.
 
-
-def _logit_noise(request: Request) -> float:
-    return _LAST_LAYER_NOISE if request.last_layer else _LOGIT_NOISE
-
-
-def settle(request: Request, level: float, misfit: float) -> tuple[float, float]:
-    """The prior and the noise, from the mean square of J's rows and of the training residuals.
-
-    The prior lets an output vary as much as the labels do, or by one logit. What is chosen has two
-    digits, so that rounding, which differs between schedules, does not show in it.
+    What is chosen has two digits, so that rounding, which differs between schedules, does not show.
     """
-    if not 0 < level < math.inf:
+    if not 0 < mean_sq_row_norm < math.inf:
         raise FastlinError(
             "The Jacobian is zero, NaN or infinite on the data. Check the data, and that the "
             "chosen parameters affect the output."
         )
-    signal = 1.0 if request.labels is None else request.labels.spread() or math.sqrt(misfit) or 1.0
-    prior = request.prior_std or float(f"{signal / math.sqrt(level):.2g}")
-    if request.noise_std is not None:
-        return prior, request.noise_std
-    if request.labels is None:
-        return prior, float(f"{_logit_noise(request) * prior * math.sqrt(level):.2g}")
-    return prior, float(f"{max(math.sqrt(misfit), _LEAST_NOISE * signal):.2g}")
+    row_norm = math.sqrt(mean_sq_row_norm)
+    std = prior.std or float(f"{J.likelihood.signal(misfit) / row_norm:.2g}")
+    if prior.noise_std is not None:
+        return Scales(std, prior.noise_std)
+    noise_std, _ = J.likelihood.default_noise(std * row_norm, misfit, J.last_layer)
+    return Scales(std, float(f"{noise_std:.2g}"))
 
 
-def measure(request: Request, problem: Problem, scratch: Tensor) -> tuple[float, float]:
-    """As `settle`, from a few batches. `scratch` (T, P) is overwritten."""
-    if given := request.given():
+def measure(prior: Prior, J: TaskJacobian, workload: Workload, scratch: Tensor) -> Scales:
+    """As `choose`, from a few batches. `scratch` (T, P) is overwritten."""
+    if given := prior.given():
         return given
-    lengths, targets = [], []
-    for jacobian, target, _ in problem.probes(every=True):
-        lengths.append(_squared_lengths(jacobian, scratch))
-        targets += [] if target is None else [target]
-        del jacobian
-    level = float(problem.shard.sum_columns(torch.cat(lengths)).mean())
-    if request.labels is not None and problem.cache is not None:
-        return settle(request, level, request.labels.misfit())
-    return settle(request, level, float(torch.cat(targets).square().mean()) if targets else 0.0)
+    norms, targets = [], []
+    for block in J.probes(workload, spread=True):
+        norms.append(_squared_row_norms(block.jacobian, scratch))
+        targets += [] if block.target is None else [block.target]
+        del block
+    level = float(J.shard.sum_columns(torch.cat(norms)).mean())
+    if J.likelihood.statistics and J.cache is not None:
+        return choose(prior, J, level, J.likelihood.statistics.misfit())
+    return choose(prior, J, level, float(torch.cat(targets).square().mean()) if targets else 0.0)
 
 
-def _squared_lengths(jacobian: Jacobian, scratch: Tensor) -> Tensor:
-    """Of a few of its rows."""
+def _squared_row_norms(jacobian: Jacobian, scratch: Tensor) -> Tensor:
+    """The squared norms of a few of the rows, picked at random."""
     generator = torch.Generator().manual_seed(0)
-    order = torch.randperm(jacobian.height, generator=generator, device="cpu")
-    lengths = []
+    order = torch.randperm(jacobian.n_rows, generator=generator, device="cpu")
+    norms = []
     for rows in order[:_ROWS_MEASURED].split(len(scratch)):
-        units = torch.nn.functional.one_hot(rows, jacobian.height).to(scratch)
-        jacobian.accumulate(written := scratch[: len(rows)].zero_(), units)
-        lengths.append(torch.linalg.vector_norm(written, dim=1).square())
-    return torch.cat(lengths)
+        units = torch.nn.functional.one_hot(rows, jacobian.n_rows).to(scratch)
+        jacobian.add_vjp_(written := scratch[: len(rows)].zero_(), units)
+        norms.append(torch.linalg.vector_norm(written, dim=1).square())
+    return torch.cat(norms)
 
 
-def note(request: Request, scales: tuple[float, float], problem: Problem) -> None:
-    unit = "by one logit" if request.labels is None else "as much as the labels do"
-    share = f"{_logit_noise(request):.0%} of the prior's spread"
-    source = share if request.labels is None else "the training residual"
-    prior = "" if request.prior_std is not None else f", so that outputs vary {unit}"
-    noise = "" if request.noise_std is not None else f", from {source}"
-    problem.notes.add("Scales", f"prior_std {scales[0]:g}{prior}")
-    problem.notes.add("Scales", f"noise_std {scales[1]:g}{noise}")
+def residual_noise(J: TaskJacobian) -> float:
+    """A regression's noise_std, from all the residuals that have been read."""
+    assert J.likelihood.statistics is not None
+    return choose(Prior(1.0, None, 0), J, 1.0, J.likelihood.statistics.misfit()).noise_std
 
 
-def check_typical(request: Request, noise_std: float, problem: Problem) -> None:
-    """After a whole pass: whether the batches that gave the noise were like the rest."""
-    if request.labels is None or request.noise_std is not None:
+def report(prior: Prior, scales: Scales, J: TaskJacobian) -> None:
+    _, source = J.likelihood.default_noise(1.0, 0.0, J.last_layer)
+    why = "" if prior.std is not None else f", {J.likelihood.prior_reason}"
+    J.log.add("Scales", f"prior_std {scales.prior_std:g}{why}")
+    why = "" if prior.noise_std is not None else f", {source}"
+    J.log.add("Scales", f"noise_std {scales.noise_std:g}{why}")
+
+
+def check_typical(prior: Prior, noise_std: float, J: TaskJacobian) -> None:
+    """Warn if the few batches that gave `noise_std` have proved unlike the rest."""
+    statistics = J.likelihood.statistics
+    if statistics is None or prior.noise_std is not None or statistics.batches != J.count:
         return
-    true = settle(request, 1.0, request.labels.misfit())[1]
-    if not 1 / _ATYPICAL < true / noise_std < _ATYPICAL:
-        message = (
+    if not 1 / _ATYPICAL < (true := residual_noise(J)) / noise_std < _ATYPICAL:
+        J.log.warn(
             f"noise_std={noise_std:g} was chosen from a few batches, but all the data give "
             f"{true:g}. Shuffle the data, or pass noise_std={true:g}."
         )
-        problem.notes.add("Warning", message)
-        warn(message)
+
+
+def form_fields(J: TaskJacobian, prior: Prior, scales: Scales) -> dict[str, Any]:
+    """The fields that every `Form` has."""
+    fields = {"shard": J.shard, "n_params": J.n_params, "has_targets": J.likelihood.has_targets}
+    return fields | {"seed": prior.seed, "fitted_scales": scales}

@@ -4,6 +4,7 @@ from .examples import Separation, Site, survey
 from .heads import last_layer
 from .layout import Layout
 from .record import record
+from .rules import is_view
 from .tape import Op, Tape
 from .weight import Scratch, State, Weight
 
@@ -16,6 +17,7 @@ __all__ = [
     "State",
     "Tape",
     "Weight",
+    "is_view",
     "last_layer",
     "record",
     "survey",

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from .._data import Inputs
 from .._jacobian import Jacobian
-from .._model import Columns, detached
-from .._settings import integer
+from .._model import Columns, ModelAdapter, detached, locked
+from .._runtime.arguments import integer
 from . import _head
 from ._errors import InvalidValue
 from ._network import Called, Extracted
-from ._rank import plain_features
-from ._sampler import Offsets, Pair, Sampler
+from ._sampler import Offsets, Pair, Sampler, plain_features
 
 __all__ = ["ConjugateKernelSampler", "NeuralTangentKernelSampler"]
 
@@ -31,8 +30,9 @@ class NeuralTangentKernelSampler(Sampler):
         """The order of the parameters is all that there is to know."""
 
     def _sampled(self) -> list[str]:
-        """A network that is frozen as a whole is frozen for inference, not to pick parameters."""
-        trainable = (p for p in self._columns().parameters if p.requires_grad)
+        """The parameters that require grad; or all, if the whole network is frozen."""
+        with locked(self._model):
+            trainable = [p for p in self._columns().parameters if p.requires_grad]
         names = Columns.of(self._model, trainable).names or self._names
         if names != self._names:
             self._differences.tell(
@@ -125,9 +125,9 @@ class ConjugateKernelSampler(Sampler):
         if self._met:
             return
         model = Called(self.network)
-        names, shape, agrees = _head.find(
-            self._subject(model), self.network, inputs, self._extractor
-        )
+        with locked(model):
+            adapter = ModelAdapter(model, self._working_dtype())
+            names, shape, agrees = _head.find(adapter, self.network, inputs, self._extractor)
         titles = "num_outputs", "num_features"
         for title, stated, seen in zip(titles, self._stated, shape or (), strict=False):
             if stated not in (None, seen):
@@ -154,7 +154,7 @@ class ConjugateKernelSampler(Sampler):
 
     def _centre(self) -> Tensor:
         if not self._head:
-            return self._file_centre(self._columns().width)
+            return self._file_centre(self._columns().n_params)
         return torch.cat([p.detach().flatten() for p in self._head])
 
     def _file_centre(self, rows: int) -> Tensor:
@@ -163,8 +163,8 @@ class ConjugateKernelSampler(Sampler):
         return _head.assumed_centre(self.network, rows, self._file_classes)
 
     def _written_out(self, jacobian: Jacobian) -> Tensor:
-        term = plain_features(jacobian)
-        return term.features if term else super()._written_out(jacobian)
+        features = plain_features(jacobian)
+        return super()._written_out(jacobian) if features is None else features
 
     @property
     def theta_t(self) -> Tensor:
@@ -187,7 +187,7 @@ class ConjugateKernelSampler(Sampler):
 
     @property
     def llp(self) -> int:
-        return self._columns().width // self.num_output
+        return self._columns().n_params // self.num_output
 
     @property
     def features(self) -> Callable[[Any], Tensor]:

@@ -7,21 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _memory
-from .._data import Batch, Batches
-from .._errors import FastlinError
-from .._files import PathLike
-from .._model import Subject
-from .._settings import integer, real
-from . import _losses, _plot, _progress, _train, _tuning
-from ._data import Data, one_argument
+from .._data import Batch, Batches, one_argument
+from .._model import device_of, locked
+from .._runtime.arguments import integer, real
+from .._runtime.errors import FastlinError
+from .._runtime.files import PathLike
+from .._runtime.memory import available
+from . import _display, _losses, _train, _tuning
+from ._data import Data
+from ._descent import History, Settings
 from ._errors import InvalidValue, one_of
 from ._losses import CROSS_ENTROPY, LOGITS, METRICS, REGRESSION
 from ._network import dtype_of
-from ._predict import predict
 from ._sampler import Pair, size_of
 from ._samples import Samples, network_digest
-from ._training import History, Settings
 from ._weights_file import WeightsFile, last_weights
 from .KernelFunction import ConjugateKernelSampler, NeuralTangentKernelSampler
 from .util import ternary_search
@@ -49,7 +48,7 @@ class LinearSamplingPosterior:
     methodname: str
 
     def __init__(self, network: nn.Module, precision: str = "double") -> None:
-        self.network, self.device = network, Subject.device_of(network)
+        self.network, self.device = network, device_of(network)
         self.dtype = _PRECISIONS.get(precision, torch.float16)
         if self.dtype != dtype_of(network):
             raise InvalidValue(
@@ -57,7 +56,8 @@ class LinearSamplingPosterior:
                 "'double' for float64, 'single' for float32 or 'half' for float16; the network is "
                 "never cast."
             )
-        network.eval()
+        with locked(network):
+            network.eval()
         self.scale_cal = 1.0
         self.J: Pair | None = None
         self._samples: Samples | None = None
@@ -154,7 +154,7 @@ class LinearSamplingPosterior:
             self.kernel == "ck",
             average if extra_verbose else None,
         )
-        plot = None if plot_loss_dir is None else _plot.plot_path(plot_loss_dir, self.methodname)
+        plot = None if plot_loss_dir is None else _display.plot_path(plot_loss_dir, self.methodname)
         file = None
         if save_weights is not None:
             info = {"gamma": settings.gamma, "epochs": settings.epochs, "lr": settings.lr}
@@ -165,7 +165,7 @@ class LinearSamplingPosterior:
                     "final ones, so the file grows with the epochs."
                 )
         self.J, self._tested_whole = None, False
-        if self._samples and 4 * self._samples.nbytes > _memory.available(self.device):
+        if self._samples and 4 * self._samples.nbytes > available(self.device):
             self._samples = None  # where memory allows, they outlive a call that fails
         sampler, data = self.kernel_function, partial(Data, train, bs, collate_fn, labelled=True)
         offsets, metrics = _train.train(
@@ -184,13 +184,11 @@ class LinearSamplingPosterior:
         if self._tested_whole:
             self._differs("eval(x) uses x even after a test whose bs covered its data set.")
         batches = Batches([Batch(one_argument(x), None)], None)
-        return predict(self.kernel_function, self._trained(), batches, None, False)[0].to(
-            self.dtype
-        )
+        return self._trained().predict(batches, None, False)[0].to(self.dtype)
 
     def _predict(self, data: Data, verbose: bool, rank: int | None = None) -> tuple[Tensor, Tensor]:
         samples, rank = self._trained(), rank if data.full else None
-        outputs = predict(self.kernel_function, samples, data.batches(), rank, verbose)
+        outputs = samples.predict(data.batches(), rank, verbose)
         data.finish(1)
         self._tested_whole |= data.full
         return outputs
@@ -336,11 +334,11 @@ class LinearSamplingPosterior:
 
     def metric_reporting(self, loss_dict: History, average: str = "running") -> dict[str, float]:
         """Each metric's mean over all its values, or if "moving" over the last 100."""
-        return _progress.averages(loss_dict, average)
+        return _display.averages(loss_dict, average)
 
     def plot_loss_metrics(self, loss_dict: History, plot_loss_dir: PathLike) -> None:
         """Write `<methodname>_loss_plot.pdf` in the folder, with a panel for each metric."""
-        _plot.plot(loss_dict, _plot.plot_path(plot_loss_dir, self.methodname))
+        _display.plot(loss_dict, _display.plot_path(plot_loss_dir, self.methodname))
 
     def jvp(self, x: Any, v: Any) -> None:
         """Does nothing, as in LinearSampling. `kernel_function.jvp` gives the product."""

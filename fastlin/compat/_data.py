@@ -12,14 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from .._data import Batch, Batches, Inputs, as_inputs, shuffling
-from .._data.batch import as_batch
-from .._settings import integer
+from .._data import Batch, Batches, as_batch, generator_states, one_argument
+from .._runtime.arguments import integer
 from ._errors import InvalidValue
-
-
-def one_argument(x: Any) -> Inputs:
-    return as_inputs((x,))
 
 
 def _draw(count: int) -> None:
@@ -27,7 +22,7 @@ def _draw(count: int) -> None:
 
 
 class Data:
-    """Where `bs` covers the data set, making this reads it, and fixes the inputs as then read."""
+    """A data set in batches of `bs`. If that covers it, its inputs are read once, here."""
 
     def __init__(
         self, dataset: Any, bs: int, collate_fn: Callable[[Any], Any] | None, *, labelled: bool
@@ -81,7 +76,7 @@ class Data:
     def _read(self) -> Iterator[Batch]:
         self._passes += 1
         items = iter(self._loader)
-        before = shuffling.capture(None) if self._passes == 1 else None
+        before = generator_states() if self._passes == 1 else None
         for number, item in enumerate(items):
             batch = self._batch(item, number)
             if number == 0 and self._passes <= 2:
@@ -89,10 +84,10 @@ class Data:
                 self._random |= self._first_contents not in (None, contents)
                 self._first_contents = contents
             yield batch
-        self._random |= before is not None and before != shuffling.capture(None)
+        self._random |= before is not None and before != generator_states()
 
     def batches(self) -> Batches:
-        """For the engine. Call it once, just before the first pass."""
+        """The data as the core takes it. Call this once, just before the first pass."""
         if self._tensors is not None:
             return Batches(self._tensors, self._size)
         if self._frozen is not None:
@@ -100,7 +95,7 @@ class Data:
             if not self._random:
                 return Batches([self._frozen], None)
         batches = Batches(self, None)
-        batches.passive = not isinstance(self._loader.dataset, IterableDataset)
+        batches.may_read_ahead = not isinstance(self._loader.dataset, IterableDataset)
         return batches
 
     def proves_random(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from .._errors import FastlinError, warn
+from .._runtime.errors import FastlinError, warn
 
 
 class Divergence(FastlinError):

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from .._data import Inputs
-from .._errors import FastlinError
-from .._jacobian.discovery import Dropped, discover
-from .._model import Columns, Subject
+from .._model import Columns, ModelAdapter, eval_context
+from .._planner.discovery import SavedTensorDropped, find_last_layer
+from .._runtime.errors import FastlinError
 from ._network import call, dtype_of, features_of
 
 #: Examples enough to tell two sets of features apart.
@@ -44,7 +44,7 @@ def assumed_centre(network: nn.Module, rows: int, classes: int) -> Tensor:
 
 
 class Found(NamedTuple):
-    #: The names, in the subject's model, of the last layer's parameters apart from its bias.
+    #: The names, in the adapter's model, of the last layer's parameters apart from its bias.
     names: list[str]
     #: The shape (C, D) of a weight on the rival features; None if there are no such features.
     rival_shape: tuple[int, int] | None
@@ -53,33 +53,39 @@ class Found(NamedTuple):
 
 
 def find(
-    subject: Subject, network: nn.Module, inputs: Inputs, extractor: Callable[[Any], Tensor] | None
+    adapter: ModelAdapter,
+    network: nn.Module,
+    inputs: Inputs,
+    extractor: Callable[[Any], Tensor] | None,
 ) -> Found:
     """Compare the last layer with the extractor, or else with the network's children in a chain."""
-    with subject.borrowed():
+    with eval_context(adapter.model, adapter.device):
         if extractor is None and (inputs.examples() or 0) > _TRIED:
             try:
-                return _find(subject, network, inputs.part(0, _TRIED), None)
+                return _find(adapter, network, inputs.part(0, _TRIED), None)
             except FastlinError:
                 pass  # the network may insist on its batch size
-        return _find(subject, network, inputs, extractor)
+        return _find(adapter, network, inputs, extractor)
 
 
 def _find(
-    subject: Subject, network: nn.Module, inputs: Inputs, extractor: Callable[[Any], Tensor] | None
+    adapter: ModelAdapter,
+    network: nn.Module,
+    inputs: Inputs,
+    extractor: Callable[[Any], Tensor] | None,
 ) -> Found:
-    (x,) = inputs.map(lambda tensor: tensor.to(subject.device)).args
+    (x,) = inputs.map(lambda tensor: tensor.to(adapter.device)).args
     features = _chained(network, x) if extractor is None else None
     try:
-        columns, output = discover(subject, inputs, True)
+        columns, output = find_last_layer(adapter, inputs, "plain")
         weights = [p for p in columns.parameters if p.ndim > 1] or columns.parameters
     except FastlinError:
         if extractor is None:
             raise
-        weights, output = [], subject.forward(inputs)
+        weights, output = [], adapter.forward(inputs)
     if extractor is not None:
         features = features_of(extractor, x, dtype_of(network))
-    names, classes = Columns.of(subject.model, weights).names, output.numel() // len(output)
+    names, classes = Columns.of(adapter.model, weights).names, output.numel() // len(output)
     if features is None or (extractor is None and len(assumed_weight(network)) != classes):
         return Found(names, None, False)
     return Found(names, (classes, features.shape[1]), _agree(output, weights, features))
@@ -108,7 +114,7 @@ def _agree(output: Tensor, weights: Sequence[Tensor], features: Tensor) -> bool:
     mixture = torch.randn(output.shape, generator=generator, device="cpu").to(output)
     try:
         (gradient,) = torch.autograd.grad(output, weights, mixture)
-    except Dropped:  # the weight is also used far back in the network
+    except SavedTensorDropped:  # the weight is also used far back in the network
         return False
     implied = mixture.reshape(-1, classes).T @ features.to(output)
     tolerance = max(torch.finfo(features.dtype).eps, torch.finfo(output.dtype).eps) ** 0.5

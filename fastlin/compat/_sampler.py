@@ -13,15 +13,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import _memory
-from .._data import Batch, Inputs, prefetched
-from .._jacobian import Jacobian, Linearizer
-from .._model import Columns, Subject, detached
-from .._settings import integer, real
-from ._data import one_argument
+from .._data import Inputs, one_argument
+from .._jacobian import Jacobian
+from .._model import Columns, detached, device_of
+from .._planner import Linearizer
+from .._runtime import memory
+from .._runtime.arguments import integer, real
 from ._errors import Differences, InvalidValue
 from ._network import Called, dtype_of
-from ._rank import Restricted, dense
 
 R = TypeVar("R")
 #: A Jacobian written out, (n, C, P) or as features (n, D), and the network's output (n, C).
@@ -41,9 +40,27 @@ def size_of(name: str, value: Any) -> float:
     return 0.0 if isinstance(value, int | float) and value == 0 else real(name, value)
 
 
+def plain_features(jacobian: Jacobian) -> Tensor | None:
+    """The features (n, D), if the Jacobian is a row of them for each example and has no bias."""
+    features = jacobian.features
+    if features is None or features.head.bias or len(features.features) != len(jacobian.output):
+        return None
+    return jacobian.feature_matrix
+
+
+def truncation(rank: int | None) -> Callable[[Jacobian], Jacobian]:
+    """Cuts plain features down to `rank`, if one is given, and any other Jacobian as a whole."""
+    if rank is None:
+        return lambda jacobian: jacobian
+    kept = integer("rank_restriction", rank)
+    return lambda jacobian: jacobian.truncated(kept, features=plain_features(jacobian) is not None)
+
+
 class Sampler(ABC):
+    """LinearSampling's kernel function: theta's layout, its prior, and products with J."""
+
     def __init__(self, network: nn.Module, dtype: torch.dtype | None) -> None:
-        self.network, self.device = network, Subject.device_of(network)
+        self.network, self.device = network, device_of(network)
         self.dtype = dtype_of(network)
         if dtype not in (None, self.dtype):
             raise InvalidValue(
@@ -55,10 +72,7 @@ class Sampler(ABC):
         self._model: nn.Module = Called(network)
         #: The parameters that make up the rows of theta.
         self._names: list[str] = []
-        self._kept: tuple[object, Linearizer] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_kept": None}
+        self._kept: Linearizer | None = None
 
     @abstractmethod
     def _draw(self, offsets: Offsets, std: float) -> None:
@@ -83,44 +97,34 @@ class Sampler(ABC):
         return Columns(self._model, names or self._names)
 
     def _check_rows(self, rows: int) -> None:
-        if rows != (width := self._columns().width):
+        if rows != (width := self._columns().n_params):
             raise InvalidValue(
                 f"The samples have {rows:,} rows, but this posterior has {width:,} parameters. Use "
                 "the network and the glm_type that they were made with."
             )
 
-    def _subject(self, model: nn.Module) -> Subject:
+    def _working_dtype(self) -> torch.dtype:
         if self._working != self.dtype:
             self._differences.tell(f"a network in {self.dtype} is linearised in float32.")
-        return Subject(model, self._working)
+        return self._working
 
-    def _new_linearizer(
-        self, names: list[str], samples: int, room: int | None = None, rank: int | None = None
-    ) -> Linearizer:
-        subject = self._subject(self._model)
-        room = _memory.budget(None, subject.device) if room is None else room
-        if rank is None:
-            return Linearizer(subject, names, samples, room)
-        restricted = Restricted(subject, names, samples, room)
-        restricted.rank = integer("rank_restriction", rank)
-        return restricted
+    def _new_linearizer(self, names: list[str]) -> Linearizer:
+        return Linearizer(self._model, self._columns(names), self._working_dtype())
 
-    def _linearizer(self, names: list[str], samples: int) -> Linearizer:
+    def _linearizer(self, names: list[str]) -> Linearizer:
         """The same one from call to call, so that each path through the network is checked once."""
-        key = names, samples, [(id(p), p.device) for p in self._model.parameters()]
-        if self._kept is not None and self._kept[0] == key:
-            return self._kept[1]
-        linearizer = self._new_linearizer(names, samples)
-        self._kept = (key, linearizer) if linearizer.subject.model is self._model else None
-        return linearizer
+        kept = self._kept
+        if kept is None or kept.model is not self._model or kept.columns.names != names:
+            kept = self._kept = self._new_linearizer(names)
+        return kept
 
     def _prior(self, names: list[str], samples: int, std: float) -> Offsets:
-        shape = samples, self._columns(names).width
-        device = Subject.device_of(self.network)
+        shape = samples, self._columns(names).n_params
+        device = device_of(self.network)
         needed = math.prod(shape) * self._working.itemsize
-        _memory.require(needed, _memory.available(device), f"S={samples}", "Use fewer samples")
+        memory.require(needed, memory.available(device), f"S={samples}", "Use fewer samples")
         with detached(device):
-            offsets = Offsets(_memory.allocate(shape, self._working, device, zero=False), names)
+            offsets = Offsets(memory.allocate(shape, self._working, device, zero=False), names)
             self._draw(offsets, std)
         return offsets
 
@@ -146,21 +150,20 @@ class Sampler(ABC):
             self._check_rows(len(theta))
             centre = self.theta_t
         with detached(centre.device):
-            values = _memory.allocate(theta.shape[::-1], self._working, centre.device, zero=False)
+            values = memory.allocate(theta.shape[::-1], self._working, centre.device, zero=False)
             return values.copy_(theta.T).sub_(centre)
 
     def _at(self, x: Any, samples: int, use: Callable[[Jacobian], R]) -> R:
-        inputs = one_argument(x)
-        self._meet(inputs)
-        linearizer = self._linearizer(self._names, samples)
-        batch = next(prefetched([Batch(inputs, None)], linearizer.subject.device))
-        return linearizer.run(lambda: use(linearizer(batch, products=1)))
+        self._meet(inputs := one_argument(x))
+        return self._linearizer(self._names).at(inputs, use, samples, 1)
 
     def _output(self, jacobian: Jacobian) -> Tensor:
         return jacobian.output.reshape(len(jacobian.output), -1).to(self.dtype)
 
     def _written_out(self, jacobian: Jacobian) -> Tensor:
-        return dense(jacobian).view(len(jacobian.output), -1, jacobian.width)
+        return jacobian.dense("Use fewer examples").view(
+            len(jacobian.output), -1, jacobian.n_params
+        )
 
     def _jvp(self, x: Any, offsets: Tensor, pair: Pair | None) -> Pair:
         if pair is not None:
@@ -188,8 +191,8 @@ class Sampler(ABC):
                 raise InvalidValue(
                     f"Expected a tensor of shape {(*shape, 'S')}, and got {tuple(v.shape)}."
                 )
-            total = jacobian.output.new_zeros(v.shape[-1], jacobian.width)
-            jacobian.accumulate(total, v.flatten(0, 1).T.to(total, copy=True).contiguous())
+            total = jacobian.output.new_zeros(v.shape[-1], jacobian.n_params)
+            jacobian.add_vjp_(total, v.flatten(0, 1).T.to(total, copy=True).contiguous())
             return total.to(self.dtype).T
 
         return self._at(x, v.shape[-1], use)

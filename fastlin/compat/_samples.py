@@ -2,16 +2,22 @@
 
 import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
-from .._digest import digest
-from .._model import Subject, detached
+from .._data import Batches
+from .._likelihood import Likelihood
+from .._model import detached, device_of, locked
+from .._operators import DatasetJacobian
+from .._runtime.digest import digest
+from .._runtime.errors import FastlinError
 from ._errors import InvalidValue
-from ._sampler import Offsets, Sampler
+from ._sampler import Offsets, Sampler, truncation
 
 
 def network_digest(network: nn.Module) -> str:
-    """Of the weights and buffers in float32, so that it survives `network.double()`."""
-    return digest(t.float() for t in network.state_dict().values() if isinstance(t, Tensor))
+    """A digest of the weights and buffers in float32, so that it survives `network.double()`."""
+    with locked(network):
+        return digest(t.float() for t in network.state_dict().values() if isinstance(t, Tensor))
 
 
 class Samples:
@@ -39,7 +45,7 @@ class Samples:
 
     @classmethod
     def loaded(cls, sampler: Sampler, weights: Tensor) -> "Samples":
-        """From a file, whose centre may not be theta's."""
+        """The samples in a file's `weights`, whose centre may not be theta's."""
         centre = sampler._file_centre(len(weights))
         samples = cls(sampler, Offsets(sampler._offsets(weights, centre), sampler._names))
         if torch.equal(centre, sampler._centre()):
@@ -78,7 +84,7 @@ class Samples:
         return self._theta
 
     def offsets(self) -> Offsets:
-        """On the device where the network now is."""
+        """The offsets, on the device where the network now is."""
         self._follow_changes()
         sampler = self._sampler
         if self._offsets is None:
@@ -89,5 +95,29 @@ class Samples:
         if names == sampler._names:
             sampler._check_rows(values.shape[1])
         with detached(values.device):
-            self._offsets = Offsets(values.to(Subject.device_of(sampler.network)), names)
+            self._offsets = Offsets(values.to(device_of(sampler.network)), names)
         return self._offsets
+
+    def predict(self, batches: Batches, rank: int | None, verbose: bool) -> tuple[Tensor, Tensor]:
+        """The samples' outputs (S, N, C) and the network's (N, C), in the working dtype."""
+        self._sampler._meet(batches.head(1)[0].inputs)
+        offsets, names = self.offsets()
+        (linearizer := self._sampler._linearizer(names)).refresh()
+
+        def work() -> tuple[list[Tensor], list[Tensor]]:
+            J = DatasetJacobian(linearizer, batches, Likelihood(), transform=truncation(rank))
+            sampled, outputs, blocks = [], [], J.blocks(linearizer.workload(len(offsets), 1))
+            for block in tqdm(blocks, total=J.count, unit="batch") if verbose else blocks:
+                outputs.append(f := block.jacobian.output.reshape(len(block.jacobian.output), -1))
+                sampled.append(block.jacobian.jvp(offsets).view(-1, *f.shape) + f)
+                del block
+            return sampled, outputs
+
+        sampled, outputs = linearizer.run(work, batches)
+        if not (joined := torch.cat(sampled, 1)).isfinite().all():
+            finite = [bool(part.isfinite().all()) for part in sampled]
+            raise FastlinError(
+                f"The samples' outputs are NaN or infinite on batch {finite.index(False)}. Check "
+                "that batch's inputs, and theta."
+            )
+        return joined, torch.cat(outputs)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _memory
-from .._errors import warn
-from .._files import PathLike, check_writable, replacing
-from .._jacobian.store import Store
+from .._operators import Store
+from .._runtime.errors import warn
+from .._runtime.files import PathLike, check_writable, replacing
+from .._runtime.memory import available
 from ._errors import InvalidValue, MissingFile
 
 _CPU = torch.device("cpu")
@@ -24,7 +24,7 @@ class WeightsFile:
 
     def __init__(self, path: PathLike, info: dict[str, Any]) -> None:
         self._path, self._info = check_writable(path), info
-        self._store = Store(_memory.available(_CPU) // 8, _CPU)
+        self._store = Store(available(_CPU) // 8, _CPU)
         self._entries: list[tuple[Callable[[], Tensor] | None, dict[str, float]]] = []
         self._written, self._due = 0, 0.0
 

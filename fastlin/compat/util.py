@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._outputs import probit
+from .._likelihood import probit
 from ..metrics import _covered, auroc
 from ._errors import InvalidValue
 

@@ -4,18 +4,19 @@ They are curvlinops operators, so they compose with its own and go into its solv
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._data import Batch
-from .._errors import FastlinError, needs, warn
-from .._settings import integer
-from ._curvature import Loss
-from ._engine import Engine, one_argument
-from ._operators import DataJacobian, GaussNewton
-from ._passes import Passes
+from .._data import Batch, one_argument
+from .._likelihood import Loss
+from .._model import locked
+from .._operators import GaussNewton, JacobianProducts, Products, repeatable_batches
+from .._planner import Linearizer
+from .._runtime.arguments import integer
+from .._runtime.errors import FastlinError, needs, warn
 
 with needs("curvlinops", "curvlinops-for-pytorch"):
     from curvlinops._torch_base import PyTorchLinearOperator
@@ -32,21 +33,23 @@ def _read(item: Any) -> Batch:
     return Batch(one_argument(item[0]), item[1] if isinstance(item[1], Tensor) else None)
 
 
-def _engine(model: nn.Module, params: list[Tensor], memory: float | str | None) -> Engine:
+def _linearizer(model: nn.Module, params: list[Tensor], memory: float | str | None) -> Linearizer:
     if not all(isinstance(p, Tensor) for p in params):
         raise FastlinError("params must hold the model's own parameters, as model.parameters().")
-    engine = Engine(model, params, memory=memory)
-    if len(engine.linearizer.columns.names) != len(params):
+    linearizer = Linearizer(model, params, memory=memory)
+    if len(linearizer.columns.names) != len(params):
         raise FastlinError(
             "params holds a parameter twice, or one that is empty or not floating-point. Remove it."
         )
     modal = nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd
-    if any(isinstance(module, modal) and module.training for module in model.modules()):
+    with locked(model):
+        training = any(isinstance(module, modal) and module.training for module in model.modules())
+    if training:
         warn(
             "the model is in training mode, but this operator runs it in eval mode, unlike "
             "curvlinops' own. Call model.eval() first."
         )
-    return engine
+    return linearizer
 
 
 class _Space:
@@ -56,22 +59,22 @@ class _Space:
         self.shapes, self._places = shapes, places
 
     @classmethod
-    def of_parameters(cls, engine: Engine, params: list[Tensor]) -> "_Space":
+    def of_parameters(cls, linearizer: Linearizer, params: list[Tensor]) -> "_Space":
         """`params` may be in any order."""
-        columns, own = engine.linearizer.columns, dict(engine.model.named_parameters())
+        columns, own = linearizer.columns, dict(linearizer.model.named_parameters())
         starts = {id(own[name]): at for name, at in zip(columns.names, columns.starts, strict=True)}
         places = [slice(starts[id(p)], starts[id(p)] + p.numel()) for p in params]
         return cls([p.shape for p in params], places)
 
     @classmethod
-    def of_outputs(cls, J: DataJacobian) -> "_Space":
+    def of_outputs(cls, J: JacobianProducts) -> "_Space":
         if len({shape[1:] for shape in J.shapes}) > 1:
             raise FastlinError(
                 "The model's outputs differ in shape from batch to batch, so they do not stack. "
                 "Pad the inputs to one size, or use fastlin.integrations.scipy."
             )
         shape = torch.Size((sum(shape[0] for shape in J.shapes), *J.shapes[0][1:]))
-        return cls([shape], [slice(0, J.height)])
+        return cls([shape], [slice(0, J.n_rows)])
 
     def rows(self, tensors: list[Tensor]) -> Tensor:
         pairs = sorted(zip(self._places, tensors, strict=True), key=lambda pair: pair[0].start)
@@ -87,7 +90,7 @@ class _Operator(PyTorchLinearOperator):
 
     def __init__(
         self,
-        source: DataJacobian | GaussNewton,
+        source: Products,
         domain: _Space,
         image: _Space,
         forward: Callable[[Tensor], Tensor],
@@ -103,7 +106,8 @@ class _Operator(PyTorchLinearOperator):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._source.engine.linearizer.subject.dtype
+        self._source.linearizer.refresh()
+        return self._source.linearizer.adapter.dtype
 
     def explain(self) -> str:
         """Which schedules and kernels ran, and why."""
@@ -148,9 +152,12 @@ class JacobianLinearOperator(_Operator):
         cache: bool = True,
     ) -> None:
         params = list(params)
-        engine, passes = _engine(model_func, params, memory), Passes(data, ordered=True, read=_read)
-        J = DataJacobian(engine, passes, cache=cache, progress=progressbar)
-        spaces = _Space.of_parameters(engine, params), _Space.of_outputs(J)
+        linearizer, batches = (
+            _linearizer(model_func, params, memory),
+            repeatable_batches(data, ordered=True, read=_read),
+        )
+        J = JacobianProducts(linearizer, batches, cache=cache, progress=progressbar)
+        spaces = _Space.of_parameters(linearizer, params), _Space.of_outputs(J)
         super().__init__(J, *spaces, J.jvp, J.vjp)
 
 
@@ -169,9 +176,9 @@ class KernelLinearOperator(_Operator):
         memory: float | str | None = None,
         cache: bool = True,
     ) -> None:
-        engine = _engine(model_func, list(params), memory)
-        passes = Passes(data, ordered=True, read=_read)
-        J = DataJacobian(engine, passes, cache=cache, progress=progressbar)
+        linearizer = _linearizer(model_func, list(params), memory)
+        batches = repeatable_batches(data, ordered=True, read=_read)
+        J = JacobianProducts(linearizer, batches, cache=cache, progress=progressbar)
         outputs = _Space.of_outputs(J)
         super().__init__(J, outputs, outputs, J.kernel, J.kernel)
 
@@ -201,14 +208,10 @@ class GGNLinearOperator(_Operator):
         cache: bool = True,
     ) -> None:
         params, loss = list(params), Loss(loss_func, batch_size_fn)
-        G = GaussNewton(
-            _engine(model_func, params, memory),
-            Passes(data, ordered=False, read=_read),
-            loss,
-            cache=cache,
-            averages=loss.averages,
-            examples=None if num_data is None else integer("num_data", num_data),
-            progress=progressbar,
-        )
-        space = _Space.of_parameters(G.engine, params)
-        super().__init__(G, space, space, G.product, G.product)
+        examples = None if num_data is None else integer("num_data", num_data)
+        linearizer = _linearizer(model_func, params, memory)
+        batches = repeatable_batches(data, ordered=False, read=_read)
+        G = GaussNewton(linearizer, batches, loss, cache=cache, progress=progressbar)
+        space = _Space.of_parameters(linearizer, params)
+        product = partial(G.product, mean=loss.averages, examples=examples)
+        super().__init__(G, space, space, product, product)

@@ -5,6 +5,7 @@ weights. `explain()` on one says what ran.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,10 @@ from scipy.sparse import issparse
 from scipy.sparse.linalg import LinearOperator
 from torch import Tensor, nn
 
+from .._likelihood import Likelihood, Loss
 from .._model import Params
-from ._curvature import Loss, unweighted
-from ._engine import Engine
-from ._operators import DataJacobian, GaussNewton
-from ._passes import Passes
+from .._operators import GaussNewton, JacobianProducts, Products, repeatable_batches
+from .._planner import Linearizer
 
 __all__ = ["gauss_newton", "jacobian", "kernel"]
 
@@ -27,7 +27,7 @@ _Product = Callable[[Tensor], Tensor]
 class _Operator(LinearOperator):
     def __init__(
         self,
-        source: DataJacobian | GaussNewton,
+        source: Products,
         shape: tuple[int, int],
         forward: _Product,
         backward: _Product,
@@ -78,9 +78,9 @@ def jacobian(
         cache: Whether the batches' Jacobians are kept while the weights stay the same, provided
             that they fit in half of `memory` and in 1 GiB.
     """
-    engine = Engine(model, params, dtype, memory)
-    J = DataJacobian(engine, Passes(data, ordered=True, batch_size=batch_size), cache=cache)
-    return _Operator(J, (J.height, J.width), J.jvp, J.vjp)
+    batches = repeatable_batches(data, ordered=True, batch_size=batch_size)
+    J = JacobianProducts(Linearizer(model, params, dtype, memory), batches, cache=cache)
+    return _Operator(J, (J.n_rows, J.n_params), J.jvp, J.vjp)
 
 
 def kernel(
@@ -94,9 +94,9 @@ def kernel(
     cache: bool = True,
 ) -> LinearOperator:
     """J J', the empirical tangent kernel. The arguments are those of `jacobian`."""
-    engine = Engine(model, params, dtype, memory)
-    J = DataJacobian(engine, Passes(data, ordered=True, batch_size=batch_size), cache=cache)
-    return _Operator(J, (J.height, J.height), J.kernel, J.kernel)
+    batches = repeatable_batches(data, ordered=True, batch_size=batch_size)
+    J = JacobianProducts(Linearizer(model, params, dtype, memory), batches, cache=cache)
+    return _Operator(J, (J.n_rows, J.n_rows), J.kernel, J.kernel)
 
 
 def gauss_newton(
@@ -116,12 +116,8 @@ def gauss_newton(
     J'J and needs no labels. The other arguments are those of `jacobian`, but a loader may shuffle
     and augment: its first draws are then used for every product.
     """
-    weighting = None if loss is None else Loss(loss)
-    G = GaussNewton(
-        Engine(model, params, dtype, memory),
-        Passes(data, ordered=False, batch_size=batch_size),
-        weighting or unweighted,
-        cache=cache,
-        averages=weighting is not None and weighting.averages,
-    )
-    return _Operator(G, (G.width, G.width), G.product, G.product)
+    likelihood = Likelihood() if loss is None else Loss(loss)
+    batches = repeatable_batches(data, ordered=False, batch_size=batch_size)
+    G = GaussNewton(Linearizer(model, params, dtype, memory), batches, likelihood, cache=cache)
+    product = partial(G.product, mean=isinstance(likelihood, Loss) and likelihood.averages)
+    return _Operator(G, (G.n_params, G.n_params), product, product)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._errors import FastlinError, needs
-from .._fit import fit
-from .._posterior import Posterior
+from .._api.fit import fit
+from .._api.posterior import Posterior
+from .._runtime.errors import FastlinError, needs
 
 with needs("torch-uncertainty", "torch-uncertainty and lightning"):
     from torch_uncertainty.post_processing import PostProcessing

@@ -3,7 +3,7 @@
 The models are Loria and Bhadra's: arXiv:2410.01284 (deep) and arXiv:2305.10664 (shallow).
 """
 
-from .. import _errors
+from .._runtime import errors as _errors
 
 with _errors.needs("stable", "scikit-learn 1.6 or later"):
     from sklearn.utils.validation import validate_data as _validate_data  # noqa: F401

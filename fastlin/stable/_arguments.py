@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_array, check_random_state
 
-from .._errors import FastlinError
-from .._settings import integer, real
+from .._runtime.arguments import integer, real
+from .._runtime.errors import FastlinError
 
 Array: TypeAlias = NDArray[np.float64]
 Seed: TypeAlias = int | np.random.RandomState | np.random.Generator | None

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._errors import warn
+from .._runtime.errors import warn
 from . import _arguments as check
 from ._arguments import Array, BadValue, Seed
 from ._kernel import input_layer, through_layers

@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import assert_all_finite, validate_data
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
-from .._errors import warn
+from .._runtime.errors import warn
 from . import _arguments as check
 from ._arguments import Array, BadValue, NotFitted, Seed
 from ._chain import Draws, Model, Schedule, State, run_chains

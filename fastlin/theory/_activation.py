@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy.integrate import quad_vec
 from torch import nn
 
-from .._errors import FastlinError
+from .._runtime.errors import FastlinError
 
 Activation = str | Callable[[Any], Any]
 

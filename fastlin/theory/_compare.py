@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._likelihood import Task, likelihood_of
 from .._model import Params
-from .._task import Task, check_task
 from ._energy import FreeEnergy
 from ._evidence import check_settings
 from ._kernel import MAX_ROWS, Kernel, Mean, measure
@@ -110,7 +110,7 @@ def compare_kernels(
     Raises:
         FastlinError: For bad input, or a job that does not fit in memory.
     """
-    check_task(task)
+    likelihood_of(task)
     noise, precision = check_settings(noise, precision)
     choices = ["last_layer", params]
     ck, ntk = measure(

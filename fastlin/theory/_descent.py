@@ -6,7 +6,7 @@ from typing import NamedTuple
 from scipy.optimize import brentq
 from scipy.special import lambertw
 
-from .._settings import integer, real
+from .._runtime.arguments import integer, real
 from ._activation import Activation
 from ._mixture import KernelName, mixture
 

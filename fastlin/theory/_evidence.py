@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import FastlinError, warn
-from .._settings import real
+from .._runtime.arguments import real
+from .._runtime.errors import FastlinError, warn
 from ._energy import FreeEnergy, least
 
 #: Nats for each point by which rounding may move a free energy without a warning.

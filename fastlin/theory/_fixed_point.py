@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import FastlinError
+from .._runtime.errors import FastlinError
 from ._mixture import Mixture
 
 Array = NDArray[Any]

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import _memory
-from .._errors import FastlinError, warn
-from .._jacobian import Linearizer
-from .._model import Params, Subject, choose, detached
-from .._settings import integer
-from .._task import Task, check_labels, check_task
+from .._likelihood import Task, check_unused_labels, likelihood_of
+from .._model import Columns, ModelAdapter, Params, choose, detached, locked
+from .._operators.gram import gram
+from .._planner import Linearizer
+from .._runtime.arguments import integer
+from .._runtime.errors import FastlinError, warn
+from .._runtime.memory import available, require
 from ._energy import FreeEnergy
 from ._evidence import Evidence
-from ._gram import SHARES, gram
 from ._residuals import Residuals, residuals
 from ._sample import draw, thin
 
@@ -25,8 +25,6 @@ Mean = Literal["model", "zero"]
 MAX_ROWS = 4096
 #: Matrices of the Gram matrix's size that are alive while it is decomposed, besides itself.
 _WORKSPACE = 6
-#: The planner weighs products with this many vectors beside the Gram matrix.
-_VECTORS = 10
 _CPU = torch.device("cpu")
 
 
@@ -106,20 +104,22 @@ def measure(
 ) -> list[Kernel]:
     """A kernel for each choice of parameters, all on the same draw from the data."""
     if task is not None:
-        check_task(task)
+        likelihood_of(task)
     if mean not in ("model", "zero"):
         raise FastlinError(f"mean must be 'model' or 'zero', not {mean!r}.")
     if dtype not in (torch.float32, torch.float64):
         raise FastlinError(f"dtype must be torch.float64 or torch.float32, not {dtype!r}.")
     max_rows = integer("max_rows", max_rows)
     rng = np.random.default_rng(integer("seed", seed, 0, 2**64))
-    subject = Subject(model, dtype)
-    names = [choose(model, params) for params in choices]
-    room = _memory.budget(memory, subject.device) // SHARES
+    with locked(model):
+        adapter, names = ModelAdapter(model, dtype), [choose(model, params) for params in choices]
+        # Each has an adapter of its own, so that the checks of its first pass see its parameters.
+        columns = ["last_layer" if chosen is None else Columns(model, chosen) for chosen in names]
+        linearizers = [Linearizer(adapter.model, chosen, dtype, memory) for chosen in columns]
     try:
-        parts, total = draw(subject, data, batch_size, max_rows, rng, progress)
+        parts, total = draw(adapter, data, batch_size, max_rows, rng, progress)
     except FastlinError as error:
-        if subject.model is model or not isinstance(error.__cause__, RuntimeError):
+        if adapter.model is model or not isinstance(error.__cause__, RuntimeError):
             raise
         hint = f"It ran as a copy in {dtype}; if it fixes a dtype of its own, pass that as `dtype`."
         raise FastlinError(f"{error} {hint}") from error.__cause__
@@ -128,7 +128,7 @@ def measure(
         examples = torch.cat([p.examples.repeat_interleave(p.output[0].numel()) for p in parts])
         if task is None:
             for part in parts:
-                check_labels(part.batch, part.output)
+                check_unused_labels(part.batch, part.output)
             left, finest = None, torch.arange(len(examples), device="cpu")
         else:
             left = residuals(parts, task, mean == "model")
@@ -137,9 +137,9 @@ def measure(
         used = len(examples[rows].unique())
         subsampled = used < total or len(rows) < len(examples)
         examples, left = examples[rows], None if left is None else left.at(rows)
-    _memory.require(
+    require(
         (len(choices) + _WORKSPACE) * 8 * len(rows) ** 2,
-        _memory.available(_CPU),
+        available(_CPU),
         f"Decomposing a Gram matrix of {len(rows):,} rows",
         "Lower `max_rows`",
     )
@@ -150,21 +150,19 @@ def measure(
             f"subsample: {extent}. Raise `max_rows`, or pass less data."
         )
 
-    def kernel(chosen: list[str] | None) -> Kernel:
-        # A subject of its own, so that the checks of its first pass look at these parameters.
-        linearizer = Linearizer(Subject(subject.model, dtype), chosen, _VECTORS, room)
-        linearizer.purpose = "gram"
+    def kernel(linearizer: Linearizer) -> Kernel:
+        batches, heights = [part.batch for part in parts], [part.output.numel() for part in parts]
         with detached(_CPU):
-            matrix = gram(linearizer, parts, rows, progress)
-        if task in ("classification", "multilabel") and linearizer.notes.normalised:
+            matrix, info = gram(linearizer, batches, heights, rows, progress)
+        if task in ("classification", "multilabel") and info.normalised:
             warn(
                 "the model ends in a softmax or a sigmoid, but its outputs are read as logits. "
                 "Pass the model without that last step."
             )
-        explanation = f"{'Data':<12}{extent}\n{linearizer.notes.text(subject.device)}"
+        explanation = f"{'Data':<12}{extent}\n{linearizer.explain()}"
         return Kernel(matrix, examples, subsampled, left, dtype, explanation)
 
-    return [kernel(chosen) for chosen in names]
+    return list(map(kernel, linearizers))
 
 
 def empirical_kernel(

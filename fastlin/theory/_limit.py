@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from .._errors import FastlinError, warn
-from .._settings import real
+from .._runtime.arguments import real
+from .._runtime.errors import FastlinError, warn
 from ._activation import Activation
 from ._energy import FreeEnergy, least
 from ._fixed_point import Array, transforms

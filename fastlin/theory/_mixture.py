@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
-from .._errors import FastlinError
+from .._runtime.errors import FastlinError
 from ._activation import Activation, moments
 
 KernelName = Literal["ck", "ntk"]

@@ -7,12 +7,9 @@ from scipy.linalg import helmert
 from torch import Tensor
 
 from .._data import Batch, check_targets
-from .._errors import FastlinError
-from .._task import Task, class_axis, regression_target
-from ._sample import Part
-
-#: The label that torch's cross-entropy skips.
-_IGNORED = -100
+from .._likelihood import IGNORED, Gaussian, Task, class_axis
+from .._runtime.errors import FastlinError
+from ._sample import Evaluated
 
 
 class Residuals(NamedTuple):
@@ -39,7 +36,7 @@ class Residuals(NamedTuple):
         order = self.predictions.argsort(stable=True)
         order = order[~self.values[order].isnan()]
         if not len(order):
-            raise FastlinError(f"Every label that was drawn is {_IGNORED}. Pass labelled data.")
+            raise FastlinError(f"Every label that was drawn is {IGNORED}. Pass labelled data.")
         contrasts = torch.from_numpy(helmert(self.classes)).T
 
         def contrasted(rows: Tensor) -> Tensor:
@@ -58,7 +55,7 @@ def _labels(batch: Batch) -> Tensor:
     return batch.labels.detach().to("cpu", torch.float64)
 
 
-def _softmax_axis(parts: list[Part]) -> int | None:
+def _softmax_axis(parts: list[Evaluated]) -> int | None:
     """The axis of the classes, or None if there is one logit."""
     if parts[0].output.ndim == 1:
         return None
@@ -97,7 +94,7 @@ def _of_softmax(batch: Batch, logits: Tensor, axis: int) -> Tensor:
     elif labels.squeeze().shape == probs[..., 0].squeeze().shape:
         given = labels.reshape(*probs.shape[:-1], 1)
         labels = (given == torch.arange(classes, device="cpu")).double()
-        labels = labels.masked_fill(given == _IGNORED, torch.nan)
+        labels = labels.masked_fill(given == IGNORED, torch.nan)
         sound = labels.sum(-1) != 0
     else:
         sound = torch.tensor(False)
@@ -110,7 +107,7 @@ def _of_softmax(batch: Batch, logits: Tensor, axis: int) -> Tensor:
     return (labels - probs).movedim(-1, axis).flatten()
 
 
-def residuals(parts: list[Part], task: Task, about_model: bool) -> Residuals:
+def residuals(parts: list[Evaluated], task: Task, about_model: bool) -> Residuals:
     """The labels less the prediction: the model's, or else that of an output of zero."""
     axis = _softmax_axis(parts) if task == "classification" else None
     values, predictions, start = [], [], 0
@@ -119,7 +116,7 @@ def residuals(parts: list[Part], task: Task, about_model: bool) -> Residuals:
         numbers = torch.arange(start, start + output.numel(), device="cpu").view(output.shape)
         start += output.numel()
         if task == "regression":
-            values.append(regression_target(batch._replace(labels=_labels(batch)), mean))
+            values.append(Gaussian().target(batch._replace(labels=_labels(batch)), mean))
         elif axis is None:
             values.append(_of_sigmoids(batch, mean))
         else:

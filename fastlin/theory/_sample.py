@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset
 
 from .._data import Batch, Batches, check_ahead, prefetched
-from .._errors import FastlinError
-from .._model import Subject
-from .._solvers import watched
+from .._model import ModelAdapter, eval_context, locked
+from .._runtime.errors import FastlinError
+from .._runtime.log import with_progress
 
 
-class Part(NamedTuple):
+class Evaluated(NamedTuple):
     """A batch, the model's output on it in float64 on the CPU, and its examples' places."""
 
     batch: Batch
@@ -23,9 +23,9 @@ class Part(NamedTuple):
     examples: Tensor
 
 
-def _output(subject: Subject, batch: Batch) -> Tensor:
-    inputs = next(prefetched([batch], subject.device)).inputs
-    output = subject.forward(inputs).detach().to("cpu", torch.float64)
+def _output(adapter: ModelAdapter, batch: Batch) -> Tensor:
+    inputs = next(prefetched([batch], adapter.device)).inputs
+    output = adapter.forward(inputs).detach().to("cpu", torch.float64)
     if not output.isfinite().all():
         raise FastlinError(
             f"The model's output is NaN or infinite on batch {batch.number}. Check that batch's "
@@ -42,73 +42,78 @@ def _indexable(data: Any, batches: Batches) -> int | None:
     return len(data) if mapped and isinstance(data, Sized) else None
 
 
-def _of_examples(subject: Subject, data: Any, batches: Batches, chosen: Tensor) -> list[Part]:
+def _of_examples(
+    adapter: ModelAdapter, data: Any, batches: Batches, chosen: Tensor
+) -> list[Evaluated]:
     subset: object = (
         Subset(data, chosen.tolist())
         if batches.whole is None
         else batches.whole.map(lambda tensor: tensor[chosen] if tensor.ndim else tensor)
     )
     pairs = zip(Batches(subset, batches.size), chosen.split(batches.size), strict=True)
-    return [Part(batch, _output(subject, batch), examples) for batch, examples in pairs]
+    return [Evaluated(batch, _output(adapter, batch), examples) for batch, examples in pairs]
 
 
 def _of_batches(
-    subject: Subject, batches: Iterable[Batch], first: Part, wanted: int, rng: np.random.Generator
-) -> tuple[list[Part], int]:
+    adapter: ModelAdapter,
+    batches: Iterable[Batch],
+    first: Evaluated,
+    wanted: int,
+    rng: np.random.Generator,
+) -> tuple[list[Evaluated], int]:
     """In one pass, the fewest whole batches, taken in a random order, with `wanted` examples."""
     # Sequences may come first in the inputs, and then only the output tells the batch's size.
     legible = first.batch.inputs.examples() == len(first.output)
     reservoir: list[tuple[float, int, int, Batch]] = []
     total = held = 0
     for batch in batches:
-        size = (legible and batch.inputs.examples()) or len(_output(subject, batch))
+        size = (legible and batch.inputs.examples()) or len(_output(adapter, batch))
         rank = rng.random()
         if held < wanted or rank > reservoir[0][0]:
-            # A loader may fill the same tensors again for its next batch.
-            heapq.heappush(reservoir, (rank, total, size, batch.map(lambda t: t.detach().clone())))
+            heapq.heappush(reservoir, (rank, total, size, batch.copy()))
             held += size
             while held - reservoir[0][2] >= wanted:
                 held -= heapq.heappop(reservoir)[2]
         total += size
     parts = []
     for _, start, size, batch in sorted(reservoir, key=lambda entry: entry[1]):
-        output = _output(subject, batch)
+        output = _output(adapter, batch)
         if len(output) != size:
             raise FastlinError(
                 f"Batch {batch.number} has inputs of length {size}, but an output of shape "
                 f"{tuple(output.shape)}. Put examples along the first axis of both."
             )
-        parts.append(Part(batch, output, torch.arange(start, start + size, device="cpu")))
+        parts.append(Evaluated(batch, output, torch.arange(start, start + size, device="cpu")))
     return parts, total
 
 
 def draw(
-    subject: Subject,
+    adapter: ModelAdapter,
     data: Any,
     batch_size: int | None,
     rows: int,
     rng: np.random.Generator,
     progress: bool,
-) -> tuple[list[Part], int]:
+) -> tuple[list[Evaluated], int]:
     """Batches with about `rows` outputs in all, or every batch; and the data's count of examples.
 
     Batches stay whole if the user made them, or if their examples affect each other.
     """
     batches = Batches(data, batch_size)
     check_ahead(batches, targets=False)
-    if subject.uses_batch_statistics:
+    if adapter.uses_batch_statistics:
         batches.warn_of_default_size()
-    with subject.borrowed():
-        subject.differentiate([])
+    with locked(adapter.model), eval_context(adapter.model, adapter.device):
+        adapter.differentiate([])
         batch = batches.head(1)[0]
-        output = _output(subject, batch)
+        output = _output(adapter, batch)
         wanted, total = max(1, rows // output[0].numel()), _indexable(data, batches)
-        if total and total > wanted and batches.count != 1 and subject.splits(batch.inputs):
+        if total and total > wanted and batches.count != 1 and adapter.splits(batch.inputs):
             chosen = torch.from_numpy(np.sort(rng.choice(total, wanted, replace=False)))
-            return _of_examples(subject, data, batches, chosen), total
-        first = Part(batch, output, torch.arange(len(output), device="cpu"))
-        reading = watched(batches, batches.count, "reading", progress)
-        return _of_batches(subject, reading, first, wanted, rng)
+            return _of_examples(adapter, data, batches, chosen), total
+        first = Evaluated(batch, output, torch.arange(len(output), device="cpu"))
+        reading = with_progress(batches, batches.count, "reading", progress)
+        return _of_batches(adapter, reading, first, wanted, rng)
 
 
 def thin(groupings: Iterable[Tensor], rows: int, rng: np.random.Generator) -> Tensor:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import fastlin.compat as LinearSampling
-from tests.support import assert_close, dense_jacobian
+from tests.helpers.support import assert_close, dense_jacobian
 
 SETTINGS = {"bs": 5, "gamma": 0.3, "S": 3, "epochs": 4, "lr": 0.05, "mu": 0.7}
 

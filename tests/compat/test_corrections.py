@@ -24,7 +24,7 @@ from tests.compat.reference import (
     trained,
     warns_once,
 )
-from tests.support import assert_close
+from tests.helpers.support import assert_close
 
 pytestmark = short_runs
 FEATURES, CENTRE = "come from the forward pass", "theta is centred"

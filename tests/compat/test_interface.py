@@ -12,7 +12,7 @@ from torch import nn
 
 import fastlin.compat as LinearSampling
 from fastlin import FastlinError
-from fastlin.compat import KernelFunction, LossFunction, _plot, _training
+from fastlin.compat import KernelFunction, LossFunction, _descent, _display
 from fastlin.compat.LinearSamplingPosterior import LinearSamplingPosterior
 from tests.compat.reference import (
     SETTINGS,
@@ -24,7 +24,7 @@ from tests.compat.reference import (
     specified,
     trained,
 )
-from tests.support import assert_close
+from tests.helpers.support import assert_close
 
 pytestmark = short_runs
 KINDS = [("DNN", None), ("LL", ["4.weight"])]
@@ -228,7 +228,7 @@ def test_bars(capsys):
 def test_plot(tmp_path):
     made = posterior(mlp(), task="classification")
     made.set_methodname("mine")
-    with mock.patch.object(_plot, "plot", wraps=_plot.plot) as plot:
+    with mock.patch.object(_display, "plot", wraps=_display.plot) as plot:
         made.train(examples(classes=2), **SETTINGS, plot_loss_dir=str(tmp_path / "a" / "b"))
     assert (tmp_path / "a/b/mine_loss_plot.pdf").read_bytes().startswith(b"%PDF")
     lengths = {name: len(values) for name, values in plot.call_args.args[0].items()}
@@ -246,14 +246,14 @@ class TestFiles:
         assert_close(other.test(examples(), 5), made.test(examples(), 5), 1e-12)
 
     def test_an_interrupted_run_leaves_its_finished_epochs(self, tmp_path):
-        real, network = _training.Training._epoch, mlp()
+        real, network = _descent.Training._epoch, mlp()
 
         def epoch(self, *args):
-            if self._run.epoch == 3:
+            if self.state.epoch == 3:
                 raise KeyboardInterrupt
             return real(self, *args)
 
-        with mock.patch.object(_training.Training, "_epoch", epoch):
+        with mock.patch.object(_descent.Training, "_epoch", epoch):
             with pytest.raises(KeyboardInterrupt):
                 trained(network, examples(), "LL", save_weights=tmp_path / "w.pt")
         assert list(torch.load(tmp_path / "w.pt")["training"]) == ["0", "1", "2"]

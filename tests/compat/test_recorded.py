@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fastlin.compat as LinearSampling
-from tests.support import assert_close
+from tests.helpers.support import assert_close
 
 RECORDED = Path(__file__).parent / "recorded"
 RUNS = [

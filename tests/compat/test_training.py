@@ -10,9 +10,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from fastlin import FastlinError
-from fastlin._jacobian import Linearizer, blocking
-from fastlin._jacobian.linearizer import Rerouted
-from fastlin.compat import _steps, _training
+from fastlin._planner import Linearizer, cost
+from fastlin._planner.linearizer import DeferredCheckFailed
+from fastlin.compat import _descent
 from tests.compat.reference import (
     SETTINGS,
     assert_as_specified,
@@ -24,7 +24,7 @@ from tests.compat.reference import (
     specified,
     trained,
 )
-from tests.support import SCHEDULES, assert_close, forced
+from tests.helpers.support import SCHEDULES, assert_close, forced
 
 pytestmark = short_runs
 KINDS = [("DNN", None), ("LL", "4.weight")]
@@ -80,13 +80,13 @@ def test_edges_of_the_settings(glm_type, head, settings):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("gram", [False, True])
 def test_gradient_norms_of_states_too_large_to_copy(schedule, gram):
-    cheaper = mock.patch.object(_steps.Stepper, "_gram_is_cheaper", return_value=gram)
-    with forced(schedule), cheaper, mock.patch.object(_steps, "_SCRATCH", 1200):
+    cheaper = mock.patch.object(cost, "gram_seconds", return_value=-1 if gram else 1e9)
+    with forced(schedule), cheaper, mock.patch.object(_descent, "_SCRATCH", 1200):
         assert_as_specified(mlp(), examples(), epochs=2)
 
 
 def test_last_epoch_follows_blocked_ones():
-    with forced("rows"), mock.patch.object(blocking, "block_length", return_value=2):
+    with forced("rows"), mock.patch.object(cost, "block_length", return_value=2):
         assert_as_specified(mlp(), subset(examples(classes=2)), loss="logits", bs=3)
 
 
@@ -109,21 +109,21 @@ def test_backbone_passes_do_not_grow_with_epochs(wrap):
 
 
 def test_the_engine_takes_the_epochs_between():
-    real = _training.Training._epoch
-    with mock.patch.object(_training.Training, "_epoch", autospec=True, side_effect=real) as epoch:
+    real = _descent.Training._epoch
+    with mock.patch.object(_descent.Training, "_epoch", autospec=True, side_effect=real) as epoch:
         trained(mlp(), examples(), bs=12, epochs=500)
     assert epoch.call_count == 2
 
 
 @pytest.mark.parametrize(("glm_type", "head"), KINDS)
 def test_work_done_again_gives_the_same_samples(glm_type, head):
-    faults = [None, Rerouted]
+    faults = [None, DeferredCheckFailed]
 
-    def settle(self):
+    def flush_checks(self):
         if faults and faults.pop():
-            raise Rerouted
+            raise DeferredCheckFailed
 
-    with mock.patch.object(Linearizer, "settle", settle):
+    with mock.patch.object(Linearizer, "flush_checks", flush_checks):
         assert_as_specified(mlp(), Augmented("torch"), glm_type, head=head)
     assert not faults
 

@@ -15,8 +15,8 @@ from fastlin.integrations.curvlinops import (
     JacobianLinearOperator,
     KernelLinearOperator,
 )
-from tests.support import assert_close
-from tests.zoo import Net, build
+from tests.helpers.support import assert_close
+from tests.helpers.zoo import Net, build
 
 
 def setting(name="mlp", labels=lambda output: torch.randint(3, output.shape[:1])):

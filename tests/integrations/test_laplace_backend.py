@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fastlin import FastlinError
 from fastlin.integrations.laplace import FastlinGGN
-from tests.support import assert_close, dense_jacobian, forced
-from tests.zoo import ZOO, Net, build, head_names
+from tests.helpers.support import assert_close, dense_jacobian, forced
+from tests.helpers.zoo import ZOO, Net, build, head_names
 
 pytestmark = pytest.mark.usefixtures("float64")
 

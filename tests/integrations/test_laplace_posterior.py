@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fastlin import FastlinError
 from fastlin.integrations.laplace import FastlinGGN, FastlinLaplace
-from tests.oracle import Loader
-from tests.support import assert_close, prior
-from tests.zoo import Net, build
+from tests.helpers.oracle import Loader
+from tests.helpers.support import assert_close, prior
+from tests.helpers.zoo import Net, build
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:By default `link_approx`"),

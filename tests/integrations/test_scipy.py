@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fastlin import FastlinError
 from fastlin.integrations.scipy import gauss_newton, jacobian, kernel
-from tests.oracle import Examples, Loader
-from tests.support import assert_close, dense_jacobian, forced
-from tests.zoo import build
+from tests.helpers.oracle import Examples, Loader
+from tests.helpers.support import assert_close, dense_jacobian, forced
+from tests.helpers.zoo import build
 
 
 def close(got, expected, tolerance=1e-10):

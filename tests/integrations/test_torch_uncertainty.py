@@ -9,7 +9,7 @@ from torch_uncertainty.routines import ClassificationRoutine
 
 import fastlin
 from fastlin.integrations.torch_uncertainty import FastlinPostProcessing
-from tests.support import assert_close
+from tests.helpers.support import assert_close
 
 OPTIONS = {"params": "all", "samples": 8, "prior_std": 1.0, "progress": False}
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fastlin
-from tests.support import SCHEDULES, assert_close, dense_jacobian, forced
-from tests.zoo import build
+from tests.helpers.support import SCHEDULES, assert_close, dense_jacobian, forced
+from tests.helpers.zoo import build
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastlin._kernels import cpu
-from tests.support import assert_close, assert_matches_dense, forced
-from tests.zoo import Net
+from tests.helpers.support import assert_close, assert_matches_dense, forced
+from tests.helpers.zoo import Net
 
 TOLERANCE = {torch.float32: 5e-6, torch.float64: 1e-13}
 #: Queries, keys, and the widths of keys and of values. The later ones cross each blocking limit.

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fastlin._kernels.dispatch import KERNELS
 from fastlin._kernels.reference import attention
-from tests.support import assert_close
+from tests.helpers.support import assert_close
 
 reference = KERNELS["attention_jvp"][0]
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from fastlin._kernels import cpu
 from fastlin._tape.rules.windows import Windows, taps
-from tests.support import assert_close, assert_matches_dense, forced
+from tests.helpers.support import assert_close, assert_matches_dense, forced
 
 
 @pytest.mark.parametrize("add", [False, True])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastlin._kernels import Layer, Segments, cpu, factored_steps, logged
-from tests.support import assert_close
+from tests.helpers.support import assert_close
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-13}
 COLUMNS, MOMENTUM = 9000, 0.8

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fastlin._kernels import feature_steps
-from tests.support import assert_close
+from tests.helpers.support import assert_close
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-13)])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastlin._kernels import cpu
-from tests.support import assert_close
+from tests.helpers.support import assert_close
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-13}
 #: Outputs, examples, positions, height and width. The later ones cross each blocking limit.

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from fastlin._kernels import cpu
-from tests.support import assert_close
+from tests.helpers.support import assert_close
 
 TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-14}
 

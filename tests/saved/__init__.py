@@ -34,3 +34,10 @@ def batches():
 
 def new_inputs():
     return 2 * _pattern(2, 3)
+
+
+def fit_shuffled(checkpoint):
+    examples = torch.utils.data.TensorDataset(_pattern(10, 3), _pattern(10, 2))
+    loader = torch.utils.data.DataLoader(examples, 4, shuffle=True)
+    settings = {**SETTINGS, "solver": fastlin.Projection(3), "noise_std": 0.25}
+    return fastlin.fit(model(), loader, "regression", checkpoint=checkpoint, **settings)

@@ -13,7 +13,7 @@ from torch import nn
 
 from fastlin import FastlinError
 from fastlin.theory import compare_kernels, empirical_kernel
-from tests.support import dense_jacobian
+from tests.helpers.support import dense_jacobian
 
 SETTINGS = {"noise": 0.3, "precision": 2.0}
 

@@ -5,7 +5,7 @@ import torch
 
 from examples import free_energy
 from fastlin.theory import empirical_kernel, limiting_free_energy
-from tests.support import assert_close
+from tests.helpers.support import assert_close
 from tests.theory.networks import ACTIVATIONS, CASES, ck, expected_free_energy, layers, ntk
 
 

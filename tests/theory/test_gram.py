@@ -9,10 +9,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from fastlin import FastlinError
-from fastlin.theory import _gram, empirical_kernel
-from tests import zoo
-from tests.oracle import Examples, Loader
-from tests.support import SCHEDULES, assert_close, dense_jacobian, forced
+from fastlin._operators import gram
+from fastlin.theory import empirical_kernel
+from tests.helpers import zoo
+from tests.helpers.oracle import Examples, Loader
+from tests.helpers.support import SCHEDULES, assert_close, dense_jacobian, forced
 
 
 def dense_gram(model, batches, names=None):
@@ -63,7 +64,7 @@ def test_both_kernels_over_uneven_batches(name):
 @pytest.mark.parametrize("memory", [None, 30_000])
 def test_every_schedule_within_a_budget(small, schedule, memory):
     model, x, _ = small
-    with forced(schedule), mock.patch.object(_gram, "_stacks", wraps=_gram._stacks) as passes:
+    with forced(schedule), mock.patch.object(gram, "_stacks", wraps=gram._stacks) as passes:
         kernel = empirical_kernel(model, x, batch_size=4, memory=memory)
     assert_close(kernel.gram, dense_gram(model, [x]), 1e-12)
     assert (passes.call_count > 1) == (memory is not None)

@@ -3,7 +3,7 @@
 Importing this module registers the posterior as `Laplace(model, likelihood, "all", "fastlin")`.
 """
 
-from ... import _errors
+from ..._runtime import errors as _errors
 
 with _errors.needs("laplace", "laplace-torch"):
     from laplace.likelihoods import Likelihood as _Likelihood  # noqa: F401

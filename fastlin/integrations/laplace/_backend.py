@@ -8,12 +8,19 @@ import torch
 from laplace.curvature import CurvlinopsGGN
 from torch import Tensor
 
-from ..._errors import FastlinError, warn
-from ..._jacobian import Jacobian
-from .._engine import Engine, one_argument
-from . import _dense
+from ..._data import one_argument
+from ..._jacobian import Jacobian, vector_groups
+from ..._planner import Linearizer
+from ..._runtime.errors import FastlinError, warn
+from ..._runtime.memory import zeros
 
 R = TypeVar("R")
+#: Planning for this many vectors separates the examples wherever that is possible. Otherwise each
+#: row takes a sweep of the whole batch.
+_VECTORS = 1 << 16
+_REMEDY = 'Use smaller batches or fewer parameters, or hessian_structure="fastlin"'
+#: Multiplies a matrix with a row for each output by the loss's Hessian W.
+_Weighted = Callable[[Tensor], Tensor]
 
 
 class FastlinGGN(CurvlinopsGGN):
@@ -24,15 +31,15 @@ class FastlinGGN(CurvlinopsGGN):
     """
 
     @cached_property
-    def _engine(self) -> Engine:
-        return Engine(self.model, self.params)
+    def _linearizer(self) -> Linearizer:
+        return Linearizer(self.model, self.params)
 
     def explain(self) -> str:
         """Which schedules and kernels ran, and why."""
-        return self._engine.explain()
+        return self._linearizer.explain()
 
     def _at(self, x: Any, use: Callable[[Jacobian], R]) -> R:
-        return self._engine.at(one_argument(x), use, _dense.VECTORS)
+        return self._linearizer.at(one_argument(x), use, _VECTORS, 1)
 
     def _cast(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
         """fastlin gives float32 for a model in bfloat16."""
@@ -49,7 +56,7 @@ class FastlinGGN(CurvlinopsGGN):
                 "laplace-torch's own slower ones run."
             )
             return super().jacobians(x, enable_backprop=True)
-        rows, output = self._at(x, lambda jacobian: (_dense.rows(jacobian), jacobian.output))
+        rows, output = self._at(x, lambda jacobian: (jacobian.dense(_REMEDY), jacobian.output))
         return self._cast(self._chosen(rows).view(*output.shape, -1), output)
 
     def selected_output_jacobians(
@@ -72,11 +79,14 @@ class FastlinGGN(CurvlinopsGGN):
         return (slopes.unsqueeze(-2) @ jacobians).flatten(0, -2), loss
 
     def _curvature(
-        self, x: Any, y: Tensor, form: Callable[[Jacobian, Tensor | None], Tensor]
+        self, x: Any, y: Tensor, form: Callable[[Jacobian, _Weighted], Tensor]
     ) -> tuple[Tensor, Tensor]:
         def use(jacobian: Jacobian) -> tuple[Tensor, Tensor]:
-            loss = self.factor * self._loss(jacobian.output, y)
-            return loss, form(jacobian, self._get_functional_hessian(jacobian.output, y))
+            loss = self.factor * self._loss(output := jacobian.output, y)
+            if (hessian := self._get_functional_hessian(output, y)) is None:
+                return loss, form(jacobian, lambda rows: rows)
+            shape = *output.shape, -1
+            return loss, form(jacobian, lambda rows: (hessian @ rows.reshape(shape)).view_as(rows))
 
         return self._cast(*self._at(x, use))
 
@@ -84,11 +94,21 @@ class FastlinGGN(CurvlinopsGGN):
         """The summed loss, and the Gauss-Newton matrix (P, P)."""
         if self.stochastic:
             return super().full(x, y, **kwargs)
-        chosen = self.subnetwork_indices
-        return self._curvature(x, y, lambda J, hessian: _dense.gauss_newton(J, hessian, chosen))
+        return self._curvature(x, y, self._full)
+
+    def _full(self, J: Jacobian, weighted: _Weighted) -> Tensor:
+        if self.subnetwork_indices is not None:
+            part = self._chosen(J.dense(_REMEDY))
+            return part.T @ weighted(part)
+        shape, what = (J.n_params, J.n_params), "The full Gauss-Newton matrix"
+        total = zeros(shape, J.output.dtype, J.output.device, what, _REMEDY)
+        rows = weighted(J.dense(_REMEDY))
+        for group in vector_groups(len(total)):  # a factored layer costs 1 / C of its rows' product
+            J.add_vjp_(total[group], rows[:, group].T.contiguous())
+        return total
 
     def diag(self, x: Any, y: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """The summed loss, and the diagonal of the Gauss-Newton matrix (P,)."""
         if self.stochastic or self.last_layer:
             return super().diag(x, y, **kwargs)
-        return self._curvature(x, y, lambda J, hessian: self._chosen(_dense.diagonal(J, hessian)))
+        return self._curvature(x, y, lambda J, W: self._chosen(J.ggn_diagonal(W, _REMEDY)))

@@ -7,23 +7,22 @@ from typing import Any, NamedTuple, cast
 import torch
 from laplace.baselaplace import ParametricLaplace
 from laplace.curvature import GGNInterface
-from laplace.likelihoods import HeteroscedasticGaussianLikelihood, Likelihood
+from laplace.likelihoods import CategoricalLikelihood, HeteroscedasticGaussianLikelihood, Likelihood
 from laplace.utils.heteroscedastic_utils import joins_outputs
 from torch import Tensor, nn
 
 from ... import _kernels as kernels
-from ..._data import Batch
-from ..._errors import FastlinError
-from ..._jacobian import Jacobian
-from ..._jacobian.autograd import twice_differentiable
-from ..._memory import require
-from ..._model import check_fingerprint, detached, fingerprint
-from ..._settings import integer, real
-from .._engine import VECTORS_AT_ONCE, Engine, groups, one_argument
-from .._operators import GaussNewton, Part
-from .._passes import Passes
+from ..._data import Batch, one_argument
+from ..._jacobian import VECTORS_AT_ONCE, Jacobian, vector_groups
+from ..._likelihood import Likelihood as CoreLikelihood
+from ..._likelihood import Matrices, SoftmaxHessian, check_loss, labels_of
+from ..._model import check_fingerprint, detached, fingerprint, locked, twice_differentiable
+from ..._operators import Block, GaussNewton, repeatable_batches
+from ..._planner import Linearizer
+from ..._runtime.arguments import integer, real
+from ..._runtime.errors import FastlinError
+from ..._runtime.memory import require
 from ._backend import FastlinGGN
-from ._likelihood import Observed, apply, observe, symmetric_root
 from ._precision import ARRAYS, DATA_STREAM, Precision
 
 
@@ -33,6 +32,28 @@ class _Drawn(NamedTuple):
     offsets: Tensor
     factor: float
     prior: Tensor
+
+
+class _Weights(CoreLikelihood):
+    """The Hessians of one of laplace-torch's likelihoods."""
+
+    def __init__(self, theirs: Likelihood) -> None:
+        self._theirs = theirs
+
+    def hessian(self, batch: Batch, output: Tensor) -> Matrices | SoftmaxHessian:
+        if output.ndim < 2:
+            raise FastlinError(
+                f"The model's output has shape {tuple(output.shape)}, but laplace-torch reads its "
+                "last axis as the outputs of one example. Return (N, 1), and labels of that shape."
+            )
+        theirs, labels = self._theirs, labels_of(batch, output)
+        check_loss(theirs.loss(output, labels), batch)
+        if type(theirs) is not CategoricalLikelihood or theirs.weight is not None:
+            return Matrices(theirs.output_hessian(output, labels))
+        probs = output.softmax(-1)
+        if not labels.is_floating_point():
+            probs *= (labels != theirs.ignore_index).unsqueeze(-1)
+        return SoftmaxHessian(probs)
 
 
 def _read(key: str, item: Any) -> Batch:
@@ -109,7 +130,7 @@ class FastlinLaplace(ParametricLaplace):
         self.samples, self.seed = integer("samples", samples), integer("seed", seed, 0, 2**64)
         self.tolerance, self.memory = real("tolerance", tolerance), memory
         self.max_passes = integer("max_passes", max_passes)
-        self._engine = Engine(model, self.params, memory=memory)
+        self._linearizer = Linearizer(model, self.params, memory=memory)
 
     def _init_H(self) -> None:
         #: Draws from N(0, G), for the Gauss-Newton matrix G.
@@ -127,12 +148,13 @@ class FastlinLaplace(ParametricLaplace):
                 "Fit it to all the data at once."
             )
         self._init_H()
-        self.model.eval()
-        passes = Passes(train_loader, ordered=False, read=partial(_read, self.dict_key_y))
-        self._engine = Engine(self.model, self.params, memory=self.memory)
-        weighting = partial(observe, cast(Likelihood, self.likelihood).fit_likelihood)
-        G = GaussNewton(self._engine, passes, weighting, cache=True)
-        self._engine.linearizer.room -= self._state_bytes(G)
+        with locked(self.model):
+            self.model.eval()
+        read, theirs = partial(_read, self.dict_key_y), cast(Likelihood, self.likelihood)
+        batches = repeatable_batches(train_loader, ordered=False, read=read)
+        self._linearizer = Linearizer(self.model, self.params, memory=self.memory)
+        likelihood, reserved = _Weights(theirs.fit_likelihood), self._state_bytes()
+        G = GaussNewton(self._linearizer, batches, likelihood, cache=True, reserved=reserved)
         sketch = G.sweep(partial(self._sketch, G), self.samples)
         if not sketch.sum().isfinite():
             raise FastlinError(
@@ -147,35 +169,38 @@ class FastlinLaplace(ParametricLaplace):
         self.mean = torch.cat([p.detach().flatten() for p in self.params])
         self.model.output_size = self.n_outputs  # type: ignore[assignment]
 
-    def _state_bytes(self, G: GaussNewton) -> int:
-        needed = ARRAYS * self.samples * G.width * G.dtype.itemsize
-        what = f"The state of {self.samples} samples of {G.width:,} parameters"
+    def _state_bytes(self) -> int:
+        linearizer, n_params = self._linearizer, self._linearizer.columns.n_params
+        needed = ARRAYS * self.samples * n_params * linearizer.adapter.state_dtype.itemsize
+        what = f"The state of {self.samples} samples of {n_params:,} parameters"
         remedy = "Use fewer samples, freeze some parameters, or raise `memory`"
-        require(needed, G.engine.linearizer.room, what, remedy)
+        require(needed, linearizer.workload(self.samples, 2).budget, what, remedy)
         return needed
 
-    def _sketch(self, G: GaussNewton, parts: Iterable[Part]) -> Tensor:
+    def _sketch(self, G: GaussNewton, blocks: Iterable[Block]) -> Tensor:
         """J' e for draws e from N(0, W). The same pass sums the loss and counts the data."""
-        sketch, top = G.zeros(self.samples, G.width), 0
+        sketch, top = G.zeros(self.samples, G.n_params), 0
+        likelihood = cast(Likelihood, self.likelihood).fit_likelihood
         self.loss, self.n_data, self.n_obs = 0.0, 0, 0
-        for jacobian, curvature in parts:
-            observed, output = cast(Observed, curvature), jacobian.output
-            noise = output.new_empty(self.samples, jacobian.height)
+        for block in blocks:
+            jacobian, output = block.jacobian, block.jacobian.output
+            assert block.batch and isinstance(block.hessian, Matrices | SoftmaxHessian)
+            noise = output.new_empty(self.samples, jacobian.n_rows)
             kernels.fill_normal(noise, self.seed, 1.0, 0, top, DATA_STREAM)
-            noise = observed.coloured(noise.view(-1, *output.shape)).flatten(1)
-            for group in groups(self.samples):
-                jacobian.accumulate(sketch[group], noise[group])
-            top += jacobian.height
-            self.loss += observed.loss
+            noise = block.hessian.sqrt_times(noise.view(-1, *output.shape)).flatten(1)
+            for group in vector_groups(self.samples):
+                jacobian.add_vjp_(sketch[group], noise[group])
+            top, labels = top + jacobian.n_rows, labels_of(block.batch, output)
+            self.loss += likelihood.loss_factor * likelihood.loss(output, labels)
             self.n_data += len(output)
-            self.n_obs += observed.observations
+            self.n_obs += likelihood.n_observations(output, labels)
             self.n_outputs = output.shape[-1]
         return sketch
 
     def explain(self) -> str:
         """How many passes were taken, which schedules and kernels ran, and why."""
         if self._precision is None:
-            return self._engine.explain()
+            return self._linearizer.explain()
         return f"{'Passes':<12}{self._precision.G.sweeps}\n{self._precision.G.explain()}"
 
     def _check_weights(self) -> None:
@@ -219,14 +244,16 @@ class FastlinLaplace(ParametricLaplace):
         offsets = self._offsets()
 
         def use(jacobian: Jacobian) -> tuple[Tensor, Tensor]:
-            moved = torch.cat([jacobian.jvp(offsets[group]) for group in groups(len(offsets))])
+            moved = torch.cat(
+                [jacobian.jvp(offsets[group]) for group in vector_groups(len(offsets))]
+            )
             return jacobian.output, moved.view(-1, *jacobian.output.shape)
 
         if self.enable_backprop:
             output, deviations = self._differentiable(X, offsets)
         else:
             vectors = min(len(offsets), VECTORS_AT_ONCE)
-            output, deviations = self._engine.at(one_argument(X), use, vectors)
+            output, deviations = self._linearizer.at(one_argument(X), use, vectors, 1)
         if str(self.likelihood) == HeteroscedasticGaussianLikelihood.name:
             output, deviations = output.chunk(2, -1)[0], deviations.chunk(2, -1)[0]
         return output, deviations
@@ -248,7 +275,7 @@ class FastlinLaplace(ParametricLaplace):
         def push(tangent: dict[str, Tensor]) -> Any:
             return torch.func.jvp(forward, (weights,), (tangent,))
 
-        with twice_differentiable():
+        with locked(self.model), twice_differentiable():
             outputs, deviations = torch.func.vmap(push)(tangents)
         return outputs[0], deviations
 
@@ -282,7 +309,7 @@ class FastlinLaplace(ParametricLaplace):
             )
         # With few draws for its size, the covariance may have no Cholesky factor.
         noise = f_mu.new_empty(n_samples, *f_mu.shape).normal_(generator=generator)
-        return f_mu + apply(symmetric_root(f_var), noise)
+        return f_mu + Matrices(f_var).sqrt_times(noise)
 
     def functional_variance(self, Js: Tensor) -> Tensor:
         """The covariance (B, ..., C, C) of each example's outputs, for Jacobians (B, ..., C, P)."""

@@ -10,15 +10,15 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from ... import _kernels as kernels
-from ..._errors import FastlinError, warn
+from ..._jacobian import vector_groups
 from ..._model import detached
-from .._engine import groups
-from .._operators import GaussNewton
-from . import _conjugate
-from ._quadrature import Quadrature
+from ..._operators import GaussNewton
+from ..._runtime.errors import FastlinError, warn
+from ..._runtime.log import progress_bar
+from ..._solvers import conjugate_gradients
+from ..._solvers.lanczos import Quadrature
 
 #: Of the counter-based noise: the prior's draws, and the likelihood's.
 _PRIOR_STREAM, DATA_STREAM = 0, 1
@@ -27,7 +27,7 @@ ARRAYS = 6
 
 
 class Precision:
-    """`sketch` (T, P) holds draws from N(0, G)."""
+    """Draws and log determinants for that precision, given a `sketch` (T, P) of N(0, G) draws."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Precision:
 
     def _steps(self, title: str, taken: int = 0) -> Iterable[int]:
         steps = range(taken, self._max_passes)
-        return tqdm(steps, title, leave=False, unit="pass", delay=2) if self._progress else steps
+        return progress_bar(steps, len(steps), title, "pass") if self._progress else steps
 
     def _scaled(self, scales: Tensor | None, vectors: Tensor) -> Tensor:
         """Products with S G S."""
@@ -67,14 +67,14 @@ class Precision:
             product = partial(self._shifted, scales)
             solutions = self.G.zeros(*self._sketch.shape) if start is None else start
             error = 0.0
-            for group in groups(len(solutions)):
+            for group in vector_groups(len(solutions)):
                 residuals = torch.empty_like(solutions[group])
                 kernels.fill_normal(residuals, self._seed, 1.0, group.start, 0, _PRIOR_STREAM)
                 if start is None:
                     solutions[group] = residuals
                 residuals.addcmul_(self._sketch[group], scales).sub_(product(solutions[group]))
                 self._check_rounding(residuals)
-                reached = _conjugate.solve(
+                reached = conjugate_gradients.solve(
                     product, solutions[group], residuals, self._tolerance, self._steps("sampling")
                 )
                 error = max(error, reached)

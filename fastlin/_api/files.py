@@ -1,0 +1,54 @@
+"""A posterior, to and from a file. The file is the same for any number of ranks."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._forms import FORMS, Form
+from .._likelihood import Task
+from .._runtime import files, memory
+from .._runtime.ranks import Ranks
+from .._solvers import Report
+
+_SERIES = ("residuals", "step_seconds")
+
+
+class Header(NamedTuple):
+    """What a posterior records besides its form and its report. New fields need defaults."""
+
+    task: Task
+    class_axis: int | None
+    #: The names of the chosen parameters, and the digest of the model that they are of.
+    parameters: list[str]
+    fingerprint: str
+    dtype: str
+    batch_size: int
+    #: The fit and the last calibration, in words.
+    explanation: str
+    calibration: str = ""
+
+
+def save(path: files.PathLike, form: Form, header: Header, report: Report) -> None:
+    figures, (contents, tensors) = dataclasses.asdict(report), form.state_dict()
+    tensors |= {name: torch.tensor(figures.pop(name), dtype=torch.float64) for name in _SERIES}
+    contents |= {"fitted": header._asdict() | contents["fitted"], "report": figures}
+    form.shard.ranks.on_rank0(lambda: files.write(path, "posterior", contents, tensors))
+
+
+def load(path: files.PathLike, device: torch.device, ranks: Ranks) -> tuple[Form, Header, Report]:
+    (contents, tensors), _ = ranks.run_each(lambda: files.read(path, "posterior"))
+    ranks.assert_same({"file": contents})
+
+    def placed(saved: Tensor) -> Tensor:
+        free, what = memory.available(device), f"The posterior in {path}"
+        ranks.run_each(lambda: memory.require(saved.nbytes, free, what, "Free some memory"))
+        return memory.allocate(tuple(saved.shape), saved.dtype, device, zero=False).copy_(saved)
+
+    with torch.inference_mode(False):
+        forms = (kind.from_state_dict(contents, tensors, ranks, placed) for kind in FORMS)
+        form = next(filter(None, forms))
+    header = Header(**{k: v for k, v in contents["fitted"].items() if k in Header._fields})
+    series: dict[str, Any] = {name: tuple(tensors[name].tolist()) for name in _SERIES}
+    return form, header, Report(**contents["report"], **series)

@@ -1,0 +1,153 @@
+"""The Jacobian of a model at one batch, for other libraries to build on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _kernels as kernels
+from .._data import as_inputs
+from .._jacobian import Jacobian
+from .._likelihood import Matrices
+from .._model import Params, detached, locked
+from .._planner import Linearizer
+from .._runtime.errors import FastlinError
+from .._runtime.memory import require_free, zeros
+
+#: The schedule is chosen before the number of vectors is known, as if there would be this many.
+_TYPICAL_VECTORS = 10
+
+
+class Linearization:
+    """A model's Jacobian J at one batch, as an operator. `linearize` makes it.
+
+    J has a row for each entry of `output`, in row-major order, and P columns: the chosen parameters
+    in `named_parameters()` order, each row-major, tied ones once. Results do not require grad.
+
+    Attributes:
+        output: The model's output, of shape (N, ...).
+        shape: The numbers of rows and columns.
+    """
+
+    def __init__(self, jacobian: Jacobian, linearizer: Linearizer) -> None:
+        self.output, self.shape = jacobian.output.clone(), (jacobian.n_rows, jacobian.n_params)
+        self._jacobian, self._linearizer = jacobian, linearizer
+        self._versions = linearizer.adapter.versions()
+
+    def __repr__(self) -> str:
+        return f"Linearization({self.shape[0]:,} x {self.shape[1]:,})"
+
+    def jvp(self, V: Tensor) -> Tensor:
+        """J v for each row v of `V` (T, P): shape (T, N, ...)."""
+        with self._working():
+            products = self._jacobian.jvp(self._operand(V, self.shape[1:]))
+        return products.view(len(V), *self.output.shape)
+
+    def vjp(self, U: Tensor) -> Tensor:
+        """J'u for each u in `U` (T, N, ...): shape (T, P)."""
+        with self._working():
+            return self._transposed(self._operand(U, self.output.shape).view(len(U), -1))
+
+    def jtj(self, V: Tensor, *, weights: Tensor | None = None) -> Tensor:
+        """J'W J v for each row v of `V` (T, P): shape (T, P).
+
+        With a loss's Hessian in the outputs as W, this is the Gauss-Newton product.
+
+        Args:
+            V: The vectors.
+            weights: W, the identity if left out. For an output of shape (N, ..., C), it is a number
+                for each example (N,), a number for each entry (N, ..., C), or a matrix for each
+                example and position (N, ..., C, C).
+        """
+        with self._working():
+            products = self._jacobian.jvp(self._operand(V, self.shape[1:]))
+            if weights is not None:
+                weighted = self._weighted(products.view(len(V), *self.output.shape), weights)
+                products = weighted.reshape(len(V), -1).contiguous()
+            return self._transposed(products)
+
+    def gram(self) -> Tensor:
+        """J J', the empirical tangent kernel, with a row and a column for each row of J."""
+        needed = self.shape[0] * self.output.nbytes
+        require_free(needed, self.output.device, "The Gram matrix", "Use fewer inputs")
+        with self._working():
+            return self._jacobian.gram()
+
+    def explain(self) -> str:
+        """Which schedule and kernels ran, and why."""
+        return self._linearizer.explain()
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        linearizer = self._linearizer
+        with locked(linearizer.model):
+            if linearizer.adapter.versions() != self._versions:
+                raise FastlinError(
+                    "The model's weights or buffers have changed since linearize was called. "
+                    "Call it again."
+                )
+            # A checkpointed graph runs parts of the model again, and must find it as it was.
+            reruns = self._jacobian.holds_graph
+            with linearizer.session() if reruns else detached(self.output.device):
+                with kernels.logged(linearizer.log.kernels):
+                    yield
+
+    def _operand(self, given: Any, each: tuple[int, ...]) -> Tensor:
+        if not isinstance(given, Tensor) or given.shape[1:] != each or not len(given):
+            raise FastlinError(
+                f"Expected a tensor of shape (T, {', '.join(map(str, each))}), and got "
+                f"{_described(given)}. For one vector v, pass v[None]."
+            )
+        return given.detach().to(self.output, copy=given.is_inference()).contiguous()
+
+    def _weighted(self, products: Tensor, weights: Any) -> Tensor:
+        shape = tuple(self.output.shape)
+        per_example, per_entry, matrices = shape[:1], shape, (*shape, shape[-1])
+        if not isinstance(weights, Tensor) or weights.shape not in (shape[:1], shape, matrices):
+            raise FastlinError(
+                f"weights must be a tensor of shape {per_example}, {per_entry} or {matrices}, for "
+                f"each example, entry or vector of outputs, and not {_described(weights)}."
+            )
+        weights = weights.detach().to(self.output)
+        if weights.shape == matrices:
+            return Matrices(weights).times(products)
+        return products * weights.view(*weights.shape, *[1] * (len(shape) - weights.ndim))
+
+    def _transposed(self, coefficients: Tensor) -> Tensor:
+        shape = len(coefficients), self.shape[1]
+        like, remedy = self.output, "Pass fewer vectors at a time"
+        total = zeros(shape, like.dtype, like.device, "The result", remedy)
+        self._jacobian.add_vjp_(total, coefficients)
+        return total
+
+
+def _described(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+def linearize(
+    model: nn.Module,
+    inputs: Any,
+    params: Params = "all",
+    *,
+    dtype: torch.dtype | None = None,
+    memory: float | str | None = None,
+) -> Linearization:
+    """The Jacobian of `model`, in eval mode, at one batch. It has been checked against autograd.
+
+    Args:
+        model: The network, which is left as it was found.
+        inputs: A tensor or an array, a tuple of several, or a mapping that is passed as keywords.
+        params: As for `fit`.
+        dtype: As for `fit`.
+        memory: As for `fit`.
+    """
+    with locked(model):
+        linearizer = Linearizer(model, params, dtype, memory)
+        jacobian = linearizer.at(as_inputs(inputs), lambda jacobian: jacobian, _TYPICAL_VECTORS, 2)
+        with detached(jacobian.output.device):
+            return Linearization(jacobian, linearizer)

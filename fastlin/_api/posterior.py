@@ -1,0 +1,225 @@
+"""A fitted posterior: predicting with it, calibrating it, saving it and loading it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from .._data import Batch, Batches, check_ahead
+from .._forms import Form, Moments
+from .._jacobian import OutputInfo
+from .._likelihood import Likelihood, check_unused_labels, likelihood_of
+from .._model import Columns, check_fingerprint, device_of, locked
+from .._operators import DatasetJacobian
+from .._planner import Linearizer, Workload
+from .._runtime.errors import FastlinError, warn
+from .._runtime.files import PathLike, check_type
+from .._runtime.ranks import Ranks
+from .._solvers import Report
+from . import calibration, files
+from .calibration import Metric
+from .files import Header
+from .input_gradients import attach
+from .prediction import Collector, Prediction
+
+R = TypeVar("R")
+
+
+class Posterior:
+    """A linearised network's posterior. `fit` and `load` make it.
+
+    It refers to the model without copying it, so the model must keep the weights it was fitted at.
+    If it was fitted or loaded with a `group`, every rank must make the same calls on it.
+    Threads may share it: their calls take turns with the model.
+
+    Attributes:
+        report: Figures from the fit.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        form: Form,
+        header: Header,
+        report: Report,
+        memory: float | str | None = None,
+        progress: bool = True,
+    ) -> None:
+        self.report, self._model, self._form, self._header = report, model, form, header
+        self._likelihood = replace(likelihood_of(header.task), class_axis=header.class_axis)
+        self._memory, self._progress = memory, progress
+        self._linearizer: Linearizer | None = None
+
+    def __repr__(self) -> str:
+        size = f"{self._form.shard.samples} samples of {self._form.n_params:,} parameters"
+        return f"Posterior({self._header.task}, {size})"
+
+    @property
+    def prior_std(self) -> float:
+        """The prior's standard deviation: as given or chosen, and then as calibrated."""
+        return self._form.scales.prior_std
+
+    @property
+    def noise_std(self) -> float:
+        """The noise's standard deviation: as given or chosen, and then as calibrated."""
+        return self._form.scales.noise_std
+
+    def predict(
+        self, inputs: Any, *, batch_size: int | None = None, keep_samples: bool | None = None
+    ) -> Prediction:
+        """The posterior at `inputs`, on the model's device.
+
+        If `inputs` are tensors that require grad, the result can be differentiated, once, with
+        respect to them. That runs the model again through plain autograd, which is far slower.
+
+        Args:
+            inputs: In any form that `fit` takes for its data. Labels are not used.
+            batch_size: For tensors, arrays or a Dataset. Left out, it is the fit's; but tensors go
+                through in one piece if a trial shows that splitting them would change the output.
+            keep_samples: If False, each batch is reduced to its summaries as it goes by, and the
+                result has no `samples` or `covariance`. Left out, that happens past 1 GB of
+                samples, or half of `memory`.
+        """
+        if keep_samples not in (None, True, False):
+            raise FastlinError(f"keep_samples must be True, False or None, not {keep_samples!r}.")
+        with locked(self._model):
+            linearizer, form, watching = self._bound(), self._form, torch.is_grad_enabled()
+            batches = Batches(inputs, batch_size, self._header.batch_size)
+            attaching = watching and batches.whole is not None and _require_grad(batches.whole)
+            if attaching and form.shard.ranks.size > 1:
+                raise FastlinError(
+                    "A prediction over several ranks cannot be differentiated. Detach the inputs, "
+                    "or load the posterior without a group."
+                )
+
+            def collect(J: DatasetJacobian[Likelihood], workload: Workload) -> Moments:
+                keep = attaching or keep_samples
+                collector = Collector(self._likelihood, keep, batches.count, workload.budget)
+                for block in J.blocks(workload, title="predicting"):
+                    batch, jacobian = block.batch, block.jacobian
+                    assert batch is not None
+                    check_unused_labels(batch, jacobian.output)
+                    if watching and not attaching and batch.number == 0 and _require_grad(batch):
+                        warn(
+                            "these batches require grad, but a prediction can be differentiated "
+                            "only with respect to tensors that are passed whole."
+                        )
+                    jointly = not attaching and collector.jointly(jacobian.n_rows)
+                    collector.add(form.moments(jacobian, jointly))
+                    del block, jacobian
+                return collector.joined()
+
+            moments, info = self._over(batches, batch_size is None, collect)
+        if attaching:
+            moments = attach(moments, batches, linearizer, self._header.fingerprint, form)
+        return Prediction(moments, form, self._likelihood, info.normalised)
+
+    def calibrate(
+        self, data: Any, metric: Metric = "nll", *, batch_size: int | None = None
+    ) -> "Posterior":
+        """Tune the posterior in place, from one pass over held-out data. Returns the posterior.
+
+        It sets the scale of the variance, and for a regression the noise. After `Exact`, the mean
+        and the shape of the variance follow the new noise; other solvers' samples are only scaled.
+
+        Args:
+            data: Labelled validation data, in any form that `fit` takes.
+            metric: "nll", the negative log likelihood; "lppd", its negative; or "ece", the
+                expected calibration error, of intervals or of the top class's probability.
+            batch_size: As for `predict`.
+        """
+        if self._form.shard.samples < 2 and not self._form.exact:
+            raise FastlinError("One sample has no spread. Fit with samples=2 or more.")
+        calibration.check_metric(metric)
+        with locked(self._model):
+            self._bound()
+            batches = Batches(data, batch_size, self._header.batch_size)
+            check_ahead(batches, targets=True)
+            tune = partial(calibration.calibrate, self._form, self._likelihood, metric)
+            (self._form, words), _ = self._over(batches, batch_size is None, tune)
+            self._header = self._header._replace(calibration=words)
+        return self
+
+    def explain(self) -> str:
+        """Which schedules, solver and kernels ran, and why: for the fit, and for any prediction."""
+        text = self._header.explanation
+        if self._header.calibration:
+            text += f"\n{'Calibrated':<12}{self._header.calibration}"
+        if self._linearizer is None:
+            return text
+        return f"{text}\n\nIn prediction\n{self._linearizer.explain()}"
+
+    def save(self, path: PathLike) -> None:
+        """Write the posterior, without the model, to a safetensors file that `load` reads."""
+        with locked(self._model):
+            form, header = self._form, self._header
+        files.save(path, form, header, self.report)
+
+    def _bound(self) -> Linearizer:
+        """The linearizer for the model as it is now, with the form moved to its device."""
+        model, header, ranks = self._model, self._header, self._form.shard.ranks
+        if self._linearizer is not None:
+            self._linearizer.refresh(header.fingerprint)
+        else:
+            ranks.run_each(lambda: check_fingerprint(model, header.fingerprint))
+            if (columns := Columns(model, header.parameters)).names != header.parameters:
+                raise FastlinError(
+                    "The model does not have the parameters that this posterior was fitted for, "
+                    f"such as {header.parameters[0]!r}. Pass the model itself, not a wrapper or a "
+                    "part of it."
+                )
+            dtype = getattr(torch, header.dtype)
+            self._linearizer = Linearizer(model, columns, dtype, self._memory, ranks)
+        with torch.inference_mode(False):
+            self._form = self._form.to(self._linearizer.adapter.device)
+        return self._linearizer
+
+    def _over(
+        self,
+        batches: Batches,
+        may_keep_whole: bool,
+        use: Callable[[DatasetJacobian[Likelihood], Workload], R],
+    ) -> tuple[R, OutputInfo]:
+        """What `use` makes of the Jacobian of new data, and what was seen of the output."""
+        linearizer, form, shard = self._linearizer, self._form, self._form.shard
+        assert linearizer is not None
+        batches.share(ranks := shard.ranks)
+        if ranks.size > 1:
+            ranks.assert_same({"data": batches.identity(), "batch size": may_keep_whole})
+        workload = linearizer.workload(shard.most_rows + form.has_targets, 1)
+        if form.exact or shard.by_columns:  # by columns, half is for the rows that arrive
+            budget = workload.budget // (1 + shard.by_columns)
+            workload = replace(workload, purpose="rows", budget=budget)
+
+        def work() -> tuple[R, OutputInfo]:
+            if may_keep_whole and batches.whole and batches.count != 1:
+                if not all(
+                    ranks.all_gather_object(linearizer.adapter.splits(batches.whole.inputs))
+                ):
+                    batches.keep_whole()
+            J = DatasetJacobian(
+                linearizer, batches, Likelihood(), shard=shard, progress=self._progress
+            )
+            return use(J, workload), J.output_info
+
+        return linearizer.run(work, batches)
+
+
+def _require_grad(batch: Batch) -> bool:
+    return any(tensor.requires_grad for tensor in batch.inputs.tensors())
+
+
+def load(path: PathLike, model: nn.Module, *, group: Any = None) -> Posterior:
+    """Read what `Posterior.save` wrote. `model` must have the weights it was fitted at.
+
+    With a torch.distributed `group`, each rank keeps its share, however many ranks saved it.
+    """
+    check_type(path)
+    with locked(model):
+        device = device_of(model)
+        posterior = Posterior(model, *files.load(path, device, Ranks(group, device)))
+        posterior._bound()
+    return posterior

@@ -1,0 +1,217 @@
+"""Samples of the outputs at some inputs, and their summaries."""
+
+import torch
+from scipy.special import ndtri
+from torch import Tensor
+
+from .._forms import Form, Moments
+from .._likelihood import Link, TaskLikelihood, probit
+from .._runtime.arguments import real
+from .._runtime.errors import FastlinError, warn
+from .._runtime.memory import require_free
+
+#: Unless they are asked for, samples are kept up to this many bytes.
+_MOST_SAMPLES = 1 << 30
+#: Likewise the factor of an exact covariance, in bytes and in outputs.
+_MOST_FACTOR, _MOST_JOINT = 1 << 27, 8192
+#: Even when asked for: a covariance of more outputs takes over 4 GB.
+_MOST_JOINT_ASKED = 1 << 15
+
+
+class Prediction:
+    """The posterior at N inputs. `Posterior.predict` makes it.
+
+    Attributes:
+        output: The network's own output f(x), of shape (N, ...).
+    """
+
+    def __init__(
+        self, moments: Moments, form: Form, likelihood: TaskLikelihood, normalised: bool
+    ) -> None:
+        """`normalised` says that the outputs are probabilities, and not logits."""
+        self.output, self._moments = moments.output, moments
+        self._samples, self._noise_std = form.shard.samples, form.scales.noise_std
+        self._likelihood, self._normalised = likelihood, normalised
+
+    def __repr__(self) -> str:
+        return f"Prediction({self._samples} samples of shape {tuple(self.output.shape)})"
+
+    @property
+    def samples(self) -> Tensor:
+        """f(x) + J(x) D for each sample's offset D, of shape (T, N, ...)."""
+        centre = self.output if self._moments.shift is None else self.mean
+        return centre + self._deviations("samples")
+
+    @property
+    def mean(self) -> Tensor:
+        """The posterior mean, of shape (N, ...). Only for SGD is it estimated from `samples`."""
+        return self.output + self._moments.mean_shift
+
+    @property
+    def variance(self) -> Tensor:
+        """Without observation noise, of shape (N, ...): exact, or else unbiased from `samples`."""
+        if self._moments.variance is not None:
+            return self._moments.variance.clone()
+        self._need_spread()
+        return self._deviations("variance").var(0)
+
+    @property
+    def covariance(self) -> Tensor:
+        """As `variance`, between all M entries of `output` in row-major order: (M, M)."""
+        entries, factor = self.output.numel(), self._moments.factor
+        needed = 2 * entries**2 * self.output.element_size()
+        remedy = "Predict fewer inputs at a time"
+        require_free(needed, self.output.device, "This covariance", remedy)
+        if not self._moments.exact:
+            self._need_spread()
+            return self._deviations("covariance").flatten(1).T.cov().view(entries, entries)
+        if factor is None:
+            raise FastlinError(
+                "The exact covariance was not kept. Predict fewer inputs at a time, or for up to "
+                "32,768 outputs pass keep_samples=True; and pass inputs that do not require grad."
+            )
+        return factor.covariance()
+
+    @property
+    def predictive_variance(self) -> Tensor:
+        """Of a new label in a regression: `variance`, plus the noise's."""
+        if not self._likelihood.has_targets:
+            raise FastlinError(
+                "Only a regression has a predictive variance and intervals. Use probs, "
+                "softmax_variance or mutual_information; or variance, for the logits."
+            )
+        return self.variance + self._noise_std**2
+
+    def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        """The ends of the central interval that holds a new label with probability `level`."""
+        quantile = float(ndtri((1 + real("level", level, fraction=True)) / 2))
+        mean, half = self.mean, quantile * self.predictive_variance.sqrt()
+        return mean - half, mean + half
+
+    @property
+    def probs(self) -> Tensor:
+        """Class probabilities by the probit approximation, from `output` and `variance`."""
+        return self._link().probabilities(probit(self.output, self.variance))
+
+    @property
+    def softmax_variance(self) -> Tensor:
+        """The variance of each class's probability under the posterior, of shape (N, ...)."""
+        link = self._link()
+        self._need_spread()
+        if self._moments.softmax_variance is not None:
+            return self._moments.softmax_variance.clone()
+        return self._moments.over_logits(link.softmax_variance)
+
+    @property
+    def mutual_information(self) -> Tensor:
+        """Between the label and the sample, in nats: the shape of `output` without its class axis.
+
+        For one logit or several independent ones, there is a value for each logit.
+        """
+        link = self._link()
+        self._need_spread()
+        if self._moments.mutual_information is not None:
+            return self._moments.mutual_information.clone()
+        return self._moments.over_logits(link.mutual_information)
+
+    def _deviations(self, wanted: str) -> Tensor:
+        if self._moments.deviations is None:
+            raise FastlinError(
+                f"This prediction kept only summaries, so it has no `{wanted}`. Pass "
+                "keep_samples=True, or predict fewer inputs at a time."
+            )
+        return self._moments.deviations
+
+    def _need_spread(self) -> None:
+        if self._samples < 2:
+            raise FastlinError("One sample has no spread. Fit with samples=2 or more.")
+
+    def _link(self) -> Link:
+        link = self._likelihood.link(self.output.shape)
+        if self._normalised:
+            warn(
+                "the model ends in a softmax or a sigmoid, and its outputs are being read as "
+                "logits. Fit the model without that step, or use `mean` and `variance`."
+            )
+        return link
+
+
+class Collector:
+    """Gathers a prediction batch by batch, with its samples only while they are few."""
+
+    def __init__(
+        self, likelihood: TaskLikelihood, keep: bool | None, count: int | None, budget: int
+    ) -> None:
+        """`keep` is `predict`'s `keep_samples`, and `count` the number of batches, if known."""
+        self._likelihood, self._keep, self._count = likelihood, keep, count
+        self._limit = min(_MOST_SAMPLES, budget // 2)
+        self._parts: list[Moments] = []
+        self._finite: list[Tensor] = []
+        self._constant: list[Tensor] = []
+        self._sample_bytes = self._factor_bytes = self._entries = 0
+        self._brief = keep is False
+        self._jointly = keep is not False
+
+    def jointly(self, entries: int) -> bool:
+        """Whether the next batch, with this many outputs, should have its covariance's factor."""
+        self._entries += entries
+        large = self._entries > _MOST_JOINT or self._factor_bytes > _MOST_FACTOR or self._brief
+        if self._jointly and (self._entries > _MOST_JOINT_ASKED if self._keep else large):
+            self._jointly = False
+            for part in self._parts:
+                part.factor = None
+        return self._jointly
+
+    def add(self, part: Moments) -> None:
+        output, deviations = part.output, part.deviations
+        assert deviations is not None
+        self._check_shape(output)
+        self._finite.append(part.is_finite())
+        spread = deviations if part.variance is None else part.variance[None]
+        self._constant.append((spread == 0).all(0).reshape(len(output), -1).all(1))
+        self._sample_bytes += deviations.nbytes
+        self._factor_bytes += part.factor.rows.nbytes if part.factor else 0
+        first, others = not self._parts, max(1, (self._count or 1) - 1)
+        expected = self._sample_bytes * (others if first else 1)
+        if self._keep is None and not self._brief and expected > self._limit:
+            self._brief, self._parts = True, [self._summarised(held) for held in self._parts]
+        if first:
+            joint = self._keep and others * output.numel() <= _MOST_JOINT_ASKED
+            kept = self._sample_bytes + (self._factor_bytes if joint else 0)
+            size = others * (output.nbytes + (2 * output.nbytes if self._brief else kept))
+            remedy = "Predict fewer inputs at a time"  # all is held twice while it is joined
+            require_free(2 * size, output.device, "This prediction", remedy)
+        self._parts.append(self._summarised(part) if self._brief else part)
+
+    def _summarised(self, part: Moments) -> Moments:
+        try:
+            link = self._likelihood.link(part.output.shape)
+        except FastlinError:  # it is raised again for whoever asks for probabilities
+            link = None
+        return part.summarised(link)
+
+    def _check_shape(self, output: Tensor) -> None:
+        if output.ndim <= (self._likelihood.class_axis or 0):
+            raise FastlinError(
+                f"The model's output has shape {tuple(output.shape)}, with fewer axes than in the "
+                "fit. Put examples along the first axis; for one example x, pass x[None]."
+            )
+        if self._parts and output.shape[1:] != (first := self._parts[0].output.shape)[1:]:
+            raise FastlinError(
+                f"Batch {len(self._parts)} gave an output of shape {tuple(output.shape)}, which "
+                f"cannot be joined to the first batch's {tuple(first)}. Pad the inputs to one "
+                "size, or predict one batch at a time."
+            )
+
+    def joined(self) -> Moments:
+        if False in (finite := torch.stack(self._finite).tolist()):
+            raise FastlinError(
+                "The model's output or its gradient is NaN or infinite on batch "
+                f"{finite.index(False)}. Check that batch's inputs."
+            )
+        if (constant := torch.cat(self._constant)).any() and not constant.all():
+            warn(
+                f"{int(constant.sum())} of these outputs do not depend on the chosen parameters, "
+                "so they have no variance. If the model has several heads, name all in `params`."
+            )
+        return Moments.join(self._parts)

@@ -1,0 +1,204 @@
+"""A posterior in closed form: the eigenvectors of J'J, good for any prior and any noise."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from .. import _kernels as kernels
+from .._jacobian import Jacobian
+from .._jacobian.features import Head
+from .._runtime.ranks import Ranks
+from .form import Json, Scales, Tensors
+from .moments import Factor, Moments
+from .samples import Samples
+
+#: Entries of the state; each is copied a few times on the way.
+_DRAWN_AT_ONCE = 1 << 22
+#: The ridges that calibration tries, as multiples of the mean square row of J.
+_RIDGES = 10 ** torch.arange(-8, 2.01, 0.25, dtype=torch.float64, device="cpu")
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The eigenvectors of J'J, as the rows of `basis` (R, W). Other directions keep the prior.
+
+    With a `head`, they lie along the feature axis and serve each of K classes; otherwise W = P and
+    K = 1. `eigenvalues` (R,) and `projected_rhs` (K, R), the coordinates of J'r, are float64, on
+    the CPU. Variances here are for a prior_std of 1.
+    """
+
+    head: Head | None
+    basis: Tensor
+    eigenvalues: Tensor
+    projected_rhs: Tensor | None
+    mean_sq_row_norm: float
+
+    def shrinkage(self, ridge: Tensor | float) -> Tensor:
+        """The share of the prior's variance that each direction keeps."""
+        return torch.where(self.eigenvalues > 0, ridge / (self.eigenvalues + ridge), 1)
+
+    def inverse_eigenvalues(self, ridge: Tensor | float) -> Tensor:
+        """Those of J'J + ridge I, which turn `projected_rhs` into the coordinates of the mean."""
+        return torch.where(self.eigenvalues > 0, 1 / (self.eigenvalues + ridge), 0)
+
+    def draw(self, offsets: Tensor, seed: int, scales: Scales, first: int) -> None:
+        """Write the deviations of samples from `first` on and, if there are targets, the mean."""
+        samples = offsets if self.projected_rhs is None else offsets[:-1]
+        kernels.fill_normal(samples, seed, scales.prior_std, first)
+        roots = self.shrinkage(scales.ridge).sqrt().to(samples)
+        for some in samples.split(max(1, _DRAWN_AT_ONCE // samples.shape[1])):
+            inside, outside = self._split(some if self.head is None else self.head.gather(some))
+            rows = kernels.matmul(inside.mul_(roots), self.basis)
+            self._write(some, rows.add_(outside) if outside.numel() else rows)
+        if self.projected_rhs is not None:
+            mean = (self.projected_rhs * self.inverse_eigenvalues(scales.ridge)).to(self.basis)
+            self._write(offsets[-1:].zero_(), mean @ self.basis)
+
+    def _write(self, state: Tensor, rows: Tensor) -> None:
+        if self.head is None:
+            state.copy_(rows)
+        else:
+            self.head.scatter(state, rows)
+
+    def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's coordinates in the basis, and its remainder, so that no squares cancel."""
+        product = torch.matmul if rows.requires_grad else kernels.matmul
+        inside = product(rows, self.basis.T)
+        if len(self.basis) == self.basis.shape[1]:
+            return inside, rows[:, :0]
+        return inside, rows - product(inside, self.basis)
+
+    def _split_dense(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """As `_split`, for M whole rows of J: coordinates (M, K, R), and M rows of what is left."""
+        if self.head is None:
+            inside, outside = self._split(rows)
+            return inside[:, None], outside
+        inside, outside = self._split(self.head.gather(rows))
+        elsewhere = torch.ones_like(rows[:1])
+        self.head.scatter(elsewhere, torch.zeros_like(self.head.gather(elsewhere)))
+        left = outside.reshape(len(rows), -1), rows[:, elsewhere[0] > 0]
+        return inside.unflatten(0, (len(rows), -1)), torch.cat(left, 1)
+
+    def _pieces(self, jacobian: Jacobian) -> Iterator[tuple[Tensor, Tensor]]:
+        if (features := jacobian.features) and features.head == self.head:
+            inside, outside = self._split(features.features)
+            return iter([(inside[:, None], outside)])
+        return map(self._split_dense, jacobian.dense_chunks())
+
+    def _per_output(self, jacobian: Jacobian, values: Tensor, power: int) -> Tensor:
+        """Values (G, rows of the pieces, 1 or K) as (G, M), times that power of any slopes."""
+        features = jacobian.features
+        if features is None or features.head != self.head:
+            return values.sum(2)
+        values = values.expand(-1, -1, features.classes)
+        return features.by_output(
+            values if features.slopes is None else values * features.slopes**power
+        )
+
+    def at_ridges(self, jacobian: Jacobian, ridges: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean of J D and its variance, both (G, M), at each of G ridges. For a regression."""
+        assert self.projected_rhs is not None
+        shrinkage = self.shrinkage(ridges[:, None]).to(self.basis)
+        inverse = self.inverse_eigenvalues(ridges[:, None]).to(self.basis)
+        rhs = self.projected_rhs.to(self.basis)
+        means, variances = [], []
+        for inside, outside in self._pieces(jacobian):
+            means.append((inside * rhs) @ inverse.T)
+            variances.append(inside.square().sum(1) @ shrinkage.T + outside.square().sum(1, True))
+        return (
+            self._per_output(jacobian, torch.cat(means).permute(2, 0, 1), 1),
+            self._per_output(jacobian, torch.cat(variances).T[..., None], 2),
+        )
+
+    def _factor(self, inside: Tensor, outside: Tensor, ridge: float) -> Tensor:
+        return torch.cat(
+            ((inside * self.shrinkage(ridge).sqrt().to(inside)).flatten(1), outside), 1
+        )
+
+    def variance(
+        self, jacobian: Jacobian, ridge: float, jointly: bool
+    ) -> tuple[Tensor, Factor | None]:
+        """The variance of J D, (M,), and if `jointly` a factor of its covariance."""
+        variances, factors = [], []
+        for piece in self._pieces(jacobian):
+            factor = self._factor(*piece, ridge)
+            variances.append(factor.square().sum(1))
+            factors += [factor] if jointly else []
+        variance = self._per_output(jacobian, torch.cat(variances)[None, :, None], 2)[0]
+        if not jointly:
+            return variance, None
+        rows, features = torch.cat(factors), jacobian.features
+        if features is None or features.head != self.head:
+            return variance, Factor(rows, torch.zeros_like(variance, dtype=torch.int64))
+        classes = torch.arange(features.classes, device=rows.device).expand(1, len(rows), -1)
+        by_output = self._per_output(jacobian, rows.T[..., None], 1).T
+        return variance, Factor(by_output, features.by_output(classes)[0])
+
+    def variance_of(self, rows: Tensor, ridge: float) -> Tensor:
+        """As `variance`, for whole rows of J. Autograd follows it."""
+        return self._factor(*self._split_dense(rows), ridge).square().sum(1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LowRank(Samples):
+    """An exact posterior: a `spectrum`, and samples drawn from it at the present scales."""
+
+    exact: ClassVar[bool] = True
+
+    spectrum: Spectrum
+
+    def moments(self, jacobian: Jacobian, jointly: bool) -> Moments:
+        moments, output, scales = super().moments(jacobian, jointly), jacobian.output, self.scales
+        variance, factor = self.spectrum.variance(jacobian, scales.ridge, jointly)
+        moments.variance, moments.exact = (variance * scales.prior_std**2).view(output.shape), True
+        moments.factor = factor and factor._replace(rows=factor.rows * scales.prior_std)
+        if (features := jacobian.features) and features.head == self.spectrum.head:
+            moments.independent = len(features.features) == len(output)
+        return moments
+
+    def variance_of(self, rows: Tensor) -> Tensor:
+        return self.spectrum.variance_of(rows, self.scales.ridge) * self.scales.prior_std**2
+
+    def candidates(self, jacobian: Jacobian) -> tuple[Tensor, Tensor]:
+        ridges = _RIDGES * self.spectrum.mean_sq_row_norm
+        means, variances = self.spectrum.at_ridges(jacobian, ridges)
+        return means, variances.cpu().double() * self.fitted_scales.prior_std**2
+
+    def noises(self, mean_variance: float) -> Tensor:
+        return _RIDGES * self.spectrum.mean_sq_row_norm * self.fitted_scales.prior_std**2
+
+    def rescaled(self, factor: float, noise_std: float) -> "LowRank":
+        scales = Scales(factor * self.fitted_scales.prior_std, noise_std)
+        offsets = torch.empty_like(self.offsets)
+        self.spectrum.draw(offsets, self.seed, scales, self.shard.rows.start)
+        return replace(self, calibrated=scales, offsets=offsets)
+
+    def to(self, device: torch.device) -> "LowRank":
+        spectrum = replace(self.spectrum, basis=self.spectrum.basis.to(device))
+        return replace(self, offsets=self.offsets.to(device), spectrum=spectrum)
+
+    def state_dict(self) -> tuple[Json, Tensors]:
+        (header, tensors), spectrum = super().state_dict(), self.spectrum
+        header["fitted"]["prior_std"] = self.scales.prior_std
+        head = spectrum.head and spectrum.head.describe()
+        header["spectrum"] = {"head": head, "level": spectrum.mean_sq_row_norm}
+        tensors |= {"basis": spectrum.basis, "eigenvalues": spectrum.eigenvalues}
+        tensors |= {} if spectrum.projected_rhs is None else {"pull": spectrum.projected_rhs}
+        return header, tensors
+
+    @classmethod
+    def from_state_dict(
+        cls, header: Json, tensors: Tensors, ranks: Ranks, placed: Callable[[Tensor], Tensor]
+    ) -> "LowRank | None":
+        if not (described := header.get("spectrum")):
+            return None
+        head = described["head"] and Head.described(described["head"])
+        rhs = tensors["pull"].clone() if "pull" in tensors else None
+        basis, eigenvalues = placed(tensors["basis"]), tensors["eigenvalues"].clone()
+        samples = Samples.from_state_dict(header, tensors, ranks, placed)
+        return cls(
+            **vars(samples), spectrum=Spectrum(head, basis, eigenvalues, rhs, described["level"])
+        )

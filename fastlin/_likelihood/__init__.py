@@ -1,0 +1,35 @@
+"""What the model's outputs mean: their targets, their weights, and the link to probabilities."""
+
+from .hessian import Matrices, OutputHessian, SoftmaxHessian, check_loss, labels_of
+from .link import IGNORED, Link, probit
+from .statistics import LabelStatistics
+from .tasks import (
+    Gaussian,
+    Likelihood,
+    Loss,
+    Task,
+    TaskLikelihood,
+    check_unused_labels,
+    class_axis,
+    likelihood_of,
+)
+
+__all__ = [
+    "IGNORED",
+    "Gaussian",
+    "LabelStatistics",
+    "Likelihood",
+    "Link",
+    "Loss",
+    "Matrices",
+    "OutputHessian",
+    "SoftmaxHessian",
+    "Task",
+    "TaskLikelihood",
+    "check_loss",
+    "check_unused_labels",
+    "class_axis",
+    "labels_of",
+    "likelihood_of",
+    "probit",
+]

@@ -1,0 +1,95 @@
+"""A loss's Hessian with respect to one batch's outputs: the W of the Gauss-Newton matrix J'W J."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._data import Batch
+from .._runtime.errors import FastlinError
+
+
+class OutputHessian:
+    """W for one batch; here, the identity."""
+
+    #: How much the batch counts for in a mean over the data.
+    share = 1
+
+    def times(self, vectors: Tensor) -> Tensor:
+        """W times each of `vectors` (T, *output.shape)."""
+        return vectors
+
+
+class Matrices(OutputHessian):
+    """W as a matrix for each example and position, (..., C, C), for an output (..., C)."""
+
+    def __init__(self, matrices: Tensor) -> None:
+        self.matrices = matrices
+
+    def times(self, vectors: Tensor) -> Tensor:
+        return (self.matrices @ vectors.movedim(0, -1)).movedim(-1, 0)
+
+    def sqrt_times(self, vectors: Tensor) -> Tensor:
+        """As `times`, by the symmetric square root of W, which may be singular."""
+        values, basis = torch.linalg.eigh(self.matrices)
+        return Matrices(basis * values.clamp_min(0).sqrt().unsqueeze(-2) @ basis.mT).times(vectors)
+
+
+class SoftmaxHessian(OutputHessian):
+    """W = diag(p) - p p' for probabilities p (..., C). It is not formed, as C may be large."""
+
+    def __init__(self, probs: Tensor) -> None:
+        self._probs = probs
+
+    def _centred(self, values: Tensor) -> Tensor:
+        return values - self._probs * values.sum(-1, keepdim=True)
+
+    def times(self, vectors: Tensor) -> Tensor:
+        return self._centred(self._probs * vectors)
+
+    def sqrt_times(self, vectors: Tensor) -> Tensor:
+        """As `times`, by a matrix L with L L' = W."""
+        return self._centred(self._probs.sqrt() * vectors)
+
+
+def labels_of(batch: Batch, output: Tensor) -> Tensor:
+    """A copy of the batch's labels, on the output's device and, if real, in its dtype."""
+    if batch.labels is None:
+        raise FastlinError(
+            f"The loss needs labels, and batch {batch.number} has none. Pass batches (x, y)."
+        )
+    dtype = output.dtype if batch.labels.is_floating_point() else batch.labels.dtype
+    return batch.labels.detach().to(output.device, dtype, copy=True)
+
+
+def check_loss(value: Tensor, batch: Batch) -> None:
+    if not value.isfinite():
+        raise FastlinError(
+            f"The loss is NaN or infinite on batch {batch.number}. Check that batch's labels."
+        )
+
+
+class LossHessian(OutputHessian):
+    """W of `share` times any loss, by autograd. No C x C matrix is formed."""
+
+    def __init__(self, loss: Any, batch: Batch, output: Tensor, share: int) -> None:
+        self.share, labels = share, labels_of(batch, output)
+        with torch.enable_grad():
+            self._output = output.detach().requires_grad_()
+            try:
+                value = loss(self._output, labels)
+            except (RuntimeError, ValueError, IndexError) as error:
+                raise FastlinError(
+                    f"The loss failed on batch {batch.number}, with an output of shape "
+                    f"{tuple(output.shape)} and labels of shape {tuple(labels.shape)}: {error}. "
+                    "Check that the labels suit the loss."
+                ) from error
+            check_loss(value, batch)
+            (self._gradient,) = torch.autograd.grad(share * value, self._output, create_graph=True)
+
+    def times(self, vectors: Tensor) -> Tensor:
+        if not self._gradient.requires_grad:  # a loss that is linear in the output
+            return torch.zeros_like(vectors)
+        return torch.autograd.grad(
+            self._gradient, self._output, vectors, retain_graph=True, is_grads_batched=True
+        )[0]

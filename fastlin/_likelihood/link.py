@@ -1,0 +1,68 @@
+"""From logits to class probabilities, and from class labels to the logits that they belong to."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._data import Batch, check_targets
+from .._runtime.errors import FastlinError
+
+#: torch's label for a position that does not count.
+IGNORED = -100
+
+
+def probit(output: Tensor, variance: Tensor) -> Tensor:
+    """Logits whose softmax approximates the mean softmax of Gaussian ones."""
+    return output / (1 + math.pi / 8 * variance).sqrt()
+
+
+class Link(NamedTuple):
+    """A softmax along `axis`, counted from the end; or if that is None, a sigmoid of each logit."""
+
+    axis: int | None
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.axis is None else logits.softmax(self.axis)
+
+    def softmax_variance(self, samples: Tensor) -> Tensor:
+        """The variance of the probabilities, over `samples` of the logits, (T, N, ...)."""
+        return self.probabilities(samples).var(0)
+
+    def mutual_information(self, samples: Tensor) -> Tensor:
+        """The mutual information of the label and the sample, for `samples` (T, N, ...)."""
+        if (axis := self.axis) is None:
+            samples, axis = torch.stack((samples, torch.zeros_like(samples)), -1), -1
+        logs = samples.log_softmax(axis)
+        mixture = logs.logsumexp(0) - math.log(len(logs))
+        return (logs.exp() * (logs - mixture)).sum(axis).mean(0).clamp_min(0)
+
+    def labelled(self, batch: Batch, output: Tensor, variance: Tensor) -> list[Tensor]:
+        """Logits and variances (labels, classes), and the labels. A sigmoid makes two classes."""
+        if batch.labels is None:
+            raise FastlinError(
+                f"Calibration needs labels, and batch {batch.number} has none. Pass (x, y), or a "
+                "mapping with 'labels'."
+            )
+        check_targets(batch, anywhere=True)
+        given = batch.labels, output, variance
+        labels, *values = (t.detach().to("cpu", torch.float64) for t in given)
+        if (axis := self.axis) is None:
+            values = [torch.stack((torch.zeros_like(t), t), -1) for t in values]
+        else:
+            one_hot = labels.shape == output.shape and bool(((labels == 0) | (labels == 1)).all())
+            if one_hot and (labels.sum(axis) == 1).all():
+                labels = labels.argmax(axis)
+            values = [t.movedim(axis, -1) for t in values]
+        (*shape, classes), counted = values[0].shape, labels.flatten() != IGNORED
+        wanted = labels.flatten()[counted]
+        if (
+            labels.squeeze().shape != tuple(n for n in shape if n != 1)
+            or not ((wanted == wanted.round()) & (wanted >= 0) & (wanted < classes)).all()
+        ):
+            raise FastlinError(
+                f"The labels of batch {batch.number}, of shape {tuple(batch.labels.shape)}, must "
+                f"be whole numbers from 0 to {classes - 1}, of shape {tuple(shape)}."
+            )
+        return [t.reshape(-1, classes)[counted] for t in values] + [wanted.long()]

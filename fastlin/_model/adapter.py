@@ -1,0 +1,255 @@
+"""Calling the user's model: its device, its precision, its inputs and its output."""
+
+import copy
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .._data import Inputs
+from .._kernels import state_dtype
+from .._runtime.digest import digest
+from .._runtime.errors import FastlinError, warn
+from .._runtime.threads import BACKEND_FLAGS, GENERATORS, claim
+from .eval_context import locked
+from .first_pass import DrawDetector, hidden_parameters, model_generator_states
+from .independence import IndependenceCheck
+from .products import FastProducts, largest_matrix, worth_swapping
+
+#: How a forward pass runs. With "autocast" it is in bfloat16, where that is the dtype.
+Mode = Literal["plain", "autocast", "twice differentiable", "attached"]
+
+_DTYPES = (torch.float32, torch.float64, torch.bfloat16)
+#: What a model raises for inputs that do not suit it.
+_REFUSALS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
+
+
+@contextmanager
+def _switched_off(backend: Any) -> Iterator[None]:
+    """Turn off one of `torch.backends`, while no other thread is in a forward pass."""
+    with claim(BACKEND_FLAGS):
+        enabled = backend.enabled
+        try:
+            backend.enabled = False
+            yield
+        finally:
+            backend.enabled = enabled
+
+
+@contextmanager
+def twice_differentiable() -> Iterator[None]:
+    """Keep a forward pass off the fused kernels whose backward has no backward."""
+    with _switched_off(torch.backends.mkldnn), sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
+def fingerprint(model: nn.Module) -> str:
+    """A digest of the model's parameters and buffers."""
+    with locked(model):
+        return digest(model.state_dict().values())
+
+
+def check_fingerprint(model: nn.Module, expected: str) -> None:
+    if fingerprint(model) != expected:
+        raise FastlinError(
+            "The model's weights or buffers are not the ones that this posterior was fitted "
+            "around. Restore them, in the same dtype, or fit again."
+        )
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """The one device that the model's floating-point parameters are on."""
+    with locked(model):
+        floats = [p for p in model.parameters() if p.is_floating_point()]
+    if not floats:
+        raise FastlinError("The model has no floating-point parameters to sample.")
+    if any(isinstance(p, nn.UninitializedParameter) or p.is_meta for p in floats):
+        raise FastlinError("The model has parameters without values. Load or train it first.")
+    if len(devices := {str(p.device) for p in floats}) > 1:
+        raise FastlinError(f"The model is spread over {sorted(devices)}. Put it on one device.")
+    return floats[0].device
+
+
+def _converted(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """A copy in `dtype`, without the graphs that pruning and the older weight_norm leave behind."""
+    held = (value for module in model.modules() for value in vars(module).values())
+    with torch.inference_mode(False):
+        cut = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+        try:
+            copied = copy.deepcopy(model, cut)
+        except (RuntimeError, TypeError) as error:
+            raise FastlinError(
+                f"The model could not be copied to run in {dtype} ({error}). Convert it yourself, "
+                "outside inference mode, and leave dtype out."
+            ) from error
+        return copied._apply(lambda t: t.to(dtype) if t.is_floating_point() else t)
+
+
+class ModelAdapter:
+    """A model, with the device it is on and the dtype in which its derivatives are taken.
+
+    `model` is the user's own, unless another precision was asked for and it had to be copied.
+    It is run only inside `eval_context`.
+    """
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype | None) -> None:
+        self.device = device_of(model)
+        if dtype not in (None, *_DTYPES):
+            raise FastlinError(f"dtype must be torch.float32, float64 or bfloat16, not {dtype!r}.")
+        floats = [p for p in model.parameters() if p.is_floating_point()]
+        own = max(floats, key=Tensor.numel).dtype
+        if dtype is None and own not in _DTYPES:
+            raise FastlinError(
+                f"The model is in {own}, whose range is too narrow for its derivatives. "
+                "Pass dtype=torch.float32 or dtype=torch.bfloat16."
+            )
+        self.dtype = dtype or own
+        self.state_dtype = state_dtype(self.dtype)
+        self._input_dtype = own if own == self.dtype else self.state_dtype
+        self.model = model
+        tensors = *floats, *model.buffers()
+        if self._input_dtype != own or any(tensor.is_inference() for tensor in tensors):
+            self.model = _converted(model, self._input_dtype)
+        self._matrix = largest_matrix(self.model)
+        self._first_pass_done = False
+        #: Whether autograd follows parameters that were chosen, and not all as candidates.
+        self._chosen = False
+        #: Whether the model draws from torch's generator, with no effect on its output.
+        self._draws = False
+
+    @property
+    def uses_batch_statistics(self) -> bool:
+        norms = (m for m in self.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
+        return any(norm.running_mean is None for norm in norms)
+
+    def versions(self) -> list[tuple[int, int, int]]:
+        """A value that changes when a parameter or a buffer is replaced or edited in place."""
+        tensors = *self.model.parameters(), *self.model.buffers()
+        return [(id(t), t.data_ptr(), t._version) for t in tensors if t.layout == torch.strided]
+
+    def splits(self, inputs: Inputs) -> bool:
+        """Whether a trial on the first few examples gives the same output whole as in halves."""
+        stop = min(4, inputs.examples() or 0)
+        if self.uses_batch_statistics or stop < 2:
+            return False
+        try:
+            ranges = (0, stop), (0, stop // 2), (stop // 2, stop)
+            whole, *halves = (self._call(inputs.part(*at), "plain").detach() for at in ranges)
+        except FastlinError:
+            return False
+        if any(half.shape[1:] != whole.shape[1:] for half in halves):
+            return False
+        joined, eps = torch.cat(halves), torch.finfo(whole.dtype).eps
+        tolerance = 10 * max(eps, 1e-5 if whole.is_cuda else 0) ** 0.75 * whole.abs().max()
+        return joined.shape == whole.shape and bool((joined - whole).abs().max() <= tolerance)
+
+    def differentiate(self, chosen: Collection[Tensor] | None) -> None:
+        """Let autograd follow `chosen` alone, or every parameter if None."""
+        self._chosen = chosen is not None
+        ids = None if chosen is None else set(map(id, chosen))
+        for parameter in self.model.parameters():
+            if parameter.is_floating_point():
+                parameter.requires_grad_(ids is None or id(parameter) in ids)
+
+    def forward(
+        self, inputs: Inputs, mode: Mode = "plain", check: IndependenceCheck | None = None
+    ) -> Tensor:
+        """The output, with its graph, and with examples along its first axis.
+
+        `check` follows any pass but the first.
+        """
+        if not self._first_pass_done:
+            return self._first_pass(inputs, mode)
+        if not self._draws:
+            return self._call(inputs, mode, check)
+        # Its draws must not make the data's order depend on how many passes were run.
+        with claim(GENERATORS), torch.random.fork_rng(devices=[]):
+            return self._call(inputs, mode, check)
+
+    def attached(self, inputs: Inputs) -> Tensor:
+        """The output, with a graph that goes back to the inputs themselves."""
+        return self._call(inputs, "attached")
+
+    def _first_pass(self, inputs: Inputs, mode: Mode) -> Tensor:
+        with claim(GENERATORS, shared=True), hidden_parameters(self.model) as hidden:
+            before, state = model_generator_states(self.model, self.device), torch.get_rng_state()
+            again = output = self._call(inputs, mode)
+            if model_generator_states(self.model, self.device) != before:
+                with DrawDetector() as detector:
+                    again = self._call(inputs, mode)
+                if detector.seen:
+                    self._draws = True
+                    torch.set_rng_state(state)
+        if again.shape != output.shape or not torch.allclose(again, output, 1e-5, 1e-7, True):
+            raise FastlinError(
+                "The model's output is random in eval mode, so it has no one Jacobian. Make "
+                "the noise depend on self.training, as in F.dropout(x, p, self.training)."
+            )
+        if hidden and self._chosen:
+            warn(
+                f"{len(hidden)} of the chosen parameters, such as {hidden[0]}, run under "
+                "torch.no_grad() or a reentrant checkpoint, so they add no uncertainty. Leave them "
+                "out of `params`, remove the no_grad, or pass use_reentrant=False."
+            )
+        self._first_pass_done = True
+        return output
+
+    def _own_copy(self, tensor: Tensor) -> Tensor:
+        """The model may write to its input, and the Jacobian may outlive it."""
+        dtype = self._input_dtype if tensor.is_floating_point() else tensor.dtype
+        return tensor.to(self.device, dtype, copy=True)
+
+    def _call(self, inputs: Inputs, mode: Mode, check: IndependenceCheck | None = None) -> Tensor:
+        def run() -> Tensor:
+            return _unwrap(self.model(*inputs.args, **inputs.kwargs))
+
+        with torch.set_grad_enabled(mode == "attached"):
+            inputs = inputs.map(self._own_copy)
+        with ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            if mode == "twice differentiable":
+                stack.enter_context(twice_differentiable())
+            if self.device.type == "cuda" and any(
+                isinstance(m, nn.RNNBase) for m in self.model.modules()
+            ):  # cuDNN's recurrent layers have no backward pass in eval mode
+                stack.enter_context(_switched_off(torch.backends.cudnn))
+            stack.enter_context(claim(BACKEND_FLAGS, shared=True))
+            if mode == "autocast" and self.dtype == torch.bfloat16:
+                stack.enter_context(
+                    torch.autocast(self.device.type, self.dtype, cache_enabled=False)
+                )
+            elif worth_swapping(self._matrix, inputs.examples() or 0):
+                stack.enter_context(FastProducts())
+            try:
+                output = run() if check is None else check.follow(run, inputs.tensors())
+            except (torch.OutOfMemoryError, FastlinError):
+                raise
+            except _REFUSALS as error:
+                shapes = [f"{tuple(t.shape)} {t.dtype}" for t in inputs.tensors()]
+                raise FastlinError(
+                    f"The model failed on inputs of {', '.join(shapes) or 'no tensors'}: {error}. "
+                    "Check that they have the shapes and types it was trained on, with examples "
+                    "along the first axis. A mapping is passed to it as keywords, and every "
+                    "tensor on the model's device."
+                ) from error
+            if output.ndim == 0 or (output.ndim == 1 < len(output) and inputs.examples() == 1):
+                output = output[None]  # squeeze() took the axis of a batch of one
+            return output if output.grad_fn is not None else output.clone()
+
+
+def _unwrap(result: Any) -> Tensor:
+    output = (
+        result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
+    )
+    if isinstance(output, Tensor) and output.is_floating_point() and output.numel():
+        return output
+    found = f"a {type(result).__name__}"
+    if isinstance(output, Tensor):
+        found = f"a tensor of {output.dtype} and shape {tuple(output.shape)}"
+    raise FastlinError(
+        f"The model returned {found}. Wrap it in a module that returns one floating-point tensor, "
+        "or an object with `logits`."
+    )

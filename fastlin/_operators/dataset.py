@@ -1,0 +1,310 @@
+"""The Jacobian of a whole data set. It has the only loop that linearises batch after batch."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from itertools import islice
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from .._data import Batch, Batches, prefetched
+from .._jacobian import Jacobian, OutputInfo
+from .._jacobian.rows import RowBuffer
+from .._likelihood import Likelihood
+from .._model import Mode
+from .._planner import Linearizer, Workload, cost
+from .._runtime.errors import FastlinError
+from .._runtime.log import with_progress
+from .._runtime.memory import format_bytes
+from .._runtime.shard import Shard
+from . import sharing
+from .cache import Block, Cache, joined
+from .joining import Joiner
+from .store import Store
+
+L = TypeVar("L", bound=Likelihood, covariant=True)
+
+#: Jacobians other than the last layer's are kept between passes only below this many bytes.
+WORTH_KEEPING = 1 << 30
+_PROBES_OF_CACHE, _PROBES_OF_DATA = 32, 3
+
+
+class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
+    """J for all of `batches`, as blocks of rows with their targets: all that a solver sees.
+
+    It lives inside `Linearizer.run`. Blocks come from the cache if `keep` has made one. Otherwise
+    the model runs, on several small batches at once or on one batch for each rank.
+    """
+
+    def __init__(
+        self,
+        linearizer: Linearizer,
+        batches: Batches,
+        likelihood: L,
+        *,
+        shard: Shard | None = None,
+        progress: bool = False,
+        last_layer: bool = False,
+        transform: Callable[[Jacobian], Jacobian] = lambda jacobian: jacobian,
+    ) -> None:
+        """`transform` is applied to each batch's Jacobian."""
+        self._linearizer, self.batches, self.likelihood = linearizer, batches, likelihood
+        adapter, self.log = linearizer.adapter, linearizer.log
+        #: The dtype of states and products, and that of the model's derivatives.
+        self.dtype, self.working_dtype = adapter.state_dtype, adapter.dtype
+        self.device = adapter.device
+        #: Whether the parameters are a last layer's, whose Jacobians are always kept.
+        self.last_layer = last_layer or linearizer.last_layer
+        self.progress = progress and linearizer.ranks.rank == 0
+        self.shard = shard or Shard(linearizer.ranks, 1)
+        self.cache: Cache | None = None
+        #: Passes that the model has made over all the data.
+        self.passes = 0
+        #: The shape of the model's output on the first batch, and what was seen of it.
+        self.output_shape: tuple[int, ...] = ()
+        self.output_info = OutputInfo()
+        self._mode: Mode = "plain" if likelihood.reads_output else "autocast"
+        self._transform, self._joiner = transform, Joiner(linearizer, batches, self._mode)
+        self._buffer = RowBuffer()
+        #: The first batch's block and what it was planned for, while its rows are in the buffer.
+        self._first: tuple[Block, Workload] | None = None
+        self._joint_lengths: dict[tuple[int, int], int] = {}
+
+    def __exit__(self, *error: object) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        """Free every Jacobian that is held, so that the model runs again."""
+        if self.cache is not None:
+            self.cache.store.close()
+        self.cache, self._first, self._buffer = None, None, RowBuffer()
+
+    @property
+    def n_params(self) -> int:
+        """P. It is 0 until `first` has found the last layer."""
+        return self._linearizer.columns.n_params
+
+    @property
+    def count(self) -> int | None:
+        """The number of batches, if it is known."""
+        return self.batches.count
+
+    @property
+    def repeats(self) -> bool:
+        """Whether every pass gives the same blocks."""
+        return self.cache is not None or self.batches.repeats
+
+    def require_repeats(self, message: str) -> None:
+        """Make every pass replay the first. See `Batches.require_repeats`."""
+        self.batches.require_repeats(message, replay=True)
+        self._first = None
+
+    def divide(self, shard: Shard) -> None:
+        """From now on, share the batches among the ranks as `shard` says."""
+        self.shard, self._first = shard, None if shard.by_columns else self._first
+
+    def flush_checks(self) -> None:
+        """Read the checks that were put off, before the blocks so far are relied on."""
+        self._linearizer.flush_checks()
+
+    def first(self, workload: Workload) -> Block:
+        """The first batch of the first pass. It lasts until another block is asked for."""
+        if self.cache is not None:
+            return self.cache[0]
+        if self._first is not None and workload.purpose == "products" and not self.last_layer:
+            if self._first[1].purpose != "products":  # its rows would slow a product down
+                self._first = None
+        if self._first is None:
+            self._first = self._alone(self.batches.head(1)[0], workload), workload
+        return self._first[0]
+
+    def probes(self, workload: Workload, *, spread: bool) -> Iterator[Block]:
+        """A few batches' blocks: the first ones and the last, or else `spread` over the data."""
+        if self.cache is not None:
+            last = len(self.cache) - 1
+            evenly = np.linspace(0, last, _PROBES_OF_CACHE).round()
+            numbers = evenly if spread else [*range(_PROBES_OF_DATA), last]
+            yield from map(self.cache.__getitem__, sorted({min(int(n), last) for n in numbers}))
+            return
+        yield self.first(workload)
+        head, tail = self.batches.head(_PROBES_OF_DATA), self.batches.last()
+        if spread and self.batches.fixed and (count := self.count or 0) > _PROBES_OF_DATA + 1:
+            numbers = [count * i // _PROBES_OF_DATA for i in range(_PROBES_OF_DATA)]
+            head = [batch for batch in self.batches.at_hand() if batch.number in numbers]
+        for batch in head[1:] + ([tail] if tail and not 0 <= tail.number < len(head) else []):
+            yield self._alone(batch, workload)
+
+    def keep(self, workload: Workload, passes: int) -> None:
+        """Fill the cache, if that is possible and pays over so many `passes`."""
+        first, budget = self.first(workload).jacobian, workload.budget // 2
+        count, features = self.count or 0, first.features is not None
+        size = first.nbytes * count
+        # A swept step is nearly all sweeps, so keeping it pays only where one block serves.
+        pays = first.n_rows * count <= cost.MOST_ROWS or not first.is_swept
+        del first
+        if self.last_layer or features:
+            # Where some goes to disk anyway, the solver has more use for the memory.
+            self._fill(workload, budget // 4 if features and size > budget else budget)
+            if self.cache is None:
+                self.log.warn(
+                    "what follows the last layer holds a graph that can be neither kept in memory "
+                    "nor written to disk, so the backbone runs in every epoch.",
+                    "Data",
+                )
+        elif self.batches.fixed and passes > 1 and pays and size <= min(budget, WORTH_KEEPING):
+            self._fill(workload, budget)
+        if (passes > 1 or self.last_layer or features) and not self.is_repeatable:
+            raise FastlinError(
+                "The data is an iterator that can be read only once, but this fit needs several "
+                "passes over it. Pass a list of batches, a Dataset or a DataLoader."
+            )
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.cache is not None or self.batches.repeatable
+
+    def _fill(self, workload: Workload, budget: int) -> None:
+        cache = Cache(store := Store(budget, self.device), self.n_params)
+        try:
+            if not all(map(cache.add, self.blocks(workload, title="linearising", lasting=True))):
+                return
+            cache.flush()
+            self.forget()
+            self.cache = cache
+        finally:
+            if self.cache is None:
+                store.close()
+        on_disk = f" and {format_bytes(store.spilled)} on disk" if store.spilled else ""
+        self.log.add("Data", f"one pass, kept as {format_bytes(store.resident)} in memory{on_disk}")
+
+    def blocks(
+        self,
+        workload: Workload,
+        start: int = 0,
+        *,
+        title: str | None = None,
+        stack: bool = False,
+        lasting: bool = False,
+    ) -> Iterator[Block]:
+        """One pass over the data from batch `start`, with a progress bar if it has a `title`.
+
+        A block is one batch's, or with `stack` as many as are quickest to step through together.
+        Unless `lasting`, its rows are overwritten when the next is asked for.
+        """
+        shown = self.progress and title is not None
+        if (cache := self.cache) is not None:
+            numbers = with_progress(range(start, len(cache)), len(cache), title or "", shown)
+            yield from map(cache.__getitem__, numbers)
+            return
+        if self._first is None:
+            self._buffer.rewind()
+        if not stack:
+            self._buffer.batches = 1
+        batches = with_progress(islice(self.batches, start, None), self.count, title or "", shown)
+        blocks = self._linearized(batches, workload, stack, None if lasting else self._buffer)
+        for block in self._stacked(blocks, workload) if stack else blocks:
+            yield block
+            del block  # a swept one holds a whole forward pass
+            self._buffer.rewind()
+        self.passes += 1
+        self.flush_checks()
+
+    def _linearized(
+        self, batches: Iterable[Batch], workload: Workload, stack: bool, buffer: RowBuffer | None
+    ) -> Iterator[Block]:
+        """Run the model on `batches`. Only a shared pass gives blocks of more than one."""
+        if self.shard.ranks.size > 1 and self.shard.split != "samples":
+            yield from self._in_turns(batches, workload)
+            return
+        for group in self._joiner.groups(prefetched(batches, self.device)):
+            if joint := self._joiner.joint(group, workload):
+                self._first = None
+                yield from self._parts(group, joint, workload, stack)
+                del joint
+                continue
+            for batch in group:
+                yield self._take_first(batch) or self._single(batch, workload, buffer)
+
+    def _take_first(self, batch: Batch) -> Block | None:
+        """The block that `first` built, if it is `batch`'s. Either way, it is held no longer."""
+        first, self._first = self._first, None
+        if first is not None and not self.batches.is_first(batch):
+            self._buffer.rewind()
+            return None
+        return first and first[0]
+
+    def _in_turns(self, batches: Iterable[Batch], workload: Workload) -> Iterator[Block]:
+        by_columns = self.shard.by_columns
+        self._first = None if by_columns else self._first
+
+        def build(batch: Batch) -> Jacobian:
+            if first := self._take_first(batch):
+                return first.jacobian
+            self._buffer.rewind()
+            buffer = self._buffer if by_columns else None  # its rows are sent on at once
+            return self._linearizer.jacobian(batch, workload, self._mode, buffer)
+
+        for batch, jacobian in sharing.in_turns(batches, build, self._linearizer, self.shard):
+            self._first = None  # on every rank, whichever built the first batch
+            yield self._block(batch, jacobian)
+            del jacobian
+
+    def _alone(self, batch: Batch, workload: Workload) -> Block:
+        """The block of a batch outside any pass, which every rank builds."""
+        self._first = None
+        self._buffer.rewind()
+        return self._single(next(prefetched([batch], self.device)), workload, self._buffer)
+
+    def _single(self, batch: Batch, workload: Workload, buffer: RowBuffer | None) -> Block:
+        jacobian = self._joiner.single(batch, workload, buffer)
+        if self.shard.by_columns:
+            jacobian = sharing.own_columns(jacobian, self.working_dtype, self.shard)
+        return self._block(batch, jacobian)
+
+    def _block(self, batch: Batch, jacobian: Jacobian) -> Block:
+        output, likelihood = jacobian.output, self.likelihood
+        if not self.output_shape:
+            self.output_shape, self.output_info = tuple(output.shape), jacobian.info
+        elif jacobian.info.normalised:
+            self.output_info = self.output_info._replace(normalised=True)
+        target, hessian = likelihood.target(batch, output), likelihood.hessian(batch, output)
+        return Block(self._transform(jacobian), [0, jacobian.n_rows], target, batch, hessian)
+
+    def _parts(
+        self, batches: list[Batch], joint: Jacobian, workload: Workload, stack: bool
+    ) -> Iterator[Block]:
+        """The blocks of batches that shared a pass."""
+        count = len(batches)
+        if not stack:
+            yield from map(self._block, batches, joint.split(count, 1))
+            return
+        if (size := (count, joint.nbytes)) not in self._joint_lengths:
+            self._joint_lengths[size] = cost.joint_block_length(joint, count, workload)
+        stepwise = self._joint_lengths[size] == 1 and bool(joint.layers)
+        length = count if stepwise else self._joint_lengths[size]
+        targets = list(map(self.likelihood.target, batches, joint.output.chunk(count)))
+        parts = [joint] if length == count else joint.split(count, length)
+        for start, part in zip(range(0, count, length), parts, strict=True):
+            bounds = list(range(0, part.n_rows + 1, joint.n_rows // count))
+            yield Block(part, bounds, joined(targets[start : start + length]), stepwise=stepwise)
+
+    def _stacked(self, blocks: Iterable[Block], workload: Workload) -> Iterator[Block]:
+        """`blocks`, with single batches stacked as far as their rows lie side by side."""
+        held: list[Block] = []
+        planned, length, taken = (0, 0), 1, 0
+        turn = self.shard.ranks.size if self.shard.by_columns else 0
+        for block in blocks:
+            single, taken = block.batch is not None, taken + 1
+            if held and (not single or block.jacobian.fused != held[0].jacobian.fused):
+                yield Block.stack(held)
+                held, self._buffer.batches = [], 1
+            if single and (size := (block.jacobian.n_rows, block.nbytes)) != planned:
+                planned, length = size, cost.block_length(block.jacobian, workload)
+            held.append(block)
+            del block
+            full = len(held) >= (length if turn else self._buffer.batches)
+            if not single or full or (turn and taken % turn == 0):
+                yield Block.stack(held)
+                held, self._buffer.batches = [], 1 if turn else length
+        if held:
+            yield Block.stack(held)

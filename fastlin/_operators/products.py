@@ -1,0 +1,220 @@
+"""J and the Gauss-Newton matrix of a data set, as operators that follow the model's weights.
+
+Vectors are rows: (T, P) in parameter space, and (T, M) in the space of all the outputs.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._data import Batch, Batches, prefetched
+from .._jacobian import VECTORS_AT_ONCE, vector_groups
+from .._likelihood import Likelihood, OutputHessian
+from .._model import detached, fingerprint, locked
+from .._planner import Linearizer
+from .._runtime import memory
+from .._runtime.errors import FastlinError
+from .cache import Block
+from .dataset import WORTH_KEEPING, DatasetJacobian
+
+R = TypeVar("R")
+#: Jacobians that may be kept are planned for this many sweeps: a short run of an iterative solver.
+_SWEEPS_WHEN_KEPT = 20
+
+
+def repeatable_batches(
+    data: Any,
+    *,
+    ordered: bool,
+    read: Callable[[Any], Batch] | None = None,
+    batch_size: int | None = None,
+) -> Batches:
+    """`data` as `Batches` that must be the same on every pass, as the rows of a matrix are.
+
+    Unless the examples' order shows in the result, a loader's random draws are replayed.
+    """
+    if isinstance(data, Iterator) or (read and not isinstance(data, Iterable)):
+        raise FastlinError(
+            f"The data is a {type(data).__name__}, but each product takes a pass over it. "
+            "Pass a DataLoader or a list of batches."
+        )
+    remedy = (
+        "Turn off shuffling and random augmentation"
+        if ordered
+        else "Augment through the global generators of torch, NumPy or Python, without "
+        "persistent workers"
+    )
+    batches = Batches(data, batch_size, read=read)
+    batches.require_repeats(
+        "Batch {} differs from one pass over the data to the next, so the data does not define "
+        f"one matrix. {remedy}, or pass list(loader); and leave the data unchanged.",
+        replay=not ordered,
+    )
+    return batches
+
+
+class Products:
+    """Sweeps over the batches' Jacobians, which with `cache` are kept until the weights change."""
+
+    def __init__(
+        self,
+        linearizer: Linearizer,
+        batches: Batches,
+        likelihood: Likelihood,
+        *,
+        cache: bool,
+        progress: bool = False,
+        reserved: int = 0,
+    ) -> None:
+        """`reserved` bytes of the memory budget are the caller's."""
+        self.linearizer, self._batches, self._likelihood = linearizer, batches, likelihood
+        self._may_keep, self._progress, self._reserved = cache, progress, reserved
+        self._kept: list[Block] = []
+        self._kept_at: object = None
+        #: Sweeps made over all the batches, whether or not the model ran.
+        self.sweeps = 0
+        if linearizer.last_layer:
+            linearizer.at(next(iter(batches)).inputs, lambda jacobian: None, 1, 1)
+        self.n_params = linearizer.columns.n_params
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": []}
+
+    @property
+    def dtype(self) -> torch.dtype:
+        self.linearizer.refresh()
+        return self.linearizer.adapter.state_dtype
+
+    @property
+    def device(self) -> torch.device:
+        self.linearizer.refresh()
+        return self.linearizer.adapter.device
+
+    def explain(self) -> str:
+        data = "the model runs in every product"
+        if size := sum(block.nbytes for block in self._kept):
+            data = f"one pass, kept as {memory.format_bytes(size)} in memory"
+        return f"{'Data':<12}{data}\n{self.linearizer.explain()}"
+
+    def zeros(self, vectors: int, length: int) -> Tensor:
+        adapter, remedy = self.linearizer.adapter, "Use fewer columns at a time"
+        shape = vectors, length
+        return memory.zeros(shape, adapter.state_dtype, adapter.device, "A product", remedy)
+
+    def _weights(self) -> object:
+        """While this stays the same, so do the Jacobians, and the graphs that they hold."""
+        adapter = self.linearizer.adapter
+        return fingerprint(adapter.model), adapter.versions()
+
+    def sweep(self, work: Callable[[Iterable[Block]], R], vectors: int) -> R:
+        """What `work` makes of the batches' blocks in turn. It may be called twice."""
+        keeping: list[Block] = []
+        with locked(self.linearizer.model):
+            self.linearizer.refresh()
+            if (weights := self._weights() if self._may_keep else None) != self._kept_at:
+                self._kept = []
+            result = self.linearizer.run(
+                lambda: work(self._kept or self._linearized(vectors, keeping)), self._batches
+            )
+            self._kept, self._kept_at = self._kept or keeping, weights
+            self.sweeps += 1
+        return result
+
+    def _linearized(self, vectors: int, keeping: list[Block]) -> Iterator[Block]:
+        """Each batch's block, which is also put in `keeping` unless they will not all fit."""
+        keeping.clear()
+        products, held = _SWEEPS_WHEN_KEPT if self._may_keep else 2, 0
+        workload = self.linearizer.workload(min(vectors, VECTORS_AT_ONCE), products)
+        workload = workload.less(self._reserved)
+        limit = min(workload.budget // 2, WORTH_KEEPING)
+        J = DatasetJacobian(
+            self.linearizer, self._batches, self._likelihood, progress=self._progress
+        )
+        for block in J.blocks(workload, title="multiplying", lasting=self._may_keep):
+            if self._may_keep:
+                keeping.append(block._replace(batch=None))
+                held += block.nbytes
+                if held * max(1, (J.count or 1) / len(keeping)) > limit:
+                    self._may_keep = False
+                    keeping.clear()
+            yield block
+            del block
+
+    def _operand(self, vectors: Tensor) -> Tensor:
+        with detached(device := self.device):
+            copy = vectors.is_inference()
+            return vectors.detach().to(device, self.dtype, copy=copy).contiguous()
+
+
+class JacobianProducts(Products):
+    """J, with the batches' rows one under another. `shapes` are those of the batches' outputs."""
+
+    def __init__(
+        self, linearizer: Linearizer, batches: Batches, *, cache: bool, progress: bool = False
+    ) -> None:
+        super().__init__(linearizer, batches, Likelihood(), cache=cache, progress=progress)
+        with linearizer.session():
+            adapter = linearizer.adapter
+            moved = prefetched(batches, adapter.device)
+            self.shapes = [adapter.forward(batch.inputs).shape for batch in moved]
+        deque(batches, maxlen=0)  # a loader that shuffles shows it on a second pass
+        *tops, self.n_rows = accumulate((shape.numel() for shape in self.shapes), initial=0)
+        self._rows = list(map(slice, tops, [*tops[1:], self.n_rows]))
+
+    def jvp(self, vectors: Tensor) -> Tensor:
+        """J v for each row v."""
+        vectors = self._operand(vectors)
+
+        def work(blocks: Iterable[Block]) -> Tensor:
+            total = self.zeros(len(vectors), self.n_rows)
+            for block, rows in zip(blocks, self._rows, strict=True):
+                for group in vector_groups(len(vectors)):
+                    total[group, rows] = block.jacobian.jvp(vectors[group])
+            return total
+
+        return self.sweep(work, len(vectors))
+
+    def vjp(self, vectors: Tensor) -> Tensor:
+        """J'u for each row u."""
+        vectors = self._operand(vectors)
+
+        def work(blocks: Iterable[Block]) -> Tensor:
+            total = self.zeros(len(vectors), self.n_params)
+            for block, rows in zip(blocks, self._rows, strict=True):
+                for group in vector_groups(len(vectors)):
+                    block.jacobian.add_vjp_(total[group], vectors[group, rows].contiguous())
+            return total
+
+        return self.sweep(work, len(vectors))
+
+    def kernel(self, vectors: Tensor) -> Tensor:
+        """J J'u for each row u, in two sweeps for each group of them."""
+        return torch.cat([self.jvp(self.vjp(vectors[at])) for at in vector_groups(len(vectors))])
+
+
+class GaussNewton(Products):
+    """The sum over the batches of J'W J, for the likelihood's W."""
+
+    def product(self, vectors: Tensor, mean: bool = False, examples: int | None = None) -> Tensor:
+        """The product with each row, in one sweep.
+
+        With `mean` it is divided by `examples`, or else by the number found in the data.
+        """
+        vectors = self._operand(vectors)
+
+        def work(blocks: Iterable[Block]) -> Tensor:
+            total, shares = self.zeros(len(vectors), self.n_params), 0
+            for block in blocks:
+                jacobian, hessian = block.jacobian, block.hessian or OutputHessian()
+                for group in vector_groups(len(vectors)):
+                    moved = jacobian.jvp(vectors[group]).view(-1, *jacobian.output.shape)
+                    jacobian.add_vjp_(total[group], hessian.times(moved).flatten(1))
+                shares += hessian.share
+                del block, jacobian
+            return total.div_(examples or shares) if mean else total
+
+        return self.sweep(work, len(vectors))

@@ -1,0 +1,364 @@
+"""From a batch of inputs to a Jacobian that has been checked against autograd."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .. import _kernels as kernels
+from .._data import Batch, Batches, Inputs, is_finite, prefetched
+from .._jacobian import Jacobian
+from .._jacobian.autograd import Autograd
+from .._jacobian.rows import RowBuffer
+from .._model import (
+    Columns,
+    IndependenceCheck,
+    Mode,
+    ModelAdapter,
+    Params,
+    check_fingerprint,
+    choose,
+    eval_context,
+    fingerprint,
+    locked,
+)
+from .._runtime.errors import FastlinError
+from .._runtime.heap import Heap
+from .._runtime.log import Log, listed
+from .._runtime.memory import require
+from .._runtime.ranks import Ranks
+from .._tape import Tape, Weight, nodes, record
+from .cost import Machine, Workload
+from .discovery import SavedTensorDropped, describe_output, find_last_layer
+from .layers import Extent
+from .schedules import PlanCache
+from .selfcheck import disagreement
+
+R = TypeVar("R")
+#: What torch raises for a derivative that it lacks, and a rule for a variant that it misreads.
+_FAULTS = (RuntimeError, NotImplementedError, IndexError, TypeError, ValueError, AssertionError)
+_TITLES = {
+    "separated": "rows and factored",
+    "features": "last-layer features",
+    "autograd": "whole-model autograd",
+    "dense": "dense rows, one backward pass each",
+}
+
+
+class DeferredCheckFailed(Exception):
+    """A check put off to spare the device a wait has failed, so the work must be done again."""
+
+
+def _fault(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+
+
+class Linearizer:
+    """Builds the Jacobians of one model, inside `run`. It is the only cache tied to a model.
+
+    Each path through the model is checked the first time that a batch takes it. A schedule that
+    fails gives way to a slower one, with a warning, down to one backward pass for each row. What
+    was learnt is dropped when the model gets other parameters, another dtype or another device.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        params: Params | Columns,
+        dtype: torch.dtype | None = None,
+        memory: float | str | None = None,
+        ranks: Ranks | None = None,
+    ) -> None:
+        """`params`, `dtype` and `memory` are as for `fit`."""
+        self.model, self.ranks, self.log = model, ranks or Ranks(), Log()
+        self._dtype, self._memory = dtype, memory
+        self._bound_to: object = None
+        self._heap = Heap(False)
+        #: The results of checks that have been put off, or None while they are read at once.
+        self._pending_checks: list[Tensor] | None = None
+        with locked(model):
+            self._bind()
+            self._adopt(params.names if isinstance(params, Columns) else choose(model, params))
+        #: Whether the parameters were asked for as the last layer, which the first batch finds.
+        self.last_layer = self._names is None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plans know parameters by their identity, which a copy does not share."""
+        return vars(self) | {"_bound_to": None, "_plans": {}}
+
+    def _identity(self, weights: str | None = None) -> object:
+        """The parameters, and if they had to be copied, their fingerprint `weights`."""
+        parameters = [(id(p), p.device, p.dtype, p.shape) for p in self.model.parameters()]
+        return parameters, self._adapter.model is self.model or weights or fingerprint(self.model)
+
+    def _bind(self) -> None:
+        """Start afresh with the model as it is now. Ranks take the first one's measurements."""
+        self._adapter = adapter = ModelAdapter(self.model, self._dtype)
+        self._budget = self.ranks.budget(self._memory, adapter.device)
+        self._machine, self._library = Machine.of(adapter.device, adapter.dtype), None
+        if self.ranks.size > 1:
+            library = kernels.measured_library() if adapter.device.type == "cpu" else None
+            speeds, self._library = self.ranks.all_gather_object([self._machine, library])[0]
+            self._machine = Machine(*speeds)
+        self._plans: dict[object, PlanCache] = {}
+        self._untaped_because: str | None = None
+        # Reading a check stalls an accelerator; but no rank may start its work again on its own.
+        self._defers = adapter.device.type != "cpu" and self.ranks.size == 1
+        self._bound_to = self._identity()
+
+    def _adopt(self, names: list[str] | None) -> None:
+        self._names, self._columns = names, Columns(self._adapter.model, names or ())
+        pairs = zip(self._columns.parameters, self._columns.starts, strict=True)
+        self._weights = {id(p): Weight.whole(start, p.shape) for p, start in pairs}
+
+    def refresh(self, weights: str | None = None) -> None:
+        """Follow the model as it is now. If given, `weights` must be its fingerprint."""
+        with locked(self.model):
+            if weights is not None:
+                self.ranks.run_each(lambda: check_fingerprint(self.model, weights))
+            if any(self.ranks.all_gather_object(self._identity(weights) != self._bound_to)):
+                self._bind()
+                self._adopt(self._names)
+
+    @property
+    def adapter(self) -> ModelAdapter:
+        return self._adapter
+
+    @property
+    def columns(self) -> Columns:
+        """The chosen parameters. There are none until the last layer has been found."""
+        return self._columns
+
+    def workload(self, vectors: int, products: int) -> Workload:
+        """A workload with the whole memory budget, as it was when the model was first seen."""
+        return Workload(vectors, products, self._budget, self._machine)
+
+    def explain(self) -> str:
+        return self.log.text(kernels.missing(self._adapter.device))
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """The model in eval mode for this thread, with autograd following the chosen parameters."""
+        with locked(self.model), ExitStack() as stack:
+            adapter = self._adapter
+            stack.enter_context(eval_context(adapter.model, adapter.device))
+            stack.enter_context(kernels.logged(self.log.kernels))
+            if self._library is not None:
+                stack.enter_context(kernels.using_library(self._library))
+            for name in ("_heap", "_pending_checks"):  # a loader may start a session inside this
+                stack.callback(setattr, self, name, getattr(self, name))
+            self._heap = stack.enter_context(Heap(adapter.device.type == "cpu"))
+            if self._names is not None:
+                adapter.differentiate(self._columns.parameters)
+            yield
+
+    def run(self, work: Callable[[], R], batches: Batches | None = None) -> R:
+        """Do `work`, which reads `batches`, in a session; and again if a deferred check fails."""
+        with self.session():
+            repeatable = batches is None or batches.repeatable
+            self._pending_checks = [] if self._defers and repeatable else None
+            try:
+                result = work()
+                self.flush_checks()
+                return result
+            except DeferredCheckFailed:
+                pass  # leaving this clause frees what the first attempt held
+            except FastlinError:
+                # A schedule that has gone wrong may first show as divergence.
+                if not self._pending_checks or torch.stack(self._pending_checks).all():
+                    raise
+            self._defers, self._pending_checks = False, None
+            if batches is not None:
+                batches.restart()
+            return work()
+
+    def flush_checks(self) -> None:
+        """Read the checks that were put off."""
+        if self._pending_checks:
+            passed, self._pending_checks = bool(torch.stack(self._pending_checks).all()), []
+            if not passed:
+                raise DeferredCheckFailed
+
+    def at(self, inputs: Inputs, use: Callable[[Jacobian], R], vectors: int, products: int) -> R:
+        """What `use` makes of the Jacobian at one batch, in a session of its own."""
+        if inputs.is_empty():
+            raise FastlinError("The inputs are empty. Pass at least one example.")
+        with locked(self.model):
+            self.refresh()
+            batch = next(prefetched([Batch(inputs, None)], self._adapter.device))
+            return self.run(lambda: use(self.jacobian(batch, self.workload(vectors, products))))
+
+    def jacobian(
+        self,
+        batch: Batch,
+        workload: Workload,
+        mode: Mode = "plain",
+        buffer: RowBuffer | None = None,
+        check: IndependenceCheck | None = None,
+    ) -> Jacobian:
+        """The Jacobian at `batch`, with its rows in `buffer`. `check` follows the forward pass."""
+        self._heap.check()
+        buffer, adapter = buffer or RowBuffer(), self._adapter
+        if self._names is None:
+            columns, output = find_last_layer(adapter, batch.inputs, mode)
+            self._adopt(columns.names)
+            adapter.differentiate(columns.parameters)
+            try:
+                if jacobian := self._taped(output, batch, workload, buffer):
+                    return jacobian
+            except SavedTensorDropped:
+                self._plans.clear()
+            del output
+        if self._untaped_because is None:
+            output = adapter.forward(batch.inputs, mode, check)
+            if jacobian := self._taped(output, batch, workload, buffer):
+                return jacobian
+            del output
+        output = adapter.forward(batch.inputs, "twice differentiable")
+        return self._untaped(output, batch, workload, buffer)
+
+    def joint_jacobian(
+        self, batch: Batch, count: int, single: IndependenceCheck, workload: Workload, mode: Mode
+    ) -> Jacobian | str:
+        """The Jacobian of `count` batches concatenated, which can be split; or why there is none.
+
+        `single` has followed the pass of one such batch.
+        """
+        self._heap.check()
+        if self._untaped_because is not None:
+            return self._untaped_because
+        check = IndependenceCheck()
+        output = self._adapter.forward(batch.inputs, mode, check)
+        if not check.repeats(single):
+            return f"the model {check.obstacle or 'makes other calls on several at once'}"
+        jacobian = self._taped(output, batch, workload, RowBuffer(), count)
+        if jacobian is None or not all(term.divisible for _, term in jacobian.terms):
+            return "the schedule that suits them cannot be split by example"
+        return jacobian
+
+    def _blank(self, output: Tensor, batch: Batch) -> Jacobian:
+        """A Jacobian of zeros, with a checked copy of the output."""
+        values = output.detach().to(self._adapter.state_dtype, copy=True).contiguous()
+        if (values.is_cpu or not self._plans) and not is_finite(values):
+            raise FastlinError(
+                f"The model's output is NaN or infinite on batch {batch.number}. Check that "
+                "batch's inputs, and the model's weights."
+            )
+        return Jacobian.of(values, self._columns.n_params, None)
+
+    def _plans_for(self, path: object, output: Tensor) -> PlanCache:
+        if path not in self._plans:
+            self._plans[path] = PlanCache(describe_output(output))
+        return self._plans[path]
+
+    def _autograd(self, output: Tensor) -> Autograd:
+        return Autograd(output, self._columns.parameters, list(self._weights.values()))
+
+    def _taped(
+        self, output: Tensor, batch: Batch, workload: Workload, buffer: RowBuffer, batches: int = 1
+    ) -> Jacobian | None:
+        blank = self._blank(output, batch)
+        try:
+            tape = record(output, self._weights, self._adapter.dtype)
+        except _FAULTS as error:
+            self._untaped_because = why = f"its forward pass could not be read ({_fault(error)})"
+            self.log.warn(f"a slower schedule runs on this model: {why}.", "Self-check")
+            return None
+        if tape.output is None:
+            if not self._plans:
+                raise FastlinError(
+                    "The model's output does not depend on the chosen parameters. Choose others, "
+                    "and check that the forward pass does not detach or run under torch.no_grad()."
+                )
+            self.log.warn(
+                "on some batches the model's output does not depend on the chosen parameters, so "
+                "it has no variance there. If the model has several heads, name all in `params`."
+            )
+            return blank
+        examples = len(output)
+        plans = self._plans_for((tape.signature, examples > 1), output)
+        size, pending = Extent(examples, blank.n_rows // examples, batches), self._pending_checks
+        for name in plans.schedules(workload):
+            if name == "streamed" and batches > 1:
+                return None
+            try:
+                jacobian = plans.build(name, tape, blank, size, workload, buffer, pending)
+            except _FAULTS as error:
+                self._step_down(plans, name, _fault(error))
+                continue
+            if jacobian and self._passes_check(plans, name, jacobian, output, tape):
+                return jacobian
+        if batches == 1:
+            self._untaped_because = "no faster schedule applies"
+        return None
+
+    def _untaped(
+        self, output: Tensor, batch: Batch, workload: Workload, buffer: RowBuffer
+    ) -> Jacobian:
+        blank, term = self._blank(output, batch), self._autograd(output)
+        plans = self._plans_for(tuple(map(nodes.name, nodes.ancestry(output.grad_fn))), output)
+        values, shape = blank.output, (blank.n_rows, blank.n_params)
+        if "autograd" in workload.schedules and "autograd" not in plans.failed:
+            jacobian = Jacobian.of(values, blank.n_params, None, term)
+            if self._passes_check(plans, "autograd", jacobian, output, None):
+                return jacobian
+        what, remedy = "This model's Jacobian, which must be dense,", "Use a smaller batch"
+        require(values.nbytes * shape[1], workload.budget, what, f"{remedy}, or raise `memory`")
+        matrix = buffer.take(shape, values.dtype, values.device).zero_()
+        term.add_rows_(matrix)
+        self.log.add("Schedule", f"{_TITLES['dense']}, because {self._untaped_because}")
+        jacobian = Jacobian.of_matrix(values, matrix)
+        jacobian.info = plans.info
+        return jacobian
+
+    def _passes_check(
+        self, plans: PlanCache, name: str, jacobian: Jacobian, output: Tensor, tape: Tape | None
+    ) -> bool:
+        """Whether the schedule `name` agrees with autograd. Each variant of it is compared once."""
+        jacobian.info = plans.info
+        variant = name, (jacobian.fused, jacobian.features and jacobian.features.positions)
+        if variant in plans.checked:
+            return True
+        self._heap.check()
+        eps = tape.eps if tape else torch.finfo(output.dtype).eps
+        try:
+            fault = disagreement(jacobian, self._autograd(output), self._columns.names, eps)
+        except _FAULTS as error:
+            fault = _fault(error)
+        if fault is not None:
+            self._step_down(plans, name, fault)
+            return False
+        self._heap.release(jacobian.n_params * output.element_size())  # autograd's gradients
+        plans.checked.add(variant)
+        reason = plans.reasons.get(name, self._untaped_because)
+        self.log.add("Schedule", f"{_TITLES.get(name, name)}, because {reason}")
+        self.log.add("Self-check", "agrees with autograd on each path through the model")
+        if tape is not None:
+            self._log_layers(tape, jacobian if name == "separated" else None)
+        return True
+
+    def _step_down(self, plans: PlanCache, name: str, fault: str) -> None:
+        plans.failed.add(name)
+        name = _TITLES[name] if name == "separated" else name
+        message = f"the {name} schedule failed on this model ({fault}), so a slower one runs."
+        self.log.warn(message, "Self-check")
+
+    def _log_layers(self, tape: Tape, mixture: Jacobian | None) -> None:
+        """Note the parameters that are not reached, and how a `mixture` holds the others."""
+        used, columns = {weight.columns.start for weight in tape.weights}, self._columns
+        groups: dict[str, dict[str, int]] = defaultdict(dict)
+        for name, p, start in zip(columns.names, columns.parameters, columns.starts, strict=True):
+            if start not in used:
+                groups["not reached, so left at the prior"][name] = p.numel()
+            elif mixture is not None:
+                in_rows = any(low <= start < high for low, high in mixture.fused.ranges)
+                groups["rows" if in_rows else "factored"][name] = p.numel()
+        for group, sizes in groups.items():
+            self.log.add("Schedule", f"  {group}: {sum(sizes.values()):,} in {listed(list(sizes))}")
+        if generic := sorted({op.name for op in tape.ops if op.rule.generic}):
+            self.log.add("Schedule", f"  through autograd, having no rule: {', '.join(generic)}")

@@ -1,0 +1,136 @@
+"""Trying the schedules that run on a tape, from the cheapest, for one path through the model."""
+
+import math
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from .._jacobian import Jacobian, OutputInfo
+from .._jacobian.features import as_features
+from .._jacobian.rows import RowBuffer
+from .._jacobian.separated import separated
+from .._jacobian.streamed import Streamed, sweep_bytes
+from .._runtime.memory import require
+from .._tape import Separation, Site, Tape, survey
+from . import layers
+from .cost import Workload
+from .layers import Extent, Plan
+
+#: Every layout is confirmed at this many sizes of batch, lest the survey rest on a coincidence.
+_SIZES_CONFIRMED = 3
+
+
+class PlanCache:
+    """What is known about one path through the model: its plans, and how its checks have gone."""
+
+    def __init__(self, info: OutputInfo) -> None:
+        self.info = info
+        self.failed: set[str] = set()
+        #: Each schedule that has agreed with autograd, with the variant of it that did.
+        self.checked: set[tuple[str, object]] = set()
+        #: Why each schedule is the one that runs, where it is.
+        self.reasons = {
+            "features": "the parameters are one linear layer's",
+            "separated": "examples are independent and outputs few",
+            "streamed": "the faster schedules failed",
+        }
+        self._separation: Separation | str | None = None
+        self._plans: dict[object, tuple[float, Plan]] = {}
+
+    def schedules(self, workload: Workload) -> Iterator[str]:
+        """The schedules still worth trying. `build` declines those that do not suit a batch."""
+        allowed = set(workload.schedules)
+        if allowed & {"rows", "factored"}:
+            allowed.add("separated")
+        # Streaming needs every step's tangent, and may fail where a dearer separation would not.
+        for name in ("features", "separated", "streamed", "separated"):
+            if name in allowed and name not in self.failed:
+                yield name
+
+    def build(
+        self,
+        name: str,
+        tape: Tape,
+        blank: Jacobian,
+        size: Extent,
+        workload: Workload,
+        buffer: RowBuffer,
+        pending_checks: list[Tensor] | None,
+    ) -> Jacobian | None:
+        """`blank`, a Jacobian of zeros, filled in by the schedule `name`; or None if it declines.
+
+        Layouts that need confirming are confirmed at once, or else added to `pending_checks`.
+        """
+        output, n_params = blank.output, blank.n_params
+        if name == "features":
+            features = as_features(tape, output)
+            return Jacobian.of(output, n_params, None, features) if features else None
+        if name == "streamed":
+            remedy = "Use a smaller batch, or raise `memory`"
+            require(sweep_bytes(tape), workload.budget, "A sweep of one sample", remedy)
+            return Jacobian.of(output, n_params, None, Streamed(tape, workload.budget))
+        chosen = self._separate(tape, output, size, workload, pending_checks)
+        if isinstance(chosen, str):
+            self.reasons["streamed"] = chosen
+            return None
+        separation, sites, plan = chosen
+        rows, terms = separated(
+            tape, separation, sites, plan.rows, plan.segments, plan.budget, output, buffer
+        )
+        return Jacobian.of(output, n_params, rows, *terms)
+
+    def _separate(
+        self,
+        tape: Tape,
+        output: Tensor,
+        size: Extent,
+        workload: Workload,
+        pending_checks: list[Tensor] | None,
+    ) -> tuple[Separation, list[Site], Plan] | str:
+        """How to separate the examples, or why they are better streamed."""
+        key = size, workload, *(shape for op in tape.ops for shape in op.rule.out_shapes)
+        rival, plan = self._plans.get(key) or (layers.streamed_seconds(tape, size, workload), None)
+        may_stream = "streamed" in workload.schedules and "streamed" not in self.failed
+        limit = rival if may_stream else math.inf
+        many = f"it is the cheaper for {size.outputs:,} outputs and {workload.vectors} samples"
+        too_large = "rows and factors would not fit in memory"
+        if plan is None and (least := layers.backward_seconds(tape, size, workload)) >= limit:
+            return too_large if least == math.inf and size.outputs <= workload.vectors else many
+
+        unproven = plan is None and len(self._plans) < _SIZES_CONFIRMED and size.examples > 1
+        sites = self._sites(tape, output, pending_checks, unproven)
+        known = self._separation
+        if not isinstance(known, Separation) or not sites:
+            where = known if isinstance(known, str) else "the output"
+            return f"examples depend on each other (seen at {where})"
+        if key not in self._plans:
+            self._plans[key] = rival, layers.plan(tape, known, sites, size, workload)
+        plan = self._plans[key][1]
+        shared_work = sum(tape.ops[at].rule.work for at in known.shared)
+        if may_stream and 2 * shared_work > sum(op.rule.work for op in tape.ops):
+            return "examples depend on each other"
+        if plan.seconds >= limit:
+            return too_large if plan.seconds == math.inf else many
+        return known, sites, plan
+
+    def _sites(
+        self, tape: Tape, output: Tensor, pending_checks: list[Tensor] | None, unproven: bool
+    ) -> list[Site] | None:
+        """This batch's sites: from the last survey if it still holds, or else from a new one."""
+        known = self._separation
+        if isinstance(known, str):
+            return None
+        if known is not None and (sites := known.sites(tape, len(output))):
+            if not known.watched and not unproven:
+                return sites
+            holds = known.confirm(tape, sites, output, every=unproven)
+            if pending_checks is not None:
+                pending_checks.append(holds)
+            if pending_checks is not None or holds:
+                return sites
+        found = survey(tape, output)
+        if found != known:
+            self._separation = found
+            self._plans.clear()
+            self.checked.clear()
+        return None if isinstance(found, str) else found.sites(tape, len(output), fresh=True)

@@ -1,0 +1,1 @@
+"""Errors, argument checks, memory, digests, files, threads, ranks and the log."""

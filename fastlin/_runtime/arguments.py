@@ -1,0 +1,30 @@
+"""Checking the numbers that users pass as settings."""
+
+import math
+import numbers
+
+from .errors import FastlinError
+
+
+def integer(name: str, value: object, least: int = 1, below: float = math.inf) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not least <= int(value) < below
+    ):
+        limit = "" if below == math.inf else f" and below {below}"
+        raise FastlinError(
+            f"{name} must be a whole number, at least {least}{limit}, not {value!r}."
+        )
+    return int(value)
+
+
+def real(name: str, value: object, *, fraction: bool = False, zero: bool = False) -> float:
+    """A finite positive number, which with `zero` may be 0; or with `fraction` one in [0, 1)."""
+    if not isinstance(value, bool) and isinstance(value, numbers.Real):
+        number = float(value)
+        if 0 < number < (1 if fraction else math.inf) or (number == 0 and (zero or fraction)):
+            return number
+    wanted = "finite and not negative" if zero else "positive and finite"
+    wanted = "at least 0 and below 1" if fraction else wanted
+    raise FastlinError(f"{name} must be a number that is {wanted}, not {value!r}.")

@@ -1,0 +1,38 @@
+"""What fastlin raises and warns on purpose."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class FastlinError(Exception):
+    """The base of every error that fastlin raises on purpose."""
+
+
+class MissingExtra(FastlinError, ImportError):
+    """An optional dependency is not installed."""
+
+
+@contextmanager
+def needs(extra: str, library: str) -> Iterator[None]:
+    """Turns a failure to import `library` into an error that names the `extra` to install."""
+    try:
+        yield
+    except ImportError as error:
+        raise MissingExtra(
+            f"This part of fastlin needs {library}, which could not be imported ({error}). Install "
+            f'the extra: pip install "fastlin[{extra}]", or ".[{extra}]" in a checkout.',
+            name=error.name,
+        ) from error
+
+
+def warn(message: str) -> None:
+    """Issue a `RuntimeWarning` that points at the caller's line, not at fastlin's."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"fastlin: {message}", RuntimeWarning, stacklevel=level)

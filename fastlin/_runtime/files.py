@@ -1,0 +1,111 @@
+"""fastlin's files: safetensors with one JSON header, written atomically. Nothing is unpickled."""
+
+import glob
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from .digest import digest
+from .errors import FastlinError
+
+FORMAT = 1
+PathLike = str | os.PathLike[str]
+
+
+def check_type(path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise FastlinError(f"A file's path must be a string or a Path, not {path!r}.")
+
+
+def check_writable(path: PathLike) -> Path:
+    check_type(path)
+    target = Path(path).resolve()
+    if target.is_dir() or not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+        raise FastlinError(
+            f"Cannot write {path}. Name a file in a folder that exists and is writable."
+        )
+    return target
+
+
+@contextmanager
+def replacing(path: PathLike, failure: type[Exception]) -> Iterator[Path]:
+    """A file to write. Whatever happens, `path` holds either its old contents or all of the new.
+
+    `failure` is what the writer raises, besides OSError, when it cannot write.
+    """
+    target = check_writable(path)
+    # A folder, because safetensors makes temporary files of its own beside the one it is given.
+    folder = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    partial = folder / target.name
+    try:
+        folder.mkdir()
+        yield partial
+        partial.chmod(folder.stat().st_mode & 0o666)  # as the umask says; safetensors ignores it
+        with open(partial, "rb+") as file:
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    except (OSError, failure) as error:
+        raise FastlinError(
+            f"Cannot write {path}: {error}. Any earlier file there is intact."
+        ) from error
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def write(path: PathLike, kind: str, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    text = json.dumps({"format": FORMAT, "kind": kind, **header})
+    with replacing(path, SafetensorError) as partial:
+        save_file(tensors, partial, {"fastlin": text, "digest": _digest(text, tensors)})
+
+
+def remove_unfinished(target: Path) -> None:
+    """Remove what a process that was killed while writing `target` left beside it."""
+    for folder in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def read(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The header and the tensors, on the CPU. They may be mapped from the file."""
+    check_type(path)
+    try:
+        with safe_open(os.fspath(path), "pt") as file:
+            metadata = file.metadata() or {}
+            header = json.loads(metadata["fastlin"])
+            if header["format"] > FORMAT:
+                raise FastlinError(
+                    f"{path} is in format {header['format']}, and this fastlin reads formats up "
+                    f"to {FORMAT}. Upgrade fastlin."
+                )
+            tensors = {name: file.get_tensor(name) for name in file.keys()}
+    except OSError as error:
+        raise FastlinError(f"Cannot read {path}: {error}. Check the path.") from error
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise FastlinError(
+            f"{path} is truncated or damaged, or is not a fastlin file ({error}). "
+            "Copy or save it again."
+        ) from error
+    if metadata.get("digest") != _digest(metadata["fastlin"], tensors):
+        raise FastlinError(
+            f"{path} is damaged: its contents fail their checksum. Copy or save it again."
+        )
+    if header["kind"] != kind:
+        raise FastlinError(
+            f"{path} holds a {header['kind']}, not a {kind}. A checkpoint goes to "
+            "fit(checkpoint=...), and a posterior to fastlin.load."
+        )
+    return header, tensors
+
+
+def _digest(header: str, tensors: dict[str, Tensor]) -> str:
+    contents = digest(tensors[name] for name in sorted(tensors))
+    return hashlib.sha256(f"{header} {sorted(tensors)} {contents}".encode()).hexdigest()

@@ -1,0 +1,109 @@
+"""Keeping freed memory in the C library's heap while a large job runs.
+
+glibc maps each large tensor afresh and unmaps it when it is freed. A sweep goes through hundreds,
+and faulting their pages in can take as long as the arithmetic. Its settings are the process's and
+cannot be read back, so they are changed only once a job is seen to be losing time in this way.
+"""
+
+import ctypes
+import functools
+import os
+import sys
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from mmap import PAGESIZE, mmap
+
+import psutil
+
+from .threads import reference_counted
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
+#: glibc raises its thresholds as large blocks are freed. These are where it stops.
+_USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}
+_VARIABLES = "MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"
+#: Bytes of growth that are not worth returning, and seconds between looks.
+_NEGLIGIBLE, _INTERVAL = 64 << 20, 0.02
+#: Bytes of pages that a job faults in before the settings change. They take about 0.1 s.
+_FAULTED_FIRST = 128 << 20
+
+#: Blocks outside the heap, whose pages must not be taken for its growth.
+mapped: weakref.WeakSet[mmap] = weakref.WeakSet()
+
+
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    return libc if hasattr(libc, "gnu_get_libc_version") else None
+
+
+def _tuned_by_user() -> bool:
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    return any(name in os.environ for name in _VARIABLES) or "glibc.malloc" in tunables
+
+
+def _resident() -> int:
+    return int(psutil.Process().memory_info().rss) - sum(map(len, list(mapped)))
+
+
+def _faulted() -> int:
+    """The bytes of all the pages that the process has faulted in."""
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt * PAGESIZE
+
+
+@reference_counted
+@contextmanager
+def _keeping_freed_memory() -> Iterator[None]:
+    libc = _glibc()
+    assert libc is not None
+    try:
+        for setting in _KEEPING.items():
+            libc.mallopt(*setting)
+        yield
+    finally:
+        for setting in _USUAL.items():
+            libc.mallopt(*setting)
+        libc.malloc_trim(0)
+
+
+class Heap(ExitStack):
+    """One job's use of the heap, as a context. The job calls `check` before each batch."""
+
+    def __init__(self, on_cpu: bool) -> None:
+        super().__init__()
+        self._libc = _glibc() if on_cpu else None
+        self._faulted_before = _faulted() if self._libc else 0
+        #: Resident bytes at the last trim, and a batch later. None until freed memory is kept.
+        self._bare: int | None = None
+        self._working, self._checks, self._due = 0, 0, 0.0
+
+    def check(self) -> None:
+        """Start keeping freed memory if the job would gain; after that, trim a growing heap.
+
+        Small blocks that last can split the holes that large ones leave, so that the heap grows
+        with every batch.
+        """
+        if self._libc is None or time.monotonic() < self._due:
+            return
+        if self._bare is None:
+            if _faulted() - self._faulted_before < _FAULTED_FIRST or _tuned_by_user():
+                return
+            self.enter_context(_keeping_freed_memory())
+            self._bare = _resident()
+        resident, self._checks = _resident(), self._checks + 1
+        if self._checks <= 2:
+            self._working = resident
+        elif resident > self._working + max(_NEGLIGIBLE, (self._working - self._bare) // 4):
+            self._libc.malloc_trim(0)
+            self._bare, self._checks = _resident(), 1
+        self._due = time.monotonic() + _INTERVAL
+
+    def release(self, size: int) -> None:
+        """Give back about `size` freed bytes, after work that will not come again."""
+        if self._libc is not None and size > _NEGLIGIBLE:
+            self._libc.malloc_trim(0)
+            self._checks = 0

@@ -1,0 +1,100 @@
+"""Saving a fit as it goes, and resuming it."""
+
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._data import Batches
+from .._forms import Scales
+from .._runtime import files
+from .._runtime.errors import FastlinError
+from .._runtime.ranks import Ranks
+from .state import AnyJacobian, Residual, State
+
+#: Seconds between checkpoints: at least this, and at least ten times as long as one takes.
+INTERVAL = 30.0
+_IN_HEADER = (
+    "solver scales start lr momentum epoch batch steps residuals squares count rows".split()
+)
+
+
+class Checkpoint:
+    """A fit's file. It is opened before the data is first read, as it may replay a shuffle."""
+
+    def __init__(
+        self, path: files.PathLike, job: dict[str, Any], batches: Batches, ranks: Ranks
+    ) -> None:
+        """`job` holds the settings that must be the same for a fit to be the same one."""
+        self._path, _ = ranks.run_each(lambda: files.check_writable(path))
+        self._ranks = ranks
+        self._saved, found = ranks.run_each(
+            lambda: files.read(path, "checkpoint") if self._path.exists() else None,
+            lambda saved: saved and saved[0]["run"],
+        )
+        if any(other != found[0] for other in found):
+            raise FastlinError(
+                f"The ranks do not see the same checkpoint at {path}. Put it on a shared disk."
+            )
+        ranks.on_rank0(lambda: files.remove_unfinished(self._path))
+        self._next = time.monotonic() + INTERVAL
+        header = self._saved[0] if self._saved else {}
+        self._first_pass = batches.make_resumable(header.get("first pass"))
+        self._job = {**job, "data": batches.identity()}
+        if changed := [k for k, v in self._job.items() if header and header["job"].get(k) != v]:
+            raise FastlinError(
+                f"The checkpoint {path} is from a fit with different {', '.join(changed)}. Use the "
+                "same ones to resume it, or another path to start afresh."
+            )
+
+    def due(self) -> bool:
+        return any(self._ranks.all_gather_object(time.monotonic() >= self._next))
+
+    def save(self, state: State, J: AnyJacobian) -> None:
+        began, shard = time.monotonic(), state.shard
+        header = {
+            "job": self._job,
+            "run": {name: getattr(state, name) for name in _IN_HEADER},
+            "slack": [part.shape[1] for part in state.noise],
+            "first pass": self._first_pass,
+            "this pass": J.batches.position(state.batch if state.batch and not J.cache else None),
+        }
+        tensors = {"offsets": shard.whole(state.offsets, J.n_params)}
+        if state.velocity is not None:
+            tensors["carry"] = shard.whole(state.velocity, J.n_params)
+        if state.noise:
+            tensors["slack"] = shard.whole(torch.cat(state.noise, 1), None)
+        for name, tensor in state.extra.items():
+            tensors[name] = shard.whole(tensor.clone(), J.n_params, samples=False)
+        self._ranks.on_rank0(lambda: files.write(self._path, "checkpoint", header, tensors))
+        now = time.monotonic()
+        self._next = now + (INTERVAL and max(INTERVAL, 10 * (now - began)))
+
+    def restore(self, solver: str, offsets: Tensor, J: AnyJacobian) -> State | None:
+        """The saved state, if there is one, with its offsets written into `offsets`."""
+        if self._saved is None:
+            return None
+        (header, tensors), self._saved, shard = self._saved, None, J.shard
+        if tensors["offsets"].shape != (shard.samples, J.n_params):
+            raise FastlinError(
+                f"The checkpoint {self._path} is from a fit of other parameters. Use the same "
+                "model to resume it, or another path to start afresh."
+            )
+        offsets.copy_(shard.part(tensors.pop("offsets")))
+        state = State(offsets=offsets, shard=shard, **header["run"])
+        state.scales, state.start = Scales(*state.scales), Residual(*state.start)
+        if state.solver != solver:
+            raise FastlinError(
+                f"The checkpoint {self._path} is from {state.solver}, but here fastlin chose "
+                f"{solver}. Resume it with the memory that it had, or use another path."
+            )
+        if "carry" in tensors:
+            state.ensure_velocity().copy_(shard.part(tensors.pop("carry")))
+        if "slack" in tensors:
+            parts = shard.part(tensors.pop("slack"), columns=False).split(header["slack"], 1)
+            state.noise = [part.to(offsets.device, copy=True).contiguous() for part in parts]
+        for name, tensor in tensors.items():
+            state.extra[name] = shard.part(tensor, samples=False).to(offsets.device, copy=True)
+        J.batches.seek(header["this pass"])
+        return state

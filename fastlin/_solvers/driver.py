@@ -1,0 +1,232 @@
+"""What a solver is, and the driver that runs its epochs: timing, progress and checkpoints."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.linalg import LinAlgError
+
+from .._forms import Form
+from .._planner import Workload
+from .._runtime.errors import FastlinError
+from .._runtime.log import progress_bar
+from .checkpoint import Checkpoint
+from .scales import Prior
+from .state import AnyJacobian, State, TaskJacobian
+
+R = TypeVar("R")
+
+#: Steps between reads of the residual on an accelerator, which has to stop for each.
+_STEPS_UNREAD = 64
+#: Growth of the residual, beyond the first that was not zero, that no stable descent comes near.
+_RUNAWAY = 1e12
+
+
+class Diverged(Exception):
+    """The residual has grown."""
+
+
+class Steps(NamedTuple):
+    """A step was taken on each range of rows in `bounds`, with these sums of squared residuals."""
+
+    squares: Tensor
+    bounds: Sequence[int]
+
+
+class Epochs(NamedTuple):
+    """Whole epochs of `steps` each went by at once, with these mean square residuals."""
+
+    residuals: list[float]
+    steps: int
+
+
+class Run(ABC, Generic[R]):
+    """A solve in progress. It moves the tensors of `state`, and the driver moves its position."""
+
+    state: State
+    #: The driver stops after so many epochs, or once the residual is within the tolerance.
+    epochs: int = 0
+    tolerance: float | None = None
+
+    def steps(self, epochs: int) -> Iterator[Steps | Epochs]:
+        """Go on to the end of the present epoch, or through as many as `epochs` whole ones."""
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        """Bring the tensors of `state` up to date, if the steps work on others."""
+        return
+
+    @abstractmethod
+    def finish(self) -> R:
+        """The result. It may still raise `Diverged`."""
+
+    def restart(self) -> None:
+        """After divergence, set a new `state` to try again from, or else raise."""
+        raise FastlinError(
+            "The samples became NaN or infinite. Look for such values in the model's gradient, as "
+            "from a square root, a logarithm or a norm taken at zero; or pass a wider dtype."
+        )
+
+
+class Solver(ABC):
+    """The settings of a way to find the posterior."""
+
+    @abstractmethod
+    def _start(
+        self, J: TaskJacobian, prior: Prior, workload: Workload, checkpoint: Checkpoint | None
+    ) -> Run[Form]:
+        """Begin a solve, or take up the one in `checkpoint`."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """Figures from a fit.
+
+    Attributes:
+        lr: SGD's learning rate, and None for other solvers.
+        residuals: For each epoch, the mean square of `J D - r`, each batch's just before its step.
+            With noise, it is of what the noise leaves unexplained, and tends to zero. `Exact`
+            gives one value, the expected mean square of `J D - r` under the posterior.
+        passes: Passes that the model made over all the data.
+        steps: Steps that the solver took.
+        seconds: Wall time of the whole fit.
+        step_seconds: Wall time of each step, with its forward pass if it needed one. A pass that
+            several small batches share falls on the first of their steps.
+        peak_memory: The high-water mark in bytes when the fit ended: of the process's resident
+            memory, or on a CUDA device of torch's allocations there.
+    """
+
+    lr: float | None
+    residuals: tuple[float, ...] = field(repr=False)
+    passes: int
+    steps: int
+    seconds: float
+    step_seconds: tuple[float, ...] = field(repr=False)
+    peak_memory: int
+
+
+class Driver(Generic[R]):
+    """Takes a run through its epochs."""
+
+    def __init__(self, run: Run[R], J: AnyJacobian, checkpoint: Checkpoint | None = None) -> None:
+        self._run, self._J, self._checkpoint = run, J, checkpoint
+        #: Seconds for each step. Steps taken together share their time equally.
+        self.step_seconds: list[float] = []
+        self._unread: list[tuple[Steps, float | torch.cuda.Event]] = []
+
+    def solve(self) -> R:
+        while True:
+            try:
+                self._run_epochs()
+                return self._run.finish()
+            except Diverged:
+                pass
+            except LinAlgError:  # a Gram matrix that holds NaN has no eigenvalues
+                if not self._run.epochs:
+                    raise
+            self._run.restart()
+
+    def _run_epochs(self) -> None:
+        run, state, count = self._run, self._run.state, self._J.count
+        self._unread, self.step_seconds = [], []
+        self._first = self._previous = state.prior_residual
+        self._then, bar = self._now(), None
+        with ExitStack() as stack:
+            if self._J.progress and run.epochs:
+                total, done = count and count * run.epochs, state.steps
+                bar = stack.enter_context(progress_bar(None, total, "sampling", "step", done))
+            while state.epoch < run.epochs and not state.reached(run.tolerance):
+                for progress in run.steps(run.epochs - state.epoch if run.tolerance is None else 1):
+                    steps = self._record(progress)
+                    if bar is not None:
+                        bar.update(steps)
+                    if self._checkpoint and state.epoch < run.epochs and self._checkpoint.due():
+                        self._save(self._checkpoint)
+                if state.batch:
+                    self._read()
+                    state.residuals.append(state.squares / state.count)
+                    state.epoch, state.batch, state.squares, state.count = state.epoch + 1, 0, 0, 0
+                if bar is not None:
+                    bar.set_postfix(residual=f"{state.residuals[-1]:.3g}", refresh=False)
+        run.sync()
+
+    def _record(self, progress: Steps | Epochs) -> int:
+        """Move the state's position on. Returns the number of steps."""
+        state, shard = self._run.state, self._J.shard
+        if isinstance(progress, Steps):
+            steps = len(progress.bounds) - 1
+            state.batch += steps
+            summed = Steps(shard.sum_samples(progress.squares), progress.bounds)
+            self._unread.append((summed, self._now()))
+            if self._J.device.type == "cpu" or len(self._unread) >= _STEPS_UNREAD:
+                self._read()
+        else:
+            residuals, steps = progress.residuals, len(progress.residuals) * progress.steps
+            self._time(self._now(), steps)
+            if shard.by_samples:
+                sums = torch.tensor(residuals, dtype=torch.float64, device="cpu") * len(shard.rows)
+                residuals = (shard.sum_samples(sums) / shard.samples).tolist()
+            for residual in residuals:
+                self._check(residual, None)
+            state.residuals += residuals
+            state.epoch += len(residuals)
+        state.steps += steps
+        return steps
+
+    def _save(self, checkpoint: Checkpoint) -> None:
+        self._J.flush_checks()
+        self._read()
+        self._run.sync()
+        checkpoint.save(self._run.state, self._J)
+        self._then = self._now()
+
+    def _now(self) -> "float | torch.cuda.Event":
+        if self._J.device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._J.device))
+        return event
+
+    def _time(self, now: "float | torch.cuda.Event", steps: int) -> None:
+        if isinstance(now, float) and isinstance(self._then, float):
+            seconds = now - self._then
+        else:
+            assert not isinstance(now, float) and not isinstance(self._then, float)
+            now.synchronize()
+            seconds = self._then.elapsed_time(now) / 1000
+        self.step_seconds += [seconds / steps] * steps
+        self._then = now
+
+    def _read(self) -> None:
+        """Bring the latest steps' residuals to the host, add them up, and check them."""
+        state, unread, self._unread = self._run.state, self._unread, []
+        batch = state.batch - sum(len(steps.bounds) - 1 for steps, _ in unread)
+        for (squares, bounds), now in unread:
+            self._time(now, len(bounds) - 1)
+            batches = range(batch, batch := batch + len(bounds) - 1)
+            for total, (start, stop) in zip(squares.tolist(), pairwise(bounds), strict=True):
+                count = (stop - start) * state.shard.samples
+                self._check(total / count, batches if state.epoch == 0 else None)
+                state.squares, state.count = state.squares + total, state.count + count
+
+    def _check(self, residual: float, new: range | None) -> None:
+        """Raise if `residual` shows divergence, or a NaN in the batches `new`, just now seen."""
+        if new and not math.isfinite(residual) and self._previous < 1e3 * self._first:
+            if self._run.state.lr * self._first < 1e6 or new == range(1):
+                where = f"batch {new[0]}" if len(new) == 1 else f"batches {new[0]} to {new[-1]}"
+                raise FastlinError(
+                    f"The residual became NaN or infinite at {where}, all at once. Look for such "
+                    "values in the inputs and labels, or in the model's gradient there; failing "
+                    "that, lower the learning rate."
+                )
+        self._first = self._first or residual
+        if not residual <= _RUNAWAY * self._first or not math.isfinite(residual):
+            raise Diverged
+        self._previous = residual

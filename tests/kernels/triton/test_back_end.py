@@ -1,0 +1,110 @@
+"""What the back end serves, declines and reports."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fastlin._kernels import Segments, dispatch
+from fastlin._kernels.probe import Draw
+from tests.kernels.triton.arena import (
+    BF16,
+    F32,
+    F64,
+    Arena,
+    back_end,
+    dtypes,
+    error,
+    matmul_precision,
+)
+
+SWEEPS = ["row_products", "block_products", "row_accumulate", "row_step", "block_update"]
+PRODUCTS = [*SWEEPS, "factored_products", "factored_accumulate", "attention_jvp"]
+STATE_ONLY = ["advance", "feature_steps", "fill_normal"]
+SERVED = {F32: PRODUCTS + STATE_ONLY, BF16: PRODUCTS, F64: SWEEPS + STATE_ONLY}
+
+
+def probe(name, device, dtype=F32):
+    return list(dispatch.KERNELS[name][1](Draw(device, dtype)))
+
+
+def tensors(*values):
+    flat = [t for value in values for t in (value if isinstance(value, tuple) else [value])]
+    return [t for t in flat if isinstance(t, torch.Tensor)]
+
+
+def assert_declined(name, *args):
+    before = [t.clone() for t in tensors(*args)]
+    assert getattr(back_end(), name)(*args) is NotImplemented, name
+    assert all(map(torch.equal, tensors(*args), before))
+
+
+@dtypes(F32, BF16, F64)
+def test_first_use_checks_run_and_pass(device, dtype):
+    for name in SERVED[dtype]:
+        assert dispatch.choose(name, device, dtype)[0] == "Triton", name
+        Arena(device, dtype).call(name, *probe(name, device, dtype))
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_tf32_is_used_only_where_torch_allows_it(device, name):
+    results = {}
+    for precision in ("ieee", "tf32"):
+        args = probe(name, device)
+        with matmul_precision(precision):
+            results[precision] = tensors(getattr(back_end(), name)(*args), *args)[0]
+    args = [a.cpu().double() if isinstance(a, torch.Tensor) else a for a in probe(name, device)]
+    expected = tensors(dispatch.KERNELS[name][0](*args), *args)[0]
+    assert error(results["ieee"], expected) < 5e-6
+    assert 2e-5 < error(results["tf32"], expected) < 1e-2
+
+
+@pytest.mark.parametrize("name", PRODUCTS + STATE_ONLY)
+def test_tensors_that_do_not_go_together_are_declined(device, name):
+    args = probe(name, device)
+    for index, t in enumerate(args):
+        if not isinstance(t, torch.Tensor):
+            continue
+        faulty = [t.half(), t[None], t[:0]]
+        if name != "fill_normal":
+            faulty += [t.double(), t[..., :-1] if t.shape[-1] < 300 else t[..., :299]]
+        for fault in faulty:
+            if (name, index, fault.shape) != ("feature_steps", 3, (23, 1)):  # one target is valid
+                assert_declined(name, *args[:index], fault, *args[index + 1 :])
+
+
+def test_layouts_and_sizes_that_are_left_to_the_reference(device):
+    def ones(*shape, dtype=F32):
+        return torch.ones(shape, dtype=dtype, device=device)
+
+    segments = Segments([(0, 8)])
+    assert_declined("row_products", ones(3, 8), ones(8, 5).T, segments)
+    assert_declined("row_products", ones(8, 3).T, ones(5, 8), segments)
+    assert_declined("row_products", ones(257, 8), ones(257, 8), segments)
+    assert_declined("block_products", ones(3, 8), ones(3, 8), ones(257, 8), segments)
+    assert_declined("advance", ones(3, 8), ones(3, 8), Segments([]), 0.1, 0.9)
+    assert_declined("fill_normal", ones(3, 8), 0, 1.0, 2**32 - 2)
+
+    assert_declined("factored_products", *probe("factored_products", device, F64))
+    assert_declined("factored_products", ones(1, 8, 768), ones(1, 2, 1024, 8), ones(2, 1024, 768))
+    assert_declined("factored_products", ones(1, 8, 8), ones(33, 1, 1, 8), ones(1, 1, 8))
+    factors = ones(10, 2, 64, 8), ones(2, 64, 256)
+    assert_declined("factored_accumulate", ones(1, 8, 256), ones(1, 2, 10), *factors)
+
+    for rows, width, bounds in (1, 4098, [0, 2]), (1, 8, [0, 0, 2]), (1024, 1024, [0, 128]):
+        state = ones(rows, width), ones(rows, width)
+        assert_declined("feature_steps", *state, ones(128, width), None, 0, bounds, 0.1, 0.9)
+
+    assert_declined("attention_jvp", *probe("attention_jvp", device, F64))
+    for x, mask in (ones(1, 1, 3, 136), None), (ones(1, 1, 3, 8), ones(3, 1)):
+        assert_declined("attention_jvp", x, x, x, x[None], None, None, mask, False, 1.0)
+
+
+@pytest.mark.kernels
+def test_the_cpu_needs_the_interpreter():
+    code = "import torch, fastlin._kernels.triton as t; print(t.unavailable(torch.device('cpu')))"
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert "need an NVIDIA GPU" in printed
