@@ -47,21 +47,22 @@ void with_types(const std::string& dtype, Body body) {
   throw std::invalid_argument("no kernel takes " + dtype);
 }
 
-void products(const MachineName& machine, const std::string& dtype, Strided offsets, Strided carry,
-              Strided rows, Index samples, Index row_count, const Segments& segments,
-              uintptr_t out) {
+void products(const MachineName& machine, const std::string& dtype, Strided offsets,
+              Strided velocity, Strided rows, Index samples, Index row_count,
+              const Segments& segments, uintptr_t out) {
   with_types(dtype, [&](auto s, auto r) {
     using S = decltype(s);
     using R = decltype(r);
     sweep_products<S, R>(
         find_machine(machine),
-        {matrix<S>(offsets), matrix<S>(carry), matrix<const R>(rows), samples, row_count, segments},
+        {matrix<S>(offsets), matrix<S>(velocity), matrix<const R>(rows), samples, row_count,
+         segments},
         pointer<S>(out));
   });
 }
 
 template <UpdateKind kind>
-void update(const MachineName& machine, const std::string& dtype, Strided offsets, Strided carry,
+void update(const MachineName& machine, const std::string& dtype, Strided offsets, Strided velocity,
             Strided rows, Index samples, Index row_count, const Segments& segments, uintptr_t first,
             uintptr_t second, double a, double b) {
   with_types(dtype, [&](auto s, auto r) {
@@ -69,7 +70,8 @@ void update(const MachineName& machine, const std::string& dtype, Strided offset
     using R = decltype(r);
     sweep_update<S, R>(
         find_machine(machine),
-        {matrix<S>(offsets), matrix<S>(carry), matrix<const R>(rows), samples, row_count, segments},
+        {matrix<S>(offsets), matrix<S>(velocity), matrix<const R>(rows), samples, row_count,
+         segments},
         kind, {pointer<S>(first), pointer<S>(second), S(a), S(b)});
   });
 }
@@ -141,7 +143,7 @@ void factored(const MachineName& machine, const std::string& dtype, Stack<2> wei
 // A first column, the addresses of the two factors, then positions, height and width.
 using LayerAt = std::tuple<Index, uintptr_t, uintptr_t, Index, Index, Index>;
 
-void steps(const MachineName& machine, const std::string& dtype, Strided offsets, Strided carry,
+void steps(const MachineName& machine, const std::string& dtype, Strided offsets, Strided velocity,
            Strided rows, Index samples, Index row_count, const Segments& segments,
            const Segments& rest, const std::vector<LayerAt>& layers, uintptr_t target,
            std::array<Index, 3> sizes, double lr, double momentum, uintptr_t out) {
@@ -153,7 +155,8 @@ void steps(const MachineName& machine, const std::string& dtype, Strided offsets
     }
     factored_steps<S>(
         find_machine(machine),
-        {matrix<S>(offsets), matrix<S>(carry), matrix<const S>(rows), samples, row_count, segments},
+        {matrix<S>(offsets), matrix<S>(velocity), matrix<const S>(rows), samples, row_count,
+         segments},
         job, pointer<S>(out));
   });
 }

@@ -5,13 +5,13 @@ must agree, apart from trailing axes of length one. Nothing is broadcast.
 """
 
 import math
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ._runtime.arguments import integer, real
+from ._runtime.arguments import integer, one_of, real
 from ._runtime.errors import FastlinError
 
 __all__ = [
@@ -133,7 +133,7 @@ def varroc_ood(
 
 
 def _numbers(name: str, given: Any, infinite: bool = False) -> Tensor:
-    """In float64 on the CPU, without trailing axes of length one after the first axis."""
+    """`given` in float64 on the CPU, less any trailing axes of length one after the first."""
     try:
         values = given.detach().cpu() if isinstance(given, Tensor) else np.array(given, order="C")
         values = torch.as_tensor(values, device="cpu")
@@ -174,7 +174,7 @@ def _covered(gap: Tensor, std: Tensor, levels: Tensor) -> Tensor:
 
 
 def _by_class(name: str, given: Any) -> Tensor:
-    """Of shape (N, C), or (N,) if there is one value for each input."""
+    """`given` as numbers (N, C), or (N,) if there is one value for each input."""
     values = _numbers(name, given)
     if values.ndim > 2:
         raise FastlinError(
@@ -245,8 +245,7 @@ def _right(prediction: _Classified, labels: Any) -> Tensor:
 
 
 def _scored(prediction: _Classified, score: _Score) -> Tensor:
-    if score not in ("variance", "mutual_information"):
-        raise FastlinError(f"score must be 'variance' or 'mutual_information', not {score!r}.")
+    one_of("score", score, get_args(_Score))
     output = _member(prediction, "output")
     name = "softmax_variance" if score == "variance" else score
     values = _member(prediction, name)

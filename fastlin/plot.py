@@ -6,7 +6,7 @@ axes, with a `label` each time, to compare posteriors.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from ._api.linearization import linearize
 from ._api.posterior import Posterior
 from ._model import Params
-from ._runtime.arguments import integer, real
-from ._runtime.errors import FastlinError, needs
+from ._runtime.arguments import integer, one_of, real
+from ._runtime.errors import FastlinError, bad_gradient, needs
 from .metrics import _aligned, _binned, _covered, _gaps, _labels, _numbers
 
 if TYPE_CHECKING:
@@ -31,7 +31,6 @@ __all__ = [
 ]
 
 _Quantity = Literal["variance", "softmax_variance", "mutual_information"]
-_QUANTITIES = ("variance", "softmax_variance", "mutual_information")
 _GRID_BATCH = 1024
 #: A curve of more points than this has no markers.
 _MARKED = 40
@@ -91,8 +90,7 @@ def variance_map(
         margin: How far the map extends past the points, as a share of their range.
         resolution: Cells along each side.
     """
-    if quantity not in _QUANTITIES:
-        raise FastlinError(f"quantity must be one of {_QUANTITIES}, not {quantity!r}.")
+    one_of("quantity", quantity, get_args(_Quantity))
     margin, resolution = real("margin", margin), integer("resolution", resolution, 2)
     points = _numbers("x", x)
     if points.shape[1:] != (2,):
@@ -181,10 +179,7 @@ def spectrum(
     gram = jacobian.gram()
     rounding = torch.finfo(torch.bfloat16 if dtype == torch.bfloat16 else gram.dtype).eps
     if not gram.isfinite().all() or not gram.any():
-        raise FastlinError(
-            "The Jacobian is zero, NaN or infinite. Check the inputs, and that the chosen "
-            "parameters affect the output."
-        )
+        raise bad_gradient("these inputs", or_zero=True)
     values = torch.linalg.eigvalsh(gram.cpu().double()).flip(0)
     # Rounding scatters the zero eigenvalues to both sides, so the most negative one measures it.
     floor = max(rounding * float(values[0]), -2 * float(values[-1]))

@@ -10,10 +10,10 @@ from .launch import kernel, launch, multiple, split_index
 @kernel
 def _advance(
     offsets: tl.tensor,
-    carry: tl.tensor,
+    velocity: tl.tensor,
     table: tl.tensor,
     offsets_stride: tl.int64,
-    carry_stride: tl.int64,
+    velocity_stride: tl.int64,
     tiles: tl.int32,
     a: tl.float64,
     b: tl.float64,
@@ -24,26 +24,26 @@ def _advance(
     first, _, length = entry(table, tile, ALIGN)
     k = tl.arange(0, TILE)
     offsets_at = offsets + sample * multiple(offsets_stride, ALIGN) + first + k
-    carry_at = carry + sample * multiple(carry_stride, ALIGN) + first + k
-    d, w = tl.load(offsets_at, k < length), tl.load(carry_at, k < length)
+    velocity_at = velocity + sample * multiple(velocity_stride, ALIGN) + first + k
+    d, w = tl.load(offsets_at, k < length), tl.load(velocity_at, k < length)
     tl.store(offsets_at, d + tl.full((), a, d.dtype) * w, k < length)
-    tl.store(carry_at, tl.full((), b, d.dtype) * w, k < length)
+    tl.store(velocity_at, tl.full((), b, d.dtype) * w, k < length)
 
 
-def advance(offsets: Tensor, carry: Tensor, columns: Columns, a: float, b: float) -> None:
+def advance(offsets: Tensor, velocity: Tensor, columns: Columns, a: float, b: float) -> None:
     tiles = len(columns.table)
     launch(
         _advance,
         len(offsets) * tiles,
         offsets,
-        carry,
+        velocity,
         columns.table,
         offsets.stride(0),
-        carry.stride(0),
+        velocity.stride(0),
         tiles,
         float(a),
         float(b),
-        ALIGN=columns.alignment(offsets, carry),
+        ALIGN=columns.alignment(offsets, velocity),
         TILE=TILE,
         num_warps=8,
     )

@@ -59,7 +59,7 @@ def _examples(
 @kernel
 def _feature_steps(
     offsets: tl.tensor,
-    carry: tl.tensor,
+    velocity: tl.tensor,
     features: tl.tensor,
     targets: tl.tensor,
     bounds: tl.tensor,
@@ -76,9 +76,9 @@ def _feature_steps(
     # The last column is held apart: with a bias, widths are often one past a power of two.
     row = tl.program_id(0).to(tl.int64)
     b, lane = tl.arange(0, BLOCK_B)[None, :], tl.arange(0, BLOCK_N)
-    offsets, carry = offsets + row * width, carry + row * width
-    d, w = tl.load(offsets + b, b < width - 1, 0.0), tl.load(carry + b, b < width - 1, 0.0)
-    d_last, w_last = tl.load(offsets + width - 1), tl.load(carry + width - 1)
+    offsets, velocity = offsets + row * width, velocity + row * width
+    d, w = tl.load(offsets + b, b < width - 1, 0.0), tl.load(velocity + b, b < width - 1, 0.0)
+    d_last, w_last = tl.load(offsets + width - 1), tl.load(velocity + width - 1)
     rate, decay = tl.full((), lr, d.dtype), tl.full((), momentum, d.dtype)
     targets += row % outputs
     squares += row
@@ -110,14 +110,14 @@ def _feature_steps(
         start, stop = stop, following
 
     tl.store(offsets + b, d, b < width - 1)
-    tl.store(carry + b, w, b < width - 1)
+    tl.store(velocity + b, w, b < width - 1)
     tl.store(offsets + width - 1, d_last)
-    tl.store(carry + width - 1, w_last)
+    tl.store(velocity + width - 1, w_last)
 
 
 def feature_steps(
     offsets: Tensor,
-    carry: Tensor,
+    velocity: Tensor,
     features: Tensor,
     targets: Tensor | None,
     targeted: int,
@@ -133,7 +133,7 @@ def feature_steps(
         _feature_steps,
         rows,
         offsets,
-        carry,
+        velocity,
         features,
         features if targets is None else targets,
         edges.to(offsets.device, non_blocking=True),

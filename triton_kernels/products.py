@@ -54,11 +54,11 @@ def _add(total: tl.tensor, d: tl.tensor, j: tl.tensor, PRECISION: tl.constexpr) 
 def _products(
     partial: tl.tensor,
     offsets: tl.tensor,
-    carry: tl.tensor,
+    velocity: tl.tensor,
     rows: tl.tensor,
     table: tl.tensor,
     offsets_stride: tl.int64,
-    carry_stride: tl.int64,
+    velocity_stride: tl.int64,
     rows_stride: tl.int64,
     samples: tl.int32,
     count: tl.int32,
@@ -79,7 +79,7 @@ def _products(
     m = m_block * BLOCK_M + tl.arange(0, BLOCK_M)
     is_sample, is_row = (t < samples)[:, None], (m < count)[:, None]
     offsets = row_starts(offsets, t, offsets_stride, ALIGN)
-    carry = row_starts(carry, t, carry_stride, ALIGN)
+    velocity = row_starts(velocity, t, velocity_stride, ALIGN)
     rows = row_starts(rows, m, rows_stride, ALIGN)
 
     wide = partial.dtype.element_ty
@@ -87,7 +87,7 @@ def _products(
         on_offsets = tl.zeros((BLOCK_M, BLOCK_T), wide)
     else:
         on_offsets = tl.zeros((BLOCK_T, BLOCK_M), wide)
-    on_carry = on_offsets
+    on_velocity = on_offsets
     gram = tl.zeros((BLOCK_M, BLOCK_M), wide)
     for tile in range(split.to(tl.int32), tiles, splits):
         in_state, in_rows, length = entry(table, tile, ALIGN)
@@ -98,33 +98,33 @@ def _products(
             d = tl.load(offsets + in_state + k, is_sample & (k < length), 0.0)
             on_offsets = _add(on_offsets, d, j, PRECISION)
             if BLOCKED:
-                w = tl.load(carry + in_state + k, is_sample & (k < length), 0.0)
-                on_carry = _add(on_carry, w, j, PRECISION)
+                w = tl.load(velocity + in_state + k, is_sample & (k < length), 0.0)
+                on_velocity = _add(on_velocity, w, j, PRECISION)
                 gram = _add(gram, j, j, PRECISION)
 
     if BLOCK_M > BLOCK_T:
-        on_offsets, on_carry = tl.trans(on_offsets), tl.trans(on_carry)
+        on_offsets, on_velocity = tl.trans(on_offsets), tl.trans(on_velocity)
     height = 2 * samples + count if BLOCKED else samples
     out = partial + split * height * count + m[None, :]
     is_column = (m < count)[None, :]
     tl.store(out + t.to(tl.int64)[:, None] * count, on_offsets, is_sample & is_column)
     if BLOCKED:
-        tl.store(out + (samples + t)[:, None] * count, on_carry, is_sample & is_column)
+        tl.store(out + (samples + t)[:, None] * count, on_velocity, is_sample & is_column)
         if t_block == 0:
             tl.store(out + (2 * samples + m)[:, None] * count, gram, is_row & is_column)
 
 
 def _sweep(
-    offsets: Tensor, carry: Tensor | None, rows: Tensor, columns: Columns, packed: bool = False
+    offsets: Tensor, velocity: Tensor | None, rows: Tensor, columns: Columns, packed: bool = False
 ) -> Tensor:
     """The products, stacked. `packed` says that `offsets` has the columns of `rows`."""
     samples, count, tiles = len(offsets), len(rows), len(columns.table)
-    matrices = offsets, offsets if carry is None else carry, rows
+    matrices = offsets, offsets if velocity is None else velocity, rows
     alignment = columns.alignment(*matrices)
-    tile = _tile(samples, rows, alignment, carry is not None)
+    tile = _tile(samples, rows, alignment, velocity is not None)
     blocks = triton.cdiv(samples, tile.BLOCK_T) * triton.cdiv(count, tile.BLOCK_M)
     splits = min(tiles, triton.cdiv(_WARPS, blocks * tile.num_warps))
-    height = samples if carry is None else 2 * samples + count
+    height = samples if velocity is None else 2 * samples + count
     wide = torch.promote_types(rows.dtype, torch.float32)
     partial = rows.new_empty(splits, height, count, dtype=wide)
     launch(
@@ -139,7 +139,7 @@ def _sweep(
         tiles,
         splits,
         int(packed),
-        BLOCKED=carry is not None,
+        BLOCKED=velocity is not None,
         ALIGN=alignment,
         PRECISION=precision(rows.dtype),
         maxnreg=None if alignment > 1 and on_hopper(rows) else ALL_REGISTERS,
@@ -153,12 +153,12 @@ def row_products(offsets: Tensor, rows: Tensor, columns: Columns) -> Tensor:
 
 
 def block_products(
-    offsets: Tensor, carry: Tensor, rows: Tensor, columns: Columns
+    offsets: Tensor, velocity: Tensor, rows: Tensor, columns: Columns
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One pass where a tile holds all the rows, and otherwise a pass for each product."""
     samples, count = len(offsets), len(rows)
     if count <= _tile(samples, rows, 1, True).BLOCK_M:
-        stacked = _sweep(offsets, carry, rows, columns)
+        stacked = _sweep(offsets, velocity, rows, columns)
         return stacked[:samples], stacked[samples : 2 * samples], stacked[2 * samples :]
     gram = _sweep(rows, None, rows, columns, packed=True)
-    return row_products(offsets, rows, columns), row_products(carry, rows, columns), gram
+    return row_products(offsets, rows, columns), row_products(velocity, rows, columns), gram

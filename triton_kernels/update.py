@@ -29,13 +29,13 @@ def _tile(samples: int, count: int, alignment: int) -> Tile:
 @kernel
 def _update(
     offsets: tl.tensor,
-    carry: tl.tensor,
+    velocity: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
     rows: tl.tensor,
     table: tl.tensor,
     offsets_stride: tl.int64,
-    carry_stride: tl.int64,
+    velocity_stride: tl.int64,
     rows_stride: tl.int64,
     samples: tl.int32,
     count: tl.int32,
@@ -62,8 +62,8 @@ def _update(
         offsets_at = row_starts(offsets, t, offsets_stride, ALIGN) + in_state + k
         d = tl.load(offsets_at, inside)
         if KIND != "accumulate":
-            carry_at = row_starts(carry, t, carry_stride, ALIGN) + in_state + k
-            w = tl.load(carry_at, inside)
+            velocity_at = row_starts(velocity, t, velocity_stride, ALIGN) + in_state + k
+            w = tl.load(velocity_at, inside)
 
         # Transposed, so that the rows are the first operand, which may come from registers.
         by_first = tl.zeros((BLOCK_K, BLOCK_T), d.dtype)
@@ -83,12 +83,12 @@ def _update(
         if KIND == "accumulate":
             tl.store(offsets_at, d + tl.trans(by_first), inside)
         elif KIND == "step":
-            velocity = w + tl.trans(by_first)
-            tl.store(offsets_at, d + gain * velocity, inside)
-            tl.store(carry_at, decay * velocity, inside)
+            stepped = w + tl.trans(by_first)
+            tl.store(offsets_at, d + gain * stepped, inside)
+            tl.store(velocity_at, decay * stepped, inside)
         else:
             tl.store(offsets_at, d + (gain * w + tl.trans(by_first)), inside)
-            tl.store(carry_at, decay * w + tl.trans(by_second), inside)
+            tl.store(velocity_at, decay * w + tl.trans(by_second), inside)
 
 
 def _sweep(
@@ -131,7 +131,7 @@ def row_accumulate(state: Tensor, coefficients: Tensor, rows: Tensor, columns: C
 
 def row_step(
     offsets: Tensor,
-    carry: Tensor,
+    velocity: Tensor,
     coefficients: Tensor,
     rows: Tensor,
     columns: Columns,
@@ -139,17 +139,19 @@ def row_step(
     momentum: float,
 ) -> None:
     coefficients = dense(coefficients)
-    _sweep("step", (offsets, carry), (coefficients, coefficients), rows, columns, -lr, momentum)
+    _sweep("step", (offsets, velocity), (coefficients, coefficients), rows, columns, -lr, momentum)
 
 
 def block_update(
     offsets: Tensor,
-    carry: Tensor,
+    velocity: Tensor,
     to_offsets: Tensor,
-    to_carry: Tensor,
+    to_velocity: Tensor,
     rows: Tensor,
     columns: Columns,
     a: float,
     b: float,
 ) -> None:
-    _sweep("block", (offsets, carry), (dense(to_offsets), dense(to_carry)), rows, columns, a, b)
+    _sweep(
+        "block", (offsets, velocity), (dense(to_offsets), dense(to_velocity)), rows, columns, a, b
+    )

@@ -25,16 +25,16 @@ struct Machine {
 // Disjoint (start, stop) ranges of the state's columns. The rows hold them side by side.
 using Segments = std::vector<std::pair<Index, Index>>;
 
-// What a sweep passes over. A null carry or a row count of zero leaves that operand out.
+// What a sweep passes over. A null velocity or a row count of zero leaves that operand out.
 template <class S, class R>
 struct Operands {
-  Matrix<S> offsets, carry;
+  Matrix<S> offsets, velocity;
   Matrix<const R> rows;
   Index samples, row_count;
   const Segments& segments;
 };
 
-// Fills the dense `out`, row_count wide, with D J', then, if there is a carry, W J' and J J'.
+// Fills the dense `out`, row_count wide, with D J', then, if there is a velocity, V J' and J J'.
 template <class S, class R>
 void sweep_products(Machine, const Operands<S, R>&, S* out);
 

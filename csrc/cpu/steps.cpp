@@ -10,7 +10,7 @@ template <class S>
 void factored_steps(Machine machine, const Operands<S, S>& operands, const Steps<S>& p,
                     S* squares) {
   const Index T = operands.samples, M = p.examples * p.outputs;
-  const Matrix<S> offsets = operands.offsets, carry = operands.carry;
+  const Matrix<S> offsets = operands.offsets, velocity = operands.velocity;
   std::vector<S> residual(T * M), share(T * M);
   for (Index step = 0; step < p.count; ++step) {
     Matrix<const S> rows = operands.rows;
@@ -51,9 +51,9 @@ void factored_steps(Machine machine, const Operands<S, S>& operands, const Steps
 
     for (const Layer<S>& layer : p.layers) {
       const Factored<S> f = of_batch(layer);
-      outer_sums<S>(machine, {carry.data + layer.start,
+      outer_sums<S>(machine, {velocity.data + layer.start,
                               0,
-                              carry.stride,
+                              velocity.stride,
                               f.width,
                               {f.left, 0, f.output_stride, f.height, 1},
                               {f.right, 0, 0, f.width, 1},
@@ -67,10 +67,11 @@ void factored_steps(Machine machine, const Operands<S, S>& operands, const Steps
     }
     const Update<S> update = {residual.data(), nullptr, -p.lr, p.momentum};
     if (rows.data) {
-      sweep_update<S, S>(machine, {offsets, carry, rows, T, M, operands.segments},
+      sweep_update<S, S>(machine, {offsets, velocity, rows, T, M, operands.segments},
                          UpdateKind::kStep, update);
     }
-    sweep_update<S, S>(machine, {offsets, carry, {}, T, 0, p.rest}, UpdateKind::kAdvance, update);
+    sweep_update<S, S>(machine, {offsets, velocity, {}, T, 0, p.rest}, UpdateKind::kAdvance,
+                       update);
   }
 }
 

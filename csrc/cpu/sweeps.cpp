@@ -6,7 +6,7 @@ namespace fastlin {
 template <class S, class R>
 void sweep_products(Machine machine, const Operands<S, R>& operands, S* out) {
   const Index T = operands.samples, M = operands.row_count;
-  const bool block = operands.carry.data != nullptr;
+  const bool block = operands.velocity.data != nullptr;
   const Index size = (block ? 2 * T + M : T) * M;
   const auto products = loops_of<S>(machine).products;
   const Tiling<S, R> tiling(machine, operands);

@@ -30,7 +30,7 @@ class Tiling {
       for (Index i = start; i < stop; ++i) {
         const Span span = spans_[i];
         const Matrix<S> d = from_column(operands_.offsets, span.state);
-        const Matrix<S> w = from_column(operands_.carry, span.state);
+        const Matrix<S> w = from_column(operands_.velocity, span.state);
         const Index columns = std::max(span.length, kGroup);
         const Matrix<const S> rows = rows_of(span, columns, rows_.of(share));
         Tile<S> tile = {d, w, rows, operands_.samples, operands_.row_count, columns, {}};
@@ -40,11 +40,11 @@ class Tiling {
           continue;
         }
         tile.offsets = pad(d, span.length, ragged_.of(share));
-        tile.carry = pad(w, span.length, ragged_.of(share) + tile.samples * kGroup);
+        tile.velocity = pad(w, span.length, ragged_.of(share) + tile.samples * kGroup);
         visit(share, tile);
         if (writes) {
           copy_state(tile.offsets, span.length, d);
-          copy_state(tile.carry, span.length, w);
+          copy_state(tile.velocity, span.length, w);
         }
       }
     });
@@ -100,7 +100,7 @@ class Tiling {
     };
     add(operands_.rows, operands_.row_count, span.packed);
     add(operands_.offsets, operands_.samples, span.state);
-    add(operands_.carry, operands_.samples, span.state);
+    add(operands_.velocity, operands_.samples, span.state);
     return {runs, count};
   }
 

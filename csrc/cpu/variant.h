@@ -26,7 +26,7 @@ struct Upcoming {
 // The same `columns`, a multiple of kGroup, of the state and of the rows.
 template <class S>
 struct Tile {
-  Matrix<S> offsets, carry;
+  Matrix<S> offsets, velocity;
   Matrix<const S> rows;
   Index samples, row_count, columns;
   Upcoming upcoming;
@@ -118,15 +118,15 @@ constexpr Index kImageBytes = 128;
 
 template <class S>
 struct Loops {
-  // To the dense `sums` add D J' and, if there is a carry, W J' and the lower triangle of J J'.
+  // To the dense `sums` add D J' and, if there is a velocity, V J' and the lower triangle of J J'.
   void (*products)(const Tile<S>&, double* sums);
   // D += first J.
   void (*accumulate)(const Tile<S>&, const Update<S>&);
-  // V = W + first J, then D += a V and W = b V.
+  // V = V + first J, then D += a V and V = b V.
   void (*step)(const Tile<S>&, const Update<S>&);
-  // D += a W + first J, then W = b W + second J.
+  // D += a V + first J, then V = b V + second J.
   void (*block_update)(const Tile<S>&, const Update<S>&);
-  // D += a W, then W *= b.
+  // D += a V, then V *= b.
   void (*advance)(const Tile<S>&, const Update<S>&);
   // The kNoiseBlock entries from index `block` * kNoiseBlock.
   void (*normal_block)(NoiseKey key, uint64_t block, S deviation, S* out);

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
 import torch
 from scipy.optimize import minimize_scalar
@@ -35,13 +35,6 @@ class _Tuned(NamedTuple):
     score: float
     #: Whether the data asked for less variance than the floor.
     floored: bool = False
-
-
-def check_metric(metric: object) -> None:
-    if metric not in get_args(Metric):
-        raise FastlinError(
-            f"metric must be one of {', '.join(map(repr, get_args(Metric)))}, not {metric!r}."
-        )
 
 
 def calibrate(

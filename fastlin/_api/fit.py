@@ -18,8 +18,7 @@ from .._runtime.errors import FastlinError
 from .._runtime.files import PathLike
 from .._runtime.log import listed
 from .._runtime.memory import peak
-from .._runtime.ranks import Ranks
-from .._runtime.shard import Shard
+from .._runtime.ranks import Ranks, Shard
 from .._solvers import SGD, Auto, Checkpoint, Driver, Prior, Report, Solver
 from .files import Header
 from .posterior import Posterior

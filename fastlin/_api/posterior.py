@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from .._likelihood import Likelihood, check_unused_labels, likelihood_of
 from .._model import Columns, check_fingerprint, device_of, locked
 from .._operators import DatasetJacobian
 from .._planner import Linearizer, Workload
+from .._runtime.arguments import one_of
 from .._runtime.errors import FastlinError, warn
 from .._runtime.files import PathLike, check_type
 from .._runtime.ranks import Ranks
@@ -49,7 +50,7 @@ class Posterior:
         progress: bool = True,
     ) -> None:
         self.report, self._model, self._form, self._header = report, model, form, header
-        self._likelihood = replace(likelihood_of(header.task), class_axis=header.class_axis)
+        self._likelihood = likelihood_of(header.task, header.class_axis)
         self._memory, self._progress = memory, progress
         self._linearizer: Linearizer | None = None
 
@@ -133,7 +134,7 @@ class Posterior:
         """
         if self._form.shard.samples < 2 and not self._form.exact:
             raise FastlinError("One sample has no spread. Fit with samples=2 or more.")
-        calibration.check_metric(metric)
+        one_of("metric", metric, get_args(Metric))
         with locked(self._model):
             self._bound()
             batches = Batches(data, batch_size, self._header.batch_size)
@@ -189,10 +190,9 @@ class Posterior:
         batches.share(ranks := shard.ranks)
         if ranks.size > 1:
             ranks.assert_same({"data": batches.identity(), "batch size": may_keep_whole})
-        workload = linearizer.workload(shard.most_rows + form.has_targets, 1)
-        if form.exact or shard.by_columns:  # by columns, half is for the rows that arrive
-            budget = workload.budget // (1 + shard.by_columns)
-            workload = replace(workload, purpose="rows", budget=budget)
+        workload = form.planned(linearizer.workload(1, 1))
+        if shard.by_columns:  # half of the budget is for the rows that arrive
+            workload = replace(workload, purpose="rows", budget=workload.budget // 2)
 
         def work() -> tuple[R, OutputInfo]:
             if may_keep_whole and batches.whole and batches.count != 1:

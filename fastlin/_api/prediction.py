@@ -1,5 +1,7 @@
 """Samples of the outputs at some inputs, and their summaries."""
 
+from collections.abc import Callable
+
 import torch
 from scipy.special import ndtri
 from torch import Tensor
@@ -49,7 +51,7 @@ class Prediction:
 
     @property
     def variance(self) -> Tensor:
-        """Without observation noise, of shape (N, ...): exact, or else unbiased from `samples`."""
+        """The variance without noise, (N, ...): exact, or else unbiased from `samples`."""
         if self._moments.variance is not None:
             return self._moments.variance.clone()
         self._need_spread()
@@ -74,7 +76,7 @@ class Prediction:
 
     @property
     def predictive_variance(self) -> Tensor:
-        """Of a new label in a regression: `variance`, plus the noise's."""
+        """The variance of a new label in a regression: `variance`, plus the noise's."""
         if not self._likelihood.has_targets:
             raise FastlinError(
                 "Only a regression has a predictive variance and intervals. Use probs, "
@@ -96,23 +98,19 @@ class Prediction:
     @property
     def softmax_variance(self) -> Tensor:
         """The variance of each class's probability under the posterior, of shape (N, ...)."""
-        link = self._link()
-        self._need_spread()
-        if self._moments.softmax_variance is not None:
-            return self._moments.softmax_variance.clone()
-        return self._moments.over_logits(link.softmax_variance)
+        return self._over_logits(self._moments.softmax_variance, self._link().softmax_variance)
 
     @property
     def mutual_information(self) -> Tensor:
-        """Between the label and the sample, in nats: the shape of `output` without its class axis.
+        """The information that the label and the sample share, in nats, without the class axis.
 
         For one logit or several independent ones, there is a value for each logit.
         """
-        link = self._link()
+        return self._over_logits(self._moments.mutual_information, self._link().mutual_information)
+
+    def _over_logits(self, kept: Tensor | None, summary: Callable[[Tensor], Tensor]) -> Tensor:
         self._need_spread()
-        if self._moments.mutual_information is not None:
-            return self._moments.mutual_information.clone()
-        return self._moments.over_logits(link.mutual_information)
+        return self._moments.over_logits(summary) if kept is None else kept.clone()
 
     def _deviations(self, wanted: str) -> Tensor:
         if self._moments.deviations is None:

@@ -91,6 +91,14 @@ class Batch(NamedTuple):
         labels = None if self.labels is None else function(self.labels)
         return Batch(self.inputs.map(function), labels, self.number)
 
+    def required_labels(self, purpose: str, remedy: str = "") -> Tensor:
+        if self.labels is None:
+            raise FastlinError(
+                f"{purpose} needs labels, and batch {self.number} has none. Pass (x, y), or a "
+                f"mapping with 'labels'.{remedy}"
+            )
+        return self.labels
+
     def copy(self) -> "Batch":
         """A copy that can be kept: a loader may fill the same tensors again for its next batch."""
         return self.map(lambda tensor: tensor.detach().clone())

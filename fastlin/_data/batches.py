@@ -12,7 +12,7 @@ from .._runtime.digest import digest
 from .._runtime.errors import FastlinError, warn
 from .._runtime.ranks import Ranks
 from .batch import Batch, as_batch, is_array
-from .replay import Loader, States
+from .replay import Loader
 
 
 def _is_pair(data: Any) -> bool:
@@ -83,7 +83,8 @@ class Batches:
         self.count = -(-self._examples // self.size) if self.whole else self._length(self._source)
         self._peeked: list[Batch] = []
         self._open: Iterator[Batch] | None = None
-        self._loader = None if self.fixed else Loader(self._source, read)
+        #: For data that is not `fixed`.
+        self.loader = None if self.fixed else Loader(self._source, read)
         #: Once every pass must be the same: the error if one is not, and the batches' digests.
         self._if_changed: str | None = None
         self._digests: list[str | None] = []
@@ -144,13 +145,13 @@ class Batches:
 
     def _fresh(self) -> Iterator[Batch]:
         seen = 0
-        for batch in self._loader or self.at_hand():
+        for batch in self.loader or self.at_hand():
             if batch.inputs.is_empty():
                 raise FastlinError(f"Batch {seen} is empty. Leave it out of the data.")
             self._check_repeats(seen, batch)
             seen += 1
             yield batch
-        if not seen and self._loader and self._loader.passes > 1:
+        if not seen and self.loader and self.loader.passes > 1:
             raise FastlinError(
                 "The data was empty on a second pass, so it can be read only once. Pass a list of "
                 "batches, or a loader that starts afresh each time."
@@ -188,7 +189,7 @@ class Batches:
 
     def is_first(self, batch: Batch) -> bool:
         """Whether `batch` has the values of the one that `head` gives first."""
-        return batch.number == 0 and (self._loader is None or self._loader.passes == 1)
+        return batch.number == 0 and (self.loader is None or self.loader.passes == 1)
 
     def identity(self) -> list[object]:
         """Enough to tell this data from other data, short of reading a loader through."""
@@ -203,13 +204,12 @@ class Batches:
         beyond `head`.
         """
         self._if_changed = message
-        if replay and (loader := self._loader):
+        if replay and (loader := self.loader):
             if getattr(self._source, "persistent_workers", False) and not loader.passes:
                 iter(self._source)  # starting the workers draws a number that later passes do not
             if not loader.isolated:  # other threads may have drawn between its batches
                 self.restart()
-            loader.isolate(loader.states())
-            loader.replays = True
+            loader.replay()
         for batch in self._peeked:
             self._check_repeats(batch.number, batch)
 
@@ -229,33 +229,17 @@ class Batches:
     def restart(self) -> None:
         """Go back to before the first pass."""
         self._open, self._peeked = None, []
-        if self._loader:
-            self._loader.restart()
+        if self.loader:
+            self.loader.restart()
 
     def share(self, ranks: Ranks) -> None:
         """Shuffle as the first rank does, and compare each pass with the other ranks'."""
         if ranks.size > 1:
-            states = ranks.all_gather_object(self._loader and self._loader.states())[0]
-            if self._loader and states:
-                self._loader.isolate(states)
-                self._loader.track(lambda seen: ranks.assert_same({"data": seen}))
-
-    def make_resumable(self, states: States | None) -> States | None:
-        """Call before the data is read. Returns the generators that the first pass starts from.
-
-        `states` are what it returned in the run that is being resumed, if there is one.
-        """
-        if self._loader is None:
-            return None
-        self._loader.isolate(states or self._loader.states())
-        self._loader.track()
-        return self._loader.states()
-
-    def position(self, used: int | None) -> dict[str, Any] | None:
-        """The latest pass and the `used` batches of it, or all that were read, for `seek`."""
-        return self._loader.position(used) if self._loader else None
+            states = ranks.all_gather_object(self.loader and self.loader.states())[0]
+            if self.loader and states:
+                self.loader.track(states, lambda seen: ranks.assert_same({"data": seen}))
 
     def seek(self, position: dict[str, Any] | None) -> None:
-        """Make the pass that `position` was taken in the present one, or else the next."""
-        if self._loader and position and not self._loader.seek(position, self._open):
+        """Make the pass that `Loader.position` was taken in the present one, or else the next."""
+        if self.loader and position and not self.loader.seek(position, self._open):
             self._open = None

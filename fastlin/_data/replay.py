@@ -48,7 +48,7 @@ def set_generator_states(states: States, source: Any = None) -> None:
 class Loader:
     """Passes over an iterable of batches that may be random.
 
-    It draws from the global generators, as a plain loop would, until `isolate` gives it private
+    It draws from the global generators, as a plain loop would, until it is given private
     copies of them. Those are swapped in only while a batch is read, so the program's own are never
     left rewound, and other calls do not disturb a replay.
     """
@@ -61,8 +61,7 @@ class Loader:
         self._at_first: States | None = None
         self._at_latest: States | None = None
         self._private: States | None = None
-        #: Whether every pass starts from the generators that the first did.
-        self.replays = False
+        self._replays = False
         #: Running digests of the latest pass's batches, once `track` has been called.
         self._digests: list[str] | None = None
         self._first_digest: str | None = None
@@ -78,13 +77,18 @@ class Loader:
         """The generators that the next batch will be drawn from."""
         return self._private or generator_states(self.source)
 
-    def isolate(self, states: States) -> None:
-        """From now on, draw from private generators that start at `states`."""
-        self._private = states
+    def replay(self) -> None:
+        """Start every pass from the generators that the first starts from."""
+        self._private, self._replays = self.states(), True
 
-    def track(self, on_pass: Callable[[str], None] | None = None) -> None:
-        """Digest every pass, for `position`, and for `on_pass` as each ends."""
-        self._digests, self._on_pass = [""], on_pass or self._on_pass
+    def track(self, states: States | None, on_pass: Callable[[str], None] | None = None) -> States:
+        """Start from `states`, or else the present ones, which it returns; and digest every pass.
+
+        The digests are for `position`, and for `on_pass` as each pass ends.
+        """
+        self._private, self._digests = states or self.states(), [""]
+        self._on_pass = on_pass or self._on_pass
+        return self._private
 
     def restart(self) -> None:
         """Go back to before the first pass, as far as the generators allow."""
@@ -108,7 +112,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         self.passes += 1
-        if self.replays and self._at_first:
+        if self._replays and self._at_first:
             self._private = self._at_first
         self._at_latest = self.states()
         self._at_first = self._at_first or self._at_latest

@@ -1,21 +1,128 @@
-"""The interface of what a solver makes and a posterior holds."""
+"""What a posterior holds, and what it gives at a batch of inputs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import _kernels as kernels
 from .._jacobian import Jacobian
-from .._runtime.ranks import Ranks
-from .._runtime.shard import Shard
-from .moments import Moments
+from .._likelihood import Link
+from .._planner import Workload
+from .._runtime.ranks import Ranks, Shard
 
+#: Samples that are converted to float64 at once, in entries.
+_PIECE = 1 << 22
+#: Draws of an example's logits where their law is known: at most so many, with so many entries.
+_DRAWS, _DRAWN = 256, 1 << 12
+_PER_OUTPUT = "output", "deviations", "shift", "variance", "softmax_variance", "mutual_information"
 #: A file's JSON header, and its tensors.
 Json = dict[str, Any]
 Tensors = dict[str, Tensor]
+
+
+class Factor(NamedTuple):
+    """A covariance's factor: outputs of one group covary as their `rows` do, and no others."""
+
+    rows: Tensor
+    groups: Tensor
+
+    def covariance(self) -> Tensor:
+        return (self.rows @ self.rows.T).mul_(self.groups[:, None] == self.groups)
+
+
+@dataclass
+class Moments:
+    """Samples of outputs (N, ...), as `output` + `shift` + `deviations` (T, N, ...), and summaries.
+
+    The three are apart, to keep their digits. `shift` is None where the mean is known only through
+    the deviations. A summary is None where it is to be had from the deviations, and the deviations
+    are None if they were not kept.
+    """
+
+    output: Tensor
+    deviations: Tensor | None
+    shift: Tensor | None
+    variance: Tensor | None = None
+    softmax_variance: Tensor | None = None
+    mutual_information: Tensor | None = None
+    #: Whether the variance is exact, and then a factor of the covariance if one was kept.
+    exact: bool = False
+    factor: Factor | None = None
+    #: Whether the variance is exact and each example's outputs are independent of each other.
+    independent: bool = False
+
+    @property
+    def mean_shift(self) -> Tensor:
+        """The mean, less the output."""
+        if self.shift is not None:
+            return self.shift
+        assert self.deviations is not None
+        return self.deviations.mean(0)
+
+    def is_finite(self) -> Tensor:
+        """Whether everysmallg is finite, as a tensor that is left on the device."""
+        parts = self.output, self.deviations, self.shift, self.variance
+        return torch.stack([part.isfinite().all() for part in parts if part is not None]).all()
+
+    def over_logits(self, summary: Callable[[Tensor], Tensor]) -> Tensor:
+        """`summary` of the sampled logits, in float64, where confident probabilities still vary."""
+        assert self.deviations is not None
+        device = "cpu" if self.output.is_mps else self.output.device
+        units, parts = self._units(), []
+        step = max(1, _PIECE // (self.deviations if units is None else units)[:, 0].numel())
+        for at in (slice(start, start + step) for start in range(0, len(self.output), step)):
+            deviations = self.deviations[:, at]
+            if units is not None and self.variance is not None:
+                deviations = units * self.variance[at].clamp_min(1e-37).sqrt()
+            output, deviations = (
+                t.to(device, torch.float64) for t in (self.output[at], deviations)
+            )
+            parts.append(summary(output + deviations).to(self.output))
+        return torch.cat(parts)
+
+    def _units(self) -> Tensor | None:
+        """Standard draws to stand in for the samples, if that is exact and there can be more."""
+        assert self.deviations is not None
+        pairs = min(_DRAWS, _DRAWN // self.output[0].numel()) // 2
+        if not self.independent or 2 * pairs <= len(self.deviations):
+            return None
+        half = self.output.new_empty(pairs, self.output[0].numel())
+        kernels.fill_normal(half, 0, 1.0)
+        units = torch.cat((half, -half))
+        return (units / units.std(0)).view(-1, 1, *self.output.shape[1:])
+
+    def summarised(self, link: Link | None) -> "Moments":
+        """Summaries in place of the samples; with a `link`, those of class probabilities too."""
+        if self.deviations is None:
+            return self
+        small = replace(self, deviations=None, shift=self.mean_shift, factor=None)
+        if small.shift is not None and small.shift._base is not None:
+            small.shift = small.shift.clone()  # a view of all the samples
+        if len(self.deviations) > 1:
+            small.variance = self.variance if self.exact else self.deviations.var(0)
+            if link is not None:
+                small.softmax_variance = self.over_logits(link.softmax_variance)
+                small.mutual_information = self.over_logits(link.mutual_information)
+        return small
+
+    @classmethod
+    def join(cls, parts: list["Moments"]) -> "Moments":
+        """Concatenate `parts`, emptying them, so that only one field is ever held twice."""
+        joined = replace(parts[0], factor=None, independent=all(p.independent for p in parts))
+        for name in _PER_OUTPUT:
+            if getattr(joined, name) is not None:
+                axis = int(name == "deviations")
+                setattr(joined, name, torch.cat([getattr(part, name) for part in parts], axis))
+            for part in parts:
+                setattr(part, name, None)
+        factors = [part.factor for part in parts if part.factor is not None]
+        if len(factors) == len(parts) and len({factor.rows.shape[1] for factor in factors}) == 1:
+            joined.factor = Factor(*map(torch.cat, zip(*factors, strict=True)))
+        return joined
 
 
 class Scales(NamedTuple):
@@ -34,7 +141,7 @@ class Scales(NamedTuple):
 class Form(ABC):
     """A Gaussian over offsets D from the trained weights. It is immutable."""
 
-    #: Whether its variances have no sampling error. They take the rows of J to compute.
+    #: Whether its variances have no sampling error.
     exact: ClassVar[bool]
 
     #: This rank's share of the samples.
@@ -50,6 +157,10 @@ class Form(ABC):
     @property
     def scales(self) -> Scales:
         return self.calibrated or self.fitted_scales
+
+    @abstractmethod
+    def planned(self, workload: Workload) -> Workload:
+        """`workload`, with the vectors and the purpose that `moments` has for a Jacobian."""
 
     @abstractmethod
     def moments(self, jacobian: Jacobian, jointly: bool) -> Moments:

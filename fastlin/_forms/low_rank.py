@@ -11,8 +11,7 @@ from .. import _kernels as kernels
 from .._jacobian import Jacobian
 from .._jacobian.features import Head
 from .._runtime.ranks import Ranks
-from .form import Json, Scales, Tensors
-from .moments import Factor, Moments
+from .form import Factor, Json, Moments, Scales, Tensors
 from .samples import Samples
 
 #: Entries of the state; each is copied a few times on the way.
@@ -41,7 +40,7 @@ class Spectrum:
         return torch.where(self.eigenvalues > 0, ridge / (self.eigenvalues + ridge), 1)
 
     def inverse_eigenvalues(self, ridge: Tensor | float) -> Tensor:
-        """Those of J'J + ridge I, which turn `projected_rhs` into the coordinates of the mean."""
+        """1 / (eigenvalue + ridge), which turns `projected_rhs` into the mean's coordinates."""
         return torch.where(self.eigenvalues > 0, 1 / (self.eigenvalues + ridge), 0)
 
     def draw(self, offsets: Tensor, seed: int, scales: Scales, first: int) -> None:

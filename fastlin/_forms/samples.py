@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from .._jacobian import Jacobian
-from .._runtime.ranks import Ranks
-from .._runtime.shard import Shard
-from .form import Form, Json, Scales, Tensors
-from .moments import Moments
+from .._planner import Workload
+from .._runtime.ranks import Ranks, Shard
+from .form import Form, Json, Moments, Scales, Tensors
 
 #: The noise's variance as a multiple of the samples' own. The last keeps them in play.
 _NOISES = 10 ** torch.arange(-4, 3.01, 0.25, dtype=torch.float64, device="cpu")
@@ -43,6 +42,10 @@ class Samples(Form):
             shift = products.mean(0)
             products = products - shift
         return Moments(output, products if self.spread == 1 else products * self.spread, shift)
+
+    def planned(self, workload: Workload) -> Workload:
+        vectors = self.shard.most_rows + (self.centred and self.has_targets)
+        return replace(workload, vectors=vectors, purpose="rows" if self.exact else "products")
 
     def moments(self, jacobian: Jacobian, jointly: bool) -> Moments:
         products = self.shard.all_samples(jacobian.jvp(self.offsets))

@@ -2,5 +2,3 @@
 
 from .operator import Jacobian, OutputInfo
 from .term import VECTORS_AT_ONCE, vector_groups
-
-__all__ = ["VECTORS_AT_ONCE", "Jacobian", "OutputInfo", "vector_groups"]

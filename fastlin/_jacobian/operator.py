@@ -88,7 +88,7 @@ class Jacobian:
         return cls(output, parts[0].n_params, stacked, terms, parts[0].all_reduce)
 
     def split(self, count: int, length: int) -> list["Jacobian"]:
-        """If its examples are `count` equal batches: a Jacobian for each `length` of them."""
+        """A Jacobian for each `length` of the `count` equal batches that its examples make up."""
         outputs = self.output.split(len(self.output) // count * length)
         rows: list[Rows | None] = [None] * len(outputs)
         if self.rows is not None:

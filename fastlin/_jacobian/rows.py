@@ -30,7 +30,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def stack(cls, parts: Sequence["Rows"]) -> "Rows":
-        """Without a copy, if the parts were taken from a `RowBuffer` in turn."""
+        """`parts`, one under another: a view, if they were taken from a `RowBuffer` in turn."""
         first, matrices = parts[0].matrix, [part.matrix for part in parts]
         ends = accumulate((matrix.nbytes for matrix in matrices), initial=first.data_ptr())
         storage = first.untyped_storage().data_ptr()

@@ -1,5 +1,7 @@
 """The backward passes that rows and factored layers share: one for each output of the model."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -68,5 +70,6 @@ def separated(
                     exits[value] = site.layouts[value], site.layouts[value].split(g, examples)
     writer.finish()
     if exits:
-        terms.append(Local(tape.restricted([local[at] for at in sorted(local)]), exits, budget))
+        ops = [local[at] for at in sorted(local)]
+        terms.append(Local(replace(tape, ops=ops, output=None), exits, budget))
     return Rows(matrix, segments) if in_rows else None, terms

@@ -50,7 +50,7 @@ class Term(ABC):
             self.add_vjp_(dense[group], units)
 
     def split(self, count: int, length: int) -> Sequence["Term"]:
-        """If its examples are `count` equal batches: a term for each `length` of them."""
+        """A term for each `length` of the `count` equal batches that its examples make up."""
         raise NotImplementedError
 
     def layer(self) -> Layer | None:

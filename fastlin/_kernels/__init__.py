@@ -15,11 +15,17 @@ from .reference.activation import activation_product, softmax_product
 from .reference.attention import attention_jvp, attention_vjp
 from .reference.convolution import convolve_3x3, convolve_taps, gather_taps
 from .reference.embedding import embedding_accumulate, embedding_jvp
-from .reference.factored import factored_accumulate, factored_products
+from .reference.factored import (
+    Layer,
+    entry_sums,
+    factored_accumulate,
+    factored_products,
+    factored_steps,
+    outer_sums,
+)
 from .reference.features import feature_steps
 from .reference.noise import fill_normal
 from .reference.norm import batch_norm_jvp, batch_norm_vjp, layer_norm_jvp, layer_norm_vjp
-from .reference.outer import entry_sums, outer_sums
 from .reference.pooling import Window, avg_pool_jvp, avg_pool_vjp, max_pool_jvp, max_pool_vjp
 from .reference.state import (
     advance,
@@ -29,53 +35,4 @@ from .reference.state import (
     row_products,
     row_step,
 )
-from .reference.steps import Layer, factored_steps
 from .segments import Segments
-
-__all__ = [
-    "Layer",
-    "Segments",
-    "Window",
-    "activation_product",
-    "add_products",
-    "advance",
-    "attention_jvp",
-    "attention_vjp",
-    "avg_pool_jvp",
-    "avg_pool_vjp",
-    "batch_norm_jvp",
-    "batch_norm_vjp",
-    "block_products",
-    "block_update",
-    "convolve_3x3",
-    "convolve_taps",
-    "embedding_accumulate",
-    "embedding_jvp",
-    "entry_sums",
-    "factored_accumulate",
-    "factored_products",
-    "factored_steps",
-    "feature_steps",
-    "fill_normal",
-    "gather_taps",
-    "is_compiled",
-    "layer_norm_jvp",
-    "layer_norm_vjp",
-    "logged",
-    "matmul",
-    "max_pool_jvp",
-    "max_pool_vjp",
-    "measured_library",
-    "missing",
-    "occupied",
-    "outer_sums",
-    "row_accumulate",
-    "row_products",
-    "row_step",
-    "shared_right",
-    "softmax_product",
-    "state_dtype",
-    "status",
-    "takes_onednn",
-    "using_library",
-]

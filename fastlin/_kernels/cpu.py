@@ -93,13 +93,13 @@ def _strided(matrix: Tensor | None) -> tuple[int, int]:
 
 
 def _sweep(
-    offsets: Tensor, carry: Tensor | None, rows: Tensor | None, segments: Segments
+    offsets: Tensor, velocity: Tensor | None, rows: Tensor | None, segments: Segments
 ) -> _Sweep | None:
     """The leading arguments of a sweep, or None if it is not served."""
     working = offsets.dtype if rows is None else rows.dtype
     if working not in _DTYPES or not segments.ranges:
         return None
-    states = (offsets,) if carry is None else (offsets, carry)
+    states = (offsets,) if velocity is None else (offsets, velocity)
     dtype = state_dtype(working)
     if not all(_addressable(state, dtype) and _writable(state) for state in states):
         return None
@@ -115,7 +115,7 @@ def _sweep(
             )
     if rows is not None and rows.shape[1] < segments.width:
         raise ValueError(f"the rows have {rows.shape[1]} columns, the segments {segments.width}")
-    operands = _strided(offsets), _strided(carry), _strided(rows)
+    operands = _strided(offsets), _strided(velocity), _strided(rows)
     count = 0 if rows is None else rows.shape[0]
     return _machine(), _DTYPES[working], *operands, samples, count, segments.ranges
 
@@ -123,14 +123,14 @@ def _sweep(
 def _update(
     name: str,
     offsets: Tensor,
-    carry: Tensor | None,
+    velocity: Tensor | None,
     coefficients: tuple[Tensor, ...],
     rows: Tensor | None,
     segments: Segments,
     a: float = 0.0,
     b: float = 0.0,
 ) -> NotImplementedType | None:
-    sweep = _sweep(offsets, carry, rows, segments)
+    sweep = _sweep(offsets, velocity, rows, segments)
     dense = [matrix.contiguous() for matrix in coefficients]
     if sweep is None or not all(_addressable(matrix, offsets.dtype) for matrix in dense):
         return NotImplemented
@@ -155,15 +155,15 @@ def row_products(offsets: Tensor, rows: Tensor, segments: Segments) -> Tensor | 
 
 
 def block_products(
-    offsets: Tensor, carry: Tensor, rows: Tensor, segments: Segments
+    offsets: Tensor, velocity: Tensor, rows: Tensor, segments: Segments
 ) -> tuple[Tensor, Tensor, Tensor] | NotImplementedType:
-    if (sweep := _sweep(offsets, carry, rows, segments)) is None:
+    if (sweep := _sweep(offsets, velocity, rows, segments)) is None:
         return NotImplemented
     samples, count = offsets.shape[0], rows.shape[0]
     out = offsets.new_empty(2 * samples + count, count)
     _extension().products(*sweep, out.data_ptr())
-    on_offsets, on_carry, gram = out.split_with_sizes((samples, samples, count))
-    return on_offsets, on_carry, gram
+    on_offsets, on_velocity, gram = out.split_with_sizes((samples, samples, count))
+    return on_offsets, on_velocity, gram
 
 
 def row_accumulate(
@@ -174,42 +174,39 @@ def row_accumulate(
 
 def row_step(
     offsets: Tensor,
-    carry: Tensor,
+    velocity: Tensor,
     coefficients: Tensor,
     rows: Tensor,
     segments: Segments,
     lr: float,
     momentum: float,
 ) -> NotImplementedType | None:
-    return _update("step", offsets, carry, (coefficients,), rows, segments, -lr, momentum)
+    return _update("step", offsets, velocity, (coefficients,), rows, segments, -lr, momentum)
 
 
 def block_update(
     offsets: Tensor,
-    carry: Tensor,
+    velocity: Tensor,
     to_offsets: Tensor,
-    to_carry: Tensor,
+    to_velocity: Tensor,
     rows: Tensor,
     segments: Segments,
     a: float,
     b: float,
 ) -> NotImplementedType | None:
-    return _update("block_update", offsets, carry, (to_offsets, to_carry), rows, segments, a, b)
+    return _update(
+        "block_update", offsets, velocity, (to_offsets, to_velocity), rows, segments, a, b
+    )
 
 
 def advance(
-    offsets: Tensor, carry: Tensor, segments: Segments, a: float, b: float
+    offsets: Tensor, velocity: Tensor, segments: Segments, a: float, b: float
 ) -> NotImplementedType | None:
-    return _update("advance", offsets, carry, (), None, segments, a, b)
+    return _update("advance", offsets, velocity, (), None, segments, a, b)
 
 
 def fill_normal(
-    out: Tensor,
-    seed: int,
-    std: float,
-    first_sample: int = 0,
-    first_index: int = 0,
-    stream: int = 0,
+    out: Tensor, seed: int, std: float, first_sample: int = 0, first_index: int = 0, stream: int = 0
 ) -> NotImplementedType | None:
     dtype = out.dtype
     if dtype not in _DTYPES or not (_addressable(out, state_dtype(dtype)) and _writable(out)):
@@ -351,7 +348,7 @@ def factored_accumulate(
 
 def factored_steps(
     offsets: Tensor,
-    carry: Tensor,
+    velocity: Tensor,
     rows: Tensor | None,
     segments: Segments,
     layers: Sequence[tuple[int, Tensor, Tensor]],
@@ -380,12 +377,12 @@ def factored_steps(
         return NotImplemented
     rest = segments.complement(columns)
     if rows is None:
-        sweep = _sweep(offsets, carry, None, rest)
+        sweep = _sweep(offsets, velocity, None, rest)
     elif rows.dtype == offsets.dtype and min(samples, height) <= _FAT_ABOVE:
-        sweep = _sweep(offsets, carry, rows[:height], segments)
+        sweep = _sweep(offsets, velocity, rows[:height], segments)
     else:
         return NotImplemented
-    if sweep is None or carry.shape != offsets.shape or samples * outputs > _MOST_SUMS:
+    if sweep is None or velocity.shape != offsets.shape or samples * outputs > _MOST_SUMS:
         return NotImplemented
     out, sizes = offsets.new_empty(steps), (steps, examples // steps, outputs)
     aim = 0 if target is None else target.data_ptr()

@@ -102,7 +102,7 @@ def _served(lead: Tensor, *others: Operand) -> bool:
 
 
 def _norm_served(unit: Tensor, rstd: Tensor, weight: Tensor | None, axis: int, *ts: Any) -> bool:
-    """For `ts` = (dx, dw, db). Parameters run along axis 1 of `unit`, and `rstd` along `axis`."""
+    """Whether the kernels take `ts` = (dx, dw, db), with `rstd` along `axis` of `unit`."""
     if not (samples := _samples(*ts)):
         return False
     shapes = (samples, *unit.shape), (samples, unit.shape[1]), (samples, unit.shape[1])

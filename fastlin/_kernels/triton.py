@@ -118,10 +118,10 @@ def row_products(offsets: Tensor, rows: Tensor, segments: Segments) -> Any:
 
 
 @_if_it_fits
-def block_products(offsets: Tensor, carry: Tensor, rows: Tensor, segments: Segments) -> Any:
-    if not (_sweeps((offsets, carry), (), rows, segments) and _bandwidth_bound(len(rows), rows)):
+def block_products(offsets: Tensor, velocity: Tensor, rows: Tensor, segments: Segments) -> Any:
+    if not (_sweeps((offsets, velocity), (), rows, segments) and _bandwidth_bound(len(rows), rows)):
         return NotImplemented
-    return products.block_products(offsets, carry, rows, _columns(segments, rows.device))
+    return products.block_products(offsets, velocity, rows, _columns(segments, rows.device))
 
 
 @_if_it_fits
@@ -134,41 +134,41 @@ def row_accumulate(state: Tensor, coefficients: Tensor, rows: Tensor, segments: 
 @_if_it_fits
 def row_step(
     offsets: Tensor,
-    carry: Tensor,
+    velocity: Tensor,
     coefficients: Tensor,
     rows: Tensor,
     segments: Segments,
     lr: float,
     momentum: float,
 ) -> Any:
-    if not _sweeps((offsets, carry), (coefficients,), rows, segments):
+    if not _sweeps((offsets, velocity), (coefficients,), rows, segments):
         return NotImplemented
     columns = _columns(segments, rows.device)
-    update.row_step(offsets, carry, coefficients, rows, columns, lr, momentum)
+    update.row_step(offsets, velocity, coefficients, rows, columns, lr, momentum)
 
 
 @_if_it_fits
 def block_update(
     offsets: Tensor,
-    carry: Tensor,
+    velocity: Tensor,
     to_offsets: Tensor,
-    to_carry: Tensor,
+    to_velocity: Tensor,
     rows: Tensor,
     segments: Segments,
     a: float,
     b: float,
 ) -> Any:
-    if not _sweeps((offsets, carry), (to_offsets, to_carry), rows, segments):
+    if not _sweeps((offsets, velocity), (to_offsets, to_velocity), rows, segments):
         return NotImplemented
     columns = _columns(segments, rows.device)
-    update.block_update(offsets, carry, to_offsets, to_carry, rows, columns, a, b)
+    update.block_update(offsets, velocity, to_offsets, to_velocity, rows, columns, a, b)
 
 
-def advance(offsets: Tensor, carry: Tensor, segments: Segments, a: float, b: float) -> Any:
-    states = offsets, carry
+def advance(offsets: Tensor, velocity: Tensor, segments: Segments, a: float, b: float) -> Any:
+    states = offsets, velocity
     if not (_typed(states, states) and _covers(states, segments)):
         return NotImplemented
-    _advance.advance(offsets, carry, _columns(segments, offsets.device), a, b)
+    _advance.advance(offsets, velocity, _columns(segments, offsets.device), a, b)
 
 
 def _factors(weights: Tensor, left: Tensor, right: Tensor) -> bool:
@@ -219,7 +219,7 @@ def factored_accumulate(weights: Tensor, coefficients: Tensor, left: Tensor, rig
 
 def feature_steps(
     offsets: Tensor,
-    carry: Tensor,
+    velocity: Tensor,
     features: Tensor,
     targets: Tensor | None,
     targeted: int,
@@ -228,12 +228,12 @@ def feature_steps(
     momentum: float,
 ) -> Any:
     matrices = (
-        (offsets, carry, features) if targets is None else (offsets, carry, features, targets)
+        (offsets, velocity, features) if targets is None else (offsets, velocity, features, targets)
     )
     if not (
         _typed(matrices, matrices)
         and all(t.dim() == 2 and t.is_contiguous() for t in matrices)
-        and carry.shape == offsets.shape
+        and velocity.shape == offsets.shape
         and features.shape[1] == offsets.shape[1] <= _features.widest(offsets.dtype)
         and len(bounds) > 1
         and 0 <= bounds[0]
@@ -247,7 +247,7 @@ def feature_steps(
     if max(len(offsets), 128) * batch * offsets.shape[1] * offsets.element_size() > 4e8:
         return NotImplemented
     return _features.feature_steps(
-        offsets, carry, features, targets, targeted, bounds, lr, momentum
+        offsets, velocity, features, targets, targeted, bounds, lr, momentum
     )
 
 
@@ -273,7 +273,7 @@ def fill_normal(
 
 
 def _serves_mask(mask: Tensor, q: Tensor, keys: int) -> bool:
-    """A mask that is broadcast along the keys would have to be written out in full."""
+    """Whether the kernel can read the mask in place, which it cannot if keys are broadcast."""
     sizes = zip(reversed(mask.shape), (keys, *reversed(q.shape[:3])), strict=False)
     return (
         _typed((), (q, mask))

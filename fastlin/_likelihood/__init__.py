@@ -13,23 +13,3 @@ from .tasks import (
     class_axis,
     likelihood_of,
 )
-
-__all__ = [
-    "IGNORED",
-    "Gaussian",
-    "LabelStatistics",
-    "Likelihood",
-    "Link",
-    "Loss",
-    "Matrices",
-    "OutputHessian",
-    "SoftmaxHessian",
-    "Task",
-    "TaskLikelihood",
-    "check_loss",
-    "check_unused_labels",
-    "class_axis",
-    "labels_of",
-    "likelihood_of",
-    "probit",
-]

@@ -54,12 +54,9 @@ class SoftmaxHessian(OutputHessian):
 
 def labels_of(batch: Batch, output: Tensor) -> Tensor:
     """A copy of the batch's labels, on the output's device and, if real, in its dtype."""
-    if batch.labels is None:
-        raise FastlinError(
-            f"The loss needs labels, and batch {batch.number} has none. Pass batches (x, y)."
-        )
-    dtype = output.dtype if batch.labels.is_floating_point() else batch.labels.dtype
-    return batch.labels.detach().to(output.device, dtype, copy=True)
+    labels = batch.required_labels("The loss").detach()
+    dtype = output.dtype if labels.is_floating_point() else labels.dtype
+    return labels.to(output.device, dtype, copy=True)
 
 
 def check_loss(value: Tensor, batch: Batch) -> None:

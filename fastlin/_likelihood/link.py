@@ -40,13 +40,8 @@ class Link(NamedTuple):
 
     def labelled(self, batch: Batch, output: Tensor, variance: Tensor) -> list[Tensor]:
         """Logits and variances (labels, classes), and the labels. A sigmoid makes two classes."""
-        if batch.labels is None:
-            raise FastlinError(
-                f"Calibration needs labels, and batch {batch.number} has none. Pass (x, y), or a "
-                "mapping with 'labels'."
-            )
         check_targets(batch, anywhere=True)
-        given = batch.labels, output, variance
+        given = batch.required_labels("Calibration"), output, variance
         labels, *values = (t.detach().to("cpu", torch.float64) for t in given)
         if (axis := self.axis) is None:
             values = [torch.stack((torch.zeros_like(t), t), -1) for t in values]
@@ -62,7 +57,7 @@ class Link(NamedTuple):
             or not ((wanted == wanted.round()) & (wanted >= 0) & (wanted < classes)).all()
         ):
             raise FastlinError(
-                f"The labels of batch {batch.number}, of shape {tuple(batch.labels.shape)}, must "
+                f"The labels of batch {batch.number}, of shape {tuple(given[0].shape)}, must "
                 f"be whole numbers from 0 to {classes - 1}, of shape {tuple(shape)}."
             )
         return [t.reshape(-1, classes)[counted] for t in values] + [wanted.long()]

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor
 
 from .._data import Batch, check_targets
+from .._runtime.arguments import one_of
 from .._runtime.errors import FastlinError
 from .hessian import LossHessian, OutputHessian
 from .link import Link
@@ -95,12 +96,7 @@ class Gaussian(TaskLikelihood):
 
     def target(self, batch: Batch, output: Tensor) -> Tensor:
         """y - f(x). Labels may differ from the output by axes of length one, and no more."""
-        labels = batch.labels
-        if labels is None:
-            raise FastlinError(
-                f"Regression needs labels, and batch {batch.number} has none. Pass (x, y), or a "
-                "mapping with 'labels'."
-            )
+        labels = batch.required_labels("Regression")
         aligned = labels.shape[:1] in (output.shape[:1], ())
         if labels.squeeze().shape != output.squeeze().shape or not aligned:
             raise FastlinError(
@@ -163,13 +159,11 @@ class Multilabel(Logits):
         return Link(None)
 
 
-def likelihood_of(task: object) -> TaskLikelihood:
+def likelihood_of(task: Task, class_axis: int | None = None) -> TaskLikelihood:
     """The likelihood that a user's `task` names."""
-    for likelihood in (known := (Gaussian(), Logits(), Multilabel())):
-        if isinstance(task, str) and task == likelihood.task:
-            return likelihood
-    names = ", ".join(repr(likelihood.task) for likelihood in known)
-    raise FastlinError(f"task must be one of {names}, not {task!r}.")
+    kinds: dict[str, type[TaskLikelihood]] = {k.task: k for k in (Gaussian, Logits, Multilabel)}
+    one_of("task", task, kinds)
+    return kinds[task](class_axis)
 
 
 def check_unused_labels(batch: Batch, output: Tensor) -> None:

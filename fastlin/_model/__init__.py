@@ -11,19 +11,3 @@ from .adapter import (
 from .columns import Columns, Params, choose
 from .eval_context import detached, eval_context, locked
 from .independence import IndependenceCheck
-
-__all__ = [
-    "Columns",
-    "IndependenceCheck",
-    "Mode",
-    "ModelAdapter",
-    "Params",
-    "check_fingerprint",
-    "choose",
-    "detached",
-    "device_of",
-    "eval_context",
-    "fingerprint",
-    "locked",
-    "twice_differentiable",
-]

@@ -198,7 +198,7 @@ class ModelAdapter:
         return output
 
     def _own_copy(self, tensor: Tensor) -> Tensor:
-        """The model may write to its input, and the Jacobian may outlive it."""
+        """A copy of an input, since the model may write to it and the Jacobian may outlive it."""
         dtype = self._input_dtype if tensor.is_floating_point() else tensor.dtype
         return tensor.to(self.device, dtype, copy=True)
 

@@ -59,7 +59,7 @@ def _along(position: int, default: int | None = None) -> Test:
 
 
 def _trailing(name: str, entries_per_axis: int = 1) -> Test:
-    """For a function whose second argument describes the last axes of its first."""
+    """The test for a function whose second argument describes the last axes of its first."""
 
     def spares(call: Call) -> bool:
         sizes = call.argument(1, name)
@@ -77,7 +77,7 @@ def _product(call: Call) -> bool:
 
 
 def _convolution(call: Call) -> bool:
-    """Without a batch axis, the first is the channels'."""
+    """Whether the input has a batch axis. Without one, the first axis is the channels'."""
     return bool(call.rank == call.argument(1, "weight").ndim)
 
 

@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -42,11 +42,7 @@ class DrawDetector(TorchFunctionMode):
     seen = False
 
     def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         self.seen |= bool(_DRAWS.fullmatch(getattr(function, "__name__", "")))
         return function(*args, **(kwargs or {}))

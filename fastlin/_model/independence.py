@@ -7,7 +7,7 @@ function.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import EllipsisType, NoneType
 from typing import Any
@@ -81,11 +81,7 @@ class IndependenceCheck(TorchFunctionMode):
             self._outside.clear()
 
     def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if self.nbytes > self._most_bytes or function in QUERIES:

@@ -3,7 +3,6 @@
 The swap is made beneath autograd, so the graph is the one that the model would have built anyway.
 """
 
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -51,11 +50,7 @@ class _Swap(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(
-        self,
-        function: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         products = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
         if function in products and not kwargs and all(map(_is_plain, args)):
@@ -68,14 +63,10 @@ class _Swap(TorchDispatchMode):
 
 
 class FastProducts(TorchFunctionMode):
-    """Only calls that may come to a product go through `_Swap`, which would slow the others."""
+    """Applies `_Swap` to the calls that may come to a product. It would slow the others."""
 
     def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         plain = function in _CALLERS and all(kind is Tensor for kind in types)
         if not plain or _get_current_dispatch_mode() is not None:  # it expects the usual operations

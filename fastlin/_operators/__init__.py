@@ -1,18 +1,5 @@
 """The Jacobian of a whole data set: iteration, caching, joining, ranks, and products."""
 
-from .cache import Block, Cache, Chunk
+from .cache import Block, Cache, Chunk, Store
 from .dataset import DatasetJacobian
 from .products import GaussNewton, JacobianProducts, Products, repeatable_batches
-from .store import Store
-
-__all__ = [
-    "Block",
-    "Cache",
-    "Chunk",
-    "DatasetJacobian",
-    "GaussNewton",
-    "JacobianProducts",
-    "Products",
-    "Store",
-    "repeatable_batches",
-]

@@ -16,11 +16,10 @@ from .._planner import Linearizer, Workload, cost
 from .._runtime.errors import FastlinError
 from .._runtime.log import with_progress
 from .._runtime.memory import format_bytes
-from .._runtime.shard import Shard
+from .._runtime.ranks import Shard
 from . import sharing
-from .cache import Block, Cache, joined
+from .cache import Block, Cache, Store, joined
 from .joining import Joiner
-from .store import Store
 
 L = TypeVar("L", bound=Likelihood, covariant=True)
 

@@ -12,7 +12,7 @@ from .._data import Batch, Batches
 from .._jacobian import Jacobian, OutputInfo
 from .._likelihood import Likelihood
 from .._planner import Linearizer, Workload
-from .._runtime.errors import FastlinError
+from .._runtime.errors import bad_gradient
 from .._runtime.memory import require
 from .dataset import DatasetJacobian
 
@@ -128,8 +128,5 @@ def gram(
     if len(formed) > len(rows):
         matrix = matrix[rows[:, None], rows]
     if not matrix.isfinite().all():
-        raise FastlinError(
-            "The model's gradient is NaN or infinite on some of the data. Look for a square root, "
-            "a logarithm or a norm that is taken at zero."
-        )
+        raise bad_gradient("some of the data")
     return (matrix + matrix.T).div_(2), info

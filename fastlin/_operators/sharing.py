@@ -12,7 +12,7 @@ from .._jacobian import Jacobian, OutputInfo
 from .._jacobian.features import Features, Head
 from .._planner import Linearizer
 from .._runtime.memory import allocate
-from .._runtime.shard import Shard
+from .._runtime.ranks import Shard
 
 #: Entries that a rank sends in one exchange.
 _WINDOW = 1 << 24

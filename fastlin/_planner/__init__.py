@@ -2,5 +2,3 @@
 
 from .cost import ALL_SCHEDULES, Workload, only_schedules
 from .linearizer import Linearizer
-
-__all__ = ["ALL_SCHEDULES", "Linearizer", "Workload", "only_schedules"]

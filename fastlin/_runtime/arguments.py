@@ -1,7 +1,8 @@
-"""Checking the numbers that users pass as settings."""
+"""Checking the numbers and names that users pass as settings."""
 
 import math
 import numbers
+from collections.abc import Collection
 
 from .errors import FastlinError
 
@@ -28,3 +29,10 @@ def real(name: str, value: object, *, fraction: bool = False, zero: bool = False
     wanted = "finite and not negative" if zero else "positive and finite"
     wanted = "at least 0 and below 1" if fraction else wanted
     raise FastlinError(f"{name} must be a number that is {wanted}, not {value!r}.")
+
+
+def one_of(
+    name: str, value: object, options: Collection[str], error: type[Exception] = FastlinError
+) -> None:
+    if not isinstance(value, str) or value not in options:
+        raise error(f"{name} must be {' or '.join(map(repr, options))}, not {value!r}.")

@@ -13,6 +13,15 @@ class FastlinError(Exception):
     """The base of every error that fastlin raises on purpose."""
 
 
+def bad_gradient(where: str, or_zero: bool = False) -> FastlinError:
+    """The error for a Jacobian that is not finite, or perhaps all zeros, on some of the data."""
+    return FastlinError(
+        f"The model's gradient is {'zero, ' * or_zero}NaN or infinite on {where}. Look for a "
+        "square root, a logarithm or a norm taken at zero, or for huge inputs"
+        + (", and check that the chosen parameters affect the output." if or_zero else ".")
+    )
+
+
 class MissingExtra(FastlinError, ImportError):
     """An optional dependency is not installed."""
 

@@ -8,21 +8,3 @@ from .projection import Projection
 from .scales import Prior
 from .sgd import SGD
 from .state import Residual, State
-
-__all__ = [
-    "SGD",
-    "Auto",
-    "Checkpoint",
-    "Diverged",
-    "Driver",
-    "Epochs",
-    "Exact",
-    "Prior",
-    "Projection",
-    "Report",
-    "Residual",
-    "Run",
-    "Solver",
-    "State",
-    "Steps",
-]

@@ -7,9 +7,8 @@ from .._planner import Workload, cost
 from .._runtime.errors import warn
 from . import exact, projection
 from .checkpoint import Checkpoint
-from .decomposition import Decomposition
 from .driver import Run, Solver
-from .exact import Exact
+from .exact import Decomposition, Exact
 from .projection import Projection
 from .scales import Prior
 from .sgd import SGD, SGDRun

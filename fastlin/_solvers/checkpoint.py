@@ -40,7 +40,7 @@ class Checkpoint:
         ranks.on_rank0(lambda: files.remove_unfinished(self._path))
         self._next = time.monotonic() + INTERVAL
         header = self._saved[0] if self._saved else {}
-        self._first_pass = batches.make_resumable(header.get("first pass"))
+        self._first_pass = batches.loader and batches.loader.track(header.get("first pass"))
         self._job = {**job, "data": batches.identity()}
         if changed := [k for k, v in self._job.items() if header and header["job"].get(k) != v]:
             raise FastlinError(
@@ -52,13 +52,13 @@ class Checkpoint:
         return any(self._ranks.all_gather_object(time.monotonic() >= self._next))
 
     def save(self, state: State, J: AnyJacobian) -> None:
-        began, shard = time.monotonic(), state.shard
+        began, shard, loader = time.monotonic(), state.shard, J.batches.loader
         header = {
             "job": self._job,
             "run": {name: getattr(state, name) for name in _IN_HEADER},
             "slack": [part.shape[1] for part in state.noise],
             "first pass": self._first_pass,
-            "this pass": J.batches.position(state.batch if state.batch and not J.cache else None),
+            "this pass": loader and loader.position(None if J.cache else state.batch or None),
         }
         tensors = {"offsets": shard.whole(state.offsets, J.n_params)}
         if state.velocity is not None:

@@ -8,7 +8,7 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 
 from .._jacobian import Jacobian
 from .._planner import Workload
-from .._runtime.errors import FastlinError
+from .._runtime.errors import bad_gradient
 from .state import AnyJacobian
 
 #: Up to this many rows, the Gram matrix is cheaper than Lanczos iteration.
@@ -59,10 +59,7 @@ def safe_rate(J: AnyJacobian, workload: Workload, momentum: float, ridge: float)
     """
     curvatures = [_steepness(b.jacobian, ridge) for b in J.probes(workload, spread=J.last_layer)]
     if not all(map(math.isfinite, curvatures)) or max(curvatures) <= 0:
-        raise FastlinError(
-            "No learning rate can be found: the Jacobian is zero, NaN or infinite on the batches "
-            "tried. Check the data, and that the chosen parameters affect the output."
-        )
+        raise bad_gradient("the batches tried for a learning rate", or_zero=True)
     return _rate(J, momentum, max(curvatures))
 
 
@@ -78,9 +75,6 @@ def rate_after_divergence(
     if J.cache is not None or (lr < 4 * rate and J.batches.repeatable):
         for number, block in enumerate(J.blocks(workload)):
             if not math.isfinite(steepness := _steepness(block.jacobian, ridge)):
-                raise FastlinError(
-                    f"The model's gradient is NaN or infinite on batch {number}. Look for a square "
-                    "root, a logarithm or a norm taken at zero, or for huge inputs."
-                )
+                raise bad_gradient(f"batch {number}")
             rate = min(rate, _rate(J, momentum, steepness)) if steepness > 0 else rate
     return min(rate, float(f"{lr / 4:.2g}"))

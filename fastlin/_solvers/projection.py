@@ -8,27 +8,17 @@ import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
-from .._forms import Form, Samples
+from .._forms import Form
 from .._jacobian import Jacobian
 from .._operators import Block
 from .._planner import Workload
 from .._runtime.arguments import integer, real
 from .._runtime.memory import require
-from . import health, scales
 from .checkpoint import Checkpoint
 from .driver import Diverged, Run, Solver, Steps
-from .scales import Prior, form_fields
-from .state import (
-    State,
-    TaskJacobian,
-    divide,
-    draw_prior,
-    new_offsets,
-    precise,
-    probe_residual,
-    reserve,
-    reserve_noise,
-)
+from .sampling import SamplingRun
+from .scales import Prior
+from .state import TaskJacobian, divide, precise, reserve
 
 #: The most bytes of Cholesky factors that are kept for later epochs.
 _FACTORS_KEPT = 1 << 30
@@ -68,7 +58,7 @@ def system_size(jacobian: Jacobian) -> int:
     return jacobian.n_rows if features is None else len(features)
 
 
-class _ProjectionRun(Run[Form]):
+class _ProjectionRun(SamplingRun):
     """The samples fit zero. In a regression, one more row, the mean, fits the targets."""
 
     def __init__(
@@ -80,26 +70,18 @@ class _ProjectionRun(Run[Form]):
         checkpoint: Checkpoint | None,
     ) -> None:
         self.epochs, self.tolerance = projection.epochs, projection.tolerance
-        self._J, self._prior, regression = J, prior, J.likelihood.has_targets
+        regression = J.likelihood.has_targets
         workload = reserve(J, workload, 1, 4 * regression)
-        J.keep(workload, self.epochs + regression)
-        #: The samples and then the mean, which are swept together.
-        self._rows = new_offsets(J, regression)
-        offsets, mean = self._rows.tensor_split([len(J.shard.rows)])
-        if state := checkpoint.restore("Projection", offsets, J) if checkpoint else None:
-            state.extra |= {"mean": mean.copy_(state.extra["mean"])} if regression else {}
-        else:
-            chosen = scales.measure(prior, J, workload, offsets)
-            start = draw_prior(J, offsets, prior.seed, chosen.prior_std, workload)
-            extra = {"mean": mean.zero_(), "sum": torch.zeros_like(mean)} if regression else {}
-            state = State("Projection", offsets, J.shard, chosen, start, extra=extra)
-        if state.scales.noise_std:
-            workload = reserve_noise(J, workload, workload.vectors + regression, self.epochs)
-        self.state, self._workload, self._ridge = state, workload, state.scales.ridge
+        super().__init__("Projection", J, prior, workload, checkpoint, regression)
+        if regression:  # "sum" adds the mean up over an epoch's steps
+            extra, mean = self.state.extra, self._rows[-1:]
+            extra["mean"] = mean.copy_(extra["mean"]) if extra else mean.zero_()
+            extra.setdefault("sum", torch.zeros_like(mean))
+        self._ridge = self._scales.ridge
         self._working, self._eps = torch.finfo(J.working_dtype).eps, torch.finfo(J.dtype).eps
         self._factors: dict[int, Tensor] = {}
         reusable = self.epochs > 1 and J.repeats and not (regression and not self._ridge)
-        self._for_factors = min(workload.budget // 4, _FACTORS_KEPT) if reusable else 0
+        self._for_factors = min(self._workload.budget // 4, _FACTORS_KEPT) if reusable else 0
 
     def steps(self, epochs: int) -> Iterator[Steps]:
         for block in self._J.blocks(self._workload, self.state.batch):
@@ -111,15 +93,11 @@ class _ProjectionRun(Run[Form]):
         state, J = self.state, self._J
         if J.likelihood.has_targets and J.count != 1:
             self._best_mean()
-        end = probe_residual(J, state.offsets, self._workload)
+        end = self._probe(state.offsets)
         if not math.isfinite(end.mean_square):
             raise Diverged
         J.log.add("Solver", f"Projection, {state.epoch} of at most {self.epochs} epochs")
-        scales.report(self._prior, state.scales, J)
-        health.warn_if_doubtful(state, end, J, self._workload, self.tolerance)
-        scales.check_typical(self._prior, state.scales.noise_std, J)
-        fields = form_fields(J, self._prior, state.scales)
-        return Samples(**fields, offsets=self._rows, centred=True)
+        return self._form(end, state.scales, centred=True)
 
     def _step(self, block: Block) -> Tensor:
         """Project on one batch. Returns the samples' sum of squared residuals before that."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._forms import Scales
 from .._jacobian import Jacobian
 from .._planner import Workload
-from .._runtime.errors import FastlinError
+from .._runtime.errors import bad_gradient
 from .state import TaskJacobian
 
 _ROWS_MEASURED = 8
@@ -36,10 +36,7 @@ def choose(prior: Prior, J: TaskJacobian, mean_sq_row_norm: float, misfit: float
     What is chosen has two digits, so that rounding, which differs between schedules, does not show.
     """
     if not 0 < mean_sq_row_norm < math.inf:
-        raise FastlinError(
-            "The Jacobian is zero, NaN or infinite on the data. Check the data, and that the "
-            "chosen parameters affect the output."
-        )
+        raise bad_gradient("the data", or_zero=True)
     row_norm = math.sqrt(mean_sq_row_norm)
     std = prior.std or float(f"{J.likelihood.signal(misfit) / row_norm:.2g}")
     if prior.noise_std is not None:

@@ -18,7 +18,7 @@ from .._likelihood import Likelihood, TaskLikelihood
 from .._operators import DatasetJacobian
 from .._planner import Workload
 from .._runtime.memory import allocate, require
-from .._runtime.shard import Shard, Split
+from .._runtime.ranks import Shard, Split
 
 #: The Jacobian for any likelihood, and that of one of `fit`'s tasks.
 AnyJacobian = DatasetJacobian[Likelihood]
@@ -38,6 +38,11 @@ class Residual(NamedTuple):
 
     mean_square: float
     variance: float
+
+    @classmethod
+    def of(cls, residual: Tensor, level: float) -> "Residual":
+        """From a row for each sample. One sample has no variance, so `level` stands in."""
+        return cls(level, float(residual.var(0).mean()) if len(residual) > 1 else level)
 
 
 @dataclass
@@ -109,20 +114,6 @@ def new_offsets(J: AnyJacobian, spare: int = 0) -> Tensor:
     return allocate(shape, J.dtype, J.device, zero=False)
 
 
-def draw_prior(
-    J: AnyJacobian, offsets: Tensor, seed: int, std: float, workload: Workload
-) -> Residual:
-    """Fill this rank's `offsets` from the prior. Returns their residual."""
-    kernels.fill_normal(offsets, seed, std, J.shard.rows.start, J.shard.columns(J.n_params).start)
-    return probe_residual(J, offsets, workload)
-
-
-def probe_residual(J: AnyJacobian, offsets: Tensor, workload: Workload) -> Residual:
-    residual = J.shard.all_samples(J.first(workload).residual(offsets))
-    level = float(residual.square().mean())
-    return Residual(level, float(residual.var(0).mean()) if len(residual) > 1 else level)
-
-
 def reserve(J: AnyJacobian, workload: Workload, states: float, spare: int = 0) -> Workload:
     """`workload`, less the memory for `states` arrays like the offsets and `spare` further rows."""
     if not J.n_params:  # the last layer is found by the first batch
@@ -132,23 +123,6 @@ def reserve(J: AnyJacobian, workload: Workload, states: float, spare: int = 0) -
     what = f"The state of {J.shard.samples} samples of {J.n_params:,} parameters"
     remedy = f"Use fewer samples or parameters{' or momentum=0' * (states > 1)}, or raise `memory`"
     require(needed, workload.budget, what, remedy)
-    return workload.less(needed)
-
-
-def reserve_noise(J: AnyJacobian, workload: Workload, per_row: int, epochs: int) -> Workload:
-    """`workload`, less the memory for `per_row` noise variables on each row of the data."""
-    if epochs == 1:
-        return workload
-    needed = per_row * J.first(workload).jacobian.n_rows * (J.count or 1) * J.dtype.itemsize
-    remedy = "Use epochs=1, noise_std=0 or fewer samples, or raise `memory`"
-    require(needed, workload.budget, "The noise on the training outputs", remedy)
-    if not J.repeats:
-        J.log.add("Data", "each epoch replays the first, as the noise belongs to examples")
-        J.require_repeats(
-            "With noise, every epoch must see the same batches, and this data does not repeat "
-            "batch {}. Turn off its shuffling, augmentation or persistent workers; or use "
-            "epochs=1 or noise_std=0."
-        )
     return workload.less(needed)
 
 

@@ -7,18 +7,3 @@ from .record import record
 from .rules import is_view
 from .tape import Op, Tape
 from .weight import Scratch, State, Weight
-
-__all__ = [
-    "Layout",
-    "Op",
-    "Scratch",
-    "Separation",
-    "Site",
-    "State",
-    "Tape",
-    "Weight",
-    "is_view",
-    "last_layer",
-    "record",
-    "survey",
-]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ Source = int | Weight | None
 
 
 class Op(NamedTuple):
+    """One step of a tape: autograd's name for it, its rule, and the values that it links."""
+
     name: str
     rule: Rule
     inputs: tuple[Source, ...]
@@ -27,24 +30,18 @@ class Op(NamedTuple):
         return self._replace(inputs=tuple(kept))
 
 
+@dataclass(eq=False, repr=False)
 class Tape:
     """Steps in an order in which they can run. `output` is None if no weight affects it.
 
     `eps` is the rounding unit of the coarsest dtype in the forward pass or in the sweeps.
     """
 
-    def __init__(
-        self,
-        ops: list[Op],
-        output: int | None,
-        dtype: torch.dtype,
-        device: torch.device,
-        eps: float,
-    ) -> None:
-        self.ops, self.output, self.dtype, self.device, self.eps = ops, output, dtype, device, eps
-
-    def restricted(self, ops: list[Op]) -> "Tape":
-        return Tape(ops, None, self.dtype, self.device, self.eps)
+    ops: list[Op]
+    output: int | None
+    dtype: torch.dtype
+    device: torch.device
+    eps: float
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -52,7 +49,7 @@ class Tape:
 
     @cached_property
     def signature(self) -> tuple[object, ...]:
-        """Equal for passes that took the same path through the model, at any ordinary sizes."""
+        """A key that passes share if they took the same path through the model, at any size."""
         return tuple(
             (
                 op.rule.is_view or op.name,  # which kind of reshape it was depends on the sizes

@@ -17,7 +17,7 @@ class Scratch:
         return self.samples
 
     def parts(self) -> dict[range, Tensor]:
-        """Those that have been asked for."""
+        """The parameters that have been allocated, by their columns."""
         return self._parts
 
     def part(self, columns: range) -> Tensor:

@@ -15,12 +15,12 @@ from .._runtime.files import PathLike
 from .._runtime.memory import available
 from . import _display, _losses, _train, _tuning
 from ._data import Data
-from ._descent import History, Settings
 from ._errors import InvalidValue, one_of
 from ._losses import CROSS_ENTROPY, LOGITS, METRICS, REGRESSION
 from ._network import dtype_of
 from ._sampler import Pair, size_of
 from ._samples import Samples, network_digest
+from ._train import History, Settings
 from ._weights_file import WeightsFile, last_weights
 from .KernelFunction import ConjugateKernelSampler, NeuralTangentKernelSampler
 from .util import ternary_search

@@ -1,4 +1,4 @@
-"""LinearSampling 1.0.13's interface on fastlin's engine: `import fastlin.compat as LinearSampling`.
+"""LinearSampling 1.0.13's interface on fastlin's core: `import fastlin.compat as LinearSampling`.
 
 The same seed gives the same numbers. Where LinearSampling's result is wrong, the corrected one
 comes with a warning; docs/migrating.md lists those places.

@@ -1,6 +1,6 @@
 """A data set as batches, drawing from the global generator just as LinearSampling's loaders do.
 
-Each pass of a DataLoader takes one draw. Those of passes that the engine has no need of are made up
+Each pass of a DataLoader takes one draw. Those of passes that the core has no need of are made up
 for, so that whatever is drawn next is the same.
 """
 

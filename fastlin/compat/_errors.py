@@ -1,7 +1,8 @@
 """Errors that programs written for LinearSampling still catch, and warnings that come once."""
 
-from collections.abc import Collection
+from functools import partial
 
+from .._runtime import arguments
 from .._runtime.errors import FastlinError, warn
 
 
@@ -10,16 +11,14 @@ class Divergence(FastlinError):
 
 
 class InvalidValue(FastlinError, ValueError):
-    pass
+    """Bad input, for which LinearSampling raises a ValueError."""
 
 
 class MissingFile(FastlinError, FileNotFoundError):
-    pass
+    """A weights file does not exist."""
 
 
-def one_of(name: str, value: object, options: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in options:
-        raise InvalidValue(f"{name} must be {' or '.join(map(repr, options))}, not {value!r}.")
+one_of = partial(arguments.one_of, error=InvalidValue)
 
 
 class Differences:

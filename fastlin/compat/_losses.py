@@ -65,5 +65,5 @@ def accuracy(z: Tensor, labels: Tensor) -> Tensor:
 
 
 def epoch_means(history: dict[str, list[float]]) -> dict[str, float]:
-    """In the default dtype, which decides their last digits."""
+    """Each metric's mean, taken in the default dtype, which decides its last digits."""
     return {f"mean_{name}": torch.tensor(values).mean().item() for name, values in history.items()}

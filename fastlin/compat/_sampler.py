@@ -1,6 +1,6 @@
 """What the two samplers share: the rows of theta, the prior's draws, and products with J.
 
-LinearSampling's theta is (P, S) and holds weights. The engine's offsets are (S, P), and may leave
+LinearSampling's theta is (P, S) and holds weights. The core's offsets are (S, P), and may leave
 out parameters that stay where they are.
 """
 

@@ -1,4 +1,4 @@
-"""A posterior's samples: offsets for the engine, and theta for whoever asks."""
+"""A posterior's samples: offsets for the core, and theta for whoever asks."""
 
 import torch
 from torch import Tensor, nn

@@ -1,25 +1,267 @@
-"""All of `train` around the descent: the order of the draws, the bar, the file and the plot."""
+"""LinearSampling's `train`: the order of its draws, its descent, and its metrics.
 
-from collections.abc import Callable
-from contextlib import ExitStack, closing
-from dataclasses import replace
+The core's descent takes every epoch that it can. Three kinds go a batch at a time through this one:
+the first, which has no momentum; those whose metrics are wanted; and those of cross-entropy.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from .._data import Batches, generator_states, set_generator_states
+from .. import _kernels as kernels
+from .._data import Batch
+from .._forms import Scales
+from .._jacobian import Jacobian
+from .._likelihood import Gaussian, Likelihood
 from .._model import device_of
-from .._operators import DatasetJacobian
+from .._operators import Block, DatasetJacobian, Store
+from .._planner import Workload, cost
 from .._runtime import memory
-from .._runtime.shard import Shard
-from .._solvers import Driver
-from . import _display
+from .._runtime.errors import warn
+from .._runtime.memory import allocate
+from .._runtime.ranks import Shard
+from .._solvers import Diverged, Driver, Epochs, Residual, Run, State, Steps, health
+from .._solvers.descent import Descent
+from .._solvers.learning_rate import rate_after_divergence, safe_rate
+from .._solvers.state import reserve
+from . import _display, _losses
 from ._data import Data
-from ._descent import History, Labels, Settings, Training
 from ._errors import Divergence
-from ._losses import METRICS, epoch_means
+from ._losses import CROSS_ENTROPY, METRICS, REGRESSION, epoch_means
 from ._sampler import Offsets, Sampler, truncation
 from ._weights_file import WeightsFile
+
+#: The most bytes of gradient that are written out at once.
+_SCRATCH = 1 << 28
+#: Entries in one dot product, beyond which a float32 sum starts to lose digits.
+_SUMMED_AT_ONCE = 1 << 20
+#: Growth of the cross-entropy that is divergence, if the rate is also high.
+_SUSPECT = 4
+#: The metrics of each batch, by name.
+History = dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Settings:
+    loss: str
+    gamma: float
+    epochs: int
+    lr: float
+    momentum: float
+    last_layer: bool
+    #: How the bar over batches averages, or None for no such bar.
+    average: str | None
+
+    @property
+    def states(self) -> int:
+        """How many arrays like the offsets the descent holds."""
+        return 2 if self.momentum and self.epochs > 1 else 1
+
+
+class Labels(Likelihood):
+    """A loss's targets. For classification, it keeps by batch what the core's cache does not."""
+
+    def __init__(self, loss: str, budget: int, device: torch.device) -> None:
+        self._loss, self.store = loss, Store(budget, device)
+        self.labels: dict[int, Tensor] = {}
+        self.outputs: dict[int, Callable[[], Tensor] | None] = {}
+        self.keeps_outputs = True
+
+    def target(self, batch: Batch, output: Tensor) -> Tensor | None:
+        examples, labels = len(output), batch.labels
+        if self._loss == REGRESSION:
+            if labels is not None and labels.numel() == output.numel():
+                batch = batch._replace(labels=labels.reshape(output.shape))
+            return Gaussian().target(batch, output)
+        where, classes = f"batch {batch.number}", output.numel() // examples
+        labels = _losses.class_labels(labels, examples, classes, where)
+        self.labels[batch.number] = labels.to(output.device, copy=True)
+        if self.keeps_outputs:
+            self.outputs[batch.number] = self.store.keep(output)
+        return None
+
+
+class Training(Run[History]):
+    """One descent of `offsets`, in place. Its result is the last epoch's metrics."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        J: DatasetJacobian[Labels],
+        workload: Workload,
+        data: Data,
+        offsets: Tensor,
+        after_epoch: Callable[[History], None] | None,
+    ) -> None:
+        """With `after_epoch`, every epoch's metrics are measured and given to it."""
+        self._settings, self._J, self._data, self._after_epoch = settings, J, data, after_epoch
+        self.epochs = settings.epochs
+        self._workload = reserve(J, workload, settings.states)
+        J.keep(self._workload, self.epochs)
+        J.likelihood.keeps_outputs = False
+        scales, rates = Scales(settings.gamma, 0.0), (settings.lr, settings.momentum)
+        self.state = State("SGD", offsets, J.shard, scales, self._probe(offsets), *rates)
+        self._core: Descent | None = Descent(self.state, J, self._workload, False)
+        self._history: History = {}
+        self._scratch: Tensor | None = None
+
+    def steps(self, epochs: int) -> Iterator[Steps | Epochs]:
+        settings, epoch = self._settings, self.state.epoch
+        if epoch == 1 and self._J.cache is not None and self._data.proves_random():
+            self._J.forget()
+        watched = self._after_epoch is not None or settings.average is not None
+        if self._core and epochs == 1:
+            self._core.sync()
+            self._core = None
+        if self._core and epoch and not watched and settings.loss != CROSS_ENTROPY:
+            return self._core.steps(epochs - 1)
+        return self._epoch(watched or epochs == 1)
+
+    def _epoch(self, measured: bool) -> Iterator[Steps]:
+        settings, state, count = self._settings, self.state, len(self._data)
+        history = self._history = {name: [] for name in METRICS[settings.loss]}
+        unread: list[Tensor] = []
+
+        def read() -> History:
+            columns = torch.stack(unread).T.tolist() if unread else [[] for _ in history]
+            for values, column in zip(history.values(), columns, strict=True):
+                values += column
+            unread.clear()
+            return history
+
+        with _display.bar(count, "batch", settings.average is not None, leave=False) as advance:
+            for block in self._J.blocks(self._workload):
+                # In the first epoch, only the last batch's gradient goes on as a velocity.
+                moving = state.epoch > 0 or (state.batch == count - 1 and self.epochs > 1)
+                steps = self._step(
+                    block, moving and state.momentum > 0, unread if measured else None
+                )
+                del block  # a swept one holds a whole forward pass
+                yield steps
+                if settings.average is not None:
+                    advance(_display.averages(read(), settings.average), state.offsets.device)
+        read()
+        if self._after_epoch is not None:
+            self._after_epoch(history)
+
+    def _step(self, block: Block, moving: bool, metrics: list[Tensor] | None) -> Steps:
+        """One batch's step, with momentum if `moving`. Its `metrics` are appended, if wanted."""
+        loss, state = self._settings.loss, self.state
+        residual, z, level = self._residual(block, state.offsets, state.batch, metrics is not None)
+        steps = Steps((level * residual.numel())[None], block.bounds)
+        residual /= z.shape[1] if z is not None and loss == CROSS_ENTROPY else residual.shape[1]
+        if metrics is None:
+            self._move(block.jacobian, residual, moving)
+            return steps
+        values = [] if loss == CROSS_ENTROPY else [level]
+        if z is not None:
+            labels = self._J.likelihood.labels[state.batch]
+            values += [_losses.cross_entropy(z, labels), _losses.accuracy(z, labels)]
+        metrics.append(
+            torch.stack([*values, self._measured_move(block.jacobian, residual, moving)])
+        )
+        return steps
+
+    def _move(self, jacobian: Jacobian, coefficients: Tensor, moving: bool) -> None:
+        """Step along the gradient U J. Unless `moving`, it neither uses nor leaves a velocity."""
+        state = self.state
+        if moving:
+            velocity = state.ensure_velocity()
+            jacobian.step(state.offsets, velocity, coefficients, state.lr, state.momentum)
+        else:
+            jacobian.add_vjp_(state.offsets, -state.lr * coefficients)
+
+    def _measured_move(self, jacobian: Jacobian, coefficients: Tensor, moving: bool) -> Tensor:
+        """As `_move`, and returns the gradient's Frobenius norm."""
+        state, workload, offsets = self.state, self._workload, self.state.offsets
+        chunk = max(1, min(_SCRATCH, workload.budget // 4) // offsets[0].nbytes)
+        # |U J|^2 = tr U J J' U' has half the digits, so it is for states too large to copy.
+        if chunk < len(offsets) and not jacobian.holds_graph:
+            traffic = 6 * offsets.nbytes + jacobian.nbytes * (len(offsets) // chunk - 1)
+            if cost.gram_seconds(jacobian, workload) < workload.machine.seconds(traffic=traffic):
+                square = ((coefficients @ jacobian.gram()) * coefficients).sum()
+                self._move(jacobian, coefficients, moving)
+                return square.clamp_min(0).sqrt()
+        if self._scratch is None:
+            shape = tuple(offsets[:chunk].shape)
+            self._scratch = allocate(shape, offsets.dtype, offsets.device, zero=False)
+        squares, every = [], kernels.Segments([(0, jacobian.n_params)])
+        for at in (slice(start, start + chunk) for start in range(0, len(offsets), chunk)):
+            gradient = self._scratch[: len(coefficients[at])].zero_()
+            jacobian.add_vjp_(gradient, coefficients[at])
+            squares += [torch.dot(part, part) for part in gradient.view(-1).split(_SUMMED_AT_ONCE)]
+            if moving:
+                velocity = state.ensure_velocity()[at].add_(gradient)
+                kernels.advance(offsets[at], velocity, every, -state.lr, state.momentum)
+            else:
+                offsets[at].sub_(gradient, alpha=state.lr)
+        return torch.stack(squares).sum().sqrt()
+
+    def _residual(
+        self, block: Block, offsets: Tensor, number: int, with_logits: bool
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The residual (S, M), the logits (S, n, C), and a level of loss to watch for growth."""
+        loss, residual, z = self._settings.loss, block.residual(offsets), None
+        if loss == CROSS_ENTROPY or (with_logits and loss != REGRESSION):
+            kept = self._J.likelihood.outputs.get(number) if self._J.cache is not None else None
+            f = block.jacobian.output if kept is None else kept()
+            z = (f.flatten() + residual).view(len(residual), len(f), -1)
+        if z is None or loss != CROSS_ENTROPY:
+            return residual, z, residual.square().mean()
+        labels = self._J.likelihood.labels[number]
+        # A cross-entropy near zero can grow many times over without harm, hence the 1.
+        level = 1 + _losses.cross_entropy(z, labels, floored=False)
+        return _losses.likelihood_residual(z, labels).flatten(1), z, level
+
+    def _probe(self, offsets: Tensor) -> Residual:
+        """The first batch's level of loss, and the variance of its residual between samples."""
+        residual, _, level = self._residual(self._J.first(self._workload), offsets, 0, False)
+        return Residual.of(residual, float(level))
+
+    def _steepness(self) -> float:
+        """The most that the loss's curvature can be, over that of the mean square."""
+        return (
+            math.prod(self._J.output_shape[1:]) / 2 if self._settings.loss == CROSS_ENTROPY else 1
+        )
+
+    def finish(self) -> History:
+        state, J, workload = self.state, self._J, self._workload
+        state.velocity = self._scratch = None
+        start, end = state.start, self._probe(state.offsets)
+        if self._settings.loss == CROSS_ENTROPY:  # its residual is bounded, so watch the loss
+            diverged = not math.isfinite(end.mean_square)
+            suspect = end.mean_square > _SUSPECT * start.mean_square
+        else:
+            diverged, suspect = health.diverged(state, end), health.suspect(state, end)
+        if diverged or (
+            suspect
+            and state.lr > 1.5 * safe_rate(J, workload, state.momentum, 0) / self._steepness()
+        ):
+            raise Diverged
+        if len(state.offsets) < 2 or not start.variance:
+            return self._history
+        if (left := end.variance / start.variance) > health.BARELY:
+            warn(
+                f"training has not converged: on the first batch, {left:.0%} of the prior's "
+                "variance remains. Use more epochs, or another lr."
+            )
+        elif health.collapsed(state, end, J, workload):
+            warn(
+                "the variance has collapsed to zero: the data determine the sampled parameters, "
+                "and training has converged. Use fewer epochs, a lower lr, or glm_type='DNN'."
+            )
+        return self._history
+
+    def restart(self) -> None:
+        lr, momentum = self.state.lr, self.state.momentum
+        lower = rate_after_divergence(self._J, self._workload, momentum, 0, lr)
+        lower /= max(1, self._steepness())
+        raise Divergence(f"The descent diverged at lr={lr:g}. Use lr={lower:.2g} or less.")
 
 
 def train(
@@ -33,103 +275,51 @@ def train(
     plot_path: Path | None,
 ) -> tuple[Offsets, dict[str, float]]:
     """The samples, and the last epoch's mean metrics."""
-    device = device_of(sampler.network)
+    device, names = device_of(sampler.network), sampler._sampled()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    budget, rewind, names = memory.budget(None, device), _bookmark(device), sampler._sampled()
-    states = 2 if settings.momentum and settings.epochs > 1 else 1
-    width = sampler._columns(names).n_params
-    memory.require(
-        states * samples * width * sampler._working.itemsize,
-        budget,
-        f"The state of {samples} samples of {width:,} parameters",
-        "Use a smaller S, mu=0 or glm_type='LL'",
-    )
-
-    def begin() -> tuple[Data, Offsets, Batches]:
-        data = open_data()
-        return data, sampler._prior(names, samples, settings.gamma), data.batches()
+    budget, width = memory.budget(None, device), sampler._columns(names).n_params
+    needed = settings.states * samples * width * sampler._working.itemsize
+    what = f"The state of {samples} samples of {width:,} parameters"
+    memory.require(needed, budget, what, "Use a smaller S, mu=0 or glm_type='LL'")
 
     # The noise is drawn before the first batch is read, and so before the last layer is certain.
-    data, offsets, batches = begin()
+    data = open_data()
+    offsets, batches = sampler._prior(names, samples, settings.gamma), data.batches()
     sampler._meet(batches.head(1)[0].inputs)
-    if settings.last_layer:
-        names = sampler._names
-        if sampler._columns().n_params != width:
-            offsets = sampler._prior(names, samples, settings.gamma)
-    linearizer, transform = sampler._new_linearizer(names), truncation(rank if data.full else None)
-    workload = replace(linearizer.workload(samples, 2), budget=budget)
-    begun = [(data, offsets._replace(names=names), batches)]
-    del offsets
+    if settings.last_layer and sampler._columns().n_params != width:
+        offsets = sampler._prior(sampler._names, samples, settings.gamma)
+    elif settings.last_layer:
+        offsets = offsets._replace(names=sampler._names)
+    linearizer = sampler._new_linearizer(offsets.names)
     history: History = {name: [] for name in METRICS[settings.loss]}
 
-    def work() -> tuple[Offsets, dict[str, float]]:
-        if not begun:  # a deferred check has failed, and the same draws are made again
-            rewind()
-            begun.append(begin())
-            for values in history.values():
-                values.clear()
-            if file is not None:
-                file.clear()
-        data, offsets, batches = begun.pop()
-
-        with _display.bar(settings.epochs, "epoch", verbose, leave=True) as advance:
-
-            def after_epoch(epoch: History) -> None:
-                means = epoch_means(epoch)
-                advance(means, device)
-                if plot_path is not None:
-                    for name, values in epoch.items():
-                        history[name] += values
-                if file is not None:
-                    centre = sampler._file_centre(sampler._columns().n_params)
-                    file.add(sampler._weights(offsets, centre), means)
-
-            watched = verbose or file is not None or plot_path is not None
-            labels, shard = (
-                Labels(settings.loss, budget // 8, device),
-                Shard(linearizer.ranks, samples),
-            )
-            J = DatasetJacobian(
-                linearizer,
-                batches,
-                labels,
-                shard=shard,
-                last_layer=settings.last_layer,
-                transform=transform,
-            )
-            with J, closing(labels.store):
-                report = after_epoch if watched else None
-                last = Driver(
-                    Training(settings, J, workload, data, offsets.values, report), J
-                ).solve()
-        data.finish(settings.epochs)
-        return offsets, epoch_means(last)
-
-    with ExitStack() as stack:
+    def after_epoch(epoch: History) -> None:
+        advance(means := epoch_means(epoch), device)
+        for name, values in epoch.items() if plot_path else ():
+            history[name] += values
         if file is not None:
-            stack.enter_context(closing(file))
-        try:
-            offsets, metrics = linearizer.run(work)
-        except Divergence:
-            if file is not None:
-                file.mark_diverged()
-            raise
+            centre = sampler._file_centre(sampler._columns().n_params)
+            file.add(sampler._weights(offsets, centre), means)
+
+    labels, cut = (
+        Labels(settings.loss, budget // 8, device),
+        truncation(rank if data.full else None),
+    )
+    shard, workload = Shard(linearizer.ranks, samples), linearizer.workload(samples, 2)
+    J = DatasetJacobian(
+        linearizer, batches, labels, shard=shard, last_layer=settings.last_layer, transform=cut
+    )
+    # No check is deferred: a second attempt would have to draw the same random numbers again.
+    with file or nullcontext(), linearizer.session(), J, closing(labels.store):
+        with _display.bar(settings.epochs, "epoch", verbose, leave=True) as advance:
+            report = after_epoch if verbose or file or plot_path else None
+            workload = replace(workload, budget=budget)
+            training = Training(settings, J, workload, data, offsets.values, report)
+            metrics = epoch_means(Driver(training, J).solve())
+    data.finish(settings.epochs)
     if plot_path is not None:
         _display.plot(history, plot_path)
     if verbose:
         print("Training finished:", ", ".join(f"{k} {v:.4g}" for k, v in metrics.items()))
     return offsets, metrics
-
-
-def _bookmark(device: torch.device) -> Callable[[], None]:
-    """A function that puts the random generators back as they are now."""
-    host = generator_states()
-    own = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-
-    def rewind() -> None:
-        set_generator_states(host)
-        if own is not None:
-            torch.cuda.set_rng_state(own, device)
-
-    return rewind

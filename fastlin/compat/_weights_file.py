@@ -5,6 +5,7 @@ import pickle
 import time
 import zipfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,12 +15,12 @@ from .._operators import Store
 from .._runtime.errors import warn
 from .._runtime.files import PathLike, check_writable, replacing
 from .._runtime.memory import available
-from ._errors import InvalidValue, MissingFile
+from ._errors import Divergence, InvalidValue, MissingFile
 
 _CPU = torch.device("cpu")
 
 
-class WeightsFile:
+class WeightsFile(AbstractContextManager["WeightsFile"]):
     """Every epoch's weights and metrics. The file is always whole, whatever stops the writing."""
 
     def __init__(self, path: PathLike, info: dict[str, Any]) -> None:
@@ -29,19 +30,14 @@ class WeightsFile:
         self._written, self._due = 0, 0.0
 
     def add(self, weights: Tensor, metrics: dict[str, float]) -> None:
-        """A write holds all the epochs, so writing is held to about half of the time."""
+        """Add an epoch. Each write holds them all, so writing is held to half of the time."""
         self._entries.append((self._store.keep(weights.T.cpu()), metrics))
         if time.monotonic() >= self._due:
             self._write()
 
-    def clear(self) -> None:
-        self._entries, self._written = [], 0
-
-    def mark_diverged(self) -> None:
-        """The epochs stay, for their metrics, but `last_weights` will refuse them."""
-        self._info, self._written = {**self._info, "diverged": True}, 0
-
-    def close(self) -> None:
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        if isinstance(error, Divergence):  # the metrics stay, but `last_weights` will refuse it
+            self._info, self._written = {**self._info, "diverged": True}, 0
         try:
             if self._written < len(self._entries):
                 self._write()

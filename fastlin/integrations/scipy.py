@@ -26,11 +26,7 @@ _Product = Callable[[Tensor], Tensor]
 
 class _Operator(LinearOperator):
     def __init__(
-        self,
-        source: Products,
-        shape: tuple[int, int],
-        forward: _Product,
-        backward: _Product,
+        self, source: Products, shape: tuple[int, int], forward: _Product, backward: _Product
     ) -> None:
         super().__init__(np.float64 if source.dtype == torch.float64 else np.float32, shape)
         self._source, self._forward, self._backward = source, forward, backward

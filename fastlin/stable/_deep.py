@@ -1,12 +1,162 @@
-"""The deep alpha-stable kernel process, as an estimator."""
+"""The deep alpha-stable kernel process: its chain, and the estimator.
+
+A proposal recomputes only the layers above the scale that it changes.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ._arguments import Array, BadValue, Seed, count, degree
-from ._chain import Model, Schedule
-from ._deep_chain import DeepModel
+from ._chain import Chain, Model, Schedule, State
+from ._gaussian import log_likelihood
+from ._kernel import covariances, kernel, variances
 from ._regressor import StableRegressor
+from ._scales import stable
 
+#: A rank-one step that takes a scale this far below its peak would cancel too many digits.
+_STEEPEST_FALL = 1e6
 #: Every proposal factorises an n x n matrix. At this size a default fit takes hours.
 _MOST_ROWS = 2000
+
+
+class Triangle:
+    """Entry (j, i) of a folded array is entry (i, (i + j + 1) mod n) of the matrix.
+
+    Its n // 2 rows hold every pair off the diagonal. For even n the last holds its pairs twice.
+    """
+
+    def __init__(self, n: int) -> None:
+        rows = np.arange(n)
+        columns = (rows + np.arange(1, n // 2 + 1)[:, None]) % n
+        self._lower = np.minimum(rows, columns) * n + np.maximum(rows, columns)
+        self._twice = np.empty((2, n))
+        self._partners = sliding_window_view(self._twice.reshape(-1), n)[1 : n // 2 + 1]
+        self._flat = np.zeros(n * n)
+        self._diagonal = self._flat[:: n + 1]
+        self._matrix = self._flat.reshape(n, n).T
+
+    def outer(self, left: Array, right: Array) -> Array:
+        """The folded outer product of two vectors that are multiples of each other."""
+        self._twice[:] = right
+        return left * self._partners
+
+    def fold(self, matrix: Array) -> Array:
+        return matrix.take(self._lower)
+
+    def unfold(self, folded: Array, diagonal: Array) -> Array:
+        """A column-major matrix whose lower triangle is set. The next call overwrites it."""
+        self._flat[self._lower] = folded
+        self._diagonal[:] = diagonal
+        return self._matrix
+
+
+@dataclass(frozen=True)
+class DeepModel:
+    x: Array
+    alpha: float
+    delta: int
+    hidden_layers: int
+
+    def chain(self, y: Array, noise: float | None, rng: np.random.Generator) -> Chain:
+        return DeepChain(self, y, noise, rng)
+
+    def blocks(
+        self, scales: tuple[Array, Array], x: Array, joint: bool
+    ) -> tuple[Array, Array, Array]:
+        train = kernel(self.x, self.x, *scales, self.delta).between
+        cross = kernel(self.x, x, *scales, self.delta)
+        test = kernel(x, x, *scales, self.delta).between if joint else cross.right[0]
+        return train, cross.between, test
+
+
+class Layer(NamedTuple):
+    folded: Array
+    diagonal: Array
+
+
+class DeepChain(Chain):
+    def __init__(
+        self, model: DeepModel, y: Array, noise: float | None, rng: np.random.Generator
+    ) -> None:
+        super().__init__(y, noise, rng)
+        self._model, self._triangle = model, Triangle(len(y))
+        self._columns = np.ascontiguousarray(model.x.T) / np.sqrt(model.x.shape[1])
+
+    def _draw(self) -> tuple[Array, Array]:
+        inputs = len(self._columns)
+        drawn = stable(self._model.alpha, inputs + self._model.hidden_layers, self.rng)
+        return drawn[:inputs], drawn[inputs:]
+
+    def draw_scales(self) -> None:
+        self._input_scales, self._layer_scales = self._draw()
+        #: The largest that each input scale has been since K_0 was last built afresh.
+        self._peaks = self._input_scales
+        self._layers = self._completed([self._first(self._input_scales)], self._layer_scales)
+
+    def _first(self, input_scales: Array) -> Layer:
+        matrix = (self._columns.T * input_scales) @ self._columns
+        return Layer(self._triangle.fold(matrix), matrix.diagonal().copy())
+
+    def _completed(self, layers: list[Layer], layer_scales: Array) -> list[Layer]:
+        """Extend K_0..K_h to K_H."""
+        delta = self._model.delta
+        for scale in layer_scales[len(layers) - 1 :].tolist():
+            deviations, diagonal = variances(layers[-1].diagonal, scale, delta)
+            norms = self._triangle.outer(deviations, deviations)
+            layers.append(Layer(covariances(layers[-1].folded, scale, norms, delta), diagonal))
+        return layers
+
+    def _likelihood(self, top: Layer, noise: float) -> float:
+        return log_likelihood(self._triangle.unfold(top.folded, top.diagonal + noise), self.y)
+
+    def likelihood_at(self, noise: float) -> float:
+        return self._likelihood(self._layers[-1], noise)
+
+    def _moves_to(self, lower: list[Layer], layer_scales: Array) -> bool:
+        layers = self._completed(lower, layer_scales)
+        if accepted := self.accepts(self._likelihood(layers[-1], self.noise)):
+            self._layers, self._layer_scales = layers, layer_scales
+        return accepted
+
+    def _update_input(self, j: int, proposal: float) -> bool:
+        scales = self._input_scales.copy()
+        scales[j] = proposal
+        if proposal * _STEEPEST_FALL < self._peaks[j]:
+            first, peaks = self._first(scales), scales
+        else:
+            column, old = self._columns[j], self._layers[0]
+            change = (proposal - self._input_scales[j]) * column
+            folded = self._triangle.outer(change, column)
+            folded += old.folded
+            first = Layer(folded, old.diagonal + change * column)
+            peaks = np.maximum(self._peaks, scales)
+        if accepted := self._moves_to([first], self._layer_scales):
+            self._input_scales, self._peaks = scales, peaks
+        return accepted
+
+    def _update_layer(self, h: int, proposal: float) -> bool:
+        scales = self._layer_scales.copy()
+        scales[h] = proposal
+        return self._moves_to(self._layers[: h + 1], scales)
+
+    def update_scales(self) -> dict[str, Array]:
+        inputs, layers = self._draw()
+        return {
+            "input_scales": np.array([self._update_input(*p) for p in enumerate(inputs)], float),
+            "layer_scales": np.array([self._update_layer(*p) for p in enumerate(layers)], float),
+        }
+
+    def traced(self) -> dict[str, Array]:
+        return {"input_scales": self._input_scales, "layer_scales": self._layer_scales}
+
+    def state(self) -> State:
+        return State((self._input_scales, self._layer_scales), self.noise)
+
+    def largest_variance(self) -> float:
+        return float(self._layers[-1].diagonal.max())
 
 
 class DeepStableRegressor(StableRegressor):

@@ -13,9 +13,8 @@ from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 from .._runtime.errors import warn
 from . import _arguments as check
 from ._arguments import Array, BadValue, NotFitted, Seed
-from ._chain import Draws, Model, Schedule, State, run_chains
+from ._chain import FEWEST_DRAWS, Draws, Model, Schedule, State, rhat, run_chains
 from ._gaussian import cholesky, mixture_quantile
-from ._rhat import FEWEST_DRAWS, rhat
 
 Self = TypeVar("Self", bound="StableRegressor")
 

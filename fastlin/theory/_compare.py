@@ -40,7 +40,7 @@ class Comparison:
 
     @property
     def log_bayes_factor(self) -> float:
-        """In nats over all the points. It is positive where the last layer does better."""
+        """The evidence for the last layer over the whole network, in nats over all the points."""
         return self.points * (self.ntk_energy - self.ck_energy)
 
     @property

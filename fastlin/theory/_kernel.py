@@ -1,6 +1,7 @@
 """The kernel of a user's model on their data."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from .._likelihood import Task, check_unused_labels, likelihood_of
 from .._model import Columns, ModelAdapter, Params, choose, detached, locked
 from .._operators.gram import gram
 from .._planner import Linearizer
-from .._runtime.arguments import integer
+from .._runtime.arguments import integer, one_of
 from .._runtime.errors import FastlinError, warn
 from .._runtime.memory import available, require
 from ._energy import FreeEnergy
@@ -28,6 +29,7 @@ _WORKSPACE = 6
 _CPU = torch.device("cpu")
 
 
+@dataclass(eq=False)
 class Kernel:
     """A model's Gram matrix on some data. `empirical_kernel` and `compare_kernels` make it.
 
@@ -39,17 +41,12 @@ class Kernel:
         subsampled: Whether any of the data was left out.
     """
 
-    def __init__(
-        self,
-        gram: Tensor,
-        examples: Tensor,
-        subsampled: bool,
-        residuals: Residuals | None,
-        dtype: torch.dtype,
-        explanation: str,
-    ) -> None:
-        self.gram, self.examples, self.subsampled = gram, examples, subsampled
-        self._residuals, self._dtype, self._explanation = residuals, dtype, explanation
+    gram: Tensor
+    examples: Tensor
+    subsampled: bool
+    _residuals: Residuals | None
+    _dtype: torch.dtype
+    _explanation: str
 
     def __repr__(self) -> str:
         note = ", subsampled" if self.subsampled else ""
@@ -105,8 +102,7 @@ def measure(
     """A kernel for each choice of parameters, all on the same draw from the data."""
     if task is not None:
         likelihood_of(task)
-    if mean not in ("model", "zero"):
-        raise FastlinError(f"mean must be 'model' or 'zero', not {mean!r}.")
+    one_of("mean", mean, ("model", "zero"))
     if dtype not in (torch.float32, torch.float64):
         raise FastlinError(f"dtype must be torch.float64 or torch.float32, not {dtype!r}.")
     max_rows = integer("max_rows", max_rows)

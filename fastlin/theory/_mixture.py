@@ -3,6 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
+from .._runtime.arguments import one_of
 from .._runtime.errors import FastlinError
 from ._activation import Activation, moments
 
@@ -24,8 +25,7 @@ class Mixture(NamedTuple):
 
 
 def mixture(kernel: KernelName, activation: Activation, depth: int) -> Mixture:
-    if not isinstance(kernel, str) or kernel not in ("ck", "ntk"):
-        raise FastlinError(f"kernel must be 'ck' or 'ntk', not {kernel!r}.")
+    one_of("kernel", kernel, ("ck", "ntk"))
     linear, gain = moments(activation)
     if depth * max(math.log10(gain), -math.log10(linear)) > 100:
         raise FastlinError(

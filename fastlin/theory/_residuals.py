@@ -46,13 +46,9 @@ class Residuals(NamedTuple):
 
 
 def _labels(batch: Batch) -> Tensor:
-    if batch.labels is None:
-        raise FastlinError(
-            f"The free energy needs labels, and batch {batch.number} has none. Pass (x, y), or a "
-            "mapping with 'labels'. For a Gram matrix alone, call empirical_kernel without a task."
-        )
     check_targets(batch, anywhere=True)
-    return batch.labels.detach().to("cpu", torch.float64)
+    remedy = " For a Gram matrix alone, call empirical_kernel without a task."
+    return batch.required_labels("The free energy", remedy).detach().to("cpu", torch.float64)
 
 
 def _softmax_axis(parts: list[Evaluated]) -> int | None:

@@ -207,7 +207,7 @@ MODELS = {
     "returned a dict": lambda: returning(lambda h: {"out": h}),
     "returned a tensor of torch.int64": lambda: returning(lambda h: h.argmax(1)),
     "detach": lambda: returning(torch.detach),
-    "Jacobian is zero": lambda: returning(torch.round),
+    "gradient is zero": lambda: returning(torch.round),
     "cannot differentiate": lambda: returning(lambda h: h.sigmoid().mul_(2)),
 }
 

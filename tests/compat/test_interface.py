@@ -12,7 +12,7 @@ from torch import nn
 
 import fastlin.compat as LinearSampling
 from fastlin import FastlinError
-from fastlin.compat import KernelFunction, LossFunction, _descent, _display
+from fastlin.compat import KernelFunction, LossFunction, _display, _train
 from fastlin.compat.LinearSamplingPosterior import LinearSamplingPosterior
 from tests.compat.reference import (
     SETTINGS,
@@ -246,14 +246,14 @@ class TestFiles:
         assert_close(other.test(examples(), 5), made.test(examples(), 5), 1e-12)
 
     def test_an_interrupted_run_leaves_its_finished_epochs(self, tmp_path):
-        real, network = _descent.Training._epoch, mlp()
+        real, network = _train.Training._epoch, mlp()
 
         def epoch(self, *args):
             if self.state.epoch == 3:
                 raise KeyboardInterrupt
             return real(self, *args)
 
-        with mock.patch.object(_descent.Training, "_epoch", epoch):
+        with mock.patch.object(_train.Training, "_epoch", epoch):
             with pytest.raises(KeyboardInterrupt):
                 trained(network, examples(), "LL", save_weights=tmp_path / "w.pt")
         assert list(torch.load(tmp_path / "w.pt")["training"]) == ["0", "1", "2"]

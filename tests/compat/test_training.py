@@ -11,8 +11,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 from fastlin import FastlinError
 from fastlin._planner import Linearizer, cost
-from fastlin._planner.linearizer import DeferredCheckFailed
-from fastlin.compat import _descent
+from fastlin.compat import _train
 from tests.compat.reference import (
     SETTINGS,
     assert_as_specified,
@@ -81,7 +80,7 @@ def test_edges_of_the_settings(glm_type, head, settings):
 @pytest.mark.parametrize("gram", [False, True])
 def test_gradient_norms_of_states_too_large_to_copy(schedule, gram):
     cheaper = mock.patch.object(cost, "gram_seconds", return_value=-1 if gram else 1e9)
-    with forced(schedule), cheaper, mock.patch.object(_descent, "_SCRATCH", 1200):
+    with forced(schedule), cheaper, mock.patch.object(_train, "_SCRATCH", 1200):
         assert_as_specified(mlp(), examples(), epochs=2)
 
 
@@ -109,23 +108,27 @@ def test_backbone_passes_do_not_grow_with_epochs(wrap):
 
 
 def test_the_engine_takes_the_epochs_between():
-    real = _descent.Training._epoch
-    with mock.patch.object(_descent.Training, "_epoch", autospec=True, side_effect=real) as epoch:
+    real = _train.Training._epoch
+    with mock.patch.object(_train.Training, "_epoch", autospec=True, side_effect=real) as epoch:
         trained(mlp(), examples(), bs=12, epochs=500)
     assert epoch.call_count == 2
 
 
-@pytest.mark.parametrize(("glm_type", "head"), KINDS)
-def test_work_done_again_gives_the_same_samples(glm_type, head):
-    faults = [None, DeferredCheckFailed]
+def test_training_defers_no_check_on_an_accelerator():
+    """Its draws come from the global generator, so it could not start again."""
+    bind, pending = Linearizer._bind, []
 
-    def flush_checks(self):
-        if faults and faults.pop():
-            raise DeferredCheckFailed
+    def as_on_an_accelerator(self):
+        bind(self)
+        self._defers = True
 
-    with mock.patch.object(Linearizer, "flush_checks", flush_checks):
-        assert_as_specified(mlp(), Augmented("torch"), glm_type, head=head)
-    assert not faults
+    with mock.patch.multiple(
+        Linearizer,
+        _bind=as_on_an_accelerator,
+        flush_checks=lambda self: pending.append(self._pending_checks),
+    ):
+        trained(mlp(), examples())
+    assert pending == [None]
 
 
 @pytest.mark.parametrize("bs", [5, 12])

@@ -12,7 +12,7 @@ from fastlin._kernels import Segments, cpu
 def step_arguments(**changes):
     arguments = {
         "offsets": torch.ones(3, 100),
-        "carry": torch.ones(3, 100),
+        "velocity": torch.ones(3, 100),
         "coefficients": torch.ones(3, 2),
         "rows": torch.ones(2, 80),
         "segments": Segments([(10, 90)]),
@@ -23,8 +23,8 @@ def step_arguments(**changes):
 
 
 DECLINED = {
-    "transposed state": {"carry": torch.ones(100, 3).T},
-    "overlapping samples": {"carry": torch.ones(100).expand(3, 100)},
+    "transposed state": {"velocity": torch.ones(100, 3).T},
+    "overlapping samples": {"velocity": torch.ones(100).expand(3, 100)},
     "transposed rows": {"rows": torch.ones(80, 2).T},
     "lazily negated rows": {"rows": torch._neg_view(torch.ones(2, 80))},
     "sparse rows": {"rows": torch.ones(2, 80).to_sparse()},
@@ -32,7 +32,7 @@ DECLINED = {
     "coefficients elsewhere": {"coefficients": torch.ones(3, 2, device="meta")},
     "float16 rows": {"rows": torch.ones(2, 80).half()},
     "float64 rows": {"rows": torch.ones(2, 80).double()},
-    "bfloat16 carry": {"carry": torch.ones(3, 100).bfloat16()},
+    "bfloat16 velocity": {"velocity": torch.ones(3, 100).bfloat16()},
     "bfloat16 coefficients": {"coefficients": torch.ones(3, 2).bfloat16()},
     "no rows": {"rows": torch.ones(0, 80), "coefficients": torch.ones(3, 0)},
     "many rows": {"rows": torch.ones(600, 80), "coefficients": torch.ones(3, 600)},
@@ -44,7 +44,7 @@ DECLINED = {
 def test_declines_before_writing(why):
     arguments = step_arguments(**DECLINED[why])
     assert cpu.row_step(**arguments) is NotImplemented
-    assert (arguments["offsets"] == 1).all() and (arguments["carry"] == 1).all()
+    assert (arguments["offsets"] == 1).all() and (arguments["velocity"] == 1).all()
 
 
 @pytest.mark.parametrize(
@@ -52,8 +52,8 @@ def test_declines_before_writing(why):
     [
         ({"segments": Segments([(30, 110)])}, "columns 30 to 110"),
         ({"segments": Segments([(-1, 79)])}, "columns -1 to 79"),
-        ({"carry": torch.ones(3, 89)}, r"\(3, 89\)"),
-        ({"carry": torch.ones(2, 100)}, "of 3 samples"),
+        ({"velocity": torch.ones(3, 89)}, r"\(3, 89\)"),
+        ({"velocity": torch.ones(2, 100)}, "of 3 samples"),
         ({"rows": torch.ones(2, 79)}, "79 columns"),
         ({"coefficients": torch.ones(2, 3)}, "coefficients"),
     ],

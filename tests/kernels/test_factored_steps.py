@@ -29,23 +29,23 @@ def operands(samples, outputs, examples, dtype, with_rows=True, with_target=True
         for columns, packed in segments:
             J[:, columns] = rows[:, packed]
     target = 100 * torch.randn(len(J), dtype=dtype) if with_target else None
-    offsets, carry = torch.randn(2, samples, COLUMNS + 5, dtype=dtype)[..., 2:-3]
-    return [offsets, carry, rows, segments, layers, target], J
+    offsets, velocity = torch.randn(2, samples, COLUMNS + 5, dtype=dtype)[..., 2:-3]
+    return [offsets, velocity, rows, segments, layers, target], J
 
 
 def check(kernel, arguments, J, steps, tolerance):
-    offsets, carry, *_, target = arguments
-    D, W, squares = offsets.double().clone(), carry.double().clone(), []
+    offsets, velocity, *_, target = arguments
+    D, W, squares = offsets.double().clone(), velocity.double().clone(), []
     aims = torch.zeros(len(J)) if target is None else target
     lr = 0.5 * len(J) / steps / J.square().sum(1).max().item() / max(1, len(J) / 100)
     for batch, aim in zip(J.chunk(steps), aims.chunk(steps), strict=True):
         residual = D @ batch.T - aim
         squares.append(residual.square().sum())
-        velocity = W + residual @ batch / len(batch)
-        D, W = D - lr * velocity, MOMENTUM * velocity
+        stepped = W + residual @ batch / len(batch)
+        D, W = D - lr * stepped, MOMENTUM * stepped
     assert_close(kernel(*arguments, steps, lr, MOMENTUM), torch.stack(squares), tolerance)
     assert_close(offsets, D, tolerance)
-    assert_close(carry, W, tolerance)
+    assert_close(velocity, W, tolerance)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)

@@ -30,10 +30,10 @@ def test_matches_sgd(dtype, tolerance, targeted, momentum):
         (squared.mean(0).sum() / 2).backward()
         optimizer.step()
 
-    # The second epoch depends on the carry that the first one leaves.
-    carry = torch.zeros_like(offsets)
+    # The second epoch depends on the velocity that the first one leaves.
+    velocity = torch.zeros_like(offsets)
     data = features, targets if targeted else None, targeted or 0, bounds
-    got = torch.cat([feature_steps(offsets, carry, *data, 0.05, momentum) for _ in range(2)])
+    got = torch.cat([feature_steps(offsets, velocity, *data, 0.05, momentum) for _ in range(2)])
     close = {"rtol": tolerance, "atol": tolerance}
     torch.testing.assert_close(got.double(), torch.stack(squares), **close)
     torch.testing.assert_close(offsets.double(), weights.detach(), **close)
@@ -41,11 +41,15 @@ def test_matches_sgd(dtype, tolerance, targeted, momentum):
 
 def test_a_large_step_takes_the_faster_products():
     torch.manual_seed(0)
-    offsets, carry, features = torch.randn(301, 400), torch.randn(301, 400), torch.randn(150, 400)
+    offsets, velocity, features = (
+        torch.randn(301, 400),
+        torch.randn(301, 400),
+        torch.randn(150, 400),
+    )
     residual = offsets.double() @ features.double().T
-    velocity = carry + residual @ features.double() / 150
-    expected = offsets - 0.05 * velocity
-    squares = feature_steps(offsets, carry, features, None, 0, [0, 150], 0.05, 0.9)
+    stepped = velocity + residual @ features.double() / 150
+    expected = offsets - 0.05 * stepped
+    squares = feature_steps(offsets, velocity, features, None, 0, [0, 150], 0.05, 0.9)
     assert_close(squares[0], residual.square().sum(1), 1e-5)
     assert_close(offsets, expected, 1e-5)
-    assert_close(carry, 0.9 * velocity, 1e-5)
+    assert_close(velocity, 0.9 * stepped, 1e-5)

@@ -43,13 +43,13 @@ class Case:
         for start, stop in ranges:
             self.covered[start:stop] = True
         self.dtype = state_dtype(dtype)
-        self.offsets, self.carry = (draw(samples, width, self.dtype) for _ in range(2))
+        self.offsets, self.velocity = (draw(samples, width, self.dtype) for _ in range(2))
         self.first = draw(samples, count, self.dtype)
         self.second = draw(count, samples, self.dtype).T
         self.rows = draw(count, int(self.covered.sum()), dtype)
         self.D, self.W, self.A, self.B = (
             t.to(torch.float64, copy=True)
-            for t in (self.offsets, self.carry, self.first, self.second)
+            for t in (self.offsets, self.velocity, self.first, self.second)
         )
         self.J = torch.zeros(count, width, dtype=torch.float64)
         self.J[:, self.covered] = self.rows.double()
@@ -61,9 +61,12 @@ class Case:
         scale = max(expected.abs().max().item(), 1)
         torch.testing.assert_close(got.double(), expected, rtol=0, atol=tolerance * scale)
 
-    def check_state(self, offsets=None, carry=None):
+    def check_state(self, offsets=None, velocity=None):
         """Covered columns hold what is given. Everything else is as it was, to the bit."""
-        for got, before, after in (self.offsets, self.D, offsets), (self.carry, self.W, carry):
+        for got, before, after in (
+            (self.offsets, self.D, offsets),
+            (self.velocity, self.W, velocity),
+        ):
             same = slice(None) if after is None else ~self.covered
             assert torch.equal(got[:, same].double(), before[:, same])
             if after is not None:
@@ -91,7 +94,7 @@ def test_row_products(back_end, c):
 
 
 def test_block_products(back_end, c):
-    products = back_end.block_products(c.offsets, c.carry, c.rows, c.segments)
+    products = back_end.block_products(c.offsets, c.velocity, c.rows, c.segments)
     for got, left in zip(products, (c.D, c.W, c.J), strict=True):
         c.check(got, left @ c.J.T)
     c.check_state()
@@ -103,18 +106,18 @@ def test_row_accumulate(back_end, c):
 
 
 def test_row_step(back_end, c):
-    back_end.row_step(c.offsets, c.carry, c.first, c.rows, c.segments, 0.3, 0.9)
-    velocity = c.W + c.A @ c.J
-    c.check_state(c.D - 0.3 * velocity, 0.9 * velocity)
+    back_end.row_step(c.offsets, c.velocity, c.first, c.rows, c.segments, 0.3, 0.9)
+    stepped = c.W + c.A @ c.J
+    c.check_state(c.D - 0.3 * stepped, 0.9 * stepped)
 
 
 def test_block_update(back_end, c):
-    back_end.block_update(c.offsets, c.carry, c.first, c.second, c.rows, c.segments, -0.3, 0.8)
+    back_end.block_update(c.offsets, c.velocity, c.first, c.second, c.rows, c.segments, -0.3, 0.8)
     c.check_state(c.D - 0.3 * c.W + c.A @ c.J, 0.8 * c.W + c.B @ c.J)
 
 
 def test_advance(back_end, c):
-    back_end.advance(c.offsets, c.carry, c.segments, -0.3, 0.8)
+    back_end.advance(c.offsets, c.velocity, c.segments, -0.3, 0.8)
     c.check_state(c.D - 0.3 * c.W, 0.8 * c.W)
 
 
@@ -124,7 +127,7 @@ def test_any_number_of_threads(compiled, dtype, threads, set_threads):
     set_threads(threads)
     c.check(compiled.row_products(c.offsets, c.rows, c.segments), c.D @ c.J.T)
     compiled.row_accumulate(c.offsets, c.first, c.rows, c.segments)
-    compiled.advance(c.offsets, c.carry, c.segments, -0.3, 0.8)
+    compiled.advance(c.offsets, c.velocity, c.segments, -0.3, 0.8)
     c.check_state(c.D + c.A @ c.J - 0.3 * c.W, 0.8 * c.W)
 
 

@@ -19,19 +19,19 @@ def whole_numbers(*shape):
     return torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(sum(shape))).float()
 
 
-def check_sweeps(back_end, offsets, carry, rows, start):
+def check_sweeps(back_end, offsets, velocity, rows, start):
     columns = slice(start, start + 150)
     segments = Segments([(columns.start, columns.stop)])
     D, W, J = whole_numbers(3, len(offsets), 150)
     U = whole_numbers(len(offsets), len(rows))
-    offsets[:, columns], carry[:, columns], rows[:] = D, W, J
+    offsets[:, columns], velocity[:, columns], rows[:] = D, W, J
 
-    products = back_end.block_products(offsets, carry, rows, segments)
+    products = back_end.block_products(offsets, velocity, rows, segments)
     assert torch.equal(torch.cat(products), torch.cat((D, W, J)) @ J.T)
-    back_end.row_step(offsets, carry, U, rows, segments, 2.0, 0.5)
-    back_end.advance(offsets, carry, segments, 4.0, 3.0)
+    back_end.row_step(offsets, velocity, U, rows, segments, 2.0, 0.5)
+    back_end.advance(offsets, velocity, segments, 4.0, 3.0)
     assert torch.equal(offsets[:, columns], D)
-    assert torch.equal(carry[:, columns], 1.5 * (W + U @ J))
+    assert torch.equal(velocity[:, columns], 1.5 * (W + U @ J))
 
 
 def test_distant_rows(back_end):

@@ -16,8 +16,7 @@ from fastlin._forms import Scales
 from fastlin._model import adapter
 from fastlin._operators import Block
 from fastlin._planner import Linearizer
-from fastlin._runtime.ranks import Ranks
-from fastlin._runtime.shard import Shard
+from fastlin._runtime.ranks import Ranks, Shard
 from fastlin._solvers import Residual, State
 from fastlin._solvers.descent import block_steps
 from tests.helpers.support import SCHEDULES, assert_close, dense_jacobian, forced

@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fastlin.stable import DeepStableRegressor
-from fastlin.stable._deep_chain import DeepChain, DeepModel
-from fastlin.stable._rhat import rhat
+from fastlin.stable._chain import rhat
+from fastlin.stable._deep import DeepChain, DeepModel
 from fastlin.stable._scales import half_cauchy, stable
 from tests.stable import dense
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from fastlin.stable import ShallowStableRegressor, _shallow_chain, positive_stable
-from fastlin.stable._shallow_chain import ShallowChain, ShallowModel
+from fastlin.stable import ShallowStableRegressor, _shallow, positive_stable
+from fastlin.stable._shallow import ShallowChain, ShallowModel
 from fastlin.stable._splits import Splits, signs
 from tests.stable import dense
 
@@ -60,7 +60,7 @@ def test_units_have_the_prior_law_at_new_inputs(name):
 
 @pytest.mark.parametrize("alpha, largest_step", [(1, 1e5), (0.4, 1e5), (1, 1.05)])
 def test_rank_one_steps_are_metropolis_steps(alpha, largest_step, monkeypatch):
-    monkeypatch.setattr(_shallow_chain, "_LARGEST_STEP", largest_step)
+    monkeypatch.setattr(_shallow, "_LARGEST_STEP", largest_step)
     x = POINTS["scatter"]
     y, model, rng = 3.0 * (x[:, 0] > 0), ShallowModel(x, alpha), np.random.default_rng(0)
     chain, z = ShallowChain(model, y, 0.2, np.random.default_rng(0)), model.splits.patterns

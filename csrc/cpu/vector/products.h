@@ -53,12 +53,13 @@ template <class S>
 void products(const Tile<S>& tile, double* sums) {
   const Index T = tile.samples, M = tile.row_count;
   Index blocks = block_count(T, kLeftAtOnce);
-  if (tile.carry.data) blocks = 2 * blocks + block_count(M, kLeftAtOnce) / 2;
+  if (tile.velocity.data) blocks = 2 * blocks + block_count(M, kLeftAtOnce) / 2;
   Prefetcher prefetcher(tile.upcoming,
                         blocks * block_count(M, kRightAtOnce) * (tile.columns / kLanes<S>));
   add_products({tile.offsets.data, tile.offsets.stride}, T, tile, false, sums, prefetcher);
-  if (!tile.carry.data) return;
-  add_products({tile.carry.data, tile.carry.stride}, T, tile, false, sums + T * M, prefetcher);
+  if (!tile.velocity.data) return;
+  add_products({tile.velocity.data, tile.velocity.stride}, T, tile, false, sums + T * M,
+               prefetcher);
   add_products(tile.rows, M, tile, true, sums + 2 * T * M, prefetcher);
 }
 

@@ -44,15 +44,15 @@ __attribute__((noinline)) Prefetcher update_block(const Tile<S> tile, const Upda
         if constexpr (rule == Rule::kAccumulate) {
           store(d, load(d) + one[t][n]);
         } else {
-          S* w = tile.carry.data + (first + t) * tile.carry.stride + column;
-          const Vector<S> carry = load(w);
+          S* w = tile.velocity.data + (first + t) * tile.velocity.stride + column;
+          const Vector<S> velocity = load(w);
           if constexpr (rule == Rule::kStep) {
-            const Vector<S> velocity = carry + one[t][n];
-            store(d, load(d) + update.a * velocity);
-            store(w, update.b * velocity);
+            const Vector<S> stepped = velocity + one[t][n];
+            store(d, load(d) + update.a * stepped);
+            store(w, update.b * stepped);
           } else {
-            store(d, load(d) + (update.a * carry + one[t][n]));
-            store(w, update.b * carry + two[t][n]);
+            store(d, load(d) + (update.a * velocity + one[t][n]));
+            store(w, update.b * velocity + two[t][n]);
           }
         }
       }
@@ -78,11 +78,11 @@ void advance(const Tile<S>& tile, const Update<S>& update) {
   const Index columns = tile.columns;
   for (Index t = 0; t < tile.samples; ++t) {
     S* d = tile.offsets.data + t * tile.offsets.stride;
-    S* w = tile.carry.data + t * tile.carry.stride;
+    S* w = tile.velocity.data + t * tile.velocity.stride;
     for (Index j = 0; j < columns; j += kLanes<S>) {
-      const Vector<S> carry = load(w + j);
-      store(d + j, load(d + j) + a * carry);
-      store(w + j, b * carry);
+      const Vector<S> velocity = load(w + j);
+      store(d + j, load(d + j) + a * velocity);
+      store(w + j, b * velocity);
     }
   }
 }

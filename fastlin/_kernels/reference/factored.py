@@ -1,4 +1,4 @@
-"""Products with a linear layer's Jacobian, kept as two factors.
+"""A linear layer's Jacobian, kept as two factors: its products, its rows, and whole steps.
 
 For N examples at S positions, `left` is (C, N, S, A) and `right` is (N, S, B). The row of output c
 of example n is the A x B matrix: sum over s of left[c, n, s] outer right[n, s]. `weights` is the
@@ -6,11 +6,20 @@ layer's slice of the state, (T, A, B), with unit stride along either A or B. Coe
 products are (T, N, C), in the state's dtype.
 """
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from ..dispatch import kernel
-from ..matmul import add_products, shared_right
+from ..matmul import add_products, matmul, shared_right, takes_onednn
+from ..probe import Draw
+from ..segments import Segments
+from .state import advance, row_products, row_step
+
+#: Entries of a temporary product; small enough to stay in cache until it is copied.
+_PIECE = 1 << 20
 
 
 @kernel(lambda draw: (draw.state(3, 19, 37), draw(2, 5, 3, 19), draw(5, 3, 37)))
@@ -31,3 +40,99 @@ def factored_accumulate(weights: Tensor, coefficients: Tensor, left: Tensor, rig
     mixed = torch.bmm(coefficients.transpose(0, 1).to(left.dtype), cotangents)  # (N, T, S A)
     mixed = mixed.transpose(0, 1).reshape(len(weights), -1, width)
     add_products(weights, mixed, right.flatten(0, 1))
+
+
+@kernel(lambda draw: (draw(5, 2, 19, 37), draw(2, 5, 3, 19), draw(5, 3, 37), True))
+def outer_sums(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
+    """Write, or `add`, to `out` (N, C, A, B): `left` (C, N, S, A) by `right` (N, S, B), over S.
+
+    `out` has unit stride along either A or B.
+    """
+    examples, outputs, height, width = out.shape
+    put = Tensor.add_ if add else Tensor.copy_
+    if height * width < _PIECE // 4:  # small: outputs join the rows of one product per example
+        step = max(1, _PIECE // (outputs * height * width))
+        for n in range(0, examples, step):
+            folded = left[:, n : n + step].permute(1, 2, 0, 3).flatten(2).mT
+            product = torch.bmm(folded, right[n : n + step])
+            put(out[n : n + step], product.unflatten(1, (outputs, height)))
+        return
+    for target, a in zip(out.unbind(1), left, strict=True):
+        target, a, b = (target, a, right) if target.stride(2) == 1 else (target.mT, right, a)
+        if takes_onednn(a, a.shape[1], height, width):
+            for one, x, y in zip(target, a, b, strict=True):
+                put(one, matmul(x.T, y))
+        elif out.is_cpu:  # where baddbmm_ would copy a strided target
+            for one, x, y in zip(target, a, b, strict=True):
+                one.addmm_(x.T, y, beta=int(add))
+        else:
+            target.baddbmm_(a.mT, b, beta=int(add))
+
+
+@kernel(lambda draw: (draw(5, 2, 37), draw(2, 5, 3, 37), draw(5, 3, 37), True))
+def entry_sums(out: Tensor, left: Tensor, right: Tensor | None, add: bool) -> None:
+    """As `outer_sums` with the entrywise product, into `out` (N, C, A). None stands for ones."""
+    terms = left if right is None else left * right
+    sums = (terms[:, :, 0] if terms.shape[2] == 1 else terms.sum(2)).transpose(0, 1)
+    (out.add_ if add else out.copy_)(sums)
+
+
+class Layer(NamedTuple):
+    """The factors of a weight whose entries lie in row-major order from the column `start`."""
+
+    start: int
+    left: Tensor
+    right: Tensor
+
+    def of(self, state: Tensor) -> Tensor:
+        height, width = self.left.shape[3], self.right.shape[2]
+        return state[:, self.start : self.start + height * width].unflatten(1, (height, width))
+
+
+def _operands(draw: Draw) -> tuple[Any, ...]:
+    segments = Segments([(0, 21), (154, 190)])
+    layers = [
+        Layer(21, draw(2, 6, 3, 7), draw(6, 3, 19)),
+        Layer(190, draw(2, 6, 1, 5), draw(6, 1, 3)),
+    ]
+    state = draw.state(3, 207), draw.state(3, 207)
+    return *state, draw(12, segments.width), segments, layers, draw.state(12), 2, 0.01, 0.9
+
+
+@kernel(_operands)
+def factored_steps(
+    offsets: Tensor,
+    velocity: Tensor,
+    rows: Tensor | None,
+    segments: Segments,
+    layers: Sequence[Layer],
+    target: Tensor | None,
+    steps: int,
+    lr: float,
+    momentum: float,
+) -> Tensor:
+    """One step on the mean square residual of each of the examples' `steps` equal batches.
+
+    J is `rows`, in the columns `segments`, plus one or more `layers` in other columns. Without a
+    `target`, J D fits zero. Returns the sum of squared residuals before each step.
+    """
+    outputs, size = len(layers[0].left), len(layers[0].right) // steps
+    height, rest, squares = outputs * size, segments.complement(offsets.shape[1]), []
+    for step in range(steps):
+        at, own = slice(step * height, (step + 1) * height), slice(step * size, (step + 1) * size)
+        batch = [Layer(one.start, one.left[:, own].contiguous(), one.right[own]) for one in layers]
+        residual = offsets.new_zeros(len(offsets), height)
+        if rows is not None:
+            residual = row_products(offsets, rows[at], segments)
+        for layer in batch:
+            residual += factored_products(layer.of(offsets), layer.left, layer.right).flatten(1)
+        if target is not None:
+            residual -= target[at]
+        squares.append(residual.square().sum())
+        by_example = residual.div_(height).view(-1, size, outputs)
+        for layer in batch:
+            factored_accumulate(layer.of(velocity), by_example, layer.left, layer.right)
+        if rows is not None:
+            row_step(offsets, velocity, residual, rows[at], segments, lr, momentum)
+        advance(offsets, velocity, rest, -lr, momentum)
+    return torch.stack(squares)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..dispatch import kernel
 from ..matmul import matmul, takes_onednn
 from ..probe import Draw
-from .outer import outer_sums
+from .factored import outer_sums
 
 
 def _operands(draw: Draw) -> tuple[Any, ...]:
@@ -21,7 +21,7 @@ def _operands(draw: Draw) -> tuple[Any, ...]:
 @kernel(_operands)
 def feature_steps(
     offsets: Tensor,
-    carry: Tensor,
+    velocity: Tensor,
     features: Tensor,
     targets: Tensor | None,
     targeted: int,
@@ -31,7 +31,7 @@ def feature_steps(
 ) -> Tensor:
     """One step for each batch `features[bounds[i]:bounds[i + 1]]`, on R independent rows of state.
 
-    `offsets` and `carry` are (R, B), `features` is (N, B) and `targets` is (N, K), all contiguous
+    `offsets` and `velocity` are (R, B), `features` is (N, B) and `targets` is (N, K), contiguous
     and in the state's dtype. Row r < `targeted` fits column r mod K of the targets, and other rows
     fit zero. A step follows the gradient of half the mean square residual over its batch, as
     `row_step` does. Returns each row's sum of squared residuals before each step, (steps, R).
@@ -43,11 +43,11 @@ def feature_steps(
         if targets is not None:
             residual[:targeted].unflatten(0, (-1, targets.shape[1])).sub_(targets[start:stop].T)
         squares.append(torch.linalg.vecdot(residual, residual))
-        if takes_onednn(batch, len(carry), *batch.shape):  # where addmm_ is the slower
+        if takes_onednn(batch, len(velocity), *batch.shape):  # where addmm_ is the slower
             mean = residual.div_(stop - start).T
-            outer_sums(carry[None, None], mean[None, None], batch[None], True)
+            outer_sums(velocity[None, None], mean[None, None], batch[None], True)
         else:
-            carry.addmm_(residual, batch, alpha=1 / (stop - start))
-        offsets.sub_(carry, alpha=lr)
-        carry.mul_(momentum)
+            velocity.addmm_(residual, batch, alpha=1 / (stop - start))
+        offsets.sub_(velocity, alpha=lr)
+        velocity.mul_(momentum)
     return torch.stack(squares)

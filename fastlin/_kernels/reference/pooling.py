@@ -25,7 +25,7 @@ _WINDOW = Window((3, 2), (2, 1), (1, 0), False, False, None)
 
 @kernel(lambda draw: (draw(3, 2, 5, 37), draw.indices(37, 2, 5, 11)))
 def max_pool_jvp(t: Tensor, winners: Tensor) -> Tensor:
-    """From `t` (T, N, K, S), the positions `winners` (N, K, O), an int64 tensor."""
+    """The entries of `t` (T, N, K, S) at the positions `winners` (N, K, O), in int64."""
     return t.gather(-1, winners.expand(len(t), *winners.shape))
 
 

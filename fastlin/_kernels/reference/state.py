@@ -1,6 +1,6 @@
 """Sweeps over the T x P state against M explicit rows J, which cover the columns `segments`.
 
-The carry is the velocity already multiplied by the momentum, so a step adds its gradient to it.
+The velocity V is held already multiplied by the momentum, so a step adds its gradient to it.
 Coefficients (T, M) and products are in the state's dtype.
 """
 
@@ -50,16 +50,16 @@ def row_products(offsets: Tensor, rows: Tensor, segments: Segments) -> Tensor:
 
 @kernel(lambda draw: _operands(draw, 2, 0))
 def block_products(
-    offsets: Tensor, carry: Tensor, rows: Tensor, segments: Segments
+    offsets: Tensor, velocity: Tensor, rows: Tensor, segments: Segments
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The first sweep of a block of steps: D J' and W J', both (T, M), and J J'."""
-    on_offsets, on_carry = offsets.new_zeros(2, len(offsets), len(rows))
+    """The first sweep of a block of steps: D J' and V J', both (T, M), and J J'."""
+    on_offsets, on_velocity = offsets.new_zeros(2, len(offsets), len(rows))
     gram = offsets.new_zeros(len(rows), len(rows))
     for columns, piece in _pieces(rows, segments, offsets.dtype):
         on_offsets.addmm_(offsets[:, columns], piece.T)
-        on_carry.addmm_(carry[:, columns], piece.T)
+        on_velocity.addmm_(velocity[:, columns], piece.T)
         gram.addmm_(piece, piece.T)
-    return on_offsets, on_carry, gram
+    return on_offsets, on_velocity, gram
 
 
 @kernel(lambda draw: _operands(draw, 1, 1))
@@ -72,40 +72,40 @@ def row_accumulate(state: Tensor, coefficients: Tensor, rows: Tensor, segments: 
 @kernel(lambda draw: (*_operands(draw, 2, 1), 0.3, 0.9))
 def row_step(
     offsets: Tensor,
-    carry: Tensor,
+    velocity: Tensor,
     coefficients: Tensor,
     rows: Tensor,
     segments: Segments,
     lr: float,
     momentum: float,
 ) -> None:
-    """One momentum step: with V = W + U J, D -= lr V and W = momentum V."""
+    """One momentum step: V += U J, then D -= lr V and V *= momentum."""
     for columns, piece in _pieces(rows, segments, offsets.dtype):
-        velocity = carry[:, columns].addmm_(coefficients, piece)
-        offsets[:, columns].sub_(velocity, alpha=lr)
-        velocity.mul_(momentum)
+        stepped = velocity[:, columns].addmm_(coefficients, piece)
+        offsets[:, columns].sub_(stepped, alpha=lr)
+        stepped.mul_(momentum)
 
 
 @kernel(lambda draw: (*_operands(draw, 2, 2), -0.3, 0.8))
 def block_update(
     offsets: Tensor,
-    carry: Tensor,
+    velocity: Tensor,
     to_offsets: Tensor,
-    to_carry: Tensor,
+    to_velocity: Tensor,
     rows: Tensor,
     segments: Segments,
     a: float,
     b: float,
 ) -> None:
-    """The second sweep of a block of steps: D += a W + A J, then W = b W + B J."""
+    """The second sweep of a block of steps: D += a V + A J, then V = b V + B J."""
     for columns, piece in _pieces(rows, segments, offsets.dtype):
-        offsets[:, columns].add_(carry[:, columns], alpha=a).addmm_(to_offsets, piece)
-        carry[:, columns].mul_(b).addmm_(to_carry, piece)
+        offsets[:, columns].add_(velocity[:, columns], alpha=a).addmm_(to_offsets, piece)
+        velocity[:, columns].mul_(b).addmm_(to_velocity, piece)
 
 
 @kernel(lambda d: (d.state(3, 307), d.state(3, 307), Segments([(3, 40), (51, 300)]), -0.3, 0.8))
-def advance(offsets: Tensor, carry: Tensor, segments: Segments, a: float, b: float) -> None:
-    """The momentum update without rows: D += a W, then W *= b."""
+def advance(offsets: Tensor, velocity: Tensor, segments: Segments, a: float, b: float) -> None:
+    """The momentum update without rows: D += a V, then V *= b."""
     for columns, _ in segments:
-        offsets[:, columns].add_(carry[:, columns], alpha=a)
-        carry[:, columns].mul_(b)
+        offsets[:, columns].add_(velocity[:, columns], alpha=a)
+        velocity[:, columns].mul_(b)

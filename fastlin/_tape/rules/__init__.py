@@ -5,22 +5,6 @@ from . import activation, arithmetic, attention, conv, embedding, matmul, norm, 
 from .base import RULES, Call, NoRule, Rule
 from .generic import Generic
 
-__all__ = [
-    "Call",
-    "Rule",
-    "activation",
-    "arithmetic",
-    "attention",
-    "conv",
-    "embedding",
-    "is_view",
-    "matmul",
-    "norm",
-    "pooling",
-    "rule_for",
-    "shape",
-]
-
 
 def is_view(name: str) -> bool:
     return name in RULES and RULES[name].is_view

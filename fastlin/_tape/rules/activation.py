@@ -16,7 +16,7 @@ from .base import Call, Unary, rule
     *("Pow0", "Sqrt0", "Rsqrt0", "Reciprocal0", "Exp0", "Log0", "Log1P0", "Erf0", "Sin0", "Cos0"),
 )
 class Entrywise(Unary):
-    """The slope is the node's own backward of ones, so it follows torch at every kink."""
+    """An entrywise function. Its slope is the node's backward of ones, so kinks follow torch."""
 
     def read(self, call: Call) -> None:
         self.node, self.device, self.node_dtype = call.node, call.device, call.results[0].dtype

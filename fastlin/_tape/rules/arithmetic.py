@@ -91,7 +91,7 @@ class Where(Weighted):
         return None
 
     def _scaled(self, t: Tensor, slot: int) -> Tensor:
-        """Not a product: the branch that was not taken may hold infinities."""
+        """`t` where its branch was taken. A product would keep the other branch's infinities."""
         chosen = self.multipliers[slot]
         assert isinstance(chosen, Tensor)
         return t.where(chosen, 0)

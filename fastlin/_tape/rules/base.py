@@ -140,14 +140,14 @@ class Rule:
         return self.vjp(cotangents[0], wanted)
 
     def spread(self, slot: int) -> Shape | None:
-        """If the operand is broadcast, times `multiplier`, into the output: its shape there."""
+        """The operand's shape in the output, if it is broadcast into it times `multiplier`."""
         return None
 
     def multiplier(self, slot: int) -> Tensor | float:
         return 1.0
 
     def matrix(self, slot: int, weight: Weight, layout: Layout) -> Weight | None:
-        """If the step multiplies each position's B inputs by `weight`: that weight as (A, B)."""
+        """`weight` as a matrix (A, B), if the step multiplies each position's B inputs by it."""
         return None
 
     def inputs(self, layout: Layout, examples: int) -> Tensor:

@@ -14,7 +14,7 @@ def _three(values: Sequence[Tensor | None]) -> list[Tensor | None]:
 
 
 class Norm(Rule):
-    """The input is seen as `folded`, against which `mean` and `rstd` broadcast."""
+    """A normalisation. Its input is reshaped to `folded`, where `mean` and `rstd` broadcast."""
 
     folded: Shape
     affine: Shape

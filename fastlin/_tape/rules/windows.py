@@ -30,7 +30,7 @@ class Windows(NamedTuple):
 
 @functools.lru_cache(64)
 def taps(windows: Windows, transposed: bool) -> Tensor:
-    """On the CPU. If `transposed`: for each position, the place whose tap reads it."""
+    """A CPU table of the position that each window's taps read, or `transposed`, its inverse."""
     positions, window = math.prod(windows.extent), math.prod(windows.size)
     numbered = torch.arange(1, positions + 1, device="cpu").view(1, 1, *windows.extent)
     read = windows.unfolded(numbered).reshape(-1, window)

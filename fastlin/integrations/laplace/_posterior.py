@@ -20,7 +20,7 @@ from ..._model import check_fingerprint, detached, fingerprint, locked, twice_di
 from ..._operators import Block, GaussNewton, repeatable_batches
 from ..._planner import Linearizer
 from ..._runtime.arguments import integer, real
-from ..._runtime.errors import FastlinError
+from ..._runtime.errors import FastlinError, bad_gradient
 from ..._runtime.memory import require
 from ._backend import FastlinGGN
 from ._precision import ARRAYS, DATA_STREAM, Precision
@@ -157,10 +157,7 @@ class FastlinLaplace(ParametricLaplace):
         G = GaussNewton(self._linearizer, batches, likelihood, cache=True, reserved=reserved)
         sketch = G.sweep(partial(self._sketch, G), self.samples)
         if not sketch.sum().isfinite():
-            raise FastlinError(
-                "The model's gradient is NaN or infinite on some of the training data. Look for a "
-                "square root, a logarithm or a norm taken at zero."
-            )
+            raise bad_gradient("some of the training data")
         self.H = sketch
         self._precision = Precision(
             G, self.H, self.seed, self.tolerance, self.max_passes, progress_bar
@@ -281,7 +278,7 @@ class FastlinLaplace(ParametricLaplace):
 
     @staticmethod
     def _covariance(deviations: Tensor) -> Tensor:
-        """Over the last axis. The mean is known to be zero."""
+        """The covariance of the last axis over the draws, whose mean is known to be zero."""
         columns = deviations.movedim(0, -1)
         return columns @ columns.mT / len(deviations)
 
@@ -357,7 +354,7 @@ class FastlinLaplace(ParametricLaplace):
         return self.log_det_ratio + self.log_det_prior_precision
 
     def state_dict(self) -> dict[str, Any]:
-        """With the draws for the present hyperparameters, and without the data."""
+        """The state, with the draws for the present hyperparameters, and without the data."""
         return super().state_dict() | {"offsets": self._offsets(), "weights": self._fingerprint}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -68,8 +68,8 @@ double sweep_error(Machine machine, Index T, Index M, const Segments& segments) 
   auto D = draw<S>(T * P), W = draw<S>(T * P);
   const auto A = draw<S>(T * M), B = draw<S>(T * M);
   const auto J = draw<R>(M * K);
-  const auto operands = [&](bool carry, bool rows) {
-    return Operands<S, R>{{D.data(), P}, {carry ? W.data() : nullptr, P},
+  const auto operands = [&](bool velocity, bool rows) {
+    return Operands<S, R>{{D.data(), P}, {velocity ? W.data() : nullptr, P},
                           {rows ? J.data() : nullptr, K}, T, rows ? M : 0, segments};
   };
   double worst = 0;

@@ -12,9 +12,9 @@ TOLERANCE = {F32: 5e-6, F64: 1e-13}
 
 def check(device, dtype, rows, width, bounds, targeted):
     arena = Arena(device, dtype)
-    offsets, carry, x = (arena.state(n, width) for n in (rows, rows, bounds[-1]))
+    offsets, velocity, x = (arena.state(n, width) for n in (rows, rows, bounds[-1]))
     y = arena.state(bounds[-1], 2) if targeted else None
-    D, W, X, lr = exact(offsets), exact(carry), exact(x), 0.3 / width
+    D, W, X, lr = exact(offsets), exact(velocity), exact(x), 0.3 / width
     wanted = torch.zeros(rows, len(x), dtype=F64)
     for row in range(targeted):
         wanted[row] = exact(y)[:, row % 2]
@@ -22,11 +22,11 @@ def check(device, dtype, rows, width, bounds, targeted):
     for start, stop in pairwise(bounds):
         residual = D @ X[start:stop].T - wanted[:, start:stop]
         expected.append(residual.square().sum(1))
-        velocity = W + residual @ X[start:stop] / (stop - start)
-        D, W = D - lr * velocity, 0.9 * velocity
+        stepped = W + residual @ X[start:stop] / (stop - start)
+        D, W = D - lr * stepped, 0.9 * stepped
 
-    squares = arena.call("feature_steps", offsets, carry, x, y, targeted, bounds, lr, 0.9)
-    for got, want in (squares, torch.stack(expected)), (offsets, D), (carry, W):
+    squares = arena.call("feature_steps", offsets, velocity, x, y, targeted, bounds, lr, 0.9)
+    for got, want in (squares, torch.stack(expected)), (offsets, D), (velocity, W):
         assert got.dtype == dtype
         assert_close(got, want, TOLERANCE[dtype])
 

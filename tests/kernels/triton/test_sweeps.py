@@ -40,18 +40,18 @@ class Sweep:
         width = ranges[-1][1] + 8
         odd = self.segments.width % 8 != 0
         self.offsets = arena.state(samples, width, gap=3 if odd else 8, shift=odd)
-        self.carry = arena.state(samples, width, gap=16)
+        self.velocity = arena.state(samples, width, gap=16)
         self.rows = arena.normal(count, self.segments.width, gap=8), self.segments
         self.u, self.v = arena.state(samples, count), arena.state(count, samples, gap=1).T
-        self.D, self.W, self.U, self.V = map(exact, (self.offsets, self.carry, self.u, self.v))
+        self.D, self.W, self.U, self.V = map(exact, (self.offsets, self.velocity, self.u, self.v))
         self.inside = torch.zeros(width, dtype=torch.bool)
         for start, stop in ranges:
             self.inside[start:stop] = True
         self.J = torch.zeros(count, width, dtype=F64)
         self.J[:, self.inside] = exact(self.rows[0])
 
-    def assert_state(self, offsets, carry):
-        for got, new, old in (self.offsets, offsets, self.D), (self.carry, carry, self.W):
+    def assert_state(self, offsets, velocity):
+        for got, new, old in (self.offsets, offsets, self.D), (self.velocity, velocity, self.W):
             assert_close(exact(got)[:, self.inside], new[:, self.inside], self.tolerance)
             assert torch.equal(exact(got)[:, ~self.inside], old[:, ~self.inside])
 
@@ -63,7 +63,7 @@ def test_products(device, dtype, shape):
         shape = min(shape[0], 19), min(shape[1], 19), shape[2]
     s = Sweep(device, dtype, *shape)
     alone = s.arena.call("row_products", s.offsets, *s.rows)
-    together = s.arena.call("block_products", s.offsets, s.carry, *s.rows)
+    together = s.arena.call("block_products", s.offsets, s.velocity, *s.rows)
     for got, left in zip((alone, *together), (s.D, s.D, s.W, s.J), strict=True):
         assert got.dtype == s.arena.wide
         assert_close(got, left @ s.J.T, s.tolerance)
@@ -74,7 +74,9 @@ def test_products(device, dtype, shape):
 def test_products_with_more_tiles_than_programs_repeat_exactly(device, dtype):
     s = Sweep(device, dtype, 3, 20, [(7 * i, 7 * i + 1 + i % 5) for i in range(11)])
     with mock.patch.object(importlib.import_module("fastlin._triton.products"), "_WARPS", 12):
-        first, second = (s.arena.call("block_products", s.offsets, s.carry, *s.rows) for _ in "12")
+        first, second = (
+            s.arena.call("block_products", s.offsets, s.velocity, *s.rows) for _ in "12"
+        )
     for got, again, left in zip(first, second, (s.D, s.W, s.J), strict=True):
         assert_close(got, left @ s.J.T, s.tolerance)
         assert torch.equal(got, again)
@@ -83,7 +85,7 @@ def test_products_with_more_tiles_than_programs_repeat_exactly(device, dtype):
 def test_products_in_the_tile_of_other_cards(device):
     s = Sweep(device, F32, 35, 37, WHOLE)
     with mock.patch("fastlin._triton.launch._generation", return_value=8):
-        products = s.arena.call("block_products", s.offsets, s.carry, *s.rows)
+        products = s.arena.call("block_products", s.offsets, s.velocity, *s.rows)
     for got, left in zip(products, (s.D, s.W, s.J), strict=True):
         assert_close(got, left @ s.J.T, s.tolerance)
 
@@ -99,10 +101,10 @@ def test_updates(device, kernel, dtype, shape):
         s.arena.call(kernel, s.offsets, s.v, *s.rows)
         s.assert_state(s.D + s.V @ s.J, s.W)
     elif kernel == "row_step":
-        s.arena.call(kernel, s.offsets, s.carry, s.u, *s.rows, 0.3, 0.9)
+        s.arena.call(kernel, s.offsets, s.velocity, s.u, *s.rows, 0.3, 0.9)
         s.assert_state(s.D - 0.3 * (s.W + s.U @ s.J), 0.9 * (s.W + s.U @ s.J))
     else:
-        s.arena.call(kernel, s.offsets, s.carry, s.u, s.v, *s.rows, -0.3, 0.7)
+        s.arena.call(kernel, s.offsets, s.velocity, s.u, s.v, *s.rows, -0.3, 0.7)
         s.assert_state(s.D - 0.3 * s.W + s.U @ s.J, 0.7 * s.W + s.V @ s.J)
 
 
@@ -110,5 +112,5 @@ def test_updates(device, kernel, dtype, shape):
 @pytest.mark.parametrize("ranges", [ODD, WHOLE, [(1, 4200)]], ids=["odd", "whole", "long"])
 def test_advance(device, dtype, ranges):
     s = Sweep(device, dtype, 3, 1, ranges)
-    s.arena.call("advance", s.offsets, s.carry, s.segments, -0.3, 0.7)
+    s.arena.call("advance", s.offsets, s.velocity, s.segments, -0.3, 0.7)
     s.assert_state(s.D - 0.3 * s.W, 0.7 * s.W)

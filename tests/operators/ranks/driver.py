@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import fastlin
 from fastlin._operators import sharing
-from fastlin._runtime import shard
+from fastlin._runtime import ranks as core
 from fastlin._solvers import checkpoint
 from tests.helpers.support import offsets_of
 from tests.operators.ranks import jobs
@@ -113,7 +113,7 @@ def main(folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     torch.set_num_threads(1)
     checkpoint.INTERVAL, os.fsync = 0, lambda _: None
-    sharing._WINDOW, shard._WINDOW = 1000, 300  # so that there are several windows
+    sharing._WINDOW, core._WINDOW = 1000, 300  # so that there are several windows
     stages = [(name, dying, name, "hangs" if name == RESUMED[0] else "exits") for name in RESUMED]
     for stage in [*stages, ("healthy", healthy)]:
         context = multiprocessing.get_context("fork")

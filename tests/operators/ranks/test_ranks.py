@@ -10,7 +10,7 @@ import torch
 
 import fastlin
 from fastlin._planner import ALL_SCHEDULES
-from fastlin._runtime import shard
+from fastlin._runtime import ranks
 from tests.helpers import zoo
 from tests.helpers.support import assert_close, dense_jacobian, forced, offsets_of
 from tests.operators.ranks import jobs
@@ -130,8 +130,8 @@ def test_any_jacobian_can_be_sent_in_pieces(name, schedule):
 
 
 def test_a_state_too_large_for_memory_is_put_together_on_disk(monkeypatch):
-    monkeypatch.setattr(shard.memory, "available", lambda _: 0)
-    assert shard._empty_or_mapped((3, 5), torch.float64).fill_(2).sum() == 30
+    monkeypatch.setattr(ranks, "available", lambda _: 0)
+    assert ranks._empty_or_mapped((3, 5), torch.float64).fill_(2).sum() == 30
 
 
 def test_the_example_under_torchrun():

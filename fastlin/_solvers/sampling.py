@@ -1,0 +1,75 @@
+"""What SGD and Projection share: samples drawn from the prior, and then fitted batch by batch."""
+
+from torch import Tensor
+
+from .. import _kernels as kernels
+from .._forms import Form, Samples, Scales
+from .._planner import Workload
+from .._runtime.memory import require
+from . import health, scales
+from .checkpoint import Checkpoint
+from .driver import Run
+from .scales import Prior
+from .state import Residual, State, TaskJacobian, new_offsets
+
+
+class SamplingRun(Run[Form]):
+    """A run whose state is T samples. A subclass sets `epochs` and `tolerance`, then calls this."""
+
+    def __init__(
+        self,
+        name: str,
+        J: TaskJacobian,
+        prior: Prior,
+        workload: Workload,
+        checkpoint: Checkpoint | None,
+        mean: bool = False,
+    ) -> None:
+        """Restore the state or draw it. With `mean`, the samples have one more row after them."""
+        self._name, self._J, self._prior, self._workload = name, J, prior, workload
+        J.keep(workload, self.epochs + mean)
+        self._rows = new_offsets(J, mean)
+        offsets = self._rows[: len(J.shard.rows)]
+        saved = checkpoint.restore(name, offsets, J) if checkpoint else None
+        self._scales = saved.scales if saved else scales.measure(prior, J, workload, offsets)
+        if self._scales.noise_std and self.epochs > 1:
+            self._reserve_noise()
+        self.state = saved or self._drawn(offsets)
+
+    def _noise_per_row(self) -> int:
+        """How many noise variables are kept for each row of the data."""
+        return self._workload.vectors + len(self._rows) - len(self._J.shard.rows)
+
+    def _reserve_noise(self) -> None:
+        J, workload = self._J, self._workload
+        rows = J.first(workload).jacobian.n_rows * (J.count or 1)
+        needed = self._noise_per_row() * rows * J.dtype.itemsize
+        remedy = "Use epochs=1, noise_std=0 or fewer samples, or raise `memory`"
+        require(needed, workload.budget, "The noise on the training outputs", remedy)
+        self._workload = workload.less(needed)
+        if not J.repeats:
+            J.log.add("Data", "each epoch replays the first, as the noise belongs to examples")
+            J.require_repeats(
+                "With noise, every epoch must see the same batches, and this data does not repeat "
+                "batch {}. Turn off its shuffling, augmentation or persistent workers; or use "
+                "epochs=1 or noise_std=0."
+            )
+
+    def _drawn(self, offsets: Tensor) -> State:
+        """A state at the start, with this rank's `offsets` filled from the prior."""
+        shard = self._J.shard
+        corner = shard.rows.start, shard.columns(self._J.n_params).start
+        kernels.fill_normal(offsets, self._prior.seed, self._scales.prior_std, *corner)
+        return State(self._name, offsets, shard, self._scales, self._probe(offsets))
+
+    def _probe(self, offsets: Tensor) -> Residual:
+        residual = self._J.shard.all_samples(self._J.first(self._workload).residual(offsets))
+        return Residual.of(residual, float(residual.square().mean()))
+
+    def _form(self, end: Residual, result: Scales, *, centred: bool) -> Samples:
+        """The samples, once any doubts about them have been raised."""
+        J, prior = self._J, self._prior
+        scales.report(prior, self._scales, J)
+        health.warn_if_doubtful(self.state, end, J, self._workload, self.tolerance)
+        scales.check_typical(prior, self._scales.noise_std, J)
+        return Samples(**scales.form_fields(J, prior, result), offsets=self._rows, centred=centred)
