@@ -17,8 +17,8 @@ from ..weight import Weight
 from .base import Call, NoRule, Rule, Shape, Tensors, reduce, rule, size
 from .windows import Windows, taps
 
-#: Past this, the transformed filters outgrow the cache.
-_WINOGRAD_CHANNELS = 256
+#: Past this, the transformed filters come from memory more slowly than the vectors use them.
+_WINOGRAD_CHANNELS = 512 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 256
 #: oneDNN's vectors run along the channels, and are part empty with fewer than this.
 _NARROW = 16
 #: The most entries in an image and its result, for a vector of images to stay in cache.
