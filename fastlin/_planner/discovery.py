@@ -11,8 +11,9 @@ from .._model import Columns, Mode, ModelAdapter
 from .._runtime.errors import FastlinError
 from .._tape import is_view, last_layer, nodes
 
-#: Saved tensors kept from the end of the pass. The backbone's are let go, as in inference.
-_KEPT = 24
+#: Saved tensors kept from the end of the pass: the fewest, and the most while they have so few
+#: entries. The backbone's are let go, as in inference.
+_FEWEST_KEPT, _MOST_KEPT, _ENTRIES = 8, 24, 1 << 22
 
 
 class SavedTensorDropped(Exception):
@@ -24,7 +25,9 @@ def find_last_layer(adapter: ModelAdapter, inputs: Inputs, mode: Mode) -> tuple[
     recent: deque[list[tuple[Tensor, int]]] = deque()
 
     def pack(tensor: Tensor) -> list[tuple[Tensor, int]]:
-        if len(recent) == _KEPT:
+        while len(recent) >= _MOST_KEPT or (
+            len(recent) >= _FEWEST_KEPT and sum(held[0][0].numel() for held in recent) > _ENTRIES
+        ):
             recent.popleft().clear()
         recent.append([(tensor.detach(), tensor._version)])
         return recent[-1]

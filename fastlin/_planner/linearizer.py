@@ -102,7 +102,8 @@ class Linearizer:
         self._budget = self.ranks.budget(self._memory, adapter.device)
         self._machine, self._library = Machine.of(adapter.device, adapter.dtype), None
         if self.ranks.size > 1:
-            library = kernels.measured_library() if adapter.device.type == "cpu" else None
+            measures = adapter.device.type == "cpu" and self.ranks.rank == 0  # the others wait
+            library = kernels.measured_library() if measures else None
             speeds, self._library = self.ranks.all_gather_object([self._machine, library])[0]
             self._machine = Machine(*speeds)
         self._plans: dict[object, PlanCache] = {}
