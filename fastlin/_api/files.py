@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._forms import FORMS, Form
+from .._forms import Form
 from .._likelihood import Task
 from .._runtime import files, memory
 from .._runtime.ranks import Ranks
@@ -33,7 +33,7 @@ class Header(NamedTuple):
 def save(path: files.PathLike, form: Form, header: Header, report: Report) -> None:
     figures, (contents, tensors) = dataclasses.asdict(report), form.state_dict()
     tensors |= {name: torch.tensor(figures.pop(name), dtype=torch.float64) for name in _SERIES}
-    contents |= {"fitted": header._asdict() | contents["fitted"], "report": figures}
+    contents |= {"fitted": header._asdict() | contents.get("fitted", {}), "report": figures}
     form.shard.ranks.on_rank0(lambda: files.write(path, "posterior", contents, tensors))
 
 
@@ -47,7 +47,7 @@ def load(path: files.PathLike, device: torch.device, ranks: Ranks) -> tuple[Form
         return memory.allocate(tuple(saved.shape), saved.dtype, device, zero=False).copy_(saved)
 
     with torch.inference_mode(False):
-        forms = (kind.from_state_dict(contents, tensors, ranks, placed) for kind in FORMS)
+        forms = (kind.from_state_dict(contents, tensors, ranks, placed) for kind in Form.kinds)
         form = next(filter(None, forms))
     header = Header(**{k: v for k, v in contents["fitted"].items() if k in Header._fields})
     series: dict[str, Any] = {name: tuple(tensors[name].tolist()) for name in _SERIES}

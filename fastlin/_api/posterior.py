@@ -184,9 +184,10 @@ class Posterior:
         may_keep_whole: bool,
         use: Callable[[DatasetJacobian[Likelihood], Workload], R],
     ) -> tuple[R, OutputInfo]:
-        """What `use` makes of the Jacobian of new data, and what was seen of the output."""
+        """Run `use` on the Jacobian of `batches`. Returns its result, and the output's info."""
         linearizer, form, shard = self._linearizer, self._form, self._form.shard
         assert linearizer is not None
+        batches.spare_global_generator()
         batches.share(ranks := shard.ranks)
         if ranks.size > 1:
             ranks.assert_same({"data": batches.identity(), "batch size": may_keep_whole})

@@ -1,8 +1,8 @@
 """One batch: the arguments of one call of the model, and its labels."""
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .._runtime.digest import digest
 from .._runtime.errors import FastlinError
-from .._runtime.threads import WARNING_FILTERS, claim
 
 
 def is_array(value: object) -> bool:
@@ -26,12 +25,10 @@ def _tensor(value: Any) -> Any:
             f"An array of dtype {value.dtype} is not numeric. Convert it to numbers."
         )
     value = np.require(value, value.dtype.newbyteorder("="), ["C"])
-    if value.flags.writeable:
-        return torch.from_numpy(value)
-    # Data is never written to, and a mapped file may be too large to copy.
-    with claim(WARNING_FILTERS), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(value)
+    if not value.flags.writeable:  # torch would warn; but data is only read, and may be huge
+        interface = value.__array_interface__ | {"data": (value.ctypes.data, False)}
+        value = np.asarray(SimpleNamespace(__array_interface__=interface, owner=value))
+    return torch.from_numpy(value)
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:

@@ -1,5 +1,6 @@
 """The user's data, in any of its forms, as passes over numbered batches."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import chain, islice
 from typing import Any
@@ -125,6 +126,13 @@ class Batches:
                 "the model normalises by each batch's own statistics, so its output depends on the "
                 f"default batch size of {self.size}. Pass the batch_size that it was trained with."
             )
+
+    def spare_global_generator(self) -> None:
+        """Keep a loader from drawing a seed for workers that it lacks: a fit may be shuffling."""
+        source: Any = self._source
+        if self.loader and _is_plain_loader(source) and not source.num_workers:
+            self.loader.source = copy.copy(source)
+            self.loader.source.generator = source.generator or torch.Generator()
 
     def keep_whole(self) -> None:
         """Make data that came all at once a single batch."""

@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -28,21 +28,24 @@ def _torch_generators(source: Any) -> list[torch.Generator]:
 
 def generator_states(source: Any = None) -> States:
     """The states of the global generators of torch, NumPy and Python, and of a loader's own."""
-    with claim(GENERATORS, shared=True):
-        legacy: Any = np.random.get_state()
-        return {
-            "torch": [g.get_state().numpy().tobytes().hex() for g in _torch_generators(source)],
-            "numpy": [legacy[0], legacy[1].tolist(), *legacy[2:]],
-            "python": random.getstate(),
-        }
+    legacy: Any = np.random.get_state()
+    return {
+        "torch": [g.get_state().numpy().tobytes().hex() for g in _torch_generators(source)],
+        "numpy": [legacy[0], legacy[1].tolist(), *legacy[2:]],
+        "python": random.getstate(),
+    }
 
 
-def set_generator_states(states: States, source: Any = None) -> None:
-    for generator, state in zip(_torch_generators(source), states["torch"], strict=False):
-        generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
-    np.random.set_state(tuple(states["numpy"]))
-    version, words, gauss = states["python"]
-    random.setstate((version, tuple(words), gauss))
+def set_generator_states(states: States, present: States, source: Any = None) -> None:
+    """Move the generators from their `present` states. Most stay still, and are left alone."""
+    if states["torch"] != present["torch"]:
+        for generator, state in zip(_torch_generators(source), states["torch"], strict=False):
+            generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
+    if states["numpy"] != present["numpy"]:
+        np.random.set_state(tuple(states["numpy"]))
+    if states["python"] != present["python"]:
+        version, words, gauss = states["python"]
+        random.setstate((version, tuple(words), gauss))
 
 
 class Loader:
@@ -53,7 +56,7 @@ class Loader:
     left rewound, and other calls do not disturb a replay.
     """
 
-    def __init__(self, source: Iterable[Any], read: Callable[[Any], Any] | None) -> None:
+    def __init__(self, source: Any, read: Callable[[Any], Any] | None) -> None:
         """`read`, if given, makes a batch of each item."""
         self.source, self._read = source, read
         #: How many passes have begun, and the generators as the first and the latest began.
@@ -75,7 +78,8 @@ class Loader:
 
     def states(self) -> States:
         """The generators that the next batch will be drawn from."""
-        return self._private or generator_states(self.source)
+        with claim(GENERATORS, shared=True):
+            return self._private or generator_states(self.source)
 
     def replay(self) -> None:
         """Start every pass from the generators that the first starts from."""
@@ -104,11 +108,11 @@ class Loader:
         with claim(GENERATORS):
             outer = generator_states(self.source)
             try:
-                set_generator_states(self._private, self.source)
+                set_generator_states(self._private, outer, self.source)
                 yield
-                self._private = generator_states(self.source)
             finally:
-                set_generator_states(outer, self.source)
+                self._private = generator_states(self.source)
+                set_generator_states(outer, self._private, self.source)
 
     def __iter__(self) -> Iterator[Batch]:
         self.passes += 1

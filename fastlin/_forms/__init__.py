@@ -3,6 +3,3 @@
 from .form import Form, Moments, Scales
 from .low_rank import LowRank, Spectrum
 from .samples import Samples
-
-#: A file holds the first of these that recognises its header.
-FORMS: tuple[type[Form], ...] = (LowRank, Samples)

@@ -64,7 +64,7 @@ class Moments:
         return self.deviations.mean(0)
 
     def is_finite(self) -> Tensor:
-        """Whether everysmallg is finite, as a tensor that is left on the device."""
+        """Whether everything is finite, as a tensor that is left on the device."""
         parts = self.output, self.deviations, self.shift, self.variance
         return torch.stack([part.isfinite().all() for part in parts if part is not None]).all()
 
@@ -99,15 +99,15 @@ class Moments:
         """Summaries in place of the samples; with a `link`, those of class probabilities too."""
         if self.deviations is None:
             return self
-        small = replace(self, deviations=None, shift=self.mean_shift, factor=None)
-        if small.shift is not None and small.shift._base is not None:
-            small.shift = small.shift.clone()  # a view of all the samples
+        brief = replace(self, deviations=None, shift=self.mean_shift, factor=None)
+        if brief.shift is not None and brief.shift._base is not None:
+            brief.shift = brief.shift.clone()  # a view of all the samples
         if len(self.deviations) > 1:
-            small.variance = self.variance if self.exact else self.deviations.var(0)
+            brief.variance = self.variance if self.exact else self.deviations.var(0)
             if link is not None:
-                small.softmax_variance = self.over_logits(link.softmax_variance)
-                small.mutual_information = self.over_logits(link.mutual_information)
-        return small
+                brief.softmax_variance = self.over_logits(link.softmax_variance)
+                brief.mutual_information = self.over_logits(link.mutual_information)
+        return brief
 
     @classmethod
     def join(cls, parts: list["Moments"]) -> "Moments":
@@ -144,6 +144,9 @@ class Form(ABC):
     #: Whether its variances have no sampling error.
     exact: ClassVar[bool]
 
+    #: Every subclass, the latest first. A file holds the first that recognises it.
+    kinds: ClassVar[list[type["Form"]]] = []
+
     #: This rank's share of the samples.
     shard: Shard
     n_params: int
@@ -153,6 +156,9 @@ class Form(ABC):
     calibrated: Scales | None = None
     #: Whether it was fitted to labels, so that its mean is not zero.
     has_targets: bool
+
+    def __init_subclass__(cls) -> None:
+        Form.kinds.insert(0, cls)
 
     @property
     def scales(self) -> Scales:
@@ -191,7 +197,7 @@ class Form(ABC):
 
     @abstractmethod
     def state_dict(self) -> tuple[Json, Tensors]:
-        """Its part of a file. Every rank must call it, and the first gets the whole."""
+        """Its part of a file's header and tensors. All ranks call it; the first gets the whole."""
 
     @classmethod
     @abstractmethod

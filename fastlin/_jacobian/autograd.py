@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from .._runtime.threads import usual_backends
 from .._tape import State, Weight
 from .term import Term
 
@@ -30,6 +31,7 @@ class Autograd(Term):
         )
         return [None if gradient is None else gradient.to_dense() for gradient in found]
 
+    @usual_backends
     def jvp(self, state: State) -> Tensor:
         views = [weight.view(state) for weight in self.weights]
         out = views[0].new_zeros(len(state), self.output.numel())
@@ -47,6 +49,7 @@ class Autograd(Term):
             row.copy_(product.flatten())
         return out
 
+    @usual_backends
     def add_vjp_(self, state: State, coefficients: Tensor) -> None:
         views = [weight.view(state) for weight in self.weights]
         for t, row in enumerate(coefficients):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
+from .._runtime.threads import usual_backends
 from .._tape import Scratch, State, Tape
 from .term import Term
 
@@ -57,11 +58,13 @@ class Streamed(Term):
         shape = last.rule.out_shapes[last.outputs.index(output)]
         return {output: lambda: coefficients.reshape(-1, *shape).to(self.tape.dtype)}
 
+    @usual_backends
     def jvp(self, state: State) -> Tensor:
         if isinstance(state, Scratch):
             return self._products(state)
         return torch.cat([self._products(state[part]) for part in self._parts(len(state))])
 
+    @usual_backends
     def add_vjp_(self, state: State, coefficients: Tensor) -> None:
         for part in self._parts(len(state)):
             samples = state if isinstance(state, Scratch) else state[part]

@@ -1,6 +1,7 @@
 """Calling the user's model: its device, its precision, its inputs and its output."""
 
 import copy
+import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
@@ -9,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._data import Inputs
+from .._data import Inputs, generator_states, set_generator_states
 from .._kernels import state_dtype
 from .._runtime.digest import digest
 from .._runtime.errors import FastlinError, warn
 from .._runtime.threads import BACKEND_FLAGS, GENERATORS, claim
 from .eval_context import locked
-from .first_pass import DrawDetector, hidden_parameters, model_generator_states
+from .first_pass import hidden_parameters, model_generator_states, others_draw
 from .independence import IndependenceCheck
 from .products import FastProducts, largest_matrix, worth_swapping
 
@@ -117,7 +118,7 @@ class ModelAdapter:
         self._first_pass_done = False
         #: Whether autograd follows parameters that were chosen, and not all as candidates.
         self._chosen = False
-        #: Whether the model draws from torch's generator, with no effect on its output.
+        #: Whether the model draws from the global generators, with no effect on its output.
         self._draws = False
 
     @property
@@ -137,7 +138,7 @@ class ModelAdapter:
             return False
         try:
             ranges = (0, stop), (0, stop // 2), (stop // 2, stop)
-            whole, *halves = (self._call(inputs.part(*at), "plain").detach() for at in ranges)
+            whole, *halves = (self.forward(inputs.part(*at)).detach() for at in ranges)
         except FastlinError:
             return False
         if any(half.shape[1:] != whole.shape[1:] for half in halves):
@@ -166,23 +167,29 @@ class ModelAdapter:
         if not self._draws:
             return self._call(inputs, mode, check)
         # Its draws must not make the data's order depend on how many passes were run.
-        with claim(GENERATORS), torch.random.fork_rng(devices=[]):
-            return self._call(inputs, mode, check)
+        with claim(GENERATORS):
+            before = generator_states()
+            try:
+                return self._call(inputs, mode, check)
+            finally:
+                set_generator_states(before, generator_states())
 
     def attached(self, inputs: Inputs) -> Tensor:
         """The output, with a graph that goes back to the inputs themselves."""
         return self._call(inputs, "attached")
 
     def _first_pass(self, inputs: Inputs, mode: Mode) -> Tensor:
-        with claim(GENERATORS, shared=True), hidden_parameters(self.model) as hidden:
-            before, state = model_generator_states(self.model, self.device), torch.get_rng_state()
+        with hidden_parameters(self.model) as hidden:
+            before, began = model_generator_states(self.model, self.device), time.perf_counter()
             again = output = self._call(inputs, mode)
-            if model_generator_states(self.model, self.device) != before:
-                with DrawDetector() as detector:
-                    again = self._call(inputs, mode)
-                if detector.seen:
-                    self._draws = True
-                    torch.set_rng_state(state)
+            if (between := model_generator_states(self.model, self.device)) != before:
+                again = self._call(inputs, mode)
+                moved = generator_states() != between[0]
+                # Putting the generators back would make another thread repeat its draws.
+                self._draws = moved and not others_draw(time.perf_counter() - began)
+        if self._draws:
+            with claim(GENERATORS):
+                set_generator_states(before[0], generator_states())
         if again.shape != output.shape or not torch.allclose(again, output, 1e-5, 1e-7, True):
             raise FastlinError(
                 "The model's output is random in eval mode, so it has no one Jacobian. Make "

@@ -1,7 +1,8 @@
 """What is watched for while a model first runs: random draws, and layers hidden from autograd."""
 
 import random
-import re
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,11 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from .._data import generator_states
-
-_DRAWS = re.compile(r"rand\w*|(bernoulli|multinomial|normal|poisson|uniform|exponential)_?")
 
 
 def _state(holder: object) -> object:
@@ -27,8 +25,8 @@ def _state(holder: object) -> object:
     return holder.getstate() if isinstance(holder, random.Random) else None
 
 
-def model_generator_states(model: nn.Module, device: torch.device) -> list[object]:
-    """The states of the global generators, and of any that a module holds as an attribute."""
+def model_generator_states(model: nn.Module, device: torch.device) -> list[Any]:
+    """The states of the global generators, and then of any that a module holds as an attribute."""
     states: list[object] = [generator_states()]
     if device.type != "cpu":
         states.append(torch.get_device_module(device).get_rng_state(device).numpy().tobytes())
@@ -36,16 +34,11 @@ def model_generator_states(model: nn.Module, device: torch.device) -> list[objec
     return states + [state for state in held if state is not None]
 
 
-class DrawDetector(TorchFunctionMode):
-    """Notes whether this thread asks torch for random numbers. Others move the generators too."""
-
-    seen = False
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        self.seen |= bool(_DRAWS.fullmatch(getattr(function, "__name__", "")))
-        return function(*args, **(kwargs or {}))
+def others_draw(seconds: float) -> bool:
+    """Whether the global generators move while this thread stands still for about `seconds`."""
+    before = generator_states()
+    time.sleep(min(seconds + 0.01, 1) if threading.active_count() > 1 else 0)
+    return generator_states() != before
 
 
 @contextmanager

@@ -106,12 +106,12 @@ class Products:
         return memory.zeros(shape, adapter.state_dtype, adapter.device, "A product", remedy)
 
     def _weights(self) -> object:
-        """While this stays the same, so do the Jacobians, and the graphs that they hold."""
+        """A value that changes whenever the Jacobians, or the graphs that they hold, go stale."""
         adapter = self.linearizer.adapter
         return fingerprint(adapter.model), adapter.versions()
 
     def sweep(self, work: Callable[[Iterable[Block]], R], vectors: int) -> R:
-        """What `work` makes of the batches' blocks in turn. It may be called twice."""
+        """Run `work` over the batches' blocks, for its result. It may be called twice."""
         keeping: list[Block] = []
         with locked(self.linearizer.model):
             self.linearizer.refresh()

@@ -30,6 +30,7 @@ from .._runtime.heap import Heap
 from .._runtime.log import Log, listed
 from .._runtime.memory import require
 from .._runtime.ranks import Ranks
+from .._runtime.threads import usual_backends
 from .._tape import Tape, Weight, nodes, record
 from .cost import Machine, Workload
 from .discovery import SavedTensorDropped, describe_output, find_last_layer
@@ -77,13 +78,13 @@ class Linearizer:
         """`params`, `dtype` and `memory` are as for `fit`."""
         self.model, self.ranks, self.log = model, ranks or Ranks(), Log()
         self._dtype, self._memory = dtype, memory
-        self._bound_to: object = None
         self._heap = Heap(False)
         #: The results of checks that have been put off, or None while they are read at once.
         self._pending_checks: list[Tensor] | None = None
         with locked(model):
             self._bind()
             self._adopt(params.names if isinstance(params, Columns) else choose(model, params))
+            self._bound_to = self._identity()
         #: Whether the parameters were asked for as the last layer, which the first batch finds.
         self.last_layer = self._names is None
 
@@ -97,7 +98,7 @@ class Linearizer:
         return parameters, self._adapter.model is self.model or weights or fingerprint(self.model)
 
     def _bind(self) -> None:
-        """Start afresh with the model as it is now. Ranks take the first one's measurements."""
+        """Start afresh with the model as it is now. Ranks all plan as the first one does."""
         self._adapter = adapter = ModelAdapter(self.model, self._dtype)
         self._budget = self.ranks.budget(self._memory, adapter.device)
         self._machine, self._library = Machine.of(adapter.device, adapter.dtype), None
@@ -110,7 +111,6 @@ class Linearizer:
         self._untaped_because: str | None = None
         # Reading a check stalls an accelerator; but no rank may start its work again on its own.
         self._defers = adapter.device.type != "cpu" and self.ranks.size == 1
-        self._bound_to = self._identity()
 
     def _adopt(self, names: list[str] | None) -> None:
         self._names, self._columns = names, Columns(self._adapter.model, names or ())
@@ -125,6 +125,7 @@ class Linearizer:
             if any(self.ranks.all_gather_object(self._identity(weights) != self._bound_to)):
                 self._bind()
                 self._adopt(self._names)
+                self._bound_to = self._identity(weights)
 
     @property
     def adapter(self) -> ModelAdapter:
@@ -186,7 +187,7 @@ class Linearizer:
                 raise DeferredCheckFailed
 
     def at(self, inputs: Inputs, use: Callable[[Jacobian], R], vectors: int, products: int) -> R:
-        """What `use` makes of the Jacobian at one batch, in a session of its own."""
+        """Run `use` on the Jacobian at one batch, in a session of its own, for its result."""
         if inputs.is_empty():
             raise FastlinError("The inputs are empty. Pass at least one example.")
         with locked(self.model):
@@ -260,6 +261,7 @@ class Linearizer:
     def _autograd(self, output: Tensor) -> Autograd:
         return Autograd(output, self._columns.parameters, list(self._weights.values()))
 
+    @usual_backends
     def _taped(
         self, output: Tensor, batch: Batch, workload: Workload, buffer: RowBuffer, batches: int = 1
     ) -> Jacobian | None:

@@ -26,8 +26,8 @@ _USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20
 _VARIABLES = "MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"
 #: Bytes of growth that are not worth returning, and seconds between looks.
 _NEGLIGIBLE, _INTERVAL = 64 << 20, 0.02
-#: Bytes of pages that a job faults in before the settings change. They take about 0.1 s.
-_FAULTED_FIRST = 128 << 20
+#: Bytes of pages that a job's own thread faults in before the settings change.
+_FAULTED_FIRST = 64 << 20
 
 #: Blocks outside the heap, whose pages must not be taken for its growth.
 mapped: weakref.WeakSet[mmap] = weakref.WeakSet()
@@ -49,10 +49,10 @@ def _resident() -> int:
 
 
 def _faulted() -> int:
-    """The bytes of all the pages that the process has faulted in."""
+    """The bytes of the pages that this thread has faulted in. Others may not be the job's."""
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt * PAGESIZE
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt * PAGESIZE
 
 
 @reference_counted

@@ -52,7 +52,7 @@ class Run(ABC, Generic[R]):
 
     state: State
     #: The driver stops after so many epochs, or once the residual is within the tolerance.
-    epochs: int = 0
+    epochs: int
     tolerance: float | None = None
 
     def steps(self, epochs: int) -> Iterator[Steps | Epochs]:

@@ -17,7 +17,7 @@ from . import health, scales
 from .checkpoint import Checkpoint
 from .driver import Run, Solver
 from .scales import Prior, form_fields
-from .state import AnyJacobian, Residual, State, TaskJacobian, divide, new_offsets, reserve
+from .state import AnyJacobian, State, TaskJacobian, divide, new_offsets, reserve
 
 _NOISE_ITERATIONS = 30
 #: Entries converted to float64 at once.
@@ -66,6 +66,8 @@ def shape(first: Jacobian, count: int | None) -> tuple[int | None, int]:
 class _ExactRun(Run[Form]):
     """A run of no epochs: making it takes the pass over the data, and `finish` draws samples."""
 
+    epochs = 0
+
     def __init__(self, exact: Exact, J: TaskJacobian, prior: Prior, workload: Workload) -> None:
         height, width = shape(J.first(workload).jacobian, J.count)
         Decomposition(width, J, workload.budget).require(height or 0)
@@ -77,7 +79,7 @@ class _ExactRun(Run[Form]):
         self._sums, self._spectrum = sums, sums.finish(head, exact.rank, exact.tolerance or 0)
         chosen = prior.given() or _choose(prior, J, self._spectrum, sums)
         offsets, self._J, self._prior = new_offsets(J, J.likelihood.has_targets), J, prior
-        self.state = State("Exact", offsets, J.shard, chosen, Residual(0, 0))
+        self.state = State("Exact", offsets, J.shard, chosen)
         side, rank = (
             min(sums.height, sums.width),
             self._spectrum.eigenvalues.count_nonzero(),

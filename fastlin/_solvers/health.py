@@ -129,7 +129,7 @@ def warn_if_doubtful(
 
 
 def warn_if_doubtful_exact(left: float, determined: bool, J: AnyJacobian) -> None:
-    """The same, where a share `left` of the prior's variance remains on the training data."""
+    """Warn of an exact posterior that keeps none, or nearly all, of the prior's variance."""
     if determined:
         J.log.warn(f"{_COLLAPSE}, and there is no noise. Leave noise_std out, or raise it.")
     elif left > BARELY:

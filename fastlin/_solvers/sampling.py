@@ -51,8 +51,8 @@ class SamplingRun(Run[Form]):
             J.log.add("Data", "each epoch replays the first, as the noise belongs to examples")
             J.require_repeats(
                 "With noise, every epoch must see the same batches, and this data does not repeat "
-                "batch {}. Turn off its shuffling, augmentation or persistent workers; or use "
-                "epochs=1 or noise_std=0."
+                "batch {}. Turn off its persistent workers or its own random numbers, and keep "
+                "other threads from the global generators; or use epochs=1 or noise_std=0."
             )
 
     def _drawn(self, offsets: Tensor) -> State:
@@ -67,7 +67,7 @@ class SamplingRun(Run[Form]):
         return Residual.of(residual, float(residual.square().mean()))
 
     def _form(self, end: Residual, result: Scales, *, centred: bool) -> Samples:
-        """The samples, once any doubts about them have been raised."""
+        """The samples as a form, with a warning if `end`, their residual, casts doubt on them."""
         J, prior = self._J, self._prior
         scales.report(prior, self._scales, J)
         health.warn_if_doubtful(self.state, end, J, self._workload, self.tolerance)

@@ -55,7 +55,7 @@ class State:
     shard: Shard
     scales: Scales
     #: The residual of the prior's draws.
-    start: Residual
+    start: Residual = field(default=Residual(0.0, 0.0))
     lr: float = 0.0
     momentum: float = 0.0
     #: The velocity times the momentum, (T, P). None stands for zero.

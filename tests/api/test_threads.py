@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
 import fastlin
+from fastlin._runtime import threads
 from tests.helpers.oracle import ANY_PROGRESS, Examples
 from tests.helpers.support import assert_close, forced
 from tests.helpers.zoo import Net
@@ -203,3 +205,56 @@ def test_a_loader_may_itself_predict_with_the_model():
     got, expected = (fastlin.fit(model, d, "regression", **settings) for d in (lazy, listed))
     assert_close(got.predict(x).samples, expected.predict(x).samples, 1e-10)
     assert portrait(model) == before
+
+
+def test_a_seeded_shuffle_is_not_disturbed_by_predictions_over_a_loader():
+    (x, y), served, model = data(), network(1), network()
+    posterior, plain = fastlin.fit(served, (x, y), "regression"), DataLoader(Examples(x, y), 8)
+
+    def fit():
+        torch.manual_seed(0)
+        loader = DataLoader(Examples(x, y), 4, shuffle=True)
+        settings = {"params": "all", "solver": fastlin.SGD(0.01, epochs=4)}
+        return fastlin.fit(model, loader, "regression", **settings).predict(x).samples
+
+    assert_as_in_series([fit, *[lambda: posterior.predict(plain).mean] * 9], model, served)
+
+
+@pytest.mark.parametrize("inputs", ["tensor", "loader"])
+def test_a_replayed_loader_may_wait_for_a_call_on_another_model(inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr(threads, "_PATIENCE", 0.01 if inputs == "loader" else 10 * STUCK)
+    (x, y), teacher, student = data(), network(1), network()
+
+    def label(part):
+        given = part if inputs == "tensor" else DataLoader(part, 8)
+        return fastlin.fit(teacher, (x, y), "regression").predict(given).mean
+
+    def fit(batches, path):
+        settings = {"params": "all", "solver": fastlin.SGD(0.01, epochs=1), "checkpoint": path}
+        return fastlin.fit(student, batches, "regression", **settings).predict(x).samples
+
+    with ThreadPoolExecutor(1) as pool:
+        got = fit(((p, pool.submit(label, p).result(STUCK)) for p in x.split(8)), tmp_path / "c")
+    assert_close(got, fit([(part, label(part)) for part in x.split(8)], None), 1e-10)
+
+
+@pytest.mark.parametrize("schedule", ["rows", "streamed"])
+def test_a_checkpointed_block_runs_again_with_the_flags_that_it_had(schedule):
+    def attend(m, x):
+        h = m.a(x).tanh().view(len(x), 1, 2, 4)
+        return nn.functional.scaled_dot_product_attention(h, h, h).flatten(1).tanh()
+
+    other, x = network(), data(4)[0]
+    parts = {"a": nn.Linear(4, 8), "b": nn.Linear(8, 2)}
+    model = Net(lambda m, x: m.b(checkpoint(attend, m, x, use_reentrant=False)), **parts).double()
+    posterior = fastlin.fit(other, data(), "regression")
+
+    def product():
+        with forced(schedule):
+            return gram(model, "all")
+
+    def gradient():
+        leaf = x.clone().requires_grad_()
+        return torch.autograd.grad(posterior.predict(leaf).variance.sum(), leaf)[0]
+
+    assert_as_in_series([product, gradient], model, other, rounds=10)

@@ -2,13 +2,16 @@
 
 import contextlib
 import itertools
+import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import prune
 
 import fastlin
+from fastlin._data import generator_states
 from tests.helpers.oracle import ANY_PROGRESS, Loader
 from tests.helpers.support import SCHEDULES, assert_close, forced
 
@@ -164,3 +167,20 @@ def test_a_pruned_model_in_another_precision():
     gram = fastlin.linearize(model, x, dtype=torch.float64).gram()
     assert_close(fastlin.linearize(model, x).gram(), gram, 1e-6)
     assert model.weight.dtype == torch.float32
+
+
+DRAWS = {
+    "torch": lambda: torch.rand(()),
+    "dropout": lambda: nn.functional.dropout(torch.ones(9)),
+    "numpy": np.random.randn,
+    "python": random.random,
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_model_that_draws_to_no_effect_leaves_the_generators(name):
+    model, x = nn.Linear(4, 2), torch.randn(12, 4)
+    model.register_forward_hook(lambda *_: (DRAWS[name](), None)[1])
+    before = generator_states()
+    fastlin.fit(model, x, "classification", batch_size=4).predict(x)
+    assert generator_states() == before

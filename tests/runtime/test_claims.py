@@ -34,7 +34,7 @@ def asked_for(resources, log, name, **options):
 
 
 def granted():
-    with threads._changed:
+    with threads._lock:
         return [held.granted for held in threads._claims]
 
 
@@ -55,6 +55,24 @@ def test_a_waiting_writer_goes_before_later_readers_but_not_before_a_nested_one(
         first.__exit__(None, None, None)
     reader.__exit__(None, None, None)
     assert log == ["writer", "reader"]
+
+
+def test_two_threads_that_each_want_what_the_other_holds_take_turns():
+    log = []
+
+    def other():
+        with claim({2}), claim({1}):
+            log.append("other")
+
+    with claim({1}):
+        (thread := threading.Thread(target=other, daemon=True)).start()
+        while granted() != [True, True, False]:
+            time.sleep(0.001)
+        with claim({2}):
+            assert granted() == [True, True, False, True]
+            log.append("this")
+    thread.join(60)
+    assert log == ["this", "other"]
 
 
 def test_an_error_gives_the_claim_up():

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastlin
-from fastlin._jacobian import blocking
+from fastlin._planner import cost
 from fastlin._kernels import dispatch
 from tests.helpers.support import forced
 from tests.kernels.triton.arena import assert_close
@@ -68,7 +68,7 @@ def test_transformer(device, schedule, blocked, kernels):
     x, y = torch.randint(11, (4, 5)), torch.randint(2, (4,))
     solver = fastlin.SGD(lr=0.05, momentum=0.9, epochs=2)
     settings = {"params": "all", "samples": 2, "batch_size": 2, "solver": solver}
-    with forced(schedule), mock.patch.object(blocking, "one_block_serves", return_value=blocked):
+    with forced(schedule), mock.patch.object(cost, "one_block_serves", return_value=blocked):
         ran = check(device, Transformer(), x, y, "classification", **settings)
     assert kernels <= ran, ran
 
