@@ -1,8 +1,8 @@
 """The back end for the CUDA extension: the streamed sweep's kernels, from `csrc/cuda`.
 
 The extension trusts its arguments, so every shape, dtype and device is checked here. Results are
-dense, and their axes lie in memory in the order of the tangent's. Row kernels (layer norm, softmax
-and embedding) return contiguous results.
+dense, and their axes lie in memory in the order of the tangent's, an order being a list of axes
+from the outermost. Row kernels (layer norm, softmax and embedding) return contiguous results.
 """
 
 # The type of NotImplemented is a subclass of Any.
@@ -19,16 +19,70 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .cuda_layout import aligned, along, channel_order, empty, in_order, memory_order
 from .probe import state_dtype
 from .reference.norm import Cotangents
 from .reference.pooling import Window
 
+#: The kernels move this many bytes at a time when every operand is aligned to it.
+_PACK_BYTES = 16
 _DTYPES = {torch.float32: "float32", torch.float64: "float64", torch.bfloat16: "bfloat16"}
 _OLDEST_CAPABILITY = 8, 0
 
 #: A tensor that may be absent, and the shape it must have.
 Operand = tuple[Tensor | None, tuple[int, ...]]
+
+
+def memory_order(t: Tensor) -> list[int]:
+    """The order of `t`, with its expanded axes outermost."""
+    strides = t.stride()
+    return sorted(range(t.ndim), key=lambda axis: (strides[axis] != 0, -strides[axis]))
+
+
+def empty(like: Tensor, shape: tuple[int, ...], order: list[int]) -> Tensor:
+    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+
+
+def in_order(t: Tensor, order: list[int]) -> Tensor:
+    """`t` if it is dense in that order, or else a copy that is."""
+    return t if t.permute(order).is_contiguous() else empty(t, t.shape, order).copy_(t)
+
+
+def along(t: Tensor, axis: int) -> Tensor:
+    """`t` if it has unit stride along `axis`, or else a copy that has."""
+    if t.stride(axis) == 1 or t.shape[axis] == 1:
+        return t
+    return t.movedim(axis, -1).contiguous().movedim(-1, axis)
+
+
+def aligned(t: Tensor | None) -> Tensor | None:
+    """A parameter, or its (T, D) tangent, with aligned rows.
+
+    A slice of the state can start anywhere. Copying it costs far less than the scalar loads that
+    it would force on the large operands beside it.
+    """
+    if t is None:
+        return None
+    width = _PACK_BYTES // t.element_size()
+    packs = t.data_ptr() % _PACK_BYTES == 0 and (t.ndim == 1 or t.stride(0) % width == 0)
+    if packs or t.shape[-1] % width:
+        return along(t, -1)
+    return t.clone(memory_format=torch.contiguous_format)
+
+
+def channel_order(t: Tensor, channel: int) -> tuple[bool, list[int]]:
+    """Whether `t` is channels-last, and the order of a result. Positions follow axis `channel`.
+
+    A tensor with one position fits either layout, and counts as channels-last. One that fits
+    neither gives contiguous results.
+    """
+    last = t.ndim - 1
+    if t.shape[channel] > 1 and t.stride(channel) == 1:
+        fastest = channel
+    elif t.stride(last) == 1:
+        fastest = last
+    else:
+        return False, list(range(t.ndim))
+    return fastest == channel, [*(axis for axis in memory_order(t) if axis != fastest), fastest]
 
 
 @functools.cache

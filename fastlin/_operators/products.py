@@ -165,31 +165,28 @@ class JacobianProducts(Products):
         *tops, self.n_rows = accumulate((shape.numel() for shape in self.shapes), initial=0)
         self._rows = list(map(slice, tops, [*tops[1:], self.n_rows]))
 
-    def jvp(self, vectors: Tensor) -> Tensor:
-        """J v for each row v."""
+    def _each(self, step: Callable[..., object], vectors: Tensor, length: int) -> Tensor:
+        """A row of `length` for each of `vectors`, to which `step` adds each batch's part."""
         vectors = self._operand(vectors)
 
         def work(blocks: Iterable[Block]) -> Tensor:
-            total = self.zeros(len(vectors), self.n_rows)
+            total = self.zeros(len(vectors), length)
             for block, rows in zip(blocks, self._rows, strict=True):
                 for group in vector_groups(len(vectors)):
-                    total[group, rows] = block.jacobian.jvp(vectors[group])
+                    step(block.jacobian, rows, total[group], vectors[group])
             return total
 
         return self.sweep(work, len(vectors))
+
+    def jvp(self, vectors: Tensor) -> Tensor:
+        """J v for each row v."""
+        return self._each(lambda J, at, out, v: out[:, at].copy_(J.jvp(v)), vectors, self.n_rows)
 
     def vjp(self, vectors: Tensor) -> Tensor:
         """J'u for each row u."""
-        vectors = self._operand(vectors)
-
-        def work(blocks: Iterable[Block]) -> Tensor:
-            total = self.zeros(len(vectors), self.n_params)
-            for block, rows in zip(blocks, self._rows, strict=True):
-                for group in vector_groups(len(vectors)):
-                    block.jacobian.add_vjp_(total[group], vectors[group, rows].contiguous())
-            return total
-
-        return self.sweep(work, len(vectors))
+        return self._each(
+            lambda J, at, out, u: J.add_vjp_(out, u[:, at].contiguous()), vectors, self.n_params
+        )
 
     def kernel(self, vectors: Tensor) -> Tensor:
         """J J'u for each row u, in two sweeps for each group of them."""

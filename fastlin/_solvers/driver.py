@@ -3,9 +3,10 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from torch.linalg import LinAlgError
 
 from .._forms import Form
 from .._planner import Workload
+from .._runtime.arguments import integer, real
 from .._runtime.errors import FastlinError
 from .._runtime.log import progress_bar
 from .checkpoint import Checkpoint
@@ -27,6 +29,15 @@ R = TypeVar("R")
 _STEPS_UNREAD = 64
 #: Growth of the residual, beyond the first that was not zero, that no stable descent comes near.
 _RUNAWAY = 1e12
+_FRACTION = partial(real, fraction=True)
+#: The check on any solver's setting of each name. None passes only where it is the default.
+_CHECKS: dict[str, Callable[[str, object], float]] = {
+    "lr": real,
+    "momentum": _FRACTION,
+    "epochs": integer,
+    "rank": integer,
+    "tolerance": _FRACTION,
+}
 
 
 class Diverged(Exception):
@@ -76,7 +87,12 @@ class Run(ABC, Generic[R]):
 
 
 class Solver(ABC):
-    """The settings of a way to find the posterior."""
+    """The settings of a way to find the posterior. A subclass is a frozen dataclass of them."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name in _CHECKS and not (value is None and getattr(type(self), name, 0) is None):
+                object.__setattr__(self, name, _CHECKS[name](name, value))
 
     @abstractmethod
     def _start(

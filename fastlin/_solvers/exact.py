@@ -10,7 +10,6 @@ from .._forms import Form, LowRank, Scales, Spectrum
 from .._jacobian import Jacobian
 from .._jacobian.features import Head
 from .._planner import Workload
-from .._runtime.arguments import integer, real
 from .._runtime.errors import bad_gradient
 from .._runtime.memory import require
 from . import health, scales
@@ -39,12 +38,6 @@ class Exact(Solver):
 
     rank: int | None = None
     tolerance: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.rank is not None:
-            object.__setattr__(self, "rank", integer("rank", self.rank))
-        if self.tolerance is not None:
-            object.__setattr__(self, "tolerance", real("tolerance", self.tolerance, fraction=True))
 
     def _start(
         self, J: TaskJacobian, prior: Prior, workload: Workload, checkpoint: Checkpoint | None

@@ -12,7 +12,6 @@ from .._forms import Form
 from .._jacobian import Jacobian
 from .._operators import Block
 from .._planner import Workload
-from .._runtime.arguments import integer, real
 from .._runtime.memory import require
 from .checkpoint import Checkpoint
 from .driver import Diverged, Run, Solver, Steps
@@ -39,11 +38,6 @@ class Projection(Solver):
     epochs: int = 1
     _: KW_ONLY
     tolerance: float | None = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "epochs", integer("epochs", self.epochs))
-        if self.tolerance is not None:
-            object.__setattr__(self, "tolerance", real("tolerance", self.tolerance, fraction=True))
 
     def _start(
         self, J: TaskJacobian, prior: Prior, workload: Workload, checkpoint: Checkpoint | None

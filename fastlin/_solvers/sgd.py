@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .._forms import Form
 from .._planner import Workload
-from .._runtime.arguments import integer, real
 from .._runtime.errors import FastlinError
 from . import health, scales
 from .checkpoint import Checkpoint
@@ -40,14 +39,6 @@ class SGD(Solver):
     epochs: int = 10
     _: KW_ONLY
     tolerance: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.lr is not None:
-            object.__setattr__(self, "lr", real("lr", self.lr))
-        object.__setattr__(self, "momentum", real("momentum", self.momentum, fraction=True))
-        object.__setattr__(self, "epochs", integer("epochs", self.epochs))
-        if self.tolerance is not None:
-            object.__setattr__(self, "tolerance", real("tolerance", self.tolerance, fraction=True))
 
     def _start(
         self, J: TaskJacobian, prior: Prior, workload: Workload, checkpoint: Checkpoint | None

@@ -9,9 +9,9 @@ with _errors.needs("stable", "scikit-learn 1.6 or later"):
     from sklearn.utils.validation import validate_data as _validate_data  # noqa: F401
 
 from ._deep import DeepStableRegressor
+from ._distributions import positive_stable
 from ._information import conditional_mutual_information
 from ._kernel import arccosine_kernel
-from ._scales import positive_stable
 from ._shallow import ShallowStableRegressor
 
 __all__ = [

@@ -11,7 +11,7 @@ from scipy.stats import rankdata
 from tqdm.auto import tqdm
 
 from ._arguments import Array, BadValue
-from ._scales import half_cauchy
+from ._distributions import half_cauchy
 
 #: Seconds before a progress bar appears, so that short work shows none.
 _BAR_DELAY = 2.0

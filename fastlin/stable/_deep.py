@@ -11,10 +11,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ._arguments import Array, BadValue, Seed, count, degree
 from ._chain import Chain, Model, Schedule, State
-from ._gaussian import log_likelihood
+from ._distributions import log_likelihood, stable
 from ._kernel import covariances, kernel, variances
 from ._regressor import StableRegressor
-from ._scales import stable
 
 #: A rank-one step that takes a scale this far below its peak would cancel too many digits.
 _STEEPEST_FALL = 1e6

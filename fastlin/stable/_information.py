@@ -6,8 +6,8 @@ from numpy.typing import ArrayLike
 from .._runtime.errors import warn
 from . import _arguments as check
 from ._arguments import Array, BadValue, Seed
+from ._distributions import stable
 from ._kernel import input_layer, through_layers
-from ._scales import stable
 
 #: Kernel entries, over all draws, that are computed together.
 _BLOCK = 2**16

@@ -14,7 +14,7 @@ from .._runtime.errors import warn
 from . import _arguments as check
 from ._arguments import Array, BadValue, NotFitted, Seed
 from ._chain import FEWEST_DRAWS, Draws, Model, Schedule, State, rhat, run_chains
-from ._gaussian import cholesky, mixture_quantile
+from ._distributions import cholesky, mixture_quantile
 
 Self = TypeVar("Self", bound="StableRegressor")
 

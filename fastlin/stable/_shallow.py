@@ -13,9 +13,8 @@ from scipy.sparse import csr_array
 
 from ._arguments import Array, BadValue, Seed
 from ._chain import Chain, Model, State
-from ._gaussian import cholesky, log_likelihood
+from ._distributions import cholesky, log_likelihood, log_stable
 from ._regressor import StableRegressor
-from ._scales import log_stable
 from ._splits import Splits, signs
 
 #: A pattern of probability q has `q * _UNITS` units, and never fewer than `_FEWEST_UNITS`.

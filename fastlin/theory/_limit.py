@@ -10,8 +10,7 @@ from .._runtime.arguments import real
 from .._runtime.errors import FastlinError, warn
 from ._activation import Activation
 from ._energy import FreeEnergy, least
-from ._fixed_point import Array, transforms
-from ._mixture import KernelName, Mixture, mixture
+from ._mixture import Array, KernelName, Mixture, mixture, transforms
 
 #: Stands for an infinite ratio beside finite ones.
 _NARROWEST = 1e30

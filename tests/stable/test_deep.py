@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from fastlin.stable import DeepStableRegressor
 from fastlin.stable._chain import rhat
 from fastlin.stable._deep import DeepChain, DeepModel
-from fastlin.stable._scales import half_cauchy, stable
+from fastlin.stable._distributions import half_cauchy, stable
 from tests.stable import dense
 
 short_chains = pytest.mark.filterwarnings("ignore:fastlin. the chains have not mixed")

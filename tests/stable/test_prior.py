@@ -7,7 +7,7 @@ from scipy import stats
 
 from fastlin import FastlinError
 from fastlin.stable import arccosine_kernel, conditional_mutual_information, positive_stable
-from fastlin.stable._gaussian import log_likelihood
+from fastlin.stable._distributions import log_likelihood
 from tests.stable import dense
 
 

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastlin
-from fastlin._planner import cost
 from fastlin._kernels import dispatch
+from fastlin._planner import cost
 from tests.helpers.support import forced
 from tests.kernels.triton.arena import assert_close
 
