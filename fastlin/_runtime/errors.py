@@ -1,12 +1,12 @@
 """What fastlin raises and warns on purpose."""
 
+import contextlib
 import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INTERNAL = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
 
 
 class FastlinError(Exception):
@@ -26,7 +26,7 @@ class MissingExtra(FastlinError, ImportError):
     """An optional dependency is not installed."""
 
 
-@contextmanager
+@contextlib.contextmanager
 def needs(extra: str, library: str) -> Iterator[None]:
     """Turns a failure to import `library` into an error that names the `extra` to install."""
     try:
@@ -42,6 +42,6 @@ def needs(extra: str, library: str) -> Iterator[None]:
 def warn(message: str) -> None:
     """Issue a `RuntimeWarning` that points at the caller's line, not at fastlin's."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_INTERNAL):
         frame, level = frame.f_back, level + 1
     warnings.warn(f"fastlin: {message}", RuntimeWarning, stacklevel=level)
