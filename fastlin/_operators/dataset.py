@@ -9,6 +9,7 @@ import numpy as np
 
 from .._data import Batch, Batches, prefetched
 from .._jacobian import Jacobian, OutputInfo
+from .._jacobian.features import Head
 from .._jacobian.rows import RowBuffer
 from .._likelihood import Likelihood
 from .._model import Mode
@@ -87,6 +88,11 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
     def count(self) -> int | None:
         """The number of batches, if it is known."""
         return self.batches.count
+
+    @property
+    def head(self) -> Head | None:
+        """The last layer, if every batch is cached as its plain features."""
+        return None if self.cache is None else self.cache.head
 
     @property
     def repeats(self) -> bool:

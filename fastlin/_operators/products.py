@@ -145,9 +145,9 @@ class Products:
             del block
 
     def _operand(self, vectors: Tensor) -> Tensor:
-        with detached(device := self.device):
-            copy = vectors.is_inference()
-            return vectors.detach().to(device, self.dtype, copy=copy).contiguous()
+        with detached(device := self.device):  # which has refreshed the adapter
+            dtype, copy = self.linearizer.adapter.state_dtype, vectors.is_inference()
+            return vectors.detach().to(device, dtype, copy=copy).contiguous()
 
 
 class JacobianProducts(Products):

@@ -53,10 +53,10 @@ def listed(names: Sequence[str]) -> str:
 
 
 def progress_bar(
-    items: Iterable[Any] | None, total: int | None, title: str, unit: str, done: int = 0
+    items: Iterable[Any] | None, total: int | None, title: str, unit: str, **options: Any
 ) -> "tqdm[Any]":
-    """A bar that appears only if the work lasts, and is cleared afterwards."""
-    return tqdm(items, title, total, leave=False, unit=unit, initial=done, delay=_BAR_DELAY)
+    """A bar that appears only if the work lasts, and is then cleared. `options` go to tqdm."""
+    return tqdm(items, title, total, leave=False, unit=unit, delay=_BAR_DELAY, **options)
 
 
 def with_progress(items: Iterable[T], total: int | None, title: str, shown: bool) -> Iterable[T]:

@@ -32,7 +32,7 @@ class Descent:
 
     def steps(self, epochs: int) -> Iterator[Steps | Epochs]:
         state, J = self._state, self._J
-        if self._route is None and J.cache is not None and J.cache.head is not None:
+        if self._route is None and J.head is not None:
             self._features = FeatureDescent.fitting(
                 state, J, self._workload, epochs, self._synced_midway
             )

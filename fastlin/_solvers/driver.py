@@ -156,8 +156,9 @@ class Driver(Generic[R]):
         self._then, bar = self._now(), None
         with ExitStack() as stack:
             if self._J.progress and run.epochs:
-                total, done = count and count * run.epochs, state.steps
-                bar = stack.enter_context(progress_bar(None, total, "sampling", "step", done))
+                total = count and count * run.epochs
+                bar = progress_bar(None, total, "sampling", "step", initial=state.steps)
+                stack.enter_context(bar)
             while state.epoch < run.epochs and not state.reached(run.tolerance):
                 for progress in run.steps(run.epochs - state.epoch if run.tolerance is None else 1):
                     steps = self._record(progress)

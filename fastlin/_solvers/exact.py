@@ -65,7 +65,7 @@ class _ExactRun(Run[Form]):
         height, width = shape(J.first(workload).jacobian, J.count)
         Decomposition(width, J, workload.budget).require(height or 0)
         J.keep(workload, 1)
-        head = J.cache.head if J.cache else None
+        head = J.head
         sums = Decomposition(width if head else J.n_params, J, workload.budget)
         for rows, targets in _rows(J, workload):
             sums.add(rows, targets)
@@ -73,10 +73,7 @@ class _ExactRun(Run[Form]):
         chosen = prior.given() or _choose(prior, J, self._spectrum, sums)
         offsets, self._J, self._prior = new_offsets(J, J.likelihood.has_targets), J, prior
         self.state = State("Exact", offsets, J.shard, chosen)
-        side, rank = (
-            min(sums.height, sums.width),
-            self._spectrum.eigenvalues.count_nonzero(),
-        )
+        side, rank = min(sums.height, sums.width), self._spectrum.eigenvalues.count_nonzero()
         product = ("J J'", "J'J")[sums.height > side] + (" for one class" if head else "")
         J.log.add("Solver", f"Exact, from {product}, {side:,} x {side:,}, at rank {int(rank):,}")
 
@@ -96,7 +93,7 @@ class _ExactRun(Run[Form]):
 
 def _rows(J: TaskJacobian, workload: Workload) -> Iterator[tuple[Tensor, Tensor | None]]:
     """Rows of J or of the features, with their targets, (rows, K)."""
-    if J.cache is not None and J.cache.head is not None:
+    if J.cache is not None and J.head is not None:
         yield from ((chunk.features, chunk.targets) for chunk in J.cache.chunks())
         return
     for block in J.blocks(workload, title="summing"):

@@ -69,7 +69,7 @@ def _blurred(samples: Tensor, least: float) -> bool:
 def _rounded_in_products(state: State, J: AnyJacobian, workload: Workload) -> bool:
     """As `_rounded`, for products in a narrower dtype, which rounds their results too."""
     working = J.working_dtype
-    if working == J.dtype or (J.cache is not None and J.cache.head is not None):
+    if working == J.dtype or J.head is not None:
         return False
     least = _LEAST_NARROW_ULPS * torch.finfo(working).eps
     products = state.shard.all_samples(J.first(workload).jacobian.jvp(state.offsets))

@@ -56,11 +56,8 @@ class Quadrature:
             following.addcmul_(last[:, None], self._previous, value=-1)
         diagonal = torch.linalg.vecdot(following, self._latest)
         off_diagonal = following.addcmul_(diagonal[:, None], self._latest, value=-1).norm(dim=1)
-        self._previous, self._latest, self._rule = (
-            self._latest,
-            _divided(following, off_diagonal),
-            None,
-        )
+        self._previous, self._latest = self._latest, _divided(following, off_diagonal)
+        self._rule = None
         self._diagonal.append(diagonal.cpu().double().numpy())
         self._off_diagonal.append(off_diagonal.cpu().double().numpy())
 

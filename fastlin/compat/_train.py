@@ -302,10 +302,8 @@ def train(
             centre = sampler._file_centre(sampler._columns().n_params)
             file.add(sampler._weights(offsets, centre), means)
 
-    labels, cut = (
-        Labels(settings.loss, budget // 8, device),
-        truncation(rank if data.full else None),
-    )
+    labels = Labels(settings.loss, budget // 8, device)
+    cut = truncation(rank if data.full else None)
     shard, workload = Shard(linearizer.ranks, samples), linearizer.workload(samples, 2)
     J = DatasetJacobian(
         linearizer, batches, labels, shard=shard, last_layer=settings.last_layer, transform=cut

@@ -152,10 +152,8 @@ class JacobianLinearOperator(_Operator):
         cache: bool = True,
     ) -> None:
         params = list(params)
-        linearizer, batches = (
-            _linearizer(model_func, params, memory),
-            repeatable_batches(data, ordered=True, read=_read),
-        )
+        linearizer = _linearizer(model_func, params, memory)
+        batches = repeatable_batches(data, ordered=True, read=_read)
         J = JacobianProducts(linearizer, batches, cache=cache, progress=progressbar)
         spaces = _Space.of_parameters(linearizer, params), _Space.of_outputs(J)
         super().__init__(J, *spaces, J.jvp, J.vjp)

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from scipy.special import ndtri
 from scipy.stats import rankdata
-from tqdm.auto import tqdm
 
+from .._runtime.log import progress_bar
 from ._arguments import Array, BadValue
 from ._distributions import half_cauchy
 
-#: Seconds before a progress bar appears, so that short work shows none.
-_BAR_DELAY = 2.0
 #: Draws from the prior in search of a start.
 _STARTS = 200
 #: Each half of a chain needs two draws for a variance.
@@ -132,7 +130,7 @@ def run_chains(
     states, records, ratios = [], [], []
     accepted: dict[str, Any] = {}
     kept, total = schedule.kept, schedule.chains * schedule.iterations
-    bar = tqdm(None, "sampling", total, False, disable=not progress, delay=_BAR_DELAY)
+    bar = progress_bar(None, total, "sampling", "it", disable=not progress)
     # A proposal that overflows has no likelihood, and is rejected.
     with bar, np.errstate(all="ignore"):
         for seed in rng.integers(2**63, size=schedule.chains):

@@ -11,7 +11,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.estimator_checks import check_estimator
 
 from fastlin import FastlinError
-from fastlin.stable import DeepStableRegressor, ShallowStableRegressor, _chain, _regressor
+from fastlin._runtime import log
+from fastlin.stable import DeepStableRegressor, ShallowStableRegressor, _regressor
 
 pytestmark = pytest.mark.filterwarnings("ignore:fastlin. (the chains have not|each chain kept)")
 both = pytest.mark.parametrize("estimator", [DeepStableRegressor, ShallowStableRegressor])
@@ -93,7 +94,7 @@ def test_doubtful_fits_warn(estimator):
 
 @pytest.mark.parametrize("progress", [True, False])
 def test_the_progress_bar(progress, monkeypatch, capsys):
-    monkeypatch.setattr(_chain, "_BAR_DELAY", 0)
+    monkeypatch.setattr(log, "_BAR_DELAY", 0)
     DeepStableRegressor(iterations=7, progress=progress).fit(X, Y)
     assert ("0/14" in capsys.readouterr().err) == progress
 
