@@ -83,10 +83,12 @@ class Batch(NamedTuple):
     labels: Tensor | None
     #: Its place in a pass over the data, from 0.
     number: int = 0
+    #: True where NumPy masked a label, which is then zero; or None if it masked none.
+    masked: Tensor | None = None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
-        labels = None if self.labels is None else function(self.labels)
-        return Batch(self.inputs.map(function), labels, self.number)
+        labels, masked = (None if t is None else function(t) for t in (self.labels, self.masked))
+        return Batch(self.inputs.map(function), labels, self.number, masked)
 
     def required_labels(self, purpose: str, remedy: str = "") -> Tensor:
         if self.labels is None:
@@ -101,8 +103,8 @@ class Batch(NamedTuple):
         return self.map(lambda tensor: tensor.detach().clone())
 
     def part(self, start: int, stop: int, number: int) -> "Batch":
-        labels = None if self.labels is None else self.labels[start:stop]
-        return Batch(self.inputs.part(start, stop), labels, number)
+        labels, masked = (None if t is None else t[start:stop] for t in (self.labels, self.masked))
+        return Batch(self.inputs.part(start, stop), labels, number, masked)
 
     def digest(self) -> str:
         return digest([*self.inputs.tensors(), self.labels])
@@ -151,5 +153,8 @@ def as_batch(item: Any, number: int) -> Batch:
         item, labels = item[0], item[1] if len(item) == 2 else None
     if labels is None and isinstance(item, Mapping):
         labels = item.get("labels")
+    masked = None
+    if np.ma.is_masked(labels):
+        masked, labels = _tensor(np.ma.getmaskarray(labels)), np.ma.filled(labels, 0)
     labels = None if labels is None else _numbers(labels, f"The labels of batch {number}")
-    return Batch(as_inputs(item), labels, number)
+    return Batch(as_inputs(item), labels, number, masked)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import NamedTuple
 
 import torch
@@ -66,6 +66,8 @@ class Jacobian:
     info: OutputInfo = field(default_factory=OutputInfo)
     #: The bytes that it was planned for, which those who write out its rows keep within.
     budget: float = math.inf
+    #: The standard deviation that the model's own variance head gives each output, (M,).
+    noise: Tensor | None = None
 
     @classmethod
     def of(cls, output: Tensor, n_params: int, rows: Rows | None, *terms: Term) -> "Jacobian":
@@ -104,8 +106,9 @@ class Jacobian:
             Jacobian.of(output, self.n_params, *rest)
             for output, *rest in zip(outputs, rows, *terms, strict=True)
         ]
-        for part in parts:
-            part.info = self.info
+        noises = () if self.noise is None else self.noise.split(self.n_rows // count * length)
+        for part, noise in zip_longest(parts, noises):
+            part.info, part.noise = self.info, noise
         return parts
 
     @property

@@ -3,11 +3,11 @@
 from .adapter import (
     Mode,
     ModelAdapter,
-    check_fingerprint,
     device_of,
-    fingerprint,
     twice_differentiable,
 )
 from .columns import Columns, Params, choose
 from .eval_context import detached, eval_context, locked
+from .fingerprint import check_fingerprint, fingerprint
 from .independence import IndependenceCheck
+from .readout import Readout, Selector

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
@@ -12,13 +12,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._data import Inputs, generator_states, set_generator_states
 from .._kernels import state_dtype
-from .._runtime.digest import digest
 from .._runtime.errors import FastlinError, warn
 from .._runtime.threads import BACKEND_FLAGS, GENERATORS, claim
 from .eval_context import locked
 from .first_pass import hidden_parameters, model_generator_states, others_draw
 from .independence import IndependenceCheck
 from .products import FastProducts, largest_matrix, worth_swapping
+from .readout import Readout
 
 #: How a forward pass runs. With "autocast" it is in bfloat16, where that is the dtype.
 Mode = Literal["plain", "autocast", "twice differentiable", "attached"]
@@ -45,20 +45,6 @@ def twice_differentiable() -> Iterator[None]:
     """Keep a forward pass off the fused kernels whose backward has no backward."""
     with _switched_off(torch.backends.mkldnn), sdpa_kernel(SDPBackend.MATH):
         yield
-
-
-def fingerprint(model: nn.Module) -> str:
-    """A digest of the model's parameters and buffers."""
-    with locked(model):
-        return digest(model.state_dict().values())
-
-
-def check_fingerprint(model: nn.Module, expected: str) -> None:
-    if fingerprint(model) != expected:
-        raise FastlinError(
-            "The model's weights or buffers are not the ones that this posterior was fitted "
-            "around. Restore them, in the same dtype, or fit again."
-        )
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -96,8 +82,12 @@ class ModelAdapter:
     It is run only inside `eval_context`.
     """
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype | None) -> None:
-        self.device = device_of(model)
+    def __init__(
+        self, model: nn.Module, dtype: torch.dtype | None, readout: Readout | None = None
+    ) -> None:
+        self.device, self._readout = device_of(model), readout or Readout()
+        #: The noise that the latest pass's return value gave, if the readout takes one from it.
+        self.noise: Tensor | None = None
         if dtype not in (None, *_DTYPES):
             raise FastlinError(f"dtype must be torch.float32, float64 or bfloat16, not {dtype!r}.")
         floats = [p for p in model.parameters() if p.is_floating_point()]
@@ -226,7 +216,11 @@ class ModelAdapter:
 
     def _call(self, inputs: Inputs, mode: Mode, check: IndependenceCheck | None = None) -> Tensor:
         def run() -> Tensor:
-            return _unwrap(self.model(*inputs.args, **inputs.kwargs))
+            returned = self.model(*inputs.args, **inputs.kwargs)
+            output = self._readout.output_of(returned)
+            with torch.set_grad_enabled(mode == "attached"):
+                self.noise = self._readout.noise_of(returned, output)
+            return output
 
         with torch.set_grad_enabled(mode == "attached"):
             inputs = inputs.map(self._own_copy)
@@ -260,18 +254,3 @@ class ModelAdapter:
             if output.ndim == 0 or (output.ndim == 1 < len(output) and inputs.examples() == 1):
                 output = output[None]  # squeeze() took the axis of a batch of one
             return output if output.grad_fn is not None else output.clone()
-
-
-def _unwrap(result: Any) -> Tensor:
-    output = (
-        result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
-    )
-    if isinstance(output, Tensor) and output.is_floating_point() and output.numel():
-        return output
-    found = f"a {type(result).__name__}"
-    if isinstance(output, Tensor):
-        found = f"a tensor of {output.dtype} and shape {tuple(output.shape)}"
-    raise FastlinError(
-        f"The model returned {found}. Wrap it in a module that returns one floating-point tensor, "
-        "or an object with `logits`."
-    )

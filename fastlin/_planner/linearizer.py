@@ -19,6 +19,7 @@ from .._model import (
     Mode,
     ModelAdapter,
     Params,
+    Readout,
     check_fingerprint,
     choose,
     eval_context,
@@ -33,8 +34,9 @@ from .._runtime.ranks import Ranks
 from .._runtime.threads import usual_backends
 from .._tape import Tape, Weight, nodes, record
 from .cost import Machine, Workload
-from .discovery import SavedTensorDropped, describe_output, find_last_layer
+from .discovery import SavedTensorDropped, find_last_layer
 from .layers import Extent
+from .output_info import describe_output
 from .schedules import PlanCache
 from .selfcheck import disagreement, rounding_unit, sketch_disagreement
 
@@ -75,10 +77,11 @@ class Linearizer:
         dtype: torch.dtype | None = None,
         memory: float | str | None = None,
         ranks: Ranks | None = None,
+        readout: Readout | None = None,
     ) -> None:
         """`params`, `dtype` and `memory` are as for `fit`."""
         self.model, self.ranks, self.log = model, ranks or Ranks(), Log()
-        self._dtype, self._memory = dtype, memory
+        self._dtype, self._memory, self._readout = dtype, memory, readout
         self._heap = Heap(False)
         #: The results of checks that have been put off, or None while they are read at once.
         self._pending_checks: list[Tensor] | None = None
@@ -100,7 +103,7 @@ class Linearizer:
 
     def _bind(self) -> None:
         """Start afresh with the model as it is now. Ranks all plan as the first one does."""
-        self._adapter = adapter = ModelAdapter(self.model, self._dtype)
+        self._adapter = adapter = ModelAdapter(self.model, self._dtype, self._readout)
         self._budget = self.ranks.budget(self._memory, adapter.device)
         self._machine, self._library = Machine.of(adapter.device, adapter.dtype), None
         if self.ranks.size > 1:
@@ -206,7 +209,19 @@ class Linearizer:
     ) -> Jacobian:
         """The Jacobian at `batch`, with its rows in `buffer`. `check` follows the forward pass."""
         self._heap.check()
-        buffer, adapter = buffer or RowBuffer(), self._adapter
+        jacobian = self._fastest(batch, workload, mode, buffer or RowBuffer(), check)
+        jacobian.noise = self._adapter.noise
+        return jacobian
+
+    def _fastest(
+        self,
+        batch: Batch,
+        workload: Workload,
+        mode: Mode,
+        buffer: RowBuffer,
+        check: IndependenceCheck | None,
+    ) -> Jacobian:
+        adapter = self._adapter
         if self._names is None:
             columns, output = find_last_layer(adapter, batch.inputs, mode)
             self._adopt(columns.names)
@@ -242,6 +257,7 @@ class Linearizer:
         jacobian = self._taped(output, batch, workload, RowBuffer(), count)
         if jacobian is None or not all(term.divisible for _, term in jacobian.terms):
             return "the schedule that suits them cannot be split by example"
+        jacobian.noise = self._adapter.noise
         return jacobian
 
     def _blank(self, output: Tensor, batch: Batch) -> Jacobian:

@@ -1,0 +1,110 @@
+"""Reading the output, and a variance head's noise, from whatever the model returns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .._runtime.errors import FastlinError
+
+#: A key or an attribute, an index, or a function of the model's return value.
+Selector = str | int | Callable[[Any], Tensor]
+
+#: What Hugging Face's models and torchvision's segmentation models call their main output.
+_USUAL_NAMES = "logits", "out"
+
+
+def _parts(returned: Any) -> Mapping[Any, Any]:
+    """The entries or the attributes of a return value."""
+    if isinstance(returned, Mapping):
+        return returned
+    if isinstance(returned, tuple | list):
+        return dict(zip(getattr(returned, "_fields", range(len(returned))), returned, strict=True))
+    return getattr(returned, "__dict__", {})
+
+
+def _is_output(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _described(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of {value.dtype} and shape {tuple(value.shape)}"
+    names = [repr(name) for name, part in _parts(value).items() if _is_output(part)]
+    return f"a {type(value).__name__}" + f" with tensors at {', '.join(names[:8])}" * bool(names)
+
+
+def _named(returned: Any, name: str) -> Any:
+    return returned.get(name) if isinstance(returned, Mapping) else getattr(returned, name, None)
+
+
+def _called(function: Callable[[Any], Any], returned: Any, argument: str) -> Any:
+    try:
+        return function(returned)
+    except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
+        raise FastlinError(
+            f"`{argument}` failed on what the model returned, {_described(returned)} "
+            f"({type(error).__name__}: {error}). It is given the whole return value."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Readout:
+    """`fit`'s `output`, and its `noise_std` if that is a function."""
+
+    output: Selector | None = None
+    noise: Callable[[Any], Tensor] | None = None
+
+    def __post_init__(self) -> None:
+        named = isinstance(self.output, str | int) and not isinstance(self.output, bool)
+        if not (self.output is None or named or callable(self.output)):
+            raise FastlinError(
+                "output must be a key, an attribute's name, an index, or a function of what the "
+                f"model returns, not {self.output!r}."
+            )
+
+    def _selected(self, returned: Any) -> Any:
+        selector = self.output
+        if callable(selector):
+            return _called(selector, returned, "output")
+        if isinstance(returned, Tensor):  # an index must not pick an example
+            return returned if selector is None else None
+        if isinstance(selector, str):
+            return _named(returned, selector)
+        if selector is not None:
+            return _called(lambda whole: whole[selector], returned, f"output={selector}")
+        found = [part for name in _USUAL_NAMES if (part := _named(returned, name)) is not None]
+        tensors = list(filter(_is_output, _parts(returned).values()))
+        return found[0] if found else tensors[0] if len(tensors) == 1 else None
+
+    def output_of(self, returned: Any) -> Tensor:
+        """The one floating-point tensor that is linearised."""
+        output = self._selected(returned)
+        if _is_output(output) and output.numel():
+            return output
+        if self.output is None:
+            remedy = "Pass `output=`: a key, a name, an index, or a function that gives"
+        else:
+            picked = "nothing" if output is None else _described(output)
+            remedy = f"From that, `output` picks {picked}, but it must give"
+        raise FastlinError(
+            f"The model returned {_described(returned)}. {remedy} one floating-point tensor."
+        )
+
+    def noise_of(self, returned: Any, output: Tensor) -> Tensor | None:
+        """The noise's standard deviation for each entry of `output`, (M,), if it is a function."""
+        if self.noise is None:
+            return None
+        noise = _called(self.noise, returned, "noise_std")
+        if _is_output(noise):
+            # A value for each example, (N,), goes with the first axis and not with the last.
+            noise = noise.squeeze(-1) if noise.ndim > output.ndim else noise
+            shape = *noise.shape, *[1] * (output.ndim - noise.ndim)
+            pairs = zip(shape, output.shape, strict=False)
+            if len(shape) == output.ndim and all(mine in (1, whole) for mine, whole in pairs):
+                return noise.reshape(shape).expand_as(output).flatten().clone()
+        raise FastlinError(
+            f"`noise_std` gave {_described(noise)}. It must give a standard deviation for each "
+            f"example, or for each entry of the output, of shape {tuple(output.shape)}."
+        )
