@@ -5,13 +5,13 @@ import math
 import mmap
 import re
 import sys
-from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
+from .cgroups import headroom
 from .errors import FastlinError
 from .heap import mapped
 
@@ -22,21 +22,11 @@ _HUGE_FROM = 1 << 25
 _WORTH_CHECKING = 1 << 26
 
 
-def _cgroup_available() -> float:
-    """What a control group's limit leaves, since the machine's figures do not show it."""
-    group = Path("/sys/fs/cgroup")
-    try:
-        held = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        return int((group / "memory.max").read_text()) - int(held["anon"])
-    except (OSError, ValueError, KeyError):
-        return math.inf
-
-
 def available(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return int(min(psutil.virtual_memory().available, _cgroup_available()))
+    return int(min(psutil.virtual_memory().available, headroom()))
 
 
 def peak(device: torch.device) -> int:
