@@ -98,7 +98,6 @@ class Sketched(Form):
 
     exact: ClassVar[bool] = True
     samples_stand_in: ClassVar[bool] = True
-    format: ClassVar[int] = 2
 
     matrix: SketchMatrix
     head: Head | None

@@ -15,10 +15,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from .checksum import checksum
 from .digest import digest
 from .errors import FastlinError
 
-#: The latest format. Each file is written in the earliest that can hold it.
+#: The format that is written. Earlier ones are still read.
 FORMAT = 2
 PathLike = str | os.PathLike[str]
 
@@ -64,7 +65,7 @@ def replacing(path: PathLike, failure: type[Exception]) -> Iterator[Path]:
 
 
 def write(path: PathLike, kind: str, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    text = json.dumps({"format": 1, "kind": kind, **header})
+    text = json.dumps({"format": FORMAT, "kind": kind, **header})
     with replacing(path, SafetensorError) as partial:
         save_file(tensors, partial, {"fastlin": text, "digest": _digest(text, tensors)})
 
@@ -95,7 +96,8 @@ def read(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
             f"{path} is truncated or damaged, or is not a fastlin file ({error}). "
             "Copy or save it again."
         ) from error
-    if metadata.get("digest") != _digest(metadata["fastlin"], tensors):
+    summary = _checksum if header["format"] == 1 else _digest
+    if metadata.get("digest") != summary(metadata["fastlin"], tensors):
         raise FastlinError(
             f"{path} is damaged: its contents fail their checksum. Copy or save it again."
         )
@@ -108,5 +110,9 @@ def read(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def _digest(header: str, tensors: dict[str, Tensor]) -> str:
-    contents = digest(tensors[name] for name in sorted(tensors))
+    return digest([header, sorted(tensors.items())])
+
+
+def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
+    contents = checksum(tensors[name] for name in sorted(tensors))
     return hashlib.sha256(f"{header} {sorted(tensors)} {contents}".encode()).hexdigest()

@@ -4,11 +4,13 @@ import time
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._data import Batches
 from .._forms import Scales
+from .._model import is_fingerprint
 from .._runtime import files
+from .._runtime.checksum import checksum
 from .._runtime.errors import FastlinError
 from .._runtime.ranks import Ranks
 from .state import AnyJacobian, Residual, State
@@ -25,7 +27,12 @@ class Checkpoint:
     """A fit's file. It is opened before the data is first read, as it may replay a shuffle."""
 
     def __init__(
-        self, path: files.PathLike, job: dict[str, Any], batches: Batches, ranks: Ranks
+        self,
+        path: files.PathLike,
+        job: dict[str, Any],
+        model: nn.Module,
+        batches: Batches,
+        ranks: Ranks,
     ) -> None:
         """`job` holds the settings that must be the same for a fit to be the same one."""
         self._path, _ = ranks.run_each(lambda: files.check_writable(path))
@@ -41,8 +48,15 @@ class Checkpoint:
         ranks.on_rank0(lambda: files.remove_unfinished(self._path))
         self._next = time.monotonic() + INTERVAL
         header = self._saved[0] if self._saved else {}
+        if batches.loader:
+            batches.loader.format_1 = header.get("format") == 1
         self._first_pass = batches.loader and batches.loader.track(header.get("first pass"))
         self._job = {**job, "data": batches.identity()}
+        if header.get("format") == 1:  # its checksums give way to the digests, if they hold
+            if is_fingerprint(model, header["job"]["weights"]):
+                header["job"]["weights"] = job["weights"]
+            if header["job"]["data"] == batches.identity(checksum):
+                header["job"]["data"] = self._job["data"]
         if changed := [k for k, v in self._job.items() if header and header["job"].get(k) != v]:
             raise FastlinError(
                 f"The checkpoint {path} is from a fit with different {', '.join(changed)}. Use the "
@@ -79,7 +93,7 @@ class Checkpoint:
         for name, tensor in state.extra.items():
             tensors[name] = shard.whole(tensor.clone(), J.n_params, samples=False)
         tensors |= {_SUM + name: tensor for name, tensor in state.sums.items()}
-        header["format"], state.sums = 2 if state.sums else 1, {}
+        state.sums = {}
         self._ranks.on_rank0(lambda: files.write(self._path, "checkpoint", header, tensors))
         now = time.monotonic()
         self._next = now + (INTERVAL and max(INTERVAL, 10 * (now - began)))

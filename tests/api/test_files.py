@@ -13,6 +13,7 @@ from torch import nn
 
 import fastlin
 from fastlin import FastlinError
+from fastlin._model import fingerprint
 from fastlin._runtime import files
 from tests import saved
 from tests.helpers.oracle import ANY_PROGRESS
@@ -76,9 +77,39 @@ def test_a_file_in_format_1():
     assert (posterior.report.lr, posterior.report.steps) == (0.02, 9)
 
 
+@pytest.mark.parametrize("name", ["posterior", "exact", "projection"])
+def test_a_file_in_format_1_is_saved_again_with_the_digest(name, path):
+    old, model, x = saved.FOLDER / f"{name}-1.safetensors", saved.model(), saved.new_inputs()
+    posterior = fastlin.load(old, model)
+    posterior.save(path)
+    header = files.read(path, "posterior")[0]
+    assert (header["format"], header["fitted"]["fingerprint"]) == (2, fingerprint(model))
+    assert torch.equal(fastlin.load(path, model).predict(x).samples, posterior.predict(x).samples)
+    model.register_buffer("unseen by format 1", torch.eye(2).to_sparse())
+    with pytest.raises(FastlinError, match="not the ones"):
+        posterior.predict(x)
+    model[0].bias.data[0] += 1
+    with pytest.raises(FastlinError, match="not the ones"):
+        fastlin.load(old, model)
+
+
+def test_a_damaged_file_in_format_1_is_refused(path):
+    contents = (saved.FOLDER / "posterior-1.safetensors").read_bytes()
+    path.write_bytes(contents[:-1] + bytes([contents[-1] ^ 1]))
+    with pytest.raises(FastlinError, match="damaged"):
+        fastlin.load(path, saved.model())
+
+
+def test_a_file_whose_rows_have_changed_places_is_refused(path):
+    files.write(path, "posterior", {}, {"offsets": (rows := torch.randn(2, 251))})
+    path.write_bytes(path.read_bytes()[: -rows.nbytes] + rows.flip(0).numpy().tobytes())
+    with pytest.raises(FastlinError, match="damaged"):
+        files.read(path, "posterior")
+
+
 def test_the_file_is_plain_safetensors_that_others_may_read(posterior, path):
     with safe_open(path, "pt") as file:
-        assert json.loads(file.metadata()["fastlin"])["format"] == 1
+        assert json.loads(file.metadata()["fastlin"])["format"] == 2
         assert torch.equal(file.get_tensor("offsets"), offsets_of(posterior))
     ordinary = path.with_name("ordinary")
     ordinary.touch()

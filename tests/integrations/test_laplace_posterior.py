@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from fastlin import FastlinError
+from fastlin._runtime.checksum import checksum
 from fastlin.integrations.laplace import FastlinGGN, FastlinLaplace
 from tests.helpers.oracle import Loader
 from tests.helpers.support import assert_close, prior
@@ -189,6 +190,19 @@ def test_a_budget_far_below_the_jacobian():
     assert_close(*results, 1e-6)
     with pytest.raises(FastlinError, match="fewer samples"):
         FastlinLaplace(model, "classification", memory=3_500_000).fit(loader)
+
+
+def test_a_state_with_the_checksum_of_format_1_loads():
+    ours, _, x = both("regression", samples=4)
+    state = ours.state_dict() | {"weights": checksum(ours.model.state_dict().values())}
+    loaded, other = (FastlinLaplace(copy.deepcopy(ours.model), "regression") for _ in range(2))
+    loaded.load_state_dict(state)
+    assert_close(loaded(x)[1], ours(x)[1], 1e-12)
+    assert loaded.state_dict()["weights"] == ours.state_dict()["weights"]
+    other.load_state_dict(state)
+    next(other.model.parameters()).data += 1
+    with pytest.raises(FastlinError, match="not the ones"):
+        other(x)
 
 
 def test_saving_copying_and_rebuilding():

@@ -58,4 +58,5 @@ def wide_model():
 
 def fit_sketch(checkpoint=None):
     settings = {"params": "all", "samples": 3, "solver": fastlin.Sketch(32), "seed": 7}
+    settings |= {"prior_std": 0.05, "noise_std": 0.5}
     return fastlin.fit(wide_model(), batches(), "regression", checkpoint=checkpoint, **settings)

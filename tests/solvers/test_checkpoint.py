@@ -323,6 +323,25 @@ def test_a_checkpoint_in_format_1_with_noise_and_a_shuffle(path):
     assert (len(posterior.report.step_seconds), posterior.report.steps) == (5, 9)
 
 
+@pytest.mark.parametrize("saves", [1, 3])
+def test_a_fit_resumed_from_format_1_resumes_again_from_format_2(saves, path):
+    shutil.copy(saved.FOLDER / "shuffled-checkpoint-1.safetensors", path)
+    with stopped_after(saves):
+        saved.fit_shuffled(path)
+    assert files.read(path, "checkpoint")[0]["format"] == 2
+    expected = json.loads((saved.FOLDER / "shuffled-samples.json").read_text())
+    samples = saved.fit_shuffled(path).predict(saved.new_inputs()).samples
+    assert_close(samples, torch.tensor(expected, dtype=torch.float64), 1e-10)
+
+
+def test_a_checkpoint_in_format_1_refuses_other_weights_and_data(path):
+    shutil.copy(saved.FOLDER / "checkpoint-1.safetensors", path)
+    model, data = saved.model(), saved.batches()[::-1]
+    model[0].bias.data[0] += 1
+    with pytest.raises(FastlinError, match="different weights, data"):
+        fastlin.fit(model, data, "regression", checkpoint=path, **saved.SETTINGS)
+
+
 def test_a_checkpoint_in_format_1(path):
     shutil.copy(saved.FOLDER / "checkpoint-1.safetensors", path)
     posterior = fastlin.fit(

@@ -202,7 +202,7 @@ class FastlinLaplace(ParametricLaplace):
 
     def _check_weights(self) -> None:
         self._check_H_init()
-        check_fingerprint(self.model, self._fingerprint)
+        self._fingerprint = check_fingerprint(self.model, self._fingerprint)
 
     def _with_data(self) -> Precision:
         if self._precision is None:
