@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .. import _kernels as kernels
 from .._jacobian import Jacobian
-from .._jacobian.features import Head
+from .._jacobian.features import Features, Head
 from .._runtime.ranks import Ranks
+from .._runtime.scratch import at_once
 from .form import Factor, Json, Moments, Scales, Tensors
 from .samples import Samples
 
@@ -18,6 +19,8 @@ from .samples import Samples
 _DRAWN_AT_ONCE = 1 << 22
 #: The ridges that calibration tries, as multiples of the mean square row of J.
 _RIDGES = 10 ** torch.arange(-8, 2.01, 0.25, dtype=torch.float64, device="cpu")
+#: What calibration holds of an error and a variance at one ridge, with their copies.
+CANDIDATE_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,9 @@ class Spectrum:
         samples = offsets if self.projected_rhs is None else offsets[:-1]
         kernels.fill_normal(samples, seed, scales.prior_std, first)
         roots = self.shrinkage(scales.ridge).sqrt().to(samples)
-        for some in samples.split(max(1, _DRAWN_AT_ONCE // samples.shape[1])):
+        for some in samples.split(
+            max(1, at_once(_DRAWN_AT_ONCE, 5 * samples.element_size()) // samples.shape[1])
+        ):
             inside, outside = self._split(some if self.head is None else self.head.gather(some))
             rows = kernels.matmul(inside.mul_(roots), self.basis)
             self._write(some, rows.add_(outside) if outside.numel() else rows)
@@ -90,11 +95,13 @@ class Spectrum:
         left = outside.reshape(len(rows), -1), rows[:, elsewhere[0] > 0]
         return inside.unflatten(0, (len(rows), -1)), torch.cat(left, 1)
 
-    def _pieces(self, jacobian: Jacobian) -> Iterator[tuple[Tensor, Tensor]]:
+    def _pieces(
+        self, jacobian: Jacobian, rows: Tensor | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         if (features := jacobian.features) and features.head == self.head:
             inside, outside = self._split(features.features)
             return iter([(inside[:, None], outside)])
-        return map(self._split_dense, jacobian.dense_chunks())
+        return map(self._split_dense, jacobian.dense_chunks(rows))
 
     def _per_output(self, jacobian: Jacobian, values: Tensor, power: int) -> Tensor:
         """Values (G, rows of the pieces, 1 or K) as (G, M), times that power of any slopes."""
@@ -107,19 +114,32 @@ class Spectrum:
         )
 
     def at_ridges(
-        self, jacobian: Jacobian, ridges: Tensor, for_mean: Tensor
+        self, jacobian: Jacobian, target: Tensor, ridges: Tensor, for_mean: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """A regression's mean of J D and its variance, both (G, M), each at G ridges."""
+        """What the mean of J D leaves of `target`, and its variance, both (G, M), at G ridges.
+
+        If the budget is too small for all of the outputs, M of them are taken at random.
+        """
         assert self.projected_rhs is not None
+        term = features if (features := jacobian.features) and features.head == self.head else None
+        height, rows = len(term.features) if term else jacobian.n_rows, None
+        if (most := at_once(height, CANDIDATE_BYTES * len(ridges) * len(target) / height)) < height:
+            order = torch.randperm(height, generator=torch.Generator().manual_seed(0), device="cpu")
+            rows = order[:most].to(target.device)
+            target = (term.by_feature(target[None])[0] if term else target)[rows].flatten()
+            if term:
+                slopes = None if term.slopes is None else term.slopes[rows]
+                term = Features(term.head, term.features[rows], slopes, 1)
+                jacobian = Jacobian.of(target, jacobian.n_params, None, term)
         shrinkage = self.shrinkage(ridges[:, None]).to(self.basis)
         inverse = self.inverse_eigenvalues(for_mean[:, None]).to(self.basis)
         rhs = self.projected_rhs.to(self.basis)
         means, variances = [], []
-        for inside, outside in self._pieces(jacobian):
+        for inside, outside in self._pieces(jacobian, rows):
             means.append((inside * rhs) @ inverse.T)
             variances.append(inside.square().sum(1) @ shrinkage.T + outside.square().sum(1, True))
         return (
-            self._per_output(jacobian, torch.cat(means).permute(2, 0, 1), 1),
+            target - self._per_output(jacobian, torch.cat(means).permute(2, 0, 1), 1),
             self._per_output(jacobian, torch.cat(variances).T[..., None], 2),
         )
 
@@ -193,8 +213,8 @@ class LowRank(Samples):
 
     def candidates(self, jacobian: Jacobian, target: Tensor) -> tuple[Tensor, Tensor]:
         ridges = self.spectrum.ridges_to_try()
-        means, variances = self.spectrum.at_ridges(jacobian, ridges, ridges)
-        return target - means, variances.cpu().double() * self.fitted_scales.prior_std**2
+        errors, variances = self.spectrum.at_ridges(jacobian, target, ridges, ridges)
+        return errors, variances.cpu().double() * self.fitted_scales.prior_std**2
 
     def noises(self, mean_variance: float) -> Tensor:
         return self.spectrum.ridges_to_try() * self.fitted_scales.prior_std**2

@@ -13,8 +13,9 @@ from .._jacobian.features import Features, Head
 from .._planner import Workload
 from .._runtime.memory import allocate
 from .._runtime.ranks import Ranks, Shard
+from .._runtime.scratch import at_once, require_scratch
 from .form import Factor, Form, Json, Moments, Scales, Tensors
-from .low_rank import LowRank, Spectrum
+from .low_rank import CANDIDATE_BYTES, LowRank, Spectrum
 
 #: The least share of the sketch that the data must leave free: for a variance, and for a mean,
 #: whose error grows as the inverse of that share.
@@ -84,7 +85,9 @@ def _sketched_features(jacobian: Jacobian, matrix: SketchMatrix) -> Jacobian:
     """The Jacobian of a last layer whose features are the sketches of these."""
     term = jacobian.features
     assert term is not None
-    head, features = Head.plain(term.classes, matrix.width), matrix.apply(term.features)
+    step = at_once(len(term.features), 4 * matrix.buckets * term.features.element_size())
+    features = torch.cat([matrix.apply(part) for part in term.features.split(step)])
+    head = Head.plain(term.classes, matrix.width)
     term = Features(head, features, term.slopes, term.positions)
     return Jacobian.of(jacobian.output, term.classes * matrix.width, None, term)
 
@@ -211,9 +214,14 @@ class Sketched(Form):
     def _pushed(self, jacobian: Jacobian, jointly: bool) -> Moments:
         """The moments from samples, but with the exact variance of the likeliest classes."""
         inner, output = self._inner, jacobian.output
-        most = min(_OFFSETS, jacobian.budget / 2 / output.element_size())
-        parts = inner.offsets.split(max(1, int(most) // self.n_params))
-        products = torch.cat([jacobian.jvp(self._expand(part)) for part in parts])
+        jacobian.require_products(self.shard.samples)
+        size, what = output.element_size(), f"One sample of {self.n_params:,} parameters"
+        require_scratch(self.n_params * size, what, "Choose fewer parameters")
+        most = min(_OFFSETS, jacobian.budget / 2 / size)
+        step = max(1, min(int(most) // self.n_params, at_once(len(inner.offsets), output.nbytes)))
+        products = output.new_empty(len(inner.offsets), jacobian.n_rows)
+        for out, part in zip(products.split(step), inner.offsets.split(step), strict=True):
+            out.copy_(jacobian.jvp(self._expand(part)))
         moments = inner.from_products(output, products.view(-1, *output.shape))
         assert moments.deviations is not None
         moments.variance, moments.exact = moments.deviations.square().mean(0), True
@@ -244,20 +252,21 @@ class Sketched(Form):
 
     def candidates(self, jacobian: Jacobian, target: Tensor) -> tuple[Tensor, Tensor]:
         chosen, (_, own, for_mean, shares) = None, self._tried
-        if self.head is None and jacobian.output[0].numel() > _MOST_OUTPUTS:
-            target = target.view(len(jacobian.output), -1)
+        examples, outputs = len(jacobian.output), jacobian.output[0].numel()
+        target = target.view(examples, outputs)
+        wanted = _CALIBRATED if outputs > _MOST_OUTPUTS else outputs
+        wanted = at_once(wanted, CANDIDATE_BYTES * len(own) * examples)
+        if self.head is None and wanted < outputs:
             generator = torch.Generator().manual_seed(0)
             order = torch.rand(target.shape, generator=generator, device="cpu")
-            chosen = order.topk(_CALIBRATED).indices.to(target.device)
-            target = target.gather(1, chosen).flatten()
-        pieces = self._pieces(jacobian, chosen)
-        found = zip(
-            *(self.spectrum.at_ridges(piece, own, for_mean) for piece in pieces), strict=True
-        )
-        by_example = len(own), len(jacobian.output), -1
-        means, variances = (torch.cat([t.reshape(by_example) for t in ts], 2) for ts in found)
-        scale = self.fitted_scales.prior_std**2 / shares[:, None]
-        return target - means.flatten(1), variances.flatten(1).cpu().double() * scale
+            chosen = order.topk(wanted).indices.to(target.device)
+            target = target.gather(1, chosen)
+        found = []
+        for piece in self._pieces(jacobian, chosen):
+            some, target = target.tensor_split([piece.n_rows // examples], 1)
+            found.append(self.spectrum.at_ridges(piece, some.flatten(), own, for_mean))
+        errors, variances = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
+        return errors, variances.cpu().double() * self.fitted_scales.prior_std**2 / shares[:, None]
 
     def noises(self, mean_variance: float) -> Tensor:
         return self._tried[0] * self.fitted_scales.prior_std**2

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
+from .._runtime.scratch import at_once
 from .._tape import Layout, State, Tape, Weight
 from .streamed import Streamed
 from .term import Term
@@ -20,7 +21,9 @@ def _paired(left: Tensor, other: Tensor, similarity: Callable[[slice], Tensor]) 
     """
     outputs, examples, positions, _ = left.shape
     theirs = other.flatten(0, 2).to(kernels.state_dtype(left.dtype))
-    step = max(1, _PAIRS_AT_ONCE // (outputs * positions * len(theirs)))
+    step = max(
+        1, at_once(_PAIRS_AT_ONCE, 4 * theirs.element_size()) // (outputs * positions * len(theirs))
+    )
     blocks = []
     for start in range(0, examples, step):
         mine = left[:, start : start + step].to(theirs.dtype)
@@ -97,14 +100,21 @@ class Lookup(Term):
         self.work, self.nbytes = 4 * left.numel(), left.nbytes + ids.nbytes
 
     def jvp(self, state: State) -> Tensor:
-        rows = kernels.embedding_jvp(self.weights[0].view(state), self.ids.flatten(), self.padding)
-        return _contract(rows.view(len(rows), len(self.ids), -1), self.left)
+        def some(tables: Tensor) -> Tensor:
+            rows = kernels.embedding_jvp(tables, self.ids.flatten(), self.padding)
+            return _contract(rows.view(len(rows), len(self.ids), -1), self.left)
+
+        return torch.cat([some(part) for part in self._parts(self.weights[0].view(state))])
 
     def add_vjp_(self, state: State, coefficients: Tensor) -> None:
-        g = _mix(coefficients, self.left).flatten(1, 2)
-        kernels.embedding_accumulate(
-            self.weights[0].view(state), g, self.ids.flatten(), self.padding
-        )
+        parts = map(self._parts, (self.weights[0].view(state), coefficients))
+        for tables, some in zip(*parts, strict=True):
+            g = _mix(some, self.left).flatten(1, 2)
+            kernels.embedding_accumulate(tables, g, self.ids.flatten(), self.padding)
+
+    def _parts(self, by_sample: Tensor) -> tuple[Tensor, ...]:
+        each = 3 * self.left.nbytes // len(self.left)
+        return by_sample.split(at_once(len(by_sample), each))
 
     def add_rows_(self, dense: Tensor) -> None:
         target = self.weights[0].view(dense).unflatten(0, (len(self.ids), -1))

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import _kernels as kernels
 from .._kernels import Segments
 from .._runtime.memory import allocate
+from .._runtime.scratch import at_once
 from .._tape import Layout, Op, Weight
 
 #: Entries of the rows that are widened at a time, for their Gram matrix.
@@ -45,7 +46,9 @@ class Rows(NamedTuple):
     def gram(self) -> Tensor:
         dtype = kernels.state_dtype(self.matrix.dtype)
         gram = self.matrix.new_zeros(len(self.matrix), len(self.matrix), dtype=dtype)
-        for piece in self.matrix.split(max(1024, _PIECE // len(gram)), 1):
+        for piece in self.matrix.split(
+            max(1024, at_once(_PIECE, 2 * dtype.itemsize) // len(gram)), 1
+        ):
             piece = piece.to(dtype)
             if kernels.takes_onednn(piece, len(piece), piece.shape[1], len(piece)):
                 piece = piece.contiguous()

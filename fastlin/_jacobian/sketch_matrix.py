@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
+from .._runtime.scratch import at_once
 
 Array = np.ndarray[Any, Any]
 
@@ -202,6 +203,13 @@ class SketchMatrix:
 
     def expand(self, sketches: Tensor, out: Tensor) -> Tensor:
         """Write `sketches` (T, k) times S to `out` (T, P), and return that."""
+        largest = max(sides.folded_height * sides.width for sides in self.sides)
+        step = at_once(len(out), 3 * (largest + self.buckets) * out.element_size())
+        for some, offsets in zip(sketches.split(step), out.split(step), strict=True):
+            self._expand(some, offsets)
+        return out
+
+    def _expand(self, sketches: Tensor, out: Tensor) -> None:
         order = self._shuffle(out.device)
         ring = sketches[:, order.argsort() % self.width].repeat(1, 2)
         for columns, hashes in self.hashes(out.device, out.dtype).items():
@@ -212,4 +220,3 @@ class SketchMatrix:
                 parts = target.unflatten(1, (height, width)).split(rows, 1)
                 for part, own in zip(parts, row_signs.split(rows), strict=True):
                     part.addcmul_(small[:, : len(own)], own[:, None])
-        return out

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
+from .._runtime.scratch import require_scratch
 from .._runtime.threads import usual_backends
 from .._tape import Layout, Op, Scratch, Separation, Site, Tape, Weight
 from .factored import Linear, Lookup
@@ -30,7 +31,7 @@ class Sketcher(Streamed):
     reused = False
 
     def __init__(self, tape: Tape, separation: Separation, sites: list[Site], budget: int) -> None:
-        super().__init__(tape, budget // 2)
+        super().__init__(tape, budget)
         self._shared = [tape.ops[at] for at in sorted(separation.shared)]
         self._sites = {site.op.outputs.start: site for site in sites}
         self._spare = min(budget // 2, _CPU_GRADIENTS if tape.device.type == "cpu" else budget)
@@ -39,6 +40,9 @@ class Sketcher(Streamed):
         """S J'u for each example's share u of `cotangents` (R, N, ...): (N, R, k)."""
 
         def some(part: Tensor) -> Tensor:
+            what = f"Sketching a batch of {part.shape[1]:,} examples"
+            each = 3 * matrix.buckets * part.element_size()  # shuffled, and then folded
+            require_scratch(part.shape[1] * each, what, "Use a smaller batch")
             out = matrix.blank(part, part.shape[1], len(part))
             self.write(matrix, part, lambda _: out)
             return matrix.finished(out)

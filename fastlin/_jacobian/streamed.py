@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 
-import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
@@ -22,7 +21,10 @@ def sweep_bytes(tape: Tape) -> int:
 
 
 class Streamed(Term):
-    """The whole tape, for as many samples at a time as `budget` bytes allow."""
+    """The whole tape, for as many samples at a time as half of `budget` bytes allows.
+
+    The other half is for what its rules keep, and for the Jacobians that a solver has cached.
+    """
 
     holds_graph = True
     #: Whether it is swept often enough for its rules to keep what they derive.
@@ -32,16 +34,17 @@ class Streamed(Term):
         self.tape, self.weights = tape, tape.weights
         sizes = [math.prod(op.rule.shape) for op in tape.ops if not op.rule.is_view]
         entries = sum(sizes)
+        self.nbytes, budget = 2 * entries * tape.dtype.itemsize, budget // 2
+        keeps = self.reused and self.nbytes // 2 <= budget
         if tape.device.type == "cpu":
             budget = min(
                 budget,
                 _CPU_TENSOR // (max(sizes, default=1) * tape.dtype.itemsize) * sweep_bytes(tape),
             )
         self.chunk = max(1, budget // sweep_bytes(tape))
-        for op in tape.ops if self.reused else ():
+        for op in tape.ops if keeps else ():
             op.rule.expect_reuse()
         self.work = sum(2 * op.rule.work for op in tape.ops) + 8 * entries
-        self.nbytes = 2 * entries * tape.dtype.itemsize
         self.calls = 4 * len(tape.ops)
 
     def _parts(self, samples: int) -> list[slice]:
@@ -64,7 +67,14 @@ class Streamed(Term):
     def jvp(self, state: State) -> Tensor:
         if isinstance(state, Scratch):
             return self._products(state)
-        return torch.cat([self._products(state[part]) for part in self._parts(len(state))])
+        first, *others = self._parts(len(state))
+        products = self._products(state[first])
+        out = products.new_empty(len(state), products.shape[1])
+        out[first] = products
+        del products
+        for part in others:
+            out[part] = self._products(state[part])
+        return out
 
     @usual_backends
     def add_vjp_(self, state: State, coefficients: Tensor) -> None:

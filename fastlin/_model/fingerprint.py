@@ -21,7 +21,7 @@ def state_of(model: nn.Module) -> Iterator[object]:
     """
     for module in model.modules():
         state: dict[str, Any] = {}
-        module._save_to_state_dict(state, "", True)  # type: ignore[no-untyped-call]
+        module._save_to_state_dict(state, "", True)
         yield from (value for value in state.values() if not nn.parameter.is_lazy(value))
         if isinstance(module, torch.jit.ScriptModule):
             yield from _quantised_attributes(module)

@@ -51,6 +51,7 @@ class Block(NamedTuple):
 
     def residual(self, offsets: Tensor) -> Tensor:
         """J D - r for each row D of `offsets`: (T, M)."""
+        self.jacobian.require_products(len(offsets))
         products = self.jacobian.jvp(offsets)
         return products if self.target is None else products.sub_(self.target)
 

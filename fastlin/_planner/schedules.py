@@ -12,6 +12,7 @@ from .._jacobian.separated import separated
 from .._jacobian.sketched import Sketcher
 from .._jacobian.streamed import Streamed, sweep_bytes
 from .._runtime.memory import require
+from .._runtime.scratch import fits
 from .._tape import Separation, Site, Tape, survey
 from . import layers
 from .cost import Workload
@@ -78,9 +79,10 @@ class PlanCache:
             remedy = "Use a smaller batch, or raise `memory`"
             require(sweep_bytes(tape), workload.budget, "A sweep of one sample", remedy)
         if name == "streamed":
-            return Jacobian.of(output, n_params, None, Streamed(tape, workload.budget))
+            budget = workload.budget - 2 * workload.vectors * output.nbytes  # for the products
+            return Jacobian.of(output, n_params, None, Streamed(tape, budget))
         if name == "sketched":
-            apart = self._apart(tape, output, pending_checks, may_stream=True)
+            apart = self._apart(tape, output, workload, pending_checks, may_stream=True)
             if isinstance(apart, str):
                 return None
             return Jacobian.of(output, n_params, None, Sketcher(tape, *apart, workload.budget))
@@ -112,7 +114,8 @@ class PlanCache:
         if plan is None and (least := layers.backward_seconds(tape, size, workload)) >= limit:
             return too_large if least == math.inf and size.outputs <= workload.vectors else many
 
-        if isinstance(apart := self._apart(tape, output, pending_checks, may_stream), str):
+        apart = self._apart(tape, output, workload, pending_checks, may_stream)
+        if isinstance(apart, str):
             return apart
         if key not in self._plans:
             self._plans[key] = rival, layers.plan(tape, *apart, size, workload)
@@ -122,9 +125,17 @@ class PlanCache:
         return *apart, plan
 
     def _apart(
-        self, tape: Tape, output: Tensor, pending_checks: list[Tensor] | None, may_stream: bool
+        self,
+        tape: Tape,
+        output: Tensor,
+        workload: Workload,
+        pending_checks: list[Tensor] | None,
+        may_stream: bool,
     ) -> tuple[Separation, list[Site]] | str:
         """Where the weights meet each example's own path, or why they cannot be told apart."""
+        probes = 1 + max(1, math.ceil(math.log(len(output), 17)))  # as many as `survey` pulls back
+        if may_stream and not fits(probes * sweep_bytes(tape), workload.budget):
+            return "telling the examples apart would not fit in memory"
         new = len(self._sizes) < _SIZES_CONFIRMED and _shapes(tape) not in self._sizes
         sites = self._sites(tape, output, pending_checks, new and len(output) > 1)
         if len(self._sizes) < _SIZES_CONFIRMED:

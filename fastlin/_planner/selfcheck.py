@@ -1,5 +1,6 @@
 """Checking a schedule against one plain backward pass."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from .._jacobian import Jacobian, SketchMatrix
 from .._jacobian.autograd import Autograd
 from .._runtime.errors import FastlinError
 from .._runtime.memory import allocate
+from .._runtime.scratch import at_once, require_scratch
 from .._tape import Tape
 
 _TF32_EPS = 2.0**-10
@@ -46,6 +48,18 @@ def _differentiating() -> Iterator[None]:
         ) from error
 
 
+def _groups(jacobian: Jacobian, plain: Autograd, held: int) -> list[slice]:
+    """The parameters, in runs whose gradients fit in the budget beside `held` bytes."""
+    sizes = [len(weight.columns) * plain.output.element_size() for weight in plain.weights]
+    what, remedy = "Checking a gradient against autograd", "Choose fewer parameters"
+    require_scratch(held + max(sizes), what, remedy, jacobian.budget)
+    starts, total, most = [0], 0, max(*sizes, (jacobian.budget - held) / 4)
+    for at, size in enumerate(sizes):
+        if (total := total + size) > most:
+            starts, total = [*starts, at], size
+    return list(map(slice, starts, [*starts[1:], None]))
+
+
 def _scales(sizes: Tensor, names: Sequence[str]) -> Tensor:
     """What each parameter's error is measured against, given the norms of their gradients."""
     if not sizes.isfinite().all():
@@ -78,16 +92,22 @@ def sketch_disagreement(
     weighted = u * weights.view(-1, *[1] * (u.ndim - 1))
     matrix = SketchMatrix.of((weight.shape for weight in plain.weights), _BUCKETS, 0)
     expected = matrix.blank(u, len(names), 1)
-    with _differentiating():
-        gradients = plain.gradients(weighted.to(plain.output))
-    for out, weight in zip(expected, plain.weights, strict=True):
-        if (gradient := gradients.pop(0)) is not None:
-            matrix.add(out, weight.columns, gradient.reshape(1, -1).to(u))
+    for group in _groups(jacobian, plain, 0):
+        with _differentiating():
+            gradients = plain.part(group).gradients(weighted.to(plain.output))
+        for out, weight in zip(expected[group], plain.weights[group], strict=True):
+            if (gradient := gradients.pop(0)) is not None:
+                matrix.add(out, weight.columns, gradient.reshape(1, -1).to(u))
+            del gradient
     scales = _scales(expected.flatten(1).norm(dim=1), names)
-    got = matrix.blank(u, len(names), len(u), 1)
-    buckets = {weight.columns: out for weight, out in zip(plain.weights, got, strict=True)}
-    jacobian.sketcher.write(matrix, u[None], buckets.__getitem__)
-    errors = ((got[:, :, 0] * weights[:, None]).sum(1) - expected[:, 0]).norm(dim=1)
+    others, step = matrix.blank(u, len(u), 1), at_once(len(names), expected[0].nbytes * len(u))
+    for at in (slice(start, start + step) for start in range(0, len(names), step)):
+        got = matrix.blank(u, len(expected[at]), len(u), 1)
+        buckets: dict[range, Tensor] = defaultdict(lambda: others)
+        buckets.update(zip((weight.columns for weight in plain.weights[at]), got, strict=True))
+        jacobian.sketcher.write(matrix, u[None], buckets.__getitem__)
+        expected[at, 0] -= got[:, :, 0].mul_(weights[:, None]).sum(1)
+    errors = expected[:, 0].norm(dim=1)
     return _worst("a sketched row", errors / scales, names, eps)
 
 
@@ -100,14 +120,21 @@ def disagreement(
     gives each parameter an equal say, so that a small layer cannot hide behind a large one.
     """
     output, u = jacobian.output, _cotangent(jacobian, plain)
-    expected = allocate((1, jacobian.n_params), output.dtype, output.device, zero=True)
-    with _differentiating():
-        plain.add_vjp_(expected, u.view(1, -1))
+    groups = _groups(jacobian, plain, jacobian.n_params * output.element_size())
+
+    def by_autograd(out: Tensor) -> Tensor:
+        with _differentiating():
+            for group in groups:
+                plain.part(group).add_vjp_(out, u.view(1, -1))
+        return out
+
+    expected = by_autograd(allocate((1, jacobian.n_params), output.dtype, output.device, zero=True))
     lengths = [len(weight.columns) for weight in plain.weights]
     sizes = torch.stack([part.norm() for part in expected.split(lengths, 1)])
     scales = _scales(sizes, names)
 
-    gap = allocate(expected.shape, output.dtype, output.device, zero=False)
+    tight = 8 * expected.nbytes > jacobian.budget  # so it is overwritten, and found again
+    gap = expected if tight else allocate(expected.shape, output.dtype, output.device, zero=False)
     torch.neg(expected, out=gap)
     jacobian.add_vjp_(gap, u.view(1, -1))
     errors = torch.stack([part.norm() for part in gap.split(lengths, 1)]) / scales
@@ -115,6 +142,8 @@ def disagreement(
     if fault := _worst("J'u", errors, names, eps):
         return fault
 
+    if tight:
+        by_autograd(expected.zero_())
     for part, scale in zip(expected.split(lengths, 1), scales, strict=True):
         part /= scale**2
     wanted = (sizes / scales).square().sum()

@@ -62,7 +62,7 @@ def _inner(value: Any) -> list[Any] | None:
     if isinstance(value, io.BytesIO):
         return [value.getvalue()]
     if isinstance(value, torch.ScriptObject):  # such as a quantised layer's packed weights
-        return [value.__getstate__()] if value._has_method("__getstate__") else []
+        return [value.__getstate__()] if value._has_method("__getstate__") else []  # type: ignore[attr-defined]
     if isinstance(value, torch.device):
         return []
     if hasattr(value, "__dict__") and not isinstance(value, type | Enum | str | int | float):

@@ -1,12 +1,16 @@
-"""Keeping freed memory in the C library's heap while a large job runs.
+"""Keeping freed memory in the C library's heap while a large job runs, or else giving it back.
 
 glibc maps each large tensor afresh and unmaps it when it is freed. A sweep goes through hundreds,
 and faulting their pages in can take as long as the arithmetic. Its settings are the process's and
 cannot be read back, so they are changed only once a job is seen to be losing time in this way.
+
+Blocks of up to 32 MB it may keep of its own accord, and their holes can come to several times a
+small budget. So a job with a bound has them mapped as well.
 """
 
 import ctypes
 import functools
+import math
 import os
 import sys
 import time
@@ -28,6 +32,9 @@ _VARIABLES = "MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOL
 _NEGLIGIBLE, _INTERVAL = 64 << 20, 0.02
 #: Bytes of pages that a job's own thread faults in before the settings change.
 _FAULTED_FIRST = 64 << 20
+#: Under a bound, as parts of it: the largest block in the heap, and the freed memory that is kept.
+_BLOCK_PARTS, _KEPT_PARTS = 32, 8
+_SMALLEST_MAPPED = 64 << 10
 
 #: Blocks outside the heap, whose pages must not be taken for its growth.
 mapped: weakref.WeakSet[mmap] = weakref.WeakSet()
@@ -57,29 +64,41 @@ def _faulted() -> int:
 
 @reference_counted
 @contextmanager
-def _keeping_freed_memory() -> Iterator[None]:
+def _usual_settings_afterwards() -> Iterator[None]:
     libc = _glibc()
     assert libc is not None
     try:
-        for setting in _KEEPING.items():
-            libc.mallopt(*setting)
         yield
     finally:
         for setting in _USUAL.items():
             libc.mallopt(*setting)
-        libc.malloc_trim(0)
 
 
 class Heap(ExitStack):
     """One job's use of the heap, as a context. The job calls `check` before each batch."""
 
-    def __init__(self, on_cpu: bool) -> None:
+    def __init__(self, on_cpu: bool, bound: float = math.inf) -> None:
+        """With a `bound`, freed memory is held to a small part of so many bytes."""
         super().__init__()
+        self._bound, self._faulted_lately = bound, 0
         self._libc = _glibc() if on_cpu else None
         self._faulted_before = _faulted() if self._libc else 0
         #: Resident bytes at the last trim, and a batch later. None until freed memory is kept.
         self._bare: int | None = None
         self._working, self._checks, self._due = 0, 0, 0.0
+
+    def __enter__(self) -> "Heap":
+        if self._libc is not None and self._bound < math.inf and not _tuned_by_user():
+            block = max(_SMALLEST_MAPPED, int(self._bound) // _BLOCK_PARTS)
+            wanted = {_MMAP_THRESHOLD: block, _TRIM_THRESHOLD: int(self._bound) // _KEPT_PARTS}
+            self._set({name: min(size, _USUAL[name]) for name, size in wanted.items()})
+        return self
+
+    def _set(self, settings: dict[int, int]) -> None:
+        assert self._libc is not None
+        self.enter_context(_usual_settings_afterwards())
+        for setting in settings.items():
+            self._libc.mallopt(*setting)
 
     def check(self) -> None:
         """Start keeping freed memory if the job would gain; after that, trim a growing heap.
@@ -90,9 +109,14 @@ class Heap(ExitStack):
         if self._libc is None or time.monotonic() < self._due:
             return
         if self._bare is None:
-            if _faulted() - self._faulted_before < _FAULTED_FIRST or _tuned_by_user():
+            before, self._faulted_lately = self._faulted_lately, _faulted() - self._faulted_before
+            # What the last batch faulted in is the most that keeping its memory could hold.
+            affordable = self._faulted_lately - before <= self._bound / _KEPT_PARTS
+            affordable &= self._bound > _KEPT_PARTS * _NEGLIGIBLE
+            if self._faulted_lately < _FAULTED_FIRST or not affordable or _tuned_by_user():
                 return
-            self.enter_context(_keeping_freed_memory())
+            self.callback(self._libc.malloc_trim, 0)
+            self._set(_KEEPING)
             self._bare = _resident()
         resident, self._checks = _resident(), self._checks + 1
         if self._checks <= 2:

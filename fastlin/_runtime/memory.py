@@ -17,6 +17,7 @@ from .heap import mapped
 
 #: The rest is left for the model's own forward pass and for the allocator's slack.
 _DEFAULT_SHARE = 0.75
+_AMPLE = 1 << 30
 _HUGE_FROM = 1 << 25
 #: Results smaller than this are allocated without asking how much is free.
 _WORTH_CHECKING = 1 << 26
@@ -60,6 +61,11 @@ def budget(memory: float | str | None, device: torch.device) -> int:
             f"memory must be a number of bytes or a size like '8GB', not {memory!r}."
         )
     return min(int(size), available(device))
+
+
+def heap_bound(memory: float | str | None, budget: int) -> float:
+    """The `budget`, unless it is an ample default, which leaves room for the allocator's slack."""
+    return math.inf if memory is None and budget >= _AMPLE else budget
 
 
 def format_bytes(size: float) -> str:

@@ -1,14 +1,14 @@
 """Saving a fit as it goes, and resuming it."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._data import Batches
 from .._forms import Scales
-from .._model import is_fingerprint
 from .._runtime import files
 from .._runtime.checksum import checksum
 from .._runtime.errors import FastlinError
@@ -30,11 +30,14 @@ class Checkpoint:
         self,
         path: files.PathLike,
         job: dict[str, Any],
-        model: nn.Module,
+        same_weights: Callable[[str], bool],
         batches: Batches,
         ranks: Ranks,
     ) -> None:
-        """`job` holds the settings that must be the same for a fit to be the same one."""
+        """`job` holds the settings that must be the same for a fit to be the same one.
+
+        `same_weights` tells whether a file's checksum, in format 1, is that of the model.
+        """
         self._path, _ = ranks.run_each(lambda: files.check_writable(path))
         self._ranks = ranks
         self._saved, found = ranks.run_each(
@@ -53,7 +56,7 @@ class Checkpoint:
         self._first_pass = batches.loader and batches.loader.track(header.get("first pass"))
         self._job = {**job, "data": batches.identity()}
         if header.get("format") == 1:  # its checksums give way to the digests, if they hold
-            if is_fingerprint(model, header["job"]["weights"]):
+            if same_weights(header["job"]["weights"]):
                 header["job"]["weights"] = job["weights"]
             if header["job"]["data"] == batches.identity(checksum):
                 header["job"]["data"] = self._job["data"]

@@ -72,6 +72,15 @@ def test_faults_are_counted_in_bytes():
     assert 8 << 20 <= heap._faulted() - before < 32 << 20
 
 
+def test_a_job_with_a_bound_maps_small_blocks_and_keeps_none(monkeypatch):
+    monkeypatch.setattr(heap, "_FAULTED_FIRST", 0)
+    with mock.patch.object(heap._glibc(), "mallopt") as mallopt:
+        fastlin.fit(nn.Linear(4, 2), torch.randn(400, 4), "classification", memory="32MiB")
+    settings = [call.args for call in mallopt.call_args_list]
+    bounded = [(heap._MMAP_THRESHOLD, 1 << 20), (heap._TRIM_THRESHOLD, 4 << 20)]
+    assert settings == [*bounded, *heap._USUAL.items()]
+
+
 def test_jobs_that_overlap_leave_the_usual_settings():
     began, may_end = threading.Event(), threading.Event()
 

@@ -1,10 +1,12 @@
 """The tangents and cotangents of scaled dot-product attention."""
 
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._runtime.scratch import at_once
 from ..dispatch import kernel
 from ..probe import Draw, state_dtype
 
@@ -40,26 +42,29 @@ def attention_jvp(
     keys, wide = k.shape[2], state_dtype(q.dtype)
     out = q.new_zeros(samples, batch, heads, length, v.shape[-1])
     k, v = k.contiguous(), v.contiguous()
-    block = max(16, _SCORES_AT_ONCE // (batch * heads * keys))
-    for start in range(0, length, block):
+    each = 5 * heads * keys * wide.itemsize  # a block holds five arrays of scores
+    block = at_once(max(16, _SCORES_AT_ONCE // (batch * heads * keys)), each)
+    step = at_once(batch, min(block, length) * each)
+    for first, start in product(range(0, batch, step), range(0, length, block)):
+        at = slice(first, first + step)
         stop = min(start + block, length)
         seen = min(stop, keys) if causal else keys
-        query, key, value = q[:, :, start:stop] * scale, k[:, :, :seen], v[:, :, :seen]
+        query, key, value = q[at, :, start:stop] * scale, k[at, :, :seen], v[at, :, :seen]
         scores = (query @ key.mT).to(wide)
         if mask is not None:
-            scores += mask.expand(batch, heads, length, keys)[:, :, start:stop, :seen]
+            scores += mask.expand(batch, heads, length, keys)[at, :, start:stop, :seen]
         if causal:
             hidden = scores.new_ones(stop - start, seen, dtype=torch.bool).triu_(start + 1)
             scores.masked_fill_(hidden, -torch.inf)
         blind = scores.amax(-1, keepdim=True) == -torch.inf
         weights = scores.softmax(-1).masked_fill_(blind, 0).to(q.dtype)
         mixed = weights @ value
-        for t, tangent in enumerate(out[..., start:stop, :]):
+        for t, tangent in enumerate(out[:, at, :, start:stop]):
             if dv is not None:
-                tangent += weights @ dv[t, :, :, :seen]
-            moved = None if dq is None else (dq[t, :, :, start:stop] * scale) @ key.mT
+                tangent += weights @ dv[t, at, :, :seen]
+            moved = None if dq is None else (dq[t, at, :, start:stop] * scale) @ key.mT
             if dk is not None:
-                by_key = query @ dk[t, :, :, :seen].mT
+                by_key = query @ dk[t, at, :, :seen].mT
                 moved = by_key if moved is None else moved.add_(by_key)
             if moved is not None:
                 moved *= weights

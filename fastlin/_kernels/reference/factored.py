@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._runtime.scratch import at_once
 from ..dispatch import kernel
 from ..matmul import add_products, matmul, shared_right, takes_onednn
 from ..probe import Draw
@@ -22,14 +23,20 @@ from .state import advance, row_products, row_step
 _PIECE = 1 << 20
 
 
+def _samples_at_once(weights: Tensor, left: Tensor) -> int:
+    return at_once(len(weights), 3 * left.nbytes // len(left))
+
+
 @kernel(lambda draw: (draw.state(3, 19, 37), draw(2, 5, 3, 19), draw(5, 3, 37)))
 def factored_products(weights: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """D J'."""
     outputs, examples = left.shape[:2]
-    moved = shared_right(right.flatten(0, 1), weights.mT.to(right.dtype))  # (T, N S, A)
-    moved = moved.reshape(len(weights), examples, -1).transpose(0, 1)
-    cotangents = left.reshape(outputs, examples, -1).permute(1, 2, 0)
-    return torch.bmm(moved, cotangents).transpose(0, 1).to(weights.dtype)
+    cotangents, products = left.reshape(outputs, examples, -1).permute(1, 2, 0), []
+    for some in weights.split(_samples_at_once(weights, left)):
+        moved = shared_right(right.flatten(0, 1), some.mT.to(right.dtype))  # (T, N S, A)
+        moved = moved.reshape(len(some), examples, -1).transpose(0, 1)
+        products.append(torch.bmm(moved, cotangents).transpose(0, 1))
+    return torch.cat(products).to(weights.dtype)
 
 
 @kernel(lambda d: (d.state(3, 19, 37), d.state(3, 5, 2), d(2, 5, 3, 19), d(5, 3, 37)))
@@ -37,9 +44,11 @@ def factored_accumulate(weights: Tensor, coefficients: Tensor, left: Tensor, rig
     """weights += U J."""
     outputs, examples, _, width = left.shape
     cotangents = left.reshape(outputs, examples, -1).transpose(0, 1)
-    mixed = torch.bmm(coefficients.transpose(0, 1).to(left.dtype), cotangents)  # (N, T, S A)
-    mixed = mixed.transpose(0, 1).reshape(len(weights), -1, width)
-    add_products(weights, mixed, right.flatten(0, 1))
+    step = _samples_at_once(weights, left)
+    for some, factors in zip(weights.split(step), coefficients.split(step), strict=True):
+        mixed = torch.bmm(factors.transpose(0, 1).to(left.dtype), cotangents)  # (N, T, S A)
+        mixed = mixed.transpose(0, 1).reshape(len(some), -1, width)
+        add_products(some, mixed, right.flatten(0, 1))
 
 
 @kernel(lambda draw: (draw(5, 2, 19, 37), draw(2, 5, 3, 19), draw(5, 3, 37), True))
@@ -51,7 +60,7 @@ def outer_sums(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
     examples, outputs, height, width = out.shape
     put = Tensor.add_ if add else Tensor.copy_
     if height * width < _PIECE // 4:  # small: outputs join the rows of one product per example
-        step = max(1, _PIECE // (outputs * height * width))
+        step = max(1, at_once(_PIECE, 8) // (outputs * height * width))
         for n in range(0, examples, step):
             folded = left[:, n : n + step].permute(1, 2, 0, 3).flatten(2).mT
             product = torch.bmm(folded, right[n : n + step])

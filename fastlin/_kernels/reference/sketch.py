@@ -12,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._runtime.scratch import at_once
 from ..dispatch import kernel
 from ..probe import Draw, state_dtype
 
-#: Entries of the temporaries.
-_PIECE = 1 << 22
+#: Entries of the temporaries, and the bytes that each takes with its copies and its index.
+_PIECE, _BYTES = 1 << 22, 32
 
 
 def folded(x: Tensor, length: int) -> Tensor:
@@ -46,7 +47,7 @@ def sketch_rows(
 
     out[n, c, shifts[n, s] + j % length] += row_signs[n, s] signs[j] rows[c, n, s, j].
     """
-    step = max(1, _PIECE // max(1, rows[:, :, :1].numel()))
+    step = max(1, at_once(_PIECE, _BYTES) // max(1, rows[:, :, :1].numel()))
     for at in (slice(start, start + step) for start in range(0, rows.shape[2], step)):
         signed = folded(rows[:, :, at].to(out.dtype) * signs, length)
         _add_shifted(out, signed * row_signs[:, at, None], shifts[:, at])
@@ -75,7 +76,7 @@ def sketch_products(
     """
     wide, positions = state_dtype(left.dtype), left.shape[2]
     each = max(len(shifts) * length, positions * max(left.shape[3], right.shape[3]))
-    step = max(1, _PIECE // max(1, out.shape[1] * each))
+    step = max(1, at_once(_PIECE, _BYTES) // max(1, out.shape[1] * each))
     for at in (slice(start, start + step) for start in range(0, len(out), step)):
         rows = folded(left[:, at].to(wide) * left_signs, len(shifts))
         columns = folded(right[:, at].to(wide) * right_signs, length)

@@ -1,0 +1,42 @@
+"""Holding short-lived temporaries, which no plan counts, to the memory budget of the job."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from .memory import require
+
+#: Temporaries take one part in so many of the budget, or so many bytes if that is more.
+_PARTS, _LEAST = 8, 1 << 20
+_budget = ContextVar("budget", default=math.inf)
+
+
+@contextmanager
+def scratch_within(budget: int) -> Iterator[None]:
+    """In this thread, size temporaries for a job with `budget` bytes."""
+    token = _budget.set(budget)
+    try:
+        yield
+    finally:
+        _budget.reset(token)
+
+
+def _allowance() -> float:
+    return max(_LEAST, _budget.get() / _PARTS)
+
+
+def at_once(most: int, nbytes: float) -> int:
+    """How many items to take at a time, if each needs `nbytes` of temporaries: 1 to `most`."""
+    return max(1, int(min(most, _allowance() / max(nbytes, 1))))
+
+
+def fits(needed: int, left: float = math.inf) -> bool:
+    """Whether temporaries that cannot be split fit in the budget, or in what is `left` of it."""
+    return needed <= min(left, _budget.get()) + _allowance()
+
+
+def require_scratch(needed: int, what: str, remedy: str, left: float = math.inf) -> None:
+    """Raise unless such temporaries fit."""
+    if not fits(needed, left):
+        require(needed, int(min(left, _budget.get())), what, f"{remedy}, or raise `memory`")
