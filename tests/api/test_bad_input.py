@@ -204,7 +204,7 @@ MODELS = {
     "parameters without": lambda: nn.Linear(4, 2, device="meta"),
     "dtype=torch.float32": lambda: nn.Linear(4, 2).half(),
     "returned a tuple": lambda: returning(lambda h: (h, h)),
-    "returned a dict": lambda: returning(lambda h: {"a": h, "b": x}),
+    "returned a dict": lambda: returning(lambda h: {"a": h, "b": h}),
     "returned a tensor of torch.int64": lambda: returning(lambda h: h.argmax(1)),
     "detach": lambda: returning(torch.detach),
     "gradient is zero": lambda: returning(torch.round),
