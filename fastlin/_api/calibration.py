@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -10,8 +11,19 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from .. import metrics
+from .._data import Batch
 from .._forms import Form
-from .._likelihood import Likelihood, TaskLikelihood, probit
+from .._jacobian import Jacobian
+from .._likelihood import (
+    Likelihood,
+    OutputScales,
+    TaskLikelihood,
+    check_noise,
+    fits,
+    probit,
+    relative_scales,
+    scale_shape,
+)
 from .._operators import Block, DatasetJacobian
 from .._planner import Workload
 from .._runtime.errors import FastlinError, warn
@@ -20,21 +32,30 @@ Metric = Literal["nll", "ece", "lppd"]
 
 #: Entries of float64 errors or logits that are kept. Past that, some of the labels stand for all.
 _MOST_ENTRIES, _BATCHES_ASSUMED = 1 << 24, 256
+#: A small budget keeps fewer. Each takes so many bytes, with its copies in the search.
+_FEWEST_ENTRIES, _BYTES_PER_ENTRY = 1 << 16, 64
 _FEW_LABELS = 10
 #: The range, in powers of ten, of the logits' mean variance. The floor prevents a collapse.
 _LOGIT_VARIANCES = -2.0, 4.0
-#: Candidates whose log likelihood is within this of the best are not told apart by the data.
-_INDIFFERENT = 2.0
+#: What a move of the prior's variance by a factor of e must gain in log likelihood. Data near the
+#: training data say little of the variance far from it, so lowering it also has a cost per label.
+_MOVING, _LOWERING, _LOWERING_EACH = 0.5, 1.5, 0.002
+#: A mean square error is clearly worse than the network's beyond this factor.
+_WORSE = 1.05
 
 
-class _Tuned(NamedTuple):
-    """Variances are to be multiplied by `factor`. `choice` is the candidate that won."""
+class _Labels(NamedTuple):
+    """A regression's M held-out labels, in units of each one's `gain`, under G candidates."""
 
-    factor: float
-    choice: int
-    score: float
-    #: Whether the data asked for less variance than the floor.
-    floored: bool = False
+    #: What the posterior's mean leaves of each label, and its variance: (M, G), or (M, 1) for all.
+    errors: Tensor
+    variances: Tensor
+    #: The rest are (M,). What the network leaves, the factor on the noise, and the gain itself.
+    residuals: Tensor
+    noises: Tensor
+    gains: Tensor
+    #: Which of the outputs' scales each label has.
+    outputs: Tensor
 
 
 def calibrate(
@@ -43,53 +64,52 @@ def calibrate(
     metric: Metric,
     J: DatasetJacobian[Likelihood],
     workload: Workload,
-) -> tuple[Form, str]:
-    """`form` at the scales that score best on the data of `J`, and that result in words."""
-    fitted, most = form.fitted_scales, _MOST_ENTRIES // (J.count or _BATCHES_ASSUMED)
+) -> tuple[Form, OutputScales, str]:
+    """`form` and its outputs' scales as they score best on the data of `J`, and that in words."""
+    entries = min(_MOST_ENTRIES, max(_FEWEST_ENTRIES, workload.budget // _BYTES_PER_ENTRY))
+    fitted, most = form.fitted_scales, entries // (J.count or _BATCHES_ASSUMED)
     # Starting from the fit's own scales makes the result independent of earlier calibration.
     form = form.rescaled(1.0, fitted.noise_std) if form.calibrated else form
-    measure = partial(_measure, form, likelihood, most)
+    scales = likelihood.scales = likelihood.scales.as_fitted()
+    likelihood.settle_ignored(J.batches)
+    shapes: set[tuple[int, ...]] = set()
+    measure = partial(_measure, form, likelihood, most, shapes)
     measured = list(map(measure, J.blocks(workload, title="calibrating")))
-    if J.output_info.normalised and not likelihood.has_targets:
-        raise FastlinError(
-            "The model ends in a softmax or a sigmoid, and calibration needs logits. Fit the "
-            "model without that step."
-        )
     seen = [torch.cat(values) for values in zip(*measured, strict=True)]
-    if 0 < (labels := len(seen[0])) < _FEW_LABELS:
+    if not (labels := len(seen[0])):
+        raise FastlinError("Every validation label is marked as ignored. Pass some that count.")
+    if labels < _FEW_LABELS:
         warn(f"{labels} labels are too few to calibrate on. Pass a few dozen or more.")
     if likelihood.has_targets:
-        errors, variances = (values.T for values in seen)
-        noises = form.noises(_level(variances))
-        distances = (noises / max(fitted.noise_std**2, float(noises[0]))).log().abs()
-        tuned = _regression(errors, variances + noises[:, None], distances, metric)
-        noise_std = float(tuned.factor * noises[tuned.choice]) ** 0.5
+        shape = shapes.pop() if len(shapes) == 1 else None
+        form, scales, score, remark = _regression(form, scales, _Labels(*seen), shape, metric)
     else:
-        tuned = _classification(seen[0], seen[1], seen[2], metric)
-        noise_std = fitted.noise_std * tuned.factor**0.5
-    form = form.rescaled(tuned.factor**0.5, noise_std)
+        factor, score, remark = _classification(seen[0], seen[1], seen[2], metric)
+        form = form.rescaled(factor**0.5, fitted.noise_std * factor**0.5)
     words = (
-        f"{metric} {tuned.score:.4g} on {labels:,} labels, at prior_std "
-        f"{form.scales.prior_std:.3g} and noise_std {noise_std:.3g}"
+        f"{metric} {-score if metric == 'lppd' else score:.4g} on {labels:,} labels, so prior_std "
+        f"is now {form.scales.prior_std * scales.mean_gain:.3g} and noise_std "
+        f"{form.scales.noise_std * scales.mean_noise:.3g}"
     )
-    if tuned.floored:
-        words += "; that is the floor, as the network's own probabilities need no softening"
-    return form, words
+    return form, scales, words + remark
 
 
-def _measure(form: Form, likelihood: TaskLikelihood, most: int, block: Block) -> list[Tensor]:
-    """A row for each label, up to `most` entries: errors and variances, or `Link.labelled`."""
-    batch, jacobian, output = block.batch, block.jacobian, block.jacobian.output
-    assert batch is not None
+def _measure(
+    form: Form, likelihood: TaskLikelihood, most: int, shapes: set[tuple[int, ...]], block: Block
+) -> list[Tensor]:
+    """A row for each label, up to `most` entries: as `_Labels`, or as `Link.labelled`."""
+    assert block.batch is not None
+    batch, jacobian, output = likelihood.read(block.batch), block.jacobian, block.jacobian.output
     if likelihood.has_targets:
-        target = likelihood.target(batch, output)
-        assert target is not None
-        errors, variances = form.candidates(jacobian, target)
-        seen = [errors.cpu().double().T, variances.T]
+        axis = likelihood.class_axis if output.ndim > 2 else None
+        shapes.add(shape := scale_shape(tuple(output.shape), axis))
+        seen = _errors(form, likelihood, batch, jacobian, shape)
     else:
+        likelihood.range.add(output, jacobian.info.linear)
+        link = likelihood.link(output.shape)
         variance = form.moments(jacobian, False).summarised(None).variance
         assert variance is not None
-        seen = likelihood.link(output.shape).labelled(batch, output, variance)
+        seen = link.labelled(batch, output, variance)
     if not all(values.isfinite().all() for values in seen):
         raise FastlinError(
             f"The labels or the prediction are NaN or infinite on batch {batch.number}. Check "
@@ -100,6 +120,25 @@ def _measure(form: Form, likelihood: TaskLikelihood, most: int, block: Block) ->
         chosen = torch.randperm(len(seen[0]), generator=generator, device="cpu")[:rows]
         seen = [values[chosen] for values in seen]
     return seen
+
+
+def _errors(
+    form: Form, likelihood: TaskLikelihood, batch: Batch, jacobian: Jacobian, shape: tuple[int, ...]
+) -> list[Tensor]:
+    output, scales = jacobian.output, likelihood.scales
+    if jacobian.noise is not None:
+        check_noise(jacobian.noise, batch.number)
+    outputs = torch.arange(math.prod(shape), device="cpu").view(shape).expand(output.shape)
+    factors = scales.noise_at(output, jacobian.noise), scales.gain_at(output)
+    each = likelihood.target(batch, output), *factors, outputs, likelihood.observed(batch, jacobian)
+    entries, means, variances = form.candidates(jacobian)
+    residuals, noises, gains, outputs, observed = (
+        (torch.ones_like(output) if t is None else t).flatten().cpu().double()[entries]
+        for t in each
+    )
+    errors = (residuals - means.cpu().double()) / gains
+    found = errors.T, variances.T, residuals / gains, noises, gains, outputs.long()
+    return [values[observed > 0] for values in found]
 
 
 def _least(cost: Callable[[float], float], low: float, high: float, smooth: bool) -> float:
@@ -114,31 +153,81 @@ def _least(cost: Callable[[float], float], low: float, high: float, smooth: bool
     return float(min([best, *near], key=cost))
 
 
-def _regression(errors: Tensor, shapes: Tensor, distances: Tensor, metric: Metric) -> _Tuned:
-    """The best of G candidates, each with errors and, up to a factor, variances: both (G, M).
+def _repeats(labels: _Labels, least_noise: float) -> Tensor:
+    """Which labels repeat training rows: at next to no noise, the posterior goes through them."""
+    if labels.errors.shape[1] == 1:
+        return torch.zeros_like(labels.gains, dtype=torch.bool)
+    leverage = labels.variances[:, 0] / (least_noise * labels.noises.square())
+    met = labels.errors[:, 0].abs() <= 0.02 * labels.residuals.square().mean().sqrt()
+    return met & (leverage > 0.2) & (leverage < 1.05)
 
-    The likelihood picks the candidate, since coverage alone is blind to accuracy. It says little
-    of the variance away from the data, so a tie goes to the least of `distances` from the fit.
+
+def _regression(
+    form: Form, scales: OutputScales, labels: _Labels, shape: tuple[int, ...] | None, metric: Metric
+) -> tuple[Form, OutputScales, float, str]:
+    """The tuned form and scales, their score, and any remark. `shape` is that of a gain."""
+    noises, remark = form.noises(_level(labels.variances)), ""
+    if (repeats := _repeats(labels, float(noises[0]))).all():
+        raise FastlinError("The validation data repeat the training data. Pass held-out data.")
+    if repeats.any():
+        labels = _Labels(*(values[~repeats] for values in labels))
+        remark = f"; {int(repeats.sum()):,} that repeat training rows were left out"
+    errors, residuals = labels.errors.T, labels.residuals
+    variances = labels.variances.T + noises[:, None] * labels.noises.square()
+
+    misfits, own = (
+        (errors / labels.noises).square().mean(1),
+        (residuals / labels.noises).square().mean(),
+    )
+    if not (allowed := misfits <= _WORSE * own).any():
+        allowed = misfits == misfits.min()
+        moved = (residuals - errors[allowed][0]) / labels.noises
+        shift = float(((residuals / labels.noises) @ moved / moved.square().sum()).clamp(0, 1))
+        errors, scales = residuals + shift * (errors - residuals), replace(scales, shift=shift)
+        remark += f"; the mean was worse than the network's, and keeps {shift:.0%} of its move"
+    errors = errors.expand_as(variances)
+    choice, factor = _best(errors, variances, allowed)
+
+    gains = labels.gains
+    if shape is not None:
+        counts = labels.outputs.bincount(minlength=math.prod(shape))
+        squares = labels.outputs.bincount(errors[choice].square() / variances[choice], len(counts))
+        if (relative := relative_scales(squares / counts.clamp_min(1), counts)) is not None:
+            errors, gains = errors / relative[labels.outputs], gains * relative[labels.outputs]
+            choice, factor = _best(errors, variances, allowed)
+            before = (
+                scales.gain if scales.gain is not None and fits(scales.gain, (1, *shape)) else 1
+            )
+            scales = replace(scales, gain=before * relative.view(shape))
+
+    error, variance = errors[choice] * gains, factor * variances[choice] * gains.square()
+    score = metrics.gaussian_nll(torch.zeros_like(error), variance, error)
+    if metric == "ece":
+
+        def ece(power: float) -> float:
+            return metrics.regression_ece(torch.zeros_like(error), variance * 10**power, error)
+
+        power = _least(ece, -2, 2, smooth=False)
+        factor, score = factor * 10**power, ece(power)
+    return form.rescaled(factor**0.5, float(factor * noises[choice]) ** 0.5), scales, score, remark
+
+
+def _best(errors: Tensor, variances: Tensor, allowed: Tensor) -> tuple[int, float]:
+    """The best `allowed` candidate, and the factor on its variances. The arguments are (G, M).
+
+    The likelihood picks it, since coverage alone is blind to accuracy.
     """
-    factors = (errors.square() / shapes).mean(1)
-    costs = (factors.log() + shapes.log().mean(1) + 1 + math.log(2 * math.pi)) / 2
+    factors, count = (errors.square() / variances).mean(1), errors.shape[1]
+    costs = count * (factors.log() + variances.log().mean(1)) / 2
     if not costs.isfinite().all():
         raise FastlinError(
             "The validation labels are predicted exactly, so no scale suits them. Pass held-out "
             "data with its true labels."
         )
-    tied = shapes.shape[1] * (costs - costs.min()) <= _INDIFFERENT
-    choice = int(distances.where(tied, torch.inf).argmin())
-    factor = float(factors[choice])
-    if metric != "ece":
-        return _Tuned(factor, choice, float(costs[choice]) * (1 if metric == "nll" else -1))
-    error, shape = errors.expand_as(shapes)[choice], factor * shapes[choice]
-
-    def ece(power: float) -> float:
-        return metrics.regression_ece(torch.zeros_like(error), shape * 10**power, error)
-
-    power = _least(ece, -2, 2, smooth=False)
-    return _Tuned(factor * 10**power, choice, ece(power))
+    moves = factors.log()
+    costs += moves * torch.where(moves > 0, _MOVING, -_LOWERING - _LOWERING_EACH * count)
+    choice = int(costs.where(allowed, torch.inf).argmin())
+    return choice, float(factors[choice])
 
 
 def _level(variance: Tensor) -> float:
@@ -150,9 +239,10 @@ def _level(variance: Tensor) -> float:
     return level
 
 
-def _classification(output: Tensor, variance: Tensor, labels: Tensor, metric: Metric) -> _Tuned:
-    if not len(labels):
-        raise FastlinError("Every validation label is marked as ignored. Pass some that count.")
+def _classification(
+    output: Tensor, variance: Tensor, labels: Tensor, metric: Metric
+) -> tuple[float, float, str]:
+    """The best factor on the logits' variance, its score, and any remark."""
     level = _level(variance.amax(1))
 
     def cost(power: float) -> float:
@@ -162,5 +252,6 @@ def _classification(output: Tensor, variance: Tensor, labels: Tensor, metric: Me
         return float(torch.nn.functional.cross_entropy(logits, labels))
 
     power = _least(cost, *_LOGIT_VARIANCES, smooth=metric != "ece")
-    score = cost(power) * (-1 if metric == "lppd" else 1)
-    return _Tuned(10**power / level, 0, score, power < _LOGIT_VARIANCES[0] + 0.01)
+    floored = power < _LOGIT_VARIANCES[0] + 0.01
+    remark = "; that is the floor, as the network's own probabilities need no softening"
+    return 10**power / level, cost(power), remark * floored

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._forms import Form
-from .._likelihood import Task
+from .._likelihood import OutputScales, Task
 from .._runtime import files, memory
 from .._runtime.ranks import Ranks
 from .._solvers import Report
@@ -28,17 +28,27 @@ class Header(NamedTuple):
     #: The fit and the last calibration, in words.
     explanation: str
     calibration: str = ""
+    #: Whether a classifier's outputs are logits, as `OutputRange` has it. Format 1 does not say.
+    output_kind: str | None = None
+    #: `Readout.describe`.
+    readout: dict[str, Any] | None = None
 
 
-def save(path: files.PathLike, form: Form, header: Header, report: Report) -> None:
+def save(
+    path: files.PathLike, form: Form, scales: OutputScales, header: Header, report: Report
+) -> None:
     figures, (contents, tensors) = dataclasses.asdict(report), form.state_dict()
     tensors |= {name: torch.tensor(figures.pop(name), dtype=torch.float64) for name in _SERIES}
     contents |= {"fitted": header._asdict() | contents.get("fitted", {}), "report": figures}
+    contents["outputs"], more = scales.state_dict()
+    tensors |= more
     contents["format"] = form.format
     form.shard.ranks.on_rank0(lambda: files.write(path, "posterior", contents, tensors))
 
 
-def load(path: files.PathLike, device: torch.device, ranks: Ranks) -> tuple[Form, Header, Report]:
+def load(
+    path: files.PathLike, device: torch.device, ranks: Ranks
+) -> tuple[Form, OutputScales, Header, Report]:
     (contents, tensors), _ = ranks.run_each(lambda: files.read(path, "posterior"))
     ranks.assert_same({"file": contents})
 
@@ -52,4 +62,5 @@ def load(path: files.PathLike, device: torch.device, ranks: Ranks) -> tuple[Form
         form = next(filter(None, forms))
     header = Header(**{k: v for k, v in contents["fitted"].items() if k in Header._fields})
     series: dict[str, Any] = {name: tuple(tensors[name].tolist()) for name in _SERIES}
-    return form, header, Report(**contents["report"], **series)
+    scales = OutputScales.from_state_dict(contents.get("outputs", {}), tensors)
+    return form, scales, header, Report(**contents["report"], **series)

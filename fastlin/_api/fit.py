@@ -1,16 +1,19 @@
 """Fitting a posterior."""
 
-import dataclasses
+import numbers
 import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._data import Batches, check_ahead
 from .._forms import Form
-from .._likelihood import LabelStatistics, Task, class_axis, likelihood_of
-from .._model import Params, device_of, fingerprint, locked
+from .._likelihood import OutputScales, Task, TaskLikelihood, given_noise, likelihood_of, rms
+from .._model import Params, Readout, Selector, device_of, fingerprint, locked
 from .._operators import DatasetJacobian
 from .._planner import Linearizer
 from .._runtime.arguments import integer, real
@@ -20,8 +23,12 @@ from .._runtime.log import listed
 from .._runtime.memory import peak
 from .._runtime.ranks import Ranks, Shard
 from .._solvers import SGD, Auto, Checkpoint, Driver, Prior, Report, Solver
+from .._solvers.scales import head_moments
+from . import regression
 from .files import Header
 from .posterior import Posterior
+
+Reading = tuple[int | None, str, OutputScales]
 
 
 def fit(
@@ -29,10 +36,12 @@ def fit(
     data: Any,
     task: Task,
     *,
-    params: Params = "last_layer",
+    params: Params | None = None,
+    output: Selector | None = None,
+    class_axis: int | None = None,
     samples: int = 10,
     prior_std: float | None = None,
-    noise_std: float | None = None,
+    noise_std: float | Tensor | Callable[[Any], Tensor] | None = None,
     seed: int = 0,
     solver: Solver | None = None,
     batch_size: int | None = None,
@@ -48,19 +57,25 @@ def fit(
     several threads on one model take turns.
 
     Args:
-        model: The trained network. It returns a tensor with examples along the first axis, or an
-            object with `logits`.
+        model: The trained network. Its output has examples along the first axis.
         data: The training data: a DataLoader, a Dataset, a list of batches, or a tuple `(x, y)` of
             tensors or arrays. A batch is `(x, y)`, a bare `x`, or a mapping with `labels`; a
-            mapping is passed to the model as keywords. Only regression needs labels.
+            mapping is passed to the model as keywords. Only regression needs labels. Those that
+            are -100, or that NumPy masks, are unobserved, and their outputs are left out.
         task: "regression", "classification" or "multilabel".
         params: "last_layer", "all", "trainable", or one or several names, globs, modules or
-            parameters.
+            parameters. Left out, the last layer; but a regression takes the whole network where
+            that is cheap, unless the solver is `SGD`.
+        output: Picks the output from what the model returns: a key, an attribute's name, an index
+            or a function. Left out, it is "logits", "out" or the only floating-point tensor.
+        class_axis: The output's axis of classes, or of a regression's channels, where it has three
+            axes or more and neither the labels nor the last layer show which.
         samples: How many samples to draw.
-        prior_std: The prior's standard deviation for each parameter. Left out, it lets an output
-            vary by one logit, or as much as the labels do; with `solver=SGD(...)` it is 0.01.
-        noise_std: The standard deviation of the noise on each training output, which may be 0. Left
-            out, it is estimated; with `solver=SGD(...)` it is 0.
+        prior_std: The prior's standard deviation for each parameter. Left out, it lets a logit
+            vary by one, and is estimated in a regression; with `solver=SGD(...)` it is 0.01.
+        noise_std: The standard deviation of the noise on a label: a number, which may be 0; a
+            tensor that broadcasts to one example's output; or a function that takes it from what
+            the model returns. Left out, it is estimated; with `solver=SGD(...)` it is 0.
         seed: Fixes the draws and a sketch's hash. A shuffling loader's order is its own.
         solver: `Exact`, `Sketch`, `Projection` or `SGD`. If None, one of the first two, by size.
         batch_size: For data that is not in batches already. Left out, 32; or fewer, if `Sketch`
@@ -81,37 +96,54 @@ def fit(
     likelihood = likelihood_of(task)
     samples, seed = integer("samples", samples), integer("seed", seed, 0, 2**64)
     prior_std = None if prior_std is None else real("prior_std", prior_std)
-    noise_std = None if noise_std is None else real("noise_std", noise_std, zero=True)
+    readout = Readout(output, noise_std if callable(noise_std) else None)
+    noise, likelihood.scales = _noise(noise_std)
+    prior = Prior(prior_std, noise, seed)
     if solver is not None and not isinstance(solver, Solver):
         raise FastlinError(f"solver must be a solver such as fastlin.Sketch(), not {solver!r}.")
+    if class_axis is not None:
+        likelihood.class_axis = integer("class_axis", class_axis, -64)
     with locked(model):
         device = device_of(model)
         ranks = Ranks(group, device)
-        linearizer = Linearizer(model, params, dtype, memory, ranks)
         batches = Batches(data, batch_size)
         batches.share(ranks)
         ranks.run_each(lambda: check_ahead(batches, targets=likelihood.has_targets))
+        bound = partial(Linearizer, model, dtype=dtype, memory=memory, ranks=ranks, readout=readout)
+        linearizer = bound("last_layer" if params is None else params)
         if linearizer.adapter.uses_batch_statistics:
             batches.warn_of_default_size()
 
         weights, dtype_name = fingerprint(model), str(linearizer.adapter.dtype).split(".")[1]
         job: dict[str, Any] = {"weights": weights, "task": task, "dtype": dtype_name}
         job |= {"params": linearizer.columns.names or None, "samples": samples, "seed": seed}
-        job |= {"prior_std": prior_std, "noise_std": noise_std}
+        job |= {"prior_std": prior_std, "noise_std": noise, "class_axis": likelihood.class_axis}
+        relative = likelihood.scales.noise
+        job |= {
+            "noise for each output": None if relative is None else relative.tolist()
+        } | readout.describe()
         job |= {"solver": solver and type(solver).__name__} | (vars(solver) if solver else {})
         ranks.assert_same(job | {"checkpoint": checkpoint is None})
         saving = None if checkpoint is None else Checkpoint(checkpoint, job, batches, ranks)
         if ranks.size > 1:
             ranks.assert_same({"data": batches.identity()})
+        likelihood.settle_ignored(batches)
+        # A checkpoint of format 1 goes on with the parameters and the scales that it began with.
+        if likelihood.has_targets and not (
+            isinstance(solver, SGD)
+            or (saving and saving._saved and saving._saved[0]["format"] == 1)
+        ):
+            if params is None:
+                whole, why = regression.default_params(model, batches)
+                linearizer = bound("all") if whole else linearizer
+                linearizer.log.add("Choice", why)
+            regression.estimate_scales(likelihood, linearizer, batches, prior, readout, progress)
 
-        def solve() -> tuple[Form, Report, int | None]:
-            statistics = LabelStatistics(batches) if likelihood.has_targets else None
-            if statistics and noise_std is None and not isinstance(solver, SGD):
-                statistics.check_units()
-            observed = dataclasses.replace(likelihood, statistics=statistics)
-            shard, prior = Shard(ranks, samples), Prior(prior_std, noise_std, seed)
+        def solve() -> tuple[Form, Report, Reading]:
+            likelihood.begin(batches)
+            shard = Shard(ranks, samples)
             with DatasetJacobian(
-                linearizer, batches, observed, shard=shard, progress=progress
+                linearizer, batches, likelihood, shard=shard, progress=progress
             ) as J:
                 run = (solver or Auto())._start(J, prior, linearizer.workload(samples, 2), saving)
                 form = (driver := Driver(run, J, saving)).solve()
@@ -124,10 +156,9 @@ def fit(
                 step_seconds=tuple(driver.step_seconds),
                 peak_memory=peak(device),
             )
-            axis = class_axis(J.output_shape, batches.head(1)[0].labels)
-            return form, report, axis or J.output_info.class_axis
+            return form, report, _found(J)
 
-        form, report, axis = linearizer.run(solve, batches)
+        form, report, (axis, kind, scales) = linearizer.run(solve, batches)
 
     names = linearizer.columns.names
     explanation = (
@@ -135,4 +166,32 @@ def fit(
         f"{dtype_name} on {device}\n{linearizer.explain()}"
     )
     header = Header(task, axis, names, weights, dtype_name, batches.typical_size(), explanation)
-    return Posterior(model, form, header, report, memory, progress)
+    header = header._replace(output_kind=kind, readout=readout.describe())
+    return Posterior(model, form, scales, header, report, readout, memory, progress)
+
+
+def _noise(noise_std: Any) -> tuple[float | None, OutputScales]:
+    """The user's noise, as the number that a solver sees and each output's factor on that."""
+    if noise_std is None:
+        return None, OutputScales()
+    if callable(noise_std):
+        return 1.0, OutputScales()
+    if getattr(noise_std, "shape", None) in ((), (1,)):
+        noise_std = noise_std.item()
+    if isinstance(noise_std, numbers.Number | str):
+        return real("noise_std", noise_std, zero=True), OutputScales()
+    noise = given_noise(noise_std)
+    return rms(noise), OutputScales(noise=noise / rms(noise), given=True)
+
+
+def _found(J: DatasetJacobian[TaskLikelihood]) -> Reading:
+    """What the fit has shown of the outputs: their class axis, their kind and their scales."""
+    likelihood, scales, kind = J.likelihood, J.likelihood.scales, "logits"
+    axis = likelihood.axis_of(J.output_shape, J.batches.head(1)[0].labels, J.output_info)
+    if likelihood.head_sums:
+        scales = replace(scales, head=head_moments(J)[0] ** 0.5)
+    if not likelihood.has_targets:
+        seen = J.shard.ranks.all_gather_object(likelihood.range.possible)
+        if (kind := next((k for k in seen[0] if all(k in own for own in seen)), kind)) != "logits":
+            J.log.add("Outputs", f"they are {kind}, and their means and variances are of those")
+    return axis, kind, scales

@@ -14,7 +14,7 @@ from .._planner import Linearizer
 from .._runtime.errors import FastlinError
 from .._tape import nodes
 
-_FOLLOWED = ("output", "deviations", "shift", "variance", "blocks")
+_FOLLOWED = ("output", "deviations", "shift", "variance", "blocks", "noise")
 
 
 def attach(
@@ -46,6 +46,8 @@ def attach(
                     again.add_variances(on["variance"][at], form)
                 if "blocks" in on:
                     again.add_covariances(on["blocks"][at], form)
+                if again.noise is not None and "noise" in on:
+                    again.add((again.noise * on["noise"][at].flatten()).sum())
                 again.add((again.output * on["output"][at]).sum())
         return tuple(leaf.grad for leaf in leaves.tensors())
 
@@ -77,6 +79,7 @@ class _Pass:
 
     def __init__(self, linearizer: Linearizer, part: Inputs, leaves: Inputs) -> None:
         self.output, self._columns = linearizer.adapter.attached(part), linearizer.columns
+        self.noise = linearizer.adapter.noise
         self._wanted = [leaf for leaf in leaves.tensors() if leaf.requires_grad]
         self._dtype = linearizer.adapter.state_dtype
         for node in nodes.ancestry(self.output.grad_fn) if self.output.grad_fn else ():

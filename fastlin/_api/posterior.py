@@ -10,9 +10,15 @@ from torch import nn
 
 from .._data import Batch, Batches, check_ahead
 from .._forms import Form, Moments
-from .._jacobian import OutputInfo
-from .._likelihood import Likelihood, check_unused_labels, likelihood_of
-from .._model import Columns, check_fingerprint, device_of, locked
+from .._likelihood import (
+    Likelihood,
+    OutputRange,
+    OutputScales,
+    TaskLikelihood,
+    check_unused_labels,
+    likelihood_of,
+)
+from .._model import Columns, Readout, Selector, check_fingerprint, device_of, locked
 from .._operators import DatasetJacobian
 from .._planner import Linearizer, Workload
 from .._runtime.arguments import one_of
@@ -44,13 +50,15 @@ class Posterior:
         self,
         model: nn.Module,
         form: Form,
+        scales: OutputScales,
         header: Header,
         report: Report,
+        readout: Readout,
         memory: float | str | None = None,
         progress: bool = True,
     ) -> None:
         self.report, self._model, self._form, self._header = report, model, form, header
-        self._likelihood = likelihood_of(header.task, header.class_axis)
+        self._scales, self._readout = scales, readout
         self._memory, self._progress = memory, progress
         self._linearizer: Linearizer | None = None
 
@@ -60,13 +68,24 @@ class Posterior:
 
     @property
     def prior_std(self) -> float:
-        """The prior's standard deviation: as given or chosen, and then as calibrated."""
-        return self._form.scales.prior_std
+        """The prior's standard deviation: as given or chosen, and then as calibrated.
+
+        Where each output has its own, this is their root mean square. So is `noise_std`.
+        """
+        return self._form.scales.prior_std * self._scales.mean_gain
 
     @property
     def noise_std(self) -> float:
         """The noise's standard deviation: as given or chosen, and then as calibrated."""
-        return self._form.scales.noise_std
+        return self._form.scales.noise_std * self._scales.mean_noise
+
+    def _likelihood(self) -> TaskLikelihood:
+        """A new one, for the data of one call."""
+        likelihood = likelihood_of(self._header.task, self._header.class_axis)
+        likelihood.scales = self._scales
+        if (kind := self._header.output_kind) is not None:
+            likelihood.range = OutputRange.known(kind)
+        return likelihood
 
     def predict(
         self, inputs: Any, *, batch_size: int | None = None, keep_samples: bool | None = None
@@ -88,7 +107,10 @@ class Posterior:
             raise FastlinError(f"keep_samples must be True, False or None, not {keep_samples!r}.")
         with locked(self._model):
             linearizer, form, watching = self._bound(), self._form, torch.is_grad_enabled()
-            batches = Batches(inputs, batch_size, self._header.batch_size)
+            batches, likelihood = (
+                Batches(inputs, batch_size, self._header.batch_size),
+                self._likelihood(),
+            )
             attaching = watching and batches.whole is not None and _require_grad(batches.whole)
             if attaching and form.shard.ranks.size > 1:
                 raise FastlinError(
@@ -98,7 +120,7 @@ class Posterior:
 
             def collect(J: DatasetJacobian[Likelihood], workload: Workload) -> Moments:
                 keep = attaching or keep_samples
-                collector = Collector(self._likelihood, keep, batches.count, workload.budget)
+                collector = Collector(likelihood, keep, batches.count, workload.budget)
                 for block in J.blocks(workload, title="predicting"):
                     batch, jacobian = block.batch, block.jacobian
                     assert batch is not None
@@ -109,25 +131,25 @@ class Posterior:
                             "only with respect to tensors that are passed whole."
                         )
                     jointly = not attaching and collector.jointly(jacobian.n_rows)
-                    collector.add(form.moments(jacobian, jointly))
+                    collector.add(form.moments(jacobian, jointly), jacobian)
                     del block, jacobian
                 return collector.joined()
 
-            moments, info = self._over(batches, batch_size is None, collect)
+            moments = self._over(batches, batch_size is None, collect)
             if moments.sampled is not None:
                 remark = "some are from the samples, since a row for each output costs too much"
                 linearizer.log.add("Variances", remark)
         if attaching:
             moments = attach(moments, batches, linearizer, self._header.fingerprint, form)
-        return Prediction(moments, form, self._likelihood, info.normalised)
+        return Prediction(moments, form, likelihood)
 
     def calibrate(
         self, data: Any, metric: Metric = "nll", *, batch_size: int | None = None
     ) -> "Posterior":
         """Tune the posterior in place, from one pass over held-out data. Returns the posterior.
 
-        It sets the scale of the variance, and for a regression the noise. After `Exact` or
-        `Sketch`, the mean and the shape of the variance follow the new noise; other solvers'
+        It sets the scale of the variance, and for a regression each output's noise. After `Exact`
+        or `Sketch`, the mean and the shape of the variance follow the new noise; other solvers'
         samples are only scaled.
 
         Args:
@@ -143,8 +165,8 @@ class Posterior:
             self._bound()
             batches = Batches(data, batch_size, self._header.batch_size)
             check_ahead(batches, targets=True)
-            tune = partial(calibration.calibrate, self._form, self._likelihood, metric)
-            (self._form, words), _ = self._over(batches, batch_size is None, tune)
+            tune = partial(calibration.calibrate, self._form, self._likelihood(), metric)
+            self._form, self._scales, words = self._over(batches, batch_size is None, tune)
             self._header = self._header._replace(calibration=words)
         return self
 
@@ -160,8 +182,8 @@ class Posterior:
     def save(self, path: PathLike) -> None:
         """Write the posterior, without the model, to a safetensors file that `load` reads."""
         with locked(self._model):
-            form, header = self._form, self._header
-        files.save(path, form, header, self.report)
+            held = self._form, self._scales, self._header
+        files.save(path, *held, self.report)
 
     def _bound(self) -> Linearizer:
         """The linearizer for the model as it is now, with the form moved to its device."""
@@ -177,7 +199,7 @@ class Posterior:
                     "part of it."
                 )
             dtype = getattr(torch, header.dtype)
-            self._linearizer = Linearizer(model, columns, dtype, self._memory, ranks)
+            self._linearizer = Linearizer(model, columns, dtype, self._memory, ranks, self._readout)
         with torch.inference_mode(False):
             self._form = self._form.to(self._linearizer.adapter.device)
         return self._linearizer
@@ -187,8 +209,8 @@ class Posterior:
         batches: Batches,
         may_keep_whole: bool,
         use: Callable[[DatasetJacobian[Likelihood], Workload], R],
-    ) -> tuple[R, OutputInfo]:
-        """Run `use` on the Jacobian of `batches`. Returns its result, and the output's info."""
+    ) -> R:
+        """Run `use` on the Jacobian of `batches`, for its result."""
         linearizer, form, shard = self._linearizer, self._form, self._form.shard
         assert linearizer is not None
         batches.spare_global_generator()
@@ -199,7 +221,7 @@ class Posterior:
         if shard.by_columns:  # half of the budget is for the rows that arrive
             workload = replace(workload, purpose="rows", budget=workload.budget // 2)
 
-        def work() -> tuple[R, OutputInfo]:
+        def work() -> R:
             if may_keep_whole and batches.whole and batches.count != 1:
                 if not all(
                     ranks.all_gather_object(linearizer.adapter.splits(batches.whole.inputs))
@@ -208,7 +230,7 @@ class Posterior:
             J = DatasetJacobian(
                 linearizer, batches, Likelihood(), shard=shard, progress=self._progress
             )
-            return use(J, workload), J.output_info
+            return use(J, workload)
 
         return linearizer.run(work, batches)
 
@@ -217,14 +239,24 @@ def _require_grad(batch: Batch) -> bool:
     return any(tensor.requires_grad for tensor in batch.inputs.tensors())
 
 
-def load(path: PathLike, model: nn.Module, *, group: Any = None) -> Posterior:
+def load(
+    path: PathLike,
+    model: nn.Module,
+    *,
+    output: Selector | None = None,
+    noise_std: Callable[[Any], torch.Tensor] | None = None,
+    group: Any = None,
+) -> Posterior:
     """Read what `Posterior.save` wrote. `model` must have the weights it was fitted at.
 
+    Functions are not saved, so pass `output` and `noise_std` again if `fit` had functions for them.
     With a torch.distributed `group`, each rank keeps its share, however many ranks saved it.
     """
     check_type(path)
     with locked(model):
         device = device_of(model)
-        posterior = Posterior(model, *files.load(path, device, Ranks(group, device)))
+        form, scales, header, report = files.load(path, device, Ranks(group, device))
+        readout = Readout.described(header.readout or {}, output, noise_std)
+        posterior = Posterior(model, form, scales, header, report, readout)
         posterior._bound()
     return posterior

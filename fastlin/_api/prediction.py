@@ -1,13 +1,15 @@
 """Samples of the outputs at some inputs, and their summaries."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from scipy.special import ndtri
 from torch import Tensor
 
 from .._forms import Factor, Form, Moments
-from .._likelihood import Link, TaskLikelihood, probit
+from .._jacobian import Jacobian
+from .._likelihood import Link, TaskLikelihood, check_noise, probit
 from .._runtime.arguments import real
 from .._runtime.errors import FastlinError, warn
 from .._runtime.memory import require_free
@@ -20,6 +22,12 @@ _MOST_FACTOR, _MOST_JOINT = 1 << 27, 8192
 _MOST_JOINT_ASKED = 1 << 15
 
 
+def own_precision(device: torch.device) -> AbstractContextManager[object]:
+    """Keep the caller's autocast from rounding a result."""
+    usable = torch.amp.is_autocast_available(device.type)
+    return torch.autocast(device.type, enabled=False) if usable else nullcontext()
+
+
 class Prediction:
     """The posterior at N inputs. `Posterior.predict` makes it.
 
@@ -27,13 +35,14 @@ class Prediction:
         output: The network's own output f(x), of shape (N, ...).
     """
 
-    def __init__(
-        self, moments: Moments, form: Form, likelihood: TaskLikelihood, normalised: bool
-    ) -> None:
-        """`normalised` says that the outputs are probabilities, and not logits."""
-        self.output, self._moments = moments.output, moments
-        self._samples, self._noise_std = form.shard.samples, form.scales.noise_std
-        self._likelihood, self._normalised = likelihood, normalised
+    def __init__(self, moments: Moments, form: Form, likelihood: TaskLikelihood) -> None:
+        self.output, scales = moments.output, likelihood.scales
+        gain, noise = scales.gain_at(self.output), scales.noise_at(self.output, moments.noise)
+        self._moments = moments.scaled(gain, scales.shift)
+        self._noise_std = (
+            form.scales.noise_std * (1 if gain is None else gain) * (1 if noise is None else noise)
+        )
+        self._samples, self._likelihood = form.shard.samples, likelihood
         self._samples_stand_in = form.samples_stand_in
 
     def __repr__(self) -> str:
@@ -62,6 +71,10 @@ class Prediction:
     @property
     def covariance(self) -> Tensor:
         """As `variance`, between all M entries of `output` in row-major order: (M, M)."""
+        with own_precision(self.output.device):
+            return self._covariance()
+
+    def _covariance(self) -> Tensor:
         entries, factor = self.output.numel(), self._moments.factor
         needed = 2 * entries**2 * self.output.element_size()
         remedy = "Predict fewer inputs at a time"
@@ -100,7 +113,8 @@ class Prediction:
     @property
     def probs(self) -> Tensor:
         """Class probabilities by the probit approximation, from `output` and `variance`."""
-        return self._link().probabilities(probit(self.output, self.variance))
+        with own_precision(self.output.device):
+            return self._link().probabilities(probit(self.output, self.variance))
 
     @property
     def softmax_variance(self) -> Tensor:
@@ -117,7 +131,8 @@ class Prediction:
 
     def _over_logits(self, kept: Tensor | None, summary: Callable[[Tensor], Tensor]) -> Tensor:
         self._need_spread()
-        return self._moments.over_logits(summary) if kept is None else kept.clone()
+        with own_precision(self.output.device):
+            return self._moments.over_logits(summary) if kept is None else kept.clone()
 
     def _deviations(self, wanted: str) -> Tensor:
         if self._moments.deviations is None:
@@ -132,13 +147,7 @@ class Prediction:
             raise FastlinError("One sample has no spread. Fit with samples=2 or more.")
 
     def _link(self) -> Link:
-        link = self._likelihood.link(self.output.shape)
-        if self._normalised:
-            warn(
-                "the model ends in a softmax or a sigmoid, and its outputs are being read as "
-                "logits. Fit the model without that step, or use `mean` and `variance`."
-            )
-        return link
+        return self._likelihood.link(self.output.shape)
 
 
 class Collector:
@@ -167,10 +176,15 @@ class Collector:
                 part.factor = None
         return self._jointly
 
-    def add(self, part: Moments) -> None:
+    def add(self, part: Moments, jacobian: Jacobian) -> None:
         output, deviations = part.output, part.deviations
         assert deviations is not None
         self._check_shape(output)
+        if not self._likelihood.has_targets:
+            self._likelihood.range.add(output, jacobian.info.linear)
+        elif jacobian.noise is not None:
+            part.noise = jacobian.noise.to(output).view_as(output)
+            check_noise(part.noise, len(self._parts))
         self._finite.append(part.is_finite())
         spread = deviations if part.variance is None else part.variance[None]
         self._constant.append((spread == 0).all(0).reshape(len(output), -1).all(1))

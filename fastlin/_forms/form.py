@@ -19,7 +19,8 @@ _PIECE = 1 << 22
 #: Draws of an example's logits where their law is known: at most so many, with so many entries.
 _DRAWS, _DRAWN = 256, 1 << 12
 _PER_OUTPUT = (
-    "output deviations shift variance softmax_variance mutual_information blocks sampled".split()
+    *("output", "deviations", "shift", "variance", "noise"),
+    *("softmax_variance", "mutual_information", "blocks", "sampled"),
 )
 #: A file's JSON header, and its tensors.
 Json = dict[str, Any]
@@ -71,6 +72,8 @@ class Moments:
     blocks: Tensor | None = None
     #: Where an exact variance would cost too much, so that it is the deviations' mean square.
     sampled: Tensor | None = None
+    #: The standard deviation that a variance head gives each output.
+    noise: Tensor | None = None
 
     @property
     def mean_shift(self) -> Tensor:
@@ -79,6 +82,20 @@ class Moments:
             return self.shift
         assert self.deviations is not None
         return self.deviations.mean(0)
+
+    def scaled(self, gain: Tensor | None, shift: float) -> "Moments":
+        """A regression's, with its deviations times `gain` (N, ...), and its `shift` times that."""
+        if gain is None and shift == 1:
+            return self
+        gain = torch.ones_like(self.output) if gain is None else gain
+        mean, deviations, factor = self.mean_shift, self.deviations, self.factor
+        if deviations is not None:
+            deviations = (deviations - mean if self.shift is None else deviations) * gain
+        variance = None if self.variance is None else self.variance * gain.square()
+        factor = factor and factor._replace(rows=factor.rows * gain.reshape(-1, 1))
+        return replace(
+            self, deviations=deviations, shift=mean * shift, variance=variance, factor=factor
+        )
 
     def is_finite(self) -> Tensor:
         """Whether everything is finite, as a tensor that is left on the device."""
@@ -158,6 +175,15 @@ def _roots(blocks: Tensor, device: torch.device | str) -> Tensor:
     return roots
 
 
+class Candidates(NamedTuple):
+    """The mean of J D and its variance, (G, M) at each of G noises, or else (1, M) at any."""
+
+    #: Which M of the outputs these are.
+    entries: Tensor | slice
+    means: Tensor
+    variances: Tensor
+
+
 class Scales(NamedTuple):
     """The standard deviations of the prior, and of the noise on a training output."""
 
@@ -218,11 +244,8 @@ class Form(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def candidates(self, jacobian: Jacobian, target: Tensor) -> tuple[Tensor, Tensor]:
-        """What the mean of J D leaves of `target`, and its variance, for some or all outputs.
-
-        Both are (G, M), at each of G `noises`; or (1, M), at any.
-        """
+    def candidates(self, jacobian: Jacobian) -> Candidates:
+        """The posterior of some or all of a regression's outputs, for calibration."""
 
     @abstractmethod
     def noises(self, mean_variance: float) -> Tensor:

@@ -11,7 +11,7 @@ from .. import _kernels as kernels
 from .._jacobian import Jacobian
 from .._jacobian.features import Head
 from .._runtime.ranks import Ranks
-from .form import Factor, Json, Moments, Scales, Tensors
+from .form import Candidates, Factor, Json, Moments, Scales, Tensors
 from .samples import Samples
 
 #: Entries of the state; each is copied a few times on the way.
@@ -191,10 +191,12 @@ class LowRank(Samples):
     def factor_of(self, rows: Tensor) -> Tensor:
         return self.spectrum.factor_of(rows, self.scales.ridge) * self.scales.prior_std
 
-    def candidates(self, jacobian: Jacobian, target: Tensor) -> tuple[Tensor, Tensor]:
+    def candidates(self, jacobian: Jacobian) -> Candidates:
         ridges = self.spectrum.ridges_to_try()
         means, variances = self.spectrum.at_ridges(jacobian, ridges, ridges)
-        return target - means, variances.cpu().double() * self.fitted_scales.prior_std**2
+        return Candidates(
+            slice(None), means, variances.cpu().double() * self.fitted_scales.prior_std**2
+        )
 
     def noises(self, mean_variance: float) -> Tensor:
         return self.spectrum.ridges_to_try() * self.fitted_scales.prior_std**2

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._jacobian import Jacobian
 from .._planner import Workload
 from .._runtime.ranks import Ranks, Shard
-from .form import Form, Json, Moments, Scales, Tensors
+from .form import Candidates, Form, Json, Moments, Scales, Tensors
 
 #: The noise's variance as a multiple of the samples' own. The last keeps them in play.
 _NOISES = 10 ** torch.arange(-4, 3.01, 0.25, dtype=torch.float64, device="cpu")
@@ -59,11 +59,11 @@ class Samples(Form):
             total = torch.stack([(getattr(moments, n) * cotangents[n]).sum() for n in names]).sum()
         return self.offsets, torch.autograd.grad(total, products)[0]
 
-    def candidates(self, jacobian: Jacobian, target: Tensor) -> tuple[Tensor, Tensor]:
+    def candidates(self, jacobian: Jacobian) -> Candidates:
         moments = self.moments(jacobian, False).summarised(None)
         assert moments.variance is not None
-        errors = target - moments.mean_shift.reshape(1, -1)
-        return errors, moments.variance.reshape(1, -1).cpu().double()
+        variances = moments.variance.reshape(1, -1).cpu().double()
+        return Candidates(slice(None), moments.mean_shift.reshape(1, -1), variances)
 
     def noises(self, mean_variance: float) -> Tensor:
         return _NOISES * mean_variance

@@ -13,7 +13,7 @@ from .._jacobian.features import Features, Head
 from .._planner import Workload
 from .._runtime.memory import allocate
 from .._runtime.ranks import Ranks, Shard
-from .form import Factor, Form, Json, Moments, Scales, Tensors
+from .form import Candidates, Factor, Form, Json, Moments, Scales, Tensors
 from .low_rank import LowRank, Spectrum
 
 #: The least share of the sketch that the data must leave free: for a variance, and for a mean,
@@ -243,14 +243,15 @@ class Sketched(Form):
         ridges = self.spectrum.ridges_to_try().clamp_min(least).unique()
         return ridges, *self._ridges(ridges)
 
-    def candidates(self, jacobian: Jacobian, target: Tensor) -> tuple[Tensor, Tensor]:
+    def candidates(self, jacobian: Jacobian) -> Candidates:
         chosen, (_, own, for_mean, shares) = None, self._tried
+        entries: Tensor | slice = slice(None)
         if self.head is None and jacobian.output[0].numel() > _MOST_OUTPUTS:
-            target = target.view(len(jacobian.output), -1)
+            every = torch.arange(jacobian.n_rows, device="cpu").view(len(jacobian.output), -1)
             generator = torch.Generator().manual_seed(0)
-            order = torch.rand(target.shape, generator=generator, device="cpu")
-            chosen = order.topk(_CALIBRATED).indices.to(target.device)
-            target = target.gather(1, chosen).flatten()
+            order = torch.rand(every.shape, generator=generator, device="cpu")
+            chosen = order.topk(_CALIBRATED).indices
+            entries, chosen = every.gather(1, chosen).flatten(), chosen.to(jacobian.output.device)
         pieces = self._pieces(jacobian, chosen)
         found = zip(
             *(self.spectrum.at_ridges(piece, own, for_mean) for piece in pieces), strict=True
@@ -258,7 +259,7 @@ class Sketched(Form):
         by_example = len(own), len(jacobian.output), -1
         means, variances = (torch.cat([t.reshape(by_example) for t in ts], 2) for ts in found)
         scale = self.fitted_scales.prior_std**2 / shares[:, None]
-        return target - means.flatten(1), variances.flatten(1).cpu().double() * scale
+        return Candidates(entries, means.flatten(1), variances.flatten(1).cpu().double() * scale)
 
     def noises(self, mean_variance: float) -> Tensor:
         return self._tried[0] * self.fitted_scales.prior_std**2

@@ -74,6 +74,14 @@ class Features(Term):
         pairs = zip(parts, slopes, strict=True)
         return [Features(self.head, *pair, self.positions) for pair in pairs]
 
+    def weighted(self, factors: Tensor) -> "Features":
+        """Each row times its entry of `factors` (M,). Plain features stay so where they can."""
+        each = self.by_feature(factors[None])[0]
+        if self.slopes is None and (each == each[:, :1]).all():
+            return Features(self.head, self.features * each[:, :1], None, self.positions)
+        slopes = each if self.slopes is None else each * self.slopes
+        return Features(self.head, self.features, slopes, self.positions)
+
     def by_feature(self, values: Tensor) -> Tensor:
         """Values in the order of the outputs, (T, M), as (T, N S, K)."""
         if self.positions == 1:

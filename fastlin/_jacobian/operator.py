@@ -23,6 +23,7 @@ from .sketch_matrix import SketchMatrix
 from .sketched import Sketcher
 from .streamed import Streamed
 from .term import Term
+from .weighted import Weighted, unweighted
 
 #: Entries of parameter-space scratch held at once while a Gram matrix is formed.
 _GRAM_SCRATCH = 1 << 24
@@ -39,8 +40,8 @@ class OutputInfo(NamedTuple):
 
     #: The axis along which the last layer wrote its features, where that can be told.
     class_axis: int | None = None
-    #: Whether the output comes straight out of a softmax or a sigmoid.
-    normalised: bool = False
+    #: Whether the output has had no activation since the last layer.
+    linear: bool = False
 
 
 def _columns(matrix: Tensor, at: slice) -> Tensor:
@@ -111,6 +112,14 @@ class Jacobian:
             part.info, part.noise = self.info, noise
         return parts
 
+    def weighted(self, factors: Tensor) -> "Jacobian":
+        """Each row times its entry of `factors` (M,). This one's `rows` are overwritten."""
+        if self.rows is not None:
+            self.rows.matrix.mul_(factors[:, None])
+        if features := self.features:
+            return replace(self, terms=[(self.terms[0][0], features.weighted(factors))])
+        return replace(self, terms=[(at, Weighted(term, factors[at])) for at, term in self.terms])
+
     @property
     def n_rows(self) -> int:
         return self.output.numel()
@@ -133,7 +142,7 @@ class Jacobian:
     @property
     def sketcher(self) -> Sketcher | None:
         """Its one term, if a single sweep through that sketches a row of every example."""
-        term = self.terms[0][1] if len(self.terms) == 1 and self.rows is None else None
+        term = unweighted(self.terms[0][1]) if len(self.terms) == 1 and self.rows is None else None
         return term if isinstance(term, Sketcher) else None
 
     @property
@@ -156,7 +165,7 @@ class Jacobian:
     @property
     def is_swept(self) -> bool:
         """Whether each product sweeps the whole model, as against a few of its layers."""
-        return any(type(term) in (Streamed, Sketcher, Autograd) for _, term in self.terms)
+        return any(type(unweighted(t)) in (Streamed, Sketcher, Autograd) for _, t in self.terms)
 
     @cached_property
     def layers(self) -> list[kernels.Layer]:
@@ -201,19 +210,22 @@ class Jacobian:
         width, examples = cotangents.shape[:2]
         groups = groups or examples
         if sketcher := self.sketcher:
+            if isinstance(term := self.terms[0][1], Weighted):
+                cotangents = term.scaled(cotangents)
             each = sketcher.sketch(matrix, cotangents.reshape(width, *self.output.shape))
             return kernels.folded(each.movedim(0, -1), groups).movedim(-1, 0)
         group = torch.arange(examples, device=cotangents.device) % groups
         most = min(_GRAM_SCRATCH, self.budget / 4 / self.output.element_size())
         step = max(1, min(int(most) // max(self.n_params, self.n_rows), _ROWS_AT_ONCE))
         scratch = self.output.new_empty(min(step, groups * width), self.n_params)
-        parts = []
-        for rows in torch.arange(groups * width, device=group.device).split(step):
+        sketches = self.output.new_zeros(groups * width, matrix.width)
+        wanted = kernels.folded(cotangents.abs().sum(2), groups).T.flatten().nonzero()[:, 0]
+        for rows in wanted.split(step) if len(wanted) else ():
             own = (rows // width)[:, None, None] == group[:, None]
             gradients = scratch[: len(rows)].zero_()
             self.add_vjp_(gradients, (cotangents[rows % width] * own).flatten(1))
-            parts.append(matrix.apply(gradients))
-        return torch.cat(parts).unflatten(0, (groups, width))
+            sketches[rows] = matrix.apply(gradients)
+        return sketches.unflatten(0, (groups, width))
 
     def pieces(self) -> list[tuple[range, Tensor]]:
         """J written out as ranges of columns, with no copy of `rows`. Other columns are zero."""

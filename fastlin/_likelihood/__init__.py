@@ -1,15 +1,19 @@
 """What the model's outputs mean: their targets, their weights, and the link to probabilities."""
 
 from .hessian import Matrices, OutputHessian, SoftmaxHessian, check_loss, labels_of
-from .link import IGNORED, Link, probit
-from .statistics import LabelStatistics
+from .link import Link, probit
+from .output_range import OutputRange, require_logits
+from .output_scales import OutputScales, fits, given_noise, relative_scales, rms, scale_shape
 from .tasks import (
+    Estimate,
     Gaussian,
     Likelihood,
     Loss,
     Task,
     TaskLikelihood,
+    check_noise,
     check_unused_labels,
     class_axis,
     likelihood_of,
 )
+from .unobserved import IGNORED

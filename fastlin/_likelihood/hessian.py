@@ -55,6 +55,10 @@ class SoftmaxHessian(OutputHessian):
 def labels_of(batch: Batch, output: Tensor) -> Tensor:
     """A copy of the batch's labels, on the output's device and, if real, in its dtype."""
     labels = batch.required_labels("The loss").detach()
+    if batch.masked is not None:
+        raise FastlinError(
+            f"Batch {batch.number} has masked labels, which a loss cannot take. Leave them out."
+        )
     dtype = output.dtype if labels.is_floating_point() else labels.dtype
     return labels.to(output.device, dtype, copy=True)
 

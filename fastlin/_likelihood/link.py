@@ -9,9 +9,6 @@ from torch import Tensor
 from .._data import Batch, check_targets
 from .._runtime.errors import FastlinError
 
-#: torch's label for a position that does not count.
-IGNORED = -100
-
 
 def probit(output: Tensor, variance: Tensor) -> Tensor:
     """Logits whose softmax approximates the mean softmax of Gaussian ones."""
@@ -43,21 +40,29 @@ class Link(NamedTuple):
         check_targets(batch, anywhere=True)
         given = batch.required_labels("Calibration"), output, variance
         labels, *values = (t.detach().to("cpu", torch.float64) for t in given)
+        counted = (
+            torch.ones_like(labels, dtype=torch.bool)
+            if batch.masked is None
+            else ~batch.masked.cpu()
+        )
         if (axis := self.axis) is None:
             values = [torch.stack((torch.zeros_like(t), t), -1) for t in values]
         else:
             one_hot = labels.shape == output.shape and bool(((labels == 0) | (labels == 1)).all())
-            if one_hot and (labels.sum(axis) == 1).all():
-                labels = labels.argmax(axis)
+            if one_hot and (labels.sum(axis) == 1)[counted.all(axis)].all():
+                labels, counted = labels.argmax(axis), counted.all(axis)
             values = [t.movedim(axis, -1) for t in values]
-        (*shape, classes), counted = values[0].shape, labels.flatten() != IGNORED
+        (*shape, classes), counted = values[0].shape, counted.flatten()
         wanted = labels.flatten()[counted]
-        if (
-            labels.squeeze().shape != tuple(n for n in shape if n != 1)
-            or not ((wanted == wanted.round()) & (wanted >= 0) & (wanted < classes)).all()
-        ):
+        bad = wanted[(wanted != wanted.round()) | (wanted < 0) | (wanted >= classes)]
+        if labels.squeeze().shape != tuple(n for n in shape if n != 1) or len(bad):
             raise FastlinError(
                 f"The labels of batch {batch.number}, of shape {tuple(given[0].shape)}, must "
                 f"be whole numbers from 0 to {classes - 1}, of shape {tuple(shape)}."
+                + (
+                    f" One is {float(bad[0]):g}; mark a missing label with -100."
+                    if len(bad)
+                    else ""
+                )
             )
         return [t.reshape(-1, classes)[counted] for t in values] + [wanted.long()]

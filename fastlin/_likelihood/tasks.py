@@ -2,17 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
-from .._data import Batch, check_targets
+from .._data import Batch, Batches, check_targets
+from .._jacobian import Jacobian, OutputInfo
 from .._runtime.arguments import one_of
 from .._runtime.errors import FastlinError
+from . import unobserved
 from .hessian import LossHessian, OutputHessian
 from .link import Link
+from .output_range import OutputRange, require_logits
+from .output_scales import OutputScales
 from .statistics import LabelStatistics
 
 Task = Literal["regression", "classification", "multilabel"]
@@ -22,6 +27,8 @@ Task = Literal["regression", "classification", "multilabel"]
 _LOGIT_NOISE, _LAST_LAYER_NOISE = 0.01, 0.1
 #: For a network that fits its training data exactly, as a share of the labels' spread.
 _LEAST_NOISE = 1e-3
+#: Batches of a loader whose labels are read ahead.
+_AHEAD = 8
 
 
 class Likelihood:
@@ -29,12 +36,21 @@ class Likelihood:
 
     #: Whether `target` or `hessian` reads the output's values, which must then not be rounded.
     reads_output = True
-    #: While a regression is fitted: its labels and residuals, as far as they have been read.
-    statistics: LabelStatistics | None = None
+
+    def begin(self, batches: Batches) -> None:
+        """Forget whatever has been counted, before a first pass over `batches`."""
+
+    def read(self, batch: Batch) -> Batch:
+        """`batch` with its unobserved labels masked, while it is still on the host."""
+        return batch
 
     def target(self, batch: Batch, output: Tensor) -> Tensor | None:
         """What J D should come to, (M,), or None for zero."""
         return None
+
+    def weighted(self, batch: Batch, jacobian: Jacobian) -> tuple[Tensor | None, Tensor | None]:
+        """A factor for each row, (M,), or None for 1; and the `target` times that."""
+        return None, self.target(batch, jacobian.output)
 
     def hessian(self, batch: Batch, output: Tensor) -> OutputHessian | None:
         """The W of the Gauss-Newton matrix J'W J, or None for the identity."""
@@ -62,38 +78,133 @@ class Loss(Likelihood):
         return LossHessian(self._loss, batch, output, share)
 
 
-@dataclass(frozen=True)
+class Estimate(NamedTuple):
+    """What a sample of the data shows of a regression's scales, through the whole network."""
+
+    #: None where it is the prior of other parameters than those that are fitted.
+    prior_std: float | None
+    noise_std: float | None
+    labels: int
+
+
+@dataclass
 class TaskLikelihood(Likelihood, ABC):
     """The likelihood of one of `fit`'s tasks. It also has the link, and the default scales."""
 
     task: ClassVar[Task]
     #: Whether the posterior's mean moves, toward labels that the fit must then be given.
     has_targets: ClassVar[bool]
-    #: Why the default prior is what it is.
-    prior_reason: ClassVar[str]
 
-    #: The output's class axis as the fit found it, for shapes that do not show it.
+    #: The output's class axis as it was given or found, for shapes that do not show it.
     class_axis: int | None = None
+    scales: OutputScales = field(default_factory=OutputScales)
+    #: A regression's estimate of its scales, or why it has none.
+    estimate: Estimate | None = None
+    failure: str = ""
+    #: Whether a label of -100 marks a missing one.
+    ignores: bool = True
+    #: While a regression is fitted: its labels and residuals, as far as they have been read.
     statistics: LabelStatistics | None = None
+    #: Whether a classifier's outputs are logits, as far as they have been seen.
+    range: OutputRange = field(default_factory=OutputRange)
+    #: For each batch under a variance head: its observed outputs, and the sums of their noise's
+    #: square and of the inverse of that.
+    head_sums: dict[int, Tensor] = field(default_factory=dict)
+
+    def begin(self, batches: Batches) -> None:
+        self.head_sums = {}
+
+    def settle_ignored(self, batches: Batches) -> None:
+        """Decide what a label of -100 means in `batches`."""
+
+    def read(self, batch: Batch) -> Batch:
+        return unobserved.marked(batch) if self.ignores else batch
+
+    def axis_of(
+        self, shape: tuple[int, ...], labels: Tensor | None, info: OutputInfo
+    ) -> int | None:
+        """The class axis of an output: as given, or by its labels' shape, or by the last layer."""
+        if (given := self.class_axis) is None:
+            return class_axis(shape, labels) or info.class_axis
+        if not 0 < given + len(shape) * (given < 0) < len(shape):
+            raise FastlinError(
+                f"class_axis={given} is not an axis of the output, of shape {tuple(shape)}, other "
+                "than the first, which has the examples."
+            )
+        return given % len(shape)
+
+    def observed(self, batch: Batch, jacobian: Jacobian) -> Tensor | None:
+        """Which outputs have labels, (M,), or None if all do."""
+        if batch.masked is None:
+            return None
+        output = jacobian.output
+        axis = self.axis_of(output.shape, batch.labels, jacobian.info)
+        return unobserved.observed(batch.masked.to(output.device), output.shape, axis)
+
+    def weighted(self, batch: Batch, jacobian: Jacobian) -> tuple[Tensor | None, Tensor | None]:
+        output = jacobian.output
+        self.axis_of(output.shape, None, jacobian.info)  # a wrong one fails on the first batch
+        target, seen = self.target(batch, output), self.observed(batch, jacobian)
+        weights = None if seen is None else seen.to(output)
+        if (noise := self.scales.noise_at(output, jacobian.noise)) is not None:
+            noise = noise.flatten() if seen is None else noise.flatten().where(seen, 1)
+            weights = (1 if weights is None else weights) / noise
+            if jacobian.noise is not None:
+                check_noise(noise, batch.number)
+                squares = (noise * (weights > 0)).square().sum(), weights.square().sum()
+                self.head_sums[batch.number] = torch.stack((weights.count_nonzero(), *squares))
+        if target is not None and weights is not None:
+            target = target * weights
+        if self.statistics is not None and target is not None:
+            self.statistics.add(batch, target, weights)
+        elif not self.has_targets:
+            self.range.add(output, jacobian.info.linear)
+        return weights, target
 
     @abstractmethod
     def link(self, shape: tuple[int, ...]) -> Link:
         """From an output of this shape to class probabilities."""
 
     @abstractmethod
-    def signal(self, misfit: float) -> float:
-        """How much the prior should let an output vary, given the mean square residual."""
+    def default_prior(self, row_norm: float, misfit: float) -> tuple[float, str]:
+        """A prior_std and its reason in words, given the size of J's rows and of the residual."""
 
     @abstractmethod
     def default_noise(self, spread: float, misfit: float, last_layer: bool) -> tuple[float, str]:
         """A noise_std and its source in words, given how much the prior lets an output vary."""
 
 
+def check_noise(noise: Tensor, number: int) -> None:
+    if not ((noise > 0) & noise.isfinite()).all():
+        raise FastlinError(
+            f"`noise_std` gave a value that is not positive and finite on batch {number}. It "
+            "must give standard deviations: for a log variance v, (v / 2).exp()."
+        )
+
+
+def _ahead(batches: Batches) -> Iterable[Batch]:
+    return batches.at_hand() if batches.fixed else batches.head(_AHEAD)
+
+
 class Gaussian(TaskLikelihood):
     """Regression. Samples are fitted to the labels."""
 
     task, has_targets = "regression", True
-    prior_reason = "so that outputs vary as much as the labels do"
+
+    def settle_ignored(self, batches: Batches) -> None:
+        known = [batches.whole] if batches.whole else _ahead(batches)
+        self.ignores = not unobserved.is_a_value(known)
+
+    def begin(self, batches: Batches) -> None:
+        super().begin(batches)
+        self.statistics = None  # so that `read` adds to no earlier ones
+        self.statistics = LabelStatistics(map(self.read, _ahead(batches)))
+
+    def read(self, batch: Batch) -> Batch:
+        batch = super().read(batch)
+        if self.statistics is not None:
+            self.statistics.add_labels(batch)
+        return batch
 
     def target(self, batch: Batch, output: Tensor) -> Tensor:
         """y - f(x). Labels may differ from the output by axes of length one, and no more."""
@@ -106,21 +217,26 @@ class Gaussian(TaskLikelihood):
                 "labels, pass task='classification'."
             )
         check_targets(batch)
-        residual = labels.detach().to(output).flatten() - output.flatten()
-        if self.statistics is not None:
-            self.statistics.add(batch, residual)
-        return residual
+        return labels.detach().to(output).flatten() - output.flatten()
 
     def link(self, shape: tuple[int, ...]) -> Link:
         raise FastlinError("A regression has no class probabilities. Use mean and variance.")
 
-    def signal(self, misfit: float) -> float:
+    def _signal(self, misfit: float) -> float:
         assert self.statistics is not None
         return self.statistics.spread() or math.sqrt(misfit) or 1.0
 
+    def default_prior(self, row_norm: float, misfit: float) -> tuple[float, str]:
+        if self.estimate and self.estimate.prior_std:
+            return self.estimate.prior_std, f"by the evidence of {self.estimate.labels:,} labels"
+        return self._signal(misfit) / row_norm, "so that outputs vary as much as the labels do"
+
     def default_noise(self, spread: float, misfit: float, last_layer: bool) -> tuple[float, str]:
-        least = _LEAST_NOISE * self.signal(misfit)
-        return max(math.sqrt(misfit), least), "from the training residual"
+        noise = max(math.sqrt(misfit), _LEAST_NOISE * self._signal(misfit))
+        if not (self.estimate and self.estimate.noise_std):
+            return noise, "from the training residual"
+        source = f"by the whole network's evidence and leave-one-out on {self.estimate.labels:,}"
+        return max(noise, self.estimate.noise_std), f"{source} labels, and at least the residual"
 
 
 class Logits(TaskLikelihood):
@@ -128,23 +244,27 @@ class Logits(TaskLikelihood):
 
     task: ClassVar[Task] = "classification"
     has_targets = reads_output = False
-    prior_reason = "so that outputs vary by one logit"
 
     def target(self, batch: Batch, output: Tensor) -> None:
         check_unused_labels(batch, output)
 
     def link(self, shape: tuple[int, ...]) -> Link:
+        axis = self._softmax_axis(shape)
+        require_logits(self.range.kind, axis is not None)
+        return Link(axis)
+
+    def _softmax_axis(self, shape: tuple[int, ...]) -> int | None:
         if len(shape) == 1:
-            return Link(None)
+            return None
         if (axis := class_axis(shape, None) or self.class_axis) is None:
             raise FastlinError(
                 f"It is not known which axis of an output of shape {tuple(shape)} holds the "
-                "classes. Fit with class labels, whose shape shows it, or work from `samples`."
+                "classes. Fit with class_axis, or with class labels, whose shape shows it."
             )
-        return Link(None if shape[axis] == 1 else axis - len(shape))
+        return None if shape[axis] == 1 else axis - len(shape)
 
-    def signal(self, misfit: float) -> float:
-        return 1.0
+    def default_prior(self, row_norm: float, misfit: float) -> tuple[float, str]:
+        return 1 / row_norm, "so that outputs vary by one logit"
 
     def default_noise(self, spread: float, misfit: float, last_layer: bool) -> tuple[float, str]:
         share = _LAST_LAYER_NOISE if last_layer else _LOGIT_NOISE
@@ -156,8 +276,8 @@ class Multilabel(Logits):
 
     task = "multilabel"
 
-    def link(self, shape: tuple[int, ...]) -> Link:
-        return Link(None)
+    def _softmax_axis(self, shape: tuple[int, ...]) -> None:
+        return None
 
 
 def likelihood_of(task: Task, class_axis: int | None = None) -> TaskLikelihood:

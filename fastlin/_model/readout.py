@@ -64,6 +64,32 @@ class Readout:
                 f"model returns, not {self.output!r}."
             )
 
+    def describe(self) -> dict[str, Any]:
+        """It as JSON, in which a function is only True. `described` reads it."""
+        output = True if callable(self.output) else self.output
+        return {"output": output, "noise function": self.noise and True}
+
+    @classmethod
+    def described(cls, saved: Mapping[str, Any], output: Selector | None, noise: Any) -> "Readout":
+        """The one that was `saved`, given its functions again."""
+        functions = {
+            "output": saved.get("output") is True,
+            "noise_std": saved.get("noise function"),
+        }
+        for (name, needed), given in zip(functions.items(), (output, noise), strict=True):
+            if needed and not callable(given):
+                raise FastlinError(
+                    f"This posterior was fitted with a function as `{name}`, and functions are not "
+                    f"saved. Pass it again: fastlin.load(path, model, {name}=...)."
+                )
+        if noise is not None and not functions["noise_std"]:
+            raise FastlinError("This posterior has its noise in its file. Leave noise_std out.")
+        if not functions["output"] and output not in (None, saved.get("output")):
+            raise FastlinError(
+                f"This posterior's file has output={saved.get('output')!r}. Leave `output` out."
+            )
+        return cls(output if functions["output"] else saved.get("output"), noise)
+
     def _selected(self, returned: Any) -> Any:
         selector = self.output
         if callable(selector):

@@ -35,6 +35,8 @@ class Block(NamedTuple):
     hessian: OutputHessian | None = None
     #: Whether the batches' steps are quickest one at a time, by `factored_steps`.
     stepwise: bool = False
+    #: For one batch with missing labels: which rows have one, (M,). The others are zero.
+    observed: Tensor | None = None
 
     @property
     def nbytes(self) -> int:

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Generic, TypeVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from .._data import Batch, Batches, prefetched
 from .._jacobian import Jacobian, OutputInfo, SketchMatrix
@@ -35,6 +38,16 @@ _CPU_GRAPH = 3 << 28
 _SMALL_MODEL = 1 << 20
 #: Batches that a rank takes before it hears whether another has failed.
 _TURNS = 16
+
+
+def _has_labels(batch: Batch) -> bool:
+    return batch.masked is None or not batch.masked.all()
+
+
+def _no_labels() -> FastlinError:
+    return FastlinError(
+        "Every label is masked or is -100, so all are ignored. Pass some that count."
+    )
 
 
 class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
@@ -77,6 +90,9 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         #: The first batch's block and what it was planned for, while its rows are in the buffer.
         self._first: tuple[Block, Workload] | None = None
         self._joint_lengths: dict[tuple[int, int], int] = {}
+        #: Whether some rows have had weights, and the batches that have had no label at all.
+        self.weighted = False
+        self._unlabelled: set[int] = set()
 
     def __exit__(self, *error: object) -> None:
         self.forget()
@@ -96,6 +112,11 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         """One for the parameters."""
         columns = self._linearizer.columns
         return SketchMatrix.of((p.shape for p in columns.parameters), buckets, seed, columns.tables)
+
+    def trained_weights(self) -> Tensor:
+        """The parameters' present values, (1, P)."""
+        parameters = self._linearizer.columns.parameters
+        return torch.cat([p.detach().flatten().to(self.dtype) for p in parameters])[None]
 
     @property
     def may_be_head(self) -> bool:
@@ -147,8 +168,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         if size < batches.size:
             self._first = None
             batches.resize(size)
-            if self.likelihood.statistics is not None:
-                self.likelihood.statistics.restart(batches)
+            self.likelihood.begin(batches)
             self.log.add("Data", f"batches of {size}, to keep the forward pass's graph small")
 
     def flush_checks(self) -> None:
@@ -171,18 +191,29 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
     def probes(self, workload: Workload, *, spread: bool) -> Iterator[Block]:
         """A few batches' blocks: the first ones and the last, or else `spread` over the data."""
         if self.cache is not None:
-            last = len(self.cache) - 1
+            labelled = [n for n in range(len(self.cache)) if n not in self._unlabelled]
+            last = len(labelled) - 1
             evenly = np.linspace(0, last, _PROBES_OF_CACHE).round()
             numbers = evenly if spread else [*range(_PROBES_OF_DATA), last]
-            yield from map(self.cache.__getitem__, sorted({min(int(n), last) for n in numbers}))
+            for number in sorted({min(int(n), last) for n in numbers}):
+                yield self.cache[labelled[number]]
             return
-        yield self.first(workload)
         head, tail = self.batches.head(_PROBES_OF_DATA), self.batches.last()
         if spread and self.batches.fixed and (count := self.count or 0) > _PROBES_OF_DATA + 1:
             numbers = [count * i // _PROBES_OF_DATA for i in range(_PROBES_OF_DATA)]
             head = [batch for batch in self.batches.at_hand() if batch.number in numbers]
-        for batch in head[1:] + ([tail] if tail and not 0 <= tail.number < len(head) else []):
-            yield self._alone(batch, workload)
+        chosen = head + ([tail] if tail and not 0 <= tail.number < len(head) else [])
+        for batch in self._labelled(chosen):
+            yield self._alone(batch, workload) if batch.number else self.first(workload)
+
+    def _labelled(self, chosen: list[Batch]) -> list[Batch]:
+        """Those of `chosen` that have some label, or failing that the first batch that has."""
+        found, ahead = [b for b in chosen if _has_labels(self.likelihood.read(b))], 0
+        while not found:
+            if len(head := self.batches.head(ahead := ahead + 1)) < ahead:
+                raise _no_labels()
+            found = head[-1:] * _has_labels(self.likelihood.read(head[-1]))
+        return found
 
     def keep(self, workload: Workload, passes: int) -> None:
         """Fill the cache, if that is possible and pays over so many `passes`."""
@@ -292,11 +323,14 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
 
     def _batches_from(self, start: int) -> Iterator[Batch]:
         """A pass over the data. The labels of the batches before `start` count too."""
-        for batch in self.batches:
-            if self.likelihood.statistics is not None:
-                self.likelihood.statistics.add_labels(batch)
+        self._unlabelled = set()
+        for batch in map(self.likelihood.read, self.batches):
+            if not _has_labels(batch):
+                self._unlabelled.add(batch.number)
             if batch.number >= start:
                 yield batch
+        if len(self._unlabelled) == self.count:
+            raise _no_labels()
 
     def _linearized(
         self, batches: Iterable[Batch], workload: Workload, stack: bool, buffer: RowBuffer | None
@@ -324,7 +358,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
 
     def _in_turns(self, batches: Iterable[Batch], workload: Workload) -> Iterator[Block]:
         by_columns = self.shard.by_columns
-        self._first = None if by_columns else self._first
+        self._first = None if by_columns or self.weighted else self._first
 
         def build(batch: Batch) -> Jacobian:
             if first := self._take_first(batch):
@@ -342,7 +376,9 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         """The block of a batch outside any pass, which every rank builds."""
         self._first = None
         self._buffer.rewind()
-        return self._single(next(prefetched([batch], self.device)), workload, self._buffer)
+        return self._single(
+            next(prefetched([self.likelihood.read(batch)], self.device)), workload, self._buffer
+        )
 
     def _single(self, batch: Batch, workload: Workload, buffer: RowBuffer | None) -> Block:
         jacobian = self._joiner.single(batch, workload, buffer)
@@ -354,24 +390,31 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         output, likelihood = jacobian.output, self.likelihood
         if not self.output_shape:
             self.output_shape, self.output_info = tuple(output.shape), jacobian.info
-        elif jacobian.info.normalised:
-            self.output_info = self.output_info._replace(normalised=True)
-        target, hessian = likelihood.target(batch, output), likelihood.hessian(batch, output)
-        return Block(self._transform(jacobian), [0, jacobian.n_rows], target, batch, hessian)
+        weights, target = likelihood.weighted(batch, jacobian)
+        block = Block(
+            jacobian, [0, jacobian.n_rows], target, batch, likelihood.hessian(batch, output)
+        )
+        if weights is not None:
+            self.weighted, jacobian = True, jacobian.weighted(weights)
+            block = block._replace(observed=None if batch.masked is None else weights > 0)
+        return block._replace(jacobian=self._transform(jacobian))
 
     def _parts(
         self, batches: list[Batch], joint: Jacobian, workload: Workload, stack: bool
     ) -> Iterator[Block]:
         """The blocks of batches that shared a pass."""
         count = len(batches)
-        if not stack:
+        if not stack or self.weighted or any(batch.masked is not None for batch in batches):
             yield from map(self._block, batches, joint.split(count, 1))
             return
         if (size := (count, joint.nbytes)) not in self._joint_lengths:
             self._joint_lengths[size] = cost.joint_block_length(joint, count, workload)
         stepwise = self._joint_lengths[size] == 1 and bool(joint.layers)
         length = count if stepwise else self._joint_lengths[size]
-        targets = list(map(self.likelihood.target, batches, joint.output.chunk(count)))
+        targets = [
+            self.likelihood.weighted(batch, replace(joint, output=output))[1]
+            for batch, output in zip(batches, joint.output.chunk(count), strict=True)
+        ]
         parts = [joint] if length == count else joint.split(count, length)
         for start, part in zip(range(0, count, length), parts, strict=True):
             bounds = list(range(0, part.n_rows + 1, joint.n_rows // count))

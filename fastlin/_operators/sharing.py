@@ -1,6 +1,7 @@
 """Ranks taking turns at the batches, and sending each other what they found."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -26,7 +27,13 @@ def _summary(jacobian: Jacobian | None) -> _Summary | None:
         return None
     term = jacobian.features
     features = term and [term.head.describe(), term.positions, term.slopes is not None]
-    return {"shape": jacobian.output.shape, "info": jacobian.info, "features": features}
+    noise = None if jacobian.noise is None else jacobian.noise.tolist()
+    return {
+        "shape": jacobian.output.shape,
+        "info": jacobian.info,
+        "features": features,
+        "noise": noise,
+    }
 
 
 def in_turns(
@@ -57,6 +64,7 @@ def in_turns(
         del mine
         for batch, jacobian, summary in zip(turn, jacobians, summaries, strict=True):
             jacobian.info = OutputInfo(*summary["info"])
+            jacobian.noise = summary["noise"] and jacobian.output.new_tensor(summary["noise"])
             yield batch, jacobian
         del jacobians, jacobian
 
@@ -118,7 +126,7 @@ def own_columns(jacobian: Jacobian, dtype: torch.dtype, shard: Shard) -> Jacobia
     columns, output = shard.columns(jacobian.n_params), jacobian.output
     matrix = allocate((jacobian.n_rows, len(columns)), dtype, output.device, zero=True)
     _copy_columns(matrix, jacobian.pieces(), columns.start)
-    return _of_columns(output, matrix, shard)
+    return replace(_of_columns(output, matrix, shard), info=jacobian.info, noise=jacobian.noise)
 
 
 def _by_columns(

@@ -23,6 +23,10 @@ _LARGEST_BASIS = 1 << 23
 _MOST_WORK, _NARROW = 2e11, 1024
 
 
+class _Exact(Exact):
+    _widest = _LARGEST_BASIS**0.5
+
+
 class Auto(Solver):
     """`Exact` if the problem is small enough, or else `Sketch`. A checkpoint keeps its solver."""
 
@@ -38,7 +42,11 @@ class Auto(Solver):
         elif saved:
             J.log.add("Choice", "Sketch, as in the checkpoint")
         elif _suits_exact(J, workload):
-            solver = Exact()
+            try:
+                return _Exact()._start(J, prior, workload, checkpoint)
+            except exact.NotPlainFeatures:
+                J.forget()
+                J.log.add("Choice", "Sketch after all, as the classes do not share their rows")
         return solver._start(J, prior, workload, checkpoint)
 
 

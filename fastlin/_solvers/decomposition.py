@@ -59,6 +59,8 @@ class Decomposition:
 
     def add(self, rows: Tensor, targets: Tensor | None) -> None:
         """Take `rows` (M, W) and their `targets` (M, K). Neither may be written to afterwards."""
+        if not len(rows):
+            return
         self.height, self._waiting = self.height + len(rows), self._waiting + rows.numel()
         self.require(self.height)
         self._rows.append(rows)

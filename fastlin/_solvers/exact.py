@@ -1,8 +1,10 @@
 """The posterior from one eigendecomposition."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -17,6 +19,10 @@ from .scales import Prior, form_fields
 from .state import State, TaskJacobian, divide, new_offsets, reserve
 
 _REMEDY = "fastlin.Sketch(), fewer parameters or less data"
+
+
+class NotPlainFeatures(Exception):
+    """A later batch of a last layer has rows that differ between classes, unlike the first."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,8 @@ class Exact(Solver):
 
     rank: int | None = None
     tolerance: float | None = None
+    #: The most parameters of a last layer that it takes on if they are not plain features.
+    _widest: ClassVar[float] = math.inf
 
     def _start(
         self, J: TaskJacobian, prior: Prior, workload: Workload, checkpoint: Checkpoint | None
@@ -60,8 +68,11 @@ class _ExactRun(Run[Form]):
     def __init__(self, exact: Exact, J: TaskJacobian, prior: Prior, workload: Workload) -> None:
         height, width = shape(J.first(workload).jacobian, J.count)
         Decomposition(width, J, workload.budget, _REMEDY).require(height or 0)
+        plain = J.first(workload).jacobian.feature_matrix is not None
         J.keep(workload, 1)
         head = J.head
+        if plain and head is None and exact._widest < J.n_params and J.batches.repeatable:
+            raise NotPlainFeatures
         sums = Decomposition(width if head else J.n_params, J, workload.budget, _REMEDY)
         for rows, targets in _rows(J, workload):
             sums.add(rows, targets)
@@ -92,11 +103,16 @@ class _ExactRun(Run[Form]):
 def _rows(J: TaskJacobian, workload: Workload) -> Iterator[tuple[Tensor, Tensor | None]]:
     """Rows of J or of the features, with their targets, (rows, K)."""
     if J.cache is not None and J.head is not None:
-        yield from ((chunk.features, chunk.targets) for chunk in J.cache.chunks())
+        for features, targets, _ in J.cache.chunks():
+            kept = features.any(1) if J.weighted else slice(None)
+            yield features[kept], None if targets is None else targets[kept]
         return
     for block in J.blocks(workload, title="summing"):
-        done, target = 0, block.target
-        for rows in block.jacobian.dense_chunks():
+        done, target, chosen = 0, block.target, None
+        if block.observed is not None:
+            chosen = block.observed.nonzero()[:, 0]
+            target = None if target is None else target[chosen]
+        for rows in block.jacobian.dense_chunks(chosen) if chosen is None or len(chosen) else ():
             yield rows, None if target is None else target[done : done + len(rows), None]
             done += len(rows)
         del block

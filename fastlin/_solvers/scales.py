@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._forms import Scales
 from .._jacobian import Jacobian
+from .._operators import Block
 from .._planner import Workload
 from .._runtime.errors import bad_gradient
 from .state import TaskJacobian
@@ -31,6 +32,22 @@ class Prior(NamedTuple):
         return Scales(self.std, self.noise_std)
 
 
+def head_moments(J: TaskJacobian) -> tuple[float, float]:
+    """The mean square of a variance head's noise, and of its inverse, as far as they are known."""
+    own = {number: sums.tolist() for number, sums in J.likelihood.head_sums.items()}
+    seen = {n: sums for part in J.shard.ranks.all_gather_object(own) for n, sums in part.items()}
+    count, squares, inverses = map(sum, zip(*seen.values(), strict=True))
+    return squares / count, inverses / count
+
+
+def _mean_square_weight(J: TaskJacobian) -> float:
+    """What weighting the rows by their noise has done to their mean square."""
+    if J.likelihood.head_sums:
+        return head_moments(J)[1]
+    noise = J.likelihood.scales.noise
+    return 1.0 if noise is None else float(noise.pow(-2).mean())
+
+
 def choose(prior: Prior, J: TaskJacobian, mean_sq_row_norm: float, misfit: float) -> Scales:
     """The scales, from the size of J's rows and the mean square training residual.
 
@@ -38,8 +55,8 @@ def choose(prior: Prior, J: TaskJacobian, mean_sq_row_norm: float, misfit: float
     """
     if not 0 < mean_sq_row_norm < math.inf:
         raise bad_gradient("the data", or_zero=True)
-    row_norm = math.sqrt(mean_sq_row_norm)
-    std = prior.std or float(f"{J.likelihood.signal(misfit) / row_norm:.2g}")
+    row_norm = math.sqrt(mean_sq_row_norm / _mean_square_weight(J))
+    std = prior.std or float(f"{J.likelihood.default_prior(row_norm, misfit)[0]:.2g}")
     if prior.noise_std is not None:
         return Scales(std, prior.noise_std)
     noise_std, _ = J.likelihood.default_noise(std * row_norm, misfit, J.last_layer)
@@ -66,8 +83,8 @@ def measure(prior: Prior, J: TaskJacobian, workload: Workload, scratch: Tensor) 
         return given
     norms, targets = [], []
     for block in J.probes(workload, spread=True):
-        norms.append(_squared_row_norms(block.jacobian, scratch))
-        targets += [] if block.target is None else [block.target]
+        norms.append(_squared_row_norms(block.jacobian, observed := _observed(block, J), scratch))
+        targets += [] if block.target is None else [block.target[observed.to(J.device)]]
         del block
     level = float(J.shard.sum_columns(torch.cat(norms)).mean())
     if J.likelihood.statistics and J.cache is not None:
@@ -75,10 +92,19 @@ def measure(prior: Prior, J: TaskJacobian, workload: Workload, scratch: Tensor) 
     return choose(prior, J, level, float(torch.cat(targets).square().mean()) if targets else 0.0)
 
 
-def _squared_row_norms(jacobian: Jacobian, scratch: Tensor) -> Tensor:
-    """The squared norms of a few of the rows, picked at random."""
+def _observed(block: Block, J: TaskJacobian) -> Tensor:
+    """The numbers of the rows that have labels. Cached features show it by not being zero."""
+    observed, term = block.observed, block.jacobian.features
+    if J.weighted and observed is None and term and term.slopes is None:
+        observed = term.by_output(term.features.any(1)[None, :, None].expand(1, -1, term.classes))
+    rows = torch.arange(block.jacobian.n_rows, device="cpu")
+    return rows if observed is None else rows[observed.flatten().cpu()]
+
+
+def _squared_row_norms(jacobian: Jacobian, among: Tensor, scratch: Tensor) -> Tensor:
+    """The squared norms of a few of the rows `among` these, picked at random."""
     generator = torch.Generator().manual_seed(0)
-    order = torch.randperm(jacobian.n_rows, generator=generator, device="cpu")
+    order = among[torch.randperm(len(among), generator=generator, device="cpu")]
     norms = []
     for rows in order[:_ROWS_MEASURED].split(len(scratch)):
         units = torch.nn.functional.one_hot(rows, jacobian.n_rows).to(scratch)
@@ -95,10 +121,17 @@ def residual_noise(J: TaskJacobian) -> float:
 
 def report(prior: Prior, scales: Scales, J: TaskJacobian) -> None:
     _, source = J.likelihood.default_noise(1.0, 0.0, J.last_layer)
-    why = "" if prior.std is not None else f", {J.likelihood.prior_reason}"
+    why = "" if prior.std is not None else f", {J.likelihood.default_prior(1.0, 0.0)[1]}"
     J.log.add("Scales", f"prior_std {scales.prior_std:g}{why}")
     why = "" if prior.noise_std is not None else f", {source}"
+    why = " times the model's own" if J.likelihood.head_sums else why
     J.log.add("Scales", f"noise_std {scales.noise_std:g}{why}")
+    if J.likelihood.failure and prior.noise_std is None:
+        J.log.warn(
+            "noise_std is only the training residual, which is too small if the network overfits, "
+            "so call calibrate or pass noise_std. The whole network gave no estimate. "
+            + J.likelihood.failure
+        )
 
 
 def check_typical(prior: Prior, noise_std: float, J: TaskJacobian) -> None:

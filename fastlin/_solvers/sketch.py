@@ -154,16 +154,19 @@ class _SketchRun(Run[Form]):
             yield Steps(torch.zeros(count, device="cpu"), range(count + 1))
 
     def _add(self, block: Block) -> None:
-        jacobian, target = block.jacobian, block.target
+        jacobian, target, observed = block.jacobian, block.target, block.observed
         if self._head is None:
-            self._counts[0] += jacobian.n_rows
-            self._add_rows(block)
+            self._counts[0] += jacobian.n_rows if observed is None else int(observed.sum())
+            if observed is None or observed.any():
+                self._add_rows(block)
         elif (term := jacobian.features) and term.slopes is None and term.head == self._head:
-            self._counts[0] += len(term.features)
-            targets = None if target is None else term.by_feature(target[None])[0]
+            kept = slice(None) if observed is None else term.by_feature(observed[None])[0, :, 0]
+            features = term.features[kept]
+            self._counts[0] += len(features)
+            targets = None if target is None else term.by_feature(target[None])[0, kept]
             step = max(1, _BUCKETS_AT_ONCE // self._matrix.buckets)
-            for at in (slice(n, n + step) for n in range(0, len(term.features), step)):
-                rows = self._matrix.apply(term.features[at])
+            for at in (slice(n, n + step) for n in range(0, len(features), step)):
+                rows = self._matrix.apply(features[at])
                 self._take(block, rows, None if targets is None else targets[at])
         else:
             self._counts[1] += 1
@@ -177,6 +180,8 @@ class _SketchRun(Run[Form]):
             assert block.batch is not None
             kernels.fill_normal(signs, self._prior.seed, 1.0, 0, block.batch.number << 32, 2)
             signs = torch.ones_like(signs).copysign_(signs)
+        if block.observed is not None:
+            signs *= block.observed.view_as(signs)
         target = None if block.target is None else block.target.view(examples, outputs)
         dealt = torch.arange(outputs, device=output.device) % count
         step = max(1, _BUCKETS_AT_ONCE // (examples * max(self._matrix.buckets, outputs)))
@@ -187,6 +192,9 @@ class _SketchRun(Run[Form]):
                 targets = kernels.folded((cotangents * target).sum(2), groups).T.reshape(-1, 1)
                 if not random:
                     self._exact_rhs += targets.T @ rows
+            if block.observed is not None:
+                kept = kernels.folded(cotangents.abs().sum(2), groups).T.flatten() > 0
+                rows, targets = rows[kept], None if targets is None else targets[kept]
             self._take(block, rows, targets)
         if random and target is not None:
             self._exact_rhs += jacobian.sketch(self._matrix, target[None], 1)[0]
@@ -202,6 +210,8 @@ class _SketchRun(Run[Form]):
         total: float = examples * (J.count or batch.number + 1)  # or all so far, which errs high
         if (known := J.batches.examples) and (own := batch.inputs.examples()):
             total = known * examples / own
+        if block.observed is not None:
+            total *= float(block.observed.view(examples, -1).any(1).float().mean())
         has_targets, few = J.likelihood.has_targets, outputs <= _FEW_OUTPUTS
         rows: float = (_ROWS_FOR_MEAN if has_targets else _ROWS) * self._width(math.inf)
         if has_targets and few:

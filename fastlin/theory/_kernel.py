@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._likelihood import Task, check_unused_labels, likelihood_of
+from .._likelihood import OutputRange, Task, check_unused_labels, likelihood_of, require_logits
 from .._model import Columns, ModelAdapter, Params, choose, detached, locked
 from .._operators.gram import gram
 from .._planner import Linearizer
@@ -150,11 +150,11 @@ def measure(
         batches, heights = [part.batch for part in parts], [part.output.numel() for part in parts]
         with detached(_CPU):
             matrix, info = gram(linearizer, batches, heights, rows, progress)
-        if task in ("classification", "multilabel") and info.normalised:
-            warn(
-                "the model ends in a softmax or a sigmoid, but its outputs are read as logits. "
-                "Pass the model without that last step."
-            )
+        if task in ("classification", "multilabel"):
+            seen = OutputRange()
+            for part in parts:
+                seen.add(part.output, info.linear)
+            require_logits(seen.kind, task == "classification" and parts[0].output[0].numel() > 1)
         explanation = f"{'Data':<12}{extent}\n{linearizer.explain()}"
         return Kernel(matrix, examples, subsampled, left, dtype, explanation)
 

@@ -47,6 +47,8 @@ class Residuals(NamedTuple):
 
 def _labels(batch: Batch) -> Tensor:
     check_targets(batch, anywhere=True)
+    if batch.masked is not None:
+        raise FastlinError(f"Batch {batch.number} has masked labels. Leave those examples out.")
     remedy = " For a Gram matrix alone, call empirical_kernel without a task."
     return batch.required_labels("The free energy", remedy).detach().to("cpu", torch.float64)
 

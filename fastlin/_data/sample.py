@@ -1,0 +1,132 @@
+"""A random sample of the examples that does not depend on their order or their batches."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .batch import Batch, Inputs
+from .batches import Batches
+
+#: Entries that are hashed at once.
+_PIECE = 1 << 22
+
+
+class Sample(NamedTuple):
+    batches: list[Batch]
+    #: How many times as many distinct examples the whole data has.
+    growth: float
+
+
+def _tensors(batch: Batch) -> list[Tensor]:
+    return [t for t in (*batch.inputs.tensors(), batch.labels, batch.masked) if t is not None]
+
+
+def _examples(batch: Batch) -> int:
+    return len(batch.labels) if batch.labels is not None and batch.labels.ndim else 1
+
+
+def _nbytes(batch: Batch) -> int:
+    return sum(t.nbytes for t in _tensors(batch) if t.layout == torch.strided)
+
+
+def _is_sliceable(batch: Batch) -> bool:
+    values = *batch.inputs.args, *batch.inputs.kwargs.values(), batch.labels
+    plain = all(type(t) is Tensor and t.layout == torch.strided and t.ndim for t in values)
+    return plain and batch.inputs.examples() == _examples(batch)
+
+
+def _mixed(keys: np.ndarray) -> np.ndarray:
+    """SplitMix64's last step, in which each bit of a key affects all of the result's."""
+    keys = (keys ^ keys >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ keys >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return keys ^ keys >> np.uint64(31)
+
+
+def _keys(batch: Batch) -> np.ndarray:
+    """A hash of each example's values, rounded to float32."""
+    keys = np.zeros(_examples(batch), np.uint64)
+    for tensor in (*batch.inputs.tensors(), batch.required_labels("Regression")):
+        tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        rows = tensor.detach().reshape(len(keys), -1)
+        factors = _mixed(np.arange(1, rows.shape[1] + 1, dtype=np.uint64))
+        parts = rows.split(max(1, _PIECE // max(1, rows.shape[1])))
+        bits = (part.to("cpu", torch.float32).numpy().view(np.uint32) for part in parts)
+        keys = _mixed(keys + np.concatenate([part @ factors for part in bits]))
+    return keys
+
+
+def _concatenated(parts: list[Batch]) -> Batch:
+    def with_mask(part: Batch) -> Batch:
+        none = torch.zeros_like(part.required_labels("Regression"), dtype=torch.bool)
+        return part._replace(masked=none) if part.masked is None else part
+
+    parts = list(map(with_mask, parts))
+    joined = iter(map(torch.cat, zip(*map(_tensors, parts), strict=True)))
+    inputs = parts[0].inputs.map(lambda _: next(joined))
+    labels, masked = joined
+    return Batch(inputs, labels, 0, masked if masked.any() else None)
+
+
+def _read(batches: Batches, budget: int) -> list[Batch]:
+    """All the batches if they are at hand. A loader is read ahead as far as `budget` bytes."""
+    if batches.fixed:
+        return list(batches.at_hand())
+    count = 1
+    while len(head := batches.head(count)) == count and (used := sum(map(_nbytes, head))) < budget:
+        count += min(count, (budget - used) * count // max(1, used) + 1)
+    return head
+
+
+def sample(
+    batches: Batches,
+    read: Callable[[Batch], Batch],
+    independent: Callable[[Inputs], bool],
+    most: int,
+    budget: int,
+) -> Sample:
+    """About `most` of the examples that have labels. `read` masks those that are missing.
+
+    If the model does not treat the examples as `independent`, it is of evenly spaced batches.
+    """
+    first = batches.head(1)[0]
+    sliceable = _is_sliceable(first) and independent(first.inputs)
+    whole = batches.whole if sliceable else None
+    seen = list(map(read, [whole] if whole else _read(batches, budget)))
+    unseen = 1.0 if batches.fixed else (batches.count or len(seen)) / len(seen)
+    seen = [batch for batch in seen if batch.masked is None or not batch.masked.all()]
+    if not (sliceable and seen and all(map(_is_sliceable, seen))):
+        chosen = seen[:: max(1, sum(map(_examples, seen)) // most)]
+        return Sample(chosen, unseen * len(seen) / max(1, len(chosen)))
+
+    keys = np.concatenate(list(map(_keys, seen)))
+    labelled = np.concatenate([_labelled(batch) for batch in seen])
+    order = np.flatnonzero(labelled)[keys[labelled].argsort(kind="stable")]
+    repeats = np.arange(len(order)) - np.searchsorted(keys[order], keys[order])
+    drawn = order[_mixed(keys[order] + repeats.astype(np.uint64)).argsort()[:most]]
+    growth = unseen * np.count_nonzero(repeats == 0) / len(np.unique(keys[drawn]))
+    size = batches.typical_size()
+    return Sample(_gathered(seen, drawn, size), growth)
+
+
+def _labelled(batch: Batch) -> np.ndarray:
+    if batch.masked is None:
+        return np.ones(_examples(batch), bool)
+    return ~batch.masked.reshape(_examples(batch), -1).all(1).cpu().numpy()
+
+
+def _gathered(seen: list[Batch], drawn: np.ndarray, size: int) -> list[Batch]:
+    """The examples at the places `drawn`, in batches of `size` whose examples have one shape."""
+    starts = np.cumsum([0, *map(_examples, seen)])
+    by_shape: dict[object, list[Batch]] = defaultdict(list)
+    for place, number in zip(drawn, np.searchsorted(starts, drawn, "right") - 1, strict=True):
+        one = seen[number].part(at := int(place - starts[number]), at + 1, 0)
+        shapes = [(t.shape, t.dtype, t.device) for t in _tensors(one._replace(masked=None))]
+        by_shape[(*one.inputs.kwargs, *shapes)].append(one)
+    groups = by_shape.values()
+    return [
+        _concatenated(each[at : at + size]) for each in groups for at in range(0, len(each), size)
+    ]

@@ -1,0 +1,134 @@
+"""How the noise and the posterior's spread differ from one output to another."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.errors import FastlinError
+
+#: An estimate of a log variance from n labels errs by this over n, in variance. Normal errors
+#: would give 2, but real ones have heavier tails.
+_ERROR = 4.0
+#: No output's scale is below this share of the largest, which would outrun float32.
+_LEAST = 1e-6
+_SAVED = "outputs."
+
+
+def rms(values: Tensor) -> float:
+    return float(values.square().mean()) ** 0.5
+
+
+def scale_shape(output: tuple[int, ...], class_axis: int | None) -> tuple[int, ...]:
+    """The shape of the scales for one example. Positions in an image or a sequence share one."""
+    return tuple(n if class_axis in (None, axis) else 1 for axis, n in enumerate(output))[1:]
+
+
+def fits(scales: Tensor, output: tuple[int, ...]) -> bool:
+    """Whether `scales` broadcast to one example of an output of this shape."""
+    pairs = zip(reversed(scales.shape), reversed(output[1:]), strict=False)
+    return scales.ndim < len(output) and all(mine in (1, whole) for mine, whole in pairs)
+
+
+def relative_scales(variances: Tensor, counts: Tensor) -> Tensor | None:
+    """Each output's standard deviation over their root mean square, or None if they are alike.
+
+    `variances` (K,) are estimates from `counts` labels. They are drawn toward their mean by as
+    much as chance explains of their differences.
+    """
+    known = (counts > 0) & (variances > 0)
+    if (freedom := int(known.sum()) - 1) < 1:
+        return None
+    logs, precisions = variances.where(known, 1).log(), (counts * known).double() / _ERROR
+    deviations = logs - (logs * precisions).sum() / precisions.sum()
+    if (chi2 := float(precisions @ deviations.square())) < freedom + 4 * math.sqrt(2 * freedom):
+        return None
+    between = (chi2 - freedom) / float(precisions.sum())
+    scales = (deviations * between / (between + 1 / precisions) / 2).exp()
+    scales = scales.where(known | (counts == 0), scales.min()).clamp_min(_LEAST * scales.max())
+    return scales / rms(scales)
+
+
+@dataclass(frozen=True)
+class OutputScales:
+    """Factors on a form's two scales. Tensors broadcast to one example's output; None is 1.
+
+    An output's noise is the form's times `noise` and `gain`, and times what a variance head gives.
+    """
+
+    #: The fit divided each row of J by this.
+    noise: Tensor | None = None
+    #: On the posterior's deviations, as fitted and as calibrated. The mean does not depend on it.
+    fitted_gain: Tensor | None = None
+    gain: Tensor | None = None
+    #: Whether `noise` is the user's, and so must suit every output.
+    given: bool = False
+    #: If a variance head gives the noise, its root mean square over the training data.
+    head: float | None = None
+    #: The share of the mean's difference from the network's output that calibration has kept.
+    shift: float = 1.0
+
+    def _at(self, scales: Tensor | None, output: Tensor) -> Tensor | None:
+        if scales is not None and fits(scales, output.shape):
+            return scales.to(output).expand_as(output)
+        if scales is not None and scales is self.noise and self.given:
+            raise FastlinError(
+                f"noise_std has shape {tuple(scales.shape)}, which does not broadcast to one "
+                f"example's output, of shape {tuple(output.shape[1:])}. For a noise that differs "
+                "between examples, pass a function of what the model returns."
+            )
+        return None
+
+    def noise_at(self, output: Tensor, head: Tensor | None) -> Tensor | None:
+        """The factor on each output's noise, before `gain`. `head` is a variance head's."""
+        return self._at(self.noise, output) if head is None else head.to(output).view_as(output)
+
+    def gain_at(self, output: Tensor) -> Tensor | None:
+        """The factor on each output's deviations. Outputs of another shape share one."""
+        gain = self._at(self.gain, output)
+        return (
+            torch.full_like(output, self.mean_gain)
+            if gain is None and self.gain is not None
+            else gain
+        )
+
+    @property
+    def mean_gain(self) -> float:
+        return 1.0 if self.gain is None else rms(self.gain)
+
+    @property
+    def mean_noise(self) -> float:
+        """The root mean square of all the factors on the noise."""
+        if self.noise is None:
+            return (self.head or 1.0) * self.mean_gain
+        return rms(self.noise if self.gain is None else self.noise * self.gain)
+
+    def as_fitted(self) -> "OutputScales":
+        return replace(self, gain=self.fitted_gain, shift=1.0)
+
+    def state_dict(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Its part of a file's header and tensors."""
+        tensors = {_SAVED + k: v.clone() for k, v in vars(self).items() if isinstance(v, Tensor)}
+        return {k: v for k, v in vars(self).items() if not isinstance(v, Tensor)}, tensors
+
+    @classmethod
+    def from_state_dict(cls, header: dict[str, Any], tensors: dict[str, Tensor]) -> "OutputScales":
+        own = {
+            k.removeprefix(_SAVED): v.clone() for k, v in tensors.items() if k.startswith(_SAVED)
+        }
+        return cls(**header | own)
+
+
+def given_noise(noise_std: Any) -> Tensor:
+    """The user's standard deviations for one example's outputs, checked."""
+    try:
+        noise = torch.as_tensor(noise_std).detach().to("cpu", torch.float64, copy=True)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise FastlinError(
+            f"noise_std must be a number, a tensor or a function, not {noise_std!r}."
+        ) from error
+    if not (noise.numel() and (noise > 0).all() and noise.isfinite().all()):
+        raise FastlinError("Every entry of a tensor noise_std must be positive and finite.")
+    return noise.contiguous()

@@ -1,0 +1,218 @@
+"""A regression's scales without held-out data, from the whole network's kernel on a sample.
+
+A network that fits its training data leaves no residual to tell its noise by. But its linearisation
+about zero weights has the targets t = y - f + J theta, and how well those can be predicted from one
+another does not depend on how far the training went.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._jacobian import Jacobian, SketchMatrix
+from .._likelihood import scale_shape
+from .._operators import Block
+from .._planner import Workload
+from .._runtime.errors import bad_gradient
+from .._runtime.memory import require
+from .state import TaskJacobian
+
+#: The most labels of one output in the sample, and the fewest that a large model is cut down to.
+MOST_LABELS, _FEWEST_LABELS = 1024, 256
+#: With fewer, there is no estimate.
+_TOO_FEW = 4
+#: The outputs that have a kernel of their own, and the backward passes for them all.
+_MEASURED, _SWEEPS = 8, 64
+#: Multiply-adds in all the rows, beyond which there are fewer.
+_MOST_WORK = 2e12
+_WIDTH = 8192
+#: The ridges that are tried, as multiples of the mean eigenvalue.
+_RIDGES = 10 ** torch.arange(-8, 2.01, 1 / 32, dtype=torch.float64, device="cpu")
+#: Rows whose squared distance is below this share of their square are those of one input.
+_SAME = 1e-11
+#: The noise's variance is at least the residual's, or this share of the leave-one-out error.
+_LEAST_SHARE = 0.1
+
+
+class OutputEstimates(NamedTuple):
+    """Variances for each output, in the `shape` that they broadcast from."""
+
+    shape: tuple[int, ...]
+    prior_variance: float
+    noise: Tensor
+    #: The mean square error on new data, which the noise is a part of.
+    error: Tensor
+    #: The labels behind each output's estimate, and those in the largest kernel.
+    counts: Tensor
+    labels: int
+    #: Whether the parameters are a last layer's and no more.
+    head: bool
+
+
+class _Fit(NamedTuple):
+    prior: float
+    noise: float
+    error: float
+
+
+def _fit(kernel: Tensor, targets: Tensor) -> _Fit:
+    """The evidence's prior variance; the larger of its noise and leave-one-out's; and its error.
+
+    Either noise alone is far too small on some data that the other gets right.
+    """
+    values, vectors = torch.linalg.eigh(kernel)
+    ridges = _RIDGES * values.clamp_min_(0).mean()
+    inverses, coordinates = 1 / (values + ridges[:, None]), targets @ vectors
+    priors = (inverses @ coordinates.square() / len(values)).clamp_min(1e-300)
+    evident = (priors.log() - inverses.log().mean(1)).argmin()
+    weights, precisions = (inverses * coordinates) @ vectors.T, inverses @ vectors.square_().T
+    errors = weights / precisions
+    left_out = (weights * errors).mean(1).clamp_min(1e-300)
+    predictive = (left_out.log() - precisions.log().mean(1)).argmin()
+    noise = max((priors * ridges)[evident], (left_out * ridges)[predictive])
+    return _Fit(float(priors[evident]), float(noise), float(errors.square().mean(1).min()))
+
+
+def _distinct(kernel: Tensor, residuals: Tensor) -> Tensor:
+    """Which rows do not repeat an earlier one, label and all. Repeats would look noiseless.
+
+    Where the same input often has another label, those that agree do so by chance, and are kept.
+    """
+    squares = kernel.diagonal()
+    same = (squares + squares[:, None] - 2 * kernel <= _SAME * squares).tril_(-1)
+    agree = (
+        residuals - residuals[:, None]
+    ).abs() <= 1e-3 * residuals.square().mean().sqrt() + 1e-6 * residuals.abs().max()
+    if (same & agree).sum() < 0.75 * same.sum():
+        return squares > 0
+    return ~(same & agree).any(1) & (squares > 0)
+
+
+def _extrapolated(rows: Tensor, targets: Tensor, growth: float, residual: float) -> _Fit | None:
+    """One output's scales, for `growth` times as many labels as these. `targets` are (M, 2)."""
+    kernel = torch.zeros(len(rows), len(rows), dtype=torch.float64, device="cpu")
+    for piece in rows.split(1024, 1):
+        piece = piece.double()
+        kernel.addmm_(piece, piece.T)
+    if not (kernel.isfinite().all() and targets.isfinite().all()):
+        raise bad_gradient("the data")
+    if len(kept := _distinct(kernel, targets[:, 0]).nonzero()[:, 0]) < _TOO_FEW:
+        return None
+    prior, noise, error = _fit(kernel[kept[:, None], kept], targets[kept, 1])
+    noise = max(noise, min(residual, _LEAST_SHARE * error))
+    if growth > 1.05 and len(kept) >= 16 * _TOO_FEW:
+        # The error falls as a power of the labels, though not below what training has left.
+        quarters = (kept[start::4] for start in range(4))
+        fewer = sum(_fit(kernel[at[:, None], at], targets[at, 1]).error for at in quarters) / 4
+        decay = min(1.0, error / fewer) ** math.log(growth, 4) if fewer else 1.0
+        error = max(error * decay, min(residual, error**2 / max(residual, 1e-300)))
+        noise = min(noise, error)
+    return _Fit(prior, noise, max(error, noise))
+
+
+class _Rows:
+    """Sketched rows of a few outputs, with their residuals and targets, batch by batch."""
+
+    def __init__(
+        self, J: TaskJacobian, first: Jacobian, shape: tuple[int, ...], budget: int, seed: int
+    ) -> None:
+        self.shape, outputs = shape, math.prod(shape)
+        self._generator = torch.Generator().manual_seed(0)
+        self.measured = torch.randperm(outputs, generator=self._generator, device="cpu")[:_MEASURED]
+        self._theta = J.trained_weights()
+        affordable = _MOST_WORK / len(self.measured) / first.work_per_sketch
+        # A kernel is held about six times over, in float64.
+        self._most = int(min(MOST_LABELS, max(_FEWEST_LABELS, affordable), (budget / 96) ** 0.5))
+        width = budget // (2 * J.dtype.itemsize * len(self.measured) * self._most)
+        self._matrix: SketchMatrix = J.sketch_matrix(min(_WIDTH, max(256, width)), seed)
+        self._labels = sum(b.required_labels("Regression").numel() for b in J.batches.at_hand())
+        self._observed = sum(
+            int(b.masked.sum()) for b in J.batches.at_hand() if b.masked is not None
+        )
+        self.rows: list[list[Tensor]] = [[] for _ in self.measured]
+        self.targets: list[list[Tensor]] = [[] for _ in self.measured]
+        #: For each output, its labels and the sum of their squared residuals.
+        self.sums = torch.zeros(2, outputs, dtype=torch.float64, device="cpu")
+
+    def add(self, block: Block) -> None:
+        jacobian, output, residual = block.jacobian, block.jacobian.output, block.target
+        assert residual is not None
+        which = torch.arange(self.sums.shape[1], device="cpu").view(self.shape)
+        which = which.expand(output.shape).flatten()
+        observed = torch.ones_like(which).bool() if block.observed is None else block.observed.cpu()
+        both = torch.stack((residual, residual + jacobian.jvp(self._theta)[0]), 1).cpu().double()
+        self.sums.index_add_(1, which, torch.stack((observed.double(), both[:, 0].square())))
+        share = self._most * self.sums.shape[1] / (self._labels - self._observed)
+        for at, chosen in enumerate(self.measured):
+            own = (observed & (which == chosen)).view(len(output), -1)
+            entries, rows = self._some(jacobian, own, math.ceil(min(1, share) * int(own.sum())))
+            self.rows[at].append(rows.cpu())
+            self.targets[at].append(both[entries])
+
+    def _some(self, jacobian: Jacobian, own: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Up to `count` of the entries that are `own` (N, C), over the examples, and their rows."""
+        output, matrix = jacobian.output, self._matrix
+        if not count:
+            return own.new_zeros(0, dtype=torch.int64), output.new_zeros(0, matrix.width)
+        sweeps = min(-(-count // int(own.any(1).sum())), _SWEEPS // len(self.measured))
+        draws = torch.rand(own.shape, generator=self._generator, device="cpu")
+        values, places = draws.where(own, -1).topk(sweeps)
+        taken = (values.flatten() >= 0).nonzero()[:, 0]
+        taken = (
+            taken[torch.randperm(len(taken), generator=self._generator, device="cpu")[:count]]
+            .sort()
+            .values
+        )
+        entries = taken // sweeps * own.shape[1] + places.flatten()[taken]
+        if jacobian.sketcher is None:
+            chunks = jacobian.dense_chunks(entries.to(output.device))
+            return entries, torch.cat(list(map(matrix.apply, chunks)))
+        units = torch.zeros(sweeps, *own.shape, device="cpu").scatter_(2, places.T[..., None], 1)
+        return entries, jacobian.sketch(matrix, units.to(output)).flatten(0, 1)[taken]
+
+
+def estimate(
+    J: TaskJacobian, workload: Workload, growth: float, seed: int
+) -> OutputEstimates | None:
+    """The scales by the sample `J`, of data `growth` times as large; None if it is too small."""
+    remedy = "Raise `memory`"
+    require(2 * J.n_params * J.dtype.itemsize, workload.budget, "A copy of the weights", remedy)
+    budget = workload.budget // 2
+    workload = replace(workload.less(budget), purpose="sketch", most_sketched=0)
+    first = J.first(workload).jacobian
+    axis = J.likelihood.axis_of(first.output.shape, None, first.info)
+    axis = axis if first.output.ndim > 2 else None
+    shape = scale_shape(tuple(first.output.shape), axis)
+    labels = [b.required_labels("Regression") for b in J.batches.at_hand()]
+    if axis is None and len({each.shape[1:] for each in labels}) > 1:
+        shape = ()
+    found, head = _Rows(J, first, shape, budget, seed), first.features is not None
+    del first
+    for block in J.blocks(workload, title="estimating the noise"):
+        found.add(block)
+        del block
+    J.forget()
+
+    counts, residuals = found.sums[0], found.sums[1] / found.sums[0].clamp_min(1)
+    fits: dict[int, _Fit] = {}
+    taken = [sum(map(len, parts)) for parts in found.rows]
+    for at, rows, targets, count in zip(
+        found.measured.tolist(), found.rows, found.targets, taken, strict=True
+    ):
+        more = growth * float(counts[at]) / max(1, count)
+        if fit := _extrapolated(torch.cat(rows), torch.cat(targets), more, float(residuals[at])):
+            fits[at] = fit
+    if not fits:
+        return None
+    table = residuals.new_tensor(list(fits.values())).clamp_min(1e-300)
+    measured = torch.tensor(list(fits), device="cpu")
+    # Other outputs are taken to be overfitted by as much as the typical one of these.
+    floor = 1e-12 * table[:, 2].min()
+    ratios = table[:, 1:] / residuals[measured, None].clamp_min(floor)
+    variances = residuals[:, None].clamp_min(floor) * ratios.median(0).values
+    variances[measured] = table[:, 1:]
+    prior = float(table[:, 0].log().mean().exp())
+    return OutputEstimates(shape, prior, variances[:, 0], variances[:, 1], counts, max(taken), head)
