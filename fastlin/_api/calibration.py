@@ -39,9 +39,12 @@ _FEW_LABELS = 10
 _LOGIT_VARIANCES = -2.0, 4.0
 #: What a move of the prior's variance by a factor of e must gain in log likelihood. Data near the
 #: training data say little of the variance far from it, so lowering it also has a cost per label.
-_MOVING, _LOWERING, _LOWERING_EACH = 0.5, 1.5, 0.002
-#: A mean square error is clearly worse than the network's beyond this factor.
-_WORSE = 1.05
+_RAISING, _LOWERING, _LOWERING_EACH = 0.25, 2.0, 0.002
+#: Likewise for the noise's variance, either way.
+_MOVING_NOISE = 4.0
+#: A mean square error is clearly worse than the network's if it is larger by so many standard
+#: errors. As a share of the network's, the excess is always allowed the first, never the second.
+_CHANCE, _WORSE = 2.0, (0.02, 0.4)
 
 
 class _Labels(NamedTuple):
@@ -175,18 +178,15 @@ def _regression(
     errors, residuals = labels.errors.T, labels.residuals
     variances = labels.variances.T + noises[:, None] * labels.noises.square()
 
-    misfits, own = (
-        (errors / labels.noises).square().mean(1),
-        (residuals / labels.noises).square().mean(),
-    )
-    if not (allowed := misfits <= _WORSE * own).any():
+    if not (allowed := _unharmed(errors / labels.noises, residuals / labels.noises)).any():
+        misfits = (errors / labels.noises).square().mean(1)
         allowed = misfits == misfits.min()
         moved = (residuals - errors[allowed][0]) / labels.noises
         shift = float(((residuals / labels.noises) @ moved / moved.square().sum()).clamp(0, 1))
         errors, scales = residuals + shift * (errors - residuals), replace(scales, shift=shift)
         remark += f"; the mean was worse than the network's, and keeps {shift:.0%} of its move"
-    errors = errors.expand_as(variances)
-    choice, factor = _best(errors, variances, allowed)
+    errors, ridges = errors.expand_as(variances), (noises / form.fitted_scales.noise_std**2).log()
+    choice, factor = _best(errors, variances, ridges, allowed)
 
     gains = labels.gains
     if shape is not None:
@@ -194,7 +194,7 @@ def _regression(
         squares = labels.outputs.bincount(errors[choice].square() / variances[choice], len(counts))
         if (relative := relative_scales(squares / counts.clamp_min(1), counts)) is not None:
             errors, gains = errors / relative[labels.outputs], gains * relative[labels.outputs]
-            choice, factor = _best(errors, variances, allowed)
+            choice, factor = _best(errors, variances, ridges, allowed)
             before = (
                 scales.gain if scales.gain is not None and fits(scales.gain, (1, *shape)) else 1
             )
@@ -212,22 +212,31 @@ def _regression(
     return form.rescaled(factor**0.5, float(factor * noises[choice]) ** 0.5), scales, score, remark
 
 
-def _best(errors: Tensor, variances: Tensor, allowed: Tensor) -> tuple[int, float]:
-    """The best `allowed` candidate, and the factor on its variances. The arguments are (G, M).
+def _unharmed(errors: Tensor, residuals: Tensor) -> Tensor:
+    """Which candidates' `errors` (G, M) are not clearly worse than the network's `residuals`."""
+    excess, own = errors.square() - residuals.square(), residuals.square().mean()
+    chance = _CHANCE * excess.std(1, correction=0) / len(residuals) ** 0.5
+    return excess.mean(1) <= chance.clamp(*(own * share for share in _WORSE))
 
-    The likelihood picks it, since coverage alone is blind to accuracy.
+
+def _best(errors: Tensor, variances: Tensor, ridges: Tensor, allowed: Tensor) -> tuple[int, float]:
+    """The best `allowed` candidate, and the factor on its variances. The first two are (G, M).
+
+    The likelihood picks it, since coverage alone is blind to accuracy. `ridges` are the logarithms
+    of each one's over the fit's.
     """
-    factors, count = (errors.square() / variances).mean(1), errors.shape[1]
-    costs = count * (factors.log() + variances.log().mean(1)) / 2
-    if not costs.isfinite().all():
+    best, count = (errors.square() / variances).mean(1, keepdim=True).log(), errors.shape[1]
+    if not best.isfinite().all():
         raise FastlinError(
             "The validation labels are predicted exactly, so no scale suits them. Pass held-out "
             "data with its true labels."
         )
-    moves = factors.log()
-    costs += moves * torch.where(moves > 0, _MOVING, -_LOWERING - _LOWERING_EACH * count)
-    choice = int(costs.where(allowed, torch.inf).argmin())
-    return choice, float(factors[choice])
+    priors = best + torch.linspace(-1, 1, 201, dtype=torch.float64, device="cpu")
+    costs = count * (priors + (best - priors).exp() + variances.log().mean(1, keepdim=True)) / 2
+    costs += priors * torch.where(priors > 0, _RAISING, -_LOWERING - _LOWERING_EACH * count)
+    costs += _MOVING_NOISE * (priors + ridges[:, None]).abs().nan_to_num(posinf=0)
+    choice, place = divmod(int(costs.where(allowed[:, None], torch.inf).argmin()), costs.shape[1])
+    return choice, float(priors[choice, place].exp())
 
 
 def _level(variance: Tensor) -> float:

@@ -35,6 +35,8 @@ _RIDGES = 10 ** torch.arange(-8, 2.01, 1 / 32, dtype=torch.float64, device="cpu"
 _SAME = 1e-11
 #: The noise's variance is at least the residual's, or this share of the leave-one-out error.
 _LEAST_SHARE = 0.1
+#: Leave-one-out may raise the prior's variance by this factor. More lets the mean swing too far.
+_MOST_RAISED = 2.0
 
 
 class OutputEstimates(NamedTuple):
@@ -59,9 +61,9 @@ class _Fit(NamedTuple):
 
 
 def _fit(kernel: Tensor, targets: Tensor) -> _Fit:
-    """The evidence's prior variance; the larger of its noise and leave-one-out's; and its error.
+    """The larger of the evidence's variances and leave-one-out's.
 
-    Either noise alone is far too small on some data that the other gets right.
+    Either alone is far too small on some data that the other gets right.
     """
     values, vectors = torch.linalg.eigh(kernel)
     ridges = _RIDGES * values.clamp_min_(0).mean()
@@ -73,7 +75,11 @@ def _fit(kernel: Tensor, targets: Tensor) -> _Fit:
     left_out = (weights * errors).mean(1).clamp_min(1e-300)
     predictive = (left_out.log() - precisions.log().mean(1)).argmin()
     noise = max((priors * ridges)[evident], (left_out * ridges)[predictive])
-    return _Fit(float(priors[evident]), float(noise), float(errors.square().mean(1).min()))
+    prior = left_out[predictive].clamp(priors[evident], _MOST_RAISED * priors[evident])
+    error = max(
+        errors[evident].square().mean(), priors[evident] * precisions[evident].reciprocal().mean()
+    )
+    return _Fit(float(prior), float(noise), float(error))
 
 
 def _distinct(kernel: Tensor, residuals: Tensor) -> Tensor:
