@@ -7,6 +7,7 @@ import importlib
 STUDIES = {
     "sketch": "default fits and predictions of whole networks, in forward passes",
     "closeness": "time and memory against closeness to the exact posterior",
+    "intervals": "coverage without held-out data, beside laplace-torch",
     "scaling": "time and memory on ten times the data",
     "schedules": "a step under the planner's choice, and under each schedule alone",
     "precision": "how far bfloat16 moves the predictive variance",

@@ -42,6 +42,7 @@ _LOGIT_VARIANCES = -2.0, 4.0
 _RAISING, _LOWERING, _LOWERING_EACH = 0.25, 2.0, 0.002
 #: Likewise for the noise's variance, either way.
 _MOVING_NOISE = 4.0
+_ROUNDS = 4
 #: A mean square error is clearly worse than the network's if it is larger by so many standard
 #: errors. As a share of the network's, the excess is always allowed the first, never the second.
 _CHANCE, _WORSE = 2.0, (0.02, 0.4)
@@ -187,18 +188,21 @@ def _regression(
         remark += f"; the mean was worse than the network's, and keeps {shift:.0%} of its move"
     errors, ridges = errors.expand_as(variances), (noises / form.fitted_scales.noise_std**2).log()
     choice, factor = _best(errors, variances, ridges, allowed)
-
     gains = labels.gains
-    if shape is not None:
-        counts = labels.outputs.bincount(minlength=math.prod(shape))
+    relative = None
+    for _ in range(
+        _ROUNDS if shape else 0
+    ):  # the best noise and the outputs' scales affect each other
+        counts = labels.outputs.bincount(minlength=math.prod(shape or ()))
         squares = labels.outputs.bincount(errors[choice].square() / variances[choice], len(counts))
-        if (relative := relative_scales(squares / counts.clamp_min(1), counts)) is not None:
-            errors, gains = errors / relative[labels.outputs], gains * relative[labels.outputs]
-            choice, factor = _best(errors, variances, ridges, allowed)
-            before = (
-                scales.gain if scales.gain is not None and fits(scales.gain, (1, *shape)) else 1
-            )
-            scales = replace(scales, gain=before * relative.view(shape))
+        if (found := relative_scales(squares / counts.clamp_min(1), counts)) is None:
+            break
+        relative = found
+        choice, factor = _best(errors / relative[labels.outputs], variances, ridges, allowed)
+    if relative is not None and shape is not None:
+        errors, gains = errors / relative[labels.outputs], gains * relative[labels.outputs]
+        before = scales.gain if scales.gain is not None and fits(scales.gain, (1, *shape)) else 1
+        scales = replace(scales, gain=before * relative.view(shape))
 
     error, variance = errors[choice] * gains, factor * variances[choice] * gains.square()
     score = metrics.gaussian_nll(torch.zeros_like(error), variance, error)
