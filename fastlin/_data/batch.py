@@ -1,52 +1,20 @@
 """One batch: the arguments of one call of the model, and its labels."""
 
-import copy
-from collections.abc import Callable, Mapping, MutableMapping
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from .._runtime.digest import digest
 from .._runtime.errors import FastlinError
-
-
-def is_array(value: object) -> bool:
-    return isinstance(value, Tensor | np.ndarray)
-
-
-def _tensor(value: Any) -> Any:
-    if not isinstance(value, np.ndarray):
-        return value
-    if value.dtype.kind not in "biuf":
-        raise FastlinError(
-            f"An array of dtype {value.dtype} is not numeric. Convert it to numbers."
-        )
-    value = np.require(value, value.dtype.newbyteorder("="), ["C"])
-    if not value.flags.writeable:  # torch would warn; but data is only read, and may be huge
-        interface = value.__array_interface__ | {"data": (value.ctypes.data, False)}
-        value = np.asarray(SimpleNamespace(__array_interface__=interface, owner=value))
-    return torch.from_numpy(value)
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with `function` applied to each array in it. Containers keep their types."""
-    if is_array(value):
-        return function(value)
-    if isinstance(value, Mapping):
-        items = {key: _mapped(function, item) for key, item in value.items()}
-        if not isinstance(value, MutableMapping):
-            return items
-        result = copy.copy(value)
-        for key, item in items.items():
-            result[key] = item
-        return result
-    if isinstance(value, tuple | list):
-        parts = [_mapped(function, item) for item in value]
-        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
-    return value
+from .arrays import input_tensor, is_array, is_keywords, is_numbers, label_tensors
+from .collate import collated
+from .containers import fields_of, found, is_indivisible, mapped
+from .frames import aligned
+from .graphs import is_graph, is_list_of_graphs, labels_of_graph
+from .sparse import rows, stored
 
 
 class Inputs(NamedTuple):
@@ -54,34 +22,43 @@ class Inputs(NamedTuple):
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    #: The places among `tensors` of those that came as tables, lists or SciPy matrices, whose
+    #: dtype does not show whether the model takes integers.
+    untyped: tuple[int, ...] = ()
 
     def map(self, function: Callable[[Any], Any]) -> "Inputs":
-        return Inputs(_mapped(function, self.args), _mapped(function, self.kwargs))
+        kwargs = mapped(function, self.kwargs) if self.kwargs else {}
+        return Inputs(mapped(function, self.args), kwargs, self.untyped)
+
+    def _is_plain(self) -> bool:
+        return not self.kwargs and all(type(v) is Tensor and not v.is_nested for v in self.args)
 
     def tensors(self) -> list[Tensor]:
-        if not self.kwargs and all(type(value) is Tensor for value in self.args):
-            return list(self.args)
-        found: list[Tensor] = []
-        self.map(found.append)
-        return found
+        return list(self.args) if self._is_plain() else found(self[:2])
+
+    def is_indivisible(self) -> bool:
+        """Whether it holds a graph, a packed sequence or the like, of which no `part` is taken."""
+        return not self._is_plain() and bool(found(self[:2], is_indivisible))
 
     def examples(self) -> int | None:
-        """The length of the first axis, if all the tensors agree on it."""
-        lengths = {len(tensor) for tensor in self.tensors() if tensor.ndim}
+        """The length of the first axis, if all the tensors agree on it and it can be divided."""
+        if self.is_indivisible():
+            return None
+        lengths = {tensor.shape[0] for tensor in self.tensors() if tensor.ndim}
         return lengths.pop() if len(lengths) == 1 else None
 
     def is_empty(self) -> bool:
-        tensors = self.tensors()
-        return bool(tensors) and not any(tensor.numel() for tensor in tensors)
+        tensors = [tensor for tensor in self.tensors() if tensor.ndim]
+        return not any(map(Tensor.numel, tensors)) and not all(t.size(0) for t in tensors)
 
     def part(self, start: int, stop: int) -> "Inputs":
-        return self.map(lambda tensor: tensor[start:stop] if tensor.ndim else tensor)
+        return self.map(lambda tensor: rows(tensor, start, stop))
 
 
 class Batch(NamedTuple):
     inputs: Inputs
     labels: Tensor | None
-    #: Its place in a pass over the data, from 0.
+    #: Its place in a pass over the data, from 0. Empty batches are not counted.
     number: int = 0
     #: True where NumPy masked a label, which is then zero; or None if it masked none.
     masked: Tensor | None = None
@@ -106,31 +83,54 @@ class Batch(NamedTuple):
         labels, masked = (None if t is None else t[start:stop] for t in (self.labels, self.masked))
         return Batch(self.inputs.part(start, stop), labels, number, masked)
 
+    def is_empty(self) -> bool:
+        """Whether it has no examples. Beside empty labels, some inputs may be shared by all."""
+        if self.labels is None:
+            return self.inputs.is_empty()
+        return not self.labels.numel() and 0 in map(Tensor.numel, self.inputs.tensors())
+
+    def contents(self) -> list[Tensor | None]:
+        """Dense tensors that together hold all its values."""
+        parts = [part.resolve_conj() for tensor in self.inputs.tensors() for part in stored(tensor)]
+        packed = found(self.inputs[:2], lambda value: isinstance(value, PackedSequence))
+        return [*parts, *(one.batch_sizes for one in packed), self.labels, self.masked]
+
     def digest(self) -> str:
-        return digest([*self.inputs.tensors(), self.labels])
-
-
-def _numbers(value: Any, what: str) -> Tensor:
-    try:
-        return _tensor(value) if is_array(value) else _tensor(np.asarray(value))
-    except (ValueError, FastlinError) as error:
-        raise FastlinError(
-            f"{what} cannot be made into a tensor of numbers ({error}). Pass tensors or numeric "
-            "arrays; from a tokenizer, ask for padding=True and return_tensors='pt'."
-        ) from error
+        return digest(self.contents())
 
 
 def as_inputs(x: Any) -> Inputs:
     """`x` as arguments: a mapping gives keywords, less its labels, and a tuple gives several."""
     if isinstance(x, Inputs):
         return x
-    if isinstance(x, Mapping):
+    if type(x) is Tensor:
+        return Inputs((x,), {})
+    untyped = set()
+
+    def converted(value: Any, what: str = "The inputs") -> Any:
+        if is_indivisible(value):
+            return value
+        tensor = input_tensor(value, what)
+        if not isinstance(value, Tensor | np.ndarray):
+            untyped.add(id(tensor))
+        return tensor
+
+    args: tuple[Any, ...] = ()
+    kwargs = {}
+    if is_keywords(x):
         kwargs = {key: value for key, value in x.items() if key != "labels"}
         for key, value in kwargs.items():
             if isinstance(value, list) and value and isinstance(value[0], list):
-                kwargs[key] = _numbers(value, repr(key))
-        return Inputs((), kwargs).map(_tensor)
-    return Inputs(tuple(x) if type(x) in (tuple, list) else (x,), {}).map(_tensor)
+                kwargs[key] = converted(value, repr(key))
+    elif is_numbers(x) or (type(x) is list and not x):
+        args = (converted(x),)
+    elif is_list_of_graphs(x):
+        args = (collated(x),)
+    else:
+        args = tuple(x) if type(x) in (tuple, list) else (x,)
+    parts = mapped(converted, aligned((args, kwargs)), lambda v: is_array(v) or is_indivisible(v))
+    tensors = found(parts) if untyped else ()
+    return Inputs(parts[0], parts[1], tuple(at for at, t in enumerate(tensors) if id(t) in untyped))
 
 
 def one_argument(x: Any) -> Inputs:
@@ -138,23 +138,38 @@ def one_argument(x: Any) -> Inputs:
     return as_inputs((x,))
 
 
+def _own_labels(x: Any) -> Any:
+    """The labels that a graph or a dataclass carries, if it carries one set of them."""
+    held = labels_of_graph(x) if is_graph(x) else [fields_of(x).get("labels")]
+    numeric = len(held) == 1 and (is_array(held[0]) or is_numbers(held) or is_numbers(held[0]))
+    return held[0] if numeric else None
+
+
 def as_batch(item: Any, number: int) -> Batch:
-    """A batch from `(x, y)`, `(x,)`, a bare `x`, or a mapping that may hold `labels`."""
+    """A batch from `(x, y)`, `(x,)`, or a bare `x`, which may hold its labels."""
     if isinstance(item, Batch):
         return item._replace(number=number)
-    labels = None
-    if type(item) in (tuple, list):
-        if len(item) not in (1, 2):
-            raise FastlinError(
-                f"Batch {number} has {len(item)} parts. A batch is (x, y), a bare x, or a mapping "
-                "with 'labels'. For a model with several inputs, use ((x1, x2), y); for several "
-                "batches, use a list and not a tuple."
-            )
-        item, labels = item[0], item[1] if len(item) == 2 else None
-    if labels is None and isinstance(item, Mapping):
-        labels = item.get("labels")
-    masked = None
-    if np.ma.is_masked(labels):
-        masked, labels = _tensor(np.ma.getmaskarray(labels)), np.ma.filled(labels, 0)
-    labels = None if labels is None else _numbers(labels, f"The labels of batch {number}")
-    return Batch(as_inputs(item), labels, number, masked)
+    parts: Any = item if type(item) in (tuple, list) else (item,)
+    if len(parts) not in (1, 2):
+        raise FastlinError(
+            f"Batch {number} has {len(parts)} parts. A batch is (x, y), a bare x, or a mapping "
+            "with 'labels'. For a model with several inputs, use ((x1, x2), y); for several "
+            "batches, use a list and not a tuple."
+        )
+    x, y = parts[0], parts[1] if len(parts) == 2 else None
+    if type(x) is not Tensor:
+        if y is None and is_keywords(x):
+            x, y = {key: value for key, value in x.items() if key != "labels"}, x.get("labels")
+        elif len(parts) == 1:
+            y = _own_labels(x)
+        x, y = aligned((x, y))
+    labels, masked = (None, None) if y is None else label_tensors(y, number)
+    return Batch(as_inputs(x), labels, number, masked)
+
+
+def as_filled_batch(item: Any, number: int) -> Batch | None:
+    """As `as_batch`; or None if `item` has no examples, as when a `collate_fn` dropped them all."""
+    if item is None or (type(item) in (tuple, list, dict) and not item):
+        return None
+    batch = as_batch(item, number)
+    return None if batch.is_empty() else batch

@@ -4,25 +4,31 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 from .._runtime.arguments import integer
 from .._runtime.digest import digest
 from .._runtime.errors import FastlinError, warn
 from .._runtime.ranks import Ranks
-from .batch import Batch, as_batch, is_array
+from .arrays import is_array, is_numbers
+from .batch import Batch, as_batch, as_filled_batch
+from .collate import collated, collated_with_lists
+from .containers import fields_of, is_indivisible
+from .graphs import is_edge_index, is_list_of_graphs
 from .replay import Loader
+from .sparse import in_row_order
 
 
 def _is_pair(data: Any) -> bool:
     """Whether a list is `[x, y]`, as a loader yields it, and not two batches."""
-    if not isinstance(data, list) or len(data) != 2 or not all(map(is_array, data)):
+    if not isinstance(data, list) or len(data) != 2 or not is_array(y := data[1]):
         return False
-    x, y = data
-    if x.shape[:1] != y.shape[:1] or x.ndim != y.ndim:
+    if is_indivisible(x := data[0]) or is_indivisible(y) or not is_array(x):
+        return is_indivisible(x) and not is_indivisible(y)
+    if x.shape[:1] != y.shape[:1] or len(x.shape) != len(y.shape):
         return bool(x.shape[:1] == y.shape[:1])
     whole = getattr(x, "_base", None)
     if whole is None or whole is not getattr(y, "_base", None):  # not the halves of one tensor
@@ -35,6 +41,25 @@ def _is_pair(data: Any) -> bool:
 
 def _is_plain_loader(source: object) -> bool:
     return type(source) is DataLoader and not isinstance(source.dataset, IterableDataset)
+
+
+def _is_whole(data: Any) -> bool:
+    """Whether `data` is all the examples at once, and not a source of batches or of examples."""
+    if isinstance(data, tuple | Mapping):
+        return True
+    if isinstance(data, Dataset) or (isinstance(data, Iterable) and fields_of(data)):
+        return False
+    return is_array(data) or is_indivisible(data) or _is_pair(data)
+
+
+def _keeping_masks(source: Any) -> Any:
+    """`source`, or a copy of it if it is a loader whose default `collate_fn` would drop masks."""
+    plain = type(source) is DataLoader and source.collate_fn is default_collate
+    if not plain or type(source.dataset) is TensorDataset:
+        return source
+    loader = copy.copy(source)
+    loader.collate_fn, loader._iterator = collated, None
+    return loader
 
 
 class Batches:
@@ -60,11 +85,12 @@ class Batches:
             data = tuple(data.tensors)
         if read is not None:
             self._source = list(map(read, data)) if isinstance(data, list | tuple) else data
-        elif isinstance(data, tuple | Mapping) or is_array(data) or _is_pair(data):
+        elif is_numbers(data):
+            self._hold(as_batch((data,), 0))
+        elif _is_whole(data):
             self._hold(as_batch(data, 0))
-        elif isinstance(data, Dataset):
-            # Its own generator: a loader otherwise draws from the global one on every pass.
-            self._source = DataLoader(data, batch_size=self.size, generator=torch.Generator())
+        elif isinstance(data, Dataset) or is_list_of_graphs(data):
+            self._source = self._loader_of(data)
         elif isinstance(data, str | bytes) or not isinstance(data, Iterable):
             raise FastlinError(
                 "The data must be a DataLoader, a Dataset, a list of batches or a tuple (x, y) of "
@@ -76,7 +102,9 @@ class Batches:
                 "are never split. Leave batch_size out, or pass a Dataset or tensors."
             )
         else:
-            self._source, self._made_here = data, False
+            self._source, self._made_here = _keeping_masks(data), False
+        if isinstance(items := self._source, list):
+            self._source = [item for at, item in enumerate(items) if as_filled_batch(item, at)]
         #: Whether every pass gives the same batches.
         self.fixed = self.whole is not None or isinstance(self._source, list)
         #: Whether batches may be read early. Other iterables could change the model as they go.
@@ -91,9 +119,19 @@ class Batches:
         self._if_changed: str | None = None
         self._digests: list[str | None] = []
 
+    def _loader_of(self, dataset: Any) -> DataLoader[Any]:
+        if not isinstance(dataset, Sized | IterableDataset):
+            raise FastlinError("The Dataset has no __len__. Give it one, or pass a DataLoader.")
+        # Its own generator: a loader otherwise draws from the global one on every pass.
+        settings: Any = {"collate_fn": collated_with_lists, "generator": torch.Generator()}
+        return DataLoader(cast(Any, dataset), self.size, **settings)
+
     def _hold(self, whole: Batch) -> None:
-        examples = whole.inputs.examples()
+        inputs, examples = whole.inputs, whole.inputs.examples()
         if examples is None:
+            if inputs.is_indivisible() or any(map(is_edge_index, inputs.tensors())):
+                self._source, self._made_here = [whole], False
+                return
             shapes = [tuple(tensor.shape) for tensor in whole.inputs.tensors()]
             raise FastlinError(
                 f"The inputs, of shapes {shapes}, have no common first axis to take batches along. "
@@ -111,7 +149,7 @@ class Batches:
                     "One input is a Python list with an entry for each example, which cannot be "
                     "split into batches. Make it a tensor, or pass a list of batches."
                 )
-        self.whole, self._examples = whole, examples
+        self.whole, self._examples = whole._replace(inputs=inputs.map(in_row_order)), examples
 
     @staticmethod
     def _length(source: Any) -> int | None:
@@ -138,6 +176,7 @@ class Batches:
     def keep_whole(self) -> None:
         """Make data that came all at once a single batch."""
         self.size, self.count = self._examples, 1
+        self.restart()
 
     @cached_property
     def examples(self) -> int | None:
@@ -164,8 +203,8 @@ class Batches:
         """Make `resizable` batches of another size. The first pass has not gone beyond `head`."""
         self.size, self.count = size, self.examples and -(-self.examples // size)
         if self.loader and isinstance(self._source, DataLoader):
-            self._source = DataLoader(self._source.dataset, size, generator=self._source.generator)
-            self.loader.source = self._source
+            generator, self._source = self._source.generator, self._loader_of(self._source.dataset)
+            self._source.generator, self.loader.source = generator, self._source
         self.restart()
 
     def typical_size(self) -> int:
@@ -184,8 +223,6 @@ class Batches:
     def _fresh(self) -> Iterator[Batch]:
         seen = 0
         for batch in self.loader or self.at_hand():
-            if batch.inputs.is_empty():
-                raise FastlinError(f"Batch {seen} is empty. Leave it out of the data.")
             self._check_repeats(seen, batch)
             seen += 1
             yield batch
@@ -232,8 +269,7 @@ class Batches:
     def identity(self) -> list[object]:
         """Enough to tell this data from other data, short of reading a loader through."""
         known = self.at_hand() if self.fixed else self.head(1)
-        tensors = (t for batch in known for t in (*batch.inputs.tensors(), batch.labels))
-        return [self._length(self._source), digest(tensors)]
+        return [self._length(self._source), digest(t for b in known for t in b.contents())]
 
     def require_repeats(self, message: str, *, replay: bool) -> None:
         """Raise `message`, formatted with a batch's number, if a pass differs from the first.

@@ -1,6 +1,6 @@
 """Checking batches for NaN and infinity, and moving them to the model's device ahead of use."""
 
-import math
+import cmath
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -9,27 +9,37 @@ from torch import Tensor
 from .._runtime.errors import FastlinError
 from .batch import Batch
 from .batches import Batches
+from .containers import found
+from .graphs import is_graph, labels_of_graph
+from .sparse import stored
 
 
 def is_finite(tensor: Tensor) -> bool:
     """Whether no entry is NaN or infinite. A sum is the quicker test, but may overflow."""
-    return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
+    return cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
 
 
 def _looks_finite(tensor: Tensor, anywhere: bool) -> bool:
     """As `is_finite`, but unless `anywhere`, an accelerator is not stalled to read a tensor."""
-    if not tensor.is_floating_point() or not (tensor.is_cpu or anywhere):
+    if not (tensor.is_floating_point() or tensor.is_complex()) or not (tensor.is_cpu or anywhere):
         return True
-    return is_finite(tensor)
+    if tensor.is_meta:
+        raise FastlinError("The data is on the meta device, and so has no values.")
+    values = stored(tensor)[-1]
+    return is_finite(values if values.itemsize > 1 else values.float())
+
+
+def _is_excused(tensor: Tensor, batch: Batch) -> bool:
+    """Whether it is an additive attention mask, of zeros and -inf, or a graph's labels."""
+    graphs, values = found(batch.inputs[:2], is_graph), stored(tensor)[-1]
+    if any(tensor is labels for graph in graphs for labels in labels_of_graph(graph)):
+        return True
+    return bool(((values == 0) | (values == -torch.inf)).all())
 
 
 def check_inputs(batch: Batch, *, anywhere: bool = False) -> None:
     for tensor in batch.inputs.tensors():
-        # An additive attention mask holds -inf on purpose, beside zeros.
-        if (
-            not _looks_finite(tensor, anywhere)
-            and not ((tensor == 0) | (tensor == -torch.inf)).all()
-        ):
+        if not _looks_finite(tensor, anywhere) and not _is_excused(tensor, batch):
             raise FastlinError(
                 f"The inputs of batch {batch.number} hold NaN or infinite values. "
                 "Remove or impute them."
@@ -40,7 +50,7 @@ def check_targets(batch: Batch, *, anywhere: bool = False) -> None:
     if batch.labels is not None and not _looks_finite(batch.labels, anywhere):
         raise FastlinError(
             f"The labels of batch {batch.number} hold NaN or infinite values. "
-            "Remove those examples."
+            "Remove those examples, or mark missing labels with np.ma.masked_invalid(y)."
         )
 
 
@@ -68,7 +78,7 @@ def prefetched(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch
 
     def copy(tensor: Tensor) -> Tensor:
         """A copy on the device, even of a tensor there: the loader may refill its memory."""
-        if not tensor.is_cpu or tensor.layout != torch.strided:
+        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
             return tensor.to(device, copy=True)
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         with torch.cuda.stream(copying):

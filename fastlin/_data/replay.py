@@ -12,7 +12,7 @@ import torch
 
 from .._runtime.errors import FastlinError
 from .._runtime.threads import GENERATORS, claim
-from .batch import Batch, as_batch
+from .batch import Batch, as_filled_batch
 
 #: The states of random generators, in a form that JSON holds. Checkpoints hold them so.
 States = dict[str, Any]
@@ -128,7 +128,9 @@ class Loader:
                 item = next(items, _END)
             if item is _END:
                 break
-            batch, number = as_batch(self._read(item) if self._read else item, number), number + 1
+            if (batch := as_filled_batch(self._read(item) if self._read else item, number)) is None:
+                continue
+            number += 1
             if digests is not None:
                 both = digests[-1] + batch.digest()
                 digests.append(hashlib.sha256(both.encode()).hexdigest()[:16])

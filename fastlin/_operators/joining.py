@@ -30,21 +30,23 @@ class _Joinable(NamedTuple):
 
 def _kind(batch: Batch) -> Hashable:
     """A key that batches share if they can be concatenated, or None for one that never can."""
-    args, kwargs = batch.inputs
+    args, kwargs, untyped = batch.inputs
     values = *args, *kwargs.values()
     for value in values:
         if type(value) is not Tensor or value.layout != torch.strided or not value.ndim:
             return None
+        if value.is_nested:
+            return None
     if len({len(value) for value in values}) != 1:
         return None
-    return *kwargs, *[(value.shape, value.dtype, value.device) for value in values]
+    return untyped, *kwargs, *[(value.shape, value.dtype, value.device) for value in values]
 
 
 def _concatenated(batches: list[Batch]) -> Batch:
     inputs = [batch.inputs for batch in batches]
     args = tuple(map(torch.cat, zip(*(one.args for one in inputs), strict=True)))
     kwargs = {key: torch.cat([one.kwargs[key] for one in inputs]) for key in inputs[0].kwargs}
-    return Batch(Inputs(args, kwargs), None, batches[0].number)
+    return Batch(Inputs(args, kwargs, inputs[0].untyped), None, batches[0].number)
 
 
 class Joiner:

@@ -1,0 +1,70 @@
+"""pandas' frames and series. The library is never imported here: whoever has one has done so."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from .._runtime.errors import FastlinError
+from .containers import found, is_indivisible, mapped
+
+Array = np.ndarray[Any, Any]
+
+
+def is_pandas(value: object) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+
+
+def not_numeric(column: object, kind: object, what: str) -> FastlinError:
+    return FastlinError(
+        f"{what} have a column {column!r} of {kind}, which is not numeric. Drop it, or encode it "
+        "as it was in training."
+    )
+
+
+def values_of(table: Any, what: str, *, may_lack: bool) -> Array:
+    """A frame (N, F) or a series (N,) as numbers. If it `may_lack` some, they become NaN."""
+    if not len(table):
+        return np.empty(table.shape)
+    if table.ndim == 1 and isinstance(table.iloc[0], list | np.ndarray):
+        return np.array(table.tolist())
+    frame = (table.to_frame() if table.ndim == 1 else table).infer_objects()
+    lacking = frame.columns[frame.isna().to_numpy(bool).any(0)].tolist()
+    if lacking and not may_lack:
+        raise FastlinError(
+            f"{what} have missing values in the column {lacking[0]!r}. Remove or impute them."
+        )
+    for name, dtype in frame.dtypes.items():
+        if dtype.kind not in "biufc":
+            raise not_numeric(name, f"dtype {dtype}", what)
+    kinds = {"d" if lacking else dtype.kind for dtype in frame.dtypes}
+    common = bool if kinds == {"b"} else int if kinds <= set("biu") else float
+    narrow = all(dtype == np.float32 for dtype in frame.dtypes)
+    dtype = np.float32 if narrow else complex if "c" in kinds else common
+    values: Array = frame.to_numpy(dtype, **{"na_value": np.nan} if lacking else {})
+    return values.reshape(table.shape)
+
+
+def aligned(parts: Any) -> Any:
+    """A batch's `parts`, with the rows of each frame and series in the order of the first's.
+
+    Those whose indexes name other rows than the first's are matched by position.
+    """
+    if "pandas" not in sys.modules or len(tables := found(parts, is_pandas)) < 2:
+        return parts
+    order = tables[0].index
+
+    def reordered(table: Any) -> Any:
+        if not is_pandas(table) or len(index := table.index) != len(order) or index.equals(order):
+            return table
+        if not (index.is_unique and order.is_unique) or (at := index.get_indexer(order)).min() < 0:
+            return table
+        if any(one.tolist() == list(range(len(one))) for one in (index, order)):  # perhaps reset
+            raise FastlinError(
+                "The frames or series have the same index in different orders. Pass "
+                "y.loc[x.index] to match rows by index, or y.to_numpy() to match by position."
+            )
+        return table.iloc[at]
+
+    return mapped(reordered, parts, lambda value: is_pandas(value) or is_indivisible(value))

@@ -1,0 +1,38 @@
+"""torch-geometric's graphs and layers. The library is not imported: their owner has done that."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_graph(value: object) -> bool:
+    """Whether it is a `Data`, a `HeteroData`, or a `Batch` of either."""
+    module = sys.modules.get("torch_geometric.data.data")
+    return module is not None and isinstance(value, module.BaseData)
+
+
+def is_list_of_graphs(value: object) -> bool:
+    """Whether it is a list of single graphs, which are examples and not batches."""
+    if type(value) is not list or not value or not all(map(is_graph, value)):
+        return False
+    return not any(isinstance(one, sys.modules["torch_geometric.data"].Batch) for one in value)
+
+
+def batch_of_graphs(graphs: list[Any]) -> Any:
+    return sys.modules["torch_geometric.data"].Batch.from_data_list(graphs)
+
+
+def labels_of_graph(graph: Any) -> list[Any]:
+    """Its `y`. A `HeteroData` may have one for each type of node or edge."""
+    return [store["y"] for store in graph.stores if "y" in store]
+
+
+def is_graph_layer(module: object) -> bool:
+    layers = sys.modules.get("torch_geometric.nn.conv")
+    return layers is not None and isinstance(module, layers.MessagePassing)
+
+
+def is_edge_index(tensor: Tensor) -> bool:
+    return tensor.ndim == 2 and len(tensor) == 2 and tensor.dtype == torch.int64
