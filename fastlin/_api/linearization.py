@@ -24,7 +24,8 @@ class Linearization:
     """A model's Jacobian J at one batch, as an operator. `linearize` makes it.
 
     J has a row for each entry of `output`, in row-major order, and P columns: the chosen parameters
-    in `named_parameters()` order, each row-major, tied ones once. Results do not require grad.
+    in `named_parameters()` order, each row-major, tied ones once. A complex entry takes two, as in
+    `torch.view_as_real`. Results do not require grad.
 
     Attributes:
         output: The model's output, of shape (N, ...).
@@ -141,7 +142,8 @@ def linearize(
 
     Args:
         model: The network, which is left as it was found.
-        inputs: A tensor or an array, a tuple of several, or a mapping that is passed as keywords.
+        inputs: One batch's `x`, in any form that `fit` takes. A tuple is several arguments, and a
+            mapping is passed as keywords.
         params: As for `fit`.
         dtype: As for `fit`.
         memory: As for `fit`.

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from .._runtime.threads import usual_backends
-from .._tape import State, Weight
+from .._tape import State, Weight, as_real
 from .term import Term
 
 
@@ -22,14 +22,14 @@ class Autograd(Term):
         self.output, self.weights = output, weights
         # Edges stay valid after the parameters' requires_grad flags have been put back.
         self._edges = [get_gradient_edge(parameter) for parameter in parameters]
-        self.work = 4 * len(output) * sum(parameter.numel() for parameter in parameters)
+        self.work = 4 * len(output) * sum(len(weight.columns) for weight in weights)
         self.nbytes = 1 << 60  # unknown, so never kept
 
     def gradients(self, cotangent: Tensor, *, graph: bool = False) -> list[Tensor | None]:
         found = torch.autograd.grad(
             self.output, self._edges, cotangent, True, create_graph=graph, allow_unused=True
         )
-        return [None if gradient is None else gradient.to_dense() for gradient in found]
+        return [None if gradient is None else as_real(gradient) for gradient in found]
 
     @usual_backends
     def jvp(self, state: State) -> Tensor:

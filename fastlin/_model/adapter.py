@@ -3,20 +3,23 @@
 import copy
 import time
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._data import Inputs, generator_states, set_generator_states
+from .._data import Inputs, generator_states, is_edge_index, set_generator_states
 from .._kernels import state_dtype
 from .._runtime.errors import FastlinError, warn
 from .._runtime.threads import BACKEND_FLAGS, GENERATORS, claim
+from .columns import is_continuous
 from .eval_context import locked
 from .first_pass import hidden_parameters, model_generator_states, others_draw
 from .independence import IndependenceCheck
+from .inner_gradients import InnerGradients
+from .input_casts import Cast, alternatives, cast
 from .products import FastProducts, largest_matrix, worth_swapping
 from .readout import Readout
 
@@ -50,7 +53,7 @@ def twice_differentiable() -> Iterator[None]:
 def device_of(model: nn.Module) -> torch.device:
     """The one device that the model's floating-point parameters are on."""
     with locked(model):
-        floats = [p for p in model.parameters() if p.is_floating_point()]
+        floats = list(filter(is_continuous, model.parameters()))
     if not floats:
         raise FastlinError("The model has no floating-point parameters to sample.")
     if any(isinstance(p, nn.UninitializedParameter) or p.is_meta for p in floats):
@@ -58,6 +61,10 @@ def device_of(model: nn.Module) -> torch.device:
     if len(devices := {str(p.device) for p in floats}) > 1:
         raise FastlinError(f"The model is spread over {sorted(devices)}. Put it on one device.")
     return floats[0].device
+
+
+def _complex(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype == torch.float64 else torch.complex64
 
 
 def _converted(model: nn.Module, dtype: torch.dtype) -> nn.Module:
@@ -72,7 +79,21 @@ def _converted(model: nn.Module, dtype: torch.dtype) -> nn.Module:
                 f"The model could not be copied to run in {dtype} ({error}). Convert it yourself, "
                 "outside inference mode, and leave dtype out."
             ) from error
-        return copied._apply(lambda t: t.to(dtype) if t.is_floating_point() else t)
+        return copied._apply(
+            lambda t: t.to(_complex(dtype) if t.is_complex() else dtype) if is_continuous(t) else t
+        )
+
+
+def _refusal(inputs: Inputs, error: Exception) -> FastlinError:
+    """The error for a model that raised `error`. Torch's own words can run to pages."""
+    shapes = [f"{'nested' if t.is_nested else tuple(t.shape)} {t.dtype}" for t in inputs.tensors()]
+    shown = ", ".join(shapes[:4] + ["..."] * (len(shapes) > 4)) or "no tensors"
+    words = str(error) if len(str(error)) < 400 else f"{str(error)[:200]} ... {str(error)[-200:]}"
+    return FastlinError(
+        f"The model failed on inputs of {shown}: {words}. Check that they have the shapes and "
+        "types it was trained on, with examples along the first axis. A mapping is passed to it "
+        "as keywords, a graph as its one argument, and every tensor on the model's device."
+    )
 
 
 class ModelAdapter:
@@ -90,8 +111,8 @@ class ModelAdapter:
         self.noise: Tensor | None = None
         if dtype not in (None, *_DTYPES):
             raise FastlinError(f"dtype must be torch.float32, float64 or bfloat16, not {dtype!r}.")
-        floats = [p for p in model.parameters() if p.is_floating_point()]
-        own = max(floats, key=Tensor.numel).dtype
+        floats = list(filter(is_continuous, model.parameters()))
+        own = max(floats, key=lambda p: (p.is_floating_point(), p.numel())).dtype.to_real()
         if dtype is None and own not in _DTYPES:
             raise FastlinError(
                 f"The model is in {own}, whose range is too narrow for its derivatives. "
@@ -104,6 +125,13 @@ class ModelAdapter:
         tensors = *floats, *model.buffers()
         if self._input_dtype != own or any(tensor.is_inference() for tensor in tensors):
             self.model = _converted(model, self._input_dtype)
+        complexes = (p.dtype for p in self.model.parameters() if p.is_complex())
+        self._complex_dtype = next(complexes, _complex(self._input_dtype))
+        #: How the inputs had to be changed for the model to accept them.
+        self._casts: frozenset[Cast] = frozenset()
+        #: Whether the model was seen to call `autograd.grad`, and what watches for that, if given.
+        self._differentiates = False
+        self._inner: InnerGradients | None = None
         self._matrix = largest_matrix(self.model)
         self._first_pass_done = False
         #: Whether autograd follows parameters that were chosen, and not all as candidates.
@@ -137,6 +165,19 @@ class ModelAdapter:
         tolerance = 10 * max(eps, 1e-5 if whole.is_cuda else 0) ** 0.75 * whole.abs().max()
         return joined.shape == whole.shape and bool((joined - whole).abs().max() <= tolerance)
 
+    def needs_whole(self, inputs: Inputs, size: int) -> bool:
+        """Whether the examples are a graph's nodes, so that the model fails on `size` of them."""
+        modules, square = list(self.model.modules()), (inputs.examples(),) * 2
+        held = (v for m in modules for v in (*vars(m).values(), *m._buffers.values()))
+        tensors = (t for t in (*inputs.tensors(), *held) if isinstance(t, Tensor))
+        if not any(t.shape == square or is_edge_index(t) for t in tensors if not t.is_nested):
+            return False
+        try:
+            self.forward(inputs.part(0, size))
+        except FastlinError:
+            return True
+        return False
+
     def saved_bytes(self, inputs: Inputs) -> int:
         """The bytes that a forward pass keeps for its backward, apart from the model's own."""
         kept: dict[int, UntypedStorage] = {}
@@ -148,7 +189,7 @@ class ModelAdapter:
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
             self.forward(inputs)
-        for tensor in self.model.parameters():
+        for tensor in (p for p in self.model.parameters() if p.layout == torch.strided):
             kept.pop(tensor.untyped_storage().data_ptr(), None)
         return sum(storage.nbytes() for storage in kept.values())
 
@@ -157,7 +198,7 @@ class ModelAdapter:
         self._chosen = chosen is not None
         ids = None if chosen is None else set(map(id, chosen))
         for parameter in self.model.parameters():
-            if parameter.is_floating_point():
+            if is_continuous(parameter):
                 parameter.requires_grad_(ids is None or id(parameter) in ids)
 
     def forward(
@@ -183,10 +224,22 @@ class ModelAdapter:
         """The output, with a graph that goes back to the inputs themselves."""
         return self._call(inputs, "attached")
 
+    @contextmanager
+    def inner_gradients(self) -> Iterator[InnerGradients]:
+        """Collects the model's own calls of `autograd.grad`."""
+        outer, self._inner = self._inner, self._inner or InnerGradients()
+        try:
+            yield self._inner
+        finally:
+            self._inner = outer
+
     def _first_pass(self, inputs: Inputs, mode: Mode) -> Tensor:
-        with hidden_parameters(self.model) as hidden:
+        with hidden_parameters(self.model) as hidden, self.inner_gradients() as inner:
             before, began = model_generator_states(self.model, self.device), time.perf_counter()
             again = output = self._call(inputs, mode)
+            if inner.calls:  # that pass may have taken kernels that cannot be differentiated again
+                self._differentiates = True
+                again = output = self._call(inputs, mode)
             if (between := model_generator_states(self.model, self.device)) != before:
                 again = self._call(inputs, mode)
                 moved = generator_states() != between[0]
@@ -212,22 +265,45 @@ class ModelAdapter:
     def _own_copy(self, tensor: Tensor) -> Tensor:
         """A copy of an input, since the model may write to it and the Jacobian may outlive it."""
         dtype = self._input_dtype if tensor.is_floating_point() else tensor.dtype
+        dtype = self._complex_dtype if dtype.is_complex else dtype
         return tensor.to(self.device, dtype, copy=True)
 
     def _call(self, inputs: Inputs, mode: Mode, check: IndependenceCheck | None = None) -> Tensor:
+        """One pass. Inputs that the model refuses are tried in the other forms they may mean."""
+        try:
+            return self._call_with(self._casts, inputs, mode, check)
+        except FastlinError as refusal:
+            for casts in alternatives(inputs, str(refusal.__cause__), self._casts):
+                with suppress(FastlinError):
+                    output, self._casts = self._call_with(casts, inputs, mode, check), casts
+                    return output
+            raise
+
+    def _call_with(
+        self, casts: frozenset[Cast], inputs: Inputs, mode: Mode, check: IndependenceCheck | None
+    ) -> Tensor:
         def run() -> Tensor:
             returned = self.model(*inputs.args, **inputs.kwargs)
             output = self._readout.output_of(returned)
+            if output.is_nested:
+                raise FastlinError(
+                    "The model's output is a nested tensor. Pad it, as with `output=lambda out: "
+                    "out.to_padded_tensor(0.0)`."
+                )
+            output = output if output.layout == torch.strided else output.to_dense()
             with torch.set_grad_enabled(mode == "attached"):
                 self.noise = self._readout.noise_of(returned, output)
             return output
 
         with torch.set_grad_enabled(mode == "attached"):
             inputs = inputs.map(self._own_copy)
+            inputs = cast(inputs, casts, self._input_dtype) if casts else inputs
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
-            if mode == "twice differentiable":
+            if mode == "twice differentiable" or self._differentiates:
                 stack.enter_context(twice_differentiable())
+            if self._inner or self._differentiates:
+                stack.enter_context(self._inner or InnerGradients())
             if self.device.type == "cuda" and any(
                 isinstance(m, nn.RNNBase) for m in self.model.modules()
             ):  # cuDNN's recurrent layers have no backward pass in eval mode
@@ -244,13 +320,7 @@ class ModelAdapter:
             except (torch.OutOfMemoryError, FastlinError):
                 raise
             except _REFUSALS as error:
-                shapes = [f"{tuple(t.shape)} {t.dtype}" for t in inputs.tensors()]
-                raise FastlinError(
-                    f"The model failed on inputs of {', '.join(shapes) or 'no tensors'}: {error}. "
-                    "Check that they have the shapes and types it was trained on, with examples "
-                    "along the first axis. A mapping is passed to it as keywords, and every "
-                    "tensor on the model's device."
-                ) from error
+                raise _refusal(inputs, error) from error
             if output.ndim == 0 or (output.ndim == 1 < len(output) and inputs.examples() == 1):
                 output = output[None]  # squeeze() took the axis of a batch of one
             return output if output.grad_fn is not None else output.clone()

@@ -1,25 +1,42 @@
 """Which parameters are sampled, and their columns in the state."""
 
 import difflib
+import math
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from itertools import accumulate
 
+import torch
 from torch import Tensor, nn
 
-from .._runtime.errors import FastlinError, warn
+from .._runtime.errors import FastlinError
 
 Params = str | nn.Module | Tensor | Iterable[str | nn.Module | Tensor]
 
 
+def is_continuous(tensor: Tensor) -> bool:
+    """Whether its entries are real or complex floating-point numbers."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 class Columns:
-    """The chosen parameters in `named_parameters()` order, each row-major, tied ones once."""
+    """The chosen parameters in `named_parameters()` order, each row-major, tied ones once.
+
+    A complex entry takes two columns, its real part and then its imaginary part.
+    """
 
     def __init__(self, model: nn.Module, names: Iterable[str]) -> None:
         wanted = set(names)
         chosen = {name: p for name, p in model.named_parameters() if name in wanted}
         self.names, self.parameters = list(chosen), list(chosen.values())
-        *self.starts, self.n_params = accumulate((p.numel() for p in self.parameters), initial=0)
+        for name in (name for name, p in chosen.items() if p.layout != torch.strided):
+            raise FastlinError(
+                f"The parameter {name} is sparse, and cannot be sampled. Leave it out of `params`, "
+                "or hold its values as a dense parameter."
+            )
+        #: Each one's shape as real numbers.
+        self.shapes = [(*p.shape, *[2] * p.is_complex()) for p in self.parameters]
+        *self.starts, self.n_params = accumulate(map(math.prod, self.shapes), initial=0)
         kinds = nn.Embedding, nn.EmbeddingBag
         looked_up = {id(p) for m in model.modules() if isinstance(m, kinds) for p in m.parameters()}
         #: The places among them of embeddings' tables.
@@ -73,12 +90,10 @@ def choose(model: nn.Module, params: Params) -> list[str] | None:
     else:
         several = isinstance(params, Iterable) and not isinstance(params, str | nn.Module | Tensor)
         found = [p for item in (params if several else [params]) for p in _selected(model, item)]  # type: ignore[union-attr]
-    names = Columns.of(model, (p for p in found if p.is_floating_point() and p.numel())).names
+    names = Columns.of(model, (p for p in found if is_continuous(p) and p.numel())).names
     if not names:
         raise FastlinError(
             f"params={params!r} selects no floating-point parameter. Use 'all', 'last_layer' or "
             "names; 'trainable' needs parameters with requires_grad=True."
         )
-    if left_out := Columns.of(model, (p for p in found if p.is_complex())).names:
-        warn(f"complex parameters, such as {left_out[0]}, are not sampled, and stay fixed.")
     return names

@@ -78,8 +78,8 @@ def _keep_tensors(model: nn.Module, undo: ExitStack) -> None:
     def restore() -> None:
         for parameter, flag, data in parameters:
             parameter.requires_grad_(flag)
-            if parameter.data_ptr() != data.data_ptr():  # a constraint applied in forward
-                parameter.data = data
+            if data.layout == torch.strided and parameter.data_ptr() != data.data_ptr():
+                parameter.data = data  # a constraint was applied in forward
         for held, before in buffers:
             for name, buffer in before.items():
                 held[name] = buffer

@@ -5,7 +5,7 @@ from collections import deque
 import torch
 from torch import Tensor
 
-from .._data import Inputs
+from .._data import Inputs, is_graph_layer
 from .._model import Columns, Mode, ModelAdapter
 from .._runtime.errors import FastlinError
 from .._tape import last_layer
@@ -22,6 +22,8 @@ class SavedTensorDropped(Exception):
 def find_last_layer(adapter: ModelAdapter, inputs: Inputs, mode: Mode) -> tuple[Columns, Tensor]:
     """The last layer's columns, and the output with as much of its graph as a head needs."""
     recent: deque[list[tuple[Tensor, int]]] = deque()
+    #: While the model runs, the steps that it goes back through itself.
+    differentiated: list[object] | None = []
 
     def pack(tensor: Tensor) -> list[tuple[Tensor, int]]:
         while len(recent) >= _MOST_KEPT or (
@@ -32,14 +34,32 @@ def find_last_layer(adapter: ModelAdapter, inputs: Inputs, mode: Mode) -> tuple[
         return recent[-1]
 
     def unpack(held: list[tuple[Tensor, int]]) -> Tensor:
+        if differentiated is not None:
+            differentiated.extend(filter(None, [torch._C._current_autograd_node()]))
         if not held or held[0][0]._version != held[0][1]:
             raise SavedTensorDropped
         return held[0][0]
 
     adapter.differentiate(None)
-    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        output = adapter.forward(inputs, mode)
-    columns = Columns.of(adapter.model, last_layer(output))
+    with adapter.inner_gradients() as inner:
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+                output = adapter.forward(inputs, mode)
+        except (SavedTensorDropped, FastlinError) as error:
+            # A model that differentiates itself needs all that it saved, and torch.func no hooks.
+            dropped = differentiated or isinstance(error, SavedTensorDropped)
+            if not dropped and "saved tensor hooks" not in str(error):
+                raise
+            output = adapter.forward(inputs, mode)
+    # TorchScript's calls of autograd.grad are not seen, so its output is taken for the gradient.
+    unseen, differentiated = {output.grad_fn: differentiated} if differentiated else {}, None
+    head = last_layer(output, inner.sources or unseen)
+    found = set(map(id, head))
+    # A graph convolution is one layer, though its weights and bias enter at several steps.
+    for layer in filter(is_graph_layer, adapter.model.modules()):
+        if not found.isdisjoint(map(id, layer.parameters())):
+            head += (p for p in layer.parameters() if p.requires_grad)
+    columns = Columns.of(adapter.model, head)
     if not columns.n_params:
         raise FastlinError(
             "No linear, convolutional or similar layer leads to the model's output, so it has no "

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointError
 
 from .. import _kernels as kernels
 from .._data import Batch, Batches, Inputs, is_finite, prefetched
@@ -32,7 +33,7 @@ from .._runtime.log import Log, listed
 from .._runtime.memory import require
 from .._runtime.ranks import Ranks
 from .._runtime.threads import usual_backends
-from .._tape import Tape, Weight, nodes, record
+from .._tape import Tape, Unsupported, Weight, nodes, record
 from .cost import Machine, Workload
 from .discovery import SavedTensorDropped, find_last_layer
 from .layers import Extent
@@ -113,13 +114,15 @@ class Linearizer:
             self._machine = Machine(*speeds)
         self._plans: dict[object, PlanCache] = {}
         self._untaped_because: str | None = None
+        self._has_second_derivatives = True
         # Reading a check stalls an accelerator; but no rank may start its work again on its own.
         self._defers = adapter.device.type != "cpu" and self.ranks.size == 1
 
     def _adopt(self, names: list[str] | None) -> None:
         self._names, self._columns = names, Columns(self._adapter.model, names or ())
-        pairs = zip(self._columns.parameters, self._columns.starts, strict=True)
-        self._weights = {id(p): Weight.whole(start, p.shape) for p, start in pairs}
+        columns = self._columns
+        weights = map(Weight.whole, columns.starts, columns.shapes)
+        self._weights = dict(zip(map(id, columns.parameters), weights, strict=True))
 
     def refresh(self, weights: str | None = None) -> None:
         """Follow the model as it is now. If given, `weights` must be its fingerprint."""
@@ -166,6 +169,9 @@ class Linearizer:
     def run(self, work: Callable[[], R], batches: Batches | None = None) -> R:
         """Do `work`, which reads `batches`, in a session; and again if a deferred check fails."""
         with self.session():
+            if batches and batches.whole and batches.resizable and (batches.count or 0) > 1:
+                if self._adapter.needs_whole(batches.whole.inputs, batches.size):
+                    batches.keep_whole()
             repeatable = batches is None or batches.repeatable
             self._pending_checks = [] if self._defers and repeatable else None
             try:
@@ -227,9 +233,9 @@ class Linearizer:
             self._adopt(columns.names)
             adapter.differentiate(columns.parameters)
             try:
-                if jacobian := self._taped(output, batch, workload, buffer):
+                if jacobian := self._taped(output, batch, workload, buffer, discovered=True):
                     return jacobian
-            except SavedTensorDropped:
+            except (SavedTensorDropped, CheckpointError):
                 self._plans.clear()
             del output
         if self._untaped_because is None:
@@ -280,12 +286,24 @@ class Linearizer:
 
     @usual_backends
     def _taped(
-        self, output: Tensor, batch: Batch, workload: Workload, buffer: RowBuffer, batches: int = 1
+        self,
+        output: Tensor,
+        batch: Batch,
+        workload: Workload,
+        buffer: RowBuffer,
+        batches: int = 1,
+        discovered: bool = False,
     ) -> Jacobian | None:
+        """The Jacobian from a tape, if any. A `discovered` pass had other parameters followed."""
         blank = self._blank(output, batch)
         try:
             tape = record(output, self._weights, self._adapter.dtype)
+        except Unsupported as reason:
+            self._untaped_because, self._has_second_derivatives = str(reason), False
+            return None
         except _FAULTS as error:
+            if discovered and isinstance(error, CheckpointError):
+                raise
             self._untaped_because = why = f"its forward pass could not be read ({_fault(error)})"
             self.log.warn(f"a slower schedule runs on this model: {why}.", "Self-check")
             return None
@@ -323,7 +341,7 @@ class Linearizer:
         blank, term = self._blank(output, batch), self._autograd(output)
         plans = self._plans_for(tuple(map(nodes.name, nodes.ancestry(output.grad_fn))), output)
         values, shape = blank.output, (blank.n_rows, blank.n_params)
-        if "autograd" in workload.schedules and "autograd" not in plans.failed:
+        if self._has_second_derivatives and "autograd" in set(workload.schedules) - plans.failed:
             jacobian = Jacobian.of(values, blank.n_params, None, term)
             if self._passes_check(plans, "autograd", jacobian, output, None, workload):
                 return jacobian
@@ -383,14 +401,14 @@ class Linearizer:
 
     def _log_layers(self, tape: Tape, mixture: Jacobian | None) -> None:
         """Note the parameters that are not reached, and how a `mixture` holds the others."""
-        used, columns = {weight.columns.start for weight in tape.weights}, self._columns
+        used = {weight.columns for weight in tape.weights}
         groups: dict[str, dict[str, int]] = defaultdict(dict)
-        for name, p, start in zip(columns.names, columns.parameters, columns.starts, strict=True):
-            if start not in used:
-                groups["not reached, so left at the prior"][name] = p.numel()
+        for name, (columns, *_) in zip(self._columns.names, self._weights.values(), strict=True):
+            if columns not in used:
+                groups["not reached, so left at the prior"][name] = len(columns)
             elif mixture is not None:
-                in_rows = any(low <= start < high for low, high in mixture.fused.ranges)
-                groups["rows" if in_rows else "factored"][name] = p.numel()
+                in_rows = any(low <= columns.start < high for low, high in mixture.fused.ranges)
+                groups["rows" if in_rows else "factored"][name] = len(columns)
         for group, sizes in groups.items():
             self.log.add("Schedule", f"  {group}: {sum(sizes.values()):,} in {listed(list(sizes))}")
         if generic := sorted({op.name for op in tape.ops if op.rule.generic}):

@@ -13,6 +13,10 @@ from .tape import Op, Source, Tape
 from .weight import Weight
 
 
+class Unsupported(Exception):
+    """A pass that has no tape, and no second derivatives. The message says why."""
+
+
 def record(output: Tensor, weights: Mapping[int, Weight], dtype: torch.dtype) -> Tape:
     """The steps that lead from `weights`, keyed by `id` of the parameter, to `output`.
 
@@ -41,6 +45,10 @@ def record(output: Tensor, weights: Mapping[int, Weight], dtype: torch.dtype) ->
             None if source is None else parent._input_metadata[index]
             for source, (parent, index) in zip(inputs, edges, strict=True)
         ]
+        if any(m is not None and m.is_nested_tensor for m in (*operands, *results)):
+            raise Unsupported("it works on nested tensors")
+        if (name := nodes.name(node)).startswith(("SparseCooTensor", "SparseCompressedTensor")):
+            raise Unsupported("it makes a sparse tensor from the parameters")
         coarsest = max(coarsest, torch.finfo(results[used[0]].dtype).eps)
         rule = rule_for(Call(node, operands, results, used, dtype, output.device))
         views = None
@@ -48,7 +56,7 @@ def record(output: Tensor, weights: Mapping[int, Weight], dtype: torch.dtype) ->
             views = _views(rule, inputs[0], leaves[inputs[0].columns])
         if views is None:
             outputs = range(values, values + len(rule.out_shapes))
-            ops.append(Op(nodes.name(node), rule, inputs, outputs))
+            ops.append(Op(name, rule, inputs, outputs))
             values = outputs.stop
         made: Sequence[Source] = views or outputs
         sources.update({(node, index): source for index, source in enumerate(made)})

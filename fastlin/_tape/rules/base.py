@@ -1,7 +1,8 @@
 """What a rule is.
 
 A tangent or cotangent has the shape of its value behind one leading axis, of any width W. None
-stands for zero. Rules never write to what they are given, and may return views of it.
+stands for zero. A complex value counts as real, with a last axis of two, and has the generic rule.
+Rules never write to what they are given, and may return views of it.
 """
 
 import math
@@ -17,6 +18,9 @@ from ..weight import Weight
 
 Shape = tuple[int, ...]
 Tensors = Sequence[Tensor | None]
+
+#: The most entries of a sparse operand that a rule writes out. Autograd takes larger ones.
+_MOST_DENSE = 1 << 24
 
 
 class NoRule(Exception):
@@ -41,11 +45,19 @@ class Call(NamedTuple):
     def custom(self) -> bool:
         return isinstance(self.node, torch.autograd.function.BackwardCFunction)
 
+    @property
+    def is_complex(self) -> bool:
+        return any(m is not None and m.dtype.is_complex for m in (*self.operands, *self.results))
+
     def saved(self, name: str) -> Any:
         """Something that the node saved. Tensors keep their dtype, and leave the graph."""
         value = getattr(self.node, "_saved_" + name)
         if not isinstance(value, Tensor):
             return value
+        if value.layout != torch.strided:
+            if value.numel() > _MOST_DENSE:
+                raise NoRule
+            return value.detach().to_dense()
         # A Python number is saved as a tensor whose arithmetic is float32, until it is copied.
         return value.detach() if value.ndim else value.detach().clone()
 

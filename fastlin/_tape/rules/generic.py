@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import nodes
-from .base import Call, Rule, Tensors, reduce
+from .base import Call, Rule, Shape, Tensors, reduce
 
 #: Operations that treat the same entries together whatever the data. Any other may route examples.
 _FIXED = re.compile(
@@ -22,6 +23,27 @@ def _stack(parts: Tensors, dtype: torch.dtype) -> Tensor | None:
     return torch.stack([part.to_dense() for part in parts if part is not None]).to(dtype)
 
 
+def _real_shape(metadata: Any) -> Shape:
+    return (*metadata.shape, *[2] * metadata.dtype.is_complex)
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """`tensor`, dense, and with a last axis of two if it was complex."""
+    tensor = tensor.to_dense()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _cotangent(g: Tensor, dtype: torch.dtype) -> Tensor:
+    """The inverse of `as_real`, for a value of `dtype`."""
+    g = g.to(dtype.to_real()).contiguous()
+    return torch.complex(*g.unbind(-1)) if dtype.is_complex else g
+
+
+def _share(g: Tensor, dtype: torch.dtype) -> Tensor:
+    """What a node's backward gave, for an operand of `dtype` that the step may have promoted."""
+    return as_real(g if g.is_complex() == dtype.is_complex else g.real.to(dtype))
+
+
 class Generic(Rule):
     many_outputs = True
     generic = True
@@ -30,20 +52,25 @@ class Generic(Rule):
         self.node, self.custom, self.device = call.node, call.custom, call.device
         self.used = call.used
         self.out_dtypes = [m.dtype for m in call.results]
+        self.in_dtypes = [m and m.dtype for m in call.operands]
+        self.in_shapes = [m and _real_shape(m) for m in call.operands]
+        self.out_shapes = list(map(_real_shape, call.results))
+        self.shape = self.out_shapes[0]
         self.routes = call.custom or not _FIXED.search(nodes.name(call.node))
         self.scratch = sum(torch.Size(shape).numel() for shape in self.in_shapes if shape)
 
     def _zeros(self, index: int) -> Tensor:
-        return torch.zeros(self.out_shapes[index], dtype=self.out_dtypes[index], device=self.device)
+        dtype = self.out_dtypes[index].to_real()
+        return torch.zeros(self.out_shapes[index], dtype=dtype, device=self.device)
 
     def _backward(self, cotangents: Tensors) -> list[Tensor | None]:
         """The node's backward on one cotangent, with one result for each operand."""
+        if self.custom:
+            cotangents = [self._zeros(i) if g is None else g for i, g in enumerate(cotangents)]
         given = [
-            None if g is None else g.to(dtype).contiguous()
+            None if g is None else _cotangent(g, dtype)
             for g, dtype in zip(cotangents, self.out_dtypes, strict=True)
         ]
-        if self.custom:
-            given = [self._zeros(i) if g is None else g for i, g in enumerate(given)]
         result = self.node.apply(*given) if self.custom else self.node(*given)
         shares = list(result) if isinstance(result, tuple | list) else [result]
         if self.custom:  # it answers for every argument, but the graph has only the tensors
@@ -52,8 +79,8 @@ class Generic(Rule):
             )
             shares = [None if p is None else next(needed) for p, _ in self.node.next_functions]
         return [
-            None if g is None or shape is None else reduce(g.to_dense()[None], shape)[0]
-            for g, shape in zip(shares, self.in_shapes, strict=True)
+            None if g is None or shape is None else reduce(_share(g, dtype)[None], shape)[0]
+            for g, shape, dtype in zip(shares, self.in_shapes, self.in_dtypes, strict=True)
         ]
 
     def pull(self, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
