@@ -38,13 +38,13 @@ class Inputs(NamedTuple):
 
     def is_indivisible(self) -> bool:
         """Whether it holds a graph, a packed sequence or the like, of which no `part` is taken."""
-        return not self._is_plain() and bool(found(self[:2], is_indivisible))
+        return bool(found(self[:2], is_indivisible))
 
     def examples(self) -> int | None:
         """The length of the first axis, if all the tensors agree on it and it can be divided."""
-        if self.is_indivisible():
+        if not (plain := self._is_plain()) and self.is_indivisible():
             return None
-        lengths = {tensor.shape[0] for tensor in self.tensors() if tensor.ndim}
+        lengths = {t.shape[0] for t in (self.args if plain else self.tensors()) if t.ndim}
         return lengths.pop() if len(lengths) == 1 else None
 
     def is_empty(self) -> bool:

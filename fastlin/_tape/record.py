@@ -45,7 +45,7 @@ def record(output: Tensor, weights: Mapping[int, Weight], dtype: torch.dtype) ->
             None if source is None else parent._input_metadata[index]
             for source, (parent, index) in zip(inputs, edges, strict=True)
         ]
-        if any(m is not None and m.is_nested_tensor for m in (*operands, *results)):
+        if results[used[0]].is_nested_tensor:
             raise Unsupported("it works on nested tensors")
         if (name := nodes.name(node)).startswith(("SparseCooTensor", "SparseCompressedTensor")):
             raise Unsupported("it makes a sparse tensor from the parameters")
