@@ -166,12 +166,17 @@ class Linearizer:
                 adapter.differentiate(self._columns.parameters)
             yield
 
+    def keep_graph_whole(self, batches: Batches) -> None:
+        """In a session, make one batch of tensors whose examples are the nodes of one graph."""
+        if batches.whole and batches.resizable and (batches.count or 0) > 1:
+            if self._adapter.needs_whole(batches.whole.inputs, batches.size):
+                batches.keep_whole()
+
     def run(self, work: Callable[[], R], batches: Batches | None = None) -> R:
         """Do `work`, which reads `batches`, in a session; and again if a deferred check fails."""
         with self.session():
-            if batches and batches.whole and batches.resizable and (batches.count or 0) > 1:
-                if self._adapter.needs_whole(batches.whole.inputs, batches.size):
-                    batches.keep_whole()
+            if batches is not None:
+                self.keep_graph_whole(batches)
             repeatable = batches is None or batches.repeatable
             self._pending_checks = [] if self._defers and repeatable else None
             try:

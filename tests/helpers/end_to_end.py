@@ -43,6 +43,7 @@ def assert_works(model, data, calls, y, params, head="head", batch=None, toleran
     mean = output + gain.T @ (y.flatten() - output)
     variance = PRIOR**2 * (kernel - kernel @ gain).diagonal()
 
+    other_labels = [(calls[0], 3 + torch.randn_like(reference(*calls[0])))]
     settings = {"params": params, "prior_std": PRIOR, "noise_std": NOISE, **kw}
     for solver in (fastlin.Exact(), fastlin.Sketch()):
         posterior = fastlin.fit(model, data, "regression", solver=solver, **settings)
@@ -52,13 +53,14 @@ def assert_works(model, data, calls, y, params, head="head", batch=None, toleran
         prediction = posterior.predict(data)
         assert_close(prediction.mean.flatten(), mean, tolerance)
         assert_close(prediction.variance.flatten(), variance, tolerance)
-        assert posterior.calibrate(data).noise_std != NOISE
+        assert posterior.calibrate(other_labels).noise_std != NOISE
 
     # A sampler's variance is noisy, but its samples differ by J times what its offsets do.
     for solver in (fastlin.Projection(epochs=2), fastlin.SGD(epochs=2)):
         posterior = fastlin.fit(model, data, "regression", solver=solver, samples=3, **settings)
         samples = posterior.predict(data).samples.flatten(1)
         assert_close(samples.diff(dim=0), offsets_of(posterior)[:3].diff(dim=0) @ J.T, tolerance)
+        assert posterior.calibrate(data).noise_std != NOISE
 
     operator = fastlin.linearize(model, calls[0] if batch is None else batch, params)
     first, V = J[: operator.shape[0]], torch.randn(2, J.shape[1]).double()
