@@ -12,7 +12,7 @@ from .._forms import Form, Moments
 from .._model import locked, twice_differentiable
 from .._planner import Linearizer
 from .._runtime.errors import FastlinError
-from .._tape import nodes
+from .._tape import as_real, nodes
 
 _FOLLOWED = ("output", "deviations", "shift", "variance", "blocks", "noise")
 
@@ -100,7 +100,7 @@ class _Pass:
             create_graph=True,
             materialize_grads=True,
         )
-        return torch.cat([part.to_dense().flatten() for part in parts]).to(self._dtype)
+        return torch.cat([as_real(part).flatten() for part in parts]).to(self._dtype)
 
     def add(self, total: Tensor) -> None:
         if total.requires_grad:

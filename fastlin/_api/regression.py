@@ -8,7 +8,7 @@ from torch import nn
 from .._data import Batches
 from .._data.sample import sample
 from .._likelihood import Estimate, Gaussian, TaskLikelihood, relative_scales
-from .._model import Columns, Readout
+from .._model import Columns, Readout, is_continuous
 from .._operators import DatasetJacobian
 from .._planner import Linearizer
 from .._runtime.errors import FastlinError
@@ -52,7 +52,9 @@ def estimate_scales(
     """Give `likelihood` what the trained network's kernel shows of the scales left out."""
     model, chosen = linearizer.adapter.model, linearizer.columns.names
     floats = {
-        n: p for n, p in linearizer.model.named_parameters() if p.is_floating_point() and p.numel()
+        n: p
+        for n, p in linearizer.model.named_parameters()
+        if is_continuous(p) and p.numel() and p.layout == torch.strided
     }
     trained = [name for name, p in floats.items() if p.requires_grad] or list(floats)
     whole = set(trained) <= set(chosen)
@@ -64,6 +66,7 @@ def estimate_scales(
         model, columns, linearizer.adapter.dtype, budget, readout=Readout(readout.output)
     )
     with wide.session():
+        wide.keep_graph_whole(batches)
         drawn = sample(
             batches,
             likelihood.read,

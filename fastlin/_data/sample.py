@@ -30,7 +30,7 @@ def _examples(batch: Batch) -> int:
 
 
 def _nbytes(batch: Batch) -> int:
-    return sum(t.nbytes for t in _tensors(batch) if t.layout == torch.strided)
+    return sum(t.nbytes for t in batch.contents() if t is not None)
 
 
 def _is_sliceable(batch: Batch) -> bool:

@@ -6,7 +6,7 @@ from .adapter import (
     device_of,
     twice_differentiable,
 )
-from .columns import Columns, Params, choose
+from .columns import Columns, Params, choose, is_continuous
 from .eval_context import detached, eval_context, locked
 from .fingerprint import check_fingerprint, fingerprint
 from .independence import IndependenceCheck

@@ -23,6 +23,7 @@ from .._runtime.errors import FastlinError
 from .._runtime.log import with_progress
 from .._runtime.memory import format_bytes
 from .._runtime.ranks import Shard
+from .._tape import as_real
 from . import sharing
 from .cache import Block, Cache, Store, joined
 from .joining import Joiner
@@ -111,12 +112,12 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
     def sketch_matrix(self, buckets: int, seed: int) -> SketchMatrix:
         """One for the parameters."""
         columns = self._linearizer.columns
-        return SketchMatrix.of((p.shape for p in columns.parameters), buckets, seed, columns.tables)
+        return SketchMatrix.of(columns.shapes, buckets, seed, columns.tables)
 
     def trained_weights(self) -> Tensor:
         """The parameters' present values, (1, P)."""
         parameters = self._linearizer.columns.parameters
-        return torch.cat([p.detach().flatten().to(self.dtype) for p in parameters])[None]
+        return torch.cat([as_real(p.detach()).flatten().to(self.dtype) for p in parameters])[None]
 
     @property
     def may_be_head(self) -> bool:

@@ -37,7 +37,7 @@ def _linearizer(model: nn.Module, params: list[Tensor], memory: float | str | No
     if not all(isinstance(p, Tensor) for p in params):
         raise FastlinError("params must hold the model's own parameters, as model.parameters().")
     linearizer = Linearizer(model, params, memory=memory)
-    if len(linearizer.columns.names) != len(params):
+    if len(linearizer.columns.names) != len(params) or any(p.is_complex() for p in params):
         raise FastlinError(
             "params holds a parameter twice, or one that is empty or not floating-point. Remove it."
         )

@@ -93,7 +93,7 @@ DATA = {
         lambda x, y: iter(()),
         lambda x, y: Examples(x[:0], y[:0]),
         lambda x, y: DataLoader(Examples(x, y), 100, drop_last=True),
-        lambda x, y: [(x, y), (x[:0], y[:0])],
+        lambda x, y: [(x[:0], y[:0])] * 2,
     ],
     "must be a DataLoader": [lambda x, y: None, lambda x, y: "train.csv"],
     "40 inputs, but the labels have shape": [lambda x, y: (x, y[:39]), lambda x, y: (x, y.T)],
@@ -105,7 +105,7 @@ DATA = {
     "no common first axis": [lambda x, y: ((x, x[:5]), y)],
     "needs labels": [lambda x, y: x, lambda x, y: [(x, y), (x,)]],
     "3 parts": [lambda x, y: (x, y, y), lambda x, y: [(x, y, y)]],
-    "not numeric": [lambda x, y: (x.numpy().astype(object), y), lambda x, y: (x, ["a"] * 40)],
+    "not numeric": [lambda x, y: (x.numpy().astype(str), y), lambda x, y: (x, ["a"] * 40)],
     r"model failed on inputs of \(\d+, \d\)": [
         lambda x, y: (x[:, :3], y),
         lambda x, y: (x.long(), y),
@@ -218,13 +218,6 @@ MODELS = {
 def test_bad_models(message, params):
     with refused(message):
         fastlin.fit(MODELS[message](), torch.randn(6, 4), "classification", params=params)
-
-
-def test_complex_parameters_are_not_left_out_in_silence():
-    phase = torch.ones(2, dtype=torch.complex64)
-    model = Net(lambda m, x: m.head(x) * m.phase.abs(), head=nn.Linear(4, 2), phase=phase)
-    with pytest.warns(RuntimeWarning, match="complex parameters, such as phase"):
-        assert fastlin.linearize(model, torch.randn(3, 4)).shape == (6, 10)
 
 
 NOISES = {
