@@ -76,6 +76,7 @@ def calibrate(
     form = form.rescaled(1.0, fitted.noise_std) if form.calibrated else form
     scales = likelihood.scales = likelihood.scales.as_fitted()
     likelihood.settle_ignored(J.batches)
+    likelihood.split = "val_mask"
     shapes: set[tuple[int, ...]] = set()
     measure = partial(_measure, form, likelihood, most, shapes)
     measured = list(map(measure, J.blocks(workload, title="calibrating")))

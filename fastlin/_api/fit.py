@@ -4,7 +4,6 @@ import numbers
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -109,7 +108,10 @@ def fit(
         batches = Batches(data, batch_size)
         batches.share(ranks)
         ranks.run_each(lambda: check_ahead(batches, targets=likelihood.has_targets))
-        bound = partial(Linearizer, model, dtype=dtype, memory=memory, ranks=ranks, readout=readout)
+
+        def bound(chosen: Params) -> Linearizer:
+            return Linearizer(model, chosen, dtype, memory, ranks, readout)
+
         linearizer = bound("last_layer" if params is None else params)
         if linearizer.adapter.uses_batch_statistics:
             batches.warn_of_default_size()

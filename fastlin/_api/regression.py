@@ -1,11 +1,12 @@
 """What a regression chooses before its fit: the parameters, the scales, and each output's share."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
 
-from .._data import Batches
+from .._data import Batches, Inputs
 from .._data.sample import sample
 from .._likelihood import Estimate, Gaussian, TaskLikelihood, relative_scales
 from .._model import Columns, Readout, is_continuous
@@ -50,66 +51,83 @@ def estimate_scales(
     progress: bool,
 ) -> None:
     """Give `likelihood` what the trained network's kernel shows of the scales left out."""
-    model, chosen = linearizer.adapter.model, linearizer.columns.names
-    floats = {
-        n: p
-        for n, p in linearizer.model.named_parameters()
-        if is_continuous(p) and p.numel() and p.layout == torch.strided
-    }
-    trained = [name for name, p in floats.items() if p.requires_grad] or list(floats)
+    chosen, trained = linearizer.columns.names, _trained(linearizer.model)
     whole = set(trained) <= set(chosen)
     if prior.noise_std is not None and (prior.std is not None or not whole):
         return
-    budget = linearizer.workload(1, 1).budget
-    columns = Columns(model, [*trained, *chosen])
-    wide = Linearizer(
-        model, columns, linearizer.adapter.dtype, budget, readout=Readout(readout.output)
+    model, dtype, budget = (
+        linearizer.adapter.model,
+        linearizer.adapter.dtype,
+        linearizer.workload(1, 1).budget,
     )
+    wide = Linearizer(
+        model, Columns(model, trained + chosen), dtype, budget, None, Readout(readout.output)
+    )
+    wide.adapter.warns_of_hidden = False
     with wide.session():
         wide.keep_graph_whole(batches)
-        drawn = sample(
-            batches,
-            likelihood.read,
-            wide.adapter.splits,
-            evidence.MOST_LABELS,
-            min(_READ_AHEAD, budget // 8),
-        )
-    if not drawn.batches:
-        return
+        most, ahead = evidence.sample_size(wide.columns.n_params), min(_READ_AHEAD, budget // 8)
+        size = partial(_batch_size, wide, batches.typical_size())
+        drawn = sample(batches, likelihood.read, size, most, ahead)
 
     def work() -> evidence.OutputEstimates | None:
         plain = Gaussian(likelihood.class_axis, ignores=False)
-        with DatasetJacobian(
-            wide, data, plain, progress=progress and not linearizer.ranks.rank
-        ) as J:
+        with DatasetJacobian(wide, data, plain, progress=progress) as J:
             return evidence.estimate(J, wide.workload(1, 1), drawn.growth, prior.seed)
 
-    data = Batches(drawn.batches, None)
-    try:
-        found = wide.run(work, data)
-    except FastlinError as error:
-        likelihood.failure = str(error)
-        return
-    if found is None:
-        return
+    data, found, failure = Batches(drawn.batches, None), None, ""
+    if drawn.batches and linearizer.ranks.rank == 0:
+        try:
+            found = wide.run(work, data)
+        except FastlinError as error:  # if the data is at fault, the fit says so itself
+            failure = str(error)
+    shared, likelihood.failure = linearizer.ranks.all_gather_object([found, failure])[0]
+    if shared is not None:
+        _adopt(evidence.OutputEstimates(*shared), likelihood, linearizer, prior, whole)
+
+
+def _trained(model: nn.Module) -> list[str]:
+    """The parameters that require grad; or if all are frozen, as for inference, every one."""
+    usable = {
+        name: p
+        for name, p in model.named_parameters()
+        if is_continuous(p) and p.numel() and p.layout == torch.strided
+    }
+    return [name for name, p in usable.items() if p.requires_grad] or list(usable)
+
+
+def _batch_size(linearizer: Linearizer, size: int, inputs: Inputs) -> int | None:
+    """A size for new batches of examples like `inputs`, or None if they depend on each other."""
+    if not linearizer.adapter.splits(inputs) and (
+        size > 1 or linearizer.adapter.uses_batch_statistics
+    ):
+        return None
+    return linearizer.size_for_graph(inputs, size, linearizer.workload(1, 1).budget)
+
+
+def _adopt(
+    found: evidence.OutputEstimates,
+    likelihood: TaskLikelihood,
+    linearizer: Linearizer,
+    prior: Prior,
+    whole: bool,
+) -> None:
     prior_std = found.prior_variance**0.5 if whole else None
     if prior.noise_std is not None:
         likelihood.estimate = Estimate(prior_std, None, found.labels)
         return
     # Fewer parameters cannot express the rest of the network's uncertainty, so it counts as noise.
-    variances = found.noise if whole or found.head else found.error
-    level = float(variances[found.counts > 0].mean()) ** 0.5
-    likelihood.estimate = Estimate(prior_std, level, found.labels)
-    if (relative := relative_scales(variances, found.counts)) is not None:
-        relative = relative.view(found.shape)
-        if (
-            linearizer.last_layer or found.head
-        ):  # with its prior in proportion, each output is fitted alike
-            likelihood.scales = replace(likelihood.scales, fitted_gain=relative, gain=relative)
-        else:
-            likelihood.scales = replace(likelihood.scales, noise=relative)
-        linearizer.log.add(
-            "Scales",
-            f"each output has its own noise, {relative.min():.2g} to {relative.max():.2g} times "
-            "noise_std",
-        )
+    each = found.noise if whole or found.head else found.error
+    variances, counts = torch.tensor([each, found.counts], dtype=torch.float64, device="cpu")
+    likelihood.estimate = Estimate(
+        prior_std, float(variances[counts > 0].mean()) ** 0.5, found.labels
+    )
+    if (relative := relative_scales(variances, counts)) is None:
+        return
+    relative, scales = relative.view(found.shape), likelihood.scales
+    if linearizer.last_layer or found.head:  # with priors in proportion, all are fitted alike
+        likelihood.scales = replace(scales, fitted_gain=relative, gain=relative)
+    else:
+        likelihood.scales = replace(scales, noise=relative)
+    span = f"{relative.min():.2g} to {relative.max():.2g}"
+    linearizer.log.add("Scales", f"each output has its own noise, {span} times noise_std")

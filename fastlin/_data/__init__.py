@@ -2,6 +2,6 @@
 
 from .batch import Batch, Inputs, as_batch, as_inputs, one_argument
 from .batches import Batches
-from .graphs import is_edge_index, is_graph_layer
+from .graphs import is_edge_index, is_graph_layer, outside_split
 from .prefetch import check_ahead, check_targets, is_finite, prefetched
 from .replay import generator_states, set_generator_states

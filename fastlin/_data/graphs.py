@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime.errors import FastlinError
+
 
 def is_graph(value: object) -> bool:
     """Whether it is a `Data`, a `HeteroData`, or a `Batch` of either."""
@@ -27,6 +29,18 @@ def batch_of_graphs(graphs: list[Any]) -> Any:
 def labels_of_graph(graph: Any) -> list[Any]:
     """Its `y`. A `HeteroData` may have one for each type of node or edge."""
     return [store["y"] for store in graph.stores if "y" in store]
+
+
+def outside_split(value: object, name: str, labels: Tensor) -> Tensor | None:
+    """Which of a graph's `labels` its mask of this `name`, such as `train_mask`, leaves out."""
+    stores: Any = getattr(value, "stores") if is_graph(value) else ()  # noqa: B009
+    masks = [store[name] for store in stores if name in store]
+    if len(masks) != 1 or masks[0].dtype != torch.bool or len(masks[0]) != len(labels):
+        return None
+    if masks[0].ndim > 1:
+        raise FastlinError(f"The graph's {name} holds several splits. Keep one: {name}[:, 0].")
+    outside: Tensor = ~masks[0].view(-1, *[1] * (labels.ndim - 1)).expand_as(labels)
+    return outside.to(labels.device)
 
 
 def is_graph_layer(module: object) -> bool:

@@ -84,21 +84,22 @@ def _read(batches: Batches, budget: int) -> list[Batch]:
 def sample(
     batches: Batches,
     read: Callable[[Batch], Batch],
-    independent: Callable[[Inputs], bool],
+    batch_size: Callable[[Inputs], int | None],
     most: int,
     budget: int,
 ) -> Sample:
     """About `most` of the examples that have labels. `read` masks those that are missing.
 
-    If the model does not treat the examples as `independent`, it is of evenly spaced batches.
+    They are put in new batches, of the `batch_size` for the first one's inputs. If that is None,
+    as examples depend on each other, the sample is of whole batches, evenly spaced.
     """
     first = batches.head(1)[0]
-    sliceable = _is_sliceable(first) and independent(first.inputs)
-    whole = batches.whole if sliceable else None
+    size = batch_size(first.inputs) if _is_sliceable(first) else None
+    whole = batches.whole if size else None
     seen = list(map(read, [whole] if whole else _read(batches, budget)))
     unseen = 1.0 if batches.fixed else (batches.count or len(seen)) / len(seen)
     seen = [batch for batch in seen if batch.masked is None or not batch.masked.all()]
-    if not (sliceable and seen and all(map(_is_sliceable, seen))):
+    if not (size and seen and all(map(_is_sliceable, seen))):
         chosen = seen[:: max(1, sum(map(_examples, seen)) // most)]
         return Sample(chosen, unseen * len(seen) / max(1, len(chosen)))
 
@@ -108,7 +109,6 @@ def sample(
     repeats = np.arange(len(order)) - np.searchsorted(keys[order], keys[order])
     drawn = order[_mixed(keys[order] + repeats.astype(np.uint64)).argsort()[:most]]
     growth = unseen * np.count_nonzero(repeats == 0) / len(np.unique(keys[drawn]))
-    size = batches.typical_size()
     return Sample(_gathered(seen, drawn, size), growth)
 
 

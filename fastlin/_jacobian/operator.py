@@ -219,7 +219,9 @@ class Jacobian:
         step = max(1, min(int(most) // max(self.n_params, self.n_rows), _ROWS_AT_ONCE))
         scratch = self.output.new_empty(min(step, groups * width), self.n_params)
         sketches = self.output.new_zeros(groups * width, matrix.width)
-        wanted = kernels.folded(cotangents.abs().sum(2), groups).T.flatten().nonzero()[:, 0]
+        wanted = torch.arange(groups * width, device=group.device)
+        if cotangents.is_cpu:  # the rows of outputs that have no label are zero
+            wanted = wanted[kernels.folded(cotangents.abs().sum(2), groups).T.flatten() > 0]
         for rows in wanted.split(step) if len(wanted) else ():
             own = (rows // width)[:, None, None] == group[:, None]
             gradients = scratch[: len(rows)].zero_()

@@ -115,7 +115,7 @@ class OutputScales:
 
     @classmethod
     def from_state_dict(cls, header: dict[str, Any], tensors: dict[str, Tensor]) -> "OutputScales":
-        own = {
+        own: dict[str, Any] = {
             k.removeprefix(_SAVED): v.clone() for k, v in tensors.items() if k.startswith(_SAVED)
         }
         return cls(**header | own)

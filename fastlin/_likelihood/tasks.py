@@ -103,6 +103,8 @@ class TaskLikelihood(Likelihood, ABC):
     failure: str = ""
     #: Whether a label of -100 marks a missing one.
     ignores: bool = True
+    #: The mask that says which of a graph's nodes count, if it has one.
+    split: str = "train_mask"
     #: While a regression is fitted: its labels and residuals, as far as they have been read.
     statistics: LabelStatistics | None = None
     #: Whether a classifier's outputs are logits, as far as they have been seen.
@@ -118,7 +120,7 @@ class TaskLikelihood(Likelihood, ABC):
         """Decide what a label of -100 means in `batches`."""
 
     def read(self, batch: Batch) -> Batch:
-        return unobserved.marked(batch) if self.ignores else batch
+        return unobserved.marked(batch, self.ignores, self.split)
 
     def axis_of(
         self, shape: tuple[int, ...], labels: Tensor | None, info: OutputInfo
@@ -210,7 +212,9 @@ class Gaussian(TaskLikelihood):
         """y - f(x). Labels may differ from the output by axes of length one, and no more."""
         labels = batch.required_labels("Regression")
         aligned = labels.shape[:1] in (output.shape[:1], ())
-        if labels.squeeze().shape != output.squeeze().shape or not aligned:
+        # Batching graphs puts their vectors of labels end to end.
+        flat = labels.shape == (output.numel(),) and batch.inputs.is_indivisible()
+        if not flat and (labels.squeeze().shape != output.squeeze().shape or not aligned):
             raise FastlinError(
                 f"The labels of batch {batch.number} have shape {tuple(labels.shape)}, but the "
                 f"model's output has shape {tuple(output.shape)}. Reshape them to match; for class "

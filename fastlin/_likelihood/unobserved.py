@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from .._data import Batch
+from .._data import Batch, outside_split
 from .._runtime.errors import FastlinError
 
 #: torch's label for a position that does not count.
@@ -26,18 +26,24 @@ def is_a_value(batches: Iterable[Batch]) -> bool:
     return False
 
 
-def marked(batch: Batch) -> Batch:
-    """`batch`, with its labels of -100 masked."""
-    labels = batch.labels
-    if labels is None or not _can_be_ignored(labels) or not (ignored := labels == IGNORED).any():
+def marked(batch: Batch, ignores: bool, split: str) -> Batch:
+    """`batch`, with labels masked outside a graph's `split`, and at -100 if it `ignores` those."""
+    if (labels := batch.labels) is None:
         return batch
-    masked = ignored if batch.masked is None else ignored | batch.masked
-    return batch._replace(labels=labels.masked_fill(ignored, 0), masked=masked)
+    masks = [outside_split(one, split, labels) for one in batch.inputs.args[:1]]
+    masks += [labels == IGNORED] if ignores and _can_be_ignored(labels) else []
+    for mask in masks:
+        if mask is not None and mask.any():
+            masked = mask if batch.masked is None else mask | batch.masked
+            batch = batch._replace(labels=labels.masked_fill(masked, 0), masked=masked)
+    return batch
 
 
 def observed(masked: Tensor, shape: tuple[int, ...], class_axis: int | None) -> Tensor:
     """Which entries of an output of `shape` have labels, (M,), given the `masked` labels."""
     given = tuple(masked.squeeze().shape)
+    if masked.shape == (math.prod(shape),):
+        return ~masked
 
     def without(*axes: int) -> tuple[int, ...]:
         return tuple(1 if axis in axes else length for axis, length in enumerate(shape))

@@ -136,6 +136,8 @@ class ModelAdapter:
         self._first_pass_done = False
         #: Whether autograd follows parameters that were chosen, and not all as candidates.
         self._chosen = False
+        #: Whether to warn of chosen parameters that autograd cannot follow.
+        self.warns_of_hidden = True
         #: Whether the model draws from the global generators, with no effect on its output.
         self._draws = False
 
@@ -253,7 +255,7 @@ class ModelAdapter:
                 "The model's output is random in eval mode, so it has no one Jacobian. Make "
                 "the noise depend on self.training, as in F.dropout(x, p, self.training)."
             )
-        if hidden and self._chosen:
+        if hidden and self._chosen and self.warns_of_hidden:
             warn(
                 f"{len(hidden)} of the chosen parameters, such as {hidden[0]}, run under "
                 "torch.no_grad() or a reentrant checkpoint, so they add no uncertainty. Leave them "

@@ -1,8 +1,7 @@
 """The Jacobian of a whole data set. It has the only loop that linearises batch after batch."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -33,10 +32,6 @@ L = TypeVar("L", bound=Likelihood, covariant=True)
 #: Jacobians other than the last layer's are kept between passes only below this many bytes.
 WORTH_KEEPING = 1 << 30
 _PROBES_OF_CACHE, _PROBES_OF_DATA = 32, 3
-#: On the CPU, a forward pass that keeps more bytes than this is no faster for each example.
-_CPU_GRAPH = 3 << 28
-#: Parameters up to which the graph of a default batch is measured only if memory is short.
-_SMALL_MODEL = 1 << 20
 #: Batches that a rank takes before it hears whether another has failed.
 _TURNS = 16
 
@@ -153,18 +148,12 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
 
         It is for a solver whose result does not depend on the batches, before its first pass.
         """
-        batches, adapter = self.batches, self._linearizer.adapter
+        batches = self.batches
         if not batches.resizable or self.last_layer:
             return
         if size is None:
-            size, inputs = batches.size, batches.head(1)[0].inputs
-            most = min(workload.budget // 8, _CPU_GRAPH if self.device.type == "cpu" else math.inf)
-            tight = self.n_params > _SMALL_MODEL or most < _CPU_GRAPH // 2
-            if tight and (inputs.examples() or 0) > 2:
-                with suppress(FastlinError):  # a model that cannot take two examples
-                    pairs = max(1, most // max(1, adapter.saved_bytes(two := inputs.part(0, 2))))
-                    fitting = 2 << int(math.log2(pairs))
-                    size = fitting if fitting < size and adapter.splits(two) else size
+            inputs = batches.head(1)[0].inputs
+            size = self._linearizer.size_for_graph(inputs, batches.size, workload.budget)
             size = min(self._linearizer.ranks.all_gather_object(size))
         if size < batches.size:
             self._first = None

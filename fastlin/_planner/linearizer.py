@@ -1,8 +1,9 @@
 """From a batch of inputs to a Jacobian that has been checked against autograd."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -44,6 +45,10 @@ from .selfcheck import disagreement, rounding_unit, sketch_disagreement
 R = TypeVar("R")
 #: What torch raises for a derivative that it lacks, and a rule for a variant that it misreads.
 _FAULTS = (RuntimeError, NotImplementedError, IndexError, TypeError, ValueError, AssertionError)
+#: On the CPU, a forward pass that keeps more bytes than this is no faster for each example.
+_CPU_GRAPH = 3 << 28
+#: Parameters up to which the graph of a default batch is measured only if memory is short.
+_SMALL_MODEL = 1 << 20
 _TITLES = {
     "separated": "rows and factored",
     "sketched": "sketched rows",
@@ -165,6 +170,18 @@ class Linearizer:
             if self._names is not None:
                 adapter.differentiate(self._columns.parameters)
             yield
+
+    def size_for_graph(self, inputs: Inputs, size: int, budget: int) -> int:
+        """In a session: `size`, or fewer if so many examples like `inputs` keep a large graph."""
+        adapter = self._adapter
+        most = min(budget // 8, _CPU_GRAPH if adapter.device.type == "cpu" else math.inf)
+        tight = self._columns.n_params > _SMALL_MODEL or most < _CPU_GRAPH // 2
+        if tight and (inputs.examples() or 0) > 2:
+            with suppress(FastlinError):  # a model that cannot take two examples
+                pairs = max(1, most // max(1, adapter.saved_bytes(two := inputs.part(0, 2))))
+                fitting = 2 << int(math.log2(pairs))
+                size = fitting if fitting < size and adapter.splits(two) else size
+        return size
 
     def keep_graph_whole(self, batches: Batches) -> None:
         """In a session, make one batch of tensors whose examples are the nodes of one graph."""

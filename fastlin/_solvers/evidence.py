@@ -21,7 +21,9 @@ from .._runtime.memory import require
 from .state import TaskJacobian
 
 #: The most labels of one output in the sample, and the fewest that a large model is cut down to.
-MOST_LABELS, _FEWEST_LABELS = 1024, 256
+_MOST_LABELS, _FEWEST_LABELS = 1024, 256
+#: The sample's examples times the parameters, beyond which there are fewer.
+_MOST_ENTRIES = 1 << 33
 #: With fewer, there is no estimate.
 _TOO_FEW = 4
 #: The outputs that have a kernel of their own, and the backward passes for them all.
@@ -37,6 +39,8 @@ _SAME = 1e-11
 _LEAST_SHARE = 0.1
 #: Leave-one-out may raise the prior's variance by this factor. More lets the mean swing too far.
 _MOST_RAISED = 2.0
+#: The prior explains at least this share of the labels' variance, even if they look like noise.
+_LEAST_SIGNAL = 0.25
 
 
 class OutputEstimates(NamedTuple):
@@ -44,11 +48,11 @@ class OutputEstimates(NamedTuple):
 
     shape: tuple[int, ...]
     prior_variance: float
-    noise: Tensor
+    noise: list[float]
     #: The mean square error on new data, which the noise is a part of.
-    error: Tensor
+    error: list[float]
     #: The labels behind each output's estimate, and those in the largest kernel.
-    counts: Tensor
+    counts: list[float]
     labels: int
     #: Whether the parameters are a last layer's and no more.
     head: bool
@@ -58,6 +62,11 @@ class _Fit(NamedTuple):
     prior: float
     noise: float
     error: float
+
+
+def sample_size(n_params: int) -> int:
+    """How many examples to estimate from."""
+    return min(_MOST_LABELS, max(_FEWEST_LABELS, _MOST_ENTRIES // n_params))
 
 
 def _fit(kernel: Tensor, targets: Tensor) -> _Fit:
@@ -98,7 +107,10 @@ def _distinct(kernel: Tensor, residuals: Tensor) -> Tensor:
 
 
 def _extrapolated(rows: Tensor, targets: Tensor, growth: float, residual: float) -> _Fit | None:
-    """One output's scales, for `growth` times as many labels as these. `targets` are (M, 2)."""
+    """One output's scales, for `growth` times as many labels as these.
+
+    `targets` (M, 3) has each row's residual, its t and its label.
+    """
     kernel = torch.zeros(len(rows), len(rows), dtype=torch.float64, device="cpu")
     for piece in rows.split(1024, 1):
         piece = piece.double()
@@ -108,6 +120,9 @@ def _extrapolated(rows: Tensor, targets: Tensor, growth: float, residual: float)
     if len(kept := _distinct(kernel, targets[:, 0]).nonzero()[:, 0]) < _TOO_FEW:
         return None
     prior, noise, error = _fit(kernel[kept[:, None], kept], targets[kept, 1])
+    prior = max(
+        prior, _LEAST_SIGNAL * float(targets[kept, 2].var() / kernel.diagonal()[kept].mean())
+    )
     noise = max(noise, min(residual, _LEAST_SHARE * error))
     if growth > 1.05 and len(kept) >= 16 * _TOO_FEW:
         # The error falls as a power of the labels, though not below what training has left.
@@ -131,13 +146,15 @@ class _Rows:
         self._theta = J.trained_weights()
         affordable = _MOST_WORK / len(self.measured) / first.work_per_sketch
         # A kernel is held about six times over, in float64.
-        self._most = int(min(MOST_LABELS, max(_FEWEST_LABELS, affordable), (budget / 96) ** 0.5))
-        width = budget // (2 * J.dtype.itemsize * len(self.measured) * self._most)
+        most = int(min(_MOST_LABELS, max(_FEWEST_LABELS, affordable), (budget / 96) ** 0.5))
+        width = budget // (2 * J.dtype.itemsize * len(self.measured) * most)
         self._matrix: SketchMatrix = J.sketch_matrix(min(_WIDTH, max(256, width)), seed)
-        self._labels = sum(b.required_labels("Regression").numel() for b in J.batches.at_hand())
-        self._observed = sum(
-            int(b.masked.sum()) for b in J.batches.at_hand() if b.masked is not None
+        labels = sum(
+            b.required_labels("Regression").numel() if b.masked is None else int((~b.masked).sum())
+            for b in J.batches.at_hand()
         )
+        self._share = min(1.0, most * outputs / labels)
+        self.taken = [0] * len(self.measured)
         self.rows: list[list[Tensor]] = [[] for _ in self.measured]
         self.targets: list[list[Tensor]] = [[] for _ in self.measured]
         #: For each output, its labels and the sum of their squared residuals.
@@ -149,14 +166,16 @@ class _Rows:
         which = torch.arange(self.sums.shape[1], device="cpu").view(self.shape)
         which = which.expand(output.shape).flatten()
         observed = torch.ones_like(which).bool() if block.observed is None else block.observed.cpu()
-        both = torch.stack((residual, residual + jacobian.jvp(self._theta)[0]), 1).cpu().double()
-        self.sums.index_add_(1, which, torch.stack((observed.double(), both[:, 0].square())))
-        share = self._most * self.sums.shape[1] / (self._labels - self._observed)
+        about_zero, labels = residual + jacobian.jvp(self._theta)[0], residual + output.flatten()
+        targets = torch.stack((residual, about_zero, labels), 1).cpu().double()
+        self.sums.index_add_(1, which, torch.stack((observed.double(), targets[:, 0].square())))
         for at, chosen in enumerate(self.measured):
             own = (observed & (which == chosen)).view(len(output), -1)
-            entries, rows = self._some(jacobian, own, math.ceil(min(1, share) * int(own.sum())))
+            due = math.ceil(self._share * float(self.sums[0, chosen])) - self.taken[at]
+            entries, rows = self._some(jacobian, own, min(due, int(own.sum())))
+            self.taken[at] += len(rows)
             self.rows[at].append(rows.cpu())
-            self.targets[at].append(both[entries])
+            self.targets[at].append(targets[entries])
 
     def _some(self, jacobian: Jacobian, own: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Up to `count` of the entries that are `own` (N, C), over the examples, and their rows."""
@@ -167,11 +186,8 @@ class _Rows:
         draws = torch.rand(own.shape, generator=self._generator, device="cpu")
         values, places = draws.where(own, -1).topk(sweeps)
         taken = (values.flatten() >= 0).nonzero()[:, 0]
-        taken = (
-            taken[torch.randperm(len(taken), generator=self._generator, device="cpu")[:count]]
-            .sort()
-            .values
-        )
+        order = torch.randperm(len(taken), generator=self._generator, device="cpu")
+        taken = taken[order[:count]].sort().values
         entries = taken // sweeps * own.shape[1] + places.flatten()[taken]
         if jacobian.sketcher is None:
             chunks = jacobian.dense_chunks(entries.to(output.device))
@@ -192,8 +208,10 @@ def estimate(
     axis = J.likelihood.axis_of(first.output.shape, None, first.info)
     axis = axis if first.output.ndim > 2 else None
     shape = scale_shape(tuple(first.output.shape), axis)
-    labels = [b.required_labels("Regression") for b in J.batches.at_hand()]
-    if axis is None and len({each.shape[1:] for each in labels}) > 1:
+    if (
+        axis is None
+        and len({b.required_labels("Regression").shape[1:] for b in J.batches.at_hand()}) > 1
+    ):
         shape = ()
     found, head = _Rows(J, first, shape, budget, seed), first.features is not None
     del first
@@ -204,9 +222,8 @@ def estimate(
 
     counts, residuals = found.sums[0], found.sums[1] / found.sums[0].clamp_min(1)
     fits: dict[int, _Fit] = {}
-    taken = [sum(map(len, parts)) for parts in found.rows]
     for at, rows, targets, count in zip(
-        found.measured.tolist(), found.rows, found.targets, taken, strict=True
+        found.measured.tolist(), found.rows, found.targets, found.taken, strict=True
     ):
         more = growth * float(counts[at]) / max(1, count)
         if fit := _extrapolated(torch.cat(rows), torch.cat(targets), more, float(residuals[at])):
@@ -221,4 +238,5 @@ def estimate(
     variances = residuals[:, None].clamp_min(floor) * ratios.median(0).values
     variances[measured] = table[:, 1:]
     prior = float(table[:, 0].log().mean().exp())
-    return OutputEstimates(shape, prior, variances[:, 0], variances[:, 1], counts, max(taken), head)
+    noise, error = variances.T.tolist()
+    return OutputEstimates(shape, prior, noise, error, counts.tolist(), max(found.taken), head)

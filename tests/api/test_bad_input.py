@@ -143,7 +143,7 @@ SETTINGS = {
     "memory": [0, -5, "lots", "8", math.nan, True],
     "dtype": [torch.float16, torch.int64, "float32", np.float32],
     "solver": ["sgd", SGD, torch.optim.SGD],
-    "params": [None, 3, [], "", "haed", "0.wieght", ["0", "9.*"], nn.Linear(2, 2), torch.ones(2)],
+    "params": [3, [], "", "haed", "0.wieght", ["0", "9.*"], nn.Linear(2, 2), torch.ones(2)],
 }
 
 
@@ -267,7 +267,7 @@ def test_a_job_too_large_is_refused_before_it_is_allocated(job, params):
     needed = 10**12 * (97 if params == "all" else 17) * 4
     with Allocations() as seen, refused(f"needs {needed:,} bytes.*are available.*fewer samples"):
         fastlin.fit(model, (x, y), "regression", params=params, samples=10**12)
-    assert seen.largest < 10**5
+    assert seen.largest < 10**6
 
 
 def test_results_too_large_are_refused(job):

@@ -264,9 +264,9 @@ def test_probabilities_are_known_for_such_under_every_schedule(schedule, params,
     x, y = torch.randn(20, 4), torch.randint(3, (20,))
     with forced(schedule):
         posterior = fastlin.fit(model, x, "classification", params=params)
-        with pytest.raises(FastlinError, match="ends in a softmax"):
+        with pytest.raises(FastlinError, match="already probabilities"):
             posterior.calibrate((x, y))
-        with pytest.warns(RuntimeWarning, match="being read as logits"):
+        with pytest.raises(FastlinError, match="already probabilities"):
             _ = posterior.predict(x).probs
 
 

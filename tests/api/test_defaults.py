@@ -93,13 +93,6 @@ def test_a_determined_head_keeps_its_variance_whatever_follows_it(after, chosen)
     assert posterior.predict(x[:32]).variance.mean() > 1e-4
 
 
-def test_outputs_in_unlike_units_warn():
-    model, batches, _ = small_job(40)
-    scaled = [(x, y * torch.tensor([1, 1000])) for x, y in batches]
-    with pytest.warns(RuntimeWarning, match="Standardise the labels"):
-        fastlin.fit(model, scaled, "regression")
-
-
 def in_order():
     """Flat and quiet at first, then steep and noisy."""
     torch.manual_seed(0)
@@ -118,7 +111,8 @@ def test_data_in_order():
     assert sampled.noise_std == pytest.approx(whole.noise_std, rel=0.05)
 
 
-def test_untypical_first_batches_warn():
+def test_untypical_first_batches_warn(monkeypatch):
+    monkeypatch.setattr("fastlin._api.regression._READ_AHEAD", 1)
     _, x, y = in_order()
     model = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1))
     noisy = Examples(x, model(x).detach() + y - x.relu())

@@ -70,7 +70,7 @@ def test_a_network_that_fits_its_data_still_covers(settings, solver):
 
 @pytest.mark.parametrize("params", [None, "last_layer"])
 def test_so_does_one_too_large_for_exact_with_more_data_than_the_sample(params, monkeypatch):
-    monkeypatch.setattr(evidence, "MOST_LABELS", 256)
+    monkeypatch.setattr(evidence, "_MOST_LABELS", 256)
     model, train, test = memorised(700, 128)
     posterior = fastlin.fit(model, train, "regression", params=params)
     assert ("Sketch, because" in posterior.explain()) == (params is None)
@@ -96,7 +96,7 @@ def test_discrete_inputs_and_labels_are_not_taken_for_repeats():
 
 
 def test_the_scales_do_not_depend_on_the_order_or_the_container(monkeypatch):
-    monkeypatch.setattr(evidence, "MOST_LABELS", 100)
+    monkeypatch.setattr(evidence, "_MOST_LABELS", 100)
     model, (x, y), _ = memorised()
     order = y[:, 0].argsort()
     forms = [

@@ -98,7 +98,7 @@ def test_probabilities_are_not_taken_for_logits_in_silence(last):
     posterior, x = fitted(lambda h: last(h[:, 0, 0]))
     p = posterior.predict(x)
     assert p.variance.all()
-    with pytest.warns(RuntimeWarning, match="read as logits"):
+    with pytest.raises(FastlinError, match="already probabilities"):
         _ = p.probs
 
 

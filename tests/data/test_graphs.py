@@ -150,3 +150,31 @@ def test_nodes_of_two_types(params):
     data["author", "wrote", "paper"].edge_index = torch.randint(5, (2, 9))
     assert_works(model, data, [(data,)], data["paper"].y, params)
     assert_works(model, [data, data], [(data,)] * 2, data["paper"].y.repeat(2, 1), params)
+
+
+def test_a_graph_s_own_masks_say_which_nodes_count():
+    torch.manual_seed(0)
+    model = Net(
+        lambda m, d: m.head(m.conv(d.x, d.edge_index).tanh()),
+        conv=gnn.GCNConv(3, 4),
+        head=nn.Linear(4, 2),
+    ).double()
+    data, nodes = graph(60, 60), torch.arange(60)
+    train, validation = nodes < 20, nodes >= 35
+    split = data.clone().update({"train_mask": train, "val_mask": validation})
+    expected = fastlin.fit(model, (data, data.y.where(train[:, None], -100)), "regression")
+    got = fastlin.fit(model, split, "regression")
+    assert_close(got.predict(split).mean, expected.predict(data).mean, 1e-10)
+    expected.calibrate((data, data.y.where(validation[:, None], -100)))
+    assert "on 50 labels" in got.calibrate(split).explain()
+    assert_close(got.predict(split).variance, expected.predict(data).variance, 1e-10)
+
+
+def test_each_graph_s_labels_may_be_a_vector():
+    model, rows = pooled(), graphs()
+    vectors = [one.clone().update({"y": one.y[0]}) for one in rows]
+    got, expected = (
+        fastlin.fit(model, data, "regression", prior_std=1, noise_std=0.3)
+        for data in (vectors, rows)
+    )
+    assert_close(got.predict(rows).mean, expected.predict(rows).mean, 1e-10)

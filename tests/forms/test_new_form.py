@@ -37,8 +37,9 @@ class Diagonal(Form):
     def differentiated(self, output, cotangents):
         return self.diagonal.new_zeros(0, self.n_params), output.new_zeros(0, *output.shape)
 
-    def candidates(self, jacobian, target):
-        return target[None], self.moments(jacobian, False).variance.view(1, -1)
+    def candidates(self, jacobian):
+        variance = self.moments(jacobian, False).variance.view(1, -1)
+        return slice(None), 0 * variance, variance
 
     def noises(self, mean_variance):
         return torch.tensor([self.fitted_scales.noise_std**2], dtype=torch.float64)

@@ -74,7 +74,7 @@ def test_one_backbone_pass(form, epochs, samples):
 def test_one_backbone_pass_whatever_follows_the_head(after, params):
     model = headed(AFTER[after])
     sizes, data = counted(model), Loader(labelled(floats(4), [5, 5, 2], 3))
-    fastlin.fit(model, data, "regression", params=params)
+    fastlin.fit(model, data, "regression", params=params, noise_std=0.1)
     assert sizes == [5, 5, 2]
     assert_fits_as_dense(model, data.batches, params, ["head.weight", "head.bias"], "regression")
 

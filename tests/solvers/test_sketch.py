@@ -295,9 +295,9 @@ def test_of_many_classes_the_likeliest_have_exact_rows(monkeypatch):
 
 def test_a_regression_of_many_outputs_calibrates_on_some(monkeypatch):
     job = job_of(mlp, 40, 250, 20)
-    expected = job.fit(solver=Sketch(256)).calibrate(job.held_out)
+    expected = job.fit(solver=Sketch(256), prior_std=0.05).calibrate(job.held_out)
     monkeypatch.setattr(sketched, "_MOST_OUTPUTS", 35)
-    got = job.fit(solver=Sketch(256)).calibrate(job.held_out)
+    got = job.fit(solver=Sketch(256), prior_std=0.05).calibrate(job.held_out)
     assert got.noise_std == pytest.approx(expected.noise_std, rel=0.05)
     assert got.noise_std != expected.noise_std
 

@@ -191,9 +191,9 @@ def test_both_kernels_see_one_subsample_of_data_that_is_read_once():
     assert "of a random subsample" in str(comparison)
 
 
-def test_probabilities_read_as_logits_are_doubted():
+def test_probabilities_are_not_read_as_logits():
     model = nn.Sequential(mlp(3), nn.Softmax(1))
-    with pytest.warns(RuntimeWarning, match="ends in a softmax"):
+    with pytest.raises(FastlinError, match="already probabilities"):
         empirical_kernel(model, (inputs(5), torch.randint(3, (5,))), "classification")
 
 
