@@ -163,8 +163,9 @@ def _repeats(labels: _Labels, least_noise: float) -> Tensor:
     if labels.errors.shape[1] == 1:
         return torch.zeros_like(labels.gains, dtype=torch.bool)
     leverage = labels.variances[:, 0] / (least_noise * labels.noises.square())
-    met = labels.errors[:, 0].abs() <= 0.02 * labels.residuals.square().mean().sqrt()
-    return met & (leverage > 0.2) & (leverage < 1.05)
+    errors = labels.errors[:, 0].abs() / labels.residuals.square().mean().sqrt()
+    met, near = ((errors <= most) & (leverage > 0.2) & (leverage < 1.05) for most in (0.02, 0.2))
+    return met & (3 * met.sum() > near.sum())  # by chance, a tenth of those that are near are met
 
 
 def _regression(

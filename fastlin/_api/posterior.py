@@ -222,7 +222,7 @@ class Posterior:
             workload = replace(workload, purpose="rows", budget=workload.budget // 2)
 
         def work() -> R:
-            if may_keep_whole and batches.whole and batches.count != 1:
+            if may_keep_whole and batches.whole and (batches.count or 0) > 1:
                 if not all(
                     ranks.all_gather_object(linearizer.adapter.splits(batches.whole.inputs))
                 ):

@@ -19,6 +19,8 @@ from .._solvers import Prior, evidence
 _CHEAP_PARAMS, _CHEAP_OUTPUTS, _CHEAP_LABELS = 5_000_000, 16, 1 << 17
 #: The most bytes of a loader's batches that are held while a sample of them is drawn.
 _READ_AHEAD = 1 << 28
+#: Between outputs, a noise counts as at least the error over this; and so many labels count half.
+_NOISE_TOLD, _FEW_LABELS = 10, 30
 
 
 def default_params(model: nn.Module, batches: Batches) -> tuple[bool, str]:
@@ -122,7 +124,9 @@ def _adopt(
     likelihood.estimate = Estimate(
         prior_std, float(variances[counts > 0].mean()) ** 0.5, found.labels
     )
-    if (relative := relative_scales(variances, counts)) is None:
+    # Few labels hardly tell the noise from the rest of the error, and may put it near zero.
+    steadier = variances.maximum(variances.new_tensor(found.error) / _NOISE_TOLD)
+    if (relative := relative_scales(steadier, counts.square() / (counts + _FEW_LABELS))) is None:
         return
     relative, scales = relative.view(found.shape), likelihood.scales
     if linearizer.last_layer or found.head:  # with priors in proportion, all are fitted alike

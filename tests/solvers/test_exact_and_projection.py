@@ -145,7 +145,7 @@ def test_every_schedule_serves(schedule):
 
 def test_an_exact_last_layer_predicts_through_any_schedule():
     model, batches, x = small_job()
-    posterior = fastlin.fit(model, batches, "regression", solver=Exact())
+    posterior = fastlin.fit(model, batches, "regression", params="last_layer", solver=Exact())
     with forced("streamed"):
         assert_exact(posterior, model, batches, x, NAMES["last_layer"])
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import fastlin
 from fastlin import FastlinError, Sketch
 from fastlin._forms import sketched
-from fastlin._operators import dataset
+from fastlin._planner import linearizer
 from fastlin._runtime import files
 from fastlin._solvers import checkpoint, sketch
 from tests.helpers.allocations import Allocations
@@ -404,8 +404,8 @@ def test_only_default_batches_shrink_to_keep_the_graph_small(container, monkeypa
     model, ((x, y),), new = small_job(50, batch=50)
     settings = {"params": "all", "solver": Sketch(200)}
     expected = fastlin.fit(model, (x, y), "regression", **settings)
-    monkeypatch.setattr(dataset, "_SMALL_MODEL", 0)
-    monkeypatch.setattr(dataset, "_CPU_GRAPH", 3000)
+    monkeypatch.setattr(linearizer, "_SMALL_MODEL", 0)
+    monkeypatch.setattr(linearizer, "_CPU_GRAPH", 3000)
     data = {"dataset": Examples(x, y), "loader": DataLoader(Examples(x, y), 32)}.get(container)
     size = 32 if container == "given size" else None
     got = fastlin.fit(model, data or (x, y), "regression", batch_size=size, **settings)
