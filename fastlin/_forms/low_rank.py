@@ -12,7 +12,7 @@ from .._jacobian import Jacobian
 from .._jacobian.features import Features, Head
 from .._runtime.ranks import Ranks
 from .._runtime.scratch import at_once
-from .form import Factor, Json, Moments, Scales, Tensors
+from .form import Candidates, Factor, Json, Moments, Scales, Tensors
 from .samples import Samples
 
 #: Entries of the state; each is copied a few times on the way.
@@ -114,23 +114,28 @@ class Spectrum:
         )
 
     def at_ridges(
-        self, jacobian: Jacobian, target: Tensor, ridges: Tensor, for_mean: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """What the mean of J D leaves of `target`, and its variance, both (G, M), at G ridges.
+        self, jacobian: Jacobian, ridges: Tensor, for_mean: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """M of the outputs, and their mean of J D and its variance, both (G, M), at G ridges.
 
-        If the budget is too small for all of the outputs, M of them are taken at random.
+        They are all of the outputs, or a random few if the budget is too small for that.
         """
         assert self.projected_rhs is not None
         term = features if (features := jacobian.features) and features.head == self.head else None
+        entries = torch.arange(jacobian.n_rows, device=jacobian.output.device)
         height, rows = len(term.features) if term else jacobian.n_rows, None
-        if (most := at_once(height, CANDIDATE_BYTES * len(ridges) * len(target) / height)) < height:
+        if (
+            most := at_once(height, CANDIDATE_BYTES * len(ridges) * len(entries) / height)
+        ) < height:
             order = torch.randperm(height, generator=torch.Generator().manual_seed(0), device="cpu")
-            rows = order[:most].to(target.device)
-            target = (term.by_feature(target[None])[0] if term else target)[rows].flatten()
+            rows = order[:most].to(entries.device)
+            entries = (term.by_feature(entries[None])[0] if term else entries)[rows].flatten()
             if term:
                 slopes = None if term.slopes is None else term.slopes[rows]
                 term = Features(term.head, term.features[rows], slopes, 1)
-                jacobian = Jacobian.of(target, jacobian.n_params, None, term)
+                jacobian = Jacobian.of(
+                    jacobian.output.flatten()[entries], jacobian.n_params, None, term
+                )
         shrinkage = self.shrinkage(ridges[:, None]).to(self.basis)
         inverse = self.inverse_eigenvalues(for_mean[:, None]).to(self.basis)
         rhs = self.projected_rhs.to(self.basis)
@@ -139,7 +144,8 @@ class Spectrum:
             means.append((inside * rhs) @ inverse.T)
             variances.append(inside.square().sum(1) @ shrinkage.T + outside.square().sum(1, True))
         return (
-            target - self._per_output(jacobian, torch.cat(means).permute(2, 0, 1), 1),
+            entries,
+            self._per_output(jacobian, torch.cat(means).permute(2, 0, 1), 1),
             self._per_output(jacobian, torch.cat(variances).T[..., None], 2),
         )
 
@@ -211,10 +217,12 @@ class LowRank(Samples):
     def factor_of(self, rows: Tensor) -> Tensor:
         return self.spectrum.factor_of(rows, self.scales.ridge) * self.scales.prior_std
 
-    def candidates(self, jacobian: Jacobian, target: Tensor) -> tuple[Tensor, Tensor]:
+    def candidates(self, jacobian: Jacobian) -> Candidates:
         ridges = self.spectrum.ridges_to_try()
-        errors, variances = self.spectrum.at_ridges(jacobian, target, ridges, ridges)
-        return errors, variances.cpu().double() * self.fitted_scales.prior_std**2
+        entries, means, variances = self.spectrum.at_ridges(jacobian, ridges, ridges)
+        return Candidates(
+            entries.cpu(), means, variances.cpu().double() * self.fitted_scales.prior_std**2
+        )
 
     def noises(self, mean_variance: float) -> Tensor:
         return self.spectrum.ridges_to_try() * self.fitted_scales.prior_std**2

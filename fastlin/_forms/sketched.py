@@ -14,7 +14,7 @@ from .._planner import Workload
 from .._runtime.memory import allocate
 from .._runtime.ranks import Ranks, Shard
 from .._runtime.scratch import at_once, require_scratch
-from .form import Factor, Form, Json, Moments, Scales, Tensors
+from .form import Candidates, Factor, Form, Json, Moments, Scales, Tensors
 from .low_rank import CANDIDATE_BYTES, LowRank, Spectrum
 
 #: The least share of the sketch that the data must leave free: for a variance, and for a mean,
@@ -250,23 +250,24 @@ class Sketched(Form):
         ridges = self.spectrum.ridges_to_try().clamp_min(least).unique()
         return ridges, *self._ridges(ridges)
 
-    def candidates(self, jacobian: Jacobian, target: Tensor) -> tuple[Tensor, Tensor]:
+    def candidates(self, jacobian: Jacobian) -> Candidates:
         chosen, (_, own, for_mean, shares) = None, self._tried
         examples, outputs = len(jacobian.output), jacobian.output[0].numel()
-        target = target.view(examples, outputs)
+        every = torch.arange(jacobian.n_rows, device="cpu").view(examples, outputs)
         wanted = _CALIBRATED if outputs > _MOST_OUTPUTS else outputs
         wanted = at_once(wanted, CANDIDATE_BYTES * len(own) * examples)
         if self.head is None and wanted < outputs:
             generator = torch.Generator().manual_seed(0)
-            order = torch.rand(target.shape, generator=generator, device="cpu")
-            chosen = order.topk(wanted).indices.to(target.device)
-            target = target.gather(1, chosen)
+            chosen = torch.rand(every.shape, generator=generator, device="cpu").topk(wanted).indices
+            every, chosen = every.gather(1, chosen), chosen.to(jacobian.output.device)
         found = []
         for piece in self._pieces(jacobian, chosen):
-            some, target = target.tensor_split([piece.n_rows // examples], 1)
-            found.append(self.spectrum.at_ridges(piece, some.flatten(), own, for_mean))
-        errors, variances = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
-        return errors, variances.cpu().double() * self.fitted_scales.prior_std**2 / shares[:, None]
+            some, every = every.tensor_split([piece.n_rows // examples], 1)
+            taken, *moments = self.spectrum.at_ridges(piece, own, for_mean)
+            found.append((some.flatten()[taken.cpu()], *moments))
+        entries, means, variances = (torch.cat(parts, -1) for parts in zip(*found, strict=True))
+        scale = self.fitted_scales.prior_std**2 / shares[:, None]
+        return Candidates(entries, means, variances.cpu().double() * scale)
 
     def noises(self, mean_variance: float) -> Tensor:
         return self._tried[0] * self.fitted_scales.prior_std**2

@@ -1,12 +1,14 @@
 """From a batch of inputs to a Jacobian that has been checked against autograd."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointError
 
 from .. import _kernels as kernels
 from .._data import Batch, Batches, Inputs, is_finite, prefetched
@@ -32,7 +34,7 @@ from .._runtime.log import Log, listed
 from .._runtime.memory import require
 from .._runtime.ranks import Ranks
 from .._runtime.threads import usual_backends
-from .._tape import Tape, Weight, nodes, record
+from .._tape import Tape, Unsupported, Weight, nodes, record
 from .cost import Machine, Workload
 from .discovery import SavedTensorDropped, find_last_layer
 from .layers import Extent
@@ -43,6 +45,10 @@ from .selfcheck import disagreement, rounding_unit, sketch_disagreement
 R = TypeVar("R")
 #: What torch raises for a derivative that it lacks, and a rule for a variant that it misreads.
 _FAULTS = (RuntimeError, NotImplementedError, IndexError, TypeError, ValueError, AssertionError)
+#: On the CPU, a forward pass that keeps more bytes than this is no faster for each example.
+_CPU_GRAPH = 3 << 28
+#: Parameters up to which the graph of a default batch is measured only if memory is short.
+_SMALL_MODEL = 1 << 20
 _TITLES = {
     "separated": "rows and factored",
     "sketched": "sketched rows",
@@ -113,13 +119,15 @@ class Linearizer:
             self._machine = Machine(*speeds)
         self._plans: dict[object, PlanCache] = {}
         self._untaped_because: str | None = None
+        self._has_second_derivatives = True
         # Reading a check stalls an accelerator; but no rank may start its work again on its own.
         self._defers = adapter.device.type != "cpu" and self.ranks.size == 1
 
     def _adopt(self, names: list[str] | None) -> None:
         self._names, self._columns = names, Columns(self._adapter.model, names or ())
-        pairs = zip(self._columns.parameters, self._columns.starts, strict=True)
-        self._weights = {id(p): Weight.whole(start, p.shape) for p, start in pairs}
+        columns = self._columns
+        weights = map(Weight.whole, columns.starts, columns.shapes)
+        self._weights = dict(zip(map(id, columns.parameters), weights, strict=True))
 
     def refresh(self, weights: str | None = None) -> None:
         """Follow the model as it is now. If given, `weights` must be its fingerprint."""
@@ -163,9 +171,29 @@ class Linearizer:
                 adapter.differentiate(self._columns.parameters)
             yield
 
+    def size_for_graph(self, inputs: Inputs, size: int, budget: int) -> int:
+        """In a session: `size`, or fewer if so many examples like `inputs` keep a large graph."""
+        adapter = self._adapter
+        most = min(budget // 8, _CPU_GRAPH if adapter.device.type == "cpu" else math.inf)
+        tight = self._columns.n_params > _SMALL_MODEL or most < _CPU_GRAPH // 2
+        if tight and (inputs.examples() or 0) > 2:
+            with suppress(FastlinError):  # a model that cannot take two examples
+                pairs = max(1, most // max(1, adapter.saved_bytes(two := inputs.part(0, 2))))
+                fitting = 2 << int(math.log2(pairs))
+                size = fitting if fitting < size and adapter.splits(two) else size
+        return size
+
+    def keep_graph_whole(self, batches: Batches) -> None:
+        """In a session, make one batch of tensors whose examples are the nodes of one graph."""
+        if batches.whole and batches.resizable and (batches.count or 0) > 1:
+            if self._adapter.needs_whole(batches.whole.inputs, batches.size):
+                batches.keep_whole()
+
     def run(self, work: Callable[[], R], batches: Batches | None = None) -> R:
         """Do `work`, which reads `batches`, in a session; and again if a deferred check fails."""
         with self.session():
+            if batches is not None:
+                self.keep_graph_whole(batches)
             repeatable = batches is None or batches.repeatable
             self._pending_checks = [] if self._defers and repeatable else None
             try:
@@ -227,9 +255,9 @@ class Linearizer:
             self._adopt(columns.names)
             adapter.differentiate(columns.parameters)
             try:
-                if jacobian := self._taped(output, batch, workload, buffer):
+                if jacobian := self._taped(output, batch, workload, buffer, discovered=True):
                     return jacobian
-            except SavedTensorDropped:
+            except (SavedTensorDropped, CheckpointError):
                 self._plans.clear()
             del output
         if self._untaped_because is None:
@@ -280,12 +308,24 @@ class Linearizer:
 
     @usual_backends
     def _taped(
-        self, output: Tensor, batch: Batch, workload: Workload, buffer: RowBuffer, batches: int = 1
+        self,
+        output: Tensor,
+        batch: Batch,
+        workload: Workload,
+        buffer: RowBuffer,
+        batches: int = 1,
+        discovered: bool = False,
     ) -> Jacobian | None:
+        """The Jacobian from a tape, if any. A `discovered` pass had other parameters followed."""
         blank = self._blank(output, batch)
         try:
             tape = record(output, self._weights, self._adapter.dtype)
+        except Unsupported as reason:
+            self._untaped_because, self._has_second_derivatives = str(reason), False
+            return None
         except _FAULTS as error:
+            if discovered and isinstance(error, CheckpointError):
+                raise
             self._untaped_because = why = f"its forward pass could not be read ({_fault(error)})"
             self.log.warn(f"a slower schedule runs on this model: {why}.", "Self-check")
             return None
@@ -323,7 +363,7 @@ class Linearizer:
         blank, term = self._blank(output, batch), self._autograd(output)
         plans = self._plans_for(tuple(map(nodes.name, nodes.ancestry(output.grad_fn))), output)
         values, shape = blank.output, (blank.n_rows, blank.n_params)
-        if "autograd" in workload.schedules and "autograd" not in plans.failed:
+        if self._has_second_derivatives and "autograd" in set(workload.schedules) - plans.failed:
             jacobian = Jacobian.of(values, blank.n_params, None, term)
             if self._passes_check(plans, "autograd", jacobian, output, None, workload):
                 return jacobian
@@ -383,14 +423,14 @@ class Linearizer:
 
     def _log_layers(self, tape: Tape, mixture: Jacobian | None) -> None:
         """Note the parameters that are not reached, and how a `mixture` holds the others."""
-        used, columns = {weight.columns.start for weight in tape.weights}, self._columns
+        used = {weight.columns for weight in tape.weights}
         groups: dict[str, dict[str, int]] = defaultdict(dict)
-        for name, p, start in zip(columns.names, columns.parameters, columns.starts, strict=True):
-            if start not in used:
-                groups["not reached, so left at the prior"][name] = p.numel()
+        for name, (columns, *_) in zip(self._columns.names, self._weights.values(), strict=True):
+            if columns not in used:
+                groups["not reached, so left at the prior"][name] = len(columns)
             elif mixture is not None:
-                in_rows = any(low <= start < high for low, high in mixture.fused.ranges)
-                groups["rows" if in_rows else "factored"][name] = p.numel()
+                in_rows = any(low <= columns.start < high for low, high in mixture.fused.ranges)
+                groups["rows" if in_rows else "factored"][name] = len(columns)
         for group, sizes in groups.items():
             self.log.add("Schedule", f"  {group}: {sum(sizes.values()):,} in {listed(list(sizes))}")
         if generic := sorted({op.name for op in tape.ops if op.rule.generic}):

@@ -1,0 +1,137 @@
+"""What a regression chooses before its fit: the parameters, the scales, and each output's share."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import nn
+
+from .._data import Batches, Inputs
+from .._data.sample import sample
+from .._likelihood import Estimate, Gaussian, TaskLikelihood, relative_scales
+from .._model import Columns, Readout, is_continuous
+from .._operators import DatasetJacobian
+from .._planner import Linearizer
+from .._runtime.errors import FastlinError
+from .._solvers import Prior, evidence
+
+#: The whole network is cheap up to so many parameters, outputs of an example, and labels in all.
+_CHEAP_PARAMS, _CHEAP_OUTPUTS, _CHEAP_LABELS = 5_000_000, 16, 1 << 17
+#: The most bytes of a loader's batches that are held while a sample of them is drawn.
+_READ_AHEAD = 1 << 28
+#: Between outputs, a noise counts as at least the error over this; and so many labels count half.
+_NOISE_TOLD, _FEW_LABELS = 10, 30
+
+
+def default_params(model: nn.Module, batches: Batches) -> tuple[bool, str]:
+    """Whether to take the whole network, which is where that is cheap; and the choice in words."""
+    first = batches.head(1)[0]
+    labels = torch.atleast_1d(first.required_labels("Regression"))
+    outputs = labels[0].numel()
+    total = (
+        batches.examples * outputs
+        if batches.examples and first.inputs.examples() == len(labels)
+        else labels.numel() * (batches.count or 1)
+    )
+    sizes = {
+        "parameters": (sum(p.numel() for p in model.parameters()), _CHEAP_PARAMS),
+        "outputs an example": (outputs, _CHEAP_OUTPUTS),
+        "labels": (total, _CHEAP_LABELS),
+    }
+    for what, (size, most) in sizes.items():
+        if size > most:
+            return False, f"the last layer, as the whole network is costly at {size:,} {what}"
+    return True, "the whole network, as that is cheap"
+
+
+def estimate_scales(
+    likelihood: TaskLikelihood,
+    linearizer: Linearizer,
+    batches: Batches,
+    prior: Prior,
+    readout: Readout,
+    progress: bool,
+) -> None:
+    """Give `likelihood` what the trained network's kernel shows of the scales left out."""
+    chosen, trained = linearizer.columns.names, _trained(linearizer.model)
+    whole = set(trained) <= set(chosen)
+    if prior.noise_std is not None and (prior.std is not None or not whole):
+        return
+    model, dtype, budget = (
+        linearizer.adapter.model,
+        linearizer.adapter.dtype,
+        linearizer.workload(1, 1).budget,
+    )
+    wide = Linearizer(
+        model, Columns(model, trained + chosen), dtype, budget, None, Readout(readout.output)
+    )
+    wide.adapter.warns_of_hidden = False
+    with wide.session():
+        wide.keep_graph_whole(batches)
+        most, ahead = evidence.sample_size(wide.columns.n_params), min(_READ_AHEAD, budget // 8)
+        size = partial(_batch_size, wide, batches.typical_size())
+        drawn = sample(batches, likelihood.read, size, most, ahead)
+
+    def work() -> evidence.OutputEstimates | None:
+        plain = Gaussian(likelihood.class_axis, ignores=False)
+        with DatasetJacobian(wide, data, plain, progress=progress) as J:
+            return evidence.estimate(J, wide.workload(1, 1), drawn.growth, prior.seed)
+
+    data, found, failure = Batches(drawn.batches, None), None, ""
+    if drawn.batches and linearizer.ranks.rank == 0:
+        try:
+            found = wide.run(work, data)
+        except FastlinError as error:  # if the data is at fault, the fit says so itself
+            failure = str(error)
+    shared, likelihood.failure = linearizer.ranks.all_gather_object([found, failure])[0]
+    if shared is not None:
+        _adopt(evidence.OutputEstimates(*shared), likelihood, linearizer, prior, whole)
+
+
+def _trained(model: nn.Module) -> list[str]:
+    """The parameters that require grad; or if all are frozen, as for inference, every one."""
+    usable = {
+        name: p
+        for name, p in model.named_parameters()
+        if is_continuous(p) and p.numel() and p.layout == torch.strided
+    }
+    return [name for name, p in usable.items() if p.requires_grad] or list(usable)
+
+
+def _batch_size(linearizer: Linearizer, size: int, inputs: Inputs) -> int | None:
+    """A size for new batches of examples like `inputs`, or None if they depend on each other."""
+    if not linearizer.adapter.splits(inputs) and (
+        size > 1 or linearizer.adapter.uses_batch_statistics
+    ):
+        return None
+    return linearizer.size_for_graph(inputs, size, linearizer.workload(1, 1).budget)
+
+
+def _adopt(
+    found: evidence.OutputEstimates,
+    likelihood: TaskLikelihood,
+    linearizer: Linearizer,
+    prior: Prior,
+    whole: bool,
+) -> None:
+    prior_std = found.prior_variance**0.5 if whole else None
+    if prior.noise_std is not None:
+        likelihood.estimate = Estimate(prior_std, None, found.labels)
+        return
+    # Fewer parameters cannot express the rest of the network's uncertainty, so it counts as noise.
+    each = found.noise if whole or found.head else found.error
+    variances, counts = torch.tensor([each, found.counts], dtype=torch.float64, device="cpu")
+    likelihood.estimate = Estimate(
+        prior_std, float(variances[counts > 0].mean()) ** 0.5, found.labels
+    )
+    # Few labels hardly tell the noise from the rest of the error, and may put it near zero.
+    steadier = variances.maximum(variances.new_tensor(found.error) / _NOISE_TOLD)
+    if (relative := relative_scales(steadier, counts.square() / (counts + _FEW_LABELS))) is None:
+        return
+    relative, scales = relative.view(found.shape), likelihood.scales
+    if linearizer.last_layer or found.head:  # with priors in proportion, all are fitted alike
+        likelihood.scales = replace(scales, fitted_gain=relative, gain=relative)
+    else:
+        likelihood.scales = replace(scales, noise=relative)
+    span = f"{relative.min():.2g} to {relative.max():.2g}"
+    linearizer.log.add("Scales", f"each output has its own noise, {span} times noise_std")

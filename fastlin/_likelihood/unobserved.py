@@ -1,0 +1,65 @@
+"""Labels that are missing, and the outputs that they leave out of a fit."""
+
+import math
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from .._data import Batch, outside_split
+from .._runtime.errors import FastlinError
+
+#: torch's label for a position that does not count.
+IGNORED = -100
+
+
+def _can_be_ignored(labels: Tensor | None) -> bool:
+    return labels is not None and labels.dtype.is_signed and bool(labels.numel())
+
+
+def is_a_value(batches: Iterable[Batch]) -> bool:
+    """Whether a regression's other labels come so near -100 that it is just one more of them."""
+    for batch in batches:
+        if _can_be_ignored(labels := batch.labels):
+            assert labels is not None
+            if ((labels < IGNORED / 2) & (labels != IGNORED)).any():
+                return True
+    return False
+
+
+def marked(batch: Batch, ignores: bool, split: str) -> Batch:
+    """`batch`, with labels masked outside a graph's `split`, and at -100 if it `ignores` those."""
+    if (labels := batch.labels) is None:
+        return batch
+    masks = [outside_split(one, split, labels) for one in batch.inputs.args[:1]]
+    masks += [labels == IGNORED] if ignores and _can_be_ignored(labels) else []
+    for mask in masks:
+        if mask is not None and mask.any():
+            masked = mask if batch.masked is None else mask | batch.masked
+            batch = batch._replace(labels=labels.masked_fill(masked, 0), masked=masked)
+    return batch
+
+
+def observed(masked: Tensor, shape: tuple[int, ...], class_axis: int | None) -> Tensor:
+    """Which entries of an output of `shape` have labels, (M,), given the `masked` labels."""
+    given = tuple(masked.squeeze().shape)
+    if masked.shape == (math.prod(shape),):
+        return ~masked
+
+    def without(*axes: int) -> tuple[int, ...]:
+        return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
+
+    others = range(1, len(shape))
+    forms = [without(axis) for axis in (others if class_axis is None else [class_axis])]
+    for group in [shape], forms, [without(*others)]:
+        fitting = {form for form in group if tuple(n for n in form if n != 1) == given}
+        if len(fitting) == 1:
+            return ~masked.reshape(fitting.pop()).expand(shape).flatten()
+        if fitting:
+            break
+    if masked.numel() == math.prod(without(len(shape) - 1)) and masked.ndim == 1:
+        return ~masked.repeat_interleave(shape[-1])  # flattened, as cross_entropy takes them
+    raise FastlinError(
+        f"Some labels are marked as unobserved, but their shape {tuple(masked.shape)} does not "
+        f"show which entries of the output, of shape {tuple(shape)}, they belong to. Give them the "
+        "output's shape less its class axis, and pass class_axis."
+    )
