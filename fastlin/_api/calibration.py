@@ -34,6 +34,8 @@ Metric = Literal["nll", "ece", "lppd"]
 _MOST_ENTRIES, _BATCHES_ASSUMED = 1 << 24, 256
 #: A small budget keeps fewer. Each takes so many bytes, with its copies in the search.
 _FEWEST_ENTRIES, _BYTES_PER_ENTRY = 1 << 16, 64
+#: A regression's search holds at least about so many entries for each label.
+_NOISES_TRIED = 16
 _FEW_LABELS = 10
 #: The range, in powers of ten, of the logits' mean variance. The floor prevents a collapse.
 _LOGIT_VARIANCES = -2.0, 4.0
@@ -120,7 +122,8 @@ def _measure(
             f"The labels or the prediction are NaN or infinite on batch {batch.number}. Check "
             "that batch."
         )
-    if len(seen[0]) > (rows := max(1, most // seen[0].shape[1])):
+    width = max(seen[0].shape[1], _NOISES_TRIED * likelihood.has_targets)
+    if len(seen[0]) > (rows := max(1, most // width)):
         generator = torch.Generator().manual_seed(batch.number)
         chosen = torch.randperm(len(seen[0]), generator=generator, device="cpu")[:rows]
         seen = [values[chosen] for values in seen]

@@ -42,7 +42,6 @@ def save(
     contents |= {"fitted": header._asdict() | contents.get("fitted", {}), "report": figures}
     contents["outputs"], more = scales.state_dict()
     tensors |= more
-    contents["format"] = form.format
     form.shard.ranks.on_rank0(lambda: files.write(path, "posterior", contents, tensors))
 
 

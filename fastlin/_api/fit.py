@@ -4,6 +4,7 @@ import numbers
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from .._data import Batches, check_ahead
 from .._forms import Form
 from .._likelihood import OutputScales, Task, TaskLikelihood, given_noise, likelihood_of, rms
-from .._model import Params, Readout, Selector, device_of, fingerprint, locked
+from .._model import Params, Readout, Selector, device_of, fingerprint, is_fingerprint, locked
 from .._operators import DatasetJacobian
 from .._planner import Linearizer
 from .._runtime.arguments import integer, real
@@ -126,7 +127,8 @@ def fit(
         } | readout.describe()
         job |= {"solver": solver and type(solver).__name__} | (vars(solver) if solver else {})
         ranks.assert_same(job | {"checkpoint": checkpoint is None})
-        saving = None if checkpoint is None else Checkpoint(checkpoint, job, batches, ranks)
+        same = partial(is_fingerprint, model)
+        saving = None if checkpoint is None else Checkpoint(checkpoint, job, same, batches, ranks)
         if ranks.size > 1:
             ranks.assert_same({"data": batches.identity()})
         likelihood.settle_ignored(batches)

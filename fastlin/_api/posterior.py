@@ -191,7 +191,8 @@ class Posterior:
         if self._linearizer is not None:
             self._linearizer.refresh(header.fingerprint)
         else:
-            ranks.run_each(lambda: check_fingerprint(model, header.fingerprint))
+            weights, _ = ranks.run_each(lambda: check_fingerprint(model, header.fingerprint))
+            self._header = header._replace(fingerprint=weights)
             if (columns := Columns(model, header.parameters)).names != header.parameters:
                 raise FastlinError(
                     "The model does not have the parameters that this posterior was fitted for, "

@@ -169,7 +169,11 @@ class Collector:
     def jointly(self, entries: int) -> bool:
         """Whether the next batch, with this many outputs, should have its covariance's factor."""
         self._entries += entries
-        large = self._entries > _MOST_JOINT or self._factor_bytes > _MOST_FACTOR or self._brief
+        ahead = 1.0
+        if self._limit < _MOST_FACTOR:  # too little to hold a factor that will be dropped later
+            ahead = max(1, ((self._count or 1) - 1) / (len(self._parts) + 1))
+        large = max(self._entries / _MOST_JOINT, self._factor_bytes / _MOST_FACTOR) * ahead > 1
+        large |= self._brief
         if self._jointly and (self._entries > _MOST_JOINT_ASKED if self._keep else large):
             self._jointly = False
             for part in self._parts:

@@ -1,6 +1,6 @@
 """One batch: the arguments of one call of the model, and its labels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,8 +95,8 @@ class Batch(NamedTuple):
         packed = found(self.inputs[:2], lambda value: isinstance(value, PackedSequence))
         return [*parts, *(one.batch_sizes for one in packed), self.labels, self.masked]
 
-    def digest(self) -> str:
-        return digest(self.contents())
+    def digest(self, by: Callable[[Iterable[object]], str] = digest) -> str:
+        return by(self.contents())
 
 
 def as_inputs(x: Any) -> Inputs:

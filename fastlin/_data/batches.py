@@ -266,10 +266,10 @@ class Batches:
         """Whether `batch` has the values of the one that `head` gives first."""
         return batch.number == 0 and (self.loader is None or self.loader.passes == 1)
 
-    def identity(self) -> list[object]:
+    def identity(self, by: Callable[[Iterable[object]], str] = digest) -> list[object]:
         """Enough to tell this data from other data, short of reading a loader through."""
         known = self.at_hand() if self.fixed else self.head(1)
-        return [self._length(self._source), digest(t for b in known for t in b.contents())]
+        return [self._length(self._source), by(t for b in known for t in b.contents())]
 
     def require_repeats(self, message: str, *, replay: bool) -> None:
         """Raise `message`, formatted with a batch's number, if a pass differs from the first.

@@ -13,6 +13,7 @@ from .._jacobian import Jacobian
 from .._likelihood import Link
 from .._planner import Workload
 from .._runtime.ranks import Ranks, Shard
+from .._runtime.scratch import at_once
 
 #: Samples that are converted to float64 at once, in entries.
 _PIECE = 1 << 22
@@ -100,14 +101,17 @@ class Moments:
     def is_finite(self) -> Tensor:
         """Whether everything is finite, as a tensor that is left on the device."""
         parts = self.output, self.deviations, self.shift, self.variance
-        return torch.stack([part.isfinite().all() for part in parts if part is not None]).all()
+        ends = [end for part in parts if part is not None for end in (part.amin(), part.amax())]
+        return torch.stack(ends).isfinite().all()
 
     def over_logits(self, summary: Callable[[Tensor], Tensor]) -> Tensor:
         """`summary` of the sampled logits, in float64, where confident probabilities still vary."""
         assert self.deviations is not None
         device = "cpu" if self.output.is_mps else self.output.device
         units, parts = self._units(), []
-        step = max(1, _PIECE // (self.deviations if units is None else units)[:, 0].numel())
+        step = max(
+            1, at_once(_PIECE, 48) // (self.deviations if units is None else units)[:, 0].numel()
+        )
         for at in (slice(start, start + step) for start in range(0, len(self.output), step)):
             deviations = self.deviations[:, at]
             if units is not None and self.blocks is not None:
@@ -204,8 +208,6 @@ class Form(ABC):
     exact: ClassVar[bool]
     #: Whether samples give the correlations if a factor of the exact covariance is too large.
     samples_stand_in: ClassVar[bool] = False
-    #: The earliest file format that can hold it.
-    format: ClassVar[int] = 1
 
     #: Every subclass, the latest first. A file holds the first that recognises it.
     kinds: ClassVar[list[type["Form"]]] = []

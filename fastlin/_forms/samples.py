@@ -48,6 +48,7 @@ class Samples(Form):
         return replace(workload, vectors=vectors, purpose="rows" if self.exact else "products")
 
     def moments(self, jacobian: Jacobian, jointly: bool) -> Moments:
+        jacobian.require_products(self.shard.samples)
         products = self.shard.all_samples(jacobian.jvp(self.offsets))
         return self.from_products(jacobian.output, products.view(-1, *jacobian.output.shape))
 

@@ -1,5 +1,6 @@
 """The general path: autograd over the whole model, one sample at a time."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -24,6 +25,12 @@ class Autograd(Term):
         self._edges = [get_gradient_edge(parameter) for parameter in parameters]
         self.work = 4 * len(output) * sum(len(weight.columns) for weight in weights)
         self.nbytes = 1 << 60  # unknown, so never kept
+
+    def part(self, at: slice) -> "Autograd":
+        """The same, for only some of the parameters."""
+        part = copy.copy(self)
+        part.weights, part._edges = self.weights[at], self._edges[at]
+        return part
 
     def gradients(self, cotangent: Tensor, *, graph: bool = False) -> list[Tensor | None]:
         found = torch.autograd.grad(

@@ -126,12 +126,14 @@ class Features(Term):
 def _probes(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Ones, then signed powers of two, which scale exactly and tell any two examples apart."""
     generator = torch.Generator().manual_seed(0)
-    draws = torch.randint(16, shape, generator=generator, device="cpu")[None]
+    draws = torch.randint(16, shape, generator=generator, dtype=torch.int8, device="cpu")[None]
     places = 16 ** torch.arange(((shape[0] - 1).bit_length() + 3) // 4, device="cpu")[:, None]
     digits = torch.arange(shape[0], device="cpu") // places % 16
+    digits = digits.to(draws)
     draws = torch.cat((draws, digits.view(*digits.shape, *[1] * len(shape[1:])).expand(-1, *shape)))
-    scales = 2.0 ** (draws // 2 - 4) * (draws % 2 * 2 - 1)
-    return torch.cat((torch.ones_like(scales[:1]), scales)).to(device, dtype)
+    probes = torch.ones(1 + len(draws), *shape, dtype=dtype, device="cpu")
+    probes[1:].copy_(draws // 2 - 4).exp2_().mul_(draws % 2 * 2 - 1)
+    return probes.to(device)
 
 
 def as_features(tape: Tape, output: Tensor) -> Features | None:
@@ -165,7 +167,7 @@ def as_features(tape: Tape, output: Tensor) -> Features | None:
     scales = probes[1:].reshape(len(scaled), examples, -1)
 
     def close(a: Tensor, b: Tensor) -> bool:
-        return bool(((a - b).abs() <= 8 * tape.eps * b.abs()).all())
+        return bool(((a - b).abs_() <= b.abs().mul_(8 * tape.eps)).all())
 
     def features(mixing: Tensor | None) -> Tensor:
         inputs = rule.inputs(layout, examples).to(output.dtype)

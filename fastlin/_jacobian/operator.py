@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import _kernels as kernels
 from .._kernels import Segments
 from .._runtime.memory import zeros
+from .._runtime.scratch import at_once, require_scratch
 from .._tape import Scratch, State
 from .autograd import Autograd
 from .factored import Linear
@@ -195,7 +196,8 @@ class Jacobian:
         """The `rows` of J, or all of them, written out at `most` so many at a time."""
         rows = torch.arange(self.n_rows, device=self.output.device) if rows is None else rows
         step = _ROWS_AT_ONCE if self.terms else self.n_rows
-        for chunk in rows.split(most or max(1, min(_GRAM_SCRATCH // self.n_params, step))):
+        entries = at_once(_GRAM_SCRATCH, 4 * self.output.element_size())  # its user makes copies
+        for chunk in rows.split(most or max(1, min(entries // self.n_params, step))):
             out = self.output.new_zeros(len(chunk), self.n_params)
             self._copy_rows(out, chunk)
             self._write_terms(out, chunk)
@@ -215,7 +217,7 @@ class Jacobian:
             each = sketcher.sketch(matrix, cotangents.reshape(width, *self.output.shape))
             return kernels.folded(each.movedim(0, -1), groups).movedim(-1, 0)
         group = torch.arange(examples, device=cotangents.device) % groups
-        most = min(_GRAM_SCRATCH, self.budget / 4 / self.output.element_size())
+        most = at_once(_GRAM_SCRATCH, self.output.element_size())
         step = max(1, min(int(most) // max(self.n_params, self.n_rows), _ROWS_AT_ONCE))
         scratch = self.output.new_empty(min(step, groups * width), self.n_params)
         sketches = self.output.new_zeros(groups * width, matrix.width)
@@ -312,6 +314,11 @@ class Jacobian:
     def _add_term_vjps(self, state: State, coefficients: Tensor) -> None:
         for at, term in self.terms:
             term.add_vjp_(state, _columns(coefficients, at))
+
+    def require_products(self, samples: int, copies: float = 2.5) -> None:
+        """Raise unless the budget holds so many `copies` of the products with `samples`."""
+        what = f"A batch of {self.n_rows:,} outputs for each of {samples} samples"
+        require_scratch(int(copies * samples * self.output.nbytes), what, "Use a smaller batch")
 
     def jvp(self, state: Tensor) -> Tensor:
         """D J'."""
@@ -414,7 +421,8 @@ class Jacobian:
         """`term` times the transpose of each of `others`, writing out a few rows at a time."""
         involved = [term, *others]
         columns = sum(map(len, {weight.columns for one in involved for weight in one.weights}))
-        chunk = max(1, min(_GRAM_SCRATCH // columns, *(one.chunk for one in involved)))
+        entries = at_once(_GRAM_SCRATCH, self.output.element_size())
+        chunk = max(1, min(entries // columns, *(one.chunk for one in involved)))
         dtype, device = self.output.dtype, self.output.device
         products = []
         for unit in torch.eye(at.stop - at.start, dtype=dtype, device=device).split(chunk):

@@ -8,6 +8,6 @@ from .adapter import (
 )
 from .columns import Columns, Params, choose, is_continuous
 from .eval_context import detached, eval_context, locked
-from .fingerprint import check_fingerprint, fingerprint
+from .fingerprint import check_fingerprint, fingerprint, is_fingerprint, state_of
 from .independence import IndependenceCheck
 from .readout import Readout, Selector

@@ -79,6 +79,7 @@ class Joiner:
             rows = jacobian.rows.nbytes if jacobian.rows else 0
             by_rows = min(_MOST_ROW_BYTES, workload.budget // 8) // max(1, rows)
             length = min(_MOST, limit // max(1, check.nbytes * (1 + cotangents)), by_rows)
+            length = min(length, workload.budget // 32 // jacobian.output.nbytes)  # and its probes
             verdicts = self._gather((length, self._obstacle(check, before)))
             lengths, obstacles = zip(*verdicts, strict=True)
             self._joinable[kind], self._before = None, None

@@ -31,8 +31,9 @@ from .._model import (
 from .._runtime.errors import FastlinError
 from .._runtime.heap import Heap
 from .._runtime.log import Log, listed
-from .._runtime.memory import require
+from .._runtime.memory import heap_bound, require
 from .._runtime.ranks import Ranks
+from .._runtime.scratch import scratch_within
 from .._runtime.threads import usual_backends
 from .._tape import Tape, Unsupported, Weight, nodes, record
 from .cost import Machine, Workload
@@ -166,7 +167,9 @@ class Linearizer:
                 stack.enter_context(kernels.using_library(self._library))
             for name in ("_heap", "_pending_checks"):  # a loader may start a session inside this
                 stack.callback(setattr, self, name, getattr(self, name))
-            self._heap = stack.enter_context(Heap(adapter.device.type == "cpu"))
+            bound = heap_bound(self._memory, self._budget)
+            self._heap = stack.enter_context(Heap(adapter.device.type == "cpu", bound))
+            stack.enter_context(scratch_within(self._budget))
             if self._names is not None:
                 adapter.differentiate(self._columns.parameters)
             yield

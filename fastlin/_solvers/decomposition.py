@@ -12,6 +12,7 @@ from .._jacobian.features import Head
 from .._runtime.errors import bad_gradient
 from .._runtime.memory import require
 from .._runtime.ranks import Ranks
+from .._runtime.scratch import at_once
 from .state import AnyJacobian
 
 #: Entries converted to float64 at once.
@@ -67,7 +68,7 @@ class Decomposition:
         if targets is not None:
             self._targets.append(self._precise(targets))
             self.squares += self._targets[-1].square().sum()
-        if self.height > self.width and self._waiting >= _PIECE // 4:
+        if self.height > self.width and self._waiting >= at_once(_PIECE // 4, 16):
             self._sum_rows()
 
     def _take(self) -> tuple[Tensor, Tensor | None]:
@@ -83,7 +84,7 @@ class Decomposition:
         if not self._rows:
             return
         rows, targets = self._take()
-        step = max(1, _PIECE // self.width)
+        step = max(1, at_once(_PIECE, 8) // self.width)
         for start in range(0, len(rows), step):
             piece = self._precise(rows[start : start + step])
             _add_lower(self._gram, piece.T)
@@ -184,7 +185,7 @@ class Decomposition:
             gram = self._gram
         else:
             rows, targets = self._take()
-            pieces = rows.split(max(1, _PIECE // len(rows)), 1)
+            pieces = rows.split(max(1, at_once(_PIECE, 16) // len(rows)), 1)
             gram = self._precise(rows.new_zeros(len(rows), len(rows)))
             for piece in pieces:
                 _add_lower(gram, self._precise(piece))

@@ -69,7 +69,8 @@ class _ExactRun(Run[Form]):
         height, width = shape(J.first(workload).jacobian, J.count)
         Decomposition(width, J, workload.budget, _REMEDY).require(height or 0)
         plain = J.first(workload).jacobian.feature_matrix is not None
-        J.keep(workload, 1)
+        needed = Decomposition.nbytes(height or width, width, J.dtype.itemsize)
+        J.keep(workload.less(min(needed, workload.budget * 3 // 4)), 1)
         head = J.head
         if plain and head is None and exact._widest < J.n_params and J.batches.repeatable:
             raise NotPlainFeatures

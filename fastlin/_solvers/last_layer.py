@@ -15,6 +15,7 @@ from .. import _kernels as kernels
 from .._jacobian.features import Head
 from .._operators import Cache, Chunk
 from .._planner import Workload
+from .._runtime.scratch import at_once
 from .blocked import full_batch
 from .driver import Epochs, Steps
 from .state import AnyJacobian, State, precise
@@ -76,7 +77,7 @@ class Spanning:
         return torch.cat((offsets, moving[0].mul_(self._classes)), 1) if moving else offsets
 
     def _deviations(self) -> Iterator[tuple[slice, Tensor]]:
-        step = max(1, _PIECE // self._means.numel())
+        step = max(1, at_once(_PIECE, 32) // self._means.numel())
         for start in range(0, len(self._state.offsets), step):
             at = slice(start, start + step)
             rows = self._joined([part[at] for part in self._sources])
@@ -183,7 +184,7 @@ def _closed_form(
         squares = examples**2 * solved.energies.sum(1)
     else:
         gram, rhs = offsets.new_zeros(width, width), offsets.new_zeros(targets.shape[1], width)
-        step = max(1, _WIDENED // width)
+        step = max(1, at_once(_WIDENED, 8) // width)
         for features, values in zip(chunk.features.split(step), targets.split(step), strict=True):
             features = precise(features)
             gram.addmm_(features.T, features, alpha=1 / examples)

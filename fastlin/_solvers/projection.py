@@ -13,6 +13,7 @@ from .._jacobian import Jacobian
 from .._operators import Block
 from .._planner import Workload
 from .._runtime.memory import require
+from .._runtime.scratch import at_once
 from .checkpoint import Checkpoint
 from .driver import Diverged, Run, Solver, Steps
 from .sampling import SamplingRun
@@ -97,6 +98,7 @@ class _ProjectionRun(SamplingRun):
         """Project on one batch. Returns the samples' sum of squared residuals before that."""
         state, rows, jacobian = self.state, self._rows, block.jacobian
         samples, gram = len(state.offsets), None
+        jacobian.require_products(len(rows), copies=4)
         if (factor := self._factors.get(state.batch)) is None:
             residual, gram = self._products(jacobian)
             factor = self._factorise(gram, self._working)
@@ -111,7 +113,9 @@ class _ProjectionRun(SamplingRun):
             shape = len(rows), jacobian.n_rows
             noise = state.batch_noise(jacobian.n_rows, self._prior.seed, shape, self.epochs > 1)
             residual += noise
-        moves = _solved(factor, residual, jacobian)
+        moves, step = torch.empty_like(residual), at_once(len(rows), 32 * jacobian.n_rows)
+        for out, some in zip(moves.split(step), residual.split(step), strict=True):
+            out.copy_(_solved(factor, some, jacobian))
         if self._ridge:
             noise.sub_(moves, alpha=self._ridge)
         elif block.target is not None:

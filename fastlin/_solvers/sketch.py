@@ -17,6 +17,7 @@ from .._operators import Block
 from .._planner import Workload
 from .._runtime.errors import FastlinError, bad_gradient
 from .._runtime.memory import require
+from .._runtime.scratch import at_once
 from .checkpoint import Checkpoint
 from .decomposition import Decomposition
 from .driver import Diverged, Run, Solver, Steps
@@ -149,6 +150,10 @@ class _SketchRun(Run[Form]):
             self._sums = self._sums.folded(width)
             self._exact_rhs = kernels.folded(self._exact_rhs, width)
 
+    @property
+    def _buckets_at_once(self) -> int:
+        return at_once(_BUCKETS_AT_ONCE, 4 * self._J.dtype.itemsize)  # and their shuffled copies
+
     def steps(self, epochs: int) -> Iterator[Steps]:
         for count in self._J.each(self._add, self._workload, self.state.batch):
             yield Steps(torch.zeros(count, device="cpu"), range(count + 1))
@@ -164,7 +169,7 @@ class _SketchRun(Run[Form]):
             features = term.features[kept]
             self._counts[0] += len(features)
             targets = None if target is None else term.by_feature(target[None])[0, kept]
-            step = max(1, _BUCKETS_AT_ONCE // self._matrix.buckets)
+            step = max(1, self._buckets_at_once // self._matrix.buckets)
             for at in (slice(n, n + step) for n in range(0, len(features), step)):
                 rows = self._matrix.apply(features[at])
                 self._take(block, rows, None if targets is None else targets[at])
@@ -184,7 +189,7 @@ class _SketchRun(Run[Form]):
             signs *= block.observed.view_as(signs)
         target = None if block.target is None else block.target.view(examples, outputs)
         dealt = torch.arange(outputs, device=output.device) % count
-        step = max(1, _BUCKETS_AT_ONCE // (examples * max(self._matrix.buckets, outputs)))
+        step = max(1, self._buckets_at_once // (examples * max(self._matrix.buckets, outputs)))
         for some in torch.arange(count, device=output.device).split(step):
             cotangents = signs * (some[:, None, None] == dealt)
             rows, targets = jacobian.sketch(self._matrix, cotangents, groups).flatten(0, 1), None

@@ -176,7 +176,7 @@ class LinearSamplingPosterior:
 
     def pre_load(self, pre_load: Any) -> None:
         """Take theta from the last epoch in a file that `save_weights` named."""
-        weights = last_weights(pre_load, network_digest(self.network))
+        weights = last_weights(pre_load, self.network)
         self._samples = Samples.loaded(self.kernel_function, weights)
 
     def eval(self, x: Any) -> Tensor:

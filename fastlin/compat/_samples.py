@@ -6,8 +6,9 @@ from tqdm.auto import tqdm
 
 from .._data import Batches
 from .._likelihood import Likelihood
-from .._model import detached, device_of, locked
+from .._model import detached, device_of, locked, state_of
 from .._operators import DatasetJacobian
+from .._runtime.checksum import checksum, is_checksum
 from .._runtime.digest import digest
 from .._runtime.errors import FastlinError
 from ._errors import InvalidValue
@@ -17,7 +18,19 @@ from ._sampler import Offsets, Sampler, truncation
 def network_digest(network: nn.Module) -> str:
     """A digest of the weights and buffers in float32, so that it survives `network.double()`."""
     with locked(network):
-        return digest(t.float() for t in network.state_dict().values() if isinstance(t, Tensor))
+        return digest(
+            t.float() if isinstance(t, Tensor) and t.is_floating_point() else t
+            for t in state_of(network)
+        )
+
+
+def is_network_digest(network: nn.Module, saved: str) -> bool:
+    """Whether `saved` is that digest, or the checksum that earlier files have in its place."""
+    if not is_checksum(saved):
+        return saved == network_digest(network)
+    with locked(network):
+        values = network.state_dict().values()
+        return saved == checksum(t.float() for t in values if isinstance(t, Tensor))
 
 
 class Samples:

@@ -9,13 +9,14 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._operators import Store
 from .._runtime.errors import warn
 from .._runtime.files import PathLike, check_writable, replacing
 from .._runtime.memory import available
 from ._errors import Divergence, InvalidValue, MissingFile
+from ._samples import is_network_digest
 
 _CPU = torch.device("cpu")
 
@@ -56,10 +57,10 @@ class WeightsFile(AbstractContextManager["WeightsFile"]):
         self._written, self._due = len(self._entries), 2 * time.monotonic() - began
 
 
-def last_weights(source: Any, network: str) -> Tensor:
+def last_weights(source: Any, network: nn.Module) -> Tensor:
     """The last epoch's (P, S) weights, on the CPU. They may be mapped from the file.
 
-    `network` is the digest of the network's weights, which LinearSampling's own files lack.
+    `network` must match the file's digest of its weights, which LinearSampling's own files lack.
     """
     try:
         mapped = isinstance(source, str | os.PathLike) and zipfile.is_zipfile(source)
@@ -82,7 +83,7 @@ def last_weights(source: Any, network: str) -> Tensor:
         raise InvalidValue(
             f"The descent that wrote {source} diverged. Train again with a lower lr."
         )
-    if info.get("network", network) != network:
+    if "network" in info and not is_network_digest(network, info["network"]):
         raise InvalidValue(
             f"{source} was trained around other weights than this network's. Load the network's "
             "own weights first, or train again."
