@@ -122,9 +122,8 @@ def fit(
         job |= {"params": linearizer.columns.names or None, "samples": samples, "seed": seed}
         job |= {"prior_std": prior_std, "noise_std": noise, "class_axis": likelihood.class_axis}
         relative = likelihood.scales.noise
-        job |= {
-            "noise for each output": None if relative is None else relative.tolist()
-        } | readout.describe()
+        job["noise for each output"] = None if relative is None else relative.tolist()
+        job |= readout.describe()
         job |= {"solver": solver and type(solver).__name__} | (vars(solver) if solver else {})
         ranks.assert_same(job | {"checkpoint": checkpoint is None})
         same = partial(is_fingerprint, model)
@@ -132,11 +131,9 @@ def fit(
         if ranks.size > 1:
             ranks.assert_same({"data": batches.identity()})
         likelihood.settle_ignored(batches)
-        # A checkpoint of format 1 goes on with the parameters and the scales that it began with.
-        if likelihood.has_targets and not (
-            isinstance(solver, SGD)
-            or (saving and saving._saved and saving._saved[0]["format"] == 1)
-        ):
+        if saving and saving.format_1:  # it goes on with the rows and the scales it began with
+            likelihood.ignores = False
+        elif likelihood.has_targets and not isinstance(solver, SGD):
             if params is None:
                 whole, why = regression.default_params(model, batches)
                 linearizer = bound("all") if whole else linearizer

@@ -51,6 +51,8 @@ class Checkpoint:
         ranks.on_rank0(lambda: files.remove_unfinished(self._path))
         self._next = time.monotonic() + INTERVAL
         header = self._saved[0] if self._saved else {}
+        #: Whether a fit that began in format 1 is being resumed.
+        self.format_1 = header.get("format") == 1 or bool(header.get("began in format 1"))
         if batches.loader:
             batches.loader.format_1 = header.get("format") == 1
         self._first_pass = batches.loader and batches.loader.track(header.get("first pass"))
@@ -85,6 +87,7 @@ class Checkpoint:
             "job": self._job,
             "run": {name: getattr(state, name) for name in _IN_HEADER},
             "slack": [part.shape[1] for part in state.noise],
+            "began in format 1": self.format_1,
             "first pass": self._first_pass,
             "this pass": loader and loader.position(None if J.cache else state.batch or None),
         }
