@@ -16,6 +16,7 @@ from .._forms import Form
 from .._jacobian import Jacobian
 from .._likelihood import (
     Likelihood,
+    Link,
     OutputScales,
     TaskLikelihood,
     check_noise,
@@ -104,30 +105,55 @@ def calibrate(
 def _measure(
     form: Form, likelihood: TaskLikelihood, most: int, shapes: set[tuple[int, ...]], block: Block
 ) -> list[Tensor]:
-    """A row for each label, up to `most` entries: as `_Labels`, or as `Link.labelled`."""
+    """A row for each label, up to `most` entries: as `_Labels`, or as `_logits`."""
     assert block.batch is not None
     batch, jacobian, output = likelihood.read(block.batch), block.jacobian, block.jacobian.output
     if likelihood.has_targets:
         axis = likelihood.class_axis if output.ndim > 2 else None
         shapes.add(shape := scale_shape(tuple(output.shape), axis))
         seen = _errors(form, likelihood, batch, jacobian, shape)
+        kept = _some(len(seen[0]), most // max(seen[0].shape[1], _NOISES_TRIED), batch)
+        seen = [values[kept] for values in seen]
     else:
         likelihood.range.add(output, jacobian.info.linear)
-        link = likelihood.link(output.shape)
-        variance = form.moments(jacobian, False).summarised(None).variance
-        assert variance is not None
-        seen = link.labelled(batch, output, variance)
+        seen = _logits(
+            form,
+            likelihood.link(output.shape),
+            batch,
+            jacobian,
+            likelihood.real(batch, jacobian),
+            most,
+        )
     if not all(values.isfinite().all() for values in seen):
         raise FastlinError(
             f"The labels or the prediction are NaN or infinite on batch {batch.number}. Check "
             "that batch."
         )
-    width = max(seen[0].shape[1], _NOISES_TRIED * likelihood.has_targets)
-    if len(seen[0]) > (rows := max(1, most // width)):
-        generator = torch.Generator().manual_seed(batch.number)
-        chosen = torch.randperm(len(seen[0]), generator=generator, device="cpu")[:rows]
-        seen = [values[chosen] for values in seen]
     return seen
+
+
+def _some(count: int, most: int, batch: Batch) -> Tensor | slice:
+    """All of so many labels, or `most` of them at random."""
+    if count <= max(1, most):
+        return slice(None)
+    generator = torch.Generator().manual_seed(batch.number)
+    return torch.randperm(count, generator=generator, device="cpu")[: max(1, most)]
+
+
+def _logits(
+    form: Form, link: Link, batch: Batch, jacobian: Jacobian, real: Tensor | None, most: int
+) -> list[Tensor]:
+    """Logits and their variances, (labels, classes), and the labels."""
+    output = jacobian.output
+    places, labels = link.labelled(batch, output.shape, real)
+    kept = _some(len(places), most // (2 if link.axis is None else output.shape[link.axis]), batch)
+    if (shared := form.independent_variance(jacobian)) is not None:
+        variance: Tensor | None = shared.view(*output.shape[:-1], 1).expand_as(output)
+    else:
+        variance = form.moments(jacobian, False).summarised(None).variance
+    assert variance is not None
+    found = (link.at(values, places[kept]) for values in (link.among(output, real), variance))
+    return [*(values.cpu().double() for values in found), labels[kept]]
 
 
 def _errors(
@@ -138,10 +164,16 @@ def _errors(
         check_noise(jacobian.noise, batch.number)
     outputs = torch.arange(math.prod(shape), device="cpu").view(shape).expand(output.shape)
     factors = scales.noise_at(output, jacobian.noise), scales.gain_at(output)
-    each = likelihood.target(batch, output), *factors, outputs, likelihood.observed(batch, jacobian)
+    target = likelihood.target(batch, output)
+    assert target is not None
+    each = target.view_as(output), *factors, outputs, likelihood.observed(batch, jacobian)
     entries, means, variances = form.candidates(jacobian)
     residuals, noises, gains, outputs, observed = (
-        (torch.ones_like(output) if t is None else t).flatten().cpu().double()[entries]
+        (torch.ones_like(output) if t is None else t)
+        .expand(output.shape)
+        .flatten()
+        .cpu()
+        .double()[entries]
         for t in each
     )
     errors = (residuals - means.cpu().double()) / gains

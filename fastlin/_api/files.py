@@ -32,6 +32,8 @@ class Header(NamedTuple):
     output_kind: str | None = None
     #: `Readout.describe`.
     readout: dict[str, Any] | None = None
+    #: Whether a head that is tied to an embedding varies alone.
+    head_only: bool = False
 
 
 def save(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._data import Batches, check_ahead
+from .._data import Batches, Conventions, check_ahead
 from .._forms import Form
 from .._likelihood import OutputScales, Task, TaskLikelihood, given_noise, likelihood_of, rms
 from .._model import Params, Readout, Selector, device_of, fingerprint, is_fingerprint, locked
@@ -22,7 +22,7 @@ from .._runtime.files import PathLike
 from .._runtime.log import listed
 from .._runtime.memory import peak
 from .._runtime.ranks import Ranks, Shard
-from .._solvers import SGD, Auto, Checkpoint, Driver, Prior, Report, Solver
+from .._solvers import SGD, Auto, Checkpoint, Driver, Prior, Projection, Report, Solver
 from .._solvers.scales import head_moments
 from . import regression
 from .files import Header
@@ -106,7 +106,8 @@ def fit(
     with locked(model):
         device = device_of(model)
         ranks = Ranks(group, device)
-        batches = Batches(data, batch_size)
+        likelihood.conventions = Conventions.of(model)
+        batches = Batches(data, batch_size, conventions=likelihood.conventions)
         batches.share(ranks)
         ranks.run_each(lambda: check_ahead(batches, targets=likelihood.has_targets))
 
@@ -132,8 +133,11 @@ def fit(
             ranks.assert_same({"data": batches.identity()})
         likelihood.settle_ignored(batches)
         if saving and saving.format_1:  # it goes on with the rows and the scales it began with
-            likelihood.ignores = False
-        elif likelihood.has_targets and not isinstance(solver, SGD):
+            likelihood.ignores, likelihood.conventions = False, Conventions()
+            linearizer.unties = False
+        elif not isinstance(solver, SGD | Projection):  # whose steps depend on the batches
+            batches.limit_logits()
+        if likelihood.has_targets and not (isinstance(solver, SGD) or (saving and saving.format_1)):
             if params is None:
                 whole, why = regression.default_params(model, batches)
                 linearizer = bound("all") if whole else linearizer
@@ -167,7 +171,9 @@ def fit(
         f"{dtype_name} on {device}\n{linearizer.explain()}"
     )
     header = Header(task, axis, names, weights, dtype_name, batches.typical_size(), explanation)
-    header = header._replace(output_kind=kind, readout=readout.describe())
+    header = header._replace(
+        output_kind=kind, readout=readout.describe(), head_only=linearizer.head_only
+    )
     return Posterior(model, form, scales, header, report, readout, memory, progress)
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args
 import torch
 from torch import nn
 
-from .._data import Batch, Batches, check_ahead
+from .._data import Batch, Batches, Conventions, check_ahead
 from .._forms import Form, Moments
 from .._likelihood import (
     Likelihood,
@@ -28,9 +28,10 @@ from .._runtime.ranks import Ranks
 from .._solvers import Report
 from . import calibration, files
 from .calibration import Metric
+from .collector import Collector
 from .files import Header
 from .input_gradients import attach
-from .prediction import Collector, Prediction
+from .prediction import Prediction
 
 R = TypeVar("R")
 
@@ -58,7 +59,7 @@ class Posterior:
         progress: bool = True,
     ) -> None:
         self.report, self._model, self._form, self._header = report, model, form, header
-        self._scales, self._readout = scales, readout
+        self._scales, self._readout, self._conventions = scales, readout, Conventions.of(model)
         self._memory, self._progress = memory, progress
         self._linearizer: Linearizer | None = None
 
@@ -82,7 +83,7 @@ class Posterior:
     def _likelihood(self) -> TaskLikelihood:
         """A new one, for the data of one call."""
         likelihood = likelihood_of(self._header.task, self._header.class_axis)
-        likelihood.scales = self._scales
+        likelihood.scales, likelihood.conventions = self._scales, self._conventions
         if (kind := self._header.output_kind) is not None:
             likelihood.range = OutputRange.known(kind)
         return likelihood
@@ -108,7 +109,7 @@ class Posterior:
         with locked(self._model):
             linearizer, form, watching = self._bound(), self._form, torch.is_grad_enabled()
             batches, likelihood = (
-                Batches(inputs, batch_size, self._header.batch_size),
+                self._batches(inputs, batch_size),
                 self._likelihood(),
             )
             attaching = watching and batches.whole is not None and _require_grad(batches.whole)
@@ -120,7 +121,7 @@ class Posterior:
 
             def collect(J: DatasetJacobian[Likelihood], workload: Workload) -> Moments:
                 keep = attaching or keep_samples
-                collector = Collector(likelihood, keep, batches.count, workload.budget)
+                collector = Collector(form, likelihood, keep, batches.count, workload.budget)
                 for block in J.blocks(workload, title="predicting"):
                     batch, jacobian = block.batch, block.jacobian
                     assert batch is not None
@@ -130,8 +131,9 @@ class Posterior:
                             "these batches require grad, but a prediction can be differentiated "
                             "only with respect to tensors that are passed whole."
                         )
-                    jointly = not attaching and collector.jointly(jacobian.n_rows)
-                    collector.add(form.moments(jacobian, jointly), jacobian)
+                    collector.add(
+                        jacobian, likelihood.real(batch, jacobian), may_be_joint=not attaching
+                    )
                     del block, jacobian
                 return collector.joined()
 
@@ -163,7 +165,7 @@ class Posterior:
         one_of("metric", metric, get_args(Metric))
         with locked(self._model):
             self._bound()
-            batches = Batches(data, batch_size, self._header.batch_size)
+            batches = self._batches(data, batch_size)
             check_ahead(batches, targets=True)
             tune = partial(calibration.calibrate, self._form, self._likelihood(), metric)
             self._form, self._scales, words = self._over(batches, batch_size is None, tune)
@@ -185,6 +187,11 @@ class Posterior:
             held = self._form, self._scales, self._header
         files.save(path, *held, self.report)
 
+    def _batches(self, data: Any, batch_size: int | None) -> Batches:
+        batches = Batches(data, batch_size, self._header.batch_size, conventions=self._conventions)
+        batches.limit_logits()
+        return batches
+
     def _bound(self) -> Linearizer:
         """The linearizer for the model as it is now, with the form moved to its device."""
         model, header, ranks = self._model, self._header, self._form.shard.ranks
@@ -201,6 +208,7 @@ class Posterior:
                 )
             dtype = getattr(torch, header.dtype)
             self._linearizer = Linearizer(model, columns, dtype, self._memory, ranks, self._readout)
+            self._linearizer.head_only = header.head_only
         with torch.inference_mode(False):
             self._form = self._form.to(self._linearizer.adapter.device)
         return self._linearizer

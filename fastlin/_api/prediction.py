@@ -8,18 +8,10 @@ from scipy.special import ndtri
 from torch import Tensor
 
 from .._forms import Factor, Form, Moments
-from .._jacobian import Jacobian
-from .._likelihood import Link, TaskLikelihood, check_noise, probit
+from .._likelihood import Link, TaskLikelihood, probit
 from .._runtime.arguments import real
 from .._runtime.errors import FastlinError, warn
 from .._runtime.memory import require_free
-
-#: Unless they are asked for, samples are kept up to this many bytes.
-_MOST_SAMPLES = 1 << 30
-#: Likewise the factor of an exact covariance, in bytes and in outputs.
-_MOST_FACTOR, _MOST_JOINT = 1 << 27, 8192
-#: Even when asked for: a covariance of more outputs takes over 4 GB.
-_MOST_JOINT_ASKED = 1 << 15
 
 
 def own_precision(device: torch.device) -> AbstractContextManager[object]:
@@ -47,6 +39,22 @@ class Prediction:
 
     def __repr__(self) -> str:
         return f"Prediction({self._samples} samples of shape {tuple(self.output.shape)})"
+
+    @property
+    def mask(self) -> Tensor:
+        """True where an output is real, and false where it is padding, the inputs' or fastlin's.
+
+        It has the output's shape, less a last axis of classes if there are three axes or more.
+        """
+        output, real = self.output, self._moments.real
+        mask = output.new_ones((), dtype=torch.bool) if real is None else real
+        if (
+            output.ndim > 2
+            and self._likelihood.class_axis in (None, output.ndim - 1)
+            and mask.shape[-1:] in ((), (1,))
+        ):
+            return mask.expand(*output.shape[:-1], 1)[..., 0].clone()
+        return mask.expand_as(output).clone()
 
     @property
     def samples(self) -> Tensor:
@@ -113,13 +121,16 @@ class Prediction:
     @property
     def probs(self) -> Tensor:
         """Class probabilities by the probit approximation, from `output` and `variance`."""
+        link = self._link()
         with own_precision(self.output.device):
-            return self._link().probabilities(probit(self.output, self.variance))
+            return link.probabilities(
+                link.among(probit(self.output, self.variance), self._moments.real)
+            )
 
     @property
     def softmax_variance(self) -> Tensor:
         """The variance of each class's probability under the posterior, of shape (N, ...)."""
-        return self._over_logits(self._moments.softmax_variance, self._link().softmax_variance)
+        return self._over_logits(self._moments.softmax_variance, Link.softmax_variance)
 
     @property
     def mutual_information(self) -> Tensor:
@@ -127,12 +138,15 @@ class Prediction:
 
         For one logit or several independent ones, there is a value for each logit.
         """
-        return self._over_logits(self._moments.mutual_information, self._link().mutual_information)
+        return self._over_logits(self._moments.mutual_information, Link.mutual_information)
 
-    def _over_logits(self, kept: Tensor | None, summary: Callable[[Tensor], Tensor]) -> Tensor:
+    def _over_logits(
+        self, kept: Tensor | None, summary: Callable[[Link, Tensor], Tensor]
+    ) -> Tensor:
+        link = self._link()
         self._need_spread()
         with own_precision(self.output.device):
-            return self._moments.over_logits(summary) if kept is None else kept.clone()
+            return self._moments.over_logits(link, summary) if kept is None else kept.clone()
 
     def _deviations(self, wanted: str) -> Tensor:
         if self._moments.deviations is None:
@@ -148,93 +162,3 @@ class Prediction:
 
     def _link(self) -> Link:
         return self._likelihood.link(self.output.shape)
-
-
-class Collector:
-    """Gathers a prediction batch by batch, with its samples only while they are few."""
-
-    def __init__(
-        self, likelihood: TaskLikelihood, keep: bool | None, count: int | None, budget: int
-    ) -> None:
-        """`keep` is `predict`'s `keep_samples`, and `count` the number of batches, if known."""
-        self._likelihood, self._keep, self._count = likelihood, keep, count
-        self._limit = min(_MOST_SAMPLES, budget // 2)
-        self._parts: list[Moments] = []
-        self._finite: list[Tensor] = []
-        self._constant: list[Tensor] = []
-        self._sample_bytes = self._factor_bytes = self._entries = 0
-        self._brief = keep is False
-        self._jointly = keep is not False
-
-    def jointly(self, entries: int) -> bool:
-        """Whether the next batch, with this many outputs, should have its covariance's factor."""
-        self._entries += entries
-        ahead = 1.0
-        if self._limit < _MOST_FACTOR:  # too little to hold a factor that will be dropped later
-            ahead = max(1, ((self._count or 1) - 1) / (len(self._parts) + 1))
-        large = max(self._entries / _MOST_JOINT, self._factor_bytes / _MOST_FACTOR) * ahead > 1
-        large |= self._brief
-        if self._jointly and (self._entries > _MOST_JOINT_ASKED if self._keep else large):
-            self._jointly = False
-            for part in self._parts:
-                part.factor = None
-        return self._jointly
-
-    def add(self, part: Moments, jacobian: Jacobian) -> None:
-        output, deviations = part.output, part.deviations
-        assert deviations is not None
-        self._check_shape(output)
-        if not self._likelihood.has_targets:
-            self._likelihood.range.add(output, jacobian.info.linear)
-        elif jacobian.noise is not None:
-            part.noise = jacobian.noise.to(output).view_as(output)
-            check_noise(part.noise, len(self._parts))
-        self._finite.append(part.is_finite())
-        spread = deviations if part.variance is None else part.variance[None]
-        self._constant.append((spread == 0).all(0).reshape(len(output), -1).all(1))
-        self._sample_bytes += deviations.nbytes
-        self._factor_bytes += part.factor.rows.nbytes if part.factor else 0
-        first, others = not self._parts, max(1, (self._count or 1) - 1)
-        expected = self._sample_bytes * (others if first else 1)
-        if self._keep is None and not self._brief and expected > self._limit:
-            self._brief, self._parts = True, [self._summarised(held) for held in self._parts]
-        if first:
-            joint = self._keep and others * output.numel() <= _MOST_JOINT_ASKED
-            kept = self._sample_bytes + (self._factor_bytes if joint else 0)
-            size = others * (output.nbytes + (2 * output.nbytes if self._brief else kept))
-            remedy = "Predict fewer inputs at a time"  # all is held twice while it is joined
-            require_free(2 * size, output.device, "This prediction", remedy)
-        self._parts.append(self._summarised(part) if self._brief else part)
-
-    def _summarised(self, part: Moments) -> Moments:
-        try:
-            link = self._likelihood.link(part.output.shape)
-        except FastlinError:  # it is raised again for whoever asks for probabilities
-            link = None
-        return part.summarised(link)
-
-    def _check_shape(self, output: Tensor) -> None:
-        if output.ndim <= (self._likelihood.class_axis or 0):
-            raise FastlinError(
-                f"The model's output has shape {tuple(output.shape)}, with fewer axes than in the "
-                "fit. Put examples along the first axis; for one example x, pass x[None]."
-            )
-        if self._parts and output.shape[1:] != (first := self._parts[0].output.shape)[1:]:
-            raise FastlinError(
-                f"Batch {len(self._parts)} gave an output of shape {tuple(output.shape)}, which "
-                f"cannot be joined to the first batch's {tuple(first)}. Pad the inputs to one "
-                "size, or predict one batch at a time."
-            )
-
-    def joined(self) -> Moments:
-        if False in (finite := torch.stack(self._finite).tolist()):
-            raise FastlinError(
-                "The model's output or its gradient is NaN or infinite on batch "
-                f"{finite.index(False)}. Check that batch's inputs."
-            )
-        if (constant := torch.cat(self._constant)).any() and not constant.all():
-            warn(
-                f"{int(constant.sum())} of these outputs do not depend on the chosen parameters, "
-                "so they have no variance. If the model has several heads, name all in `params`."
-            )
-        return Moments.join(self._parts)

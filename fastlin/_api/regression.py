@@ -26,7 +26,7 @@ _NOISE_TOLD, _FEW_LABELS = 10, 30
 def default_params(model: nn.Module, batches: Batches) -> tuple[bool, str]:
     """Whether to take the whole network, which is where that is cheap; and the choice in words."""
     first = batches.head(1)[0]
-    labels = torch.atleast_1d(first.required_labels("Regression"))
+    labels = torch.atleast_1d(first.labels if first.labels is not None else torch.zeros(1))
     outputs = labels[0].numel()
     total = (
         batches.examples * outputs
@@ -55,7 +55,8 @@ def estimate_scales(
     """Give `likelihood` what the trained network's kernel shows of the scales left out."""
     chosen, trained = linearizer.columns.names, _trained(linearizer.model)
     whole = set(trained) <= set(chosen)
-    if prior.noise_std is not None and (prior.std is not None or not whole):
+    given = prior.noise_std is not None and (prior.std is not None or not whole)
+    if given or batches.head(1)[0].labels is None:  # the fit says what is missing
         return
     model, dtype, budget = (
         linearizer.adapter.model,
@@ -73,7 +74,7 @@ def estimate_scales(
         drawn = sample(batches, likelihood.read, size, most, ahead)
 
     def work() -> evidence.OutputEstimates | None:
-        plain = Gaussian(likelihood.class_axis, ignores=False)
+        plain = Gaussian(likelihood.class_axis, ignores=False, conventions=likelihood.conventions)
         with DatasetJacobian(wide, data, plain, progress=progress) as J:
             return evidence.estimate(J, wide.workload(1, 1), drawn.growth, prior.seed)
 

@@ -5,3 +5,4 @@ from .batches import Batches
 from .graphs import is_edge_index, is_graph_layer, outside_split
 from .prefetch import check_ahead, check_targets, is_finite, prefetched
 from .replay import generator_states, set_generator_states
+from .tokens import IGNORED, Conventions, refuse_cache

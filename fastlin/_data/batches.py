@@ -15,11 +15,12 @@ from .._runtime.errors import FastlinError, warn
 from .._runtime.ranks import Ranks
 from .arrays import is_array, is_numbers
 from .batch import Batch, as_batch, as_filled_batch
-from .collate import collated, collated_with_lists
+from .collate import collated
 from .containers import fields_of, is_indivisible
 from .graphs import is_edge_index, is_list_of_graphs
 from .replay import Loader
 from .sparse import in_row_order
+from .tokens import Conventions, is_of_examples
 
 
 def _is_pair(data: Any) -> bool:
@@ -45,8 +46,12 @@ def _is_plain_loader(source: object) -> bool:
 
 def _is_whole(data: Any) -> bool:
     """Whether `data` is all the examples at once, and not a source of batches or of examples."""
+    if isinstance(data, Mapping) and data and all(map(is_of_examples, data.values())):
+        raise FastlinError(f"The data has several splits, {', '.join(map(repr, data))}. Pass one.")
     if isinstance(data, tuple | Mapping):
         return True
+    if hasattr(data, "column_names"):
+        return False
     if isinstance(data, Dataset) or (isinstance(data, Iterable) and fields_of(data)):
         return False
     return is_array(data) or is_indivisible(data) or _is_pair(data)
@@ -71,10 +76,11 @@ class Batches:
         batch_size: int | None,
         default_size: int = 32,
         read: Callable[[Any], Batch] | None = None,
+        conventions: Conventions | None = None,
     ) -> None:
         """With `read`, `data` is another library's iterable, whose items it turns into batches."""
         self.size = default_size if batch_size is None else integer("batch_size", batch_size)
-        self._size_given = batch_size is not None
+        self._size_given, self._conventions = batch_size is not None, conventions or Conventions()
         #: All the examples at once, if that is how they came.
         self.whole: Batch | None = None
         self._examples = 0
@@ -88,8 +94,8 @@ class Batches:
         elif is_numbers(data):
             self._hold(as_batch((data,), 0))
         elif _is_whole(data):
-            self._hold(as_batch(data, 0))
-        elif isinstance(data, Dataset) or is_list_of_graphs(data):
+            self._hold(self._conventions.with_decoder_inputs(as_batch(data, 0)))
+        elif isinstance(data, Dataset) or is_list_of_graphs(data) or is_of_examples(data):
             self._source = self._loader_of(data)
         elif isinstance(data, str | bytes) or not isinstance(data, Iterable):
             raise FastlinError(
@@ -123,7 +129,7 @@ class Batches:
         if not isinstance(dataset, Sized | IterableDataset):
             raise FastlinError("The Dataset has no __len__. Give it one, or pass a DataLoader.")
         # Its own generator: a loader otherwise draws from the global one on every pass.
-        settings: Any = {"collate_fn": collated_with_lists, "generator": torch.Generator()}
+        settings: Any = {"collate_fn": self._conventions.collated, "generator": torch.Generator()}
         return DataLoader(cast(Any, dataset), self.size, **settings)
 
     def _hold(self, whole: Batch) -> None:
@@ -207,6 +213,13 @@ class Batches:
             self._source.generator, self.loader.source = generator, self._source
         self.restart()
 
+    def limit_logits(self) -> None:
+        """Make `resizable` batches small enough for a language model's output."""
+        if self.resizable and self._conventions.vocabulary:
+            size = self._conventions.batch_size(self.head(1)[0].inputs, self.size)
+            if size < self.size:
+                self.resize(size)
+
     def typical_size(self) -> int:
         return self.size if self._made_here else self.head(1)[0].inputs.examples() or self.size
 
@@ -214,7 +227,7 @@ class Batches:
         if self.whole is not None:
             return self.whole.part(number * self.size, (number + 1) * self.size, number)
         assert isinstance(self._source, list)
-        return as_batch(self._source[number], number)
+        return self._conventions.with_decoder_inputs(as_batch(self._source[number], number))
 
     def at_hand(self) -> Iterator[Batch]:
         """Every batch if the data is `fixed`, and otherwise none."""
@@ -223,6 +236,7 @@ class Batches:
     def _fresh(self) -> Iterator[Batch]:
         seen = 0
         for batch in self.loader or self.at_hand():
+            batch = self._conventions.with_decoder_inputs(batch)
             self._check_repeats(seen, batch)
             seen += 1
             yield batch

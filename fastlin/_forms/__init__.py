@@ -4,3 +4,4 @@ from .form import Factor, Form, Moments, Scales
 from .low_rank import LowRank, Spectrum
 from .samples import Samples
 from .sketched import Resolution, Sketched
+from .wide_head import WideHead

@@ -1,7 +1,7 @@
 """What a posterior holds, and what it gives at a batch of inputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,7 +20,7 @@ _PIECE = 1 << 22
 #: Draws of an example's logits where their law is known: at most so many, with so many entries.
 _DRAWS, _DRAWN = 256, 1 << 12
 _PER_OUTPUT = (
-    *("output", "deviations", "shift", "variance", "noise"),
+    *("output", "deviations", "shift", "variance", "noise", "real"),
     *("softmax_variance", "mutual_information", "blocks", "sampled"),
 )
 #: A file's JSON header, and its tensors.
@@ -75,6 +75,8 @@ class Moments:
     sampled: Tensor | None = None
     #: The standard deviation that a variance head gives each output.
     noise: Tensor | None = None
+    #: Which outputs are not padding, if some may be. It broadcasts to them, with their first axis.
+    real: Tensor | None = None
 
     @property
     def mean_shift(self) -> Tensor:
@@ -104,26 +106,32 @@ class Moments:
         ends = [end for part in parts if part is not None for end in (part.amin(), part.amax())]
         return torch.stack(ends).isfinite().all()
 
-    def over_logits(self, summary: Callable[[Tensor], Tensor]) -> Tensor:
+    def over_logits(self, link: Link, summary: Callable[[Link, Tensor], Tensor]) -> Tensor:
         """`summary` of the sampled logits, in float64, where confident probabilities still vary."""
         assert self.deviations is not None
-        device = "cpu" if self.output.is_mps else self.output.device
+        device, output = "cpu" if self.output.is_mps else self.output.device, self.output
         units, parts = self._units(), []
-        step = max(
-            1, at_once(_PIECE, 48) // (self.deviations if units is None else units)[:, 0].numel()
-        )
-        for at in (slice(start, start + step) for start in range(0, len(self.output), step)):
+        each = (self.deviations if units is None else units)[:, 0].numel()
+        by_position = output.ndim > 2 and link.axis in (None, -1) and units is None
+        if (
+            by_position
+            and each > at_once(_PIECE, 48)
+            and (self.real is None or self.real.shape[-1] == 1)
+        ):
+            flat = Moments(output.flatten(0, -2), self.deviations.flatten(1, -2), None)
+            return flat.over_logits(link, summary).unflatten(0, output.shape[:-1])
+        step = max(1, at_once(_PIECE, 48) // each)
+        for at in (slice(start, start + step) for start in range(0, len(output), step)):
             deviations = self.deviations[:, at]
             if units is not None and self.blocks is not None:
                 roots = _roots(self.blocks[at], device)
                 mixed = units.flatten(1).to(roots) @ roots.mT
-                deviations = mixed.transpose(0, 1).reshape(len(units), *self.output[at].shape)
+                deviations = mixed.transpose(0, 1).reshape(len(units), *output[at].shape)
             elif units is not None and self.variance is not None:
                 deviations = units * self.variance[at].clamp_min(1e-37).sqrt()
-            output, deviations = (
-                t.to(device, torch.float64) for t in (self.output[at], deviations)
-            )
-            parts.append(summary(output + deviations).to(self.output))
+            logits = output[at].to(device, torch.float64) + deviations.to(device, torch.float64)
+            real = None if self.real is None else self.real[at].to(device)
+            parts.append(summary(link, link.among(logits, real)).to(output))
         return torch.cat(parts)
 
     def _units(self) -> Tensor | None:
@@ -148,27 +156,85 @@ class Moments:
         if len(self.deviations) > 1:
             brief.variance = self.variance if self.exact else self.deviations.var(0)
             if link is not None:
-                brief.softmax_variance = self.over_logits(link.softmax_variance)
-                brief.mutual_information = self.over_logits(link.mutual_information)
+                brief.softmax_variance = self.over_logits(link, Link.softmax_variance)
+                brief.mutual_information = self.over_logits(link, Link.mutual_information)
         return brief
+
+    def shaped(self, leading: tuple[int, ...]) -> "Moments":
+        """Summaries, with their first axis divided into these."""
+        held = {name: getattr(self, name) for name in _PER_OUTPUT}
+        return replace(
+            self, **{k: v.unflatten(0, leading) for k, v in held.items() if v is not None}
+        )
+
+    def _pad(self, shape: tuple[int, ...]) -> None:
+        """Pad the factor for examples of this `shape`. `join` pads the rest."""
+        if self.factor is not None:
+            rows, groups = (t.view(*self.output.shape, *t.shape[1:]) for t in self.factor)
+            rows = _padded(rows, (len(rows), *shape, rows.shape[-1])).flatten(0, -2)
+            self.factor = Factor(rows, _padded(groups, (len(groups), *shape)).flatten())
+        self.blocks, self.independent = None, False
 
     @classmethod
     def join(cls, parts: list["Moments"]) -> "Moments":
-        """Concatenate `parts`, emptying them, so that only one field is ever held twice."""
+        """Concatenate `parts`, emptying them, so that only one field is ever held twice.
+
+        Those of unequal shape are padded with zeros, at the end of each axis.
+        """
+        shapes = {part.output.shape[1:] for part in parts}
+        if len(shapes) > 1 or any(part.real is not None for part in parts):
+            lengths = list(zip(*shapes, strict=True))
+            masked = [p.real.shape[1:] for p in parts if p.real is not None]
+            varies = [
+                len(set(each)) > 1 or any(m[at] > 1 for m in masked)
+                for at, each in enumerate(lengths)
+            ]
+            for part in parts:
+                own = (
+                    n if vary else 1 for n, vary in zip(part.output.shape[1:], varies, strict=True)
+                )
+                real = (
+                    part.output.new_ones((), dtype=torch.bool) if part.real is None else part.real
+                )
+                part.real = real.expand(len(part.output), *own)
+                if len(shapes) > 1:
+                    part._pad(tuple(map(max, lengths)))
         if any(part.sampled is not None for part in parts):
             for part in (part for part in parts if part.sampled is None):
                 part.sampled, part.blocks = torch.zeros_like(part.output, dtype=torch.bool), None
         joined = replace(parts[0], factor=None, independent=all(p.independent for p in parts))
         for name in _PER_OUTPUT:
             if getattr(joined, name) is not None:
-                axis = int(name == "deviations")
-                setattr(joined, name, torch.cat([getattr(part, name) for part in parts], axis))
+                setattr(
+                    joined,
+                    name,
+                    _joined([getattr(part, name) for part in parts], int(name == "deviations")),
+                )
             for part in parts:
                 setattr(part, name, None)
         factors = [part.factor for part in parts if part.factor is not None]
         if len(factors) == len(parts) and len({factor.rows.shape[1] for factor in factors}) == 1:
             joined.factor = Factor(*map(torch.cat, zip(*factors, strict=True)))
         return joined
+
+
+def _padded(values: Tensor, shape: Sequence[int]) -> Tensor:
+    ends = (end for have, want in zip(values.shape, shape, strict=True) for end in (want - have, 0))
+    return (
+        values
+        if values.shape == tuple(shape)
+        else torch.nn.functional.pad(values, list(ends)[::-1])
+    )
+
+
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
+    """`torch.cat`, with the other axes padded to the longest. One part is not copied."""
+    if len(parts) == 1:
+        return parts[0]
+    shape = [max(lengths) for lengths in zip(*(part.shape for part in parts), strict=True)]
+    return torch.cat(
+        [_padded(p, [*shape[:axis], p.shape[axis], *shape[axis + 1 :]]) for p in parts], axis
+    )
 
 
 def _roots(blocks: Tensor, device: torch.device | str) -> Tensor:
@@ -240,6 +306,16 @@ class Form(ABC):
     @abstractmethod
     def differentiated(self, output: Tensor, cotangents: Tensors) -> tuple[Tensor, Tensor]:
         """Offsets D (R, P), and the cotangent of J D, (R, N, ...), given those of `moments`."""
+
+    def deviations(self, jacobian: Jacobian) -> Iterator[Tensor]:
+        """The samples of J D less their mean, if that is known, a few at a time: each (t, M)."""
+        deviations = self.moments(jacobian, False).deviations
+        assert deviations is not None
+        yield deviations.flatten(1)
+
+    def independent_variance(self, jacobian: Jacobian) -> Tensor | None:
+        """Each position's variance, if the classes on the last axis are independent and share it."""
+        return None
 
     def factor_of(self, rows: Tensor) -> Tensor:
         """F, where `rows` (M, P) times D has covariance F F'; for `exact` forms and autograd."""

@@ -58,13 +58,11 @@ class Spectrum:
         """
         samples = offsets if self.projected_rhs is None else offsets[:-1]
         kernels.fill_normal(samples, seed, scales.prior_std, first)
-        roots = self.shrinkage(scales.ridge).sqrt().to(samples)
         for some in samples.split(
             max(1, at_once(_DRAWN_AT_ONCE, 5 * samples.element_size()) // samples.shape[1])
         ):
-            inside, outside = self._split(some if self.head is None else self.head.gather(some))
-            rows = kernels.matmul(inside.mul_(roots), self.basis)
-            self._write(some, rows.add_(outside) if outside.numel() else rows)
+            rows = some if self.head is None else self.head.gather(some)
+            self._write(some, self.shrunk(rows, scales.ridge))
         if self.projected_rhs is not None:
             inverse = self.inverse_eigenvalues(for_mean or scales.ridge)
             mean = (self.projected_rhs * inverse).to(self.basis)
@@ -154,16 +152,33 @@ class Spectrum:
             ((inside * self.shrinkage(ridge).sqrt().to(inside)).flatten(1), outside), 1
         )
 
+    def shrunk(self, rows: Tensor, ridge: float) -> Tensor:
+        """`rows` times the symmetric square root of the posterior's covariance."""
+        inside, outside = self._split(rows)
+        rows = kernels.matmul(inside.mul_(self.shrinkage(ridge).sqrt().to(inside)), self.basis)
+        return rows.add_(outside) if outside.numel() else rows
+
+    def independent_variance(self, jacobian: Jacobian, scales: Scales) -> Tensor | None:
+        """As `Form.independent_variance`."""
+        term = jacobian.features
+        if term is None or term.head != self.head or term.slopes is not None:
+            return None
+        if term.positions > 1 or term.classes != jacobian.output.shape[-1]:
+            return None
+        factor = self._factor(*self._split(term.features), scales.ridge)
+        return factor.square().sum(1) * scales.prior_std**2
+
     def variance(
-        self, jacobian: Jacobian, ridge: float, jointly: bool
+        self, jacobian: Jacobian, scales: Scales, jointly: bool
     ) -> tuple[Tensor, Factor | None]:
-        """The variance of J D, (M,), and if `jointly` a factor of its covariance."""
+        """The variance of J D, shaped as the output, and if `jointly` its covariance's factor."""
         variances, factors = [], []
         for piece in self._pieces(jacobian):
-            factor = self._factor(*piece, ridge)
+            factor = self._factor(*piece, scales.ridge).mul_(scales.prior_std)
             variances.append(factor.square().sum(1))
             factors += [factor] if jointly else []
         variance = self._per_output(jacobian, torch.cat(variances)[None, :, None], 2)[0]
+        variance = variance.view(jacobian.output.shape)
         if not jointly:
             return variance, None
         rows, features = torch.cat(factors), jacobian.features
@@ -200,16 +215,13 @@ class LowRank(Samples):
 
     spectrum: Spectrum
 
-    def variance(self, jacobian: Jacobian, jointly: bool) -> tuple[Tensor, Factor | None]:
-        """The outputs' variance, and if `jointly` a factor of their covariance."""
-        variance, factor = self.spectrum.variance(jacobian, self.scales.ridge, jointly)
-        if factor is not None:
-            factor = factor._replace(rows=factor.rows * self.scales.prior_std)
-        return (variance * self.scales.prior_std**2).view(jacobian.output.shape), factor
+    def independent_variance(self, jacobian: Jacobian) -> Tensor | None:
+        return self.spectrum.independent_variance(jacobian, self.scales)
 
     def moments(self, jacobian: Jacobian, jointly: bool) -> Moments:
         moments, output = super().moments(jacobian, jointly), jacobian.output
-        moments.exact, (moments.variance, moments.factor) = True, self.variance(jacobian, jointly)
+        moments.exact = True
+        moments.variance, moments.factor = self.spectrum.variance(jacobian, self.scales, jointly)
         if (features := jacobian.features) and features.head == self.spectrum.head:
             moments.independent = len(features.features) == len(output)
         return moments

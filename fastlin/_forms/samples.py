@@ -1,6 +1,6 @@
 """A posterior held as samples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -10,10 +10,13 @@ from torch import Tensor
 from .._jacobian import Jacobian
 from .._planner import Workload
 from .._runtime.ranks import Ranks, Shard
+from .._runtime.scratch import at_once
 from .form import Candidates, Form, Json, Moments, Scales, Tensors
 
 #: The noise's variance as a multiple of the samples' own. The last keeps them in play.
 _NOISES = 10 ** torch.arange(-4, 3.01, 0.25, dtype=torch.float64, device="cpu")
+#: Entries of the deviations that are found at once, where they need not all be held.
+_PRODUCTS = 1 << 22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +54,11 @@ class Samples(Form):
         jacobian.require_products(self.shard.samples)
         products = self.shard.all_samples(jacobian.jvp(self.offsets))
         return self.from_products(jacobian.output, products.view(-1, *jacobian.output.shape))
+
+    def deviations(self, jacobian: Jacobian) -> Iterator[Tensor]:
+        step = at_once(max(1, _PRODUCTS // jacobian.n_rows), jacobian.output.nbytes)
+        for some in self.offsets[: len(self.shard.rows)].split(step):
+            yield jacobian.jvp(some).mul_(self.spread)
 
     def differentiated(self, output: Tensor, cotangents: Tensors) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from .._planner import Workload
 from .._runtime.memory import allocate
 from .._runtime.ranks import Ranks, Shard
 from .._runtime.scratch import at_once, require_scratch
+from . import wide_head
 from .form import Candidates, Factor, Form, Json, Moments, Scales, Tensors
 from .low_rank import CANDIDATE_BYTES, LowRank, Spectrum
 
@@ -22,6 +23,8 @@ from .low_rank import CANDIDATE_BYTES, LowRank, Spectrum
 _FREE, _FREE_FOR_MEAN = 1 / 16, 1 / 2
 #: Every output has its exact row if an example has at most so many logits, or regression outputs.
 _MOST_LOGITS, _MOST_OUTPUTS = 32, 256
+#: So does an example with several positions, if that takes at most so many multiply-adds.
+_WORK_ON_POSITIONS = 1e10
 #: Past that: the likeliest classes that have one, and the outputs that calibration looks at.
 _LIKELIEST, _CALIBRATED = 8, 32
 #: Where each row takes a sweep of its own, a batch has at most so many, or so many multiply-adds.
@@ -116,26 +119,39 @@ class Sketched(Form):
         return own, for_mean, resolution.shares(eigenvalues, own)[1]
 
     @cached_property
-    def _inner(self) -> LowRank:
-        """The posterior of W."""
-        spectrum, samples = self.spectrum, self.shard.samples
-        wanted = spectrum.eigenvalues.new_tensor([self.scales.ridge])
+    def _own_scales(self) -> tuple[Scales, float]:
+        """The scales of W, and the ridge for its mean."""
+        wanted = self.spectrum.eigenvalues.new_tensor([self.scales.ridge])
         own, for_mean, share = map(float, self._ridges(wanted))
         prior_std = self.scales.prior_std / share**0.5
-        scales = Scales(prior_std, prior_std * own**0.5)
+        return Scales(prior_std, prior_std * own**0.5), for_mean
+
+    def _inner_fields(self) -> dict[str, Any]:
         width = self.matrix.width * (self.head.weight.shape[0] if self.head else 1)
-        offsets = spectrum.basis.new_empty(samples + self.has_targets, width)
-        spectrum.draw(offsets, self.seed, scales, 0, for_mean)
-        return LowRank(
-            shard=Shard(Ranks(), samples),
-            n_params=width,
-            seed=self.seed,
-            fitted_scales=scales,
-            has_targets=self.has_targets,
-            offsets=offsets,
-            centred=True,
-            spectrum=spectrum,
+        sizes = {"shard": Shard(Ranks(), self.shard.samples), "n_params": width, "seed": self.seed}
+        return sizes | {
+            "fitted_scales": self._own_scales[0],
+            "has_targets": self.has_targets,
+            "spectrum": self.spectrum,
+        }
+
+    @cached_property
+    def _inner(self) -> LowRank:
+        """The posterior of W."""
+        fields, (scales, for_mean) = self._inner_fields(), self._own_scales
+        offsets = self.spectrum.basis.new_empty(
+            self.shard.samples + self.has_targets, fields["n_params"]
         )
+        self.spectrum.draw(offsets, self.seed, scales, 0, for_mean)
+        return LowRank(**fields, offsets=offsets, centred=True)
+
+    @property
+    def _head_form(self) -> Form:
+        """`_inner`, without its samples if they are large."""
+        fields = self._inner_fields()
+        if self.has_targets or fields["n_params"] * self.shard.samples <= wide_head.MOST_HELD:
+            return self._inner
+        return wide_head.WideHead(**fields)
 
     @property
     def _most_exact(self) -> int:
@@ -186,42 +202,60 @@ class Sketched(Form):
             yield Jacobian.of_matrix(flat.gather(1, some), rows)
 
     def _has_all_rows(self, jacobian: Jacobian) -> bool:
-        few = jacobian.output[0].numel() <= self._most_exact
+        output, each = jacobian.output, jacobian.work_per_sketch + self.spectrum.basis.numel()
+        few = output[0].numel() <= self._most_exact
+        few |= output.ndim > 2 and output[0].numel() * each <= _WORK_ON_POSITIONS
         return self.head is not None or (few and _affords(jacobian, jacobian.n_rows))
 
     def moments(self, jacobian: Jacobian, jointly: bool) -> Moments:
         if not self._has_all_rows(jacobian):
             return self._pushed(jacobian, jointly)
-        inner, output = self._inner, jacobian.output
         if self.head is not None:
-            return inner.moments(next(self._pieces(jacobian, None)), jointly)
+            return self._head_form.moments(next(self._pieces(jacobian, None)), jointly)
+        inner, output = self._inner, jacobian.output
         width = self.matrix.width + len(self.spectrum.basis)
         jointly = jointly and 4 * output.nbytes * width <= jacobian.budget
         products, variances, factors = [], [], []
+        blocks = not self.has_targets and output[0].numel() <= _MOST_LOGITS
         for piece in self._pieces(jacobian, None):
             products.append(piece.jvp(inner.offsets).view(-1, *piece.output.shape))
-            variance, factor = inner.variance(piece, jointly or not self.has_targets)
+            variance, factor = inner.spectrum.variance(piece, inner.scales, jointly or blocks)
             variances.append(variance)
             factors += [factor.rows.unflatten(0, variance.shape)] if factor else []
         moments = inner.from_products(output, torch.cat(products, 2).view(-1, *output.shape))
         moments.variance, moments.exact = torch.cat(variances, 1).view_as(output), True
         if factors:
             rows = torch.cat(factors, 1) if factors[1:] else factors[0]
-            moments.blocks = None if self.has_targets else rows @ rows.mT
+            moments.blocks = rows @ rows.mT if blocks else None
             moments.factor = Factor.of(rows.flatten(0, 1)) if jointly else None
         return moments
+
+    def deviations(self, jacobian: Jacobian) -> Iterator[Tensor]:
+        if self.head is not None:
+            return self._head_form.deviations(next(self._pieces(jacobian, None)))
+        return self._products(jacobian, self._inner.offsets[: self.shard.samples])
+
+    def _products(self, jacobian: Jacobian, sketches: Tensor) -> Iterator[Tensor]:
+        """J D for these rows of W, a few at a time."""
+        size, what = jacobian.output.element_size(), f"One sample of {self.n_params:,} parameters"
+        require_scratch(self.n_params * size, what, "Choose fewer parameters")
+        most = int(min(_OFFSETS, jacobian.budget / 2 / size)) // self.n_params
+        step = at_once(max(1, min(most, _ROWS // jacobian.n_rows)), jacobian.output.nbytes)
+        return (jacobian.jvp(self._expand(part)) for part in sketches.split(step))
+
+    def independent_variance(self, jacobian: Jacobian) -> Tensor | None:
+        if self.head is None or not jacobian.features:
+            return None
+        return self._head_form.independent_variance(next(self._pieces(jacobian, None)))
 
     def _pushed(self, jacobian: Jacobian, jointly: bool) -> Moments:
         """The moments from samples, but with the exact variance of the likeliest classes."""
         inner, output = self._inner, jacobian.output
         jacobian.require_products(self.shard.samples)
-        size, what = output.element_size(), f"One sample of {self.n_params:,} parameters"
-        require_scratch(self.n_params * size, what, "Choose fewer parameters")
-        most = min(_OFFSETS, jacobian.budget / 2 / size)
-        step = max(1, min(int(most) // self.n_params, at_once(len(inner.offsets), output.nbytes)))
-        products = output.new_empty(len(inner.offsets), jacobian.n_rows)
-        for out, part in zip(products.split(step), inner.offsets.split(step), strict=True):
-            out.copy_(jacobian.jvp(self._expand(part)))
+        products, done = output.new_empty(len(inner.offsets), jacobian.n_rows), 0
+        for some in self._products(jacobian, inner.offsets):
+            products[done : done + len(some)] = some
+            done += len(some)
         moments = inner.from_products(output, products.view(-1, *output.shape))
         assert moments.deviations is not None
         moments.variance, moments.exact = moments.deviations.square().mean(0), True
@@ -229,7 +263,10 @@ class Sketched(Form):
         classes = not self.has_targets and output.ndim == 2 and output.shape[1] > _LIKELIEST
         if classes and _affords(jacobian, len(output) * _LIKELIEST):
             chosen = output.topk(_LIKELIEST).indices
-            exact = [inner.variance(piece, False)[0] for piece in self._pieces(jacobian, chosen)]
+            exact = [
+                inner.spectrum.variance(piece, inner.scales, False)[0]
+                for piece in self._pieces(jacobian, chosen)
+            ]
             moments.variance.scatter_(1, chosen, torch.cat(exact, 1))
             moments.sampled.scatter_(1, chosen, False)
         if jointly:
@@ -241,7 +278,8 @@ class Sketched(Form):
         return self._expand(offsets), on_products
 
     def factor_of(self, rows: Tensor) -> Tensor:
-        return self._inner.factor_of(self._sketch(rows))
+        scales = self._own_scales[0]
+        return self.spectrum.factor_of(self._sketch(rows), scales.ridge) * scales.prior_std
 
     @cached_property
     def _tried(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """The last layer: a Jacobian that is one matrix of features, the same for every class."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 from .. import _kernels as kernels
 from .._tape import Layout, State, Tape, Weight
 from .term import Term
+
+#: Steps that keep their first operand's entries in row-major order. A sum only adds a constant.
+_RESHAPES = {"View0", "UnsafeView0", "ReshapeAlias0", "Alias0", "Clone0", "ToCopy0", "Add0"}
 
 
 class Head(NamedTuple):
@@ -75,8 +79,11 @@ class Features(Term):
         return [Features(self.head, *pair, self.positions) for pair in pairs]
 
     def weighted(self, factors: Tensor) -> "Features":
-        """Each row times its entry of `factors` (M,). Plain features stay so where they can."""
-        each = self.by_feature(factors[None])[0]
+        """Each row times its factor, shaped as the output. Plain features stay so if they can."""
+        if self.positions == 1 and factors.shape[-1] == self.classes and not factors.stride(-1):
+            each = factors[..., 0].reshape(-1, 1)
+            return Features(self.head, self.features * each, self.slopes, 1)
+        each = self.by_feature(factors.reshape(1, -1))[0]
         if self.slopes is None and (each == each[:, :1]).all():
             return Features(self.head, self.features * each[:, :1], None, self.positions)
         slopes = each if self.slopes is None else each * self.slopes
@@ -136,11 +143,22 @@ def _probes(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tens
     return probes.to(device)
 
 
+def _only_reshapes(tape: Tape) -> bool:
+    """Whether the steps after the first leave each entry's place and slope as they were."""
+    size = math.prod(tape.ops[0].rule.shape)
+    return all(
+        op.name in _RESHAPES
+        and math.prod(op.rule.shape) == size
+        and all(s is None for s in op.inputs[1:])
+        for op in tape.ops[1:]
+    )
+
+
 def as_features(tape: Tape, output: Tensor) -> Features | None:
     """The Jacobian as features, if the weights are one linear layer's and what follows allows it.
 
     What follows may reshape, pick or average positions, or act on each entry alone. Which it does
-    is read off a few cotangents, for every batch.
+    is read off a few cotangents, for every batch, unless it plainly only reshapes.
     """
     op, layout, examples = tape.ops[0], Layout(0), len(output)
     rule = op.rule
@@ -157,6 +175,15 @@ def as_features(tape: Tape, output: Tensor) -> Features | None:
         return None
     head = Head(matrices[0], biases[0] if biases else None)
 
+    def features(mixing: Tensor | None) -> Tensor:
+        inputs = rule.inputs(layout, examples).to(output.dtype)
+        parts = [inputs] if head.bias is None else [inputs, inputs.new_ones(*inputs.shape[:2], 1)]
+        if mixing is not None:
+            parts = [torch.bmm(mixing.mT, part) for part in parts]
+        return torch.cat(parts, 2).flatten(0, 1)
+
+    if len(rule.shape) == 2 and output.shape[-1] == classes and _only_reshapes(tape):
+        return Features(head, features(None), None, 1)
     assert tape.output is not None
     probes = _probes(output.shape, tape.dtype, output.device)
     reached = [gs[0] for step, gs in tape.pull({tape.output: lambda: probes}) if step is op]
@@ -168,13 +195,6 @@ def as_features(tape: Tape, output: Tensor) -> Features | None:
 
     def close(a: Tensor, b: Tensor) -> bool:
         return bool(((a - b).abs_() <= b.abs().mul_(8 * tape.eps)).all())
-
-    def features(mixing: Tensor | None) -> Tensor:
-        inputs = rule.inputs(layout, examples).to(output.dtype)
-        parts = [inputs] if head.bias is None else [inputs, inputs.new_ones(examples, positions, 1)]
-        if mixing is not None:
-            parts = [torch.bmm(mixing.mT, part) for part in parts]
-        return torch.cat(parts, 2).flatten(0, 1)
 
     if scales.shape[2] == classes and positions > 1:
         if close(scaled, slopes * scales[:, :, None]):

@@ -43,6 +43,8 @@ class OutputInfo(NamedTuple):
     class_axis: int | None = None
     #: Whether the output has had no activation since the last layer.
     linear: bool = False
+    #: How many features the last layer wrote, or 0 if that is not known.
+    features: int = 0
 
 
 def _columns(matrix: Tensor, at: slice) -> Tensor:
@@ -113,13 +115,22 @@ class Jacobian:
             part.info, part.noise = self.info, noise
         return parts
 
+    def by_positions(self, step: int) -> Iterator["Jacobian"]:
+        """A last layer's, whose classes are the output's last axis, `step` positions at a time."""
+        term = self.features
+        assert term is not None
+        outputs = self.output.view(-1, term.classes).split(step)
+        for output, part in zip(outputs, term.split(len(term.features), step), strict=True):
+            yield Jacobian.of(output, self.n_params, None, part)
+
     def weighted(self, factors: Tensor) -> "Jacobian":
-        """Each row times its entry of `factors` (M,). This one's `rows` are overwritten."""
+        """Each row times its factor, broadcast to the output. This one's `rows` are overwritten."""
+        factors = factors.expand_as(self.output)
         if self.rows is not None:
-            self.rows.matrix.mul_(factors[:, None])
+            self.rows.matrix.mul_(factors.reshape(-1, 1))
         if features := self.features:
             return replace(self, terms=[(self.terms[0][0], features.weighted(factors))])
-        return replace(self, terms=[(at, Weighted(term, factors[at])) for at, term in self.terms])
+        return replace(self, terms=[(at, Weighted(term, factors)) for at, term in self.terms])
 
     @property
     def n_rows(self) -> int:

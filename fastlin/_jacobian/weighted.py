@@ -7,7 +7,7 @@ from .term import Term
 
 
 class Weighted(Term):
-    """`inner`, with each row times its entry of `factors` (M,)."""
+    """`inner`, with each row times its entry of `factors`, which have the output's shape."""
 
     def __init__(self, inner: Term, factors: Tensor) -> None:
         self.inner, self._factors = inner, factors
@@ -15,20 +15,22 @@ class Weighted(Term):
         self.calls, self.holds_graph, self.chunk = inner.calls + 1, inner.holds_graph, inner.chunk
 
     def jvp(self, state: State) -> Tensor:
-        return self.inner.jvp(state) * self._factors
+        return self.scaled(self.inner.jvp(state))
 
     def add_vjp_(self, state: State, coefficients: Tensor) -> None:
         self.inner.add_vjp_(state, self.scaled(coefficients))
 
     def scaled(self, coefficients: Tensor) -> Tensor:
         """Coefficients (T, ...) of its rows, as those of the rows of `inner`."""
-        return coefficients * self._factors.view(coefficients.shape[1:])
+        return (coefficients.reshape(-1, *self._factors.shape) * self._factors).view(
+            coefficients.shape
+        )
 
     def cross(self, other: Term) -> Tensor | None:
         if (block := self.inner.cross(unweighted(other))) is None:
             return None
-        block = block * self._factors[:, None]
-        return block * other._factors if isinstance(other, Weighted) else block
+        block = block * self._factors.reshape(-1, 1)
+        return block * other._factors.flatten() if isinstance(other, Weighted) else block
 
     def cross_work(self, rows: int) -> int:
         return self.inner.cross_work(rows)

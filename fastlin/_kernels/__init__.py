@@ -5,6 +5,7 @@ from .matmul import (
     add_products,
     matmul,
     measured_library,
+    norms,
     occupied,
     shared_right,
     takes_onednn,

@@ -16,4 +16,3 @@ from .tasks import (
     class_axis,
     likelihood_of,
 )
-from .unobserved import IGNORED

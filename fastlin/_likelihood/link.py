@@ -23,6 +23,12 @@ class Link(NamedTuple):
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.axis is None else logits.softmax(self.axis)
 
+    def among(self, logits: Tensor, real: Tensor | None) -> Tensor:
+        """`logits`, without the classes that are padding, as in a softmax over tokens."""
+        if real is None or self.axis is None or real.shape[self.axis] == 1:
+            return logits
+        return logits.masked_fill(~real, -1e30)
+
     def softmax_variance(self, samples: Tensor) -> Tensor:
         """The variance of the probabilities, over `samples` of the logits, (T, N, ...)."""
         return self.probabilities(samples).var(0)
@@ -35,34 +41,42 @@ class Link(NamedTuple):
         mixture = logs.logsumexp(0) - math.log(len(logs))
         return (logs.exp() * (logs - mixture)).sum(axis).mean(0).clamp_min(0)
 
-    def labelled(self, batch: Batch, output: Tensor, variance: Tensor) -> list[Tensor]:
-        """Logits and variances (labels, classes), and the labels. A sigmoid makes two classes."""
+    def labelled(
+        self, batch: Batch, shape: tuple[int, ...], real: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The places of the labels that count, among the output's sets of classes; and the labels.
+
+        A sigmoid makes two classes.
+        """
         check_targets(batch, anywhere=True)
-        given = batch.required_labels("Calibration"), output, variance
-        labels, *values = (t.detach().to("cpu", torch.float64) for t in given)
-        counted = (
-            torch.ones_like(labels, dtype=torch.bool)
-            if batch.masked is None
-            else ~batch.masked.cpu()
-        )
-        if (axis := self.axis) is None:
-            values = [torch.stack((torch.zeros_like(t), t), -1) for t in values]
-        else:
-            one_hot = labels.shape == output.shape and bool(((labels == 0) | (labels == 1)).all())
+        given = batch.required_labels("Calibration")
+        labels, axis = given.detach().to("cpu", torch.float64), self.axis
+        counted = torch.ones_like(labels).bool() if batch.masked is None else ~batch.masked.cpu()
+        places, classes = list(shape), 2
+        if axis is not None:
+            one_hot = labels.shape == shape and bool(((labels == 0) | (labels == 1)).all())
             if one_hot and (labels.sum(axis) == 1)[counted.all(axis)].all():
                 labels, counted = labels.argmax(axis), counted.all(axis)
-            values = [t.movedim(axis, -1) for t in values]
-        (*shape, classes), counted = values[0].shape, counted.flatten()
-        wanted = labels.flatten()[counted]
+            classes = places.pop(axis)
+        fault = labels.squeeze().shape != tuple(n for n in places if n != 1)
+        if real is not None and not fault:
+            counted = counted.reshape(places) & (real if axis is None else real.any(axis)).cpu()
+        wanted = labels.flatten()[counted.flatten()]
         bad = wanted[(wanted != wanted.round()) | (wanted < 0) | (wanted >= classes)]
-        if labels.squeeze().shape != tuple(n for n in shape if n != 1) or len(bad):
-            raise FastlinError(
-                f"The labels of batch {batch.number}, of shape {tuple(given[0].shape)}, must "
-                f"be whole numbers from 0 to {classes - 1}, of shape {tuple(shape)}."
-                + (
-                    f" One is {float(bad[0]):g}; mark a missing label with -100."
-                    if len(bad)
-                    else ""
-                )
+        if fault or len(bad):
+            example = (
+                f" One is {float(bad[0]):g}; mark a missing label with -100." if len(bad) else ""
             )
-        return [t.reshape(-1, classes)[counted] for t in values] + [wanted.long()]
+            raise FastlinError(
+                f"The labels of batch {batch.number}, of shape {tuple(given.shape)}, must be whole "
+                f"numbers from 0 to {classes - 1}, of shape {tuple(places)}.{example}"
+            )
+        return counted.flatten().nonzero()[:, 0], wanted.long()
+
+    def at(self, values: Tensor, places: Tensor) -> Tensor:
+        """The classes' `values` at some `places` that `labelled` gives, (labels, classes)."""
+        if self.axis is None:
+            chosen = values.flatten()[places.to(values.device)]
+            return torch.stack((torch.zeros_like(chosen), chosen), 1)
+        values = values.movedim(self.axis, -1)
+        return values.reshape(-1, values.shape[-1])[places.to(values.device)]

@@ -9,6 +9,10 @@ from torch import Tensor
 from .._data import Batch
 
 
+def _wide(values: Tensor) -> Tensor:
+    return (values.cpu() if values.is_mps else values).double()
+
+
 class LabelStatistics:
     """Sums over the observed labels of the first pass, each counted once, left on their device."""
 
@@ -30,7 +34,7 @@ class LabelStatistics:
             return
         self._next_labels += 1
         labels = torch.atleast_1d(batch.labels.detach())
-        labels = (labels.cpu() if labels.is_mps else labels).double().reshape(len(labels), -1)
+        labels = _wide(labels).reshape(len(labels), -1)
         counted = torch.ones_like(labels)
         if batch.masked is not None:
             counted.masked_fill_(batch.masked.to(labels.device).reshape(labels.shape), 0)
@@ -45,12 +49,12 @@ class LabelStatistics:
         alike = self._each is not None and self._each.shape == sums.shape
         self._each = self._each + sums if alike and self._each is not None else None
 
-    def add(self, batch: Batch, residual: Tensor, weights: Tensor | None) -> None:
-        """`residual` has been multiplied by any `weights`."""
+    def add(self, batch: Batch, residual: Tensor, observed: Tensor | None) -> None:
+        """`residual` is zero where it is not `observed`."""
         if batch.number == self.batches:
-            count = len(residual) if weights is None else weights.count_nonzero()
+            count = len(residual) if observed is None else observed.sum()
             self.batches, self._residuals = self.batches + 1, self._residuals + count
-            self._squares = self._squares + residual.square().sum()
+            self._squares = self._squares + _wide(residual.square().sum())
 
     def spread(self) -> float:
         """The labels' standard deviation about each output's mean."""

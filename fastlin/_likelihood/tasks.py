@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .._data import Batch, Batches, check_targets
+from .._data import Batch, Batches, Conventions, check_targets
 from .._jacobian import Jacobian, OutputInfo
 from .._runtime.arguments import one_of
 from .._runtime.errors import FastlinError
@@ -29,6 +29,17 @@ _LOGIT_NOISE, _LAST_LAYER_NOISE = 0.01, 0.1
 _LEAST_NOISE = 1e-3
 #: Batches of a loader whose labels are read ahead.
 _AHEAD = 8
+_WITHOUT_LABELS = " For the variance alone, as of a reward or an embedding, pass task='multilabel'."
+
+
+class Weights(NamedTuple):
+    """What a likelihood makes of a batch's rows. None is 1, all, and zero."""
+
+    #: A factor for each row, which broadcasts to the output; and where it is not zero.
+    factors: Tensor | None
+    observed: Tensor | None
+    #: What J D should come to, times the factors: (M,).
+    target: Tensor | None
 
 
 class Likelihood:
@@ -48,9 +59,8 @@ class Likelihood:
         """What J D should come to, (M,), or None for zero."""
         return None
 
-    def weighted(self, batch: Batch, jacobian: Jacobian) -> tuple[Tensor | None, Tensor | None]:
-        """A factor for each row, (M,), or None for 1; and the `target` times that."""
-        return None, self.target(batch, jacobian.output)
+    def weighted(self, batch: Batch, jacobian: Jacobian) -> Weights:
+        return Weights(None, None, self.target(batch, jacobian.output))
 
     def hessian(self, batch: Batch, output: Tensor) -> OutputHessian | None:
         """The W of the Gauss-Newton matrix J'W J, or None for the identity."""
@@ -101,6 +111,7 @@ class TaskLikelihood(Likelihood, ABC):
     #: A regression's estimate of its scales, or why it has none.
     estimate: Estimate | None = None
     failure: str = ""
+    conventions: Conventions = field(default_factory=Conventions)
     #: Whether a label of -100 marks a missing one.
     ignores: bool = True
     #: The mask that says which of a graph's nodes count, if it has one.
@@ -135,33 +146,43 @@ class TaskLikelihood(Likelihood, ABC):
             )
         return given % len(shape)
 
-    def observed(self, batch: Batch, jacobian: Jacobian) -> Tensor | None:
-        """Which outputs have labels, (M,), or None if all do."""
-        if batch.masked is None:
+    def real(self, batch: Batch, jacobian: Jacobian) -> Tensor | None:
+        """Which outputs are not at padding, broadcast; or None if the inputs do not say."""
+        output, conventions = jacobian.output, self.conventions
+        if (tokens := conventions.real_tokens(batch.inputs)) is None:
             return None
-        output = jacobian.output
-        axis = self.axis_of(output.shape, batch.labels, jacobian.info)
-        return unobserved.observed(batch.masked.to(output.device), output.shape, axis)
+        tokens = tokens.to(output.device)
+        return unobserved.real_positions(tokens, output.shape, jacobian.info, conventions.causal)
 
-    def weighted(self, batch: Batch, jacobian: Jacobian) -> tuple[Tensor | None, Tensor | None]:
+    def observed(self, batch: Batch, jacobian: Jacobian) -> Tensor | None:
+        """Which outputs are real and have labels, broadcast; or None if all are."""
+        output, real = jacobian.output, self.real(batch, jacobian)
+        if batch.masked is None:
+            return None if real is None or real.all() else real
+        axis = self.axis_of(output.shape, batch.labels, jacobian.info)
+        labelled = unobserved.observed(batch.masked.to(output.device), output.shape, axis)
+        return labelled if real is None else labelled & real
+
+    def weighted(self, batch: Batch, jacobian: Jacobian) -> Weights:
         output = jacobian.output
         self.axis_of(output.shape, None, jacobian.info)  # a wrong one fails on the first batch
         target, seen = self.target(batch, output), self.observed(batch, jacobian)
         weights = None if seen is None else seen.to(output)
         if (noise := self.scales.noise_at(output, jacobian.noise)) is not None:
-            noise = noise.flatten() if seen is None else noise.flatten().where(seen, 1)
+            noise = noise if seen is None else noise.where(seen, 1)
             weights = (1 if weights is None else weights) / noise
             if jacobian.noise is not None:
                 check_noise(noise, batch.number)
                 squares = (noise * (weights > 0)).square().sum(), weights.square().sum()
                 self.head_sums[batch.number] = torch.stack((weights.count_nonzero(), *squares))
+        seen = None if seen is None else seen.expand_as(output)
         if target is not None and weights is not None:
-            target = target * weights
+            target = (target.view_as(output) * weights).flatten()
         if self.statistics is not None and target is not None:
-            self.statistics.add(batch, target, weights)
+            self.statistics.add(batch, target, seen)
         elif not self.has_targets:
             self.range.add(output, jacobian.info.linear)
-        return weights, target
+        return Weights(weights, seen, target)
 
     @abstractmethod
     def link(self, shape: tuple[int, ...]) -> Link:
@@ -210,7 +231,7 @@ class Gaussian(TaskLikelihood):
 
     def target(self, batch: Batch, output: Tensor) -> Tensor:
         """y - f(x). Labels may differ from the output by axes of length one, and no more."""
-        labels = batch.required_labels("Regression")
+        labels = batch.required_labels("Regression", _WITHOUT_LABELS)
         aligned = labels.shape[:1] in (output.shape[:1], ())
         # Batching graphs puts their vectors of labels end to end.
         flat = labels.shape == (output.numel(),) and batch.inputs.is_indivisible()
@@ -248,6 +269,9 @@ class Logits(TaskLikelihood):
 
     task: ClassVar[Task] = "classification"
     has_targets = reads_output = False
+
+    def read(self, batch: Batch) -> Batch:
+        return super().read(self.conventions.with_next_tokens(batch))
 
     def target(self, batch: Batch, output: Tensor) -> None:
         check_unused_labels(batch, output)

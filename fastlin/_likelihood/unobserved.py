@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
-from .._data import Batch, outside_split
+from .._data import IGNORED, Batch, outside_split
+from .._jacobian import OutputInfo
 from .._runtime.errors import FastlinError
 
-#: torch's label for a position that does not count.
-IGNORED = -100
+#: So few outputs, picked from a wider layer, are answers to choose from and not tokens.
+_FEW_CLASSES = 32
 
 
 def _can_be_ignored(labels: Tensor | None) -> bool:
@@ -40,10 +42,10 @@ def marked(batch: Batch, ignores: bool, split: str) -> Batch:
 
 
 def observed(masked: Tensor, shape: tuple[int, ...], class_axis: int | None) -> Tensor:
-    """Which entries of an output of `shape` have labels, (M,), given the `masked` labels."""
+    """Which entries of an output of `shape` have labels, broadcast, given the `masked` labels."""
     given = tuple(masked.squeeze().shape)
     if masked.shape == (math.prod(shape),):
-        return ~masked
+        return ~masked.view(shape)
 
     def without(*axes: int) -> tuple[int, ...]:
         return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
@@ -53,13 +55,31 @@ def observed(masked: Tensor, shape: tuple[int, ...], class_axis: int | None) -> 
     for group in [shape], forms, [without(*others)]:
         fitting = {form for form in group if tuple(n for n in form if n != 1) == given}
         if len(fitting) == 1:
-            return ~masked.reshape(fitting.pop()).expand(shape).flatten()
+            return ~masked.reshape(fitting.pop())
         if fitting:
             break
     if masked.numel() == math.prod(without(len(shape) - 1)) and masked.ndim == 1:
-        return ~masked.repeat_interleave(shape[-1])  # flattened, as cross_entropy takes them
+        return ~masked.view(*shape[:-1], 1)  # flattened, as cross_entropy takes them
     raise FastlinError(
         f"Some labels are marked as unobserved, but their shape {tuple(masked.shape)} does not "
         f"show which entries of the output, of shape {tuple(shape)}, they belong to. Give them the "
         "output's shape less its class axis, and pass class_axis."
+    )
+
+
+def real_positions(
+    tokens: Tensor, shape: tuple[int, ...], info: OutputInfo, causal: bool
+) -> Tensor | None:
+    """The real `tokens` (N, S), broadcast to an output; or None if that has no axis of tokens.
+
+    A `causal` model's output may have virtual tokens before the first, or only the last few.
+    """
+    if len(shape) < 2 or len(tokens) != shape[0] or info.class_axis == 1:
+        return None
+    if len(shape) == 2 and info.features > shape[1] <= _FEW_CLASSES:
+        return None
+    if causal and len(shape) == 3 and shape[2] == info.features:
+        tokens = torch.nn.functional.pad(tokens, (shape[1] - tokens.shape[1], 0))
+    return (
+        tokens.view(*tokens.shape, *[1] * (len(shape) - 2)) if tokens.shape[1] == shape[1] else None
     )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._data import Inputs, generator_states, is_edge_index, set_generator_states
+from .._data import Inputs, generator_states, is_edge_index, refuse_cache, set_generator_states
 from .._kernels import state_dtype
 from .._runtime.errors import FastlinError, warn
 from .._runtime.threads import BACKEND_FLAGS, GENERATORS, claim
@@ -138,6 +138,8 @@ class ModelAdapter:
         self._chosen = False
         #: Whether to warn of chosen parameters that autograd cannot follow.
         self.warns_of_hidden = True
+        #: Parameters that autograd does not follow through the embeddings that look them up.
+        self.constant_lookups: list[nn.Parameter] = []
         #: Whether the model draws from the global generators, with no effect on its output.
         self._draws = False
 
@@ -272,6 +274,7 @@ class ModelAdapter:
 
     def _call(self, inputs: Inputs, mode: Mode, check: IndependenceCheck | None = None) -> Tensor:
         """One pass. Inputs that the model refuses are tried in the other forms they may mean."""
+        refuse_cache(inputs)
         try:
             return self._call_with(self._casts, inputs, mode, check)
         except FastlinError as refusal:
@@ -304,6 +307,14 @@ class ModelAdapter:
             stack.enter_context(torch.enable_grad())
             if mode == "twice differentiable" or self._differentiates:
                 stack.enter_context(twice_differentiable())
+            for module in self.model.modules() if self.constant_lookups else ():
+                tied = isinstance(module, nn.Embedding) and any(
+                    module.weight is p for p in self.constant_lookups
+                )
+                if tied:
+                    stack.enter_context(
+                        module.register_forward_hook(lambda _, __, rows: rows.detach())
+                    )
             if self._inner or self._differentiates:
                 stack.enter_context(self._inner or InnerGradients())
             if self.device.type == "cuda" and any(

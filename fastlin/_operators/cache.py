@@ -35,7 +35,7 @@ class Block(NamedTuple):
     hessian: OutputHessian | None = None
     #: Whether the batches' steps are quickest one at a time, by `factored_steps`.
     stepwise: bool = False
-    #: For one batch with missing labels: which rows have one, (M,). The others are zero.
+    #: For one batch with missing labels: which outputs have one. The others are zero.
     observed: Tensor | None = None
 
     @property
@@ -107,7 +107,12 @@ class Cache:
             return True
         self.flush()
         self._only_features = False
-        return self._append(block._replace(batch=None), 1)
+        return self._append(
+            block._replace(
+                batch=None, observed=None if block.observed is None else block.observed.clone()
+            ),
+            1,
+        )
 
     def _append(self, entry: Block | Chunk, batches: int) -> bool:
         if load := self.store.keep(entry):

@@ -380,31 +380,30 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         output, likelihood = jacobian.output, self.likelihood
         if not self.output_shape:
             self.output_shape, self.output_info = tuple(output.shape), jacobian.info
-        weights, target = likelihood.weighted(batch, jacobian)
-        block = Block(
-            jacobian, [0, jacobian.n_rows], target, batch, likelihood.hessian(batch, output)
-        )
-        if weights is not None:
-            self.weighted, jacobian = True, jacobian.weighted(weights)
-            block = block._replace(observed=None if batch.masked is None else weights > 0)
-        return block._replace(jacobian=self._transform(jacobian))
+        factors, observed, target = likelihood.weighted(batch, jacobian)
+        hessian, bounds = likelihood.hessian(batch, output), [0, jacobian.n_rows]
+        if factors is not None:
+            self.weighted, jacobian = True, jacobian.weighted(factors)
+        return Block(self._transform(jacobian), bounds, target, batch, hessian, observed=observed)
 
     def _parts(
         self, batches: list[Batch], joint: Jacobian, workload: Workload, stack: bool
     ) -> Iterator[Block]:
         """The blocks of batches that shared a pass."""
         count = len(batches)
-        if not stack or self.weighted or any(batch.masked is not None for batch in batches):
+        weights = [
+            self.likelihood.weighted(batch, replace(joint, output=output))
+            for batch, output in zip(batches, joint.output.chunk(count), strict=True)
+            if stack and not self.weighted
+        ]
+        if not weights or any(each.factors is not None for each in weights):
             yield from map(self._block, batches, joint.split(count, 1))
             return
         if (size := (count, joint.nbytes)) not in self._joint_lengths:
             self._joint_lengths[size] = cost.joint_block_length(joint, count, workload)
         stepwise = self._joint_lengths[size] == 1 and bool(joint.layers)
         length = count if stepwise else self._joint_lengths[size]
-        targets = [
-            self.likelihood.weighted(batch, replace(joint, output=output))[1]
-            for batch, output in zip(batches, joint.output.chunk(count), strict=True)
-        ]
+        targets = [each.target for each in weights]
         parts = [joint] if length == count else joint.split(count, length)
         for start, part in zip(range(0, count, length), parts, strict=True):
             bounds = list(range(0, part.n_rows + 1, joint.n_rows // count))

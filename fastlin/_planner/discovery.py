@@ -8,7 +8,7 @@ from torch import Tensor
 from .._data import Inputs, is_graph_layer
 from .._model import Columns, Mode, ModelAdapter
 from .._runtime.errors import FastlinError
-from .._tape import last_layer
+from .._tape import last_layer, nodes
 
 #: Saved tensors kept from the end of the pass: the fewest, and the most while they have so few
 #: entries. The backbone's are let go, as in inference.
@@ -67,3 +67,16 @@ def find_last_layer(adapter: ModelAdapter, inputs: Inputs, mode: Mode) -> tuple[
             "detach its output or run under torch.no_grad()."
         )
     return columns, output
+
+
+def is_tied(output: Tensor, columns: Columns) -> bool:
+    """Whether `columns` has an embedding's table that also serves as a head's weight."""
+    tables = {id(columns.parameters[at]) for at in columns.tables}
+    return any(
+        not nodes.name(node).startswith("Embedding")
+        and any(
+            nodes.is_leaf(parent) and id(parent.variable) in tables
+            for parent in nodes.parents(node)
+        )
+        for node in (nodes.ancestry(output.grad_fn) if tables else ())
+    )

@@ -37,7 +37,7 @@ from .._runtime.scratch import scratch_within
 from .._runtime.threads import usual_backends
 from .._tape import Tape, Unsupported, Weight, nodes, record
 from .cost import Machine, Workload
-from .discovery import SavedTensorDropped, find_last_layer
+from .discovery import SavedTensorDropped, find_last_layer, is_tied
 from .layers import Extent
 from .output_info import describe_output
 from .schedules import PlanCache
@@ -50,6 +50,8 @@ _FAULTS = (RuntimeError, NotImplementedError, IndexError, TypeError, ValueError,
 _CPU_GRAPH = 3 << 28
 #: Parameters up to which the graph of a default batch is measured only if memory is short.
 _SMALL_MODEL = 1 << 20
+#: Entries of an output, such as a language model's, that are too many to copy.
+_WORTH_SHARING = 1 << 22
 _TITLES = {
     "separated": "rows and factored",
     "sketched": "sketched rows",
@@ -98,6 +100,8 @@ class Linearizer:
             self._bound_to = self._identity()
         #: Whether the parameters were asked for as the last layer, which the first batch finds.
         self.last_layer = self._names is None
+        #: Whether such a layer varies alone if it is tied to an embedding; and whether it is.
+        self.unties, self.head_only = True, False
 
     def __getstate__(self) -> dict[str, Any]:
         """Plans know parameters by their identity, which a copy does not share."""
@@ -172,6 +176,7 @@ class Linearizer:
             stack.enter_context(scratch_within(self._budget))
             if self._names is not None:
                 adapter.differentiate(self._columns.parameters)
+            adapter.constant_lookups = self._columns.parameters if self.head_only else []
             yield
 
     def size_for_graph(self, inputs: Inputs, size: int, budget: int) -> int:
@@ -257,8 +262,14 @@ class Linearizer:
             columns, output = find_last_layer(adapter, batch.inputs, mode)
             self._adopt(columns.names)
             adapter.differentiate(columns.parameters)
+            self.head_only = self.unties and is_tied(output, columns)
             try:
-                if jacobian := self._taped(output, batch, workload, buffer, discovered=True):
+                if self.head_only:
+                    adapter.constant_lookups = columns.parameters
+                    self.log.add(
+                        "Choice", "the head varies alone, and the embedding tied to it is fixed"
+                    )
+                elif jacobian := self._taped(output, batch, workload, buffer, discovered=True):
                     return jacobian
             except (SavedTensorDropped, CheckpointError):
                 self._plans.clear()
@@ -292,8 +303,12 @@ class Linearizer:
         return jacobian
 
     def _blank(self, output: Tensor, batch: Batch) -> Jacobian:
-        """A Jacobian of zeros, with a checked copy of the output."""
-        values = output.detach().to(self._adapter.state_dtype, copy=True).contiguous()
+        """A Jacobian of zeros, with the output, checked."""
+        values = (
+            output.detach()
+            .to(self._adapter.state_dtype, copy=output.numel() < _WORTH_SHARING)
+            .contiguous()
+        )
         if (values.is_cpu or not self._plans) and not is_finite(values):
             raise FastlinError(
                 f"The model's output is NaN or infinite on batch {batch.number}. Check that "

@@ -42,7 +42,8 @@ def describe_output(output: Tensor) -> OutputInfo:
         return OutputInfo(None, linear)
     head, shape = products[-1], output.shape
     ends = (1, len(shape) - 1) if names[head] == "Convolution0" else (len(shape) - 1, 1)
-    fitting = [axis for axis in ends if shape[axis] == order[head]._input_metadata[0].shape[1]]
+    features = order[head]._input_metadata[0].shape[1]
+    fitting = [axis for axis in ends if shape[axis] == features]
     moved = any(name.startswith(("Permute", "Transpose")) for name in names[head:])
     known = fitting and not (moved and len(set(fitting)) > 1)
-    return OutputInfo(fitting[0] if known else None, linear)
+    return OutputInfo(fitting[0] if known else None, linear, features)

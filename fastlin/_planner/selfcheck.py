@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _kernels as kernels
 from .._jacobian import Jacobian, SketchMatrix
 from .._jacobian.autograd import Autograd
 from .._runtime.errors import FastlinError
@@ -130,14 +131,14 @@ def disagreement(
 
     expected = by_autograd(allocate((1, jacobian.n_params), output.dtype, output.device, zero=True))
     lengths = [len(weight.columns) for weight in plain.weights]
-    sizes = torch.stack([part.norm() for part in expected.split(lengths, 1)])
+    sizes = torch.cat([kernels.norms(part) for part in expected.split(lengths, 1)])
     scales = _scales(sizes, names)
 
     tight = 8 * expected.nbytes > jacobian.budget  # so it is overwritten, and found again
     gap = expected if tight else allocate(expected.shape, output.dtype, output.device, zero=False)
     torch.neg(expected, out=gap)
     jacobian.add_vjp_(gap, u.view(1, -1))
-    errors = torch.stack([part.norm() for part in gap.split(lengths, 1)]) / scales
+    errors = torch.cat([kernels.norms(part) for part in gap.split(lengths, 1)]) / scales
     del gap
     if fault := _worst("J'u", errors, names, eps):
         return fault
@@ -147,7 +148,7 @@ def disagreement(
     for part, scale in zip(expected.split(lengths, 1), scales, strict=True):
         part /= scale**2
     wanted = (sizes / scales).square().sum()
-    miss = (jacobian.jvp(expected)[0] @ u.flatten() - wanted).abs()
+    miss = ((jacobian.jvp(expected)[0] * u.flatten()).sum() - wanted).abs()
     if not miss <= 2 * eps**0.5 * (1 + wanted / 4):
         return f"<u, Jv> is off by a relative {miss / wanted:.1g}"
     return None

@@ -68,7 +68,7 @@ def _suits_exact(J: TaskJacobian, workload: Workload) -> bool:
     else:
         quick = width <= _NARROW or (height and height * width * side <= _MOST_WORK)
         size, small = f"{size} parameters", bool(quick) and side * width <= _LARGEST_BASIS
-    offsets = (workload.vectors + 1) * J.n_params * J.dtype.itemsize
+    offsets = (workload.vectors + 1) * J.n_params * J.dtype.itemsize * exact.holds_samples(J, first)
     if small and Decomposition.nbytes(side, width, J.dtype.itemsize) + offsets <= workload.budget:
         J.log.add("Choice", f"Exact, because {size} are few enough to decompose")
         return True

@@ -165,7 +165,11 @@ class _Rows:
         assert residual is not None
         which = torch.arange(self.sums.shape[1], device="cpu").view(self.shape)
         which = which.expand(output.shape).flatten()
-        observed = torch.ones_like(which).bool() if block.observed is None else block.observed.cpu()
+        observed = (
+            torch.ones_like(which).bool()
+            if block.observed is None
+            else block.observed.flatten().cpu()
+        )
         about_zero, labels = residual + jacobian.jvp(self._theta)[0], residual + output.flatten()
         targets = torch.stack((residual, about_zero, labels), 1).cpu().double()
         self.sums.index_add_(1, which, torch.stack((observed.double(), targets[:, 0].square())))

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from .._forms import Form, LowRank
+from .._forms import Form, LowRank, WideHead, wide_head
 from .._jacobian import Jacobian
 from .._planner import Workload
 from . import health, scales
@@ -47,10 +47,18 @@ class Exact(Solver):
         self, J: TaskJacobian, prior: Prior, workload: Workload, checkpoint: Checkpoint | None
     ) -> Run[Form]:
         workload = divide(J, replace(workload, purpose="rows"), may_split_columns=False)
-        run = _ExactRun(self, J, prior, reserve(J, workload, 1, J.likelihood.has_targets))
+        if holds_samples(J, J.first(workload).jacobian):
+            workload = reserve(J, workload, 1, J.likelihood.has_targets)
+        run = _ExactRun(self, J, prior, workload)
         if checkpoint is not None:
             J.log.add("Solver", "no checkpoint is written, since there is only the one pass")
         return run
+
+
+def holds_samples(J: TaskJacobian, first: Jacobian) -> bool:
+    """Whether the samples are held. A classifier's last layer's are not, if they are large."""
+    plain = first.feature_matrix is not None and not J.likelihood.has_targets
+    return not plain or J.n_params * min(J.shard.samples, 16) <= wide_head.MOST_HELD
 
 
 def shape(first: Jacobian, count: int | None) -> tuple[int | None, int]:
@@ -69,6 +77,7 @@ class _ExactRun(Run[Form]):
         height, width = shape(J.first(workload).jacobian, J.count)
         Decomposition(width, J, workload.budget, _REMEDY).require(height or 0)
         plain = J.first(workload).jacobian.feature_matrix is not None
+        holds = holds_samples(J, J.first(workload).jacobian)
         needed = Decomposition.nbytes(height or width, width, J.dtype.itemsize)
         J.keep(workload.less(min(needed, workload.budget * 3 // 4)), 1)
         head = J.head
@@ -78,10 +87,15 @@ class _ExactRun(Run[Form]):
         for rows, targets in _rows(J, workload):
             sums.add(rows, targets)
         self._sums = sums
-        self._spectrum = sums.finish(head, exact.rank, exact.tolerance or 0, J.working_dtype)
+        # Noise outweighs the false eigenvalues that rounding gives, and true ones lie among them.
+        rounded_to = J.working_dtype if prior.noise_std == 0 else J.dtype
+        self._spectrum = sums.finish(head, exact.rank, exact.tolerance or 0, rounded_to)
         level = self._spectrum.mean_sq_row_norm
         chosen = scales.from_sums(prior, J, level, partial(sums.noise_variance, self._spectrum))
-        offsets, self._J, self._prior = new_offsets(J, J.likelihood.has_targets), J, prior
+        self._J, self._prior, self._holds = J, prior, holds or head is None
+        offsets = (
+            new_offsets(J, J.likelihood.has_targets) if self._holds else self._spectrum.basis[:0]
+        )
         self.state = State("Exact", offsets, J.shard, chosen)
         side, rank = min(sums.height, sums.width), self._spectrum.eigenvalues.count_nonzero()
         product = ("J J'", "J'J")[sums.height > side] + (" for one class" if head else "")
@@ -90,7 +104,6 @@ class _ExactRun(Run[Form]):
     def finish(self) -> Form:
         J, spectrum, sums, state = self._J, self._spectrum, self._sums, self.state
         chosen, ridge, level = state.scales, state.scales.ridge, spectrum.mean_sq_row_norm
-        spectrum.draw(state.offsets, self._prior.seed, chosen, J.shard.rows.start)
         scales.report(self._prior, chosen, J)
         removed = float(spectrum.eigenvalues @ (1 - spectrum.shrinkage(ridge))) / sums.height
         left = max(0.0, 1 - removed / level)
@@ -98,6 +111,10 @@ class _ExactRun(Run[Form]):
         health.warn_if_doubtful_exact(left, determined and not ridge, J)
         state.residuals = [left * level * chosen.prior_std**2 + sums.misfit(spectrum, ridge)]
         fields = form_fields(J, self._prior, chosen)
+        if not self._holds:
+            fields["shard"] = replace(J.shard, split="examples")
+            return WideHead(**fields, spectrum=spectrum)
+        spectrum.draw(state.offsets, self._prior.seed, chosen, J.shard.rows.start)
         return LowRank(**fields, offsets=state.offsets, centred=True, spectrum=spectrum)
 
 
@@ -111,7 +128,7 @@ def _rows(J: TaskJacobian, workload: Workload) -> Iterator[tuple[Tensor, Tensor 
     for block in J.blocks(workload, title="summing"):
         done, target, chosen = 0, block.target, None
         if block.observed is not None:
-            chosen = block.observed.nonzero()[:, 0]
+            chosen = block.observed.flatten().nonzero()[:, 0]
             target = None if target is None else target[chosen]
         for rows in block.jacobian.dense_chunks(chosen) if chosen is None or len(chosen) else ():
             yield rows, None if target is None else target[done : done + len(rows), None]

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from scipy.linalg import eigh_tridiagonal
 from torch import Tensor
 
+from .. import _kernels as kernels
+
 
 def _divided(rows: Tensor, norms: Tensor) -> Tensor:
     return rows.div_(norms.clamp_min(torch.finfo(rows.dtype).tiny ** 0.5)[:, None])
@@ -24,7 +26,7 @@ class Quadrature:
 
     def __init__(self, probes: Tensor) -> None:
         """`probes` (T, P) are overwritten."""
-        norms = probes.norm(dim=1)
+        norms = kernels.norms(probes)
         self._squares = norms.cpu().double().numpy() ** 2
         self._latest, self._previous = _divided(probes, norms), torch.zeros_like(probes)
         self._diagonal: list[NDArray[np.float64]] = []
@@ -55,7 +57,7 @@ class Quadrature:
             last = following.new_tensor(self._off_diagonal[-1])
             following.addcmul_(last[:, None], self._previous, value=-1)
         diagonal = torch.linalg.vecdot(following, self._latest)
-        off_diagonal = following.addcmul_(diagonal[:, None], self._latest, value=-1).norm(dim=1)
+        off_diagonal = kernels.norms(following.addcmul_(diagonal[:, None], self._latest, value=-1))
         self._previous, self._latest = self._latest, _divided(following, off_diagonal)
         self._rule = None
         self._diagonal.append(diagonal.cpu().double().numpy())

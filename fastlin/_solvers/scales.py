@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _kernels as kernels
 from .._forms import Scales
 from .._jacobian import Jacobian
 from .._operators import Block
@@ -109,7 +110,7 @@ def _squared_row_norms(jacobian: Jacobian, among: Tensor, scratch: Tensor) -> Te
     for rows in order[:_ROWS_MEASURED].split(len(scratch)):
         units = torch.nn.functional.one_hot(rows, jacobian.n_rows).to(scratch)
         jacobian.add_vjp_(written := scratch[: len(rows)].zero_(), units)
-        norms.append(torch.linalg.vector_norm(written, dim=1).square())
+        norms.append(kernels.norms(written).square())
     return torch.cat(norms)
 
 

@@ -37,6 +37,8 @@ _ROWS, _ROWS_FOR_MEAN = 3, 16
 _FEW_OUTPUTS = 16
 #: With more, or where examples depend on each other: the multiply-adds in all, and the fewest rows.
 _MOST_WORK, _FEWEST_ROWS = 3e13, 1024
+#: An example with so many logits is a language model's. It has one row, or more within this work.
+_VOCABULARY, _WORK_ON_TOKENS = 1 << 17, 1e12
 #: Entries of the buckets that are filled at once.
 _BUCKETS_AT_ONCE = 1 << 24
 
@@ -165,7 +167,11 @@ class _SketchRun(Run[Form]):
             if observed is None or observed.any():
                 self._add_rows(block)
         elif (term := jacobian.features) and term.slopes is None and term.head == self._head:
-            kept = slice(None) if observed is None else term.by_feature(observed[None])[0, :, 0]
+            kept = (
+                slice(None)
+                if observed is None
+                else term.by_feature(observed.reshape(1, -1))[0, :, 0]
+            )
             features = term.features[kept]
             self._counts[0] += len(features)
             targets = None if target is None else term.by_feature(target[None])[0, kept]
@@ -186,7 +192,7 @@ class _SketchRun(Run[Form]):
             kernels.fill_normal(signs, self._prior.seed, 1.0, 0, block.batch.number << 32, 2)
             signs = torch.ones_like(signs).copysign_(signs)
         if block.observed is not None:
-            signs *= block.observed.view_as(signs)
+            signs.view_as(output).mul_(block.observed)
         target = None if block.target is None else block.target.view(examples, outputs)
         dealt = torch.arange(outputs, device=output.device) % count
         step = max(1, self._buckets_at_once // (examples * max(self._matrix.buckets, outputs)))
@@ -216,13 +222,15 @@ class _SketchRun(Run[Form]):
         if (known := J.batches.examples) and (own := batch.inputs.examples()):
             total = known * examples / own
         if block.observed is not None:
-            total *= float(block.observed.view(examples, -1).any(1).float().mean())
+            total *= float(block.observed.reshape(examples, -1).any(1).float().mean())
         has_targets, few = J.likelihood.has_targets, outputs <= _FEW_OUTPUTS
         rows: float = (_ROWS_FOR_MEAN if has_targets else _ROWS) * self._width(math.inf)
         if has_targets and few:
             rows = total * outputs
         if not (few and jacobian.sketcher):
             rows = min(rows, max(_FEWEST_ROWS, _MOST_WORK / jacobian.work_per_sketch))
+        if outputs > _VOCABULARY and jacobian.sketcher and not has_targets:
+            rows = min(rows, max(total, _WORK_ON_TOKENS / jacobian.work_per_sketch))
         if (each := rows / total) < 0.5 and not jacobian.sketcher:
             return math.ceil(each * examples), 1
         return examples, math.ceil(each) if 2 * math.ceil(each) <= outputs else outputs

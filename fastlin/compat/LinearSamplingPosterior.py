@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._data import Batch, Batches, one_argument
+from .._kernels import norms
 from .._model import device_of, locked
 from .._runtime.arguments import integer, real
 from .._runtime.errors import FastlinError
@@ -317,7 +318,7 @@ class LinearSamplingPosterior:
                 metrics["sq_loss"] = self.compute_squared_error(resid)
             metrics["ce_loss"] = self.compute_cross_entropy(f, y)
             metrics["accuracy"] = self.compute_accuracy(f, y)
-        return {**metrics, "grad_norm": float(g.detach().norm())}
+        return {**metrics, "grad_norm": float(norms(g.detach().reshape(1, -1)))}
 
     def compute_squared_error(self, residual: Tensor) -> float:
         return float(residual.detach().square().mean())

@@ -6,8 +6,8 @@ import torch
 from scipy.linalg import helmert
 from torch import Tensor
 
-from .._data import Batch, check_targets
-from .._likelihood import IGNORED, Gaussian, Task, class_axis
+from .._data import IGNORED, Batch, check_targets
+from .._likelihood import Gaussian, Task, class_axis
 from .._runtime.errors import FastlinError
 from ._sample import Evaluated
 

@@ -217,7 +217,9 @@ def test_a_seeded_shuffle_is_not_disturbed_by_predictions_over_a_loader():
         settings = {"params": "all", "solver": fastlin.SGD(0.01, epochs=4)}
         return fastlin.fit(model, loader, "regression", **settings).predict(x).samples
 
-    assert_as_in_series([fit, *[lambda: posterior.predict(plain).mean] * 9], model, served)
+    assert_as_in_series(
+        [fit, *[lambda: posterior.predict(plain).mean] * 20], model, served, rounds=1
+    )
 
 
 @pytest.mark.parametrize("inputs", ["tensor", "loader"])

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ... import _kernels as kernels
 from ..._jacobian import vector_groups
+from ..._kernels import norms
 from ..._model import detached
 from ..._operators import GaussNewton
 from ..._runtime.errors import FastlinError, warn
@@ -88,7 +89,7 @@ class Precision:
 
     def _check_rounding(self, residuals: Tensor) -> None:
         """The solver cannot see what rounding took from its first residuals."""
-        size = float(residuals.norm()) / residuals.numel() ** 0.5
+        size = float(norms(residuals.reshape(1, -1))) / residuals.numel() ** 0.5
         if not math.isfinite(size):
             raise FastlinError(
                 "A Gauss-Newton product is NaN or infinite. Raise prior_precision or sigma_noise, "

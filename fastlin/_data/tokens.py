@@ -1,0 +1,206 @@
+"""Hugging Face's conventions for padding, labels and data sets. The library is not imported."""
+
+import inspect
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+
+from .._runtime.errors import FastlinError
+from .batch import Batch, Inputs
+from .collate import collated_with_lists
+
+#: torch's label for a position that does not count.
+IGNORED = -100
+_DECODER_INPUTS = "decoder_input_ids", "decoder_inputs_embeds"
+#: The most logits in a batch of fastlin's own making.
+_MOST_LOGITS = 1 << 25
+
+
+def is_of_examples(data: Any) -> bool:
+    """Whether `data`, though not a torch Dataset, is indexed by example and not by batch."""
+    indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
+    if not indexed or isinstance(data, str | bytes | DataLoader):
+        return False
+    if hasattr(data, "column_names"):
+        return True
+    try:
+        first = data[0]
+    except (LookupError, TypeError):
+        return False
+    if not isinstance(first, Mapping):
+        return False
+    ids = first.get("input_ids")
+    if isinstance(ids, list):
+        return bool(ids) and not isinstance(ids[0], Sized)
+    return getattr(ids, "ndim", None) == 1
+
+
+def refuse_cache(inputs: Inputs) -> None:
+    if any(inputs.kwargs.get(name) is not None for name in ("past_key_values", "cache_params")):
+        raise FastlinError(
+            "A cache such as past_key_values hides how the earlier tokens depend on the weights, "
+            "so the variance would be too small. Pass the whole sequence, without the cache."
+        )
+
+
+def _is_text(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, str)
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What a model expects of its inputs and labels. The default is to expect nothing special."""
+
+    #: The names of `forward`'s arguments, and whether it takes any others as well.
+    arguments: tuple[str, ...] = ()
+    takes_any: bool = True
+    #: Whether it is a language model of either kind, or holds one.
+    causal: bool = False
+    seq2seq: bool = False
+    #: Whether the model is Hugging Face's own, or only passes its calls on to one that is.
+    native: bool = False
+    pad_id: int = 0
+    vocabulary: int = 0
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Conventions":
+        native = hasattr(model, "can_generate")
+        inner: Any = next((m for m in model.modules() if "can_generate" in dir(type(m))), None)
+        try:
+            found = inspect.signature((inner if native and inner else model).forward).parameters
+        except (TypeError, ValueError):  # TorchScript's have none
+            return cls()
+        names = tuple(
+            name
+            for name, p in found.items()
+            if p.kind < p.VAR_POSITIONAL or p.kind == p.KEYWORD_ONLY
+        )
+        takes_any = any(p.kind == p.VAR_KEYWORD for p in found.values())
+        if inner is None:
+            return cls(names, takes_any)
+        config, generates = inner.config, bool(inner.can_generate())
+        seq2seq = generates and bool(getattr(config, "is_encoder_decoder", False))
+        pad_id = max(0, getattr(config, "pad_token_id", None) or 0)
+        vocabulary = getattr(inner.get_output_embeddings(), "out_features", 0)
+        return cls(names, takes_any, generates and not seq2seq, seq2seq, native, pad_id, vocabulary)
+
+    def _named(self, inputs: Inputs) -> dict[str, Any]:
+        given = dict(zip(self.arguments, inputs.args, strict=False)) | inputs.kwargs
+        return {name: value for name, value in given.items() if value is not None}
+
+    def with_decoder_inputs(self, batch: Batch) -> Batch:
+        """`batch`, with its labels passed to a model that makes its decoder's input of them."""
+        if not self.seq2seq or any(
+            name in self._named(batch.inputs) for name in (*_DECODER_INPUTS, "labels")
+        ):
+            return batch
+        if not (self.native or "labels" in self.arguments or self.takes_any):
+            return batch
+        if batch.labels is None and self.native:
+            raise FastlinError(
+                "A sequence-to-sequence model needs its decoder's input. Pass the target tokens as "
+                "`labels`, or pass `decoder_input_ids`."
+            )
+        if batch.labels is None or batch.labels.ndim != 2:
+            return batch
+        labels = (
+            batch.labels
+            if batch.masked is None
+            else batch.labels.masked_fill(batch.masked, IGNORED)
+        )
+        kwargs = batch.inputs.kwargs | {"labels": labels.contiguous()}
+        return batch._replace(inputs=batch.inputs._replace(kwargs=kwargs))
+
+    def with_next_tokens(self, batch: Batch) -> Batch:
+        """`batch`, with a causal model's labels moved to the positions that predict them.
+
+        Labels that have been moved already are known by being the next tokens, and stay.
+        """
+        labels, named = batch.labels, self._named(batch.inputs)
+        ids = named.get("input_ids", batch.inputs.args[0] if batch.inputs.args else None)
+        if not self.causal or labels is None or labels.ndim != 2 or labels.is_floating_point():
+            return batch
+        if batch.masked is not None:
+            labels = labels.masked_fill(batch.masked, IGNORED)
+        shifts = self.native
+        if isinstance(ids, Tensor) and ids.shape == labels.shape:
+            ids, ignored = ids.to(labels.device), labels == IGNORED
+            moved = (ignored[:, :-1] | (labels[:, :-1] == ids[:, 1:])).all()
+            shifts = bool((ignored | (labels == ids)).all()) or (self.native and not moved)
+        if not shifts:
+            return batch
+        labels = nn.functional.pad(labels[:, 1:].long(), (0, 1), value=IGNORED)
+        return batch._replace(labels=labels, masked=None)
+
+    def real_tokens(self, inputs: Inputs) -> Tensor | None:
+        """Which positions of the output are not padding, (N, S), if the inputs say."""
+        named = self._named(inputs)
+        mask = named.get("attention_mask")
+        if self.seq2seq or any(name in named for name in _DECODER_INPUTS):
+            mask = named.get("decoder_attention_mask")
+            if mask is None and "labels" in named:  # only those at the end pad the decoder's input
+                mask = (named["labels"] != IGNORED).flip(1).cumsum(1).flip(1)
+        if not isinstance(mask, Tensor) or mask.ndim != 2:
+            return None
+        return None if mask.is_floating_point() and (mask < 0).any() else mask != 0
+
+    def batch_size(self, inputs: Inputs, size: int) -> int:
+        """`size`, or fewer if so many sequences like `inputs` have too many logits."""
+        named = self._named(inputs)
+        names = (*_DECODER_INPUTS, "labels", "input_ids", "inputs_embeds")
+        tokens = next((named[name] for name in names if name in named), None)
+        if not self.vocabulary or not isinstance(tokens, Tensor) or tokens.ndim < 2:
+            return size
+        return max(1, min(size, _MOST_LOGITS // max(1, self.vocabulary * tokens.shape[1])))
+
+    def collated(self, examples: list[Any]) -> Any:
+        """A batch of a data set's examples.
+
+        Mappings lose the columns that the model does not take, and are padded on the right.
+        """
+        if not isinstance(first := examples[0], Mapping):
+            return collated_with_lists(examples)
+        label = next((name for name in ("labels", "label", "label_ids") if name in first), None)
+        label = None if label != "labels" and label in self.arguments else label
+        names = [name for name in first if name != label and self._takes(name, first[name])]
+        if not names:
+            raise FastlinError(
+                f"The model takes none of the data set's columns, {', '.join(map(repr, first))}. "
+                "Tokenise it first, or name the columns after the arguments of `forward`."
+            )
+        rows = [{name: example[name] for name in names} for example in examples]
+        for row, example in zip(rows, examples, strict=True) if label else ():
+            row["labels"] = example[label]
+        return collated_with_lists(
+            self._padded(rows) if self.native or "input_ids" in names else rows
+        )
+
+    def _takes(self, name: str, value: Any) -> bool:
+        return name in self.arguments or (self.takes_any and not (self.native or _is_text(value)))
+
+    def _padded(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        def is_ragged(name: str) -> bool:
+            values = [row[name] for row in rows]
+            listed = all(isinstance(v, Sequence) or np.ndim(v) for v in values)
+            return listed and len(set(map(len, values))) > 1
+
+        for ids, mask in (
+            ("input_ids", "attention_mask"),
+            ("decoder_input_ids", "decoder_attention_mask"),
+        ):
+            if ids in rows[0] and mask not in rows[0] and is_ragged(ids):
+                for row in rows:
+                    row[mask] = [1] * len(row[ids])
+        for name in filter(is_ragged, list(rows[0])):
+            fill = IGNORED if name == "labels" else self.pad_id if name.endswith("input_ids") else 0
+            padded = pad_sequence([torch.as_tensor(row[name]) for row in rows], True, fill)
+            for row, value in zip(rows, padded, strict=True):
+                row[name] = value
+        return rows

@@ -1,0 +1,225 @@
+"""Uncertainty for each token of a Hugging Face language model's text."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..._api.posterior import Posterior
+from ..._data import IGNORED, Inputs, as_batch
+from ..._likelihood import Likelihood
+from ..._model import device_of, eval_context, locked
+from ..._operators import DatasetJacobian
+from ..._planner import Workload
+from ..._runtime.errors import FastlinError
+from ._tokens import TokenScores, token_scores
+
+__all__ = ["Scores", "generate", "score"]
+
+#: The arguments of `generate` that an encoder reads.
+_ENCODER_INPUTS = "attention_mask", "inputs_embeds"
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The scores of N sequences of S tokens. Each tensor is (N, S), and is 0 outside `mask`.
+
+    Entry t is about token t, as it was predicted from those before it.
+
+    Attributes:
+        tokens: The tokens' ids.
+        mask: Which were scored: not padding, a prompt, or a causal model's first token.
+        log_prob: The model's own log-probability of the token.
+        variance: The variance of that log-probability under the posterior.
+        entropy: That of the model's own distribution, in nats.
+        mutual_information: What the token would tell about the weights, in nats.
+        max_prob: The model's probability of its likeliest token.
+    """
+
+    tokens: Tensor
+    mask: Tensor
+    log_prob: Tensor
+    variance: Tensor
+    entropy: Tensor
+    mutual_information: Tensor
+    max_prob: Tensor
+
+    def mean(self, name: str) -> Tensor:
+        """The mean of the attribute `name` over each sequence's scored tokens, (N,)."""
+        if name not in TokenScores._fields:
+            raise FastlinError(f"name must be one of {TokenScores._fields}, not {name!r}.")
+        values: Tensor = getattr(self, name)
+        return values.sum(1) / self.mask.sum(1).clamp_min(1)
+
+    @property
+    def sequence_score(self) -> Tensor:
+        """The mean mutual information, (N,). It is larger for text unlike that of the fit."""
+        return self.mean("mutual_information")
+
+
+def _check(posterior: Posterior) -> None:
+    if not isinstance(posterior, Posterior):
+        raise FastlinError(f"Pass what fastlin.fit returned, not a {type(posterior).__name__}.")
+    conventions = posterior._conventions
+    if (
+        not (conventions.causal or conventions.seq2seq)
+        or posterior._header.task != "classification"
+    ):
+        raise FastlinError(
+            "This needs a causal or sequence-to-sequence language model, fitted with "
+            "task='classification'. For any other, use posterior.predict."
+        )
+    if posterior._form.shard.ranks.size > 1:
+        raise FastlinError("Tokens are scored on one rank. Load the posterior without a group.")
+
+
+def _causal(
+    posterior: Posterior, inputs: dict[str, Any], labels: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The tokens, and which of them to score. Left padding is kept from moving the positions."""
+    if not isinstance(tokens := inputs.get("input_ids", labels), Tensor) or tokens.ndim != 2:
+        raise FastlinError(
+            "Pass input_ids of shape (N, S), as tokenizer(..., return_tensors='pt') gives."
+        )
+    real = posterior._conventions.real_tokens(Inputs((), inputs))
+    real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real.to(tokens.device)
+    if not real[:, 0].all() and "position_ids" in posterior._conventions.arguments:
+        inputs.setdefault("position_ids", (real.cumsum(1) - 1).clamp_min(0))
+    scored = real & pad(real[:, :-1], (1, 0))
+    if labels is None:
+        return tokens, scored
+    labels = labels.to(tokens.device)
+    if labels.shape != tokens.shape or ((labels != tokens) & (labels != IGNORED)).any():
+        raise FastlinError(
+            "labels must be input_ids, unshifted, with -100 at the tokens to leave out."
+        )
+    return tokens, scored & (labels != IGNORED)
+
+
+def score(posterior: Posterior, /, *, batch_size: int | None = None, **inputs: Any) -> Scores:
+    """How sure the model is of each token of given text.
+
+    Args:
+        posterior: That of a language model's logits.
+        batch_size: Sequences in a forward pass. Left out, the fit's, or fewer if they are long.
+        inputs: The model's own keywords, as a tokenizer gives them. A causal model's `input_ids`
+            are scored, except where any `labels` are -100. A sequence-to-sequence model's `labels`
+            are.
+    """
+    _check(posterior)
+    whole, causal = as_batch(inputs, 0), posterior._conventions.causal
+    inputs, labels = dict(whole.inputs.kwargs), whole.labels
+    if causal:
+        tokens, mask = _causal(posterior, inputs, labels)
+        labels = pad(tokens[:, 1:].where(mask[:, 1:], IGNORED), (0, 1), value=IGNORED)
+    elif labels is None or labels.ndim != 2:
+        raise FastlinError("Pass the tokens to score as `labels`, of shape (N, S).")
+    else:
+        tokens, mask = labels, labels != IGNORED
+
+    def collect(J: DatasetJacobian[Likelihood], workload: Workload) -> list[Tensor]:
+        parts = []
+        for block in J.blocks(workload, title="scoring"):
+            assert block.batch is not None and block.batch.labels is not None
+            wanted, shape = block.batch.labels.clamp_min(0).long(), block.jacobian.output.shape
+            before = shape[1] - wanted.shape[1] if len(shape) == 3 else -1
+            if before < 0 or int(wanted.max()) >= shape[2]:
+                raise FastlinError(
+                    f"The posterior's output, of shape {tuple(shape)}, is not the logits of these "
+                    "tokens. Fit without `output=`, and use the model's own tokenizer."
+                )
+            found = token_scores(posterior._form, block.jacobian, pad(wanted, (before, 0)))
+            parts.append([values.view(shape[:2])[:, before:] for values in found])
+            del block
+        return [torch.cat(values) for values in zip(*parts, strict=True)]
+
+    with locked(posterior._model):
+        posterior._bound()
+        if posterior._form.shard.samples < 2 and not posterior._form.exact:
+            raise FastlinError("One sample has no spread. Fit with samples=2 or more.")
+        found = posterior._over(posterior._batches((inputs, labels), batch_size), False, collect)
+    tokens, mask = tokens.to(found[0].device), mask.to(found[0].device)
+    found = [(values.roll(1, 1) if causal else values).where(mask, 0) for values in found]
+    if not all(values.isfinite().all() for values in found):
+        raise FastlinError("The model's output or its gradient is NaN or infinite on this text.")
+    return Scores(tokens, mask, *found)
+
+
+def _until_the_end(tokens: Tensor, ends: Any) -> Tensor:
+    """Which of the generated `tokens` come no later than their sequence's first of `ends`."""
+    ended = torch.isin(tokens, tokens.new_tensor([] if ends is None else ends)).long()
+    return ended.cumsum(1) == ended
+
+
+def generate(posterior: Posterior, /, *, batch_size: int | None = None, **arguments: Any) -> Scores:
+    """The model's own `generate`, in eval mode, and then `score` on what it wrote.
+
+    `tokens` are its sequences, and `mask` is true at the new ones, up to the end of each text. The
+    scores are of the model's own logits, before any temperature or other processing.
+
+    Args:
+        posterior: That of a language model's logits.
+        batch_size: As for `score`.
+        arguments: Those of `model.generate`, such as a tokenizer's output and `max_new_tokens`.
+    """
+    _check(posterior)
+    model: Any = posterior._model
+    if not posterior._conventions.native:
+        raise FastlinError(
+            "The model has no `generate`. Generate the text yourself, and call score."
+        )
+    name, causal = model.main_input_name, posterior._conventions.causal
+    prompt = arguments.pop("inputs", None) if name not in arguments else arguments.pop(name)
+    if not isinstance(prompt, Tensor):
+        raise FastlinError(
+            f"Pass the prompt as `{name}`, in a tensor with a row for each sequence."
+        )
+    with locked(model):
+        device = device_of(model)
+        arguments = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in arguments.items()}
+        given = {name: prompt.to(device)}
+        with eval_context(model, device):
+            made = model.generate(**given | arguments | {"return_dict_in_generate": True})
+        tokens = made["sequences"]
+        del made
+        settings = arguments.get("generation_config") or model.generation_config
+        ends = arguments.get("eos_token_id", settings.eos_token_id)
+        given |= {key: arguments[key] for key in _ENCODER_INPUTS if arguments.get(key) is not None}
+        given = {
+            key: value.repeat_interleave(len(tokens) // len(prompt), 0)
+            for key, value in given.items()
+        }
+        start = (
+            prompt.shape[1]
+            if causal
+            else arguments.get("decoder_input_ids", tokens[:, :1]).shape[1]
+        )
+        new = pad(_until_the_end(tokens[:, start:], ends), (start, 0))
+        if causal:
+            real = (
+                pad(
+                    given.get("attention_mask", torch.ones_like(given[name])),
+                    (0, tokens.shape[1] - start),
+                )
+                | new
+            )
+            return score(
+                posterior,
+                batch_size=batch_size,
+                input_ids=tokens,
+                attention_mask=real,
+                labels=tokens.where(new, IGNORED),
+            )
+        labels = tokens.where(new, IGNORED)[:, 1:]
+        found = score(
+            posterior,
+            batch_size=batch_size,
+            **given,
+            decoder_input_ids=tokens[:, :-1],
+            labels=labels,
+        )
+    return Scores(
+        tokens, new, *(pad(getattr(found, field), (1, 0)) for field in TokenScores._fields)
+    )
