@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from .. import metrics
-from .._data import Batch
+from .._data import Batch, example_keys, is_sliceable
 from .._forms import Form
 from .._jacobian import Jacobian
 from .._likelihood import (
@@ -25,7 +24,7 @@ from .._likelihood import (
     relative_scales,
     scale_shape,
 )
-from .._operators import Block, DatasetJacobian
+from .._operators import DatasetJacobian
 from .._planner import Workload
 from .._runtime.errors import FastlinError, warn
 
@@ -68,11 +67,15 @@ class _Labels(NamedTuple):
 def calibrate(
     form: Form,
     likelihood: TaskLikelihood,
+    fitted_on: Tensor | None,
     metric: Metric,
     J: DatasetJacobian[Likelihood],
     workload: Workload,
 ) -> tuple[Form, OutputScales, str]:
-    """`form` and its outputs' scales as they score best on the data of `J`, and that in words."""
+    """`form` and its outputs' scales as they score best on the data of `J`, and that in words.
+
+    Examples whose hashes are among those that it was `fitted_on` are left out.
+    """
     entries = min(_MOST_ENTRIES, max(_FEWEST_ENTRIES, workload.budget // _BYTES_PER_ENTRY))
     fitted, most = form.fitted_scales, entries // (J.count or _BATCHES_ASSUMED)
     # Starting from the fit's own scales makes the result independent of earlier calibration.
@@ -81,10 +84,17 @@ def calibrate(
     likelihood.settle_ignored(J.batches)
     likelihood.split = "val_mask"
     shapes: set[tuple[int, ...]] = set()
-    measure = partial(_measure, form, likelihood, most, shapes)
-    measured = list(map(measure, J.blocks(workload, title="calibrating")))
+    measured, repeats = [], 0
+    for block in J.blocks(workload, title="calibrating"):
+        assert block.batch is not None
+        batch, count = _held_out(likelihood.read(block.batch), fitted_on)
+        measured.append(_measure(form, likelihood, most, shapes, batch, block.jacobian))
+        repeats += count
+        del block
     seen = [torch.cat(values) for values in zip(*measured, strict=True)]
     if not (labels := len(seen[0])):
+        if repeats:
+            raise FastlinError("The validation data repeat the training data. Pass held-out data.")
         raise FastlinError("Every validation label is marked as ignored. Pass some that count.")
     if labels < _FEW_LABELS:
         warn(f"{labels} labels are too few to calibrate on. Pass a few dozen or more.")
@@ -99,15 +109,35 @@ def calibrate(
         f"is now {form.scales.prior_std * scales.mean_gain:.3g} and noise_std "
         f"{form.scales.noise_std * scales.mean_noise:.3g}"
     )
+    remark += f"; {repeats:,} examples that repeat training ones were left out" * bool(repeats)
     return form, scales, words + remark
 
 
+def _held_out(batch: Batch, fitted_on: Tensor | None) -> tuple[Batch, int]:
+    """`batch`, with the examples that the fit has seen masked; and how many they are."""
+    if fitted_on is None or batch.labels is None or not is_sliceable(batch):
+        return batch, 0
+    keys = torch.from_numpy(example_keys(batch).view("int64"))
+    seen = fitted_on[torch.searchsorted(fitted_on, keys).clamp_max(len(fitted_on) - 1)] == keys
+    masked = (
+        seen.to(batch.labels.device)
+        .view(-1, *[1] * (batch.labels.ndim - 1))
+        .expand_as(batch.labels)
+    )
+    masked = masked if batch.masked is None else masked | batch.masked
+    return batch._replace(masked=masked) if seen.any() else batch, int(seen.sum())
+
+
 def _measure(
-    form: Form, likelihood: TaskLikelihood, most: int, shapes: set[tuple[int, ...]], block: Block
+    form: Form,
+    likelihood: TaskLikelihood,
+    most: int,
+    shapes: set[tuple[int, ...]],
+    batch: Batch,
+    jacobian: Jacobian,
 ) -> list[Tensor]:
     """A row for each label, up to `most` entries: as `_Labels`, or as `_logits`."""
-    assert block.batch is not None
-    batch, jacobian, output = likelihood.read(block.batch), block.jacobian, block.jacobian.output
+    output = jacobian.output
     if likelihood.has_targets:
         axis = likelihood.class_axis if output.ndim > 2 else None
         shapes.add(shape := scale_shape(tuple(output.shape), axis))
@@ -115,7 +145,7 @@ def _measure(
         kept = _some(len(seen[0]), most // max(seen[0].shape[1], _NOISES_TRIED), batch)
         seen = [values[kept] for values in seen]
     else:
-        likelihood.range.add(output, jacobian.info.linear)
+        likelihood.range.add(output, jacobian.info.ending)
         seen = _logits(
             form,
             likelihood.link(output.shape),
@@ -193,26 +223,11 @@ def _least(cost: Callable[[float], float], low: float, high: float, smooth: bool
     return float(min([best, *near], key=cost))
 
 
-def _repeats(labels: _Labels, least_noise: float) -> Tensor:
-    """Which labels repeat training rows: at next to no noise, the posterior goes through them."""
-    if labels.errors.shape[1] == 1:
-        return torch.zeros_like(labels.gains, dtype=torch.bool)
-    leverage = labels.variances[:, 0] / (least_noise * labels.noises.square())
-    errors = labels.errors[:, 0].abs() / labels.residuals.square().mean().sqrt()
-    met, near = ((errors <= most) & (leverage > 0.2) & (leverage < 1.05) for most in (0.02, 0.2))
-    return met & (3 * met.sum() > near.sum())  # by chance, a tenth of those that are near are met
-
-
 def _regression(
     form: Form, scales: OutputScales, labels: _Labels, shape: tuple[int, ...] | None, metric: Metric
 ) -> tuple[Form, OutputScales, float, str]:
     """The tuned form and scales, their score, and any remark. `shape` is that of a gain."""
     noises, remark = form.noises(_level(labels.variances)), ""
-    if (repeats := _repeats(labels, float(noises[0]))).all():
-        raise FastlinError("The validation data repeat the training data. Pass held-out data.")
-    if repeats.any():
-        labels = _Labels(*(values[~repeats] for values in labels))
-        remark = f"; {int(repeats.sum()):,} that repeat training rows were left out"
     errors, residuals = labels.errors.T, labels.residuals
     variances = labels.variances.T + noises[:, None] * labels.noises.square()
 
@@ -227,9 +242,8 @@ def _regression(
     choice, factor = _best(errors, variances, ridges, allowed)
     gains = labels.gains
     relative = None
-    for _ in range(
-        _ROUNDS if shape else 0
-    ):  # the best noise and the outputs' scales affect each other
+    # The best noise and the outputs' scales affect each other.
+    for _ in range(_ROUNDS if shape else 0):
         counts = labels.outputs.bincount(minlength=math.prod(shape or ()))
         squares = labels.outputs.bincount(errors[choice].square() / variances[choice], len(counts))
         if (found := relative_scales(squares / counts.clamp_min(1), counts)) is None:

@@ -60,7 +60,7 @@ class Collector:
         output, first = jacobian.output, not self._parts
         self._check_shape(output)
         if not self._likelihood.has_targets:
-            self._likelihood.range.add(output, jacobian.info.linear)
+            self._likelihood.range.add(output, jacobian.info.ending)
         self._sample_bytes += self._form.shard.samples * output.nbytes
         others = max(1, (self._count or 1) - 1)
         expected = self._sample_bytes * (others if first else 1)
@@ -132,6 +132,7 @@ class Collector:
         if self._constant and (constant := torch.cat(self._constant)).any() and not constant.all():
             warn(
                 f"{int(constant.sum())} of these outputs do not depend on the chosen parameters, "
-                "so they have no variance. If the model has several heads, name all in `params`."
+                "so they have no variance. If the model has several heads, name all in `params`; "
+                "if it ends in a sigmoid or the like, which has saturated, leave that off."
             )
         return Moments.join(self._parts)

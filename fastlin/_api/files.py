@@ -34,6 +34,9 @@ class Header(NamedTuple):
     readout: dict[str, Any] | None = None
     #: Whether a head that is tied to an embedding varies alone.
     head_only: bool = False
+    #: The columns of any frames that it was fitted on, and a regression's examples' hashes.
+    columns: list[list[str]] | None = None
+    examples: Tensor | None = None
 
 
 def save(
@@ -41,7 +44,9 @@ def save(
 ) -> None:
     figures, (contents, tensors) = dataclasses.asdict(report), form.state_dict()
     tensors |= {name: torch.tensor(figures.pop(name), dtype=torch.float64) for name in _SERIES}
-    contents |= {"fitted": header._asdict() | contents.get("fitted", {}), "report": figures}
+    fitted = header._asdict()
+    tensors |= {} if (examples := fitted.pop("examples")) is None else {"examples": examples}
+    contents |= {"fitted": fitted | contents.get("fitted", {}), "report": figures}
     contents["outputs"], more = scales.state_dict()
     tensors |= more
     form.shard.ranks.on_rank0(lambda: files.write(path, "posterior", contents, tensors))
@@ -62,6 +67,9 @@ def load(
         forms = (kind.from_state_dict(contents, tensors, ranks, placed) for kind in Form.kinds)
         form = next(filter(None, forms))
     header = Header(**{k: v for k, v in contents["fitted"].items() if k in Header._fields})
+    header = header._replace(
+        examples=tensors["examples"].clone() if "examples" in tensors else None
+    )
     series: dict[str, Any] = {name: tuple(tensors[name].tolist()) for name in _SERIES}
     scales = OutputScales.from_state_dict(contents.get("outputs", {}), tensors)
     return form, scales, header, Report(**contents["report"], **series)

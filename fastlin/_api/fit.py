@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._data import Batches, Conventions, check_ahead
+from .._data import Batches, Conventions, check_ahead, column_names
 from .._forms import Form
 from .._likelihood import OutputScales, Task, TaskLikelihood, given_noise, likelihood_of, rms
 from .._model import Params, Readout, Selector, device_of, fingerprint, is_fingerprint, locked
@@ -28,7 +28,17 @@ from . import regression
 from .files import Header
 from .posterior import Posterior
 
-Reading = tuple[int | None, str, OutputScales]
+
+class Fitted(NamedTuple):
+    """A solve's result, and what `_found` gives."""
+
+    linearizer: Linearizer
+    form: Form
+    report: Report
+    class_axis: int | None
+    output_kind: str
+    scales: OutputScales
+    examples: Tensor | None
 
 
 def fit(
@@ -137,14 +147,11 @@ def fit(
             linearizer.unties = False
         elif not isinstance(solver, SGD | Projection):  # whose steps depend on the batches
             batches.limit_logits()
-        if likelihood.has_targets and not (isinstance(solver, SGD) or (saving and saving.format_1)):
-            if params is None:
-                whole, why = regression.default_params(model, batches)
-                linearizer = bound("all") if whole else linearizer
-                linearizer.log.add("Choice", why)
-            regression.estimate_scales(likelihood, linearizer, batches, prior, readout, progress)
+        estimates = likelihood.has_targets and not (
+            isinstance(solver, SGD) or (saving and saving.format_1)
+        )
 
-        def solve() -> tuple[Form, Report, Reading]:
+        def solve(linearizer: Linearizer, likelihood: TaskLikelihood) -> Fitted:
             likelihood.begin(batches)
             shard = Shard(ranks, samples)
             with DatasetJacobian(
@@ -161,9 +168,36 @@ def fit(
                 step_seconds=tuple(driver.step_seconds),
                 peak_memory=peak(device),
             )
-            return form, report, _found(J)
+            return Fitted(linearizer, form, report, *_found(J))
 
-        form, report, (axis, kind, scales) = linearizer.run(solve, batches)
+        def attempt(linearizer: Linearizer, must_estimate: bool = False) -> Fitted:
+            own = replace(likelihood)
+            if estimates:
+                regression.estimate_scales(own, linearizer, batches, prior, readout, progress)
+            if own.failure and must_estimate:
+                raise FastlinError(own.failure)
+            return linearizer.run(partial(solve, linearizer, own), batches)
+
+        fitted, fault = None, None
+        if estimates and params is None:
+            trained, why = regression.default_params(model, batches)
+            if trained and (batches.repeatable or not isinstance(solver, Projection)):
+                whole = bound(trained)
+                whole.adapter.warns_of_hidden = False
+                whole.log.add("Choice", why)
+                try:
+                    fitted = attempt(whole, must_estimate=True)
+                except FastlinError as error:  # the last layer asks less of a model
+                    if not batches.can_start_again():
+                        raise
+                    fault = error
+            elif not trained:
+                linearizer.log.add("Choice", why)
+        linearizer, form, report, axis, kind, scales, examples = fitted or attempt(linearizer)
+        if fault is not None:
+            linearizer.log.warn(
+                f"only the last layer is used, as the whole network failed. {fault}"
+            )
 
     names = linearizer.columns.names
     explanation = (
@@ -172,7 +206,11 @@ def fit(
     )
     header = Header(task, axis, names, weights, dtype_name, batches.typical_size(), explanation)
     header = header._replace(
-        output_kind=kind, readout=readout.describe(), head_only=linearizer.head_only
+        output_kind=kind,
+        readout=readout.describe(),
+        head_only=linearizer.head_only,
+        columns=column_names(data),
+        examples=examples,
     )
     return Posterior(model, form, scales, header, report, readout, memory, progress)
 
@@ -191,8 +229,10 @@ def _noise(noise_std: Any) -> tuple[float | None, OutputScales]:
     return rms(noise), OutputScales(noise=noise / rms(noise), given=True)
 
 
-def _found(J: DatasetJacobian[TaskLikelihood]) -> Reading:
-    """What the fit has shown of the outputs: their class axis, their kind and their scales."""
+def _found(
+    J: DatasetJacobian[TaskLikelihood],
+) -> tuple[int | None, str, OutputScales, Tensor | None]:
+    """What the fit has shown: the outputs' class axis, kind and scales; and its examples."""
     likelihood, scales, kind = J.likelihood, J.likelihood.scales, "logits"
     axis = likelihood.axis_of(J.output_shape, J.batches.head(1)[0].labels, J.output_info)
     if likelihood.head_sums:
@@ -201,4 +241,9 @@ def _found(J: DatasetJacobian[TaskLikelihood]) -> Reading:
         seen = J.shard.ranks.all_gather_object(likelihood.range.possible)
         if (kind := next((k for k in seen[0] if all(k in own for own in seen)), kind)) != "logits":
             J.log.add("Outputs", f"they are {kind}, and their means and variances are of those")
-    return axis, kind, scales
+    return (
+        axis,
+        kind,
+        scales,
+        None if likelihood.statistics is None else likelihood.statistics.keys(),
+    )

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args
 import torch
 from torch import nn
 
-from .._data import Batch, Batches, Conventions, check_ahead
+from .._data import Batch, Batches, Conventions, check_ahead, check_columns
 from .._forms import Form, Moments
 from .._likelihood import (
     Likelihood,
@@ -167,7 +167,9 @@ class Posterior:
             self._bound()
             batches = self._batches(data, batch_size)
             check_ahead(batches, targets=True)
-            tune = partial(calibration.calibrate, self._form, self._likelihood(), metric)
+            tune = partial(
+                calibration.calibrate, self._form, self._likelihood(), self._header.examples, metric
+            )
             self._form, self._scales, words = self._over(batches, batch_size is None, tune)
             self._header = self._header._replace(calibration=words)
         return self
@@ -188,6 +190,7 @@ class Posterior:
         files.save(path, *held, self.report)
 
     def _batches(self, data: Any, batch_size: int | None) -> Batches:
+        check_columns(data, self._header.columns or [])
         batches = Batches(data, batch_size, self._header.batch_size, conventions=self._conventions)
         batches.limit_logits()
         return batches

@@ -21,18 +21,18 @@ _CHEAP_PARAMS, _CHEAP_OUTPUTS, _CHEAP_LABELS = 5_000_000, 16, 1 << 17
 _READ_AHEAD = 1 << 28
 #: Between outputs, a noise counts as at least the error over this; and so many labels count half.
 _NOISE_TOLD, _FEW_LABELS = 10, 30
+#: Rows are weighted for a noise down to this share of the typical one. Past that they would drown
+#: the others in rounding, so the output's prior shrinks instead.
+_LEAST_WEIGHTED = 1e-5
 
 
-def default_params(model: nn.Module, batches: Batches) -> tuple[bool, str]:
-    """Whether to take the whole network, which is where that is cheap; and the choice in words."""
-    first = batches.head(1)[0]
+def default_params(model: nn.Module, batches: Batches) -> tuple[list[str] | None, str]:
+    """All that was trained, where that is cheap, or None for the last layer; and that in words."""
+    first, trained = batches.head(1)[0], _trained(model)
     labels = torch.atleast_1d(first.labels if first.labels is not None else torch.zeros(1))
-    outputs = labels[0].numel()
-    total = (
-        batches.examples * outputs
-        if batches.examples and first.inputs.examples() == len(labels)
-        else labels.numel() * (batches.count or 1)
-    )
+    outputs, total = labels[0].numel(), labels.numel() * (batches.count or 1)
+    if batches.examples and first.inputs.examples() == len(labels):
+        total = batches.examples * outputs
     sizes = {
         "parameters": (sum(p.numel() for p in model.parameters()), _CHEAP_PARAMS),
         "outputs an example": (outputs, _CHEAP_OUTPUTS),
@@ -40,8 +40,8 @@ def default_params(model: nn.Module, batches: Batches) -> tuple[bool, str]:
     }
     for what, (size, most) in sizes.items():
         if size > most:
-            return False, f"the last layer, as the whole network is costly at {size:,} {what}"
-    return True, "the whole network, as that is cheap"
+            return None, f"the last layer, as the whole network is costly at {size:,} {what}"
+    return trained, "every parameter that was trained; params='last_layer' is quicker"
 
 
 def estimate_scales(
@@ -133,6 +133,8 @@ def _adopt(
     if linearizer.last_layer or found.head:  # with priors in proportion, all are fitted alike
         likelihood.scales = replace(scales, fitted_gain=relative, gain=relative)
     else:
-        likelihood.scales = replace(scales, noise=relative)
+        noise = relative.clamp_min(_LEAST_WEIGHTED)
+        gain = None if noise.equal(relative) else relative / noise
+        likelihood.scales = replace(scales, noise=noise, fitted_gain=gain, gain=gain)
     span = f"{relative.min():.2g} to {relative.max():.2g}"
     linearizer.log.add("Scales", f"each output has its own noise, {span} times noise_std")

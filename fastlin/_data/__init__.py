@@ -2,7 +2,9 @@
 
 from .batch import Batch, Inputs, as_batch, as_inputs, one_argument
 from .batches import Batches
+from .frames import check_columns, column_names
 from .graphs import is_edge_index, is_graph_layer, outside_split
+from .keys import Keys, example_keys, is_sliceable
 from .prefetch import check_ahead, check_targets, is_finite, prefetched
 from .replay import generator_states, set_generator_states
 from .tokens import IGNORED, Conventions, refuse_cache

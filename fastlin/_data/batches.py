@@ -314,6 +314,12 @@ class Batches:
             if self._digests[number] != seen:
                 raise FastlinError(self._if_changed.format(number))
 
+    def can_start_again(self) -> bool:
+        """Go back to before the first pass, unless the data can be read only once and has been."""
+        if self.repeatable:
+            self.restart()
+        return self.repeatable or self._open is not None
+
     def restart(self) -> None:
         """Go back to before the first pass."""
         self._open, self._peeked = None, []

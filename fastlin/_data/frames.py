@@ -68,3 +68,21 @@ def aligned(parts: Any) -> Any:
         return table.iloc[at]
 
     return mapped(reordered, parts, lambda value: is_pandas(value) or is_indivisible(value))
+
+
+def column_names(data: Any) -> list[list[str]]:
+    """Those of each frame in `data`, or in its first batch if it is a list."""
+    if "pandas" not in sys.modules:
+        return []
+    tables = found(data[:2] if type(data) is list else data, is_pandas)
+    return [list(map(str, table.columns)) for table in tables if table.ndim == 2]
+
+
+def check_columns(data: Any, fitted: list[list[str]]) -> None:
+    """Raise if a frame in `data` has the columns of one that was `fitted`, in another order."""
+    for names in column_names(data) if fitted else ():
+        for known in fitted if names not in fitted else ():
+            if sorted(known) == sorted(names):
+                raise FastlinError(
+                    f"A frame's columns are in another order than the fit's. Pass frame[{known}]."
+                )

@@ -62,7 +62,7 @@ def check_ahead(batches: Batches, *, targets: bool) -> None:
             return
     for batch in batches.at_hand():
         check_inputs(batch, anywhere=True)
-        if targets:
+        if targets and not batch.inputs.is_indivisible():  # a graph's mask may leave some out
             check_targets(batch, anywhere=True)
 
 

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from .batch import Batch, Inputs
 from .batches import Batches
+from .keys import example_keys, is_sliceable, mixed
 
-#: Entries that are hashed at once.
-_PIECE = 1 << 22
+#: The bytes that holding a tensor takes beyond its entries.
+_OVERHEAD = 1024
 
 
 class Sample(NamedTuple):
@@ -30,33 +31,7 @@ def _examples(batch: Batch) -> int:
 
 
 def _nbytes(batch: Batch) -> int:
-    return sum(t.nbytes for t in batch.contents() if t is not None)
-
-
-def _is_sliceable(batch: Batch) -> bool:
-    values = *batch.inputs.args, *batch.inputs.kwargs.values(), batch.labels
-    plain = all(type(t) is Tensor and t.layout == torch.strided and t.ndim for t in values)
-    return plain and batch.inputs.examples() == _examples(batch)
-
-
-def _mixed(keys: np.ndarray) -> np.ndarray:
-    """SplitMix64's last step, in which each bit of a key affects all of the result's."""
-    keys = (keys ^ keys >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    keys = (keys ^ keys >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return keys ^ keys >> np.uint64(31)
-
-
-def _keys(batch: Batch) -> np.ndarray:
-    """A hash of each example's values, rounded to float32."""
-    keys = np.zeros(_examples(batch), np.uint64)
-    for tensor in (*batch.inputs.tensors(), batch.required_labels("Regression")):
-        tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-        rows = tensor.detach().reshape(len(keys), -1)
-        factors = _mixed(np.arange(1, rows.shape[1] + 1, dtype=np.uint64))
-        parts = rows.split(max(1, _PIECE // max(1, rows.shape[1])))
-        bits = (part.to("cpu", torch.float32).numpy().view(np.uint32) for part in parts)
-        keys = _mixed(keys + np.concatenate([part @ factors for part in bits]))
-    return keys
+    return sum(t.nbytes + _OVERHEAD for t in batch.contents() if t is not None)
 
 
 def _concatenated(parts: list[Batch]) -> Batch:
@@ -94,20 +69,20 @@ def sample(
     as examples depend on each other, the sample is of whole batches, evenly spaced.
     """
     first = batches.head(1)[0]
-    size = batch_size(first.inputs) if _is_sliceable(first) else None
+    size = batch_size(first.inputs) if is_sliceable(first) else None
     whole = batches.whole if size else None
     seen = list(map(read, [whole] if whole else _read(batches, budget)))
     unseen = 1.0 if batches.fixed else (batches.count or len(seen)) / len(seen)
     seen = [batch for batch in seen if batch.masked is None or not batch.masked.all()]
-    if not (size and seen and all(map(_is_sliceable, seen))):
+    if not (size and seen and all(map(is_sliceable, seen))):
         chosen = seen[:: max(1, sum(map(_examples, seen)) // most)]
         return Sample(chosen, unseen * len(seen) / max(1, len(chosen)))
 
-    keys = np.concatenate(list(map(_keys, seen)))
+    keys = np.concatenate(list(map(example_keys, seen)))
     labelled = np.concatenate([_labelled(batch) for batch in seen])
     order = np.flatnonzero(labelled)[keys[labelled].argsort(kind="stable")]
     repeats = np.arange(len(order)) - np.searchsorted(keys[order], keys[order])
-    drawn = order[_mixed(keys[order] + repeats.astype(np.uint64)).argsort()[:most]]
+    drawn = order[mixed(keys[order] + repeats.astype(np.uint64)).argsort()[:most]]
     growth = unseen * np.count_nonzero(repeats == 0) / len(np.unique(keys[drawn]))
     return Sample(_gathered(seen, drawn, size), growth)
 

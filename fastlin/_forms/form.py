@@ -314,7 +314,7 @@ class Form(ABC):
         yield deviations.flatten(1)
 
     def independent_variance(self, jacobian: Jacobian) -> Tensor | None:
-        """Each position's variance, if the classes on the last axis are independent and share it."""
+        """Each position's variance, if the last axis's classes are independent and share it."""
         return None
 
     def factor_of(self, rows: Tensor) -> Tensor:

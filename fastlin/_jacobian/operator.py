@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, zip_longest
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,14 +35,16 @@ _FEW_ROWS = 16
 #: Entries of the rows that are weighted at a time, few enough to stay in cache.
 _WEIGHTED_AT_ONCE = 1 << 18
 
+Ending = Literal["linear", "logarithm", "activation"]
+
 
 class OutputInfo(NamedTuple):
     """What the forward pass shows of the model's output, whichever schedule runs."""
 
     #: The axis along which the last layer wrote its features, where that can be told.
     class_axis: int | None = None
-    #: Whether the output has had no activation since the last layer.
-    linear: bool = False
+    #: What the output has been through since the last layer.
+    ending: Ending = "activation"
     #: How many features the last layer wrote, or 0 if that is not known.
     features: int = 0
 

@@ -3,15 +3,16 @@
 import torch
 from torch import Tensor
 
+from .._jacobian import Ending
 from .._runtime.errors import FastlinError
 
-#: Allowances for rounding, which may have been in bfloat16: in an entry, and in a sum.
-_ENTRY, _SUM = 1e-5, 0.02
+#: Allowances for rounding, or for a small constant that was added: in an entry, and in a sum.
+_ENTRY, _SUM = 0.01, 0.02
 _PROBABILITIES, _LOGS = "probabilities", "log-probabilities"
 
 
 def _sums_to_one(output: Tensor) -> bool:
-    axes = {axis for axis in (1, output.ndim - 1) if 0 < axis < output.ndim}
+    axes = {at for at in (1, output.ndim - 1) if 0 < at < output.ndim and output.shape[at] > 1}
     return any(bool(((output.sum(axis) - 1).abs() < _SUM).all()) for axis in axes)
 
 
@@ -28,15 +29,16 @@ class OutputRange:
         known.possible, known._settled = [kind], True
         return known
 
-    def add(self, output: Tensor, linear: bool) -> None:
-        """`linear` outputs have had no activation, so lying within a range proves nothing."""
+    def add(self, output: Tensor, ending: Ending) -> None:
+        """Logits too may lie within a range, so that counts only after a suitable `ending`."""
         if self._settled or not self.possible:
             return
         low, high = torch.stack(output.aminmax()).tolist()
         bounded = -_ENTRY <= low and high <= 1 + _ENTRY
         holds = {
-            _PROBABILITIES: bounded and (not linear or _sums_to_one(output)),
-            _LOGS: high <= _ENTRY and not linear,
+            _PROBABILITIES: (bounded and ending != "linear")
+            or (low > -1 and high < 2 and _sums_to_one(output)),
+            _LOGS: high <= _ENTRY and ending == "logarithm",
         }
         self.possible = [kind for kind in self.possible if holds[kind]]
 
@@ -49,9 +51,13 @@ def require_logits(kind: str, softmax: bool) -> None:
     """Raise unless outputs of this kind may go through a softmax, or else through a sigmoid."""
     if kind == "logits" or (kind == _LOGS and softmax):
         return
-    function = "p.exp().logit(1e-7)" if kind == _LOGS else "p.logit(1e-7)"
+    remedy = "softmax, or with `output=lambda p: p.clamp_min(1e-30).log()`"
+    if not softmax:
+        remedy = (
+            "sigmoid. Where that has not rounded to 0 or 1, and lost its gradient, the same comes "
+            f"of `output=lambda p: p{'.exp()' * (kind == _LOGS)}.logit(1e-7)`"
+        )
     raise FastlinError(
         f"The model's outputs are already {kind}, and this needs logits. Fit the model without its "
-        f"{'softmax' if softmax else 'sigmoid'}, or fit with `output=lambda p: "
-        f"{'p.clamp_min(1e-30).log()' if softmax else function}`."
+        f"{remedy}."
     )

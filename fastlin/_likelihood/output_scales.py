@@ -13,7 +13,7 @@ from .._runtime.errors import FastlinError
 #: would give 2, but real ones have heavier tails.
 _ERROR = 4.0
 #: No output's scale is below this share of the largest, which would outrun float32.
-_LEAST = 1e-6
+_LEAST = 1e-15
 _SAVED = "outputs."
 
 
@@ -103,7 +103,9 @@ class OutputScales:
         """The root mean square of all the factors on the noise."""
         if self.noise is None:
             return (self.head or 1.0) * self.mean_gain
-        return rms(self.noise if self.gain is None else self.noise * self.gain)
+        if self.gain is not None and fits(self.noise, (1, *self.gain.shape)):
+            return rms(self.noise * self.gain)
+        return rms(self.noise) * self.mean_gain
 
     def as_fitted(self) -> "OutputScales":
         return replace(self, gain=self.fitted_gain, shift=1.0)

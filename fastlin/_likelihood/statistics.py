@@ -3,10 +3,14 @@
 import math
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._data import Batch
+from .._data import Batch, Keys, example_keys, is_sliceable
+
+#: The examples that are hashed, so that calibration can leave out those that it meets again.
+_MOST_KEYS = 1 << 18
 
 
 def _wide(values: Tensor) -> Tensor:
@@ -20,7 +24,8 @@ class LabelStatistics:
         """`ahead` are the batches whose labels can be read before the pass."""
         #: How many batches' residuals have been added.
         self.batches = 0
-        self._next_labels = 0
+        self._next_labels = self._hashed = 0
+        self._keys: list[Keys] = []
         self._residuals: Tensor | int = 0
         self._squares: Tensor | float = 0.0
         # The count, and the sums of the labels and their squares, for all outputs and for each.
@@ -33,6 +38,9 @@ class LabelStatistics:
         if batch.number != self._next_labels or batch.labels is None or not batch.labels.numel():
             return
         self._next_labels += 1
+        if self._hashed < _MOST_KEYS and is_sliceable(batch):
+            self._keys.append(example_keys(batch))
+            self._hashed += len(batch.labels)
         labels = torch.atleast_1d(batch.labels.detach())
         labels = _wide(labels).reshape(len(labels), -1)
         counted = torch.ones_like(labels)
@@ -55,6 +63,11 @@ class LabelStatistics:
             count = len(residual) if observed is None else observed.sum()
             self.batches, self._residuals = self.batches + 1, self._residuals + count
             self._squares = self._squares + _wide(residual.square().sum())
+
+    def keys(self) -> Tensor | None:
+        """The examples' hashes, sorted. None if most repeat, as then new data will do so too."""
+        distinct = np.unique(np.concatenate([np.empty(0, np.uint64), *self._keys]).view(np.int64))
+        return torch.from_numpy(distinct) if 4 * len(distinct) > self._hashed else None
 
     def spread(self) -> float:
         """The labels' standard deviation about each output's mean."""

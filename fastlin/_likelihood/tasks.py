@@ -181,7 +181,7 @@ class TaskLikelihood(Likelihood, ABC):
         if self.statistics is not None and target is not None:
             self.statistics.add(batch, target, seen)
         elif not self.has_targets:
-            self.range.add(output, jacobian.info.linear)
+            self.range.add(output, jacobian.info.ending)
         return Weights(weights, seen, target)
 
     @abstractmethod

@@ -45,7 +45,7 @@ def observed(masked: Tensor, shape: tuple[int, ...], class_axis: int | None) -> 
     """Which entries of an output of `shape` have labels, broadcast, given the `masked` labels."""
     given = tuple(masked.squeeze().shape)
     if masked.shape == (math.prod(shape),):
-        return ~masked.view(shape)
+        return ~masked.reshape(shape)
 
     def without(*axes: int) -> tuple[int, ...]:
         return tuple(1 if axis in axes else length for axis, length in enumerate(shape))

@@ -2,18 +2,20 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from .._data import Batches
 from .._forms import Scales
+from .._likelihood import TaskLikelihood
 from .._runtime import files
 from .._runtime.checksum import checksum
 from .._runtime.errors import FastlinError
 from .._runtime.ranks import Ranks
-from .state import AnyJacobian, Residual, State
+from .scales import head_sums
+from .state import AnyJacobian, Residual, State, TaskJacobian
 
 #: Seconds between checkpoints: at least this, and at least ten times as long as one takes.
 INTERVAL = 30.0
@@ -91,6 +93,8 @@ class Checkpoint:
             "first pass": self._first_pass,
             "this pass": loader and loader.position(None if J.cache else state.batch or None),
         }
+        if isinstance(J.likelihood, TaskLikelihood):
+            header["variance head"] = head_sums(cast(TaskJacobian, J))
         tensors = {"offsets": shard.whole(state.offsets, J.n_params)}
         if state.velocity is not None:
             tensors["carry"] = shard.whole(state.velocity, J.n_params)
@@ -130,5 +134,8 @@ class Checkpoint:
             state.noise = [part.to(offsets.device, copy=True).contiguous() for part in parts]
         for name, tensor in tensors.items():
             state.extra[name] = shard.part(tensor, samples=False).to(offsets.device, copy=True)
+        if isinstance(J.likelihood, TaskLikelihood):
+            for number, sums in header.get("variance head", {}).items():
+                J.likelihood.head_sums[int(number)] = torch.tensor(sums, dtype=torch.float64)
         J.batches.seek(header["this pass"])
         return state

@@ -74,8 +74,12 @@ def _fit(kernel: Tensor, targets: Tensor) -> _Fit:
 
     Either alone is far too small on some data that the other gets right.
     """
-    values, vectors = torch.linalg.eigh(kernel)
-    ridges = _RIDGES * values.clamp_min_(0).mean()
+    # The labels' mean has a flat prior: its direction is made the last eigenvector, and dropped.
+    means = kernel.mean(0)
+    centred = kernel - means - means[:, None] + means.mean()
+    values, vectors = torch.linalg.eigh(centred.add_(2 * centred.trace() / len(kernel)))
+    values, vectors, targets = values[:-1], vectors[:, :-1], targets - targets.mean()
+    ridges = _RIDGES * values.clamp_min_(0).mean().clamp_min(1e-100)
     inverses, coordinates = 1 / (values + ridges[:, None]), targets @ vectors
     priors = (inverses @ coordinates.square() / len(values)).clamp_min(1e-300)
     evident = (priors.log() - inverses.log().mean(1)).argmin()
@@ -111,13 +115,17 @@ def _extrapolated(rows: Tensor, targets: Tensor, growth: float, residual: float)
 
     `targets` (M, 3) has each row's residual, its t and its label.
     """
+    if len(rows) < _TOO_FEW:
+        return None
     kernel = torch.zeros(len(rows), len(rows), dtype=torch.float64, device="cpu")
     for piece in rows.split(1024, 1):
         piece = piece.double()
         kernel.addmm_(piece, piece.T)
     if not (kernel.isfinite().all() and targets.isfinite().all()):
         raise bad_gradient("the data")
-    if len(kept := _distinct(kernel, targets[:, 0]).nonzero()[:, 0]) < _TOO_FEW:
+    kept = _distinct(kernel, targets[:, 0]).nonzero()[:, 0]
+    varies = len(kept) >= _TOO_FEW and (kernel[kept, kept[0]] != kernel[kept[0], kept[0]]).any()
+    if not (varies and targets[kept, 1].var() > 0):
         return None
     prior, noise, error = _fit(kernel[kept[:, None], kept], targets[kept, 1])
     prior = max(
@@ -241,6 +249,6 @@ def estimate(
     ratios = table[:, 1:] / residuals[measured, None].clamp_min(floor)
     variances = residuals[:, None].clamp_min(floor) * ratios.median(0).values
     variances[measured] = table[:, 1:]
-    prior = float(table[:, 0].log().mean().exp())
+    prior = float(table[:, 0].log().quantile(0.5).exp())
     noise, error = variances.T.tolist()
     return OutputEstimates(shape, prior, noise, error, counts.tolist(), max(found.taken), head)

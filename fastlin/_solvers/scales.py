@@ -33,12 +33,16 @@ class Prior(NamedTuple):
         return Scales(self.std, self.noise_std)
 
 
+def head_sums(J: TaskJacobian) -> dict[str, list[float]]:
+    """The likelihood's `head_sums`, from every rank, as JSON."""
+    own = {number: sums.tolist() for number, sums in J.likelihood.head_sums.items()}
+    return {n: sums for part in J.shard.ranks.all_gather_object(own) for n, sums in part.items()}
+
+
 def head_moments(J: TaskJacobian) -> tuple[float, float]:
     """The mean square of a variance head's noise, and of its inverse, as far as they are known."""
-    own = {number: sums.tolist() for number, sums in J.likelihood.head_sums.items()}
-    seen = {n: sums for part in J.shard.ranks.all_gather_object(own) for n, sums in part.items()}
-    count, squares, inverses = map(sum, zip(*seen.values(), strict=True))
-    return squares / count, inverses / count
+    count, squares, inverses = map(math.fsum, zip(*head_sums(J).values(), strict=True))
+    return (squares / count, inverses / count) if count else (1.0, 1.0)
 
 
 def _mean_square_weight(J: TaskJacobian) -> float:

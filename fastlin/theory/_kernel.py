@@ -153,7 +153,7 @@ def measure(
         if task in ("classification", "multilabel"):
             seen = OutputRange()
             for part in parts:
-                seen.add(part.output, info.linear)
+                seen.add(part.output, info.ending)
             require_logits(seen.kind, task == "classification" and parts[0].output[0].numel() > 1)
         explanation = f"{'Data':<12}{extent}\n{linearizer.explain()}"
         return Kernel(matrix, examples, subsampled, left, dtype, explanation)

@@ -45,7 +45,7 @@ class _Softmax(NamedTuple):
 
 
 def _likeliest(probs: Tensor) -> Tensor:
-    """`topk`'s indices. Those of a large vocabulary lie in the runs that have the largest maxima."""
+    """`topk`'s indices. In a large vocabulary, they lie in the runs with the largest maxima."""
     count, size = min(_LIKELIEST, probs.shape[1]), probs.shape[1] // 64 * 64
     if size < 256 * count:
         return probs.topk(count).indices

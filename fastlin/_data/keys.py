@@ -1,0 +1,41 @@
+"""A hash of each example, by which those that repeat are known."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .batch import Batch
+
+#: The most entries of one input, or of a label, that are hashed. They are evenly spaced.
+_ENTRIES = 512
+Keys = np.ndarray[tuple[int, ...], np.dtype[np.uint64]]
+
+
+def is_sliceable(batch: Batch) -> bool:
+    """Whether its inputs and labels are dense tensors with a row for each example."""
+    values: Any = *batch.inputs.args, *batch.inputs.kwargs.values(), batch.labels
+    plain = all(type(t) is Tensor and t.layout == torch.strided and t.ndim for t in values)
+    return plain and len(set(map(len, values))) == 1
+
+
+def mixed(keys: Keys) -> Keys:
+    """SplitMix64's last step, in which each bit of a key affects all of the result's."""
+    keys = (keys ^ keys >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ keys >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return keys ^ keys >> np.uint64(31)
+
+
+_FACTORS = mixed(np.arange(1, _ENTRIES + 1, dtype=np.uint64))
+
+
+def example_keys(batch: Batch) -> Keys:
+    """For a batch that `is_sliceable`: each example's hash, of its values rounded to float32."""
+    labels = batch.required_labels("Regression")
+    keys: Keys = np.zeros(len(labels), np.uint64)
+    for tensor in (*batch.inputs.tensors(), labels):
+        rows = tensor.detach().real.reshape(len(keys), -1)
+        rows = rows[:, :: max(1, -(-rows.shape[1] // _ENTRIES))].to("cpu", torch.float32)
+        keys = mixed(keys + rows.numpy().view(np.uint32) @ _FACTORS[: rows.shape[1]])
+    return keys
