@@ -8,6 +8,7 @@ STUDIES = {
     "sketch": "default fits and predictions of whole networks, in forward passes",
     "closeness": "time and memory against closeness to the exact posterior",
     "intervals": "coverage without held-out data, beside laplace-torch",
+    "tokens": "language models: the cost of a fit and a score, and what the scores find",
     "scaling": "time and memory on ten times the data",
     "schedules": "a step under the planner's choice, and under each schedule alone",
     "precision": "how far bfloat16 moves the predictive variance",

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ from .._likelihood import (
     relative_scales,
     scale_shape,
 )
-from .._operators import DatasetJacobian
+from .._operators import Block, DatasetJacobian
 from .._planner import Workload
 from .._runtime.errors import FastlinError, warn
 
@@ -62,6 +63,8 @@ class _Labels(NamedTuple):
     gains: Tensor
     #: Which of the outputs' scales each label has.
     outputs: Tensor
+    #: Whether its example is one of the fit's.
+    repeats: Tensor
 
 
 def calibrate(
@@ -84,17 +87,10 @@ def calibrate(
     likelihood.settle_ignored(J.batches)
     likelihood.split = "val_mask"
     shapes: set[tuple[int, ...]] = set()
-    measured, repeats = [], 0
-    for block in J.blocks(workload, title="calibrating"):
-        assert block.batch is not None
-        batch, count = _held_out(likelihood.read(block.batch), fitted_on)
-        measured.append(_measure(form, likelihood, most, shapes, batch, block.jacobian))
-        repeats += count
-        del block
+    measure = partial(_measure, form, likelihood, fitted_on, most, shapes)
+    measured = list(map(measure, J.blocks(workload, title="calibrating")))
     seen = [torch.cat(values) for values in zip(*measured, strict=True)]
     if not (labels := len(seen[0])):
-        if repeats:
-            raise FastlinError("The validation data repeat the training data. Pass held-out data.")
         raise FastlinError("Every validation label is marked as ignored. Pass some that count.")
     if labels < _FEW_LABELS:
         warn(f"{labels} labels are too few to calibrate on. Pass a few dozen or more.")
@@ -109,39 +105,33 @@ def calibrate(
         f"is now {form.scales.prior_std * scales.mean_gain:.3g} and noise_std "
         f"{form.scales.noise_std * scales.mean_noise:.3g}"
     )
-    remark += f"; {repeats:,} examples that repeat training ones were left out" * bool(repeats)
     return form, scales, words + remark
 
 
-def _held_out(batch: Batch, fitted_on: Tensor | None) -> tuple[Batch, int]:
-    """`batch`, with the examples that the fit has seen masked; and how many they are."""
-    if fitted_on is None or batch.labels is None or not is_sliceable(batch):
-        return batch, 0
+def _repeats(batch: Batch, fitted_on: Tensor | None, output: Tensor) -> Tensor:
+    """Which of the examples the fit has seen, broadcast to their `output`."""
+    if fitted_on is None or not is_sliceable(batch) or batch.inputs.examples() != len(output):
+        return torch.tensor(False)
     keys = torch.from_numpy(example_keys(batch).view("int64"))
     seen = fitted_on[torch.searchsorted(fitted_on, keys).clamp_max(len(fitted_on) - 1)] == keys
-    masked = (
-        seen.to(batch.labels.device)
-        .view(-1, *[1] * (batch.labels.ndim - 1))
-        .expand_as(batch.labels)
-    )
-    masked = masked if batch.masked is None else masked | batch.masked
-    return batch._replace(masked=masked) if seen.any() else batch, int(seen.sum())
+    return seen.view(-1, *[1] * (output.ndim - 1))
 
 
 def _measure(
     form: Form,
     likelihood: TaskLikelihood,
+    fitted_on: Tensor | None,
     most: int,
     shapes: set[tuple[int, ...]],
-    batch: Batch,
-    jacobian: Jacobian,
+    block: Block,
 ) -> list[Tensor]:
     """A row for each label, up to `most` entries: as `_Labels`, or as `_logits`."""
-    output = jacobian.output
+    assert block.batch is not None
+    batch, jacobian, output = likelihood.read(block.batch), block.jacobian, block.jacobian.output
     if likelihood.has_targets:
         axis = likelihood.class_axis if output.ndim > 2 else None
         shapes.add(shape := scale_shape(tuple(output.shape), axis))
-        seen = _errors(form, likelihood, batch, jacobian, shape)
+        seen = _errors(form, likelihood, batch, jacobian, shape, _repeats(batch, fitted_on, output))
         kept = _some(len(seen[0]), most // max(seen[0].shape[1], _NOISES_TRIED), batch)
         seen = [values[kept] for values in seen]
     else:
@@ -187,7 +177,12 @@ def _logits(
 
 
 def _errors(
-    form: Form, likelihood: TaskLikelihood, batch: Batch, jacobian: Jacobian, shape: tuple[int, ...]
+    form: Form,
+    likelihood: TaskLikelihood,
+    batch: Batch,
+    jacobian: Jacobian,
+    shape: tuple[int, ...],
+    repeats: Tensor,
 ) -> list[Tensor]:
     output, scales = jacobian.output, likelihood.scales
     if jacobian.noise is not None:
@@ -196,9 +191,9 @@ def _errors(
     factors = scales.noise_at(output, jacobian.noise), scales.gain_at(output)
     target = likelihood.target(batch, output)
     assert target is not None
-    each = target.view_as(output), *factors, outputs, likelihood.observed(batch, jacobian)
+    each = target.view_as(output), *factors, outputs, repeats, likelihood.observed(batch, jacobian)
     entries, means, variances = form.candidates(jacobian)
-    residuals, noises, gains, outputs, observed = (
+    residuals, noises, gains, outputs, repeats, observed = (
         (torch.ones_like(output) if t is None else t)
         .expand(output.shape)
         .flatten()
@@ -207,7 +202,7 @@ def _errors(
         for t in each
     )
     errors = (residuals - means.cpu().double()) / gains
-    found = errors.T, variances.T, residuals / gains, noises, gains, outputs.long()
+    found = errors.T, variances.T, residuals / gains, noises, gains, outputs.long(), repeats > 0
     return [values[observed > 0] for values in found]
 
 
@@ -228,6 +223,12 @@ def _regression(
 ) -> tuple[Form, OutputScales, float, str]:
     """The tuned form and scales, their score, and any remark. `shape` is that of a gain."""
     noises, remark = form.noises(_level(labels.variances)), ""
+    if held_out := bool((~labels.repeats).sum() >= min(_FEW_LABELS, len(labels.repeats))):
+        if repeats := int(labels.repeats.sum()):
+            labels = _Labels(*(values[~labels.repeats] for values in labels))
+            remark = f"; {repeats:,} that repeat training ones were left out"
+    else:
+        shape, remark = None, "; they repeat the training ones, so they may only raise the scales"
     errors, residuals = labels.errors.T, labels.residuals
     variances = labels.variances.T + noises[:, None] * labels.noises.square()
 
@@ -239,6 +240,8 @@ def _regression(
         errors, scales = residuals + shift * (errors - residuals), replace(scales, shift=shift)
         remark += f"; the mean was worse than the network's, and keeps {shift:.0%} of its move"
     errors, ridges = errors.expand_as(variances), (noises / form.fitted_scales.noise_std**2).log()
+    if not held_out:
+        allowed = ridges >= ridges.max().clamp_max(0)
     choice, factor = _best(errors, variances, ridges, allowed)
     gains = labels.gains
     relative = None
@@ -255,6 +258,7 @@ def _regression(
         before = scales.gain if scales.gain is not None and fits(scales.gain, (1, *shape)) else 1
         scales = replace(scales, gain=before * relative.view(shape))
 
+    factor = factor if held_out else max(factor, 1.0)
     error, variance = errors[choice] * gains, factor * variances[choice] * gains.square()
     score = metrics.gaussian_nll(torch.zeros_like(error), variance, error)
     if metric == "ece":
@@ -262,7 +266,7 @@ def _regression(
         def ece(power: float) -> float:
             return metrics.regression_ece(torch.zeros_like(error), variance * 10**power, error)
 
-        power = _least(ece, -2, 2, smooth=False)
+        power = _least(ece, -2 if held_out else 0, 2, smooth=False)
         factor, score = factor * 10**power, ece(power)
     return form.rescaled(factor**0.5, float(factor * noises[choice]) ** 0.5), scales, score, remark
 

@@ -21,9 +21,6 @@ _CHEAP_PARAMS, _CHEAP_OUTPUTS, _CHEAP_LABELS = 5_000_000, 16, 1 << 17
 _READ_AHEAD = 1 << 28
 #: Between outputs, a noise counts as at least the error over this; and so many labels count half.
 _NOISE_TOLD, _FEW_LABELS = 10, 30
-#: Rows are weighted for a noise down to this share of the typical one. Past that they would drown
-#: the others in rounding, so the output's prior shrinks instead.
-_LEAST_WEIGHTED = 1e-5
 
 
 def default_params(model: nn.Module, batches: Batches) -> tuple[list[str] | None, str]:
@@ -122,9 +119,10 @@ def _adopt(
     # Fewer parameters cannot express the rest of the network's uncertainty, so it counts as noise.
     each = found.noise if whole or found.head else found.error
     variances, counts = torch.tensor([each, found.counts], dtype=torch.float64, device="cpu")
-    likelihood.estimate = Estimate(
-        prior_std, float(variances[counts > 0].mean()) ** 0.5, found.labels
-    )
+    # Each output was looked at alone. Together they are surer, and the noise must make up for that.
+    left_out = found.typical if whole and len(each) > 1 else 0.0
+    noise_std = float(variances[counts > 0].mean()) ** 0.5
+    likelihood.estimate = Estimate(prior_std, noise_std, found.labels, left_out)
     # Few labels hardly tell the noise from the rest of the error, and may put it near zero.
     steadier = variances.maximum(variances.new_tensor(found.error) / _NOISE_TOLD)
     if (relative := relative_scales(steadier, counts.square() / (counts + _FEW_LABELS))) is None:
@@ -133,7 +131,10 @@ def _adopt(
     if linearizer.last_layer or found.head:  # with priors in proportion, all are fitted alike
         likelihood.scales = replace(scales, fitted_gain=relative, gain=relative)
     else:
-        noise = relative.clamp_min(_LEAST_WEIGHTED)
+        # Where the noise is tinier still, the output's prior shrinks in proportion.
+        noise = relative.maximum(
+            relative.new_tensor(found.resolved).sqrt().view_as(relative) / noise_std
+        )
         gain = None if noise.equal(relative) else relative / noise
         likelihood.scales = replace(scales, noise=noise, fitted_gain=gain, gain=gain)
     span = f"{relative.min():.2g} to {relative.max():.2g}"

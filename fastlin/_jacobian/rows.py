@@ -15,6 +15,8 @@ from .._tape import Layout, Op, Weight
 
 #: Entries of the rows that are widened at a time, for their Gram matrix.
 _PIECE = 1 << 24
+#: The most terms in one float32 sum. A longer one loses digits.
+_SUMMED = 1 << 18
 #: With this many weights, a layer is worth a call for each example.
 _LARGE_LAYER = 1 << 18
 

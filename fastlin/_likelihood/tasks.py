@@ -95,6 +95,8 @@ class Estimate(NamedTuple):
     prior_std: float | None
     noise_std: float | None
     labels: int
+    #: The least variance that the posterior may give a typical label that is left out.
+    left_out: float = 0.0
 
 
 @dataclass

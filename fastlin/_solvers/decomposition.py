@@ -165,14 +165,19 @@ class Decomposition:
         explained = float((rhs.square() * weights).sum())
         return max(0.0, float(self.squares) - explained) / (self.height * len(rhs))
 
-    def noise_variance(self, spectrum: Spectrum, ridge: float | None) -> float:
-        """`misfit` over the degrees of freedom left; or without a `ridge`, the network's own."""
+    def noise_variance(
+        self, spectrum: Spectrum, ridge: float | None, left_out: float = 0.0
+    ) -> float:
+        """`misfit` over the degrees of freedom left; or without a `ridge`, the network's own.
+
+        It is at least enough to give a typical label the variance `left_out`, if that is left out.
+        """
         if (rhs := spectrum.projected_rhs) is None:
             return 0.0
         if ridge is None:
-            return float(self.squares) / (self.height * len(rhs))
+            return max(left_out, float(self.squares) / (self.height * len(rhs)))
         free = 1 - float((1 - spectrum.shrinkage(ridge)).sum()) / self.height
-        return self.misfit(spectrum, ridge) / max(free, 1 / self.height)
+        return max(left_out * free, self.misfit(spectrum, ridge) / max(free, 1 / self.height))
 
     def finish(
         self, head: Head | None, rank: int | None, tolerance: float, rounded_to: torch.dtype

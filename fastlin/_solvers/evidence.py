@@ -33,6 +33,7 @@ _MOST_WORK = 2e12
 _WIDTH = 8192
 #: The ridges that are tried, as multiples of the mean eigenvalue.
 _RIDGES = 10 ** torch.arange(-8, 2.01, 1 / 32, dtype=torch.float64, device="cpu")
+_LEAST_RIDGE = 1e-10
 #: Rows whose squared distance is below this share of their square are those of one input.
 _SAME = 1e-11
 #: The noise's variance is at least the residual's, or this share of the leave-one-out error.
@@ -51,6 +52,10 @@ class OutputEstimates(NamedTuple):
     noise: list[float]
     #: The mean square error on new data, which the noise is a part of.
     error: list[float]
+    #: As `_Fit` has it, on average over the outputs.
+    typical: float
+    #: The least noise at which an output's rows do not drown the others' in rounding.
+    resolved: list[float]
     #: The labels behind each output's estimate, and those in the largest kernel.
     counts: list[float]
     labels: int
@@ -62,6 +67,8 @@ class _Fit(NamedTuple):
     prior: float
     noise: float
     error: float
+    #: The harmonic mean of the variances of labels that are left out.
+    typical: float
 
 
 def sample_size(n_params: int) -> int:
@@ -92,7 +99,12 @@ def _fit(kernel: Tensor, targets: Tensor) -> _Fit:
     error = max(
         errors[evident].square().mean(), priors[evident] * precisions[evident].reciprocal().mean()
     )
-    return _Fit(float(prior), float(noise), float(error))
+    return _Fit(
+        float(prior),
+        float(noise),
+        float(error),
+        float(priors[evident] / precisions[evident].mean()),
+    )
 
 
 def _distinct(kernel: Tensor, residuals: Tensor) -> Tensor:
@@ -127,7 +139,7 @@ def _extrapolated(rows: Tensor, targets: Tensor, growth: float, residual: float)
     varies = len(kept) >= _TOO_FEW and (kernel[kept, kept[0]] != kernel[kept[0], kept[0]]).any()
     if not (varies and targets[kept, 1].var() > 0):
         return None
-    prior, noise, error = _fit(kernel[kept[:, None], kept], targets[kept, 1])
+    prior, noise, error, typical = _fit(kernel[kept[:, None], kept], targets[kept, 1])
     prior = max(
         prior, _LEAST_SIGNAL * float(targets[kept, 2].var() / kernel.diagonal()[kept].mean())
     )
@@ -139,7 +151,7 @@ def _extrapolated(rows: Tensor, targets: Tensor, growth: float, residual: float)
         decay = min(1.0, error / fewer) ** math.log(growth, 4) if fewer else 1.0
         error = max(error * decay, min(residual, error**2 / max(residual, 1e-300)))
         noise = min(noise, error)
-    return _Fit(prior, noise, max(error, noise))
+    return _Fit(prior, noise, max(error, noise), min(error, typical))
 
 
 class _Rows:
@@ -250,5 +262,12 @@ def estimate(
     variances = residuals[:, None].clamp_min(floor) * ratios.median(0).values
     variances[measured] = table[:, 1:]
     prior = float(table[:, 0].log().quantile(0.5).exp())
-    noise, error = variances.T.tolist()
-    return OutputEstimates(shape, prior, noise, error, counts.tolist(), max(found.taken), head)
+    resolved = [0.0] * len(counts)
+    for at, rows in zip(found.measured.tolist(), found.rows, strict=True):
+        squares = torch.cat(rows).double().square().sum(1)
+        resolved[at] = _LEAST_RIDGE * prior * float(squares.mean()) if len(squares) else 0.0
+    noise, error, _ = variances.T.tolist()
+    typical = float(variances[counts > 0, 2].mean())
+    return OutputEstimates(
+        shape, prior, noise, error, typical, resolved, counts.tolist(), max(found.taken), head
+    )

@@ -68,15 +68,22 @@ def choose(prior: Prior, J: TaskJacobian, mean_sq_row_norm: float, misfit: float
     return Scales(std, float(f"{noise_std:.2g}"))
 
 
+def _left_out(J: TaskJacobian) -> float:
+    return J.likelihood.estimate.left_out if J.likelihood.estimate else 0.0
+
+
 def from_sums(
-    prior: Prior, J: TaskJacobian, level: float, noise_variance: Callable[[float | None], float]
+    prior: Prior,
+    J: TaskJacobian,
+    level: float,
+    noise_variance: Callable[[float | None, float], float],
 ) -> Scales:
     """As `choose`, at the fixed point of a `noise_variance` that depends on the ridge."""
     if given := prior.given():
         return given
-    chosen = choose(prior, J, level, noise_variance(None))
+    chosen = choose(prior, J, level, noise_variance(None, _left_out(J)))
     for _ in range(_NOISE_ITERATIONS):
-        before, misfit = chosen, noise_variance(chosen.ridge)
+        before, misfit = chosen, noise_variance(chosen.ridge, _left_out(J))
         if (chosen := choose(prior._replace(std=chosen.prior_std), J, level, misfit)) == before:
             break
     return chosen
@@ -93,8 +100,10 @@ def measure(prior: Prior, J: TaskJacobian, workload: Workload, scratch: Tensor) 
         del block
     level = float(J.shard.sum_columns(torch.cat(norms)).mean())
     if J.likelihood.statistics and J.cache is not None:
-        return choose(prior, J, level, J.likelihood.statistics.misfit())
-    return choose(prior, J, level, float(torch.cat(targets).square().mean()) if targets else 0.0)
+        misfit = J.likelihood.statistics.misfit()
+    else:
+        misfit = float(torch.cat(targets).square().mean()) if targets else 0.0
+    return choose(prior, J, level, max(misfit, _left_out(J)))
 
 
 def _observed(block: Block, J: TaskJacobian) -> Tensor:
@@ -121,7 +130,9 @@ def _squared_row_norms(jacobian: Jacobian, among: Tensor, scratch: Tensor) -> Te
 def residual_noise(J: TaskJacobian) -> float:
     """A regression's noise_std, from all the residuals that have been read."""
     assert J.likelihood.statistics is not None
-    return choose(Prior(1.0, None, 0), J, 1.0, J.likelihood.statistics.misfit()).noise_std
+    return choose(
+        Prior(1.0, None, 0), J, 1.0, max(J.likelihood.statistics.misfit(), _left_out(J))
+    ).noise_std
 
 
 def report(prior: Prior, scales: Scales, J: TaskJacobian) -> None:

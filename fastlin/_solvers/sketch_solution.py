@@ -48,8 +48,9 @@ class SketchSolution:
         level = spectrum.mean_sq_row_norm * self._density
         self._spectrum = replace(spectrum, mean_sq_row_norm=level)
 
-        def noise_variance(ridge: float | None) -> float:
-            return sums.noise_variance(spectrum, ridge and self._at(ridge)[0]) * self._density
+        def noise_variance(ridge: float | None, left_out: float) -> float:
+            own = ridge and self._at(ridge)[0]
+            return sums.noise_variance(spectrum, own, left_out / self._density) * self._density
 
         self._scales = scales.from_sums(prior, J, level, noise_variance)
 

@@ -1,5 +1,6 @@
 """A regression's intervals with no arguments and no held-out data, and what calibration keeps."""
 
+import copy
 from functools import cache
 
 import pytest
@@ -8,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import fastlin
-from fastlin import SGD, FastlinError, Projection, Sketch, metrics
+from fastlin import SGD, Projection, Sketch, metrics
 from fastlin._api import regression
 from fastlin._solvers import evidence
 from tests.helpers.zoo import Net
@@ -115,9 +116,10 @@ def test_the_estimate_matches_its_definition():
     features = torch.randn(30, 8).double()
     kernel, targets = features @ features.T, features[:, 0] + 0.3 * torch.randn(30).double()
     found, best = evidence._fit(kernel, targets), {}
-    for ridge in (evidence._RIDGES * kernel.trace() / 30)[150:]:
-        whole = kernel + ridge * torch.eye(30)
-        prior = targets @ whole.inverse() @ targets / 30
+    centring = torch.eye(30).double() - 1 / 30
+    for ridge in (evidence._RIDGES * (centring @ kernel @ centring).trace() / 29)[150:]:
+        whole = kernel + 1e6 + ridge * torch.eye(30)  # a prior on the mean that is all but flat
+        prior = targets @ whole.inverse() @ targets / 29
         errors, variances = torch.zeros(2, 30).double()
         for at, rest in enumerate(~torch.eye(30, dtype=torch.bool)):
             gain = torch.linalg.solve(whole[rest][:, rest], whole[rest, at])
@@ -126,9 +128,11 @@ def test_the_estimate_matches_its_definition():
                 whole[at, at] - gain @ whole[rest, at],
             )
         scale = (errors.square() / variances).mean()
-        best.setdefault("evidence", []).append(((prior * whole).logdet(), prior * ridge, prior))
+        best.setdefault("evidence", []).append(
+            (29 * prior.log() + whole.logdet(), prior * ridge, prior)
+        )
         best.setdefault("left out", []).append(((scale * variances).log().sum(), scale * ridge))
-    assert found.noise == pytest.approx(float(max(min(each)[1] for each in best.values())))
+    assert found.noise == pytest.approx(float(max(min(each)[1] for each in best.values())), 1e-3)
     assert 0.999 < found.prior / min(best["evidence"])[2] < 2.001
 
 
@@ -250,11 +254,13 @@ def test_held_out_rows_that_repeat_training_rows_do_no_harm(solver, jitter):
     assert posterior.noise_std == pytest.approx(clean, rel=0.2)
 
 
-def test_the_training_data_is_not_held_out_data():
-    model, (x, y), _ = memorised()
-    posterior = fastlin.fit(model, (x[:100], y[:100]), "regression")
-    with pytest.raises(FastlinError, match="repeat the training data"):
-        posterior.calibrate((x[:100], y[:100]))
+def test_the_training_data_may_only_widen_the_intervals():
+    model, train, (x, y) = memorised()
+    posterior = fastlin.fit(model, train, "regression")
+    before, after = posterior.predict(x), posterior.calibrate(train).predict(x)
+    assert (after.predictive_variance >= 0.999 * before.predictive_variance).all()
+    assert metrics.rmse(after.mean, y) < 1.01 * metrics.rmse(before.mean, y)
+    assert "may only raise" in posterior.explain()
 
 
 def test_a_sampler_s_mean_is_not_left_worse_than_the_network_s(tmp_path):
@@ -301,3 +307,74 @@ def test_results_read_under_autocast_keep_their_dtype():
             }
         for name, value in read.items():
             assert value.dtype == torch.float32 and value.equal(getattr(plain, name))
+
+
+def test_an_offset_in_the_labels_changes_nothing():
+    model, (x, y), _ = memorised()
+    plain, moved = fastlin.fit(model, (x, y), "regression"), copy.deepcopy(model)
+    moved[4].bias.data += 300
+    posterior = fastlin.fit(moved, (x, y + 300), "regression")
+    assert (posterior.prior_std, posterior.noise_std) == pytest.approx(
+        (plain.prior_std, plain.noise_std), 0.05
+    )
+
+
+@pytest.mark.parametrize("params", [None, "last_layer"])
+@pytest.mark.parametrize("other", ["unlabelled", "constant"])
+def test_an_output_that_tells_nothing_leaves_the_others_alone(other, params):
+    model, (x, y), _, test = unequal(2, 0)
+    model[2].weight.data[0] = model[2].bias.data[0] = 0
+    y[:, 0] = -100 if other == "unlabelled" else 0
+    posterior = fastlin.fit(model, (x, y), "regression", params=params)
+    assert coverage(posterior, *test)[1] == pytest.approx(0.9, abs=0.04)
+    assert posterior.predict(10 * x).variance[:, 1].mean() > 1e-3
+
+
+@pytest.mark.parametrize("params", [None, "last_layer"])
+@pytest.mark.parametrize("units", [9, -9])
+def test_units_a_billion_apart(params, units):
+    model, train, _, test = unequal(2, units)
+    assert (
+        coverage(fastlin.fit(model, train, "regression", params=params), *test) - 0.9
+    ).abs().max() < 0.06
+
+
+def test_outputs_that_share_their_noise_and_are_learnt_together():
+    torch.manual_seed(0)
+    x = torch.randn(800, 10)
+    y = (x @ torch.randn(10, 6) / 3).sin() + 0.5 * torch.randn(800, 1) + 0.15 * torch.randn(800, 6)
+    posterior = fastlin.fit(trained(x[:200], y[:200], 32, 700), (x[:200], y[:200]), "regression")
+    assert coverage(posterior, x[200:], y[200:]).min() > 0.83
+
+
+def test_a_whole_network_that_fails_gives_way_to_the_last_layer():
+    torch.manual_seed(0)
+    model = Net(
+        lambda m, x: m.head(m.body(x).sigmoid().mul_(2)), body=nn.Linear(6, 4), head=nn.Linear(4, 1)
+    )
+    with pytest.warns(RuntimeWarning) as caught:
+        assert "of 5 parameters" in repr(fastlin.fit(model, draw(50), "regression"))
+    assert any("only the last layer is used" in str(w.message) for w in caught)
+    model.body.requires_grad_(False)
+    assert "of 5 parameters" in repr(fastlin.fit(model, draw(50), "regression"))
+
+
+def test_a_default_projection_takes_an_iterator():
+    model, (x, y), _ = memorised()
+    batches = zip(x.split(50), y.split(50), strict=True)
+    assert "of 49 parameters" in repr(
+        fastlin.fit(model, batches, "regression", solver=Projection())
+    )
+
+
+def test_calibrating_on_outputs_of_another_length():
+    torch.manual_seed(0)
+    model = Net(lambda m, x: m.head(x)[..., 0], head=nn.Linear(2, 1), unused=nn.Linear(1, 1))
+
+    def data(length):
+        x = torch.randn(300, length, 2)
+        return x, model(x).detach() + torch.logspace(-2, 0, length) * torch.randn(300, length)
+
+    posterior = fastlin.fit(model, data(3), "regression", params="all").calibrate(data(4))
+    assert (coverage(posterior, *data(4)) - 0.9).abs().max() < 0.07
+    assert 0.3 < posterior.noise_std < 1

@@ -1,5 +1,6 @@
 """Which outputs count, and how much: masks, given noise, and picking the output."""
 
+import itertools
 from collections import namedtuple
 from types import SimpleNamespace
 
@@ -416,6 +417,8 @@ PROBABILITIES = {
     ),
     "by hand": (lambda z: z.exp() / z.exp().sum(1, True), "classification", 3),
     "a mixture": (lambda z: z.softmax(1) @ torch.eye(3), "classification", 3),
+    "smoothed": (lambda z: z.softmax(1) + 1e-4, "classification", 3),
+    "mixed sigmoids": (lambda z: z.sigmoid() @ torch.full((3, 3), 1 / 3), "multilabel", 3),
     "one sigmoid": (lambda z: 1 / (1 + (-z[:, 0]).exp()), "classification", 1),
     "sigmoids": (lambda z: (z.tanh() + 1) / 2, "multilabel", 3),
     "their logarithms": (lambda z: -nn.functional.softplus(-z), "multilabel", 3),
@@ -451,8 +454,37 @@ def test_log_probabilities_give_their_probabilities(end):
     ).abs().max() < 0.02
 
 
-@pytest.mark.parametrize("end", [lambda z: z / 100 + 0.5, lambda z: z - 50, lambda z: 3 * z.tanh()])
+@pytest.mark.parametrize(
+    "end",
+    [lambda z: z / 100 + 0.5, lambda z: z - 50, lambda z: 3 * z.tanh(), lambda z: z.clamp(max=-1)],
+)
 def test_logits_in_a_narrow_range_are_still_logits(end):
     model, x = confident(end)
     p = fastlin.fit(model, x, "multilabel").predict(x[:1])
     assert (p.probs - p.output.sigmoid()).abs().max() < 0.02
+
+
+def test_a_fit_under_a_variance_head_resumes(tmp_path, monkeypatch):
+    mean, x, y, new = job(40)
+    model, y[:4] = WithVariance(mean), -100
+    settings = {
+        "output": 0,
+        "noise_std": std_of,
+        "params": "last_layer",
+        "solver": Sketch(),
+        "batch_size": 4,
+    }
+    expected = fastlin.fit(model, (x, y), "regression", **settings)
+    monkeypatch.setattr("fastlin._solvers.checkpoint.INTERVAL", 0)
+    calls = itertools.count()
+
+    def stop(*_):
+        if next(calls) == 7:
+            raise KeyboardInterrupt
+
+    with model.register_forward_hook(stop), pytest.raises(KeyboardInterrupt):
+        fastlin.fit(model, (x, y), "regression", checkpoint=tmp_path / "c", **settings)
+    resumed = fastlin.fit(model, (x, y), "regression", checkpoint=tmp_path / "c", **settings)
+    assert len(resumed.report.step_seconds) < 6
+    assert resumed.noise_std == pytest.approx(expected.noise_std, rel=1e-12)
+    assert_close(resumed.predict(new).samples, expected.predict(new).samples, 1e-10)

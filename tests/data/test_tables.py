@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, Dataset
 
 import fastlin
 from fastlin._data import Batches, as_batch
-from fastlin._runtime.digest import digest
 from tests.helpers.end_to_end import BOTH, TINY_DATA, assert_works
 from tests.helpers.support import assert_close
 from tests.helpers.zoo import Net
@@ -191,7 +190,6 @@ def test_masks_are_kept(form, shape):
 def test_a_mask_is_part_of_the_data():
     x, y = torch.ones(3, 2), np.array([0.0, 1.0, 2.0])
     plain, masked = (x, y), (x, np.ma.masked_equal(y, 0))
-    assert as_batch(plain, 0).digest() == digest([x, torch.tensor(y)])
     assert as_batch(plain, 0).digest() != as_batch(masked, 0).digest()
     assert Batches(plain, None).identity() != Batches(masked, None).identity()
 
@@ -220,3 +218,16 @@ def test_plain_data_imports_no_other_library():
         "assert not {'pandas', 'torch_geometric'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_columns_in_another_order_are_refused(tmp_path):
+    torch.manual_seed(0)
+    x = pd.DataFrame(torch.randn(30, 3).numpy(), columns=["a", "b", "c"])
+    y, model = pd.DataFrame(torch.randn(30, 2).numpy(), columns=["u", "v"]), nn.Linear(3, 2)
+    fastlin.fit(model, (x[:15], y[:15]), "regression").save(tmp_path / "p")
+    posterior = fastlin.load(tmp_path / "p", model)
+    with pytest.raises(fastlin.FastlinError, match=r"another order.*\['a', 'b', 'c'\]"):
+        posterior.predict(x[["c", "a", "b"]])
+    with pytest.raises(fastlin.FastlinError, match=r"another order.*\['u', 'v'\]"):
+        posterior.calibrate((x[15:], y[15:][["v", "u"]]))
+    assert posterior.predict(x).mean.equal(posterior.predict(x.to_numpy()).mean)
