@@ -48,9 +48,8 @@ class Rows(NamedTuple):
     def gram(self) -> Tensor:
         dtype = kernels.state_dtype(self.matrix.dtype)
         gram = self.matrix.new_zeros(len(self.matrix), len(self.matrix), dtype=dtype)
-        for piece in self.matrix.split(
-            max(1024, at_once(_PIECE, 2 * dtype.itemsize) // len(gram)), 1
-        ):
+        step = max(1024, at_once(_PIECE, 2 * dtype.itemsize) // len(gram))
+        for piece in self.matrix.split(min(step, _SUMMED), 1):
             piece = piece.to(dtype)
             if kernels.takes_onednn(piece, len(piece), piece.shape[1], len(piece)):
                 piece = piece.contiguous()

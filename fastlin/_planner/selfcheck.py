@@ -19,6 +19,8 @@ from .._tape import Tape
 _TF32_EPS = 2.0**-10
 #: The width of the sketches that are compared.
 _BUCKETS = 251
+#: A head with more weights is checked by so many of its classes, at a small share of the cost.
+_WIDE_HEAD, _CLASSES_CHECKED = 1 << 24, 64
 
 
 def rounding_unit(output: Tensor, tape: Tape | None) -> float:
@@ -78,6 +80,20 @@ def _worst(what: str, errors: Tensor, names: Sequence[str], eps: float) -> str |
         return None
     worst = int(errors.nan_to_num(torch.inf).argmax())
     return f"{what} is off by a relative {errors[worst]:.1g} at {names[worst]}"
+
+
+def reproduces_output(jacobian: Jacobian, parameters: Sequence[Tensor], eps: float) -> bool:
+    """Whether it is a wide head's plain features, and they give the model's own output."""
+    term = jacobian.features
+    if jacobian.n_params < _WIDE_HEAD or term is None or term.slopes is not None:
+        return False
+    weight = term.head.weight
+    own = next(p for p in parameters if p.numel() == len(weight.columns)).detach().reshape(1, -1)
+    some = slice(None, None, -(-term.classes // _CLASSES_CHECKED))
+    products = term.features[:, : weight.shape[1]] @ weight.at(own, 0)[0, some].to(term.features).T
+    outputs = term.by_feature(jacobian.output.view(1, -1))[0, :, some]
+    gap, spread = (outputs - products).diff(dim=0), outputs.diff(dim=0).norm()  # free of any bias
+    return bool(gap.norm() < eps**0.5 * spread)
 
 
 def sketch_disagreement(

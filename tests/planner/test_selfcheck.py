@@ -1,5 +1,6 @@
 """Models that defeat the fast schedules still end right, and say so."""
 
+import contextlib
 import warnings
 from contextlib import contextmanager
 from unittest import mock
@@ -290,3 +291,18 @@ def test_chosen_parameters_that_autograd_cannot_see_warn(hide):
         J = fastlin.linearize(model, torch.randn(3, 4))
     assert any("a.weight, run under torch.no_grad()" in str(w.message) for w in caught)
     assert "not reached" in J.explain()
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_wide_head_is_checked_by_its_output(wrong, monkeypatch):
+    torch.manual_seed(0)
+    model, x = nn.Linear(5, 200).double(), torch.randn(3, 4, 5).double()
+    monkeypatch.setattr("fastlin._planner.selfcheck._WIDE_HEAD", 0)
+    if wrong:
+        monkeypatch.setattr("fastlin._tape.rules.matmul.Matmul.inputs", lambda *_: x.flip(1))
+    with (
+        pytest.warns(RuntimeWarning, match="schedule failed") if wrong else contextlib.nullcontext()
+    ):
+        J = fastlin.linearize(model, x)
+    assert ("agrees with the output" in J.explain()) != wrong
+    assert torch.allclose(J.gram()[::200, ::200], x.view(12, 5) @ x.view(12, 5).T + 1)
