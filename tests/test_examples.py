@@ -3,6 +3,7 @@ import gzip
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,8 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import GPT2Config, GPT2Model, PreTrainedTokenizerFast
 
-from examples import imdb_gpt2
+from bench.studies import tokens
+from examples import coloured_text, imdb_gpt2
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -51,7 +53,7 @@ def tiny(tmp_path_factory):
     )
     tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
-    shape = {"n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": 16}
+    shape = {"n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": 128}
     config = GPT2Config(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **shape)
     GPT2Model(config).save_pretrained(folder)
     return folder
@@ -66,6 +68,26 @@ def test_imdb_reports_both_posteriors(tiny, tmp_path, capsys):
     assert last["accuracy"] > 0.7
     assert full["accuracy"] == last_on_few["accuracy"]
     assert "full network" in capsys.readouterr().out
+
+
+def test_generated_text_is_coloured_and_stays_text(tiny, tmp_path, capsys):
+    (tmp_path / "a.txt").write_text(
+        "the film was good\r\n\r\nthe plot was bad\r\n" * 8, "utf-8-sig"
+    )
+    prompt = "the é\033[2J"
+    coloured_text.main([f"{tmp_path}/a.txt", prompt, f"--model={tiny}", "--new-tokens=4"])
+    line = capsys.readouterr().out.splitlines()[1]
+    shades = [int(shade) for shade in re.findall(r"\033\[30;48;2;255;(\d+);", line)]
+    assert set(shades[:-4]) == {255} and min(shades[-4:]) < 255
+    assert "the é\\x1b[2J" in re.sub(r"\033\[[\d;]+m", "", line)
+
+
+def test_the_study_of_tokens_runs(tiny, tmp_path):
+    output = tmp_path / "tokens.json"
+    tokens.main([f"{tiny}/reviews.csv.gz", f"--model={tiny}", "--cases=lora", f"--output={output}"])
+    record = json.loads(output.read_text())["lora"]
+    assert record["fit_passes"] > 1 and record["auroc"]["wrong tokens"]["log_prob"] > 0.5
+    assert set(record["auroc"]) == {"wrong tokens", "manual", "code", "shuffled"}
 
 
 def test_imdb_scores_variance_and_confidence_apart():

@@ -41,12 +41,12 @@ class Case(NamedTuple):
 
 CASES = {
     "head": Case("distilbert/distilgpt2", False, 256, 48),
-    "lora": Case("HuggingFaceTB/SmolLM2-135M-Instruct", True, 64, 12),
+    "lora": Case("HuggingFaceTB/SmolLM2-135M-Instruct", True, 128, 16),
 }
 
 
 def _load(case: Case) -> tuple[Any, Any]:
-    """The model in float32, with any adapters as they start, and its tokenizer."""
+    """The model in float32, with any adapters small and random, and its tokenizer."""
     prepare(_CPU)
     model = AutoModelForCausalLM.from_pretrained(case.model, dtype=torch.float32)
     if case.lora:
@@ -54,6 +54,9 @@ def _load(case: Case) -> tuple[Any, Any]:
 
         torch.manual_seed(0)
         model = peft.get_peft_model(model, peft.LoraConfig(r=8, task_type="CAUSAL_LM"))
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(parameter, std=1e-3)
     tokenizer = AutoTokenizer.from_pretrained(case.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return model.eval(), tokenizer

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._kernels import state_dtype
 from .layout import Layout
+from .rules.matmul import Matmul
 from .tape import Op, Tape
 from .weight import Weight
 
@@ -41,19 +42,23 @@ class Separation:
 
     `shared` are the positions of the steps that work on weights alone, or that mix examples.
     `layouts` has the layouts that passed, for each output of a site. `watched` are those outputs
-    whose layout may depend on the data, and so must be confirmed for every batch.
+    whose layout may depend on the data, and so must be confirmed for every batch. Nothing was learnt
+    of the values in `cut_off`, so the survey holds only while zero matrices keep them from the output.
     """
 
     shared: frozenset[int]
     slots: Mapping[int, tuple[int, ...]]
     layouts: Mapping[int, tuple[Layout, ...]]
     watched: frozenset[int]
+    cut_off: frozenset[int]
 
     def sites(self, tape: Tape, examples: int, *, fresh: bool = False) -> list[Site] | None:
         """The sites of `tape`, or None if its sizes leave a layout in doubt.
 
         If the survey is `fresh`, made on this very tape, any layout that passed will do.
         """
+        if self.cut_off and not self.cut_off <= _cut_off(tape):
+            return None
         found = []
         for at, slots in self.slots.items():
             op, chosen = tape.ops[at], {}
@@ -118,6 +123,19 @@ def _probe(
             yield value, g, holds
 
 
+def _cut_off(tape: Tape) -> frozenset[int]:
+    """The values that reach the output only through zero matrices, as a new LoRA adapter's do."""
+    reaching = {tape.output}
+    for op in reversed(tape.ops):
+        if reaching.intersection(op.outputs):
+            sources = list(op.inputs)
+            if isinstance(op.rule, Matmul) and isinstance(sources[-1], Weight):
+                if sources[-2] is not None and not op.rule.right.any():
+                    del sources[-2]
+            reaching.update(source for source in sources if isinstance(source, int))
+    return frozenset(value for op in tape.ops for value in op.outputs) - reaching
+
+
 def _may_mix(op: Op, layouts: Mapping[int, tuple[Layout, ...]]) -> bool:
     """Whether only this batch's values, such as a diagonal mask, keep the step's examples apart."""
     shapes, results = op.rule.in_shapes, layouts.get(op.outputs.start, ())
@@ -155,6 +173,8 @@ def survey(tape: Tape, output: Tensor) -> Separation | str:
         if examples == 1 or not g.count_nonzero():  # any layout serves, so nothing is learnt
             layouts[value] = tuple(passed[:1])
             silent.add(value)
+    cut_off = _cut_off(tape) & silent if silent and examples > 1 else frozenset()
+    silent -= cut_off
 
     shared: set[int] = set()
     shared_values: set[int] = set()
@@ -183,4 +203,5 @@ def survey(tape: Tape, output: Tensor) -> Separation | str:
             watched |= behind & silent
         nearest.update(dict.fromkeys(op.outputs, behind))
     kept = {v: layouts[v] for at in slots for v in tape.ops[at].outputs if v in layouts}
-    return Separation(frozenset(shared), slots, kept, frozenset(watched if examples > 1 else ()))
+    watched = watched - cut_off if examples > 1 else set()
+    return Separation(frozenset(shared), slots, kept, frozenset(watched), cut_off)

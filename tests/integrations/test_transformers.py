@@ -12,6 +12,7 @@ from torch import nn
 import fastlin
 from fastlin import SGD, FastlinError, Sketch
 from fastlin._forms import wide_head
+from fastlin._tape import examples
 from fastlin.integrations.transformers import _tokens, generate, score
 from tests.helpers.allocations import Allocations
 from tests.helpers.oracle import ANY_PROGRESS
@@ -137,6 +138,21 @@ def test_unmasked_tokens_have_the_dense_posterior(kind, side, params, solver, tm
     )
     p = fastlin.load(tmp_path / "p", model).predict(new)
     assert p.mask.equal(real(kind, new))
+    assert_close(p.variance[p.mask].flatten(), (K @ covariance(J) * K).sum(1), 1e-4)
+
+
+def test_new_adapters_need_no_survey_of_each_batch(monkeypatch):
+    """Their second matrices are zero, so no cotangent shows where the first ones' examples are."""
+    model = peft.get_peft_model(build("llama"), peft.LoraConfig(r=2)).double().eval()
+    data, new, probes = [text([4, 2], seed=n) for n in range(6)], text([3, 2], seed=9), []
+    probe = examples._probe
+    monkeypatch.setattr(examples, "_probe", lambda *given: probes.append(1) or probe(*given))
+    settings = {"params": "trainable", "solver": Sketch(), **SCALES}
+    posterior = fastlin.fit(model, data, "classification", **settings)
+    assert len(probes) == 1
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    J = torch.cat([rows(model(**batch).logits[real("llama", batch)], parameters) for batch in data])
+    K, p = rows(model(**new).logits[real("llama", new)], parameters), posterior.predict(new)
     assert_close(p.variance[p.mask].flatten(), (K @ covariance(J) * K).sum(1), 1e-4)
 
 

@@ -10,7 +10,8 @@ from ..._runtime.scratch import at_once
 from ..dispatch import kernel
 from ..probe import Draw, state_dtype
 
-_SCORES_AT_ONCE = 1 << 21
+#: Few enough to stay in cache, and for a causal block to skip most of the keys that it cannot see.
+_SCORES_AT_ONCE = 1 << 19
 
 
 def _operands(draw: Draw) -> tuple[Any, ...]:
@@ -53,11 +54,13 @@ def attention_jvp(
         scores = (query @ key.mT).to(wide)
         if mask is not None:
             scores += mask.expand(batch, heads, length, keys)[at, :, start:stop, :seen]
-        if causal:
-            hidden = scores.new_ones(stop - start, seen, dtype=torch.bool).triu_(start + 1)
-            scores.masked_fill_(hidden, -torch.inf)
-        blind = scores.amax(-1, keepdim=True) == -torch.inf
-        weights = scores.softmax(-1).masked_fill_(blind, 0).to(q.dtype)
+        if causal and start < seen:
+            scores[..., start:] += scores.new_full((stop - start, seen - start), -torch.inf).triu_(
+                1
+            )
+        weights = scores.softmax(-1).to(q.dtype)
+        if mask is not None:
+            weights.masked_fill_(scores.amax(-1, keepdim=True) == -torch.inf, 0)
         mixed = weights @ value
         for t, tangent in enumerate(out[:, at, :, start:stop]):
             if dv is not None:

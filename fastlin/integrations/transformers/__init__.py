@@ -1,6 +1,6 @@
 """Uncertainty for each token of a Hugging Face language model's text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -121,6 +121,8 @@ def score(posterior: Posterior, /, *, batch_size: int | None = None, **inputs: A
 
     def collect(J: DatasetJacobian[Likelihood], workload: Workload) -> list[Tensor]:
         parts = []
+        if workload.purpose == "sketch":  # only products are wanted, which need no survey
+            workload = replace(workload, purpose="products")
         for block in J.blocks(workload, title="scoring"):
             assert block.batch is not None and block.batch.labels is not None
             wanted, shape = block.batch.labels.clamp_min(0).long(), block.jacobian.output.shape
