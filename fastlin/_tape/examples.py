@@ -42,8 +42,8 @@ class Separation:
 
     `shared` are the positions of the steps that work on weights alone, or that mix examples.
     `layouts` has the layouts that passed, for each output of a site. `watched` are those outputs
-    whose layout may depend on the data, and so must be confirmed for every batch. Nothing was learnt
-    of the values in `cut_off`, so the survey holds only while zero matrices keep them from the output.
+    whose layout may depend on the data, and so must be confirmed for every batch. Nothing was
+    learnt of the values in `cut_off`, so it holds only while zeros keep them from the output.
     """
 
     shared: frozenset[int]
