@@ -13,7 +13,7 @@ from . import results
 from .comparison import DISAGREES, Comparison
 from .environment import collect_environment
 from .gpu_tests import run_gpu_tests
-from .isolation import FAILED, OK, OUT_OF_MEMORY, Isolator, Job
+from .isolation import FAILED, OK, OUT_OF_MEMORY, OUT_OF_TIME, Isolator, Job
 from .roofline import count_case, estimate, measure_rates
 
 #: Seconds for each stage of the GPU suite, which leaves over half its budget for the cases.
@@ -75,8 +75,16 @@ class Suite:
 
     @property
     def passed(self) -> bool:
-        """False after a failure or a disagreement. torch.compile's failures are only recorded."""
+        """False after a failure or a disagreement, or if a stage or every case ran out of time.
+
+        torch.compile's failures are only recorded.
+        """
         stages = self.results["stages"]
+        ours = {record["sides"]["fastlin"]["status"] for record in self.results["cases"].values()}
+        if OUT_OF_TIME in ours and OK not in ours:
+            return False
+        if any(stage["status"] in (OUT_OF_TIME, OUT_OF_MEMORY) for stage in stages.values()):
+            return False
         parts = [*stages.values(), *stages.get("kernels", {}).get("values", ())]
         for record in self.results["cases"].values():
             if record["sides"]["fastlin"]["status"] == OUT_OF_MEMORY:

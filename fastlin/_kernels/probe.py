@@ -9,6 +9,8 @@ from torch import Tensor
 #: Largest error allowed, relative to the largest entry of the reference.
 _TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 4e-2}
 _TF32_TOLERANCE = 1e-2
+#: At lengths that are multiples of this, a kernel may run other code, with vector loads.
+_ALIGNED = 8
 
 
 def state_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -19,9 +21,16 @@ def state_dtype(dtype: torch.dtype) -> torch.dtype:
 class Draw:
     """Seeded random tensors on one device. The global generators are left alone."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+    def __init__(self, device: torch.device, dtype: torch.dtype, multiple: int = 1) -> None:
+        self.device, self.dtype, self._multiple = device, dtype, multiple
+        #: Whether anything drawn depends on the `multiple`.
+        self.rounds = False
         self._generator = torch.Generator().manual_seed(0)
+
+    def lengths(self, *lengths: int) -> list[int]:
+        """`lengths`, rounded up to the multiple."""
+        self.rounds = True
+        return [length + -length % self._multiple for length in lengths]
 
     def __call__(self, *shape: int) -> Tensor:
         """Normal values in the working dtype."""
@@ -52,8 +61,24 @@ def mismatch(
     device: torch.device,
     dtype: torch.dtype,
 ) -> str | None:
-    """How `candidate` differs from `reference`, in its result or in what it wrote, if it does."""
-    ours, theirs = probe(Draw(device, dtype)), probe(Draw(device, dtype))
+    """How `candidate` differs from `reference`, at odd lengths or aligned ones, if it does."""
+    for multiple in 1, _ALIGNED:
+        draws = Draw(device, dtype, multiple), Draw(device, dtype, multiple)
+        fault = _difference(candidate, reference, *map(probe, draws), device, dtype)
+        if fault or not draws[0].rounds:
+            break
+    return fault
+
+
+def _difference(
+    candidate: Callable[..., Any],
+    reference: Callable[..., Any],
+    ours: tuple[Any, ...],
+    theirs: tuple[Any, ...],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> str | None:
+    """Compares their results on equal arguments, and what they wrote."""
     try:
         result = candidate(*ours)
         if result is NotImplemented:

@@ -1,6 +1,7 @@
 """From a model's output to its tape."""
 
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -8,9 +9,14 @@ from torch import Tensor
 from . import nodes
 from .chains import fused
 from .rules import Call, Rule, rule_for
+from .rules.arithmetic import Add
+from .rules.recurrent import Cell
 from .rules.shape import Permute
 from .tape import Op, Source, Tape
 from .weight import Weight
+
+#: Steps that leave a tangent as it is, so that a tape needs none for them.
+_COPIES = {"ToCopy0", "Clone0", "Alias0"}
 
 
 class Unsupported(Exception):
@@ -29,7 +35,12 @@ def record(output: Tensor, weights: Mapping[int, Weight], dtype: torch.dtype) ->
     root = output.grad_fn
     order = [] if root is None else list(nodes.ancestry(root))
     consumed = {edge for node in order for edge in node.next_functions} | {(root, output.output_nr)}
-    values = 0
+
+    def step(name: str, rule: Rule, inputs: tuple[Source, ...]) -> range:
+        start = ops[-1].outputs.stop if ops else 0
+        ops.append(Op(name, rule, inputs, range(start, start + len(rule.out_shapes))))
+        return ops[-1].outputs
+
     for node in order:
         if nodes.is_leaf(node):
             if weight := weights.get(id(node.variable)):
@@ -50,19 +61,30 @@ def record(output: Tensor, weights: Mapping[int, Weight], dtype: torch.dtype) ->
         if (name := nodes.name(node)).startswith(("SparseCooTensor", "SparseCompressedTensor")):
             raise Unsupported("it makes a sparse tensor from the parameters")
         coarsest = max(coarsest, torch.finfo(results[used[0]].dtype).eps)
-        rule = rule_for(Call(node, operands, results, used, dtype, output.device))
-        views = None
-        if rule.is_view and isinstance(inputs[0], Weight) and node is not root:
-            views = _views(rule, inputs[0], leaves[inputs[0].columns])
-        if views is None:
-            outputs = range(values, values + len(rule.out_shapes))
-            ops.append(Op(name, rule, inputs, outputs))
-            values = outputs.stop
-        made: Sequence[Source] = views or outputs
-        sources.update({(node, index): source for index, source in enumerate(made)})
+        rule = rule_for(call := Call(node, operands, results, used, dtype, output.device))
+        made: Sequence[Source] | None = None
+        if rule.is_view and node is not root:
+            if name in _COPIES:
+                made = inputs
+            elif isinstance(inputs[0], Weight):
+                made = _views(rule, inputs[0], leaves[inputs[0].columns])
+        elif isinstance(rule, Cell):
+            gates = [
+                gate if bias is None else step("Add0", _bias(call, rule, slot), (gate, bias))[0]
+                for slot, (gate, bias) in enumerate(zip(inputs[:2], inputs[3:], strict=True))
+            ]
+            inputs = *gates, inputs[2]
+        for index, source in enumerate(made or step(name, rule, inputs)):
+            sources[node, index] = source
     last = sources.get((root, output.output_nr))
     assert not isinstance(last, Weight)
     return fused(Tape(ops, last, dtype, output.device, coarsest))
+
+
+def _bias(call: Call, cell: Cell, slot: int) -> Add:
+    """The rule that adds a bias to the `cell`'s gates in `slot`."""
+    gates = SimpleNamespace(shape=cell.in_shape(slot))
+    return Add(call._replace(operands=call.operands[slot::3], results=[gates], used=[0]))
 
 
 def _views(rule: Rule, weight: Weight, parameter: Tensor) -> list[Weight] | None:

@@ -15,6 +15,7 @@ from bench.__main__ import parse
 from bench.harness import agreement, roofline
 from bench.harness.comparison import Comparison
 from bench.harness.isolation import Isolator, Outcome, Skip, describe_error
+from bench.harness.suite import Suite
 from bench.workloads import jobs, models
 from bench.workloads.baseline import TorchFuncSampler
 from bench.workloads.cases import CASES, SUITES
@@ -65,6 +66,21 @@ def test_the_gpu_suite_runs_small_on_the_cpu(tmp_path):
     assert {record["kernel"] for record in kernels} == KERNELS.keys()
     assert {record["status"] for record in kernels} == {"ok"}
     assert torch.__version__.startswith(results["environment"]["versions"]["torch"])
+
+
+@pytest.mark.parametrize(
+    ("tests", "cases", "passed"),
+    [
+        ("ok", ["ok", "out of time"], True),
+        ("out of time", ["ok", "ok"], False),
+        ("ok", ["out of time", "out of time"], False),
+    ],
+)
+def test_a_suite_that_measured_nothing_fails(tests, cases, passed):
+    suite = Suite(parse(["--suite", "gpu", "--small"]))
+    suite.results["stages"] = {"tests": {"status": tests}}
+    suite.results["cases"] = {n: {"sides": {"fastlin": {"status": s}}} for n, s in enumerate(cases)}
+    assert suite.passed == passed
 
 
 def test_each_kind_of_cpu_case_runs_small(tmp_path):

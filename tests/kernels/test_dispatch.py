@@ -44,6 +44,7 @@ FAULTS = {
     "widened": (lambda *args: working_products(*args).double(), "wrong shapes or dtypes"),
     "raises": (raises, "RuntimeError: launch failed"),
     "scribbles": (scribbles, "off by"),
+    "if aligned": (lambda *a: working_products(*a) * (1 + (a[0].shape[1] % 8 == 0)), "off by"),
 }
 
 

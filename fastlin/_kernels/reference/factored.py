@@ -19,15 +19,22 @@ from ..probe import Draw
 from ..segments import Segments
 from .state import advance, row_products, row_step
 
-#: Entries of a temporary product; small enough to stay in cache until it is copied.
-_PIECE = 1 << 20
+#: Entries of a temporary product: few enough to stay in a CPU's cache until it is copied, and on
+#: an accelerator enough to be worth a launch.
+_PIECE, _DEVICE_PIECE = 1 << 20, 1 << 28
 
 
 def _samples_at_once(weights: Tensor, left: Tensor) -> int:
     return at_once(len(weights), 3 * left.nbytes // len(left))
 
 
-@kernel(lambda draw: (draw.state(3, 19, 37), draw(2, 5, 3, 19), draw(5, 3, 37)))
+def _factors(draw: Draw, coefficients: int) -> tuple[Tensor, ...]:
+    height, width = draw.lengths(19, 37)
+    states = draw.state(3, height, width), *(draw.state(3, 5, 2) for _ in range(coefficients))
+    return *states, draw(2, 5, 3, height), draw(5, 3, width)
+
+
+@kernel(lambda draw: _factors(draw, 0))
 def factored_products(weights: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """D J'."""
     outputs, examples = left.shape[:2]
@@ -39,7 +46,7 @@ def factored_products(weights: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return torch.cat(products).to(weights.dtype)
 
 
-@kernel(lambda d: (d.state(3, 19, 37), d.state(3, 5, 2), d(2, 5, 3, 19), d(5, 3, 37)))
+@kernel(lambda draw: _factors(draw, 1))
 def factored_accumulate(weights: Tensor, coefficients: Tensor, left: Tensor, right: Tensor) -> None:
     """weights += U J."""
     outputs, examples, _, width = left.shape
@@ -60,7 +67,8 @@ def outer_sums(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
     examples, outputs, height, width = out.shape
     put = Tensor.add_ if add else Tensor.copy_
     if height * width < _PIECE // 4:  # small: outputs join the rows of one product per example
-        step = max(1, at_once(_PIECE, 8) // (outputs * height * width))
+        piece = _PIECE if out.is_cpu else _DEVICE_PIECE
+        step = max(1, at_once(piece, 8) // (outputs * height * width))
         for n in range(0, examples, step):
             folded = left[:, n : n + step].permute(1, 2, 0, 3).flatten(2).mT
             product = torch.bmm(folded, right[n : n + step])

@@ -30,12 +30,13 @@ def _pieces(rows: Tensor, segments: Segments, dtype: torch.dtype) -> Iterator[tu
             start += piece.shape[1]
 
 
-def _operands(draw: Draw, states: int, coefficients: int) -> tuple[Any, ...]:
-    segments = Segments([(3, 40), (51, 300)])
+def _operands(draw: Draw, states: int, coefficients: int, rows: int = 1) -> tuple[Any, ...]:
+    *edges, width = draw.lengths(3, 40, 51, 300, 307)
+    segments = Segments(zip(edges[::2], edges[1::2], strict=True))
     return (
-        *(draw.state(3, 307) for _ in range(states)),
+        *(draw.state(3, width) for _ in range(states)),
         *(draw.state(3, 5) for _ in range(coefficients)),
-        draw(5, segments.width),
+        *(draw(5, segments.width) for _ in range(rows)),
         segments,
     )
 
@@ -104,7 +105,7 @@ def block_update(
         velocity[:, columns].mul_(b).addmm_(to_velocity, piece)
 
 
-@kernel(lambda d: (d.state(3, 307), d.state(3, 307), Segments([(3, 40), (51, 300)]), -0.3, 0.8))
+@kernel(lambda draw: (*_operands(draw, 2, 0, rows=0), -0.3, 0.8))
 def advance(offsets: Tensor, velocity: Tensor, segments: Segments, a: float, b: float) -> None:
     """The momentum update without rows: D += a V, then V *= b."""
     for columns, _ in segments:

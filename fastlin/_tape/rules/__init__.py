@@ -1,7 +1,18 @@
 """One rule for each family of operation, with its tangent and its transpose side by side."""
 
 from .. import nodes
-from . import activation, arithmetic, attention, conv, embedding, matmul, norm, pooling, shape
+from . import (
+    activation,
+    arithmetic,
+    attention,
+    conv,
+    embedding,
+    matmul,
+    norm,
+    pooling,
+    recurrent,
+    shape,
+)
 from .base import RULES, Call, NoRule, Rule
 from .generic import Generic, as_real
 

@@ -58,8 +58,12 @@ class Call(NamedTuple):
             if value.numel() > _MOST_DENSE:
                 raise NoRule
             return value.detach().to_dense()
-        # A Python number is saved as a tensor whose arithmetic is float32, until it is copied.
-        return value.detach() if value.ndim else value.detach().clone()
+        if value.ndim:
+            return value.detach()
+        # A Python number is saved as a tensor whose arithmetic is float32, until it is copied, and
+        # which a dispatch mode would turn back into a number.
+        with torch._C._DisableTorchDispatch():
+            return value.detach().clone()
 
     def signed(self, name: str) -> Any:
         """A saved integer or tuple of them. Autograd shows negative ones as unsigned."""
