@@ -23,19 +23,17 @@ def averages(history: dict[str, list[float]], average: str) -> dict[str, float]:
 
 
 @contextmanager
-def bar(
-    total: int, unit: str, shown: bool, *, leave: bool
-) -> Iterator[Callable[[dict[str, float], torch.device], None]]:
-    """Gives a function that advances the bar by one, with metrics and the peak memory in GB."""
+def bar(total: int, unit: str, shown: bool, *, leave: bool) -> Iterator[Callable[..., None]]:
+    """Gives a function that advances the bar, and shows metrics and the peak memory in GB."""
     if not shown:
-        yield lambda metrics, device: None
+        yield lambda *_: None
         return
     with tqdm(total=total, unit=unit, leave=leave) as progress:
 
-        def advance(metrics: dict[str, float], device: torch.device) -> None:
+        def advance(metrics: dict[str, float], device: torch.device, count: int = 1) -> None:
             peak = torch.cuda.max_memory_allocated(device) / 1e9 if device.type == "cuda" else 0
             progress.set_postfix({**metrics, "gpu_mem": peak}, refresh=False)
-            progress.update()
+            progress.update(count)
 
         yield advance
 

@@ -97,8 +97,13 @@ class Training(Run[History]):
         data: Data,
         offsets: Tensor,
         after_epoch: Callable[[History], None] | None,
+        after_leap: Callable[[int, float], None] | None,
     ) -> None:
-        """With `after_epoch`, every epoch's metrics are measured and given to it."""
+        """With `after_epoch`, every epoch's metrics are measured and given to it.
+
+        With `after_leap` too, the core may take epochs unmeasured. It gets their count and loss.
+        """
+        self._after_leap = after_leap
         self._settings, self._J, self._data, self._after_epoch = settings, J, data, after_epoch
         self.epochs = settings.epochs
         self._workload = reserve(J, workload, settings.states)
@@ -115,12 +120,26 @@ class Training(Run[History]):
         if epoch == 1 and self._J.cache is not None and self._data.proves_random():
             self._J.forget()
         watched = self._after_epoch is not None or settings.average is not None
+        if self._core and epoch and epochs > 1 and self._after_leap:
+            return self._leap(self._core.steps(epochs - 1), self._after_leap)
         if self._core and epochs == 1:
             self._core.sync()
             self._core = None
         if self._core and epoch and not watched and settings.loss != CROSS_ENTROPY:
             return self._core.steps(epochs - 1)
         return self._epoch(watched or epochs == 1)
+
+    def _leap(
+        self, steps: Iterator[Steps | Epochs], after: Callable[[int, float], None]
+    ) -> Iterator[Steps | Epochs]:
+        """The core's `steps` on one batch, each of which is one epoch or many."""
+        for progress in steps:
+            if isinstance(progress, Epochs):
+                after(len(progress.residuals), progress.residuals[-1])
+            else:
+                entries = (progress.bounds[-1] - progress.bounds[0]) * len(self.state.offsets)
+                after(1, float(progress.squares.sum()) / entries)
+            yield progress
 
     def _epoch(self, measured: bool) -> Iterator[Steps]:
         settings, state, count = self._settings, self.state, len(self._data)
@@ -302,6 +321,11 @@ def train(
             centre = sampler._file_centre(sampler._columns().n_params)
             file.add(sampler._weights(offsets, centre), means)
 
+    def after_leap(epochs: int, loss: float) -> None:
+        advance({"mean_sq_loss": loss}, device, epochs)
+
+    only_shown = verbose and not (file or plot_path or settings.average)
+    leaps = only_shown and len(data) == 1 and settings.loss == REGRESSION
     labels = Labels(settings.loss, budget // 8, device)
     cut = truncation(rank if data.full else None)
     shard, workload = Shard(linearizer.ranks, samples), linearizer.workload(samples, 2)
@@ -313,7 +337,9 @@ def train(
         with _display.bar(settings.epochs, "epoch", verbose, leave=True) as advance:
             report = after_epoch if verbose or file or plot_path else None
             workload = replace(workload, budget=budget)
-            training = Training(settings, J, workload, data, offsets.values, report)
+            training = Training(
+                settings, J, workload, data, offsets.values, report, after_leap if leaps else None
+            )
             metrics = epoch_means(Driver(training, J).solve())
     data.finish(settings.epochs)
     if plot_path is not None:
