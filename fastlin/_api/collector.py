@@ -55,7 +55,7 @@ class Collector:
                 part.factor = None
         return self._jointly
 
-    def add(self, jacobian: Jacobian, real: Tensor | None, *, may_be_joint: bool) -> None:
+    def add(self, jacobian: Jacobian, real: Tensor | None) -> None:
         """Predict a batch. `real` says which of its positions are not padding."""
         output, first = jacobian.output, not self._parts
         self._check_shape(output)
@@ -68,7 +68,7 @@ class Collector:
             self._brief = True
             self._parts = [held.summarised(self._link(held.output)) for held in self._parts]
 
-        part = self._moments(jacobian, real, may_be_joint and self._is_joint(jacobian.n_rows))
+        part = self._moments(jacobian, real, self._is_joint(jacobian.n_rows))
         if self._likelihood.has_targets and jacobian.noise is not None:
             part.noise = jacobian.noise.to(output).view_as(output)
             check_noise(part.noise, len(self._parts))

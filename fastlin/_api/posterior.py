@@ -26,7 +26,7 @@ from .._runtime.errors import FastlinError, warn
 from .._runtime.files import PathLike, check_type
 from .._runtime.ranks import Ranks
 from .._solvers import Report
-from . import calibration, files
+from . import calibration, files, updating
 from .calibration import Metric
 from .collector import Collector
 from .files import Header
@@ -131,9 +131,7 @@ class Posterior:
                             "these batches require grad, but a prediction can be differentiated "
                             "only with respect to tensors that are passed whole."
                         )
-                    collector.add(
-                        jacobian, likelihood.real(batch, jacobian), may_be_joint=not attaching
-                    )
+                    collector.add(jacobian, likelihood.real(batch, jacobian))
                     del block, jacobian
                 return collector.joined()
 
@@ -172,6 +170,20 @@ class Posterior:
             )
             self._form, self._scales, words = self._over(batches, batch_size is None, tune)
             self._header = self._header._replace(calibration=words)
+        return self
+
+    def update(self, data: Any, *, batch_size: int | None = None) -> "Posterior":
+        """Add training data in place, as a refit at the same scales would. Returns the posterior.
+
+        The network's weights stay as they are. If it fails, the posterior is left as it was. Only
+        `Exact` and `Sketch` can do it.
+
+        Args:
+            data: The new data alone, in any form that `fit` takes.
+            batch_size: As for `predict`.
+        """
+        with locked(self._model):
+            updating.update(self, data, batch_size)
         return self
 
     def explain(self) -> str:

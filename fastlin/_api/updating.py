@@ -1,0 +1,1 @@
+"""Adding data to a fitted posterior."""
