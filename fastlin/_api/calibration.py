@@ -28,6 +28,7 @@ from .._likelihood import (
 from .._operators import Block, DatasetJacobian
 from .._planner import Workload
 from .._runtime.errors import FastlinError, warn
+from .._solvers.update import decomposed
 
 Metric = Literal["nll", "ece", "lppd"]
 
@@ -81,6 +82,8 @@ def calibrate(
     """
     entries = min(_MOST_ENTRIES, max(_FEWEST_ENTRIES, workload.budget // _BYTES_PER_ENTRY))
     fitted, most = form.fitted_scales, entries // (J.count or _BATCHES_ASSUMED)
+    if likelihood.has_targets:  # many ridges are tried
+        form = decomposed(form, J, workload.budget)
     # Starting from the fit's own scales makes the result independent of earlier calibration.
     form = form.rescaled(1.0, fitted.noise_std) if form.calibrated else form
     scales = likelihood.scales = likelihood.scales.as_fitted()

@@ -37,6 +37,9 @@ class Header(NamedTuple):
     #: The columns of any frames that it was fitted on, and a regression's examples' hashes.
     columns: list[list[str]] | None = None
     examples: Tensor | None = None
+    #: The fields of `Settings` and of `History`, which an update goes by.
+    settings: dict[str, Any] | None = None
+    history: dict[str, Any] | None = None
 
 
 def save(

@@ -24,9 +24,11 @@ from .._runtime.memory import peak
 from .._runtime.ranks import Ranks, Shard
 from .._solvers import SGD, Auto, Checkpoint, Driver, Prior, Projection, Report, Solver
 from .._solvers.scales import head_moments
+from .._solvers.update import Settings
 from . import regression
 from .files import Header
 from .posterior import Posterior
+from .updating import History
 
 
 class Fitted(NamedTuple):
@@ -211,6 +213,8 @@ def fit(
         head_only=linearizer.head_only,
         columns=column_names(data),
         examples=examples,
+        settings=Settings.of(solver, prior, likelihood.ignores)._asdict(),
+        history=History(batches.count or 0)._asdict(),
     )
     return Posterior(model, form, scales, header, report, readout, memory, progress)
 

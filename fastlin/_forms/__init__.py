@@ -3,5 +3,5 @@
 from .form import Factor, Form, Moments, Scales
 from .low_rank import LowRank, Spectrum
 from .samples import Samples
-from .sketched import Resolution, Sketched
+from .sketched import Resolution, RightHandSides, Sketched
 from .wide_head import WideHead

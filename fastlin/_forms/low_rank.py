@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -12,6 +13,7 @@ from .._jacobian import Jacobian
 from .._jacobian.features import Features, Head
 from .._runtime.ranks import Ranks
 from .._runtime.scratch import at_once
+from .correction import Correction, Pending, extended
 from .form import Candidates, Factor, Json, Moments, Scales, Tensors
 from .samples import Samples
 
@@ -30,6 +32,9 @@ class Spectrum:
     With a `head`, they lie along the feature axis and serve each of K classes; otherwise W = P and
     K = 1. `eigenvalues` (R,) and `projected_rhs` (K, R), the coordinates of J'r, are float64, on
     the CPU. Variances here are for a prior_std of 1.
+
+    Rows that are `pending` lie in the span of the basis, but are not in those two. The methods
+    count them, except for `shrinkage`, `inverse_eigenvalues` and `at_ridges`.
     """
 
     head: Head | None
@@ -37,6 +42,88 @@ class Spectrum:
     eigenvalues: Tensor
     projected_rhs: Tensor | None
     mean_sq_row_norm: float
+    #: How many rows it is of, and the sum of their squared targets, which an older file lacks.
+    height: int
+    squares: float | None
+    #: Whether eigenvalues were dropped for another reason than being zero.
+    truncated: bool = False
+    pending: Pending | None = None
+
+    @cached_property
+    def _correction(self) -> Correction | None:
+        return self.pending and Correction(self.eigenvalues, self.pending.coordinates)
+
+    @cached_property
+    def trace(self) -> float:
+        """Of J'J, less what was truncated."""
+        added = 0.0 if self.pending is None else float(self.pending.coordinates.square().sum())
+        return float(self.eigenvalues.sum()) + added
+
+    def is_accurate(self, ridge: float) -> bool:
+        """Whether it can be used at `ridge` with its rows left pending."""
+        return self._correction is None or self._correction.is_accurate(ridge)
+
+    def freedom(self, ridge: float) -> float:
+        """The degrees of freedom: the sum of eigenvalue / (eigenvalue + ridge)."""
+        own = float(self.eigenvalues @ self.inverse_eigenvalues(ridge))
+        return own if self._correction is None else own + self._correction.freedom(ridge)
+
+    def whole_rhs(self) -> Tensor:
+        """`projected_rhs`, with the pending rows' share."""
+        assert self.projected_rhs is not None
+        if self.pending is None or self.pending.targets is None:
+            return self.projected_rhs
+        return self.projected_rhs + self.pending.targets.T @ self.pending.coordinates
+
+    def mean(self, ridge: float) -> Tensor:
+        """The coordinates of the posterior's mean, (K, R)."""
+        assert self.projected_rhs is not None
+        if self._correction is None:
+            return self.projected_rhs * self.inverse_eigenvalues(ridge)
+        assert self.pending is not None and self.pending.targets is not None
+        return self._correction.mean(self.projected_rhs, self.pending.targets, ridge)
+
+    def explained(self, ridge: float) -> float:
+        """What the posterior's mean takes off the sum of the squared targets."""
+        if self.projected_rhs is None:
+            return 0.0
+        mean = self.mean(ridge)
+        return float((mean * (self.whole_rhs() + ridge * mean)).sum())
+
+    def with_rows(self, rows: Tensor, targets: Tensor | None) -> "Spectrum":
+        """With `rows` (M, W) and their `targets` (M, K) pending too. Its totals do not gain them.
+
+        The basis grows by what the rows have outside it, at eigenvalues of zero.
+        """
+        basis, coordinates = extended(self.basis, rows)
+        new = Pending(rows, coordinates, None if targets is None else targets.cpu())
+        padding, rhs = (0, len(basis) - len(self.basis)), self.projected_rhs
+        if rhs is not None and self.pending is None:
+            rhs = rhs * (self.eigenvalues > 0)  # the rest is rounding, and would now count
+        return replace(
+            self,
+            basis=basis,
+            eigenvalues=torch.nn.functional.pad(self.eigenvalues, padding),
+            projected_rhs=None if rhs is None else torch.nn.functional.pad(rhs, padding),
+            pending=new if self.pending is None else self.pending.joined(new),
+        )
+
+    def equivalent_rows(self, step: int) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Rows (at most `step`, W) and targets (`step`, K) that have the data's J'J and J'r."""
+        roots, rhs = self.eigenvalues.sqrt()[:, None], self.projected_rhs
+        kept = torch.arange(len(roots), device="cpu")
+        if self.height <= self.basis.shape[1]:  # with more, rows of zeros keep the basis whole
+            kept = kept[self.eigenvalues > 0]
+        for some in kept.split(step) if len(kept) else ():
+            rows = self.basis[some].mul_(roots[some].to(self.basis))
+            targets = None if rhs is None else (rhs.T[some] / roots[some]).where(roots[some] > 0, 0)
+            yield rows, targets
+        if self.pending is not None:
+            yield self.pending.rows.to(self.basis), self.pending.targets
+
+    def to(self, device: torch.device) -> "Spectrum":
+        basis = self.basis.to(device)
+        return self if basis is self.basis else replace(self, basis=basis)
 
     def shrinkage(self, ridge: Tensor | float) -> Tensor:
         """The share of the prior's variance that each direction keeps."""
@@ -64,8 +151,7 @@ class Spectrum:
             rows = some if self.head is None else self.head.gather(some)
             self._write(some, self.shrunk(rows, scales.ridge))
         if self.projected_rhs is not None:
-            inverse = self.inverse_eigenvalues(for_mean or scales.ridge)
-            mean = (self.projected_rhs * inverse).to(self.basis)
+            mean = self.mean(for_mean or scales.ridge).to(self.basis)
             self._write(offsets[-1:].zero_(), mean @ self.basis)
 
     def _write(self, state: Tensor, rows: Tensor) -> None:
@@ -118,7 +204,7 @@ class Spectrum:
 
         They are all of the outputs, or a random few if the budget is too small for that.
         """
-        assert self.projected_rhs is not None
+        assert self.projected_rhs is not None and self.pending is None
         term = features if (features := jacobian.features) and features.head == self.head else None
         entries = torch.arange(jacobian.n_rows, device=jacobian.output.device)
         height, rows = len(term.features) if term else jacobian.n_rows, None
@@ -148,14 +234,17 @@ class Spectrum:
         )
 
     def _factor(self, inside: Tensor, outside: Tensor, ridge: float) -> Tensor:
-        return torch.cat(
-            ((inside * self.shrinkage(ridge).sqrt().to(inside)).flatten(1), outside), 1
-        )
+        inside = inside * self.shrinkage(ridge).sqrt().to(inside)
+        if self._correction is not None:
+            inside = self._correction.factor(inside, ridge)
+        return torch.cat((inside.flatten(1), outside), 1)
 
     def shrunk(self, rows: Tensor, ridge: float) -> Tensor:
         """`rows` times the symmetric square root of the posterior's covariance."""
         inside, outside = self._split(rows)
-        rows = kernels.matmul(inside.mul_(self.shrinkage(ridge).sqrt().to(inside)), self.basis)
+        less = None if self._correction is None else self._correction.off_root(inside, ridge)
+        inside.mul_(self.shrinkage(ridge).sqrt().to(inside))
+        rows = kernels.matmul(inside if less is None else inside.sub_(less), self.basis)
         return rows.add_(outside) if outside.numel() else rows
 
     def independent_variance(self, jacobian: Jacobian, scales: Scales) -> Tensor | None:
@@ -195,7 +284,10 @@ class Spectrum:
     def state_dict(self) -> tuple[Json, Tensors]:
         tensors = {"basis": self.basis, "eigenvalues": self.eigenvalues}
         tensors |= {} if self.projected_rhs is None else {"pull": self.projected_rhs}
-        return {"head": self.head and self.head.describe(), "level": self.mean_sq_row_norm}, tensors
+        tensors |= {} if self.pending is None else self.pending.state_dict()
+        described = {"head": self.head and self.head.describe(), "level": self.mean_sq_row_norm}
+        totals = {"height": self.height, "squares": self.squares, "truncated": self.truncated}
+        return described | totals, tensors
 
     @classmethod
     def from_state_dict(
@@ -204,7 +296,10 @@ class Spectrum:
         head = described["head"] and Head.described(described["head"])
         rhs = tensors["pull"].clone() if "pull" in tensors else None
         basis, eigenvalues = placed(tensors["basis"]), tensors["eigenvalues"].clone()
-        return cls(head, basis, eigenvalues, rhs, described["level"])
+        level, squares = described["level"], described.get("squares")
+        height = described.get("height") or max(1, round(float(eigenvalues.sum()) / level))
+        truncated, pending = described.get("truncated", False), Pending.from_state_dict(tensors)
+        return cls(head, basis, eigenvalues, rhs, level, height, squares, truncated, pending)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -246,8 +341,7 @@ class LowRank(Samples):
         return replace(self, calibrated=scales, offsets=offsets)
 
     def to(self, device: torch.device) -> "LowRank":
-        spectrum = replace(self.spectrum, basis=self.spectrum.basis.to(device))
-        return replace(self, offsets=self.offsets.to(device), spectrum=spectrum)
+        return replace(self, offsets=self.offsets.to(device), spectrum=self.spectrum.to(device))
 
     def state_dict(self) -> tuple[Json, Tensors]:
         header, tensors = super().state_dict()

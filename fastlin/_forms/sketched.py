@@ -1,11 +1,13 @@
 """A posterior solved exactly on sketched rows, z = S j, and what such a sketch resolves."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from scipy.optimize import brentq
 from torch import Tensor
 
 from .._jacobian import Jacobian, SketchMatrix
@@ -33,6 +35,7 @@ _SWEEPS, _WORK = 512, 1e12
 _OFFSETS, _ROWS = 1 << 27, 1 << 24
 #: Temporaries the size of those rows, on the way to their variance.
 _COPIES = 8
+_UNMIXED = "unmixed.own", "unmixed.exact"
 
 
 class Resolution(NamedTuple):
@@ -48,35 +51,50 @@ class Resolution(NamedTuple):
     rows: int
     outputs: int
 
-    def shares(self, eigenvalues: Tensor, ridges: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """d, c and h at each of the sketch's own `ridges`."""
-        freedom = (eigenvalues / (eigenvalues + ridges[:, None])).sum(1)
+    @property
+    def least_share(self) -> float:
+        """The least that its own ridge can be, as a share of the one wanted."""
+        return _FREE
 
-        def share(kept: int, whole: int) -> Tensor:
+    def shares(self, spectrum: Spectrum, ridge: float) -> tuple[float, float, float]:
+        """d, c and h at the sketch's own `ridge`."""
+        freedom = spectrum.freedom(ridge)
+
+        def share(kept: int, whole: int) -> float:
             if kept >= whole:
-                return torch.ones_like(freedom)
+                return 1.0
             return (1 - freedom / kept) / (1 - freedom / whole)
 
         return freedom, share(self.width, self.columns), share(self.rows, self.outputs)
 
-    def own_ridges(self, eigenvalues: Tensor, wanted: Tensor, free: float = _FREE) -> Tensor:
-        """The least ridges that stand for at least those `wanted`, and leave that share `free`."""
-        high = (wanted + 16 * eigenvalues.sum()).log()
-        low = high - 80
-        for _ in range(40):
-            middle = (low + high) / 2
-            _, by_width, by_rows = self.shares(eigenvalues, middle.exp())
-            left = by_width * by_rows
-            enough = (left >= free) & (middle.exp() >= wanted * left)
-            low, high = low.where(enough, middle), middle.where(enough, high)
-        return high.exp()
+    def own_ridge(self, spectrum: Spectrum, wanted: float, free: float = _FREE) -> float:
+        """The least ridge that stands for at least that `wanted`, and leaves that share `free`."""
 
-    def least_ridge(self, eigenvalues: Tensor) -> float:
-        """The least ridge whose posterior it can give."""
-        own = self.own_ridges(eigenvalues, eigenvalues.new_zeros(1))
-        _, by_width, by_rows = self.shares(eigenvalues, own)
-        left = float(by_width * by_rows)
-        return 0.0 if left > 1.001 * _FREE else float(own) / left
+        @cache
+        def surplus(power: float) -> float:
+            _, by_width, by_rows = self.shares(spectrum, ridge := math.exp(power))
+            left = by_width * by_rows
+            return min(left - free, ridge / wanted - left) if wanted else left - free
+
+        high = math.log(wanted + 16 * spectrum.trace)
+        low = max(high - 80, math.log(wanted * free) if wanted else -math.inf)
+        if wanted and low < (middle := math.log(wanted)):
+            low, high = (low, middle) if surplus(middle) >= 0 else (middle, high)
+        return math.exp(low if surplus(low) >= 0 else brentq(surplus, low, high, xtol=1e-11))
+
+    def least_ridge(self, spectrum: Spectrum, wanted: float = 0.0) -> float:
+        """The least ridge whose posterior it can give; or 0, if that is below the one `wanted`."""
+        _, by_width, by_rows = self.shares(spectrum, own := self.own_ridge(spectrum, wanted))
+        left = by_width * by_rows
+        return 0.0 if left > 1.001 * _FREE else own / left
+
+
+class RightHandSides(NamedTuple):
+    """Two estimates of Z'r where rows are random, which a spectrum's `projected_rhs` mixes."""
+
+    #: From those rows' own targets, in place of `projected_rhs`; and from every output, (1, k).
+    own: Tensor
+    exact: Tensor
 
 
 def _affords(jacobian: Jacobian, rows: int) -> bool:
@@ -109,20 +127,22 @@ class Sketched(Form):
     head: Head | None
     spectrum: Spectrum
     resolution: Resolution
+    #: Kept so that data can be added.
+    unmixed: RightHandSides | None = None
 
-    def _ridges(self, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each ridge: the sketch's own, that for its mean, and the share c."""
-        resolution, eigenvalues = self.resolution, self.spectrum.eigenvalues
-        own, for_mean = (
-            resolution.own_ridges(eigenvalues, wanted, f) for f in (_FREE, _FREE_FOR_MEAN)
-        )
-        return own, for_mean, resolution.shares(eigenvalues, own)[1]
+    def _ridges(self, wanted: float) -> tuple[float, float, float]:
+        """The sketch's own ridge for that `wanted`, the one for its mean, and the share c."""
+        resolution, spectrum = self.resolution, self.spectrum
+        own = for_mean = resolution.own_ridge(spectrum, wanted)
+        _, by_width, by_rows = resolution.shares(spectrum, own)
+        if self.has_targets and by_width * by_rows < _FREE_FOR_MEAN:
+            for_mean = resolution.own_ridge(spectrum, wanted, _FREE_FOR_MEAN)
+        return own, for_mean, by_width
 
     @cached_property
     def _own_scales(self) -> tuple[Scales, float]:
         """The scales of W, and the ridge for its mean."""
-        wanted = self.spectrum.eigenvalues.new_tensor([self.scales.ridge])
-        own, for_mean, share = map(float, self._ridges(wanted))
+        own, for_mean, share = self._ridges(self.scales.ridge)
         prior_std = self.scales.prior_std / share**0.5
         return Scales(prior_std, prior_std * own**0.5), for_mean
 
@@ -284,9 +304,10 @@ class Sketched(Form):
     @cached_property
     def _tried(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The ridges that calibration tries, and their `_ridges`."""
-        least = self.resolution.least_ridge(self.spectrum.eigenvalues)
+        least = self.resolution.least_ridge(self.spectrum)
         ridges = self.spectrum.ridges_to_try().clamp_min(least).unique()
-        return ridges, *self._ridges(ridges)
+        own, for_mean, shares = ridges.new_tensor(list(map(self._ridges, ridges.tolist()))).T
+        return ridges, own, for_mean, shares
 
     def candidates(self, jacobian: Jacobian) -> Candidates:
         chosen, (_, own, for_mean, shares) = None, self._tried
@@ -314,9 +335,8 @@ class Sketched(Form):
         return replace(self, calibrated=Scales(factor * self.fitted_scales.prior_std, noise_std))
 
     def to(self, device: torch.device) -> "Sketched":
-        if (basis := self.spectrum.basis.to(device)) is self.spectrum.basis:
-            return self
-        return replace(self, spectrum=replace(self.spectrum, basis=basis))
+        spectrum = self.spectrum.to(device)
+        return self if spectrum is self.spectrum else replace(self, spectrum=spectrum)
 
     def state_dict(self) -> tuple[Json, Tensors]:
         described, tensors = self.spectrum.state_dict()
@@ -330,6 +350,8 @@ class Sketched(Form):
             "scales": self.fitted_scales,
             "calibrated": self.calibrated,
         }
+        if self.unmixed is not None:
+            tensors |= dict(zip(_UNMIXED, self.unmixed, strict=True))
         return {"sketch": sketch}, tensors
 
     @classmethod
@@ -340,6 +362,8 @@ class Sketched(Form):
             return None
         matrix = SketchMatrix.described(sketch["matrix"])
         spectrum = Spectrum.from_state_dict(sketch["spectrum"], tensors, placed)
+        resolution = Resolution(*sketch["resolution"])
+        unmixed = [tensors[name].clone() for name in _UNMIXED if name in tensors]
         return cls(
             shard=Shard(ranks, sketch["samples"], "examples"),
             n_params=sketch["parameters"],
@@ -349,6 +373,7 @@ class Sketched(Form):
             has_targets=spectrum.projected_rhs is not None,
             matrix=matrix,
             head=sketch["head"] and Head.described(sketch["head"]),
-            spectrum=spectrum,
-            resolution=Resolution(*sketch["resolution"]),
+            spectrum=replace(spectrum, height=resolution.rows),
+            resolution=resolution,
+            unmixed=RightHandSides(*unmixed) if unmixed else None,
         )

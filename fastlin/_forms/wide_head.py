@@ -82,7 +82,7 @@ class WideHead(Form):
         return replace(self, calibrated=Scales(factor * self.fitted_scales.prior_std, noise_std))
 
     def to(self, device: torch.device) -> "WideHead":
-        return replace(self, spectrum=replace(self.spectrum, basis=self.spectrum.basis.to(device)))
+        return replace(self, spectrum=self.spectrum.to(device))
 
     def state_dict(self) -> tuple[Json, Tensors]:
         described, tensors = self.spectrum.state_dict()

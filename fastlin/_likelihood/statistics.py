@@ -64,10 +64,20 @@ class LabelStatistics:
             self.batches, self._residuals = self.batches + 1, self._residuals + count
             self._squares = self._squares + _wide(residual.square().sum())
 
+    def _distinct(self) -> np.ndarray:
+        return np.unique(np.concatenate([np.empty(0, np.uint64), *self._keys]).view(np.int64))
+
     def keys(self) -> Tensor | None:
         """The examples' hashes, sorted. None if most repeat, as then new data will do so too."""
-        distinct = np.unique(np.concatenate([np.empty(0, np.uint64), *self._keys]).view(np.int64))
+        distinct = self._distinct()
         return torch.from_numpy(distinct) if 4 * len(distinct) > self._hashed else None
+
+    def keys_with(self, earlier: Tensor) -> Tensor:
+        """The sorted hashes of `earlier` examples, with those of these while there is room."""
+        known, new = earlier.numpy(), self._distinct()
+        new = new[known[np.searchsorted(known, new).clip(max=len(known) - 1)] != new]
+        new = new[: max(0, 2 * _MOST_KEYS - len(known))]
+        return torch.from_numpy(np.insert(known, np.searchsorted(known, new), new))
 
     def spread(self) -> float:
         """The labels' standard deviation about each output's mean."""

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from .._forms import Form
+from .._jacobian import Jacobian
 from .._planner import Workload
 from . import exact
 from .checkpoint import Checkpoint
@@ -50,6 +51,14 @@ class Auto(Solver):
         return solver._start(J, prior, workload, checkpoint)
 
 
+def height_of(J: TaskJacobian, first: Jacobian) -> int | None:
+    """The rows that `Exact` would take from all the batches, if that can be told by the `first`."""
+    examples, in_first = J.batches.examples, J.batches.head(1)[0].inputs.examples()
+    if examples and in_first:
+        return (exact.shape(first, examples)[0] or 0) // in_first
+    return exact.shape(first, J.count)[0]
+
+
 def _suits_exact(J: TaskJacobian, workload: Workload) -> bool:
     """Whether to decompose J itself. Where that is plainly too large, the model is not run."""
     least = J.batches.examples or J.count or J.n_params
@@ -57,10 +66,7 @@ def _suits_exact(J: TaskJacobian, workload: Workload) -> bool:
         J.log.add("Choice", f"Sketch, because {J.n_params:,} parameters are too many to decompose")
         return False
     first = J.first(replace(workload, purpose="rows")).jacobian
-    height, width = exact.shape(first, J.count)
-    examples, in_first = J.batches.examples, J.batches.head(1)[0].inputs.examples()
-    if examples and in_first:
-        height = (exact.shape(first, examples)[0] or 0) // in_first
+    height, width = height_of(J, first), exact.shape(first, None)[1]
     side = min(height or width, width)
     size = f"{height:,} rows of {width:,}" if height else f"rows of {width:,}"
     if first.feature_matrix is not None:

@@ -37,8 +37,6 @@ class Decomposition:
         self._rhs: Tensor | float = 0.0
         #: The sum of the squared targets.
         self.squares: Tensor | float = 0.0
-        #: Whether `finish` dropped eigenvalues for another reason than being zero.
-        self.truncated = False
 
     @staticmethod
     def nbytes(height: int, width: int, itemsize: int) -> int:
@@ -76,6 +74,19 @@ class Decomposition:
         targets = torch.cat(self._targets) if self._targets else None
         self._rows, self._targets, self._waiting = [], [], 0
         return rows, targets
+
+    def held(self) -> tuple[Tensor, Tensor | None]:
+        """All the rows and their targets, while there are no more of them than columns."""
+        rows, targets = self._take()
+        self._rows, self._targets = [rows], [] if targets is None else [targets]
+        self._waiting = rows.numel()
+        return rows, targets
+
+    def trace(self) -> float:
+        """The sum of the rows' squares so far."""
+        summed = 0.0 if self._gram is None else float(self._gram.trace())
+        lengths = (self._precise(kernels.norms(rows)) for rows in self._rows)
+        return summed + sum(float(each.square().sum()) for each in lengths)
 
     def _sum_rows(self) -> None:
         if self._gram is None:
@@ -161,8 +172,7 @@ class Decomposition:
         """After `finish`: the mean square training residual of the posterior's mean."""
         if (rhs := spectrum.projected_rhs) is None:
             return 0.0
-        weights = spectrum.inverse_eigenvalues(ridge) * (1 + spectrum.shrinkage(ridge))
-        explained = float((rhs.square() * weights).sum())
+        explained = spectrum.explained(ridge)
         return max(0.0, float(self.squares) - explained) / (self.height * len(rhs))
 
     def noise_variance(
@@ -218,8 +228,9 @@ class Decomposition:
                 out.copy_(mixing @ self._precise(piece))
             rhs = None if targets is None else (vectors @ targets).T * values.sqrt()
         rhs = None if rhs is None else rhs.cpu().contiguous()
-        self.squares, self.truncated, self._gram = float(self.squares), kept < true, None
-        return Spectrum(head, basis, values.cpu(), rhs, trace / self.height)
+        self.squares, self._gram = float(self.squares), None
+        totals = trace / self.height, self.height, self.squares
+        return Spectrum(head, basis, values.cpu(), rhs, *totals, truncated=kept < true)
 
 
 def _add_lower(gram: Tensor, rows: Tensor) -> None:

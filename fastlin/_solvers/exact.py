@@ -84,7 +84,7 @@ class _ExactRun(Run[Form]):
         if plain and head is None and exact._widest < J.n_params and J.batches.repeatable:
             raise NotPlainFeatures
         sums = Decomposition(width if head else J.n_params, J, workload.budget, _REMEDY)
-        for rows, targets in _rows(J, workload):
+        for rows, targets in rows_of(J, workload):
             sums.add(rows, targets)
         self._sums = sums
         # Noise outweighs the false eigenvalues that rounding gives, and true ones lie among them.
@@ -107,7 +107,7 @@ class _ExactRun(Run[Form]):
         scales.report(self._prior, chosen, J)
         removed = float(spectrum.eigenvalues @ (1 - spectrum.shrinkage(ridge))) / sums.height
         left = max(0.0, 1 - removed / level)
-        determined = sums.height >= sums.width and not sums.truncated
+        determined = sums.height >= sums.width and not spectrum.truncated
         health.warn_if_doubtful_exact(left, determined and not ridge, J)
         state.residuals = [left * level * chosen.prior_std**2 + sums.misfit(spectrum, ridge)]
         fields = form_fields(J, self._prior, chosen)
@@ -118,7 +118,7 @@ class _ExactRun(Run[Form]):
         return LowRank(**fields, offsets=state.offsets, centred=True, spectrum=spectrum)
 
 
-def _rows(J: TaskJacobian, workload: Workload) -> Iterator[tuple[Tensor, Tensor | None]]:
+def rows_of(J: TaskJacobian, workload: Workload) -> Iterator[tuple[Tensor, Tensor | None]]:
     """Rows of J or of the features, with their targets, (rows, K)."""
     if J.cache is not None and J.head is not None:
         for features, targets, _ in J.cache.chunks():

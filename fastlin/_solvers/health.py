@@ -92,6 +92,7 @@ def collapsed(state: State, end: Residual, J: AnyJacobian, workload: Workload) -
 
 _COLLAPSE = "the variance has collapsed to zero: the data determine the chosen parameters"
 _TOO_NOISY = "a larger prior_std or a smaller noise_std, or leave them out to have them chosen"
+NO_NOISE = f"{_COLLAPSE}, and there is no noise. Leave noise_std out, or raise it."
 
 
 def warn_if_doubtful(
@@ -131,7 +132,7 @@ def warn_if_doubtful(
 def warn_if_doubtful_exact(left: float, determined: bool, J: AnyJacobian) -> None:
     """Warn of an exact posterior that keeps none, or nearly all, of the prior's variance."""
     if determined:
-        J.log.warn(f"{_COLLAPSE}, and there is no noise. Leave noise_std out, or raise it.")
+        J.log.warn(NO_NOISE)
     elif left > BARELY:
         J.log.warn(
             f"the fit barely reduced its residual: on the training data, {left:.0%} of the prior's "

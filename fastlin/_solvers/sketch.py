@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -67,6 +68,184 @@ class Sketch(Solver):
         return _SketchRun(self, J, prior, workload, checkpoint)
 
 
+def widest_matrix(J: TaskJacobian, head: Head | None, width: int | None, seed: int) -> SketchMatrix:
+    """The hash of a `head`'s features, or else of whole rows. `width` is the user's."""
+    buckets = max(width or 0, _WIDTHS[0][1])
+    if head is None:
+        return J.sketch_matrix(buckets, seed)
+    return SketchMatrix.of([(J.n_params // head.weight.shape[0],)], buckets, seed)
+
+
+def sweeping(workload: Workload, head: Head | None, budget: int) -> Workload:
+    """`workload`, for a pass whose sums have a `budget`. Most of that is for decomposing them."""
+    workload = replace(workload, purpose="rows" if head else "sketch")
+    return workload.less(min(budget // 4, workload.budget // 8))
+
+
+class Earlier(NamedTuple):
+    """What a sketch already holds: its rows, the rows of J that they stand for, and batches."""
+
+    rows: int = 0
+    outputs: int = 0
+    batches: int = 0
+
+
+class SketchSums:
+    """The sums of a pass's sketched rows: of a `head`'s features, or else of whole rows.
+
+    `matrix` narrows as the rows grow, to suit them and the `budget`, unless a width is `given`.
+    Its width and the random rows are chosen as if the `earlier` data were part of the pass.
+    """
+
+    def __init__(
+        self,
+        J: TaskJacobian,
+        matrix: SketchMatrix,
+        head: Head | None,
+        given: int | None,
+        budget: int,
+        earlier: Earlier | None = None,
+    ) -> None:
+        self._J, self._given, self._earlier = J, given, earlier or Earlier()
+        self.matrix, self.head, self.budget = matrix, head, budget
+        self.matrix = replace(matrix, width=min(matrix.width, self._width(self._earlier.rows)))
+        self.clear()
+
+    def clear(self) -> None:
+        J, width = self._J, self.matrix.width
+        self.decomposition = Decomposition(width, J, 2 * self.budget, "a narrower Sketch")
+        #: The rows of J that the sums stand for, and the batches that were not the head's features.
+        self.counts = torch.zeros(2, dtype=torch.int64, device="cpu")
+        #: Z'r over every output, which random rows give only roughly.
+        self.exact_rhs: Tensor = torch.zeros(1, width, dtype=J.dtype, device=J.device)
+
+    def wanted(self, rows: float) -> int:
+        """The width for so many rows in all, if memory is no limit."""
+        width = next(width for most, width in _WIDTHS if rows <= most)
+        small = self.head is None and self._J.n_params < _SMALL_MODEL
+        return (
+            width // 2 if small and width < rows and not self._J.likelihood.has_targets else width
+        )
+
+    def _width(self, rows: float) -> int:
+        """The width that is taken for so many rows. It never grows with them."""
+        buckets, itemsize = self.matrix.buckets, self._J.dtype.itemsize
+        if self._given is not None:
+            return min(self._given, buckets)
+        width = self.wanted(rows)
+        while width > _NARROWEST:
+            narrow = min(width, buckets)
+            if Decomposition.nbytes(int(min(rows, narrow)), narrow, itemsize) <= self.budget:
+                break
+            width //= 2
+        return min(width, buckets)
+
+    def narrow(self, rows: int) -> None:
+        """Fold the sums, if so many rows in this pass call for it."""
+        if (width := self._width(self._earlier.rows + rows)) < self.matrix.width:
+            self.matrix = replace(self.matrix, width=width)
+            self.decomposition = self.decomposition.folded(width)
+            self.exact_rhs = kernels.folded(self.exact_rhs, width)
+
+    @property
+    def _buckets_at_once(self) -> int:
+        return at_once(_BUCKETS_AT_ONCE, 4 * self._J.dtype.itemsize)  # and their shuffled copies
+
+    def add(self, block: Block) -> None:
+        """Take one batch's rows."""
+        jacobian, target, observed = block.jacobian, block.target, block.observed
+        if self.head is None:
+            self.counts[0] += jacobian.n_rows if observed is None else int(observed.sum())
+            if observed is None or observed.any():
+                self._add_rows(block)
+        elif (term := jacobian.features) and term.slopes is None and term.head == self.head:
+            kept = (
+                slice(None)
+                if observed is None
+                else term.by_feature(observed.reshape(1, -1))[0, :, 0]
+            )
+            features = term.features[kept]
+            self.counts[0] += len(features)
+            targets = None if target is None else term.by_feature(target[None])[0, kept]
+            step = max(1, self._buckets_at_once // self.matrix.buckets)
+            for at in (slice(n, n + step) for n in range(0, len(features), step)):
+                rows = self.matrix.apply(features[at])
+                self._take(block, rows, None if targets is None else targets[at])
+        else:
+            self.counts[1] += 1
+
+    def _add_rows(self, block: Block) -> None:
+        jacobian, output = block.jacobian, block.jacobian.output
+        examples, outputs = len(output), output[0].numel()
+        groups, count = self._rows_of(block)
+        signs = torch.ones_like(output).view(examples, outputs)
+        if random := groups * count < jacobian.n_rows:
+            assert block.batch is not None
+            number = self._earlier.batches + block.batch.number
+            kernels.fill_normal(signs, self.matrix.seed, 1.0, 0, number << 32, 2)
+            signs = torch.ones_like(signs).copysign_(signs)
+        if block.observed is not None:
+            signs.view_as(output).mul_(block.observed)
+        target = None if block.target is None else block.target.view(examples, outputs)
+        dealt = torch.arange(outputs, device=output.device) % count
+        step = max(1, self._buckets_at_once // (examples * max(self.matrix.buckets, outputs)))
+        for some in torch.arange(count, device=output.device).split(step):
+            cotangents = signs * (some[:, None, None] == dealt)
+            rows, targets = jacobian.sketch(self.matrix, cotangents, groups).flatten(0, 1), None
+            if target is not None:
+                targets = kernels.folded((cotangents * target).sum(2), groups).T.reshape(-1, 1)
+                if not random:
+                    self.exact_rhs += targets.T @ rows
+            if block.observed is not None:
+                kept = kernels.folded(cotangents.abs().sum(2), groups).T.flatten() > 0
+                rows, targets = rows[kept], None if targets is None else targets[kept]
+            self._take(block, rows, targets)
+        if random and target is not None:
+            self.exact_rhs += jacobian.sketch(self.matrix, target[None], 1)[0]
+
+    def _rows_of(self, block: Block) -> tuple[int, int]:
+        """How many groups a batch's examples are put in, and how many rows stand for each group.
+
+        An example's outputs are dealt among its rows with random signs, which leaves Z'Z unbiased.
+        """
+        J, batch, jacobian = self._J, block.batch, block.jacobian
+        assert batch is not None
+        examples, outputs = len(jacobian.output), jacobian.output[0].numel()
+        total: float = examples * (J.count or batch.number + 1)  # or all so far, which errs high
+        if (known := J.batches.examples) and (own := batch.inputs.examples()):
+            total = known * examples / own
+        counted: float = outputs
+        if block.observed is not None:
+            labelled = int(block.observed.reshape(examples, -1).any(1).sum())
+            total, counted = total * labelled / examples, int(block.observed.sum()) / labelled
+        total += self._earlier.outputs / counted
+        has_targets, few = J.likelihood.has_targets, outputs <= _FEW_OUTPUTS
+        rows: float = (_ROWS_FOR_MEAN if has_targets else _ROWS) * self._width(math.inf)
+        if has_targets and few:
+            rows = total * outputs
+        if not (few and jacobian.sketcher):
+            rows = min(rows, max(_FEWEST_ROWS, _MOST_WORK / jacobian.work_per_sketch))
+        if outputs > _VOCABULARY and jacobian.sketcher and not has_targets:
+            rows = min(rows, max(total, _WORK_ON_TOKENS / jacobian.work_per_sketch))
+        if (each := rows / total) < 0.5 and not jacobian.sketcher:
+            return math.ceil(each * examples), 1
+        return examples, math.ceil(each) if 2 * math.ceil(each) <= outputs else outputs
+
+    def _take(self, block: Block, rows: Tensor, targets: Tensor | None) -> None:
+        if rows.is_cpu and not is_finite(rows):
+            assert block.batch is not None
+            raise bad_gradient(f"batch {block.batch.number}")
+        self.narrow(self.decomposition.height + len(rows))
+        self.decomposition.add(kernels.folded(rows, self.decomposition.width), targets)
+
+    def reduce(self) -> None:
+        """Give every rank the sums of them all."""
+        ranks = self._J.shard.ranks
+        self.narrow(sum(ranks.all_gather_object(self.decomposition.height)))
+        self.decomposition.all_reduce(ranks)
+        self.counts, self.exact_rhs = map(ranks.all_reduce, (self.counts, self.exact_rhs))
+
+
 class _SketchRun(Run[Form]):
     """A single epoch, whose steps only add to the sums."""
 
@@ -91,178 +270,43 @@ class _SketchRun(Run[Form]):
         self._begin(_head(J, workload) if by_features else None)
         if checkpoint and (state := checkpoint.restore("Sketch", self.state.offsets, J)):
             self.state = state
-            self._narrow(int(saved["sizes"][0]))
+            self._sums.narrow(int(saved["sizes"][0]))
             if J.shard.ranks.rank == 0:
-                self._sums.load_state_dict(saved)
-                self._counts = saved["counts"].clone()
-                self._exact_rhs.copy_(saved["exact rhs"])
+                self._sums.decomposition.load_state_dict(saved)
+                self._sums.counts = saved["counts"].clone()
+                self._sums.exact_rhs.copy_(saved["exact rhs"])
 
     def _begin(self, head: Head | None) -> None:
         """Start the sums afresh: of a `head`'s features, or else of whole rows."""
-        J, self._head = self._J, head
-        self._workload = replace(self._whole, purpose="rows" if head else "sketch")
-        # Most of the sums' memory is for decomposing them, when no sweep runs.
-        self._workload = self._workload.less(min(self._budget // 4, self._whole.budget // 8))
+        J = self._J
+        self._workload = sweeping(self._whole, head, self._budget)
         J.first(self._workload)
-        buckets, seed = max(self._given or 0, _WIDTHS[0][1]), self._prior.seed
-        if head is None:
-            self._matrix = J.sketch_matrix(buckets, seed)
-        else:
-            self._matrix = SketchMatrix.of([(J.n_params // head.weight.shape[0],)], buckets, seed)
-        self._matrix = replace(self._matrix, width=self._width(0))
-        drawn = J.shard.samples * self._matrix.width * (head.weight.shape[0] if head else 1)
+        matrix = widest_matrix(J, head, self._given, self._prior.seed)
+        self._sums = SketchSums(J, matrix, head, self._given, self._budget)
+        drawn = J.shard.samples * self._sums.matrix.width * (head.weight.shape[0] if head else 1)
         what, remedy = f"The sketch of {J.shard.samples} samples", "Use fewer samples"
         require(drawn * J.dtype.itemsize, self._whole.budget, what, f"{remedy}, or raise `memory`")
-        self._clear()
         offsets = torch.empty(J.shard.samples, 0, dtype=J.dtype, device=J.device)
         self.state = State("Sketch", offsets, J.shard, Scales(0.0, 0.0))
 
-    def _clear(self) -> None:
-        J, width = self._J, self._matrix.width
-        self._sums = Decomposition(width, J, 2 * self._budget, "a narrower Sketch")
-        #: The rows of J that the sums stand for, and the batches that were not the head's features.
-        self._counts = torch.zeros(2, dtype=torch.int64, device="cpu")
-        #: Z'r over every output, which random rows give only roughly.
-        self._exact_rhs: Tensor = torch.zeros(1, width, dtype=J.dtype, device=J.device)
-
-    def _wanted(self, rows: float) -> int:
-        """The width for so many rows in all, if memory is no limit."""
-        width = next(width for most, width in _WIDTHS if rows <= most)
-        small = self._head is None and self._J.n_params < _SMALL_MODEL
-        return (
-            width // 2 if small and width < rows and not self._J.likelihood.has_targets else width
-        )
-
-    def _width(self, rows: float) -> int:
-        """The width that is taken for so many rows. It never grows with them."""
-        buckets, itemsize = self._matrix.buckets, self._J.dtype.itemsize
-        if self._given is not None:
-            return min(self._given, buckets)
-        width = self._wanted(rows)
-        while width > _NARROWEST:
-            narrow = min(width, buckets)
-            if Decomposition.nbytes(int(min(rows, narrow)), narrow, itemsize) <= self._budget:
-                break
-            width //= 2
-        return min(width, buckets)
-
-    def _narrow(self, rows: int) -> None:
-        if (width := self._width(rows)) < self._matrix.width:
-            self._matrix = replace(self._matrix, width=width)
-            self._sums = self._sums.folded(width)
-            self._exact_rhs = kernels.folded(self._exact_rhs, width)
-
-    @property
-    def _buckets_at_once(self) -> int:
-        return at_once(_BUCKETS_AT_ONCE, 4 * self._J.dtype.itemsize)  # and their shuffled copies
-
     def steps(self, epochs: int) -> Iterator[Steps]:
-        for count in self._J.each(self._add, self._workload, self.state.batch):
+        for count in self._J.each(self._sums.add, self._workload, self.state.batch):
             yield Steps(torch.zeros(count, device="cpu"), range(count + 1))
 
-    def _add(self, block: Block) -> None:
-        jacobian, target, observed = block.jacobian, block.target, block.observed
-        if self._head is None:
-            self._counts[0] += jacobian.n_rows if observed is None else int(observed.sum())
-            if observed is None or observed.any():
-                self._add_rows(block)
-        elif (term := jacobian.features) and term.slopes is None and term.head == self._head:
-            kept = (
-                slice(None)
-                if observed is None
-                else term.by_feature(observed.reshape(1, -1))[0, :, 0]
-            )
-            features = term.features[kept]
-            self._counts[0] += len(features)
-            targets = None if target is None else term.by_feature(target[None])[0, kept]
-            step = max(1, self._buckets_at_once // self._matrix.buckets)
-            for at in (slice(n, n + step) for n in range(0, len(features), step)):
-                rows = self._matrix.apply(features[at])
-                self._take(block, rows, None if targets is None else targets[at])
-        else:
-            self._counts[1] += 1
-
-    def _add_rows(self, block: Block) -> None:
-        jacobian, output = block.jacobian, block.jacobian.output
-        examples, outputs = len(output), output[0].numel()
-        groups, count = self._rows_of(block)
-        signs = torch.ones_like(output).view(examples, outputs)
-        if random := groups * count < jacobian.n_rows:
-            assert block.batch is not None
-            kernels.fill_normal(signs, self._prior.seed, 1.0, 0, block.batch.number << 32, 2)
-            signs = torch.ones_like(signs).copysign_(signs)
-        if block.observed is not None:
-            signs.view_as(output).mul_(block.observed)
-        target = None if block.target is None else block.target.view(examples, outputs)
-        dealt = torch.arange(outputs, device=output.device) % count
-        step = max(1, self._buckets_at_once // (examples * max(self._matrix.buckets, outputs)))
-        for some in torch.arange(count, device=output.device).split(step):
-            cotangents = signs * (some[:, None, None] == dealt)
-            rows, targets = jacobian.sketch(self._matrix, cotangents, groups).flatten(0, 1), None
-            if target is not None:
-                targets = kernels.folded((cotangents * target).sum(2), groups).T.reshape(-1, 1)
-                if not random:
-                    self._exact_rhs += targets.T @ rows
-            if block.observed is not None:
-                kept = kernels.folded(cotangents.abs().sum(2), groups).T.flatten() > 0
-                rows, targets = rows[kept], None if targets is None else targets[kept]
-            self._take(block, rows, targets)
-        if random and target is not None:
-            self._exact_rhs += jacobian.sketch(self._matrix, target[None], 1)[0]
-
-    def _rows_of(self, block: Block) -> tuple[int, int]:
-        """How many groups a batch's examples are put in, and how many rows stand for each group.
-
-        An example's outputs are dealt among its rows with random signs, which leaves Z'Z unbiased.
-        """
-        J, batch, jacobian = self._J, block.batch, block.jacobian
-        assert batch is not None
-        examples, outputs = len(jacobian.output), jacobian.output[0].numel()
-        total: float = examples * (J.count or batch.number + 1)  # or all so far, which errs high
-        if (known := J.batches.examples) and (own := batch.inputs.examples()):
-            total = known * examples / own
-        if block.observed is not None:
-            total *= float(block.observed.reshape(examples, -1).any(1).float().mean())
-        has_targets, few = J.likelihood.has_targets, outputs <= _FEW_OUTPUTS
-        rows: float = (_ROWS_FOR_MEAN if has_targets else _ROWS) * self._width(math.inf)
-        if has_targets and few:
-            rows = total * outputs
-        if not (few and jacobian.sketcher):
-            rows = min(rows, max(_FEWEST_ROWS, _MOST_WORK / jacobian.work_per_sketch))
-        if outputs > _VOCABULARY and jacobian.sketcher and not has_targets:
-            rows = min(rows, max(total, _WORK_ON_TOKENS / jacobian.work_per_sketch))
-        if (each := rows / total) < 0.5 and not jacobian.sketcher:
-            return math.ceil(each * examples), 1
-        return examples, math.ceil(each) if 2 * math.ceil(each) <= outputs else outputs
-
-    def _take(self, block: Block, rows: Tensor, targets: Tensor | None) -> None:
-        if rows.is_cpu and not is_finite(rows):
-            assert block.batch is not None
-            raise bad_gradient(f"batch {block.batch.number}")
-        self._narrow(self._sums.height + len(rows))
-        self._sums.add(kernels.folded(rows, self._sums.width), targets)
-
-    def _reduce(self) -> None:
-        """Give every rank the sums of them all."""
-        ranks = self._J.shard.ranks
-        self._narrow(sum(ranks.all_gather_object(self._sums.height)))
-        self._sums.all_reduce(ranks)
-        self._counts, self._exact_rhs = map(ranks.all_reduce, (self._counts, self._exact_rhs))
-
     def sync(self) -> None:
-        self._reduce()
+        self._sums.reduce()
         if self.state.epoch < self.epochs:  # for a checkpoint, after which one rank carries them on
-            settings = self._J.batches.size, self._budget, self._head is not None
-            self.state.sums = self._sums.state_dict() | {
+            settings = self._J.batches.size, self._budget, self._sums.head is not None
+            self.state.sums = self._sums.decomposition.state_dict() | {
                 "settings": torch.tensor(settings, device="cpu"),
-                "counts": self._counts,
-                "exact rhs": self._exact_rhs,
+                "counts": self._sums.counts,
+                "exact rhs": self._sums.exact_rhs,
             }
             if self._J.shard.ranks.rank:
-                self._clear()
+                self._sums.clear()
 
     def restart(self) -> None:
-        if self._head is None:
+        if self._sums.head is None:
             super().restart()
         if not self._J.is_repeatable:
             raise FastlinError(
@@ -272,12 +316,12 @@ class _SketchRun(Run[Form]):
         self._begin(None)
 
     def finish(self) -> Form:
-        J, sums, matrix = self._J, self._sums, self._matrix
-        self.state.sums, (outputs, unlike) = {}, self._counts.tolist()
+        J, sums, matrix = self._J, self._sums.decomposition, self._sums.matrix
+        self.state.sums, (outputs, unlike) = {}, self._sums.counts.tolist()
         if unlike:
             raise Diverged
         width, why = _FIRST_TRIED, "given" if self._given else f"for {sums.height:,} rows"
-        if not self._given and matrix.width < min(self._wanted(sums.height), matrix.buckets):
+        if not self._given and matrix.width < min(self._sums.wanted(sums.height), matrix.buckets):
             why = "the most that `memory` allows"
         # Each predicted output is multiplied by every row held, which may cost more than the model.
         ample = max(_WIDTHS[-1][1], (4 if J.likelihood.has_targets else 2) * sums.height)
@@ -285,7 +329,7 @@ class _SketchRun(Run[Form]):
         if not self._given and ample < matrix.width and J.n_params < sums.height * ample:
             sums, matrix = sums.folded(ample), replace(matrix, width=ample)
             why += " of a small model"
-        solve = partial(SketchSolution, J, self._prior, self._head, outputs)
+        solve = partial(SketchSolution, J, self._prior, self._sums.head, outputs)
         # Decomposing takes the cube of the width, so see first whether a narrower sketch serves.
         while not self._given and 1.5 * width <= min(sums.height, sums.width):
             solution = solve(sums.folded(width), replace(matrix, width=width))
@@ -295,7 +339,7 @@ class _SketchRun(Run[Form]):
             width = 1 << math.ceil(math.log2(needed))
         else:
             solution = solve(sums, matrix)
-        form, residual = solution.posterior(self._exact_rhs, why)
+        form, residual = solution.posterior(self._sums.exact_rhs, why)
         self.state.residuals = [residual]
         return form
 
