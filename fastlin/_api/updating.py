@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .posterior import Posterior
 
 _HEADING = f"\n{'Updated':<12}"
+_MOVED = "; an update has since moved one of the scales"
 
 
 class History(NamedTuple):
@@ -72,6 +73,8 @@ def update(posterior: "Posterior", data: Any, batch_size: int | None) -> None:
         settings=settings._replace(ignores=likelihood.ignores)._asdict(),
         history=history._asdict(),
     )
+    if header.calibration and new.scales != form.scales:
+        header = header._replace(calibration=header.calibration.removesuffix(_MOVED) + _MOVED)
     report = replace(posterior.report, residuals=(residual,))
     # In one step, which Ctrl-C cannot divide.
     vars(posterior).update(_form=new, _header=header, _scales=output_scales, report=report)

@@ -111,11 +111,11 @@ class Correction:
             return False
         return float((squares / (self._values + ridge)).sum()) <= _SURPRISE
 
-    def _gain(self, ridge: float) -> tuple[Tensor, Tensor]:
-        """G = C (L + ridge)^-1, and the Cholesky factor of I + G C'."""
+    def _gain(self, ridge: Tensor | float) -> tuple[Tensor, Tensor]:
+        """G = C (L + ridge)^-1, and the Cholesky factor of I + G C'. Ridges may be (N, 1, 1)."""
         gain = self._rows / (self._values + ridge)
         inner = gain @ self._rows.T
-        inner.diagonal().add_(1)
+        inner.diagonal(0, -2, -1).add_(1)
         return gain, torch.linalg.cholesky(inner)
 
     def freedom(self, ridge: float) -> float:
@@ -146,12 +146,12 @@ class Correction:
         if ridge not in self._rules:
             largest = 1 + float(self._values.max() + self._rows.square().sum()) / ridge
             shifts, weights = inverse_root_rule(largest, error)
-            ridges = ridge * (1 + shifts)
-            roots = torch.stack([self._gain(shifted)[1] for shifted in ridges.tolist()])
+            ridges, step = ridge * (1 + shifts[:, None, None]), max(1, _PIECE // self._rows.numel())
+            roots = torch.cat([self._gain(some)[1] for some in ridges.split(step)])
             units = torch.eye(len(self._rows), dtype=roots.dtype, device="cpu")
             cores = torch.linalg.solve_triangular(roots, units, upper=False)
             cores *= (ridge * weights).sqrt()[:, None, None]
-            self._rules[ridge] = 1 / (self._values + ridges[:, None, None]), cores
+            self._rules[ridge] = 1 / (self._values + ridges), cores
         return self._rules[ridge]
 
     def off_root(self, inside: Tensor, ridge: float) -> Tensor:

@@ -31,7 +31,7 @@ Updatable = LowRank | WideHead | Sketched
 Rows = Iterator[tuple[Tensor, Tensor | None]]
 
 #: Rows stay pending up to one in so many of the basis. An update costs their number squared.
-_PENDING = 16
+_PENDING = 32
 #: An `Exact` that fastlin chose gives way to `Sketch` past the most that one of those would hold.
 _LARGEST_SIDE, _LARGEST_BASIS = 4100, 1 << 25
 #: Entries of the rows that stand for a spectrum, written out at once.
@@ -354,10 +354,12 @@ def _resolved(form: Sketched, settings: Settings) -> tuple[Sketched, dict[str, s
         scales, remark, warning = sketch_solution.resolved(
             scales, prior, form.has_targets, least, width
         )
-        return scales, warning if not remark else (
-            f"the data have outgrown a sketch of width {width:,}: {remark}. To keep the scales, "
-            "fit again on all the data, with a wider fastlin.Sketch."
-        )
+        if remark:
+            warning = (
+                f"the data have outgrown a sketch of width {width:,}: {remark}, and more data will "
+                "move it further. To keep the scales, fit again with a wider fastlin.Sketch."
+            )
+        return scales, warning
 
     (fitted, _), (present, doubt) = moved(form.fitted_scales), moved(form.scales)
     form = replace(form, fitted_scales=fitted, calibrated=form.calibrated and present)
