@@ -320,8 +320,8 @@ def test_saving_between_updates(solver, params, tmp_path):
 def test_a_file_in_format_1(tmp_path):
     model, x = saved.model(), saved.new_inputs()
     posterior = fastlin.load(saved.FOLDER / "exact-1.safetensors", model)
-    settings = {"params": "last_layer", "prior_std": posterior.prior_std}
-    settings |= {"noise_std": posterior.noise_std}
+    settings = {"params": "last_layer", "samples": 3, "seed": posterior._form.seed}
+    settings |= {"prior_std": posterior.prior_std, "noise_std": posterior.noise_std}
     posterior.update(new := (x / 3, x[:, :2])).save(tmp_path / "file")
     refitted = fastlin.fit(model, [*saved.batches(), new], "regression", **settings)
     assert_same(fastlin.load(tmp_path / "file", model), refitted, x, 1e-7)
@@ -341,8 +341,8 @@ def test_a_sketch_whose_file_has_no_totals():
 @PARAMS
 def test_a_sketch_narrows_as_its_rows_grow(params, monkeypatch):
     monkeypatch.setattr(sketch, "_WIDTHS", ((30, 256), (60, 128), (float("inf"), 64)))
-    model, batches, x = small_job(70, outputs=1, batch=1, hidden=4000, inputs=1)
-    settings = {"params": params, "solver": Sketch(), "prior_std": 0.1, "noise_std": 0.5}
+    model, batches, x = small_job(70, outputs=1, batch=1, hidden=4000, inputs=6)
+    settings = {"params": params, "solver": Sketch(), "prior_std": 0.02, "noise_std": 0.5}
     posterior = fastlin.fit(model, batches[:30], "regression", **settings)
     assert posterior._form.matrix.width == 256
     assert "Sketch at width 128, of 31 rows" in posterior.update(batches[30]).explain()

@@ -1,0 +1,78 @@
+"""An update over two ranks gives what one process's refit does. As a script, it runs the ranks."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fastlin
+from tests.helpers.gaussian_process import small_job
+from tests.helpers.support import assert_close
+from tests.operators.ranks.driver import refusal
+
+CASES = [(solver, params) for solver in ("Exact", "Sketch") for params in ("all", "last_layer")]
+
+
+def fitted(solver, params, count, group=None):
+    model, batches, x = small_job(90, batch=1, hidden=70)
+    settings = {"params": params, "prior_std": 0.7, "noise_std": 0.3, "samples": 5, "group": group}
+    solver = getattr(fastlin, solver)()
+    return fastlin.fit(model, batches[:count], "regression", solver=solver, **settings), batches, x
+
+
+def summary(posterior, x):
+    prediction = posterior.predict(x)
+    return prediction.samples, prediction.variance
+
+
+def run(rank, folder):
+    store, seen = dist.FileStore(str(folder / "store"), 2), {}
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(0, 100))
+    for case in CASES:
+        posterior, batches, x = fitted(*case, 70, dist.group.WORLD)
+        posterior.update(batches[70:89])
+        last, spoiled = batches[89], (batches[89][0] * torch.nan, batches[89][1])
+        seen[case, "refused"] = [
+            refusal(lambda p=posterior, data=data: p.update(data))
+            for data in (batches[rank], iter([last, spoiled]))
+        ]
+        seen[case] = summary(posterior.update(last), x)
+        seen[case, "pending"] = posterior._form.spectrum.pending is not None
+    torch.save(seen, folder / f"seen-{rank}")
+    os._exit(0)
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    folder, root = tmp_path_factory.mktemp("ranks"), Path(__file__).parents[3]
+    command = [sys.executable, "-m", "tests.operators.ranks.test_update_ranks", folder]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=400)
+    assert "Traceback" not in done.stderr, done.stderr
+    return [torch.load(folder / f"seen-{rank}") for rank in range(2)]
+
+
+@pytest.mark.parametrize("case", CASES, ids="-".join)
+def test_ranks_match_a_refit_and_refuse_together(case, seen):
+    posterior, _, x = fitted(*case, 90)
+    for view in seen:
+        for got, expected in zip(view[case], summary(posterior, x), strict=True):
+            assert_close(got, expected, 1e-9)
+        differing, spoiled = view[case, "refused"]
+        assert "data" in differing and "NaN" in spoiled and view[case, "pending"]
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    torch.set_num_threads(1)
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=run, args=(rank, Path(sys.argv[1]))) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
