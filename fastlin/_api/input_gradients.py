@@ -1,20 +1,28 @@
 """Letting autograd follow a prediction back to its inputs."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._data import Batches, Inputs
-from .._forms import Form, Moments
+from .._data import Batches
+from .._forms import Factor, Form, Moments
 from .._model import locked, twice_differentiable
 from .._planner import Linearizer
 from .._runtime.errors import FastlinError
-from .._tape import as_real, nodes
+from .followed_rows import FollowedRows
 
 _FOLLOWED = ("output", "deviations", "shift", "variance", "blocks", "noise")
+
+
+@dataclass
+class FollowedMoments(Moments):
+    """Moments whose `factor` autograd does not follow, though it can follow what that gives."""
+
+    #: Takes the covariances (B, n, n) of consecutive outputs, and any gain (B, n) that is in them.
+    follow: Callable[[Tensor, Tensor | None], Tensor] | None = None
 
 
 def attach(
@@ -26,103 +34,137 @@ def attach(
     is still its fingerprint, and leaves the model's own gradients alone.
     """
     assert batches.whole is not None
-    inputs = batches.whole.inputs
+    inputs, size, output = batches.whole.inputs, batches.size, moments.output
     names = [name for name in _FOLLOWED if getattr(moments, name) is not None]
+    independent = moments.independent
+    watched = [tensor for tensor in inputs.tensors() if not tensor.is_inference()]
+    versions = [tensor._version for tensor in watched]
 
-    def gradients(on: dict[str, Tensor], form: Form) -> tuple[Tensor | None, ...]:
-        offsets, on_products = form.differentiated(on["output"], on)
-        leaves = inputs.map(lambda t: t.detach().requires_grad_() if t.requires_grad else t)
-        with linearizer.session(), torch.enable_grad(), twice_differentiable():
-            done = 0
-            for start in range(0, inputs.examples() or 0, batches.size):
-                again = _Pass(linearizer, leaves.part(start, start + batches.size), leaves)
-                at, done = slice(done, done + len(again.output)), done + len(again.output)
-                if again.output.grad_fn is None:
-                    continue
-                for offset, cotangent in zip(offsets, on_products[:, at], strict=True):
-                    if cotangent.any():
-                        again.add(again.vjp(cotangent) @ offset)
-                if form.exact:
-                    again.add_variances(on["variance"][at], form)
-                if "blocks" in on:
-                    again.add_covariances(on["blocks"][at], form)
-                if again.noise is not None and "noise" in on:
-                    again.add((again.noise * on["noise"][at].flatten()).sum())
-                again.add((again.output * on["output"][at]).sum())
-        return tuple(leaf.grad for leaf in leaves.tensors())
+    def followed(values: list[Tensor], add: Callable[..., None]) -> Any:
+        """`values`, whose cotangents `add` takes after a `_Gradients`."""
 
-    class Predicted(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-            ctx.save_for_backward(*(tensor for tensor in tensors if not tensor.is_inference()))
-            return tuple(getattr(moments, name).detach() for name in names)
-
-        @staticmethod
-        def backward(ctx: Any, *cotangents: Tensor) -> Any:
-            if torch.is_grad_enabled():
-                raise FastlinError("A prediction has first derivatives only. Drop create_graph.")
-            _ = ctx.saved_tensors  # raises if an input has been changed in place since
+        def backward(*cotangents: Tensor) -> tuple[Tensor | None, ...]:
+            if versions != [tensor._version for tensor in watched]:
+                raise FastlinError("The inputs were changed in place after the prediction.")
+            leaves = inputs.map(lambda t: t.detach().requires_grad_() if t.requires_grad else t)
             with locked(linearizer.model):
                 linearizer.refresh(weights)
-                on = dict(zip(names, cotangents, strict=True))
-                return gradients(on, form.to(linearizer.adapter.device))
+                device = linearizer.adapter.device
+                with linearizer.session(), torch.enable_grad(), twice_differentiable():
+                    rows = FollowedRows(linearizer, leaves, size, output.to(device))
+                    wanted = [leaf for leaf in leaves.tensors() if leaf.requires_grad]
+                    gradients = _Gradients(rows, form.to(device), wanted)
+                    add(gradients, *(cotangent.to(device) for cotangent in cotangents))
+            return tuple(leaf.grad for leaf in leaves.tensors())
 
-    found = dict(zip(names, Predicted.apply(*inputs.tensors()), strict=True))
-    if moments.sampled is not None:
-        spread = found["deviations"].square().mean(0)
-        found["variance"] = spread.where(moments.sampled, found["variance"])
-    return replace(moments, **found)
+        return _Followed.apply(values, backward, *inputs.tensors())
+
+    def add_moments(gradients: _Gradients, *cotangents: Tensor) -> None:
+        on = dict(zip(names, cotangents, strict=True))
+        if form.exact:
+            gradients.add_variances(on["variance"], independent)
+        if "blocks" in on:
+            gradients.add_covariances(on["blocks"])
+        gradients.add_products(on)
+
+    def follow(covariances: Tensor, gain: Tensor | None) -> Tensor:
+        def add(gradients: _Gradients, on: Tensor) -> None:
+            gradients.add_covariances(on if gain is None else on * gain[:, None] * gain[..., None])
+
+        return followed([covariances], add)[0]
+
+    values = followed([getattr(moments, name) for name in names], add_moments)
+    found = vars(moments) | dict(zip(names, values, strict=True))
+    if moments.sampled is None:
+        return FollowedMoments(**found, follow=follow)
+    spread = found["deviations"].square().mean(0)
+    found["variance"] = spread.where(moments.sampled, found["variance"])
+    found["factor"] = moments.factor and Factor.of_samples(found["deviations"], found["variance"])
+    return Moments(**found)
 
 
-class _Pass:
-    """One batch's forward pass, whose shares are added to the gradients of `leaves`."""
+class _Followed(torch.autograd.Function):
+    """Known `values`, as functions of `tensors` whose gradients `backward` gives."""
 
-    def __init__(self, linearizer: Linearizer, part: Inputs, leaves: Inputs) -> None:
-        self.output, self._columns = linearizer.adapter.attached(part), linearizer.columns
-        self.noise = linearizer.adapter.noise
-        self._wanted = [leaf for leaf in leaves.tensors() if leaf.requires_grad]
-        self._dtype = linearizer.adapter.state_dtype
-        for node in nodes.ancestry(self.output.grad_fn) if self.output.grad_fn else ():
-            # Autograd silently leaves out whatever such a function's backward does in other ways.
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
-                raise FastlinError(
-                    "A prediction's gradient needs the model's second derivatives, which cannot be "
-                    f"trusted through the custom function {nodes.name(node)}. Write it with "
-                    "torch's own operations, or use finite differences."
-                )
+    @staticmethod
+    def forward(
+        ctx: Any, values: list[Tensor], backward: Callable[..., Any], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.gradients = backward
+        ctx.save_for_backward(*(tensor for tensor in tensors if not tensor.is_inference()))
+        return tuple(value.detach() for value in values)
 
-    def vjp(self, cotangent: Tensor) -> Tensor:
-        """J'u, as a function of the inputs."""
-        parts = torch.autograd.grad(
-            self.output,
-            self._columns.parameters,
-            cotangent.to(self.output),
-            create_graph=True,
-            materialize_grads=True,
-        )
-        return torch.cat([as_real(part).flatten() for part in parts]).to(self._dtype)
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise FastlinError("A prediction has first derivatives only. Drop create_graph.")
+        _ = ctx.saved_tensors  # raises if an input has been changed in place since
+        return None, None, *ctx.gradients(*cotangents)
 
-    def add(self, total: Tensor) -> None:
+
+class _Gradients:
+    """Adds each moment's share to the gradients of `leaves`, given its cotangent."""
+
+    def __init__(self, rows: FollowedRows, form: Form, leaves: list[Tensor]) -> None:
+        self._rows, self._form, self._leaves = rows, form, leaves
+
+    def _add(self, total: Tensor) -> None:
         if total.requires_grad:
-            torch.autograd.backward(total, retain_graph=True, inputs=self._wanted)
+            torch.autograd.backward(total, retain_graph=True, inputs=self._leaves)
 
-    def _factor(self, indices: Iterable[int], form: Form) -> Tensor:
-        """The covariance's factor for these entries of the output, in row-major order."""
-        rows = []
-        for index in indices:
-            unit = self.output.new_zeros(self.output.numel())
-            unit[index] = 1
-            rows.append(self.vjp(unit.view_as(self.output)))
-        return form.factor_of(torch.stack(rows))
+    def add_products(self, on: dict[str, Tensor]) -> None:
+        """The output, the noise, and the products J D that make the mean and the samples."""
+        offsets, on_products = self._form.differentiated(on["output"], on)
+        used = on_products.flatten(1).any(1).nonzero()[:, 0]
+        if not (len(used) or on["output"].any() or "noise" in on):
+            return
+        step = self._rows.swept_at_once if len(used) > 1 else 1
+        for again, noise in self._rows.passes():
+            total = (again.output * on["output"][again.at]).sum()
+            if noise is not None and "noise" in on:
+                total = total + (noise * on["noise"][again.at].flatten()).sum()
+            for number, some in enumerate(used.split(step) if len(used) else ()):
+                if number:
+                    self._add(total)
+                share = (again.vjp(on_products[some, again.at]) * offsets[some]).sum()
+                total = share if number else total + share
+            self._add(total)
 
-    def add_variances(self, weights: Tensor, form: Form) -> None:
-        weights = weights.flatten()
-        for index in weights.nonzero().flatten().tolist():
-            self.add(weights[index] * self._factor([index], form).square().sum())
+    def add_variances(self, weights: Tensor, independent: bool) -> None:
+        """If an example's outputs are `independent`, as a last layer's are, two rows serve all."""
+        weights = weights.reshape(len(weights), -1).clone()
+        if independent and weights.shape[1] > 2 and weights.any():
+            for again in self._rows.separate_passes(2):
+                own = weights[again.at]
+                rows = again.vjp(torch.stack((own, torch.ones_like(own)))).to(weights)
+                factor = self._form.factor_of(rows.flatten(0, 1))
+                self._add((factor[::2] * factor[1::2]).sum())
+                weights = weights.index_fill(0, torch.arange(again.at.stop, device=own.device), 0)
+        self.add_covariances(weights.view(-1, 1, 1))
 
-    def add_covariances(self, weights: Tensor, form: Form) -> None:
-        """`weights` (N, C, C) are the cotangents of each example's covariance."""
-        for example in weights.flatten(1).any(1).nonzero().flatten().tolist():
-            count = weights.shape[1]
-            factor = self._factor(range(example * count, (example + 1) * count), form)
-            self.add((weights[example] * (factor @ factor.T)).sum())
+    def add_covariances(self, weights: Tensor) -> None:
+        """`weights` (B, n, n) are the cotangents of the covariances of n consecutive outputs."""
+        count = weights.shape[1]
+        wanted = weights.flatten(1).any(1).repeat_interleave(count)
+
+        def pulled(numbers: Tensor, factor: Tensor) -> Tensor:
+            """The cotangent of the factor of whole sets."""
+            own = weights[numbers[::count] // count]
+            sets = factor.detach().to(own).unflatten(0, (-1, count))
+            return ((own + own.mT) @ sets).flatten(0, 1).to(factor)
+
+        divided = []  # the pieces that hold only part of a set must wait for the rest of it
+        for numbers, rows in self._rows.rows(wanted, count):
+            factor = self._form.factor_of(rows)
+            if numbers[0] % count or len(numbers) % count:
+                divided.append((numbers, factor.detach()))
+            else:
+                self._add((factor * pulled(numbers, factor)).sum())
+        if divided:
+            waiting, factor = map(torch.cat, zip(*divided, strict=True))
+            cotangent = pulled(waiting, factor)
+            del divided, factor
+            wanted = torch.zeros_like(wanted).index_fill_(0, waiting, True)
+            for numbers, rows in self._rows.rows(wanted, count):
+                own = cotangent[torch.searchsorted(waiting, numbers)]
+                self._add((self._form.factor_of(rows) * own).sum())

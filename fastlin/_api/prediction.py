@@ -9,9 +9,10 @@ from torch import Tensor
 
 from .._forms import Factor, Form, Moments
 from .._likelihood import Link, TaskLikelihood, probit
-from .._runtime.arguments import real
+from .._runtime.arguments import integer, real
 from .._runtime.errors import FastlinError, warn
 from .._runtime.memory import require_free
+from .input_gradients import FollowedMoments
 
 
 def own_precision(device: torch.device) -> AbstractContextManager[object]:
@@ -30,7 +31,7 @@ class Prediction:
     def __init__(self, moments: Moments, form: Form, likelihood: TaskLikelihood) -> None:
         self.output, scales = moments.output, likelihood.scales
         gain, noise = scales.gain_at(self.output), scales.noise_at(self.output, moments.noise)
-        self._moments = moments.scaled(gain, scales.shift)
+        self._moments, self._gain = moments.scaled(gain, scales.shift), gain
         self._noise_std = (
             form.scales.noise_std * (1 if gain is None else gain) * (1 if noise is None else noise)
         )
@@ -79,28 +80,47 @@ class Prediction:
     @property
     def covariance(self) -> Tensor:
         """As `variance`, between all M entries of `output` in row-major order: (M, M)."""
-        with own_precision(self.output.device):
-            return self._covariance()
+        return self.covariances(len(self.output))[0]
 
-    def _covariance(self) -> Tensor:
-        entries, factor = self.output.numel(), self._moments.factor
-        needed = 2 * entries**2 * self.output.element_size()
-        remedy = "Predict fewer inputs at a time"
-        require_free(needed, self.output.device, "This covariance", remedy)
+    def covariances(self, size: int, *, dtype: torch.dtype | None = None) -> Tensor:
+        """The covariance within each set of `size` consecutive examples: (N / size, m, m).
+
+        These are the blocks on the diagonal of `covariance`, at a cost in proportion to their
+        number. In torch.float64 as the `dtype`, small eigenvalues survive the sums that give them.
+        """
+        output, size = self.output, integer("size", size)
+        if len(output) % size:
+            raise FastlinError(f"{len(output)} examples do not make whole sets of {size}.")
+        if dtype not in (None, torch.float32, torch.float64):
+            raise FastlinError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
+        sets, dtype = len(output) // size, dtype or output.dtype
+        needed = 2 * output.numel() ** 2 // sets * dtype.itemsize
+        require_free(needed, output.device, "This covariance", "Predict fewer inputs at a time")
+        with own_precision(output.device):
+            rows, groups = (part.unflatten(0, (sets, -1)) for part in self._factor())
+            rows = rows.to(dtype)
+            found = (rows @ rows.mT).mul_(groups[:, None] == groups[..., None])
+        moments = self._moments
+        if isinstance(moments, FollowedMoments) and moments.follow and moments.factor:
+            gain = None if self._gain is None else self._gain.reshape(sets, -1)
+            return moments.follow(found, gain)
+        return found
+
+    def _factor(self) -> Factor:
         if not self._moments.exact:
             self._need_spread()
-            return self._deviations("covariance").flatten(1).T.cov().view(entries, entries)
-        if factor is not None:
-            return factor.covariance()
+            samples = self._deviations("covariance").flatten(1)
+            return Factor.of((samples - samples.mean(0)).T / (len(samples) - 1) ** 0.5)
+        if self._moments.factor is not None:
+            return self._moments.factor
         remedy = (
-            "Predict fewer inputs at a time, or for up to 32,768 outputs pass keep_samples=True; "
-            "and pass inputs that do not require grad."
+            "Predict fewer inputs at a time, or for up to 32,768 outputs pass keep_samples=True."
         )
         if not self._samples_stand_in:
             raise FastlinError(f"The exact covariance was not kept. {remedy}")
         factor = Factor.of_samples(self._deviations("covariance"), self.variance)
         warn(f"the exact covariance was not kept, so its correlations are the samples'. {remedy}")
-        return factor.covariance()
+        return factor
 
     @property
     def predictive_variance(self) -> Tensor:

@@ -339,9 +339,10 @@ def test_gradients_in_the_inputs_match_finite_differences(field, params, classes
     assert float((gradient * step).sum()) == pytest.approx(float(expected), rel=1e-5)
 
 
-def test_a_covariance_that_was_not_kept_comes_from_the_samples():
+def test_a_covariance_that_was_not_kept_comes_from_the_samples(monkeypatch):
     posterior, new = classifier(3, samples=2000)
     expected = posterior.predict(new).covariance
+    monkeypatch.setattr("fastlin._api.collector._MOST_JOINT_ASKED", 1)
     with pytest.warns(RuntimeWarning, match="correlations are the samples'"):
         got = posterior.predict(new.requires_grad_()).covariance
     assert got.requires_grad
