@@ -8,7 +8,7 @@ import pytest
 from fastlin import FastlinError
 
 
-@pytest.mark.parametrize("library", ["laplace", "curvlinops", "torch_uncertainty"])
+@pytest.mark.parametrize("library", ["laplace", "curvlinops", "torch_uncertainty", "botorch"])
 def test_the_error_names_the_extra(library, monkeypatch):
     module = f"fastlin.integrations.{library}"
     monkeypatch.delitem(sys.modules, module, raising=False)

@@ -1,0 +1,249 @@
+"""A fastlin posterior as a BoTorch model, for Bayesian optimisation."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._api.posterior import Posterior
+from ..._model import locked
+from ..._runtime.arguments import integer
+from ..._runtime.errors import FastlinError, needs
+from ._outputs import count_outputs
+from ._paths import redrawn
+from ._sets import (
+    Joint,
+    Observations,
+    batch_shape,
+    concatenated,
+    conditioned,
+    joint,
+    predicted,
+    steadied,
+)
+
+with needs("botorch", "botorch"):
+    from botorch.acquisition.objective import PosteriorTransform
+    from botorch.models.model import FantasizeMixin, Model
+    from botorch.posteriors import GPyTorchPosterior
+    from botorch.sampling.pathwise.paths import SamplePath
+    from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths
+    from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+    from linear_operator.operators import DenseLinearOperator
+
+__all__ = ["FastlinModel"]
+
+#: `Posterior.update` may read this label as one that is missing.
+_IGNORED = -100
+
+
+class FastlinModel(Model, FantasizeMixin):
+    """A regression's posterior, for BoTorch's acquisition functions and `optimize_acqf`.
+
+    It refers to the posterior, and so follows its `update` and `calibrate`. Results have the dtype
+    and the device of the points that they are for, whatever the network's.
+
+    Args:
+        posterior: From `fastlin.fit`, of a network that takes points (N, d) to (N,) or (N, m).
+        num_outputs: m. Left out, it is found by running the network on trial points.
+    """
+
+    #: `fantasize` looks here for a fixed noise of GPyTorch's.
+    likelihood = None
+
+    def __init__(self, posterior: Posterior, *, num_outputs: int | None = None) -> None:
+        super().__init__()
+        if not isinstance(posterior, Posterior):
+            raise FastlinError(
+                f"FastlinModel takes what fastlin.fit returns, not a {type(posterior).__name__}."
+            )
+        if (task := posterior._header.task) != "regression":
+            raise FastlinError(f"BoTorch needs a regression's posterior, and this is for {task}.")
+        if posterior._form.shard.ranks.size > 1:
+            raise FastlinError("BoTorch runs in one process. Load the posterior without a group.")
+        with locked(posterior._model):
+            if posterior._bound().adapter.uses_batch_statistics:
+                raise FastlinError(
+                    "The model normalises by each batch's own statistics, so one candidate would "
+                    "change the others' predictions. Give its batch norms running statistics."
+                )
+            outputs = count_outputs(posterior) if num_outputs is None else num_outputs
+        self._posterior, self._num_outputs = posterior, integer("num_outputs", outputs)
+        #: What it has been conditioned on, beyond what the posterior holds.
+        self._seen: Observations | None = None
+
+    @property
+    def num_outputs(self) -> int:
+        return self._num_outputs
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        """Empty, unless it was conditioned on a batch of observations."""
+        return torch.Size() if self._seen is None else batch_shape(*self._seen)
+
+    def posterior(  # type: ignore[override]
+        self,
+        X: Tensor,
+        output_indices: list[int] | None = None,
+        observation_noise: bool | Tensor = False,
+        posterior_transform: PosteriorTransform | None = None,
+    ) -> GPyTorchPosterior:
+        """The joint Gaussian of each set of q points in `X` (..., q, d), differentiable once in X.
+
+        Args:
+            X: The sets of points.
+            output_indices: The m outputs that are wanted, if not all.
+            observation_noise: Whether to add the posterior's noise; or else variances to add, which
+                broadcast to (..., q, m).
+            posterior_transform: Applied to the result.
+        """
+        mean, covariance, noise = self._joint(X)
+        if output_indices is not None:
+            chosen = self._chosen(output_indices).to(mean.device)
+            points = torch.arange(X.shape[-2], device=mean.device)
+            entries = (points[:, None] * self._num_outputs + chosen).flatten()
+            mean, noise = mean[..., chosen], noise[..., chosen]
+            covariance = covariance[..., entries[:, None], entries]
+        if isinstance(observation_noise, Tensor):
+            noise = _variances("observation_noise", observation_noise, mean.shape).to(mean)
+        elif observation_noise not in (True, False):
+            raise FastlinError(
+                f"observation_noise must be True, False or a tensor, not {observation_noise!r}."
+            )
+        if isinstance(observation_noise, Tensor) or observation_noise:
+            covariance = covariance + noise.flatten(-2).diag_embed()
+        if X.dtype != covariance.dtype:
+            mean, covariance = mean.to(X), steadied(covariance.to(X))
+        lazy = DenseLinearOperator(covariance)
+        found = GPyTorchPosterior(
+            MultivariateNormal(mean[..., 0], lazy)
+            if mean.shape[-1] == 1
+            else MultitaskMultivariateNormal(mean, lazy)
+        )
+        return found if posterior_transform is None else posterior_transform(posterior=found, X=X)
+
+    def condition_on_observations(
+        self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **kwargs: Any
+    ) -> "FastlinModel":
+        """A new model that has also seen `Y` (..., n, m) at `X` (..., n, d). This one is unchanged.
+
+        The network is not trained again, and the scales stay. Batch axes give a batch of models.
+
+        Args:
+            X: The points.
+            Y: What was observed there.
+            noise: Variances that broadcast to `Y`, in place of the posterior's noise.
+            kwargs: BoTorch's signature has them, but none is accepted.
+        """
+        if kwargs:
+            raise FastlinError(f"condition_on_observations does not take {', '.join(kwargs)}.")
+        _check_points(X, least=0)
+        if not isinstance(Y, Tensor) or Y.shape[-2:] != (X.shape[-2], self._num_outputs):
+            raise FastlinError(
+                f"Y must be a tensor of shape (..., {X.shape[-2]}, {self._num_outputs}), with a "
+                f"row for each point, not {_described(Y)}."
+            )
+        if not (X.isfinite().all() and Y.isfinite().all()):
+            raise FastlinError("X and Y must be finite. Leave out the evaluations that failed.")
+        batch = batch_shape(X, Y)
+        new = FastlinModel(copy.copy(self._posterior), num_outputs=self._num_outputs)
+        followed = torch.is_grad_enabled() and (X.requires_grad or Y.requires_grad)
+        plain = not (batch or followed or (Y == _IGNORED).any()) and noise is None
+        if plain and self._seen is None and self._posterior._form.exact:
+            if len(X):
+                new._posterior.update((X.detach(), Y.detach()))
+            return new
+        if noise is not None:
+            noise = _variances("noise", noise, (*batch, *Y.shape[-2:]), keep_batch=True)
+        elif X.numel():
+            noise = joint(self._posterior, X, self._num_outputs).noise
+        else:
+            noise = Y.new_zeros(Y.shape[-2:])
+        seen = Observations(X.clone(), Y.clone(), noise.clone())
+        if self._seen is not None:
+            batch_shape(*self._seen, *seen)
+        new._seen = (
+            seen if self._seen is None else Observations(*map(concatenated, self._seen, seen))
+        )
+        return new
+
+    def _joint(self, X: Tensor) -> Joint:
+        _check_points(X)
+        if self._seen is None:
+            return joint(self._posterior, X, self._num_outputs)
+        return conditioned(self._posterior, X, self._num_outputs, self._seen)
+
+    def _chosen(self, indices: Any) -> Tensor:
+        chosen = list(indices) if isinstance(indices, list | tuple | range) else []
+        if not chosen:
+            raise FastlinError(f"output_indices must list some outputs, not {indices!r}.")
+        outputs = self._num_outputs
+        return torch.tensor([integer("An output's index", at, 0, outputs) for at in chosen])
+
+
+def _described(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"one of {value.dtype} and shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+def _check_points(X: Tensor, least: int = 1) -> None:
+    usable = isinstance(X, Tensor) and X.dtype in (torch.float32, torch.float64)
+    if not usable or X.ndim < 2 or X.numel() < least:
+        raise FastlinError(
+            "X must be a float32 or float64 tensor of points, of shape (..., q, d), not "
+            f"{_described(X)}."
+        )
+
+
+def _variances(
+    name: str, noise: Tensor, shape: tuple[int, ...], keep_batch: bool = False
+) -> Tensor:
+    """`noise`, checked and broadcast to `shape`; with `keep_batch`, along its last two axes."""
+    try:
+        whole = noise.expand(shape)
+    except (RuntimeError, AttributeError) as error:
+        raise FastlinError(
+            f"{name} must be a tensor that broadcasts to {tuple(shape)}, not {_described(noise)}."
+        ) from error
+    if not ((noise >= 0) & noise.isfinite()).all():
+        raise FastlinError(f"{name} holds variances, which must be finite and not negative.")
+    return noise.expand(*noise.shape[:-2], *shape[-2:]) if keep_batch else whole
+
+
+class _Paths(SamplePath):
+    """Functions drawn from a model's posterior, in the layout of BoTorch's own paths."""
+
+    def __init__(self, model: FastlinModel, shape: torch.Size) -> None:
+        super().__init__()
+        self._shape, self._outputs = shape, model.num_outputs
+        self._drawn = redrawn(model._posterior, integer("The number of paths", shape.numel()))
+
+    def set_ensemble_as_batch(self, ensemble_as_batch: bool) -> None:
+        """The model is not an ensemble."""
+
+    def forward(self, X: Tensor) -> Tensor:
+        """Points (..., q, d) give (..., q), or for several outputs (..., 1, q, d) give (..., m, q).
+
+        The batch axes broadcast with those of the paths.
+        """
+        _check_points(X)
+        several = self._outputs > 1
+        X = X.squeeze(-3) if several and X.ndim > 2 else X
+        points = X.flatten(0, -2)
+        values = predicted(self._drawn, points, self._outputs).samples.to(X)
+        values = values.view(-1, len(points), self._outputs)
+        path = torch.arange(len(values), device=X.device).view(*self._shape, 1)
+        values = values[path, torch.arange(len(points), device=X.device).view(X.shape[:-1])]
+        return values.mT if several else values[..., 0]
+
+
+@DrawMatheronPaths.register(FastlinModel)
+def _draw_paths(model: FastlinModel, *, sample_shape: torch.Size, **_: Any) -> _Paths:
+    if model._seen is not None:
+        raise FastlinError(
+            "Paths cannot be drawn from a model that was conditioned on fantasies or on a given "
+            "noise, or whose solver has no update. Use MaxPosteriorSampling, or fit again."
+        )
+    return _Paths(model, torch.Size(sample_shape))
