@@ -108,9 +108,14 @@ class FollowedRows:
         self._adapter, self._columns = linearizer.adapter, linearizer.columns
         self._leaves, self._size, self._output = leaves, size, output
         self._examples = leaves.examples() or 0
-        row = self._columns.n_params
+        self._vmapped, self._largest, row = False, output.abs().max(), self._columns.n_params
         #: How many rows to take at once.
         self.step = at_once(max(1, _ENTRIES // row), _COPIES * row * output.element_size())
+
+    def close(self) -> None:
+        """What a model keeps of its last pass, as pruning does, must not be left as vmap's."""
+        if self._vmapped:
+            self._adapter.forward(self._leaves.part(0, 2))
 
     @cached_property
     def _independent(self) -> bool:
@@ -142,13 +147,11 @@ class FollowedRows:
         if size == 0 or not self._independent:
             return
         size = size // multiple * multiple or size
-        try:
-            for start in range(0, self._examples, size):
-                if not (found := self._separate(slice(start, min(start + size, self._examples)))):
-                    return
-                yield found
-        finally:  # what a model keeps of its last pass, as pruning does, must not be vmap's
-            self._adapter.forward(self._leaves.part(0, 2))
+        self._vmapped = True
+        for start in range(0, self._examples, size):
+            if not (found := self._separate(slice(start, min(start + size, self._examples)))):
+                return
+            yield found
 
     def _separate(self, at: slice) -> SeparatePass | None:
         part, parameters = self._leaves.part(at.start, at.stop), self._columns.parameters
@@ -171,7 +174,7 @@ class FollowedRows:
         reached = {id(node.variable) for node in _ancestry(output) if nodes.is_leaf(node)}
         if not reached or reached & set(map(id, parameters)) or output.shape != expected.shape:
             return None
-        tolerance = 10 * torch.finfo(output.dtype).eps ** 0.75 * self._output.abs().max()
+        tolerance = 10 * torch.finfo(output.dtype).eps ** 0.75 * self._largest
         agrees = (output.detach() - expected).abs().max() <= tolerance
         return SeparatePass(at, output, views) if agrees else None
 

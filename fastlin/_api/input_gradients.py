@@ -1,6 +1,7 @@
 """Letting autograd follow a prediction back to its inputs."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +55,8 @@ def attach(
                     rows = FollowedRows(linearizer, leaves, size, output.to(device))
                     wanted = [leaf for leaf in leaves.tensors() if leaf.requires_grad]
                     gradients = _Gradients(rows, form.to(device), wanted)
-                    add(gradients, *(cotangent.to(device) for cotangent in cotangents))
+                    with closing(rows):
+                        add(gradients, *(cotangent.to(device) for cotangent in cotangents))
             return tuple(leaf.grad for leaf in leaves.tensors())
 
         return _Followed.apply(values, backward, *inputs.tensors())
@@ -132,15 +134,16 @@ class _Gradients:
 
     def add_variances(self, weights: Tensor, independent: bool) -> None:
         """If an example's outputs are `independent`, as a last layer's are, two rows serve all."""
-        weights = weights.reshape(len(weights), -1).clone()
+        weights = weights.reshape(len(weights), -1)
+        left = weights.clone(memory_format=torch.contiguous_format)
         if independent and weights.shape[1] > 2 and weights.any():
             for again in self._rows.separate_passes(2):
                 own = weights[again.at]
                 rows = again.vjp(torch.stack((own, torch.ones_like(own)))).to(weights)
                 factor = self._form.factor_of(rows.flatten(0, 1))
                 self._add((factor[::2] * factor[1::2]).sum())
-                weights = weights.index_fill(0, torch.arange(again.at.stop, device=own.device), 0)
-        self.add_covariances(weights.view(-1, 1, 1))
+                left[again.at] = 0
+        self.add_covariances(left.view(-1, 1, 1))
 
     def add_covariances(self, weights: Tensor) -> None:
         """`weights` (B, n, n) are the cotangents of the covariances of n consecutive outputs."""

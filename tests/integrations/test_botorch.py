@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from botorch import acquisition as acq
-from botorch.acquisition.multi_objective.logei import qLogNoisyExpectedHypervolumeImprovement
+from botorch.acquisition.multi_objective import logei
 from botorch.acquisition.objective import ScalarizedPosteriorTransform
 from botorch.acquisition.thompson_sampling import PathwiseThompsonSampling
 from botorch.generation import MaxPosteriorSampling
@@ -26,6 +26,12 @@ pytestmark = ANY_PROGRESS
 PRIOR, NOISE = 0.7, 0.3
 SQUARE = torch.tensor([[-1.0, -1.0], [1.0, 1.0]], dtype=torch.float64)
 SOLVERS = pytest.mark.parametrize("solver", [Exact(), Sketch()], ids=["Exact", "Sketch"])
+
+
+@pytest.fixture(autouse=True)
+def no_compiler(monkeypatch):
+    """BoTorch would spend a minute compiling a kernel for hypervolumes."""
+    monkeypatch.setattr(logei, "_load_attempted", True, raising=False)
 
 
 def job(outputs=2, **settings):
@@ -132,6 +138,9 @@ def test_conditioning_gives_a_new_model(outputs, solver):
     assert new._seen is None  # it went through the posterior's update
     assert_is_dense(new.posterior(X), model, [*batches, (x, y)], X)
     assert_is_dense(old.posterior(X), model, batches, X)
+    assert torch.autograd.gradcheck(
+        lambda X: new.posterior(X).mvn.covariance_matrix, points(2).requires_grad_(), fast_mode=True
+    )
     assert_is_dense(old.condition_on_observations(x[:0], y[:0]).posterior(X), model, batches, X)
 
 
@@ -172,6 +181,8 @@ def test_batched_fantasies(outputs):
 @pytest.mark.parametrize("solver", [Exact(), Sketch(16), Projection()], ids=repr)
 def test_paths_are_functions_with_the_posteriors_law(solver, params):
     _, _, surrogate = job(params=params, solver=solver)
+    if not isinstance(solver, Projection):
+        surrogate = surrogate.condition_on_observations(points(1), floats(2)(1))
     X, paths = points(3), get_matheron_path_model(surrogate, torch.Size([20_000]))
     values, law = paths(X), surrogate.posterior(X)
     assert values.shape == (20_000, 3, 2)
@@ -190,7 +201,7 @@ ACQUISITIONS = {
     "qLogNEHVI": (
         2,
         2,
-        lambda m, x: qLogNoisyExpectedHypervolumeImprovement(m, [-3.0, -3.0], x, sampler(8)),
+        lambda m, x: logei.qLogNoisyExpectedHypervolumeImprovement(m, [-3.0, -3.0], x, sampler(8)),
     ),
     "Thompson": (1, 2, lambda m, x: PathwiseThompsonSampling(m)),
     "Thompson, scalarised": (
@@ -232,6 +243,7 @@ def bowl(outputs, **settings):
     return x, FastlinModel(fastlin.fit(model, (x, y), "regression", **settings))
 
 
+@pytest.mark.filterwarnings("ignore:Optimization failed")  # a line search met float32's rounding
 @pytest.mark.parametrize(
     ("name", "solver"), [*((name, None) for name in ACQUISITIONS), ("qLogNEI", Sketch())], ids=str
 )
