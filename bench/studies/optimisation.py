@@ -31,10 +31,12 @@ class Problem(NamedTuple):
     rounds: int
 
 
-PROBLEMS = {"Branin": Problem(Branin, 8, 6), "Hartmann-6": Problem(Hartmann, 12, 17)}
+PROBLEMS = {"Branin": Problem(Branin, 8, 13), "Hartmann-6": Problem(Hartmann, 12, 17)}
 #: Points in a round, and the settings of the search for them, which both models share.
 BATCH, SAMPLES, RESTARTS, RAW_SAMPLES, ITERATIONS = 4, 128, 4, 256, 50
 WIDTH, STEPS, LR = 50, 300, 1e-2
+#: The table also gives the median regret after so many rounds.
+EARLY = 6
 
 
 class Centred(nn.Module):
@@ -107,10 +109,10 @@ def regrets(problem: Problem, method: str, seed: int) -> list[float]:
 
 
 def table(sets: dict[str, Row]) -> str:
-    """The final regrets, and on how many seeds each method did better than the other two."""
+    """Median regrets, the final ones' range, and on how many seeds a method ended ahead."""
     lines = [
-        "| problem | method | median regret | range | beats random | beats the GP |",
-        "|---" * 6 + "|",
+        f"| problem | method | round {EARLY} | end | range | beats random | beats the GP |",
+        "|---" * 7 + "|",
     ]
     for name, found in sets.items():
         final = {m: [run[-1] for run in row["regrets"]] for m, row in found["methods"].items()}
@@ -121,7 +123,8 @@ def table(sets: dict[str, Row]) -> str:
                 else ""
                 for other in ("random", "SingleTaskGP")
             ]
-            figures = f"{median(own):.2g}", f"{min(own):.2g} to {max(own):.2g}"
+            early = median(run[: EARLY + 1][-1] for run in found["methods"][method]["regrets"])
+            figures = f"{early:.2g}", f"{median(own):.2g}", f"{min(own):.2g} to {max(own):.2g}"
             lines.append(f"| {' | '.join((name, method, *figures, *wins))} |")
     return "\n".join(lines)
 

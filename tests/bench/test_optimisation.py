@@ -17,6 +17,8 @@ def test_smoke(tmp_path, capsys):
 
 def test_the_table_counts_wins_seed_by_seed():
     finals = {"fastlin": [1, 5, 2], "SingleTaskGP": [2, 1, 2], "random": [3, 4, 9]}
-    methods = {name: {"regrets": [[10, end] for end in ends]} for name, ends in finals.items()}
+    methods = {
+        name: {"regrets": [[10] * 6 + [7, end] for end in ends]} for name, ends in finals.items()
+    }
     lines = optimisation.table({"toy": {"methods": methods}}).splitlines()
-    assert lines[2] == "| toy | fastlin | 2 | 1 to 5 | 2 of 3 | 1 of 3 |"
+    assert lines[2] == "| toy | fastlin | 7 | 2 | 1 to 5 | 2 of 3 | 1 of 3 |"
