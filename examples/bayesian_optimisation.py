@@ -63,12 +63,12 @@ def plot(x: Tensor, best: Tensor, random: Tensor) -> Figure:
     left.set_title("The points tried; lighter is better", loc="left", fontweight="bold")
     left.legend(loc="upper right")
 
-    count = range(1, len(x) + 1)
+    count, best, random = range(INITIAL, len(x) + 1), best[INITIAL - 1 :], random[:, INITIAL - 1 :]
     low, middle, high = random.quantile(random.new_tensor([0.1, 0.5, 0.9]), 0)
     right.fill_between(count, low, high, step="post", color=GREY, alpha=0.2, linewidth=0)
     right.step(count, middle, where="post", color=GREY, label="random: median, and 10% to 90%")
     right.step(count, best, where="post", color=BLUE, linewidth=2, label="fastlin: this run")
-    right.set(yscale="log", xlabel="evaluations", xlim=(INITIAL, len(x)))
+    right.set(yscale="log", xlabel="evaluations")
     right.set_title("The best so far, above the minimum", loc="left", fontweight="bold")
     right.spines[["top", "right"]].set_visible(False)
     right.legend(loc="lower left", frameon=False)

@@ -14,10 +14,11 @@ def test_it_reports_each_round_and_draws_its_plot(tmp_path, capsys):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_with_many_points_it_proposes_one_near_a_minimum():
+def test_it_proposes_a_point_in_a_valley_that_the_data_only_surround():
     torch.manual_seed(0)
     x = example.uniform(60)
-    assert example.regret(example.propose(x, example.regret(x))).min() < 1  # as 2% of points are
+    x = x[example.regret(x) > 5]
+    assert example.regret(example.propose(x, example.regret(x))).min() < 5
 
 
 def test_a_missing_folder_is_reported_before_the_work(tmp_path):
