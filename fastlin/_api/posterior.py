@@ -1,5 +1,6 @@
 """A fitted posterior: predicting with it, calibrating it, saving it and loading it."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -18,7 +19,7 @@ from .._likelihood import (
     check_unused_labels,
     likelihood_of,
 )
-from .._model import Columns, Readout, Selector, check_fingerprint, device_of, locked
+from .._model import Columns, Readout, Selector, check_fingerprint, device_of, fingerprint, locked
 from .._operators import DatasetJacobian
 from .._planner import Linearizer, Workload
 from .._runtime.arguments import one_of
@@ -32,6 +33,8 @@ from .collector import Collector
 from .files import Header
 from .input_gradients import attach
 from .prediction import Prediction
+from .quick import QuickPath
+from .serving import module_of
 
 R = TypeVar("R")
 
@@ -62,6 +65,9 @@ class Posterior:
         self._scales, self._readout, self._conventions = scales, readout, Conventions.of(model)
         self._memory, self._progress = memory, progress
         self._linearizer: Linearizer | None = None
+        #: The form that was last moved to the model's device, and that device.
+        self._placed: tuple[Form, torch.device] | None = None
+        self._quick: QuickPath | None = None
 
     def __repr__(self) -> str:
         size = f"{self._form.shard.samples} samples of {self._form.n_params:,} parameters"
@@ -108,10 +114,12 @@ class Posterior:
             raise FastlinError(f"keep_samples must be True, False or None, not {keep_samples!r}.")
         with locked(self._model):
             linearizer, form, watching = self._bound(), self._form, torch.is_grad_enabled()
-            batches, likelihood = (
-                self._batches(inputs, batch_size),
-                self._likelihood(),
-            )
+            likelihood, lone = self._likelihood(), None
+            if batch_size is None and keep_samples is None:
+                lone = self._quick_path().lone_batch(inputs, watching)
+            if lone is not None and (known := self._quick_path().predicted(lone, linearizer)):
+                return Prediction(known, form, likelihood)
+            batches = self._batches(inputs, batch_size)
             attaching = watching and batches.whole is not None and _require_grad(batches.whole)
             if attaching and form.shard.ranks.size > 1:
                 raise FastlinError(
@@ -126,6 +134,8 @@ class Posterior:
                     batch, jacobian = block.batch, block.jacobian
                     assert batch is not None
                     check_unused_labels(batch, jacobian.output)
+                    if lone is not None and (quick := self._quick_path().moments(jacobian)):
+                        return quick
                     if watching and not attaching and batch.number == 0 and _require_grad(batch):
                         warn(
                             "these batches require grad, but a prediction can be differentiated "
@@ -186,6 +196,34 @@ class Posterior:
             updating.update(self, data, batch_size)
         return self
 
+    def module(self) -> nn.Module:
+        """A module that takes the model's own arguments, and returns a named tuple.
+
+        That has `mean` and `variance`, and then `predictive_variance` in a regression, or `probs`
+        where the outputs are logits. For a last layer the module is plain tensor operations, which
+        torch can compile and export. Otherwise it runs `predict`; its own `explain()` says which.
+
+        It holds a copy of the model, and the posterior as it is now. Later changes to either, by
+        training, `calibrate` or `update`, do not reach it.
+        """
+        if self._form.shard.ranks.size > 1:
+            raise FastlinError(
+                "A posterior over several ranks has no module. Save it, and load it with no group."
+            )
+        if self._form.shard.samples < 2 and not self._form.exact:
+            raise FastlinError("One sample has no spread. Fit with samples=2 or more.")
+        with locked(self._model):
+            return module_of(self, self._bound())
+
+    def _on(self, model: Any) -> "Posterior":
+        """The same posterior for a copy of the model, in any dtype; or for None, with no model."""
+        other = copy.copy(self)
+        other._model, other._memory, other._progress = model, None, False
+        other._linearizer = other._quick = None
+        if model is not None:
+            other._header = self._header._replace(fingerprint=fingerprint(model))
+        return other
+
     def explain(self) -> str:
         """Which schedules, solver and kernels ran, and why: for the fit, and for any prediction."""
         text = self._header.explanation
@@ -201,6 +239,14 @@ class Posterior:
             held = self._form, self._scales, self._header
         files.save(path, *held, self.report)
 
+    def _quick_path(self) -> QuickPath:
+        """The one for the present form, once the posterior is `_bound`."""
+        assert self._linearizer is not None
+        if self._quick is None or self._quick.form is not self._form:
+            budget = self._linearizer.workload(1, 1).budget
+            self._quick = QuickPath(self._form, self._header, self._conventions, budget)
+        return self._quick
+
     def _batches(self, data: Any, batch_size: int | None) -> Batches:
         check_columns(data, self._header.columns or [])
         batches = Batches(data, batch_size, self._header.batch_size, conventions=self._conventions)
@@ -211,7 +257,8 @@ class Posterior:
         """The linearizer for the model as it is now, with the form moved to its device."""
         model, header, ranks = self._model, self._header, self._form.shard.ranks
         if self._linearizer is not None:
-            self._linearizer.refresh(header.fingerprint)
+            if ranks.size > 1 or not self._linearizer.is_untouched(header.fingerprint):
+                self._linearizer.refresh(header.fingerprint)
         else:
             weights, _ = ranks.run_each(lambda: check_fingerprint(model, header.fingerprint))
             self._header = header._replace(fingerprint=weights)
@@ -224,8 +271,12 @@ class Posterior:
             dtype = getattr(torch, header.dtype)
             self._linearizer = Linearizer(model, columns, dtype, self._memory, ranks, self._readout)
             self._linearizer.head_only = header.head_only
-        with torch.inference_mode(False):
-            self._form = self._form.to(self._linearizer.adapter.device)
+            self._linearizer.trust(weights)
+        form, device = self._form, self._linearizer.adapter.device
+        if self._placed is None or self._placed[0] is not form or self._placed[1] != device:
+            with torch.inference_mode(False):
+                self._form = form.to(device)
+            self._placed = self._form, device
         return self._linearizer
 
     def _over(
@@ -251,9 +302,8 @@ class Posterior:
                     ranks.all_gather_object(linearizer.adapter.splits(batches.whole.inputs))
                 ):
                     batches.keep_whole()
-            J = DatasetJacobian(
-                linearizer, batches, Likelihood(), shard=shard, progress=self._progress
-            )
+            progress = self._progress and batches.count != 1
+            J = DatasetJacobian(linearizer, batches, Likelihood(), shard=shard, progress=progress)
             return use(J, workload)
 
         return linearizer.run(work, batches)

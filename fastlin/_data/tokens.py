@@ -139,15 +139,19 @@ class Conventions:
         labels = nn.functional.pad(labels[:, 1:].long(), (0, 1), value=IGNORED)
         return batch._replace(labels=labels, masked=None)
 
-    def real_tokens(self, inputs: Inputs) -> Tensor | None:
-        """Which positions of the output are not padding, (N, S), if the inputs say."""
+    def token_mask(self, inputs: Inputs) -> Tensor | None:
+        """The mask (N, S) of the output's positions, as the inputs have it. It may be additive."""
         named = self._named(inputs)
         mask = named.get("attention_mask")
         if self.seq2seq or any(name in named for name in _DECODER_INPUTS):
             mask = named.get("decoder_attention_mask")
             if mask is None and "labels" in named:  # only those at the end pad the decoder's input
                 mask = (named["labels"] != IGNORED).flip(1).cumsum(1).flip(1)
-        if not isinstance(mask, Tensor) or mask.ndim != 2:
+        return mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
+
+    def real_tokens(self, inputs: Inputs) -> Tensor | None:
+        """Which positions of the output are not padding, (N, S), if the inputs say."""
+        if (mask := self.token_mask(inputs)) is None:
             return None
         return None if mask.is_floating_point() and (mask < 0).any() else mask != 0
 

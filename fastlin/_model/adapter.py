@@ -20,6 +20,7 @@ from .first_pass import hidden_parameters, model_generator_states, others_draw
 from .independence import IndependenceCheck
 from .inner_gradients import InnerGradients
 from .input_casts import Cast, alternatives, cast
+from .parts import buffers_of, modules_of, parameters_of
 from .products import FastProducts, largest_matrix, worth_swapping
 from .readout import Readout
 
@@ -67,19 +68,32 @@ def _complex(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype == torch.float64 else torch.complex64
 
 
-def _converted(model: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """A copy in `dtype`, without the graphs that pruning and the older weight_norm leave behind."""
-    held = (value for module in model.modules() for value in vars(module).values())
+def copied(model: nn.Module, *, share: bool = False) -> nn.Module:
+    """A deep copy, without the graphs that pruning and the older weight_norm leave behind.
+
+    With `share`, its dense parameters and buffers are new tensors on the same memory.
+    """
+    modules = modules_of(model)
+    held = (value for module in modules for value in vars(module).values())
     with torch.inference_mode(False):
         cut = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
-        try:
-            copied = copy.deepcopy(model, cut)
-        except (RuntimeError, TypeError) as error:
-            raise FastlinError(
-                f"The model could not be copied to run in {dtype} ({error}). Convert it yourself, "
-                "outside inference mode, and leave dtype out."
-            ) from error
-        return copied._apply(
+        for t in (*parameters_of(modules), *buffers_of(modules)) if share else ():
+            if type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided:
+                cut[id(t)] = t.data if type(t) is Tensor else nn.Parameter(t.data, t.requires_grad)
+        return copy.deepcopy(model, cut)
+
+
+def _converted(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """A copy in `dtype`."""
+    try:
+        other = copied(model)
+    except (RuntimeError, TypeError) as error:
+        raise FastlinError(
+            f"The model could not be copied to run in {dtype} ({error}). Convert it yourself, "
+            "outside inference mode, and leave dtype out."
+        ) from error
+    with torch.inference_mode(False):
+        return other._apply(
             lambda t: t.to(_complex(dtype) if t.is_complex() else dtype) if is_continuous(t) else t
         )
 
@@ -120,13 +134,13 @@ class ModelAdapter:
             )
         self.dtype = dtype or own
         self.state_dtype = state_dtype(self.dtype)
-        self._input_dtype = own if own == self.dtype else self.state_dtype
+        self.input_dtype = own if own == self.dtype else self.state_dtype
         self.model = model
         tensors = *floats, *model.buffers()
-        if self._input_dtype != own or any(tensor.is_inference() for tensor in tensors):
-            self.model = _converted(model, self._input_dtype)
+        if self.input_dtype != own or any(tensor.is_inference() for tensor in tensors):
+            self.model = _converted(model, self.input_dtype)
         complexes = (p.dtype for p in self.model.parameters() if p.is_complex())
-        self._complex_dtype = next(complexes, _complex(self._input_dtype))
+        self._complex_dtype = next(complexes, _complex(self.input_dtype))
         #: How the inputs had to be changed for the model to accept them.
         self._casts: frozenset[Cast] = frozenset()
         #: Whether the model was seen to call `autograd.grad`, and what watches for that, if given.
@@ -201,7 +215,7 @@ class ModelAdapter:
         """Let autograd follow `chosen` alone, or every parameter if None."""
         self._chosen = chosen is not None
         ids = None if chosen is None else set(map(id, chosen))
-        for parameter in self.model.parameters():
+        for parameter in parameters_of(modules_of(self.model)):
             if is_continuous(parameter):
                 parameter.requires_grad_(ids is None or id(parameter) in ids)
 
@@ -268,7 +282,7 @@ class ModelAdapter:
 
     def _own_copy(self, tensor: Tensor) -> Tensor:
         """A copy of an input, since the model may write to it and the Jacobian may outlive it."""
-        dtype = self._input_dtype if tensor.is_floating_point() else tensor.dtype
+        dtype = self.input_dtype if tensor.is_floating_point() else tensor.dtype
         dtype = self._complex_dtype if dtype.is_complex else dtype
         return tensor.to(self.device, dtype, copy=True)
 
@@ -302,7 +316,7 @@ class ModelAdapter:
 
         with torch.set_grad_enabled(mode == "attached"):
             inputs = inputs.map(self._own_copy)
-            inputs = cast(inputs, casts, self._input_dtype) if casts else inputs
+            inputs = cast(inputs, casts, self.input_dtype) if casts else inputs
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             if mode == "twice differentiable" or self._differentiates:

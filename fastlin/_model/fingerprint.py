@@ -20,11 +20,16 @@ def state_of(model: nn.Module) -> Iterator[object]:
     not count: they are often caches, which depend on the inputs that the model has seen.
     """
     for module in model.modules():
-        state: dict[str, Any] = {}
-        module._save_to_state_dict(state, "", True)
-        yield from (value for value in state.values() if not nn.parameter.is_lazy(value))
-        if isinstance(module, torch.jit.ScriptModule):
-            yield from _quantised_attributes(module)
+        yield from own_state(module)
+
+
+def own_state(module: nn.Module) -> Iterator[object]:
+    """One module's part of `state_of`, without its children's."""
+    state: dict[str, Any] = {}
+    module._save_to_state_dict(state, "", True)
+    yield from (value for value in state.values() if not nn.parameter.is_lazy(value))
+    if isinstance(module, torch.jit.ScriptModule):
+        yield from _quantised_attributes(module)
 
 
 def _quantised_attributes(module: torch.jit.ScriptModule) -> Iterator[object]:

@@ -100,9 +100,11 @@ class Readout:
             return _named(returned, selector)
         if selector is not None:
             return _called(lambda whole: whole[selector], returned, f"output={selector}")
-        found = [part for name in _USUAL_NAMES if (part := _named(returned, name)) is not None]
+        for name in _USUAL_NAMES:
+            if (part := _named(returned, name)) is not None:
+                return part
         tensors = list(filter(_is_output, _parts(returned).values()))
-        return found[0] if found else tensors[0] if len(tensors) == 1 else None
+        return tensors[0] if len(tensors) == 1 else None
 
     def output_of(self, returned: Any) -> Tensor:
         """The one floating-point tensor that is linearised."""

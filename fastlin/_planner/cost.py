@@ -32,6 +32,10 @@ def only_schedules(*names: str) -> Iterator[None]:
         _allowed.reset(token)
 
 
+def allowed_schedules() -> frozenset[str]:
+    return _allowed.get()
+
+
 class Machine(NamedTuple):
     """Speeds for comparing ways of doing the same sums. Only their ratios matter."""
 
@@ -66,7 +70,7 @@ class Workload:
     machine: Machine
     #: What is wanted besides products: nothing, the Gram matrix, the rows, or their sketches.
     purpose: Literal["products", "gram", "rows", "sketch"] = "products"
-    schedules: frozenset[str] = field(default_factory=_allowed.get)
+    schedules: frozenset[str] = field(default_factory=allowed_schedules)
     #: Beside sketches, products are wanted only for examples with more outputs than this.
     most_sketched: float = math.inf
 

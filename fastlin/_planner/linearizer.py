@@ -22,6 +22,7 @@ from .._model import (
     ModelAdapter,
     Params,
     Readout,
+    Watch,
     check_fingerprint,
     choose,
     eval_context,
@@ -36,12 +37,13 @@ from .._runtime.ranks import Ranks
 from .._runtime.scratch import scratch_within
 from .._runtime.threads import usual_backends
 from .._tape import Tape, Unsupported, Weight, nodes, record
-from .cost import Machine, Workload
+from .cost import Machine, Workload, allowed_schedules
 from .discovery import SavedTensorDropped, find_last_layer, is_tied
 from .layers import Extent
 from .output_info import describe_output
 from .schedules import PlanCache
 from .selfcheck import disagreement, reproduces_output, rounding_unit, sketch_disagreement
+from .shortcut import Shortcuts
 
 R = TypeVar("R")
 #: What torch raises for a derivative that it lacks, and a rule for a variant that it misreads.
@@ -92,6 +94,9 @@ class Linearizer:
         self.model, self.ranks, self.log = model, ranks or Ranks(), Log()
         self._dtype, self._memory, self._readout = dtype, memory, readout
         self._heap = Heap(False)
+        #: The fingerprint that the model was last found to have, and a watch on it since then.
+        self._fingerprint: str | None = None
+        self._watch = Watch()
         #: The results of checks that have been put off, or None while they are read at once.
         self._pending_checks: list[Tensor] | None = None
         with locked(model):
@@ -105,7 +110,7 @@ class Linearizer:
 
     def __getstate__(self) -> dict[str, Any]:
         """Plans know parameters by their identity, which a copy does not share."""
-        return vars(self) | {"_bound_to": None, "_plans": {}}
+        return vars(self) | {"_bound_to": None, "_plans": {}, "_shortcuts": Shortcuts()}
 
     def _identity(self, weights: str | None = None) -> object:
         """The parameters, and if they had to be copied, their fingerprint `weights`."""
@@ -130,7 +135,7 @@ class Linearizer:
 
     def _adopt(self, names: list[str] | None) -> None:
         self._names, self._columns = names, Columns(self._adapter.model, names or ())
-        columns = self._columns
+        columns, self._shortcuts = self._columns, Shortcuts()
         weights = map(Weight.whole, columns.starts, columns.shapes)
         self._weights = dict(zip(map(id, columns.parameters), weights, strict=True))
 
@@ -138,11 +143,34 @@ class Linearizer:
         """Follow the model as it is now. If given, `weights` must be its fingerprint."""
         with locked(self.model):
             if weights is not None:
-                self.ranks.run_each(lambda: check_fingerprint(self.model, weights))
+                untouched, _ = self.ranks.run_each(lambda: self._check(weights))
+                if untouched and self.ranks.size == 1:
+                    return
             if any(self.ranks.all_gather_object(self._identity(weights) != self._bound_to)):
+                self._watch.forget()
                 self._bind()
                 self._adopt(self._names)
                 self._bound_to = self._identity(weights)
+            if weights is not None:
+                self.trust(weights)
+
+    def trust(self, weights: str) -> None:
+        """Take `weights` for the `locked` model's fingerprint, until it shows signs of a change."""
+        self._fingerprint = weights
+        self._watch.remember(self.model)
+        if self._watch.digests:
+            remark = "some have no version counter, so they are read in full at every call"
+            self.log.add("Weights", remark)
+
+    def is_untouched(self, weights: str) -> bool:
+        """Whether the `locked` model is as it was when it was found to have this fingerprint."""
+        return weights == self._fingerprint and self._watch.unchanged(self.model)
+
+    def _check(self, weights: str) -> bool:
+        """Raise unless `weights` is the fingerprint. Returns whether that took no digest."""
+        if not (untouched := self.is_untouched(weights)):
+            check_fingerprint(self.model, weights)
+        return untouched
 
     @property
     def adapter(self) -> ModelAdapter:
@@ -234,6 +262,22 @@ class Linearizer:
             self.refresh()
             batch = next(prefetched([Batch(inputs, None)], self._adapter.device))
             return self.run(lambda: use(self.jacobian(batch, self.workload(vectors, products))))
+
+    def at_known_path(self, batch: Batch, use: Callable[[Jacobian], R]) -> R | None:
+        """`use` of the Jacobian at a batch, or None unless its path has a shortcut.
+
+        It spares a `locked` model the cost of a session, and checks no values for being finite.
+        """
+        if not self._shortcuts or "features" not in allowed_schedules():
+            return None
+        adapter, columns = self._adapter, self._columns
+        with eval_context(adapter.model, adapter.device):
+            adapter.differentiate(columns.parameters)
+            adapter.constant_lookups = columns.parameters if self.head_only else []
+            output = adapter.forward(batch.inputs)
+            values = output.to(adapter.state_dtype, copy=True).contiguous()
+            jacobian = self._shortcuts.jacobian(output, values, columns.n_params, adapter.dtype)
+            return None if jacobian is None else use(jacobian)
 
     def jacobian(
         self,
@@ -336,6 +380,11 @@ class Linearizer:
     ) -> Jacobian | None:
         """The Jacobian from a tape, if any. A `discovered` pass had other parameters followed."""
         blank = self._blank(output, batch)
+        if "features" in workload.schedules and not discovered:
+            known = self._shortcuts.jacobian
+            if jacobian := known(output, blank.output, blank.n_params, self._adapter.dtype):
+                jacobian.budget = workload.budget
+                return jacobian
         try:
             tape = record(output, self._weights, self._adapter.dtype)
         except Unsupported as reason:
@@ -370,6 +419,7 @@ class Linearizer:
                 self._step_down(plans, name, _fault(error))
                 continue
             if jacobian and self._passes_check(plans, name, jacobian, output, tape, workload):
+                self._shortcuts.learn(output, jacobian)
                 return jacobian
         if batches == 1:
             self._untaped_because = "no faster schedule applies"

@@ -1,0 +1,59 @@
+"""What a posterior's module returns."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+
+class Regression(NamedTuple):
+    mean: Tensor
+    variance: Tensor
+    predictive_variance: Tensor
+
+
+class Classification(NamedTuple):
+    mean: Tensor
+    variance: Tensor
+    probs: Tensor
+
+
+class Outputs(NamedTuple):
+    """For a classifier whose outputs are not logits, or whose axis of classes is not known."""
+
+    mean: Tensor
+    variance: Tensor
+
+
+def _saved_as_tuple(named: Any) -> Any:
+    """A tuple with the fields of `named`, which an exported file holds as a plain one.
+
+    Torch would save a named tuple as a reference to its class, which only fastlin can resolve.
+    """
+
+    def field(at: int) -> property:
+        return property(lambda result: result[at])
+
+    fields = {name: field(at) for at, name in enumerate(named._fields)}
+    kind = type(named.__name__, (tuple,), fields)
+    pytree.register_pytree_node(
+        kind,
+        lambda result: (list(result), None),
+        lambda parts, _: kind(parts),
+        flatten_with_keys_fn=lambda result: (
+            [(pytree.SequenceKey(at), part) for at, part in enumerate(result)],
+            None,
+        ),
+        serialized_type_name=f"{__name__}.{named.__name__}",
+    )
+    pytree.SUPPORTED_SERIALIZED_TYPES[kind] = pytree.SUPPORTED_SERIALIZED_TYPES[tuple]
+    return kind
+
+
+_EXPORTED = {named: _saved_as_tuple(named) for named in (Regression, Classification, Outputs)}
+
+
+def result(named: Any, *parts: Tensor) -> Any:
+    """`named(*parts)`, or under `torch.export` a tuple that loads without fastlin."""
+    return _EXPORTED[named](parts) if torch.compiler.is_exporting() else named(*parts)

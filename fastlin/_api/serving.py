@@ -1,0 +1,375 @@
+"""A posterior as a module, which torch can move, differentiate, compile and export."""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from .._data import Batch, Inputs, refuse_cache
+from .._likelihood import OutputRange, probit
+from .._model import (
+    NOT_LAST_LAYER,
+    Columns,
+    HeadTrace,
+    Watch,
+    copied,
+    detached,
+    eval_context,
+    fingerprint,
+    locked,
+    same,
+)
+from .._planner import Linearizer
+from .._runtime.errors import FastlinError
+from .results import Classification, Outputs, Regression, result
+from .spread import Spread, obstacle_to
+
+if TYPE_CHECKING:
+    from .posterior import Posterior
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+#: What a model raises for inputs that do not suit it.
+_REFUSALS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
+#: So few outputs, picked from a wider layer, are answers to choose from and not tokens.
+_FEW_CLASSES = 32
+#: The self-check looks for a missing term, which is far larger than any rounding.
+_TOLERANCE = 5e-3
+_CHANGED = (
+    "This module's weights or buffers have been changed, and its variance is that of the old "
+    "ones. Fit the new weights, and call posterior.module() again."
+)
+_twinning = threading.Lock()
+
+
+def _own_copy(value: Any, dtype: torch.dtype) -> Any:
+    """An input for the model, which may write to it. Floating-point ones take its dtype."""
+    if isinstance(value, Tensor):
+        return (
+            value.to(dtype) if value.is_floating_point() and value.dtype != dtype else value.clone()
+        )
+    if type(value) in (tuple, list):
+        return type(value)([_own_copy(part, dtype) for part in value])
+    if type(value) is dict:
+        return {key: _own_copy(part, dtype) for key, part in value.items()}
+    return value
+
+
+def _refusal(reason: str) -> str:
+    remedy = "Call it without compiling, or use predict."
+    if reason == NOT_LAST_LAYER or "too large" in reason:
+        remedy = (
+            'Fit with params="last_layer", on a model that ends in that layer; a regression with '
+            "`params` left out uses the whole network."
+        )
+    return (
+        f"This module runs only eagerly, and cannot be exported or compiled whole, because "
+        f"{reason}. {remedy}"
+    )
+
+
+class PosteriorModule(nn.Module):
+    """A snapshot of a posterior and of its model. `Posterior.module` makes it.
+
+    Attributes:
+        model: Its own copy of the network, which stays in eval mode and takes no gradients.
+    """
+
+    def __init__(self, posterior: "Posterior", linearizer: Linearizer) -> None:
+        """`posterior` is `locked`, and bound to its model by `linearizer`."""
+        super().__init__()
+        adapter, form, header = linearizer.adapter, posterior._form, posterior._header
+        self._log, self._readout = linearizer.log, posterior._readout
+        self._conventions, self._likelihood = posterior._conventions, posterior._likelihood()
+        self._knows_kind, self._head_only = header.output_kind is not None, header.head_only
+        self._likelihood.range = OutputRange.known(header.output_kind or "logits")
+        #: Why no call can be plain tensor operations, if so.
+        self._obstacle = obstacle_to(form, linearizer.columns, adapter.model)
+        with detached(adapter.device):
+            self.model = copied(adapter.model).eval().requires_grad_(False)
+            columns = Columns(self.model, header.parameters)
+            like = torch.empty(0, dtype=adapter.state_dtype, device=adapter.device)
+            self.spread = None if self._obstacle else Spread(form, posterior._scales, columns, like)
+        places = {id(p): at for at, p in enumerate(columns.parameters)}
+        named = self.model.named_parameters(remove_duplicate=False)
+        #: Each chosen parameter's place, and the way to it by each of its names.
+        self._chosen = [(places[id(p)], name.split(".")) for name, p in named if id(p) in places]
+        self._dtype = adapter.input_dtype
+        #: The posterior without a model; and once it is needed, with a twin of this one.
+        self._unbound = posterior._on(None)
+        self._twin: Posterior | None = None
+        #: For each path that has been compared with `predict`: how it differed, or None.
+        self._checked: dict[tuple[object, ...], str | None] = {}
+        self._examined, self._remarks = False, dict[str, None]()
+        self._watch = Watch(probes=False)
+        self._remember()
+        self.training = False
+        self._note(self._obstacle)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        state = vars(self) | {"_twin": None}
+        return _blank, (inspect.signature(type(self).forward),), state
+
+    def train(self, mode: bool = True) -> "PosteriorModule":
+        """Does nothing: the posterior is of the model in eval mode."""
+        return self
+
+    def explain(self) -> str:
+        """Whether its calls are plain tensor operations or go through `predict`, and why."""
+        return "\n".join(self._remarks) or "not called yet"
+
+    def _note(self, obstacle: str | None) -> None:
+        if obstacle is not None:
+            remark = f"runs eagerly through predict, and does not export, because {obstacle}"
+            self._remarks[remark] = None
+            self._log.add("Module", remark)
+
+    def _remember(self) -> None:
+        self._fingerprint = fingerprint(self)
+        self._watch.remember(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        with suppress(FastlinError):  # it is raised when the copy is used
+            self._check_state()
+
+    def _check_state(self) -> None:
+        if not self._watch.unchanged(self):
+            if fingerprint(self) != self._fingerprint:
+                raise FastlinError(_CHANGED)
+            self._watch.remember(self)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._check_state()
+        self._watch.forget()
+        with torch.inference_mode(False):
+            super()._apply(fn, recurse)
+            self._dtype = fn(torch.empty(0, dtype=self._dtype)).dtype
+        self._twin = None
+        self._remember()
+        return self
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return self._traced(args, kwargs)
+        self._check_state()
+        found = self._tried(args, kwargs)
+        if not isinstance(found, str):
+            return found
+        predicted = self._predicted(args, kwargs)
+        self._note(found)
+        return predicted
+
+    def _traced(self, args: Arguments, kwargs: Keywords) -> Any:
+        """A call whose tensors may have no values."""
+        reason = self._obstacle
+        if reason is None and torch.compiler.is_dynamo_compiling():
+            leaves: list[Any] = []
+            skeleton = _skeleton((args, kwargs), leaves)
+            reason = _rehearsed(self, skeleton, *leaves)
+        elif reason is None:
+            if not self._watch.tensors_unchanged():
+                raise FastlinError(_CHANGED)
+            reason = next(filter(None, self._checked.values()), None)
+        found = reason or self._plain(args, kwargs)[0]
+        if not isinstance(found, str):
+            return found
+        if not torch.compiler.is_dynamo_compiling():
+            raise FastlinError(_refusal(found))
+        torch._dynamo.graph_break(msg=_refusal(found))
+        return torch.compiler.disable(PosteriorModule.forward)(self, *args, **kwargs)
+
+    def _tried(self, args: Arguments, kwargs: Keywords) -> Any:
+        """The result by plain operations, checked once on each path; or why there is none."""
+        transformed = torch._C._are_functorch_transforms_active()
+        if not (self._examined or self._obstacle or transformed):
+            self._examine(args, kwargs)
+        if self._obstacle is not None:
+            return self._obstacle
+        try:
+            found, path = self._plain(args, kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except (FastlinError, *_REFUSALS) as error:  # predict tries other forms, or says why not
+            return f"the model failed on the inputs as they came ({type(error).__name__})"
+        if path not in self._checked and not (isinstance(found, str) or transformed):
+            if found[0].numel() and all(part.isfinite().all() for part in found[:2]):
+                self._checked[path] = self._disagreement(found, args, kwargs)
+        return self._checked.get(path) or found
+
+    def _plain(self, args: Arguments, kwargs: Keywords) -> tuple[Any, tuple[object, ...]]:
+        """The result, or why there is none; and a key for the path that the model took."""
+        refuse_cache(inputs := Inputs(args, kwargs))
+        model, spread = self._modules["model"], self._modules["spread"]
+        assert model is not None and isinstance(spread, Spread)
+        parameters = []
+        for place, steps in self._chosen:
+            holder: Any = model
+            for step in steps[:-1]:
+                holder = holder._modules[step]
+            parameters.append((place, holder._parameters[steps[-1]]))
+        device = parameters[0][1].device.type
+        casting = device != "meta" and torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if casting else nullcontext():
+            own = [_own_copy(value, self._dtype) for value in args]
+            named = {name: _own_copy(value, self._dtype) for name, value in kwargs.items()}
+            trace = HeadTrace(parameters, self._head_only)
+            with trace:
+                returned = model(*own, **named)
+                output = self._readout.output_of(returned)
+                if output.ndim < 2 and _lost_its_batch(output, inputs):
+                    output = output[None]
+            value, path = trace.find(output), (output.ndim, *trace.path)
+            if value is None or trace.obstacle is not None:
+                return trace.obstacle or "its output is not seen to come from the last layer", path
+            if reason := spread.obstacle(value):
+                return reason, path
+            if output.ndim <= (self._likelihood.class_axis or 0):
+                return "its output has fewer axes than in the fit", path
+            output, mean, variance = spread.moments(value)
+            if self._likelihood.has_targets:
+                noise = self._readout.noise_of(returned, output)
+                return result(Regression, mean, *spread.with_noise(variance, noise)), path
+            if value.is_curved and not self._knows_kind:
+                return "a file of format 1 does not say whether the outputs are logits", path
+            return self._classified(output, mean, variance, inputs, value.classes), path
+
+    def _classified(
+        self, output: Tensor, mean: Tensor, variance: Tensor, inputs: Inputs, classes: int
+    ) -> Any:
+        try:
+            link = self._likelihood.link(output.shape)
+        except FastlinError:
+            return result(Outputs, mean, variance)
+        logits, length = probit(output, variance), output.shape[min(1, output.ndim - 1)]
+        # As `real_positions` has it, a softmax over tokens leaves out the padding.
+        over_tokens = link.axis == 1 - output.ndim and not same(length, classes)
+        if over_tokens and output.ndim == 2 and classes > 2:
+            over_tokens = not classes > length <= _FEW_CLASSES
+        mask = self._conventions.token_mask(inputs) if over_tokens else None
+        if mask is not None and mask.shape == output.shape[:2]:
+            real = (mask != 0) | (mask < 0).any()
+            logits = link.among(logits, real.view(*real.shape, *[1] * (output.ndim - 2)))
+        return result(Classification, mean, variance, link.probabilities(logits))
+
+    def _bound_twin(self) -> "Posterior":
+        """The posterior on a model that shares this one's memory, but whose flags it may change."""
+        with _twinning:
+            if self._twin is None:
+                self._twin = self._unbound._on(copied(self.model, share=True))
+            return self._twin
+
+    def _examine(self, args: Arguments, kwargs: Keywords) -> None:
+        """See whether a forward pass changes the model's state, which only `predict` puts back."""
+        model, watch = self._bound_twin()._model, Watch()
+        with locked(model), eval_context(model, next(model.parameters()).device):
+            watch.remember(model)
+            before = fingerprint(model)
+            with suppress(*_REFUSALS):
+                model(*_own_copy(args, self._dtype), **_own_copy(kwargs, self._dtype))
+                self._examined = True
+            if not watch.unchanged(model) and fingerprint(model) != before:
+                self._obstacle = "its forward pass changes its own weights or buffers"
+
+    def _predicted(self, args: Arguments, kwargs: Keywords) -> Any:
+        """The result by `predict`, in one batch."""
+        inputs, posterior = Inputs(args, kwargs), self._bound_twin()
+        batch, size = Batch(inputs, None), inputs.examples()
+        if size:
+            prediction = posterior.predict((inputs, None), batch_size=size)
+        else:
+            prediction = posterior.predict([batch])
+        parts = [prediction.mean, prediction.variance]
+        kind: Any = Outputs
+        if self._likelihood.has_targets:
+            kind, parts = Regression, [*parts, prediction.predictive_variance]
+        else:
+            with suppress(FastlinError):
+                kind, parts = Classification, [*parts, prediction.probs]
+        dtype = torch.promote_types(self._dtype, torch.float32)
+        return kind(*(part.to(dtype) for part in parts))
+
+    def _disagreement(self, found: Any, args: Arguments, kwargs: Keywords) -> str | None:
+        """How a result by plain tensor operations differs from `predict`'s, if by over rounding."""
+        with torch.no_grad():
+            expected = self._predicted(args, kwargs)
+            dtypes = self._dtype, getattr(torch, self._unbound._header.dtype)
+            tolerance = max(_TOLERANCE, 16 * max(torch.finfo(dtype).eps for dtype in dtypes))
+            for name, got, wanted in zip(expected._fields, found, expected, strict=False):
+                scale = wanted.abs().max() + expected.variance.max().sqrt() * (name == "mean")
+                if got.shape != wanted.shape or not (got - wanted).abs().max() <= tolerance * scale:
+                    fault = f"its {name} by plain tensor operations differs from predict's"
+                    self._log.warn(f"this module runs through predict, because {fault}.", "Module")
+                    return fault
+        self._remarks["plain tensor operations, which agree with predict on each path taken"] = None
+        return None
+
+
+def _lost_its_batch(output: Tensor, inputs: Inputs) -> bool:
+    """Whether `squeeze()` took the axis of a batch of one."""
+    if output.ndim == 0:
+        return True
+    given = [t for t in (*inputs.args, *inputs.kwargs.values()) if isinstance(t, Tensor) and t.ndim]
+    return bool(given) and all(same(t.shape[0], 1) for t in given) and output.shape[0] > 1
+
+
+def _skeleton(value: Any, leaves: list[Any]) -> Any:
+    """The containers in `value`, as constants. What they hold is added to `leaves`."""
+    if type(value) is dict:
+        return "dict", tuple(value), tuple([_skeleton(part, leaves) for part in value.values()])
+    if type(value) in (tuple, list):
+        kind = "list" if type(value) is list else "tuple"
+        return kind, (), tuple([_skeleton(part, leaves) for part in value])
+    leaves.append(value)
+    return None
+
+
+def _filled(skeleton: Any, leaves: Iterator[Any]) -> Any:
+    if skeleton is None:
+        return next(leaves)
+    kind, keys, parts = skeleton[0], skeleton[1], [_filled(part, leaves) for part in skeleton[2]]
+    if kind == "dict":
+        return dict(zip(keys, parts, strict=True))
+    return parts if kind == "list" else tuple(parts)
+
+
+def _rehearsed(module: PosteriorModule, skeleton: Any, *leaves: Any) -> str | None:
+    """Why a call cannot be compiled, from running it on its real inputs while it is traced.
+
+    Dynamo hides some steps from a `HeadTrace`, such as assignments to a slice.
+    """
+    module._check_state()
+    found = module._tried(*_filled(skeleton, iter(leaves)))
+    return found if isinstance(found, str) else None
+
+
+# This is `torch.compiler.assume_constant_result`, which would take seconds to import Dynamo.
+_rehearsed._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _blank(signature: inspect.Signature) -> PosteriorModule:
+    """One to be filled in, of a class whose `forward` has this signature, as export needs."""
+
+    def forward(self: PosteriorModule, *args: Any, **kwargs: Any) -> Any:
+        return PosteriorModule.forward(self, *args, **kwargs)
+
+    forward.__signature__ = signature  # type: ignore[attr-defined]
+    kind: Any = type("PosteriorModule", (PosteriorModule,), {"forward": forward})
+    blank: PosteriorModule = kind.__new__(kind)
+    return blank
+
+
+def module_of(posterior: "Posterior", linearizer: Linearizer) -> PosteriorModule:
+    """A module for a `locked` posterior, whose `forward` has the model's own signature."""
+    own = inspect.signature(PosteriorModule.forward)
+    with suppress(TypeError, ValueError):  # TorchScript's have none
+        found = inspect.signature(posterior._model.forward).parameters.values()
+        first = own.parameters["self"].replace(kind=inspect.Parameter.POSITIONAL_ONLY)
+        own = inspect.Signature([p.replace(annotation=p.empty) for p in (first, *found)])
+    module = _blank(own)
+    PosteriorModule.__init__(module, posterior, linearizer)
+    return module

@@ -1,0 +1,218 @@
+"""A last layer's posterior as buffers, and its moments at a traced forward pass."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._forms import Form, Sketched
+from .._jacobian.features import Head
+from .._likelihood import OutputScales, fits
+from .._model import NOT_LAST_LAYER, Columns, Value, pushed
+from .._runtime.errors import FastlinError
+from . import tables
+
+#: The most entries in a root over all of the chosen parameters, and in the tangents held at once.
+_MOST_ROOT, _MOST_TANGENTS = 1 << 27, 1 << 25
+#: A model that has several matrices, all chosen, is more than parallel heads past so many entries.
+_MOST_BARE_HEADS = 1024
+
+
+def obstacle_to(form: Form, columns: Columns, model: nn.Module) -> str | None:
+    """Why this posterior cannot be a `Spread`, as far as that shows without a forward pass."""
+    head, parameters = tables.shared_head(form), columns.parameters
+    if any(p.is_complex() for p in parameters):
+        return "the chosen parameters are complex"
+    if head is not None:
+        whole = all(w is None or math.prod(w.shape) == len(w.columns) for w in head)
+        return None if whole else "the last layer uses only a part of its weight"
+    matrices = [p for p in model.parameters() if p.ndim > 1 and p.requires_grad]
+    chosen = sum(p.ndim > 1 for p in parameters)
+    if not chosen or (
+        chosen > 1 and chosen >= len(matrices) > 0 and form.n_params > _MOST_BARE_HEADS
+    ):
+        return NOT_LAST_LAYER
+    height = form.matrix.width if isinstance(form, Sketched) else form.n_params
+    if form.exact and 2 * height * form.n_params > _MOST_ROOT:
+        return (
+            f"the covariance of {form.n_params:,} parameters is too large to write out, unless "
+            "they are one last layer's whose classes all share it"
+        )
+    return None
+
+
+class Spread(nn.Module):
+    """The mean and a root of the covariance of each chosen parameter, and the outputs' scales.
+
+    Where the classes share one root, its axis of classes has length one.
+    """
+
+    def __init__(self, form: Form, scales: OutputScales, columns: Columns, like: Tensor) -> None:
+        """`like` has the form's dtype and device."""
+        super().__init__()
+        head, self._count = tables.shared_head(form), len(columns.names)
+        self._shared, self._scale, self._shift = head is not None, 1.0, scales.shift
+        #: Outputs of one example, past which `predict` takes some variances from samples.
+        self._most_exact = form._most_exact if isinstance(form, Sketched) and not head else None
+        self._mean_gain, self._noise_std = scales.mean_gain, form.scales.noise_std
+        self._noise_given = scales.given
+
+        def parts(rows: Tensor) -> list[Tensor | None]:
+            pieces = rows.tensor_split(columns.starts[1:], 1)
+            return [p.reshape(-1, *shape) for p, shape in zip(pieces, columns.shapes, strict=True)]
+
+        held: dict[str, Tensor | None] = {"up": None, "gain": scales.gain, "noise": scales.noise}
+        if head is None:
+            roots = parts(tables.root(form, like))
+        else:
+            down, held["up"], self._scale = tables.shared_root(form, like)
+            roots = _by_parameter(down, head, columns)
+        mean = tables.mean(form, like)
+        self._moves = mean is not None
+        means = [None] * self._count if mean is None else parts(mean[None] * scales.shift)
+        held |= {f"root{at}": root for at, root in enumerate(roots)}
+        held |= {f"mean{at}": one for at, one in enumerate(means)}
+        self._roots, self._means = (
+            [f"{kind}{at}" for at in range(self._count)] for kind in ("root", "mean")
+        )
+        for name, tensor in held.items():
+            own = (
+                None
+                if tensor is None
+                else tensor.to(like).clone(memory_format=torch.contiguous_format)
+            )
+            self.register_buffer(name, own)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Sixteen bits would round a small variance away, so the buffers keep at least 32."""
+
+        def kept_wide(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return moved if moved.dtype.itemsize >= 4 else tensor.to(moved.device, torch.float32)
+
+        return super()._apply(kept_wide, recurse)
+
+    def obstacle(self, value: Value) -> str | None:
+        """Why `moments` would not be right for this output."""
+        if value.obstacle is not None:
+            return value.obstacle
+        if not value.has_layer:
+            return NOT_LAST_LAYER
+        if self._most_exact is not None and math.prod(value.tensor.shape[1:]) > self._most_exact:
+            return "this sketch takes some of so many outputs' variances from its samples"
+        if not self._shared:
+            return None
+        return value.mixes or self._strays(value)
+
+    def _strays(self, value: Value) -> str | None:
+        """Why a value is not a function of the one layer whose classes share a root, if so."""
+        if value.parameter is not None and self._buffers[self._roots[value.parameter]] is None:
+            return "these inputs go through another layer than the fit's did"
+        if value.inputs is not None and self._buffers["up"] is not None and value.class_axis != -1:
+            return "a convolution of so many features is too large to write out"
+        for operand in value.operands:
+            if reason := self._strays(operand):
+                return reason
+        return None
+
+    def moments(self, value: Value) -> tuple[Tensor, Tensor, Tensor]:
+        """The output, its mean and its variance before the `gain`, if there is no `obstacle`."""
+        held, output = self._buffers, value.tensor
+        if self._shared and value.is_plain_linear and held["up"] is None:
+            return self._of_plain_linear(value)
+        roots = [held[name] for name in self._roots]
+        variance = self._variance(value, roots)
+        output = output.to(next(root for root in roots if root is not None).dtype)
+        mean = (
+            output + pushed(value, [held[name] for name in self._means])[0]
+            if self._moves
+            else output
+        )
+        return (
+            output,
+            mean.to(output.dtype),
+            variance.to(output.dtype).expand(output.shape).contiguous(),
+        )
+
+    def _of_plain_linear(self, value: Value) -> tuple[Tensor, Tensor, Tensor]:
+        """The usual case, in the fewest calls."""
+        held: Any = self._buffers
+        x, output = value.inputs, value.tensor
+        weight, *bias = [one.parameter or 0 for one in value.operands]
+        root = held[self._roots[weight]]
+        assert x is not None
+        if x.dtype != root.dtype or output.dtype != root.dtype:
+            x, output = x.to(root.dtype), output.to(root.dtype)
+        spread = F.linear(
+            x, root.squeeze(1), held[self._roots[bias[0]]].squeeze(1) if bias else None
+        )
+        variance = (spread * spread).sum(-1, True)
+        if value.classes > 1:
+            variance = variance.expand(output.shape).contiguous()
+        if not self._moves:
+            return output, output, variance
+        added = held[self._means[bias[0]]].squeeze(0) if bias else None
+        return output, output + F.linear(x, held[self._means[weight]].squeeze(0), added), variance
+
+    def _at_layer(self, layer: Value, tangent: Tensor) -> Tensor:
+        """Adds the prior's part of a root that is held as a correction to it."""
+        if (up := self._buffers["up"]) is None:
+            return tangent
+        assert layer.inputs is not None
+        x = layer.inputs.to(up.dtype)
+        x = F.pad(x, (0, up.shape[0] - x.shape[-1]), value=float(len(layer.operands) - 1))
+        whole = x * self._scale + F.linear(tangent.squeeze(-1).movedim(0, -1), up)
+        return whole.movedim(-1, 0).unsqueeze(-1)
+
+    def _deviation_at_layer(self, layer: Value, tangent: Tensor) -> Tensor:
+        norm: Tensor = torch.linalg.vector_norm(self._at_layer(layer, tangent), dim=0, keepdim=True)
+        return norm
+
+    def _variance(self, value: Value, roots: list[Tensor | None]) -> Tensor:
+        if self._shared and not value.pools:  # each output comes of one entry of the layer's
+            return pushed(value, roots, self._deviation_at_layer)[0].square()
+        if self._shared or torch.compiler.is_compiling():
+            return pushed(value, roots, self._at_layer).square().sum(0)
+        step = max(1, _MOST_TANGENTS // max(1, _largest(value)))
+        pieces = zip(*(root.split(step) for root in roots if root is not None), strict=True)
+        squares = (pushed(value, list(some)).square().sum(0) for some in pieces)
+        return sum(squares, next(squares))
+
+    def with_noise(self, variance: Tensor, head: Tensor | None) -> tuple[Tensor, Tensor]:
+        """A regression's variance with its gain; and with the noise, which a `head` may give."""
+        gain: Any = self._buffers["gain"]
+        noise: Any = self._buffers["noise"] if head is None else head.view(variance.shape)
+        if head is None and noise is not None and not fits(noise, variance.shape):
+            if self._noise_given:
+                raise FastlinError(
+                    f"noise_std has shape {tuple(noise.shape)}, which does not broadcast to one "
+                    f"example's output, of shape {tuple(variance.shape[1:])}."
+                )
+            noise = None
+        noise = self._noise_std if noise is None else self._noise_std * noise.to(variance.dtype)
+        if gain is None:
+            return variance, variance + noise * noise
+        gain = gain * gain if fits(gain, variance.shape) else self._mean_gain**2
+        return variance * gain, (variance + noise * noise) * gain
+
+
+def _largest(value: Value) -> int:
+    """The most entries in a tensor on the way from the parameters to `value`."""
+    return max([value.tensor.numel() * value.has_layer, *map(_largest, value.operands)])
+
+
+def _by_parameter(root: Tensor, head: Head, columns: Columns) -> list[Tensor | None]:
+    """A shared root (Q, B [+ 1]), as the tangents of the head's parameters. Others have none."""
+    found: list[Tensor | None] = [None] * len(columns.names)
+    classes, features = head.weight.shape
+    at = columns.starts.index(head.weight.columns.start)
+    shape = list(columns.shapes[at])
+    by_columns = len(shape) == 2 and (shape[0] != classes or head.weight.stride[1] > 1)
+    shape[int(by_columns)] = 1
+    found[at] = root[:, :features].reshape(-1, *shape)
+    if head.bias is not None:
+        found[columns.starts.index(head.bias.columns.start)] = root[:, features:]
+    return found

@@ -1,0 +1,138 @@
+"""The derivatives of entrywise torch functions, written as plain tensor operations."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Call:
+    """A torch function's arguments and its result."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        self.args, self.kwargs, self.result = args, kwargs, result
+
+    def get(self, place: int, name: str, default: Any = None) -> Any:
+        return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
+
+
+def widened(value: Any) -> Any:
+    """A tensor of a 16-bit dtype in float32, and anything else as it is."""
+    narrow = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+    return value.float() if narrow else value
+
+
+def _gelu(x: Tensor, y: Tensor, call: Call) -> Tensor:
+    if call.get(1, "approximate", "none") == "tanh":
+        scale = math.sqrt(2 / math.pi)
+        inner = (scale * (x + 0.044715 * x**3)).tanh()
+        return (1 + inner + x * (1 - inner * inner) * scale * (1 + 3 * 0.044715 * x * x)) / 2
+    return (1 + (x / math.sqrt(2)).erf()) / 2 + x * (-x * x / 2).exp() / math.sqrt(2 * math.pi)
+
+
+def _softplus(x: Tensor, y: Tensor, call: Call) -> Tensor:
+    scaled = x * call.get(1, "beta", 1.0)
+    return scaled.sigmoid().masked_fill(scaled > call.get(2, "threshold", 20.0), 1)
+
+
+def _mish(x: Tensor, y: Tensor, call: Call) -> Tensor:
+    gate = F.softplus(x).tanh()
+    return gate + x * x.sigmoid() * (1 - gate * gate)
+
+
+def _between(x: Tensor, low: float, high: float) -> Tensor:
+    return ((x > low) & (x < high)).to(x.dtype)
+
+
+def _unclamped(x: Tensor, y: Tensor, call: Call) -> Tensor:
+    return (x == y).to(x.dtype)
+
+
+def _logit(x: Tensor, y: Tensor, call: Call) -> Tensor:
+    eps = call.get(1, "eps") or 0.0
+    return (1 / (x * (1 - x))).masked_fill((x < eps) | (x > 1 - eps), 0)
+
+
+def _batch_norm(x: Tensor, y: Tensor, call: Call) -> Tensor | None:
+    variance, weight = call.get(2, "running_var"), call.get(3, "weight")
+    if call.get(5, "training", False) or len(call.args) > 8:  # `torch`'s own has another order
+        return None
+    slope: Tensor = (widened(variance) + call.get(7, "eps", 1e-5)).rsqrt()
+    return (slope if weight is None else slope * weight).view(-1, *[1] * (x.ndim - 2))
+
+
+#: By the function's name: the slope, given its first argument x and its result y; or None for a
+#: variant that has none.
+UNARY: dict[str, Callable[[Tensor, Tensor, Call], Tensor | float | None]] = {
+    "neg": lambda x, y, call: -1.0,
+    "abs": lambda x, y, call: x.sign(),
+    "square": lambda x, y, call: 2 * x,
+    "sqrt": lambda x, y, call: 0.5 / y,
+    "rsqrt": lambda x, y, call: -0.5 * y / x,
+    "reciprocal": lambda x, y, call: -y * y,
+    "exp": lambda x, y, call: y,
+    "expm1": lambda x, y, call: y + 1,
+    "log": lambda x, y, call: 1 / x,
+    "log1p": lambda x, y, call: 1 / (1 + x),
+    "sin": lambda x, y, call: x.cos(),
+    "cos": lambda x, y, call: -x.sin(),
+    "tanh": lambda x, y, call: 1 - y * y,
+    "sigmoid": lambda x, y, call: y * (1 - y),
+    "logit": _logit,
+    "log_sigmoid": lambda x, y, call: (-x).sigmoid(),
+    "softplus": _softplus,
+    "softsign": lambda x, y, call: 1 / (1 + x.abs()).square(),
+    "relu": lambda x, y, call: (x > 0).to(x.dtype),
+    "relu6": lambda x, y, call: _between(x, 0, 6),
+    "hardtanh": lambda x, y, call: _between(
+        x, call.get(1, "min_val", -1), call.get(2, "max_val", 1)
+    ),
+    "hardsigmoid": lambda x, y, call: _between(x, -3, 3) / 6,
+    "leaky_relu": lambda x, y, call: torch.ones_like(x).masked_fill(
+        x <= 0, call.get(1, "negative_slope", 0.01)
+    ),
+    "elu": lambda x, y, call: (y + call.get(1, "alpha", 1.0)).masked_fill(x > 0, 1),
+    "silu": lambda x, y, call: x.sigmoid() * (1 + x * (-x).sigmoid()),
+    "gelu": _gelu,
+    "mish": _mish,
+    "clamp": _unclamped,
+    "clip": _unclamped,
+    "clamp_min": _unclamped,
+    "clamp_max": _unclamped,
+    "masked_fill": lambda x, y, call: (~call.get(1, "mask")).to(x.dtype),
+    "batch_norm": _batch_norm,
+}
+
+#: The functions of two operands.
+BINARY = {"add", "sub", "rsub", "mul", "div", "rdiv", "pow"}
+#: Other names for the same functions.
+ALIASES = {"subtract": "sub", "multiply": "mul", "truediv": "div", "true_divide": "div"}
+ALIASES |= {"divide": "div", "rtruediv": "rdiv", "radd": "add", "rmul": "mul", "negative": "neg"}
+ALIASES |= {"iadd": "add", "isub": "sub", "imul": "mul", "idiv": "div", "itruediv": "div"}
+ALIASES |= {"ipow": "pow", "special_expit": "sigmoid", "special_logit": "logit"}
+
+
+def binary_slope(name: str, place: int, a: Any, b: Any, call: Call) -> Tensor | float | None:
+    """The slope of one of `BINARY` in its operand at `place`, which is `a` or `b`."""
+    alpha = call.kwargs.get("alpha", 1.0)
+    if len(call.args) != 2 or call.kwargs.get("rounding_mode") is not None:
+        return None
+    slope: Tensor | float | None = None
+    if name == "add":
+        slope = alpha if place else 1.0
+    elif name == "sub":
+        slope = -alpha if place else 1.0
+    elif name == "rsub":
+        slope = 1.0 if place else -alpha
+    elif name == "mul":
+        slope = a if place else b
+    elif name == "div":
+        slope = -a / b / b if place else 1 / b
+    elif name == "rdiv":
+        slope = 1 / a if place else -b / a / a
+    elif not place and not isinstance(b, Tensor):
+        slope = b * a ** (b - 1) if b else 0.0
+    return slope
