@@ -48,10 +48,10 @@ class DeferredMoments(Moments):
         with detached(self.output.device):
             return self._find()
 
-    deviations = property(lambda self: self._rest.deviations)  # type: ignore[assignment]
-    shift = property(lambda self: self._rest.shift)  # type: ignore[assignment]
-    factor = property(lambda self: self._rest.factor)  # type: ignore[assignment]
-    independent = property(lambda self: self._rest.independent)  # type: ignore[assignment]
+    deviations = property(lambda self: self._rest.deviations)
+    shift = property(lambda self: self._rest.shift)
+    factor = property(lambda self: self._rest.factor)
+    independent = property(lambda self: self._rest.independent)
 
     @property
     def mean_shift(self) -> Tensor:
@@ -66,6 +66,14 @@ class DeferredMoments(Moments):
         return DeferredMoments(
             self.output, mean, variance, self.exact, lambda: self._rest.scaled(gain, shift)
         )
+
+
+def _in_order(output: Tensor, shift: Tensor, variance: Tensor) -> bool:
+    """Whether all are finite, and no variance is zero, which may call for a warning."""
+    if output.is_cpu and output.ndim == 2 and output.shape[0] == 1:
+        (values,), (shifts,), (variances,) = output.tolist(), shift.tolist(), variance.tolist()
+        return math.isfinite(sum(values + shifts + variances)) and min(variances) > 0
+    return math.isfinite(variance.log().add_(output).add_(shift).sum().item())
 
 
 class QuickPath:
@@ -128,15 +136,17 @@ class QuickPath:
         if output.numel() > _MOST_OUTPUTS or output.numel() * form.shard.samples > _MOST_OFFSETS:
             return None
         root, mean = self._tables_of(term.head, output)
-        spread, shape = F.linear(term.features, root), output.shape
+        spread = F.linear(term.features, root).square_()
         if self._head is None:
-            variance = spread.square_().view(spread.shape[0], -1, term.classes).sum(1).view(shape)
+            variance = spread.view(spread.shape[0], -1, term.classes).sum(1)
+        elif term.classes == 1:
+            variance = spread.sum(1, True)
         else:
-            variance = spread.square_().sum(1, True).expand(-1, term.classes).reshape(shape)
-        shift = torch.zeros_like(output) if mean is None else F.linear(term.features, mean)
-        shift = shift.view(shape)
-        # A variance of zero may call for a warning.
-        if not math.isfinite(variance.log().add_(output).add_(shift).sum().item()):
+            variance = spread.sum(1, True).expand(-1, term.classes).contiguous()
+        shift = torch.zeros_like(variance) if mean is None else F.linear(term.features, mean)
+        if variance.shape != output.shape:
+            variance, shift = variance.view(output.shape), shift.view(output.shape)
+        if not _in_order(output, shift, variance):
             return None
         return DeferredMoments(
             output, shift, variance, form.exact, partial(form.moments, jacobian, True)

@@ -15,6 +15,8 @@ from .._model import (
     NOT_LAST_LAYER,
     Columns,
     HeadTrace,
+    Tapped,
+    Value,
     Watch,
     copied,
     detached,
@@ -26,7 +28,7 @@ from .._model import (
 from .._planner import Linearizer
 from .._runtime.errors import FastlinError
 from .results import Classification, Outputs, Regression, result
-from .spread import Spread, obstacle_to
+from .spread import LinearTables, Spread, obstacle_to
 
 if TYPE_CHECKING:
     from .posterior import Posterior
@@ -49,9 +51,8 @@ _twinning = threading.Lock()
 def _own_copy(value: Any, dtype: torch.dtype) -> Any:
     """An input for the model, which may write to it. Floating-point ones take its dtype."""
     if isinstance(value, Tensor):
-        return (
-            value.to(dtype) if value.is_floating_point() and value.dtype != dtype else value.clone()
-        )
+        casts = value.dtype != dtype and value.is_floating_point()
+        return value.to(dtype) if casts else value.clone()
     if type(value) in (tuple, list):
         return type(value)([_own_copy(part, dtype) for part in value])
     if type(value) is dict:
@@ -98,12 +99,14 @@ class PosteriorModule(nn.Module):
         named = self.model.named_parameters(remove_duplicate=False)
         #: Each chosen parameter's place, and the way to it by each of its names.
         self._chosen = [(places[id(p)], name.split(".")) for name, p in named if id(p) in places]
-        self._dtype = adapter.input_dtype
+        self._dtype, self._class_axis = adapter.input_dtype, header.class_axis or 0
         #: The posterior without a model; and once it is needed, with a twin of this one.
         self._unbound = posterior._on(None)
         self._twin: Posterior | None = None
+        #: A quicker way to run the model, once its output is seen to be one `nn.Linear`'s.
+        self._tapped: tuple[Tapped, LinearTables] | None = None
         #: For each path that has been compared with `predict`: how it differed, or None.
-        self._checked: dict[tuple[object, ...], str | None] = {}
+        self._checked: dict[object, str | None] = {}
         self._examined, self._remarks = False, dict[str, None]()
         self._watch = Watch(probes=False)
         self._remember()
@@ -111,7 +114,7 @@ class PosteriorModule(nn.Module):
         self._note(self._obstacle)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        state = vars(self) | {"_twin": None}
+        state = vars(self) | {"_twin": None, "_tapped": None}
         return _blank, (inspect.signature(type(self).forward),), state
 
     def train(self, mode: bool = True) -> "PosteriorModule":
@@ -141,6 +144,7 @@ class PosteriorModule(nn.Module):
         if not self._watch.unchanged(self):
             if fingerprint(self) != self._fingerprint:
                 raise FastlinError(_CHANGED)
+            self._twin = self._tapped = None  # they may be on tensors that have been replaced
             self._watch.remember(self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -149,7 +153,7 @@ class PosteriorModule(nn.Module):
         with torch.inference_mode(False):
             super()._apply(fn, recurse)
             self._dtype = fn(torch.empty(0, dtype=self._dtype)).dtype
-        self._twin = None
+        self._twin = self._tapped = None
         self._remember()
         return self
 
@@ -157,7 +161,7 @@ class PosteriorModule(nn.Module):
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return self._traced(args, kwargs)
         self._check_state()
-        found = self._tried(args, kwargs)
+        found = self._by_tap(args, kwargs) or self._tried(args, kwargs)
         if not isinstance(found, str):
             return found
         predicted = self._predicted(args, kwargs)
@@ -183,6 +187,41 @@ class PosteriorModule(nn.Module):
         torch._dynamo.graph_break(msg=_refusal(found))
         return torch.compiler.disable(PosteriorModule.forward)(self, *args, **kwargs)
 
+    def _by_tap(self, args: Arguments, kwargs: Keywords) -> Any:
+        """The result, if there is a tap and this pass too ends in its layer. Otherwise None."""
+        if (tapped := self._tapped) is None or torch._C._is_any_autocast_enabled():
+            return None
+        if torch._C._are_functorch_transforms_active():
+            return None
+        (model, tables), inputs = tapped, Inputs(args, kwargs)
+        try:
+            if kwargs:
+                refuse_cache(inputs)
+                kwargs = _own_copy(kwargs, self._dtype)
+            returned, seen = model.run([_own_copy(value, self._dtype) for value in args], kwargs)
+            output = self._readout.output_of(returned)
+        except (FastlinError, *_REFUSALS):
+            return None
+        if seen is None or not model.gave(seen, output) or output.ndim <= self._class_axis:
+            return None
+        moments = tables.moments(seen[0], seen[1])
+        if output is not seen[1]:
+            if output.ndim < 2 and _lost_its_batch(output, inputs):
+                return None
+            moments = tuple(part.view(output.shape) for part in moments)  # type: ignore[assignment]
+        return self._result(*moments, returned, inputs, seen[1].shape[-1])
+
+    def _tap(self, value: Value) -> None:
+        """Make a tap, if `value` is the output of an `nn.Linear` that has the chosen parameters."""
+        while value.is_view:
+            value = value.operands[0]
+        names = {".".join(steps[:-1]) for _, steps in self._chosen}
+        assert self.spread is not None
+        if self.spread.is_plain_linear(value) and len(names) == 1:
+            layer = self.model.get_submodule(name := names.pop())
+            if type(layer) is nn.Linear and layer.weight is value.operands[0].tensor:
+                self._tapped = Tapped(self.model, name), self.spread.linear_tables(value)
+
     def _tried(self, args: Arguments, kwargs: Keywords) -> Any:
         """The result by plain operations, checked once on each path; or why there is none."""
         transformed = torch._C._are_functorch_transforms_active()
@@ -191,7 +230,7 @@ class PosteriorModule(nn.Module):
         if self._obstacle is not None:
             return self._obstacle
         try:
-            found, path = self._plain(args, kwargs)
+            found, path, value = self._plain(args, kwargs)
         except torch.OutOfMemoryError:
             raise
         except (FastlinError, *_REFUSALS) as error:  # predict tries other forms, or says why not
@@ -199,10 +238,14 @@ class PosteriorModule(nn.Module):
         if path not in self._checked and not (isinstance(found, str) or transformed):
             if found[0].numel() and all(part.isfinite().all() for part in found[:2]):
                 self._checked[path] = self._disagreement(found, args, kwargs)
+        if self._tapped is None and not transformed and self._checked.get(path, "") is None:
+            if value is not None and not (isinstance(found, str) or torch.compiler.is_compiling()):
+                with torch.inference_mode(False):
+                    self._tap(value)
         return self._checked.get(path) or found
 
-    def _plain(self, args: Arguments, kwargs: Keywords) -> tuple[Any, tuple[object, ...]]:
-        """The result, or why there is none; and a key for the path that the model took."""
+    def _plain(self, args: Arguments, kwargs: Keywords) -> tuple[Any, object, Value | None]:
+        """The result, or why there is none; a key for the path that it took; and its trace."""
         refuse_cache(inputs := Inputs(args, kwargs))
         model, spread = self._modules["model"], self._modules["spread"]
         assert model is not None and isinstance(spread, Spread)
@@ -224,23 +267,33 @@ class PosteriorModule(nn.Module):
                 if output.ndim < 2 and _lost_its_batch(output, inputs):
                     output = output[None]
             value, path = trace.find(output), (output.ndim, *trace.path)
-            if value is None or trace.obstacle is not None:
-                return trace.obstacle or "its output is not seen to come from the last layer", path
-            if reason := spread.obstacle(value):
-                return reason, path
-            if output.ndim <= (self._likelihood.class_axis or 0):
-                return "its output has fewer axes than in the fit", path
+            if value is None:
+                return trace.obstacle or "its output does not come of the last layer", path, None
+            reason = trace.obstacle or spread.obstacle(value)
+            if output.ndim <= self._class_axis:
+                reason = "its output has fewer axes than in the fit"
+            if value.is_curved and not (self._knows_kind or self._likelihood.has_targets):
+                reason = reason or "a file of format 1 does not say whether the outputs are logits"
+            if reason:
+                return reason, path, None
             output, mean, variance = spread.moments(value)
-            if self._likelihood.has_targets:
-                noise = self._readout.noise_of(returned, output)
-                return result(Regression, mean, *spread.with_noise(variance, noise)), path
-            if value.is_curved and not self._knows_kind:
-                return "a file of format 1 does not say whether the outputs are logits", path
-            return self._classified(output, mean, variance, inputs, value.classes), path
+            found = self._result(output, mean, variance, returned, inputs, value.classes)
+            return found, path, value
 
-    def _classified(
-        self, output: Tensor, mean: Tensor, variance: Tensor, inputs: Inputs, classes: int
+    def _result(
+        self,
+        output: Tensor,
+        mean: Tensor,
+        variance: Tensor,
+        returned: Any,
+        inputs: Inputs,
+        classes: int,
     ) -> Any:
+        """The named tuple, given what the model `returned` and the last layer's `classes`."""
+        if self._likelihood.has_targets:
+            spread: Any = self._modules["spread"]
+            variance, total = spread.with_noise(variance, self._readout.noise_of(returned, output))
+            return result(Regression, mean, variance, total)
         try:
             link = self._likelihood.link(output.shape)
         except FastlinError:

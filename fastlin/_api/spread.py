@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -44,6 +44,27 @@ def obstacle_to(form: Form, columns: Columns, model: nn.Module) -> str | None:
     return None
 
 
+class LinearTables(NamedTuple):
+    """The weights and biases that give a linear layer's root, (Q, B), and its mean's shift."""
+
+    root: Tensor
+    root_bias: Tensor | None
+    mean: Tensor | None
+    mean_bias: Tensor | None
+
+    def moments(self, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """As `Spread.moments`, for the layer's input and its output."""
+        if x.dtype != self.root.dtype or output.dtype != self.root.dtype:
+            x, output = x.to(self.root.dtype), output.to(self.root.dtype)
+        spread = F.linear(x, self.root, self.root_bias)
+        variance = (spread * spread).sum(-1, True)
+        if output.shape[-1] > 1:
+            variance = variance.expand(output.shape).contiguous()
+        if self.mean is None:
+            return output, output, variance
+        return output, output + F.linear(x, self.mean, self.mean_bias), variance
+
+
 class Spread(nn.Module):
     """The mean and a root of the covariance of each chosen parameter, and the outputs' scales.
 
@@ -65,6 +86,7 @@ class Spread(nn.Module):
             return [p.reshape(-1, *shape) for p, shape in zip(pieces, columns.shapes, strict=True)]
 
         held: dict[str, Tensor | None] = {"up": None, "gain": scales.gain, "noise": scales.noise}
+        held["noise_variance"] = like.new_tensor(self._noise_std**2)  # quicker to add than a float
         if head is None:
             roots = parts(tables.root(form, like))
         else:
@@ -121,8 +143,9 @@ class Spread(nn.Module):
     def moments(self, value: Value) -> tuple[Tensor, Tensor, Tensor]:
         """The output, its mean and its variance before the `gain`, if there is no `obstacle`."""
         held, output = self._buffers, value.tensor
-        if self._shared and value.is_plain_linear and held["up"] is None:
-            return self._of_plain_linear(value)
+        if self.is_plain_linear(value):
+            assert value.inputs is not None
+            return self.linear_tables(value).moments(value.inputs, output)
         roots = [held[name] for name in self._roots]
         variance = self._variance(value, roots)
         output = output.to(next(root for root in roots if root is not None).dtype)
@@ -137,25 +160,20 @@ class Spread(nn.Module):
             variance.to(output.dtype).expand(output.shape).contiguous(),
         )
 
-    def _of_plain_linear(self, value: Value) -> tuple[Tensor, Tensor, Tensor]:
-        """The usual case, in the fewest calls."""
+    def is_plain_linear(self, value: Value) -> bool:
+        """Whether `value` is a linear layer's own output, whose moments take the fewest calls."""
+        return self._shared and value.is_plain_linear and self._buffers["up"] is None
+
+    def linear_tables(self, value: Value) -> LinearTables:
+        """For a value that `is_plain_linear`."""
         held: Any = self._buffers
-        x, output = value.inputs, value.tensor
-        weight, *bias = [one.parameter or 0 for one in value.operands]
-        root = held[self._roots[weight]]
-        assert x is not None
-        if x.dtype != root.dtype or output.dtype != root.dtype:
-            x, output = x.to(root.dtype), output.to(root.dtype)
-        spread = F.linear(
-            x, root.squeeze(1), held[self._roots[bias[0]]].squeeze(1) if bias else None
-        )
-        variance = (spread * spread).sum(-1, True)
-        if value.classes > 1:
-            variance = variance.expand(output.shape).contiguous()
-        if not self._moves:
-            return output, output, variance
-        added = held[self._means[bias[0]]].squeeze(0) if bias else None
-        return output, output + F.linear(x, held[self._means[weight]].squeeze(0), added), variance
+        places = [one.parameter or 0 for one in value.operands]
+        absent = [None] * (2 - len(places))
+        roots = [held[self._roots[at]].squeeze(1) for at in places] + absent
+        means = [None, None]
+        if self._moves:
+            means = [held[self._means[at]].squeeze(0) for at in places] + absent
+        return LinearTables(roots[0], roots[1], means[0], means[1])
 
     def _at_layer(self, layer: Value, tangent: Tensor) -> Tensor:
         """Adds the prior's part of a root that is held as a correction to it."""
@@ -184,6 +202,8 @@ class Spread(nn.Module):
     def with_noise(self, variance: Tensor, head: Tensor | None) -> tuple[Tensor, Tensor]:
         """A regression's variance with its gain; and with the noise, which a `head` may give."""
         gain: Any = self._buffers["gain"]
+        if gain is None and head is None and self._buffers["noise"] is None:
+            return variance, variance + self._buffers["noise_variance"]  # type: ignore[operator]
         noise: Any = self._buffers["noise"] if head is None else head.view(variance.shape)
         if head is None and noise is not None and not fits(noise, variance.shape):
             if self._noise_given:

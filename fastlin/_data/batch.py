@@ -27,6 +27,8 @@ class Inputs(NamedTuple):
     untyped: tuple[int, ...] = ()
 
     def map(self, function: Callable[[Any], Any]) -> "Inputs":
+        if self._is_plain():
+            return Inputs(tuple(map(function, self.args)), {}, self.untyped)
         kwargs = mapped(function, self.kwargs) if self.kwargs else {}
         return Inputs(mapped(function, self.args), kwargs, self.untyped)
 

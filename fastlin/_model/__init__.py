@@ -14,4 +14,5 @@ from .head_trace import NOT_LAST_LAYER, HeadTrace
 from .independence import IndependenceCheck
 from .readout import Readout, Selector
 from .tangents import Value, pushed, same
+from .tapped import Tapped
 from .watch import Watch

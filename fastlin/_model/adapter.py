@@ -216,8 +216,9 @@ class ModelAdapter:
         self._chosen = chosen is not None
         ids = None if chosen is None else set(map(id, chosen))
         for parameter in parameters_of(modules_of(self.model)):
-            if is_continuous(parameter):
-                parameter.requires_grad_(ids is None or id(parameter) in ids)
+            wanted = ids is None or id(parameter) in ids
+            if parameter.requires_grad != wanted and is_continuous(parameter):
+                parameter.requires_grad_(wanted)
 
     def forward(
         self, inputs: Inputs, mode: Mode = "plain", check: IndependenceCheck | None = None
@@ -284,6 +285,8 @@ class ModelAdapter:
         """A copy of an input, since the model may write to it and the Jacobian may outlive it."""
         dtype = self.input_dtype if tensor.is_floating_point() else tensor.dtype
         dtype = self._complex_dtype if dtype.is_complex else dtype
+        if type(tensor) is Tensor and tensor.dtype == dtype and tensor.device == self.device:
+            return tensor.clone()
         return tensor.to(self.device, dtype, copy=True)
 
     def _call(self, inputs: Inputs, mode: Mode, check: IndependenceCheck | None = None) -> Tensor:

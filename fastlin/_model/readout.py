@@ -95,7 +95,7 @@ class Readout:
         if callable(selector):
             return _called(selector, returned, "output")
         if isinstance(returned, Tensor):  # an index must not pick an example
-            return returned if selector is None else None
+            return None
         if isinstance(selector, str):
             return _named(returned, selector)
         if selector is not None:
@@ -108,7 +108,8 @@ class Readout:
 
     def output_of(self, returned: Any) -> Tensor:
         """The one floating-point tensor that is linearised."""
-        output = self._selected(returned)
+        whole = self.output is None and isinstance(returned, Tensor)
+        output = returned if whole else self._selected(returned)
         if _is_output(output) and output.numel():
             return output
         if self.output is None:

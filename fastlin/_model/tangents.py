@@ -33,6 +33,8 @@ class Value:
         self.is_plain_linear = False
         #: Whether it is a parameter or its transpose.
         self.is_weight = False
+        #: Whether it has its operand's entries, in the same row-major order.
+        self.is_view = False
         #: The axis of the layer's classes, counted from the end, while that is known; and their
         #: number.
         self.class_axis: int | None = None
@@ -138,7 +140,7 @@ def reshaped(result: Tensor, source: Value) -> Value:
 
         value = Value(result, [source], linear)
         value.class_axis = 1 - len(after) if channels else None
-    value.memory = source.memory
+    value.memory, value.is_view = source.memory, True
     return value
 
 

@@ -36,7 +36,6 @@ def _follow_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-@functools.lru_cache(maxsize=1024)
 def _saves_more(kind: type[nn.Module]) -> bool:
     """Whether such a module's state may be other than its parameters and persistent buffers."""
     return (
@@ -75,7 +74,7 @@ class _Marks(NamedTuple):
 
 def _versions(model: nn.Module) -> _Marks:
     """Marks that read no values."""
-    headers = []
+    headers: list[tuple[Any, ...]] = []
     for module in modules_of(model):
         for t in module._parameters.values():
             if t is not None:
@@ -104,7 +103,7 @@ def _marks(model: nn.Module) -> _Marks:
     for t in tensors:
         if t is None or (type(t) not in _PLAIN and nn.parameter.is_lazy(t)):
             continue
-        odd = type(t) not in _PLAIN or t.layout != torch.strided or t.is_quantized or t.is_nested
+        odd = type(t) not in _PLAIN or t.layout is not _STRIDED or t.is_quantized or t.is_nested
         if odd or t.is_inference() or t.is_meta:
             rest.append(t)
             continue
@@ -112,7 +111,7 @@ def _marks(model: nn.Module) -> _Marks:
         storage = weakref.ref(t.untyped_storage())  # another may come to have its address
         headers.append((id(t), t._version, storage, t.data_ptr(), form, kind))
         probes.setdefault(kind, []).append(t.data.as_strided(*_places(*form)))
-    values = [torch.cat(parts).resolve_conj().view(torch.uint8) for parts in probes.values()]
+    values = [torch.cat(parts).view(torch.uint8) for parts in probes.values()]
     return _Marks(headers, values, digest(rest) if rest else None)
 
 

@@ -275,7 +275,10 @@ class Linearizer:
             adapter.differentiate(columns.parameters)
             adapter.constant_lookups = columns.parameters if self.head_only else []
             output = adapter.forward(batch.inputs)
-            values = output.to(adapter.state_dtype, copy=True).contiguous()
+            values = output.clone(memory_format=torch.contiguous_format)
+            values = (
+                values if values.dtype == adapter.state_dtype else values.to(adapter.state_dtype)
+            )
             jacobian = self._shortcuts.jacobian(output, values, columns.n_params, adapter.dtype)
             return None if jacobian is None else use(jacobian)
 

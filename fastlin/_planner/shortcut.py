@@ -9,15 +9,17 @@ from .._tape import nodes
 
 #: Steps that leave every entry where it was, in row-major order, and have no other operand.
 _RESHAPES = {"View0", "UnsafeView0", "ReshapeAlias0", "Alias0", "Clone0", "ToCopy0"}
+_RESHAPES |= {"Squeeze0", "Squeeze1", "Squeeze2", "Unsqueeze0"}
 
 
 def _product(output: Tensor) -> tuple[nodes.Node, object] | None:
     """The linear layer that `output` is a reshape of, and a key for that path; or None."""
-    node, steps = output.grad_fn, []
+    node: nodes.Node = output.grad_fn
+    steps = []
     while (name := nodes.name(node)) in _RESHAPES:
         steps.append(name)
-        node = node.next_functions[0][0]  # type: ignore[union-attr]
-    if node is None or name not in ("Addmm0", "Mm0"):
+        node = node.next_functions[0][0]
+    if name not in ("Addmm0", "Mm0"):
         return None
     *added, (inputs, _), (weight, _) = node.next_functions
     if inputs is not None or nodes.name(weight) != "T0":
@@ -25,10 +27,10 @@ def _product(output: Tensor) -> tuple[nodes.Node, object] | None:
     leaves = [weight.next_functions[0][0], *(bias for bias, _ in added if bias is not None)]
     if not all(map(nodes.is_leaf, leaves)):
         return None
-    if added and (node._saved_alpha, node._saved_beta) != (1, 1):  # type: ignore[attr-defined]
+    if added and (node._saved_alpha, node._saved_beta) != (1, 1):
         return None
     sizes = tuple([min(length, 2) for length in output.shape])
-    return node, (name, *steps, sizes, *[id(leaf.variable) for leaf in leaves])  # type: ignore[union-attr]
+    return node, (name, *steps, sizes, *[id(leaf.variable) for leaf in leaves])
 
 
 class Shortcuts:
@@ -48,8 +50,7 @@ class Shortcuts:
         term, found = jacobian.features, _product(output)
         if term is None or found is None or term.slopes is not None or term.positions != 1:
             return
-        if found[1] not in self._known and output.shape[-1] == term.classes:
-            self._known[found[1]] = term.head, jacobian.info
+        self._known[found[1]] = term.head, jacobian.info
 
     def jacobian(
         self, output: Tensor, values: Tensor, n_params: int, dtype: torch.dtype
@@ -60,7 +61,7 @@ class Shortcuts:
         if not self._known or (found := _product(output)) is None or found[1] not in self._known:
             return None
         (head, info), node = self._known[found[1]], found[0]
-        if values.shape[-1] != head.weight.shape[0]:
+        if values.numel() // values.shape[0] % head.weight.shape[0]:  # a row spans examples
             return None
         inputs = getattr(node, "_saved_mat1" if len(node.next_functions) == 3 else "_saved_self")
         if not inputs.dtype == dtype == values.dtype:

@@ -1,0 +1,92 @@
+"""A few inputs through a known last layer skip the tape, and get all that others get."""
+
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import fastlin
+from fastlin import FastlinError
+from fastlin._planner import linearizer
+from tests.helpers import heads
+from tests.helpers.heads import VECTORS, assert_as_predicted, fitted
+from tests.helpers.oracle import ANY_PROGRESS
+from tests.helpers.support import assert_close, dense_jacobian
+from tests.helpers.zoo import Net
+
+pytestmark = ANY_PROGRESS
+SOLVERS = fastlin.Exact(), fastlin.Sketch(), fastlin.SGD(epochs=2), fastlin.Projection()
+
+
+@pytest.mark.parametrize("solver", SOLVERS, ids=lambda solver: type(solver).__name__)
+@pytest.mark.parametrize("name", ["dropout", "regression", "squeezed", "no bias"])
+def test_it_gives_all_that_a_list_of_batches_does(name, solver, monkeypatch):
+    case, posterior = fitted(name, solver=solver)
+    x, y = heads.labelled(case, 32)
+    names = ["output", "mean", "variance", "samples", "covariance"]
+    names += ["probs", "mutual_information"] if y is None else ["predictive_variance"]
+    for _ in range(2):
+        first, expected = posterior.predict(x), posterior.predict([(x,)])
+        with monkeypatch.context() as patch:
+            patch.delattr(linearizer, "record")
+            patch.delattr(linearizer.Linearizer, "session")
+            found = posterior.predict(x)
+        assert torch.equal(found.variance, first.variance)
+        kept = pickle.loads(pickle.dumps(first))
+        posterior.calibrate((x, torch.arange(32) % 3 if y is None else 3 * y))
+        for member in names:
+            for prediction in (found, kept):
+                assert_close(getattr(prediction, member), getattr(expected, member), 1e-10)
+    assert all(module.training for module in case.model.modules())
+    assert all(p.requires_grad for p in case.model.parameters())
+
+
+def test_each_call_follows_its_own_branch():
+    def branching(m, x):
+        h = m.body(x.mul_(2)).tanh()
+        if x[0, 0] > 0:
+            return m.head(h)
+        if x[0, 1] > 0:
+            return m.head(h).mul_(3)
+        return m.head(h * m.head.weight[0]) if x[0, 2] > 0 else m.head(h + m.head(h)[:, :1])
+
+    torch.manual_seed(0)
+    model, x = Net(branching, body=nn.Linear(4, 6), head=nn.Linear(6, 3)).double(), VECTORS(9).abs()
+    posterior = fastlin.fit(model, x, "classification")
+    module, covariance = posterior.module(), posterior._form.factor_of
+    for turned in (0, 0, 1, 2, 3, 0):
+        given = torch.cat((-x[:, :turned], x[:, turned:]), 1)
+        _, rows = dense_jacobian(model, given, ["head.weight", "head.bias"])
+        prediction = posterior.predict(given)
+        assert_close(prediction.variance.flatten(), covariance(rows).square().sum(1), 1e-9)
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                assert_as_predicted(module(given), prediction)
+        assert torch.equal(given.abs(), x)
+
+
+def test_it_keeps_the_checks():
+    case, posterior = fitted("only a head", torch.float32)
+    x = case.inputs(1)
+    for _ in range(2):
+        posterior.predict(x)
+    for bad, words in (
+        (x * torch.nan, "inputs of batch 0 hold NaN"),
+        (x * 1e30, "NaN or infinite on batch 0"),
+        (x[:, :3], "The model failed"),
+        (x[0], r"pass x\[None\]"),
+        (x[:0], "empty"),
+    ):
+        with pytest.raises(FastlinError, match=words):
+            posterior.predict(bad)
+    assert posterior.predict(x.requires_grad_()).variance.requires_grad
+
+
+def test_it_warns_of_outputs_without_variance():
+    x = torch.randn(9, 4)
+    posterior = fastlin.fit(nn.Linear(4, 2, bias=False), x, "classification")
+    posterior.predict(x)
+    x[3] = 0
+    with pytest.warns(RuntimeWarning, match="1 of these outputs"):
+        posterior.predict(x)
