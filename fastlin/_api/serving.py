@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .._data import Batch, Inputs, refuse_cache
+from .._data import Batch, Inputs, mapped, refuse_cache
 from .._likelihood import OutputRange, probit
 from .._model import (
     NOT_LAST_LAYER,
@@ -45,6 +45,7 @@ _CHANGED = (
     "This module's weights or buffers have been changed, and its variance is that of the old "
     "ones. Fit the new weights, and call posterior.module() again."
 )
+_WRAPPED = "_orig_mod"
 _twinning = threading.Lock()
 
 
@@ -57,7 +58,33 @@ def _own_copy(value: Any, dtype: torch.dtype) -> Any:
         return type(value)([_own_copy(part, dtype) for part in value])
     if type(value) is dict:
         return {key: _own_copy(part, dtype) for key, part in value.items()}
-    return value
+    if value is None or isinstance(value, (int, float, str)):
+        return value
+    return mapped(lambda tensor: _own_copy(tensor, dtype), value)
+
+
+def _uncompiled(model: nn.Module) -> nn.Module:
+    """The model inside `torch.compile`'s wrapper, which would hide its steps from a trace."""
+    inner = model._modules[_WRAPPED] if _WRAPPED in model._modules else None
+    return model if inner is None else inner
+
+
+def _frozen_copy(model: nn.Module) -> nn.Module:
+    try:
+        other = copied(_uncompiled(model))
+    except (RuntimeError, TypeError) as error:
+        raise FastlinError(
+            f"A module needs its own copy of the model, and copy.deepcopy failed ({error}). Remove "
+            "what cannot be copied, or use predict."
+        ) from error
+    for module in list(other.modules()):
+        for name, child in list(module._modules.items()):
+            if child is not None and (inner := _uncompiled(child)) is not child:
+                module._modules[name] = inner
+    other.eval()
+    for parameter in other.parameters():
+        parameter.requires_grad_(False)
+    return other
 
 
 def _refusal(reason: str) -> str:
@@ -91,8 +118,9 @@ class PosteriorModule(nn.Module):
         #: Why no call can be plain tensor operations, if so.
         self._obstacle = obstacle_to(form, linearizer.columns, adapter.model)
         with detached(adapter.device):
-            self.model = copied(adapter.model).eval().requires_grad_(False)
-            columns = Columns(self.model, header.parameters)
+            self.model = _frozen_copy(adapter.model)
+            names = [name.replace(f"{_WRAPPED}.", "") for name in header.parameters]
+            columns = Columns(self.model, names)
             like = torch.empty(0, dtype=adapter.state_dtype, device=adapter.device)
             self.spread = None if self._obstacle else Spread(form, posterior._scales, columns, like)
         places = {id(p): at for at, p in enumerate(columns.parameters)}
@@ -102,6 +130,7 @@ class PosteriorModule(nn.Module):
         self._dtype, self._class_axis = adapter.input_dtype, header.class_axis or 0
         #: The posterior without a model; and once it is needed, with a twin of this one.
         self._unbound = posterior._on(None)
+        self._unbound._header = header._replace(parameters=names)
         self._twin: Posterior | None = None
         #: A quicker way to run the model, once its output is seen to be one `nn.Linear`'s.
         self._tapped: tuple[Tapped, LinearTables] | None = None
@@ -420,7 +449,7 @@ def module_of(posterior: "Posterior", linearizer: Linearizer) -> PosteriorModule
     """A module for a `locked` posterior, whose `forward` has the model's own signature."""
     own = inspect.signature(PosteriorModule.forward)
     with suppress(TypeError, ValueError):  # TorchScript's have none
-        found = inspect.signature(posterior._model.forward).parameters.values()
+        found = inspect.signature(_uncompiled(posterior._model).forward).parameters.values()
         first = own.parameters["self"].replace(kind=inspect.Parameter.POSITIONAL_ONLY)
         own = inspect.Signature([p.replace(annotation=p.empty) for p in (first, *found)])
     module = _blank(own)

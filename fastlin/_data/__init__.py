@@ -2,6 +2,7 @@
 
 from .batch import Batch, Inputs, as_batch, as_inputs, one_argument
 from .batches import Batches
+from .containers import mapped
 from .frames import check_columns, column_names
 from .graphs import is_edge_index, is_graph_layer, outside_split
 from .keys import Keys, example_keys, is_sliceable

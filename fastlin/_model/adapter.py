@@ -75,7 +75,7 @@ def copied(model: nn.Module, *, share: bool = False) -> nn.Module:
     """
     modules = modules_of(model)
     held = (value for module in modules for value in vars(module).values())
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), torch.no_grad():  # TorchScript copies by cloning
         cut = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
         for t in (*parameters_of(modules), *buffers_of(modules)) if share else ():
             if type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided:
@@ -313,15 +313,15 @@ class ModelAdapter:
                     "out.to_padded_tensor(0.0)`."
                 )
             output = output if output.layout == torch.strided else output.to_dense()
-            with torch.set_grad_enabled(mode == "attached"):
-                self.noise = self._readout.noise_of(returned, output)
+            if self._readout.noise is not None:
+                with torch.set_grad_enabled(mode == "attached"):
+                    self.noise = self._readout.noise_of(returned, output)
             return output
 
         with torch.set_grad_enabled(mode == "attached"):
             inputs = inputs.map(self._own_copy)
             inputs = cast(inputs, casts, self.input_dtype) if casts else inputs
-        with ExitStack() as stack:
-            stack.enter_context(torch.enable_grad())
+        with torch.set_grad_enabled(True), ExitStack() as stack:
             if mode == "twice differentiable" or self._differentiates:
                 stack.enter_context(twice_differentiable())
             for module in self.model.modules() if self.constant_lookups else ():

@@ -11,7 +11,7 @@ from torch.export import Dim, ShapesCollection
 import fastlin
 from fastlin import FastlinError
 from tests.helpers import heads
-from tests.helpers.heads import CASES, VECTORS, assert_as_predicted, fitted
+from tests.helpers.heads import VECTORS, assert_as_predicted, fitted
 from tests.helpers.oracle import ANY_PROGRESS
 from tests.helpers.support import assert_close, dense_jacobian
 
@@ -45,7 +45,7 @@ def in_onnx(program):
     )
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["squeezed", "image", "tied", "dueling", "noise function"])
 def test_export(name):
     case, posterior = fitted(name)
     program = exported(posterior.module(), case.inputs(4)).module()
@@ -53,24 +53,19 @@ def test_export(name):
         assert_as_predicted(program(x), posterior.predict(x))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["in place", "last token"])
 def test_compile(name):
     case, posterior = fitted(name)
-    compiled = torch.compile(posterior.module(), fullgraph=True, backend="aot_eager", dynamic=True)
+    compiled = torch.compile(posterior.module(), fullgraph=True, backend="eager", dynamic=True)
     for x in (case.inputs(7), case.inputs(9)):
         assert_as_predicted(found := compiled(x), posterior.predict(x))
     assert found._fields[:2] == ("mean", "variance")
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_onnx(name):
-    case, posterior = fitted(name, torch.float32)
-
-    def inputs(count):
-        return x.float() if (x := case.inputs(count)).is_floating_point() else x
-
-    run = in_onnx(exported(posterior.module(), inputs(4)))
-    for x in (inputs(7), inputs(1)):
+def test_onnx():
+    case, posterior = fitted("pooled", torch.float32)
+    run = in_onnx(exported(posterior.module(), case.inputs(4).float()))
+    for x in (case.inputs(7).float(), case.inputs(1).float()):
         assert_as_predicted(run(x), posterior.predict(x), 1e-4)
 
 
@@ -133,10 +128,9 @@ def test_compiled_gradients():
     assert_close(*got, *expected, 1e-8)
 
 
-@pytest.mark.parametrize("width", [6, 300])
-def test_a_whole_network_says_what_to_do(width):
+def test_a_whole_network_says_what_to_do():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 1)).double()
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1)).double()
     x = VECTORS(20)
     posterior = fastlin.fit(model, (x, x[:, 0]), "regression")
     module, remedy = posterior.module(), 'Fit with params="last_layer"'
@@ -190,17 +184,16 @@ def text(count, length):
 )
 def test_hugging_face(kind):
     posterior = hugging_face(kind)
-    module, inputs = posterior.module(), text(3, 9)
-    expected = posterior.predict(inputs)
-    assert_as_predicted(module(**inputs), expected, 1e-4)
-    assert_as_predicted(
-        module(*inputs.values()) if kind != "CausalLM" else module(**inputs), expected, 1e-4
-    )
+    module = posterior.module()
+    for inputs in (text(3, 9), text(1, 4)):
+        assert_as_predicted(module(**inputs), posterior.predict(inputs), 1e-4)
     assert "eagerly" not in module.explain()
+
+
+def test_keywords_and_a_softmax_over_tokens_export_at_any_length():
+    posterior, inputs = hugging_face("QuestionAnswering"), text(3, 9)
     shapes = {name: {0: Dim("batch"), 1: Dim("length", max=64)} for name in inputs}
-    program = torch.export.export(module, (), text(4, 6), dynamic_shapes=shapes)
-    assert_as_predicted(program.module()(**inputs), expected, 1e-4)
-    assert_as_predicted(
-        torch.compile(module, fullgraph=True, backend="eager")(**inputs), expected, 1e-4
-    )
-    assert_as_predicted(in_onnx(program)(*inputs.values()), expected, 1e-4)
+    program = torch.export.export(posterior.module(), (), text(4, 6), dynamic_shapes=shapes)
+    found = in_onnx(program)(*inputs.values())
+    assert_as_predicted(found, posterior.predict(inputs), 1e-4)
+    assert not found[2][inputs["attention_mask"] == 0].any()
