@@ -126,7 +126,7 @@ def test_small_spreads_survive_large_logits_in_float32():
 def test_batches_that_cannot_be_joined_and_weights_that_have_changed():
     posterior, x = fitted(lambda h: h)
     with pytest.raises(FastlinError, match=r"Batch 1.*cannot be joined"):
-        posterior.predict([(x,), (x[:, :2],)])
+        posterior.predict([(x,), (x[:, None],)])
     posterior._model.a.bias.data[0] += 1e-9
     with pytest.raises(FastlinError, match="not the ones"):
         posterior.predict(x)
