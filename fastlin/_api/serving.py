@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .._data import Batch, Inputs, mapped, refuse_cache
+from .._data import Batch, Inputs, refuse_cache
 from .._likelihood import OutputRange, probit
 from .._model import (
     NOT_LAST_LAYER,
@@ -28,6 +28,7 @@ from .._model import (
 from .._planner import Linearizer
 from .._runtime.errors import FastlinError
 from .results import Classification, Outputs, Regression, result
+from .snapshot import frozen_copy, own_copy, uncompiled, uncompiled_name
 from .spread import LinearTables, Spread, obstacle_to
 
 if TYPE_CHECKING:
@@ -45,46 +46,7 @@ _CHANGED = (
     "This module's weights or buffers have been changed, and its variance is that of the old "
     "ones. Fit the new weights, and call posterior.module() again."
 )
-_WRAPPED = "_orig_mod"
 _twinning = threading.Lock()
-
-
-def _own_copy(value: Any, dtype: torch.dtype) -> Any:
-    """An input for the model, which may write to it. Floating-point ones take its dtype."""
-    if isinstance(value, Tensor):
-        casts = value.dtype != dtype and value.is_floating_point()
-        return value.to(dtype) if casts else value.clone()
-    if type(value) in (tuple, list):
-        return type(value)([_own_copy(part, dtype) for part in value])
-    if type(value) is dict:
-        return {key: _own_copy(part, dtype) for key, part in value.items()}
-    if value is None or isinstance(value, (int, float, str)):
-        return value
-    return mapped(lambda tensor: _own_copy(tensor, dtype), value)
-
-
-def _uncompiled(model: nn.Module) -> nn.Module:
-    """The model inside `torch.compile`'s wrapper, which would hide its steps from a trace."""
-    inner = model._modules[_WRAPPED] if _WRAPPED in model._modules else None
-    return model if inner is None else inner
-
-
-def _frozen_copy(model: nn.Module) -> nn.Module:
-    try:
-        other = copied(_uncompiled(model))
-    except (RuntimeError, TypeError) as error:
-        raise FastlinError(
-            f"A module needs its own copy of the model, and copy.deepcopy failed ({error}). Remove "
-            "what cannot be copied, or use predict."
-        ) from error
-    for module in list(other.modules()):
-        for name, child in list(module._modules.items()):
-            if child is not None and (inner := _uncompiled(child)) is not child:
-                module._modules[name] = inner
-    other.eval()
-    for parameter in other.parameters():
-        parameter.requires_grad_(False)
-    return other
 
 
 def _refusal(reason: str) -> str:
@@ -118,8 +80,8 @@ class PosteriorModule(nn.Module):
         #: Why no call can be plain tensor operations, if so.
         self._obstacle = obstacle_to(form, linearizer.columns, adapter.model)
         with detached(adapter.device):
-            self.model = _frozen_copy(adapter.model)
-            names = [name.replace(f"{_WRAPPED}.", "") for name in header.parameters]
+            self.model = frozen_copy(adapter.model)
+            names = list(map(uncompiled_name, header.parameters))
             columns = Columns(self.model, names)
             like = torch.empty(0, dtype=adapter.state_dtype, device=adapter.device)
             self.spread = None if self._obstacle else Spread(form, posterior._scales, columns, like)
@@ -226,8 +188,8 @@ class PosteriorModule(nn.Module):
         try:
             if kwargs:
                 refuse_cache(inputs)
-                kwargs = _own_copy(kwargs, self._dtype)
-            returned, seen = model.run([_own_copy(value, self._dtype) for value in args], kwargs)
+                kwargs = own_copy(kwargs, self._dtype)
+            returned, seen = model.run([own_copy(value, self._dtype) for value in args], kwargs)
             output = self._readout.output_of(returned)
         except (FastlinError, *_REFUSALS):
             return None
@@ -287,8 +249,8 @@ class PosteriorModule(nn.Module):
         device = parameters[0][1].device.type
         casting = device != "meta" and torch.is_autocast_enabled(device)
         with torch.autocast(device, enabled=False) if casting else nullcontext():
-            own = [_own_copy(value, self._dtype) for value in args]
-            named = {name: _own_copy(value, self._dtype) for name, value in kwargs.items()}
+            own = [own_copy(value, self._dtype) for value in args]
+            named = {name: own_copy(value, self._dtype) for name, value in kwargs.items()}
             trace = HeadTrace(parameters, self._head_only)
             with trace:
                 returned = model(*own, **named)
@@ -352,7 +314,7 @@ class PosteriorModule(nn.Module):
             watch.remember(model)
             before = fingerprint(model)
             with suppress(*_REFUSALS):
-                model(*_own_copy(args, self._dtype), **_own_copy(kwargs, self._dtype))
+                model(*own_copy(args, self._dtype), **own_copy(kwargs, self._dtype))
                 self._examined = True
             if not watch.unchanged(model) and fingerprint(model) != before:
                 self._obstacle = "its forward pass changes its own weights or buffers"
@@ -449,7 +411,7 @@ def module_of(posterior: "Posterior", linearizer: Linearizer) -> PosteriorModule
     """A module for a `locked` posterior, whose `forward` has the model's own signature."""
     own = inspect.signature(PosteriorModule.forward)
     with suppress(TypeError, ValueError):  # TorchScript's have none
-        found = inspect.signature(_uncompiled(posterior._model).forward).parameters.values()
+        found = inspect.signature(uncompiled(posterior._model).forward).parameters.values()
         first = own.parameters["self"].replace(kind=inspect.Parameter.POSITIONAL_ONLY)
         own = inspect.Signature([p.replace(annotation=p.empty) for p in (first, *found)])
     module = _blank(own)

@@ -29,11 +29,9 @@ def obstacle_to(form: Form, columns: Columns, model: nn.Module) -> str | None:
     if head is not None:
         whole = all(w is None or math.prod(w.shape) == len(w.columns) for w in head)
         return None if whole else "the last layer uses only a part of its weight"
-    matrices = [p for p in model.parameters() if p.ndim > 1 and p.requires_grad]
+    matrices = [p for p in model.parameters() if p.ndim > 1]
     chosen = sum(p.ndim > 1 for p in parameters)
-    if not chosen or (
-        chosen > 1 and chosen >= len(matrices) > 0 and form.n_params > _MOST_BARE_HEADS
-    ):
+    if not chosen or (chosen > 1 and chosen == len(matrices) and form.n_params > _MOST_BARE_HEADS):
         return NOT_LAST_LAYER
     height = form.matrix.width if isinstance(form, Sketched) else form.n_params
     if form.exact and 2 * height * form.n_params > _MOST_ROOT:

@@ -123,6 +123,14 @@ def test_more_features_than_examples(solver, dtype, tolerance, monkeypatch):
     assert sum(t.numel() for t in module.buffers()) < 200 * 200 / 1.5
 
 
+def test_wide_parallel_heads_on_a_frozen_backbone():
+    torch.manual_seed(0)
+    parts = {"body": nn.Linear(4, 300), "a": nn.Linear(300, 2), "b": nn.Linear(300, 2)}
+    model = Net(lambda m, x: m.a(h := m.body(x).tanh()) * m.b(h), **parts).double()
+    model.body.requires_grad_(False)
+    assert_plain(fastlin.fit(model, VECTORS(20), "classification"), VECTORS(3))
+
+
 def test_many_tangents_go_a_few_at_a_time(monkeypatch):
     monkeypatch.setattr(spread, "_MOST_TANGENTS", 50)
     assert_plain(fitted("log_softmax")[1], VECTORS(5))
