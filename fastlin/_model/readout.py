@@ -95,18 +95,21 @@ class Readout:
         if callable(selector):
             return _called(selector, returned, "output")
         if isinstance(returned, Tensor):  # an index must not pick an example
-            return returned if selector is None else None
+            return None
         if isinstance(selector, str):
             return _named(returned, selector)
         if selector is not None:
             return _called(lambda whole: whole[selector], returned, f"output={selector}")
-        found = [part for name in _USUAL_NAMES if (part := _named(returned, name)) is not None]
+        for name in _USUAL_NAMES:
+            if (part := _named(returned, name)) is not None:
+                return part
         tensors = list(filter(_is_output, _parts(returned).values()))
-        return found[0] if found else tensors[0] if len(tensors) == 1 else None
+        return tensors[0] if len(tensors) == 1 else None
 
     def output_of(self, returned: Any) -> Tensor:
         """The one floating-point tensor that is linearised."""
-        output = self._selected(returned)
+        whole = self.output is None and isinstance(returned, Tensor)
+        output = returned if whole else self._selected(returned)
         if _is_output(output) and output.numel():
             return output
         if self.output is None:
