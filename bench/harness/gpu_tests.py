@@ -28,6 +28,10 @@ def run_gpu_tests(sanitized: bool) -> Iterator[dict[str, int]]:
         command = [*prefix, "--error-exitcode=86", *command, "tests/kernels/cuda"]
     else:  # nearly all the time goes on compiling Triton kernels, each on one core
         command += ["-n", str(min(_MOST_WORKERS, os.cpu_count() or 1))]
+        files = sorted(CHECKOUT.glob("tests/**/test_*.py"))  # the others' imports are slow
+        command += [
+            str(f) for f in files if "kernels" in f.parts or "mark.gpu" in f.read_text("utf-8")
+        ]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         command.append(f"--junitxml={report}")

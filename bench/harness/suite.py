@@ -51,7 +51,9 @@ class Suite:
         plan = self._plan
         self._record_environment()
         if plan.gpu_stages:
-            self._stage("tests", run_gpu_tests, False, limit=_TEST_LIMIT)
+            self._stage(
+                "tests", run_gpu_tests, False, limit=plan.budget if plan.small else _TEST_LIMIT
+            )
             if plan.sanitize:
                 self._stage("sanitizer", run_gpu_tests, True, limit=_SANITIZER_LIMIT)
             self._stage("kernels", run_kernels, plan.device, plan.small, limit=_KERNEL_LIMIT)

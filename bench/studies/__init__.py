@@ -10,6 +10,8 @@ STUDIES = {
     "intervals": "coverage without held-out data, beside laplace-torch",
     "tokens": "language models: the cost of a fit and a score, and what the scores find",
     "serving": "one input through predict and through module(), in forward passes",
+    "updating": "adding one point, against a refit",
+    "optimisation": "Bayesian optimisation, beside random search and a Gaussian process",
     "scaling": "time and memory on ten times the data",
     "schedules": "a step under the planner's choice, and under each schedule alone",
     "precision": "how far bfloat16 moves the predictive variance",

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Literal, NamedTuple
 
 import torch
@@ -39,6 +40,8 @@ _FEWEST_ENTRIES, _BYTES_PER_ENTRY = 1 << 16, 64
 #: A regression's search holds at least about so many entries for each label.
 _NOISES_TRIED = 16
 _FEW_LABELS = 10
+#: Past so many logits an example, as in text, their variance is summed a sample at a time.
+_MOST_SAMPLED_AT_ONCE = 1 << 17
 #: The range, in powers of ten, of the logits' mean variance. The floor prevents a collapse.
 _LOGIT_VARIANCES = -2.0, 4.0
 #: What a move of the prior's variance by a factor of e must gain in log likelihood. Data near the
@@ -130,7 +133,10 @@ def _measure(
 ) -> list[Tensor]:
     """A row for each label, up to `most` entries: as `_Labels`, or as `_logits`."""
     assert block.batch is not None
-    batch, jacobian, output = likelihood.read(block.batch), block.jacobian, block.jacobian.output
+    batch, jacobian, output = block.batch, block.jacobian, block.jacobian.output
+    if output.ndim == 3 and not likelihood.has_targets:
+        batch = likelihood.conventions.with_own_labels(batch)
+    batch = likelihood.read(batch)
     if likelihood.has_targets:
         axis = likelihood.class_axis if output.ndim > 2 else None
         shapes.add(shape := scale_shape(tuple(output.shape), axis))
@@ -172,6 +178,12 @@ def _logits(
     kept = _some(len(places), most // (2 if link.axis is None else output.shape[link.axis]), batch)
     if (shared := form.independent_variance(jacobian)) is not None:
         variance: Tensor | None = shared.view(*output.shape[:-1], 1).expand_as(output)
+    elif form.exact and output[0].numel() > _MOST_SAMPLED_AT_ONCE:
+        variance = torch.zeros_like(output)
+        for one in chain.from_iterable(form.deviations(jacobian)):
+            variance.addcmul_(
+                one.view_as(output), one.view_as(output), value=1 / form.shard.samples
+            )
     else:
         variance = form.moments(jacobian, False).summarised(None).variance
     assert variance is not None

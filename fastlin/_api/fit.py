@@ -118,7 +118,7 @@ def fit(
     with locked(model):
         device = device_of(model)
         ranks = Ranks(group, device)
-        likelihood.conventions = Conventions.of(model)
+        likelihood.conventions = Conventions.of(model, output)
         batches = Batches(data, batch_size, conventions=likelihood.conventions)
         batches.share(ranks)
         ranks.run_each(lambda: check_ahead(batches, targets=likelihood.has_targets))

@@ -62,7 +62,8 @@ class Posterior:
         progress: bool = True,
     ) -> None:
         self.report, self._model, self._form, self._header = report, model, form, header
-        self._scales, self._readout, self._conventions = scales, readout, Conventions.of(model)
+        self._scales, self._readout = scales, readout
+        self._conventions = Conventions.of(model, readout.output)
         self._memory, self._progress = memory, progress
         self._linearizer: Linearizer | None = None
         #: The form that was last moved to the model's device, and that device.
@@ -190,7 +191,7 @@ class Posterior:
 
         Args:
             data: The new data alone, in any form that `fit` takes.
-            batch_size: As for `predict`.
+            batch_size: For tensors, arrays or a Dataset. Left out, it is the fit's.
         """
         with locked(self._model):
             updating.update(self, data, batch_size)

@@ -27,7 +27,7 @@ def obstacle_to(form: Form, columns: Columns, model: nn.Module) -> str | None:
     if any(p.is_complex() for p in parameters):
         return "the chosen parameters are complex"
     if head is not None:
-        whole = all(w is None or math.prod(w.shape) == len(w.columns) for w in head)
+        whole = all(math.prod(w.shape) == len(w.columns) for w in head.weights)
         return None if whole else "the last layer uses only a part of its weight"
     matrices = [p for p in model.parameters() if p.ndim > 1]
     chosen = sum(p.ndim > 1 for p in parameters)

@@ -86,7 +86,7 @@ def _output_scales(old: Updatable, J: DatasetJacobian[TaskLikelihood]) -> Output
     if own.head is None or not (sums := scales.head_sums(J).values()):
         return own
     count, squares, _ = map(sum, zip(*sums, strict=True))
-    before = outputs_of(old) * (old.spectrum.head.weight.shape[0] if old.spectrum.head else 1)
+    before = outputs_of(old) * (old.spectrum.head.classes if old.spectrum.head else 1)
     return replace(own, head=((own.head**2 * before + squares) / (before + count)) ** 0.5)
 
 

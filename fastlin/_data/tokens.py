@@ -20,6 +20,8 @@ IGNORED = -100
 _DECODER_INPUTS = "decoder_input_ids", "decoder_inputs_embeds"
 #: The most logits in a batch of fastlin's own making.
 _MOST_LOGITS = 1 << 25
+#: The least vocabulary that rules out any work for each of its words.
+_MANY_TOKENS = 4096
 
 
 def is_of_examples(data: Any) -> bool:
@@ -68,9 +70,18 @@ class Conventions:
     native: bool = False
     pad_id: int = 0
     vocabulary: int = 0
+    #: How many `pad_id` at the end of a text are its own: one if they also end it; None for all.
+    own_pads: int | None = None
+    #: Whether the output may be read at the last position, which must then be real.
+    pads_left: bool = False
+
+    @property
+    def has_many_tokens(self) -> bool:
+        return self.vocabulary >= _MANY_TOKENS
 
     @classmethod
-    def of(cls, model: nn.Module) -> "Conventions":
+    def of(cls, model: nn.Module, output: object = None) -> "Conventions":
+        """`output` is as for `fit`."""
         native = hasattr(model, "can_generate")
         inner: Any = next((m for m in model.modules() if "can_generate" in dir(type(m))), None)
         try:
@@ -87,36 +98,57 @@ class Conventions:
             return cls(names, takes_any)
         config, generates = inner.config, bool(inner.can_generate())
         seq2seq = generates and bool(getattr(config, "is_encoder_decoder", False))
-        pad_id = max(0, getattr(config, "pad_token_id", None) or 0)
+        pad, ends = (getattr(config, f"{name}_token_id", None) for name in ("pad", "eos"))
+        own_pads = None if pad is None else int(pad in np.atleast_1d(ends).tolist())
         vocabulary = getattr(inner.get_output_embeddings(), "out_features", 0)
-        return cls(names, takes_any, generates and not seq2seq, seq2seq, native, pad_id, vocabulary)
+        causal = generates and not seq2seq
+        padding = max(0, pad or 0), vocabulary, own_pads, causal and native and callable(output)
+        return cls(names, takes_any, causal, seq2seq, native, *padding)
 
     def _named(self, inputs: Inputs) -> dict[str, Any]:
         given = dict(zip(self.arguments, inputs.args, strict=False)) | inputs.kwargs
         return {name: value for name, value in given.items() if value is not None}
 
+    def without_padding(self, labels: Tensor) -> Tensor:
+        """A sequence-to-sequence model's `labels`, with any pad tokens at their ends ignored."""
+        if self.own_pads is None:
+            return labels
+        padding = ((labels == self.pad_id) | (labels == IGNORED)).flip(1).cumprod(1).flip(1)
+        return labels.masked_fill(padding.cumsum(1) > self.own_pads, IGNORED)
+
     def with_decoder_inputs(self, batch: Batch) -> Batch:
-        """`batch`, with its labels passed to a model that makes its decoder's input of them."""
-        if not self.seq2seq or any(
-            name in self._named(batch.inputs) for name in (*_DECODER_INPUTS, "labels")
+        """`batch`, with its labels passed to a model that makes its decoder's input of them.
+
+        They also show which of the decoder's positions are padding.
+        """
+        if not self.seq2seq or "labels" in (named := self._named(batch.inputs)):
+            return batch
+        labels, given = batch.labels, [named[name] for name in _DECODER_INPUTS if name in named]
+        if given and not (
+            self.native and labels is not None and labels.shape == given[0].shape[:2]
         ):
             return batch
         if not (self.native or "labels" in self.arguments or self.takes_any):
             return batch
-        if batch.labels is None and self.native:
+        if labels is None and self.native:
             raise FastlinError(
                 "A sequence-to-sequence model needs its decoder's input. Pass the target tokens as "
                 "`labels`, or pass `decoder_input_ids`."
             )
-        if batch.labels is None or batch.labels.ndim != 2:
+        if labels is None or labels.ndim != 2 or labels.is_floating_point():
             return batch
-        labels = (
-            batch.labels
-            if batch.masked is None
-            else batch.labels.masked_fill(batch.masked, IGNORED)
-        )
-        kwargs = batch.inputs.kwargs | {"labels": labels.contiguous()}
-        return batch._replace(inputs=batch.inputs._replace(kwargs=kwargs))
+        labels = labels if batch.masked is None else labels.masked_fill(batch.masked, IGNORED)
+        labels = (labels if given else self.without_padding(labels)).long().contiguous()
+        inputs = batch.inputs._replace(kwargs=batch.inputs.kwargs | {"labels": labels})
+        return batch._replace(inputs=inputs, labels=labels)
+
+    def with_own_labels(self, batch: Batch) -> Batch:
+        """`batch`, with a causal model's real tokens as its labels if it has none."""
+        ids = self._named(batch.inputs).get("input_ids")
+        if not self.causal or batch.labels is not None or not isinstance(ids, Tensor):
+            return batch
+        real = self.real_tokens(batch.inputs)
+        return batch._replace(labels=ids if real is None else ids.where(real, IGNORED))
 
     def with_next_tokens(self, batch: Batch) -> Batch:
         """`batch`, with a causal model's labels moved to the positions that predict them.
@@ -167,7 +199,7 @@ class Conventions:
     def collated(self, examples: list[Any]) -> Any:
         """A batch of a data set's examples.
 
-        Mappings lose the columns that the model does not take, and are padded on the right.
+        Mappings lose the columns that the model does not take, and are padded.
         """
         if not isinstance(first := examples[0], Mapping):
             return collated_with_lists(examples)
@@ -202,9 +234,13 @@ class Conventions:
             if ids in rows[0] and mask not in rows[0] and is_ragged(ids):
                 for row in rows:
                     row[mask] = [1] * len(row[ids])
+        if self.pads_left and "position_ids" in self.arguments and "input_ids" in rows[0]:
+            for row in rows if is_ragged("input_ids") else ():
+                row.setdefault("position_ids", list(range(len(row["input_ids"]))))
+        side = "left" if self.pads_left else "right"
         for name in filter(is_ragged, list(rows[0])):
             fill = IGNORED if name == "labels" else self.pad_id if name.endswith("input_ids") else 0
-            padded = pad_sequence([torch.as_tensor(row[name]) for row in rows], True, fill)
+            padded = pad_sequence([torch.as_tensor(row[name]) for row in rows], True, fill, side)
             for row, value in zip(rows, padded, strict=True):
                 row[name] = value
         return rows

@@ -147,7 +147,7 @@ class Sketched(Form):
         return Scales(prior_std, prior_std * own**0.5), for_mean
 
     def _inner_fields(self) -> dict[str, Any]:
-        width = self.matrix.width * (self.head.weight.shape[0] if self.head else 1)
+        width = self.matrix.width * (self.head.classes if self.head else 1)
         sizes = {"shard": Shard(Ranks(), self.shard.samples), "n_params": width, "seed": self.seed}
         return sizes | {
             "fitted_scales": self._own_scales[0],
@@ -191,7 +191,10 @@ class Sketched(Form):
 
     def _expand(self, sketches: Tensor) -> Tensor:
         """Rows of W as offsets."""
-        out = allocate((len(sketches), self.n_params), sketches.dtype, sketches.device, zero=False)
+        partial = bool(self.head and self.head.picked)
+        out = allocate(
+            (len(sketches), self.n_params), sketches.dtype, sketches.device, zero=partial
+        )
         if self.head is None:
             return self.matrix.expand(sketches, out)
         sketches = sketches.reshape(-1, self.matrix.width)

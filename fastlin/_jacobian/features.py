@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from .term import Term
 
 #: Steps that keep their first operand's entries in row-major order. A sum only adds a constant.
 _RESHAPES = {"View0", "UnsafeView0", "ReshapeAlias0", "Alias0", "Clone0", "ToCopy0", "Add0"}
+#: The fewest classes of a head whose output may be just some of them, as in multiple choice.
+_PICKED_FROM = 1024
 
 
 class Head(NamedTuple):
@@ -20,39 +23,55 @@ class Head(NamedTuple):
 
     weight: Weight
     bias: Weight | None
+    #: The classes that reach the output, in its order, if they are a few of many.
+    picked: tuple[int, ...] | None = None
 
     @classmethod
     def plain(cls, classes: int, features: int) -> "Head":
         """One without a bias, whose weight is the whole of the state."""
         return cls(Weight.whole(0, (classes, features)), None)
 
+    @property
+    def classes(self) -> int:
+        return len(self.picked) if self.picked else self.weight.shape[0]
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [self.weight] if self.bias is None else [self.weight, self.bias]
+
     def describe(self) -> list[Any]:
         """The head as JSON, which `described` reads. It is part of the file format."""
-        return [part and [part.columns.start, part.columns.stop, *part[1:]] for part in self]
+        parts = [w and [w.columns.start, w.columns.stop, *w[1:]] for w in (self.weight, self.bias)]
+        return [*parts, list(self.picked)] if self.picked else parts
 
     @classmethod
     def described(cls, parts: list[Any]) -> "Head":
         def weight(start: int, stop: int, shape: Any, stride: Any, offset: int) -> Weight:
             return Weight(range(start, stop), tuple(shape), tuple(stride), offset)
 
-        return cls(weight(*parts[0]), parts[1] and weight(*parts[1]))
+        return cls(weight(*parts[0]), parts[1] and weight(*parts[1]), *map(tuple, parts[2:]))
+
+    def views(self, state: State) -> list[Tensor]:
+        """The weight's entries (T, K, B) and any bias's (T, K, 1), for every class."""
+        weight = self.weight.view(state)
+        if self.bias is None:
+            return [weight]
+        return [weight, self.bias.view(state).view(*weight.shape[:2], 1)]
+
+    @property
+    def at(self) -> list[int] | slice:
+        """An index of the classes that reach the output."""
+        return list(self.picked) if self.picked else slice(None)
 
     def gather(self, state: State) -> Tensor:
         """A copy of the head's entries, one row for each sample and class: (T K, B [+ 1])."""
-        weight = self.weight.view(state)
-        parts = (
-            [weight]
-            if self.bias is None
-            else [weight, self.bias.view(state).reshape(len(state), -1, 1)]
-        )
-        return torch.cat(parts, 2).flatten(0, 1)
+        return torch.cat([view[:, self.at] for view in self.views(state)], 2).flatten(0, 1)
 
-    def scatter(self, state: Tensor, rows: Tensor) -> None:
+    def scatter(self, state: State, rows: Tensor) -> None:
         """The inverse of `gather`."""
-        rows = rows.unflatten(0, (len(state), -1))
-        self.weight.view(state).copy_(rows[..., : self.weight.shape[1]])
-        if self.bias is not None:
-            self.bias.view(state).copy_(rows[..., -1].reshape(-1, *self.bias.shape))
+        parts = rows.unflatten(0, (len(state), -1)).tensor_split([self.weight.shape[1]], 2)
+        for view, part in zip(self.views(state), parts, strict=False):
+            view[:, self.at] = part.to(view)
 
 
 class Features(Term):
@@ -66,8 +85,7 @@ class Features(Term):
 
     def __init__(self, head: Head, features: Tensor, slopes: Tensor | None, positions: int) -> None:
         self.head, self.features, self.slopes, self.positions = head, features, slopes, positions
-        self.weights = [weight for weight in head if weight is not None]
-        self.classes = head.weight.shape[0]
+        self.weights, self.classes = head.weights, head.classes
         self.work = features.numel() * self.classes
         self.nbytes = features.nbytes + (0 if slopes is None else slopes.nbytes)
 
@@ -100,10 +118,10 @@ class Features(Term):
         return values.unflatten(1, (-1, self.positions)).mT.flatten(1)
 
     def jvp(self, state: State) -> Tensor:
-        weight, inputs = self.head.weight.view(state), self.head.weight.shape[1]
-        out = kernels.shared_right(self.features[:, :inputs], weight.mT)
-        if self.head.bias is not None:
-            out.addcmul_(self.features[:, -1:], self.head.bias.view(state).reshape(len(out), 1, -1))
+        weight, *bias = (view[:, self.head.at] for view in self.head.views(state))
+        out = kernels.shared_right(self.features[:, : weight.shape[2]], weight.mT)
+        if bias:
+            out.addcmul_(self.features[:, -1:], bias[0].mT)
         if self.slopes is not None:
             out *= self.slopes
         return self.by_output(out)
@@ -112,6 +130,9 @@ class Features(Term):
         g, inputs = self.by_feature(coefficients), self.head.weight.shape[1]
         if self.slopes is not None:
             g = g * self.slopes
+        if self.head.picked:
+            added = (g.mT @ self.features).flatten(0, 1)
+            return self.head.scatter(state, self.head.gather(state).add_(added))
         kernels.add_products(self.head.weight.view(state), g, self.features[:, :inputs])
         if self.head.bias is not None:
             bias = self.head.bias.view(state)
@@ -119,14 +140,13 @@ class Features(Term):
 
     def add_rows_(self, dense: Tensor) -> None:
         """Each class's row holds the features, in that class's columns."""
-        if self.positions > 1:
+        if self.positions > 1 or self.head.picked:
             return super().add_rows_(dense)
         slopes = 1 if self.slopes is None else self.slopes[:, None]
         parts = self.features.tensor_split([self.head.weight.shape[1]], 1)
-        for weight, features in zip(self.head, parts, strict=True):
-            if weight is not None:
-                target = weight.view(dense).view(len(features), self.classes, self.classes, -1)
-                target.diagonal(0, 1, 2).add_(features[..., None] * slopes)
+        for weight, features in zip(self.weights, parts, strict=False):
+            target = weight.view(dense).view(len(features), self.classes, self.classes, -1)
+            target.diagonal(0, 1, 2).add_(features[..., None] * slopes)
 
 
 @functools.lru_cache(maxsize=4)
@@ -154,11 +174,25 @@ def _only_reshapes(tape: Tape) -> bool:
     )
 
 
+def _picked(pull: Callable[[Tensor], Tensor | None], ones: Tensor) -> tuple[int, ...] | None:
+    """The class that each of an example's outputs seems to be, if each has one of its own."""
+    count = ones[0, 0].numel()
+    places = torch.arange(1, count + 1).to(ones).view(ones.shape[2:])
+    plain, numbered = (
+        None if (g := pull(seed)) is None else g.abs_().sum((0, 1, 2))
+        for seed in (ones.clone(), ones * places)
+    )
+    if plain is None or numbered is None or len(found := plain.nonzero()[:, 0]) != count:
+        return None
+    return tuple(found[(numbered[found] / plain[found]).argsort()].tolist())
+
+
 def as_features(tape: Tape, output: Tensor) -> Features | None:
     """The Jacobian as features, if the weights are one linear layer's and what follows allows it.
 
-    What follows may reshape, pick or average positions, or act on each entry alone. Which it does
-    is read off a few cotangents, for every batch, unless it plainly only reshapes.
+    What follows may reshape, pick or average positions, pick a few of many classes, or act on each
+    entry alone. Which it does is read off a few cotangents, for every batch, unless it plainly only
+    reshapes.
     """
     op, layout, examples = tape.ops[0], Layout(0), len(output)
     rule = op.rule
@@ -184,12 +218,24 @@ def as_features(tape: Tape, output: Tensor) -> Features | None:
 
     if len(rule.shape) == 2 and output.shape[-1] == classes and _only_reshapes(tape):
         return Features(head, features(None), None, 1)
-    assert tape.output is not None
+
+    def pull(cotangents: Tensor) -> Tensor | None:
+        """At the layer's output, (W, N, S, K)."""
+        assert tape.output is not None
+        reached = [gs[0] for step, gs in tape.pull({tape.output: lambda: cotangents}) if step is op]
+        if not reached or reached[0] is None:
+            return None
+        return rule.by_position(reached[0], layout, examples)[..., head.at].to(output.dtype)
+
     probes = _probes(output.shape, tape.dtype, output.device)
-    reached = [gs[0] for step, gs in tape.pull({tape.output: lambda: probes}) if step is op]
-    if not reached or reached[0] is None:
+    if output[0].numel() < _PICKED_FROM <= classes:
+        if (picked := _picked(pull, probes[:1])) is None:
+            return None
+        head, classes = head._replace(picked=picked), len(picked)
+    each = list(map(pull, probes.split(1) if head.picked else [probes]))
+    if each[0] is None:
         return None
-    pulled = rule.by_position(reached[0], layout, examples).to(output.dtype)
+    pulled = torch.cat([part for part in each if part is not None]) if each[1:] else each[0]
     slopes, scaled, positions = pulled[0], pulled[1:], pulled.shape[2]
     scales = probes[1:].reshape(len(scaled), examples, -1)
 

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._data import Batch, Batches, Conventions, check_targets
 from .._jacobian import Jacobian, OutputInfo
+from .._jacobian.features import Features
 from .._runtime.arguments import one_of
 from .._runtime.errors import FastlinError
 from . import unobserved
@@ -58,6 +59,10 @@ class Likelihood:
     def target(self, batch: Batch, output: Tensor) -> Tensor | None:
         """What J D should come to, (M,), or None for zero."""
         return None
+
+    def fitted_rows(self, jacobian: Jacobian) -> Jacobian:
+        """The Jacobian of whatever has the noise, which is usually the output itself."""
+        return jacobian
 
     def weighted(self, batch: Batch, jacobian: Jacobian) -> Weights:
         return Weights(None, None, self.target(batch, jacobian.output))
@@ -274,6 +279,16 @@ class Logits(TaskLikelihood):
 
     def read(self, batch: Batch) -> Batch:
         return super().read(self.conventions.with_next_tokens(batch))
+
+    def fitted_rows(self, jacobian: Jacobian) -> Jacobian:
+        """A vocabulary's logits have their noise before any soft cap, so that they share rows."""
+        term, conventions = jacobian.features, self.conventions
+        if term is None or term.slopes is None or not conventions.has_many_tokens:
+            return jacobian
+        if term.classes != conventions.vocabulary:
+            return jacobian
+        plain = Features(term.head, term.features, None, term.positions)
+        return replace(jacobian, terms=[(jacobian.terms[0][0], plain)])
 
     def target(self, batch: Batch, output: Tensor) -> None:
         check_unused_labels(batch, output)

@@ -380,6 +380,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         output, likelihood = jacobian.output, self.likelihood
         if not self.output_shape:
             self.output_shape, self.output_info = tuple(output.shape), jacobian.info
+        jacobian = likelihood.fitted_rows(jacobian)
         factors, observed, target = likelihood.weighted(batch, jacobian)
         hessian, bounds = likelihood.hessian(batch, output), [0, jacobian.n_rows]
         if factors is not None:

@@ -90,7 +90,8 @@ def reproduces_output(jacobian: Jacobian, parameters: Sequence[Tensor], eps: flo
     weight = term.head.weight
     own = next(p for p in parameters if p.numel() == len(weight.columns)).detach().reshape(1, -1)
     some = slice(None, None, -(-term.classes // _CLASSES_CHECKED))
-    products = term.features[:, : weight.shape[1]] @ weight.at(own, 0)[0, some].to(term.features).T
+    rows = weight.at(own, 0)[0, term.head.at][some]
+    products = term.features[:, : weight.shape[1]] @ rows.to(term.features).T
     outputs = term.by_feature(jacobian.output.view(1, -1))[0, :, some]
     gap, spread = (outputs - products).diff(dim=0), outputs.diff(dim=0).norm()  # free of any bias
     return bool(gap.norm() < eps**0.5 * spread)

@@ -62,7 +62,14 @@ def height_of(J: TaskJacobian, first: Jacobian) -> int | None:
 def _suits_exact(J: TaskJacobian, workload: Workload) -> bool:
     """Whether to decompose J itself. Where that is plainly too large, the model is not run."""
     least = J.batches.examples or J.count or J.n_params
-    if not J.may_be_head and min(least, J.n_params) * J.n_params > _LARGEST_BASIS:
+    if J.likelihood.conventions.has_many_tokens:  # each dense row would pass through all the logits
+        quick = replace(workload, purpose="rows", schedules=frozenset({"features", "streamed"}))
+        if not J.may_be_head or J.first(quick).jacobian.feature_matrix is None:
+            J.log.add(
+                "Choice", "Sketch, because a language model's rows are too costly to write out"
+            )
+            return False
+    elif not J.may_be_head and min(least, J.n_params) * J.n_params > _LARGEST_BASIS:
         J.log.add("Choice", f"Sketch, because {J.n_params:,} parameters are too many to decompose")
         return False
     first = J.first(replace(workload, purpose="rows")).jacobian
@@ -72,8 +79,8 @@ def _suits_exact(J: TaskJacobian, workload: Workload) -> bool:
     if first.feature_matrix is not None:
         size, small = f"{size} features", side <= _WIDEST_FEATURES
     else:
-        quick = width <= _NARROW or (height and height * width * side <= _MOST_WORK)
-        size, small = f"{size} parameters", bool(quick) and side * width <= _LARGEST_BASIS
+        soon = width <= _NARROW or (height and height * width * side <= _MOST_WORK)
+        size, small = f"{size} parameters", bool(soon) and side * width <= _LARGEST_BASIS
     offsets = (workload.vectors + 1) * J.n_params * J.dtype.itemsize * exact.holds_samples(J, first)
     if small and Decomposition.nbytes(side, width, J.dtype.itemsize) + offsets <= workload.budget:
         J.log.add("Choice", f"Exact, because {size} are few enough to decompose")

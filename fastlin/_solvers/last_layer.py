@@ -34,7 +34,7 @@ class Gathered:
     """A copy of the head's offsets and velocity, with a row for each sample and class."""
 
     def __init__(self, state: State, head: Head) -> None:
-        self._state, self._head, self._classes = state, head, head.weight.shape[0]
+        self._state, self._head, self._classes = state, head, head.classes
         self.offsets = head.gather(state.offsets)
         if state.velocity is None:
             self.velocity = torch.zeros_like(self.offsets)
@@ -58,7 +58,7 @@ class Spanning:
 
     def __init__(self, state: State, head: Head, *, once: bool) -> None:
         """Writing back reads the state as it is now, so that is copied unless it happens `once`."""
-        self._state, self._head, self._classes = state, head, head.weight.shape[0]
+        self._state, self._head, self._classes = state, head, head.classes
         self._sources = (
             [state.offsets] if state.velocity is None else [state.offsets, state.velocity]
         )
@@ -126,7 +126,7 @@ class FeatureDescent:
         cache = J.cache
         assert cache is not None and cache.head is not None
         head, first, seconds = cache.head, next(cache.chunks()), workload.machine.seconds
-        classes, width = head.weight.shape[0], first.features.shape[1]
+        classes, width = head.classes, first.features.shape[1]
         rows, examples = workload.vectors * classes, len(cache) * first.bounds[1]
         del first
         budget = max(_NEGLIGIBLE, workload.budget - cache.store.resident)

@@ -283,7 +283,7 @@ class _SketchRun(Run[Form]):
         J.first(self._workload)
         matrix = widest_matrix(J, head, self._given, self._prior.seed)
         self._sums = SketchSums(J, matrix, head, self._given, self._budget)
-        drawn = J.shard.samples * self._sums.matrix.width * (head.weight.shape[0] if head else 1)
+        drawn = J.shard.samples * self._sums.matrix.width * (head.classes if head else 1)
         what, remedy = f"The sketch of {J.shard.samples} samples", "Use fewer samples"
         require(drawn * J.dtype.itemsize, self._whole.budget, what, f"{remedy}, or raise `memory`")
         offsets = torch.empty(J.shard.samples, 0, dtype=J.dtype, device=J.device)

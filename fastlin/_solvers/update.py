@@ -84,7 +84,7 @@ def _own_ridge(form: Updatable, ridge: float) -> float:
 
 
 def _classes(spectrum: Spectrum) -> int:
-    return spectrum.head.weight.shape[0] if spectrum.head else 1
+    return spectrum.head.classes if spectrum.head else 1
 
 
 def _left(spectrum: Spectrum, ridge: float, outputs: int) -> float:
@@ -301,7 +301,7 @@ def _to_sketch(
         spectrum = _pending(old, sums, least * resolution.least_share)
     if spectrum is None:
         rows = ((hashed(some), targets) for some, targets in _equivalent_rows(old, matrix.buckets))
-        plain = head and Head.plain(head.weight.shape[0], matrix.width)
+        plain = head and Head.plain(head.classes, matrix.width)
         spectrum = _decompose(sums, rows, plain, settings, J.dtype)
     spectrum = replace(spectrum, **totals)
 

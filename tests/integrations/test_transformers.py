@@ -414,6 +414,46 @@ def test_generating(kind, params):
     assert (found.mutual_information[found.mask] > 0).all()
 
 
+@pytest.mark.parametrize("how", ["config", "criteria", "float mask", "no mask"])
+def test_generated_padding_is_not_scored(how):
+    model, _, _, posterior = scored("gpt2", "last_layer")
+    prompt, settings = text([3, 2], "left"), {"max_new_tokens": 5, "suppress_tokens": [0, 1]}
+    expected = generate(posterior, **prompt, **settings)
+    if how == "config":
+        model.generation_config.eos_token_id = int(expected.tokens[0, 3])
+        settings = {"generation_config": T.GenerationConfig(**settings)}
+    elif how == "criteria":
+        settings["stopping_criteria"] = [lambda ids, _, **kw: torch.arange(2) == 0]
+    else:
+        prompt["attention_mask"] = None if how == "no mask" else prompt["attention_mask"].double()
+    found = generate(posterior, **prompt, **settings)
+    assert found.mask[0].sum() == (5 if "mask" in how else 1) and found.tokens[found.mask].all()
+    length = found.mask.shape[1]
+    assert_close(found.log_prob[found.mask], expected.log_prob[:, :length][found.mask], 1e-10)
+
+
+def test_a_decoder_s_forced_start_is_not_scored_and_right_padding_is_refused():
+    start = torch.tensor([[5, 6], [7, 8]])  # the model puts its own first token before these
+    settings = {"decoder_input_ids": start, "max_new_tokens": 2, "min_new_tokens": 2}
+    found = generate(scored("t5", "last_layer")[3], **text([3, 2]), **settings)
+    assert found.mask.tolist() == [[False, False, False, True, True]] * 2
+    with pytest.raises(FastlinError, match="padding_side='left'"):
+        generate(scored("gpt2", "last_layer")[3], **text([3, 2]))
+
+
+@pytest.mark.parametrize("how", ["pad tokens", "collated"])
+def test_a_target_s_padding_is_known_however_it_is_marked(how):
+    model, clean = build("t5"), translation([4, 2, 3], "right")
+    if how == "collated":
+        made = model.prepare_decoder_input_ids_from_labels(clean["labels"])
+        other = clean | {"decoder_input_ids": made}
+    else:
+        other = clean | {"labels": clean["labels"].clamp_min(0)}
+    expected, got = (fastlin.fit(model, batch, "classification") for batch in (clean, other))
+    assert got.predict(other).mask.equal(clean["labels"] != -100)
+    assert_close(score(got, **other).variance, score(expected, **clean).variance, 1e-10)
+
+
 def test_what_cannot_be_scored():
     model, batch = build("gpt2"), text([3, 3])
     posterior = fastlin.fit(model, batch, "classification")

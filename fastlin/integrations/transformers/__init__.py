@@ -10,16 +10,14 @@ from torch.nn.functional import pad
 from ..._api.posterior import Posterior
 from ..._data import IGNORED, Inputs, as_batch
 from ..._likelihood import Likelihood
-from ..._model import device_of, eval_context, locked
+from ..._model import locked
 from ..._operators import DatasetJacobian
 from ..._planner import Workload
 from ..._runtime.errors import FastlinError
+from ._generation import generated
 from ._tokens import TokenScores, token_scores
 
 __all__ = ["Scores", "generate", "score"]
-
-#: The arguments of `generate` that an encoder reads.
-_ENCODER_INPUTS = "attention_mask", "inputs_embeds"
 
 
 @dataclass(frozen=True)
@@ -111,13 +109,16 @@ def score(posterior: Posterior, /, *, batch_size: int | None = None, **inputs: A
     _check(posterior)
     whole, causal = as_batch(inputs, 0), posterior._conventions.causal
     inputs, labels = dict(whole.inputs.kwargs), whole.labels
+    tokens: Tensor | None
     if causal:
         tokens, mask = _causal(posterior, inputs, labels)
         labels = pad(tokens[:, 1:].where(mask[:, 1:], IGNORED), (0, 1), value=IGNORED)
     elif labels is None or labels.ndim != 2:
         raise FastlinError("Pass the tokens to score as `labels`, of shape (N, S).")
     else:
-        tokens, mask = labels, labels != IGNORED
+        if "decoder_input_ids" not in inputs:
+            labels = posterior._conventions.without_padding(labels)
+        tokens, mask = whole.labels, labels != IGNORED
 
     def collect(J: DatasetJacobian[Likelihood], workload: Workload) -> list[Tensor]:
         parts = []
@@ -142,17 +143,12 @@ def score(posterior: Posterior, /, *, batch_size: int | None = None, **inputs: A
         if posterior._form.shard.samples < 2 and not posterior._form.exact:
             raise FastlinError("One sample has no spread. Fit with samples=2 or more.")
         found = posterior._over(posterior._batches((inputs, labels), batch_size), False, collect)
+    assert tokens is not None
     tokens, mask = tokens.to(found[0].device), mask.to(found[0].device)
     found = [(values.roll(1, 1) if causal else values).where(mask, 0) for values in found]
     if not all(values.isfinite().all() for values in found):
         raise FastlinError("The model's output or its gradient is NaN or infinite on this text.")
     return Scores(tokens, mask, *found)
-
-
-def _until_the_end(tokens: Tensor, ends: Any) -> Tensor:
-    """Which of the generated `tokens` come no later than their sequence's first of `ends`."""
-    ended = torch.isin(tokens, tokens.new_tensor([] if ends is None else ends)).long()
-    return ended.cumsum(1) == ended
 
 
 def generate(posterior: Posterior, /, *, batch_size: int | None = None, **arguments: Any) -> Scores:
@@ -167,61 +163,12 @@ def generate(posterior: Posterior, /, *, batch_size: int | None = None, **argume
         arguments: Those of `model.generate`, such as a tokenizer's output and `max_new_tokens`.
     """
     _check(posterior)
-    model: Any = posterior._model
     if not posterior._conventions.native:
         raise FastlinError(
             "The model has no `generate`. Generate the text yourself, and call score."
         )
-    name, causal = model.main_input_name, posterior._conventions.causal
-    prompt = arguments.pop("inputs", None) if name not in arguments else arguments.pop(name)
-    if not isinstance(prompt, Tensor):
-        raise FastlinError(
-            f"Pass the prompt as `{name}`, in a tensor with a row for each sequence."
-        )
-    with locked(model):
-        device = device_of(model)
-        arguments = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in arguments.items()}
-        given = {name: prompt.to(device)}
-        with eval_context(model, device):
-            made = model.generate(**given | arguments | {"return_dict_in_generate": True})
-        tokens = made["sequences"]
-        del made
-        settings = arguments.get("generation_config") or model.generation_config
-        ends = arguments.get("eos_token_id", settings.eos_token_id)
-        given |= {key: arguments[key] for key in _ENCODER_INPUTS if arguments.get(key) is not None}
-        given = {
-            key: value.repeat_interleave(len(tokens) // len(prompt), 0)
-            for key, value in given.items()
-        }
-        start = (
-            prompt.shape[1]
-            if causal
-            else arguments.get("decoder_input_ids", tokens[:, :1]).shape[1]
-        )
-        new = pad(_until_the_end(tokens[:, start:], ends), (start, 0))
-        if causal:
-            real = (
-                pad(
-                    given.get("attention_mask", torch.ones_like(given[name])),
-                    (0, tokens.shape[1] - start),
-                )
-                | new
-            )
-            return score(
-                posterior,
-                batch_size=batch_size,
-                input_ids=tokens,
-                attention_mask=real,
-                labels=tokens.where(new, IGNORED),
-            )
-        labels = tokens.where(new, IGNORED)[:, 1:]
-        found = score(
-            posterior,
-            batch_size=batch_size,
-            **given,
-            decoder_input_ids=tokens[:, :-1],
-            labels=labels,
-        )
-    return Scores(
-        tokens, new, *(pad(getattr(found, field), (1, 0)) for field in TokenScores._fields)
-    )
+    with locked(posterior._model):
+        tokens, new, inputs = generated(posterior._model, posterior._conventions.causal, arguments)
+        found = score(posterior, batch_size=batch_size, **inputs)
+    first = (tokens.shape[1] - found.tokens.shape[1], 0)  # a decoder's, which nothing predicts
+    return Scores(tokens, new, *(pad(getattr(found, name), first) for name in TokenScores._fields))

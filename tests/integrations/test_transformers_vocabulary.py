@@ -1,0 +1,94 @@
+"""Default fits at a vocabulary so large that no work may be done for each of its words."""
+
+import datasets
+import pytest
+import torch
+import transformers as T
+
+import fastlin
+from fastlin import SGD, Sketch
+from fastlin._forms import wide_head
+from fastlin.integrations.transformers import score
+from tests.helpers.allocations import Allocations
+from tests.helpers.oracle import ANY_PROGRESS
+from tests.helpers.support import assert_close
+from tests.integrations.test_transformers import BERT, SCALES, SPECIAL, build, covariance, text
+
+pytestmark = ANY_PROGRESS
+WORDS, ANSWERS = 5000, [4100, 7, 900, 8]
+
+
+def answers(returned):
+    return returned.logits[:, -1, ANSWERS]
+
+
+def hidden(model, batch):
+    return model.base_model(**batch).last_hidden_state.detach()
+
+
+@pytest.mark.parametrize("held", [0, 1 << 24])
+@pytest.mark.parametrize("examples", [1, 6])
+def test_multiple_choice_is_a_head_of_a_few_classes(examples, held, tmp_path, monkeypatch):
+    monkeypatch.setattr(wide_head, "MOST_HELD", held)
+    model, data = build("gpt2", vocab_size=WORDS), text([3] * 6)
+    new = text([2] * examples, seed=1)
+    with Allocations() as seen:
+        posterior = fastlin.fit(model, data, "classification", output=answers, samples=2, **SCALES)
+    assert seen.largest <= 6 * 3 * WORDS * 8 and "Exact, from J J' for one" in posterior.explain()
+    posterior.update(more := text([4] * 5, seed=2)).save(tmp_path / "p")
+    F, K = torch.cat([hidden(model, b)[:, -1] for b in (data, more)]), hidden(model, new)[:, -1]
+    expected = torch.kron(K @ covariance(F) @ K.T, torch.eye(4).double())
+    assert_close(
+        fastlin.load(tmp_path / "p", model, output=answers).predict(new).covariance, expected, 1e-8
+    )
+    assert_close(posterior.module()(**new).variance.flatten(), expected.diagonal(), 1e-8)
+
+
+@pytest.mark.parametrize("solver", [None, Sketch(), SGD(0.2, epochs=800)], ids=str)
+def test_picked_classes_keep_their_order_and_their_bias(solver):
+    torch.manual_seed(0)
+    model, (x, y, new) = torch.nn.Linear(4, 1100).double(), torch.randn(3, 9, 4).double()
+    picked, scales = [1050, 7, 900, 8], {} if isinstance(solver, SGD) else SCALES
+    settings = {"params": "last_layer", "solver": solver, "prior_std": 0.3} | scales
+    posterior = fastlin.fit(model, (x, y), "regression", output=lambda z: z[:, picked], **settings)
+    F, K = (torch.nn.functional.pad(t, (0, 1), value=1) for t in (x, new))
+    gain = covariance(F) @ F.T / 0.2**2 if scales else F.pinverse()
+    expected = model(new)[:, picked] + K @ gain @ (y - model(x)[:, picked])
+    assert_close(posterior.predict(new).mean, expected.detach(), 1e-2 if solver else 1e-8)
+
+
+def test_a_ragged_data_set_is_read_at_each_prompt_s_own_last_token():
+    model, rows = build("gpt2", vocab_size=WORDS), [[5, 6, 7, 8], [9, 4], [3, 3, 11]]
+    data = datasets.Dataset.from_dict({"input_ids": rows})
+    alone = [{"input_ids": torch.tensor([row])} for row in rows]
+    got, expected = (
+        fastlin.fit(model, each, "classification", output=answers, **SCALES).predict(each)
+        for each in (data, alone)
+    )
+    assert_close(got.output, expected.output, 1e-10)
+    assert_close(got.variance, expected.variance, 1e-8)
+
+
+def test_soft_capped_logits_share_their_rows():
+    torch.manual_seed(0)
+    sizes = BERT | SPECIAL | {"vocab_size": WORDS, "num_key_value_heads": 1, "head_dim": 4}
+    config = T.Gemma2Config(**sizes, final_logit_softcapping=3.0, initializer_range=0.4)
+    model, data, new = T.Gemma2ForCausalLM(config).double().eval(), text([4, 2]), text([3], seed=1)
+    posterior = fastlin.fit(model, data, "classification", **SCALES)
+    F, K = hidden(model, data)[data["attention_mask"] > 0], hidden(model, new)[0]
+    slopes = 1 - (model(**new).logits[0].detach() / 3).square()
+    expected = (K @ covariance(F) * K).sum(1, True) * slopes.square()
+    assert slopes.min() < 0.5 and "for one class" in posterior.explain()
+    assert_close(posterior.predict(new).variance[0], expected, 1e-8)
+    assert (score(posterior, **new).variance[0, 1:] > 0).all()
+
+
+def test_a_few_inner_parameters_are_sketched_and_calibrated_a_sample_at_a_time():
+    model, data = build("llama", vocab_size=WORDS), text([30, 28])
+    posterior = fastlin.fit(model, data, "classification", params="model.norm.weight")
+    assert "Sketch, because" in posterior.explain()
+    ids, real = data["input_ids"], data["attention_mask"][:, 1:] > 0
+    probs = posterior.calibrate(data).predict(data).probs[:, :-1].gather(2, ids[:, 1:, None])
+    found = float(posterior.explain().split("nll ")[1].split()[0])
+    assert "on 56 labels" in posterior.explain()
+    assert found == pytest.approx(float(-probs[real].log().mean()), rel=0.02)
