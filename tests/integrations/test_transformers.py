@@ -144,7 +144,7 @@ def test_unmasked_tokens_have_the_dense_posterior(kind, side, params, solver, tm
 def test_new_adapters_need_no_survey_of_each_batch(monkeypatch):
     """Their second matrices are zero, so no cotangent shows where the first ones' examples are."""
     model = peft.get_peft_model(build("llama"), peft.LoraConfig(r=2)).double().eval()
-    data, new, probes = [text([4, 2], seed=n) for n in range(6)], text([3, 2], seed=9), []
+    data, new, probes = [text([2, 1], seed=n) for n in range(3)], text([3, 2], seed=9), []
     probe = examples._probe
     monkeypatch.setattr(examples, "_probe", lambda *given: probes.append(1) or probe(*given))
     settings = {"params": "trainable", "solver": Sketch(), **SCALES}

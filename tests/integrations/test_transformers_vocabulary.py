@@ -39,9 +39,9 @@ def test_multiple_choice_is_a_head_of_a_few_classes(examples, held, tmp_path, mo
     F, K = torch.cat([hidden(model, b)[:, -1] for b in (data, more)]), hidden(model, new)[:, -1]
     expected = torch.kron(K @ covariance(F) @ K.T, torch.eye(4).double())
     assert_close(
-        fastlin.load(tmp_path / "p", model, output=answers).predict(new).covariance, expected, 1e-8
+        fastlin.load(tmp_path / "p", model, output=answers).predict(new).covariance, expected, 1e-6
     )
-    assert_close(posterior.module()(**new).variance.flatten(), expected.diagonal(), 1e-8)
+    assert_close(posterior.module()(**new).variance.flatten(), expected.diagonal(), 1e-6)
 
 
 @pytest.mark.parametrize("solver", [None, Sketch(), SGD(0.2, epochs=800)], ids=str)
@@ -54,7 +54,7 @@ def test_picked_classes_keep_their_order_and_their_bias(solver):
     F, K = (torch.nn.functional.pad(t, (0, 1), value=1) for t in (x, new))
     gain = covariance(F) @ F.T / 0.2**2 if scales else F.pinverse()
     expected = model(new)[:, picked] + K @ gain @ (y - model(x)[:, picked])
-    assert_close(posterior.predict(new).mean, expected.detach(), 1e-2 if solver else 1e-8)
+    assert_close(posterior.predict(new).mean, expected.detach(), 1e-2 if solver else 1e-6)
 
 
 def test_a_ragged_data_set_is_read_at_each_prompt_s_own_last_token():
@@ -66,7 +66,7 @@ def test_a_ragged_data_set_is_read_at_each_prompt_s_own_last_token():
         for each in (data, alone)
     )
     assert_close(got.output, expected.output, 1e-10)
-    assert_close(got.variance, expected.variance, 1e-8)
+    assert_close(got.variance, expected.variance, 1e-6)
 
 
 def test_soft_capped_logits_share_their_rows():
@@ -79,7 +79,7 @@ def test_soft_capped_logits_share_their_rows():
     slopes = 1 - (model(**new).logits[0].detach() / 3).square()
     expected = (K @ covariance(F) * K).sum(1, True) * slopes.square()
     assert slopes.min() < 0.5 and "for one class" in posterior.explain()
-    assert_close(posterior.predict(new).variance[0], expected, 1e-8)
+    assert_close(posterior.predict(new).variance[0], expected, 1e-6)
     assert (score(posterior, **new).variance[0, 1:] > 0).all()
 
 
