@@ -101,7 +101,7 @@ class Posterior:
         """The posterior at `inputs`, on the model's device.
 
         If `inputs` are tensors that require grad, the result can be differentiated, once, with
-        respect to them. That runs the model again through plain autograd, which is far slower.
+        respect to them. That runs the model again through plain autograd.
 
         Args:
             inputs: In any form that `fit` takes for its data. Labels are not used.
