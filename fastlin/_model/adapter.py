@@ -267,7 +267,9 @@ class ModelAdapter:
         if self._draws:
             with claim(GENERATORS):
                 set_generator_states(before[0], generator_states())
-        if again.shape != output.shape or not torch.allclose(again, output, 1e-5, 1e-7, True):
+        if again is not output and (
+            again.shape != output.shape or not torch.allclose(again, output, 1e-5, 1e-7, True)
+        ):
             raise FastlinError(
                 "The model's output is random in eval mode, so it has no one Jacobian. Make "
                 "the noise depend on self.training, as in F.dropout(x, p, self.training)."

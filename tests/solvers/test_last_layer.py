@@ -110,10 +110,10 @@ def test_a_head_that_cannot_be_kept_warns_and_is_still_right():
     assert posterior.report.passes == 2
 
 
-def test_a_head_tied_to_the_embedding_varies_in_both_places():
+def test_a_tied_head_that_is_named_varies_in_both_places():
     model, inputs = build("tied")
     batches = labelled(inputs, [4, 4, 1], 2, 11)
-    assert_fits_as_dense(model, batches, "last_layer", ["words.weight"], data=iter(batches))
+    assert_fits_as_dense(model, batches, "head.weight", ["words.weight"])
     assert_fits_as_dense(model, batches, "head", ["words.weight"])
 
 
