@@ -113,6 +113,10 @@ class Posterior:
         """
         if keep_samples not in (None, True, False):
             raise FastlinError(f"keep_samples must be True, False or None, not {keep_samples!r}.")
+        if torch._C._are_functorch_transforms_active():
+            raise FastlinError(
+                "torch.func cannot transform predict. Use autograd, or a last layer's module()."
+            )
         with locked(self._model):
             linearizer, form, watching = self._bound(), self._form, torch.is_grad_enabled()
             likelihood, lone = self._likelihood(), None
@@ -214,7 +218,9 @@ class Posterior:
         if self._form.shard.samples < 2 and not self._form.exact:
             raise FastlinError("One sample has no spread. Fit with samples=2 or more.")
         with locked(self._model):
-            return module_of(self, self._bound())
+            linearizer = self._bound()
+            check_fingerprint(self._model, self._header.fingerprint)  # it is copied whole anyway
+            return module_of(self, linearizer)
 
     def _on(self, model: Any) -> "Posterior":
         """The same posterior for a copy of the model, in any dtype; or for None, with no model."""

@@ -23,6 +23,7 @@ from .._model import (
     eval_context,
     fingerprint,
     locked,
+    modules_of,
     same,
 )
 from .._planner import Linearizer
@@ -44,7 +45,7 @@ _FEW_CLASSES = 32
 _TOLERANCE = 5e-3
 _CHANGED = (
     "This module's weights or buffers have been changed, and its variance is that of the old "
-    "ones. Fit the new weights, and call posterior.module() again."
+    "ones. Call posterior.module() again, after fitting any new weights."
 )
 _twinning = threading.Lock()
 
@@ -112,6 +113,11 @@ class PosteriorModule(nn.Module):
         """Does nothing: the posterior is of the model in eval mode."""
         return self
 
+    def _keep_eval(self) -> None:
+        """`apply`, or a loop over `modules()`, reaches the model without going through `train`."""
+        if any(module.training for module in modules_of(self.model)):
+            self.model.eval()
+
     def explain(self) -> str:
         """Whether its calls are plain tensor operations or go through `predict`, and why."""
         return "\n".join(self._remarks) or "not called yet"
@@ -169,6 +175,7 @@ class PosteriorModule(nn.Module):
         elif reason is None:
             if not self._watch.tensors_unchanged():
                 raise FastlinError(_CHANGED)
+            self._keep_eval()
             reason = next(filter(None, self._checked.values()), None)
         found = reason or self._plain(args, kwargs)[0]
         if not isinstance(found, str):
@@ -216,6 +223,7 @@ class PosteriorModule(nn.Module):
     def _tried(self, args: Arguments, kwargs: Keywords) -> Any:
         """The result by plain operations, checked once on each path; or why there is none."""
         transformed = torch._C._are_functorch_transforms_active()
+        self._keep_eval()
         if not (self._examined or self._obstacle or transformed):
             self._examine(args, kwargs)
         if self._obstacle is not None:

@@ -3,15 +3,16 @@
 from .adapter import (
     Mode,
     ModelAdapter,
-    copied,
     device_of,
     twice_differentiable,
 )
 from .columns import Columns, Params, choose, is_continuous
+from .copying import copied
 from .eval_context import detached, eval_context, locked
 from .fingerprint import check_fingerprint, fingerprint, is_fingerprint, state_of
 from .head_trace import NOT_LAST_LAYER, HeadTrace
 from .independence import IndependenceCheck
+from .parts import modules_of
 from .readout import Readout, Selector
 from .tangents import Value, pushed, same
 from .tapped import Tapped

@@ -1,6 +1,5 @@
 """Calling the user's model: its device, its precision, its inputs and its output."""
 
-import copy
 import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,12 +14,13 @@ from .._kernels import state_dtype
 from .._runtime.errors import FastlinError, warn
 from .._runtime.threads import BACKEND_FLAGS, GENERATORS, claim
 from .columns import is_continuous
+from .copying import copied
 from .eval_context import locked
 from .first_pass import hidden_parameters, model_generator_states, others_draw
 from .independence import IndependenceCheck
 from .inner_gradients import InnerGradients
 from .input_casts import Cast, alternatives, cast
-from .parts import buffers_of, modules_of, parameters_of
+from .parts import modules_of, parameters_of
 from .products import FastProducts, largest_matrix, worth_swapping
 from .readout import Readout
 
@@ -66,21 +66,6 @@ def device_of(model: nn.Module) -> torch.device:
 
 def _complex(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype == torch.float64 else torch.complex64
-
-
-def copied(model: nn.Module, *, share: bool = False) -> nn.Module:
-    """A deep copy, without the graphs that pruning and the older weight_norm leave behind.
-
-    With `share`, its dense parameters and buffers are new tensors on the same memory.
-    """
-    modules = modules_of(model)
-    held = (value for module in modules for value in vars(module).values())
-    with torch.inference_mode(False), torch.no_grad():  # TorchScript copies by cloning
-        cut = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
-        for t in (*parameters_of(modules), *buffers_of(modules)) if share else ():
-            if type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided:
-                cut[id(t)] = t.data if type(t) is Tensor else nn.Parameter(t.data, t.requires_grad)
-        return copy.deepcopy(model, cut)
 
 
 def _converted(model: nn.Module, dtype: torch.dtype) -> nn.Module:

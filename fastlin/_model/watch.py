@@ -1,8 +1,9 @@
 """Noticing that a model's state may have changed, without reading all of it."""
 
 import functools
-import math
+import random
 import weakref
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,11 +20,16 @@ _PLAIN, _STRIDED = (Tensor, nn.Parameter), torch.strided
 
 #: Weak references to the watches that have remembered a state.
 _watches: set["weakref.ref[Watch]"] = set()
+#: Whether a compiled optimiser has stepped some model since a watch last looked.
+_compiled = SimpleNamespace(stepped=False)
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """A fused optimiser leaves version counters alone, and may move only a table's few rows."""
-    if torch.compiler.is_compiling() or not _watches:
+    if torch.compiler.is_compiling():
+        _compiled.stepped = True  # which the compiled code repeats, with no break in its graph
+        return
+    if not _watches:
         return
     stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
     for reference in _watches.copy():
@@ -46,15 +52,17 @@ def _saves_more(kind: type[nn.Module]) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _places(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int], tuple[int]]:
-    """The shape and stride of a probe, which is spread over a matrix's rows and its columns."""
+def _places(
+    shape: tuple[int, ...], strides: tuple[int, ...], device: torch.device
+) -> tuple[int, Tensor | None]:
+    """The entries that a tensor spans; and if they are many, a random one from each part."""
     span = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
     if span <= _WHOLE or 0 in shape:
-        return (0 if 0 in shape else span,), (1,)
-    step = span // _PROBES
-    while math.gcd(step, span) > 1:
-        step -= 1
-    return (_PROBES,), (step,)
+        return 0 if 0 in shape else span, None
+    chance, part = random.Random(0), span // _PROBES
+    with torch.inference_mode(False):
+        places = [start + chance.randrange(part) for start in range(0, part * _PROBES, part)]
+        return span, torch.tensor(places, device=device)
 
 
 class _Marks(NamedTuple):
@@ -110,7 +118,9 @@ def _marks(model: nn.Module) -> _Marks:
         form, kind = (t.shape, t.stride()), (t.dtype, t.device)
         storage = weakref.ref(t.untyped_storage())  # another may come to have its address
         headers.append((id(t), t._version, storage, t.data_ptr(), form, kind))
-        probes.setdefault(kind, []).append(t.data.as_strided(*_places(*form)))
+        span, places = _places(*form, kind[1])
+        entries = t.data.as_strided((span,), (1,))
+        probes.setdefault(kind, []).append(entries if places is None else entries[places])
     values = [torch.cat(parts).view(torch.uint8) for parts in probes.values()]
     return _Marks(headers, values, digest(rest) if rest else None)
 
@@ -156,6 +166,11 @@ class Watch:
 
     def unchanged(self, model: nn.Module) -> bool:
         """If it is False, only a digest can tell whether the values differ."""
+        if self._probes and _compiled.stepped:
+            _compiled.stepped = False
+            for watch in filter(None, (reference() for reference in _watches.copy())):
+                if watch._probes:
+                    watch.forget()
         if (marks := self._marks) is not None and marks.same(self._look(model)):
             return True
         self.forget()

@@ -9,6 +9,7 @@ from torch import nn
 
 import fastlin
 from fastlin import FastlinError
+from fastlin._model import Watch
 
 
 @pytest.fixture
@@ -122,3 +123,26 @@ def test_state_without_a_version_counter_is_read_in_full():
     model.gain = 2.0
     with pytest.raises(FastlinError, match="not the ones"):
         posterior.predict(x)
+
+
+@pytest.mark.parametrize("rows", [64, 256, 768])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_any_eighth_of_a_matrix_has_a_probe(rows, axis):
+    model, watch = nn.Linear(256, rows), Watch()
+    for part in model.weight.data.chunk(8, axis):
+        watch.remember(model)
+        part += 1
+        assert not watch.unchanged(model)
+
+
+def test_a_compiled_fused_step_is_noticed_each_time():
+    model, posterior, ids, _ = served()
+    before, optimiser = model[0].weight.clone(), torch.optim.Adam(model[0].parameters(), fused=True)
+    model(ids[:1]).sum().backward()
+    step = torch.compile(lambda: optimiser.step(), backend="aot_eager")
+    for _ in range(3):
+        step()
+        with pytest.raises(FastlinError, match="not the ones"):
+            posterior.predict(ids)
+        model[0].weight.data.copy_(before)
+        posterior.predict(ids)
