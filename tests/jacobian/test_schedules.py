@@ -1,10 +1,18 @@
 """Every schedule against a dense float64 Jacobian."""
 
+import copy
+
 import pytest
 import torch
 
 import fastlin
-from tests.helpers.support import SCHEDULES, assert_matches_dense, forced
+from tests.helpers.support import (
+    SCHEDULES,
+    assert_close,
+    assert_matches_dense,
+    dense_jacobian,
+    forced,
+)
 from tests.helpers.zoo import ZOO, Net, build, head_names
 
 TITLES = {
@@ -58,7 +66,16 @@ def test_bfloat16_products_are_close_but_rounded(name, schedule):
     assert not torch.allclose(rounded.gram(), exact.gram(), rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("name", ZOO)
+def test_a_tied_last_layer_varies_alone():
+    model, inputs = build("tied")
+    x, untied = inputs(5), copy.deepcopy(model)
+    untied.head.weight = torch.nn.Parameter(untied.head.weight.detach().clone())
+    dense = dense_jacobian(untied, x, ["head.weight"])[1]
+    V = torch.randn(3, dense.shape[1], dtype=torch.float64)
+    assert_close(fastlin.linearize(model, x, "last_layer").jtj(V), V @ dense.T @ dense, 1e-10)
+
+
+@pytest.mark.parametrize("name", [name for name in ZOO if name != "tied"])
 def test_last_layer_is_found_and_matches_dense(name):
     model, inputs = build(name)
     assert_matches_dense(model, inputs(5), "last_layer", head_names(model))

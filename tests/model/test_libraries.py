@@ -66,6 +66,11 @@ def text(side):
     return encode
 
 
+def unpadded(examples, length):
+    """A fit leaves padding out, which tests/integrations/test_transformers.py checks."""
+    return transformers.BatchEncoding({"input_ids": torch.randint(2, 19, (examples, length))})
+
+
 def pixels(examples, _):
     return transformers.BatchFeature({"pixel_values": torch.randn(examples, 3, 8, 8)})
 
@@ -81,7 +86,7 @@ MODELS = {
     "gpt2-eager": (lambda: gpt2(attn_implementation="eager"), text("left"), "score", 1e-9),
     "bert-right": (bert, text("right"), "classifier", 1e-9),
     "bert-left": (bert, text("left"), "classifier", 1e-9),
-    "bert-tokens": (lambda: bert("BertForTokenClassification"), text("right"), "classifier", 1e-9),
+    "bert-tokens": (lambda: bert("BertForTokenClassification"), unpadded, "classifier", 1e-9),
     # Llama normalises in float32 whatever its dtype.
     "llama-right": (llama, text("right"), "score", 1e-5),
     "llama-left": (llama, text("left"), "score", 1e-5),
@@ -137,10 +142,10 @@ def test_tokenizer_output_with_labels_is_split_into_batches():
     assert torch.equal(posterior.predict(as_lists).samples, posterior.predict(whole).samples)
 
 
-def test_a_language_model_head_brings_its_tied_embedding():
+def test_a_language_model_head_that_is_named_brings_its_tied_embedding():
     model = built(lambda: gpt2("GPT2LMHeadModel"))
-    pairs = [(text("right")(2, 3), None) for _ in range(2)]
-    posterior = assert_fits_as_dense(model, pairs, "last_layer", ["transformer.wte.weight"])
+    pairs = [(unpadded(2, 3), None) for _ in range(2)]
+    posterior = assert_fits_as_dense(model, pairs, "lm_head.weight", ["transformer.wte.weight"])
     assert_close(posterior.predict(pairs).probs.sum(2), torch.ones(4, 3).double(), 1e-12)
 
 

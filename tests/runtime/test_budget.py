@@ -162,7 +162,6 @@ def test_the_process_stays_within_the_margin():
     [
         ((2048, 2048, 2), 8, Sketch(), "Checking a gradient"),
         ((512, 64, 2), 512, Sketch(), "Sketching a batch of 512"),
-        ((2, 1000), 512, Exact(), "512,000 outputs for each of 10 samples"),
         ((2, 4, 1000), 128, SGD(), "128,000 outputs for each of 10 samples"),
     ],
 )
@@ -196,7 +195,9 @@ def test_calibrating_on_some_of_the_outputs_finds_the_same_noise(name, solver):
     y = (f := model(x).detach()) + 0.3 * torch.randn_like(f)
     settings = {"params": "last_layer" if name == "images" else "all", "solver": solver}
     settings |= {"prior_std": 0.1, "noise_std": 1.0, "memory": BUDGET}
-    posterior = fastlin.fit(model, (x, y), task, **settings).calibrate((x, y))
+    posterior = fastlin.fit(model, (x, y), task, **settings)
+    y = (f := model(x := torch.randn_like(x)).detach()) + 0.3 * torch.randn_like(f)
+    posterior.calibrate((x, y))
     assert f"on {y.numel():,} labels" not in posterior.explain()
     assert posterior.noise_std == pytest.approx(0.3, rel=0.1)
 

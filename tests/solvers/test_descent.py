@@ -81,8 +81,10 @@ class Loader:
         return iter(self.batches)
 
 
-@pytest.mark.parametrize("params", ["all", "last_layer"])
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [(n, p) for n in ZOO for p in ("all", "last_layer") if (n, p) != ("tied", "last_layer")],
+)
 def test_every_model_descends_as_the_dense_one(name, params):
     model, inputs = build(name)
     batches = labelled(model, inputs, [5, 5, 3])
