@@ -99,7 +99,7 @@ class Conventions:
         config, generates = inner.config, bool(inner.can_generate())
         seq2seq = generates and bool(getattr(config, "is_encoder_decoder", False))
         pad, ends = (getattr(config, f"{name}_token_id", None) for name in ("pad", "eos"))
-        own_pads = None if pad is None else int(pad in np.atleast_1d(ends).tolist())
+        own_pads = None if pad is None else int(pad in (ends if isinstance(ends, list) else [ends]))
         vocabulary = getattr(inner.get_output_embeddings(), "out_features", 0)
         causal = generates and not seq2seq
         padding = max(0, pad or 0), vocabulary, own_pads, causal and native and callable(output)

@@ -335,6 +335,10 @@ class Jacobian:
 
     def jvp(self, state: Tensor) -> Tensor:
         """D J'."""
+        if self.rows is None and len(self.terms) == 1 and isinstance(self.terms[0][1], Streamed):
+            at, term = self.terms[0]
+            if at.stop - at.start == self.n_rows:  # it writes a new array, which may be all logits
+                return term.jvp(state).to(state.dtype)
         if self.rows is None:
             return self._add_term_jvps(state.new_zeros(len(state), self.n_rows), state)
         return self._add_term_jvps(self._summed(kernels.row_products(state, *self.rows))[0], state)

@@ -64,7 +64,8 @@ def mismatch(
     """How `candidate` differs from `reference`, at odd lengths or aligned ones, if it does."""
     for multiple in 1, _ALIGNED:
         draws = Draw(device, dtype, multiple), Draw(device, dtype, multiple)
-        fault = _difference(candidate, reference, *map(probe, draws), device, dtype)
+        ours, theirs = map(probe, draws)
+        fault = _difference(candidate, reference, ours, theirs, device, dtype)
         if fault or not draws[0].rounds:
             break
     return fault

@@ -24,7 +24,8 @@ def copied(model: nn.Module, *, share: bool = False) -> nn.Module:
                 cut[id(t)] = t.data if type(t) is Tensor else nn.Parameter(t.data, t.requires_grad)
         other = copy.deepcopy(model, cut)
     for module in modules_of(other):
-        for table in vars(module), module._forward_hooks, module._forward_pre_hooks:
+        tables: list[Any] = [vars(module), module._forward_hooks, module._forward_pre_hooks]
+        for table in tables:
             for name, value in list(table.items()):
                 table[name] = _rebound(value, cut)
     return other
