@@ -69,6 +69,9 @@ class Streamed(Term):
             return self._products(state)
         first, *others = self._parts(len(state))
         products = self._products(state[first])
+        if not others and products.nbytes > _CPU_TENSOR and products.is_contiguous():
+            if products.untyped_storage() is not state.untyped_storage():  # or it is no new array
+                return products
         out = products.new_empty(len(state), products.shape[1])
         out[first] = products
         del products

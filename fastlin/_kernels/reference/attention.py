@@ -61,7 +61,6 @@ def attention_jvp(
         weights = scores.softmax(-1).to(q.dtype)
         if mask is not None:
             weights.masked_fill_(scores.amax(-1, keepdim=True) == -torch.inf, 0)
-        mixed = weights @ value
         for t, tangent in enumerate(out[:, at, :, start:stop]):
             if dv is not None:
                 tangent += weights @ dv[t, at, :, :seen]
@@ -70,8 +69,8 @@ def attention_jvp(
                 by_key = query @ dk[t, at, :, :seen].mT
                 moved = by_key if moved is None else moved.add_(by_key)
             if moved is not None:
-                moved *= weights
-                tangent += (moved @ value).addcmul_(moved.sum(-1, keepdim=True), mixed, value=-1)
+                # The softmax's Jacobian is symmetric, and its backward is one fused pass.
+                tangent += torch._softmax_backward_data(moved, weights, -1, q.dtype) @ value
     return out
 
 
