@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._data import Batch, Inputs, refuse_cache
 from .._likelihood import OutputRange, probit
+from .._likelihood.unobserved import FEW_CLASSES
 from .._model import (
     NOT_LAST_LAYER,
     Columns,
@@ -39,8 +40,6 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 #: What a model raises for inputs that do not suit it.
 _REFUSALS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
-#: So few outputs, picked from a wider layer, are answers to choose from and not tokens.
-_FEW_CLASSES = 32
 #: The self-check looks for a missing term, which is far larger than any rounding.
 _TOLERANCE = 5e-3
 _CHANGED = (
@@ -301,7 +300,7 @@ class PosteriorModule(nn.Module):
         # As `real_positions` has it, a softmax over tokens leaves out the padding.
         over_tokens = link.axis == 1 - output.ndim and not same(length, classes)
         if over_tokens and output.ndim == 2 and classes > 2:
-            over_tokens = not classes > length <= _FEW_CLASSES
+            over_tokens = not classes > length <= FEW_CLASSES
         mask = self._conventions.token_mask(inputs) if over_tokens else None
         if mask is not None and mask.shape == output.shape[:2]:
             real = (mask != 0) | (mask < 0).any()

@@ -10,7 +10,15 @@ from .._operators import DatasetJacobian
 from .._runtime.errors import FastlinError, warn
 from .._runtime.log import Log
 from .._solvers import scales
-from .._solvers.update import Settings, Updatable, Updated, outputs_of, updated, with_squares
+from .._solvers.update import (
+    Settings,
+    Updatable,
+    Updated,
+    classes_of,
+    outputs_of,
+    updated,
+    with_squares,
+)
 from .files import Header
 
 if TYPE_CHECKING:
@@ -86,7 +94,7 @@ def _output_scales(old: Updatable, J: DatasetJacobian[TaskLikelihood]) -> Output
     if own.head is None or not (sums := scales.head_sums(J).values()):
         return own
     count, squares, _ = map(sum, zip(*sums, strict=True))
-    before = outputs_of(old) * (old.spectrum.head.classes if old.spectrum.head else 1)
+    before = outputs_of(old) * classes_of(old.spectrum)
     return replace(own, head=((own.head**2 * before + squares) / (before + count)) ** 0.5)
 
 

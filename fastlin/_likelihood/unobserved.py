@@ -11,7 +11,7 @@ from .._jacobian import OutputInfo
 from .._runtime.errors import FastlinError
 
 #: So few outputs, picked from a wider layer, are answers to choose from and not tokens.
-_FEW_CLASSES = 32
+FEW_CLASSES = 32
 
 
 def _can_be_ignored(labels: Tensor | None) -> bool:
@@ -76,7 +76,7 @@ def real_positions(
     """
     if len(shape) < 2 or len(tokens) != shape[0] or info.class_axis == 1:
         return None
-    if len(shape) == 2 and info.features > shape[1] <= _FEW_CLASSES:
+    if len(shape) == 2 and info.features > shape[1] <= FEW_CLASSES:
         return None
     if causal and len(shape) == 3 and shape[2] == info.features:
         tokens = torch.nn.functional.pad(tokens, (shape[1] - tokens.shape[1], 0))

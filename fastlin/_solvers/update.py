@@ -83,7 +83,7 @@ def _own_ridge(form: Updatable, ridge: float) -> float:
     return form.resolution.own_ridge(form.spectrum, ridge) if isinstance(form, Sketched) else ridge
 
 
-def _classes(spectrum: Spectrum) -> int:
+def classes_of(spectrum: Spectrum) -> int:
     return spectrum.head.classes if spectrum.head else 1
 
 
@@ -99,7 +99,7 @@ def with_squares(form: Updatable, residual: float) -> Updatable:
         return form
     ridge, outputs = _own_ridge(form, form.fitted_scales.ridge), outputs_of(form)
     misfit = residual - _left(spectrum, ridge, outputs) * form.fitted_scales.prior_std**2
-    squares = max(0.0, misfit) * outputs * _classes(spectrum) + spectrum.explained(ridge)
+    squares = max(0.0, misfit) * outputs * classes_of(spectrum) + spectrum.explained(ridge)
     return replace(form, spectrum=replace(spectrum, squares=squares * form.has_targets))
 
 
@@ -141,7 +141,7 @@ def _totals(old: Spectrum, sums: Decomposition, outputs: int, more: int) -> dict
 
 def _residual(spectrum: Spectrum, ridge: float, prior_std: float, outputs: int) -> float:
     assert spectrum.squares is not None
-    misfit = max(0.0, spectrum.squares - spectrum.explained(ridge)) / _classes(spectrum)
+    misfit = max(0.0, spectrum.squares - spectrum.explained(ridge)) / classes_of(spectrum)
     return _left(spectrum, ridge, outputs) * prior_std**2 + misfit / outputs
 
 
@@ -209,7 +209,7 @@ def _outgrows(spectrum: Spectrum, J: TaskJacobian, workload: Workload) -> bool:
 
 def _for_each_class(spectrum: Spectrum, n_params: int) -> Rows:
     """The rows that stand for a last layer's spectrum, as whole rows of J."""
-    head, classes = spectrum.head, _classes(spectrum)
+    head, classes = spectrum.head, classes_of(spectrum)
     assert head is not None
     for features, targets in _equivalent_rows(spectrum, n_params):
         for number in range(classes):
@@ -237,7 +237,7 @@ def _to_exact(
     if head is not None:
         J.keep(workload.less(budget * 3 // 4), 1)
     if widened := head is not None and J.head != head:
-        classes, rows = _classes(old), _for_each_class(old, J.n_params)
+        classes, rows = classes_of(old), _for_each_class(old, J.n_params)
         head, side, old = None, side * classes, replace(old, height=old.height * classes)
         if isinstance(form, WideHead) or _too_large(side, J.n_params, J, budget):
             raise _unlike_classes()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._api.posterior import Posterior
+from ..._data import IGNORED
 from ..._model import locked
 from ..._runtime.arguments import integer
 from ..._runtime.errors import FastlinError, needs
@@ -33,9 +34,6 @@ with needs("botorch", "botorch"):
     from linear_operator.operators import DenseLinearOperator
 
 __all__ = ["FastlinModel"]
-
-#: `Posterior.update` may read this label as one that is missing.
-_IGNORED = -100
 
 
 class FastlinModel(Model, FantasizeMixin):
@@ -149,7 +147,8 @@ class FastlinModel(Model, FantasizeMixin):
         batch = batch_shape(X, Y)
         new = FastlinModel(copy.copy(self._posterior), num_outputs=self._num_outputs)
         followed = torch.is_grad_enabled() and (X.requires_grad or Y.requires_grad)
-        plain = not (batch or followed or (Y == _IGNORED).any()) and noise is None
+        # `Posterior.update` may read an ignored label as one that is missing.
+        plain = not (batch or followed or (Y == IGNORED).any()) and noise is None
         if plain and self._seen is None and self._posterior._form.exact:
             if len(X):
                 new._posterior.update((X.detach(), Y.detach()))
