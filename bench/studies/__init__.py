@@ -12,6 +12,7 @@ STUDIES = {
     "serving": "one input through predict and through module(), in forward passes",
     "updating": "adding one point, against a refit",
     "optimisation": "Bayesian optimisation, beside random search and a Gaussian process",
+    "host": "a GPU step's launches and host time, counted without a GPU",
     "scaling": "time and memory on ten times the data",
     "schedules": "a step under the planner's choice, and under each schedule alone",
     "precision": "how far bfloat16 moves the predictive variance",

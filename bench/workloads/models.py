@@ -62,9 +62,11 @@ class _Residual(nn.Module):
         return nn.functional.relu(self.branch(x) + self.shortcut(x))
 
 
-def resnet(stages: Sequence[int], bottleneck: bool, classes: int, small: bool) -> nn.Module:
+def resnet(
+    stages: Sequence[int], bottleneck: bool, classes: int, small: bool, base: int = 64
+) -> nn.Module:
     """A ResNet in its CIFAR form: a 3 x 3 stem with no stride and no pooling."""
-    stages, base = ((1, 1), 4) if small else (stages, 64)
+    stages, base = ((1, 1), 4) if small else (stages, base)
     layers, channels = [_convolution(3, base, 3), nn.ReLU()], base
     for stage, count in enumerate(stages):
         for i in range(count):
