@@ -109,7 +109,9 @@ def _torch_func_step(model: Any, inputs: Inputs, samples: int) -> Callable[[], N
     if hasattr(model, "set_attn_implementation"):
         model.set_attn_implementation("eager")  # fused attention has no forward-mode rule
     weights = {name: p.detach() for name, p in model.named_parameters()}
-    offsets, velocity = ({n: w.new_zeros(samples, *w.shape) for n, w in weights.items()} for _ in "dv")
+    offsets, velocity = (
+        {n: w.new_zeros(samples, *w.shape) for n, w in weights.items()} for _ in "dv"
+    )
     arguments = ((), dict(inputs)) if isinstance(inputs, Mapping) else ((inputs,), {})
 
     def f(at: dict[str, Tensor]) -> Any:

@@ -1,5 +1,7 @@
 """The rows schedule: a layer's share of the Jacobian, written out example by example."""
 
+import functools
+import math
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -92,26 +94,37 @@ def has_rows(op: Op, slot: int, layout: Layout, examples: int) -> bool:
     return op.rule.matrix(slot, weight, layout) is not None
 
 
+@functools.lru_cache(8)
+def _packed_starts(parameters: frozenset[range]) -> dict[range, int]:
+    """Where each parameter's columns begin, in a matrix that has only theirs."""
+    ordered = sorted(parameters, key=lambda columns: columns.start)
+    return dict(zip(ordered, accumulate(map(len, ordered), initial=0), strict=False))
+
+
 class RowWriter:
     """Fills the rows of some parameters as the cotangents of their sites arrive."""
 
     def __init__(self, parameters: Iterable[range], matrix: Tensor, examples: int) -> None:
-        ordered = sorted(parameters, key=lambda columns: columns.start)
-        self._starts = dict(zip(ordered, accumulate(map(len, ordered), initial=0), strict=False))
-        self._blank = set(ordered)
-        self._matrix, self._examples = matrix, examples
+        self._starts = _packed_starts(frozenset(parameters))
+        self._blank = set(self._starts)
+        self._matrix, self._examples, self._offset = matrix, examples, matrix.storage_offset()
+        self._outputs, self._row = matrix.shape[0] // examples, matrix.stride(0)
 
     def _clear(self, columns: range) -> None:
         self._matrix.narrow(1, self._starts[columns], len(columns)).zero_()
 
-    def _target(self, weight: Weight) -> tuple[Tensor, bool]:
+    def _target(self, weight: Weight, outputs_first: bool = False) -> tuple[Tensor, bool]:
         """The weight's rows, (N, C, *shape), and whether to add to them or overwrite them."""
-        view = weight.at(self._matrix, self._starts[weight.columns])
-        add = weight.columns not in self._blank
-        self._blank.discard(weight.columns)
-        if not add and view.numel() < len(view) * len(weight.columns):
-            self._clear(weight.columns)
-        return view.unflatten(0, (self._examples, -1)), add
+        columns, shape, stride, offset = weight
+        if not (add := columns not in self._blank):
+            self._blank.remove(columns)
+            if math.prod(shape) < len(columns):
+                self._clear(columns)
+        sizes, steps = (self._examples, self._outputs), (self._outputs * self._row, self._row)
+        if outputs_first:
+            sizes, steps = sizes[::-1], steps[::-1]
+        offset += self._offset + self._starts[columns]
+        return self._matrix.as_strided(sizes + shape, steps + stride, offset), add
 
     def write(self, op: Op, slot: int, layout: Layout, g: Tensor) -> None:
         """`g` (C, ...) is the cotangent of the step's output, for each output of the model."""
@@ -123,7 +136,7 @@ class RowWriter:
             left = rule.by_position(g, layout, self._examples)
             _outer_sums(*self._target(matrix), left, rule.inputs(layout, self._examples))
             return
-        by, (target, add) = rule.multiplier(slot), self._target(weight)
+        by = rule.multiplier(slot)
         plain = not isinstance(by, Tensor) and by == 1
         axes = [axis for axis, length in enumerate(spread) if length > 1]
         vector = len(axes) == 1 == len(weight.shape) and axes[0] != layout.axis
@@ -132,12 +145,16 @@ class RowWriter:
             if isinstance(by, Tensor):
                 right = self._by_entry(by[None], layout, axes[0])[0]
                 right = right.contiguous() if left.stride(3) == 1 else right
+            target, add = self._target(weight)
             kernels.entry_sums(target, left, right, add)
             return
         share = layout.split(g if plain else g * by, self._examples)
-        share = share.sum_to_size(len(g), self._examples, *spread)
-        put = target.add_ if add else target.copy_
-        put(share.reshape(*share.shape[:2], *weight.shape).transpose(0, 1))
+        target, add = self._target(weight, outputs_first=True)
+        if vector and not add:
+            torch.sum(share, [2 + a for a in range(len(spread)) if a != axes[0]], out=target)
+        else:
+            share = share.sum_to_size(g.shape[0], self._examples, *spread).reshape(target.shape)
+            (target.add_ if add else target.copy_)(share)
 
     def _by_entry(self, t: Tensor, layout: Layout, axis: int) -> Tensor:
         """`t` (W, ...) as (W, N, S, A), where A is along `axis` of the value."""

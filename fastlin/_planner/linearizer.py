@@ -36,7 +36,7 @@ from .._runtime.memory import heap_bound, require
 from .._runtime.ranks import Ranks
 from .._runtime.scratch import scratch_within
 from .._runtime.threads import usual_backends
-from .._tape import Tape, Unsupported, Weight, nodes, record
+from .._tape import Readings, Tape, Unsupported, Weight, nodes, record
 from .cost import Machine, Workload, allowed_schedules
 from .discovery import SavedTensorDropped, find_last_layer, is_tied
 from .layers import Extent
@@ -110,7 +110,12 @@ class Linearizer:
 
     def __getstate__(self) -> dict[str, Any]:
         """Plans know parameters by their identity, which a copy does not share."""
-        return vars(self) | {"_bound_to": None, "_plans": {}, "_shortcuts": Shortcuts()}
+        return vars(self) | {
+            "_bound_to": None,
+            "_plans": {},
+            "_readings": {},
+            "_shortcuts": Shortcuts(),
+        }
 
     def _identity(self, weights: str | None = None) -> object:
         """The parameters, and if they had to be copied, their fingerprint `weights`."""
@@ -136,6 +141,7 @@ class Linearizer:
     def _adopt(self, names: list[str] | None) -> None:
         self._names, self._columns = names, Columns(self._adapter.model, names or ())
         columns, self._shortcuts = self._columns, Shortcuts()
+        self._readings: Readings = {}
         weights = map(Weight.whole, columns.starts, columns.shapes)
         self._weights = dict(zip(map(id, columns.parameters), weights, strict=True))
 
@@ -389,7 +395,7 @@ class Linearizer:
                 jacobian.budget = workload.budget
                 return jacobian
         try:
-            tape = record(output, self._weights, self._adapter.dtype)
+            tape = record(output, self._weights, self._adapter.dtype, self._readings)
         except Unsupported as reason:
             self._untaped_because, self._has_second_derivatives = str(reason), False
             return None

@@ -22,10 +22,6 @@ from .layers import Extent, Plan
 _SIZES_CONFIRMED = 3
 
 
-def _shapes(tape: Tape) -> tuple[tuple[int, ...], ...]:
-    return tuple(shape for op in tape.ops for shape in op.rule.out_shapes)
-
-
 class PlanCache:
     """What is known about one path through the model: its plans, and how its checks have gone."""
 
@@ -105,7 +101,7 @@ class PlanCache:
         pending_checks: list[Tensor] | None,
     ) -> tuple[Separation, list[Site], Plan] | str:
         """How to separate the examples, or why they are better streamed."""
-        key = size, workload, _shapes(tape)
+        key = size, workload, tape.shapes
         rival, plan = self._plans.get(key) or (layers.streamed_seconds(tape, size, workload), None)
         may_stream = "streamed" in workload.schedules and "streamed" not in self.failed
         limit = rival if may_stream else math.inf
@@ -136,10 +132,10 @@ class PlanCache:
         probes = 1 + max(1, math.ceil(math.log(len(output), 17)))  # as many as `survey` pulls back
         if may_stream and not fits(probes * sweep_bytes(tape), workload.budget):
             return "telling the examples apart would not fit in memory"
-        new = len(self._sizes) < _SIZES_CONFIRMED and _shapes(tape) not in self._sizes
+        new = len(self._sizes) < _SIZES_CONFIRMED and tape.shapes not in self._sizes
         sites = self._sites(tape, output, pending_checks, new and len(output) > 1)
         if len(self._sizes) < _SIZES_CONFIRMED:
-            self._sizes.add(_shapes(tape))
+            self._sizes.add(tape.shapes)
         known = self._separation
         if not isinstance(known, Separation) or not sites:
             where = known if isinstance(known, str) else "the output"

@@ -5,41 +5,65 @@ pool follows, that slope is applied to the pooled tangents, which are fewer.
 """
 
 from collections import Counter, defaultdict
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .graph import Binder, Graph, Unbound, bound, unbound
 from .rules.activation import Entrywise
 from .rules.arithmetic import Add, Divide, Multiply, Negate, Subtract
-from .rules.base import Tensors
+from .rules.base import Rule, cast
 from .rules.pooling import GatedMaxPool, MaxPool
 from .tape import Op, Tape
 from .weight import Weight
 
 _ARITHMETIC = (Add, Subtract, Negate, Multiply, Divide)
+#: A number times a tensor, for which None is ones.
+_Scaled = tuple[float, Tensor | None]
 
 
 class Chain(Entrywise):
-    def __init__(self, steps: list[Op], source: int, tape: Tape) -> None:
-        self.node, self._source, self.device = steps, source, tape.device
-        self.dtype, self.shape, self._kept = tape.dtype, steps[-1].rule.shape, None
+    def __init__(self, steps: list[Op], source: int, device: torch.device) -> None:
+        self.node, self._source, self.device = steps, source, device
+        self.dtype, self.shape, self._kept = steps[-1].rule.dtype, steps[-1].rule.shape, None
         self.in_shapes, self.out_shapes = [self.shape], [self.shape]
 
     def _slope(self) -> Tensor:
-        """Backward from ones, through the nodes themselves: a ReLU then stops an infinite slope."""
+        """Backward from ones, through the nodes themselves: a ReLU then stops an infinite slope.
+
+        Numbers are carried beside the tensors, and so take no pass over them of their own.
+        """
         steps: list[Op] = self.node
-        ones = torch.ones((), dtype=self.dtype, device=self.device).expand(1, *self.shape)
-        pending: dict[object, Tensor] = {steps[-1].outputs.start: ones}
-        for op in reversed(steps):
-            rule, g = op.rule, pending.pop(op.outputs.start)
-            if isinstance(rule, Entrywise):
-                shares: Tensors = [rule.node(g[0].to(rule.node_dtype))[None]]
-            else:
-                shares = rule.vjp(g, [source is not None for source in op.inputs])
-            for source, share in zip(op.inputs, shares, strict=True):
-                if share is not None:
-                    pending[source] = pending[source] + share if source in pending else share
-        return pending[self._source][0]
+        pending: dict[object, _Scaled] = {steps[-1].outputs.start: (1, None)}
+        for _, rule, inputs, outputs in reversed(steps):
+            given = pending.pop(outputs.start)
+            for slot, source in enumerate(inputs):
+                if source is not None:
+                    share = self._through(rule, slot, *given)
+                    pending[source] = (
+                        self._sum(pending[source], share) if source in pending else share
+                    )
+        number, slope = pending[self._source]
+        return self._filled(slope) if number == 1 else self._filled(slope) * number
+
+    def _filled(self, t: Tensor | None) -> Tensor:
+        if t is None:
+            return torch.ones((), dtype=self.dtype, device=self.device).expand(self.shape)
+        return t
+
+    def _through(self, rule: Rule, slot: int, number: float, g: Tensor | None) -> _Scaled:
+        if isinstance(rule, Entrywise):
+            return number, rule.node(cast(self._filled(g), rule.node_dtype))
+        if not isinstance(by := rule.multiplier(slot), Tensor):
+            return number * by, g
+        return number, by if g is None and by.shape == self.shape else self._filled(g) * by
+
+    def _sum(self, first: _Scaled, second: _Scaled) -> _Scaled:
+        (a, x), (b, y) = (second, first) if second[0] == 1 else (first, second)
+        x = self._filled(x) if a == 1 else self._filled(x) * a
+        return 1, x + b if y is None else x.add(y, alpha=b)
 
 
 def _entrywise(op: Op) -> bool:
@@ -53,7 +77,15 @@ def _entrywise(op: Op) -> bool:
     return not masks and all(shape in (None, rule.shape) for shape in rule.in_shapes)
 
 
-def _gated(ops: list[Op]) -> list[Op]:
+def _chain(steps: list[Unbound], source: int, graph: Graph) -> Chain:
+    return Chain(bound(steps, graph), source, graph.device)
+
+
+def _gated_pool(gate: Any, pool: Any, graph: Graph) -> GatedMaxPool:
+    return GatedMaxPool(gate(graph), pool(graph))
+
+
+def _gated(ops: list[Op], binders: dict[int, Binder]) -> list[Op]:
     pools = [op for op in ops if type(op.rule) is MaxPool]
     if not pools:
         return ops
@@ -65,11 +97,14 @@ def _gated(ops: list[Op]) -> list[Op]:
             assert isinstance(pool.rule, MaxPool)
             name, rule = f"{gate.name} {pool.name}", GatedMaxPool(gate.rule, pool.rule)
             steps[pool.outputs.start] = Op(name, rule, gate.inputs, pool.outputs)
+            pair = binders[gate.outputs.start], binders[pool.outputs.start]
+            binders[pool.outputs.start] = partial(_gated_pool, *pair)
             del steps[gate.outputs.start]
     return list(steps.values())
 
 
-def fused(tape: Tape) -> Tape:
+def fused(tape: Tape, binders: dict[int, Binder]) -> Tape:
+    """`tape` with its chains fused. `binders`, by each step's first output, are changed to suit."""
     root: dict[object, object] = {}  # for the result of an entrywise step, what it is a function of
     groups: dict[object, list[Op]] = defaultdict(list)
     leaving: set[object] = {tape.output}
@@ -85,8 +120,9 @@ def fused(tape: Tape) -> Tape:
     for source, steps in groups.items():
         inner = [op.outputs.start for op in steps[:-1]]
         if inner and leaving.isdisjoint(inner) and isinstance(source, int):
-            name, rule = " ".join(op.name for op in steps), Chain(steps, source, tape)
+            name, rule = " ".join(op.name for op in steps), Chain(steps, source, tape.device)
+            binders[steps[-1].outputs.start] = partial(_chain, unbound(steps, binders), source)
             changes |= dict.fromkeys(inner)
             changes[steps[-1].outputs.start] = Op(name, rule, (source,), steps[-1].outputs)
     ops = [kept for op in tape.ops if (kept := changes.get(op.outputs.start, op))]
-    return Tape(_gated(ops), tape.output, tape.dtype, tape.device, tape.eps)
+    return Tape(_gated(ops, binders), tape.output, tape.dtype, tape.device, tape.eps)

@@ -27,10 +27,18 @@ class Layout(NamedTuple):
 
     def split(self, t: Tensor, examples: int) -> Tensor:
         """A view of `t` (W, *shape) as (W, N, *shape), with `axis` N times shorter."""
-        axis = self.axis + 1
-        if self.minor:
-            return t.unflatten(axis, (-1, examples)).movedim(axis + 1, 1)
-        return t.unflatten(axis, (examples, -1)).movedim(axis, 1)
+        return self._split(t, examples, 1)
+
+    def split_value(self, value: Tensor, examples: int) -> Tensor:
+        """As `split`, for a tensor without the leading axis."""
+        return self._split(value, examples, 0)
+
+    def _split(self, t: Tensor, examples: int, first: int) -> Tensor:
+        axis, shape = self.axis + first, [*t.shape]
+        each = shape[axis] // examples
+        shape[axis : axis + 1] = (each, examples) if self.minor else (examples, each)
+        t, axis = t.view(*shape), axis + self.minor
+        return t if axis == first else t.movedim(axis, first)
 
     def merge(self, t: Tensor) -> Tensor:
         """The inverse of `split`."""

@@ -1,14 +1,16 @@
-"""From a model's output to its tape."""
+"""From a model's output to its tape. A path is read once, and later passes are only bound to it."""
 
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from . import nodes
 from .chains import fused
-from .rules import Call, Rule, rule_for
+from .graph import Binder, Graph, Place, Unbound, bound, unbound
+from .rules import NoRule, Rule, rule_for
 from .rules.arithmetic import Add
 from .rules.recurrent import Cell
 from .rules.shape import Permute
@@ -17,74 +19,144 @@ from .weight import Weight
 
 #: Steps that leave a tangent as it is, so that a tape needs none for them.
 _COPIES = {"ToCopy0", "Clone0", "Alias0"}
+#: The most paths whose readings are kept. A recurrent model has one for each length.
+_MOST_PATHS = 32
 
 
 class Unsupported(Exception):
     """A pass that has no tape, and no second derivatives. The message says why."""
 
 
-def record(output: Tensor, weights: Mapping[int, Weight], dtype: torch.dtype) -> Tape:
+@dataclass
+class Reading:
+    """A path's tape, less its rules, so that it holds nothing of the pass that it came from."""
+
+    steps: list[Unbound]
+    #: The views of weights that a pass may take differently, as `table[:length]` does: each with
+    #: the weight, the number of its leaf, and what the view gave.
+    views: list[tuple[Binder, Weight, int, list[Weight]]]
+    output: int | None
+    eps: float
+    signature: tuple[object, ...]
+    #: For each of the graph's `sizes` that has been met, what its tapes have in common.
+    known: dict[object, dict[str, object]] = field(default_factory=dict)
+
+    def bind(self, graph: Graph) -> Tape | None:
+        """The tape of `graph`, which has this path; or None if it must be read for itself."""
+        try:
+            for binder, weight, leaf, made in self.views:
+                if _views(binder(graph), weight, graph.nodes[leaf].variable) != made:
+                    return None
+            ops = bound(self.steps, graph)
+        except NoRule:
+            return None
+        tape = Tape(ops, self.output, graph.dtype, graph.device, self.eps)
+        if (known := self.known.get(graph.sizes)) is not None:
+            return tape.sharing(known)
+        if tape.signature != self.signature:
+            return None
+        self.known[graph.sizes] = tape.summary(next(iter(self.known.values())))
+        return tape
+
+
+#: The readings of the latest paths through one model.
+Readings = dict[object, Reading]
+
+
+def record(
+    output: Tensor,
+    weights: Mapping[int, Weight],
+    dtype: torch.dtype,
+    readings: Readings | None = None,
+) -> Tape:
     """The steps that lead from `weights`, keyed by `id` of the parameter, to `output`.
 
     Tangents and cotangents will be in `dtype`. Views of parameters become `Weight`s, not steps.
+    The path's reading is taken from `readings`, or else added to them.
     """
-    sources: dict[tuple[nodes.Node, int], Source] = {}
-    leaves: dict[range, Tensor] = {}
-    ops: list[Op] = []
-    coarsest = torch.finfo(dtype).eps
-    root = output.grad_fn
-    order = [] if root is None else list(nodes.ancestry(root))
-    consumed = {edge for node in order for edge in node.next_functions} | {(root, output.output_nr)}
+    graph, readings = Graph(output, weights, dtype), {} if readings is None else readings
+    reading = readings.pop(graph.path, None)
+    if reading is None or (tape := reading.bind(graph)) is None:
+        tape, reading = _read(graph, output.output_nr, weights)
+    readings[graph.path] = reading
+    if len(readings) > _MOST_PATHS:
+        del readings[next(iter(readings))]
+    return tape
 
-    def step(name: str, rule: Rule, inputs: tuple[Source, ...]) -> range:
+
+def _read(graph: Graph, result: int, weights: Mapping[int, Weight]) -> tuple[Tape, Reading]:
+    """The tape that leads to one `result` of the graph's first node, and its reading."""
+    sources: dict[tuple[nodes.Node, int], Source] = {}
+    leaves: dict[range, int] = {}
+    ops: list[Op] = []
+    binders: dict[int, Binder] = {}
+    views = []
+    coarsest, numbers = torch.finfo(graph.dtype).eps, graph.numbers
+    root = graph.nodes[0] if graph.nodes else None
+    consumed = {edge for node in graph.nodes for edge in node.next_functions} | {(root, result)}
+
+    def step(name: str, rule: Rule, binder: Binder, inputs: tuple[Source, ...]) -> range:
         start = ops[-1].outputs.stop if ops else 0
         ops.append(Op(name, rule, inputs, range(start, start + len(rule.out_shapes))))
+        binders[start] = binder
         return ops[-1].outputs
 
-    for node in order:
+    for node in nodes.ancestry(root) if root else ():
         if nodes.is_leaf(node):
             if weight := weights.get(id(node.variable)):
-                sources[node, 0], leaves[weight.columns] = weight, node.variable
+                sources[node, 0], leaves[weight.columns] = weight, numbers[node]
             continue
         edges = node.next_functions
         inputs = tuple([sources.get(edge) for edge in edges])
         if inputs.count(None) == len(inputs):
             continue
-        results = node._input_metadata
-        used = [index for index in range(len(results)) if (node, index) in consumed]
+        dtypes = graph.dtypes(numbers[node])
+        used = [index for index in range(len(dtypes)) if (node, index) in consumed]
         operands = [
-            None if source is None else parent._input_metadata[index]
+            None if source is None else (numbers[parent], index)
             for source, (parent, index) in zip(inputs, edges, strict=True)
         ]
-        if results[used[0]].is_nested_tensor:
+        if node._input_metadata[used[0]].is_nested_tensor:
             raise Unsupported("it works on nested tensors")
         if (name := nodes.name(node)).startswith(("SparseCooTensor", "SparseCompressedTensor")):
             raise Unsupported("it makes a sparse tensor from the parameters")
-        coarsest = max(coarsest, torch.finfo(results[used[0]].dtype).eps)
-        rule = rule_for(call := Call(node, operands, results, used, dtype, output.device))
+        coarsest = max(coarsest, torch.finfo(dtypes[used[0]]).eps)
+        given = [at and graph.dtypes(at[0])[at[1]] for at in operands]
+        place = Place(numbers[node], operands, given, dtypes, used)
+        rule = rule_for(place.call(graph))
+        binder = place.binder(type(rule))
         made: Sequence[Source] | None = None
         if rule.is_view and node is not root:
             if name in _COPIES:
                 made = inputs
-            elif isinstance(inputs[0], Weight):
-                made = _views(rule, inputs[0], leaves[inputs[0].columns])
+            elif isinstance(viewed := inputs[0], Weight):
+                leaf = leaves[viewed.columns]
+                made = found = _views(rule, viewed, graph.nodes[leaf].variable)
+                if found is not None and name != "T0":  # which has only one way to go
+                    views.append((binder, viewed, leaf, found))
         elif isinstance(rule, Cell):
-            gates = [
-                gate if bias is None else step("Add0", _bias(call, rule, slot), (gate, bias))[0]
-                for slot, (gate, bias) in enumerate(zip(inputs[:2], inputs[3:], strict=True))
-            ]
+            gates = list(inputs[:2])
+            for slot, bias in enumerate(inputs[3:]):
+                if bias is not None:
+                    adding = partial(_bias, place, slot, rule.in_shape(slot)[1])
+                    gates[slot] = step("Add0", adding(graph), adding, (gates[slot], bias))[0]
             inputs = *gates, inputs[2]
-        for index, source in enumerate(made or step(name, rule, inputs)):
+        for index, source in enumerate(made or step(name, rule, binder, inputs)):
             sources[node, index] = source
-    last = sources.get((root, output.output_nr))
+    last = sources.get((root, result))
     assert not isinstance(last, Weight)
-    return fused(Tape(ops, last, dtype, output.device, coarsest))
+    tape = fused(Tape(ops, last, graph.dtype, graph.device, coarsest), binders)
+    steps = unbound(tape.ops, binders)
+    return tape, Reading(
+        steps, views, last, coarsest, tape.signature, {graph.sizes: tape.summary()}
+    )
 
 
-def _bias(call: Call, cell: Cell, slot: int) -> Add:
-    """The rule that adds a bias to the `cell`'s gates in `slot`."""
-    gates = SimpleNamespace(shape=cell.in_shape(slot))
-    return Add(call._replace(operands=call.operands[slot::3], results=[gates], used=[0]))
+def _bias(cell: Place, slot: int, width: int, graph: Graph) -> Add:
+    """The rule that adds a bias to the `cell`'s gates in `slot`, which are of that `width`."""
+    call = cell.call(graph)
+    gates = call.out_shapes[0][0], width
+    return Add(call._replace(in_shapes=call.in_shapes[slot::3], out_shapes=[gates], used=[0]))
 
 
 def _views(rule: Rule, weight: Weight, parameter: Tensor) -> list[Weight] | None:

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from .rules import Rule
+from .rules.base import cast
 from .weight import State, Weight
 
 #: An operand: the number of an earlier value, a weight, or None where the tangent is zero.
 Source = int | Weight | None
+_OF_PATH = "weights", "signature", "_last_reader"
 
 
 class Op(NamedTuple):
@@ -42,6 +44,23 @@ class Tape:
     dtype: torch.dtype
     device: torch.device
     eps: float
+
+    def summary(self, other: Mapping[str, object] | None = None) -> dict[str, object]:
+        """What has to be worked out of a tape, and holds for all with its path and sizes.
+
+        What does not depend on the sizes is taken from the summary of an `other` with its path.
+        """
+        vars(self).update({name: other[name] for name in _OF_PATH} if other else {})
+        return {name: getattr(self, name) for name in (*_OF_PATH, "shapes", "peak")}
+
+    def sharing(self, summary: Mapping[str, object]) -> "Tape":
+        """This tape, spared the working out of `summary`."""
+        vars(self).update(summary)
+        return self
+
+    @cached_property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple([shape for op in self.ops for shape in op.rule.out_shapes])
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -88,7 +107,7 @@ class Tape:
             for slot, source in enumerate(op.inputs):
                 if isinstance(source, Weight):
                     view = source.view(state)
-                    operands.append(view if slot in op.rule.in_place else view.to(self.dtype))
+                    operands.append(view if slot in op.rule.in_place else cast(view, self.dtype))
                 else:
                     operands.append(None if source is None else tangents.get(source))
             for source in op.inputs:
@@ -115,28 +134,35 @@ class Tape:
         """
         pending: dict[int, Tensor] = {}
         for op in reversed(self.ops):
-            cotangents = [seeds[v]() if v in seeds else pending.pop(v, None) for v in op.outputs]
-            if all(g is None for g in cotangents):
+            _, rule, inputs, outputs = op
+            cotangents, reached = [], False
+            for value in outputs:
+                cotangents.append(
+                    g := seeds[value]() if value in seeds else pending.pop(value, None)
+                )
+                reached = reached or g is not None
+            if not reached:
                 continue
             yield op, cotangents
             wanted = []
-            for slot, source in enumerate(op.inputs):
-                if not isinstance(source, Weight):
-                    wanted.append(source is not None and (within is None or source in within))
-                elif state is not None and slot in op.rule.in_place:
-                    assert cotangents[0] is not None
-                    op.rule.add_vjp(slot, cotangents[0], source.view(state))
+            for source in inputs:
+                if type(source) is int:
+                    wanted.append(within is None or source in within)
+                elif source is None or state is None:
+                    wanted.append(False)
+                elif (slot := len(wanted)) in rule.in_place:
+                    assert cotangents[0] is not None and isinstance(source, Weight)
+                    rule.add_vjp(slot, cotangents[0], source.view(state))
                     wanted.append(False)
                 else:
-                    wanted.append(state is not None)
-            if not any(wanted):
+                    wanted.append(True)
+            if True not in wanted:
                 continue
-            shares = op.rule.pull(cotangents, wanted)
-            for source, share, want in zip(op.inputs, shares, wanted, strict=False):
-                if not want or share is None or source is None:
+            for source, share, want in zip(inputs, rule.pull(cotangents, wanted), wanted):  # noqa: B905
+                if not want or share is None:
                     continue
-                if isinstance(source, Weight):
-                    assert state is not None
-                    source.view(state).add_(share)
-                else:
+                if type(source) is int:
                     pending[source] = pending[source] + share if source in pending else share
+                else:
+                    assert state is not None and isinstance(source, Weight)
+                    source.view(state).add_(share)

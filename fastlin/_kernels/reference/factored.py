@@ -22,6 +22,8 @@ from .state import advance, row_products, row_step
 #: Entries of a temporary product: few enough to stay in a CPU's cache until it is copied, and on
 #: an accelerator enough to be worth a launch.
 _PIECE, _DEVICE_PIECE = 1 << 20, 1 << 28
+#: On an accelerator, a product for each of so many outputs takes no more launches than joining them.
+_DEVICE_OUTPUTS = 3
 
 
 def _samples_at_once(weights: Tensor, left: Tensor) -> int:
@@ -66,6 +68,12 @@ def outer_sums(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
     """
     examples, outputs, height, width = out.shape
     put = Tensor.add_ if add else Tensor.copy_
+    if not out.is_cpu and outputs <= _DEVICE_OUTPUTS:
+        out, left, right = (out, left.mT, right) if out.stride(3) == 1 else (out.mT, right.mT, left)
+        for c in range(outputs):
+            a, b = (t if t.ndim == 3 else t.select(0, c) for t in (left, right))
+            out.select(1, c).baddbmm_(a, b, beta=int(add))
+        return
     if height * width < _PIECE // 4:  # small: outputs join the rows of one product per example
         piece = _PIECE if out.is_cpu else _DEVICE_PIECE
         step = max(1, at_once(piece, 8) // (outputs * height * width))

@@ -19,7 +19,7 @@ class Entrywise(Unary):
     """An entrywise function. Its slope is the node's backward of ones, so kinks follow torch."""
 
     def read(self, call: Call) -> None:
-        self.node, self.device, self.node_dtype = call.node, call.device, call.results[0].dtype
+        self.node, self.device, self.node_dtype = call.node, call.device, call.out_dtypes[0]
 
     def _slope(self) -> Tensor:
         ones = torch.ones((), dtype=self.node_dtype, device=self.device).expand(self.shape)

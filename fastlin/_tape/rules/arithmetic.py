@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .base import Call, NoRule, Rule, Shape, Tensors, lift, padded, reduce, rule
+from .base import Call, NoRule, Rule, Shape, Tensors, cast, lift, padded, reduce, rule
 
 Multiplier = Tensor | float
 
@@ -18,11 +18,11 @@ class Weighted(Rule):
 
     def multiplier(self, slot: int) -> Multiplier:
         value = self.multipliers[slot]
-        return value.to(self.dtype) if isinstance(value, Tensor) and value.ndim else value
+        return cast(value, self.dtype) if isinstance(value, Tensor) and value.ndim else value
 
     def _scaled(self, t: Tensor, slot: int) -> Tensor:
-        by = self.multiplier(slot)
-        return t if isinstance(by, float | int) and by == 1 else t * by
+        by = self.multipliers[slot]
+        return t if type(by) in (float, int) and by == 1 else t * self.multiplier(slot)
 
     def jvp(self, tangents: Tensors) -> Tensor:
         rank = len(self.shape)
@@ -32,10 +32,12 @@ class Weighted(Rule):
         return sum(rest, first).expand(len(first), *self.shape)
 
     def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
-        return [
-            reduce(self._scaled(g, slot), self.in_shape(slot)) if want else None
-            for slot, want in enumerate(wanted)
-        ]
+        shares: list[Tensor | None] = [None] * len(wanted)
+        for slot, shape in enumerate(self.in_shapes):
+            if wanted[slot] and shape is not None:
+                share = self._scaled(g, slot)
+                shares[slot] = share if shape == self.shape else reduce(share, shape)
+        return shares
 
 
 @rule("Add0", "Add1")
@@ -60,7 +62,7 @@ class Negate(Weighted):
 class Multiply(Weighted):
     def read(self, call: Call) -> None:
         self.multipliers = [
-            0.0 if shape is None else call.saved(name)
+            0.0 if shape is None else call.factor(name)
             for shape, name in zip(self.in_shapes, ("other", "self"), strict=False)
         ]
 
@@ -70,7 +72,7 @@ class Divide(Weighted):
     def read(self, call: Call) -> None:
         divisor = call.saved("other")
         if isinstance(divisor, Tensor):
-            divisor = divisor.to(torch.promote_types(divisor.dtype, call.results[0].dtype))
+            divisor = divisor.to(torch.promote_types(divisor.dtype, call.out_dtypes[0]))
         self.multipliers = [1 / divisor]
         if len(self.in_shapes) > 1 and self.in_shapes[1] is not None:
             self.multipliers.append(-call.saved("self") / divisor / divisor)

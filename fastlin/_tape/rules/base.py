@@ -21,6 +21,11 @@ Tensors = Sequence[Tensor | None]
 
 #: The most entries of a sparse operand that a rule writes out. Autograd takes larger ones.
 _MOST_DENSE = 1 << 24
+#: For the dtypes in which autograd saves Python's numbers, a narrow tensor of the same kind.
+_NARROWEST = {
+    wide: torch.zeros((), dtype=narrow, device="cpu")
+    for wide, narrow in ((torch.float64, torch.float16), (torch.int64, torch.int8))
+}
 
 
 class NoRule(Exception):
@@ -30,13 +35,15 @@ class NoRule(Exception):
 class Call(NamedTuple):
     """One node of autograd's graph, with the shapes and dtypes of its operands and results.
 
-    Operands that do not depend on the chosen parameters are None. `used` lists the results that
-    something reads.
+    Operands that do not depend on the chosen parameters have None for both. `used` lists the
+    results that something reads.
     """
 
     node: Node
-    operands: Sequence[Any]
-    results: Sequence[Any]
+    in_shapes: Sequence[Shape | None]
+    out_shapes: Sequence[Shape]
+    in_dtypes: Sequence[torch.dtype | None]
+    out_dtypes: Sequence[torch.dtype]
     used: list[int]
     dtype: torch.dtype
     device: torch.device
@@ -47,7 +54,7 @@ class Call(NamedTuple):
 
     @property
     def is_complex(self) -> bool:
-        return any(m is not None and m.dtype.is_complex for m in (*self.operands, *self.results))
+        return any(dtype and dtype.is_complex for dtype in (*self.in_dtypes, *self.out_dtypes))
 
     def saved(self, name: str) -> Any:
         """Something that the node saved. Tensors keep their dtype, and leave the graph."""
@@ -64,6 +71,17 @@ class Call(NamedTuple):
         # which a dispatch mode would turn back into a number.
         with torch._C._DisableTorchDispatch():
             return value.detach().clone()
+
+    def factor(self, name: str) -> Tensor | float:
+        """As `saved`, but what the model gave as a Python number is one again."""
+        value = getattr(self.node, "_saved_" + name)
+        if isinstance(value, Tensor) and not value.ndim and value.dtype in _NARROWEST:
+            narrow = _NARROWEST[value.dtype]
+            with torch._C._DisableTorchDispatch():
+                if torch.result_type(value, narrow) == narrow.dtype:  # it yields to any tensor
+                    return value.item()
+        factor: Tensor | float = self.saved(name)
+        return factor
 
     def signed(self, name: str) -> Any:
         """A saved integer or tuple of them. Autograd shows negative ones as unsigned."""
@@ -99,10 +117,8 @@ class Rule:
     scratch = 0
 
     def __init__(self, call: Call) -> None:
-        self.dtype = call.dtype
-        self.in_shapes = [None if m is None else tuple(m.shape) for m in call.operands]
-        results = call.results if self.many_outputs else call.results[:1]
-        self.out_shapes: list[Shape] = [tuple(m.shape) for m in results]
+        self.dtype, self.in_shapes = call.dtype, call.in_shapes
+        self.out_shapes = call.out_shapes if self.many_outputs else call.out_shapes[:1]
         self.shape = self.out_shapes[0]
         self._kept: dict[str, Tensor] | None = None
         self.read(call)
@@ -124,7 +140,7 @@ class Rule:
         """
         if self._kept and name in self._kept:
             return self._kept[name]
-        value = make().to(self.dtype)
+        value = cast(make(), self.dtype)
         if beside is not None and value.ndim > 2 and beside.stride(2) == 1 != value.stride(1):
             value = value.movedim(1, -1).contiguous().movedim(-1, 1)
         if self._kept is not None:
@@ -210,13 +226,18 @@ def rule(*names: str) -> Callable[[R], R]:
     return register
 
 
+def cast(t: Tensor, dtype: torch.dtype) -> Tensor:
+    """`t.to(dtype)`, which takes microseconds even when it has nothing to do."""
+    return t if t.dtype == dtype else t.to(dtype)
+
+
 def padded(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
 def lift(t: Tensor, rank: int) -> Tensor:
     """Align a tangent for broadcasting against values of `rank` axes."""
-    return t if t.ndim > rank else t.reshape(len(t), *padded(t.shape[1:], rank))
+    return t if t.ndim > rank else t.reshape(t.shape[0], *padded(t.shape[1:], rank))
 
 
 def reduce(g: Tensor, shape: Shape) -> Tensor:

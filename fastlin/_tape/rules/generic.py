@@ -1,14 +1,14 @@
 """The rule for any other operation: autograd's own backward, and the backward of that."""
 
+import functools
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import nodes
-from .base import Call, Rule, Shape, Tensors, reduce
+from .base import Call, Rule, Shape, Tensors, cast, reduce, size
 
 #: Operations that treat the same entries together whatever the data. Any other may route examples.
 _FIXED = re.compile(
@@ -17,31 +17,41 @@ _FIXED = re.compile(
 )
 
 
+@functools.lru_cache(256)
+def _is_fixed(name: str) -> bool:
+    return _FIXED.search(name) is not None
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
 def _stack(parts: Tensors, dtype: torch.dtype) -> Tensor | None:
     if parts[0] is None:
         return None
-    return torch.stack([part.to_dense() for part in parts if part is not None]).to(dtype)
+    return cast(torch.stack([_dense(part) for part in parts if part is not None]), dtype)
 
 
-def _real_shape(metadata: Any) -> Shape:
-    return (*metadata.shape, *[2] * metadata.dtype.is_complex)
+def _real_shape(shape: Shape, dtype: torch.dtype | None) -> Shape:
+    return (*shape, 2) if dtype and dtype.is_complex else shape
 
 
 def as_real(tensor: Tensor) -> Tensor:
     """`tensor`, dense, and with a last axis of two if it was complex."""
-    tensor = tensor.to_dense()
+    tensor = _dense(tensor)
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _cotangent(g: Tensor, dtype: torch.dtype) -> Tensor:
     """The inverse of `as_real`, for a value of `dtype`."""
-    g = g.to(dtype.to_real()).contiguous()
+    g = cast(g, dtype.to_real()).contiguous()
     return torch.complex(*g.unbind(-1)) if dtype.is_complex else g
 
 
-def _share(g: Tensor, dtype: torch.dtype) -> Tensor:
-    """What a node's backward gave, for an operand of `dtype` that the step may have promoted."""
-    return as_real(g if g.is_complex() == dtype.is_complex else g.real.to(dtype))
+def _share(g: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
+    """What a node's backward gave, for an operand that the step may have promoted or broadcast."""
+    g = as_real(g if g.is_complex() == dtype.is_complex else g.real.to(dtype))
+    return g if g.shape == shape else reduce(g[None], shape)[0]
 
 
 class Generic(Rule):
@@ -51,13 +61,13 @@ class Generic(Rule):
     def read(self, call: Call) -> None:
         self.node, self.custom, self.device = call.node, call.custom, call.device
         self.used = call.used
-        self.out_dtypes = [m.dtype for m in call.results]
-        self.in_dtypes = [m and m.dtype for m in call.operands]
-        self.in_shapes = [m and _real_shape(m) for m in call.operands]
-        self.out_shapes = list(map(_real_shape, call.results))
+        self.in_dtypes, self.out_dtypes = call.in_dtypes, call.out_dtypes
+        operands = zip(call.in_shapes, call.in_dtypes, strict=True)
+        self.in_shapes = [None if s is None else _real_shape(s, dtype) for s, dtype in operands]
+        self.out_shapes = list(map(_real_shape, call.out_shapes, call.out_dtypes))
         self.shape = self.out_shapes[0]
-        self.routes = call.custom or not _FIXED.search(nodes.name(call.node))
-        self.scratch = sum(torch.Size(shape).numel() for shape in self.in_shapes if shape)
+        self.routes = call.custom or not _is_fixed(nodes.name(call.node))
+        self.scratch = sum(size(shape) for shape in self.in_shapes if shape)
 
     def _zeros(self, index: int) -> Tensor:
         dtype = self.out_dtypes[index].to_real()
@@ -79,15 +89,14 @@ class Generic(Rule):
             )
             shares = [None if p is None else next(needed) for p, _ in self.node.next_functions]
         return [
-            None if g is None or shape is None else reduce(_share(g, dtype)[None], shape)[0]
+            None if g is None or shape is None or dtype is None else _share(g, shape, dtype)
             for g, shape, dtype in zip(shares, self.in_shapes, self.in_dtypes, strict=True)
         ]
 
     def pull(self, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
-        width = len(next(g for g in cotangents if g is not None))
-        each = [
-            self._backward([None if g is None else g[t] for g in cotangents]) for t in range(width)
-        ]
+        width = next(g for g in cotangents if g is not None).shape[0]
+        singles = [[None] * width if g is None else g.unbind() for g in cotangents]
+        each = list(map(self._backward, zip(*singles, strict=True)))
         shares = zip(zip(*each, strict=True), wanted, strict=True)
         return [_stack(parts, self.dtype) if want else None for parts, want in shares]
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from ... import _kernels as kernels
 from ..layout import Layout
 from ..weight import Weight
-from .base import Call, NoRule, Rule, Shape, Tensors, lift, padded, reduce, rule
+from .base import Call, NoRule, Rule, Shape, Tensors, cast, lift, padded, reduce, rule
 
 
 @rule("Mm0", "Addmm0")
@@ -24,21 +25,24 @@ class Matmul(Rule):
         self._right = None if left is None else call.saved("mat2")
         self.work = self.shape[0] * self.shape[1] * (left[1] if left else right[0] if right else 0)
 
+    def _in_dtype(self, name: str, saved: Tensor) -> Tensor:
+        return saved if saved.dtype == self.dtype else self.derived(name, saved.detach)
+
     @property
     def left(self) -> Tensor:
         assert self._left is not None
-        return self.derived("left", self._left.detach)
+        return self._in_dtype("left", self._left)
 
     @property
     def right(self) -> Tensor:
         assert self._right is not None
-        return self.derived("right", self._right.detach)
+        return self._in_dtype("right", self._right)
 
     def jvp(self, tangents: Tensors) -> Tensor:
         d_left, d_right = tangents[-2:]
         out = None if d_left is None else kernels.matmul(d_left, self.right)
         if d_right is not None:
-            by_weight = kernels.shared_right(self.left, d_right.to(self.dtype))
+            by_weight = kernels.shared_right(self.left, cast(d_right, self.dtype))
             out = by_weight if out is None else out.add_(by_weight)
         if self.biased and (d_bias := tangents[0]) is not None:
             d_bias = lift(d_bias, 2).expand(len(d_bias), *self.shape)
@@ -47,6 +51,8 @@ class Matmul(Rule):
         return out
 
     def _to_input(self, g: Tensor) -> Tensor:
+        if not g.is_cpu:
+            return torch.nn.functional.linear(g, self.right)
         right = self.right.T
         if (rows := kernels.occupied(g, right.shape[1])) is None:
             return kernels.matmul(g, right)
@@ -73,7 +79,7 @@ class Matmul(Rule):
         return weight.transposed() if plain else None
 
     def inputs(self, layout: Layout, examples: int) -> Tensor:
-        return layout.split(self.left[None], examples)[0]
+        return layout.split_value(self.left, examples)
 
     def by_position(self, g: Tensor, layout: Layout, examples: int) -> Tensor:
         return layout.split(g, examples)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import _kernels as kernels
-from .base import Call, Rule, Shape, Tensors, lift, padded, reduce, rule, size
+from .base import Call, Rule, Shape, Tensors, cast, lift, padded, reduce, rule, size
 
 
 def _three(values: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -22,24 +22,32 @@ class Norm(Rule):
     rstd: Tensor
     #: Whether the statistics are the batch's (batch norm), or a mean is taken out (the others).
     flag = True
+    #: The normalised input that the weight's rows were written from, until the sweep takes it.
+    _written: Tensor | None = None
 
     def read(self, call: Call) -> None:
         self.x, self.weight = call.saved("input"), call.saved("weight")
 
     def _unit(self) -> Tensor:
-        x: Tensor = self.x.reshape(self.folded)
+        if (unit := self._written) is not None:
+            self._written = None
+            return unit
+        x: Tensor = self.x.reshape(*self.folded)
         return x * self.rstd if self.mean is None else (x - self.mean).mul_(self.rstd)
 
     def spread(self, slot: int) -> Shape | None:
         return self.affine if slot else None
 
     def multiplier(self, slot: int) -> Tensor | float:
-        return self.derived("unit", self._unit).reshape(self.shape) if slot == 1 else 1.0
+        if slot != 1:
+            return 1.0
+        self._written = self.derived("unit", self._unit)
+        return self._written.reshape(*self.shape)
 
     def primals(self, beside: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None, bool]:
-        weight = None if self.weight is None else self.weight.flatten().to(self.dtype)
+        weight = None if self.weight is None else cast(self.weight.flatten(), self.dtype)
         unit = self.derived("unit", self._unit, beside)
-        return unit, self.rstd.flatten().to(self.dtype), weight, self.flag
+        return unit, cast(self.rstd.flatten(), self.dtype), weight, self.flag
 
     def _kernel_jvp(self, dx: Tensor | None, dw: Tensor | None, db: Tensor | None) -> Tensor:
         return kernels.layer_norm_jvp(dx, dw, db, *self.primals(dx))
@@ -55,9 +63,10 @@ class Norm(Rule):
 
     def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
         x, w, b = [*wanted, False, False][:3]
-        shares = self._kernel_vjp(g.reshape(len(g), *self.folded), (x, w, b))
+        width = g.shape[0]
+        shares = self._kernel_vjp(g.reshape(width, *self.folded), (x, w, b))
         return [
-            None if share is None else share.reshape(len(g), *self.in_shape(slot))
+            None if share is None else share.reshape(width, *self.in_shape(slot))
             for slot, share in enumerate(shares)
         ]
 

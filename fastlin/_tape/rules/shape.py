@@ -9,6 +9,11 @@ from torch import Tensor
 from .base import Call, NoRule, Rule, Shape, Tensors, Unary, lift, padded, reduce, rule, size
 
 
+def _reshaped(t: Tensor, shape: Shape) -> Tensor:
+    wanted = t.shape[0], *shape
+    return t if t.shape == wanted else t.reshape(*wanted)
+
+
 @rule(
     *("View0", "UnsafeView0", "ReshapeAlias0", "Unsqueeze0", "Unsqueeze1"),
     *(f"Squeeze{overload}" for overload in range(6)),
@@ -18,10 +23,10 @@ class Reshape(Unary):
     is_view = True
 
     def forward(self, t: Tensor) -> Tensor:
-        return t.reshape(len(t), *self.shape)
+        return _reshaped(t, self.shape)
 
     def backward(self, g: Tensor) -> Tensor:
-        return g.reshape(len(g), *self.in_shape())
+        return _reshaped(g, self.in_shape())
 
 
 @rule("T0", "Transpose0", "Transpose1", "Permute0")
@@ -30,11 +35,12 @@ class Permute(Unary):
 
     def read(self, call: Call) -> None:
         rank = len(self.shape)
+        self.swap: tuple[int, int] | None = None
         order = list(range(rank + 1))
         if hasattr(call.node, "_saved_dims"):
             order[1:] = [axis % rank + 1 for axis in call.signed("dims")]
         elif hasattr(call.node, "_saved_dim0"):
-            a, b = call.axis("dim0", rank), call.axis("dim1", rank)
+            self.swap = a, b = call.axis("dim0", rank), call.axis("dim1", rank)
             order[a], order[b] = b, a
         else:
             order[1:] = order[:0:-1]
@@ -44,6 +50,8 @@ class Permute(Unary):
         return t.permute(self.order)
 
     def backward(self, g: Tensor) -> Tensor:
+        if self.swap:
+            return g.transpose(*self.swap)
         return g.permute([self.order.index(axis) for axis in range(g.ndim)])
 
 
@@ -71,7 +79,10 @@ class Slice(Unary):
 
 
 def _filled(parts: Tensors, shapes: Sequence[Shape]) -> list[Tensor]:
-    like = next(part for part in parts if part is not None)
+    given = [part for part in parts if part is not None]
+    if len(given) == len(parts):
+        return given
+    like = given[0]
     return [
         like.new_zeros(()).expand(len(like), *shape) if part is None else part
         for part, shape in zip(parts, shapes, strict=True)
@@ -118,7 +129,7 @@ class Cat(Rule):
     def read(self, call: Call) -> None:
         self.axis = call.axis("dim", len(self.shape))
         # The node does not show the lengths of constant operands, but its backward returns views.
-        whole = torch.empty(self.shape, dtype=call.results[0].dtype, device="meta")
+        whole = torch.empty(self.shape, dtype=call.out_dtypes[0], device="meta")
         pieces = call.node(whole)
         self.indices: list[tuple[slice, ...] | None] = []
         for piece, shape in zip(
