@@ -230,7 +230,7 @@ def main(argv: list[str]) -> None:
     for row in rows:
         print(
             f"{row['job']:<38}{row['side']:<12}{row['launches']:>6,} launches "
-            f"{1e3 * row['host_seconds']:6.1f} ms (the model's own: {1e3 * row['forward_seconds']:.1f})"
+            f"{1e3 * row['host_seconds']:6.1f} ms (forward: {1e3 * row['forward_seconds']:.1f})"
         )
     if options.output:
         results = {"environment": next(collect_environment(torch.device("cpu"))), "rows": rows}

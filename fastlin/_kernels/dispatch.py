@@ -16,6 +16,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from .._runtime.capture import capturing
 from .._runtime.errors import warn
 from .probe import Probe, mismatch
 
@@ -131,6 +132,8 @@ def kernel(probe: Probe) -> Callable[[Callable[P, R]], Callable[P, R]]:
         @functools.wraps(reference)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             result: Any = NotImplemented
+            if guard := capturing.get():  # a compiled kernel's launch passes no dispatcher
+                guard.keep(args)
             if chosen := choose(name, *_placement(args)):
                 label, result = chosen[0], chosen[1](*args, **kwargs)
             if result is NotImplemented:

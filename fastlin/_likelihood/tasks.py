@@ -48,6 +48,8 @@ class Likelihood:
 
     #: Whether `target` or `hessian` reads the output's values, which must then not be rounded.
     reads_output = True
+    #: Whether a replayed step, of which only `tally` hears, leaves it as an eager one would.
+    replayable = True
 
     def begin(self, batches: Batches) -> None:
         """Forget whatever has been counted, before a first pass over `batches`."""
@@ -66,6 +68,9 @@ class Likelihood:
 
     def weighted(self, batch: Batch, jacobian: Jacobian) -> Weights:
         return Weights(None, None, self.target(batch, jacobian.output))
+
+    def tally(self, batch: Batch, target: Tensor | None, observed: Tensor | None = None) -> None:
+        """Count a batch whose `target` has been found, by `weighted` or by a replay of it."""
 
     def hessian(self, batch: Batch, output: Tensor) -> OutputHessian | None:
         """The W of the Gauss-Newton matrix J'W J, or None for the identity."""
@@ -185,11 +190,14 @@ class TaskLikelihood(Likelihood, ABC):
         seen = None if seen is None else seen.expand_as(output)
         if target is not None and weights is not None:
             target = (target.view_as(output) * weights).flatten()
-        if self.statistics is not None and target is not None:
-            self.statistics.add(batch, target, seen)
-        elif not self.has_targets:
+        self.tally(batch, target, seen)
+        if not self.has_targets:
             self.range.add(output, jacobian.info.ending)
         return Weights(weights, seen, target)
+
+    def tally(self, batch: Batch, target: Tensor | None, observed: Tensor | None = None) -> None:
+        if self.statistics is not None and target is not None:
+            self.statistics.add(batch, target, observed)
 
     @abstractmethod
     def link(self, shape: tuple[int, ...]) -> Link:

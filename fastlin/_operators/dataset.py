@@ -1,5 +1,6 @@
 """The Jacobian of a whole data set. It has the only loop that linearises batch after batch."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -26,8 +27,10 @@ from .._tape import as_real
 from . import sharing
 from .cache import Block, Cache, Store, joined
 from .joining import Joiner
+from .replay import Replayer, Source, Step
 
 L = TypeVar("L", bound=Likelihood, covariant=True)
+R = TypeVar("R")
 
 #: Jacobians other than the last layer's are kept between passes only below this many bytes.
 WORTH_KEEPING = 1 << 30
@@ -267,12 +270,19 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             numbers = with_progress(range(start, len(cache)), len(cache), title or "", shown)
             yield from map(cache.__getitem__, numbers)
             return
+        batches = with_progress(self._batches_from(start), self.count, title or "", shown)
+        if self.shard.ranks.size > 1 and self.shard.split in ("features", "columns"):
+            blocks = self._in_turns(batches, workload)
+        else:
+            blocks = self._linearized(self._groups(batches), workload, stack, lasting)
+        yield from self._to_end(blocks, workload, stack)
+
+    def _to_end(self, blocks: Iterable[Block], workload: Workload, stack: bool) -> Iterator[Block]:
+        """The `blocks` that complete a pass, each in the buffer that the one before has left."""
         if self._first is None:
             self._buffer.rewind()
         if not stack:
             self._buffer.batches = 1
-        batches = with_progress(self._batches_from(start), self.count, title or "", shown)
-        blocks = self._linearized(batches, workload, stack, None if lasting else self._buffer)
         for block in self._stacked(blocks, workload) if stack else blocks:
             yield block
             del block  # a swept one holds a whole forward pass
@@ -280,17 +290,59 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         self.passes += 1
         self.flush_checks()
 
-    def each(self, use: Callable[[Block], None], workload: Workload, start: int) -> Iterator[int]:
-        """One pass from batch `start`, in which each batch's block is used by just one rank.
+    def replayer(self, workload: Workload, passes: int) -> Replayer:
+        """What keeps the graphs of one step, which is to be taken for so many `passes`."""
+        steps = passes * (self.count or math.inf)
+        replayer = Replayer(self.device, self.working_dtype, self.log, workload.budget, steps)
+        if self.cache is not None or self.last_layer:
+            replayer.active = False  # features and kept Jacobians leave little for the host
+        elif self.shard.ranks.size > 1:
+            replayer.stop("there are several ranks")
+        elif not self.likelihood.replayable:
+            replayer.stop("every batch's labels are read on the host")
+        return replayer
+
+    def stepped(
+        self, step: Step[R], replayer: Replayer, workload: Workload, start: int, stack: bool = False
+    ) -> Iterator[R]:
+        """Take `step` on each of `blocks`; or while the `replayer` is active, on single batches."""
+        if not (replayer.active and step.replayable):
+            yield from map(step.take, self.blocks(workload, start, stack=stack))
+            return
+
+        def captured(batch: Batch) -> tuple[Block, list[Tensor]]:
+            self._buffer.rewind()
+            with self._linearizer.checks_apart() as checks:
+                jacobian = self._linearizer.jacobian(batch, workload, self._mode, self._buffer)
+            return self._block(batch, jacobian), checks
+
+        def replayed(batch: Batch, target: Tensor | None, checks: list[Tensor]) -> None:
+            self.likelihood.tally(batch, target)
+            self._linearizer.put_off(checks)
+
+        source = Source(lambda b: self._single(b, workload, self._buffer), captured, replayed)
+        groups = self._groups(self._batches_from(start))
+        for group in groups:
+            if len(group) == 1 and self._first is None:
+                self._buffer.rewind()
+                yield replayer.take(step, group[0], source)
+            else:
+                for result in map(step.take, self._linearized([group], workload, stack)):
+                    self._buffer.rewind()
+                    yield result
+            if not replayer.active:
+                break
+        rest = self._linearized(groups, workload, stack)
+        yield from map(step.take, self._to_end(rest, workload, stack))
+
+    def each(self, step: Step[None], workload: Workload, start: int) -> Iterator[int]:
+        """One pass from batch `start`, in which the `step` on each batch is taken by just one rank.
 
         Now and then it yields how many more batches all of them have done.
         """
-        ranks = self.shard.ranks
+        ranks, replayer = self.shard.ranks, self.replayer(workload, 1)
         if ranks.size == 1:
-            for block in self.blocks(workload, start):
-                use(block)
-                del block
-                yield 1
+            yield from (1 for _ in self.stepped(step, replayer, workload, start))
             return
 
         def work(own: list[Batch]) -> None:
@@ -299,7 +351,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
                     block = self._block(
                         batch, self._linearizer.jacobian(batch, workload, self._mode)
                     )
-                use(block)
+                step.take(block)
                 del block
 
         mine = (
@@ -322,20 +374,21 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         if len(self._unlabelled) == self.count:
             raise _no_labels()
 
+    def _groups(self, batches: Iterable[Batch]) -> Iterator[list[Batch]]:
+        return self._joiner.groups(prefetched(batches, self.device))
+
     def _linearized(
-        self, batches: Iterable[Batch], workload: Workload, stack: bool, buffer: RowBuffer | None
+        self, groups: Iterable[list[Batch]], workload: Workload, stack: bool, lasting: bool = False
     ) -> Iterator[Block]:
-        """Run the model on `batches`. Only a shared pass gives blocks of more than one."""
-        if self.shard.ranks.size > 1 and self.shard.split in ("features", "columns"):
-            yield from self._in_turns(batches, workload)
-            return
-        for group in self._joiner.groups(prefetched(batches, self.device)):
+        """Run the model on `groups` of batches. Only a shared pass gives blocks of several."""
+        for group in groups:
             if joint := self._joiner.joint(group, workload):
                 self._first = None
                 yield from self._parts(group, joint, workload, stack)
                 del joint
                 continue
             for batch in group:
+                buffer = None if lasting else self._buffer
                 yield self._take_first(batch) or self._single(batch, workload, buffer)
 
     def _take_first(self, batch: Batch) -> Block | None:

@@ -29,7 +29,8 @@ from .._model import (
     fingerprint,
     locked,
 )
-from .._runtime.errors import FastlinError
+from .._runtime.capture import capturing
+from .._runtime.errors import FastlinError, summary
 from .._runtime.heap import Heap
 from .._runtime.log import Log, listed
 from .._runtime.memory import heap_bound, require
@@ -68,9 +69,9 @@ class DeferredCheckFailed(Exception):
 
 
 def _fault(error: Exception) -> str:
-    if isinstance(error, torch.OutOfMemoryError):
+    if isinstance(error, torch.OutOfMemoryError) or capturing.get():  # no schedule's fault
         raise error
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    return summary(error)
 
 
 class Linearizer:
@@ -252,6 +253,21 @@ class Linearizer:
             if batches is not None:
                 batches.restart()
             return work()
+
+    @contextmanager
+    def checks_apart(self) -> Iterator[list[Tensor]]:
+        """Collects the checks that are put off in a capture, for `put_off` after each replay."""
+        outer, checks = self._pending_checks, list[Tensor]()
+        self._pending_checks = None if outer is None else checks
+        try:
+            yield checks
+        finally:
+            self._pending_checks = outer
+
+    def put_off(self, checks: list[Tensor]) -> None:
+        if checks:
+            assert self._pending_checks is not None
+            self._pending_checks += checks
 
     def flush_checks(self) -> None:
         """Read the checks that were put off."""

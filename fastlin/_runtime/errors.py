@@ -45,3 +45,8 @@ def warn(message: str) -> None:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_INTERNAL):
         frame, level = frame.f_back, level + 1
     warnings.warn(f"fastlin: {message}", RuntimeWarning, stacklevel=level)
+
+
+def summary(error: Exception) -> str:
+    """The kind of `error`, and the first line of its message."""
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"

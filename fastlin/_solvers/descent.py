@@ -1,13 +1,13 @@
 """Momentum descent, by the quickest of several routes to the same iterates."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
-from .._operators import Block
+from .._operators import Block, Outline, Replayer, Step
 from .._planner import Workload, cost
 from .blocked import blocked_epochs
 from .driver import Epochs, Steps
@@ -28,6 +28,7 @@ class Descent:
         self._state, self._J, self._workload = state, J, workload
         self._synced_midway = synced_midway
         self._features: FeatureDescent | None = None
+        self._replayer: Replayer | None = None
         self._route: Callable[[int], Iterator[Steps | Epochs]] | None = None
 
     def steps(self, epochs: int) -> Iterator[Steps | Epochs]:
@@ -46,35 +47,49 @@ class Descent:
         if self._features is not None:
             self._features.rows.write_back()
 
+    def _stepped(self, step: Step[Steps], epochs: int, stack: bool) -> Iterator[Steps]:
+        self._replayer = self._replayer or self._J.replayer(self._workload, epochs)
+        return self._J.stepped(step, self._replayer, self._workload, self._state.batch, stack)
+
+    def _written(self) -> list[Tensor]:
+        return [t for t in (self._state.offsets, self._state.velocity) if t is not None]
+
     def _by_blocks(self, epochs: int) -> Iterator[Steps]:
         state, longest = self._state, 1
-        for block in self._J.blocks(self._workload, state.batch, stack=state.momentum > 0):
-            steps = Steps(block_steps(state, block), block.bounds)
+
+        def run(block: Block, *_: float) -> list[Tensor]:
+            nonlocal longest
             longest = max(longest, 1 if block.stepwise else len(block.bounds) - 1)
-            del block  # a swept one holds a whole forward pass
-            yield steps
+            return [block_steps(state, block)]
+
+        step = Step(run, lambda *_: (state.lr, state.momentum), _as_steps, self._written)
+        yield from self._stepped(step, epochs, state.momentum > 0)
         if longest > 1:
             self._J.log.add("Solver", f"steps in blocks of up to {longest}")
 
-    def noisy_steps(self, seed: int, keep: bool) -> Iterator[Steps]:
-        """One epoch of single steps on the offsets and the noise variables together.
+    def noisy_steps(self, seed: int, keep: bool, epochs: int) -> Iterator[Steps]:
+        """One of so many `epochs` of single steps on the offsets and the noise variables together.
 
         Those are drawn from `seed`, and with `keep` are kept for the next epoch.
         """
         state = self._state
-        for block in self._J.blocks(self._workload, state.batch):
-            n_rows, lr, momentum = block.jacobian.n_rows, state.lr, state.momentum
+
+        def operands(_: object, outline: Outline) -> tuple[Tensor, Tensor]:
+            n_rows, lr, momentum = outline.bounds[-1], state.lr, state.momentum
             shape = len(state.offsets), 2 * n_rows
             noise, velocity = state.batch_noise(n_rows, seed, shape, keep).split(n_rows, 1)
             if state.epoch:  # a batch's noise catches up with the steps since its last turn
                 decay = momentum ** len(state.noise)
                 noise.sub_(velocity, alpha=lr * (1 - decay) / (1 - momentum))
                 velocity.mul_(decay)
+            return noise, velocity
+
+        def run(block: Block, noise: Tensor, velocity: Tensor) -> list[Tensor]:
             residual = block.residual(state.offsets).add_(noise)
-            velocity.add_(residual, alpha=state.scales.ridge / n_rows)
-            steps = Steps(_step(state, block, residual), block.bounds)
-            del block
-            yield steps
+            velocity.add_(residual, alpha=state.scales.ridge / block.jacobian.n_rows)
+            return [_step(state, block, residual)]
+
+        return self._stepped(Step(run, operands, _as_steps, self._written), epochs, False)
 
     def _whole(self, epochs: int) -> Block | None:
         """All the data as one block, if that is the quickest way through `epochs` epochs."""
@@ -99,6 +114,11 @@ class Descent:
         span = max(1, _STEPS_BETWEEN_SWEEPS[state.offsets.dtype] // steps)
         squares = blocked_epochs(state, whole, min(span, epochs)).sum(1)
         yield Epochs((squares / (whole.bounds[-1] * len(state.offsets))).tolist(), steps)
+
+
+def _as_steps(_: object, outline: Outline, results: Iterable[Tensor]) -> Steps:
+    (squares,) = results
+    return Steps(squares, outline.bounds)
 
 
 def block_steps(state: State, block: Block) -> Tensor:

@@ -78,7 +78,7 @@ class SGDRun(SamplingRun):
             self._descent = Descent(self.state, self._J, self._workload, self._synced_midway)
         if self._scales.noise_std:
             self._J.log.add("Solver", "with noise, steps are taken singly, never in blocks")
-            return self._descent.noisy_steps(self._prior.seed, self.epochs > 1)
+            return self._descent.noisy_steps(self._prior.seed, self.epochs > 1, epochs)
         return self._descent.steps(epochs)
 
     def sync(self) -> None:

@@ -1,7 +1,7 @@
 """The posterior from one pass, solved exactly on rows of J hashed to a few thousand numbers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
-from .._data import is_finite
+from .._data import Batch, is_finite
 from .._forms import Form, Scales
 from .._jacobian import SketchMatrix
 from .._jacobian.features import Head
-from .._operators import Block
+from .._operators import Block, Outline, Step
 from .._planner import Workload
 from .._runtime.errors import FastlinError, bad_gradient
 from .._runtime.memory import require
@@ -42,6 +42,9 @@ _MOST_WORK, _FEWEST_ROWS = 3e13, 1024
 _VOCABULARY, _WORK_ON_TOKENS = 1 << 17, 1e12
 #: Entries of the buckets that are filled at once.
 _BUCKETS_AT_ONCE = 1 << 24
+
+#: Some sketched rows, their targets, and a share of Z'r. Any may be missing.
+_Piece = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -151,92 +154,105 @@ class SketchSums:
     def _buckets_at_once(self) -> int:
         return at_once(_BUCKETS_AT_ONCE, 4 * self._J.dtype.itemsize)  # and their shuffled copies
 
-    def add(self, block: Block) -> None:
-        """Take one batch's rows."""
-        jacobian, target, observed = block.jacobian, block.target, block.observed
-        if self.head is None:
-            self.counts[0] += jacobian.n_rows if observed is None else int(observed.sum())
-            if observed is None or observed.any():
-                self._add_rows(block)
-        elif (term := jacobian.features) and term.slopes is None and term.head == self.head:
-            kept = (
-                slice(None)
-                if observed is None
-                else term.by_feature(observed.reshape(1, -1))[0, :, 0]
-            )
-            features = term.features[kept]
-            self.counts[0] += len(features)
-            targets = None if target is None else term.by_feature(target[None])[0, kept]
-            step = max(1, self._buckets_at_once // self.matrix.buckets)
-            for at in (slice(n, n + step) for n in range(0, len(features), step)):
-                rows = self.matrix.apply(features[at])
-                self._take(block, rows, None if targets is None else targets[at])
-        else:
-            self.counts[1] += 1
+    @property
+    def step(self) -> Step[None]:
+        """Takes one batch's rows."""
+        if self.head is not None:
+            return Step(self._feature_rows, lambda *_: (), self._add, replayable=False)
+        return Step(self._whole_rows, self._dealing, self._add)
 
-    def _add_rows(self, block: Block) -> None:
-        jacobian, output = block.jacobian, block.jacobian.output
-        examples, outputs = len(output), output[0].numel()
-        groups, count = self._rows_of(block)
-        signs = torch.ones_like(output).view(examples, outputs)
-        if random := groups * count < jacobian.n_rows:
-            assert block.batch is not None
-            number = self._earlier.batches + block.batch.number
+    def _feature_rows(self, block: Block) -> Iterator[_Piece]:
+        term, target, observed = block.jacobian.features, block.target, block.observed
+        if not term or term.slopes is not None or term.head != self.head:
+            self.counts[1] += 1
+            return
+        kept = (
+            slice(None) if observed is None else term.by_feature(observed.reshape(1, -1))[0, :, 0]
+        )
+        features = term.features[kept]
+        self.counts[0] += len(features)
+        targets = None if target is None else term.by_feature(target[None])[0, kept]
+        step = max(1, self._buckets_at_once // self.matrix.buckets)
+        for at in (slice(n, n + step) for n in range(0, len(features), step)):
+            yield self.matrix.apply(features[at]), None if targets is None else targets[at], None
+
+    def _dealing(self, batch: Batch | None, outline: Outline) -> tuple[Tensor, int, int, int]:
+        """The signs of a batch's outputs, (N, C); the groups and rows of `_rows_of`; the width."""
+        assert batch is not None
+        J, observed, n_rows = self._J, outline.observed, outline.bounds[-1]
+        self.counts[0] += (counted := n_rows if observed is None else int(observed.sum()))
+        groups, count = self._rows_of(batch, outline) if counted else (0, 0)
+        signs = torch.ones(n_rows, dtype=J.dtype, device=J.device).view(outline.shape[0], -1)
+        if groups * count < n_rows:
+            number = self._earlier.batches + batch.number
             kernels.fill_normal(signs, self.matrix.seed, 1.0, 0, number << 32, 2)
             signs = torch.ones_like(signs).copysign_(signs)
-        if block.observed is not None:
-            signs.view_as(output).mul_(block.observed)
+        if observed is not None:
+            signs.view(outline.shape).mul_(observed)
+        return signs, groups, count, self.matrix.width
+
+    def _whole_rows(
+        self, block: Block, signs: Tensor, groups: int, count: int, _: int
+    ) -> Iterator[_Piece]:
+        if not count:
+            return
+        jacobian, (examples, outputs) = block.jacobian, signs.shape
+        random = groups * count < jacobian.n_rows
         target = None if block.target is None else block.target.view(examples, outputs)
-        dealt = torch.arange(outputs, device=output.device) % count
+        dealt = torch.arange(outputs, device=signs.device) % count
         step = max(1, self._buckets_at_once // (examples * max(self.matrix.buckets, outputs)))
-        for some in torch.arange(count, device=output.device).split(step):
+        for some in torch.arange(count, device=signs.device).split(step):
             cotangents = signs * (some[:, None, None] == dealt)
-            rows, targets = jacobian.sketch(self.matrix, cotangents, groups).flatten(0, 1), None
+            rows = jacobian.sketch(self.matrix, cotangents, groups).flatten(0, 1)
+            targets = rhs = None
             if target is not None:
                 targets = kernels.folded((cotangents * target).sum(2), groups).T.reshape(-1, 1)
-                if not random:
-                    self.exact_rhs += targets.T @ rows
+                rhs = None if random else targets.T @ rows
             if block.observed is not None:
                 kept = kernels.folded(cotangents.abs().sum(2), groups).T.flatten() > 0
                 rows, targets = rows[kept], None if targets is None else targets[kept]
-            self._take(block, rows, targets)
+            yield rows, targets, rhs
         if random and target is not None:
-            self.exact_rhs += jacobian.sketch(self.matrix, target[None], 1)[0]
+            yield None, None, jacobian.sketch(self.matrix, target[None], 1)[0]
 
-    def _rows_of(self, block: Block) -> tuple[int, int]:
+    def _rows_of(self, batch: Batch, outline: Outline) -> tuple[int, int]:
         """How many groups a batch's examples are put in, and how many rows stand for each group.
 
         An example's outputs are dealt among its rows with random signs, which leaves Z'Z unbiased.
         """
-        J, batch, jacobian = self._J, block.batch, block.jacobian
-        assert batch is not None
-        examples, outputs = len(jacobian.output), jacobian.output[0].numel()
+        J, (shape, _, apart, work, observed) = self._J, outline
+        examples, outputs = shape[0], math.prod(shape[1:])
         total: float = examples * (J.count or batch.number + 1)  # or all so far, which errs high
         if (known := J.batches.examples) and (own := batch.inputs.examples()):
             total = known * examples / own
         counted: float = outputs
-        if block.observed is not None:
-            labelled = int(block.observed.reshape(examples, -1).any(1).sum())
-            total, counted = total * labelled / examples, int(block.observed.sum()) / labelled
+        if observed is not None:
+            labelled = int(observed.reshape(examples, -1).any(1).sum())
+            total, counted = total * labelled / examples, int(observed.sum()) / labelled
         total += self._earlier.outputs / counted
         has_targets, few = J.likelihood.has_targets, outputs <= _FEW_OUTPUTS
         rows: float = (_ROWS_FOR_MEAN if has_targets else _ROWS) * self._width(math.inf)
         if has_targets and few:
             rows = total * outputs
-        if not (few and jacobian.sketcher):
-            rows = min(rows, max(_FEWEST_ROWS, _MOST_WORK / jacobian.work_per_sketch))
-        if outputs > _VOCABULARY and jacobian.sketcher and not has_targets:
-            rows = min(rows, max(total, _WORK_ON_TOKENS / jacobian.work_per_sketch))
-        if (each := rows / total) < 0.5 and not jacobian.sketcher:
+        if not (few and apart):
+            rows = min(rows, max(_FEWEST_ROWS, _MOST_WORK / work))
+        if outputs > _VOCABULARY and apart and not has_targets:
+            rows = min(rows, max(total, _WORK_ON_TOKENS / work))
+        if (each := rows / total) < 0.5 and not apart:
             return math.ceil(each * examples), 1
         return examples, math.ceil(each) if 2 * math.ceil(each) <= outputs else outputs
 
-    def _take(self, block: Block, rows: Tensor, targets: Tensor | None) -> None:
-        if rows.is_cpu and not is_finite(rows):
-            assert block.batch is not None
-            raise bad_gradient(f"batch {block.batch.number}")
-        self.narrow(self.decomposition.height + len(rows))
-        self.decomposition.add(kernels.folded(rows, self.decomposition.width), targets)
+    def _add(self, batch: Batch | None, _: Outline, pieces: Iterable[_Piece]) -> None:
+        assert batch is not None
+        for rows, targets, rhs in pieces:
+            if rhs is not None:
+                self.exact_rhs += kernels.folded(rhs, self.matrix.width)
+            if rows is None:
+                continue
+            if rows.is_cpu and not is_finite(rows):
+                raise bad_gradient(f"batch {batch.number}")
+            self.narrow(self.decomposition.height + len(rows))
+            self.decomposition.add(kernels.folded(rows, self.decomposition.width), targets)
 
     def reduce(self) -> None:
         """Give every rank the sums of them all."""
@@ -290,7 +306,7 @@ class _SketchRun(Run[Form]):
         self.state = State("Sketch", offsets, J.shard, Scales(0.0, 0.0))
 
     def steps(self, epochs: int) -> Iterator[Steps]:
-        for count in self._J.each(self._sums.add, self._workload, self.state.batch):
+        for count in self._J.each(self._sums.step, self._workload, self.state.batch):
             yield Steps(torch.zeros(count, device="cpu"), range(count + 1))
 
     def sync(self) -> None:

@@ -280,7 +280,7 @@ def _to_sketch(
     earlier = sketch.Earlier(old.height, outputs, batches)
     new = sketch.SketchSums(J, matrix, head, settings.width, budget, earlier)
     new.decomposition.require(len(old.basis) + 1)
-    done = J.each(new.add, sketch.sweeping(workload, head, budget), 0)
+    done = J.each(new.step, sketch.sweeping(workload, head, budget), 0)
     for _ in with_progress(done, J.count, "sketching", J.progress and J.shard.ranks.size == 1):
         pass
     new.reduce()

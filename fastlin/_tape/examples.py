@@ -7,7 +7,7 @@ example along some layout. Nothing is assumed of the model's structure.
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +26,8 @@ _CONTRACTED = {
     **dict.fromkeys(("Addmm0", "Baddbmm0", "Addmv0", "SparseAddmm0"), ((1, -1), (2, -2))),
 }
 _BROADCASTING = ("Mul0", "Div0", "Where0", "Add0", "Sub0")
+#: The probes of outputs of up to so many entries stay on the device, where a graph can use them.
+_MOST_KEPT = 1 << 18
 
 
 class Site(NamedTuple):
@@ -81,7 +83,7 @@ class Separation:
         }
         within = set(layouts)
         for op in tape.ops:
-            if any(source in within for source in op.inputs):
+            if not within.isdisjoint(op.inputs):
                 within.update(op.outputs)
         verdicts = [
             holds(layouts[value])
@@ -91,25 +93,34 @@ class Separation:
         return torch.stack(verdicts).all()
 
 
-def _probe(
-    tape: Tape, output: Tensor, within: set[int] | None = None
-) -> Iterator[tuple[int, Tensor, Callable[[Layout], Tensor]]]:
-    """Each value, with its cotangents and a test of a layout on them."""
-    assert tape.output is not None
-    examples, wide = len(output), state_dtype(tape.dtype)
+def _drawn(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """A cotangent followed by its scaled copies, and each example's scale in each copy."""
+    examples = shape[0]
     generator = torch.Generator().manual_seed(examples)
     # Seventeen scales stay well within range, so a larger batch takes a cotangent for each digit.
     places = 17 ** torch.arange(max(1, math.ceil(math.log(examples, 17))), device="cpu")[:, None]
     powers = torch.randperm(examples, generator=generator, device="cpu") // places % 17 - 8
-    scales = (2.0**powers).to(output.device, wide, non_blocking=True)
-    first = torch.randn(output.shape, generator=generator, device="cpu")
-    first = first.to(output.device, tape.dtype, non_blocking=True)
-    scaled = (first * scales.view(*scales.shape, *[1] * (first.ndim - 1))).to(tape.dtype)
+    scales = (2.0**powers).to(device, state_dtype(dtype), non_blocking=True)
+    first = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    first = first.to(device, dtype, non_blocking=True)
+    scaled = (first * scales.view(*scales.shape, *[1] * (first.ndim - 1))).to(dtype)
+    return torch.cat((first[None], scaled)), scales
+
+
+_kept = functools.lru_cache(8)(_drawn)
+
+
+def _probe(
+    tape: Tape, output: Tensor, within: Container[int] | None = None
+) -> Iterator[tuple[int, Tensor, Callable[[Layout], Tensor]]]:
+    """Each value, with its cotangents and a test of a layout on them."""
+    assert tape.output is not None
+    examples, wide = len(output), state_dtype(tape.dtype)
+    draw = _kept if output.numel() <= _MOST_KEPT else _drawn
+    seeds, scales = draw(output.shape, tape.dtype, output.device)
     tolerance, floor = min(8 * tape.eps**0.75, 0.02), torch.finfo(wide).tiny ** 0.5
 
-    for op, cotangents in tape.pull(
-        {tape.output: lambda: torch.cat((first[None], scaled))}, None, within
-    ):
+    for op, cotangents in tape.pull({tape.output: lambda: seeds}, None, within):
         for value, g in zip(op.outputs, cotangents, strict=True):
             if g is None:
                 continue

@@ -70,7 +70,7 @@ class Labels(Likelihood):
         self._loss, self.store = loss, Store(budget, device)
         self.labels: dict[int, Tensor] = {}
         self.outputs: dict[int, Callable[[], Tensor] | None] = {}
-        self.keeps_outputs = True
+        self.keeps_outputs, self.replayable = True, loss == REGRESSION
 
     def target(self, batch: Batch, output: Tensor) -> Tensor | None:
         examples, labels = len(output), batch.labels

@@ -22,7 +22,7 @@ from .state import advance, row_products, row_step
 #: Entries of a temporary product: few enough to stay in a CPU's cache until it is copied, and on
 #: an accelerator enough to be worth a launch.
 _PIECE, _DEVICE_PIECE = 1 << 20, 1 << 28
-#: On an accelerator, a product for each of so many outputs takes no more launches than joining them.
+#: On an accelerator, so few outputs take no more launches one by one than joined.
 _DEVICE_OUTPUTS = 3
 
 

@@ -7,6 +7,7 @@ Rules never write to what they are given, and may return views of it.
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -30,6 +31,14 @@ _NARROWEST = {
 
 class NoRule(Exception):
     """Raised by a rule's constructor for a variant of the operation that it does not cover."""
+
+
+def _is_number(saved: Tensor) -> bool:
+    """Whether autograd made it of a Python number, which yields to any tensor's dtype."""
+    if saved.ndim or (narrow := _NARROWEST.get(saved.dtype)) is None:
+        return not saved.ndim and saved.dtype == torch.bool and saved.device.type == "cpu"
+    with torch._C._DisableTorchDispatch():
+        return torch.result_type(saved, narrow) == narrow.dtype
 
 
 class Call(NamedTuple):
@@ -69,17 +78,15 @@ class Call(NamedTuple):
             return value.detach()
         # A Python number is saved as a tensor whose arithmetic is float32, until it is copied, and
         # which a dispatch mode would turn back into a number.
-        with torch._C._DisableTorchDispatch():
+        with torch._C._DisableTorchDispatch() if _is_number(value) else nullcontext():
             return value.detach().clone()
 
     def factor(self, name: str) -> Tensor | float:
         """As `saved`, but what the model gave as a Python number is one again."""
         value = getattr(self.node, "_saved_" + name)
-        if isinstance(value, Tensor) and not value.ndim and value.dtype in _NARROWEST:
-            narrow = _NARROWEST[value.dtype]
+        if isinstance(value, Tensor) and _is_number(value):
             with torch._C._DisableTorchDispatch():
-                if torch.result_type(value, narrow) == narrow.dtype:  # it yields to any tensor
-                    return value.item()
+                return value.item()
         factor: Tensor | float = self.saved(name)
         return factor
 

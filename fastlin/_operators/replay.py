@@ -1,0 +1,283 @@
+"""Replaying a solver's whole step on a batch, from the forward pass on, as one CUDA graph."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
+
+from .._data import Batch
+from .._runtime.capture import RECORDINGS, NeedsHost, Recording
+from .._runtime.errors import summary
+from .._runtime.log import Log
+from .._runtime.memory import available
+from .cache import Block
+
+R = TypeVar("R")
+
+#: The most graphs that are kept.
+MOST_GRAPHS = 64
+#: A step is captured once so many like it have run. The first few still check and plan.
+SEEN_BEFORE_CAPTURE = 4
+#: A capture and its comparison take about as long as this many steps.
+_STEPS_TO_REPAY = 6
+#: The most by which a replay may differ, as a share of what the step changes, in any dtype.
+_WIDEST_TOLERANCE = 0.03
+_ENTRIES_AT_ONCE = 1 << 24
+_PLAIN = (type(None), bool, int, float, str)
+
+
+class Outline(NamedTuple):
+    """What the host may know of a block, which is the same for all the batches of one graph."""
+
+    shape: tuple[int, ...]
+    bounds: list[int]
+    #: Whether one sweep sketches a row of every example, and the multiply-adds for a row.
+    sketches_apart: bool
+    work_per_sketch: int
+    #: As the block's. A block that has it is never replayed.
+    observed: Tensor | None
+
+    @classmethod
+    def of(cls, block: Block) -> "Outline":
+        jacobian = block.jacobian
+        apart, work = jacobian.sketcher is not None, jacobian.work_per_sketch
+        return cls(jacobian.output.shape, block.bounds, apart, work, block.observed)
+
+
+@dataclass(frozen=True)
+class Step(Generic[R]):
+    """What a solver does with a block, with the device's part set apart from the host's."""
+
+    #: Given the block and the operands, yields tensors. It may write to the operands and to
+    #: `state`, and must have no other effect. Nothing else that it reads may change.
+    run: Callable[..., Iterable[Any]]
+    #: Tensors and numbers for a batch, which is None for a block of several.
+    operands: Callable[[Batch | None, Outline], tuple[Any, ...]]
+    #: Takes all that `run` yields.
+    finish: Callable[[Batch | None, Outline, Iterable[Any]], R]
+    state: Callable[[], Sequence[Tensor]] = tuple
+    #: False if `run` does have other effects.
+    replayable: bool = True
+
+    def take(self, block: Block) -> R:
+        """The step, eagerly."""
+        outline = Outline.of(block)
+        results = self.run(block, *self.operands(block.batch, outline))
+        return self.finish(block.batch, outline, results)
+
+
+class Source(NamedTuple):
+    """The ways from a batch to its block."""
+
+    #: As any pass builds it.
+    eager: Callable[[Batch], Block]
+    #: For a capture: with the checks that it puts off, which each replay must pass.
+    captured: Callable[[Batch], tuple[Block, list[Tensor]]]
+    #: Takes a replayed batch with its targets and those checks, as building its block would have.
+    replayed: Callable[[Batch, Tensor | None, list[Tensor]], None]
+
+
+@dataclass
+class _Graph:
+    #: Gives what the step yields, the block's targets, and its checks.
+    recording: Recording[tuple[list[Any], Tensor | None, list[Tensor]]]
+    #: Its own copies of a batch's tensors, and of the operands.
+    inputs: list[Tensor]
+    operands: list[Tensor]
+    compared: bool = False
+
+    def replay(self, batch: Batch, operands: tuple[Any, ...]) -> Any:
+        """Copies of the recording's results, which the next replay would overwrite."""
+        given = _tensors(operands)
+        pairs = zip(self.inputs + self.operands, _tensors(_contents(batch)) + given, strict=True)
+        for own, tensor in pairs:
+            own.copy_(tensor)
+        self.recording.replay()
+        for own, tensor in zip(self.operands, given, strict=True):
+            tensor.copy_(own)
+        return _cloned(self.recording.results)
+
+
+def _tensors(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _cloned(tree: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), tree)
+
+
+def _contents(batch: Batch) -> tuple[Any, ...]:
+    return batch.inputs, batch.labels
+
+
+def _key(tree: object, device: torch.device) -> Hashable:
+    """All but the values of `tree`'s tensors; or None if it holds what a graph cannot be given."""
+    leaves, structure = tree_flatten(tree)
+    parts: list[Hashable] = [repr(structure)]
+    for leaf in leaves:
+        if type(leaf) in _PLAIN:
+            parts.append((type(leaf), leaf))
+        elif type(leaf) is not Tensor or leaf.layout != torch.strided or leaf.is_nested:
+            return None
+        else:
+            parts.append((leaf.shape, leaf.stride(), leaf.dtype))
+            if leaf.device != device:
+                return None
+    return tuple(parts)
+
+
+class Replayer:
+    """The graphs of one solve's step.
+
+    A graph is keyed on everything about a batch and its operands but their tensors' values. It is
+    captured after an eager step, and its first replay, on a later batch, is compared with another.
+    After any doubt all the graphs are dropped, the log says why, and steps run eagerly.
+    """
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, log: Log, budget: int, steps: float
+    ) -> None:
+        """`budget` is the bytes that the solve may still take, and `steps` how many it expects."""
+        self._device, self._log, self._budget, self._steps = device, log, budget, steps
+        self._tolerance = min(torch.finfo(dtype).eps ** 0.5, _WIDEST_TOLERANCE)
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._outlines: dict[Hashable, Outline] = {}
+        self._seen: Counter[Hashable] = Counter()
+        self._taken = self._nbytes = 0
+        self.active = device.type in RECORDINGS
+        if self.active and os.environ.get("FASTLIN_CUDA_GRAPHS") == "0":
+            self.stop("FASTLIN_CUDA_GRAPHS is 0")
+
+    def stop(self, reason: str, *, warn: bool = False) -> None:
+        """Take every step from now on eagerly."""
+        if self.active:
+            self.active, self._graphs = False, {}
+            remark = f"steps are not replayed as CUDA graphs, because {reason}"
+            self._log.warn(f"{remark}.", "Replay") if warn else self._log.add("Replay", remark)
+
+    def take(self, step: Step[R], batch: Batch, source: Source) -> R:
+        """The `step` on one batch."""
+        self._taken += 1
+        kind, block = _key(_contents(batch), self._device) if batch.masked is None else None, None
+        if (outline := self._outlines.get(kind)) is None:
+            block = source.eager(batch)
+            if kind is None or block.observed is not None:
+                which = "unobserved outputs" if block.observed is not None else "other objects"
+                self._log.add("Replay", f"batches with {which} are not replayed as CUDA graphs")
+                return step.take(block)
+            outline = Outline.of(block)
+        operands = step.operands(batch, outline)
+        key = kind, _key(operands, self._device), *[t.data_ptr() for t in step.state()]
+        self._seen[key] += 1
+        if (graph := self._graphs.get(key)) and graph.compared:
+            results, *rest = graph.replay(batch, operands)
+            source.replayed(batch, *rest)
+            return step.finish(batch, outline, results)
+        block = block or source.eager(batch)
+        if graph:
+            results = self._compared(graph, step, block, batch, operands)
+        elif self._makes_room(key):
+            results = list(step.run(block, *operands))
+            del block
+            if graph := self._captured(step, batch, operands, source):
+                self._graphs[key], self._outlines[kind] = graph, outline
+        else:
+            results = step.run(block, *operands)
+        return step.finish(batch, outline, results)
+
+    def _makes_room(self, key: Hashable) -> bool:
+        """Whether `key` is worth a graph. If all are taken, it must be far commoner than one."""
+        seen, taken = self._seen[key], self._taken
+        left = self._steps - taken if taken <= self._steps else taken
+        if seen < SEEN_BEFORE_CAPTURE or seen * left / taken < _STEPS_TO_REPAY:
+            return False
+        if len(self._graphs) >= MOST_GRAPHS:
+            self._log.add("Replay", f"there are over {MOST_GRAPHS} shapes; pad batches to fewer")
+            rarest = min(self._graphs, key=self._seen.__getitem__)
+            if seen <= 2 * self._seen[rarest]:
+                return False
+            del self._graphs[rarest]
+        return True
+
+    def _captured(
+        self, step: Step[R], batch: Batch, operands: tuple[Any, ...], source: Source
+    ) -> _Graph | None:
+        spare = min(self._budget, available(self._device)) // 2
+        if sum(tensor.nbytes for tensor in step.state()) > spare:
+            self.stop("`memory` has no room for a copy of the samples, to check a replay against")
+            return None
+        batch, operands = batch.copy(), _cloned(operands)
+
+        def work() -> tuple[list[Any], Tensor | None, list[Tensor]]:
+            block, checks = source.captured(batch)
+            if block.observed is not None:
+                raise NeedsHost("a mask")
+            return list(step.run(block, *operands)), block.target, checks
+
+        beside = next((graph.recording for graph in self._graphs.values()), None)
+        try:
+            recording = RECORDINGS[self._device.type](work, self._device, beside)
+        except NeedsHost as call:
+            self.stop(f"a step needs values on the host (for {call})")
+        except torch.OutOfMemoryError:
+            self.stop("the device has no room for one")
+        except Exception as error:  # the same step has just run eagerly
+            self.stop(f"capturing one failed ({summary(error)})", warn=True)
+        else:
+            self._nbytes += recording.nbytes
+            if 3 * self._nbytes <= self._budget:
+                return _Graph(recording, _tensors(_contents(batch)), _tensors(operands))
+            self.stop("they would take over a third of what `memory` leaves")
+        return None
+
+    def _compared(
+        self, graph: _Graph, step: Step[R], block: Block, batch: Batch, operands: tuple[Any, ...]
+    ) -> list[Any]:
+        """Take the step both ways from the same state, and keep the eager one's results."""
+        written = [*step.state(), *_tensors(operands)]
+        try:
+            others = [tensor.clone() for tensor in written]
+        except torch.OutOfMemoryError:
+            self.stop("the device has no room for a copy of the samples, to check a replay against")
+            return list(step.run(block, *operands))
+        results = list(step.run(block, *operands))
+        changes = list(map(_exchange, written, others))
+        replayed, target, _ = graph.replay(batch, operands)
+        got, wanted = _tensors((replayed, target)), _tensors((results, block.target))
+        alike = [t.shape for t in got] == [t.shape for t in wanted]
+        gaps = [
+            *map(_exchange, written, others),
+            *map(_exchange, got if alike else (), _cloned(wanted)),
+        ]
+        sizes = [*changes, *(float(t.double().norm()) for t in wanted)]
+        if not math.isfinite(sum(sizes)):
+            return results  # nothing can be told, and the solver will report the values
+        if alike and all(
+            gap <= self._tolerance * size for gap, size in zip(gaps, sizes, strict=True)
+        ):
+            graph.compared = True
+            self._log.add(
+                "Replay", "steps are CUDA graphs, each of which has matched an eager step"
+            )
+        else:
+            self.stop("a replay differed from the eager step on its batch", warn=True)
+        return results
+
+
+def _exchange(first: Tensor, second: Tensor) -> float:
+    """Swap two tensors' values, with little memory besides. Returns the distance between them."""
+    squares = first.new_zeros((), dtype=torch.float64)
+    pieces = (torch.atleast_2d(t) for t in (first, second))
+    step = max(1, _ENTRIES_AT_ONCE // max(1, math.prod(first.shape[:-1])))
+    for a, b in zip(*(t.split(step, -1) for t in pieces), strict=True):
+        held = a.clone()
+        a.copy_(b)
+        b.copy_(held)
+        squares += held.double().sub_(a).square_().sum()
+    return float(squares) ** 0.5
