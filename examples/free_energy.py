@@ -2,6 +2,10 @@
 
 Draws counterparts of Figures 2, 3, 4 and 7 of Wilson et al. (arXiv:2605.30741), for a tanh network
 with three hidden layers. Run it in the checkout: `python examples/free_energy.py`.
+
+Whitened inputs stand in for the paper's images. Training is scored on its own residuals: once they
+vanish, only the log-determinant is left, and the CK's is the smaller. Each point for finite
+networks is a mean over random ones, with two standard errors.
 """
 
 import argparse

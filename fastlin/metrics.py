@@ -2,6 +2,9 @@
 
 Each takes tensors on any device, arrays or lists, works in float64, and returns a float. Shapes
 must agree, apart from trailing axes of length one. Nothing is broadcast.
+
+A NaN is an error. For a multilabel task, flatten the probabilities and the labels. For tokens or
+pixels, reshape the probabilities to (N, C).
 """
 
 import math
@@ -116,6 +119,8 @@ def auroc(positives: Any, negatives: Any) -> float:
 
 def varroc_id(prediction: _Classified, labels: Any, *, score: _Score = "variance") -> float:
     """How well uncertainty finds mistakes: the `auroc` of wrong predictions against right ones.
+
+    Any object with `output`, and the member that `score` reads, serves as the prediction.
 
     Args:
         prediction: A classifier's `Prediction`, with outputs (N, C), or one logit for each input.

@@ -174,6 +174,9 @@ def spectrum(
 
     The curve ends at the numerical rank: eigenvalues that rounding could explain are left out.
     `dtype=torch.float64` shows more of them. The arguments are those of `linearize`.
+
+    It decomposes a matrix with a row for each output of each input, so keep those to a few
+    thousand.
     """
     jacobian = linearize(model, inputs, params, dtype=dtype)
     gram = jacobian.gram()

@@ -1,4 +1,32 @@
-"""A posterior, to and from a file. The file is the same for any number of ranks."""
+"""A posterior, to and from a file. The file is the same for any number of ranks.
+
+It is a safetensors file. Its metadata key `fastlin` holds JSON, with `format` and `kind`, and the
+key `digest` holds a checksum of that and the tensors. Format 2 is written; format 1 is read, and
+checked by its own, weaker checksum.
+
+The JSON of the kind "posterior" has `fitted`, with the fields of `Header`; `report`; and `outputs`.
+Its tensors are `residuals` and `step_seconds`; `outputs.*`, each output's factors on the noise and
+on the deviations; and in a regression `examples`, a 64-bit hash of each training example, by which
+`calibrate` knows repeats. `fitted.fingerprint` is a 128-bit XXH3 hash of the model's `state_dict`.
+The rest depends on the form:
+
+- Samples have `offsets` (T, P), and their scales in `fitted`. If `fitted.centre` is "row",
+  `offsets` has a last row, the mean, from which the others are deviations. Deviations are to be
+  multiplied by `fitted.scale`.
+- `Exact` adds the JSON `spectrum`, and the tensors `basis`, `eigenvalues` and `pull`.
+- `Sketch` has those tensors and no `offsets`. Its JSON `sketch` has the scales, the rows, and the
+  sizes and seed that give its `SketchMatrix`.
+- `Exact` on a last layer with over 16 million sampled weights has `basis` and `eigenvalues`. Its
+  JSON `wide head` has the scales, sizes and seed that give the samples.
+
+For `update`, a spectrum has `height`, `squares` and `truncated`. The tensors `pending.*` are rows
+that are not yet decomposed, and `unmixed.*` are a sketch's two estimates of J'r.
+
+The JSON of the kind "checkpoint" has the job's settings, its position, and the random generators'
+states. Its tensors are `offsets`; `carry`, the velocity times the momentum; `slack`, the noise
+variables; `mean` and `sum`, from `Projection` in a regression; and `sums.*`, which are all that
+`Sketch` needs.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple

@@ -73,11 +73,16 @@ def fit(
         data: The training data: a DataLoader, a Dataset, a list of batches, or a tuple `(x, y)` of
             tensors or arrays. A batch is `(x, y)`, a bare `x`, or a mapping with `labels`; a
             mapping is passed to the model as keywords. Only regression needs labels. Those that
-            are -100, or that NumPy masks, are unobserved, and their outputs are left out.
+            are -100, or that NumPy masks, are unobserved, and their outputs are left out. Empty
+            batches are skipped. A loader may be read ahead: by up to 64 batches that share a
+            forward pass, or by 256 MB while a regression estimates its scales.
         task: "regression", "classification" or "multilabel".
         params: "last_layer", "all", "trainable", or one or several names, globs, modules or
             parameters. Left out, the last layer; but a regression takes the whole network where
-            that is cheap, unless the solver is `SGD`.
+            that is cheap, unless the solver is `SGD`. That means the parameters that require
+            grad, or all if none does. A complex entry counts as two reals. If `forward` calls
+            `autograd.grad`, as a force field does, the last layer is that of what it
+            differentiates. A last layer that is tied to an embedding varies alone.
         output: Picks the output from what the model returns: a key, an attribute's name, an index
             or a function. Left out, it is "logits", "out" or the only floating-point tensor.
         class_axis: The output's axis of classes, or of a regression's channels, where it has three
@@ -87,16 +92,26 @@ def fit(
             vary by one, and is estimated in a regression; with `solver=SGD(...)` it is 0.01.
         noise_std: The standard deviation of the noise on a label: a number, which may be 0; a
             tensor that broadcasts to one example's output; or a function that takes it from what
-            the model returns. Left out, it is estimated; with `solver=SGD(...)` it is 0.
+            the model returns. Left out, it is estimated; with `solver=SGD(...)` it is 0. Outputs
+            get their own estimates where those differ by more than chance, and with a last layer
+            their priors are in proportion. A channel's positions share one. With noise and several
+            epochs, `SGD` and `Projection` keep a number for each sample and training output (`SGD`
+            two), and every epoch replays the first one's shuffle.
         seed: Fixes the draws and a sketch's hash. A shuffling loader's order is its own.
         solver: `Exact`, `Sketch`, `Projection` or `SGD`. If None, one of the first two, by size.
         batch_size: For data that is not in batches already. Left out, 32; or fewer, if `Sketch`
-            finds that a forward pass would hold too much memory.
+            finds that a forward pass would hold too much memory. It changes the result where an
+            output depends on the rest of its batch, as under batch norm without running statistics.
         dtype: torch.float32 or torch.float64, for which the model is copied if it is in another; or
             torch.bfloat16, for products in bfloat16 beside a float32 state. Left out, the model's.
         memory: What may be allocated beyond the model and its forward pass, in bytes or as a size
-            such as "8GB". Left out, three quarters of what is free.
-        checkpoint: A file in which progress is saved, and from which the same call resumes.
+            such as "8GB". Left out, three quarters of what is free. Below about 200 MB, fewer
+            labels are used to choose the scales. Except under `Sketch`, a last layer's features go
+            to a temporary file if they do not fit; but if it has many outputs, and an operation
+            without a rule follows it, the data is read again in each epoch, with a warning.
+        checkpoint: A file in which progress is saved every 30 seconds, or less often if writing is
+            slow, and from which the same call resumes. It is left in place at the end. `Exact`
+            writes none. `SGD` and `Projection` compute a last layer's features again on resuming.
         progress: Whether work that takes more than a moment shows a progress bar.
         group: A torch.distributed process group to divide the work and the samples among. Each of
             its ranks makes the same call, with the same model and all of the data.

@@ -27,6 +27,9 @@ class Linearization:
     in `named_parameters()` order, each row-major, tied ones once. A complex entry takes two, as in
     `torch.view_as_real`. Results do not require grad.
 
+    Using it after the model's weights have changed is an error, except that a change made through
+    `.data` goes unnoticed.
+
     Attributes:
         output: The model's output, of shape (N, ...).
         shape: The numbers of rows and columns.

@@ -46,6 +46,11 @@ class Posterior:
     If it was fitted or loaded with a `group`, every rank must make the same calls on it.
     Threads may share it: their calls take turns with the model.
 
+    It reads all the weights at its first use, and again after any sign of change. It refuses
+    weights that differ, and works again once they are restored. To see optimisers' steps, it
+    registers a global hook on them. Quantised, sparse, scripted and extra state is read in full at
+    every call. The model's code, and buffers that are not persistent, are never checked.
+
     Attributes:
         report: Figures from the fit.
     """
@@ -101,7 +106,18 @@ class Posterior:
         """The posterior at `inputs`, on the model's device.
 
         If `inputs` are tensors that require grad, the result can be differentiated, once, with
-        respect to them. That runs the model again through plain autograd.
+        respect to them, `covariance` included. That runs the model again through plain autograd,
+        and is refused for a model with a custom `autograd.Function`.
+
+        After `Sketch`, a variance is free of sampling error if the parameters are a last linear
+        layer with nothing after it, or if an example has at most 32 logits or 256 regression
+        outputs. With more logits, as (N, C), that holds for the 8 largest. With many positions, as
+        in text or segmentation, it holds for all if that is little work, and otherwise for none.
+        Where examples depend on each other, it takes at most 512 backward passes, or little work,
+        for a batch. The other variances come from the samples, and `explain` then says so.
+
+        It is quickest for one tensor or array, no longer than a batch, through a last `nn.Linear`
+        of up to 512 features.
 
         Args:
             inputs: In any form that `fit` takes for its data. Labels are not used.
@@ -109,7 +125,8 @@ class Posterior:
                 through in one piece if a trial shows that splitting them would change the output.
             keep_samples: If False, each batch is reduced to its summaries as it goes by, and the
                 result has no `samples` or `covariance`. Left out, that happens past 1 GB of
-                samples, or half of `memory`.
+                samples, or half of `memory`. The exact covariance is kept with the samples up to
+                8,192 outputs and 128 MB, or if True up to 32,768 outputs.
         """
         if keep_samples not in (None, True, False):
             raise FastlinError(f"keep_samples must be True, False or None, not {keep_samples!r}.")
@@ -167,6 +184,16 @@ class Posterior:
         or `Sketch`, the mean and the shape of the variance follow the new noise; other solvers'
         samples are only scaled.
 
+        A classifier's scale is tuned for `probs`, and stops at a mean logit variance of 0.01. In a
+        regression, a scale moves only as far as the labels demand, and lowering the prior takes the
+        most evidence, since it narrows the intervals far from the data. Examples that repeat
+        training ones, label and all, are left out; if nearly all do, the scales can only rise. The
+        mean is never left worse than the network's output by two standard errors, or by 18% in
+        RMSE.
+
+        Past 16 million outputs, or 400,000 in a regression by `Exact` or `Sketch`, a random part of
+        each batch may stand for it.
+
         Args:
             data: Labelled validation data, in any form that `fit` takes.
             metric: "nll", the negative log likelihood; "lppd", its negative; or "ece", the
@@ -193,6 +220,20 @@ class Posterior:
         The network's weights stay as they are. If it fails, the posterior is left as it was. Only
         `Exact` and `Sketch` can do it.
 
+        Calibrated scales are kept. Of `report`, only `residuals` changes. Empty data is an error.
+
+        New rows are held as a low-rank correction, and are decomposed with the rest when they pass
+        1/32 of the rank, or when a regression is calibrated. Every update decomposes if there is
+        almost no noise, or if `Exact` truncates. The old posterior is held, outside `memory`, until
+        the new one is ready. The result differs from a refit in these ways:
+
+        - A sketch narrows as the rows grow, but never widens. If the data outgrow it, a scale that
+          was left out moves, with one warning.
+        - An `Exact` that fastlin chose becomes a `Sketch` once it is larger than one. One that was
+          given refuses an update past `memory`.
+        - Directions that `rank` or `tolerance` dropped stay lost, with one warning.
+        - A sketched last layer refuses an example that has only some of its labels.
+
         Args:
             data: The new data alone, in any form that `fit` takes.
             batch_size: For tensors, arrays or a Dataset. Left out, it is the fit's.
@@ -210,6 +251,16 @@ class Posterior:
 
         It holds a copy of the model, and the posterior as it is now. Later changes to either, by
         training, `calibrate` or `update`, do not reach it.
+
+        The plain module moves with `.to()`, differentiates in its inputs, and compiles with
+        `fullgraph=True`. Its layer may be linear or convolutional, tied, or several in parallel,
+        but a large one whose classes do not share their rows may go through `predict`. The first
+        call down each path is compared with `predict`; export sees no values, so call the module
+        once beforehand. An exported file returns a plain tuple.
+
+        The module does not split batches or check for NaN. If its own weights are changed, as by
+        `load_state_dict`, then calling, moving or exporting it is an error. Edits through `.data`,
+        or after compiling, go unnoticed.
         """
         if self._form.shard.ranks.size > 1:
             raise FastlinError(
@@ -241,7 +292,11 @@ class Posterior:
         return f"{text}\n\nIn prediction\n{self._linearizer.explain()}"
 
     def save(self, path: PathLike) -> None:
-        """Write the posterior, without the model, to a safetensors file that `load` reads."""
+        """Write the posterior, without the model, to a safetensors file that `load` reads.
+
+        Over several ranks, the first gathers the samples in main memory, or in a temporary file if
+        memory is short, and writes the one file.
+        """
         with locked(self._model):
             held = self._form, self._scales, self._header
         files.save(path, *held, self.report)
@@ -332,6 +387,7 @@ def load(
 
     Functions are not saved, so pass `output` and `noise_std` again if `fit` had functions for them.
     With a torch.distributed `group`, each rank keeps its share, however many ranks saved it.
+    Every rank reads the whole file, to verify it.
     """
     check_type(path)
     with locked(model):

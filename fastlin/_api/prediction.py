@@ -79,7 +79,11 @@ class Prediction:
 
     @property
     def covariance(self) -> Tensor:
-        """As `variance`, between all M entries of `output` in row-major order: (M, M)."""
+        """As `variance`, between all M entries of `output` in row-major order: (M, M).
+
+        If `predict` did not keep the exact one, this is an error after `Exact`. After `Sketch` it
+        warns, and has the exact variances with the samples' correlations.
+        """
         return self.covariances(len(self.output))[0]
 
     def covariances(self, size: int, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -140,7 +144,10 @@ class Prediction:
 
     @property
     def probs(self) -> Tensor:
-        """Class probabilities by the probit approximation, from `output` and `variance`."""
+        """Class probabilities by the probit approximation, from `output` and `variance`.
+
+        One logit, or the task "multilabel", gives a sigmoid for each logit.
+        """
         link = self._link()
         with own_precision(self.output.device):
             return link.probabilities(
@@ -149,7 +156,12 @@ class Prediction:
 
     @property
     def softmax_variance(self) -> Tensor:
-        """The variance of each class's probability under the posterior, of shape (N, ...)."""
+        """The variance of each class's probability under the posterior, of shape (N, ...).
+
+        This and `mutual_information` come from the samples. Where the logits' distribution is
+        known, after `Exact` on a last layer or `Sketch` with every variance exact, they use up to
+        256 draws from it instead.
+        """
         return self._over_logits(self._moments.softmax_variance, Link.softmax_variance)
 
     @property

@@ -1,4 +1,8 @@
-"""pandas' frames and series. The library is never imported here: whoever has one has done so."""
+"""pandas' frames and series. The library is never imported here: whoever has one has done so.
+
+Those that index the same rows are matched by index, and others by position. A column of text or
+with missing values is an error, as are columns in another order than the fit's.
+"""
 
 import sys
 from typing import Any

@@ -1,4 +1,9 @@
-"""Hugging Face's conventions for padding, labels and data sets. The library is not imported."""
+"""Hugging Face's conventions for padding, labels and data sets. The library is not imported.
+
+A `datasets.Dataset` loses the columns that the model does not take, and is padded on the right; or
+for a causal model with a function as `output`, on the left, with `position_ids`. A causal model's
+labels are shifted, unless they are the next tokens already.
+"""
 
 import inspect
 from collections.abc import Mapping, Sequence, Sized

@@ -2,6 +2,9 @@
 
 In the spectrum's basis J'J is L + C'C, where L has the eigenvalues on its diagonal and C has the
 new rows' coordinates. Nothing here decomposes a matrix with more rows than C.
+
+Samples use the correction's symmetric square root, a short sum of shifted inverses, so they are
+those that a refit would draw.
 """
 
 import math

@@ -1,4 +1,9 @@
-"""A posterior solved exactly on sketched rows, z = S j, and what such a sketch resolves."""
+"""A posterior solved exactly on sketched rows, z = S j, and what such a sketch resolves.
+
+A sketch acts as extra noise, as `Resolution` describes. So the variance is solved at the smaller
+ridge that stands for the one wanted, and divided by c. Keeping c above 1/16 sets the least noise.
+The mean is solved where c is at least 1/2, which can only hold it nearer the network's output.
+"""
 
 import math
 from collections.abc import Callable, Iterator

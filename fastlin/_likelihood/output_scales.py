@@ -1,4 +1,7 @@
-"""How the noise and the posterior's spread differ from one output to another."""
+"""How the noise and the posterior's spread differ from one output to another.
+
+Rows of J and their targets are divided by each output's noise before any solver sees them.
+"""
 
 import math
 from dataclasses import dataclass, replace

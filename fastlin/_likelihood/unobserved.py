@@ -1,4 +1,8 @@
-"""Labels that are missing, and the outputs that they leave out of a fit."""
+"""Labels that are missing, and the outputs that they leave out of a fit.
+
+They are those that NumPy masks, and those of -100. But if a regression has other labels below -50
+in its tensors, or in a loader's first eight batches, then -100 is an ordinary value.
+"""
 
 import math
 from collections.abc import Iterable

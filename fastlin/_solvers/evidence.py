@@ -3,6 +3,14 @@
 A network that fits its training data leaves no residual to tell its noise by. But its linearisation
 about zero weights has the targets t = y - f + J theta, and how well those can be predicted from one
 another does not depend on how far the training went.
+
+Their mean has a flat prior. The rows are sketched, and those that repeat others, label and all, are
+dropped. One eigendecomposition then gives the evidence of t, and its leave-one-out errors, at every
+ridge. The noise is the larger of their two estimates, and at least the fit's own residual. The
+prior is the evidence's, though leave-one-out may double its variance.
+
+With more data than the sample, the error is extrapolated as a power of the number of labels, from
+the sample and its quarters. Up to eight outputs have a kernel each.
 """
 
 import math

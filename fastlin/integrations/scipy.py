@@ -89,7 +89,10 @@ def kernel(
     memory: float | str | None = None,
     cache: bool = True,
 ) -> LinearOperator:
-    """J J', the empirical tangent kernel. The arguments are those of `jacobian`."""
+    """J J', the empirical tangent kernel. The arguments are those of `jacobian`.
+
+    A product takes two passes over the data for each 128 columns.
+    """
     batches = repeatable_batches(data, ordered=True, batch_size=batch_size)
     J = JacobianProducts(Linearizer(model, params, dtype, memory), batches, cache=cache)
     return _Operator(J, (J.n_rows, J.n_rows), J.kernel, J.kernel)

@@ -19,6 +19,8 @@ __all__ = ["FastlinPostProcessing"]
 class FastlinPostProcessing(PostProcessing):
     """Class probabilities from a posterior, calibrated on the data that the routine holds out.
 
+    A model with one logit gives two columns, which the routine's binary metrics do not take.
+
     Args:
         model: The trained classifier. A routine sets it.
         train_data: What the posterior is fitted to, in any form that `fastlin.fit` takes. The

@@ -166,6 +166,10 @@ class DeepStableRegressor(StableRegressor):
     It takes at most 2,000 training rows. It can turn sharply only near the origin and across
     planes through it, so put 0 where a jump is expected.
 
+    An iteration costs p n^3, for n rows of p inputs. The chains run one after another. `fit` also
+    warns if they are too short to judge, or if the kernel dwarfs the noise so far that rounding
+    matters.
+
     Args:
         alpha: the stability index, in (0, 2]. Lower has heavier tails; 2 is the NNGP.
         delta: the activation is `max(z, 0) ** delta`, for 0, 1 or 2.

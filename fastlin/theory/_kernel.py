@@ -179,6 +179,14 @@ def empirical_kernel(
 
     The model runs in eval mode, on its own device, and is left as it was found.
 
+    Labels must line up with the outputs, so shift a language model's first; those of -100 are
+    skipped. A classifier's residuals are treated as Gaussian, so its best precision is not a
+    `prior_std` for `fastlin.fit`.
+
+    Tensors and indexable data sets are subsampled by example. Batches that you made, and those
+    whose examples affect each other, are drawn whole. Time grows as the cube of `max_rows`, and
+    memory is about 64 `max_rows`^2 bytes besides the Jacobians.
+
     Args:
         model: As for `fastlin.fit`.
         data: In any form that `fastlin.fit` takes. It is read once.

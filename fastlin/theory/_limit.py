@@ -97,10 +97,18 @@ def limiting_free_energy(
     The network has one output, standard normal weights and no biases. Each layer's output is
     divided by the square root of its width, and the inputs have a norm of about 1.
 
+    The activation g enters through B = (E g')^2 and a = E g'^2. With Gaussian inputs and L hidden
+    layers, the kernel at either extreme of the ratios acts as s I, so the free energy is (h - ln h
+    + ln 2 pi) / 2, with h = precision / (s + precision noise). With all ratios 0, s is 1 for the
+    CK, and A = 1 + a + ... + a^L for the NTK. With all infinite, it is 0 for the CK, and r = A - (1
+    + B + ... + B^L) for the NTK. If noise < 1 and s > 0, the precision s / (1 - noise) gives the
+    least free energy that such labels allow, (1 + ln 2 pi) / 2.
+
     Args:
         kernel: "ck" for the last layer's, or "ntk" for the whole network's.
-        activation: A name such as "tanh", "relu" or "gelu", or a function of a tensor or of a
-            number. It is shifted and scaled to mean 0 and variance 1 under a standard normal.
+        activation: "elu", "erf", "gelu", "identity", "leaky_relu", "relu", "sigmoid", "silu",
+            "softplus" or "tanh"; or a function of a tensor or of a number. It is shifted and scaled
+            to mean 0 and variance 1 under a standard normal.
         ratios: The number of examples over the width, for the input and then each hidden layer.
             They may be 0 or infinite, and all of either gives the closed form at that extreme.
         noise: The variance of the observation noise.

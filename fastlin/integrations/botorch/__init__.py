@@ -42,6 +42,11 @@ class FastlinModel(Model, FantasizeMixin):
     It refers to the posterior, and so follows its `update` and `calibrate`. Results have the dtype
     and the device of the points that they are for, whatever the network's.
 
+    Sample paths, as for `PathwiseThompsonSampling`, are refused after `condition_on_observations`
+    with batches or a given `noise`, or after any conditioning of a posterior from `SGD` or
+    `Projection`. For a float32 network, `fit(..., dtype=torch.float64)` keeps rounding from ending
+    a line search early.
+
     Args:
         posterior: From `fastlin.fit`, of a network that takes points (N, d) to (N,) or (N, m).
         num_outputs: m. Left out, it is found by running the network on trial points.

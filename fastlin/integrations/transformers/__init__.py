@@ -26,6 +26,11 @@ class Scores:
 
     Entry t is about token t, as it was predicted from those before it.
 
+    For a last layer, `variance` is exact unless the logits are soft-capped, as Gemma 2's are; the
+    noise is then on the logits before the cap. Otherwise it generally comes from the samples, so
+    with ten, one token's has an error of about 45%, which averages out over a sequence.
+    `mutual_information` follows the 32 likeliest tokens, and takes the rest as one class.
+
     Attributes:
         tokens: The tokens' ids.
         mask: Which were scored: not padding, a prompt, or a causal model's first token.
