@@ -31,19 +31,20 @@ def _advance(
 
 
 def advance(offsets: Tensor, velocity: Tensor, columns: Columns, a: float, b: float) -> None:
-    tiles = len(columns.table)
-    launch(
-        _advance,
-        len(offsets) * tiles,
-        offsets,
-        velocity,
-        columns.table,
-        offsets.stride(0),
-        velocity.stride(0),
-        tiles,
-        float(a),
-        float(b),
-        ALIGN=columns.alignment(offsets, velocity),
-        TILE=TILE,
-        num_warps=8,
-    )
+    for table, alignment in columns.launches(offsets, velocity):
+        tiles = table.shape[0]
+        launch(
+            _advance,
+            offsets.shape[0] * tiles,
+            offsets,
+            velocity,
+            table,
+            offsets.stride(0),
+            velocity.stride(0),
+            tiles,
+            float(a),
+            float(b),
+            ALIGN=alignment,
+            TILE=TILE,
+            num_warps=8,
+        )

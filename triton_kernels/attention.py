@@ -11,7 +11,17 @@ from torch import Tensor
 
 from .attention_primal import attention_primal, attention_tile, head_rows, scores
 from .dot import precision
-from .launch import ALL_REGISTERS, VECTOR, dense, kernel, launch, multiple, split_index, vectorised
+from .launch import (
+    ALL_REGISTERS,
+    VECTOR,
+    cdiv,
+    dense,
+    kernel,
+    launch,
+    multiple,
+    split_index,
+    vectorised,
+)
 
 #: Heads are padded with zeros to the next of these sizes.
 HEADS = (64, 128)
@@ -185,7 +195,7 @@ def attention_jvp(
     tile = attention_tile(q)
     launch(
         _attention_jvp,
-        samples * batch * heads * triton.cdiv(queries, tile.BLOCK_L),
+        samples * batch * heads * cdiv(queries, tile.BLOCK_L),
         out,
         *primal,
         q,

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .dot import precision
-from .launch import kernel, launch, multiple, on_hopper, split_index
+from .launch import cdiv, kernel, launch, multiple, on_hopper, split_index
 
 
 class Primal(NamedTuple):
@@ -162,7 +162,7 @@ def attention_primal(
     tile = attention_tile(q)
     launch(
         _attention_primal,
-        batch * heads * triton.cdiv(queries, tile.BLOCK_L),
+        batch * heads * cdiv(queries, tile.BLOCK_L),
         *primal,
         q,
         k,

@@ -6,22 +6,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import VECTOR, multiple, vectorised
+from .launch import multiple, vectorised
 
 #: The most columns in one entry of a table.
 TILE = 2048
 
 
 class Columns(NamedTuple):
-    #: int64 (tiles, 3): first column in the state, first column in the rows, length.
-    table: Tensor
-    #: Whether every entry is a multiple of `VECTOR`.
-    aligned: bool
+    """Tables, int64 (tiles, 3), of first column in the state, first in the rows, and length."""
 
-    def alignment(self, *matrices: Tensor) -> int:
-        """How many columns of `matrices` a thread may touch at once. One double is plenty."""
-        narrow = matrices[0].element_size() < 8
-        return VECTOR if narrow and self.aligned and vectorised(*matrices) else 1
+    every: Tensor
+    #: The same columns, as a launch or two: each table, with what its entries are multiples of.
+    aligned: tuple[tuple[Tensor, int], ...]
+
+    def launches(self, *matrices: Tensor) -> tuple[tuple[Tensor, int], ...]:
+        """Tables, with how many columns a thread may touch at once. One double is plenty."""
+        if matrices[0].element_size() < 8 and vectorised(*matrices):
+            return self.aligned
+        return ((self.every, 1),)
 
 
 @triton.jit

@@ -6,13 +6,12 @@ and adds the product to its own tile of the weights.
 
 from typing import NamedTuple
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from .dot import precision
 from .factors import layout, weights_at
-from .launch import dense, kernel, launch, multiple, split_index
+from .launch import cdiv, dense, kernel, launch, multiple, split_index
 
 
 class Tile(NamedTuple):
@@ -83,7 +82,7 @@ def factored_accumulate(weights: Tensor, coefficients: Tensor, left: Tensor, rig
     tile = _tile(alignment)
     launch(
         _factored_accumulate,
-        samples * triton.cdiv(height, tile.BLOCK_A) * triton.cdiv(width, tile.BLOCK_B),
+        samples * cdiv(height, tile.BLOCK_A) * cdiv(width, tile.BLOCK_B),
         weights,
         dense(coefficients),
         dense(left),

@@ -6,13 +6,12 @@ with the cotangents while it is still in registers.
 
 from typing import NamedTuple
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from .dot import precision
 from .factors import layout, weights_at
-from .launch import dense, kernel, launch, multiple, split_index
+from .launch import cdiv, dense, kernel, launch, multiple, split_index
 
 
 class Tile(NamedTuple):
@@ -73,11 +72,11 @@ def factored_products(weights: Tensor, left: Tensor, right: Tensor) -> Tensor:
     (samples, height, width), (outputs, examples, length, _) = weights.shape, left.shape
     along_a, stride, alignment = layout(weights)
     tile = _tile(alignment)
-    strips = triton.cdiv(height, tile.BLOCK_A)
+    strips = cdiv(height, tile.BLOCK_A)
     partial = weights.new_empty(samples, strips, outputs, examples, length)
     launch(
         _factored_products,
-        samples * strips * triton.cdiv(examples * length, tile.BLOCK_R),
+        samples * strips * cdiv(examples * length, tile.BLOCK_R),
         partial,
         weights,
         dense(left),

@@ -4,7 +4,6 @@ A program keeps one row of the state in registers throughout and streams the fea
 a step costs one read of its batch from the L2 cache, and no launch.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -121,13 +120,12 @@ def feature_steps(
     features: Tensor,
     targets: Tensor | None,
     targeted: int,
-    bounds: Sequence[int],
+    bounds: Tensor,
     lr: float,
     momentum: float,
 ) -> Tensor:
-    (rows, width), steps = offsets.shape, len(bounds) - 1
+    (rows, width), steps = offsets.shape, bounds.shape[0] - 1
     tile = next(tile for tile in _TILES[offsets.dtype] if tile.BLOCK_B >= width - 1)
-    edges = torch.tensor(list(bounds), dtype=torch.int64, device="cpu", pin_memory=offsets.is_cuda)
     squares = offsets.new_empty(steps, rows)
     launch(
         _feature_steps,
@@ -136,7 +134,7 @@ def feature_steps(
         velocity,
         features,
         features if targets is None else targets,
-        edges.to(offsets.device, non_blocking=True),
+        bounds,
         squares,
         width,
         1 if targets is None else targets.shape[1],

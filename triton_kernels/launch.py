@@ -33,8 +33,15 @@ def launch(compiled: Any, programs: int, first: Tensor, *args: Any, **constants:
 
     The grid has one axis, because the other two stop at 65,535.
     """
-    with torch.cuda.device_of(first):
-        compiled[programs,](first, *args, **constants)
+    if first.is_cuda and first.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(first.device):
+            return launch(compiled, programs, first, *args, **constants)
+    compiled.run(first, *args, grid=(programs,), warmup=False, **constants)
+
+
+def cdiv(a: int, b: int) -> int:
+    """For the host, where `triton.cdiv` takes microseconds."""
+    return -(-a // b)
 
 
 @functools.cache
@@ -49,12 +56,14 @@ def on_hopper(t: Tensor) -> bool:
 
 def vectorised(*tensors: Tensor) -> bool:
     """Whether the tensors' rows are contiguous and all start on a vector's boundary."""
-    return all(
-        t.data_ptr() % 16 == 0
-        and t.stride(-1) == 1
-        and all(n == 1 or s % VECTOR == 0 for n, s in zip(t.shape[:-1], t.stride(), strict=False))
-        for t in tensors
-    )
+    for t in tensors:
+        *strides, last = t.stride()
+        if last != 1 or t.data_ptr() % 16:
+            return False
+        for axis, stride in enumerate(strides):
+            if stride % VECTOR and t.shape[axis] != 1:
+                return False
+    return True
 
 
 def dense(t: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import kernel, launch, split_index
+from .launch import cdiv, kernel, launch, split_index
 
 _COUNTERS = 256
 
@@ -54,7 +54,7 @@ def fill_normal(
     out: Tensor, seed: int, std: float, first_sample: int, first_index: int, stream: int
 ) -> None:
     samples, width = out.shape
-    blocks = triton.cdiv(first_index % 4 + width, 4 * _COUNTERS)
+    blocks = cdiv(first_index % 4 + width, 4 * _COUNTERS)
     launch(
         _fill_normal,
         samples * blocks,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .columns import Columns, entry, row_starts
 from .dot import add_product, precision
-from .launch import ALL_REGISTERS, kernel, launch, on_hopper, split_index
+from .launch import ALL_REGISTERS, cdiv, kernel, launch, on_hopper, split_index
 
 #: Warps in a launch: about twice what a large card holds, so that none waits for a straggler.
 _WARPS = 4096
@@ -118,33 +118,38 @@ def _sweep(
     offsets: Tensor, velocity: Tensor | None, rows: Tensor, columns: Columns, packed: bool = False
 ) -> Tensor:
     """The products, stacked. `packed` says that `offsets` has the columns of `rows`."""
-    samples, count, tiles = len(offsets), len(rows), len(columns.table)
+    samples, count, blocked = offsets.shape[0], rows.shape[0], velocity is not None
     matrices = offsets, offsets if velocity is None else velocity, rows
-    alignment = columns.alignment(*matrices)
-    tile = _tile(samples, rows, alignment, velocity is not None)
-    blocks = triton.cdiv(samples, tile.BLOCK_T) * triton.cdiv(count, tile.BLOCK_M)
-    splits = min(tiles, triton.cdiv(_WARPS, blocks * tile.num_warps))
-    height = samples if velocity is None else 2 * samples + count
+    launches, plans, total = columns.launches(*matrices), [], 0
+    for table, alignment in launches:
+        tile = _tile(samples, rows, alignment, blocked)
+        blocks = cdiv(samples, tile.BLOCK_T) * cdiv(count, tile.BLOCK_M)
+        splits = min(table.shape[0], cdiv(_WARPS, blocks * tile.num_warps))
+        if alignment > 1 and len(launches) > 1:
+            splits += -splits % 4  # the next launch's sums must start on a vector's boundary
+        plans.append((table, alignment, tile, blocks, splits, total))
+        total += splits
     wide = torch.promote_types(rows.dtype, torch.float32)
-    partial = rows.new_empty(splits, height, count, dtype=wide)
-    launch(
-        _products,
-        splits * blocks,
-        partial,
-        *matrices,
-        columns.table,
-        *(matrix.stride(0) for matrix in matrices),
-        samples,
-        count,
-        tiles,
-        splits,
-        int(packed),
-        BLOCKED=velocity is not None,
-        ALIGN=alignment,
-        PRECISION=precision(rows.dtype),
-        maxnreg=None if alignment > 1 and on_hopper(rows) else ALL_REGISTERS,
-        **tile._asdict(),
-    )
+    partial = rows.new_empty(total, 2 * samples + count if blocked else samples, count, dtype=wide)
+    for table, alignment, tile, blocks, splits, first in plans:
+        launch(
+            _products,
+            splits * blocks,
+            partial[first:] if first else partial,
+            *matrices,
+            table,
+            *[matrix.stride(0) for matrix in matrices],
+            samples,
+            count,
+            table.shape[0],
+            splits,
+            int(packed),
+            BLOCKED=blocked,
+            ALIGN=alignment,
+            PRECISION=precision(rows.dtype),
+            maxnreg=None if alignment > 1 and on_hopper(rows) else ALL_REGISTERS,
+            **tile._asdict(),
+        )
     return partial.sum(0)
 
 

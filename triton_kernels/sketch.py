@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .dot import add_product, precision
-from .launch import VECTOR, dense, kernel, launch, multiple, split_index, vectorised
+from .launch import VECTOR, cdiv, dense, kernel, launch, multiple, split_index, vectorised
 
 _ROWS = {"BLOCK_R": 8, "BLOCK_J": 128}
 _FOLD = {"BLOCK_S": 32, "BLOCK_J": 64}
@@ -170,10 +170,10 @@ def sketch_rows(
 ) -> None:
     """The rows' `scales` are their signs, or anything else that broadcasts to (C, N, S)."""
     length = min(length, rows.shape[3])
-    blocks = triton.cdiv(rows.shape[:3].numel(), _ROWS["BLOCK_R"])
+    blocks = cdiv(rows.shape[:3].numel(), _ROWS["BLOCK_R"])
     launch(
         _sketch_rows,
-        blocks * triton.cdiv(length, _ROWS["BLOCK_J"]),
+        blocks * cdiv(length, _ROWS["BLOCK_J"]),
         out,
         rows,
         scales,
@@ -198,9 +198,9 @@ def _folded(x: Tensor, signs: Tensor, length: int) -> Tensor:
     if not along_s and x.stride(3) != 1:
         x = x.contiguous()
     whole = width % VECTOR == 0 and length % VECTOR == 0 and vectorised(x)
-    depth = triton.cdiv(positions, VECTOR) * VECTOR
+    depth = cdiv(positions, VECTOR) * VECTOR
     folded = x.new_empty(outputs, examples, length, depth)
-    tiles = triton.cdiv(depth, _FOLD["BLOCK_S"]) * triton.cdiv(length, _FOLD["BLOCK_J"])
+    tiles = cdiv(depth, _FOLD["BLOCK_S"]) * cdiv(length, _FOLD["BLOCK_J"])
     launch(
         _fold,
         outputs * examples * tiles,
@@ -237,13 +237,13 @@ def sketch_products(
     length = min(length, right.shape[3])
     left, right = _folded(left, left_signs, height), _folded(right, right_signs, length)
     depth, step = left.shape[3], _PRODUCT["BLOCK_S"]
-    tiles = triton.cdiv(height, _PRODUCT["BLOCK_R"]) * triton.cdiv(length, _PRODUCT["BLOCK_J"])
+    tiles = cdiv(height, _PRODUCT["BLOCK_R"]) * cdiv(length, _PRODUCT["BLOCK_J"])
     tiles *= examples * outputs
-    parts = min(triton.cdiv(_PROGRAMS, tiles), triton.cdiv(depth, _SHALLOWEST))
-    span = triton.cdiv(depth, parts * step) * step
+    parts = min(cdiv(_PROGRAMS, tiles), cdiv(depth, _SHALLOWEST))
+    span = cdiv(depth, parts * step) * step
     launch(
         _sketch_products,
-        tiles * triton.cdiv(depth, span),
+        tiles * cdiv(depth, span),
         out,
         left,
         right,

@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from .columns import TILE, Columns, entry, row_starts
 from .dot import add_product, precision
-from .launch import ALL_REGISTERS, dense, kernel, launch, on_hopper, split_index
+from .launch import ALL_REGISTERS, cdiv, dense, kernel, launch, on_hopper, split_index
 
 
 class Tile(NamedTuple):
@@ -101,27 +100,29 @@ def _sweep(
     b: float,
 ) -> None:
     samples, count = coefficients[0].shape
-    alignment = columns.alignment(*states, rows)
-    tile = _tile(samples, count, alignment)
-    launch(
-        _update,
-        len(columns.table) * (TILE // tile.BLOCK_K) * triton.cdiv(samples, tile.BLOCK_T),
-        *states,
-        *coefficients,
-        rows,
-        columns.table,
-        *(matrix.stride(0) for matrix in (*states, rows)),
-        samples,
-        count,
-        float(a),
-        float(b),
-        KIND=kind,
-        ALIGN=alignment,
-        PRECISION=precision(rows.dtype),
-        TILE=TILE,
-        maxnreg=None if on_hopper(rows) else ALL_REGISTERS,
-        **tile._asdict(),
-    )
+    for table, alignment in columns.launches(*states, rows):
+        tile = _tile(samples, count, alignment)
+        launch(
+            _update,
+            table.shape[0] * (TILE // tile.BLOCK_K) * cdiv(samples, tile.BLOCK_T),
+            *states,
+            *coefficients,
+            rows,
+            table,
+            states[0].stride(0),
+            states[1].stride(0),
+            rows.stride(0),
+            samples,
+            count,
+            float(a),
+            float(b),
+            KIND=kind,
+            ALIGN=alignment,
+            PRECISION=precision(rows.dtype),
+            TILE=TILE,
+            maxnreg=None if on_hopper(rows) else ALL_REGISTERS,
+            **tile._asdict(),
+        )
 
 
 def row_accumulate(state: Tensor, coefficients: Tensor, rows: Tensor, columns: Columns) -> None:

@@ -11,8 +11,7 @@ from the outermost. Row kernels (layer norm, softmax and embedding) return conti
 import functools
 import importlib
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from types import NotImplementedType
 from typing import Any
 
@@ -32,19 +31,35 @@ _OLDEST_CAPABILITY = 8, 0
 Operand = tuple[Tensor | None, tuple[int, ...]]
 
 
-def memory_order(t: Tensor) -> list[int]:
-    """The order of `t`, with its expanded axes outermost."""
-    strides = t.stride()
-    return sorted(range(t.ndim), key=lambda axis: (strides[axis] != 0, -strides[axis]))
+@functools.lru_cache(1024)
+def _order(strides: tuple[int, ...]) -> tuple[int, ...]:
+    """The order of a tensor with these strides, with its expanded axes outermost."""
+    return tuple(sorted(range(len(strides)), key=lambda axis: (strides[axis] != 0, -strides[axis])))
 
 
-def empty(like: Tensor, shape: tuple[int, ...], order: list[int]) -> Tensor:
+def empty(like: Tensor, shape: tuple[int, ...], order: Sequence[int]) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
 
 
-def in_order(t: Tensor, order: list[int]) -> Tensor:
-    """`t` if it is dense in that order, or else a copy that is."""
-    return t if t.permute(order).is_contiguous() else empty(t, t.shape, order).copy_(t)
+@functools.lru_cache(1024)
+def _entrywise(
+    shape: tuple[int, ...], strides: tuple[int, ...], slope_strides: tuple[int, ...]
+) -> tuple[tuple[int, ...], int, int, bool, bool]:
+    """In memory, any dense layout of tangents (T, ...) is (outer, T, inner).
+
+    Gives their order, `outer` and `inner`, and whether they and their slope are dense in it.
+    """
+    order = _order(strides)
+    outer = math.prod(shape[axis] for axis in order[: order.index(0)]) if shape[0] > 1 else 1
+
+    def dense(lengths: tuple[int, ...], steps: tuple[int, ...]) -> bool:
+        return all(
+            lengths[axis] == 1 or steps[axis] == math.prod(lengths[a] for a in order[at + 1 :])
+            for at, axis in enumerate(order)
+        )
+
+    both = dense(shape, strides), dense((1, *shape[1:]), (0, *slope_strides))
+    return order, outer, math.prod(shape[1:]) // outer, *both
 
 
 def along(t: Tensor, axis: int) -> Tensor:
@@ -82,7 +97,7 @@ def channel_order(t: Tensor, channel: int) -> tuple[bool, list[int]]:
         fastest = last
     else:
         return False, list(range(t.ndim))
-    return fastest == channel, [*(axis for axis in memory_order(t) if axis != fastest), fastest]
+    return fastest == channel, [*(axis for axis in _order(t.stride()) if axis != fastest), fastest]
 
 
 @functools.cache
@@ -111,15 +126,17 @@ def _on_card(t: Tensor) -> bool:
     return t.is_cuda
 
 
-@contextmanager
-def _stream(device: torch.device) -> Iterator[tuple[int, int]]:
-    """Make `device` current, and yield its index and torch's current stream on it."""
-    with torch.cuda.device(device):
-        yield device.index, torch.cuda.current_stream(device).cuda_stream
+def _stream(like: Tensor) -> tuple[int, int]:
+    """The index of the tensor's device, and torch's current stream on it."""
+    device = like.get_device()
+    return device, torch._C._cuda_getCurrentRawStream(device)
 
 
 def _launch(name: str, like: Tensor, *arguments: Any) -> None:
     """Queue an operation in the dtype and on the device of `like`."""
+    if like.is_cuda and like.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(like.device):
+            return _launch(name, like, *arguments)
     extension = _extension()
     # Torch reuses freed memory in stream order, so scratch need only outlive the launches.
     scratch: list[Tensor] = []
@@ -129,15 +146,17 @@ def _launch(name: str, like: Tensor, *arguments: Any) -> None:
         return scratch[-1].data_ptr()
 
     dtype = getattr(extension.Dtype, _DTYPES[like.dtype])
-    with _stream(like.device) as (device, stream):
-        getattr(extension, name)(extension.Queue(device, stream, dtype, allocate), *arguments)
+    getattr(extension, name)(extension.Queue(*_stream(like), dtype, allocate), *arguments)
 
 
 def _plain(t: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:
     """Whether `t` is as described, and is no more than its memory: no graph, no lazy sign."""
     return (
-        (t.shape, t.dtype, t.device, t.layout) == (shape, dtype, device, torch.strided)
-        and t.numel() > 0
+        t.shape == shape
+        and t.dtype == dtype
+        and t.device == device
+        and t.layout == torch.strided
+        and 0 not in shape
         and not t.is_neg()
         and not (t.requires_grad and torch.is_grad_enabled())
     )
@@ -145,31 +164,33 @@ def _plain(t: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.
 
 def _served(lead: Tensor, *others: Operand) -> bool:
     """Whether `lead` suits the kernels, and the others have its dtype and device."""
-    return (
-        _on_card(lead)
-        and lead.dtype in _DTYPES
-        and all(
-            t is None or _plain(t, shape, lead.dtype, lead.device)
-            for t, shape in ((lead, lead.shape), *others)
-        )
-    )
+    dtype, device = lead.dtype, lead.device
+    if not (_on_card(lead) and dtype in _DTYPES and _plain(lead, lead.shape, dtype, device)):
+        return False
+    for t, shape in others:
+        if t is not None and not _plain(t, shape, dtype, device):
+            return False
+    return True
 
 
 def _norm_served(unit: Tensor, rstd: Tensor, weight: Tensor | None, axis: int, *ts: Any) -> bool:
     """Whether the kernels take `ts` = (dx, dw, db), with `rstd` along `axis` of `unit`."""
     if not (samples := _samples(*ts)):
         return False
-    shapes = (samples, *unit.shape), (samples, unit.shape[1]), (samples, unit.shape[1])
-    primals = (rstd, (unit.shape[axis],)), (weight, (unit.shape[1],))
-    return _served(unit, *primals, *zip(ts, shapes, strict=True))
+    shape, (dx, dw, db) = unit.shape, ts
+    tangents = (dx, (samples, *shape)), (dw, (samples, shape[1])), (db, (samples, shape[1]))
+    return _served(unit, (rstd, (shape[axis],)), (weight, (shape[1],)), *tangents)
 
 
 def _samples(*tangents: Tensor | None) -> int:
-    return next((len(t) for t in tangents if t is not None and t.ndim), 0)
+    for t in tangents:
+        if t is not None and t.ndim:
+            return t.shape[0]
+    return 0
 
 
 def _parameter_cotangents(g: Tensor, wanted: tuple[bool, bool, bool]) -> list[Tensor | None]:
-    return [g.new_empty(len(g), g.shape[2]) if want else None for want in wanted[1:]]
+    return [g.new_empty(g.shape[0], g.shape[2]) if want else None for want in wanted[1:]]
 
 
 def layer_norm_jvp(
@@ -249,14 +270,16 @@ def batch_norm_vjp(
 def activation_product(t: Tensor, slope: Tensor) -> Tensor | NotImplementedType:
     if t.ndim < 1 or not _served(t, (slope, t.shape[1:])):
         return NotImplemented
-    order = memory_order(t)
-    # In memory, any dense layout is (outer, T, inner).
-    outer = math.prod(t.shape[axis] for axis in order[: order.index(0)]) if len(t) > 1 else 1
-    out = empty(t, t.shape, order)
-    flat = (
-        in_order(x, order).permute(order).view(outer, len(x), -1) for x in (out, t, slope[None])
-    )
-    _launch("activation_product", t, *flat)
+    shape = t.shape
+    order, outer, inner, dense, dense_slope = _entrywise(shape, t.stride(), slope.stride())
+    out = empty(t, shape, order)
+    if not dense:
+        t = empty(t, shape, order).copy_(t)
+    if not dense_slope:
+        slope = empty(t, (1, *shape[1:]), order).copy_(slope)
+    flat = (outer, shape[0], inner), (shape[0] * inner, inner, 1)
+    slope = slope.as_strided((outer, 1, inner), (inner, inner, 1))
+    _launch("activation_product", t, out.as_strided(*flat), t.as_strided(*flat), slope)
     return out
 
 
@@ -339,7 +362,7 @@ def _look_up_served(tables: Tensor, ids: Tensor) -> bool:
 def embedding_jvp(tables: Tensor, ids: Tensor, padding: int) -> Tensor | NotImplementedType:
     if not _look_up_served(tables, ids):
         return NotImplemented
-    out = tables.new_empty(len(tables), len(ids), tables.shape[2])
+    out = tables.new_empty(tables.shape[0], ids.shape[0], tables.shape[2])
     _launch("embedding_jvp", out, out, tables, ids, padding)
     return out
 
@@ -352,7 +375,7 @@ def embedding_accumulate(
         return NotImplemented
     if g.dtype not in _DTYPES or state_dtype(g.dtype) != tables.dtype:
         return NotImplemented
-    if not _plain(g, (len(tables), len(ids), tables.shape[2]), g.dtype, tables.device):
+    if not _plain(g, (tables.shape[0], ids.shape[0], tables.shape[2]), g.dtype, tables.device):
         return NotImplemented
     _launch("embedding_accumulate", g, tables, g, ids, padding)
     return None

@@ -2,6 +2,9 @@
 
 Sizes are declined where the reference's cuBLAS calls should be the faster. The limits come from
 an H100's published bandwidth and arithmetic rates, not from timings.
+
+A call can be captured in a CUDA graph once one like it has run: the small tables that it needs are
+copied to the device the first time, and are never freed.
 """
 
 import functools
@@ -19,8 +22,9 @@ from .._triton import factored_accumulate as _factored_accumulate
 from .._triton import factored_products as _factored_products
 from .._triton import features as _features
 from .._triton.columns import TILE, Columns
+from .._triton.dot import precision
 from .._triton.factors import layout
-from .._triton.launch import VECTOR
+from .._triton.launch import VECTOR, cdiv
 from .segments import Segments
 from .sketching import products_fit, rows_fit, separate_rows
 
@@ -60,13 +64,12 @@ def _if_it_fits(function: Callable[P, Any]) -> Callable[P, Any]:
 
 def _typed(state: Sequence[Tensor], working: Sequence[Tensor]) -> bool:
     """Whether the tensors are not empty, share a device, and have dtypes that go together."""
-    first = working[0]
-    return (
-        first.dtype in _STATE
-        and all(t.dtype == first.dtype for t in working)
-        and all(t.dtype == _STATE[first.dtype] for t in state)
-        and all(t.device == first.device and t.numel() > 0 for t in (*state, *working))
-    )
+    dtype, device = working[0].dtype, working[0].device
+    for tensors, wanted in (working, dtype), (state, _STATE.get(dtype)):
+        for t in tensors:
+            if t.dtype != wanted or t.device != device or not t.numel():
+                return False
+    return dtype in _STATE
 
 
 def _unit_stride(t: Tensor, axis: int) -> bool:
@@ -76,7 +79,7 @@ def _unit_stride(t: Tensor, axis: int) -> bool:
 def _covers(states: Sequence[Tensor], segments: Segments) -> bool:
     return segments.width > 0 and all(
         t.dim() == 2
-        and len(t) == len(states[0])
+        and t.shape[0] == states[0].shape[0]
         and 0 <= segments.ranges[0][0]
         and segments.ranges[-1][1] <= t.shape[1]
         and _unit_stride(t, 1)
@@ -84,9 +87,23 @@ def _covers(states: Sequence[Tensor], segments: Segments) -> bool:
     )
 
 
-def _columns(segments: Segments, device: torch.device) -> Columns:
-    aligned = all((start | stop) % VECTOR == 0 for start, stop in segments.ranges)
-    return Columns(segments.tiles(TILE, device), aligned)
+def _upload(table: Tensor, device: torch.device) -> Tensor:
+    """It waits for the copy, so that any stream may read the result."""
+    return table.to(device)
+
+
+@functools.cache
+def _columns(segments: Segments, device: torch.device, rows: bool = True) -> Columns:
+    bulk, ragged = segments.tiles(TILE, VECTOR, rows)
+    every = _upload(torch.cat((bulk, ragged)), device)
+    if len(bulk) and len(ragged):
+        return Columns(every, ((every[: len(bulk)], VECTOR), (_upload(ragged, device), 1)))
+    return Columns(every, ((every, VECTOR if len(bulk) else 1),))
+
+
+@functools.cache
+def _edges(bounds: tuple[int, ...], device: torch.device) -> Tensor:
+    return _upload(torch.tensor(bounds, dtype=torch.int64, device="cpu"), device)
 
 
 def _bandwidth_bound(height: int, rows: Tensor) -> bool:
@@ -95,7 +112,7 @@ def _bandwidth_bound(height: int, rows: Tensor) -> bool:
     The reference has to convert bfloat16 rows piece by piece, so it takes over later from those.
     """
     limit = {torch.float64: 32, torch.float32: 256, torch.bfloat16: 1024}[rows.dtype]
-    return min(height, len(rows)) <= limit
+    return min(height, rows.shape[0]) <= limit
 
 
 def _sweeps(
@@ -106,8 +123,8 @@ def _sweeps(
         and _covers(states, segments)
         and rows.shape[1:] == (segments.width,)
         and _unit_stride(rows, 1)
-        and all(t.shape == (len(states[0]), len(rows)) for t in coefficients)
-        and _bandwidth_bound(len(states[0]), rows)
+        and all(t.shape == (states[0].shape[0], rows.shape[0]) for t in coefficients)
+        and _bandwidth_bound(states[0].shape[0], rows)
     )
 
 
@@ -169,7 +186,7 @@ def advance(offsets: Tensor, velocity: Tensor, segments: Segments, a: float, b: 
     states = offsets, velocity
     if not (_typed(states, states) and _covers(states, segments)):
         return NotImplemented
-    _advance.advance(offsets, velocity, _columns(segments, offsets.device), a, b)
+    _advance.advance(offsets, velocity, _columns(segments, offsets.device, rows=False), a, b)
 
 
 def _factors(weights: Tensor, left: Tensor, right: Tensor) -> bool:
@@ -184,14 +201,16 @@ def _factors(weights: Tensor, left: Tensor, right: Tensor) -> bool:
     ):
         return False
     positions, width = right.shape[0] * right.shape[1], right.shape[2]
-    if len(left) > 32 or positions >= 2**30:
+    if left.shape[0] > 32 or positions >= 2**30:
         return False
     # Fusing saves traffic on the intermediate and on the weights. Arithmetic dwarfs the first
     # where the input is wide and the second where positions are many; without vector accesses,
     # it does so sooner.
     if layout(weights).alignment == 1:
         return positions <= 256 or width <= 128
-    return positions <= 1024 or width <= 512
+    # Where TF32 is forbidden cuBLAS leaves the tensor cores idle, and three passes on them have
+    # over twice its peak rate.
+    return positions <= 1024 or width <= 512 or precision(right.dtype) == "tf32x3"
 
 
 @_if_it_fits
@@ -206,10 +225,10 @@ def factored_accumulate(weights: Tensor, coefficients: Tensor, left: Tensor, rig
     if not (
         _factors(weights, left, right)
         and _typed((coefficients,), (left,))
-        and coefficients.shape == (len(weights), len(right), len(left))
+        and coefficients.shape == (weights.shape[0], right.shape[0], left.shape[0])
     ):
         return NotImplemented
-    outputs, positions, width = len(left), right.shape[0] * right.shape[1], right.shape[2]
+    outputs, positions, width = left.shape[0], right.shape[0] * right.shape[1], right.shape[2]
     # Every tile of the weights mixes the cotangents again, and sums over all positions by itself.
     remixing = outputs * positions > 1024 and outputs * width > 2048
     few_tiles = positions > 4096 and weights.numel() < 2**19
@@ -247,8 +266,9 @@ def feature_steps(
     batch = (bounds[-1] - bounds[0]) / (len(bounds) - 1)
     if max(len(offsets), 128) * batch * offsets.shape[1] * offsets.element_size() > 4e8:
         return NotImplemented
+    edges = _edges(tuple(bounds), offsets.device)
     return _features.feature_steps(
-        offsets, velocity, features, targets, targeted, bounds, lr, momentum
+        offsets, velocity, features, targets, targeted, edges, lr, momentum
     )
 
 
@@ -325,7 +345,7 @@ def _sketches(out: Tensor, shifts: Tensor, *working: Tensor) -> bool:
 
 def _countable(x: Tensor, rows: int, length: int) -> bool:
     """Whether 32 bits can number the axes of `x`, and the programs for `rows` of `length`."""
-    return max(x.shape) < 2**30 and rows * triton.cdiv(min(length, x.shape[3]), 64) < 2**30
+    return max(x.shape) < 2**30 and rows * cdiv(min(length, x.shape[3]), 64) < 2**30
 
 
 def sketch_rows(

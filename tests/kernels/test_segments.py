@@ -1,8 +1,10 @@
-import torch
+from unittest import mock
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastlin._kernels import Segments
+from fastlin._kernels import segments as module
 
 WIDTH = 40
 edges = st.integers(0, WIDTH)
@@ -13,8 +15,8 @@ def columns_of(segments):
 
 
 @settings(deadline=None, derandomize=True)
-@given(st.lists(st.tuples(edges, edges), max_size=6), st.integers(1, 9))
-def test_segments_behave_as_a_set_of_columns(ranges, length):
+@given(st.lists(st.tuples(edges, edges), max_size=6))
+def test_segments_behave_as_a_set_of_columns(ranges):
     columns = sorted({column for start, stop in ranges for column in range(start, stop)})
     segments = Segments(ranges)
     assert columns_of(segments) == columns
@@ -24,7 +26,27 @@ def test_segments_behave_as_a_set_of_columns(ranges, length):
     for state, packed in segments:
         assert columns[packed] == list(range(WIDTH))[state]
 
-    tiles = segments.tiles(length, torch.device("cpu")).tolist()
-    assert all(0 < size <= length for _, _, size in tiles)
-    tiled = [(packed + i, state + i) for state, packed, size in tiles for i in range(size)]
-    assert tiled == list(enumerate(columns))
+
+def pairs_of(table):
+    return [(state + i, packed + i) for state, packed, size in table.tolist() for i in range(size)]
+
+
+@settings(deadline=None, derandomize=True)
+@given(st.lists(st.tuples(edges, edges), max_size=6), st.sampled_from([1, 4]), st.integers(1, 9))
+def test_spaced_segments_are_tiled_in_vectors_but_for_their_ends(ranges, multiple, long):
+    with mock.patch.object(module, "_WORTH_A_LAUNCH", long):
+        plain = Segments(ranges)
+        segments = plain.spaced(multiple)
+        bulk, ragged = segments.tiles(8, multiple)
+        alone = segments.tiles(8, multiple, rows=False)
+    assert segments.ranges == plain.ranges and (segments == plain) == (not segments.gaps)
+    places = [(column, segments.packed(column)) for column in columns_of(plain)]
+    gaps = [column for gap in segments.gaps for column in range(gap.start, gap.stop)]
+    assert sorted([packed for _, packed in places] + gaps) == list(range(segments.width))
+    assert sorted(pairs_of(bulk) + pairs_of(ragged)) == places
+    assert sorted(pairs_of(alone[0]) + pairs_of(alone[1])) == [(c, c) for c, _ in places]
+    assert all(0 < size <= 8 for table in (bulk, ragged) for size in table[:, 2])
+    assert not (bulk % multiple).any() and not (alone[0] % multiple).any()
+    for start, stop in segments.ranges:
+        if stop - start >= long + 2 * multiple:
+            assert sum(start <= c < stop for c, _ in pairs_of(ragged)) < 2 * multiple

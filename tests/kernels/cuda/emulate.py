@@ -9,7 +9,6 @@ import itertools
 import json
 import sys
 import traceback
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -25,7 +24,7 @@ SMALL, LARGE = 0, 131
 
 
 def use(device, stream=None):
-    cuda._stream = lambda _: nullcontext((device, 1000 + device if stream is None else stream))
+    cuda._stream = lambda _: (device, 1000 + device if stream is None else stream)
 
 
 def values_on_both_devices(name, dtype):

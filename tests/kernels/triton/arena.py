@@ -32,6 +32,16 @@ def matmul_precision(name):
         torch.backends.cuda.matmul.fp32_precision = before
 
 
+@contextmanager
+def _waiting(mode):
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
 def error(got, expected):
     """Relative to the largest expected entry."""
     assert got.shape == expected.shape, (got.shape, expected.shape)
@@ -79,13 +89,18 @@ class Arena:
 
     @contextmanager
     def _never_waiting(self):
-        if self.device.type == "cuda":
-            torch.cuda.set_sync_debug_mode("error")
-        try:
+        """A wait for the card raises, unless it is for a table that is copied there once."""
+        if self.device.type != "cuda":
             yield
-        finally:
-            if self.device.type == "cuda":
-                torch.cuda.set_sync_debug_mode("default")
+            return
+        upload = back_end()._upload
+
+        def excused(*args):
+            with _waiting("default"):
+                return upload(*args)
+
+        with _waiting("error"), mock.patch.object(back_end(), "_upload", excused):
+            yield
 
     def call(self, kernel, *args):
         """Run a kernel, which must serve the call. What it allocates is guarded as well."""

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -94,7 +95,11 @@ def test_layouts_and_sizes_that_are_left_to_the_reference(device):
     assert_declined("fill_normal", ones(3, 8), 0, 1.0, 2**32 - 2)
 
     assert_declined("factored_products", *probe("factored_products", device, F64))
-    assert_declined("factored_products", ones(1, 8, 768), ones(1, 2, 1024, 8), ones(2, 1024, 768))
+    wide = ones(1, 8, 520), ones(1, 1, 1025, 8), ones(1, 1025, 520)
+    with matmul_precision("tf32"):
+        assert_declined("factored_products", *wide)
+    with matmul_precision("ieee"):
+        assert back_end().factored_products(*wide).item() == 8 * 520 * 1025
     assert_declined("factored_products", ones(1, 8, 8), ones(33, 1, 1, 8), ones(1, 1, 8))
     factors = ones(10, 2, 64, 8), ones(2, 64, 256)
     assert_declined("factored_accumulate", ones(1, 8, 256), ones(1, 2, 10), *factors)
@@ -106,6 +111,28 @@ def test_layouts_and_sizes_that_are_left_to_the_reference(device):
     assert_declined("attention_jvp", *probe("attention_jvp", device, F64))
     for x, mask in (ones(1, 1, 3, 136), None), (ones(1, 1, 3, 8), ones(3, 1)):
         assert_declined("attention_jvp", x, x, x, x[None], None, None, mask, False, 1.0)
+
+
+@pytest.mark.parametrize("name", SWEEPS + STATE_ONLY[:2])
+def test_a_second_call_copies_nothing_to_the_device(device, name):
+    """Though its arguments are new objects, as the segments of a dense Jacobian are."""
+    kernel, again = getattr(back_end(), name), probe(name, device)
+    kernel(*probe(name, device))
+    with mock.patch.object(back_end(), "_upload", side_effect=AssertionError("copied")):
+        assert kernel(*again) is not NotImplemented
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SERVED[F32])
+def test_a_second_call_can_be_captured_and_replayed(name):
+    card, kernel = torch.device("cuda", 0), getattr(back_end(), name)
+    first, again, graph = probe(name, card), probe(name, card), torch.cuda.CUDAGraph()
+    expected = tensors(kernel(*first), *first)
+    with torch.cuda.graph(graph):
+        got = tensors(kernel(*again), *again)
+    graph.replay()
+    for ours, theirs in zip(got, expected, strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.kernels

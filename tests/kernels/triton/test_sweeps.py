@@ -1,6 +1,7 @@
 """The sweeps over the state against dense float64 algebra."""
 
 import importlib
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
@@ -34,21 +35,26 @@ shapes = pytest.mark.parametrize(
 class Sweep:
     """Operands, and in capitals their float64 copies. J has all the state's columns."""
 
-    def __init__(self, device, dtype, samples, count, ranges):
+    def __init__(self, device, dtype, samples, count, ranges, padded=False):
         arena = self.arena = Arena(device, dtype)
-        self.segments, self.tolerance = Segments(ranges), TOLERANCE[dtype]
+        self.segments, self.tolerance = (
+            Segments(ranges).spaced(8 if padded else 1),
+            TOLERANCE[dtype],
+        )
         width = ranges[-1][1] + 8
-        odd = self.segments.width % 8 != 0
-        self.offsets = arena.state(samples, width, gap=3 if odd else 8, shift=odd)
-        self.velocity = arena.state(samples, width, gap=16)
-        self.rows = arena.normal(count, self.segments.width, gap=8), self.segments
+        odd = self.segments.width % 8 != 0 and not padded
+        more, more_in_rows = (-n % 8 * padded for n in (width, self.segments.width))
+        self.offsets = arena.state(samples, width, gap=3 if odd else 8 + more, shift=odd)
+        self.velocity = arena.state(samples, width, gap=16 + more)
+        self.rows = arena.normal(count, self.segments.width, gap=8 + more_in_rows), self.segments
         self.u, self.v = arena.state(samples, count), arena.state(count, samples, gap=1).T
         self.D, self.W, self.U, self.V = map(exact, (self.offsets, self.velocity, self.u, self.v))
         self.inside = torch.zeros(width, dtype=torch.bool)
         for start, stop in ranges:
             self.inside[start:stop] = True
         self.J = torch.zeros(count, width, dtype=F64)
-        self.J[:, self.inside] = exact(self.rows[0])
+        for columns, packed in self.segments:
+            self.J[:, columns] = exact(self.rows[0])[:, packed]
 
     def assert_state(self, offsets, velocity):
         for got, new, old in (self.offsets, offsets, self.D), (self.velocity, velocity, self.W):
@@ -106,6 +112,38 @@ def test_updates(device, kernel, dtype, shape):
     else:
         s.arena.call(kernel, s.offsets, s.velocity, s.u, s.v, *s.rows, -0.3, 0.7)
         s.assert_state(s.D - 0.3 * s.W + s.U @ s.J, 0.7 * s.W + s.V @ s.J)
+
+
+@dtypes(F32, BF16)
+@pytest.mark.parametrize("count", [5, 67])
+def test_padded_matrices_take_vectors_but_for_the_ragged_ends(device, dtype, count):
+    """The short range is out of step with the rows, and the last is brought into step by a gap."""
+    alignments, launcher = [], importlib.import_module("fastlin._triton.launch").launch
+
+    def launch(*args, **constants):
+        assert all(t.data_ptr() % 16 == 0 for t in args if torch.is_tensor(t)), "would recompile"
+        alignments.append(constants["ALIGN"])
+        launcher(*args, **constants)
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch("fastlin._kernels.segments._WORTH_A_LAUNCH", 32))
+        for name in "products", "update", "advance":
+            stack.enter_context(mock.patch(f"fastlin._triton.{name}.launch", launch))
+        s = Sweep(device, dtype, 3, count, [(0, 43), (46, 57), (61, 134)], padded=True)
+        assert s.segments.gaps
+        alone = s.arena.call("row_products", s.offsets, *s.rows)
+        together = s.arena.call("block_products", s.offsets, s.velocity, *s.rows)
+        s.arena.call("row_accumulate", s.offsets, s.v, *s.rows)
+        s.arena.call("row_step", s.offsets, s.velocity, s.u, *s.rows, 0.3, 0.9)
+        s.arena.call("block_update", s.offsets, s.velocity, s.u, s.v, *s.rows, -0.3, 0.7)
+        s.arena.call("advance", s.offsets, s.velocity, s.segments, -0.3, 0.7)
+    assert alignments == [8, 1] * (6 if count == 5 else 8)
+    for got, left in zip((alone, *together), (s.D, s.D, s.W, s.J), strict=True):
+        assert_close(got, left @ s.J.T, s.tolerance)
+    U, V = s.U @ s.J, s.V @ s.J
+    D, W = s.D + V - 0.3 * (s.W + U), 0.9 * (s.W + U)
+    D, W = D - 0.3 * W + U, 0.7 * W + V
+    s.assert_state(D - 0.3 * W, 0.7 * W)
 
 
 @dtypes(F32, F64)
