@@ -143,11 +143,11 @@ class JacobianLinearOperator(_Operator):
         model_func: nn.Module,
         params: Iterable[Tensor],
         data: Iterable[Any],
-        *,
         progressbar: bool = False,
         check_deterministic: bool = True,
         num_data: int | None = None,
         batch_size_fn: Callable[[Any], int] | None = None,
+        *,
         memory: float | str | None = None,
         cache: bool = True,
     ) -> None:
@@ -169,8 +169,8 @@ class KernelLinearOperator(_Operator):
         model_func: nn.Module,
         params: Iterable[Tensor],
         data: Iterable[Any],
-        *,
         progressbar: bool = False,
+        *,
         memory: float | str | None = None,
         cache: bool = True,
     ) -> None:
@@ -187,6 +187,7 @@ class GGNLinearOperator(_Operator):
     The arguments are those of `JacobianLinearOperator`, but a loader may shuffle and augment: its
     first draws are then used for every product. For a loss with reduction "mean", each batch is
     weighted by `batch_size_fn(X) / num_data`; both are found from the data if left out.
+    As in curvlinops, `block_sizes` must be None.
     """
 
     SELF_ADJOINT = True
@@ -197,14 +198,20 @@ class GGNLinearOperator(_Operator):
         loss_func: nn.Module,
         params: Iterable[Tensor],
         data: Iterable[Any],
-        *,
         progressbar: bool = False,
         check_deterministic: bool = True,
         num_data: int | None = None,
+        block_sizes: list[int] | None = None,
         batch_size_fn: Callable[[Any], int] | None = None,
+        *,
         memory: float | str | None = None,
         cache: bool = True,
     ) -> None:
+        if block_sizes is not None:
+            raise FastlinError(
+                "block_sizes is not supported, as it is not by curvlinops' own GGNLinearOperator. "
+                "Make an operator for each block's parameters."
+            )
         params, loss = list(params), Loss(loss_func, batch_size_fn)
         examples = None if num_data is None else integer("num_data", num_data)
         linearizer = _linearizer(model_func, params, memory)

@@ -25,6 +25,9 @@ from ..._runtime.memory import require
 from ._backend import FastlinGGN
 from ._precision import ARRAYS, DATA_STREAM, Precision
 
+#: What `backend_kwargs` may hold, since any other value would ask for another matrix.
+_BACKEND_DEFAULTS = {"stochastic": False, "last_layer": False, "subnetwork_indices": None}
+
 
 class _Drawn(NamedTuple):
     """The samples' offsets from the mean, (T, P), and the hyperparameters that they are for."""
@@ -77,7 +80,8 @@ class FastlinLaplace(ParametricLaplace):
     `fit` takes one pass and keeps the loader. The draws are solved for, in further passes, when
     they are first needed for a prior precision and a noise level.
 
-    The arguments are laplace-torch's, and:
+    `backend_kwargs` may only repeat the back end's defaults. `asdl_fisher_kwargs` has no effect, as
+    in `FullLaplace`. The other arguments are laplace-torch's, and:
         samples: How many draws. Memory holds up to six copies of the parameters for each.
         seed: Fixes the draws.
         tolerance: Solving stops once no output's standard deviation can be off by more than this
@@ -100,6 +104,8 @@ class FastlinLaplace(ParametricLaplace):
         dict_key_x: str = "input_ids",
         dict_key_y: str = "labels",
         backend: type[GGNInterface] | GGNInterface | None = None,
+        backend_kwargs: dict[str, Any] | None = None,
+        asdl_fisher_kwargs: dict[str, Any] | None = None,
         *,
         samples: int = 32,
         seed: int = 0,
@@ -115,6 +121,15 @@ class FastlinLaplace(ParametricLaplace):
                 f"This posterior always uses the Gauss-Newton matrix, and not {backend!r}. Leave "
                 "backend out."
             )
+        if refused := [
+            name
+            for name, value in (backend_kwargs or {}).items()
+            if name not in _BACKEND_DEFAULTS or value is not _BACKEND_DEFAULTS[name]
+        ]:
+            raise FastlinError(
+                "This posterior always uses the exact Gauss-Newton matrix of the trainable "
+                f"parameters, so backend_kwargs cannot set {', '.join(refused)}. Leave that out."
+            )
         super().__init__(
             model,
             likelihood,
@@ -126,6 +141,8 @@ class FastlinLaplace(ParametricLaplace):
             dict_key_x,
             dict_key_y,
             FastlinGGN,
+            backend_kwargs,
+            asdl_fisher_kwargs,
         )
         self.samples, self.seed = integer("samples", samples), integer("seed", seed, 0, 2**64)
         self.tolerance, self.memory = real("tolerance", tolerance), memory
