@@ -38,7 +38,7 @@ def _parts(value: object, holders: tuple[int, ...]) -> Iterator[Any]:
         for one in inner:
             yield from _parts(one, (*holders, id(value)))
     elif isinstance(value, Tensor):
-        yield from _entries(value.detach())
+        yield from entries_of(value.detach())
     elif isinstance(value, bytes | bytearray):
         yield from (f"{len(value)} bytes;".encode(), value)
     else:
@@ -104,16 +104,16 @@ def _is_wrapper(t: Tensor) -> bool:
     return type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def _entries(t: Tensor) -> Iterator[Any]:
-    """The bytes of a dense tensor in row-major order."""
+def entries_of(t: Tensor) -> Iterator[Any]:
+    """The bytes of a dense tensor in row-major order, on the host, copied a piece at a time."""
     if type(t) is Tensor and t.is_cpu and t.is_contiguous() and not (t.is_conj() or t.is_neg()):
         yield t.as_strided((t.numel(),), (1,)).view(torch.uint8).numpy()
     elif type(t) is not Tensor and not _is_wrapper(t):
-        yield from _entries(t.as_subclass(Tensor))
+        yield from entries_of(t.as_subclass(Tensor))
     elif (size := t.numel() * t.dtype.itemsize) <= _PIECE:
         copy = torch.empty(t.shape, dtype=t.dtype, device="cpu")
         copy.copy_(t)
-        yield from _entries(copy)
+        yield from entries_of(copy)
     else:
         for piece in t.split(max(1, _PIECE * len(t) // size)) if len(t) > 1 else t:
-            yield from _entries(piece)
+            yield from entries_of(piece)

@@ -11,17 +11,30 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from .checksum import checksum
-from .digest import digest
+from .digest import digest, entries_of
 from .errors import FastlinError
 
 #: The format that is written. Earlier ones are still read.
 FORMAT = 2
 PathLike = str | os.PathLike[str]
+#: As safetensors names them.
+_DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
 
 
 def check_type(path: object) -> None:
@@ -40,19 +53,17 @@ def check_writable(path: PathLike) -> Path:
 
 
 @contextmanager
-def replacing(path: PathLike, failure: type[Exception]) -> Iterator[Path]:
+def replacing(path: PathLike, failure: type[Exception] = OSError) -> Iterator[Path]:
     """A file to write. Whatever happens, `path` holds either its old contents or all of the new.
 
     `failure` is what the writer raises, besides OSError, when it cannot write.
     """
     target = check_writable(path)
-    # A folder, because safetensors makes temporary files of its own beside the one it is given.
     folder = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     partial = folder / target.name
     try:
         folder.mkdir()
         yield partial
-        partial.chmod(folder.stat().st_mode & 0o666)  # as the umask says; safetensors ignores it
         with open(partial, "rb+") as file:
             os.fsync(file.fileno())
         os.replace(partial, target)
@@ -66,8 +77,28 @@ def replacing(path: PathLike, failure: type[Exception]) -> Iterator[Path]:
 
 def write(path: PathLike, kind: str, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     text = json.dumps({"format": FORMAT, "kind": kind, **header})
-    with replacing(path, SafetensorError) as partial:
-        save_file(tensors, partial, {"fastlin": text, "digest": _digest(text, tensors)})
+    with replacing(path) as partial:
+        _save(tensors, partial, {"fastlin": text, "digest": _digest(text, tensors)})
+
+
+def _save(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    """Write a safetensors file, a piece at a time.
+
+    The library's own writer refuses padded rows, and first copies all of a GPU's to the host.
+    """
+    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))  # all aligned
+    table: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name in names:
+        t = tensors[name]
+        span = end, (end := end + t.nbytes)
+        table[name] = {"dtype": _DTYPES[t.dtype], "shape": t.shape, "data_offsets": span}
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with open(path, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.writelines(entries_of(tensors[name].detach()))
 
 
 def remove_unfinished(target: Path) -> None:

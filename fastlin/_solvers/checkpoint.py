@@ -101,7 +101,7 @@ class Checkpoint:
         if state.noise:
             tensors["slack"] = shard.whole(torch.cat(state.noise, 1), None)
         for name, tensor in state.extra.items():
-            tensors[name] = shard.whole(tensor.clone(), J.n_params, samples=False)
+            tensors[name] = shard.whole(tensor, J.n_params, samples=False)
         tensors |= {_SUM + name: tensor for name, tensor in state.sums.items()}
         state.sums = {}
         self._ranks.on_rank0(lambda: files.write(self._path, "checkpoint", header, tensors))

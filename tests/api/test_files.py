@@ -189,7 +189,7 @@ def test_bad_paths(posterior, tmp_path):
 
 
 @pytest.mark.parametrize("stop", [OSError("No space left on device"), KeyboardInterrupt()])
-@pytest.mark.parametrize("owner, step", [(files, "save_file"), (os, "fsync"), (os, "replace")])
+@pytest.mark.parametrize("owner, step", [(files, "_save"), (os, "fsync"), (os, "replace")])
 def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(
     posterior, path, owner, step, stop
 ):

@@ -71,7 +71,7 @@ def test_strides_do_not_count_and_no_copy_is_large(dtype, monkeypatch):
     with Allocations() as made:
         digest([t])
     assert made.total == 0
-    pieces = [part.nbytes for part in digests._entries(columns)]
+    pieces = [part.nbytes for part in digests.entries_of(columns)]
     assert max(pieces) <= 64 and sum(pieces) == t.nbytes
 
 
