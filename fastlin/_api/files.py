@@ -64,7 +64,7 @@ def load(
     def placed(saved: Tensor) -> Tensor:
         free, what = memory.available(device), f"The posterior in {path}"
         ranks.run_each(lambda: memory.require(saved.nbytes, free, what, "Free some memory"))
-        return memory.allocate(tuple(saved.shape), saved.dtype, device, zero=False).copy_(saved)
+        return memory.allocate_padded(saved.shape, saved.dtype, device, zero=False).copy_(saved)
 
     with torch.inference_mode(False):
         forms = (kind.from_state_dict(contents, tensors, ranks, placed) for kind in Form.kinds)

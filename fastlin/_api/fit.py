@@ -20,7 +20,7 @@ from .._runtime.arguments import integer, real
 from .._runtime.errors import FastlinError
 from .._runtime.files import PathLike
 from .._runtime.log import listed
-from .._runtime.memory import peak
+from .._runtime.memory import watch_peak
 from .._runtime.ranks import Ranks, Shard
 from .._solvers import SGD, Auto, Checkpoint, Driver, Prior, Projection, Report, Solver
 from .._solvers.scales import head_moments
@@ -117,7 +117,7 @@ def fit(
         likelihood.class_axis = integer("class_axis", class_axis, -64)
     with locked(model):
         device = device_of(model)
-        ranks = Ranks(group, device)
+        ranks, peak = Ranks(group, device), watch_peak(device)
         likelihood.conventions = Conventions.of(model, output)
         batches = Batches(data, batch_size, conventions=likelihood.conventions)
         batches.share(ranks)
@@ -168,7 +168,7 @@ def fit(
                 steps=run.state.steps,
                 seconds=time.perf_counter() - began,
                 step_seconds=tuple(driver.step_seconds),
-                peak_memory=peak(device),
+                peak_memory=peak(),
             )
             return Fitted(linearizer, form, report, *_found(J))
 

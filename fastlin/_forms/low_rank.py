@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import _kernels as kernels
 from .._jacobian import Jacobian
 from .._jacobian.features import Features, Head
+from .._runtime.memory import allocate_padded, padded
 from .._runtime.ranks import Ranks
 from .._runtime.scratch import at_once
 from .correction import Correction, Pending, extended
@@ -336,12 +337,15 @@ class LowRank(Samples):
 
     def rescaled(self, factor: float, noise_std: float) -> "LowRank":
         scales = Scales(factor * self.fitted_scales.prior_std, noise_std)
-        offsets = torch.empty_like(self.offsets)
+        like = self.offsets
+        offsets = allocate_padded(like.shape, like.dtype, like.device, zero=False)
         self.spectrum.draw(offsets, self.seed, scales, self.shard.rows.start)
         return replace(self, calibrated=scales, offsets=offsets)
 
     def to(self, device: torch.device) -> "LowRank":
-        return replace(self, offsets=self.offsets.to(device), spectrum=self.spectrum.to(device))
+        return replace(
+            self, offsets=padded(self.offsets, device), spectrum=self.spectrum.to(device)
+        )
 
     def state_dict(self) -> tuple[Json, Tensors]:
         header, tensors = super().state_dict()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._jacobian import Jacobian
 from .._planner import Workload
+from .._runtime.memory import padded
 from .._runtime.ranks import Ranks, Shard
 from .._runtime.scratch import at_once
 from .form import Candidates, Form, Json, Moments, Scales, Tensors
@@ -82,7 +83,7 @@ class Samples(Form):
         return replace(self, calibrated=scales, spread=factor)
 
     def to(self, device: torch.device) -> "Samples":
-        return replace(self, offsets=self.offsets.to(device))
+        return replace(self, offsets=padded(self.offsets, device))
 
     def state_dict(self) -> tuple[Json, Tensors]:
         fitted = {

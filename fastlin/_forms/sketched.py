@@ -13,7 +13,7 @@ from torch import Tensor
 from .._jacobian import Jacobian, SketchMatrix
 from .._jacobian.features import Features, Head
 from .._planner import Workload
-from .._runtime.memory import allocate
+from .._runtime.memory import allocate_padded
 from .._runtime.ranks import Ranks, Shard
 from .._runtime.scratch import at_once, require_scratch
 from . import wide_head
@@ -192,7 +192,7 @@ class Sketched(Form):
     def _expand(self, sketches: Tensor) -> Tensor:
         """Rows of W as offsets."""
         partial = bool(self.head and self.head.picked)
-        out = allocate(
+        out = allocate_padded(
             (len(sketches), self.n_params), sketches.dtype, sketches.device, zero=partial
         )
         if self.head is None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
-from .._runtime.scratch import at_once
+from .._runtime.scratch import at_once, piece_on
 from .._tape import Layout, State, Tape, Weight
 from .streamed import Streamed
 from .term import Term
@@ -21,16 +21,15 @@ def _paired(left: Tensor, other: Tensor, similarity: Callable[[slice], Tensor]) 
     """
     outputs, examples, positions, _ = left.shape
     theirs = other.flatten(0, 2).to(kernels.state_dtype(left.dtype))
-    step = max(
-        1, at_once(_PAIRS_AT_ONCE, 4 * theirs.element_size()) // (outputs * positions * len(theirs))
-    )
+    most = at_once(piece_on(left.device, _PAIRS_AT_ONCE), 4 * theirs.element_size())
+    step = max(1, most // (outputs * positions * len(theirs)))
     blocks = []
     for start in range(0, examples, step):
         mine = left[:, start : start + step].to(theirs.dtype)
         pairs = kernels.matmul(mine, theirs.T).view(*mine.shape[:3], *other.shape[:3])
         pairs *= similarity(slice(start, start + step)).unsqueeze(2)
         blocks.append(pairs.sum((2, 5)).permute(1, 0, 3, 2).flatten(2).flatten(0, 1))
-    return torch.cat(blocks)
+    return torch.cat(blocks) if blocks[1:] else blocks[0].contiguous()
 
 
 class Linear(Term):
@@ -104,7 +103,8 @@ class Lookup(Term):
             rows = kernels.embedding_jvp(tables, self.ids.flatten(), self.padding)
             return _contract(rows.view(len(rows), len(self.ids), -1), self.left)
 
-        return torch.cat([some(part) for part in self._parts(self.weights[0].view(state))])
+        products = [some(part) for part in self._parts(self.weights[0].view(state))]
+        return torch.cat(products) if products[1:] else products[0]
 
     def add_vjp_(self, state: State, coefficients: Tensor) -> None:
         parts = map(self._parts, (self.weights[0].view(state), coefficients))

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .._data import Inputs, generator_states, is_edge_index, refuse_cache, set_generator_states
 from .._kernels import state_dtype
 from .._runtime.errors import FastlinError, warn
+from .._runtime.precision import between_passes, has_convolutions
 from .._runtime.threads import BACKEND_FLAGS, GENERATORS, claim
 from .columns import is_continuous
 from .copying import copied
@@ -164,8 +165,8 @@ class ModelAdapter:
             return False
         if any(half.shape[1:] != whole.shape[1:] for half in halves):
             return False
-        joined, eps = torch.cat(halves), torch.finfo(whole.dtype).eps
-        tolerance = 10 * max(eps, 1e-5 if whole.is_cuda else 0) ** 0.75 * whole.abs().max()
+        share = between_passes(whole.dtype, self.device, has_convolutions(self.model))
+        joined, tolerance = torch.cat(halves), share * whole.abs().max()
         return joined.shape == whole.shape and bool((joined - whole).abs().max() <= tolerance)
 
     def needs_whole(self, inputs: Inputs, size: int) -> bool:

@@ -21,6 +21,7 @@ from .._planner import Linearizer, Workload, cost
 from .._runtime.errors import FastlinError
 from .._runtime.log import with_progress
 from .._runtime.memory import format_bytes
+from .._runtime.precision import has_convolutions, rounding
 from .._runtime.ranks import Shard
 from .._tape import as_real
 from . import sharing
@@ -70,6 +71,8 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         #: The dtype of states and products, and that of the model's derivatives.
         self.dtype, self.working_dtype = adapter.state_dtype, adapter.dtype
         self.device = adapter.device
+        #: The rounding unit of those derivatives, which may be TF32's.
+        self.rounding = rounding(adapter.dtype, self.device, has_convolutions(adapter.model))
         #: Whether the parameters are a last layer's, whose Jacobians are always kept.
         self.last_layer = last_layer or linearizer.last_layer
         self.progress = progress and linearizer.ranks.rank == 0

@@ -12,7 +12,7 @@ from .._data import Batch, prefetched
 from .._jacobian import Jacobian, OutputInfo
 from .._jacobian.features import Features, Head
 from .._planner import Linearizer
-from .._runtime.memory import allocate
+from .._runtime.memory import allocate_padded
 from .._runtime.ranks import Shard
 
 #: Entries that a rank sends in one exchange.
@@ -124,7 +124,7 @@ def _of_columns(output: Tensor, matrix: Tensor, shard: Shard) -> Jacobian:
 def own_columns(jacobian: Jacobian, dtype: torch.dtype, shard: Shard) -> Jacobian:
     """This rank's columns of a Jacobian that every rank has built in full."""
     columns, output = shard.columns(jacobian.n_params), jacobian.output
-    matrix = allocate((jacobian.n_rows, len(columns)), dtype, output.device, zero=True)
+    matrix = allocate_padded((jacobian.n_rows, len(columns)), dtype, output.device, zero=True)
     _copy_columns(matrix, jacobian.pieces(), columns.start)
     return replace(_of_columns(output, matrix, shard), info=jacobian.info, noise=jacobian.noise)
 
@@ -138,7 +138,7 @@ def _by_columns(
     outputs = [own[0] for own in _all_gather([mine.output] if mine else [], shapes, linearizer)]
     heights, each = [o.numel() for o in outputs], len(shard.columns(linearizer.columns.n_params))
     pieces = mine.pieces() if mine else []
-    matrices = allocate((sum(heights), each), adapter.dtype, adapter.device, zero=False)
+    matrices = allocate_padded((sum(heights), each), adapter.dtype, adapter.device, zero=False)
     step = max(1, _WINDOW // (ranks.size * max(heights)))
     for start in range(0, each, step):
         parts = matrices.new_zeros(ranks.size, max(heights), min(step, each - start))

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from .._jacobian import Jacobian
+from .._runtime.precision import tf32_settings
 
 ALL_SCHEDULES = frozenset(["features", "rows", "factored", "streamed", "autograd", "dense"])
 _allowed = ContextVar("schedules", default=ALL_SCHEDULES)
@@ -45,6 +46,8 @@ class Machine(NamedTuple):
     bandwidth: float
     #: Seconds for a torch call, however small.
     overhead: float
+    #: How many times `speed` the model's own convolutions reach.
+    convolving: float = 1.0
 
     @classmethod
     def of(cls, device: torch.device, dtype: torch.dtype) -> "Machine":
@@ -52,7 +55,11 @@ class Machine(NamedTuple):
         if device.type == "cpu":
             threads = torch.get_num_threads()
             return cls(1.4e11 * threads / dtype.itemsize, 1.4e10 * threads**0.5, 3e-6)
-        return cls(3e14 if dtype == torch.bfloat16 else 2e13, 2.5e12, 8e-6)
+        plain = 3e14 if dtype == torch.bfloat16 else 2e13
+        products, convolutions = (
+            1.5e14 if tf32 and dtype == torch.float32 else plain for tf32 in tf32_settings()
+        )
+        return cls(products, 2.5e12, 8e-6, convolutions / products)
 
     def seconds(self, work: float = 0, traffic: float = 0, calls: float = 0) -> float:
         return work / self.speed + traffic / self.bandwidth + calls * self.overhead

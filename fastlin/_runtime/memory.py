@@ -5,6 +5,7 @@ import math
 import mmap
 import re
 import sys
+from collections.abc import Callable
 
 import numpy as np
 import psutil
@@ -21,19 +22,46 @@ _AMPLE = 1 << 30
 _HUGE_FROM = 1 << 25
 #: Results smaller than this are allocated without asking how much is free.
 _WORTH_CHECKING = 1 << 26
+#: So much of torch's cache on a CUDA device is worth giving back, to measure a job's own peak.
+_WORTH_RELEASING = 1 << 28
 
 
 def available(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return int(min(psutil.virtual_memory().available, headroom()))
+    if device.type != "cuda":
+        return int(min(psutil.virtual_memory().available, headroom()))
+    index = torch.cuda.current_device() if device.index is None else device.index
+    (free, total), stats = torch.cuda.mem_get_info(index), torch.cuda.memory_stats(index)
+    # A free piece of a block that is partly in use cannot be given back for a large allocation.
+    held = stats["allocated_bytes.all.current"] + stats["inactive_split_bytes.all.current"]
+    allowed = torch.cuda.get_per_process_memory_fraction(index) * total
+    return max(0, int(min(free + stats["reserved_bytes.all.current"], allowed) - held))
 
 
-def peak(device: torch.device) -> int:
-    """The most bytes ever held by tensors on a CUDA device, or else by this process."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+def watch_peak(device: torch.device) -> Callable[[], int]:
+    """A function that gives the most bytes held by tensors on a CUDA device from now on.
+
+    Torch's own mark belongs to the user, and is not reset. While that stays above the job's, the
+    answer is an upper bound: what torch has reserved. Elsewhere it is the process's lifetime peak.
+    """
+    if device.type != "cuda":
+        return _process_peak
+    before = torch.cuda.memory_stats(device)
+    in_use = before["allocated_bytes.all.current"]
+    if before["reserved_bytes.all.current"] - in_use >= _WORTH_RELEASING:
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_stats(device)
+
+    def peak() -> int:
+        now = torch.cuda.memory_stats(device)
+        added = now["reserved_bytes.all.allocated"] - before["reserved_bytes.all.allocated"]
+        # The cudaMallocAsync back end does not count what it adds.
+        most = max(before["reserved_bytes.all.current"] + added, now["reserved_bytes.all.current"])
+        return int(min(now["allocated_bytes.all.peak"], most))
+
+    return peak
+
+
+def _process_peak() -> int:
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     import resource
@@ -110,3 +138,30 @@ def allocate(
         zeros.madvise(mmap.MADV_HUGEPAGE)
     mapped.add(zeros)
     return torch.frombuffer(zeros, dtype=dtype).view(shape)
+
+
+def column_multiple(device: torch.device) -> int:
+    """An accelerator reads rows in vectors only if they start at multiples of so many entries."""
+    return 1 if device.type == "cpu" else 8
+
+
+def row_stride(width: int, device: torch.device) -> int:
+    return width + -width % column_multiple(device)
+
+
+def allocate_padded(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, zero: bool
+) -> Tensor:
+    """A new matrix whose rows are a `row_stride` apart, so that it may not be contiguous."""
+    height, width = shape
+    if (stride := row_stride(width, device)) == width:
+        return allocate(shape, dtype, device, zero=zero)
+    matrix = torch.empty_strided((height, width), (stride, 1), dtype=dtype, device=device)
+    return matrix.zero_() if zero else matrix
+
+
+def padded(matrix: Tensor, device: torch.device) -> Tensor:
+    """`matrix` on `device`, with its rows a `row_stride` apart. It is copied only if need be."""
+    if matrix.device == device and matrix.stride(0) % column_multiple(device) == 0:
+        return matrix
+    return allocate_padded(matrix.shape, matrix.dtype, device, zero=False).copy_(matrix)

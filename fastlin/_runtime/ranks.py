@@ -42,6 +42,19 @@ def _communicating() -> Iterator[None]:
         ) from error
 
 
+def _carrier(config: str, device: torch.device) -> torch.device:
+    """Where a model on `device` sends its messages from. `config` is as "cpu:gloo,cuda:nccl"."""
+    back_ends = dict(pair.split(":") for pair in config.split(","))
+    if "cpu" in back_ends and back_ends.get(device.type, "gloo") == "gloo":
+        return torch.device("cpu")  # gloo lacks some collectives on a GPU
+    if device.type not in back_ends:
+        raise FastlinError(
+            f"The process group ({config}) has no back end for the model's device, {device}. Move "
+            'the model, or start the group with backend="gloo".'
+        )
+    return device
+
+
 class Ranks:
     """A process group, or one process. Every rank must make the same calls in the same order."""
 
@@ -56,10 +69,8 @@ class Ranks:
                 "torch.distributed.init_process_group(), pass torch.distributed.group.WORLD."
             )
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        if dist.get_backend(group) == "gloo":  # which lacks some collectives on a GPU
-            self._device = torch.device("cpu")
-        elif dist.get_backend(group) == "nccl" and device is not None and device.type != "cuda":
-            raise FastlinError(f"NCCL needs the model on a GPU, not on {device}. Move it there.")
+        if device is not None:
+            self._device = _carrier(dist.get_backend_config(group), device)
 
     def all_reduce(self, values: Tensor) -> Tensor:
         """The sum of `values` over the ranks. `values` may be overwritten."""

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import torch
+
 from .memory import require
 
 #: Temporaries take one part in so many of the budget, or so many bytes if that is more.
@@ -29,6 +31,11 @@ def _allowance() -> float:
 def at_once(most: int, nbytes: float) -> int:
     """How many items to take at a time, if each needs `nbytes` of temporaries: 1 to `most`."""
     return max(1, int(min(most, _allowance() / max(nbytes, 1))))
+
+
+def piece_on(device: torch.device, entries: int) -> int:
+    """`entries` that stay in a CPU's cache; or on an accelerator, enough to be worth a launch."""
+    return entries if device.type == "cpu" else 16 * entries
 
 
 def fits(needed: int, left: float = math.inf) -> bool:

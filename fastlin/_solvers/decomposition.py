@@ -12,7 +12,7 @@ from .._jacobian.features import Head
 from .._runtime.errors import bad_gradient
 from .._runtime.memory import require
 from .._runtime.ranks import Ranks
-from .._runtime.scratch import at_once
+from .._runtime.scratch import at_once, piece_on
 from .state import AnyJacobian
 
 #: Entries converted to float64 at once.
@@ -30,6 +30,7 @@ class Decomposition:
         """`remedy` is what to use if it outgrows the `budget`."""
         self.width, self._J, self._budget, self._remedy = width, J, budget, remedy
         self._device = torch.device("cpu") if J.device.type == "mps" else J.device
+        self._piece = piece_on(self._device, _PIECE)
         self._rows: list[Tensor] = []
         self._targets: list[Tensor] = []
         self.height = self._waiting = 0
@@ -66,7 +67,7 @@ class Decomposition:
         if targets is not None:
             self._targets.append(self._precise(targets))
             self.squares += self._targets[-1].square().sum()
-        if self.height > self.width and self._waiting >= at_once(_PIECE // 4, 16):
+        if self.height > self.width and self._waiting >= at_once(self._piece // 4, 16):
             self._sum_rows()
 
     def _take(self) -> tuple[Tensor, Tensor | None]:
@@ -95,7 +96,7 @@ class Decomposition:
         if not self._rows:
             return
         rows, targets = self._take()
-        step = max(1, at_once(_PIECE, 8) // self.width)
+        step = max(1, at_once(self._piece, 8) // self.width)
         for start in range(0, len(rows), step):
             piece = self._precise(rows[start : start + step])
             _add_lower(self._gram, piece.T)
@@ -190,9 +191,13 @@ class Decomposition:
         return max(left_out * free, self.misfit(spectrum, ridge) / max(free, 1 / self.height))
 
     def finish(
-        self, head: Head | None, rank: int | None, tolerance: float, rounded_to: torch.dtype
+        self, head: Head | None, rank: int | None, tolerance: float, noiseless: bool = False
     ) -> Spectrum:
-        """The spectrum, less the eigenvalues that rounding the rows to `rounded_to` could give."""
+        """The spectrum, less the eigenvalues that rounding could give.
+
+        Noise outweighs those that a narrower working precision gives, and true ones lie among them.
+        So they are dropped only for a `noiseless` posterior.
+        """
         tall = self.height > self.width
         if tall:
             self._sum_rows()
@@ -200,7 +205,7 @@ class Decomposition:
             gram = self._gram
         else:
             rows, targets = self._take()
-            pieces = rows.split(max(1, at_once(_PIECE, 16) // len(rows)), 1)
+            pieces = rows.split(max(1, at_once(self._piece, 16) // len(rows)), 1)
             gram = self._precise(rows.new_zeros(len(rows), len(rows)))
             for piece in pieces:
                 _add_lower(gram, self._precise(piece))
@@ -210,7 +215,7 @@ class Decomposition:
         values, vectors = torch.linalg.eigh(gram)
         values, vectors = values.flip(0), vectors.flip(1).T
         # Rounding in the decomposition, and in the rows themselves, gives small false eigenvalues.
-        eps = torch.finfo(rounded_to).eps
+        eps = self._J.rounding if noiseless else torch.finfo(self._J.dtype).eps
         floor = max(len(gram) * 2.0**-52 * float(values[0]), 4 * eps**2 * trace / len(gram))
         true = int((values > floor).sum())
         kept = min(true, rank or true, int((values >= tolerance * values[0]).sum()))

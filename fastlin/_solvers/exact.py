@@ -87,9 +87,7 @@ class _ExactRun(Run[Form]):
         for rows, targets in rows_of(J, workload):
             sums.add(rows, targets)
         self._sums = sums
-        # Noise outweighs the false eigenvalues that rounding gives, and true ones lie among them.
-        rounded_to = J.working_dtype if prior.noise_std == 0 else J.dtype
-        self._spectrum = sums.finish(head, exact.rank, exact.tolerance or 0, rounded_to)
+        self._spectrum = sums.finish(head, exact.rank, exact.tolerance or 0, prior.noise_std == 0)
         level = self._spectrum.mean_sq_row_norm
         chosen = scales.from_sums(prior, J, level, partial(sums.noise_variance, self._spectrum))
         self._J, self._prior, self._holds = J, prior, holds or head is None

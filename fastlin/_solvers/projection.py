@@ -12,7 +12,8 @@ from .._forms import Form
 from .._jacobian import Jacobian
 from .._operators import Block
 from .._planner import Workload
-from .._runtime.memory import require
+from .._runtime.memory import padded, require
+from .._runtime.precision import rounding
 from .._runtime.scratch import at_once
 from .checkpoint import Checkpoint
 from .driver import Diverged, Run, Solver, Steps
@@ -73,7 +74,7 @@ class _ProjectionRun(SamplingRun):
             extra["mean"] = mean.copy_(extra["mean"]) if extra else mean.zero_()
             extra.setdefault("sum", torch.zeros_like(mean))
         self._ridge = self._scales.ridge
-        self._working, self._eps = torch.finfo(J.working_dtype).eps, torch.finfo(J.dtype).eps
+        self._working, self._eps = rounding(J.working_dtype, J.device), torch.finfo(J.dtype).eps
         self._factors: dict[int, Tensor] = {}
         reusable = self.epochs > 1 and J.repeats and not (regression and not self._ridge)
         self._for_factors = min(self._workload.budget // 4, _FACTORS_KEPT) if reusable else 0
@@ -99,9 +100,11 @@ class _ProjectionRun(SamplingRun):
         state, rows, jacobian = self.state, self._rows, block.jacobian
         samples, gram = len(state.offsets), None
         jacobian.require_products(len(rows), copies=4)
+        # Only a Gram matrix that is found by sweeps goes through the model's convolutions.
+        working = self._J.rounding if jacobian.holds_graph else self._working
         if (factor := self._factors.get(state.batch)) is None:
             residual, gram = self._products(jacobian)
-            factor = self._factorise(gram, self._working)
+            factor = self._factorise(gram, working)
             if factor.nbytes <= self._for_factors:
                 self._factors[state.batch] = factor
                 self._for_factors -= factor.nbytes
@@ -122,7 +125,7 @@ class _ProjectionRun(SamplingRun):
             # Without noise the mean would chase each batch's targets, so it is damped at first.
             assert gram is not None
             damping = 0 if self._J.count == 1 else 0.25 ** (state.epoch + 1)
-            damped = self._factorise(gram, max(damping, self._working**0.5))
+            damped = self._factorise(gram, max(damping, working**0.5))
             moves[samples:] = _solved(damped, residual[samples:], jacobian)
         jacobian.add_vjp_(rows, moves.neg_())
         if block.target is None:
@@ -162,6 +165,7 @@ class _ProjectionRun(SamplingRun):
         state, J, mean = self.state, self._J, self.state.extra["mean"]
         assert J.count is not None
         span = torch.cat((mean, state.extra["sum"].div_(J.count).sub_(mean)))
+        span = padded(span, span.device)
         curvature = self._ridge * state.shard.sum_columns(precise(span @ span.T))
         rhs = curvature.new_zeros(2)
         for block in J.blocks(self._workload, title="fitting the mean"):

@@ -97,7 +97,7 @@ class SketchSolution:
         #: A row's mean square, and a target's, is that of the outputs over this.
         self._density = sums.height / outputs
         self._resolution = Resolution(matrix.width, matrix.entries, sums.height, outputs)
-        spectrum = sums.finish(head and Head.plain(head.classes, matrix.width), None, 0, J.dtype)
+        spectrum = sums.finish(head and Head.plain(head.classes, matrix.width), None, 0)
         level = spectrum.mean_sq_row_norm * self._density
         self._spectrum = replace(spectrum, mean_sq_row_norm=level)
 

@@ -17,7 +17,7 @@ from .._forms import Scales
 from .._likelihood import Likelihood, TaskLikelihood
 from .._operators import DatasetJacobian
 from .._planner import Workload
-from .._runtime.memory import allocate, require
+from .._runtime.memory import allocate_padded, require
 from .._runtime.ranks import Shard, Split
 
 #: The Jacobian for any likelihood, and that of one of `fit`'s tasks.
@@ -50,7 +50,7 @@ class State:
     """All that is needed to go on from batch `batch` of epoch `epoch`."""
 
     solver: str
-    #: This rank's share of the samples, (T, P).
+    #: This rank's share of the samples, (T, P). On an accelerator its rows are padded apart.
     offsets: Tensor
     shard: Shard
     scales: Scales
@@ -90,7 +90,7 @@ class State:
     def ensure_velocity(self) -> Tensor:
         if self.velocity is None:
             like = self.offsets
-            self.velocity = allocate(tuple(like.shape), like.dtype, like.device, zero=True)
+            self.velocity = allocate_padded(like.shape, like.dtype, like.device, zero=True)
         return self.velocity
 
     def batch_noise(self, n_rows: int, seed: int, shape: tuple[int, int], keep: bool) -> Tensor:
@@ -113,7 +113,7 @@ def precise(t: Tensor) -> Tensor:
 def new_offsets(J: AnyJacobian, spare: int = 0) -> Tensor:
     """An empty state for this rank's share of the samples, and `spare` further rows."""
     shape = len(J.shard.rows) + spare, len(J.shard.columns(J.n_params))
-    return allocate(shape, J.dtype, J.device, zero=False)
+    return allocate_padded(shape, J.dtype, J.device, zero=False)
 
 
 def reserve(J: AnyJacobian, workload: Workload, states: float, spare: int = 0) -> Workload:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
@@ -110,11 +109,11 @@ def _equivalent_rows(spectrum: Spectrum, columns: int = 0) -> Rows:
 
 
 def _decompose(
-    sums: Decomposition, rows: Rows, head: Head | None, settings: Settings, dtype: torch.dtype
+    sums: Decomposition, rows: Rows, head: Head | None, settings: Settings, noiseless: bool = False
 ) -> Spectrum:
     for some, targets in rows:
         sums.add(some, targets)
-    return sums.finish(head, settings.rank, settings.tolerance or 0, dtype)
+    return sums.finish(head, settings.rank, settings.tolerance or 0, noiseless)
 
 
 def _pending(old: Spectrum, sums: Decomposition, ridge: float) -> Spectrum | None:
@@ -150,7 +149,7 @@ def decomposed(form: Form, J: AnyJacobian, budget: int) -> Form:
     if not isinstance(form, Updatable) or (old := _unmixed(form)).pending is None:
         return form
     sums = Decomposition(old.basis.shape[1], J, budget, _REMEDY)
-    new = _decompose(sums, _equivalent_rows(old), old.head, Settings(), J.dtype)
+    new = _decompose(sums, _equivalent_rows(old), old.head, Settings())
     spectrum = replace(
         old,
         basis=new.basis,
@@ -250,7 +249,7 @@ def _to_exact(
     limited = settings.tolerance or (settings.rank or math.inf) < side + sums.height
     least = min(ridge, form.fitted_scales.ridge)
     if widened or limited or not (spectrum := _pending(old, sums, least)):
-        spectrum = _decompose(sums, rows, head, settings, J.dtype if ridge else J.working_dtype)
+        spectrum = _decompose(sums, rows, head, settings, not ridge)
     spectrum = replace(spectrum, **totals, truncated=old.truncated or spectrum.truncated)
 
     doubts = {}
@@ -302,7 +301,7 @@ def _to_sketch(
     if spectrum is None:
         rows = ((hashed(some), targets) for some, targets in _equivalent_rows(old, matrix.buckets))
         plain = head and Head.plain(head.classes, matrix.width)
-        spectrum = _decompose(sums, rows, plain, settings, J.dtype)
+        spectrum = _decompose(sums, rows, plain, settings)
     spectrum = replace(spectrum, **totals)
 
     names = "n_params", "seed", "fitted_scales", "calibrated", "has_targets"

@@ -43,7 +43,7 @@ def factored_products(weights: Tensor, left: Tensor, right: Tensor) -> Tensor:
         moved = shared_right(right.flatten(0, 1), some.mT.to(right.dtype))  # (T, N S, A)
         moved = moved.reshape(len(some), examples, -1).transpose(0, 1)
         products.append(torch.bmm(moved, cotangents).transpose(0, 1))
-    return torch.cat(products).to(weights.dtype)
+    return (torch.cat(products) if products[1:] else products[0]).to(weights.dtype)
 
 
 @kernel(lambda draw: _factors(draw, 1))
@@ -53,9 +53,19 @@ def factored_accumulate(weights: Tensor, coefficients: Tensor, left: Tensor, rig
     cotangents = left.reshape(outputs, examples, -1).transpose(0, 1)
     step = _samples_at_once(weights, left)
     for some, factors in zip(weights.split(step), coefficients.split(step), strict=True):
-        mixed = torch.bmm(factors.transpose(0, 1).to(left.dtype), cotangents)  # (N, T, S A)
-        mixed = mixed.transpose(0, 1).reshape(len(some), -1, width)
-        add_products(some, mixed, right.flatten(0, 1))
+        factors = factors.transpose(0, 1).to(left.dtype)
+        if some.is_cpu:
+            mixed = torch.bmm(factors, cotangents).transpose(0, 1)  # (T, N, S A)
+        else:  # cuBLAS writes through strides, which spares a copy
+            mixed = left.new_empty(len(some), examples, cotangents.shape[2])
+            torch.bmm(factors, cotangents, out=mixed.transpose(0, 1))
+        mixed, inputs = mixed.reshape(len(some), -1, width), right.flatten(0, 1)
+        if some.is_cpu or some.dtype == left.dtype:
+            add_products(some, mixed, inputs)
+            continue
+        most = at_once(len(some), some.numel() // len(some) * left.element_size())
+        for total, part in zip(some.split(most), mixed.split(most), strict=True):
+            total += torch.bmm(part.mT, inputs.expand(len(part), -1, -1))
 
 
 @kernel(lambda draw: (draw(5, 2, 19, 37), draw(2, 5, 3, 19), draw(5, 3, 37), True))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.scratch import at_once
+from ..._runtime.scratch import at_once, piece_on
 from ..dispatch import kernel
 from ..probe import Draw
 from ..segments import Segments
@@ -24,8 +24,8 @@ def _pieces(rows: Tensor, segments: Segments, dtype: torch.dtype) -> Iterator[tu
         if rows.dtype == dtype or not len(rows):
             yield columns, rows[:, packed].to(dtype)
             continue
-        start = columns.start
-        for piece in rows[:, packed].split(max(1, at_once(_CONVERTED_AT_ONCE, 8) // len(rows)), 1):
+        start, most = columns.start, at_once(piece_on(rows.device, _CONVERTED_AT_ONCE), 8)
+        for piece in rows[:, packed].split(max(1, most // len(rows)), 1):
             yield slice(start, start + piece.shape[1]), piece.to(dtype)
             start += piece.shape[1]
 
