@@ -13,6 +13,7 @@ from .._data import Inputs
 from .._model import IndependenceCheck
 from .._planner import Linearizer
 from .._runtime.errors import FastlinError
+from .._runtime.precision import between_passes, has_convolutions
 from .._runtime.scratch import at_once
 from .._tape import as_real, nodes
 
@@ -174,7 +175,8 @@ class FollowedRows:
         reached = {id(node.variable) for node in _ancestry(output) if nodes.is_leaf(node)}
         if not reached or reached & set(map(id, parameters)) or output.shape != expected.shape:
             return None
-        tolerance = 10 * torch.finfo(output.dtype).eps ** 0.75 * self._largest
+        convolves = has_convolutions(self._adapter.model)
+        tolerance = between_passes(output.dtype, output.device, convolves) * self._largest
         agrees = (output.detach() - expected).abs().max() <= tolerance
         return SeparatePass(at, output, views) if agrees else None
 

@@ -29,6 +29,7 @@ from .._model import (
 )
 from .._planner import Linearizer
 from .._runtime.errors import FastlinError
+from .._runtime.precision import has_convolutions, rounding
 from .results import Classification, Outputs, Regression, result
 from .snapshot import frozen_copy, own_copy, uncompiled, uncompiled_name
 from .spread import LinearTables, Spread, obstacle_to
@@ -349,7 +350,8 @@ class PosteriorModule(nn.Module):
         with torch.no_grad():
             expected = self._predicted(args, kwargs)
             dtypes = self._dtype, getattr(torch, self._unbound._header.dtype)
-            tolerance = max(_TOLERANCE, 16 * max(torch.finfo(dtype).eps for dtype in dtypes))
+            setting = expected.variance.device, has_convolutions(self.model)
+            tolerance = max(_TOLERANCE, 16 * max(rounding(dtype, *setting) for dtype in dtypes))
             for name, got, wanted in zip(expected._fields, found, expected, strict=False):
                 scale = wanted.abs().max() + expected.variance.max().sqrt() * (name == "mean")
                 if got.shape != wanted.shape or not (got - wanted).abs().max() <= tolerance * scale:

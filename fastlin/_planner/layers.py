@@ -64,7 +64,8 @@ def _pass_seconds(op: Op, operands: int, width: int, workload: Workload, itemsiz
     entries = sum(map(math.prod, rule.out_shapes))
     calls = 4 * operands * (2 * width if rule.generic else 1)
     traffic = 3 * operands * width * entries * itemsize
-    return workload.machine.seconds(min(operands, 2) * width * rule.work, traffic, calls)
+    work = rule.work / workload.machine.convolving if "Convolution" in op.name else rule.work
+    return workload.machine.seconds(min(operands, 2) * width * work, traffic, calls)
 
 
 def _state_seconds(columns: int, workload: Workload, itemsize: int) -> float:

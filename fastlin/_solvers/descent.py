@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import _kernels as kernels
 from .._operators import Block
 from .._planner import Workload, cost
+from .._runtime.precision import rounding
 from .blocked import blocked_epochs
 from .driver import Epochs, Steps
 from .last_layer import FeatureDescent
@@ -81,8 +82,8 @@ class Descent:
         J, cache, state = self._J, self._J.cache, self._state
         if cache is None or cache.store.spilled or len(cache) > cost.MOST_ROWS:
             return None
-        # A block's coefficients grow with the epochs and then cancel, which bfloat16 cannot follow.
-        if J.working_dtype != J.dtype:
+        # A block's coefficients grow and then cancel, which bfloat16 and TF32 cannot follow.
+        if rounding(J.working_dtype, J.device) > torch.finfo(J.dtype).eps:
             return None
         velocity = 0 if state.momentum else self._workload.vectors * J.n_params * J.dtype.itemsize
         if velocity + 2 * cache.store.resident > self._workload.budget:

@@ -7,6 +7,7 @@ from scipy.special import fdtri
 from torch import Tensor
 
 from .._planner import Workload
+from .._runtime.precision import rounding
 from .state import AnyJacobian, Residual, State
 
 #: A residual that keeps this share of the prior's spread has barely been reduced.
@@ -67,12 +68,15 @@ def _blurred(samples: Tensor, least: float) -> bool:
 
 
 def _rounded_in_products(state: State, J: AnyJacobian, workload: Workload) -> bool:
-    """As `_rounded`, for products in a narrower dtype, which rounds their results too."""
-    working = J.working_dtype
-    if working == J.dtype or J.head is not None:
+    """As `_rounded`, for products in TF32, or in a narrower dtype, which rounds results too."""
+    eps = torch.finfo(J.dtype).eps
+    if J.rounding == eps or J.head is not None:
         return False
-    least = _LEAST_NARROW_ULPS * torch.finfo(working).eps
-    products = state.shard.all_samples(J.first(workload).jacobian.jvp(state.offsets))
+    jacobian = J.first(workload).jacobian
+    if (unit := J.rounding if jacobian.holds_graph else rounding(J.working_dtype, J.device)) == eps:
+        return False
+    least = _LEAST_NARROW_ULPS * unit
+    products = state.shard.all_samples(jacobian.jvp(state.offsets))
     return _blurred(_some_columns(state), least) or _blurred(products, least)
 
 

@@ -10,6 +10,7 @@ from .._data import Inputs
 from .._model import Columns, ModelAdapter, eval_context
 from .._planner.discovery import SavedTensorDropped, find_last_layer
 from .._runtime.errors import FastlinError
+from .._runtime.precision import rounding
 from ._network import call, dtype_of, features_of
 
 #: Examples enough to tell two sets of features apart.
@@ -117,6 +118,7 @@ def _agree(output: Tensor, weights: Sequence[Tensor], features: Tensor) -> bool:
     except SavedTensorDropped:  # the weight is also used far back in the network
         return False
     implied = mixture.reshape(-1, classes).T @ features.to(output)
-    tolerance = max(torch.finfo(features.dtype).eps, torch.finfo(output.dtype).eps) ** 0.5
+    convolves = weights[0].ndim > 2
+    tolerance = max(rounding(t.dtype, t.device, convolves) for t in (features, output)) ** 0.5
     gap = gradient.to_dense().flatten() - implied.flatten()
     return bool(gap.abs().max() <= tolerance * implied.abs().max())

@@ -124,7 +124,9 @@ class Sampler(ABC):
         needed = math.prod(shape) * self._working.itemsize
         memory.require(needed, memory.available(device), f"S={samples}", "Use fewer samples")
         with detached(device):
-            offsets = Offsets(memory.allocate(shape, self._working, device, zero=False), names)
+            offsets = Offsets(
+                memory.allocate_padded(shape, self._working, device, zero=False), names
+            )
             self._draw(offsets, std)
         return offsets
 
@@ -150,7 +152,9 @@ class Sampler(ABC):
             self._check_rows(len(theta))
             centre = self.theta_t
         with detached(centre.device):
-            values = memory.allocate(theta.shape[::-1], self._working, centre.device, zero=False)
+            values = memory.allocate_padded(
+                theta.shape[::-1], self._working, centre.device, zero=False
+            )
             return values.copy_(theta.T).sub_(centre)
 
     def _at(self, x: Any, samples: int, use: Callable[[Jacobian], R]) -> R:

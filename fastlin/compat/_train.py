@@ -23,7 +23,7 @@ from .._operators import Block, DatasetJacobian, Store
 from .._planner import Workload, cost
 from .._runtime import memory
 from .._runtime.errors import warn
-from .._runtime.memory import allocate
+from .._runtime.memory import allocate_padded
 from .._runtime.ranks import Shard
 from .._solvers import Diverged, Driver, Epochs, Residual, Run, State, Steps, health
 from .._solvers.descent import Descent
@@ -208,7 +208,7 @@ class Training(Run[History]):
                 return square.clamp_min(0).sqrt()
         if self._scratch is None:
             shape = tuple(offsets[:chunk].shape)
-            self._scratch = allocate(shape, offsets.dtype, offsets.device, zero=False)
+            self._scratch = allocate_padded(shape, offsets.dtype, offsets.device, zero=False)
         squares, every = [], kernels.Segments([(0, jacobian.n_params)])
         for at in (slice(start, start + chunk) for start in range(0, len(offsets), chunk)):
             gradient = self._scratch[: len(coefficients[at])].zero_()
