@@ -100,7 +100,7 @@ class _ProjectionRun(SamplingRun):
         state, rows, jacobian = self.state, self._rows, block.jacobian
         samples, gram = len(state.offsets), None
         jacobian.require_products(len(rows), copies=4)
-        # Only a Gram matrix that is found by sweeps goes through the model's convolutions.
+        # Rows and factors give a Gram matrix without going through the model's convolutions.
         working = self._J.rounding if jacobian.holds_graph else self._working
         if (factor := self._factors.get(state.batch)) is None:
             residual, gram = self._products(jacobian)

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import fastlin
@@ -176,6 +176,22 @@ def test_other_files_are_refused_and_never_unpickled(path):
                 fastlin.load(path, model)
     with pytest.raises(FastlinError, match="holds a checkpoint, not a posterior"):
         fastlin.load(saved.FOLDER / "checkpoint-1.safetensors", model)
+
+
+def test_tensors_are_written_as_safetensors_would_but_a_piece_at_a_time(tmp_path):
+    wide = torch.randn(3, 1 << 20)
+    tensors = {str(dtype): torch.arange(3).to(dtype) for dtype in files._DTYPES}
+    tensors |= {"padded": wide[:, :-3], "shared": wide[0], "transposed": torch.randn(2, 5).T}
+    tensors |= {"empty": torch.ones(4, 0), "number": torch.tensor(2.0, dtype=torch.float64)}
+    with mock.patch("torch.empty", wraps=torch.empty) as empty:
+        files.write(ours := tmp_path / "ours", "posterior", {"note": "\u03c3"}, tensors)
+    assert max(call.args[0].numel() for call in empty.call_args_list) <= 1 << 19
+    for loaded in load_file(ours), files.read(ours, "posterior")[1]:
+        torch.testing.assert_close(loaded, tensors, rtol=0, atol=0)
+    contents = ours.read_bytes()
+    start = 8 + int.from_bytes(contents[:8], "little")
+    table = json.loads(contents[8:start])
+    assert all((start + table[k]["data_offsets"][0]) % t.itemsize == 0 for k, t in tensors.items())
 
 
 def test_bad_paths(posterior, tmp_path):

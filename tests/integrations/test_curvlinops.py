@@ -1,5 +1,6 @@
 """The operators against curvlinops' own, and inside its algorithms."""
 
+import inspect
 from collections import UserDict
 
 import curvlinops
@@ -104,6 +105,25 @@ def test_curvlinops_algorithms():
     assert_close(top, torch.linalg.eigvalsh(dense)[-2:], 1e-8)
     # Hutch++ is exact once a third of its products cover the rank, 2 for each example.
     assert_close(curvlinops.hutchpp_trace(G, 75), dense.trace(), 1e-8)
+
+
+@pytest.mark.parametrize("ours", [GGNLinearOperator, JacobianLinearOperator])
+def test_the_positional_arguments_are_curvlinops_own(ours):
+    def positional(kind):
+        parameters = inspect.signature(kind).parameters.values()
+        return [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+
+    assert positional(ours) == positional(getattr(curvlinops, ours.__name__))
+
+
+def test_blocks_are_refused_as_curvlinops_refuses_them():
+    model, data = setting()
+    params = list(model.parameters())
+    arguments = model, nn.CrossEntropyLoss(), params, data, False, False, None, [1] * len(params)
+    with pytest.raises(ValueError, match="does not support blocking"):
+        curvlinops.GGNLinearOperator(*arguments)
+    with pytest.raises(FastlinError, match="block_sizes"):
+        GGNLinearOperator(*arguments)
 
 
 def test_bad_input():

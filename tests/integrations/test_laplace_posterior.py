@@ -1,12 +1,14 @@
 """The matrix-free posterior against laplace-torch's full one."""
 
 import copy
+import inspect
 import io
 import pickle
 
 import pytest
 import torch
 from laplace import Laplace
+from laplace.baselaplace import ParametricLaplace
 from laplace.curvature import CurvlinopsEF
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -233,6 +235,23 @@ def test_stopping_early_is_a_warning():
         ours(x)
     with pytest.warns(RuntimeWarning, match="after 2 passes, the log determinant"):
         ours.log_marginal_likelihood()
+
+
+def test_the_arguments_begin_as_laplace_torch_s():
+    ours, theirs = (
+        list(inspect.signature(c).parameters) for c in (FastlinLaplace, ParametricLaplace)
+    )
+    assert ours[: len(theirs)] == theirs
+    model, loader, x = setting("regression")
+    variances = []
+    for options in {}, {"backend_kwargs": {"stochastic": False}, "asdl_fisher_kwargs": {"a": 1}}:
+        la = FastlinLaplace(model, "regression", samples=2, **options)
+        la.fit(loader)
+        variances.append(la(x)[1])
+    assert torch.equal(*variances)
+    for options in {"stochastic": True}, {"last_layer": True}, {"unknown": None}:
+        with pytest.raises(FastlinError, match=f"cannot set {next(iter(options))}"):
+            FastlinLaplace(model, "regression", backend_kwargs=options)
 
 
 def test_bad_input():

@@ -93,8 +93,7 @@ def test_bfloat16(name, folding):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ZOO)
-def test_gpu(name, folding, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+def test_gpu(name, folding, without_tf32):
     model, inputs = build(name)
     check(model.float(), inputs(5), 2e-4, device="cuda")
 

@@ -1,9 +1,13 @@
 """A linear layer's rows, written out or kept as factors."""
 
+from unittest import mock
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastlin._kernels import cpu
+from fastlin._kernels.dispatch import KERNELS
 from tests.helpers.support import assert_close
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-13}
@@ -100,3 +104,34 @@ def test_rows_of_an_entrywise_weight(back_end, set_threads, sizes, dtype):
         assert_close(out, expected, TOLERANCE[dtype])
         assert torch.equal(whole[:, :3], before[:, :3])
         assert torch.equal(whole[:, -4:], before[:, -4:])
+
+
+class Operators(TorchDispatchMode):
+    """The names of the operators that do more than allocate or view memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if not op.is_view and (name := op.overloadpacket.__name__) != "new_empty":
+            self.names.append(name)
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+def test_on_a_device_the_reference_accumulates_in_two_products(dtype, tolerance, transposed):
+    left, right = torch.randn(3, 5, 7, 19).to(dtype), torch.randn(5, 7, 37).to(dtype)
+    weights = torch.randn(4, 37, 19).mT if transposed else torch.randn(4, 19, 37)
+    u = torch.randn(4, 5, 3)
+    rows = torch.einsum("cnsa,nsb->ncab", left.double(), right.double())
+    expected = weights + torch.einsum("tnc,ncab->tab", u.double(), rows)
+    with (
+        mock.patch.object(torch.Tensor, "is_cpu", False, create=True),
+        Operators() as operators,
+    ):
+        KERNELS["factored_accumulate"][0](weights, u, left, right)
+    assert_close(weights, expected, tolerance)
+    narrow = ["_to_copy", "bmm", "bmm", "add_"]
+    assert operators.names == (["bmm", "baddbmm_"] if dtype == torch.float32 else narrow)

@@ -23,6 +23,7 @@ from fastlin._planner.selfcheck import rounding_unit
 from fastlin._runtime.ranks import Ranks, Shard
 from fastlin._solvers import Residual, State
 from fastlin._solvers.descent import block_steps
+from tests.helpers.accelerators import tf32
 from tests.helpers.support import SCHEDULES, assert_close, dense_jacobian, forced
 from tests.helpers.zoo import ZOO, build
 
@@ -106,13 +107,12 @@ def test_a_step_does_not_wait_for_the_gpu(name, schedule):
 @pytest.mark.gpu
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("name", ZOO)
-def test_gpu_products_match_dense(name, schedule, monkeypatch):
+def test_gpu_products_match_dense(name, schedule):
     model, inputs = build(name)
     x = inputs(5)
     output, dense = dense_jacobian(model, x)
     V = torch.randn(3, dense.shape[1], dtype=torch.float64)
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
-    with forced(schedule):
+    with forced(schedule), tf32(False, False):
         J = fastlin.linearize(model.float().cuda(), x)
         assert_close(J.jvp(V), (V @ dense.T).view(3, *output.shape), 1e-4)
         assert_close(J.jtj(V), V @ dense.T @ dense, 1e-4)

@@ -499,8 +499,7 @@ def test_bad_widths_and_gradients_are_named():
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "within"), [(torch.float32, 0.02), (torch.bfloat16, 0.3)])
 @pytest.mark.parametrize("make", [cnn, mlp, transformer])
-def test_a_gpu_gives_the_cpu_s_posterior(make, dtype, within, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+def test_a_gpu_gives_the_cpu_s_posterior(make, dtype, within, tmp_path, without_tf32):
     job = Job(make)
     on_cpu = job.fit()
     expected = on_cpu.predict(job.new)
