@@ -196,8 +196,9 @@ class Jacobian:
 
     def dense(self, remedy: str) -> Tensor:
         """J written out, (M, P). `remedy` is advice for when it does not fit in memory."""
-        if self.rows is not None and self.fused.width == self.n_params:
-            return self.rows.matrix.to(self.output.dtype)
+        if self.rows is not None and self.fused.ranges == ((0, self.n_params),):
+            if self.rows.matrix.is_contiguous():
+                return self.rows.matrix.to(self.output.dtype)
         shape, like = (self.n_rows, self.n_params), self.output
         dense = zeros(shape, like.dtype, like.device, "This batch's Jacobian", remedy)
         self._copy_rows(dense, slice(None))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _kernels as kernels
 from .._kernels import Segments
-from .._runtime.memory import allocate
+from .._runtime.memory import allocate, allocate_padded, row_stride
 from .._runtime.scratch import at_once
 from .._tape import Layout, Op, Weight
 
@@ -35,15 +35,16 @@ class Rows(NamedTuple):
     def stack(cls, parts: Sequence["Rows"]) -> "Rows":
         """`parts`, one under another: a view, if they were taken from a `RowBuffer` in turn."""
         first, matrices = parts[0].matrix, [part.matrix for part in parts]
-        ends = accumulate((matrix.nbytes for matrix in matrices), initial=first.data_ptr())
+        shape, stride = (sum(map(len, matrices)), first.shape[1]), first.stride(0)
+        sizes = (len(matrix) * stride * first.element_size() for matrix in matrices)
         storage = first.untyped_storage().data_ptr()
-        if all(
-            matrix.data_ptr() == end and matrix.untyped_storage().data_ptr() == storage
-            for matrix, end in zip(matrices, ends, strict=False)
+        if stride >= shape[1] and all(
+            (m.data_ptr(), m.stride(0), m.untyped_storage().data_ptr()) == (end, stride, storage)
+            for m, end in zip(matrices, accumulate(sizes, initial=first.data_ptr()), strict=False)
         ):
-            shape = sum(map(len, matrices)), first.shape[1]
-            return cls(first.as_strided(shape, (shape[1], 1)), parts[0].segments)
-        return cls(torch.cat(matrices), parts[0].segments)
+            return cls(first.as_strided(shape, (stride, 1)), parts[0].segments)
+        stacked = allocate_padded(shape, first.dtype, first.device, zero=False)
+        return cls(torch.cat(matrices, out=stacked), parts[0].segments)
 
     def gram(self) -> Tensor:
         dtype = kernels.state_dtype(self.matrix.dtype)
@@ -71,15 +72,16 @@ class RowBuffer:
         self._used = 0
 
     def take(self, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        size = shape[0] * shape[1]
+        stride = row_stride(shape[1], device)
+        size = shape[0] * stride
         wanted = self._used + size if self._used else size * self.batches
         if self._flat is None or len(self._flat) < wanted or self._flat.dtype != dtype:
             if self._used:
-                return allocate(shape, dtype, device, zero=False)
+                return allocate_padded(shape, dtype, device, zero=False)
             self._flat = None  # freed before its successor is allocated
             self._flat = allocate((wanted,), dtype, device, zero=False)
         self._used += size
-        return self._flat[self._used - size : self._used].view(shape)
+        return self._flat.as_strided(shape, (stride, 1), self._used - size)
 
 
 def has_rows(op: Op, slot: int, layout: Layout, examples: int) -> bool:
@@ -142,6 +144,12 @@ class RowWriter:
     def _by_entry(self, t: Tensor, layout: Layout, axis: int) -> Tensor:
         """`t` (W, ...) as (W, N, S, A), where A is along `axis` of the value."""
         return layout.split(t, self._examples).movedim(axis + 2, -1).flatten(2, -2)
+
+    def leave_gaps(self, segments: Segments) -> None:
+        """Before any writing: lay the parameters out as `segments` does, with zeros in its gaps."""
+        self._starts = {columns: segments.packed(columns.start) for columns in self._starts}
+        for gap in segments.gaps:
+            self._matrix[:, gap].zero_()
 
     def finish(self) -> None:
         for columns in self._blank:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._kernels import Segments
+from .._runtime import memory
 from .._tape import Layout, Op, Separation, Site, Tape, Weight
 from .._tape.rules.embedding import Embedding
 from .factored import Linear, Local, Lookup
@@ -42,8 +43,11 @@ def separated(
     """Rows for the parameters `in_rows`, whose columns are `segments`, and terms for the rest."""
     assert tape.output is not None
     examples, outputs = len(output), output[0].numel()
+    segments = segments.spaced(memory.column_multiple(output.device))
     matrix = buffer.take((output.numel(), segments.width), tape.dtype, output.device)
     writer = RowWriter(in_rows, matrix, examples)
+    if segments.gaps:
+        writer.leave_gaps(segments)
     units = torch.eye(outputs, dtype=tape.dtype, device=output.device)
     units = units[:, None].expand(outputs, examples, outputs).reshape(outputs, *output.shape)
 

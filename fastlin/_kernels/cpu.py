@@ -98,7 +98,7 @@ def _sweep(
 ) -> _Sweep | None:
     """The leading arguments of a sweep, or None if it is not served."""
     working = offsets.dtype if rows is None else rows.dtype
-    if working not in _DTYPES or not segments.ranges:
+    if working not in _DTYPES or not segments.ranges or segments.gaps:
         return None
     states = (offsets,) if velocity is None else (offsets, velocity)
     dtype = state_dtype(working)

@@ -17,6 +17,7 @@ from .._jacobian import Jacobian
 from .._jacobian.features import Features, Head
 from .._likelihood import OutputHessian
 from .._runtime.errors import FastlinError
+from .._runtime.memory import allocate_padded, row_stride
 
 #: Features are joined into chunks of about this many bytes, each good for many steps in one call.
 _CHUNK_BYTES = 1 << 25
@@ -201,6 +202,11 @@ class Store:
     @staticmethod
     def _resident(tensor: Tensor) -> Callable[[], Tensor]:
         """Keep `tensor` in memory. A view is copied: its base may be large, or be overwritten."""
+        if tensor.ndim == 2 and tensor.stride(1) == 1:
+            if tensor.shape[1] < tensor.stride(0) == row_stride(tensor.shape[1], tensor.device):
+                rows = allocate_padded(tensor.shape, tensor.dtype, tensor.device, zero=False)
+                rows.copy_(tensor)
+                return lambda: rows
         own = (
             tensor
             if tensor._base is None and tensor.untyped_storage().nbytes() <= tensor.nbytes
