@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ _PIECE = 1 << 24
 _SUMMED = 1 << 18
 #: With this many weights, a layer is worth a call for each example.
 _LARGE_LAYER = 1 << 18
+_MOST_WRITERS = 32
 
 
 class Rows(NamedTuple):
@@ -68,6 +69,7 @@ class RowBuffer:
         self.batches = 1
         self._flat: Tensor | None = None
         self._used = 0
+        self._writers: dict[object, RowWriter] = {}
 
     def rewind(self) -> None:
         """Give up the rows taken so far, which will be overwritten."""
@@ -80,10 +82,26 @@ class RowBuffer:
         if self._flat is None or len(self._flat) < wanted or self._flat.dtype != dtype:
             if self._used:
                 return allocate_padded(shape, dtype, device, zero=False)
-            self._flat = None  # freed before its successor is allocated
+            self._flat, self._writers = None, {}  # freed before its successor is allocated
             self._flat = allocate((wanted,), dtype, device, zero=False)
         self._used += size
         return self._flat.as_strided(shape, (stride, 1), self._used - size)
+
+    def writer(
+        self, parameters: frozenset[range], segments: Segments, output: Tensor, dtype: torch.dtype
+    ) -> "RowWriter":
+        """One for the next batch's rows. Batches of one size, in one place, share its views."""
+        matrix = self.take((output.numel(), segments.width), dtype, output.device)
+        key = parameters, segments, matrix.data_ptr(), output.shape[0], matrix.shape[0]
+        if (writer := self._writers.get(key)) is None:
+            writer = RowWriter(
+                {c: segments.packed(c.start) for c in parameters}, matrix, len(output)
+            )
+            if matrix._base is self._flat and len(self._writers) < _MOST_WRITERS:
+                self._writers[key] = writer
+        for gap in segments.gaps:
+            matrix[:, gap].zero_()
+        return writer.begun()
 
 
 def has_rows(op: Op, slot: int, layout: Layout, examples: int) -> bool:
@@ -96,37 +114,37 @@ def has_rows(op: Op, slot: int, layout: Layout, examples: int) -> bool:
     return op.rule.matrix(slot, weight, layout) is not None
 
 
-@functools.lru_cache(8)
-def _packed_starts(parameters: frozenset[range]) -> dict[range, int]:
-    """Where each parameter's columns begin, in a matrix that has only theirs."""
-    ordered = sorted(parameters, key=lambda columns: columns.start)
-    return dict(zip(ordered, accumulate(map(len, ordered), initial=0), strict=False))
-
-
 class RowWriter:
     """Fills the rows of some parameters as the cotangents of their sites arrive."""
 
-    def __init__(self, parameters: Iterable[range], matrix: Tensor, examples: int) -> None:
-        self._starts = _packed_starts(frozenset(parameters))
+    def __init__(self, starts: Mapping[range, int], matrix: Tensor, examples: int) -> None:
+        """`starts` has the column of `matrix` at which each parameter begins."""
+        self._starts, self.matrix, self._examples = starts, matrix, examples
+        self._views: dict[tuple[Weight, bool], tuple[Tensor, bool]] = {}
+        self.begun()
+
+    def begun(self) -> "RowWriter":
+        """This writer, with nothing written."""
         self._blank = set(self._starts)
-        self._matrix, self._examples, self._offset = matrix, examples, matrix.storage_offset()
-        self._outputs, self._row = matrix.shape[0] // examples, matrix.stride(0)
+        return self
 
     def _clear(self, columns: range) -> None:
-        self._matrix.narrow(1, self._starts[columns], len(columns)).zero_()
+        self.matrix.narrow(1, self._starts[columns], len(columns)).zero_()
 
     def _target(self, weight: Weight, outputs_first: bool = False) -> tuple[Tensor, bool]:
         """The weight's rows, (N, C, *shape), and whether to add to them or overwrite them."""
-        columns, shape, stride, offset = weight
+        columns = weight.columns
+        if (known := self._views.get(key := (weight, outputs_first))) is None:
+            view = weight.at(self.matrix, self._starts[columns]).unflatten(0, (self._examples, -1))
+            partial = math.prod(weight.shape) < len(columns)
+            known = view.transpose(0, 1) if outputs_first else view, partial
+            if not partial:  # the parts that the data may pick are without number
+                self._views[key] = known
         if not (add := columns not in self._blank):
             self._blank.remove(columns)
-            if math.prod(shape) < len(columns):
+            if known[1]:
                 self._clear(columns)
-        sizes, steps = (self._examples, self._outputs), (self._outputs * self._row, self._row)
-        if outputs_first:
-            sizes, steps = sizes[::-1], steps[::-1]
-        offset += self._offset + self._starts[columns]
-        return self._matrix.as_strided(sizes + shape, steps + stride, offset), add
+        return known[0], add
 
     def write(self, op: Op, slot: int, layout: Layout, g: Tensor) -> None:
         """`g` (C, ...) is the cotangent of the step's output, for each output of the model."""
@@ -140,12 +158,13 @@ class RowWriter:
             return
         by = rule.multiplier(slot)
         plain = not isinstance(by, Tensor) and by == 1
-        axes = [axis for axis, length in enumerate(spread) if length > 1]
-        vector = len(axes) == 1 == len(weight.shape) and axes[0] != layout.axis
+        axis, others = _long_axis(spread)
+        vector = axis is not None and len(weight.shape) == 1 and axis != layout.axis
         if vector and g.is_cpu and (plain or getattr(by, "shape", None) == g.shape[1:]):
-            left, right = self._by_entry(g, layout, axes[0]), None
+            assert axis is not None
+            left, right = self._by_entry(g, layout, axis), None
             if isinstance(by, Tensor):
-                right = self._by_entry(by[None], layout, axes[0])[0]
+                right = self._by_entry(by[None], layout, axis)[0]
                 right = right.contiguous() if left.stride(3) == 1 else right
             target, add = self._target(weight)
             kernels.entry_sums(target, left, right, add)
@@ -153,7 +172,7 @@ class RowWriter:
         share = layout.split(g if plain else g * by, self._examples)
         target, add = self._target(weight, outputs_first=True)
         if vector and not add:
-            torch.sum(share, [2 + a for a in range(len(spread)) if a != axes[0]], out=target)
+            torch.sum(share, others, out=target)
         else:
             share = share.sum_to_size(g.shape[0], self._examples, *spread).reshape(target.shape)
             (target.add_ if add else target.copy_)(share)
@@ -162,20 +181,22 @@ class RowWriter:
         """`t` (W, ...) as (W, N, S, A), where A is along `axis` of the value."""
         return layout.split(t, self._examples).movedim(axis + 2, -1).flatten(2, -2)
 
-    def leave_gaps(self, segments: Segments) -> None:
-        """Before any writing: lay the parameters out as `segments` does, with zeros in its gaps."""
-        self._starts = {columns: segments.packed(columns.start) for columns in self._starts}
-        for gap in segments.gaps:
-            self._matrix[:, gap].zero_()
-
     def finish(self) -> None:
         for columns in self._blank:
             self._clear(columns)
 
 
+@functools.lru_cache(256)
+def _long_axis(spread: tuple[int, ...]) -> tuple[int | None, list[int]]:
+    """The only axis longer than 1, if there is one; and the others, after two leading axes."""
+    axes = [axis for axis, length in enumerate(spread) if length > 1]
+    others = [2 + axis for axis in range(len(spread)) if axis not in axes]
+    return axes[0] if len(axes) == 1 else None, others
+
+
 def _outer_sums(out: Tensor, add: bool, left: Tensor, right: Tensor) -> None:
     """As the kernel, leaving out the positions at which an example's cotangents are all zero."""
-    height, width = out.shape[2:]
+    _, _, height, width = out.shape
     if not out.is_cpu or height * width < _LARGE_LAYER:
         kernels.outer_sums(out, left, right, add)
         return

@@ -10,7 +10,7 @@ from .._runtime import memory
 from .._tape import Layout, Op, Separation, Site, Tape, Weight
 from .._tape.rules.embedding import Embedding
 from .factored import Linear, Local, Lookup
-from .rows import RowBuffer, Rows, RowWriter
+from .rows import RowBuffer, Rows
 from .term import Term
 
 
@@ -44,15 +44,12 @@ def separated(
     assert tape.output is not None
     examples, outputs = len(output), output[0].numel()
     segments = segments.spaced(memory.column_multiple(output.device))
-    matrix = buffer.take((output.numel(), segments.width), tape.dtype, output.device)
-    writer = RowWriter(in_rows, matrix, examples)
-    if segments.gaps:
-        writer.leave_gaps(segments)
+    writer = buffer.writer(in_rows, segments, output, tape.dtype)
     units = torch.eye(outputs, dtype=tape.dtype, device=output.device)
     units = units[:, None].expand(outputs, examples, outputs).reshape(outputs, *output.shape)
 
     local = {tape.ops[at].outputs.start: tape.ops[at] for at in separation.shared}
-    apart = {value for op in tape.ops if op.outputs.start not in local for value in op.outputs}
+    apart = set(range(tape.ops[-1].outputs.stop)).difference(*[op.outputs for op in local.values()])
     by_output = {site.op.outputs.start: site for site in sites}
     terms: list[Term] = []
     exits: dict[int, tuple[Layout, Tensor]] = {}
@@ -78,4 +75,4 @@ def separated(
     if exits:
         ops = [local[at] for at in sorted(local)]
         terms.append(Local(replace(tape, ops=ops, output=None), exits, budget))
-    return Rows(matrix, segments) if in_rows else None, terms
+    return Rows(writer.matrix, segments) if in_rows else None, terms

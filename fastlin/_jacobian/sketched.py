@@ -157,7 +157,7 @@ def _by_example(op: Op, slot: int, layout: Layout, g: Tensor, examples: int) -> 
     if not has_rows(op, slot, layout, examples):
         return op.rule.by_example(slot, g, layout, examples)
     shares = g.new_empty(examples * len(g), len(operand.columns))
-    RowWriter([operand.columns], shares, examples).write(op, slot, layout, g)
+    RowWriter({operand.columns: 0}, shares, examples).write(op, slot, layout, g)
     return shares.view(len(shares), *operand.shape)
 
 

@@ -11,6 +11,7 @@ from .tasks import (
     Loss,
     Task,
     TaskLikelihood,
+    Weights,
     check_noise,
     check_unused_labels,
     class_axis,

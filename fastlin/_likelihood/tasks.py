@@ -13,6 +13,7 @@ from .._data import Batch, Batches, Conventions, check_targets
 from .._jacobian import Jacobian, OutputInfo
 from .._jacobian.features import Features
 from .._runtime.arguments import one_of
+from .._runtime.capture import capturing
 from .._runtime.errors import FastlinError
 from . import unobserved
 from .hessian import LossHessian, OutputHessian
@@ -69,8 +70,8 @@ class Likelihood:
     def weighted(self, batch: Batch, jacobian: Jacobian) -> Weights:
         return Weights(None, None, self.target(batch, jacobian.output))
 
-    def tally(self, batch: Batch, target: Tensor | None, observed: Tensor | None = None) -> None:
-        """Count a batch whose `target` has been found, by `weighted` or by a replay of it."""
+    def tally(self, batch: Batch, output: Tensor, info: OutputInfo, weights: Weights) -> None:
+        """Count a batch whose `weights` have been found, by `weighted` or by a replay of it."""
 
     def hessian(self, batch: Batch, output: Tensor) -> OutputHessian | None:
         """The W of the Gauss-Newton matrix J'W J, or None for the identity."""
@@ -190,14 +191,15 @@ class TaskLikelihood(Likelihood, ABC):
         seen = None if seen is None else seen.expand_as(output)
         if target is not None and weights is not None:
             target = (target.view_as(output) * weights).flatten()
-        self.tally(batch, target, seen)
-        if not self.has_targets:
-            self.range.add(output, jacobian.info.ending)
+        if not capturing.get():
+            self.tally(batch, output, jacobian.info, Weights(weights, seen, target))
         return Weights(weights, seen, target)
 
-    def tally(self, batch: Batch, target: Tensor | None, observed: Tensor | None = None) -> None:
-        if self.statistics is not None and target is not None:
-            self.statistics.add(batch, target, observed)
+    def tally(self, batch: Batch, output: Tensor, info: OutputInfo, weights: Weights) -> None:
+        if self.statistics is not None and weights.target is not None:
+            self.statistics.add(batch, weights.target, weights.observed)
+        elif not self.has_targets:
+            self.range.add(output, info.ending)
 
     @abstractmethod
     def link(self, shape: tuple[int, ...]) -> Link:

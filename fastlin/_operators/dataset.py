@@ -16,7 +16,7 @@ from .._data import Batch, Batches, prefetched
 from .._jacobian import Jacobian, OutputInfo, SketchMatrix
 from .._jacobian.features import Head
 from .._jacobian.rows import RowBuffer
-from .._likelihood import Likelihood
+from .._likelihood import Likelihood, Weights
 from .._model import Mode
 from .._planner import Linearizer, Workload, cost
 from .._runtime.errors import FastlinError
@@ -28,7 +28,7 @@ from .._tape import as_real
 from . import sharing
 from .cache import Block, Cache, Store, joined
 from .joining import Joiner
-from .replay import Replayer, Source, Step
+from .replay import Found, Replayer, Source, Step
 
 L = TypeVar("L", bound=Likelihood, covariant=True)
 R = TypeVar("R")
@@ -319,9 +319,10 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
                 jacobian = self._linearizer.jacobian(batch, workload, self._mode, self._buffer)
             return self._block(batch, jacobian), checks
 
-        def replayed(batch: Batch, target: Tensor | None, checks: list[Tensor]) -> None:
-            self.likelihood.tally(batch, target)
-            self._linearizer.put_off(checks)
+        def replayed(batch: Batch, found: Found) -> None:
+            weights = Weights(None, None, found.target)
+            self.likelihood.tally(batch, found.output, self.output_info, weights)
+            self._linearizer.put_off(found.checks)
 
         source = Source(lambda b: self._single(b, workload, self._buffer), captured, replayed)
         groups = self._groups(self._batches_from(start))

@@ -72,6 +72,14 @@ class Step(Generic[R]):
         return self.finish(block.batch, outline, results)
 
 
+class Found(NamedTuple):
+    """What a replay finds of its batch: as the block has them, and the checks that it put off."""
+
+    output: Tensor
+    target: Tensor | None
+    checks: list[Tensor]
+
+
 class Source(NamedTuple):
     """The ways from a batch to its block."""
 
@@ -79,14 +87,14 @@ class Source(NamedTuple):
     eager: Callable[[Batch], Block]
     #: For a capture: with the checks that it puts off, which each replay must pass.
     captured: Callable[[Batch], tuple[Block, list[Tensor]]]
-    #: Takes a replayed batch with its targets and those checks, as building its block would have.
-    replayed: Callable[[Batch, Tensor | None, list[Tensor]], None]
+    #: Takes note of a replayed batch, as building its block would have.
+    replayed: Callable[[Batch, Found], None]
 
 
 @dataclass
 class _Graph:
-    #: Gives what the step yields, the block's targets, and its checks.
-    recording: Recording[tuple[list[Any], Tensor | None, list[Tensor]]]
+    #: Its first result is all that the step yields.
+    recording: Recording[tuple[list[Any], Found]]
     #: Its own copies of a batch's tensors, and of the operands.
     inputs: list[Tensor]
     operands: list[Tensor]
@@ -176,8 +184,8 @@ class Replayer:
         key = kind, _key(operands, self._device), *[t.data_ptr() for t in step.state()]
         self._seen[key] += 1
         if (graph := self._graphs.get(key)) and graph.compared:
-            results, *rest = graph.replay(batch, operands)
-            source.replayed(batch, *rest)
+            results, found = graph.replay(batch, operands)
+            source.replayed(batch, found)
             return step.finish(batch, outline, results)
         block = block or source.eager(batch)
         if graph:
@@ -214,11 +222,12 @@ class Replayer:
             return None
         batch, operands = batch.copy(), _cloned(operands)
 
-        def work() -> tuple[list[Any], Tensor | None, list[Tensor]]:
+        def work() -> tuple[list[Any], Found]:
             block, checks = source.captured(batch)
             if block.observed is not None:
                 raise NeedsHost("a mask")
-            return list(step.run(block, *operands)), block.target, checks
+            found = Found(block.jacobian.output, block.target, checks)
+            return list(step.run(block, *operands)), found
 
         beside = next((graph.recording for graph in self._graphs.values()), None)
         try:
@@ -248,8 +257,8 @@ class Replayer:
             return list(step.run(block, *operands))
         results = list(step.run(block, *operands))
         changes = list(map(_exchange, written, others))
-        replayed, target, _ = graph.replay(batch, operands)
-        got, wanted = _tensors((replayed, target)), _tensors((results, block.target))
+        replayed, found = graph.replay(batch, operands)
+        got, wanted = _tensors((replayed, found.target)), _tensors((results, block.target))
         alike = [t.shape for t in got] == [t.shape for t in wanted]
         gaps = [
             *map(_exchange, written, others),

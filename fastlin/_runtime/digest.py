@@ -106,7 +106,12 @@ def _is_wrapper(t: Tensor) -> bool:
 
 def entries_of(t: Tensor) -> Iterator[Any]:
     """The bytes of a dense tensor in row-major order, on the host, copied a piece at a time."""
-    if type(t) is Tensor and t.is_cpu and t.is_contiguous() and not (t.is_conj() or t.is_neg()):
+    if (
+        type(t) is Tensor
+        and t.device.type == "cpu"
+        and t.is_contiguous()
+        and not (t.is_conj() or t.is_neg())
+    ):
         yield t.as_strided((t.numel(),), (1,)).view(torch.uint8).numpy()
     elif type(t) is not Tensor and not _is_wrapper(t):
         yield from entries_of(t.as_subclass(Tensor))

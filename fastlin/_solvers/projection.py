@@ -1,7 +1,7 @@
 """Alternating projections (Miani, Roy and Hauberg, PMLR 258), with observation noise."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _kernels as kernels
 from .._forms import Form
 from .._jacobian import Jacobian
-from .._operators import Block
+from .._operators import Block, Outline, Replayer, Step
 from .._planner import Workload
 from .._runtime.memory import padded, require
 from .._runtime.precision import rounding
@@ -76,17 +76,17 @@ class _ProjectionRun(SamplingRun):
         self._ridge = self._scales.ridge
         self._working, self._eps = rounding(J.working_dtype, J.device), torch.finfo(J.dtype).eps
         self._factors: dict[int, Tensor] = {}
+        self._replayer: Replayer | None = None
         reusable = self.epochs > 1 and J.repeats and not (regression and not self._ridge)
         self._for_factors = min(self._workload.budget // 4, _FACTORS_KEPT) if reusable else 0
 
     def steps(self, epochs: int) -> Iterator[Steps]:
-        for block in self._J.blocks(self._workload, self.state.batch):
-            steps = Steps(self._step(block), block.bounds)
-            del block  # a swept one holds a whole forward pass
-            yield steps
+        self._replayer = self._replayer or self._J.replayer(self._workload, epochs)
+        step = Step(self._project, self._operands, self._projected, lambda: [self._rows])
+        return self._J.stepped(step, self._replayer, self._workload, self.state.batch)
 
     def finish(self) -> Form:
-        state, J = self.state, self._J
+        state, J, self._replayer = self.state, self._J, None
         if J.likelihood.has_targets and J.count != 1:
             self._best_mean()
         end = self._probe(state.offsets)
@@ -95,45 +95,58 @@ class _ProjectionRun(SamplingRun):
         J.log.add("Solver", f"Projection, {state.epoch} of at most {self.epochs} epochs")
         return self._form(end, state.scales, centred=True)
 
-    def _step(self, block: Block) -> Tensor:
-        """Project on one batch. Returns the samples' sum of squared residuals before that."""
-        state, rows, jacobian = self.state, self._rows, block.jacobian
-        samples, gram = len(state.offsets), None
+    def _operands(self, _: object, outline: Outline) -> tuple[Tensor | None, Tensor | None, float]:
+        """The batch's factor if it was kept, its noise variables, and the mean's damping."""
+        state, n_rows, factor = self.state, outline.bounds[-1], self._factors.get(self.state.batch)
+        if self._ridge:
+            shape = len(self._rows), n_rows
+            return factor, state.batch_noise(n_rows, self._prior.seed, shape, self.epochs > 1), 0
+        # Without noise the mean would chase each batch's targets, so it is damped at first.
+        damped = self._J.likelihood.has_targets and self._J.count != 1
+        return factor, None, 0.25 ** (state.epoch + 1) if damped else 0
+
+    def _project(
+        self, block: Block, factor: Tensor | None, noise: Tensor | None, damping: float
+    ) -> tuple[Tensor, Tensor]:
+        """Project on one batch. Gives the sum of squared residuals before that, and the factor."""
+        rows, jacobian = self._rows, block.jacobian
+        samples, gram = len(self.state.offsets), None
         jacobian.require_products(len(rows), copies=4)
         # Rows and factors give a Gram matrix without going through the model's convolutions.
         working = self._J.rounding if jacobian.holds_graph else self._working
-        if (factor := self._factors.get(state.batch)) is None:
+        if factor is None:
             residual, gram = self._products(jacobian)
             factor = self._factorise(gram, working)
-            if factor.nbytes <= self._for_factors:
-                self._factors[state.batch] = factor
-                self._for_factors -= factor.nbytes
         else:
             residual = jacobian.jvp(rows)
         if block.target is not None:
             residual[samples] -= block.target
-        if self._ridge:
-            shape = len(rows), jacobian.n_rows
-            noise = state.batch_noise(jacobian.n_rows, self._prior.seed, shape, self.epochs > 1)
+        if noise is not None:
             residual += noise
         moves, step = torch.empty_like(residual), at_once(len(rows), 32 * jacobian.n_rows)
         for out, some in zip(moves.split(step), residual.split(step), strict=True):
             out.copy_(_solved(factor, some, jacobian))
-        if self._ridge:
+        if noise is not None:
             noise.sub_(moves, alpha=self._ridge)
         elif block.target is not None:
-            # Without noise the mean would chase each batch's targets, so it is damped at first.
             assert gram is not None
-            damping = 0 if self._J.count == 1 else 0.25 ** (state.epoch + 1)
             damped = self._factorise(gram, max(damping, working**0.5))
             moves[samples:] = _solved(damped, residual[samples:], jacobian)
         jacobian.add_vjp_(rows, moves.neg_())
-        if block.target is None:
-            return residual.square().sum()[None]
-        if state.batch == 0:
-            state.extra["sum"].zero_()
-        state.extra["sum"] += rows[samples:]
-        return (residual[:samples] + residual[samples:]).square().sum()[None]
+        if block.target is not None:
+            residual = residual[:samples] + residual[samples:]
+        return residual.square().sum()[None], factor
+
+    def _projected(self, _: object, outline: Outline, results: Iterable[Tensor]) -> Steps:
+        state, (squares, factor) = self.state, results
+        if state.batch not in self._factors and factor.nbytes <= self._for_factors:
+            self._factors[state.batch] = factor
+            self._for_factors -= factor.nbytes
+        if self._J.likelihood.has_targets:
+            if state.batch == 0:
+                state.extra["sum"].zero_()
+            state.extra["sum"] += self._rows[-1:]
+        return Steps(squares, outline.bounds)
 
     def _products(self, jacobian: Jacobian) -> tuple[Tensor, Tensor]:
         """D J', and the step's system in float64."""

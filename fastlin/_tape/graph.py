@@ -28,20 +28,22 @@ class Graph:
         found, numbers, shapes = self.nodes, self.numbers, self.shapes
         path: list[object] = [dtype, output.output_nr]
         for node in found:
-            edges = node.next_functions
+            if not (edges := node.next_functions) and nodes.is_leaf(node):
+                leaf = node.variable
+                path.append(weight := weights.get(id(leaf)))
+                shapes.append((tuple(leaf.shape) if weight else (),))
+                continue
             path.append(type(node))
             for parent, index in edges:
                 if (number := numbers.get(parent)) is None:
                     number = numbers[parent] = len(found)
                     found.append(parent)
                 path += number, index
-            if not edges and nodes.is_leaf(node):
-                path.append(weights.get(id(node.variable)))
-            results = []
+            results: tuple[Shape, ...] = ()
             for result in node._input_metadata:
                 path.append(result.dtype)
-                results.append(() if result.is_nested_tensor else tuple(result.shape))
-            shapes.append(tuple(results))
+                results += (() if result.is_nested_tensor else tuple(result.shape),)
+            shapes.append(results)
         self.path, self.sizes = tuple(path), tuple(shapes)
 
     def dtypes(self, number: int) -> list[torch.dtype]:
@@ -81,10 +83,12 @@ class Place(NamedTuple):
 
     def call(self, graph: Graph) -> Call:
         number, operands, in_dtypes, out_dtypes, used = self
-        shapes = graph.shapes
+        shapes, in_shapes = graph.shapes, []
+        for at in operands:
+            in_shapes.append(at and shapes[at[0]][at[1]])
         return Call(
             graph.nodes[number],
-            [at and shapes[at[0]][at[1]] for at in operands],
+            in_shapes,
             shapes[number],
             in_dtypes,
             out_dtypes,

@@ -73,4 +73,4 @@ class Weight(NamedTuple):
         return self._replace(shape=(self.shape[0], size), stride=(self.stride[0], 1))
 
     def transposed(self) -> "Weight":
-        return self._replace(shape=self.shape[::-1], stride=self.stride[::-1])
+        return Weight(self.columns, self.shape[::-1], self.stride[::-1], self.offset)

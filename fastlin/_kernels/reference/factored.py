@@ -6,7 +6,7 @@ layer's slice of the state, (T, A, B), with unit stride along either A or B. Coe
 products are (T, N, C), in the state's dtype.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,8 +22,6 @@ from .state import advance, row_products, row_step
 #: Entries of a temporary product: few enough to stay in a CPU's cache until it is copied, and on
 #: an accelerator enough to be worth a launch.
 _PIECE, _DEVICE_PIECE = 1 << 20, 1 << 28
-#: On an accelerator, so few outputs take no more launches one by one than joined.
-_DEVICE_OUTPUTS = 3
 
 
 def _samples_at_once(weights: Tensor, left: Tensor) -> int:
@@ -78,30 +76,26 @@ def outer_sums(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
     """
     examples, outputs, height, width = out.shape
     put = Tensor.add_ if add else Tensor.copy_
-    if not out.is_cpu and outputs <= _DEVICE_OUTPUTS:
-        out, left, right = (out, left.mT, right) if out.stride(3) == 1 else (out.mT, right.mT, left)
-        for c in range(outputs):
-            a, b = (t if t.ndim == 3 else t.select(0, c) for t in (left, right))
-            out.select(1, c).baddbmm_(a, b, beta=int(add))
-        return
     if height * width < _PIECE // 4:  # small: outputs join the rows of one product per example
         piece = _PIECE if out.is_cpu else _DEVICE_PIECE
         step = max(1, at_once(piece, 8) // (outputs * height * width))
-        for n in range(0, examples, step):
-            folded = left[:, n : n + step].permute(1, 2, 0, 3).flatten(2).mT
-            product = torch.bmm(folded, right[n : n + step])
-            put(out[n : n + step], product.unflatten(1, (outputs, height)))
+        parts: Iterable[tuple[Tensor, Tensor, Tensor]] = [(out, left, right)]
+        if step < examples:
+            parts = zip(out.split(step), left.split(step, 1), right.split(step), strict=True)
+        for target, a, b in parts:
+            folded = a.permute(1, 2, 0, 3).flatten(2).mT
+            put(target, torch.bmm(folded, b).view(*target.shape))
         return
-    for target, a in zip(out.unbind(1), left, strict=True):
+    for target, a in zip(out.unbind(1), left.unbind(), strict=True):
         target, a, b = (target, a, right) if target.stride(2) == 1 else (target.mT, right, a)
-        if takes_onednn(a, a.shape[1], height, width):
+        if not out.is_cpu:
+            target.baddbmm_(a.mT, b, beta=int(add))
+        elif takes_onednn(a, a.shape[1], height, width):
             for one, x, y in zip(target, a, b, strict=True):
                 put(one, matmul(x.T, y))
-        elif out.is_cpu:  # where baddbmm_ would copy a strided target
+        else:  # where baddbmm_ would copy a strided target
             for one, x, y in zip(target, a, b, strict=True):
                 one.addmm_(x.T, y, beta=int(add))
-        else:
-            target.baddbmm_(a.mT, b, beta=int(add))
 
 
 @kernel(lambda draw: (draw(5, 2, 37), draw(2, 5, 3, 37), draw(5, 3, 37), True))

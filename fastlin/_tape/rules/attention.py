@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from ... import _kernels as kernels
-from .base import Call, NoRule, Tensors, rule, size
+from .base import Call, NoRule, Tensors, cast, rule, size
 from .generic import Generic
 
 
@@ -34,6 +35,15 @@ class Attention(Generic):
         """Grouped-query attention shares each key and value among several heads."""
         repeats = self.shape[-3] // t.shape[-3]
         return t if repeats == 1 else t.repeat_interleave(repeats, -3)
+
+    def pull(self, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
+        """The kernels take a cotangent in any layout that has each head's entries together."""
+        if cotangents[0] is None or cotangents[0].stride(-1) != 1 or 0 in cotangents[0].stride():
+            return super().pull(cotangents, wanted)
+        rest = [None] * (len(self.out_shapes) - 1)
+        each = [self.node(g, *rest) for g in cast(cotangents[0], self.out_dtypes[0]).unbind()]
+        shares = zip(zip(*each, strict=True), wanted, strict=True)
+        return [cast(torch.stack(parts), self.dtype) if want else None for parts, want in shares]
 
     def push(self, tangents: Tensors) -> Tensors:
         q, k, v = (self._all_heads(t.to(self.dtype)) for t in self.primals)

@@ -1,0 +1,336 @@
+"""Steps replayed from a capture give what eager steps give, or else are not replayed."""
+
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import fastlin
+from fastlin import _kernels as kernels
+from fastlin._data import Batches
+from fastlin._likelihood.statistics import LabelStatistics
+from fastlin._operators import replay
+from fastlin._planner import schedules
+from fastlin._runtime import capture
+from tests.helpers.graphs import CpuRecording, like_a_gpu
+from tests.helpers.support import assert_close, dense_jacobian, forced
+from tests.helpers.zoo import build
+
+SOLVERS = {
+    "SGD": (fastlin.SGD(lr=0.01, epochs=2), 0.0),
+    "SGD without momentum": (fastlin.SGD(lr=0.01, momentum=0, epochs=1), 0.0),
+    "SGD with noise": (fastlin.SGD(lr=0.01, epochs=2), 0.3),
+    "Projection": (fastlin.Projection(epochs=2), 0.0),
+    "Projection with noise": (fastlin.Projection(epochs=2), 0.3),
+    "Sketch": (fastlin.Sketch(64), 0.3),
+}
+REPLAYED = "each of which has matched an eager step"
+
+
+def fitted(model, data, solver="SGD", task="classification", **settings):
+    solver, noise = SOLVERS[solver]
+    settings = {"params": "all", "samples": 3, "prior_std": 0.5, "noise_std": noise} | settings
+    return fastlin.fit(model, data, task, solver=solver, progress=False, **settings)
+
+
+def both_ways(model, data, new, *settings, **named):
+    """The replayed fit's explanation, captures and replays, once it has matched the eager fit."""
+    with like_a_gpu(graphs=False):
+        eager = fitted(model, data, *settings, **named)
+    with like_a_gpu() as recordings:
+        replayed = fitted(model, data, *settings, **named)
+        counts = len(recordings.made), recordings.replays
+    expected, got = eager.predict(new), replayed.predict(new)
+    assert_close(got.samples, expected.samples, 1e-9)
+    assert replayed.report.residuals == pytest.approx(eager.report.residuals, rel=1e-9)
+    assert replayed.report.passes == eager.report.passes
+    assert replayed.noise_std == pytest.approx(eager.noise_std, rel=1e-9)
+    return replayed.explain(), *counts
+
+
+def regression(count=16, sizes=(3,)):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)).double()
+    shapes = [sizes[i % len(sizes)] for i in range(count)]
+    return model, [(torch.randn(n, 4).double(), torch.randn(n, 2).double()) for n in shapes]
+
+
+@pytest.mark.parametrize("task", ["regression", "classification"])
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_every_solver(solver, task):
+    model, data = regression()
+    text, _, replays = both_ways(model, data, data[0][0], solver, task)
+    assert REPLAYED in text and replays >= 10
+
+
+@pytest.mark.parametrize("schedule", ["rows", "factored", "streamed"])
+@pytest.mark.parametrize("name", ["cnn", "hand_written_attention", "bag_of_words", "sorted_inside"])
+def test_every_schedule(name, schedule):
+    model, inputs = build(name)
+    with forced(schedule):
+        data = [inputs(3).sort(0).values for _ in range(14)]
+        text, made, replays = both_ways(model, data, inputs(2), "SGD without momentum")
+    assert REPLAYED in text and made == 1 and replays >= 9
+
+
+def test_outputs_that_stop_being_probabilities_in_a_replayed_batch_are_logits():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2), nn.Softplus()).double()
+    data = list(torch.randn(16, 3, 4).double() / 100)
+    with torch.no_grad():
+        model[1].bias -= 1
+    with like_a_gpu(), pytest.raises(fastlin.FastlinError, match="already probabilities"):
+        _ = fitted(model, data, "Sketch").predict(data[0]).probs
+    data[12] = 3000 * data[12]
+    with like_a_gpu() as recordings:
+        assert fitted(model, data, "Sketch").predict(data[0]).probs.shape == (3, 2)
+        assert recordings.replays >= 10
+
+
+def test_replayed_steps_are_algorithm_1():
+    model, data = regression()
+    with like_a_gpu() as recordings:
+        offsets = fitted(model, data, task="regression")._form.offsets
+        assert recordings.replays > 20
+    expected, velocity = torch.empty_like(offsets), torch.zeros_like(offsets)
+    kernels.fill_normal(expected, 0, 0.5)
+    for x, y in data * 2:
+        output, J = dense_jacobian(model, x)
+        velocity = 0.9 * velocity + (expected @ J.T - (y - output).flatten()) @ J / len(J)
+        expected -= 0.01 * velocity
+    assert_close(offsets, expected, 1e-10)
+
+
+def test_random_rows_have_each_batchs_own_signs():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 40)).double()
+    data = list(torch.randn(16, 6, 4).double())
+    text, _, replays = both_ways(model, data, data[0], "Sketch", noise_std=10.0)
+    assert "random" in text and replays >= 10
+
+
+def test_the_networks_residual_counts_the_replayed_batches():
+    model, data = regression()
+    adding = mock.patch.object(
+        LabelStatistics, "add", autospec=True, side_effect=LabelStatistics.add
+    )
+    with like_a_gpu() as recordings, adding as add:
+        fitted(model, data, "Sketch", "regression")
+        assert recordings.replays >= 10
+    residuals = torch.cat([y - model(x) for x, y in data]).detach()
+    assert add.call_args.args[0].misfit() == pytest.approx(residuals.square().mean().item())
+
+
+@pytest.mark.parametrize("solver", ["SGD without momentum", "Sketch"])
+def test_gpt2_captured_without_padding_is_right_with_it(solver):
+    """Were its test of the mask let through, the graph would go on ignoring the padding."""
+    torch.manual_seed(0)
+    sizes = {"n_layer": 1, "n_embd": 8, "n_head": 2, "vocab_size": 20, "n_positions": 8}
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 19)
+    config = transformers.GPT2Config(use_cache=False, **sizes, **tokens)
+    model = transformers.GPT2ForSequenceClassification(config).double()
+
+    def batch(pads):
+        mask = (torch.arange(6) >= torch.tensor(pads)[:, None]).long()
+        return {"input_ids": torch.randint(19, (3, 6)).where(mask == 1, 19), "attention_mask": mask}
+
+    data = [batch([0, 0, 0])] * 7 + [batch([i % 4, 0, 2]) for i in range(7)]
+    text, made, replays = both_ways(model, data, batch([1, 0, 0]), solver)
+    assert REPLAYED in text and made == 1 and replays >= 9
+
+
+class Reading(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.first, self.last, self.read = nn.Linear(4, 8), nn.Linear(8, 2), read
+
+    def forward(self, x, gain=1.0):
+        try:
+            factor = self.read(x)
+        except Exception:
+            factor = 1.0
+        return self.last(self.first(x * factor * gain).tanh())
+
+
+@pytest.mark.parametrize(
+    ("read", "call"),
+    [
+        (lambda x: x.mean().item(), "item"),
+        (lambda x: 2.0 if x[0, 0] > 0 else 1.0, "item"),
+        (lambda x: x.tolist()[0][0], "tolist"),
+        (lambda x: float(x.numpy().max()), "numpy"),
+        (lambda x: 1 + len(x[x > 0]) / 10, "index"),
+        (lambda x: len(x.nonzero()) / 10, "nonzero"),
+        (lambda x: len(x.round().unique()) / 10, "_unique2"),
+        (lambda x: 1.0 + torch.equal(x, x.abs()), "equal"),
+        (lambda x: torch.tensor([1.0, 2, 3, 4], device=x.device), "tensor"),
+        (lambda x: x[:, [3, 2, 1, 0]], "__getitem__"),
+    ],
+)
+def test_a_step_that_needs_the_host_is_never_captured(read, call):
+    _, data = regression()
+    text, made, _ = both_ways(Reading(read).double(), data, data[0][0], "SGD without momentum")
+    assert f"needs values on the host (for {call})" in text and not made
+
+
+def test_a_replay_that_differs_is_not_used_and_is_warned_of():
+    """As if a way to read a value had escaped the guard."""
+    model, data = Reading(lambda x: x.mean().item()).double(), regression()[1]
+    with (
+        mock.patch.object(capture, "_TAGS", set()),
+        pytest.warns(RuntimeWarning, match="a replay differed from the eager step"),
+    ):
+        text, made, replays = both_ways(model, data, data[0][0], "SGD with noise")
+    assert (made, replays) == (1, 1) and REPLAYED not in text
+
+
+def test_a_capture_that_fails_blames_no_schedule():
+    model, data = regression()
+    separated = schedules.separated
+
+    def failing(*arguments):
+        if capture.capturing.get():
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return separated(*arguments)
+
+    with (
+        mock.patch.object(schedules, "separated", failing),
+        forced("rows"),
+        pytest.warns(RuntimeWarning, match="capturing one failed.*not permitted"),
+    ):
+        text, made, _ = both_ways(model, data, data[0][0])
+    assert not made and "schedule failed" not in text
+
+
+def test_each_shape_and_each_number_has_its_own_graph():
+    model, data = Reading(lambda x: 1.0).double(), regression(48, sizes=(2, 3))[1]
+    data = [({"x": x, "gain": 1.0 + i % 4 // 2}, y) for i, (x, y) in enumerate(data)]
+    _, made, replays = both_ways(model, data, data[0][0], "SGD without momentum", "regression")
+    assert made == 4 and replays >= 30
+
+
+def test_only_so_many_graphs_are_kept_and_the_commonest_shape_gets_one():
+    model, data = regression(20, sizes=(2, 3))
+    data += regression(40, sizes=(4,))[1]
+    most, take = [], replay.Replayer.take
+
+    def counted(replayer, *arguments):
+        most.append(len(replayer._graphs))
+        return take(replayer, *arguments)
+
+    with (
+        mock.patch.object(replay, "MOST_GRAPHS", 2),
+        mock.patch.object(replay.Replayer, "take", counted),
+    ):
+        text, made, _ = both_ways(model, data, data[0][0], "SGD without momentum")
+    assert max(most) == 2 and made == 3 and "over 2 shapes" in text
+
+
+def test_a_shape_that_will_not_come_often_enough_is_not_captured():
+    model, data = regression(8)
+    assert both_ways(model, data, data[0][0], "Sketch")[1] == 0
+
+
+def test_missing_labels_are_left_out_between_replays():
+    model, data = regression()
+    data[9][1][1, 0] = data[12][1][0] = -100
+    text, _, replays = both_ways(model, data, data[0][0], "Sketch", "regression")
+    assert "unobserved outputs" in text and replays >= 8
+
+
+def test_examples_that_move_in_a_replayed_batch_are_noticed():
+    """The layout's check is a part of the graph, and its failure starts the fit again."""
+    model, inputs = build("sorted_inside")
+    data = [inputs(4).sort(0).values for _ in range(14)]
+    data[11] = data[11].flip(0)
+    restart = mock.patch.object(Batches, "restart", autospec=True, side_effect=Batches.restart)
+    with forced("rows"), restart as again:
+        _, _, replays = both_ways(model, data, inputs(2), "SGD without momentum")
+    assert replays >= 9 and again.call_count == 2
+
+
+def test_graphs_stay_within_memory():
+    model, data = regression()
+    with mock.patch.object(replay, "available", return_value=1000):
+        text, made, _ = both_ways(model, data, data[0][0])
+    assert "no room for a copy of the samples" in text and not made
+    huge = property(lambda _: 1 << 60, lambda *_: None)
+    with mock.patch.object(CpuRecording, "nbytes", huge, create=True):
+        text, _, replays = both_ways(model, data, data[0][0])
+    assert "over a third" in text and not replays
+
+
+def test_the_environment_turns_graphs_off(monkeypatch):
+    monkeypatch.setenv("FASTLIN_CUDA_GRAPHS", "0")
+    model, data = regression()
+    text, made, _ = both_ways(model, data, data[0][0])
+    assert "FASTLIN_CUDA_GRAPHS is 0" in text and not made
+
+
+def test_a_recording_keeps_what_was_there_before_it_and_nothing_that_it_made():
+    class Plain(CpuRecording):
+        def _capture(self, work, *_):
+            work()
+
+    cache, made = {"scale": torch.ones(3), "state": torch.ones(2, 8)}, []
+    segments = kernels.Segments([(0, 8)])
+
+    def work():
+        made.append(weakref.ref((2 * cache["scale"] + 1).exp_().untyped_storage()))
+        kernels.advance(cache["state"], cache["state"].clone(), segments, 1.0, 1.0)
+
+    with like_a_gpu():
+        recording = Plain(work, torch.device("cpu"), None)
+    held = [weakref.ref(t.untyped_storage()) for t in cache.values()] + [weakref.ref(segments)]
+    cache.clear()
+    segments = None
+    gc.collect()
+    assert all(ref() is not None for ref in held) and made[0]() is None
+    del recording
+    gc.collect()
+    assert all(ref() is None for ref in held)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x: x.to("cpu"),
+        lambda x: torch.ones(3).to(x.device),
+        lambda x: x.copy_(torch.ones(3)),
+        lambda x: x[torch.arange(2)],
+        lambda x: x.new_tensor([1.0]),
+    ],
+)
+def test_nothing_crosses_between_the_host_and_the_device(work):
+    x = torch.ones(3, device="meta")
+    CpuRecording(lambda: x * torch.ones(()) * torch.ones(2).sum().item(), x.device, None)
+    with pytest.raises(capture.NeedsHost):
+        CpuRecording(lambda: work(x), x.device, None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("name", ["cnn", "hand_written_attention"])
+def test_real_graphs_match_eager_steps(name, solver, monkeypatch):
+    model, inputs = build(name)
+    model, data, new = model.float().cuda(), [inputs(3) for _ in range(24)], inputs(2)
+    monkeypatch.setattr("fastlin._operators.joining._FEWEST", 1 << 30)
+    monkeypatch.setattr("fastlin._operators.dataset.WORTH_KEEPING", 0)
+    replayed = fitted(model, data, solver)
+    monkeypatch.setenv("FASTLIN_CUDA_GRAPHS", "0")
+    expected = fitted(model, data, solver).predict(new).variance
+    assert REPLAYED in replayed.explain()
+    assert_close(replayed.predict(new).variance, expected.double().cpu(), 1e-3)
+
+
+@pytest.mark.gpu
+def test_torch_works_after_a_capture_that_the_driver_refuses():
+    model, data = regression()
+    model.cuda().register_forward_pre_hook(lambda *_: torch.cuda.synchronize())
+    with pytest.warns(RuntimeWarning, match="capturing one failed"):
+        fitted(model, data, "Sketch")
+    assert torch.randn(3, device="cuda").isfinite().all()
