@@ -14,7 +14,6 @@ from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
 
 from .._runtime.capture import capturing
 from .._runtime.errors import warn
@@ -32,7 +31,12 @@ BACK_ENDS: dict[str, dict[str, str]] = {
 #: Every kernel's reference and probe, by name.
 KERNELS: dict[str, tuple[Callable[..., Any], Probe]] = {}
 
-_BITS = {torch.float64: 64, torch.float32: 32, torch.bfloat16: 16, torch.float16: 16}
+_BITS: dict[object, int] = {
+    torch.float64: 64,
+    torch.float32: 32,
+    torch.bfloat16: 16,
+    torch.float16: 16,
+}
 _usage: ContextVar[set[tuple[str, str]] | None] = ContextVar("usage", default=None)
 
 
@@ -114,7 +118,7 @@ def _placement(args: tuple[Any, ...]) -> tuple[torch.device, torch.dtype]:
     """The device and the narrowest floating-point dtype among a kernel's arguments."""
     narrowest, bits = args[0], 128
     for argument in args:
-        if isinstance(argument, Tensor) and (size := _BITS.get(argument.dtype, 128)) < bits:
+        if (size := _BITS.get(getattr(argument, "dtype", None), 128)) < bits:
             narrowest, bits = argument, size
     return narrowest.device, narrowest.dtype
 

@@ -1,21 +1,24 @@
 """Fusing entrywise steps that compute one function of one value, such as a GELU written out.
 
 Each step would sweep over all the tangents. Their product is one slope, found once. Where a max
-pool follows, that slope is applied to the pooled tangents, which are fewer.
+pool follows, that slope is applied to the pooled tangents, which are fewer. Reshapes in a row
+become one.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .graph import Binder, Graph, Unbound, bound, unbound
+from .graph import Binder, Graph, Unbound, unbound
 from .rules.activation import Entrywise
 from .rules.arithmetic import Add, Divide, Multiply, Negate, Subtract
 from .rules.base import Rule, cast
 from .rules.pooling import GatedMaxPool, MaxPool
+from .rules.shape import Reshape
 from .tape import Op, Tape
 from .weight import Weight
 
@@ -78,28 +81,31 @@ def _entrywise(op: Op) -> bool:
 
 
 def _chain(steps: list[Unbound], source: int, graph: Graph) -> Chain:
-    return Chain(bound(steps, graph), source, graph.device)
+    return Chain([step.bound(graph) for step in steps], source, graph.device)
 
 
-def _gated_pool(gate: Any, pool: Any, graph: Graph) -> GatedMaxPool:
-    return GatedMaxPool(gate(graph), pool(graph))
+def _merged(first: Op, second: Op) -> Callable[[Any, Any], Rule] | None:
+    """What makes one rule of two steps' rules, if anything does."""
+    if isinstance(first.rule, Entrywise) and type(second.rule) is MaxPool:
+        return GatedMaxPool
+    return Reshape.joined if type(first.rule) is type(second.rule) is Reshape else None
 
 
-def _gated(ops: list[Op], binders: dict[int, Binder]) -> list[Op]:
-    pools = [op for op in ops if type(op.rule) is MaxPool]
-    if not pools:
-        return ops
+def _pair(merge: Callable[[Any, Any], Rule], first: Binder, second: Binder, graph: Graph) -> Rule:
+    return merge(first(graph), second(graph))
+
+
+def _paired(ops: list[Op], binders: dict[int, Binder]) -> list[Op]:
+    """`ops`, with each step that only the next one reads merged into that, where they merge."""
     readers = Counter(source for op in ops for source in op.inputs)
     steps: dict[object, Op] = {op.outputs.start: op for op in ops}
-    for pool in pools:
-        gate = steps.get(pool.inputs[0])
-        if gate and isinstance(gate.rule, Entrywise) and readers[pool.inputs[0]] == 1:
-            assert isinstance(pool.rule, MaxPool)
-            name, rule = f"{gate.name} {pool.name}", GatedMaxPool(gate.rule, pool.rule)
-            steps[pool.outputs.start] = Op(name, rule, gate.inputs, pool.outputs)
-            pair = binders[gate.outputs.start], binders[pool.outputs.start]
-            binders[pool.outputs.start] = partial(_gated_pool, *pair)
-            del steps[gate.outputs.start]
+    for second in ops:
+        first, at = steps.get(source := second.inputs[0]), second.outputs.start
+        if first and readers[source] == 1 and (merge := _merged(first, second)):
+            name = second.name if second.rule.is_view else f"{first.name} {second.name}"
+            steps[at] = Op(name, merge(first.rule, second.rule), first.inputs, second.outputs)
+            binders[at] = partial(_pair, merge, binders[first.outputs.start], binders[at])
+            del steps[source]
     return list(steps.values())
 
 
@@ -125,4 +131,4 @@ def fused(tape: Tape, binders: dict[int, Binder]) -> Tape:
             changes |= dict.fromkeys(inner)
             changes[steps[-1].outputs.start] = Op(name, rule, (source,), steps[-1].outputs)
     ops = [kept for op in tape.ops if (kept := changes.get(op.outputs.start, op))]
-    return Tape(_gated(ops, binders), tape.output, tape.dtype, tape.device, tape.eps)
+    return Tape(_paired(ops, binders), tape.output, tape.dtype, tape.device, tape.eps)

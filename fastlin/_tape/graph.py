@@ -62,14 +62,14 @@ class Unbound(NamedTuple):
     inputs: tuple[Source, ...]
     outputs: range
 
+    def bound(self, graph: Graph) -> Op:
+        name, binder, inputs, outputs = self
+        return Op(name, binder(graph), inputs, outputs)
+
 
 def unbound(ops: list[Op], binders: Mapping[int, Binder]) -> list[Unbound]:
     """`binders` has each step's, by its first output."""
     return [Unbound(op.name, binders[op.outputs.start], op.inputs, op.outputs) for op in ops]
-
-
-def bound(steps: list[Unbound], graph: Graph) -> list[Op]:
-    return [Op(name, binder(graph), inputs, outputs) for name, binder, inputs, outputs in steps]
 
 
 class Place(NamedTuple):

@@ -22,6 +22,11 @@ def _reshaped(t: Tensor, shape: Shape) -> Tensor:
 class Reshape(Unary):
     is_view = True
 
+    def joined(self, following: "Reshape") -> "Reshape":
+        """The `following` reshape, made to start where this one does."""
+        following.in_shapes = self.in_shapes
+        return following
+
     def forward(self, t: Tensor) -> Tensor:
         return _reshaped(t, self.shape)
 
