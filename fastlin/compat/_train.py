@@ -23,7 +23,7 @@ from .._operators import Block, DatasetJacobian, Store
 from .._planner import Workload, cost
 from .._runtime import memory
 from .._runtime.errors import warn
-from .._runtime.memory import allocate_padded
+from .._runtime.memory import allocate, row_stride
 from .._runtime.ranks import Shard
 from .._solvers import Diverged, Driver, Epochs, Residual, Run, State, Steps, health
 from .._solvers.descent import Descent
@@ -207,13 +207,14 @@ class Training(Run[History]):
                 self._move(jacobian, coefficients, moving)
                 return square.clamp_min(0).sqrt()
         if self._scratch is None:
-            shape = tuple(offsets[:chunk].shape)
-            self._scratch = allocate_padded(shape, offsets.dtype, offsets.device, zero=False)
+            shape = min(chunk, len(offsets)), row_stride(offsets.shape[1], offsets.device)
+            self._scratch = allocate(shape, offsets.dtype, offsets.device, zero=False)
         squares, every = [], kernels.Segments([(0, jacobian.n_params)])
         for at in (slice(start, start + chunk) for start in range(0, len(offsets), chunk)):
-            gradient = self._scratch[: len(coefficients[at])].zero_()
+            padded = self._scratch[: len(coefficients[at])].zero_()
+            gradient = padded[:, : offsets.shape[1]]
             jacobian.add_vjp_(gradient, coefficients[at])
-            squares += [torch.dot(part, part) for part in gradient.view(-1).split(_SUMMED_AT_ONCE)]
+            squares += [torch.dot(part, part) for part in padded.view(-1).split(_SUMMED_AT_ONCE)]
             if moving:
                 velocity = state.ensure_velocity()[at].add_(gradient)
                 kernels.advance(offsets[at], velocity, every, -state.lr, state.momentum)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fastlin.compat as LinearSampling
+from tests.helpers.accelerators import padded_rows
 from tests.helpers.support import assert_close
 
 RECORDED = Path(__file__).parent / "recorded"
@@ -91,3 +92,9 @@ def test_writes_the_recorded_file(tmp_path):
         assert weights.stride() == expected.stride()
         assert mine == pytest.approx(recorded, rel=1e-8)
     assert_close(weights, expected, 1e-8)
+
+
+@pytest.mark.parametrize("name", ["dnn_logits_cnn", "ll_regression_fullbatch"])
+def test_replay_with_a_gpu_s_padding(name):
+    with padded_rows():
+        test_replay(name, TensorDataset, True)

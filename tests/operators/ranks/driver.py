@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import sys
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ import fastlin
 from fastlin._operators import dataset, sharing
 from fastlin._runtime import ranks as core
 from fastlin._solvers import checkpoint
+from tests.helpers.accelerators import padded_rows
 from tests.helpers.support import offsets_of
 from tests.operators.ranks import jobs
 
@@ -108,7 +110,8 @@ def run(rank, folder, title, work, *more):
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=3, timeout=timedelta(seconds=100)
     )
-    work(rank, folder, seen := {}, *more)
+    with padded_rows() if rank == 1 else nullcontext():  # as on a GPU
+        work(rank, folder, seen := {}, *more)
     torch.save(seen, folder / f"seen-{title}-{rank}")
     os._exit(0)
 
