@@ -109,7 +109,9 @@ def _torch_func_step(model: Any, inputs: Inputs, samples: int) -> Callable[[], N
     if hasattr(model, "set_attn_implementation"):
         model.set_attn_implementation("eager")  # fused attention has no forward-mode rule
     weights = {name: p.detach() for name, p in model.named_parameters()}
-    offsets, velocity = ({n: w.new_zeros(samples, *w.shape) for n, w in weights.items()} for _ in "dv")
+    offsets, velocity = (
+        {n: w.new_zeros(samples, *w.shape) for n, w in weights.items()} for _ in "dv"
+    )
     arguments = ((), dict(inputs)) if isinstance(inputs, Mapping) else ((inputs,), {})
 
     def f(at: dict[str, Tensor]) -> Any:
@@ -228,7 +230,7 @@ def main(argv: list[str]) -> None:
     for row in rows:
         print(
             f"{row['job']:<38}{row['side']:<12}{row['launches']:>6,} launches "
-            f"{1e3 * row['host_seconds']:6.1f} ms (the model's own: {1e3 * row['forward_seconds']:.1f})"
+            f"{1e3 * row['host_seconds']:6.1f} ms (forward: {1e3 * row['forward_seconds']:.1f})"
         )
     if options.output:
         results = {"environment": next(collect_environment(torch.device("cpu"))), "rows": rows}

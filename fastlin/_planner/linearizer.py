@@ -29,14 +29,15 @@ from .._model import (
     fingerprint,
     locked,
 )
-from .._runtime.errors import FastlinError
+from .._runtime.capture import capturing
+from .._runtime.errors import FastlinError, summary
 from .._runtime.heap import Heap
 from .._runtime.log import Log, listed
 from .._runtime.memory import heap_bound, require
 from .._runtime.ranks import Ranks
 from .._runtime.scratch import scratch_within
 from .._runtime.threads import usual_backends
-from .._tape import Tape, Unsupported, Weight, nodes, record
+from .._tape import Readings, Tape, Unsupported, Weight, nodes, record
 from .cost import Machine, Workload, allowed_schedules
 from .discovery import SavedTensorDropped, find_last_layer, is_tied
 from .layers import Extent
@@ -68,9 +69,9 @@ class DeferredCheckFailed(Exception):
 
 
 def _fault(error: Exception) -> str:
-    if isinstance(error, torch.OutOfMemoryError):
+    if isinstance(error, torch.OutOfMemoryError) or capturing.get():  # no schedule's fault
         raise error
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    return summary(error)
 
 
 class Linearizer:
@@ -110,7 +111,12 @@ class Linearizer:
 
     def __getstate__(self) -> dict[str, Any]:
         """Plans know parameters by their identity, which a copy does not share."""
-        return vars(self) | {"_bound_to": None, "_plans": {}, "_shortcuts": Shortcuts()}
+        return vars(self) | {
+            "_bound_to": None,
+            "_plans": {},
+            "_readings": {},
+            "_shortcuts": Shortcuts(),
+        }
 
     def _identity(self, weights: str | None = None) -> object:
         """The parameters, and if they had to be copied, their fingerprint `weights`."""
@@ -136,6 +142,7 @@ class Linearizer:
     def _adopt(self, names: list[str] | None) -> None:
         self._names, self._columns = names, Columns(self._adapter.model, names or ())
         columns, self._shortcuts = self._columns, Shortcuts()
+        self._readings: Readings = {}
         weights = map(Weight.whole, columns.starts, columns.shapes)
         self._weights = dict(zip(map(id, columns.parameters), weights, strict=True))
 
@@ -246,6 +253,21 @@ class Linearizer:
             if batches is not None:
                 batches.restart()
             return work()
+
+    @contextmanager
+    def checks_apart(self) -> Iterator[list[Tensor]]:
+        """Collects the checks that are put off in a capture, for `put_off` after each replay."""
+        outer, checks = self._pending_checks, list[Tensor]()
+        self._pending_checks = None if outer is None else checks
+        try:
+            yield checks
+        finally:
+            self._pending_checks = outer
+
+    def put_off(self, checks: list[Tensor]) -> None:
+        if checks:
+            assert self._pending_checks is not None
+            self._pending_checks += checks
 
     def flush_checks(self) -> None:
         """Read the checks that were put off."""
@@ -389,7 +411,7 @@ class Linearizer:
                 jacobian.budget = workload.budget
                 return jacobian
         try:
-            tape = record(output, self._weights, self._adapter.dtype)
+            tape = record(output, self._weights, self._adapter.dtype, self._readings)
         except Unsupported as reason:
             self._untaped_because, self._has_second_derivatives = str(reason), False
             return None
