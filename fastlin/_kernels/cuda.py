@@ -11,7 +11,6 @@ from the outermost. Row kernels (layer norm, softmax and embedding) return conti
 import functools
 import importlib
 import math
-from collections.abc import Sequence
 from types import NotImplementedType
 from typing import Any
 
@@ -37,7 +36,7 @@ def _order(strides: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(range(len(strides)), key=lambda axis: (strides[axis] != 0, -strides[axis])))
 
 
-def empty(like: Tensor, shape: tuple[int, ...], order: Sequence[int]) -> Tensor:
+def empty(like: Tensor, shape: tuple[int, ...], order: list[int] | tuple[int, ...]) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
 
 

@@ -81,7 +81,8 @@ class Segments:
         columns are the state's own.
         """
         every = [(s.start, (p if rows else s).start, s.stop - s.start) for s, p in self]
-        bulk, ragged = [], []
+        bulk: list[tuple[int, int, int]] = []
+        ragged: list[tuple[int, int, int]] = []
         for state, packed, size in every:
             head = size if (state - packed) % multiple else min(size, -state % multiple)
             end = size - (size - head) % multiple

@@ -118,8 +118,9 @@ class Report:
         seconds: Wall time of the whole fit.
         step_seconds: Wall time of each step, with its forward pass if it needed one. A pass that
             several small batches share falls on the first of their steps.
-        peak_memory: The high-water mark in bytes when the fit ended: of the process's resident
-            memory, or on a CUDA device of torch's allocations there.
+        peak_memory: In bytes, the high-water mark of the process's resident memory when the fit
+            ended. On a CUDA device, that of torch's allocations during the fit; or, if earlier work
+            set a higher mark, an upper bound on it from what torch reserved.
     """
 
     lr: float | None
