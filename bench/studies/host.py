@@ -29,6 +29,7 @@ from fastlin._model import adapter
 from fastlin._operators import DatasetJacobian
 from fastlin._planner import Linearizer, layers, schedules
 from fastlin._planner.cost import Machine
+from fastlin._runtime.memory import allocate_padded
 from fastlin._runtime.ranks import Ranks, Shard
 from fastlin._solvers import Residual, State
 from fastlin._solvers.descent import Descent
@@ -89,7 +90,9 @@ def _fastlin_steps(model: nn.Module, inputs: Inputs, samples: int) -> Iterator[C
     with mock.patch.object(adapter, "device_of", return_value=device):
         linearizer = Linearizer(model, "all", memory=1 << 30)
     linearizer.adapter._first_pass_done = True
-    offsets = torch.zeros(samples, linearizer.columns.n_params, device=device)
+    offsets = allocate_padded(
+        (samples, linearizer.columns.n_params), torch.float32, device, zero=True
+    )
     state = State("SGD", offsets, Shard(Ranks(), samples), Scales(1, 0), Residual(1, 1), 0.1, 0.9)
     workload = replace(
         linearizer.workload(samples, 2),

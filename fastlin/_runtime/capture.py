@@ -40,7 +40,7 @@ class Guard(TorchDispatchMode):
     """
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._device, self._made = device, set[int]()
         self.kept: dict[int, object] = {}
 

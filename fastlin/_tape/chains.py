@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .gelu import as_gelu
 from .graph import Binder, Graph, Unbound, unbound
 from .rules.activation import Entrywise
 from .rules.arithmetic import Add, Divide, Multiply, Negate, Subtract
@@ -109,8 +110,11 @@ def _paired(ops: list[Op], binders: dict[int, Binder]) -> list[Op]:
     return list(steps.values())
 
 
-def fused(tape: Tape, binders: dict[int, Binder]) -> Tape:
-    """`tape` with its chains fused. `binders`, by each step's first output, are changed to suit."""
+def fused(tape: Tape, graph: Graph, numbers: dict[int, int], binders: dict[int, Binder]) -> Tape:
+    """`tape`, which was read from `graph`, with its chains fused.
+
+    By each step's first output, `numbers` has its node, and `binders` are changed to suit.
+    """
     root: dict[object, object] = {}  # for the result of an entrywise step, what it is a function of
     groups: dict[object, list[Op]] = defaultdict(list)
     leaving: set[object] = {tape.output}
@@ -126,8 +130,11 @@ def fused(tape: Tape, binders: dict[int, Binder]) -> Tape:
     for source, steps in groups.items():
         inner = [op.outputs.start for op in steps[:-1]]
         if inner and leaving.isdisjoint(inner) and isinstance(source, int):
-            name, rule = " ".join(op.name for op in steps), Chain(steps, source, tape.device)
-            binders[steps[-1].outputs.start] = partial(_chain, unbound(steps, binders), source)
+            own = [numbers[op.outputs.start] for op in steps]
+            general = partial(_chain, unbound(steps, binders), source)
+            binder = as_gelu(steps, source, own, graph) or general
+            name, rule = " ".join(op.name for op in steps), binder(graph)
+            binders[steps[-1].outputs.start] = binder
             changes |= dict.fromkeys(inner)
             changes[steps[-1].outputs.start] = Op(name, rule, (source,), steps[-1].outputs)
     ops = [kept for op in tape.ops if (kept := changes.get(op.outputs.start, op))]

@@ -8,8 +8,8 @@ example along some layout. Nothing is assumed of the model's structure.
 import functools
 import math
 from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,6 +53,8 @@ class Separation:
     layouts: Mapping[int, tuple[Layout, ...]]
     watched: frozenset[int]
     cut_off: frozenset[int]
+    #: The sizes of the latest tape, and its sites' layouts.
+    _latest: list[Any] = field(default_factory=list, compare=False, repr=False)
 
     def sites(self, tape: Tape, examples: int, *, fresh: bool = False) -> list[Site] | None:
         """The sites of `tape`, or None if its sizes leave a layout in doubt.
@@ -61,6 +63,9 @@ class Separation:
         """
         if self.cut_off and not self.cut_off <= _cut_off(tape):
             return None
+        if self._latest and self._latest[0] == (examples, tape.shapes) and not fresh:
+            pairs = zip(self.slots.items(), self._latest[1], strict=True)
+            return [Site(tape.ops[at], slots, chosen) for (at, slots), chosen in pairs]
         found = []
         for at, slots in self.slots.items():
             op, chosen = tape.ops[at], {}
@@ -71,6 +76,8 @@ class Separation:
                         return None
                     chosen[value] = fitting[0]
             found.append(Site(op, slots, chosen))
+        if not fresh:
+            self._latest[:] = (examples, tape.shapes), [site.layouts for site in found]
         return found
 
     def confirm(self, tape: Tape, sites: list[Site], output: Tensor, *, every: bool) -> Tensor:

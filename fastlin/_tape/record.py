@@ -101,6 +101,7 @@ def _read(graph: Graph, result: int, weights: Mapping[int, Weight]) -> tuple[Tap
     leaves: dict[range, int] = {}
     ops: list[Op] = []
     binders: dict[int, Binder] = {}
+    step_nodes: dict[int, int] = {}
     views = []
     coarsest, numbers = torch.finfo(graph.dtype).eps, graph.numbers
     root = graph.nodes[0] if graph.nodes else None
@@ -109,7 +110,7 @@ def _read(graph: Graph, result: int, weights: Mapping[int, Weight]) -> tuple[Tap
     def step(name: str, rule: Rule, binder: Binder, inputs: tuple[Source, ...]) -> range:
         start = ops[-1].outputs.stop if ops else 0
         ops.append(Op(name, rule, inputs, range(start, start + len(rule.out_shapes))))
-        binders[start] = binder
+        binders[start], step_nodes[start] = binder, numbers[node]
         return ops[-1].outputs
 
     for node in nodes.ancestry(root) if root else ():
@@ -156,7 +157,7 @@ def _read(graph: Graph, result: int, weights: Mapping[int, Weight]) -> tuple[Tap
             sources[node, index] = source
     last = sources.get((root, result))
     assert not isinstance(last, Weight)
-    tape = fused(Tape(ops, last, graph.dtype, graph.device, coarsest), binders)
+    tape = fused(Tape(ops, last, graph.dtype, graph.device, coarsest), graph, step_nodes, binders)
     steps = unbound(tape.ops, binders)
     return tape, Reading(
         steps, views, last, coarsest, tape.signature, {graph.sizes: tape.summary()}

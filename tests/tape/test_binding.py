@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import math
 import weakref
 from unittest import mock
 
@@ -12,7 +13,7 @@ from torch import nn
 
 from fastlin._data import Batch, as_inputs
 from fastlin._planner import Linearizer
-from tests.helpers.support import assert_close, dense_jacobian, forced
+from tests.helpers.support import assert_close, assert_matches_dense, dense_jacobian, forced
 from tests.helpers.zoo import ZOO, build
 
 recording = importlib.import_module("fastlin._tape.record")
@@ -72,6 +73,7 @@ STEERED = {
     "a weight's axes": lambda m, x: x @ m.table[:4].transpose(0, pick(x) % 2),
     "a value's slice": lambda m, x: (x @ m.table.T).tanh()[:, pick(x) : pick(x) + 2],
     "a number in a chain": lambda m, x: ((x @ m.table.T) * (pick(x) + 0.5)).sin() * pick(x),
+    "a GELU's number": lambda m, x: gelu(x @ m.table.T, half=pick(x) / 2),
     "an alpha": lambda m, x: torch.add(h := x @ m.table.T, h.cos(), alpha=pick(x)),
     "a rule that stops applying": lambda m, x: torch.addmm(
         m.table[0], x, m.table[1:], beta=pick(x)
@@ -115,3 +117,18 @@ def test_a_reading_holds_nothing_of_its_pass():
             linearizer.jacobian(Batch(as_inputs(inputs(3)), None), linearizer.workload(2, 2))
     gc.collect()
     assert linearizer._readings and seen and not any(ref() for ref in seen)
+
+
+def gelu(h, half=0.5, one=1.0, cubic=0.044715, power=3.0):
+    return half * h * (one + torch.tanh(math.sqrt(2 / math.pi) * (h + cubic * h.pow(power))))
+
+
+@pytest.mark.parametrize(
+    "unlike", [{}, {"half": 0.4}, {"one": 1.001}, {"cubic": 0.0447}, {"power": 2}]
+)
+def test_only_gelu_is_taken_for_gelu(unlike):
+    torch.manual_seed(0)
+    model = Steered(lambda m, x: gelu(x @ m.table.T, **unlike))
+    with forced("streamed"):
+        ((_, term),) = assert_matches_dense(model, torch.randn(3, 4).double())._jacobian.terms
+    assert type(term.tape.ops[-1].rule).__name__ == ("Chain" if unlike else "TanhGelu")

@@ -33,12 +33,14 @@ class NoRule(Exception):
     """Raised by a rule's constructor for a variant of the operation that it does not cover."""
 
 
-def _is_number(saved: Tensor) -> bool:
-    """Whether autograd made it of a Python number, which yields to any tensor's dtype."""
+def as_number(saved: Any) -> float | None:
+    """The Python number that autograd made `saved` of, if it did. It yields to any tensor's dtype."""
+    if not isinstance(saved, Tensor):
+        return saved  # type: ignore[no-any-return]
     if saved.ndim or (narrow := _NARROWEST.get(saved.dtype)) is None:
-        return not saved.ndim and saved.dtype == torch.bool and saved.device.type == "cpu"
+        return None
     with torch._C._DisableTorchDispatch():
-        return torch.result_type(saved, narrow) == narrow.dtype
+        return saved.item() if torch.result_type(saved, narrow) == narrow.dtype else None
 
 
 class Call(NamedTuple):
@@ -78,17 +80,14 @@ class Call(NamedTuple):
             return value.detach()
         # A Python number is saved as a tensor whose arithmetic is float32, until it is copied, and
         # which a dispatch mode would turn back into a number.
-        with torch._C._DisableTorchDispatch() if _is_number(value) else nullcontext():
+        number = as_number(value) is not None or (value.dtype == torch.bool and value.is_cpu)
+        with torch._C._DisableTorchDispatch() if number else nullcontext():
             return value.detach().clone()
 
     def factor(self, name: str) -> Tensor | float:
         """As `saved`, but what the model gave as a Python number is one again."""
-        value = getattr(self.node, "_saved_" + name)
-        if isinstance(value, Tensor) and _is_number(value):
-            with torch._C._DisableTorchDispatch():
-                return value.item()
-        factor: Tensor | float = self.saved(name)
-        return factor
+        number = as_number(getattr(self.node, "_saved_" + name))
+        return self.saved(name) if number is None else number
 
     def signed(self, name: str) -> Any:
         """A saved integer or tuple of them. Autograd shows negative ones as unsigned."""
