@@ -1,16 +1,16 @@
-"""Time fastlin and torch.func on the same job, after checking that they agree."""
+"""Time fastlin and its rivals in torch.func on the same job, after checking that they agree."""
 
 import argparse
 import math
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from . import report, studies
 from .harness import results
+from .harness.comparison import EAGER, SIDES
 from .harness.environment import RESULTS
 from .harness.suite import Plan, Suite
 from .workloads.cases import CASES, SUITES
@@ -20,7 +20,7 @@ _GPU_BUDGET = 510
 
 _OTHER_COMMANDS = """\
 other commands, each with its own --help:
-  python -m bench report        write the recorded results' table and chart into the manual
+  python -m bench report        write the recorded results' tables and charts into the manual
   python -m bench study NAME    run one of the studies
 """
 
@@ -44,9 +44,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--small", action="store_true", help="a smoke test: tiny models, and one compiled case")
     add("--device", help="default: cuda for the gpu suite unless --small, otherwise cpu")
     add("--sanitize", action="store_true", help="also run the CUDA tests under compute-sanitizer")
-    add("--no-compile", action="store_true", help="leave out the compiled baseline")
-    add("--rounds", type=_positive, help="timed steps, or a last-layer fit's batches, per shape")
-    add("--chunk", type=_positive, help="most samples torch.func takes at once; default: all")
+    add("--sides", nargs="+", choices=SIDES, help="run these, and keep the others' earlier runs")
+    add("--no-compile", action="store_true", help="leave out the compiled rivals")
+    add("--resume", action="store_true", help="leave out what --output has from a clean commit")
+    add("--chunk", type=_positive, help="most samples, or the expert's examples, taken at once")
     add("--limit", type=_positive, help="seconds for one side of a case; default: 1800, gpu 90")
     add("--budget", type=_positive, help=f"seconds in all; default: no bound, gpu {_GPU_BUDGET}")
     add("--output", type=Path, help="a JSON file to add to; default: a new one in bench/results")
@@ -61,6 +62,8 @@ def parse(argv: list[str] | None) -> Plan:
         parser.error(f"no case named {unknown[0]}. The cases are {', '.join(CASES)}")
     if options.sanitize and not gpu:
         parser.error("--sanitize needs --suite gpu")
+    if options.resume and not options.output:
+        parser.error("--resume needs --output")
     try:
         device = torch.device(options.device or ("cuda" if gpu and not options.small else "cpu"))
     except RuntimeError:
@@ -75,17 +78,19 @@ def parse(argv: list[str] | None) -> Plan:
             parser.error(str(error))
     if options.small:  # a case with 100 samples takes the same paths as its twin with 10
         cases = [case.shrunk() for case in cases if options.cases or case.samples <= 10]
+    sides = [side for side in options.sides or SIDES if side in EAGER or not options.no_compile]
     stem = f"{device.type}{'-small' * options.small}-{time.strftime('%Y%m%d-%H%M%S')}"
-    # aot_eager traces the step as Inductor would, but generates no code.
-    compiler = "aot_eager" if options.small else "inductor"
     return Plan(
-        cases=[replace(case, rounds=options.rounds or case.rounds) for case in cases],
+        cases=cases,
+        sides=tuple(sides),
         device=device,
         output=options.output or RESULTS / f"{stem}.json",
+        resume=options.resume,
         gpu_stages=gpu,
         sanitize=options.sanitize,
         small=options.small,
-        compiler=None if options.no_compile else compiler,
+        # aot_eager traces the step as Inductor would, but generates no code.
+        compiler="aot_eager" if options.small else "inductor",
         chunk=options.chunk,
         limit=options.limit or (90 if gpu else 1800),
         budget=options.budget or (_GPU_BUDGET if gpu else math.inf),

@@ -27,13 +27,22 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def _commit() -> str | None:
-    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+def current_commit(checkout: Path = CHECKOUT) -> str | None:
+    """The commit, with "-dirty" if any file differs from it that is neither a result nor a page."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", *arguments]
+        return subprocess.check_output(command, cwd=checkout, text=True, stderr=subprocess.DEVNULL)
+
     try:
-        done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=True)
+        changed = git("status", "--porcelain", "--", ".", ":!bench/results", ":!docs", ":!*.md")
+        return git("rev-parse", "--short", "HEAD").strip() + "-dirty" * bool(changed)
     except (OSError, subprocess.CalledProcessError):
         return None
-    return done.stdout.strip()
+
+
+def is_clean(commit: str | None) -> bool:
+    return bool(commit and re.fullmatch("[0-9a-f]{7,40}", commit))
 
 
 def collect_environment(device: torch.device) -> Iterator[dict[str, Any]]:
@@ -55,6 +64,6 @@ def collect_environment(device: torch.device) -> Iterator[dict[str, Any]]:
         "device": device.type,
         "device_memory": total_memory(device),
         "versions": versions,
-        "commit": _commit(),
+        "commit": current_commit(),
         "missing_back_ends": sorted(missing(device)),
     }

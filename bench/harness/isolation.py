@@ -43,23 +43,27 @@ def describe_error(error: BaseException) -> str:
     return re.sub(r"(?<![\w.])(?:/[^\s/'\"]+)+/", "", line)[:300]
 
 
-def _run_in_child(pipe: Connection, job: Job, args: tuple[Any, ...]) -> None:
-    os.setpgid(0, 0)  # so that the compilers it starts can be stopped with it
+def run_here(job: Job, args: tuple[Any, ...], keep: Callable[[Any], None]) -> tuple[str, str]:
+    """Runs a job in this process, with `keep` given each value. Returns its status and reason."""
     warnings.filterwarnings("ignore", ".*torch.jit.script")  # raised inside torch.func.jvp
     warnings.filterwarnings("ignore", ".*barely reduced its residual")  # timed fits are short
     try:
         for value in job(*args):
-            pipe.send((None, value))
-        pipe.send((OK, ""))
+            keep(value)
     except Skip as skip:
-        pipe.send((SKIPPED, str(skip)))
+        return SKIPPED, str(skip)
     except Exception as error:
         full = isinstance(error, torch.OutOfMemoryError | MemoryError)
         if full or re.search("can't allocate memory|out of memory", str(error)):
-            pipe.send((OUT_OF_MEMORY, describe_error(error)))
-        else:
-            traceback.print_exc()
-            pipe.send((FAILED, describe_error(error)))
+            return OUT_OF_MEMORY, describe_error(error)
+        traceback.print_exc()
+        return FAILED, describe_error(error)
+    return OK, ""
+
+
+def _run_in_child(pipe: Connection, job: Job, args: tuple[Any, ...]) -> None:
+    os.setpgid(0, 0)  # so that the compilers it starts can be stopped with it
+    pipe.send(run_here(job, args, lambda value: pipe.send((None, value))))
 
 
 class Isolator:

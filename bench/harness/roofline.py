@@ -1,105 +1,124 @@
-"""A roofline-style estimate of a step or a prediction: FLOPs / matmul rate + bytes / bandwidth.
+"""A lower bound on the time of a step or a prediction: its fewest FLOPs at the processor's peak.
 
 A batch has N examples of C outputs, and there are T samples. A step takes k = 2 products with the
 Jacobian, and a prediction k = 1. In multiply-adds, each of which is two FLOPs, F is a forward pass
-and m the share of a layer with p weights. B carries one tangent or cotangent through the network:
-it is the m of each layer whose input depends on a weight, and twice attention's products.
+and m is one product with the derivative of a layer of p weights. B carries one tangent or cotangent
+through the network: it is the m of each layer whose input depends on a weight.
 
     rows and factored   F + C B + the sum over layers of min(C m + k N C T p, k T m)
     streamed            F + k T (B + the sum over layers of m)
 
-The cheaper counts. The bytes are sweeps of the T x P float32 state, where of an embedding only the
-rows looked up count: a prediction reads it, Projection then reads and writes it, and SGD does so
-for the velocity too. Winograd's convolution, steps in blocks and a state in cache can beat this.
+The cheaper counts, and every saving that one of fastlin's schedules could make is taken as made. A
+3 x 3 convolution at stride 1 costs a quarter, as by Winograd's F(4 x 4, 3 x 3). An m leaves out the
+outputs whose cotangent is zero, and F the positions at which they all are. Only products with
+weights count, so attention is free. So is memory traffic: it can overlap with the arithmetic, and
+a block of steps shares one sweep of the state.
 """
 
-import functools
-from collections.abc import Callable, Iterator, Mapping
+import ctypes
+import shutil
+import subprocess
+import tempfile
+import timeit
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
-
-from fastlin._kernels import matmul
 
 from ..workloads.baseline import Inputs
 from ..workloads.cases import Case
-from .measure import has_bfloat16, prepare, seconds
+from .isolation import Skip
 
-_SWEEPS = {"predict": 1, "projection": 3, "step": 5}
+#: Independent multiply-adds on the widest vectors, which never leave the registers.
+_PEAK = """
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#if defined(__aarch64__)
+#define CHAINS 24
+#else
+#define CHAINS 12
+#endif
+typedef float Vector __attribute__((vector_size(4 * LANES)));
+volatile Vector seed, sink;
+extern "C" long flops(long rounds) {
+    Vector sums[CHAINS], a = seed, b = seed;
+    for (int i = 0; i < CHAINS; i++) sums[i] = seed;
+    for (long round = 0; round < rounds; round++) {
+#pragma GCC unroll 24
+        for (int i = 0; i < CHAINS; i++) sums[i] = sums[i] * a + b;
+    }
+    for (int i = 0; i < CHAINS; i++) sink = sums[i];
+    return 2 * LANES * CHAINS * rounds;
+}
+"""
+_ROUNDS = 1 << 20
 
 
 @dataclass(frozen=True)
 class OperationCounts:
-    """The work of one batch, in the terms above.
-
-    `forward` is F, `propagation` is B, and `layers` has each layer's m and p. `columns` counts the
-    columns of the state that the batch touches.
-    """
+    """The work of one batch: `forward` is F, `propagation` is B, and `layers` has each m and p."""
 
     forward: int
     propagation: int
     layers: list[tuple[int, int]]
-    columns: int
 
 
-def measure_rates(device: torch.device, small: bool) -> Iterator[dict[str, float | None]]:
-    """Yields the device's FLOP/s in each dtype and its bytes a second, each the best of many."""
-    prepare(device)
-
-    def best_time(work: Callable[[], object]) -> float:
-        return min(seconds(work, device) for _ in range(8))
-
-    def product(side: int, dtype: torch.dtype) -> float:
-        a, b = torch.randn(2, side, side, device=device).to(dtype)
-        return 2 * side**3 / best_time(functools.partial(matmul, a, b.T))
-
-    sizes = (64,) if small else (1024, 2048, 3072)
-    block = torch.zeros(1 << (16 if small else 28), device=device)
-    native = small or has_bfloat16(device)
-    yield {
-        "float32": max(product(side, torch.float32) for side in sizes),
-        "bfloat16": max(product(side, torch.bfloat16) for side in sizes) if native else None,
-        "bandwidth": 2 * block.nbytes / best_time(lambda: block.add_(1)),
-    }
+def measure_peak() -> Iterator[float]:
+    """Yields the float32 FLOP/s of torch's threads, were each as fast as one core at its best."""
+    if not (compiler := shutil.which("c++")):
+        raise Skip("there is no C++ compiler to measure the processor's peak with")
+    with tempfile.TemporaryDirectory() as folder:
+        library = str(Path(folder, "peak.so"))
+        options = "-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", "-xc++", "-"
+        subprocess.run([compiler, *options, "-o", library], input=_PEAK, text=True, check=True)
+        flops = ctypes.CDLL(library).flops
+    flops.argtypes, flops.restype = [ctypes.c_long], ctypes.c_long
+    least = min(timeit.repeat(lambda: flops(_ROUNDS), number=1, repeat=100))
+    yield torch.get_num_threads() * flops(_ROUNDS) / least
 
 
 def count_operations(model: nn.Module, inputs: Inputs) -> OperationCounts:
-    """Counts the multiply-adds of a forward pass on `inputs`, in all and by layer."""
-    layers, propagated, untouched = [], [], []
-
-    def record_layer(layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
-        weights = layer.weight.numel()
-        if isinstance(layer, nn.Embedding):
-            untouched.append(weights - len(args[0].unique()) * layer.embedding_dim)
-            return
-        channels = output.shape[1 if isinstance(layer, nn.Conv2d) else -1]
-        layers.append((weights * output.numel() // channels, weights))
-        propagated.append(layers[-1][0] * args[0].requires_grad)
-
-    weighted = (m for m in model.modules() if getattr(getattr(m, "weight", None), "ndim", 0) > 1)
-    hooks = [layer.register_forward_hook(record_layer) for layer in weighted]
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+    """Counts the multiply-adds that a batch needs, from one pass forward and one back."""
+    calls: list[tuple[Any, bool, Tensor]] = []
+    hooks = [
+        layer.register_forward_hook(lambda own, x, y: calls.append((own, x[0].requires_grad, y)))
+        for layer in model.modules()
+        if getattr(getattr(layer, "weight", None), "ndim", 0) > 1
+        and not isinstance(layer, nn.Embedding)
+    ]
+    output = model(**inputs).logits if isinstance(inputs, Mapping) else model(inputs)
     for hook in hooks:
         hook.remove()
-    forward = counter.get_total_flops() // 2
-    attention = forward - sum(work for work, _ in layers)
-    columns = sum(p.numel() for p in model.parameters()) - sum(untouched)
-    return OperationCounts(forward, sum(propagated) + 2 * attention, layers, columns)
+    cotangents = torch.autograd.grad(output, [y for *_, y in calls], torch.randn_like(output))
+    forward, propagation, layers = 0, 0, []
+    for (layer, follows_weights, y), cotangent in zip(calls, cotangents, strict=True):
+        convolution = isinstance(layer, nn.Conv2d)
+        axis, weights = 1 if convolution else -1, layer.weight.numel()
+        least = weights * int(cotangent.ne(0).any(axis).sum())
+        if convolution and (layer.kernel_size, layer.stride) == ((3, 3), (1, 1)):
+            least //= 4
+        work = min(least, weights // y.shape[axis] * int(cotangent.count_nonzero()))
+        forward, propagation = forward + least, propagation + work * follows_weights
+        layers.append((work, weights))
+    return OperationCounts(forward, propagation, layers)
 
 
 def count_case(case: Case) -> Iterator[OperationCounts]:
     """Yields the counts for a case whose batches all have one shape."""
     model = case.model(torch.device("cpu"))
-    yield count_operations(model, replace(case, rounds=0).batches(model)[0][0])
+    yield count_operations(model, replace(case, count=1).batches(model)[0][0])
 
 
-def estimate(case: Case, counts: OperationCounts, rates: Mapping[str, float]) -> dict[str, Any]:
-    """The estimated time of a step or a prediction: the "floor" in the results."""
+def floor(case: Case, counts: OperationCounts, peak: float) -> dict[str, Any]:
+    """The least time of a step or a prediction, at `peak` FLOP/s."""
     outputs, products = case.outputs, (1 if case.kind == "predict" else 2) * case.samples
     direct = outputs * counts.propagation + sum(
         min(outputs * work + products * case.batch * outputs * weights, products * work)
@@ -107,11 +126,5 @@ def estimate(case: Case, counts: OperationCounts, rates: Mapping[str, float]) ->
     )
     streamed = products * (counts.propagation + sum(work for work, _ in counts.layers))
     flops = 2 * (counts.forward + min(direct, streamed))
-    moved = _SWEEPS[case.kind] * 4 * case.samples * counts.columns
-    return {
-        "seconds": flops / rates[case.dtype] + moved / rates["bandwidth"],
-        "schedule": "rows and factored" if direct <= streamed else "streamed",
-        "flops": flops,
-        "bytes": moved,
-        "rates": dict(rates),
-    }
+    schedule = "rows and factored" if direct <= streamed else "streamed"
+    return {"seconds": flops / peak, "schedule": schedule, "flops": flops, "peak": peak}

@@ -1,4 +1,4 @@
-"""Runs a suite: its stages, then its cases, saving the results after each."""
+"""Runs a suite: its stages, then its cases, saving the results after each side."""
 
 import sys
 from dataclasses import asdict, dataclass
@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from ..workloads.cases import Case
+from ..workloads.defaults import NETWORKS, language_job, sketch_job
 from ..workloads.kernels import run_kernels
-from . import results
-from .comparison import DISAGREES, Comparison
+from . import results, roofline
+from .comparison import COMPILED, DISAGREES, EAGER, Comparison
 from .environment import collect_environment
 from .gpu_tests import run_gpu_tests
 from .isolation import FAILED, OK, OUT_OF_MEMORY, OUT_OF_TIME, Isolator, Job
-from .roofline import count_case, estimate, measure_rates
 
-#: Seconds for each stage of the GPU suite, which leaves over half its budget for the cases.
-_TEST_LIMIT, _SANITIZER_LIMIT, _KERNEL_LIMIT = 150, 120, 75
+#: Seconds for each stage of the GPU suite.
+_LIMITS = {"tests": 150, "sanitizer": 120, "kernels": 75, "sketch": 45, "language model": 30}
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,14 @@ class Plan:
     """A run's settings. `limit` bounds one side of a case and `budget` the run, in seconds."""
 
     cases: list[Case]
+    sides: tuple[str, ...]
     device: torch.device
     output: Path
+    resume: bool
     gpu_stages: bool
     sanitize: bool
     small: bool
-    compiler: str | None
+    compiler: str
     chunk: int | None
     limit: float
     budget: float
@@ -44,36 +46,29 @@ class Suite:
             preload.append("transformers.models.gpt2.modeling_gpt2")
         self._isolator = Isolator(preload, plan.budget)
         self.results: dict[str, Any] = {"small": plan.small, "stages": {}, "cases": {}}
-        self._floors: dict[str, dict[str, Any]] = {}
+        if plan.resume and plan.output.exists():
+            self.results["stages"] = results.read(plan.output)["stages"]
 
     def run(self) -> None:
-        """Runs everything. Compiling is slow, so the compiled baselines come last."""
+        """Runs everything. Compiling is slow, so it comes last, for the faster rivals first."""
         plan = self._plan
         self._record_environment()
         if plan.gpu_stages:
-            self._stage(
-                "tests", run_gpu_tests, False, limit=plan.budget if plan.small else _TEST_LIMIT
-            )
-            if plan.sanitize:
-                self._stage("sanitizer", run_gpu_tests, True, limit=_SANITIZER_LIMIT)
-            self._stage("kernels", run_kernels, plan.device, plan.small, limit=_KERNEL_LIMIT)
+            self._gpu_stages()
         else:
-            self._stage("rates", measure_rates, plan.device, plan.small, limit=plan.limit)
-        comparisons = [Comparison(c, plan.device, self._isolator, plan.limit) for c in plan.cases]
+            self._stage("peak", roofline.measure_peak)
+        folder = plan.output.with_name(f".{plan.output.stem}_cache")
+        context = plan.device, self._isolator, self.results["environment"], folder
+        comparisons = [Comparison(case, *context) for case in plan.cases]
         for comparison in comparisons:
-            _announce(comparison.case.name)
-            comparison.run_fastlin()
-            comparison.run_torch_func(None, plan.chunk)
-            if comparison.outcomes["fastlin"].status == OK:
-                self._estimate_floor(comparison.case)
-            self._record(comparison)
-        if plan.compiler is not None:
+            self._find_floor(comparison)
+            for side in EAGER:
+                self._side(comparison, side, plan.limit)
+        # In the GPU suite, a compilation may take all the time that is left.
+        limit = plan.budget if plan.gpu_stages else plan.limit
+        for place in range(len(COMPILED)):
             for comparison in comparisons[:1] if plan.small else comparisons:
-                _announce(f"{comparison.case.name}, compiled")
-                # Under a budget, a compilation may take all that is left.
-                limit = plan.budget if plan.gpu_stages else plan.limit
-                comparison.run_torch_func(plan.compiler, plan.chunk, limit)
-                self._record(comparison)
+                self._side(comparison, comparison.compiled_by_promise()[place], limit)
 
     @property
     def passed(self) -> bool:
@@ -81,18 +76,16 @@ class Suite:
 
         torch.compile's failures are only recorded.
         """
-        stages = self.results["stages"]
-        ours = {record["sides"]["fastlin"]["status"] for record in self.results["cases"].values()}
-        if OUT_OF_TIME in ours and OK not in ours:
+        stages, cases = self.results["stages"], self.results["cases"].values()
+        ours = {r["sides"]["fastlin"]["status"] for r in cases if "fastlin" in r["sides"]}
+        if OUT_OF_MEMORY in ours or (OUT_OF_TIME in ours and OK not in ours):
             return False
         if any(stage["status"] in (OUT_OF_TIME, OUT_OF_MEMORY) for stage in stages.values()):
             return False
         parts = [*stages.values(), *stages.get("kernels", {}).get("values", ())]
-        for record in self.results["cases"].values():
-            if record["sides"]["fastlin"]["status"] == OUT_OF_MEMORY:
-                return False
+        for record in cases:
             for name, side in record["sides"].items():
-                if name != "compiled" or side["status"] == DISAGREES:
+                if name not in COMPILED or side["status"] == DISAGREES:
                     parts.append(side)
         return all(part["status"] not in (FAILED, DISAGREES) for part in parts)
 
@@ -105,27 +98,43 @@ class Suite:
             raise SystemExit(f"cannot run on {self._plan.device}: {outcome.reason}")
         self.results["environment"] = outcome.values[0]
 
-    def _stage(self, name: str, job: Job, *args: Any, limit: float) -> None:
+    def _gpu_stages(self) -> None:
+        device, small, network = self._plan.device, self._plan.small, NETWORKS["gpt2"]
+        self._stage("tests", run_gpu_tests, False)
+        if self._plan.sanitize:
+            self._stage("sanitizer", run_gpu_tests, True)
+        self._stage("kernels", run_kernels, device, small)
+        self._stage("sketch", sketch_job, network.shrunk() if small else network, device, small)
+        self._stage("language model", language_job, device, small)
+
+    def _stage(self, name: str, job: Job, *args: Any) -> None:
+        plan, stages = self._plan, self.results["stages"]
+        if stages.get(name, {}).get("status") == OK:
+            return
         _announce(name)
-        self.results["stages"][name] = asdict(self._isolator.run(job, *args, limit=limit))
-        self._save()
+        limit = plan.budget if plan.small else _LIMITS.get(name, plan.limit)
+        stages[name] = asdict(self._isolator.run(job, *args, limit=limit))
+        results.add(plan.output, self.results)
 
-    def _estimate_floor(self, case: Case) -> None:
-        rates = self.results["stages"].get("rates", {}).get("values")
-        if rates and case.timed != "fit" and case.shapes == 1:
-            outcome = self._isolator.run(count_case, case, limit=self._plan.limit)
+    def _find_floor(self, comparison: Comparison) -> None:
+        case, peak = comparison.case, self.results["stages"].get("peak", {}).get("values")
+        applies = case.kind != "fit" and case.dtype == "float32" and not case.lengths_vary
+        if peak and applies and self._plan.device.type == "cpu" and not comparison.progress.floor:
+            outcome = self._isolator.run(roofline.count_case, case, limit=self._plan.limit)
             if outcome.status == OK:
-                self._floors[case.name] = estimate(case, outcome.values[0], rates[0])
+                comparison.progress.floor = roofline.floor(case, outcome.values[0], peak[0])
 
-    def _record(self, comparison: Comparison) -> None:
-        """Saves a case with its own environment, since a file may gather several runs."""
-        name = comparison.case.name
-        context = {"floor": self._floors.get(name), "environment": self.results["environment"]}
-        self.results["cases"][name] = comparison.record() | context
-        self._save()
-
-    def _save(self) -> None:
-        results.add(self._plan.output, self.results)
+    def _side(self, comparison: Comparison, side: str, limit: float) -> None:
+        """Runs a side if it is wanted, and saves the case. A spent budget replaces no result."""
+        plan, name = self._plan, comparison.case.name
+        if side not in plan.sides:
+            return
+        spent = self._isolator.seconds_left <= 0
+        if not (comparison.is_done(side) and (plan.resume or spent)):
+            _announce(f"{name}, {side}")
+            comparison.run(side, limit, plan.compiler, plan.chunk)
+        self.results["cases"][name] = comparison.record()
+        results.add(plan.output, self.results)
 
 
 def _announce(what: str) -> None:

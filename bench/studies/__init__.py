@@ -9,6 +9,7 @@ STUDIES = {
     "closeness": "time and memory against closeness to the exact posterior",
     "intervals": "coverage without held-out data, beside laplace-torch",
     "tokens": "language models: the cost of a fit and a score, and what the scores find",
+    "imdb": "a sentiment head on GPT-2: which scores find its mistakes",
     "serving": "one input through predict and through module(), in forward passes",
     "updating": "adding one point, against a refit",
     "optimisation": "Bayesian optimisation, beside random search and a Gaussian process",

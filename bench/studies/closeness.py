@@ -1,7 +1,10 @@
 """Time and memory against closeness to the exact posterior, for solvers and for laplace-torch.
 
 Every method is given the same Gaussian process over a CNN's logits: that of the prior and the noise
-which fastlin's default chooses. Its variances on test images are compared with the dense ones.
+which fastlin's default chooses. Its variances on test images are compared with the dense ones. The
+CNN has 20,522 weights, is trained on 800 FashionMNIST images, and is tested on 200. That noise is
+the least which the default's width resolves, and a smaller one needs a wider sketch. laplace-torch
+runs as a regression on the network's own logits.
 """
 
 import argparse
@@ -22,7 +25,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fastlin
 
-from ..harness.environment import CHECKOUT, RESULTS, collect_environment
+from ..harness.environment import RESULTS, collect_environment
 from ..harness.isolation import OK, Isolator
 from ..harness.measure import held_memory, peak_memory, seconds
 
@@ -161,42 +164,14 @@ def closeness(variance: Any, exact: Any) -> dict[str, float]:
     }
 
 
-def draw(rows: list[dict[str, Any]], path: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
-
-    figure = Figure((11, 4.6), layout="constrained")
-    axes = figure.subplots(1, 2, sharey=True)
-    costs = ("seconds", 1, "seconds to fit and predict"), ("memory_added", 1e6, "memory added, MB")
-    for ax, (key, unit, label) in zip(axes, costs, strict=True):
-        for family in METHODS:
-            own = [row for row in rows if row["family"] == family]
-            points = [(row[key] / unit, 100 * (row["factor"] - 1)) for row in own]
-            ax.plot(*zip(*points, strict=True), "o-", linewidth=0.8, label=family)
-            for place, (row, point) in enumerate(zip(own, points, strict=True)):
-                offset = 5, -9 if place == 1 and len(own) > 2 else 3
-                ax.annotate(row["setting"], point, offset, textcoords="offset points", fontsize=7.5)
-        ax.set(xscale="log", yscale="log", xlabel=label)
-        ax.margins(0.25, 0.1)
-        ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
-        ax.xaxis.set_minor_formatter(NullFormatter())
-        ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}%"))
-        ax.spines[["top", "right"]].set_visible(False)
-    axes[0].set_ylabel("typical gap to the exact variance (lower is closer)")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
-    figure.savefig(path, dpi=100)
-
-
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench study closeness", description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with fashion_mnist.npz")
     parser.add_argument("--small", action="store_true", help="a smoke test, on very little data")
     parser.add_argument("--output", type=Path, help="the JSON file; default: in bench/results")
-    parser.add_argument("--chart", type=Path, help="the picture; default: docs/closeness.png")
     options = parser.parse_args(argv)
-    if options.small and not (options.output and options.chart):
-        parser.error("--small needs --output and --chart, so that it does not replace real results")
+    if options.small and not options.output:
+        parser.error("--small needs --output, so that it does not replace real results")
     isolator = Isolator([__name__, "laplace"], math.inf)
 
     def run(job: Callable[..., Iterator[Any]], *args: Any) -> Any:
@@ -217,5 +192,4 @@ def main(argv: list[str] | None = None) -> int:
     results |= {"prior_std": problem.prior_std, "noise_std": problem.noise_std}
     output = options.output or RESULTS / "cpu-closeness.json"
     output.write_text(json.dumps(results, indent=1) + "\n")
-    draw(rows, options.chart or CHECKOUT / "docs" / "closeness.png")
     return 0

@@ -1,17 +1,20 @@
 """Time `fastlin.compat`'s train beside `fastlin.fit` on the same job.
 
 compat must draw its noise from torch's global generator, so that is timed apart. The two sides take
-turns, so that a drift in the machine's speed falls on both.
+turns, so that a drift in the machine's speed falls on both. On a small full-batch regression, train
+is also timed with `verbose=True`, whose bar is drawn into memory.
 """
 
 import argparse
+import io
 import json
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -32,15 +35,16 @@ from ..workloads.cases import CASES, MOMENTUM, PRIOR_STD, SEED, Case
 JOBS = {
     case.name: case
     for case in (
-        replace(CASES["mlp"], name="mlp-full-batch", batch=500, rounds=0, epochs=2000),
-        replace(CASES["mlp"], rounds=30, epochs=10),
-        replace(CASES["lenet"], rounds=10, epochs=2),
-        replace(CASES["resnet18-10"], rounds=1, epochs=2),
+        CASES["toy"],
+        replace(CASES["mlp"], name="mlp-full-batch", batch=500, count=1, epochs=2000),
+        replace(CASES["mlp"], count=31, epochs=10),
+        replace(CASES["lenet"], count=11, epochs=2),
+        replace(CASES["resnet18-10"], count=2, epochs=2),
         replace(
-            CASES["resnet18-10"], name="resnet18-last", params="last_layer", rounds=32, epochs=10
+            CASES["resnet18-10"], name="resnet18-last", params="last_layer", count=32, epochs=10
         ),
-        replace(CASES["gpt2-last"], rounds=32),
-        replace(CASES["gpt2-full"], rounds=1, epochs=2),
+        replace(CASES["gpt2-last"], count=32),
+        replace(CASES["gpt2-full"], count=2, epochs=2),
     )
 }
 
@@ -61,7 +65,7 @@ def _timed(owner: Any, name: str, device: torch.device) -> Iterator[list[float]]
 
 def _fit_and_train(
     case: Case, device: torch.device
-) -> tuple[Callable[[], object], Callable[[], object]]:
+) -> tuple[Callable[[], object], Callable[..., object]]:
     """fit and compat's train, on one data set. compat leaves out the last layer's bias."""
     model = case.model(device)
     batches = case.batches(model)
@@ -87,18 +91,26 @@ def _fit_and_train(
     few = TensorDataset(*data[: 2 * case.batch])
     lr = fit(few, 1, fastlin.SGD(momentum=MOMENTUM, epochs=1)).report.lr
 
-    def train() -> object:
+    def train(verbose: bool = False) -> object:
         kind = "DNN" if case.params == "all" else "LL"
         posterior = LinearSampling.Posterior(model, kind, case.task)
-        return posterior.train(data, case.batch, PRIOR_STD, case.samples, case.epochs, lr, MOMENTUM)
+        settings = case.batch, PRIOR_STD, case.samples, case.epochs, lr, MOMENTUM
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            return posterior.train(data, *settings, verbose=verbose)
 
     return lambda: fit(data, case.samples, fastlin.SGD(lr, MOMENTUM, case.epochs)), train
 
 
 def measure(case: Case, device: torch.device, repeats: int) -> dict[str, Any]:
-    """Times both sides in turns. `ratio` is the median of compat's time over fit's, less noise."""
+    """Times the sides in turns, less noise.
+
+    `ratio` is the median of compat's time over fit's, and `verbose_ratio` of its time with
+    `verbose=True` over that without.
+    """
     fit, train = _fit_and_train(case, device)
     sides = {"fit": (fit, _kernels, "fill_normal"), "compat": (train, Sampler, "_prior")}
+    if case.count == 1:
+        sides["verbose"] = partial(train, verbose=True), Sampler, "_prior"
     figures: dict[str, Any] = {side: {"seconds": [], "noise_seconds": []} for side in sides}
     for _ in range(repeats):
         for side, (work, owner, drawing) in sides.items():
@@ -106,8 +118,13 @@ def measure(case: Case, device: torch.device, repeats: int) -> dict[str, Any]:
                 total = seconds(work, device)
             figures[side]["seconds"].append(total - sum(noise))
             figures[side]["noise_seconds"].append(sum(noise))
-    turns = zip(figures["compat"]["seconds"], figures["fit"]["seconds"], strict=True)
-    return {"case": asdict(case), **figures, "ratio": statistics.median(a / b for a, b in turns)}
+
+    def ratio(side: str, other: str) -> float:
+        turns = zip(figures[side]["seconds"], figures[other]["seconds"], strict=True)
+        return statistics.median(a / b for a, b in turns)
+
+    verbose = {"verbose_ratio": ratio("verbose", "compat")} if "verbose" in sides else {}
+    return {"case": asdict(case), **figures, "ratio": ratio("compat", "fit"), **verbose}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -133,7 +150,7 @@ def main(argv: list[str] | None = None) -> None:
         "cases": {},
     }
 
-    print(f"{'case':<16}{'fit':>9}{'noise':>9}{'compat':>9}{'noise':>9}{'ratio':>7}")
+    print(f"{'case':<16}{'fit':>9}{'noise':>9}{'compat':>9}{'noise':>9}{'ratio':>7}{'verbose':>9}")
     for name in options.cases or JOBS:
         case = JOBS[name].shrunk() if options.small else JOBS[name]
         with warnings.catch_warnings():  # these runs are too short to converge
@@ -141,5 +158,6 @@ def main(argv: list[str] | None = None) -> None:
             results["cases"][name] = figures = measure(case, device, options.repeats)
         output.write_text(json.dumps(results, indent=1) + "\n")
         times = (statistics.median(t) for side in ("fit", "compat") for t in figures[side].values())
-        print(f"{name:<16}{''.join(f'{t:9.3f}' for t in times)}{figures['ratio']:7.2f}")
+        verbose = f"{figures['verbose_ratio']:9.2f}" if "verbose" in figures else ""
+        print(f"{name:<16}{''.join(f'{t:9.3f}' for t in times)}{figures['ratio']:7.2f}{verbose}")
     print(f"\nSeconds. Written to {output}")

@@ -1,4 +1,9 @@
-"""Time laplace-torch and curvlinops, each as it comes and with fastlin as its back end."""
+"""Time laplace-torch and curvlinops, each as it comes and with fastlin as its back end.
+
+Each time is the median of five calls, after a first whose results are compared. The MLP has 3,753
+parameters and the CNN 666. The transformer has 2 layers of width 64, and reads 4 batches of 16 x 64
+tokens; for curvlinops its attention is unfused. "posterior" sets FastlinLaplace beside "full".
+"""
 
 import argparse
 import importlib.metadata

@@ -1,4 +1,9 @@
-"""Coverage of the 90% interval with no held-out data, beside laplace-torch's full posterior."""
+"""Coverage of the 90% interval with no held-out data, beside laplace-torch's full posterior.
+
+Each set has eight networks: one hidden layer of 50 or two of 64, tanh or ReLU, with and without
+weight decay. A quarter of the rows are for testing: at random or, to extrapolate, those with the
+largest first column. The RMSE ratio is the posterior mean's over the network's own.
+"""
 
 import math
 from collections.abc import Sequence

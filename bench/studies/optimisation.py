@@ -1,4 +1,9 @@
-"""Bayesian optimisation with a network and fastlin, beside BoTorch's own GP and random search."""
+"""Bayesian optimisation with a network and fastlin, beside BoTorch's own GP and random search.
+
+Both models choose four points a round by qLogEI, from the same initial points: 60 evaluations in
+all on Branin, and 80 on Hartmann-6. Each round trains a new network, with two tanh layers of 50,
+and fastlin has its defaults.
+"""
 
 import argparse
 import warnings

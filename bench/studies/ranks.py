@@ -1,4 +1,7 @@
-"""One single-threaded rank against several, over gloo on loopback."""
+"""One single-threaded rank against several, over gloo on loopback.
+
+The job is a whole fit of a CIFAR ResNet-18 with 100 classes, and the ranks' samples must agree.
+"""
 
 import argparse
 import json

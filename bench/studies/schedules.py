@@ -1,8 +1,12 @@
-"""Time a step under the planner's choice, and under each schedule alone."""
+"""Time a step under the planner's choice, and under each schedule alone.
+
+A step is the mean of those after the first, by fastlin's own report.
+"""
 
 import argparse
 import json
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -37,11 +41,11 @@ def run_steps(case: Case, device: torch.device, schedule: str) -> Iterator[dict[
     """
     model, _ = jobs.set_up(case, device)
     batches = case.batches(model)
-    case = replace(case, lr=case.lr or jobs.learning_rate(case, model, batches))
+    case = replace(case, lr=case.lr or next(jobs.learning_rate(case, device)))
     with only_schedules(*ALL_SCHEDULES if schedule == CHOSEN else [schedule]):
         posterior = jobs.fit_case(case, model, batches)
     yield {
-        "seconds": jobs.step_figures(case, posterior.report.step_seconds, mean=True)["seconds"],
+        "seconds": statistics.fmean(posterior.report.step_seconds[1:]),
         "lr": case.lr,
         "residual": posterior.report.residuals[0],
         "plan": posterior.explain(),

@@ -1,6 +1,9 @@
 """The accuracy of fastlin.stable against a Gaussian process and the NNGP, on functions with jumps.
 
-No setting is tuned. Each repeat redraws the noise, and in ten dimensions the inputs too.
+No setting is tuned. Each repeat redraws the noise, and in ten dimensions the inputs too. Test
+targets have noise as well. Coverage and width are those of the 90% interval. The stable models run
+one chain. The Gaussian process has a constant mean and a squared-exponential kernel, and the NNGP
+is the deep kernel at alpha = 2; both are fitted by maximum likelihood.
 """
 
 import argparse

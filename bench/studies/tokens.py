@@ -1,4 +1,9 @@
-"""Language models: what a fit and a score cost, and what each score finds."""
+"""Language models: what a fit and a score cost, and what each score finds.
+
+The fit is on IMDB reviews of up to 128 tokens. LoRA's adapters have rank 8, and are small and
+random. Other kinds of text are set against held-out reviews by their mean score. log_prob and
+variance see the true token, so they are no fair rivals at finding wrong ones.
+"""
 
 import argparse
 import json

@@ -1,4 +1,8 @@
-"""Adding one point to a regression's posterior, against a refit at the same scales."""
+"""Adding one point to a regression's posterior, against a refit at the same scales.
+
+300 points are added one at a time to 10,000, with an 8-128-128-1 MLP. The mean includes the
+decompositions, which are the slowest updates.
+"""
 
 import argparse
 import json

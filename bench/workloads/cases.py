@@ -6,59 +6,54 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from . import models
+from . import models, reviews
 from .baseline import Inputs
 
 SEED, PRIOR_STD, MOMENTUM = 0, 0.01, 0.9
 
-#: GPT-2 token counts of 5,000 IMDB training reviews at the quantiles 1/32, 3/32, ..., 31/32. They
-#: are grouped so that the longest of each batch follows the longest of four random reviews.
-IMDB_LENGTHS = (
-    (255, 67, 152, 210),
-    (384, 109, 176, 288),
-    (576, 140, 192, 330),
-    (867, 163, 230, 458),
-)
-
 _NAMES = {
-    "gpt2": "GPT-2 124M",
+    "gpt2": "GPT-2",
     "resnet18": "ResNet-18",
     "resnet50": "ResNet-50",
     "lenet": "LeNet-5",
     "mlp": "MLP",
-    "toy": "Cubic regression,",
-    "head": "Linear head,",
+    "toy": "Cubic",
+    "head": "Head",
 }
+#: How many times shorter a smoke test's texts are.
+_SHORTER = 32
 
 Batch = tuple[Inputs, Tensor | None]
 
 
 @dataclass(frozen=True)
 class Case:
-    """One benchmark: a model, its batches and what is timed, which `kind` names.
+    """One benchmark: a model, `count` batches, and the job on them that `kind` names.
 
-    A round is one batch of each shape. For "step", "projection" and "predict", one round warms up
-    and `rounds` more are timed. For "fit" and "stream", `rounds` rounds are the data, and a whole
-    fit of `epochs` epochs is timed. Without `lr`, fastlin finds the rate. `memory` is its budget,
-    in bytes. `twin` names the same job in another dtype, with whose baseline this one is compared
-    as well.
+    A job has a size. For "step" (one epoch of SGD) and "predict" that is its batches, and for "fit"
+    its epochs. Each side runs the whole job and one of size `short`, `repeats` times; the rivals in
+    `slow` run the two `slow_sizes` instead. Without `tokens`, GPT-2's texts have IMDB's lengths,
+    padded to a multiple of `pad_to`. Without `lr`, fastlin finds one beforehand.
     """
 
     name: str
     architecture: str
     outputs: int
     batch: int
-    rounds: int
-    lengths: tuple[tuple[int, ...], ...] = ()
+    count: int
+    short: int
+    kind: Literal["step", "predict", "fit"] = "step"
+    repeats: int = 1
+    slow: tuple[str, ...] = ()
+    slow_sizes: tuple[int, int] = (1, 2)
+    tokens: int | None = None
+    pad_to: int = 1
     params: str = "all"
     epochs: int = 1
-    kind: Literal["step", "projection", "predict", "fit", "stream"] = "step"
     samples: int = 10
     dtype: str = "float32"
     prior_std: float = PRIOR_STD
     lr: float | None = None
-    memory: int | None = None
-    twin: str | None = None
     small: bool = False
 
     @property
@@ -66,34 +61,30 @@ class Case:
         return "regression" if self.architecture in ("mlp", "toy") else "classification"
 
     @property
-    def timed(self) -> str:
-        return {"projection": "step", "stream": "fit"}.get(self.kind, self.kind)
+    def size(self) -> int:
+        return self.epochs if self.kind == "fit" else self.count
+
+    @property
+    def lengths_vary(self) -> bool:
+        return self.architecture == "gpt2" and self.tokens is None
+
+    def sizes(self, side: str) -> tuple[int, int]:
+        """The sizes of the two jobs that fastlin, or the rival `side`, is timed on."""
+        return self.slow_sizes if side in self.slow else (self.short, self.size)
 
     @property
     def title(self) -> str:
-        """The case's name in tables. It follows the settings, which options may change."""
-        size = f"batch {self.batch}"
-        if self.lengths:
-            size = f"{self.batch} x {self.lengths[0][0]} tokens" if self.shapes == 1 else "reviews"
-        fit = f"{self.epochs:,}-epoch fit"
-        if self.architecture == "toy":
-            parts = [f"{fit}, full batch"]
-        elif self.kind == "stream":
-            parts = [f"{fit}, {self.rounds * self.batch:,} features, {self.outputs:,} classes"]
-        elif self.kind == "fit":
-            parts = [f"last layer, {fit}, {self.rounds * self.shapes} batches of {size}"]
-        else:
-            work = {"step": "step", "projection": "Projection step", "predict": "prediction"}
-            classes = [f"{self.outputs} classes"] * self.architecture.startswith("resnet")
-            parts = [work[self.kind], *classes, size]
+        """The case's name in tables."""
+        head = self.architecture == "gpt2" and self.params == "last_layer"
+        parts = [
+            _NAMES[self.architecture] + " head" * head + " prediction" * (self.kind == "predict")
+        ]
+        if self.architecture.startswith(("resnet", "head")):
+            parts.append(f"{self.outputs:,} classes")
+        if self.lengths_vary:
+            parts.append("IMDB" + f" padded to {self.pad_to}" * (self.pad_to > 1))
         parts += [f"T = {self.samples}"] * (self.samples != 10)
-        parts += [self.dtype] * (self.dtype != "float32")
-        return f"{_NAMES[self.architecture]} {', '.join(parts)}"
-
-    @property
-    def shapes(self) -> int:
-        """The number of batches in a round."""
-        return max(1, len(self.lengths))
+        return ", ".join(parts + [self.dtype] * (self.dtype != "float32"))
 
     def shrunk(self) -> "Case":
         """The same case on a tiny model and little data."""
@@ -101,8 +92,12 @@ class Case:
             self,
             small=True,
             batch=min(self.batch, 4),
-            rounds=2,
-            lengths=tuple(tuple(2 + n // 32 for n in batch) for batch in self.lengths[:2]),
+            count=min(self.count, 3),
+            short=min(self.short, 1 if self.kind == "fit" else 2),
+            repeats=1,
+            slow_sizes=(1, 2),
+            tokens=self.tokens and max(2, self.tokens // _SHORTER),
+            pad_to=max(1, self.pad_to // 8),
             epochs=min(self.epochs, 2),
             samples=min(self.samples, 2),
         )
@@ -123,17 +118,14 @@ class Case:
             model = models.mlp() if self.architecture == "mlp" else models.toy()
         return model.to(device).eval()
 
-    def batches(self, model: nn.Module) -> list[Batch]:
+    def batches(self, model: Any) -> list[Batch]:
         """Distinct batches on the model's device, the same at every call."""
         generator = torch.Generator().manual_seed(SEED)
         device = next(model.parameters()).device
-        rounds = self.rounds + (self.params == "all")
+        numbers = range(self.count)
         if self.architecture == "gpt2":
-            config: Any = model.config
-            return [
-                (_reviews(lengths, config.pad_token_id, generator, device), None)
-                for lengths in self.lengths * rounds
-            ]
+            texts = (self._text(n, model.config.pad_token_id, generator) for n in numbers)
+            return [({name: x.to(device) for name, x in text.items()}, None) for text in texts]
 
         def draw(*shape: int) -> Tensor:
             return torch.randn(self.batch, *shape, generator=generator).to(device)
@@ -143,63 +135,57 @@ class Case:
             x[::2] *= -1
             return [(x, x**3 + 3 * draw(1))]
         if self.architecture == "mlp":
-            return [(draw(9), draw(1)) for _ in range(rounds)]
+            return [(draw(9), draw(1)) for _ in numbers]
+        if self.architecture == "head":
+            # Positive, as after a ReLU. Centred features would let a fit drive every offset to
+            # zero, where a wrong program agrees with a right one.
+            return [(draw(model.in_features).abs(), None) for _ in numbers]
         image = (1, 28, 28) if self.architecture == "lenet" else (3, 32, 32)
-        return [(draw(*image), None) for _ in range(rounds)]
+        return [(draw(*image), None) for _ in numbers]
+
+    def _text(self, number: int, pad: int, generator: torch.Generator) -> dict[str, Tensor]:
+        if self.tokens:
+            return {"input_ids": torch.randint(pad, (self.batch, self.tokens), generator=generator)}
+        lengths = reviews.imdb_lengths(number, self.batch)
+        lengths = [2 + n // _SHORTER for n in lengths] if self.small else lengths
+        return reviews.padded(lengths, self.pad_to, pad, generator)
 
 
-def _reviews(
-    lengths: tuple[int, ...], pad: int, generator: torch.Generator, device: torch.device
-) -> Inputs:
-    """Random tokens, padded on the left to the longest of `lengths`."""
-    longest = max(lengths)
-    ids = torch.randint(pad, (len(lengths), longest), generator=generator).to(device)
-    if min(lengths) == longest:
-        return {"input_ids": ids}
-    mask = (torch.arange(longest, 0, -1) <= torch.tensor(lengths)[:, None]).to(device)
-    return {"input_ids": ids.masked_fill(~mask, pad), "attention_mask": mask.long()}
-
-
-_GPT2_FULL = Case("gpt2-full", "gpt2", 2, 4, 2, ((256,) * 4,))
-_GPT2_LAST = Case("gpt2-last", "gpt2", 2, 4, 8, ((128,) * 4,), "last_layer", 10, "fit")
-_MLP = Case("mlp", "mlp", 1, 200, 300)
-_LENET = Case("lenet", "lenet", 10, 152, 60)
-_RESNET = Case("resnet18-10", "resnet18", 10, 32, 3)
+_BOTH = "usual", "expert"
+_GPT2 = Case("gpt2-full", "gpt2", 2, 4, 8, 2, tokens=256, slow=("usual",))
+_RESNET = Case("resnet18-10", "resnet18", 10, 32, 6, 2, slow=_BOTH)
+_LAST = Case("gpt2-last", "gpt2", 2, 4, 8, 1, "fit", tokens=128, params="last_layer", epochs=10)
 _CPU = [
-    _MLP,
-    replace(_MLP, name="mlp-t1", samples=1),
-    replace(_MLP, name="mlp-b1", batch=1),
-    _LENET,
-    replace(_LENET, name="lenet-t1", samples=1, rounds=100),
-    replace(_LENET, name="lenet-b1", batch=1, rounds=300),
+    _GPT2,
+    Case("mlp", "mlp", 1, 200, 192, 64, repeats=3),
+    Case("lenet", "lenet", 10, 152, 32, 8, repeats=3, slow=("expert",), slow_sizes=(2, 8)),
     _RESNET,
-    replace(_RESNET, name="resnet18-10-t1", samples=1, rounds=6),
-    replace(_RESNET, name="resnet18-10-b1", batch=1, rounds=24),
     replace(_RESNET, name="resnet18-100", outputs=100),
-    Case("toy", "toy", 1, 20, 1, epochs=5000, kind="fit", prior_std=1.0, lr=1e-3),
-    # The features take 819 MB, and the offsets and velocities 164 MB.
-    Case("features", "head", 1000, 250, 400, (), "last_layer", 2, "stream", memory=500_000_000),
-    _GPT2_LAST,
-    _GPT2_FULL,
-    replace(_GPT2_FULL, name="gpt2-bfloat16", dtype="bfloat16", twin=_GPT2_FULL.name),
-    replace(_GPT2_FULL, name="gpt2-projection", kind="projection"),
-    replace(_GPT2_FULL, name="gpt2-predict", kind="predict"),
+    replace(_GPT2, name="gpt2-predict", kind="predict", count=4),
+    _LAST,
+    Case("toy", "toy", 1, 20, 1, 50, "fit", epochs=5000, prior_std=1.0, lr=1e-3),
+    Case("features", "head", 1000, 250, 32, 1, "fit", params="last_layer", epochs=3),
 ]
 
-_GPU_MODELS = [
-    replace(_GPT2_FULL, name="gpt2-256", rounds=5),
-    replace(_GPT2_FULL, name="imdb-full", lengths=IMDB_LENGTHS),
-    replace(_GPT2_LAST, name="imdb-last", lengths=IMDB_LENGTHS, rounds=8),
-    Case("resnet50-10", "resnet50", 10, 32, 3),
-    Case("resnet50-100", "resnet50", 100, 32, 3),
+_IMDB = Case("imdb", "gpt2", 2, 4, 80, 16, slow=_BOTH, slow_sizes=(8, 16))
+# Long enough for most of its 16 shapes to have come four times before the short job ends.
+_IMDB_64 = replace(_IMDB, name="imdb-64", pad_to=64, count=192, short=64)
+_RESNET50 = Case("resnet50-10", "resnet50", 10, 32, 24, 8, slow=("expert",), slow_sizes=(2, 8))
+_FIRST = [
+    replace(_GPT2, name="gpt2-256", count=32, short=8, slow_sizes=(2, 8)),
+    _IMDB,
+    replace(_IMDB, name="imdb-predict", kind="predict"),
+    _IMDB_64,
+    _RESNET50,
 ]
 _GPU = [
-    replace(case, name=f"{case.name}-t{samples}-{dtype}", samples=samples, dtype=dtype)
-    for samples, cases in ((10, _GPU_MODELS), (100, _GPU_MODELS[1:]))
-    for case in cases
-    for dtype in ("float32", "bfloat16")
+    *_FIRST,
+    *(replace(case, name=f"{case.name}-bfloat16", dtype="bfloat16") for case in _FIRST),
+    replace(_RESNET50, name="resnet50-100", outputs=100),
+    replace(_LAST, name="imdb-last", tokens=None, count=32),
+    replace(_RESNET50, name="resnet50-10-t100", samples=100, slow=_BOTH),
 ]
 
-#: Each suite's cases in running order. A time budget drops the last ones first.
+#: Each suite's cases, the most important first, since a time budget drops the last ones.
 SUITES = {"cpu": _CPU, "gpu": _GPU}
 CASES = {case.name: case for case in _CPU + _GPU}

@@ -75,15 +75,15 @@ def resnet(stages: Sequence[int], bottleneck: bool, classes: int, small: bool) -
     return nn.Sequential(*layers, *head)
 
 
-def gpt2(classes: int, small: bool) -> nn.Module:
-    """GPT-2 124M with a classification head. The last token of the vocabulary pads."""
-    from transformers import GPT2Config, GPT2ForSequenceClassification
+def gpt2(classes: int | None, small: bool) -> nn.Module:
+    """GPT-2 124M as a classifier, or without `classes` a language model. Its last token pads."""
+    from transformers import GPT2Config, GPT2ForSequenceClassification, GPT2LMHeadModel
 
     config = GPT2Config(use_cache=False)
     if small:
         config.update({"n_layer": 2, "n_embd": 32, "n_head": 2, "n_positions": 64})
         config.vocab_size = 101
     config.pad_token_id = config.bos_token_id = config.eos_token_id = config.vocab_size - 1
-    config.num_labels = classes
-    model: nn.Module = GPT2ForSequenceClassification(config)
+    config.num_labels = classes or config.num_labels
+    model: nn.Module = (GPT2ForSequenceClassification if classes else GPT2LMHeadModel)(config)
     return model

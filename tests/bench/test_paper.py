@@ -5,7 +5,6 @@ import dataclasses
 import importlib.util
 import json
 import math
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -18,12 +17,9 @@ from bench.studies.paper import (
     networks,
     pictures,
     projection,
-    tables,
     training,
     uci,
 )
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
@@ -117,11 +113,3 @@ def test_pictures(tmp_path):
     pictures.main(["--small", "--output", str(tmp_path)])
     for name in ("cubic", "islands", "moons", "diagnostics"):
         assert len(Image.open(tmp_path / f"{name}.png").getcolors()) > 20
-
-
-@pytest.mark.parametrize("name", ["uci", "lenet", "resnet9"])
-def test_the_manual_shows_the_recorded_results(name):
-    sets = json.loads((ROOT / "bench" / "results" / f"paper-{name}.json").read_text())["sets"]
-    page = (ROOT / "docs" / "experiments.md").read_text(encoding="utf-8")
-    for table in (tables.uci if name == "uci" else tables.images)(sets).split("\n\n"):
-        assert table in page

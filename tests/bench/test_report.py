@@ -1,6 +1,8 @@
-"""The results file, and the table and chart that are made from it."""
+"""The results files, and the tables and charts that are made from them."""
 
 import json
+import shutil
+import subprocess
 from dataclasses import asdict
 
 import pytest
@@ -8,25 +10,25 @@ import pytest
 from bench import report
 from bench.__main__ import parse
 from bench.harness import results
+from bench.harness.environment import RESULTS, current_commit, is_clean
+from bench.report import charts, suite
 from bench.workloads.cases import CASES, SUITES
 
-MACHINE = {"cpu": "Z80", "gpu": None, "threads": 2, "device": "cpu", "versions": {"torch": "2.11"}}
-RATES = {"float32": 3e11, "bfloat16": None, "bandwidth": 4e10}
+MACHINE = {"cpu": "Z80", "gpu": None, "threads": 2, "device": "cpu", "commit": "abc1234"}
+MACHINE["versions"] = {"torch": "2.11"}
 
 
-def record(name, floor=None, date="Monday", **times):
-    """Each side is its seconds, or its whole record."""
-    ok = {"status": "ok", "peak_memory": 2e9}
-    sides = {k: ok | (v if isinstance(v, dict) else {"seconds": v}) for k, v in times.items()}
-    timed = [side for side in sides if side != "fastlin" and "seconds" in sides[side]]
-    baseline = min(timed, key=lambda side: sides[side]["seconds"], default=None)
+def side(step, job, **others):
+    figures = {"step_seconds": step, "job_seconds": job, "extrapolated": False}
+    return {"status": "ok", "peak_memory": 2e9, **figures, **others}
+
+
+def record(name, floor=None, date="Monday", **sides):
     return {
         "title": CASES[name].title,
         "case": asdict(CASES[name]),
-        "sides": sides,
-        "baseline": baseline,
-        "speed_up": baseline and sides[baseline]["seconds"] / sides["fastlin"]["seconds"],
-        "floor": floor and {"seconds": floor, "rates": RATES},
+        "sides": {key.replace("_", "-"): value for key, value in sides.items()},
+        "floor": floor and {"seconds": floor},
         "environment": MACHINE | {"date": date},
     }
 
@@ -36,99 +38,159 @@ def run(*records):
     return {"small": False, "stages": {}, "environment": MACHINE, "cases": cases}
 
 
+SKIPPED = {"status": "skipped", "reason": "too many FLOPs"}
 RUN = run(
-    record("mlp", 0.0015, fastlin=0.004, eager=0.013, compiled=0.002),
     record(
-        "features",
-        fastlin={"seconds": 20, "memory_added": 6e8},
-        eager={"seconds": 150, "estimate": {"timed_steps": 20, "steps": 800}},
+        "gpt2-full",
+        4,
+        fastlin=side(6, 60, steps_outside=2, plan="steps in blocks of up to 2"),
+        usual=side(66, 540, extrapolated=True),
+        expert=side(15, 130, chunks=2),
+        usual_compiled={"status": "failed", "reason": "no c++"},
+        expert_compiled=side(12, 90, start_up_seconds=200, peak_memory=3e9),
     ),
-    record("gpt2-full", 4, fastlin=6, eager=66, compiled={"status": "failed", "reason": "no c++"}),
-    record("gpt2-bfloat16", fastlin=3, eager=40, compiled=30),
-    record("gpt2-projection", fastlin=5, reference={}),
+    record(
+        "resnet18-100",
+        fastlin=side(4, 30),
+        usual=side(2, 15, extrapolated=True),
+        expert=SKIPPED,
+        expert_compiled=SKIPPED,
+    ),
+    record("toy", fastlin=side(None, 0.01, plan="one block of 20 rows"), usual=side(None, 1)),
 )
 
-TABLE = """\
-| workload | fastlin | eager torch.func | compiled | speed-up | floor |
-|---|---|---|---|---|---|
-| MLP step, batch 200 | 4.00 ms, 2.00 GB | 13.0 ms, 2.00 GB | 2.00 ms, 2.00 GB | 0.50x | 1.50 ms |
-| Linear head, 2-epoch fit, 100,000 features, 1,000 classes | 20.0 s, 2.00 GB | \
-about 150 s, 2.00 GB | not run | about 7.50x |  |
-| GPT-2 124M step, 4 x 256 tokens | 6.00 s, 2.00 GB | 66.0 s, 2.00 GB | failed | 11.0x | 4.00 s |
-| GPT-2 124M step, 4 x 256 tokens, bfloat16 | 3.00 s, 2.00 GB | 40.0 s, 2.00 GB | \
-30.0 s, 2.00 GB | 10.0x; 22.0x against float32 |  |
-| GPT-2 124M Projection step, 4 x 256 tokens | 5.00 s, 2.00 GB | none | none |  |  |
-"""
+
+def test_the_manual_has_the_tables_of_the_recorded_results():
+    recorded = report.recorded(RESULTS)
+    for page in (report.DOCS / name for name in report.PAGES):
+        assert page.read_text("utf-8") == report.filled(page, recorded), "python -m bench report"
 
 
-def test_the_manual_has_the_table_of_the_recorded_results():
-    page = (report.DOCS / "benchmarks.md").read_text()
-    table = report.markdown_table(results.read(report.CPU_RESULTS))
-    assert page == report.with_table(page, table), "run python -m bench report"
+def test_the_speed_up_is_against_the_fastest_rival():
+    assert suite.step_table(RUN).splitlines()[2:] == [
+        "| GPT-2 | 6,000 | 66,000 | - | 15,000 | 12,000 | 2.00x | 4,000 |",
+        "| ResNet-18, 100 classes | 4,000 | 2,000 | - | - | - | 0.50x | - |",
+    ]
+    assert charts.speed_bars(RUN["cases"]) == {
+        "GPT-2": {"usual": 11, "expert": 2},
+        "ResNet-18, 100 classes": {"usual": 0.5},
+    }
 
 
-def test_the_table_and_its_notes():
-    text = report.markdown_table(RUN)
-    assert text.startswith(TABLE)
-    assert "Z80, 2 threads" in text and "300 GFLOP/s in float32, 40 GB/s" in text
-    assert "adds 600 MB to the process at its peak, over its budget of 500 MB" in text
-    assert "estimated from 20 of its 800 steps" in text and "compiled, failed: no c++" in text
-    assert "another run" not in text
-
-
-def test_a_baseline_from_another_run_and_a_skip_are_marked():
-    later = record("gpt2-bfloat16", date="Tuesday", fastlin=3, eager=40)
-    assert "float32 baseline is from another run" in report.markdown_table(
-        run(RUN["cases"]["gpt2-full"], later)
-    )
-    skipped = record("gpt2-bfloat16", fastlin={"status": "skipped", "reason": "no bfloat16"})
-    text = report.markdown_table(run(RUN["cases"]["gpt2-full"], skipped))
-    assert "| skipped | not run | not run |  |  |" in text and "skipped: no bfloat16" in text
-
-
-def test_the_chart_has_a_bar_for_each_speed_up():
-    assert [label for _, _, label in report.chart_bars(RUN["cases"])] == [
-        "0.50x",
-        "about 7.50x, eager only",
-        "11.0x, eager only",
-        "10.0x",
-        "22.0x, eager only",
+def test_whole_jobs_and_their_notes():
+    assert suite.job_table(RUN).splitlines()[2:] == [
+        "| GPT-2 | 8 | 60.0 | ~540 | 90.0† | 1.50x | 2.00 | -, 200 | 2.00, 3.00 |",
+        "| ResNet-18, 100 classes | 6 | 30.0 | ~15.0 | - | ~0.50x | - | - | 2.00, 2.00 |",
+        "| Cubic | 5,000 | 0.01 | 1.00 | - | 100x | - | - | 2.00, 2.00 |",
+        "",
+        "- GPT-2: fastlin takes several steps in each sweep of the samples.",
+        "- GPT-2: expert takes its examples in chunks.",
+        "- GPT-2: usual-compiled, failed: no c++.",
+        "- ResNet-18, 100 classes: expert, skipped: too many FLOPs.",
+        "- Cubic: fastlin takes all epochs at once, from one Gram matrix.",
     ]
 
 
-def test_every_case_has_a_title_of_its_own():
-    assert len({case.title for case in SUITES["cpu"]}) == len(SUITES["cpu"])
+def test_the_papers_job_is_estimated_from_a_fit_and_a_prediction():
+    fit = record("imdb", fastlin=side(0.036, 0.036 * 80 + 360), usual=side(0.5, 40))
+    text = report.terminal_table(run(fit, record("imdb-predict", fastlin=side(0.0144, 1))))
+    assert text.endswith("like for like with the paper's own time.\nGPT-2, IMDB: fastlin 0.75 h")
 
 
-def test_the_report_replaces_only_what_lies_between_the_markers(tmp_path):
-    results.add(tmp_path / "cpu.json", RUN)
-    page = tmp_path / "benchmarks.md"
-    page.write_text("before\n<!-- table -->stale<!-- /table -->\nafter\n")
-    report.main([str(tmp_path / "cpu.json"), "--docs", str(tmp_path)])
-    table = report.markdown_table(RUN)
-    assert page.read_text() == f"before\n<!-- table -->\n\n{table}\n\n<!-- /table -->\nafter\n"
-    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+@pytest.mark.parametrize("name", SUITES)
+def test_every_case_has_a_title_of_its_own(name):
+    assert len({case.title for case in SUITES[name]}) == len(SUITES[name])
 
 
-@pytest.mark.parametrize("text", ["", "<!-- table -->", "<!-- /table --><!-- table -->"])
-def test_a_page_without_its_markers_is_refused(text, tmp_path, capsys):
-    results.add(tmp_path / "cpu.json", RUN)
-    (tmp_path / "benchmarks.md").write_text(text)
+@pytest.fixture
+def write(tmp_path):
+    """Runs the report on copies of the pages, with only the results that it is given."""
+    for name in report.PAGES:
+        shutil.copy(report.DOCS / name, tmp_path)
+
+    def command(**files):
+        for name, content in files.items():
+            (tmp_path / f"{name}.json").write_text(json.dumps(content))
+        report.main(["--results", str(tmp_path), "--docs", str(tmp_path)])
+        return (tmp_path / "benchmarks.md").read_text("utf-8")
+
+    return command
+
+
+def test_the_report_replaces_only_what_lies_between_the_markers(write, tmp_path):
+    row = {"job": "GPT-2", "side": "fastlin", "launches": 1079, "host_seconds": 0.025}
+    host = {"environment": MACHINE, "rows": [row | {"forward_seconds": 0.008}]}
+    closeness = json.loads((RESULTS / "cpu-closeness.json").read_text())
+    page = write(cpu=RUN, host=host, **{"cpu-closeness": closeness})
+    assert f"<!--jobs-->\n\n{suite.job_table(RUN)}\n\n<!--/jobs-->" in page
+    assert "| GPT-2 | fastlin | 1,079 | 25.0 ms | 8.00 ms |" in page and "Z80" in page
+    assert "<!--sketch-->\n\nNo result is on record." in page
+    before = (report.DOCS / "benchmarks.md").read_text("utf-8")
+    assert report._MARKED.sub("", page) == report._MARKED.sub("", before)
+    for name in "speed", "closeness":
+        assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (run(record("mlp", fastlin=side(1, 2, commit="abc1234-dirty"))), "(abc1234-dirty)"),
+        (RUN | {"environment": MACHINE | {"commit": None}}, "clean commit (none)"),
+        ({"cases": {}}, "clean commit (none)"),
+        (RUN | {"small": True}, "smoke test"),
+        (run(record("mlp", 2, fastlin=side(3, 9), usual=side(1, 9))), "usual's 1.00 s beats"),
+    ],
+)
+def test_results_that_cannot_be_quoted_are_refused(content, message, write, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
-        report.main([str(tmp_path / "cpu.json"), "--docs", str(tmp_path)])
-    assert "needs one <!-- table -->" in capsys.readouterr().err
+        write(cpu=content)
+    assert message in capsys.readouterr().err
+    for name in report.PAGES:
+        assert (tmp_path / name).read_bytes() == (report.DOCS / name).read_bytes()
+
+
+def test_a_beaten_floor_is_not_printed_as_one():
+    text = report.terminal_table(run(record("mlp", 2, fastlin=side(1, 9))))
+    assert "2,000" not in text and "fastlin's 1.00 s beats the floor" in text
+
+
+def test_a_page_without_its_markers_is_refused(write, tmp_path, capsys):
+    page = tmp_path / "experiments.md"
+    page.write_text(page.read_text("utf-8").replace("<!--/uci-->", ""), "utf-8")
+    with pytest.raises(SystemExit, match="2"):
+        write(cpu=RUN)
+    assert "experiments.md needs one pair of markers" in capsys.readouterr().err
     assert not (tmp_path / "speed.png").exists()
+
+
+def test_the_long_tables_are_printed_on_request(capsys):
+    report.main(["--long"])
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("RMSE: paper", "MI-OOD", "RMSE ratio", "beats random"))
+
+
+def test_results_and_pages_leave_a_commit_clean(tmp_path):
+    def git(*arguments):
+        settings = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+        subprocess.run(["git", *settings, *arguments], cwd=tmp_path, check=True)
+
+    git("init", "--quiet")
+    git("commit", "--quiet", "--allow-empty", "--message=start")
+    for name in "bench/results/cpu.json", "docs/speed.png", "README.md", "bench/new.py":
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+        assert is_clean(current_commit(tmp_path)) == (name != "bench/new.py")
 
 
 def test_a_later_run_adds_its_cases_and_replaces_its_namesakes(tmp_path):
     path = tmp_path / "cpu.json"
     results.add(path, RUN)
-    later = (record(name, date="Tuesday", fastlin=1, eager=2) for name in ("toy", "mlp"))
+    later = (record(name, date="Tuesday", fastlin=side(1, 2)) for name in ("mlp", "gpt2-full"))
     results.add(path, run(*later))
     cases = results.read(path)["cases"]
-    assert list(cases)[:3] == ["mlp", "toy", "features"] and len(cases) == 6
-    assert "compiled" not in cases["mlp"]["sides"]
-    assert [cases[n]["environment"]["date"] for n in ("mlp", "features")] == ["Tuesday", "Monday"]
+    assert list(cases) == ["gpt2-full", "mlp", "resnet18-100", "toy"]
+    assert "usual" not in cases["gpt2-full"]["sides"]
+    assert [cases[n]["environment"]["date"] for n in ("mlp", "toy")] == ["Tuesday", "Monday"]
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,13 @@
 """The scaling benchmark runs, on very little data."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
+
+from bench.studies import scaling
 
 
-def test_smoke(tmp_path):
+def test_smoke(tmp_path, in_process):
     output = tmp_path / "scaling.json"
-    command = [
-        sys.executable,
-        "-m",
-        "bench",
-        "study",
-        "scaling",
-        "--small",
-        "--output",
-        str(output),
-    ]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0 and "RuntimeWarning" not in done.stderr, done.stderr
+    assert scaling.main(["--small", "--output", str(output)]) == 0
     results = json.loads(output.read_text())
     assert results["environment"]["device"] == "cpu"
     for name, passes in (("last-layer", 1), ("full-network", 2)):

@@ -1,31 +1,27 @@
 """The two studies of `Sketch` run, on very little data."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 
+from bench import studies
+
 
 def study(*arguments):
-    command = [sys.executable, "-m", "bench", "study", *map(str, arguments), "--small"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0 and "RuntimeWarning" not in done.stderr, done.stderr
+    assert studies.main([*map(str, arguments), "--small"]) == 0
 
 
-def test_costs(tmp_path):
+def test_costs(tmp_path, in_process):
     study("sketch", "gpt2", "resnet", "--output", tmp_path / "costs.json")
     records = json.loads((tmp_path / "costs.json").read_text())
     assert set(records) == {"gpt2", "resnet"} and "Sketch, because" in records["gpt2"]["plan"]
     assert records["gpt2"]["predicted"] == 128 and records["gpt2"]["file_bytes"] > 320 * 4096 * 4
 
 
-def test_closeness(tmp_path):
+def test_closeness(tmp_path, in_process):
     images = np.random.default_rng(0).integers(256, size=(30, 28, 28), dtype=np.uint8)
     arrays = {"x_train": images[:20], "y_train": np.arange(20) % 10, "x_test": images[20:]}
     np.savez(tmp_path / "fashion_mnist.npz", **arrays)
-    study("closeness", tmp_path, "--output", tmp_path / "a.json", "--chart", tmp_path / "a.png")
+    study("closeness", tmp_path, "--output", tmp_path / "a.json")
     sketch, *others = json.loads((tmp_path / "a.json").read_text())["methods"]
     assert len(others) == 4 and sketch["factor"] < 1.2 < min(row["factor"] for row in others)
-    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 from scipy.optimize import approx_fprime
 
+from bench.report import studies
 from bench.studies import stable
 
 
@@ -17,6 +18,8 @@ def test_smoke(tmp_path):
     assert [len(methods) for methods in results.values()] == [4, 4, 3, 4]
     for record in results["1-d"].values():
         assert 0.3 < record["rmse"] < 3 and 0.5 < record["coverage"] <= 1
+    row = f"| 10-d | {results['10-d']['deep']['rmse']:.2f} | - |"
+    assert row in studies.stable({"designs": results})
     with Image.open(plot) as image:
         assert image.size == (900, 540)
 

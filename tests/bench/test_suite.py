@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import signal
@@ -6,65 +7,79 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from bench.__main__ import parse
-from bench.harness import agreement, roofline
+from bench.__main__ import main, parse
+from bench.harness import agreement, environment, roofline, suite
 from bench.harness.comparison import Comparison
-from bench.harness.isolation import Isolator, Outcome, Skip, describe_error
-from bench.harness.suite import Suite
-from bench.workloads import jobs, models
-from bench.workloads.baseline import TorchFuncSampler
+from bench.harness.isolation import Isolator, Skip, describe_error
+from bench.workloads import jobs, models, reviews
+from bench.workloads.baseline import RIVALS
 from bench.workloads.cases import CASES, SUITES
 from bench.workloads.kernels import Operands, measure_kernel, workloads
 from fastlin._kernels import fill_normal
 from fastlin._kernels.dispatch import KERNELS
+from fastlin._runtime.heap import Heap
 
 CHECKOUT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
+SKIPPED_TEST = "import pytest\n@pytest.mark.gpu\ndef test(): pytest.skip()"
+
+
+def results_in(path):
+    text = path.read_text()
+    assert str(CHECKOUT) not in text
+    assert f'"{socket.gethostname()}"' not in text
+    return json.loads(text)
 
 
 def run_bench(tmp_path, *arguments):
-    output = tmp_path / "results.json"
-    command = [sys.executable, "-m", "bench", "--small", "--output", output, *arguments]
-    env = os.environ | {"OMP_NUM_THREADS": "1"}  # on a busy machine, threads wait for each other
-    done = subprocess.run(command, cwd=CHECKOUT, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    text = output.read_text()
-    assert str(CHECKOUT) not in text
-    assert f'"{socket.gethostname()}"' not in text
-    return json.loads(text), done.stdout
+    assert main(["--small", "--output", str(tmp_path / "results.json"), *arguments]) == 0
+    return results_in(tmp_path / "results.json")
 
 
 def assert_compared(record):
-    sides = record["sides"]
-    for side in sides.values():
+    """Every side has been timed and agrees, but the expert where there are many classes."""
+    assert {"fastlin", "usual", "expert"} <= record["sides"].keys()
+    for name, side in record["sides"].items():
+        if name.startswith("expert") and record["case"]["outputs"] >= 10:
+            assert side["status"] == "skipped" and "FLOPs" in side["reason"]
+            continue
         assert side["status"] == "ok", side
-        assert {"seconds", "peak_memory"} <= side.keys()
-    assert sides["eager"]["agreement"]["fault"] is None
-    fastest = min(side["seconds"] for name, side in sides.items() if name != "fastlin")
-    assert record["speed_up"] == fastest / sides["fastlin"]["seconds"]
-    if record["timed"] != "fit":
-        steps = (record["case"]["rounds"] + 1) * sides["eager"]["warm_up_steps"]
-        assert {len(side["step_seconds"]) for side in sides.values()} == {steps}
-    elif record["case"]["architecture"] == "gpt2":
-        assert "forward_passes" in sides["fastlin"]
+        assert min(side["job_times"][0]) > 0 and side["peak_memory"] > 0
+        assert name == "fastlin" or side["agreement"]["fault"] is None
 
 
-def test_the_gpu_suite_runs_small_on_the_cpu(tmp_path):
-    results, printed = run_bench(tmp_path, "--suite", "gpu", "--budget", "3600")
+def test_the_gpu_suite_runs_small_on_the_cpu(tmp_path, in_process, monkeypatch, capsys):
+    """Its first stage is a run of pytest, which here collects one file in place of them all."""
+    started = []
+
+    def one_file(command, **settings):
+        started.append(command)
+        (file := tmp_path / "test_card.py").write_text(SKIPPED_TEST)
+        kept = [*command[: command.index("-n")], command[-1], file]
+        return subprocess.run(kept, env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+
+    monkeypatch.setattr(
+        "bench.harness.gpu_tests.subprocess", SimpleNamespace(run=one_file, DEVNULL=None)
+    )
+    results = run_bench(tmp_path, "--suite", "gpu", "--budget", "3600", "--no-compile")
+    printed = capsys.readouterr().out
     assert list(results["cases"]) == [case.name for case in SUITES["gpu"] if case.samples == 10]
-    for name, record in results["cases"].items():
+    for record in results["cases"].values():
         assert_compared(record)
-        assert name in printed
-    assert "compiled" in results["cases"][SUITES["gpu"][0].name]["sides"]
-    assert results["stages"]["tests"]["status"] in ("ok", "skipped")
-    kernels = results["stages"]["kernels"]["values"]
-    assert {record["kernel"] for record in kernels} == KERNELS.keys()
-    assert {record["status"] for record in kernels} == {"ok"}
+        assert record["title"] in printed
+    stages = results["stages"]
+    assert stages["tests"]["status"] == "skipped" and "gpu" in started[0]
+    assert any("kernels" in argument for argument in started[0])
+    assert {record["kernel"] for record in stages["kernels"]["values"]} == KERNELS.keys()
+    assert {record["status"] for record in stages["kernels"]["values"]} == {"ok"}
+    assert "Sketch, because" in stages["sketch"]["values"][0]["plan"]
+    assert stages["language model"]["values"][0]["title"] in printed
     assert torch.__version__.startswith(results["environment"]["versions"]["torch"])
 
 
@@ -76,133 +91,184 @@ def test_the_gpu_suite_runs_small_on_the_cpu(tmp_path):
         ("ok", ["out of time", "out of time"], False),
     ],
 )
-def test_a_suite_that_measured_nothing_fails(tests, cases, passed):
-    suite = Suite(parse(["--suite", "gpu", "--small"]))
-    suite.results["stages"] = {"tests": {"status": tests}}
-    suite.results["cases"] = {n: {"sides": {"fastlin": {"status": s}}} for n, s in enumerate(cases)}
-    assert suite.passed == passed
+def test_a_suite_that_measured_nothing_fails(tests, cases, passed, in_process):
+    run = suite.Suite(parse(["--suite", "gpu", "--small"]))
+    run.results["stages"] = {"tests": {"status": tests}}
+    run.results["cases"] = {n: {"sides": {"fastlin": {"status": s}}} for n, s in enumerate(cases)}
+    assert run.passed == passed
 
 
-def test_each_kind_of_cpu_case_runs_small(tmp_path):
-    names = ["mlp-t1", "lenet-b1", "toy", "features", "gpt2-projection", "gpt2-predict"]
-    results, printed = run_bench(tmp_path, *names, "--no-compile", "--chunk", "1")
+def test_the_command_runs_each_side_in_a_process(tmp_path):
+    output = tmp_path / "results.json"
+    command = [sys.executable, "-m", "bench", "toy", "--small", "--output", output]
+    command += ["--sides", "fastlin", "expert"]
+    env = os.environ | {"OMP_NUM_THREADS": "1"}  # on a busy machine, threads wait for each other
+    done = subprocess.run(command, cwd=CHECKOUT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and "RuntimeWarning" not in done.stderr, done.stdout + done.stderr
+    sides = results_in(output)["cases"]["toy"]["sides"]
+    assert [side["status"] for side in sides.values()] == ["ok", "ok"] and "Cubic" in done.stdout
+
+
+def test_each_kind_of_cpu_case_runs_small(tmp_path, in_process):
+    """The first is also compiled."""
+    names = ["mlp", "lenet", "gpt2-predict", "gpt2-last", "toy", "features"]
+    results = run_bench(tmp_path, *names, "--chunk", "1")
     records = results["cases"]
     assert list(records) == names
-    for name, record in records.items():
+    for record in records.values():
         assert record["environment"] == results["environment"]
-        assert (record["floor"] is None) == (record["timed"] == "fit")
-        if name != "gpt2-projection":
-            assert_compared(record)
-    projection = records["gpt2-projection"]
-    assert projection["sides"]["fastlin"]["seconds"] and projection["speed_up"] is None
-    assert "seconds" not in projection["sides"]["reference"]
-    assert "its budget of 500 MB" in printed and "estimated from 2 of its 4 steps" in printed
+        assert (record["floor"] is None) == (record["case"]["kind"] == "fit")
+        assert_compared(record)
+    sides = records["mlp"]["sides"]
+    assert [sides[f"{rival}-compiled"]["compiler"] for rival in RIVALS] == ["aot_eager"] * 2
+    assert [sides[rival]["chunks"] for rival in RIVALS] == [2, 4]
+
+
+def test_a_run_goes_on_by_case_and_by_side(tmp_path, in_process, monkeypatch):
+    def ran(commit, *arguments):
+        in_process.clear()
+        monkeypatch.setattr(environment, "current_commit", lambda: commit)
+        sides = run_bench(tmp_path, "toy", "--no-compile", *arguments)["cases"]["toy"]["sides"]
+        timed = [call for call in in_process if call[0] in (jobs.fastlin_job, jobs.rival_job)]
+        return len(timed), [side["commit"] for side in sides.values() if side["status"] == "ok"]
+
+    monkeypatch.setattr(roofline, "_ROUNDS", 1)
+    assert ran("aaaaaaa", "--sides", "usual") == (1, [])
+    assert ran("bbbbbbb-dirty", "--sides", "fastlin") == (1, ["bbbbbbb-dirty", "aaaaaaa"])
+    assert ran("ccccccc", "--resume") == (2, ["ccccccc", "aaaaaaa", "ccccccc"])
+    monkeypatch.setitem(CASES, "toy", replace(CASES["toy"], lr=5e-4))
+    assert ran("ddddddd", "--resume") == (3, ["ddddddd"] * 3)
 
 
 @pytest.mark.parametrize("chunk", [None, 2])
-def test_the_baseline_follows_algorithm_1_on_a_dense_jacobian(chunk):
+@pytest.mark.parametrize("rival", RIVALS.values())
+def test_a_rival_follows_algorithm_1_on_a_dense_jacobian(rival, chunk):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))
-    sampler = TorchFuncSampler(
-        model, samples=3, prior_std=0.5, seed=7, lr=0.3, momentum=0.9, chunk=chunk
-    )
-    offsets, velocity = torch.zeros(2, 3, 26)
-    fill_normal(offsets, 7, 0.5)
+    sampler = rival(model, samples=3, prior_std=0.5, seed=7, lr=0.3, momentum=0.9, chunk=chunk)
+    sampler.draw()
+    fill_normal(drawn := torch.zeros(3, 26), 7, 0.5)
+    offsets, velocity, exact = drawn.double(), 0, copy.deepcopy(model).double()
     for _ in range(3):
         x, y = torch.randn(5, 3), torch.randn(5, 2)
         sampler.step(x, y)
-        output = model(x).flatten()
-        grads = [torch.autograd.grad(o, model.parameters(), retain_graph=True) for o in output]
+        output = exact(x.double()).flatten()
+        grads = [torch.autograd.grad(o, exact.parameters(), retain_graph=True) for o in output]
         jacobian = torch.stack([torch.cat([g.flatten() for g in row]) for row in grads])
         residual = offsets @ jacobian.T - (y.flatten() - output.detach())
         velocity = 0.9 * velocity + residual @ jacobian / 10
         offsets = offsets - 0.3 * velocity
-    torch.testing.assert_close(sampler.predict(x).flatten(1), output + offsets @ jacobian.T)
+    expected = (output + offsets @ jacobian.T).float()
+    torch.testing.assert_close(sampler.predict(x).flatten(1), expected)
 
 
-class InProcess:
-    """Stands in for the isolator, and lets a test tamper with torch.func's side."""
-
-    def __init__(self, tamper):
-        self.tamper = tamper
-
-    def run(self, job, *args, limit):
-        if job not in jobs.FASTLIN_JOBS.values():
-            return self.tamper(*args)
-        return Outcome("ok", values=list(job(*args)))
+def test_a_last_layers_rival_keeps_its_features_and_has_fastlins_heap(monkeypatch):
+    case = replace(CASES["gpt2-last"].shrunk(), lr=1e-3)
+    side, passes, checks = jobs.TorchFunc(case, CPU, "usual", None, None), [], []
+    side.model.transformer.register_forward_hook(lambda *_: passes.append(1))
+    monkeypatch.setattr(Heap, "check", lambda heap: checks.append(heap))
+    side.run(4)
+    assert (len(passes), len(checks)) == (case.count, 5 * case.count)
 
 
-def compare_small(tamper, name="lenet"):
-    comparison = Comparison(CASES[name].shrunk(), CPU, InProcess(tamper), 60)
-    comparison.run_fastlin()
-    comparison.run_torch_func(None, None)
+class Scripted:
+    """A side whose job takes 30 s to set up and 8 s a step, and 100 s more the first time."""
+
+    def __init__(self, case):
+        self.device, self.details, self.extra = CPU, {}, 100
+
+    def run(self, size):
+        took, self.extra = 30 + 8 * size + self.extra, 0
+        return took
+
+    def take_result(self):
+        return {}
+
+
+@pytest.mark.parametrize("name", ["fastlin", "usual"])
+def test_the_clock_parts_steps_from_set_up_and_compiling(name, monkeypatch):
+    monkeypatch.setattr(jobs, "seconds", lambda work, device: work())
+    case = replace(CASES["gpt2-full"], short=3)
+    run = jobs.measure(Scripted, case, name, twin=False)[1]
+    keys = "step_seconds", "job_seconds", "steps_outside", "start_up_seconds", "extrapolated"
+    assert [run.figures[key] for key in keys] == [8, 94, 3.75, 100, name == "usual"]
+    assert set(run.ends) == ({1, 2} if name == "usual" else {2, 3, 8})
+
+
+def compare_small(name, tmp_path, monkeypatch, tampered):
+    """The record of fastlin and the usual rival, whose job is replaced."""
+    machine = next(environment.collect_environment(CPU))
+    comparison = Comparison(CASES[name].shrunk(), CPU, Isolator([], 3600), machine, tmp_path)
+    comparison.run("fastlin", 600, None, None)
+    monkeypatch.setattr(jobs, "TorchFunc", tampered)
+    comparison.run("usual", 600, None, None)
     return comparison.record()
 
 
-def test_no_time_is_reported_when_the_learning_rates_differ_by_three_percent():
-    def tamper(case, device, lr, *rest):
-        return Outcome("ok", values=list(jobs.torch_func_step(case, device, 1.03 * lr, *rest)))
-
-    record = compare_small(tamper)
-    assert record["sides"]["eager"]["status"] == "disagrees"
-    assert record["speed_up"] is None
-    assert "seconds" not in json.dumps(record)
-
-
-@pytest.mark.filterwarnings("ignore:.*barely reduced")
 @pytest.mark.parametrize(
-    ("name", "job"),
-    [
-        ("features", jobs.torch_func_streaming_fit),
-        ("gpt2-predict", jobs.torch_func_prediction),
-        ("gpt2-projection", jobs.autograd_projection),
-    ],
+    ("name", "setting"), [("lenet", "lr"), ("features", "prior_std"), ("gpt2-predict", "prior_std")]
 )
-def test_no_time_is_reported_when_the_priors_differ_by_three_percent(name, job):
-    def tamper(case, *rest):
-        return Outcome("ok", values=list(job(replace(case, prior_std=0.0103), *rest)))
+def test_no_time_is_reported_when_a_setting_differs_by_three_percent(
+    name, setting, tmp_path, monkeypatch, in_process
+):
+    class Tampered(jobs.TorchFunc):
+        def __init__(self, case, *rest):
+            super().__init__(replace(case, **{setting: 1.03 * getattr(case, setting)}), *rest)
 
-    record = compare_small(tamper, name)
+    record = compare_small(name, tmp_path, monkeypatch, Tampered)
     assert [side["status"] for side in record["sides"].values()] == ["unchecked", "disagrees"]
-    assert "seconds" not in json.dumps(record)
+    assert "seconds" not in json.dumps(record) and "job_times" not in json.dumps(record)
+
+
+def test_a_rival_takes_fewer_samples_until_they_fit(tmp_path, monkeypatch, in_process):
+    class Cramped(jobs.TorchFunc):
+        def run(self, size):
+            if self.details["chunk"] > 1:
+                raise MemoryError
+            super().run(size)
+
+    usual = compare_small("lenet", tmp_path, monkeypatch, Cramped)["sides"]["usual"]
+    assert (usual["status"], usual["chunk"]) == ("ok", 1)
 
 
 def test_bfloat16_is_skipped_on_a_processor_without_it(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
     with pytest.raises(Skip, match="no bfloat16 instructions"):
-        jobs.set_up(CASES["gpt2-bfloat16"], CPU)
+        jobs.set_up(CASES["gpt2-256-bfloat16"], CPU)
+
+
+def test_imdbs_lengths_have_the_real_spread():
+    """6,250 random batches of its reviews have 667 distinct lengths, with a mean of 509."""
+    longest = np.array([max(reviews.imdb_lengths(number, 4)) for number in range(6250)])
+    assert len(set(longest)) > 600 and longest.mean() == pytest.approx(509, rel=0.03)
+    for case in CASES["imdb"], CASES["imdb-64"]:
+        for short, long in case.sizes("fastlin"), case.sizes("usual"):
+            assert longest[short:long].mean() == pytest.approx(509, rel=0.05)
+    assert len(set(longest[: CASES["imdb"].count])) > 70
+    text = reviews.padded([70, 3], 64, 9, torch.Generator())
+    assert text["input_ids"].shape == (2, 128) and text["attention_mask"].sum(1).tolist() == [70, 3]
+    assert torch.equal(text["input_ids"] == 9, text["attention_mask"] == 0)
 
 
 def test_the_floor_takes_the_cheapest_schedule():
-    # A convolution that reuses its weights at 16 positions, then a layer that does not.
+    # Winograd's convolution, which reuses its weights at 16 positions, then a layer that does not.
     layers = torch.nn.Conv2d(1, 2, 3), torch.nn.Flatten(), torch.nn.Linear(32, 2)
     found = roofline.count_operations(torch.nn.Sequential(*layers), torch.zeros(5, 1, 6, 6))
-    assert found == roofline.OperationCounts(1440 + 320, 320, [(1440, 18), (320, 64)], 86)
-    case, rates = replace(CASES["lenet"], batch=5, outputs=2), {"float32": 10, "bandwidth": 4}
-    flops = 2 * (1760 + 2 * 320 + (2 * 1440 + 2 * 5 * 2 * 10 * 18) + 2 * 10 * 320)
-    assert roofline.estimate(case, found, rates)["seconds"] == flops / 10 + 5 * 10 * 86
-    streamed = roofline.estimate(replace(case, outputs=100, kind="predict"), found, rates)
-    assert (streamed["flops"], streamed["bytes"]) == (2 * (1760 + 10 * 2080), 4 * 10 * 86)
+    assert found == roofline.OperationCounts(1440 // 4 + 320, 320, [(360, 18), (320, 64)])
+    case = replace(CASES["lenet"], batch=5, outputs=2)
+    flops = 2 * (680 + 2 * 320 + (2 * 360 + 2 * 5 * 2 * 10 * 18) + 2 * 10 * 320)
+    assert roofline.floor(case, found, 10)["seconds"] == flops / 10
+    streamed = roofline.floor(replace(case, outputs=100, kind="predict"), found, 10)
+    assert streamed["flops"] == 2 * (680 + 10 * 1000)
 
 
-def test_the_floor_counts_attention_and_only_the_embeddings_looked_up():
+def test_the_floor_leaves_out_outputs_whose_cotangent_is_zero():
     model = models.gpt2(2, small=True).eval()
-    found = roofline.count_operations(model, {"input_ids": torch.zeros(3, 8, dtype=torch.long)})
-    attention = 2 * 2 * 3 * 8 * 8 * 32
-    assert found.forward == 3 * 8 * (2 * 12 * 32**2 + 2 * 32) + attention
-    assert found.propagation == found.forward + attention
-    assert found.columns == sum(p.numel() for p in model.parameters()) - (100 + 56) * 32
-
-
-def test_the_baseline_takes_fewer_samples_until_they_fit():
-    def tamper(case, device, lr, chunk, compiler):
-        if chunk > 1:
-            return Outcome("out of memory")
-        return Outcome("ok", values=list(jobs.torch_func_step(case, device, lr, chunk, compiler)))
-
-    record = compare_small(tamper)
-    assert_compared(record)
-    assert record["sides"]["eager"]["chunk"] == 1
+    found = roofline.count_operations(model, {"input_ids": torch.arange(24).view(3, 8)})
+    # After the last block's attention, only each text's last token counts.
+    assert found.forward == 24 * (12 + 3) * 32**2 + 3 * (9 * 32**2 + 2 * 32)
+    # Nor do that block's other queries.
+    assert found.layers[4] == ((2 * 24 + 3) * 32**2, 3 * 32**2)
 
 
 def moved_state(size):
@@ -261,7 +327,9 @@ def test_errors_are_recorded_without_folders():
     )
 
 
-@pytest.mark.parametrize("arguments", [["gpt3"], ["--rounds", "0"], ["--sanitize"], ["--device=x"]])
+@pytest.mark.parametrize(
+    "arguments", [["gpt3"], ["--chunk", "0"], ["--resume"], ["--sanitize"], ["--device=x"]]
+)
 def test_bad_arguments_are_refused(arguments):
     with pytest.raises(SystemExit, match="2"):
         parse(arguments)

@@ -7,7 +7,7 @@ import pytest
 from bench.studies import updating
 
 
-def test_it_compares_updates_with_a_refit(tmp_path):
+def test_it_compares_updates_with_a_refit(tmp_path, in_process):
     assert updating.main(["--small", "--output", str(tmp_path / "a.json")]) == 0
     records = json.loads((tmp_path / "a.json").read_text())
     for name, parameters in ("last layer", 17), ("default", 433):

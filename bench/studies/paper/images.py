@@ -1,4 +1,13 @@
-"""Table 4, MNIST and FashionMNIST."""
+"""Table 4, MNIST and FashionMNIST.
+
+LeNet has sigmoids and average pooling, and is trained on all 60,000 images as in Table 7. Of the
+test set, 2,000 images are for validation and 8,000 for the scores, with 8,000 from the other set as
+unfamiliar inputs. ResNet-9 has 608, 152 and 304, so its VARROC-ID is good to about 0.03. V is by
+softmax variance, MI by mutual information, and L by the logits' variance. Laplace is
+laplace-torch's on the last layer, with Kronecker factors and the prior of greatest evidence.
+Dropout is ten masks at 0.1 before the last layer, added after training. The ensemble's time
+includes training.
+"""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""Results beside the paper's, as the Markdown tables of docs/experiments.md."""
+"""Results beside the paper's, as the tables that `python -m bench report --long` prints."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,12 @@
-"""Table 1, regression on eight UCI sets."""
+"""Table 1, regression on eight UCI sets.
+
+Splits are 70/15/15. The networks follow the paper's Table 6, in float32 where it has float64, with
+the batches of its authors' programs. Targets are standardised, and the NLL leaves out its constant,
+as the paper's does. Energy's target is the heating load and naval's the compressor's decay, each
+without the other target, and wine is the red. The paper gives no batch sizes, on which its
+settings' results for ccpp, kin8nm, naval and protein depend: --batch and the whole: methods vary
+them.
+"""
 
 import dataclasses
 import math

@@ -1,0 +1,265 @@
+"""The studies' headline figures, each from the contents of one results file."""
+
+from collections.abc import Iterator
+from statistics import fmean, median
+from typing import Any
+
+from ..studies.paper import published
+from .cells import duration, listed, markdown, ratio, rounded
+
+Results = dict[str, Any]
+
+
+def sketch(results: Results) -> str:
+    rows = [["job", "seconds", "passes", "GB", "prediction, in passes"]]
+    for record in results.values():
+        figures = record["fit_seconds"], record["fit_passes"], record["fit_peak_memory"] / 1e9
+        predicting = rounded(record["predict_passes"]) if "predicted" in record else "-"
+        rows.append([record["title"], *map(rounded, figures), predicting])
+    return markdown(rows)
+
+
+def closeness(results: Results) -> str:
+    """The default, and the closest setting of each other method."""
+    default, best = results["methods"][0], {}
+    for row in sorted(results["methods"], key=lambda row: row["factor"]):
+        best.setdefault(row["family"], row)
+    rows = [["method", "rank correlation", "median ratio", "seconds"]]
+    for row in (best | {default["family"]: default}).values():
+        title = ", ".join(filter(None, (row["family"], row["setting"])))
+        figures = rounded(row["median_ratio"]), rounded(row["seconds"])
+        rows.append([title, f"{row['rank_correlation']:.3f}", *figures])
+    return markdown(rows)
+
+
+def host(results: Results) -> str:
+    rows = [["step", "side", "launches", "host", "forward pass"]]
+    for row in results["rows"]:
+        times = duration(row["host_seconds"]), duration(row["forward_seconds"])
+        rows.append([row["job"], row["side"], f"{row['launches']:,}", *times])
+    return markdown(rows)
+
+
+def imdb(results: Results) -> str:
+    rows = [["posterior", "reviews", "VARROC-ID", "softmax", "fit, seconds"]]
+    for row in results["posteriors"]:
+        scores = (f"{row[key]:.3f}" for key in ("varroc_id", "max_softmax_auroc"))
+        rows.append([row["posterior"], f"{row['train']:,}", *scores, rounded(row["fit_seconds"])])
+    return markdown(rows)
+
+
+def token_costs(results: Results) -> str:
+    rows = [["model", "fit", "`score`", "GB"]]
+    for name, record in results.items():
+        figures = record["fit_passes"], record["score_passes"], record["fit_peak_memory"] / 1e9
+        rows.append([f"{record['model'].split('/')[-1]}, {name}", *map(rounded, figures)])
+    return markdown(rows)
+
+
+def compat(results: Results) -> str:
+    cases = results["cases"].values()
+    ratios = [case["ratio"] for case in cases]
+    text = f"`train` takes {min(ratios):.2f} to {max(ratios):.2f} times as long as `fit`."
+    if verbose := [case["verbose_ratio"] for case in cases if "verbose_ratio" in case]:
+        text += f" On a full batch, `verbose=True` multiplies that by at most {max(verbose):.1f}."
+    return text
+
+
+def precision(results: Results) -> str:
+    def span(change: str) -> str:
+        medians = [row["median"] for row in results["shifts"] if row["change"] == change]
+        return f"{min(medians):.1%} to {max(medians):.1%}"
+
+    most = max(row["largest"] for row in results["shifts"] if row["change"] == "bfloat16")
+    return (
+        f"bfloat16 moves the variance by a median of {span('bfloat16')}, and at most {most:.0%}. "
+        f"Another seed moves it by {span('another seed')}."
+    )
+
+
+def scaling(results: Results) -> str:
+    growths = [case["growth"] for case in results["cases"].values()]
+    time, memory = (max(growth[key] for growth in growths) for key in ("seconds", "peak_memory"))
+    return f"Ten times the data takes `SGD` {ratio(time)} the time and {ratio(memory)} the memory."
+
+
+def ranks(results: Results) -> str:
+    cases = results["cases"]
+    return (
+        f"With {results['ranks']} single-threaded ranks, ResNet-18's fit is "
+        f"{ratio(cases['streamed']['speed_up'])} as fast as with one, and its last layer's "
+        f"{ratio(cases['last-layer']['speed_up'])}."
+    )
+
+
+def serving(results: Results) -> str:
+    names = {"mlp": "the MLP", "distilbert": "DistilBERT"}
+    parts = (
+        "{} and {} on {}".format(*map(rounded, results[key]["passes"].values()), name)
+        for key, name in names.items()
+    )
+    return f"One input through `module()` and `predict` costs {', or '.join(parts)}."
+
+
+def updating(results: Results) -> str:
+    last, whole = results["last layer"], results["default"]
+    return (
+        f"Adding a point to a regression on {whole['points']:,} takes "
+        f"{duration(whole['update_seconds']['mean'])} on average and "
+        f"{duration(whole['update_seconds']['most'])} at worst, against "
+        f"{duration(whole['refit_seconds'])} to refit. For the last layer it is "
+        f"{duration(last['update_seconds']['mean'])}, against {duration(last['refit_seconds'])}."
+    )
+
+
+def integrations(results: Results) -> str:
+    def gain(case: str, side: str = "fastlin") -> str:
+        return ratio(results["cases"][case][side]["speed_up"])
+
+    product = "gauss-newton-transformer"
+    return (
+        f"laplace-torch's Jacobians of an MLP are {gain('jacobians-mlp-16')} as fast at batch 16, "
+        f"and {gain('jacobians-mlp-256')} at 256. curvlinops' Gauss-Newton product on a "
+        f"transformer is {gain(product)} as fast, or {gain(product, 'fastlin, cached')} cached."
+    )
+
+
+def intervals(results: Results) -> str:
+    sets = results["sets"]
+    rows = [["method", "random split", "worst network", "extrapolating", "seconds"]]
+    for method in next(iter(sets.values()))["methods"]:
+        random, beyond = (
+            [
+                network
+                for name, found in sets.items()
+                if name.endswith(kind)
+                for network in found["methods"][method]["networks"]
+            ]
+            for kind in ("random", "extrapolating")
+        )
+        covered = [network["coverage"] for network in random]
+        shares = fmean(covered), min(covered), fmean(network["coverage"] for network in beyond)
+        seconds = fmean(network["cpu_seconds"] for network in random)
+        rows.append([method, *(f"{share:.2f}" for share in shares), rounded(seconds)])
+    return markdown(rows)
+
+
+def uci(results: Results) -> str:
+    """Mean NLLs, each over all the parameters and then for the last layer."""
+
+    def nll(methods: Results, method: str) -> str:
+        rows = methods.get(method, {}).get("splits")
+        return f"{fmean(row['nll'] for row in rows):.3f}" if rows else "-"
+
+    rows = [["set", "paper", "its settings", "defaults"]]
+    for name, theirs in published.UCI.items():
+        if methods := results["sets"].get(name, {}).get("methods"):
+            ours = (
+                ", ".join(nll(methods, f"{settings}:{params}") for params in theirs)
+                for settings in ("paper", "defaults")
+            )
+            rows.append([name, ", ".join(f"{row[2]:.3f}" for row in theirs.values()), *ours])
+    return markdown(rows)
+
+
+def images(*files: Results) -> str:
+    """VARROC-ID and VARROC-OOD, with a column for each network and set."""
+    columns = [(name, found) for results in files for name, found in results["sets"].items()]
+    titles = {
+        "paper": "paper",
+        "paper:all": "its settings",
+        "defaults:all": "defaults",
+        "paper:last_layer": "last layer: its settings",
+        "defaults:last_layer": "last layer: defaults",
+        "laplace": "last-layer Laplace",
+        "softmax": "greatest softmax",
+    }
+
+    def cell(method: str, name: str, found: Results) -> str:
+        if method == "paper":
+            return "{:.3f}, {:.3f}".format(
+                *published.IMAGES[found["setup"]["network"], name]["all"]
+            )
+        row = found["methods"].get(method)
+        return "{varroc_id:.3f}, {varroc_ood:.3f}".format(**row) if row else "-"
+
+    networks = {"lenet": "LeNet", "resnet9": "ResNet-9"}
+    sets = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST"}
+    rows = [["method", *(f"{networks[f['setup']['network']]}, {sets[n]}" for n, f in columns)]]
+    rows += [[title, *(cell(method, *c) for c in columns)] for method, title in titles.items()]
+    seeds = [
+        row
+        for _, found in columns
+        for method, row in found["methods"].items()
+        if method.startswith("defaults:all") and found["setup"]["network"] == "lenet"
+    ]
+    softmax, logits = ([row[key] for row in seeds] for key in ("varroc_ood", "logit_ood"))
+    return (
+        f"{markdown(rows)}\n\nOver {len(seeds)} LeNets, the defaults' VARROC-OOD runs from "
+        f"{min(softmax):.3f} to {max(softmax):.3f}. By the logits' `variance` it is at least "
+        f"{min(logits):.3f}."
+    )
+
+
+def projection(results: Results) -> str:
+    methods = results["sets"]["fashion_mnist"]["methods"]
+
+    def span(memory: str) -> str:
+        ratios = [row["seconds"]["ratio"] for name, row in methods.items() if memory in name]
+        return f"{min(ratios):.2f} to {max(ratios):.2f}"
+
+    return (
+        f"`Projection` matches ten epochs of tuned `SGD` in {span('300MB')} of the time, or "
+        f"{span('8GB')} where memory holds LeNet's Jacobian."
+    )
+
+
+def token_scores(results: Results) -> str:
+    kinds = {
+        "wrong tokens": "wrong tokens",
+        "manual": "Python's manual",
+        "code": "Python source",
+        "shuffled": "shuffled reviews",
+    }
+    rows = [["to find", *results]]
+    for kind, title in kinds.items():
+        scores = (record["auroc"][kind] for record in results.values())
+        rows.append(
+            [title, *("{mutual_information:.2f}, {entropy:.2f}".format(**s) for s in scores)]
+        )
+    return markdown(rows)
+
+
+def optimisation(results: Results) -> str:
+    sets = results["sets"]
+    rows = [["problem", *next(iter(sets.values()))["methods"]]]
+    for name, found in sets.items():
+        runs = (found["methods"][method]["regrets"] for method in rows[0][1:])
+        rows.append([name, *(f"{median(run[-1] for run in own):.2g}" for own in runs)])
+    return markdown(rows)
+
+
+def stable(results: Results) -> str:
+    methods = {"deep": "deep", "shallow": "shallow", "gp": "Gaussian process"}
+    rows = [["problem", *methods.values()]]
+    for design, own in results["designs"].items():
+        rows.append([design, *(f"{own[m]['rmse']:.2f}" if m in own else "-" for m in methods)])
+    return markdown(rows)
+
+
+def machines(files: list[Results]) -> str:
+    """The processors and versions of torch behind a page's results."""
+    found = [machine for results in files for machine in values_of(results, "environment")]
+    names = {machine["gpu"] or machine["cpu"] for machine in found}
+    names = {name for name in names if not any(n.startswith(f"{name} with") for n in names)}
+    versions = {machine["versions"]["torch"].partition("+")[0] for machine in found}
+    return f"The hardware is {listed(sorted(names))}, under torch {listed(sorted(versions))}."
+
+
+def values_of(results: Any, key: str) -> Iterator[Any]:
+    """Every value under `key`, at any depth."""
+    if isinstance(results, dict):
+        yield from [results[key]] if key in results else ()
+        results = list(results.values())
+    for part in results if isinstance(results, list) else ():
+        yield from values_of(part, key)

@@ -1,0 +1,189 @@
+"""A suite's results as tables of steps and of whole jobs, for the manual and for the terminal."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..harness.comparison import COMPILED, SIDES
+from ..harness.isolation import OK
+from ..workloads.baseline import RIVALS
+from ..workloads.defaults import describe
+from .cells import Rows, aligned, duration, markdown, ratio, rounded
+
+Record = dict[str, Any]
+STEP, JOB = "step_seconds", "job_seconds"
+#: The paper's GPT-2 job: ten epochs over 25,000 reviews in fours, then as many test reviews.
+_PAPER_STEPS, _PAPER_PREDICTIONS = 10 * 6250, 6250
+
+#: What `explain()` says where fastlin reaches the rivals' samples by another algorithm.
+_ALGORITHMS = {
+    "in closed form|one block of": "fastlin takes all epochs at once, from one Gram matrix",
+    "steps in blocks": "fastlin takes several steps in each sweep of the samples",
+    "rows that span": "fastlin iterates fewer rows that span the samples",
+    "share a pass": "fastlin runs several batches in one pass",
+}
+
+
+def figure(record: Record, side: str, key: str) -> Any:
+    return record["sides"].get(side, {}).get(key)
+
+
+def fastest(record: Record, key: str, rivals: Iterable[str] = RIVALS) -> str | None:
+    """The side of `rivals`, eager or compiled, with the least time under `key`."""
+    timed = [s for s in SIDES if s.partition("-")[0] in rivals and figure(record, s, key)]
+    return min(timed, key=lambda side: figure(record, side, key), default=None)
+
+
+def speed_up(record: Record, key: str, rivals: Iterable[str] = RIVALS) -> float | None:
+    ours, side = figure(record, "fastlin", key), fastest(record, key, rivals)
+    return figure(record, side, key) / ours if ours and side else None
+
+
+def beaten_floors(records: dict[str, Record]) -> Iterator[str]:
+    for name, record in records.items():
+        for side in record["sides"] if record["floor"] else ():
+            floor, step = record["floor"]["seconds"], figure(record, side, STEP)
+            if step and step < floor:
+                yield f"{name}: {side}'s {duration(step)} beats the floor of {duration(floor)}"
+
+
+def _number(value: float | None, unit: float = 1) -> str:
+    return "-" if value is None else rounded(value / unit)
+
+
+def _speed_up_cell(record: Record, key: str) -> str:
+    if (value := speed_up(record, key)) is None:
+        return "-"
+    estimated = key == JOB and figure(record, fastest(record, key) or "", "extrapolated")
+    return "~" * estimated + ratio(value)
+
+
+def _step_rows(records: dict[str, Record]) -> Rows:
+    sides = "fastlin", "usual", "usual-compiled", "expert", "expert-compiled"
+    names = ("compiled" if side in COMPILED else side for side in sides)
+    rows = [["step, ms", *names, "speed-up", "floor"]]
+    for name, record in records.items():
+        if record["case"]["kind"] != "fit":
+            sound = record["floor"] and not any(beaten_floors({name: record}))
+            floor = _number(record["floor"]["seconds"] if sound else None, 1e-3)
+            times = (_number(figure(record, side, STEP), 1e-3) for side in sides)
+            rows.append([record["title"], *times, _speed_up_cell(record, STEP), floor])
+    return rows
+
+
+def _job_rows(records: dict[str, Record]) -> Rows:
+    rows = [["job, seconds", "steps", "fastlin", *RIVALS, "speed-up", "outside", "compiling", "GB"]]
+    for record in records.values():
+        case = record["case"]
+        sides = ["fastlin", *(fastest(record, JOB, [rival]) or rival for rival in RIVALS)]
+        times = (
+            "~" * bool(figure(record, side, "extrapolated"))
+            + _number(figure(record, side, JOB))
+            + "†" * (side in COMPILED)
+            for side in sides
+        )
+        compiling = [figure(record, side, "start_up_seconds") for side in COMPILED]
+        best = "fastlin", fastest(record, JOB) or ""
+        memory = (_number(figure(record, side, "peak_memory"), 1e9) for side in best)
+        rows.append(
+            [
+                *(record["title"], f"{case['count'] * case['epochs']:,}", *times),
+                _speed_up_cell(record, JOB),
+                _number(figure(record, "fastlin", "steps_outside")),
+                ", ".join(map(_number, compiling)) if any(compiling) else "-",
+                ", ".join(memory),
+            ]
+        )
+    return rows
+
+
+def _remarks(record: Record) -> Iterator[str]:
+    plan = figure(record, "fastlin", "plan") or ""
+    yield from (text for said, text in _ALGORITHMS.items() if re.search(said, plan))
+    for name, side in record["sides"].items():
+        rival = name.partition("-")[0]
+        if side["status"] != OK:
+            if record["sides"].get(rival, {}).get("reason") == side["reason"]:
+                name = rival
+            yield f"{name}, {side['status']}: {side['reason']}"
+        elif side.get("chunks", 1) > 1:
+            yield f"{rival} takes its {'samples' if rival == 'usual' else 'examples'} in chunks"
+
+
+def notes(records: dict[str, Record]) -> list[str]:
+    """Different algorithms, chunks and missing sides, each with the cases that it applies to."""
+    titles = defaultdict(list)
+    for record in records.values():
+        for remark in dict.fromkeys(_remarks(record)):
+            titles[remark].append(record["title"])
+    return [f"{'; '.join(cases)}: {remark}." for remark, cases in titles.items()]
+
+
+def step_table(results: dict[str, Any]) -> str:
+    if beaten := list(beaten_floors(results["cases"])):
+        raise ValueError(
+            f"{'; '.join(beaten)}. Correct bench/harness/roofline.py, or measure again"
+        )
+    return markdown(_step_rows(results["cases"]))
+
+
+def job_table(results: dict[str, Any]) -> str:
+    remarks = "".join(f"\n- {note}" for note in notes(results["cases"]))
+    return markdown(_job_rows(results["cases"])) + "\n" * bool(remarks) + remarks
+
+
+def paper_estimates(records: dict[str, Record]) -> Iterator[str]:
+    """The hours of the paper's whole job, for each fit on IMDB's lengths that has a prediction."""
+    texts = [r for r in records.values() if r["case"]["architecture"] == "gpt2"]
+    texts = [r for r in texts if r["case"]["tokens"] is None]
+    predictions = {r["case"]["dtype"]: r for r in texts if r["case"]["kind"] == "predict"}
+    for fit in texts:
+        if fit["case"]["kind"] != "step" or not (predict := predictions.get(fit["case"]["dtype"])):
+            continue
+        hours = []
+        for side in SIDES:
+            if (step := figure(fit, side, STEP)) and (one := figure(predict, side, STEP)):
+                fitting = figure(fit, side, JOB) + (_PAPER_STEPS - fit["case"]["count"]) * step
+                hours.append(f"{side} {rounded((fitting + _PAPER_PREDICTIONS * one) / 3600)} h")
+        if hours:
+            yield f"{fit['title']}: {', '.join(hours)}"
+
+
+def _kernel_lines(records: list[dict[str, Any]]) -> Iterator[str]:
+    rows, failed = [["kernel", "dtype", "back end", "time", "reference", "GB/s", "of copy"]], []
+    for record in records:
+        if record["status"] != OK:
+            failed.append(f"{record['kernel']} in {record['dtype']}: {record['reason']}")
+            continue
+        labels = record["kernel"], record["dtype"], record["back_end"]
+        times = duration(record["seconds"]), duration(record["reference_seconds"])
+        rate = f"{record['bytes'] / record['seconds'] / 1e9:.1f}"
+        rows.append([*labels, *times, rate, f"{record['share_of_copy']:.0%}"])
+    yield from aligned(rows)
+    yield from failed
+
+
+def terminal_table(results: dict[str, Any]) -> str:
+    machine, stages, records = results["environment"], results["stages"], results["cases"]
+    where = machine["gpu"] or f"{machine['cpu']}, {machine['threads']} threads"
+    lines = [f"{where}, torch {machine['versions']['torch']}"]
+    if results["small"]:
+        lines.append("A smoke test on tiny models: its times say nothing about real ones.")
+    for name, stage in stages.items():
+        lines.append(f"{name}: {stage['status']}" + (stage["reason"] and f" ({stage['reason']})"))
+    if "kernels" in stages:
+        lines += ["", *_kernel_lines(stages["kernels"]["values"]), ""]
+    for name in "sketch", "language model":
+        lines += map(describe, stages.get(name, {}).get("values", ()))
+    lines += ["", *aligned(_step_rows(records)), "", *aligned(_job_rows(records))]
+    lines += ["~ extrapolated, † compiled; outside is fastlin's time outside its steps, in steps"]
+    lines += [*notes(records), *beaten_floors(records)]
+    if estimates := list(paper_estimates(records)):
+        lines += [
+            "",
+            f"An estimate of the paper's job, {_PAPER_STEPS:,} steps and {_PAPER_PREDICTIONS:,} "
+            "predictions. It is not like for like with the paper's own time.",
+            *estimates,
+        ]
+    return "\n".join(lines)
