@@ -29,13 +29,16 @@ class Part(NamedTuple):
     files: tuple[str, ...]
     text: Callable[..., str]
     chart: Callable[[Any, Path], None] | None = None
+    caption: str = ""
 
 
 PAGES = {
     "benchmarks.md": {
         "sketch": Part(("cpu-sketch",), studies.sketch),
-        "closeness": Part(("cpu-closeness",), studies.closeness, charts.closeness),
-        "speed": Part(("cpu",), suite.step_table, charts.speed),
+        "closeness": Part(
+            ("cpu-closeness",), studies.closeness, charts.closeness, "Cost against error"
+        ),
+        "speed": Part(("cpu",), suite.step_table, charts.speed, "Speed-ups over each rival"),
         "jobs": Part(("cpu",), suite.job_table),
         "host": Part(("host",), studies.host),
         "tokens": Part(("cpu-tokens",), studies.token_costs),
@@ -82,7 +85,7 @@ def _text(name: str, part: Part, results: dict[str, Any]) -> str:
     if not all(file in results for file in part.files):
         return _MISSING
     paragraphs = part.text(*(results[file] for file in part.files)).split("\n\n")
-    paragraphs += [f"![Chart: {name}]({name}.png)"] if part.chart else []
+    paragraphs += [f"![{part.caption}]({name}.png)"] if part.chart else []
     wrapped = (p if p[0] in "|-!" else textwrap.fill(p, 100) for p in paragraphs)
     return "\n\n".join(wrapped)
 

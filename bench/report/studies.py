@@ -8,6 +8,7 @@ from ..studies.paper import published
 from .cells import duration, listed, markdown, ratio, rounded
 
 Results = dict[str, Any]
+_TUNED = {"head": "head", "lora": "LoRA"}
 
 
 def sketch(results: Results) -> str:
@@ -33,10 +34,15 @@ def closeness(results: Results) -> str:
 
 
 def host(results: Results) -> str:
-    rows = [["step", "side", "launches", "host", "forward pass"]]
-    for row in results["rows"]:
-        times = duration(row["host_seconds"]), duration(row["forward_seconds"])
-        rows.append([row["job"], row["side"], f"{row['launches']:,}", *times])
+    """Each cell has fastlin's figure, then torch.func's."""
+    rows = [["step", "launches", "host, ms", "forward pass, ms"]]
+    for job in dict.fromkeys(row["job"] for row in results["rows"]):
+        sides = sorted((r for r in results["rows"] if r["job"] == job), key=lambda r: r["side"])
+        times = (
+            ", ".join(rounded(1e3 * side[key]) for side in sides)
+            for key in ("host_seconds", "forward_seconds")
+        )
+        rows.append([job, ", ".join(str(side["launches"]) for side in sides), *times])
     return markdown(rows)
 
 
@@ -52,7 +58,7 @@ def token_costs(results: Results) -> str:
     rows = [["model", "fit", "`score`", "GB"]]
     for name, record in results.items():
         figures = record["fit_passes"], record["score_passes"], record["fit_peak_memory"] / 1e9
-        rows.append([f"{record['model'].split('/')[-1]}, {name}", *map(rounded, figures)])
+        rows.append([f"{record['model'].split('/')[-1]}, {_TUNED[name]}", *map(rounded, figures)])
     return markdown(rows)
 
 
@@ -98,7 +104,7 @@ def serving(results: Results) -> str:
         "{} and {} on {}".format(*map(rounded, results[key]["passes"].values()), name)
         for key, name in names.items()
     )
-    return f"One input through `module()` and `predict` costs {', or '.join(parts)}."
+    return f"One input through `module()` and `predict` costs, in passes, {'; '.join(parts)}."
 
 
 def updating(results: Results) -> str:
@@ -221,7 +227,7 @@ def token_scores(results: Results) -> str:
         "code": "Python source",
         "shuffled": "shuffled reviews",
     }
-    rows = [["to find", *results]]
+    rows = [["to find", *map(_TUNED.__getitem__, results)]]
     for kind, title in kinds.items():
         scores = (record["auroc"][kind] for record in results.values())
         rows.append(

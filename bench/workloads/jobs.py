@@ -28,6 +28,8 @@ from .cases import MOMENTUM, SEED, Batch, Case
 
 #: The share of the device's memory that the expert's rows may take at once.
 _ROWS_SHARE = 0.2
+#: On a CPU they are quicker if they stay in so many bytes of cache, where several examples' do.
+_CACHED_ROWS = 24 << 20
 
 
 @dataclass
@@ -169,7 +171,9 @@ class TorchFunc(Side):
         most = min(chunk or whole, whole)
         if rival == "expert":
             example = 4 * case.outputs * _parameters(self.sampled)
-            most = min(most, max(1, int(_ROWS_SHARE * total_memory(device) / example)))
+            cached = device.type == "cpu" and 4 * example <= _CACHED_ROWS
+            allowed = _CACHED_ROWS if cached else _ROWS_SHARE * total_memory(device)
+            most = min(most, max(1, int(allowed / example)))
         # Chunks of one size need one compilation.
         chunk = next(n for n in range(most, 0, -1) if whole % n == 0)
         self.details |= {"chunk": chunk, "chunks": whole // chunk, "compiler": compiler}
