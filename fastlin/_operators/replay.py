@@ -127,7 +127,7 @@ def _contents(batch: Batch) -> tuple[Any, ...]:
 def _key(tree: object, device: torch.device) -> Hashable:
     """All but the values of `tree`'s tensors; or None if it holds what a graph cannot be given."""
     leaves, structure = tree_flatten(tree)
-    parts: list[Hashable] = [repr(structure)]
+    parts: list[object] = [repr(structure)]
     for leaf in leaves:
         if type(leaf) in _PLAIN:
             parts.append((type(leaf), leaf))

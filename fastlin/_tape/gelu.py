@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .._runtime.capture import capturing
 from .graph import Binder, Graph
 from .rules import NoRule
 from .rules.activation import Entrywise
@@ -65,6 +66,8 @@ def as_gelu(steps: list[Op], source: int, numbers: list[int], graph: Graph) -> B
         TanhGelu(numbers, graph)
     except NoRule:
         return None
+    if capturing.get():  # it can read no value, and must match the signature of a pass that could
+        return partial(TanhGelu, numbers)
     tanh, shifted = graph.nodes[numbers[5]]._saved_result, graph.nodes[numbers[7]]._saved_other
     gap = (shifted.detach() - tanh.detach()).sub_(1).abs_()
     return None if (gap > 2 * torch.finfo(gap.dtype).eps).any() else partial(TanhGelu, numbers)

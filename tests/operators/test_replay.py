@@ -74,7 +74,7 @@ def test_every_schedule(name, schedule):
     with forced(schedule):
         data = [inputs(3).sort(0).values for _ in range(14)]
         text, made, replays = both_ways(model, data, inputs(2), "SGD without momentum")
-    assert REPLAYED in text and made == 1 and replays >= 9
+    assert REPLAYED in text and made == 1 and replays >= 9, text
 
 
 def test_outputs_that_stop_being_probabilities_in_a_replayed_batch_are_logits():
@@ -140,7 +140,7 @@ def test_gpt2_captured_without_padding_is_right_with_it(solver):
 
     data = [batch([0, 0, 0])] * 7 + [batch([i % 4, 0, 2]) for i in range(7)]
     text, made, replays = both_ways(model, data, batch([1, 0, 0]), solver)
-    assert REPLAYED in text and made == 1 and replays >= 9
+    assert REPLAYED in text and made == 1 and replays >= 9, text
 
 
 class Reading(nn.Module):

@@ -36,7 +36,7 @@ class NoRule(Exception):
 def as_number(saved: Any) -> float | None:
     """The Python number that `saved` was made of, if any. Such a tensor yields to all dtypes."""
     if not isinstance(saved, Tensor):
-        return saved  # type: ignore[no-any-return]
+        return saved
     if saved.ndim or (narrow := _NARROWEST.get(saved.dtype)) is None:
         return None
     with torch._C._DisableTorchDispatch():
