@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._kernels import Segments
 from .._runtime import memory
-from .._tape import Layout, Op, Separation, Site, Tape, Weight
+from .._tape import Layout, Op, Separation, Site, Tape, Weight, untracked
 from .._tape.rules.embedding import Embedding
 from .factored import Linear, Local, Lookup
 from .rows import RowBuffer, Rows
@@ -53,24 +53,25 @@ def separated(
     by_output = {site.op.outputs.start: site for site in sites}
     terms: list[Term] = []
     exits: dict[int, tuple[Layout, Tensor]] = {}
-    for op, cotangents in tape.pull({tape.output: lambda: units}, None, apart):
-        if (site := by_output.get(op.outputs.start)) is None:
-            continue
-        layout, g = next(iter(site.layouts.values())), cotangents[0]
-        left_over = []
-        for slot in site.slots:
-            source = op.inputs[slot]
-            if isinstance(source, Weight) and source.columns in in_rows and g is not None:
-                writer.write(op, slot, layout, g)
-            elif term := factors(op, slot, layout, g, examples):
-                terms.append(term)
-            else:
-                left_over.append(slot)
-        if left_over:
-            local[op.outputs.start] = op.keeping(left_over)
-            for value, g in zip(op.outputs, cotangents, strict=True):
-                if g is not None:
-                    exits[value] = site.layouts[value], site.layouts[value].split(g, examples)
+    with untracked():
+        for op, cotangents in tape.pull({tape.output: lambda: units}, None, apart, by_output):
+            if (site := by_output.get(op.outputs.start)) is None:
+                continue
+            layout, g = next(iter(site.layouts.values())), cotangents[0]
+            left_over = []
+            for slot in site.slots:
+                source = op.inputs[slot]
+                if isinstance(source, Weight) and source.columns in in_rows and g is not None:
+                    writer.write(op, slot, layout, g)
+                elif term := factors(op, slot, layout, g, examples):
+                    terms.append(term)
+                else:
+                    left_over.append(slot)
+            if left_over:
+                local[op.outputs.start] = op.keeping(left_over)
+                for value, g in zip(op.outputs, cotangents, strict=True):
+                    if g is not None:
+                        exits[value] = site.layouts[value], site.layouts[value].split(g, examples)
     writer.finish()
     if exits:
         ops = [local[at] for at in sorted(local)]

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import _kernels as kernels
 from .._runtime.scratch import require_scratch
 from .._runtime.threads import usual_backends
-from .._tape import Layout, Op, Scratch, Separation, Site, Tape, Weight
+from .._tape import Layout, Op, Scratch, Separation, Site, Tape, Weight, untracked
 from .factored import Linear, Lookup
 from .rows import RowWriter, has_rows
 from .separated import factors
@@ -44,7 +44,8 @@ class Sketcher(Streamed):
             each = 3 * matrix.buckets * part.element_size()  # shuffled, and then folded
             require_scratch(part.shape[1] * each, what, "Use a smaller batch")
             out = matrix.blank(part, part.shape[1], len(part))
-            self.write(matrix, part, lambda _: out)
+            with untracked():
+                self.write(matrix, part, lambda _: out)
             return matrix.finished(out)
 
         parts = [some(cotangents[at]) for at in self._parts(len(cotangents))]
@@ -58,7 +59,9 @@ class Sketcher(Streamed):
         hashes = matrix.hashes(tape.device, tape.dtype)
         apart = {v for op in tape.ops for v in op.outputs}
         apart -= {v for op in self._shared for v in op.outputs}
-        for op, found in tape.pull({tape.output: lambda: cotangents.to(tape.dtype)}, None, apart):
+        for op, found in tape.pull(
+            {tape.output: lambda: cotangents.to(tape.dtype)}, None, apart, self._sites
+        ):
             if (site := self._sites.get(op.outputs.start)) is None:
                 continue
             layout, others = next(iter(site.layouts.values())), []

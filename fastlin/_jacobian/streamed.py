@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _kernels as kernels
 from .._runtime.threads import usual_backends
-from .._tape import Scratch, State, Tape
+from .._tape import Scratch, State, Tape, untracked
 from .term import Term
 
 #: On the CPU, tangents up to this many bytes stay in cache, and the C library reuses their memory.
@@ -63,12 +63,17 @@ class Streamed(Term):
         shape = last.rule.out_shapes[last.outputs.index(output)]
         return {output: lambda: coefficients.reshape(-1, *shape).to(self.tape.dtype)}
 
+    def _untracked_products(self, state: State) -> Tensor:
+        with untracked():
+            return self._products(state)
+
     @usual_backends
     def jvp(self, state: State) -> Tensor:
+        products_of = self._untracked_products
         if isinstance(state, Scratch):
-            return self._products(state)
+            return products_of(state)
         first, *others = self._parts(len(state))
-        products = self._products(state[first])
+        products = products_of(state[first])
         if not others and products.nbytes > _CPU_TENSOR and products.is_contiguous():
             if products.untyped_storage() is not state.untyped_storage():  # or it is no new array
                 return products
@@ -76,12 +81,13 @@ class Streamed(Term):
         out[first] = products
         del products
         for part in others:
-            out[part] = self._products(state[part])
+            out[part] = products_of(state[part])
         return out
 
     @usual_backends
     def add_vjp_(self, state: State, coefficients: Tensor) -> None:
         for part in self._parts(len(state)):
             samples = state if isinstance(state, Scratch) else state[part]
-            for _ in self.tape.pull(self._seeds(coefficients[part]), samples):
-                pass
+            with untracked():
+                for _ in self.tape.pull(self._seeds(coefficients[part]), samples, stops=()):
+                    pass

@@ -133,6 +133,8 @@ class ModelAdapter:
         self._differentiates = False
         self._inner: InnerGradients | None = None
         self._matrix = largest_matrix(self.model)
+        recurrent = any(isinstance(module, nn.RNNBase) for module in self.model.modules())
+        self._cudnn_recurrent = recurrent and self.device.type == "cuda"
         self._first_pass_done = False
         #: Whether autograd follows parameters that were chosen, and not all as candidates.
         self._chosen = False
@@ -322,9 +324,7 @@ class ModelAdapter:
                     )
             if self._inner or self._differentiates:
                 stack.enter_context(self._inner or InnerGradients())
-            if self.device.type == "cuda" and any(
-                isinstance(m, nn.RNNBase) for m in self.model.modules()
-            ):  # cuDNN's recurrent layers have no backward pass in eval mode
+            if self._cudnn_recurrent:  # which has no backward pass in eval mode
                 stack.enter_context(_switched_off(torch.backends.cudnn))
             stack.enter_context(claim(BACKEND_FLAGS, shared=True))
             if mode == "autocast" and self.dtype == torch.bfloat16:

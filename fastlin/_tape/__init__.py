@@ -6,4 +6,5 @@ from .layout import Layout
 from .record import Readings, Unsupported, record
 from .rules import as_real, is_view
 from .tape import Op, Tape
+from .tracking import untracked
 from .weight import Scratch, State, Weight

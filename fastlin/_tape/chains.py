@@ -21,6 +21,7 @@ from .rules.base import Rule, cast
 from .rules.pooling import GatedMaxPool, MaxPool
 from .rules.shape import Reshape
 from .tape import Op, Tape
+from .tracking import tracked
 from .weight import Weight
 
 _ARITHMETIC = (Add, Subtract, Negate, Multiply, Divide)
@@ -34,6 +35,7 @@ class Chain(Entrywise):
         self.dtype, self.shape, self._kept = steps[-1].rule.dtype, steps[-1].rule.shape, None
         self.in_shapes, self.out_shapes = [self.shape], [self.shape]
 
+    @tracked
     def _slope(self) -> Tensor:
         """Backward from ones, through the nodes themselves: a ReLU then stops an infinite slope.
 

@@ -12,6 +12,7 @@ from .rules import NoRule
 from .rules.activation import Entrywise
 from .rules.base import as_number
 from .tape import Op
+from .tracking import tracked
 
 #: 0.5 x (1 + tanh(c (x + d x^3))): each step, with its operands' places. x is -1.
 _STEPS = [
@@ -48,6 +49,7 @@ class TanhGelu(Entrywise):
         self.in_shapes = self.out_shapes = graph.shapes[numbers[1]]
         self.shape, self._kept = self.out_shapes[0], None
 
+    @tracked
     def _slope(self) -> Tensor:
         x = self.node._saved_self
         slope: Tensor = _BACKWARD(x.new_ones(()), x, approximate="tanh")

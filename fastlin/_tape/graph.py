@@ -42,7 +42,7 @@ class Graph:
             results: tuple[Shape, ...] = ()
             for result in node._input_metadata:
                 path.append(result.dtype)
-                results += (() if result.is_nested_tensor else tuple(result.shape),)
+                results += (() if result.is_nested_tensor else (*result.shape,),)
             shapes.append(results)
         self.path, self.sizes = tuple(path), tuple(shapes)
 

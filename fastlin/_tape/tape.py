@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .rules import Rule
-from .rules.base import cast
+from .rules.base import Unary, cast
 from .weight import State, Weight
 
 #: An operand: the number of an earlier value, a weight, or None where the tangent is zero.
@@ -126,15 +126,24 @@ class Tape:
         seeds: Mapping[int, Callable[[], Tensor]],
         state: State | None = None,
         within: Container[int] | None = None,
+        stops: Container[int] | None = None,
     ) -> Iterator[tuple[Op, Sequence[Tensor | None]]]:
         """Pull cotangents back, yielding each step with the cotangents of its outputs.
 
         A seed is made when its value is reached. Each weight's share is added to `state`, if given,
-        as soon as it is known. `within` limits the values whose cotangents are computed.
+        as soon as it is known. `within` limits the values whose cotangents are computed, and
+        `stops` the steps that must be yielded, by their first outputs.
         """
         pending: dict[int, Tensor] = {}
         for op in reversed(self.ops):
             _, rule, inputs, outputs = op
+            if stops is not None and isinstance(rule, Unary) and (at := outputs.start) not in stops:
+                # Most steps are of this kind, and the general way would take longer than they do.
+                if type(source := inputs[0]) is int and at not in seeds and source not in pending:
+                    if (g := pending.pop(at, None)) is not None:
+                        if within is None or source in within:
+                            pending[source] = rule.backward(g)
+                    continue
             cotangents, reached = [], False
             for value in outputs:
                 cotangents.append(

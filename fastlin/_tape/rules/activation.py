@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import _kernels as kernels
+from ..tracking import tracked
 from .base import Call, Unary, rule
 
 
@@ -21,6 +22,7 @@ class Entrywise(Unary):
     def read(self, call: Call) -> None:
         self.node, self.device, self.node_dtype = call.node, call.device, call.out_dtypes[0]
 
+    @tracked
     def _slope(self) -> Tensor:
         ones = torch.ones((), dtype=self.node_dtype, device=self.device).expand(self.shape)
         slope: Tensor = self.node(ones)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import _kernels as kernels
+from ..tracking import tracked
 from .base import Call, NoRule, Tensors, cast, rule, size
 from .generic import Generic
 
@@ -40,10 +41,13 @@ class Attention(Generic):
         """The kernels take a cotangent in any layout that has each head's entries together."""
         if cotangents[0] is None or cotangents[0].stride(-1) != 1 or 0 in cotangents[0].stride():
             return super().pull(cotangents, wanted)
-        rest = [None] * (len(self.out_shapes) - 1)
-        each = [self.node(g, *rest) for g in cast(cotangents[0], self.out_dtypes[0]).unbind()]
+        each = self._each(cast(cotangents[0], self.out_dtypes[0]).unbind())
         shares = zip(zip(*each, strict=True), wanted, strict=True)
         return [cast(torch.stack(parts), self.dtype) if want else None for parts, want in shares]
+
+    @tracked
+    def _each(self, cotangents: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
+        return [self.node(g, *[None] * (len(self.out_shapes) - 1)) for g in cotangents]
 
     def push(self, tangents: Tensors) -> Tensors:
         q, k, v = (self._all_heads(t.to(self.dtype)) for t in self.primals)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import nodes
+from ..tracking import tracked
 from .base import Call, Rule, Shape, Tensors, cast, reduce, size
 
 #: Operations that treat the same entries together whatever the data. Any other may route examples.
@@ -93,6 +94,7 @@ class Generic(Rule):
             for g, shape, dtype in zip(shares, self.in_shapes, self.in_dtypes, strict=True)
         ]
 
+    @tracked
     def pull(self, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
         width = next(g for g in cotangents if g is not None).shape[0]
         singles = [[None] * width if g is None else g.unbind() for g in cotangents]
@@ -100,6 +102,7 @@ class Generic(Rule):
         shares = zip(zip(*each, strict=True), wanted, strict=True)
         return [_stack(parts, self.dtype) if want else None for parts, want in shares]
 
+    @tracked
     def push(self, tangents: Tensors) -> Tensors:
         outputs: list[Tensor | None] = [None] * len(self.out_shapes)
         with torch.enable_grad():

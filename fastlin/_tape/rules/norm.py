@@ -14,7 +14,7 @@ def _three(values: Sequence[Tensor | None]) -> list[Tensor | None]:
 
 
 class Norm(Rule):
-    """A normalisation. Its input is reshaped to `folded`, where `mean` and `rstd` broadcast."""
+    """A normalisation. Its input is reshaped to `folded`, whose last axis shares its statistics."""
 
     folded: Shape
     affine: Shape
@@ -33,7 +33,8 @@ class Norm(Rule):
             self._written = None
             return unit
         x: Tensor = self.x.reshape(*self.folded)
-        return x * self.rstd if self.mean is None else (x - self.mean).mul_(self.rstd)
+        rstd = self.rstd.reshape(-1, 1)
+        return x * rstd if self.mean is None else (x - self.mean.reshape(-1, 1)).mul_(rstd)
 
     def spread(self, slot: int) -> Shape | None:
         return self.affine if slot else None
@@ -79,8 +80,8 @@ class LayerNorm(Norm):
         self.affine = padded(normalised, len(self.shape))
         self.folded = size(self.shape) // size(normalised), size(normalised)
         self.flag = hasattr(call.node, "_saved_result2")
-        self.mean = call.saved("result1").reshape(-1, 1) if self.flag else None
-        self.rstd = call.saved("result2" if self.flag else "result1").reshape(-1, 1)
+        self.mean = call.saved("result1") if self.flag else None
+        self.rstd = call.saved("result2" if self.flag else "result1")
 
 
 @rule("NativeBatchNorm0", "CudnnBatchNorm0", "MiopenBatchNorm0")
@@ -98,7 +99,7 @@ class BatchNorm(Norm):
                 call.saved("running_mean").clone(),
                 torch.rsqrt(call.saved("running_var") + eps),
             )
-        self.mean, self.rstd = mean[:, None], rstd[:, None]
+        self.mean, self.rstd = mean, rstd
 
     def _kernel_jvp(self, dx: Tensor | None, dw: Tensor | None, db: Tensor | None) -> Tensor:
         return kernels.batch_norm_jvp(dx, dw, db, *self.primals(dx))
@@ -114,7 +115,7 @@ class GroupNorm(Norm):
     def read(self, call: Call) -> None:
         super().read(call)
         self.affine = (1, self.shape[1], *[1] * (len(self.shape) - 2))
-        self.mean, self.rstd = (call.saved(f"result{i}").reshape(-1, 1) for i in (1, 2))
+        self.mean, self.rstd = (call.saved(f"result{i}").flatten() for i in (1, 2))
         self.folded = len(self.rstd), size(self.shape) // len(self.rstd)
 
     def _normalised(self, t: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from .base import Call, NoRule, Rule, Shape, Tensors, Unary, lift, padded, reduc
 
 
 def _reshaped(t: Tensor, shape: Shape) -> Tensor:
-    wanted = t.shape[0], *shape
-    return t if t.shape == wanted else t.reshape(*wanted)
+    wanted = (given := t.shape)[0], *shape
+    return t if given == wanted else t.reshape(*wanted)
 
 
 @rule(
