@@ -1,4 +1,6 @@
 // Products with a layer's inputs and cotangents: writing its rows, or standing in for them.
+#include <cmath>
+
 #include "machine.h"
 #include "scratch.h"
 
@@ -7,17 +9,38 @@ namespace {
 
 Index blocks(Index items, Index most) { return (items + most - 1) / most; }
 
+// A chunk of rows fits the second-level cache, and a block of columns the third.
+template <class S>
+Blocking blocking(const OuterSums<S>& p, int shares) {
+  constexpr Index kTallest = 192, kShortest = 24, kWidest = 3072, kDeepest = 1536 / sizeof(S);
+  const Index matrices = p.outer * p.inner;
+  // Each share packs its own rows and columns, so its part of the result should be near square.
+  const Index side = Index(std::sqrt(double(matrices * p.rows * p.columns) / shares));
+  const Index across = blocks(p.columns, std::clamp(2 * side, 4 * kGroup, kWidest));
+  const Index columns = whole_groups(blocks(p.columns, across));
+  const Index others = matrices * blocks(p.columns, columns);
+  Index chunks = blocks(p.rows, kTallest);
+  while (chunks * others % shares && chunks * others < 32 * shares &&
+         p.rows >= kShortest * (chunks + 1)) {
+    ++chunks;
+  }
+  return {chunks, columns, blocks(p.depth, blocks(p.depth, kDeepest))};
+}
+
 }  // namespace
 
 template <class S>
 void outer_sums(Machine machine, const OuterSums<S>& p) {
   const Index matrices = p.outer * p.inner;
-  const Index items = matrices * blocks(p.columns, kPanelColumns) * blocks(p.rows, kChunk);
-  const int shares =
-      share_count(machine, items, matrices * p.rows * p.columns * (1 + p.depth / kWorkPerElement));
-  const Scratch<S> scratch(shares, (kPanelColumns + kChunk) * kPanelDepth);
+  const Index elements = matrices * p.rows * p.columns * (1 + p.depth / kWorkPerElement);
+  const Blocking by = blocking(p, share_count(machine, elements, elements));
+  const Index items = matrices * blocks(p.columns, by.columns) * by.chunks;
+  const int shares = share_count(machine, items, elements);
+  const Index tallest = blocks(blocks(p.rows, kPanelRows), by.chunks) * kPanelRows;
+  const Scratch<S> scratch(
+      shares, by.columns * by.depth + odd_lines<S>(tallest) * odd_lines<S>(by.depth + kGroup));
   for_each_share(machine, shares, items, [&](int share, Index start, Index stop) {
-    loops_of<S>(machine).outer_sums(p, start, stop, scratch.of(share));
+    loops_of<S>(machine).outer_sums(p, by, start, stop, scratch.of(share));
   });
 }
 

@@ -41,8 +41,10 @@ struct Update {
 };
 
 // Packed panels cover at most kPanelColumns x kPanelDepth entries, and fit the second-level cache.
-// They meet kChunk rows of the other operand at a time.
-constexpr Index kPanelColumns = 512, kPanelDepth = 256, kChunk = 48;
+// The other operand is read in place if its positions are at most kNear entries apart.
+constexpr Index kPanelColumns = 512, kPanelDepth = 256, kNear = 48;
+// The rows that meet a panel in the registers.
+constexpr int kPanelRows = 6;
 // The most positions that one pass over a factored layer's state serves.
 constexpr Index kPositions = 256;
 
@@ -70,6 +72,12 @@ struct OuterSums {
   Index outer, inner, rows, columns, depth;
   bool add;
   Mixing<S> mixing;
+};
+
+// How an OuterSums is cut: into `chunks` of its rows, and blocks of so many `columns`, which are
+// whole groups, and of so much `depth`.
+struct Blocking {
+  Index chunks, columns, depth;
 };
 
 // Weights (samples, height, width); `left` (outputs, examples, positions, height), dense after its
@@ -201,7 +209,7 @@ struct Loops {
   // The kNoiseBlock entries from index `block` * kNoiseBlock.
   void (*normal_block)(NoiseKey key, uint64_t block, S deviation, S* out);
   // Each of these does the items [start, stop) of its job.
-  void (*outer_sums)(const OuterSums<S>&, Index start, Index stop, S* scratch);
+  void (*outer_sums)(const OuterSums<S>&, Blocking, Index start, Index stop, S* scratch);
   void (*factored_products)(const Factored<S>&, Index start, Index stop, S* scratch, double* sums);
   void (*entry_sums)(const OuterSums<S>&, Index start, Index stop);
   void (*gather_taps)(const Tapped<S>&, Index start, Index stop);

@@ -42,15 +42,7 @@ struct Panels {
   // of them, or whole panels.
   void multiply(const S* rows, Index down, Index across, Index count, Index used, Index columns,
                 Matrix<S> out, bool add) const {
-    for_each_panel<S>(columns, [&](Index j, auto wide) {
-      constexpr int kWide = decltype(wide)::value;
-      in_blocks<kPanelRows>(0, count, [&](Index i, auto tall) {
-        outer_block<S, decltype(tall)::value, kWide>(
-            rows + i * down, down, across, data + j * depth, used,
-            {out.data + i * out.stride + j, out.stride}, smaller(kWide * kLanes<S>, columns - j),
-            add);
-      });
-    });
+    outer_panels(in_place(rows, down, across), count, data, depth, used, out, columns, add);
   }
 };
 

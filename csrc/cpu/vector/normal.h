@@ -75,28 +75,84 @@ __attribute__((always_inline)) inline void rotate(S length, uint32_t word, S* ou
   out[1] = along * sine + across * cosine;
 }
 
-template <class S>
-void normal_block(NoiseKey key, uint64_t block, S deviation, S* out) {
+template <class W>
+struct Halves {
+  W high, low;
+};
+
+#ifdef __AVX2__
+// Left to itself, a compiler takes three times as long over the products of so many lanes.
+using Words = Vector<uint32_t>;
+constexpr int kWordsAtOnce = 4;  // enough to hide a round's latency
+
+inline Halves<Words> multiply(Words x, uint32_t by) {
+#ifdef __AVX512F__
+  const __m512i v = __m512i(x), factor = __m512i(Words{} + by);
+  // The masked forms keep every lane. GCC 12 warns of the plain ones' undefined operand.
+  const auto times = [&](__m512i of) { return __m512(_mm512_maskz_mul_epu32(0xFF, of, factor)); };
+  const __m512 a = times(_mm512_maskz_unpacklo_epi32(0xFFFF, v, v));
+  const __m512 b = times(_mm512_maskz_unpackhi_epi32(0xFFFF, v, v));
+  return {Words(_mm512_maskz_shuffle_ps(0xFFFF, a, b, 0xDD)),
+          Words(_mm512_maskz_shuffle_ps(0xFFFF, a, b, 0x88))};
+#else
+  const __m256i v = __m256i(x), factor = __m256i(Words{} + by);
+  const __m256 a = __m256(_mm256_mul_epu32(_mm256_unpacklo_epi32(v, v), factor));
+  const __m256 b = __m256(_mm256_mul_epu32(_mm256_unpackhi_epi32(v, v), factor));
+  return {Words(_mm256_shuffle_ps(a, b, 0xDD)), Words(_mm256_shuffle_ps(a, b, 0x88))};
+#endif
+}
+#else
+using Words = uint32_t;
+constexpr int kWordsAtOnce = 1;
+
+inline Halves<Words> multiply(Words x, uint32_t by) {
+  const uint64_t product = uint64_t(x) * by;
+  return {uint32_t(product >> 32), uint32_t(product)};
+}
+#endif
+
+// The four words of each counter of a block.
+inline void philox(NoiseKey key, uint64_t block, uint32_t (&words)[4][kCounters]) {
+  constexpr int kWidth = sizeof(Words) / sizeof(uint32_t);
   const uint64_t first = block * kCounters;  // aligned, so the high word is the same throughout
-  alignas(64) uint32_t words[4][kCounters];
-  for (int i = 0; i < kCounters; ++i) {
-    uint32_t c0 = uint32_t(first) + i, c1 = first >> 32, c2 = key.sample, c3 = key.stream;
+  for (int i = 0; i < kCounters; ++i) words[0][i] = uint32_t(first) + i;
+  for (int at = 0; at < kCounters; at += kWordsAtOnce * kWidth) {
+    Words c[kWordsAtOnce][4];
+    FASTLIN_UNROLL for (int i = 0; i < kWordsAtOnce; ++i) {
+      __builtin_memcpy(&c[i][0], words[0] + at + i * kWidth, sizeof(Words));
+      c[i][1] = Words{} + uint32_t(first >> 32);
+      c[i][2] = Words{} + key.sample, c[i][3] = Words{} + key.stream;
+    }
     uint32_t k0 = uint32_t(key.seed), k1 = key.seed >> 32;
-    FASTLIN_UNROLL
-    for (int round = 0; round < 10; ++round) {
-      const uint64_t p0 = uint64_t(c0) * 0xD2511F53u, p1 = uint64_t(c2) * 0xCD9E8D57u;
-      c0 = uint32_t(p1 >> 32) ^ c1 ^ k0;
-      c2 = uint32_t(p0 >> 32) ^ c3 ^ k1;
-      c1 = uint32_t(p1);
-      c3 = uint32_t(p0);
+    FASTLIN_UNROLL for (int round = 0; round < 10; ++round) {
+      FASTLIN_UNROLL for (int i = 0; i < kWordsAtOnce; ++i) {
+        const auto p0 = multiply(c[i][0], 0xD2511F53u), p1 = multiply(c[i][2], 0xCD9E8D57u);
+        c[i][0] = p1.high ^ c[i][1] ^ k0, c[i][1] = p1.low;
+        c[i][2] = p0.high ^ c[i][3] ^ k1, c[i][3] = p0.low;
+      }
       k0 += 0x9E3779B9u;
       k1 += 0xBB67AE85u;
     }
-    words[0][i] = c0, words[1][i] = c1, words[2][i] = c2, words[3][i] = c3;
+    FASTLIN_UNROLL for (int i = 0; i < kWordsAtOnce; ++i) {
+      FASTLIN_UNROLL for (int w = 0; w < 4; ++w) {
+        __builtin_memcpy(words[w] + at + i * kWidth, &c[i][w], sizeof(Words));
+      }
+    }
+  }
+}
+
+template <class S>
+void normal_block(NoiseKey key, uint64_t block, S deviation, S* out) {
+  alignas(64) uint32_t words[4][kCounters];
+  philox(key, block, words);
+  alignas(64) S lengths[2][kCounters];  // found apart, so that their long latencies overlap
+  for (int i = 0; i < kCounters; ++i) {
+    lengths[0][i] = deviation * radius<S>(words[0][i]);
+    lengths[1][i] = deviation * radius<S>(words[2][i]);
   }
   for (int i = 0; i < kCounters; ++i) {
-    rotate(deviation * radius<S>(words[0][i]), words[1][i], out + 4 * i);
-    rotate(deviation * radius<S>(words[2][i]), words[3][i], out + 4 * i + 2);
+    rotate(lengths[0][i], words[1][i], out + 4 * i);
+    rotate(lengths[1][i], words[3][i], out + 4 * i + 2);
   }
 }
 

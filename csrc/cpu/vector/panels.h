@@ -8,7 +8,7 @@ namespace fastlin {
 namespace {
 
 // The sums and one row of a panel must fit in the registers.
-constexpr int kPanelRows = 6, kPanelVectors = kRegisters / 8;
+constexpr int kPanelVectors = kRegisters / 8;
 
 inline Index smaller(Index a, Index b) { return a < b ? a : b; }
 

@@ -4,7 +4,7 @@
 // processor lacks. So all code in this folder has internal linkage and includes no C++ library.
 #pragma once
 
-#ifdef __AVX512F__
+#ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
@@ -58,6 +58,9 @@ template <class S>
 inline Vector<S> load_first(const S* from, Index count) {
 #ifdef __AVX512F__
   return Vector<S>(_mm512_maskz_loadu_epi32((1u << count * sizeof(S) / 4) - 1, from));
+#elif defined(__AVX2__)
+  const auto wanted = Vector<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count * sizeof(S) / 4);
+  return Vector<S>(_mm256_maskload_ps(reinterpret_cast<const float*>(from), __m256i(wanted)));
 #else
   Vector<S> v = {};
   FASTLIN_UNROLL for (int i = 0; i < kLanes<S>; ++i) v[i] = i < count ? from[i] : S(0);

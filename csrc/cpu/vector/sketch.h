@@ -111,7 +111,7 @@ Folded<S> fold_left(const Side<R>& side, const R* from, const Index* positions, 
   if constexpr (sizeof(R) == sizeof(S)) {
     const Factor<S>& x = side.values;
     const bool consecutive = depth > 1 && positions[depth - 1] - positions[0] == depth - 1;
-    if (consecutive && side.length == side.width && x.entry == 1 && x.position <= kChunk) {
+    if (consecutive && side.length == side.width && x.entry == 1 && x.position <= kNear) {
       return {from + positions[0] * x.position, x.position, 1, side.signs};
     }
   }

@@ -286,6 +286,7 @@ void report(Machine machine, const char* dtype) {
   }
   worst = std::max({worst, layer_error<S>(machine, 3, 2, 3, 91, 53, 21),
                     layer_error<S>(machine, 2, 1, 5, 1, 7, 531),
+                    layer_error<S>(machine, 1, 1, 1, 389, 197, 5),
                     steps_error<S>(machine, 3, 2, 2, 5, 13, 21, 70),
                     taps_error<S>(machine, 37, 3, 11, 13, 4, 7),
                     pool_error<S>(machine, 3, 5, 11, 37),
