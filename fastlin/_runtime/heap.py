@@ -126,6 +126,15 @@ class Heap(ExitStack):
             self._bare, self._checks = _resident(), 1
         self._due = time.monotonic() + _INTERVAL
 
+    def anticipate(self) -> None:
+        """As `check`, part of the way through a first batch, whose other sweeps can then gain.
+
+        A job with a bound waits, since only a whole batch shows how much would be kept.
+        """
+        if self._bare is None and self._bound == math.inf:
+            self.check()
+            self._checks, self._due = 0, 0.0
+
     def release(self, size: int) -> None:
         """Give back about `size` freed bytes, after work that will not come again."""
         if self._libc is not None and size > _NEGLIGIBLE:

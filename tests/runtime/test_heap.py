@@ -126,3 +126,12 @@ def test_holes_that_cannot_be_reused_do_not_pile_up(monkeypatch):
             seen.append(process.memory_info().rss)
             del block
     assert max(seen) - seen[0] < 250 << 20
+
+
+@pytest.mark.parametrize(("bound", "keeps"), [(float("inf"), True), (1 << 40, False)])
+def test_only_a_job_without_a_bound_keeps_memory_within_its_first_batch(monkeypatch, bound, keeps):
+    monkeypatch.setattr(heap, "_FAULTED_FIRST", 0)
+    with heap.Heap(True, bound) as job:
+        job.anticipate()
+        assert mapped_apart() != keeps
+    assert mapped_apart()
