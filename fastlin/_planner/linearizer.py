@@ -405,6 +405,8 @@ class Linearizer:
     ) -> Jacobian | None:
         """The Jacobian from a tape, if any. A `discovered` pass had other parameters followed."""
         blank = self._blank(output, batch)
+        if not self._plans:
+            self._heap.anticipate()
         if "features" in workload.schedules and not discovered:
             known = self._shortcuts.jacobian
             if jacobian := known(output, blank.output, blank.n_params, self._adapter.dtype):
