@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._kernels import state_dtype
+from .folding import with_folded_products
 from .layout import Layout
 from .rules.matmul import Matmul
 from .tape import Op, Tape
@@ -127,7 +128,8 @@ def _probe(
     seeds, scales = draw(output.shape, tape.dtype, output.device)
     tolerance, floor = min(8 * tape.eps**0.75, 0.02), torch.finfo(wide).tiny ** 0.5
 
-    for op, cotangents in tape.pull({tape.output: lambda: seeds}, None, within):
+    cheaper = with_folded_products(tape)
+    for op, cotangents in cheaper.pull({tape.output: lambda: seeds}, None, within):
         for value, g in zip(op.outputs, cotangents, strict=True):
             if g is None:
                 continue
