@@ -177,6 +177,15 @@ class Jacobian:
         return any(term.holds_graph for _, term in self.terms)
 
     @property
+    def holds_nodes(self) -> bool:
+        """Whether it keeps nodes of that graph alive, and so more memory than `nbytes`."""
+        held = [unweighted(term) for _, term in self.terms if term.holds_graph]
+        return any(
+            not isinstance(term, Streamed) or any(hasattr(op.rule, "node") for op in term.tape.ops)
+            for term in held
+        )
+
+    @property
     def is_swept(self) -> bool:
         """Whether each product sweeps the whole model, as against a few of its layers."""
         return any(type(unweighted(t)) in (Streamed, Sketcher, Autograd) for _, t in self.terms)

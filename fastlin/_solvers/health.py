@@ -6,7 +6,7 @@ import torch
 from scipy.special import fdtri
 from torch import Tensor
 
-from .._planner import Workload
+from .._operators import Block
 from .._runtime.precision import rounding
 from .state import AnyJacobian, Residual, State
 
@@ -67,12 +67,12 @@ def _blurred(samples: Tensor, least: float) -> bool:
     return 2 * int((spread < least * mean.abs()).sum()) > len(spread)
 
 
-def _rounded_in_products(state: State, J: AnyJacobian, workload: Workload) -> bool:
+def _rounded_in_products(state: State, J: AnyJacobian, first: Block) -> bool:
     """As `_rounded`, for products in TF32, or in a narrower dtype, which rounds results too."""
     eps = torch.finfo(J.dtype).eps
     if J.rounding == eps or J.head is not None:
         return False
-    jacobian = J.first(workload).jacobian
+    jacobian = first.jacobian
     if (unit := J.rounding if jacobian.holds_graph else rounding(J.working_dtype, J.device)) == eps:
         return False
     least = _LEAST_NARROW_ULPS * unit
@@ -85,13 +85,17 @@ def _rounded(state: State) -> bool:
     return _blurred(_some_columns(state), _LEAST_ULPS * torch.finfo(state.offsets.dtype).eps)
 
 
-def collapsed(state: State, end: Residual, J: AnyJacobian, workload: Workload) -> bool:
+def is_determined(first: Block, J: AnyJacobian) -> bool:
+    """Whether the data, judged by its `first` batch, has more rows than there are parameters."""
+    return first.jacobian.n_rows * ((J.count or 1) - 1 or 1) > J.n_params
+
+
+def collapsed(state: State, end: Residual, J: AnyJacobian, first: Block) -> bool:
     """Whether two or more samples have lost all their spread."""
     if float(_some_columns(state).std(0).median()) < _COLLAPSED * state.scales.prior_std:
         return True
     # Collinear or dead features keep some spread in the weights, which no ordinary input sees.
-    determined = J.first(workload).jacobian.n_rows * ((J.count or 1) - 1 or 1) > J.n_params
-    return determined and _ratio(end.variance, state.start.variance) < _COLLAPSED**2
+    return is_determined(first, J) and _ratio(end.variance, state.start.variance) < _COLLAPSED**2
 
 
 _COLLAPSE = "the variance has collapsed to zero: the data determine the chosen parameters"
@@ -100,21 +104,19 @@ NO_NOISE = f"{_COLLAPSE}, and there is no noise. Leave noise_std out, or raise i
 
 
 def warn_if_doubtful(
-    state: State, end: Residual, J: AnyJacobian, workload: Workload, tolerance: float | None
+    state: State, end: Residual, J: AnyJacobian, first: Block, tolerance: float | None
 ) -> None:
     """Warn of samples that are still the prior's, or that have lost all their spread."""
     several, left = state.shard.samples > 1, _ratio(end.variance, state.start.variance)
-    if several and collapsed(state, end, J, workload):
+    if several and collapsed(state, end, J, first):
         remedy = "a larger noise_std, fewer epochs, or more parameters"
         J.log.warn(f"{_COLLAPSE}, and the solver has converged. Use {remedy}.")
-    elif _rounded(state) or _rounded_in_products(state, J, workload):
+    elif _rounded(state) or _rounded_in_products(state, J, first):
         J.log.warn(
             "the samples have moved so far, beside their spread, that the variance is partly "
             "rounding error. Raise prior_std, or pass a wider dtype."
         )
-    elif (
-        left > BARELY and state.start.variance > 0 and (several or J.first(workload).target is None)
-    ):
+    elif left > BARELY and state.start.variance > 0 and (several or first.target is None):
         # A lone sample's residual also holds the targets' noise, which no descent removes.
         remedy = "a lower lr" if left > 1.5 else "more epochs, or leave lr out to have it found"
         if state.scales.noise_std**2 > state.start.variance:

@@ -270,7 +270,7 @@ class Training(Run[History]):
                 f"training has not converged: on the first batch, {left:.0%} of the prior's "
                 "variance remains. Use more epochs, or another lr."
             )
-        elif health.collapsed(state, end, J, workload):
+        elif health.collapsed(state, end, J, J.first(workload)):
             warn(
                 "the variance has collapsed to zero: the data determine the sampled parameters, "
                 "and training has converged. Use fewer epochs, a lower lr, or glm_type='DNN'."
