@@ -136,6 +136,10 @@ def _choices(
             moving = seconds(
                 workload.vectors * work, 2 * workload.vectors * entries * itemsize, 4 * size.batches
             )
+            if work and size.batches > 1 and tape.device.type == "cpu" and itemsize >= 4:
+                # `factored_steps` meets the cotangents in the registers, and writes no tangents.
+                saved = seconds(traffic=3 * workload.vectors * entries * itemsize)
+                choice.factored -= workload.products * saved
             inputs = work // op.rule.shape[1] if work else entries
             extra = further * (moving + meeting)
             if extra and work and workload.purpose == "gram":
