@@ -178,19 +178,36 @@ def _may_mix(op: Op, layouts: Mapping[int, tuple[Layout, ...]]) -> bool:
     return False
 
 
+def _same_entries(a: Tensor, b: Tensor) -> bool:
+    """Whether one cotangent is the other reshaped, so that layouts of one period fare alike."""
+    return (
+        a.untyped_storage() is b.untyped_storage()
+        and (a.storage_offset(), a.numel()) == (b.storage_offset(), b.numel())
+        and a.is_contiguous()
+        and b.is_contiguous()
+    )
+
+
 def survey(tape: Tape, output: Tensor) -> Separation | str:
     """How the examples on the first axis of `output` separate, or the step at which they do not."""
     examples = len(output)
     layouts: dict[int, tuple[Layout, ...]] = {}
     silent = set()
+    before: Tensor | None = None
+    verdicts: dict[int, bool] = {}
     for value, g, holds in _probe(tape, output):
         candidates = Layout.candidates(g.shape[1:], examples)
         periods = [one.period(g.shape[1:], examples) for one in candidates]
-        kinds = dict(zip(periods, candidates, strict=True))
-        verdicts = {period: examples == 1 or holds(one) for period, one in kinds.items()}
+        if before is None or not _same_entries(g, before):
+            verdicts = {}
+        before = g
+        for period, one in zip(periods, candidates, strict=True):
+            if period not in verdicts:
+                verdicts[period] = examples == 1 or bool(holds(one))
         passed = [one for one, period in zip(candidates, periods, strict=True) if verdicts[period]]
         layouts[value] = tuple(passed)
-        if examples == 1 or not g.count_nonzero():  # any layout serves, so nothing is learnt
+        zero = examples > 1 and passed == candidates and not g.count_nonzero()
+        if examples == 1 or zero:  # any layout serves, so nothing is learnt
             layouts[value] = tuple(passed[:1])
             silent.add(value)
     cut_off = _cut_off(tape) & silent if silent and examples > 1 else frozenset()
