@@ -176,7 +176,8 @@ void outer_sums(const OuterSums<S>& p, Blocking by, Index start, Index stop, S* 
                              row * a.entry,
                          a.entry, a.position, count, depth, columns, chunk);
         S* out = p.out + outer * p.out_outer + inner * p.out_inner + row * p.out_row + column;
-        outer_panels(rows, count, panels, depth, depth, {out, p.out_row}, columns, p.add || first > 0);
+        outer_panels(rows, count, panels, depth, depth, {out, p.out_row}, columns,
+                     p.add || first > 0);
       }
     }
   }
