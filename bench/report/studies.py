@@ -34,15 +34,13 @@ def closeness(results: Results) -> str:
 
 
 def host(results: Results) -> str:
-    """Each cell has fastlin's figure, then torch.func's."""
+    """Each cell has fastlin's figure, then each rival's."""
     rows = [["step", "launches", "host, ms", "forward pass, ms"]]
     for job in dict.fromkeys(row["job"] for row in results["rows"]):
-        sides = sorted((r for r in results["rows"] if r["job"] == job), key=lambda r: r["side"])
-        times = (
-            ", ".join(rounded(1e3 * side[key]) for side in sides)
-            for key in ("host_seconds", "forward_seconds")
-        )
-        rows.append([job, ", ".join(str(side["launches"]) for side in sides), *times])
+        sides = [row for row in results["rows"] if row["job"] == job]
+        launches = ", ".join(str(side["launches"]) for side in sides)
+        times = ", ".join(rounded(1e3 * side["host_seconds"]) for side in sides)
+        rows.append([job, launches, times, rounded(1e3 * sides[0]["forward_seconds"])])
     return markdown(rows)
 
 

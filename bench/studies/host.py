@@ -1,9 +1,10 @@
 """What one step of SGD asks of a GPU's host: its launches, and its time without CUDA graphs.
 
-It needs no GPU. Launches are counted on the full-sized model, on the `meta` device, under the GPU's
-cost model. The host's time is the processor time of a twin with the same layers but almost no
-width, made to follow the same plan, so it leaves out the launches themselves. Both are of a step
-after the first few, at ten samples in float32, and torch.func's are of `vmap(jvp)` and `vmap(vjp)`.
+It needs no GPU. Launches are counted on the full-sized model at ten samples, on the `meta` device,
+under the GPU's cost model. The host's time is the processor time of a twin with the same layers but
+almost no width, and two samples, made to follow the same plan. That leaves out the launches and the
+arithmetic of fastlin's own kernels, but not the twin's other arithmetic. Both figures are of a
+float32 step after the first few.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import contextlib
 import json
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,8 +20,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.func import functional_call, jvp, vjp, vmap
+from torch import nn
 
 from fastlin._data import Batch, Batches, as_inputs
 from fastlin._forms import Scales
@@ -36,19 +36,19 @@ from fastlin._solvers.descent import Descent
 
 from ..harness.environment import collect_environment
 from ..harness.stand_in import Launches, accelerator_branches, efficient_attention, gpu_back_ends
-from ..workloads import models
+from ..workloads import baseline, models
+from ..workloads.baseline import Inputs
 
 _META, _SAMPLES, _CARD_BYTES = torch.device("meta"), 10, 59_000_000_000
 #: Steps in which a fit still checks its plan, and finds that these batches cannot share a pass.
 _WARM_UP = 4
-
-Inputs = Tensor | Mapping[str, Tensor]
 
 
 class Job(NamedTuple):
     title: str
     #: Builds the model and a batch, or if its argument is true, their narrow twins.
     build: Callable[[bool], tuple[nn.Module, Inputs]]
+    rivals: tuple[str, ...] = ("usual", "expert")
 
 
 def _gpt2(narrow: bool) -> tuple[nn.Module, Inputs]:
@@ -79,13 +79,13 @@ def _resnet50(classes: int) -> Callable[[bool], tuple[nn.Module, Inputs]]:
 JOBS = {
     "gpt2": Job("GPT-2 124M, 4 x 256 tokens, padded", _gpt2),
     "resnet50-10": Job("ResNet-50, 10 classes, batch 32", _resnet50(10)),
-    "resnet50-100": Job("ResNet-50, 100 classes, batch 32", _resnet50(100)),
+    "resnet50-100": Job("ResNet-50, 100 classes, batch 32", _resnet50(100), ("usual",)),
 }
 
 
 @contextlib.contextmanager
-def _fastlin_steps(model: nn.Module, inputs: Inputs, samples: int) -> Iterator[Callable[[], Any]]:
-    """Gives a function that takes the next step of a fit, whose warm-up is over."""
+def _fastlin_steps(model: nn.Module, inputs: Inputs, samples: int) -> Iterator[tuple[Any, Any]]:
+    """Gives what takes the next step of a fit whose warm-up is over, and the fit's linearizer."""
     device = next(model.parameters()).device
     with mock.patch.object(adapter, "device_of", return_value=device):
         linearizer = Linearizer(model, "all", memory=1 << 30)
@@ -105,31 +105,16 @@ def _fastlin_steps(model: nn.Module, inputs: Inputs, samples: int) -> Iterator[C
         steps = Descent(state, J, workload, False).steps(1)
         for _ in range(_WARM_UP):
             next(steps)
-        yield lambda: next(steps)
+        yield (lambda: next(steps)), linearizer
 
 
-def _torch_func_step(model: Any, inputs: Inputs, samples: int) -> Callable[[], None]:
-    if hasattr(model, "set_attn_implementation"):
-        model.set_attn_implementation("eager")  # fused attention has no forward-mode rule
-    weights = {name: p.detach() for name, p in model.named_parameters()}
-    offsets, velocity = (
-        {n: w.new_zeros(samples, *w.shape) for n, w in weights.items()} for _ in "dv"
-    )
-    arguments = ((), dict(inputs)) if isinstance(inputs, Mapping) else ((inputs,), {})
-
-    def f(at: dict[str, Tensor]) -> Any:
-        output = functional_call(model, at, *arguments)
-        return getattr(output, "logits", output)
-
-    @torch.no_grad()
-    def step() -> None:
-        residual = vmap(lambda d: jvp(f, (weights,), (d,))[1])(offsets)
-        (gradients,) = vmap(vjp(f, weights)[1])(residual / residual[0].numel())
-        for name, gradient in gradients.items():
-            torch.add(gradient, velocity[name], alpha=0.9, out=velocity[name])
-            offsets[name].sub_(velocity[name], alpha=0.1)
-
-    return step
+def _rival_step(side: str, model: nn.Module, inputs: Inputs, samples: int) -> Callable[[], None]:
+    rival = baseline.RIVALS[side](model, samples=samples, prior_std=1, seed=0, lr=0.1, momentum=0.9)
+    rival._autocast = contextlib.nullcontext  # type: ignore[assignment]
+    with mock.patch.object(baseline, "fill_normal", lambda offsets, *_: offsets.zero_()):
+        rival.draw()
+    rival.step(inputs)  # which makes the velocities
+    return lambda: rival.step(inputs)
 
 
 def _processor_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -163,24 +148,18 @@ def _survey(model: nn.Module, inputs: Inputs) -> object:
     return found[-1]
 
 
-def _in_rows(model: nn.Module, plan: layers.Plan) -> list[bool]:
-    """For each parameter, whether `plan` writes its rows."""
-    return [columns in plan.rows for columns in _columns(model)]
-
-
 def _columns(model: nn.Module) -> list[range]:
     sizes = [p.numel() for p in model.parameters()]
     return [range(start := sum(sizes[:i]), start + size) for i, size in enumerate(sizes)]
 
 
 def measure(job: Job, repeats: int) -> list[dict[str, Any]]:
-    """A row of the results for fastlin, and one for torch.func."""
+    """A row of the results for fastlin, and one for each rival."""
     torch.manual_seed(0)
     twin, twin_inputs = job.build(True)
     with _META:
         model, inputs = job.build(False)
-    model.eval(), twin.eval()
-    separation, plan = _survey(twin, twin_inputs), layers.plan
+    separation, plan = _survey(twin.eval(), twin_inputs), layers.plan
     plans: list[layers.Plan] = []
 
     def noted(*arguments: Any) -> layers.Plan:
@@ -194,28 +173,30 @@ def measure(job: Job, repeats: int) -> list[dict[str, Any]]:
             Launches() as counter,
             gpu_back_ends(counter),
         ):
-            with _fastlin_steps(model, inputs, _SAMPLES) as step:
+            with _fastlin_steps(model.eval(), inputs, _SAMPLES) as (step, linearizer):
                 launches = [_launches(step, counter)]
-                streamed = "row_step" not in "".join(counter.counts) and not plans
-            launches.append(_launches(_torch_func_step(model, inputs, _SAMPLES), counter))
+                streamed = "streamed, because" in linearizer.explain()
+            for side in job.rivals:
+                launches.append(_launches(_rival_step(side, model, inputs, _SAMPLES), counter))
 
-        chosen = [] if streamed else _in_rows(model, plans[-1])
-        rows = frozenset(c for c, in_rows in zip(_columns(twin), chosen, strict=False) if in_rows)
+        pairs = zip(_columns(twin), _columns(model), strict=True)
+        rows = frozenset(own for own, full in pairs if not streamed and full in plans[-1].rows)
         with (
             mock.patch.object(layers, "plan", lambda *a: layers.Plan(rows, 0, plan(*a).budget)),
             mock.patch.object(layers, "streamed_seconds", lambda *_: -1 if streamed else 1e9),
             accelerator_branches(),
             gpu_back_ends(),
-            _fastlin_steps(twin, twin_inputs, 2) as step,
+            _fastlin_steps(twin, twin_inputs, 2) as (step, _),
         ):
             seconds = [_processor_seconds(step, repeats)]
     given = as_inputs(twin_inputs)
     forward = _processor_seconds(lambda: twin(*given.args, **given.kwargs), repeats)
-    seconds.append(_processor_seconds(_torch_func_step(twin, twin_inputs, 2), repeats))
+    for side in job.rivals:
+        seconds.append(_processor_seconds(_rival_step(side, twin, twin_inputs, 2), repeats))
     return [
         {"job": job.title, "side": side, "launches": count}
         | {"host_seconds": took, "forward_seconds": forward}
-        for side, count, took in zip(("fastlin", "torch.func"), launches, seconds, strict=True)
+        for side, count, took in zip(("fastlin", *job.rivals), launches, seconds, strict=True)
     ]
 
 
@@ -228,6 +209,7 @@ def main(argv: list[str]) -> None:
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"no job named {unknown.pop()}")
     torch.set_num_threads(1)
+    torch.backends.mkldnn.enabled = False  # a GPU's host spends nothing on its set-up
     torch.set_flush_denormal(True)  # memory that no kernel has written may hold anything
     rows = [row for name in options.jobs or JOBS for row in measure(JOBS[name], options.repeats)]
     for row in rows:

@@ -168,8 +168,8 @@ _CPU = [
 ]
 
 _IMDB = Case("imdb", "gpt2", 2, 4, 80, 16, slow=_BOTH, slow_sizes=(8, 16))
-# Long enough for most of its 16 shapes to have come four times before the short job ends.
-_IMDB_64 = replace(_IMDB, name="imdb-64", pad_to=64, count=192, short=64)
+# In the short job too, its commoner shapes come often enough to be captured as CUDA graphs.
+_IMDB_64 = replace(_IMDB, name="imdb-64", pad_to=64, count=384, short=192)
 _RESNET50 = Case("resnet50-10", "resnet50", 10, 32, 24, 8, slow=("expert",), slow_sizes=(2, 8))
 _FIRST = [
     replace(_GPT2, name="gpt2-256", count=32, short=8, slow_sizes=(2, 8)),

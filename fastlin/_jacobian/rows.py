@@ -169,11 +169,11 @@ class RowWriter:
             target, add = self._target(weight)
             kernels.entry_sums(target, left, right, add)
             return
-        share = layout.split(g if plain else g * by, self._examples)
-        target, add = self._target(weight, outputs_first=True)
-        if vector and not add:
+        share, (target, add) = g if plain else g * by, self._target(weight, outputs_first=True)
+        if vector and not add and others and layout.is_first(rule.shape, self._examples):
             torch.sum(share, others, out=target)
         else:
+            share = layout.split(share, self._examples)
             share = share.sum_to_size(g.shape[0], self._examples, *spread).reshape(target.shape)
             (target.add_ if add else target.copy_)(share)
 
@@ -188,9 +188,9 @@ class RowWriter:
 
 @functools.lru_cache(256)
 def _long_axis(spread: tuple[int, ...]) -> tuple[int | None, list[int]]:
-    """The only axis longer than 1, if there is one; and the others, after two leading axes."""
+    """The only axis longer than 1, if there is one; and a cotangent's others, but its first two."""
     axes = [axis for axis, length in enumerate(spread) if length > 1]
-    others = [2 + axis for axis in range(len(spread)) if axis not in axes]
+    others = [1 + axis for axis in range(1, len(spread)) if axis not in axes]
     return axes[0] if len(axes) == 1 else None, others
 
 

@@ -296,7 +296,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
     def replayer(self, workload: Workload, passes: int) -> Replayer:
         """What keeps the graphs of one step, which is to be taken for so many `passes`."""
         steps = passes * (self.count or math.inf)
-        replayer = Replayer(self.device, self.working_dtype, self.log, workload.budget, steps)
+        replayer = Replayer(self.device, self.rounding, self.log, workload.budget, steps)
         if self.cache is not None or self.last_layer:
             replayer.active = False  # features and kept Jacobians leave little for the host
         elif self.shard.ranks.size > 1:
@@ -334,6 +334,8 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
                 for result in map(step.take, self._linearized([group], workload, stack)):
                     self._buffer.rewind()
                     yield result
+            if stack:
+                replayer.stop_if_idle()  # for blocks of several steps, which it rules out
             if not replayer.active:
                 break
         rest = self._linearized(groups, workload, stack)

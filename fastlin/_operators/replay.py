@@ -26,6 +26,7 @@ MOST_GRAPHS = 64
 SEEN_BEFORE_CAPTURE = 4
 #: A capture and its comparison take about as long as this many steps.
 _STEPS_TO_REPAY = 6
+_STEPS_TO_JUDGE, _MOST_REFUSALS = 256, 3
 #: The most by which a replay may differ, as a share of what the step changes, in any dtype.
 _WIDEST_TOLERANCE = 0.03
 _ENTRIES_AT_ONCE = 1 << 24
@@ -145,19 +146,20 @@ class Replayer:
 
     A graph is keyed on everything about a batch and its operands but their tensors' values. It is
     captured after an eager step, and its first replay, on a later batch, is compared with another.
-    After any doubt all the graphs are dropped, the log says why, and steps run eagerly.
+    After any doubt of a replay, all graphs are dropped, the log says why, and steps run eagerly.
     """
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, log: Log, budget: int, steps: float
+        self, device: torch.device, rounding: float, log: Log, budget: int, steps: float
     ) -> None:
-        """`budget` is the bytes that the solve may still take, and `steps` how many it expects."""
+        """`rounding` is the products' unit, `budget` the bytes to spare, and `steps` a forecast."""
         self._device, self._log, self._budget, self._steps = device, log, budget, steps
-        self._tolerance = min(torch.finfo(dtype).eps ** 0.5, _WIDEST_TOLERANCE)
+        self._tolerance = min(rounding**0.5, _WIDEST_TOLERANCE)
         self._graphs: dict[Hashable, _Graph] = {}
         self._outlines: dict[Hashable, Outline] = {}
         self._seen: Counter[Hashable] = Counter()
-        self._taken = self._nbytes = 0
+        self._refused: set[Hashable] = set()
+        self._taken = self._replayed = self._nbytes = 0
         self.active = device.type in RECORDINGS
         if self.active and os.environ.get("FASTLIN_CUDA_GRAPHS") == "0":
             self.stop("FASTLIN_CUDA_GRAPHS is 0")
@@ -168,6 +170,11 @@ class Replayer:
             self.active, self._graphs = False, {}
             remark = f"steps are not replayed as CUDA graphs, because {reason}"
             self._log.warn(f"{remark}.", "Replay") if warn else self._log.add("Replay", remark)
+
+    def stop_if_idle(self) -> None:
+        """Stop, if enough steps have gone by to show that few of them will be replayed."""
+        if self._taken >= _STEPS_TO_JUDGE and 4 * self._replayed < self._taken:
+            self.stop("too few batches share a shape")
 
     def take(self, step: Step[R], batch: Batch, source: Source) -> R:
         """The `step` on one batch."""
@@ -186,6 +193,7 @@ class Replayer:
         if (graph := self._graphs.get(key)) and graph.compared:
             results, found = graph.replay(batch, operands)
             source.replayed(batch, found)
+            self._replayed += 1
             return step.finish(batch, outline, results)
         block = block or source.eager(batch)
         if graph:
@@ -195,6 +203,8 @@ class Replayer:
             del block
             if graph := self._captured(step, batch, operands, source):
                 self._graphs[key], self._outlines[kind] = graph, outline
+            else:
+                self._refused.add(key)
         else:
             results = step.run(block, *operands)
         return step.finish(batch, outline, results)
@@ -203,7 +213,11 @@ class Replayer:
         """Whether `key` is worth a graph. If all are taken, it must be far commoner than one."""
         seen, taken = self._seen[key], self._taken
         left = self._steps - taken if taken <= self._steps else taken
-        if seen < SEEN_BEFORE_CAPTURE or seen * left / taken < _STEPS_TO_REPAY:
+        if (
+            key in self._refused
+            or seen < SEEN_BEFORE_CAPTURE
+            or seen * left / taken < _STEPS_TO_REPAY
+        ):
             return False
         if len(self._graphs) >= MOST_GRAPHS:
             self._log.add("Replay", f"there are over {MOST_GRAPHS} shapes; pad batches to fewer")
@@ -216,8 +230,8 @@ class Replayer:
     def _captured(
         self, step: Step[R], batch: Batch, operands: tuple[Any, ...], source: Source
     ) -> _Graph | None:
-        spare = min(self._budget, available(self._device)) // 2
-        if sum(tensor.nbytes for tensor in step.state()) > spare:
+        copy = sum(tensor.nbytes for tensor in step.state())
+        if 2 * copy > min(self._budget, available(self._device)):
             self.stop("`memory` has no room for a copy of the samples, to check a replay against")
             return None
         batch, operands = batch.copy(), _cloned(operands)
@@ -233,16 +247,20 @@ class Replayer:
         try:
             recording = RECORDINGS[self._device.type](work, self._device, beside)
         except NeedsHost as call:
-            self.stop(f"a step needs values on the host (for {call})")
+            reason = f"a step needs values on the host (for {call})"
+            if self._graphs and len(self._refused) < _MOST_REFUSALS:
+                self._log.add("Replay", f"some shapes are not replayed, because {reason}")
+            else:
+                self.stop(reason)
         except torch.OutOfMemoryError:
             self.stop("the device has no room for one")
         except Exception as error:  # the same step has just run eagerly
             self.stop(f"capturing one failed ({summary(error)})", warn=True)
         else:
             self._nbytes += recording.nbytes
-            if 3 * self._nbytes <= self._budget:
+            if 2 * self._nbytes + copy <= self._budget:  # an eager step takes as much again
                 return _Graph(recording, _tensors(_contents(batch)), _tensors(operands))
-            self.stop("they would take over a third of what `memory` leaves")
+            self.stop("`memory` has no room for them beside an eager step")
         return None
 
     def _compared(

@@ -140,11 +140,11 @@ def _choices(
                 # `factored_steps` meets the cotangents in the registers, and writes no tangents.
                 saved = seconds(traffic=3 * workload.vectors * entries * itemsize)
                 choice.factored -= workload.products * saved
-            inputs = work // op.rule.shape[1] if work else entries
+            inputs = work // op.rule.channels if work else entries
             extra = further * (moving + meeting)
             if extra and work and workload.purpose == "gram":
                 extra = min(
-                    extra, _pairing_seconds(op.rule.shape[1], entries, inputs, size, workload)
+                    extra, _pairing_seconds(op.rule.channels, entries, inputs, size, workload)
                 )
             choice.factored += workload.products * (moving + meeting) + extra
             if entrywise and size.batches > 1:  # only its rows can be split

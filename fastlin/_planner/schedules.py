@@ -13,7 +13,7 @@ from .._jacobian.sketched import Sketcher
 from .._jacobian.streamed import Streamed, sweep_bytes
 from .._runtime.memory import require
 from .._runtime.scratch import fits
-from .._tape import Separation, Site, Tape, survey
+from .._tape import MOST_SIZES, Separation, Site, Tape, survey
 from . import layers
 from .cost import Workload
 from .layers import Extent, Plan
@@ -113,9 +113,11 @@ class PlanCache:
         apart = self._apart(tape, output, workload, pending_checks, may_stream)
         if isinstance(apart, str):
             return apart
-        if key not in self._plans:
-            self._plans[key] = rival, layers.plan(tape, *apart, size, workload)
-        plan = self._plans[key][1]
+        if (known := self._plans.get(key)) is None:
+            if len(self._plans) >= MOST_SIZES:
+                del self._plans[next(iter(self._plans))]
+            known = self._plans[key] = rival, layers.plan(tape, *apart, size, workload)
+        plan = known[1]
         if plan.seconds >= limit:
             return too_large if plan.seconds == math.inf else many
         return *apart, plan

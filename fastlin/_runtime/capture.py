@@ -161,6 +161,7 @@ class Recording(Generic[R]):
             # numbers until a capture succeeds.
             with suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+                torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
             with suppress(RuntimeError):
                 trivial, cell = torch.cuda.CUDAGraph(), torch.empty(1, device=self._device)
                 trivial.capture_begin(capture_error_mode="thread_local")

@@ -1,7 +1,6 @@
 """Momentum descent, by the quickest of several routes to the same iterates."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -30,19 +29,22 @@ class Descent:
         self._synced_midway = synced_midway
         self._features: FeatureDescent | None = None
         self._replayer: Replayer | None = None
-        self._route: Callable[[int], Iterator[Steps | Epochs]] | None = None
+        #: Whether the route has been chosen, and all the data's rows if it is one block of them.
+        self._chosen = False
+        self._block: Block | None = None
 
     def steps(self, epochs: int) -> Iterator[Steps | Epochs]:
         state, J = self._state, self._J
-        if self._route is None and J.head is not None:
+        if not self._chosen and J.head is not None:
+            self._chosen = True
             self._features = FeatureDescent.fitting(
                 state, J, self._workload, epochs, self._synced_midway
             )
-            self._route = self._features.steps if self._features else self._by_blocks
-        elif self._route is None and state.batch == 0:
-            whole = self._whole(epochs)
-            self._route = partial(self._in_one_block, whole) if whole else self._by_blocks
-        return (self._route or self._by_blocks)(epochs)
+        elif not self._chosen and state.batch == 0:
+            self._chosen, self._block = True, self._whole(epochs)
+        if self._features:
+            return self._features.steps(epochs)
+        return self._in_one_block(self._block, epochs) if self._block else self._by_blocks(epochs)
 
     def sync(self) -> None:
         if self._features is not None:

@@ -3,7 +3,7 @@
 from .examples import Separation, Site, survey
 from .heads import last_layer
 from .layout import Layout
-from .record import Readings, Unsupported, record
+from .record import MOST_SIZES, Readings, Unsupported, record
 from .rules import as_real, is_view
 from .tape import Op, Tape
 from .tracking import untracked

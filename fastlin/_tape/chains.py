@@ -7,6 +7,7 @@ become one.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,8 @@ from .gelu import as_gelu
 from .graph import Binder, Graph, Unbound, unbound
 from .rules.activation import Entrywise
 from .rules.arithmetic import Add, Divide, Multiply, Negate, Subtract
-from .rules.base import Rule, cast
+from .rules.base import NoRule, Rule, cast
+from .rules.matmul import Matmul
 from .rules.pooling import GatedMaxPool, MaxPool
 from .rules.shape import Reshape
 from .tape import Op, Tape
@@ -98,6 +100,33 @@ def _pair(merge: Callable[[Any, Any], Rule], first: Binder, second: Binder, grap
     return merge(first(graph), second(graph))
 
 
+def _spanning(before: Binder, product: Any, after: Binder, graph: Graph) -> Rule:
+    rule: Rule = product(graph).spanning(before(graph), after(graph))
+    return rule
+
+
+def _layers(ops: list[Op], binders: dict[int, Binder]) -> list[Op]:
+    """`ops`, with each linear layer taking in the reshapes on its two sides, where it can."""
+    readers = Counter(source for op in ops for source in op.inputs)
+    steps: dict[object, Op] = {op.outputs.start: op for op in ops}
+    for after in ops:
+        product = steps.get(after.inputs[0]) if type(after.rule) is Reshape else None
+        if not product or type(product.rule) is not Matmul or readers[after.inputs[0]] > 1:
+            continue
+        *added, left, right = product.inputs
+        before = steps.get(left)
+        if not before or type(before.rule) is not Reshape or readers[left] > 1:
+            continue
+        with suppress(NoRule):
+            rule = product.rule.spanning(before.rule, after.rule)
+            inputs = *added, before.inputs[0], right
+            steps[after.outputs.start] = Op(product.name, rule, inputs, after.outputs)
+            three = [binders[op.outputs.start] for op in (before, product, after)]
+            binders[after.outputs.start] = partial(_spanning, *three)
+            del steps[left], steps[product.outputs.start]
+    return list(steps.values())
+
+
 def _paired(ops: list[Op], binders: dict[int, Binder]) -> list[Op]:
     """`ops`, with each step that only the next one reads merged into that, where they merge."""
     readers = Counter(source for op in ops for source in op.inputs)
@@ -140,4 +169,6 @@ def fused(tape: Tape, graph: Graph, numbers: dict[int, int], binders: dict[int, 
             changes |= dict.fromkeys(inner)
             changes[steps[-1].outputs.start] = Op(name, rule, (source,), steps[-1].outputs)
     ops = [kept for op in tape.ops if (kept := changes.get(op.outputs.start, op))]
-    return Tape(_paired(ops, binders), tape.output, tape.dtype, tape.device, tape.eps)
+    return Tape(
+        _paired(_layers(ops, binders), binders), tape.output, tape.dtype, tape.device, tape.eps
+    )

@@ -49,7 +49,7 @@ def _cheaper(op: Op) -> Op:
         return op
     return (
         op._replace(rule=_FoldedMatmul(rule))
-        if min(*rule.shape, *weight.shape) >= _SHORTEST
+        if min(math.prod(rule.shape[:-1]), *weight.shape) >= _SHORTEST
         else op
     )
 

@@ -20,20 +20,20 @@ class Layout(NamedTuple):
     def fits(self, shape: tuple[int, ...], examples: int) -> bool:
         return shape[self.axis] % examples == 0
 
+    def is_first(self, shape: tuple[int, ...], examples: int) -> bool:
+        """Whether the first axis is the examples', and nothing else's."""
+        return self.axis == 0 and shape[0] == examples
+
     def period(self, shape: tuple[int, ...], examples: int) -> int:
         """How many consecutive entries belong to one example. Equal for equivalent layouts."""
         inner = math.prod(shape[self.axis + 1 :])
         return inner if self.minor else inner * (shape[self.axis] // examples)
 
-    def split(self, t: Tensor, examples: int) -> Tensor:
-        """A view of `t` (W, *shape) as (W, N, *shape), with `axis` N times shorter."""
-        return self._split(t, examples, 1)
+    def split(self, t: Tensor, examples: int, first: int = 1) -> Tensor:
+        """A view of `t` (W, *shape) as (W, N, *shape), with `axis` N times shorter.
 
-    def split_value(self, value: Tensor, examples: int) -> Tensor:
-        """As `split`, for a tensor without the leading axis."""
-        return self._split(value, examples, 0)
-
-    def _split(self, t: Tensor, examples: int, first: int) -> Tensor:
+        If `first` is 0, `t` and the view lack the axis W.
+        """
         axis, shape = self.axis + first, [*t.shape]
         each = shape[axis] // examples
         shape[axis : axis + 1] = (each, examples) if self.minor else (examples, each)

@@ -21,6 +21,8 @@ from .weight import Weight
 _COPIES = {"ToCopy0", "Clone0", "Alias0"}
 #: The most paths whose readings are kept. A recurrent model has one for each length.
 _MOST_PATHS = 32
+#: The most sizes of one path for which anything is kept. Each takes about 100 kB for GPT-2.
+MOST_SIZES = 768
 
 
 class Unsupported(Exception):
@@ -67,6 +69,8 @@ class Reading:
         if tape.signature != self.signature:
             return None
         self.known[graph.sizes] = tape.summary(next(iter(self.known.values())))
+        if len(self.known) > MOST_SIZES:
+            del self.known[next(iter(self.known))]
         return tape
 
 

@@ -71,11 +71,15 @@ class Tape:
         """A key that passes share if they took the same path through the model, at any size."""
         return tuple(
             (
-                op.rule.is_view or op.name,  # which kind of reshape it was depends on the sizes
+                op.rule.is_view or op.rule.interchangeable or op.name,
                 type(op.rule),
                 # Axes of length 0 or 1 hide a part of the pass, or the order of a reshape.
                 tuple([min(length, 2) for shape in op.rule.out_shapes for length in shape]),
-                *[s.columns if isinstance(s, Weight) else s for s in op.inputs],
+                *[
+                    (slot, s.columns if isinstance(s, Weight) else s)
+                    for slot, s in enumerate(op.inputs)
+                    if s is not None
+                ],
             )
             for op in self.ops
         )

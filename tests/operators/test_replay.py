@@ -16,6 +16,7 @@ from fastlin._likelihood.statistics import LabelStatistics
 from fastlin._operators import replay
 from fastlin._planner import schedules
 from fastlin._runtime import capture
+from fastlin._solvers.checkpoint import Checkpoint
 from tests.helpers.graphs import CpuRecording, like_a_gpu
 from tests.helpers.support import assert_close, dense_jacobian, forced
 from tests.helpers.zoo import build
@@ -230,6 +231,58 @@ def test_only_so_many_graphs_are_kept_and_the_commonest_shape_gets_one():
     assert max(most) == 2 and made == 3 and "over 2 shapes" in text
 
 
+def test_a_shape_that_needs_the_host_leaves_the_others_their_graphs():
+    model = Reading(lambda x: x.mean().item() if len(x) == 3 else 1.0).double()
+    data = regression(32, sizes=(3, 2))[1]
+    text, made, replays = both_ways(model, data, data[0][0], "SGD without momentum")
+    assert "some shapes are not replayed" in text and made == 1 and replays >= 10
+
+
+def test_graphs_give_way_to_blocks_if_shapes_seldom_repeat():
+    model, data = regression(12, sizes=range(2, 14))
+    with mock.patch.object(replay, "_STEPS_TO_JUDGE", 6):
+        assert "too few batches share a shape" in both_ways(model, data, data[0][0])[0]
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_fit_frees_its_graphs_without_the_collector(solver):
+    model, data = regression()
+    made, start = [], replay.Replayer.__init__
+
+    def noted(replayer, *arguments):
+        made.append(weakref.ref(replayer))
+        start(replayer, *arguments)
+
+    gc.disable()
+    try:
+        with like_a_gpu(), mock.patch.object(replay.Replayer, "__init__", noted):
+            posterior = fitted(model, data, solver)
+        assert REPLAYED in posterior.explain() and made and not any(ref() for ref in made)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("solver", ["SGD with noise", "Projection with noise", "Sketch"])
+def test_a_replayed_fit_resumes_from_its_checkpoint(solver, tmp_path):
+    model, data = regression(28)
+    settings = {"checkpoint": tmp_path / "fit"}
+    replaying = CpuRecording.replay
+
+    def interrupted(recording):
+        if CpuRecording.replays == 6:
+            raise KeyboardInterrupt
+        replaying(recording)
+
+    with like_a_gpu(graphs=False):
+        expected = fitted(model, data, solver, "regression")
+    with like_a_gpu() as recordings, mock.patch.object(Checkpoint, "due", return_value=True):
+        with mock.patch.object(recordings, "replay", interrupted), pytest.raises(KeyboardInterrupt):
+            fitted(model, data, solver, "regression", **settings)
+        resumed = fitted(model, data, solver, "regression", **settings)
+        assert recordings.replays > 12 and len(resumed.report.step_seconds) < expected.report.steps
+    assert_close(resumed.predict(data[0][0]).samples, expected.predict(data[0][0]).samples, 1e-8)
+
+
 def test_a_shape_that_will_not_come_often_enough_is_not_captured():
     model, data = regression(8)
     assert both_ways(model, data, data[0][0], "Sketch")[1] == 0
@@ -261,7 +314,7 @@ def test_graphs_stay_within_memory():
     huge = property(lambda _: 1 << 60, lambda *_: None)
     with mock.patch.object(CpuRecording, "nbytes", huge, create=True):
         text, _, replays = both_ways(model, data, data[0][0])
-    assert "over a third" in text and not replays
+    assert "no room for them" in text and not replays
 
 
 def test_the_environment_turns_graphs_off(monkeypatch):

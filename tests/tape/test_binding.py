@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastlin._data import Batch, as_inputs
-from fastlin._planner import Linearizer
+from fastlin._planner import Linearizer, schedules
 from tests.helpers.support import assert_close, assert_matches_dense, dense_jacobian, forced
 from tests.helpers.zoo import ZOO, build
 
@@ -74,12 +74,16 @@ STEERED = {
     "a value's slice": lambda m, x: (x @ m.table.T).tanh()[:, pick(x) : pick(x) + 2],
     "a number in a chain": lambda m, x: ((x @ m.table.T) * (pick(x) + 0.5)).sin() * pick(x),
     "a GELU's number": lambda m, x: gelu(x @ m.table.T, half=pick(x) / 2),
+    "a GELU's offset": lambda m, x: gelu(x @ m.table.T, one=x[:, :1].round()),
     "an alpha": lambda m, x: torch.add(h := x @ m.table.T, h.cos(), alpha=pick(x)),
     "a rule that stops applying": lambda m, x: torch.addmm(
         m.table[0], x, m.table[1:], beta=pick(x)
     ),
     "an axis": lambda m, x: F.softmax((x @ m.table[:4]).view(-1, 2, 2), 1 + pick(x) % 2),
     "a broadcast": lambda m, x: ((h := x @ m.table.T)[:, : 1 + 4 * (pick(x) % 2)] * h).exp() * 2,
+    "a reshape round a layer": lambda m, x: (
+        (x * m.table[0]).view(3, 2, 2).view(6, 2) @ m.table[:2]
+    ).view(3, *[(2, 4), (4, 2)][pick(x) % 2]),
     "a dtype": lambda m, x: (x @ m.table.T * (1j if pick(x) % 2 else 1.0)).sin().abs(),
 }
 
@@ -126,9 +130,23 @@ def gelu(h, half=0.5, one=1.0, cubic=0.044715, power=3.0):
 @pytest.mark.parametrize(
     "unlike", [{}, {"half": 0.4}, {"one": 1.001}, {"cubic": 0.0447}, {"power": 2}]
 )
-def test_only_gelu_is_taken_for_gelu(unlike):
+def test_a_written_out_gelu_is_one_rule(unlike):
     torch.manual_seed(0)
     model = Steered(lambda m, x: gelu(x @ m.table.T, **unlike))
     with forced("streamed"):
         ((_, term),) = assert_matches_dense(model, torch.randn(3, 4).double())._jacobian.terms
-    assert type(term.tape.ops[-1].rule).__name__ == ("Chain" if unlike else "TanhGelu")
+    assert type(term.tape.ops[-1].rule).__name__ == ("Chain" if "power" in unlike else "TanhGelu")
+
+
+def test_only_the_latest_sizes_are_kept():
+    model, inputs = build("mlp")
+    linearizer = Linearizer(model, "all")
+    with (
+        mock.patch.object(recording, "MOST_SIZES", 3),
+        mock.patch.object(schedules, "MOST_SIZES", 3),
+        forced("rows"),
+    ):
+        for size in range(2, 9):
+            linearizer.at(as_inputs(inputs(size)), lambda _: None, 2, 2)
+    ((reading,), (plans,)) = linearizer._readings.values(), linearizer._plans.values()
+    assert len(reading.known) == len(plans._plans) == 3

@@ -156,6 +156,14 @@ def test_attention(family, kind, schedule):
     assert_has_a_rule(f"ScaledDotProduct{kind}Attention0", model, inputs, schedule, patch)
 
 
+def test_every_fused_attention_makes_the_same_path():
+    """Under a capture transformers builds a mask that it would skip, so torch takes another one."""
+    weight, x = nn.Parameter(torch.randn(4, 4)), torch.randn(2, 2, 3, 4)
+    outputs = (attention_by(kind, *[x @ weight] * 3) for kind in ("Efficient", "Cudnn", "Flash"))
+    weights = {id(weight): Weight.whole(0, (4, 4))}
+    assert len({record(output, weights, torch.float32).signature for output in outputs}) == 1
+
+
 @pytest.mark.parametrize("schedule", ["rows", "streamed"])
 def test_batch_norm(schedule):
     def by_cudnn(x, mean, variance, weight, bias, *rest):
@@ -205,7 +213,7 @@ def test_a_cast_does_not_break_a_fused_activation():
     h = torch.randn(5, 4, dtype=torch.bfloat16) @ weight
     output = 0.5 * h * (1 + torch.tanh(0.8 * (h + 0.04 * h.float().pow(3))))
     tape = record(output, {id(weight): Weight.whole(0, (4, 3))}, torch.bfloat16)
-    assert [type(op.rule).__name__ for op in tape.ops] == ["Matmul", "Chain"]
+    assert [type(op.rule).__name__ for op in tape.ops] == ["Matmul", "TanhGelu"]
 
 
 @pytest.mark.parametrize("schedule", ["rows", "streamed"])

@@ -18,6 +18,7 @@ from .generic import Generic
 )
 class Attention(Generic):
     generic = False
+    interchangeable = True
 
     def read(self, call: Call) -> None:
         super().read(call)

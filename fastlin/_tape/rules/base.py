@@ -109,6 +109,8 @@ class Rule:
     #: Whether tangents come out as views of those that went in, where strides allow.
     is_view: ClassVar[bool] = False
     many_outputs: ClassVar[bool] = False
+    #: Whether torch picks among its operations by sizes or masks, so that they make one path.
+    interchangeable: ClassVar[bool] = False
     #: Operands whose weights are read from the state as they are, and added to by `add_vjp`.
     in_place: tuple[int, ...] = ()
     #: Whether the data can decide which example ends up where.
@@ -152,6 +154,11 @@ class Rule:
         if self._kept is not None:
             self._kept[name] = value
         return value
+
+    @property
+    def channels(self) -> int:
+        """The A of its `matrix`."""
+        return self.shape[1]
 
     def in_shape(self, slot: int = 0) -> Shape:
         shape = self.in_shapes[slot]

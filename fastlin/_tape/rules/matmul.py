@@ -13,7 +13,10 @@ from .base import Call, NoRule, Rule, Shape, Tensors, cast, lift, padded, reduce
 
 @rule("Mm0", "Addmm0")
 class Matmul(Rule):
-    """`left` (R, B) times `right` (B, A), after an optional first operand that is added."""
+    """`left` (R, B) times `right` (B, A), after an optional first operand that is added.
+
+    Once `spanning` the reshapes around it, R is several axes, in all but the saved `left`.
+    """
 
     def read(self, call: Call) -> None:
         self.biased = len(self.in_shapes) == 3
@@ -24,6 +27,21 @@ class Matmul(Rule):
         self._left = None if right is None else call.saved("mat1" if self.biased else "self")
         self._right = None if left is None else call.saved("mat2")
         self.work = self.shape[0] * self.shape[1] * (left[1] if left else right[0] if right else 0)
+
+    def spanning(self, before: Rule, after: Rule) -> "Matmul":
+        """This rule, with the reshapes by which torch applies a layer along the last axis."""
+        given, bias = before.in_shape(), self.in_shapes[0] if self.biased else None
+        if after.shape != (*given[:-1], self.shape[1]) or given[-1:] != before.shape[1:]:
+            raise NoRule
+        if len(given) < 3 or len(bias or ()) > 1:
+            raise NoRule
+        self.in_shapes = [*self.in_shapes[:-2], given, self.in_shapes[-1]]
+        self.shape, self.out_shapes = after.shape, after.out_shapes
+        return self
+
+    @property
+    def channels(self) -> int:
+        return self.shape[-1]
 
     def _in_dtype(self, name: str, saved: Tensor) -> Tensor:
         return saved if saved.dtype == self.dtype else self.derived(name, saved.detach)
@@ -43,16 +61,15 @@ class Matmul(Rule):
         out = None if d_left is None else kernels.matmul(d_left, self.right)
         if d_right is not None:
             by_weight = kernels.shared_right(self.left, cast(d_right, self.dtype))
+            by_weight = by_weight.view(by_weight.shape[0], *self.shape)
             out = by_weight if out is None else out.add_(by_weight)
         if self.biased and (d_bias := tangents[0]) is not None:
-            d_bias = lift(d_bias, 2).expand(len(d_bias), *self.shape)
+            d_bias = lift(d_bias, len(self.shape)).expand(len(d_bias), *self.shape)
             out = d_bias if out is None else out.add_(d_bias)
         assert out is not None
         return out
 
     def _to_input(self, g: Tensor) -> Tensor:
-        if not g.is_cpu:
-            return torch.nn.functional.linear(g, self.right)
         right = self.right.T
         if (rows := kernels.occupied(g, right.shape[1])) is None:
             return kernels.matmul(g, right)
@@ -60,29 +77,35 @@ class Matmul(Rule):
         return whole.index_copy_(1, rows, kernels.matmul(g[:, rows], right))
 
     def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
-        products = [
-            self._to_input(g) if wanted[-2] else None,
-            self.left.T @ g if wanted[-1] else None,
-        ]
+        products = [None, self.left.T @ g.flatten(1, -2) if wanted[-1] else None]
+        if wanted[-2] and g.is_cpu:
+            products[0] = self._to_input(g.flatten(1, -2)).view(*g.shape[:-1], self.right.shape[0])
+        elif wanted[-2]:
+            products[0] = torch.nn.functional.linear(g, self.right)
         if not self.biased:
             return products
         return [reduce(g, self.in_shape()) if wanted[0] else None, *products]
 
     def add_vjp(self, slot: int, g: Tensor, total: Tensor) -> None:
-        kernels.add_products(total.mT, g, self.left)
+        kernels.add_products(total.mT, g.flatten(1, -2), self.left)
 
     def spread(self, slot: int) -> Shape | None:
-        return padded(self.in_shape(), 2) if self.biased and slot == 0 else None
+        return padded(self.in_shape(), len(self.shape)) if self.biased and slot == 0 else None
 
     def matrix(self, slot: int, weight: Weight, layout: Layout) -> Weight | None:
-        plain = slot in self.in_place and layout.axis == 0 and 1 in weight.stride
+        plain = slot in self.in_place and layout.axis < len(self.shape) - 1 and 1 in weight.stride
         return weight.transposed() if plain else None
 
     def inputs(self, layout: Layout, examples: int) -> Tensor:
-        return layout.split_value(self.left, examples)
+        if layout.is_first(self.shape, examples):
+            return self.left.view(examples, self.left.shape[0] // examples, self.left.shape[1])
+        left = self.left.view(*self.shape[:-1], self.left.shape[1])
+        return layout.split(left, examples, 0).flatten(1, -2)
 
     def by_position(self, g: Tensor, layout: Layout, examples: int) -> Tensor:
-        return layout.split(g, examples)
+        if len(self.shape) == 3 and layout.is_first(self.shape, examples):
+            return g
+        return layout.split(g, examples).flatten(2, -2)
 
 
 @rule("Bmm0")
