@@ -128,7 +128,7 @@ def _probe(
     seeds, scales = draw(output.shape, tape.dtype, output.device)
     tolerance, floor = min(8 * tape.eps**0.75, 0.02), torch.finfo(wide).tiny ** 0.5
 
-    cheaper = with_folded_products(tape)
+    cheaper = with_folded_products(tape) if output.is_cpu else tape
     for op, cotangents in cheaper.pull({tape.output: lambda: seeds}, None, within):
         for value, g in zip(op.outputs, cotangents, strict=True):
             if g is None:

@@ -55,7 +55,5 @@ def _cheaper(op: Op) -> Op:
 
 
 def with_folded_products(tape: Tape) -> Tape:
-    """`tape`, for pulling back probes. An accelerator's is left alone, as calls cost it more."""
-    if tape.device.type != "cpu":
-        return tape
+    """`tape`, for pulling back probes on the CPU. On an accelerator the calls would cost more."""
     return Tape(list(map(_cheaper, tape.ops)), tape.output, tape.dtype, tape.device, tape.eps)

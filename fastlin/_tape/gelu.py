@@ -40,14 +40,16 @@ class TanhGelu(Entrywise):
         self.shape, self._kept = self.out_shapes[0], None
 
     @tracked
+    def _saved(self) -> tuple[Tensor, ...]:
+        """x, the tanh, and the last product's two factors."""
+        cube, tanh, product = self.node[1], self.node[5], self.node[7]
+        return cube._saved_self, tanh._saved_result, product._saved_self, product._saved_other
+
     def _slope(self) -> Tensor:
-        (h, c, d), product = self._numbers, self.node[7]
-        x, tanh = self.node[1]._saved_self, self.node[5]._saved_result
-        inner: Tensor = torch.ops.aten.tanh_backward.default(
-            cast(product._saved_self, tanh.dtype), tanh
-        )
+        (h, c, d), (x, tanh, scaled, shifted) = self._numbers, self._saved()
+        inner: Tensor = torch.ops.aten.tanh_backward.default(cast(scaled, tanh.dtype), tanh)
         inner.addcmul_(inner * x, x, value=3 * d)
-        return torch.add(product._saved_other, inner, alpha=c / h).mul_(h)
+        return torch.add(shifted, inner, alpha=c / h).mul_(h)
 
 
 def as_gelu(steps: list[Op], source: int, numbers: list[int], graph: Graph) -> Binder | None:

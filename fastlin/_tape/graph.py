@@ -42,7 +42,10 @@ class Graph:
             results: tuple[Shape, ...] = ()
             for result in node._input_metadata:
                 path.append(result.dtype)
-                results += (() if result.is_nested_tensor else (*result.shape,),)
+                try:
+                    results += ((*result.shape,),)
+                except RuntimeError:  # a nested tensor has none
+                    results += ((),)
             shapes.append(results)
         self.path, self.sizes = tuple(path), tuple(shapes)
 
@@ -99,4 +102,22 @@ class Place(NamedTuple):
 
     def binder(self, kind: type[Rule]) -> Binder:
         call = self.call
-        return lambda graph: kind(call(graph))
+        if not kind.by_shapes:
+            return lambda graph: kind(call(graph))
+        latest: Rule | None = None
+        number, (operand,) = self.number, self.operands
+        assert operand is not None
+        parent, index = operand
+
+        def reused(graph: Graph) -> Rule:
+            nonlocal latest
+            rule, shapes = latest, graph.shapes
+            if rule and (rule.out_shapes, rule.in_shapes[0]) == (
+                shapes[number],
+                shapes[parent][index],
+            ):
+                return rule
+            latest = rule = kind(call(graph))
+            return rule
+
+        return reused

@@ -13,7 +13,7 @@ from .graph import Binder, Graph, Place, Unbound, unbound
 from .rules import NoRule, Rule, rule_for
 from .rules.arithmetic import Add
 from .rules.recurrent import Cell
-from .rules.shape import Permute, Reshape
+from .rules.shape import Permute
 from .tape import Op, Source, Tape
 from .weight import Weight
 
@@ -42,17 +42,6 @@ class Reading:
     signature: tuple[object, ...]
     #: For each of the graph's `sizes` that has been met, what its tapes have in common.
     known: dict[object, dict[str, object]] = field(default_factory=dict)
-    #: The latest pass's `sizes`, with those of its steps that depend on nothing else.
-    latest: tuple[object, list[Op | None]] = (None, [])
-
-    def _ops(self, graph: Graph) -> list[Op]:
-        sizes, reshapes = self.latest
-        if sizes == graph.sizes:
-            pairs = zip(reshapes, self.steps, strict=True)
-            return [op or step.bound(graph) for op, step in pairs]
-        ops = [step.bound(graph) for step in self.steps]
-        self.latest = graph.sizes, [op if type(op.rule) is Reshape else None for op in ops]
-        return ops
 
     def bind(self, graph: Graph) -> Tape | None:
         """The tape of `graph`, which has this path; or None if it must be read for itself."""
@@ -60,7 +49,7 @@ class Reading:
             for binder, weight, leaf, made in self.views:
                 if _views(binder(graph), weight, graph.nodes[leaf].variable) != made:
                     return None
-            ops = self._ops(graph)
+            ops = [step.bound(graph) for step in self.steps]
         except NoRule:
             return None
         tape = Tape(ops, self.output, graph.dtype, graph.device, self.eps)

@@ -119,13 +119,13 @@ def write(tmp_path):
 
 def test_the_report_replaces_only_what_lies_between_the_markers(write, tmp_path):
     keys = "side", "launches", "host_seconds", "forward_seconds"
-    sides = ("torch.func", 3132, 0.1, 0.009), ("fastlin", 1079, 0.025, 0.008)
+    sides = ("fastlin", 1079, 0.025, 0.008), ("usual", 3132, 0.1, 0.008)
     rows = [dict(zip(keys, figures, strict=True), job="GPT-2") for figures in sides]
     host = {"environment": MACHINE, "rows": rows}
     closeness = json.loads((RESULTS / "cpu-closeness.json").read_text())
     page = write(cpu=RUN, host=host, **{"cpu-closeness": closeness})
     assert f"<!--jobs-->\n\n{suite.job_table(RUN)}\n\n<!--/jobs-->" in page
-    assert "| GPT-2 | 1079, 3132 | 25.0, 100 | 8.00, 9.00 |" in page and "Z80" in page
+    assert "| GPT-2 | 1079, 3132 | 25.0, 100 | 8.00 |" in page and "Z80" in page
     assert "<!--sketch-->\n\nNo result is on record." in page
     before = (report.DOCS / "benchmarks.md").read_text("utf-8")
     assert report._MARKED.sub("", page) == report._MARKED.sub("", before)

@@ -48,7 +48,8 @@ class Attention(Generic):
 
     @tracked
     def _each(self, cotangents: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
-        return [self.node(g, *[None] * (len(self.out_shapes) - 1)) for g in cotangents]
+        node, others = self.node, [None] * (len(self.out_shapes) - 1)
+        return [node(g, *others) for g in cotangents]
 
     def push(self, tangents: Tensors) -> Tensors:
         q, k, v = (self._all_heads(t.to(self.dtype)) for t in self.primals)

@@ -43,6 +43,10 @@ def as_number(saved: Any) -> float | None:
         return saved.item() if torch.result_type(saved, narrow) == narrow.dtype else None
 
 
+def _signed(value: int) -> int:
+    return value - (value >> 63 << 64) if value > 0 else value
+
+
 class Call(NamedTuple):
     """One node of autograd's graph, with the shapes and dtypes of its operands and results.
 
@@ -77,7 +81,7 @@ class Call(NamedTuple):
                 raise NoRule
             return value.detach().to_dense()
         if value.ndim:
-            return value.detach()
+            return value.data  # as `detach`, in half the time
         # A Python number is saved as a tensor whose arithmetic is float32, until it is copied, and
         # which a dispatch mode would turn back into a number.
         number = as_number(value) is not None or (value.dtype == torch.bool and value.is_cpu)
@@ -93,14 +97,14 @@ class Call(NamedTuple):
         """A saved integer or tuple of them. Autograd shows negative ones as unsigned."""
         value = self.saved(name)
         if isinstance(value, tuple):
-            return tuple(v - (v >> 63 << 64) if v > 0 else v for v in value)
-        return value - (value >> 63 << 64) if value and value > 0 else value
+            return tuple(map(_signed, value))
+        return value and _signed(value)
 
     def axis(self, name: str, rank: int) -> int:
         """A saved axis of a tensor of `rank` axes, as an axis of its tangent."""
         if rank == 0:
             raise NoRule
-        return int(self.signed(name) % rank + 1)
+        return int(_signed(getattr(self.node, "_saved_" + name)) % rank + 1)
 
 
 class Rule:
@@ -109,6 +113,8 @@ class Rule:
     #: Whether tangents come out as views of those that went in, where strides allow.
     is_view: ClassVar[bool] = False
     many_outputs: ClassVar[bool] = False
+    #: Whether it has one operand and reads only shapes, so that passes of one size can share it.
+    by_shapes: ClassVar[bool] = False
     #: Whether torch picks among its operations by sizes or masks, so that they make one path.
     interchangeable: ClassVar[bool] = False
     #: Operands whose weights are read from the state as they are, and added to by `add_vjp`.

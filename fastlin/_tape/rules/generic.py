@@ -63,10 +63,11 @@ class Generic(Rule):
         self.node, self.custom, self.device = call.node, call.custom, call.device
         self.used = call.used
         self.in_dtypes, self.out_dtypes = call.in_dtypes, call.out_dtypes
-        operands = zip(call.in_shapes, call.in_dtypes, strict=True)
-        self.in_shapes = [None if s is None else _real_shape(s, dtype) for s, dtype in operands]
-        self.out_shapes = list(map(_real_shape, call.out_shapes, call.out_dtypes))
-        self.shape = self.out_shapes[0]
+        if self.generic:  # no other rule is given complex values
+            operands = zip(call.in_shapes, call.in_dtypes, strict=True)
+            self.in_shapes = [None if s is None else _real_shape(s, dtype) for s, dtype in operands]
+            self.out_shapes = list(map(_real_shape, call.out_shapes, call.out_dtypes))
+            self.shape = self.out_shapes[0]
         self.routes = call.custom or not _is_fixed(nodes.name(call.node))
         self.scratch = sum(size(shape) for shape in self.in_shapes if shape)
 

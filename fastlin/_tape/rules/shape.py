@@ -20,12 +20,13 @@ def _reshaped(t: Tensor, shape: Shape) -> Tensor:
     *("Clone0", "Alias0", "ToCopy0"),
 )
 class Reshape(Unary):
-    is_view = True
+    is_view = by_shapes = True
 
     def joined(self, following: "Reshape") -> "Reshape":
         """The `following` reshape, made to start where this one does."""
-        following.in_shapes = self.in_shapes
-        return following
+        joined = object.__new__(Reshape)
+        vars(joined).update(vars(following), in_shapes=self.in_shapes)
+        return joined
 
     def forward(self, t: Tensor) -> Tensor:
         return _reshaped(t, self.shape)
