@@ -338,6 +338,11 @@ class Multilabel(Logits):
 def likelihood_of(task: Task, class_axis: int | None = None) -> TaskLikelihood:
     """The likelihood that a user's `task` names."""
     kinds: dict[str, type[TaskLikelihood]] = {k.task: k for k in (Gaussian, Logits, Multilabel)}
+    if hasattr(task, "shape"):
+        raise FastlinError(
+            f"task must be one of {', '.join(map(repr, kinds))}, not a {type(task).__name__}. Pass "
+            "inputs and labels as one tuple, (x, y)."
+        )
     one_of("task", task, kinds)
     return kinds[task](class_axis)
 

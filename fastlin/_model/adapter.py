@@ -184,6 +184,22 @@ class ModelAdapter:
             return True
         return False
 
+    def require_examples_first(self, inputs: Inputs, output: Tensor) -> None:
+        """Raise if `inputs`, cut from a longer tensor, have their examples on the second axis."""
+        length = inputs.examples() or 0
+        if length < 2 or not any(t.shape[1:2] == (len(output),) for t in inputs.tensors()):
+            return
+        try:
+            fewer = self.forward(inputs.part(0, 3 if length > 3 else length - 1))
+        except FastlinError:
+            return
+        if len(fewer) == len(output):
+            raise FastlinError(
+                f"The model gives {len(output)} outputs however many rows of the inputs it gets, "
+                "so their first axis does not hold the examples, and cannot be cut into batches. "
+                "For a model that takes the sequence first, pass a list of your own batches."
+            )
+
     def saved_bytes(self, inputs: Inputs) -> int:
         """The bytes that a forward pass keeps for its backward, apart from the model's own."""
         kept: dict[int, UntypedStorage] = {}

@@ -438,6 +438,8 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
     def _block(self, batch: Batch, jacobian: Jacobian) -> Block:
         output, likelihood = jacobian.output, self.likelihood
         if not self.output_shape:
+            if self.batches.whole is not None and (self.count or 0) > 1:
+                self._linearizer.adapter.require_examples_first(batch.inputs, output)
             self.output_shape, self.output_info = tuple(output.shape), jacobian.info
         jacobian = likelihood.fitted_rows(jacobian)
         factors, observed, target = likelihood.weighted(batch, jacobian)

@@ -386,3 +386,30 @@ def test_converging_on_few_examples_is_no_collapse(job):
     posterior = fastlin.fit(model, (x[:5], y[:5]), "regression", solver=SGD(epochs=3000))
     variance = posterior.predict(x).variance
     assert variance[:5].max() < 1e-6 * variance[5:].min()
+
+
+@pytest.mark.parametrize("params", ["last_layer", "all"])
+@pytest.mark.parametrize(("length", "examples"), [(80, 48), (64, 32)])
+def test_a_tensor_is_not_cut_along_its_sequence(length, examples, params):
+    class SequenceFirst(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x).tanh().mean(0))
+
+    torch.manual_seed(0)
+    model, x = SequenceFirst(nn.Linear(3, 4), nn.Linear(4, 2)), torch.randn(length, examples, 3)
+    with refused("takes the sequence first, pass a list"):
+        fastlin.fit(model, x, "classification", params=params)
+    posterior = fastlin.fit(model, list(x.split(12, 1)), "classification", params=params)
+    with refused("takes the sequence first, pass a list"):
+        posterior.predict(x, batch_size=32)
+    assert posterior.predict(x).variance.shape == (examples, 2)
+
+
+def test_as_many_features_as_a_batch_has_examples_are_no_sequence():
+    posterior = fastlin.fit(nn.Linear(32, 2), x := torch.randn(64, 32), "classification")
+    assert posterior.predict(x).variance.shape == (64, 2)
+
+
+def test_labels_in_place_of_the_task_are_named():
+    with refused(r"task must be .* not a Tensor\. Pass inputs and labels as one tuple"):
+        fastlin.fit(nn.Linear(3, 1), torch.randn(9, 3), torch.randn(9))
