@@ -152,11 +152,10 @@ def row_stride(width: int, device: torch.device) -> int:
 def allocate_padded(
     shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, zero: bool
 ) -> Tensor:
-    """A new matrix whose rows are a `row_stride` apart, so that it may not be contiguous."""
-    height, width = shape
-    if (stride := row_stride(width, device)) == width:
+    """As `allocate`, but a matrix has its rows a `row_stride` apart, and may not be contiguous."""
+    if len(shape) != 2 or (stride := row_stride(shape[1], device)) == shape[1]:
         return allocate(shape, dtype, device, zero=zero)
-    matrix = torch.empty_strided((height, width), (stride, 1), dtype=dtype, device=device)
+    matrix = torch.empty_strided(shape, (stride, 1), dtype=dtype, device=device)
     return matrix.zero_() if zero else matrix
 
 

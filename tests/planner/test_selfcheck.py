@@ -41,10 +41,12 @@ def planted(method):
     """A rule for tanh that is off by a thousandth in one direction."""
     right = RULES["Tanh0"]
 
-    def wrong(self, *args):
-        return [None if t is None else 1.001 * t for t in getattr(right, method)(self, *args)]
+    def wrong(self, t):
+        return 1.001 * right.forward(self, t)
 
-    with mock.patch.dict(RULES, Tanh0=type("Wrong", (right,), {method: wrong})):
+    methods = {"forward": right.forward, "backward": right.forward}
+    methods[{"push": "forward", "pull": "backward"}[method]] = wrong
+    with mock.patch.dict(RULES, Tanh0=type("Wrong", (right,), methods)):
         yield
 
 

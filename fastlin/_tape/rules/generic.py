@@ -116,11 +116,11 @@ class Generic(Rule):
         ]
         if not pairs:
             return outputs
-        each = [
+        each = [  # on copies, since a view at an odd offset cannot be read as complex
             torch.autograd.grad(
                 [share for share, _ in pairs],
                 list(duals.values()),
-                [tangent[t].to(share.dtype) for share, tangent in pairs],
+                [tangent[t].to(share.dtype, copy=True) for share, tangent in pairs],
                 retain_graph=True,
                 allow_unused=True,
             )
