@@ -121,8 +121,8 @@ def _layers(ops: list[Op], binders: dict[int, Binder]) -> list[Op]:
             rule = product.rule.spanning(before.rule, after.rule)
             inputs = *added, before.inputs[0], right
             steps[after.outputs.start] = Op(product.name, rule, inputs, after.outputs)
-            three = [binders[op.outputs.start] for op in (before, product, after)]
-            binders[after.outputs.start] = partial(_spanning, *three)
+            first, middle, last = (binders[op.outputs.start] for op in (before, product, after))
+            binders[after.outputs.start] = partial(_spanning, first, middle, last)
             del steps[left], steps[product.outputs.start]
     return list(steps.values())
 
