@@ -28,15 +28,18 @@ class Inputs(NamedTuple):
 
     def map(self, function: Callable[[Any], Any]) -> "Inputs":
         if self._is_plain():
-            return Inputs(tuple(map(function, self.args)), {}, self.untyped)
+            kwargs = {name: function(tensor) for name, tensor in self.kwargs.items()}
+            return Inputs(tuple(map(function, self.args)), kwargs, self.untyped)
         kwargs = mapped(function, self.kwargs) if self.kwargs else {}
         return Inputs(mapped(function, self.args), kwargs, self.untyped)
 
     def _is_plain(self) -> bool:
-        return not self.kwargs and all(type(v) is Tensor and not v.is_nested for v in self.args)
+        """Whether every argument is a tensor, so that there is nothing to search."""
+        values = *self.args, *self.kwargs.values()
+        return all(type(v) is Tensor and not v.is_nested for v in values)
 
     def tensors(self) -> list[Tensor]:
-        return list(self.args) if self._is_plain() else found(self[:2])
+        return [*self.args, *self.kwargs.values()] if self._is_plain() else found(self[:2])
 
     def is_indivisible(self) -> bool:
         """Whether it holds a graph, a packed sequence or the like, of which no `part` is taken."""
@@ -44,9 +47,9 @@ class Inputs(NamedTuple):
 
     def examples(self) -> int | None:
         """The length of the first axis, if all the tensors agree on it and it can be divided."""
-        if not (plain := self._is_plain()) and self.is_indivisible():
+        if not self._is_plain() and self.is_indivisible():
             return None
-        lengths = {t.shape[0] for t in (self.args if plain else self.tensors()) if t.ndim}
+        lengths = {t.shape[0] for t in self.tensors() if t.ndim}
         return lengths.pop() if len(lengths) == 1 else None
 
     def is_empty(self) -> bool:

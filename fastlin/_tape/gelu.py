@@ -10,7 +10,6 @@ from .rules import NoRule
 from .rules.activation import Entrywise
 from .rules.base import as_number, cast
 from .tape import Op
-from .tracking import tracked
 
 #: h x (b + tanh(c (x + d x^3))): each step, with its operands' places. x is -1.
 _STEPS = [
@@ -30,23 +29,25 @@ class TanhGelu(Entrywise):
 
     def __init__(self, numbers: list[int], graph: Graph) -> None:
         """`numbers` are those of the eight steps' nodes."""
-        self.node = nodes = [graph.nodes[number] for number in numbers]
+        nodes = [graph.nodes[number] for number in numbers]
+        last = nodes[7]
         h, d, c = (as_number(nodes[at]._saved_other) for at in (0, 2, 4))
         fixed = nodes[1]._saved_exponent, nodes[3]._saved_alpha, nodes[6]._saved_alpha
         if not h or d is None or c is None or fixed != (3, 1, 1):
             raise NoRule
+        # x, the tanh, and the last product's two factors, which a stored rule drops as any node.
+        self.node = (
+            nodes[1]._saved_self,
+            nodes[5]._saved_result,
+            last._saved_self,
+            last._saved_other,
+        )
         self._numbers, self.device, self.dtype = (h, c, d), graph.device, graph.dtype
         self.in_shapes = self.out_shapes = graph.shapes[numbers[1]]
         self.shape, self._kept = self.out_shapes[0], None
 
-    @tracked
-    def _saved(self) -> tuple[Tensor, ...]:
-        """x, the tanh, and the last product's two factors."""
-        cube, tanh, product = self.node[1], self.node[5], self.node[7]
-        return cube._saved_self, tanh._saved_result, product._saved_self, product._saved_other
-
     def _slope(self) -> Tensor:
-        (h, c, d), (x, tanh, scaled, shifted) = self._numbers, self._saved()
+        (h, c, d), (x, tanh, scaled, shifted) = self._numbers, self.node
         inner: Tensor = torch.ops.aten.tanh_backward.default(cast(scaled, tanh.dtype), tanh)
         inner.addcmul_(inner * x, x, value=3 * d)
         return torch.add(shifted, inner, alpha=c / h).mul_(h)

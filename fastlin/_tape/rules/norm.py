@@ -31,10 +31,17 @@ class Norm(Rule):
     def _unit(self) -> Tensor:
         if (unit := self._written) is not None:
             self._written = None
-            return unit
-        x: Tensor = self.x.reshape(*self.folded)
-        rstd = self.rstd.reshape(-1, 1)
-        return x * rstd if self.mean is None else (x - self.mean.reshape(-1, 1)).mul_(rstd)
+            return unit.reshape(*self.folded)
+        return self._normalised_input().reshape(*self.folded)
+
+    def _normalised_input(self) -> Tensor:
+        """In the input's own shape, if the statistics were saved in one that broadcasts to it."""
+        x, mean, rstd = self.x, self.mean, self.rstd
+        if rstd.ndim != x.ndim or rstd.ndim == 1:
+            x, rstd = x.reshape(*self.folded), rstd.reshape(-1, 1)
+            mean = None if mean is None else mean.reshape(-1, 1)
+        unit: Tensor = x * rstd if mean is None else (x - mean).mul_(rstd)
+        return unit
 
     def spread(self, slot: int) -> Shape | None:
         return self.affine if slot else None
@@ -42,8 +49,11 @@ class Norm(Rule):
     def multiplier(self, slot: int) -> Tensor | float:
         if slot != 1:
             return 1.0
-        self._written = self.derived("unit", self._unit)
-        return self._written.reshape(*self.shape)
+        if self._kept is None:
+            unit = self._written = cast(self._normalised_input(), self.dtype)
+        else:
+            unit = self.derived("unit", self._unit)
+        return unit if unit.shape == self.shape else unit.reshape(*self.shape)
 
     def primals(self, beside: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None, bool]:
         weight = None if self.weight is None else cast(self.weight.flatten(), self.dtype)
