@@ -42,7 +42,7 @@ def separated(
 ) -> tuple[Rows | None, list[Term]]:
     """Rows for the parameters `in_rows`, whose columns are `segments`, and terms for the rest."""
     assert tape.output is not None
-    examples, outputs = len(output), output[0].numel()
+    examples, outputs = output.shape[0], output.numel() // output.shape[0]
     segments = segments.spaced(memory.column_multiple(output.device))
     writer = buffer.writer(in_rows, segments, output, tape.dtype)
     units = torch.eye(outputs, dtype=tape.dtype, device=output.device)

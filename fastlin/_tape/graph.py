@@ -1,6 +1,7 @@
 """One pass's autograd graph, numbered so that passes down the same path can share a reading."""
 
 from collections.abc import Callable, Mapping
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 import torch
@@ -100,24 +101,21 @@ class Place(NamedTuple):
             graph.device,
         )
 
-    def binder(self, kind: type[Rule]) -> Binder:
-        call = self.call
-        if not kind.by_shapes:
+    def binder(self, kind: type[Rule], node: nodes.Node) -> Binder:
+        """For a rule of this `kind`, which was made for `node`."""
+        call, number = self.call, self.number
+        if kind.settings is None:
             return lambda graph: kind(call(graph))
-        latest: Rule | None = None
-        number, (operand,) = self.number, self.operands
-        assert operand is not None
-        parent, index = operand
+        names = [name for name in kind.settings if hasattr(node, name)]
+        settings = attrgetter(*names) if names else type
+        shapes = itemgetter(number, *[at[0] for at in self.operands if at])
+        latest: tuple[object, Rule] | None = None
 
-        def reused(graph: Graph) -> Rule:
+        def shared(graph: Graph) -> Rule:
             nonlocal latest
-            rule, shapes = latest, graph.shapes
-            if rule and (rule.out_shapes, rule.in_shapes[0]) == (
-                shapes[number],
-                shapes[parent][index],
-            ):
-                return rule
-            latest = rule = kind(call(graph))
-            return rule
+            key = shapes(graph.shapes), settings(graph.nodes[number])
+            if latest is None or latest[0] != key:
+                latest = key, kind(call(graph))
+            return latest[1]
 
-        return reused
+        return shared

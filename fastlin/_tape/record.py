@@ -129,7 +129,7 @@ def _read(graph: Graph, result: int, weights: Mapping[int, Weight]) -> tuple[Tap
         given = [at and graph.dtypes(at[0])[at[1]] for at in operands]
         place = Place(numbers[node], operands, given, dtypes, used)
         rule = rule_for(place.call(graph))
-        binder = place.binder(type(rule))
+        binder = place.binder(type(rule), node)
         made: Sequence[Source] | None = None
         if rule.is_view and node is not root:
             if name in _COPIES:

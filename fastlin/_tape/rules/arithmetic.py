@@ -42,6 +42,8 @@ class Weighted(Rule):
 
 @rule("Add0", "Add1")
 class Add(Weighted):
+    settings = ("_saved_alpha",)
+
     def read(self, call: Call) -> None:
         self.multipliers = 1.0, getattr(call.node, "_saved_alpha", 1.0)
 

@@ -25,10 +25,8 @@ class Attention(Generic):
         if call.saved("dropout_p") or call.used != [0] or any(self.in_shapes[3:]):
             raise NoRule
         self.primals = [call.saved(name) for name in ("query", "key", "value")]
-        masks = [
-            name for name in ("attn_mask", "attn_bias") if hasattr(call.node, f"_saved_{name}")
-        ]
-        self.mask = call.saved(masks[0]) if masks else None
+        name = "attn_mask" if hasattr(type(call.node), "_saved_attn_mask") else "attn_bias"
+        self.mask = call.saved(name) if hasattr(type(call.node), f"_saved_{name}") else None
         self.causal, scale = call.saved("is_causal"), call.saved("scale")
         self.scale = self.primals[0].shape[-1] ** -0.5 if scale is None else scale
         self.work = 2 * size(self.shape) * self.primals[1].shape[-2]

@@ -113,8 +113,9 @@ class Rule:
     #: Whether tangents come out as views of those that went in, where strides allow.
     is_view: ClassVar[bool] = False
     many_outputs: ClassVar[bool] = False
-    #: Whether it has one operand and reads only shapes, so that passes of one size can share it.
-    by_shapes: ClassVar[bool] = False
+    #: For a rule that reads no tensor: all the node's attributes that it may read. Passes in which
+    #: those and its shapes are the same share one rule.
+    settings: ClassVar[tuple[str, ...] | None] = None
     #: Whether torch picks among its operations by sizes or masks, so that they make one path.
     interchangeable: ClassVar[bool] = False
     #: Operands whose weights are read from the state as they are, and added to by `add_vjp`.

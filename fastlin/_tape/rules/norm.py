@@ -89,7 +89,7 @@ class LayerNorm(Norm):
         normalised = tuple(call.saved("normalized_shape"))
         self.affine = padded(normalised, len(self.shape))
         self.folded = size(self.shape) // size(normalised), size(normalised)
-        self.flag = hasattr(call.node, "_saved_result2")
+        self.flag = hasattr(type(call.node), "_saved_result2")
         self.mean = call.saved("result1") if self.flag else None
         self.rstd = call.saved("result2" if self.flag else "result1")
 

@@ -20,7 +20,8 @@ def _reshaped(t: Tensor, shape: Shape) -> Tensor:
     *("Clone0", "Alias0", "ToCopy0"),
 )
 class Reshape(Unary):
-    is_view = by_shapes = True
+    is_view = True
+    settings = ()
 
     def joined(self, following: "Reshape") -> "Reshape":
         """The `following` reshape, made to start where this one does."""
@@ -38,6 +39,7 @@ class Reshape(Unary):
 @rule("T0", "Transpose0", "Transpose1", "Permute0")
 class Permute(Unary):
     is_view = True
+    settings = "_saved_dims", "_saved_dim0", "_saved_dim1"
 
     def read(self, call: Call) -> None:
         rank = len(self.shape)
@@ -99,6 +101,7 @@ def _filled(parts: Tensors, shapes: Sequence[Shape]) -> list[Tensor]:
 class Split(Rule):
     is_view = True
     many_outputs = True
+    settings = ("_saved_dim",)
 
     def read(self, call: Call) -> None:
         self.axis = call.axis("dim", len(self.in_shape()))
