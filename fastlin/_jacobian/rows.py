@@ -196,8 +196,7 @@ def _long_axis(spread: tuple[int, ...]) -> tuple[int | None, list[int]]:
 
 def _outer_sums(out: Tensor, add: bool, left: Tensor, right: Tensor) -> None:
     """As the kernel, leaving out the positions at which an example's cotangents are all zero."""
-    _, _, height, width = out.shape
-    if not out.is_cpu or height * width < _LARGE_LAYER:
+    if not out.is_cpu or out.shape[2] * (width := out.shape[3]) < _LARGE_LAYER:
         kernels.outer_sums(out, left, right, add)
         return
     for n, inputs in enumerate(right):

@@ -89,9 +89,9 @@ class Separation:
             for value, layout in site.layouts.items()
             if every or value in self.watched
         }
-        within = set(layouts)
+        within, first = set(layouts), min(layouts, default=0)
         for op in tape.ops:
-            if not within.isdisjoint(op.inputs):
+            if op.outputs.start > first and not within.isdisjoint(op.inputs):
                 within.update(op.outputs)
         verdicts = [
             holds(layouts[value])

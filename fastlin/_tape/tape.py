@@ -139,8 +139,11 @@ class Tape:
         `stops` the steps that must be yielded, by their first outputs.
         """
         pending: dict[int, Tensor] = {}
+        earliest = min(seeds, default=0)
         for op in reversed(self.ops):
             _, rule, inputs, outputs = op
+            if not pending and outputs.stop <= earliest:
+                return
             if stops is not None and isinstance(rule, Unary) and (at := outputs.start) not in stops:
                 # Most steps are of this kind, and the general way would take longer than they do.
                 if type(source := inputs[0]) is int and at not in seeds and source not in pending:
