@@ -46,7 +46,8 @@ def host(results: Results) -> str:
 
 def imdb(results: Results) -> str:
     rows = [["posterior", "reviews", "VARROC-ID", "softmax", "fit, seconds"]]
-    for row in results["posteriors"]:
+    # The example fits the last layer twice, which is one job if both have the same reviews.
+    for row in {(row["posterior"], row["train"]): row for row in results["posteriors"]}.values():
         scores = (f"{row[key]:.3f}" for key in ("varroc_id", "max_softmax_auroc"))
         rows.append([row["posterior"], f"{row['train']:,}", *scores, rounded(row["fit_seconds"])])
     return markdown(rows)
