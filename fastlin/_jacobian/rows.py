@@ -21,6 +21,7 @@ _PIECE = 1 << 24
 _SUMMED = 1 << 18
 #: With this many weights, a layer is worth a call for each example.
 _LARGE_LAYER = 1 << 18
+#: The most writers that a buffer keeps, each for one size of batch in one place.
 _MOST_WRITERS = 32
 
 
@@ -120,7 +121,7 @@ class RowWriter:
     def __init__(self, starts: Mapping[range, int], matrix: Tensor, examples: int) -> None:
         """`starts` has the column of `matrix` at which each parameter begins."""
         self._starts, self.matrix, self._examples = starts, matrix, examples
-        self._views: dict[tuple[Weight, bool], tuple[Tensor, bool]] = {}
+        self._views: dict[tuple[Weight, bool], Tensor] = {}
         self.begun()
 
     def begun(self) -> "RowWriter":
@@ -134,17 +135,17 @@ class RowWriter:
     def _target(self, weight: Weight, outputs_first: bool = False) -> tuple[Tensor, bool]:
         """The weight's rows, (N, C, *shape), and whether to add to them or overwrite them."""
         columns = weight.columns
-        if (known := self._views.get(key := (weight, outputs_first))) is None:
+        add = columns not in self._blank
+        self._blank.discard(columns)
+        if (view := self._views.get(key := (weight, outputs_first))) is None:
             view = weight.at(self.matrix, self._starts[columns]).unflatten(0, (self._examples, -1))
-            partial = math.prod(weight.shape) < len(columns)
-            known = view.transpose(0, 1) if outputs_first else view, partial
-            if not partial:  # the parts that the data may pick are without number
-                self._views[key] = known
-        if not (add := columns not in self._blank):
-            self._blank.remove(columns)
-            if known[1]:
+            view = view.transpose(0, 1) if outputs_first else view
+            # Only whole parameters are kept: the parts that the data may pick are without number.
+            if math.prod(weight.shape) == len(columns):
+                self._views[key] = view
+            elif not add:
                 self._clear(columns)
-        return known[0], add
+        return view, add
 
     def write(self, op: Op, slot: int, layout: Layout, g: Tensor) -> None:
         """`g` (C, ...) is the cotangent of the step's output, for each output of the model."""
@@ -196,7 +197,8 @@ def _long_axis(spread: tuple[int, ...]) -> tuple[int | None, list[int]]:
 
 def _outer_sums(out: Tensor, add: bool, left: Tensor, right: Tensor) -> None:
     """As the kernel, leaving out the positions at which an example's cotangents are all zero."""
-    if not out.is_cpu or out.shape[2] * (width := out.shape[3]) < _LARGE_LAYER:
+    _, _, height, width = out.shape
+    if not out.is_cpu or height * width < _LARGE_LAYER:
         kernels.outer_sums(out, left, right, add)
         return
     for n, inputs in enumerate(right):

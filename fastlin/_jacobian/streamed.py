@@ -63,17 +63,14 @@ class Streamed(Term):
         shape = last.rule.out_shapes[last.outputs.index(output)]
         return {output: lambda: coefficients.reshape(-1, *shape).to(self.tape.dtype)}
 
-    def _untracked_products(self, state: State) -> Tensor:
-        with untracked():
-            return self._products(state)
-
     @usual_backends
     def jvp(self, state: State) -> Tensor:
-        products_of = self._untracked_products
-        if isinstance(state, Scratch):
-            return products_of(state)
+        with untracked():
+            return self._products(state) if isinstance(state, Scratch) else self._in_parts(state)
+
+    def _in_parts(self, state: Tensor) -> Tensor:
         first, *others = self._parts(len(state))
-        products = products_of(state[first])
+        products = self._products(state[first])
         if not others and products.nbytes > _CPU_TENSOR and products.is_contiguous():
             if products.untyped_storage() is not state.untyped_storage():  # or it is no new array
                 return products
@@ -81,7 +78,7 @@ class Streamed(Term):
         out[first] = products
         del products
         for part in others:
-            out[part] = products_of(state[part])
+            out[part] = self._products(state[part])
         return out
 
     @usual_backends

@@ -1,27 +1,20 @@
 """Fusing entrywise steps that compute one function of one value, such as a GELU written out.
 
-Each step would sweep over all the tangents. Their product is one slope, found once. Where a max
-pool follows, that slope is applied to the pooled tangents, which are fewer. Reshapes in a row
-become one.
+Each step would sweep over all the tangents. Their product is one slope, found once.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections import defaultdict
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .gelu import as_gelu
 from .graph import Binder, Graph, Unbound, unbound
+from .merging import merged
 from .rules.activation import Entrywise
 from .rules.arithmetic import Add, Divide, Multiply, Negate, Subtract
-from .rules.base import NoRule, Rule, cast
-from .rules.matmul import Matmul
-from .rules.pooling import GatedMaxPool, MaxPool
-from .rules.shape import Reshape
+from .rules.base import Rule, cast
 from .tape import Op, Tape
 from .tracking import tracked
 from .weight import Weight
@@ -89,60 +82,8 @@ def _chain(steps: list[Unbound], source: int, graph: Graph) -> Chain:
     return Chain([step.bound(graph) for step in steps], source, graph.device)
 
 
-def _merged(first: Op, second: Op) -> Callable[[Any, Any], Rule] | None:
-    """What makes one rule of two steps' rules, if anything does."""
-    if isinstance(first.rule, Entrywise) and type(second.rule) is MaxPool:
-        return GatedMaxPool
-    return Reshape.joined if type(first.rule) is type(second.rule) is Reshape else None
-
-
-def _pair(merge: Callable[[Any, Any], Rule], first: Binder, second: Binder, graph: Graph) -> Rule:
-    return merge(first(graph), second(graph))
-
-
-def _spanning(before: Binder, product: Any, after: Binder, graph: Graph) -> Rule:
-    rule: Rule = product(graph).spanning(before(graph), after(graph))
-    return rule
-
-
-def _layers(ops: list[Op], binders: dict[int, Binder]) -> list[Op]:
-    """`ops`, with each linear layer taking in the reshapes on its two sides, where it can."""
-    readers = Counter(source for op in ops for source in op.inputs)
-    steps: dict[object, Op] = {op.outputs.start: op for op in ops}
-    for after in ops:
-        product = steps.get(after.inputs[0]) if type(after.rule) is Reshape else None
-        if not product or type(product.rule) is not Matmul or readers[after.inputs[0]] > 1:
-            continue
-        *added, left, right = product.inputs
-        before = steps.get(left)
-        if not before or type(before.rule) is not Reshape or readers[left] > 1:
-            continue
-        with suppress(NoRule):
-            rule = product.rule.spanning(before.rule, after.rule)
-            inputs = *added, before.inputs[0], right
-            steps[after.outputs.start] = Op(product.name, rule, inputs, after.outputs)
-            first, middle, last = (binders[op.outputs.start] for op in (before, product, after))
-            binders[after.outputs.start] = partial(_spanning, first, middle, last)
-            del steps[left], steps[product.outputs.start]
-    return list(steps.values())
-
-
-def _paired(ops: list[Op], binders: dict[int, Binder]) -> list[Op]:
-    """`ops`, with each step that only the next one reads merged into that, where they merge."""
-    readers = Counter(source for op in ops for source in op.inputs)
-    steps: dict[object, Op] = {op.outputs.start: op for op in ops}
-    for second in ops:
-        first, at = steps.get(source := second.inputs[0]), second.outputs.start
-        if first and readers[source] == 1 and (merge := _merged(first, second)):
-            name = second.name if second.rule.is_view else f"{first.name} {second.name}"
-            steps[at] = Op(name, merge(first.rule, second.rule), first.inputs, second.outputs)
-            binders[at] = partial(_pair, merge, binders[first.outputs.start], binders[at])
-            del steps[source]
-    return list(steps.values())
-
-
 def fused(tape: Tape, graph: Graph, numbers: dict[int, int], binders: dict[int, Binder]) -> Tape:
-    """`tape`, which was read from `graph`, with its chains fused.
+    """`tape`, which was read from `graph`, with its chains fused and its neighbours `merged`.
 
     By each step's first output, `numbers` has its node, and `binders` are changed to suit.
     """
@@ -169,6 +110,4 @@ def fused(tape: Tape, graph: Graph, numbers: dict[int, int], binders: dict[int, 
             changes |= dict.fromkeys(inner)
             changes[steps[-1].outputs.start] = Op(name, rule, (source,), steps[-1].outputs)
     ops = [kept for op in tape.ops if (kept := changes.get(op.outputs.start, op))]
-    return Tape(
-        _paired(_layers(ops, binders), binders), tape.output, tape.dtype, tape.device, tape.eps
-    )
+    return Tape(merged(ops, binders), tape.output, tape.dtype, tape.device, tape.eps)
