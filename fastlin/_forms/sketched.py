@@ -20,7 +20,7 @@ from .._jacobian.features import Features, Head
 from .._planner import Workload
 from .._runtime.memory import allocate_padded
 from .._runtime.ranks import Ranks, Shard
-from .._runtime.scratch import at_once, require_scratch
+from .._runtime.scratch import at_once
 from . import wide_head
 from .form import Candidates, Factor, Form, Json, Moments, Scales, Tensors
 from .low_rank import CANDIDATE_BYTES, LowRank, Spectrum
@@ -36,8 +36,8 @@ _WORK_ON_POSITIONS = 1e10
 _LIKELIEST, _CALIBRATED = 8, 32
 #: Where each row takes a sweep of its own, a batch has at most so many, or so many multiply-adds.
 _SWEEPS, _WORK = 512, 1e12
-#: Entries of the offsets, and of the sketched rows, that are written out at once.
-_OFFSETS, _ROWS = 1 << 27, 1 << 24
+#: Entries of the sketched rows that are written out at once.
+_ROWS = 1 << 24
 #: Temporaries the size of those rows, on the way to their variance.
 _COPIES = 8
 _UNMIXED = "unmixed.own", "unmixed.exact"
@@ -261,15 +261,7 @@ class Sketched(Form):
     def deviations(self, jacobian: Jacobian) -> Iterator[Tensor]:
         if self.head is not None:
             return self._head_form.deviations(next(self._pieces(jacobian, None)))
-        return self._products(jacobian, self._inner.offsets[: self.shard.samples])
-
-    def _products(self, jacobian: Jacobian, sketches: Tensor) -> Iterator[Tensor]:
-        """J D for these rows of W, a few at a time."""
-        size, what = jacobian.output.element_size(), f"One sample of {self.n_params:,} parameters"
-        require_scratch(self.n_params * size, what, "Choose fewer parameters")
-        most = int(min(_OFFSETS, jacobian.budget / 2 / size)) // self.n_params
-        step = at_once(max(1, min(most, _ROWS // jacobian.n_rows)), jacobian.output.nbytes)
-        return (jacobian.jvp(self._expand(part)) for part in sketches.split(step))
+        return jacobian.sketched_jvps(self.matrix, self._inner.offsets[: self.shard.samples])
 
     def independent_variance(self, jacobian: Jacobian) -> Tensor | None:
         if self.head is None or not jacobian.features:
@@ -281,7 +273,7 @@ class Sketched(Form):
         inner, output = self._inner, jacobian.output
         jacobian.require_products(self.shard.samples)
         products, done = output.new_empty(len(inner.offsets), jacobian.n_rows), 0
-        for some in self._products(jacobian, inner.offsets):
+        for some in jacobian.sketched_jvps(self.matrix, inner.offsets):
             products[done : done + len(some)] = some
             done += len(some)
         moments = inner.from_products(output, products.view(-1, *output.shape))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import _kernels as kernels
 from .._kernels import Segments
-from .._runtime.memory import zeros
+from .._runtime.memory import allocate_padded, zeros
 from .._runtime.scratch import at_once, require_scratch
 from .._tape import Scratch, State
 from .autograd import Autograd
@@ -253,6 +253,18 @@ class Jacobian:
             self.add_vjp_(gradients, (cotangents[rows % width] * own).flatten(1))
             sketches[rows] = matrix.apply(gradients)
         return sketches.unflatten(0, (groups, width))
+
+    def sketched_jvps(self, matrix: SketchMatrix, sketches: Tensor) -> Iterator[Tensor]:
+        """J S'w for each row w of `sketches` (T, k), a few at a time, in new tensors (t, M)."""
+        size, what = self.output.element_size(), f"One sample of {self.n_params:,} parameters"
+        require_scratch(self.n_params * size, what, "Choose fewer parameters")
+        most = int(min(1 << 27, self.budget / 2 / size)) // self.n_params
+        step = at_once(max(1, min(most, (1 << 24) // self.n_rows)), self.output.nbytes)
+        for part in sketches.split(step):
+            offsets = allocate_padded(
+                (len(part), self.n_params), part.dtype, part.device, zero=False
+            )
+            yield self.jvp(matrix.expand(part, offsets))
 
     def pieces(self) -> list[tuple[range, Tensor]]:
         """J written out as ranges of columns, with no copy of `rows`. Other columns are zero."""
