@@ -56,4 +56,5 @@ _EXPORTED = {named: _saved_as_tuple(named) for named in (Regression, Classificat
 
 def result(named: Any, *parts: Tensor) -> Any:
     """`named(*parts)`, or under `torch.export` a tuple that loads without fastlin."""
-    return _EXPORTED[named](parts) if torch.compiler.is_exporting() else named(*parts)
+    # In torch 2.11, `is_exporting()` is true under `torch.compile` too.
+    return _EXPORTED[named](parts) if torch.compiler._is_exporting_flag else named(*parts)

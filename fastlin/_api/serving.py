@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -48,6 +49,8 @@ _CHANGED = (
     "ones. Call posterior.module() again, after fitting any new weights."
 )
 _twinning = threading.Lock()
+#: Every module by its id, since torch 2.11 hands `_rehearsed` only tensors and constants.
+_modules: WeakValueDictionary[int, "PosteriorModule"] = WeakValueDictionary()
 
 
 def _refusal(reason: str) -> str:
@@ -171,7 +174,7 @@ class PosteriorModule(nn.Module):
         if reason is None and torch.compiler.is_dynamo_compiling():
             leaves: list[Any] = []
             skeleton = _skeleton((args, kwargs), leaves)
-            reason = _rehearsed(self, skeleton, *leaves)
+            reason = _rehearsed(id(self), skeleton, *leaves)
         elif reason is None:
             if not self._watch.tensors_unchanged():
                 raise FastlinError(_CHANGED)
@@ -390,11 +393,12 @@ def _filled(skeleton: Any, leaves: Iterator[Any]) -> Any:
     return parts if kind == "list" else tuple(parts)
 
 
-def _rehearsed(module: PosteriorModule, skeleton: Any, *leaves: Any) -> str | None:
+def _rehearsed(module_id: int, skeleton: Any, *leaves: Any) -> str | None:
     """Why a call cannot be compiled, from running it on its real inputs while it is traced.
 
     Dynamo hides some steps from a `HeadTrace`, such as assignments to a slice.
     """
+    module = _modules[module_id]
     module._check_state()
     found = module._tried(*_filled(skeleton, iter(leaves)))
     return found if isinstance(found, str) else None
@@ -413,6 +417,7 @@ def _blank(signature: inspect.Signature) -> PosteriorModule:
     forward.__signature__ = signature  # type: ignore[attr-defined]
     kind: Any = type("PosteriorModule", (PosteriorModule,), {"forward": forward})
     blank: PosteriorModule = kind.__new__(kind)
+    _modules[id(blank)] = blank
     return blank
 
 

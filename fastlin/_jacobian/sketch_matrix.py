@@ -96,6 +96,10 @@ class SketchMatrix:
     seed: int
     _made: dict[object, Any] = field(default_factory=dict, repr=False)
 
+    def __reduce__(self) -> Any:
+        """Pickles and copies leave out the hashes, which may be on any device."""
+        return type(self), (self.sides, self.buckets, self.width, self.seed)
+
     @classmethod
     def of(
         cls, shapes: Iterable[Sequence[int]], buckets: int, seed: int, tables: Iterable[int] = ()

@@ -1,5 +1,6 @@
 """Sketched rows against the dense float64 Jacobian, times the sketch matrix written out."""
 
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -149,6 +150,14 @@ def test_apply_and_expand_are_the_matrix_and_its_transpose(buckets, width, foldi
     assert_close(matrix.expand(sketches, torch.empty_like(rows)), sketches @ dense, 1e-12)
     (gradient,) = torch.autograd.grad(matrix.apply(rows.requires_grad_()), rows, sketches)
     assert_close(gradient, sketches @ dense, 1e-12)
+
+
+def test_a_pickled_matrix_holds_no_tensors():
+    matrix, rows = SketchMatrix.of([(40, 90)], 23, 5), torch.randn(2, 3600)
+    matrix.hashes(torch.device("meta"), torch.float32)
+    sketches, pickled = matrix.apply(rows), pickle.dumps(matrix)
+    assert b"torch" not in pickled
+    assert torch.equal(pickle.loads(pickled).apply(rows), sketches)
 
 
 def test_a_matrix_as_wide_as_the_parameters_loses_nothing():
