@@ -216,7 +216,7 @@ def main(argv: list[str] | None = None) -> None:
     if options.tokens > model.config.n_positions:
         parser.error(f"--tokens is over the model's limit of {model.config.n_positions}")
     tokenizer.pad_token = tokenizer.eos_token
-    model.config.pad_token_id, model.config.use_cache = tokenizer.eos_token_id, False
+    model.config.pad_token_id = tokenizer.eos_token_id
     model.to(options.device).eval()
 
     train_labels, labels = (torch.tensor([label for _, label in part]) for part in (train, test))

@@ -81,7 +81,7 @@ def gpt2(classes: int | None, small: bool) -> nn.Module:
     """GPT-2 124M as a classifier, or without `classes` a language model. Its last token pads."""
     from transformers import GPT2Config, GPT2ForSequenceClassification, GPT2LMHeadModel
 
-    config = GPT2Config(use_cache=False)
+    config = GPT2Config()
     if small:
         config.update({"n_layer": 2, "n_embd": 32, "n_head": 2, "n_positions": 64})
         config.vocab_size = 101

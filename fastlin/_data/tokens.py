@@ -114,6 +114,18 @@ class Conventions:
         given = dict(zip(self.arguments, inputs.args, strict=False)) | inputs.kwargs
         return {name: value for name, value in given.items() if value is not None}
 
+    def without_cache(self, inputs: Inputs) -> Inputs:
+        """`inputs`, asking a Hugging Face model not to copy every layer's keys and values.
+
+        Not if it has `position_ids` and no mask: without a cache, it reads those as packed texts.
+        """
+        if not (self.native and "use_cache" in self.arguments[len(inputs.args) :]):
+            return inputs
+        named = self._named(inputs)
+        if "use_cache" in named or ("position_ids" in named and "attention_mask" not in named):
+            return inputs
+        return inputs._replace(kwargs=inputs.kwargs | {"use_cache": False})
+
     def without_padding(self, labels: Tensor) -> Tensor:
         """A sequence-to-sequence model's `labels`, with any pad tokens at their ends ignored."""
         if self.own_pads is None:

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._data import Inputs, generator_states, is_edge_index, refuse_cache, set_generator_states
+from .._data import (
+    Conventions,
+    Inputs,
+    generator_states,
+    is_edge_index,
+    refuse_cache,
+    set_generator_states,
+)
 from .._kernels import state_dtype
 from .._runtime.errors import FastlinError, warn
 from .._runtime.precision import between_passes, has_convolutions
@@ -135,6 +142,10 @@ class ModelAdapter:
         self._matrix = largest_matrix(self.model)
         recurrent = any(isinstance(module, nn.RNNBase) for module in self.model.modules())
         self._cudnn_recurrent = recurrent and self.device.type == "cuda"
+        # An index or a function may depend on whether the cache is among what the model returns.
+        by_name = self._readout.noise is None and isinstance(self._readout.output, str | None)
+        native = hasattr(model, "can_generate")
+        self._conventions = Conventions.of(model) if by_name and native else Conventions()
         self._first_pass_done = False
         #: Whether autograd follows parameters that were chosen, and not all as candidates.
         self._chosen = False
@@ -298,6 +309,7 @@ class ModelAdapter:
     def _call(self, inputs: Inputs, mode: Mode, check: IndependenceCheck | None = None) -> Tensor:
         """One pass. Inputs that the model refuses are tried in the other forms they may mean."""
         refuse_cache(inputs)
+        inputs = self._conventions.without_cache(inputs)
         try:
             return self._call_with(self._casts, inputs, mode, check)
         except FastlinError as refusal:

@@ -92,7 +92,10 @@ class _PythonValues(TorchFunctionMode):
         if call in _MAKERS:
             target = kwargs.get("device")
             here = here if target is None else torch.device(target).type == self._device.type
-            needs = here and not isinstance(args[-1] if args else None, Tensor)
+            data = kwargs.get("data", args[-1] if args else None)
+            # An empty list copies nothing. Hugging Face's caches start with one.
+            empty = isinstance(data, list | tuple) and not data
+            needs = here and not (empty or isinstance(data, Tensor))
         elif call in _INDEXERS:
             indices = args[1] if isinstance(args[1], tuple) else args[1:2]
             needs = here and any(hasattr(i, "__len__") and not torch.is_tensor(i) for i in indices)

@@ -162,9 +162,7 @@ def hugging_face(kind):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     if kind == "CausalLM":
-        config = transformers.GPT2Config(
-            vocab_size=20, n_embd=8, n_layer=1, n_head=2, use_cache=False
-        )
+        config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2)
     else:
         config = transformers.DistilBertConfig(
             vocab_size=20, dim=8, n_layers=1, n_heads=2, hidden_dim=8

@@ -316,7 +316,7 @@ def test_gpt2_with_a_tokenizers_batches(glm_type, wrapped, bs):
     transformers = pytest.importorskip("transformers")
     sizes = {"n_layer": 1, "n_embd": 4, "n_head": 2, "n_positions": 4, "vocab_size": 9}
     special = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0)
-    config = transformers.GPT2Config(**sizes, **special, use_cache=False)
+    config = transformers.GPT2Config(**sizes, **special)
     torch.manual_seed(0)
     gpt2 = transformers.GPT2ForSequenceClassification(config).double().eval()
     network = Net(lambda m, x: m.gpt2(**x).logits, gpt2=gpt2) if wrapped else gpt2

@@ -208,6 +208,25 @@ def test_a_cache_is_refused():
         posterior.predict({"input_ids": ids[:, 4:], "past_key_values": cache})
 
 
+@pytest.mark.parametrize(
+    ("more", "output", "cached"),
+    [
+        ({}, None, False),
+        ({}, "logits", False),
+        ({"use_cache": True}, None, True),
+        ({"position_ids": torch.tensor([[0, 1, 0, 1, 2]])}, None, True),
+        ({}, lambda out: out.logits + out.past_key_values.get_seq_length(), True),
+    ],
+)
+def test_the_model_builds_no_cache_unless_the_output_may_depend_on_it(more, output, cached):
+    model, inputs = build("llama"), {"input_ids": text([5])["input_ids"]} | more
+    expected, caches = (output if callable(output) else lambda out: out.logits)(model(**inputs)), []
+    model.register_forward_hook(lambda _, __, out: caches.append(out.past_key_values is not None))
+    posterior = fastlin.fit(model, [inputs], "classification", output=output)
+    assert_close(posterior.predict([inputs]).output, expected.detach(), 1e-10)
+    assert model.config.use_cache and set(caches) == {cached}
+
+
 @pytest.mark.parametrize("keep", [True, False])
 def test_batches_of_unequal_length_are_padded(keep):
     model, batches = (

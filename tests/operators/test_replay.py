@@ -19,7 +19,7 @@ from fastlin._runtime import capture
 from fastlin._solvers.checkpoint import Checkpoint
 from tests.helpers.graphs import CpuRecording, like_a_gpu
 from tests.helpers.support import assert_close, dense_jacobian, forced
-from tests.helpers.zoo import build
+from tests.helpers.zoo import Net, build
 
 SOLVERS = {
     "SGD": (fastlin.SGD(lr=0.01, epochs=2), 0.0),
@@ -132,7 +132,7 @@ def test_gpt2_captured_without_padding_is_right_with_it(solver):
     torch.manual_seed(0)
     sizes = {"n_layer": 1, "n_embd": 8, "n_head": 2, "vocab_size": 20, "n_positions": 8}
     tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 19)
-    config = transformers.GPT2Config(use_cache=False, **sizes, **tokens)
+    config = transformers.GPT2Config(**sizes, **tokens)
     model = transformers.GPT2ForSequenceClassification(config).double()
 
     def batch(pads):
@@ -142,6 +142,27 @@ def test_gpt2_captured_without_padding_is_right_with_it(solver):
     data = [batch([0, 0, 0])] * 7 + [batch([i % 4, 0, 2]) for i in range(7)]
     text, made, replays = both_ways(model, data, batch([1, 0, 0]), solver)
     assert REPLAYED in text and made == 1 and replays >= 9, text
+
+
+@pytest.mark.parametrize(
+    ("family", "wrapped"),
+    [("gpt2", False), ("llama", False), ("mistral", False), ("gpt2", True), ("llama", True)],
+)
+def test_a_decoder_with_its_stock_configuration_is_replayed(family, wrapped):
+    """Inside another module, fastlin cannot tell it to build no cache."""
+    torch.manual_seed(0)
+    sizes = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "vocab_size": 20}
+    sizes |= dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 2)
+    config = transformers.AutoConfig.for_model(family, **sizes, pad_token_id=0)
+    model = transformers.AutoModelForSequenceClassification.from_config(config).double()
+    caches = []
+    model.register_forward_hook(lambda _, __, out: caches.append(out.past_key_values is not None))
+    data = list(torch.randint(1, 20, (14, 3, 6)))
+    if wrapped:
+        model = Net(lambda m, ids: m.inner(ids).logits, inner=model)
+    text, made, replays = both_ways(model, data, data[0], "Sketch")
+    assert REPLAYED in text and made == 1 and replays >= 9, text
+    assert config.use_cache and set(caches) == {wrapped}
 
 
 class Reading(nn.Module):
@@ -169,6 +190,7 @@ class Reading(nn.Module):
         (lambda x: len(x.round().unique()) / 10, "_unique2"),
         (lambda x: 1.0 + torch.equal(x, x.abs()), "equal"),
         (lambda x: torch.tensor([1.0, 2, 3, 4], device=x.device), "tensor"),
+        (lambda x: x.new_tensor(data=[1.0, 2, 3, 4]), "new_tensor"),
         (lambda x: x[:, [3, 2, 1, 0]], "__getitem__"),
     ],
 )

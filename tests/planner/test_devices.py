@@ -118,20 +118,32 @@ def test_gpu_products_match_dense(name, schedule):
         assert_close(J.jtj(V), V @ dense.T @ dense, 1e-4)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-3), (torch.bfloat16, 5e-2)])
-@pytest.mark.parametrize("params", ["all", "last_layer"])
-def test_a_seed_gives_the_same_samples_on_the_gpu(params, dtype, tolerance):
+def assert_same_samples(params, dtype, tolerance, move):
+    """SGD's samples for a model that `move` has placed, against those in float64 on the CPU."""
     model, inputs = build("encoder")
     x, new = inputs(40), inputs(6)
     settings = {"params": params, "batch_size": 4, "prior_std": 1.0}
-    expected = fastlin.fit(model, x, "classification", **settings)
-    variance = expected.predict(new).variance
-    solver = fastlin.SGD(expected.report.lr)
-    got = fastlin.fit(
-        model.float().cuda(), x, "classification", solver=solver, dtype=dtype, **settings
-    )
+    expected = fastlin.fit(model, x, "classification", solver=fastlin.SGD(), **settings)
+    variance, solver = expected.predict(new).variance, fastlin.SGD(expected.report.lr)
+    model = move(model.float())
+    got = fastlin.fit(model, x, "classification", solver=solver, dtype=dtype, **settings)
     assert_close(got.predict(new).variance, variance, tolerance)
+
+
+PRECISIONS = [(torch.float32, 1e-3), (torch.bfloat16, 5e-2)]
+
+
+@pytest.mark.parametrize("dtype, tolerance", PRECISIONS)
+@pytest.mark.parametrize("params", ["all", "last_layer"])
+def test_a_seed_gives_the_same_samples_in_each_precision(params, dtype, tolerance):
+    assert_same_samples(params, dtype, tolerance, torch.nn.Module.cpu)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype, tolerance", PRECISIONS)
+@pytest.mark.parametrize("params", ["all", "last_layer"])
+def test_a_seed_gives_the_same_samples_on_the_gpu(params, dtype, tolerance):
+    assert_same_samples(params, dtype, tolerance, torch.nn.Module.cuda)
 
 
 def test_cudnn_attention_is_off_only_during_a_call_on_a_gpu():
