@@ -11,10 +11,17 @@ CUDA_SOURCES := $(shell find csrc -type f -path 'csrc/cuda/*')
 CPU_SOURCES := $(filter-out $(CUDA_SOURCES),$(shell find csrc -type f))
 DEV := $(VENV)/dev.stamp build/cpu.stamp build/cuda.stamp
 
+# The oldest torch that fastlin supports, and a few of the tests that depend most on its release.
+OLDEST := $(VENV)-oldest
+OLDEST_TORCH := $(shell sed -n 's/^dependencies = .*"torch>=\([0-9.]*\).*/torch==\1.*/p' pyproject.toml)
+OLDEST_TESTS := tests/api/test_export.py tests/operators/test_replay.py tests/tape \
+	tests/api/test_defaults.py tests/jacobian/test_sketched.py::test_rows_match_dense
+SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
 # pip does not compile every module it installs, so Python must be free to cache those it uses.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup test test-kernels test-package test-native demo lint bench bench-kernels
+.PHONY: setup test test-kernels test-oldest test-package test-native demo lint bench bench-kernels
 .NOTPARALLEL:
 
 test: $(DEV)
@@ -22,6 +29,9 @@ test: $(DEV)
 
 test-kernels: $(DEV)
 	$(PYTEST) tests -m kernels
+
+test-oldest: $(OLDEST)/torch.stamp build/cpu.stamp
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q -p no:benchmark -p no:cacheprovider $(OLDEST_TESTS)
 
 setup: $(DEV)
 
@@ -54,6 +64,17 @@ $(BIN)/python:
 # Installs the project with the extra that names the stamp.
 $(VENV)/%.stamp: pyproject.toml | $(BIN)/python
 	FASTLIN_EXTENSIONS= $(BIN)/python -m pip install --no-compile --editable ".[$*]"
+	touch $@
+
+# Only torch is installed. The rest comes from $(VENV), but for torchvision, which is tied to its
+# torch. NVIDIA's libraries, 3 GB, are downloaded too only if those in $(VENV) do not serve.
+$(OLDEST)/torch.stamp: $(VENV)/dev.stamp
+	$(BIN)/python -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --no-compile --no-deps "$(OLDEST_TORCH)"
+	{ $(BIN)/python $(SITE); echo 'import sys; sys.modules["torchvision"] = None'; } \
+		>"$$($(OLDEST)/bin/python $(SITE))/shared.pth"
+	$(OLDEST)/bin/python -c 'import torch' \
+		|| $(OLDEST)/bin/python -m pip install --quiet --no-compile "$(OLDEST_TORCH)"
 	touch $@
 
 build/cpu.stamp: $(CPU_SOURCES)
