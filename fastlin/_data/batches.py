@@ -225,6 +225,8 @@ class Batches:
 
     def _at(self, number: int) -> Batch:
         if self.whole is not None:
+            if self.count == 1:
+                return self.whole
             return self.whole.part(number * self.size, (number + 1) * self.size, number)
         assert isinstance(self._source, list)
         return self._conventions.with_decoder_inputs(as_batch(self._source[number], number))

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from .. import _kernels as kernels
 from .._tape import Layout, State, Tape, Weight
+from .._tape.rules.matmul import Matmul
 from .term import Term
 
 #: Steps that keep their first operand's entries in row-major order. A sum only adds a constant.
 _RESHAPES = {"View0", "UnsafeView0", "ReshapeAlias0", "Alias0", "Clone0", "ToCopy0", "Add0"}
+_RESHAPES |= {"Squeeze0", "Squeeze1", "Squeeze2", "Unsqueeze0"}
 #: The fewest classes of a head whose output may be just some of them, as in multiple choice.
 _PICKED_FROM = 1024
 
@@ -28,7 +30,7 @@ class Head(NamedTuple):
 
     @classmethod
     def plain(cls, classes: int, features: int) -> "Head":
-        """One without a bias, whose weight is the whole of the state."""
+        """A head without a bias, whose weight is the whole of the state."""
         return cls(Weight.whole(0, (classes, features)), None)
 
     @property
@@ -187,14 +189,9 @@ def _picked(pull: Callable[[Tensor], Tensor | None], ones: Tensor) -> tuple[int,
     return tuple(found[(numbered[found] / plain[found]).argsort()].tolist())
 
 
-def as_features(tape: Tape, output: Tensor) -> Features | None:
-    """The Jacobian as features, if the weights are one linear layer's and what follows allows it.
-
-    What follows may reshape, pick or average positions, pick a few of many classes, or act on each
-    entry alone. Which it does is read off a few cotangents, for every batch, unless it plainly only
-    reshapes.
-    """
-    op, layout, examples = tape.ops[0], Layout(0), len(output)
+def _head(tape: Tape, examples: int) -> Head | None:
+    """The linear layer that has all the tape's weights, if there is one."""
+    op, layout = tape.ops[0], Layout(0)
     rule = op.rule
     own = {slot: source for slot, source in enumerate(op.inputs) if isinstance(source, Weight)}
     if len(own) < len(tape.weights) or len({weight.columns for weight in own.values()}) < len(own):
@@ -202,12 +199,35 @@ def as_features(tape: Tape, output: Tensor) -> Features | None:
     matrices = [m for slot, weight in own.items() if (m := rule.matrix(slot, weight, layout))]
     if len(matrices) != 1 or not layout.fits(rule.shape, examples):
         return None
-    classes = matrices[0].shape[0]
-    per_class = (1, classes, *[1] * (len(rule.shape) - 2))
+    per_class = (1, matrices[0].shape[0], *[1] * (len(rule.shape) - 2))
     biases = [weight for slot, weight in own.items() if rule.spread(slot) == per_class]
     if len(biases) + 1 < len(own):
         return None
-    head = Head(matrices[0], biases[0] if biases else None)
+    return Head(matrices[0], biases[0] if biases else None)
+
+
+def as_features(tape: Tape, output: Tensor) -> Features | None:
+    """The Jacobian as features, if the weights are one linear layer's and what follows allows it.
+
+    What follows may reshape, pick or average positions, pick a few of many classes, or act on each
+    entry alone. Unless it plainly only reshapes, a few cotangents show which, for every batch.
+    """
+    rule: Any = tape.ops[0].rule
+    if (head := tape.notes.get("plain head")) is None:
+        if (head := _head(tape, len(output))) is None:
+            return None
+        if not (isinstance(rule, Matmul) and _only_reshapes(tape)):
+            return _probed(tape, output, head)
+        tape.notes["plain head"] = head
+    inputs = rule.left if tape.dtype == output.dtype else rule.left.to(output.dtype)
+    rows = inputs.clone() if head.bias is None else torch.constant_pad_nd(inputs, (0, 1), 1)
+    return Features(head, rows.contiguous(), None, 1)
+
+
+def _probed(tape: Tape, output: Tensor, head: Head) -> Features | None:
+    """The features of `head`, from cotangents pulled back through the steps that follow it."""
+    op, layout, examples, classes = tape.ops[0], Layout(0), len(output), head.classes
+    rule = op.rule
 
     def features(mixing: Tensor | None) -> Tensor:
         inputs = rule.inputs(layout, examples).to(output.dtype)
@@ -215,9 +235,6 @@ def as_features(tape: Tape, output: Tensor) -> Features | None:
         if mixing is not None:
             parts = [torch.bmm(mixing.mT, part) for part in parts]
         return torch.cat(parts, 2).flatten(0, 1)
-
-    if len(rule.shape) == 2 and output.shape[-1] == classes and _only_reshapes(tape):
-        return Features(head, features(None), None, 1)
 
     def pull(cotangents: Tensor) -> Tensor | None:
         """At the layer's output, (W, N, S, K)."""

@@ -8,8 +8,7 @@ with the reference on a small input.
 
 import functools
 import importlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
@@ -17,6 +16,7 @@ import torch
 
 from .._runtime.capture import capturing
 from .._runtime.errors import warn
+from .._runtime.threads import Assigned
 from .probe import Probe, mismatch
 
 P = ParamSpec("P")
@@ -40,14 +40,9 @@ _BITS: dict[object, int] = {
 _usage: ContextVar[set[tuple[str, str]] | None] = ContextVar("usage", default=None)
 
 
-@contextmanager
-def logged(usage: set[tuple[str, str]]) -> Iterator[None]:
+def logged(usage: set[tuple[str, str]]) -> Assigned:
     """Add (back end, kernel) to `usage` for each kernel that runs inside the block."""
-    token = _usage.set(usage)
-    try:
-        yield
-    finally:
-        _usage.reset(token)
+    return Assigned(_usage, usage)
 
 
 @functools.cache

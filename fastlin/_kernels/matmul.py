@@ -2,13 +2,13 @@
 
 import functools
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from timeit import timeit
 
 import torch
 from torch import Tensor
+
+from .._runtime.threads import Assigned
 
 #: Below this many multiply-adds, oneDNN's set-up costs more than it saves.
 _ONEDNN_FROM = 1 << 24
@@ -49,14 +49,9 @@ def measured_library() -> str:
             return "oneDNN" if _onednn_wins() else "default"
 
 
-@contextmanager
-def using_library(name: str) -> Iterator[None]:
+def using_library(name: str) -> Assigned:
     """In this thread, use `name` in place of the measured library, if it is present and enabled."""
-    token = _imposed.set(name if _HAS_ONEDNN else "default")
-    try:
-        yield
-    finally:
-        _imposed.reset(token)
+    return Assigned(_imposed, name if _HAS_ONEDNN else "default")
 
 
 def takes_onednn(like: Tensor, rows: int, inner: int, columns: int) -> bool:

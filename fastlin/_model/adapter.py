@@ -19,16 +19,16 @@ from .._data import (
 )
 from .._kernels import state_dtype
 from .._runtime.errors import FastlinError, warn
-from .._runtime.precision import between_passes, has_convolutions
+from .._runtime.precision import between_passes, has_convolutions, rounding
 from .._runtime.threads import BACKEND_FLAGS, GENERATORS, claim
 from .columns import is_continuous
 from .copying import copied
-from .eval_context import locked
+from .eval_context import follow_only
 from .first_pass import hidden_parameters, model_generator_states, others_draw
 from .independence import IndependenceCheck
 from .inner_gradients import InnerGradients
 from .input_casts import Cast, alternatives, cast
-from .parts import modules_of, parameters_of
+from .parts import locked, modules_of, parameters_of
 from .products import FastProducts, largest_matrix, worth_swapping
 from .readout import Readout
 
@@ -141,6 +141,7 @@ class ModelAdapter:
         self._inner: InnerGradients | None = None
         self._matrix = largest_matrix(self.model)
         recurrent = any(isinstance(module, nn.RNNBase) for module in self.model.modules())
+        self._convolves = has_convolutions(self.model)
         self._cudnn_recurrent = recurrent and self.device.type == "cuda"
         # An index or a function may depend on whether the cache is among what the model returns.
         by_name = self._readout.noise is None and isinstance(self._readout.output, str | None)
@@ -148,13 +149,18 @@ class ModelAdapter:
         self._conventions = Conventions.of(model) if by_name and native else Conventions()
         self._first_pass_done = False
         #: Whether autograd follows parameters that were chosen, and not all as candidates.
-        self._chosen = False
+        self._chosen = True
         #: Whether to warn of chosen parameters that autograd cannot follow.
         self.warns_of_hidden = True
         #: Parameters that autograd does not follow through the embeddings that look them up.
         self.constant_lookups: list[nn.Parameter] = []
         #: Whether the model draws from the global generators, with no effect on its output.
         self._draws = False
+
+    @property
+    def rounding(self) -> float:
+        """The rounding unit of the model's derivatives, which may be TF32's."""
+        return rounding(self.dtype, self.device, self._convolves)
 
     @property
     def uses_batch_statistics(self) -> bool:
@@ -178,7 +184,7 @@ class ModelAdapter:
             return False
         if any(half.shape[1:] != whole.shape[1:] for half in halves):
             return False
-        share = between_passes(whole.dtype, self.device, has_convolutions(self.model))
+        share = between_passes(whole.dtype, self.device, self._convolves)
         joined, tolerance = torch.cat(halves), share * whole.abs().max()
         return joined.shape == whole.shape and bool((joined - whole).abs().max() <= tolerance)
 
@@ -228,12 +234,8 @@ class ModelAdapter:
 
     def differentiate(self, chosen: Collection[Tensor] | None) -> None:
         """Let autograd follow `chosen` alone, or every parameter if None."""
-        self._chosen = chosen is not None
-        ids = None if chosen is None else set(map(id, chosen))
-        for parameter in parameters_of(modules_of(self.model)):
-            wanted = ids is None or id(parameter) in ids
-            if parameter.requires_grad != wanted and is_continuous(parameter):
-                parameter.requires_grad_(wanted)
+        self._chosen, parameters = chosen is not None, parameters_of(modules_of(self.model))
+        follow_only(parameters if chosen is None else chosen, parameters)
 
     def forward(
         self, inputs: Inputs, mode: Mode = "plain", check: IndependenceCheck | None = None
@@ -307,7 +309,7 @@ class ModelAdapter:
         return tensor.to(self.device, dtype, copy=True)
 
     def _call(self, inputs: Inputs, mode: Mode, check: IndependenceCheck | None = None) -> Tensor:
-        """One pass. Inputs that the model refuses are tried in the other forms they may mean."""
+        """Run the model. Inputs that it refuses are tried in the other forms they may mean."""
         refuse_cache(inputs)
         inputs = self._conventions.without_cache(inputs)
         try:
@@ -322,47 +324,17 @@ class ModelAdapter:
     def _call_with(
         self, casts: frozenset[Cast], inputs: Inputs, mode: Mode, check: IndependenceCheck | None
     ) -> Tensor:
-        def run() -> Tensor:
-            returned = self.model(*inputs.args, **inputs.kwargs)
-            output = self._readout.output_of(returned)
-            if output.is_nested:
-                raise FastlinError(
-                    "The model's output is a nested tensor. Pad it, as with `output=lambda out: "
-                    "out.to_padded_tensor(0.0)`."
-                )
-            output = output if output.layout == torch.strided else output.to_dense()
-            if self._readout.noise is not None:
-                with torch.set_grad_enabled(mode == "attached"):
-                    self.noise = self._readout.noise_of(returned, output)
-            return output
-
-        with torch.set_grad_enabled(mode == "attached"):
+        with torch.set_grad_enabled(mode == "attached"), ExitStack() as stack:
             inputs = inputs.map(self._own_copy)
             inputs = cast(inputs, casts, self.input_dtype) if casts else inputs
-        with torch.set_grad_enabled(True), ExitStack() as stack:
-            if mode == "twice differentiable" or self._differentiates:
-                stack.enter_context(twice_differentiable())
-            for module in self.model.modules() if self.constant_lookups else ():
-                tied = isinstance(module, nn.Embedding) and any(
-                    module.weight is p for p in self.constant_lookups
-                )
-                if tied:
-                    stack.enter_context(
-                        module.register_forward_hook(lambda _, __, rows: rows.detach())
-                    )
-            if self._inner or self._differentiates:
-                stack.enter_context(self._inner or InnerGradients())
-            if self._cudnn_recurrent:  # which has no backward pass in eval mode
-                stack.enter_context(_switched_off(torch.backends.cudnn))
-            stack.enter_context(claim(BACKEND_FLAGS, shared=True))
-            if mode == "autocast" and self.dtype == torch.bfloat16:
-                stack.enter_context(
-                    torch.autocast(self.device.type, self.dtype, cache_enabled=False)
-                )
-            elif worth_swapping(self._matrix, inputs.examples() or 0):
-                stack.enter_context(FastProducts())
+            torch._C._set_grad_enabled(True)
+            self._prepare(inputs, mode, stack)
             try:
-                output = run() if check is None else check.follow(run, inputs.tensors())
+                with claim(BACKEND_FLAGS, shared=True):
+                    if check is None:
+                        output = self._output(inputs, mode)
+                    else:
+                        output = check.follow(lambda: self._output(inputs, mode), inputs.tensors())
             except (torch.OutOfMemoryError, FastlinError):
                 raise
             except _REFUSALS as error:
@@ -370,3 +342,34 @@ class ModelAdapter:
             if output.ndim == 0 or (output.ndim == 1 < len(output) and inputs.examples() == 1):
                 output = output[None]  # squeeze() took the axis of a batch of one
             return output if output.grad_fn is not None else output.clone()
+
+    def _prepare(self, inputs: Inputs, mode: Mode, stack: ExitStack) -> None:
+        """Enter the contexts that this model's forward pass needs. Most need none."""
+        if mode == "twice differentiable" or self._differentiates:
+            stack.enter_context(twice_differentiable())
+        for module in modules_of(self.model) if self.constant_lookups else ():
+            if isinstance(module, nn.Embedding):
+                if any(module.weight is p for p in self.constant_lookups):
+                    stack.enter_context(module.register_forward_hook(lambda _, __, y: y.detach()))
+        if self._inner or self._differentiates:
+            stack.enter_context(self._inner or InnerGradients())
+        if self._cudnn_recurrent:  # which has no backward pass in eval mode
+            stack.enter_context(_switched_off(torch.backends.cudnn))
+        if mode == "autocast" and self.dtype == torch.bfloat16:
+            stack.enter_context(torch.autocast(self.device.type, self.dtype, cache_enabled=False))
+        elif worth_swapping(self._matrix, inputs.examples() or 0):
+            stack.enter_context(FastProducts())
+
+    def _output(self, inputs: Inputs, mode: Mode) -> Tensor:
+        returned = self.model(*inputs.args, **inputs.kwargs)
+        output = self._readout.output_of(returned)
+        if output.is_nested:
+            raise FastlinError(
+                "The model's output is a nested tensor. Pad it, as with `output=lambda out: "
+                "out.to_padded_tensor(0.0)`."
+            )
+        output = output if output.layout == torch.strided else output.to_dense()
+        if self._readout.noise is not None:
+            with torch.set_grad_enabled(mode == "attached"):
+                self.noise = self._readout.noise_of(returned, output)
+        return output

@@ -1,69 +1,107 @@
 """Running the user's model in eval mode, one thread at a time, and leaving it as it was."""
 
+import functools
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from typing import Any
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._runtime.errors import FastlinError
-from .._runtime.threads import claim, reference_counted
-from .parts import buffers_of, modules_of, parameters_of
+from .._runtime.scratch import piece_on
+from .._runtime.threads import reference_counted
+from .columns import is_continuous
+from .parts import buffers_of, locked_modules, modules_of, parameters_of
 
-_NOTHING = nullcontext()
+_TABLES = nn.Embedding, nn.EmbeddingBag
+_ATTENTION = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
+#: On a CPU, a buffer with more entries than this is compared alone.
+_LARGE_BUFFER = 1 << 16
 
 
-def locked(model: nn.Module) -> AbstractContextManager[None]:
-    """Keep fastlin's other threads from `model`, and from any model that shares a part of it.
+class _Kinds(NamedTuple):
+    """Whether a model has any module of the kinds that need special care."""
 
-    Even reading its flags, weights or buffers needs this, since `eval_context` changes them.
-    """
-    if not isinstance(model, nn.Module):
-        raise FastlinError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    modules = modules_of(model)
-    return claim(set(map(id, (*modules, *parameters_of(modules), *buffers_of(modules)))))
+    #: An override of `train` may do more than set the flag.
+    own_modes: bool
+    scripted: bool
+    tables: bool
+    attention: bool
+
+
+@functools.lru_cache(maxsize=64)
+def _kinds(classes: frozenset[type[nn.Module]]) -> _Kinds:
+    own = any(c.train is not nn.Module.train or c.eval is not nn.Module.eval for c in classes)
+    bases = torch.jit.ScriptModule, _TABLES, _ATTENTION
+    return _Kinds(own, *[any(issubclass(c, base) for c in classes) for base in bases])
+
+
+def _detach(device: torch.device, undo: ExitStack) -> None:
+    if torch.is_inference_mode_enabled():
+        undo.enter_context(torch.inference_mode(False))
+    if torch.is_grad_enabled():
+        undo.enter_context(torch.set_grad_enabled(False))
+    # A device's one autograd thread may itself be waiting for a lock that this thread holds.
+    if (kind := device.type) != "cpu":
+        undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+    if (kind == "cpu" or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind):
+        undo.enter_context(torch.autocast(kind, enabled=False))
 
 
 @contextmanager
 def detached(device: torch.device) -> Iterator[None]:
     """Shield fastlin's own arithmetic from the caller's gradient, inference and autocast modes."""
-    casting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
-        device.type
-    )
-    with (
-        torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NOTHING,
-        torch.set_grad_enabled(False),
-        # A device's one autograd thread may itself be waiting for a lock that this thread holds.
-        torch.autograd.set_multithreading_enabled(False),
-        torch.autocast(device.type, enabled=False) if casting else _NOTHING,
-    ):
+    with ExitStack() as undo:
+        _detach(device, undo)
         yield
 
 
 @contextmanager
-def eval_context(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """A `locked` model in eval mode, with nothing fused. On any exit, it is as it was."""
-    modules = modules_of(model)
-    parameters = parameters_of(modules)
-    with detached(device), ExitStack() as undo:
-        # An override of `train` may do more than set the flag.
-        switches = any(m.training or _has_own_modes(type(m)) for m in modules)
-        if switches:
+def eval_context(
+    model: nn.Module, device: torch.device, followed: Collection[Tensor] | None = None
+) -> Iterator[None]:
+    """A `locked` model in eval mode, `detached`, with nothing fused. On any exit, it is as it was.
+
+    If `followed` is given, only those parameters require grad.
+    """
+    modules = locked_modules(model) or modules_of(model)
+    parameters, kinds = parameters_of(modules), _kinds(frozenset(map(type, modules)))
+    with ExitStack() as undo:
+        _detach(device, undo)
+        if switches := kinds.own_modes or any(module.training for module in modules):
             _keep_modes(modules, undo)
-        _keep_tensors(modules, parameters, undo)
+        _keep_buffers(modules, kinds, undo)
         _silence_gradient_hooks(modules, parameters, undo)
-        _run_step_by_step(modules, undo)
+        _run_step_by_step(modules, kinds, undo)
         if device.type == "cuda":
             undo.enter_context(_no_cudnn_attention())
-        if switches:
-            model.eval()
-        yield
+        before = [(p, p.requires_grad, p.data) for p in parameters]
+        optimizes = torch._C._get_graph_executor_optimize()
+        try:
+            torch._C._set_graph_executor_optimize(False)  # TorchScript would fuse steps
+            if switches:
+                model.eval()
+            if followed is not None:
+                follow_only(followed, parameters)
+            yield
+        finally:
+            torch._C._set_graph_executor_optimize(optimizes)
+            for parameter, flag, data in before:
+                if parameter.requires_grad != flag:
+                    parameter.requires_grad_(flag)
+                if data.layout == torch.strided and parameter.data_ptr() != data.data_ptr():
+                    parameter.data = data  # a constraint was applied in forward
 
 
-def _has_own_modes(kind: type[nn.Module]) -> bool:
-    return kind.train is not nn.Module.train or kind.eval is not nn.Module.eval
+def follow_only(followed: Collection[Tensor], parameters: list[nn.Parameter]) -> None:
+    """Among `parameters`, make those in `followed` require grad, and no others."""
+    ids = set(map(id, followed))
+    for parameter in parameters:
+        wanted = id(parameter) in ids
+        if parameter.requires_grad != wanted and (not wanted or is_continuous(parameter)):
+            parameter.requires_grad_(wanted)
 
 
 def _keep_modes(modules: list[nn.Module], undo: ExitStack) -> None:
@@ -79,28 +117,42 @@ def _keep_modes(modules: list[nn.Module], undo: ExitStack) -> None:
                 module.training = mode
 
 
-def _keep_tensors(modules: list[nn.Module], own: list[nn.Parameter], undo: ExitStack) -> None:
-    parameters = [(p, p.requires_grad, p.data) for p in own]
-    buffers = [(m._buffers, dict(m._buffers.items())) for m in modules if m._buffers]
+def _keep_buffers(modules: list[nn.Module], kinds: _Kinds, undo: ExitStack) -> None:
+    """Small buffers are copied and compared together, since each comparison stalls a GPU."""
+    held = [(m._buffers, dict(m._buffers.items())) for m in modules if m._buffers]
+    if not (held or kinds.tables):
+        return
     # An embedding with max_norm rescales its own weight as it is read.
-    tables = nn.Embedding, nn.EmbeddingBag
-    rescaled = [m.weight for m in modules if isinstance(m, tables) and m.max_norm]
-    once = {id(t): t for t in (*buffers_of(modules), *rescaled)}
-    values = [(t, t.detach().clone()) for t in once.values() if t.layout == torch.strided]
+    rescaled = [m.weight for m in modules if isinstance(m, _TABLES) and m.max_norm]
+    groups: dict[object, list[Tensor]] = defaultdict(list)
+    for key, t in {id(t): t for t in (*buffers_of(modules), *rescaled)}.items():
+        if t.layout == torch.strided:
+            plain = type(t) is Tensor and not t.is_quantized
+            small = plain and t.numel() <= piece_on(t.device, _LARGE_BUFFER)
+            groups[(t.dtype, t.device) if small else key].append(t)
+    copies = [(group, _forms(group), _joined(group).clone()) for group in groups.values()]
 
     @undo.callback
     def restore() -> None:
-        for parameter, flag, data in parameters:
-            if parameter.requires_grad != flag:
-                parameter.requires_grad_(flag)
-            if data.layout == torch.strided and parameter.data_ptr() != data.data_ptr():
-                parameter.data = data  # a constraint was applied in forward
-        for held, before in buffers:
+        for buffers, before in held:
             for name, buffer in before.items():
-                held[name] = buffer
-        for tensor, value in values:
-            if not torch.equal(tensor, value):
-                tensor.data = tensor.data.resize_as_(value).copy_(value)
+                buffers[name] = buffer
+        for group, forms, copy in copies:
+            if _forms(group) == forms and torch.equal(_joined(group), copy):
+                continue
+            values = copy.split([shape.numel() for shape, _ in forms]) if group[1:] else [copy]
+            for tensor, value, (shape, _) in zip(group, values, forms, strict=True):
+                if not torch.equal(tensor, value := value.reshape(shape)):
+                    tensor.data = tensor.data.resize_as_(value).copy_(value)
+
+
+def _forms(tensors: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    """The entries of `tensors` in one vector; or a lone tensor as it is."""
+    return torch._C._nn.flatten_dense_tensors(tensors) if tensors[1:] else tensors[0].detach()
 
 
 def _silence_gradient_hooks(
@@ -116,16 +168,16 @@ def _silence_gradient_hooks(
             hooks.clear()
 
 
-def _run_step_by_step(modules: list[nn.Module], undo: ExitStack) -> None:
+def _run_step_by_step(modules: list[nn.Module], kinds: _Kinds, undo: ExitStack) -> None:
     """Keep torch from fusing the pass into one step, in which no layer can be told from another."""
     if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing it is slow
         undo.enter_context(_eager())
-    undo.enter_context(torch.jit.optimized_execution(False))
-    for module in modules:
+    for module in modules if kinds.scripted else ():
         if isinstance(module, torch.jit.ScriptModule):  # it would go on using a plan already fused
             with suppress(AttributeError, RuntimeError):
                 module.forward._debug_flush_compilation_cache()  # type: ignore[attr-defined]
-    undo.enter_context(_no_attention_fast_path())
+    if kinds.attention:
+        undo.enter_context(_no_attention_fast_path())
 
 
 _eager = reference_counted(lambda: torch.compiler.set_stance("force_eager"))
@@ -134,7 +186,7 @@ _eager = reference_counted(lambda: torch.compiler.set_stance("force_eager"))
 @reference_counted
 @contextmanager
 def _no_attention_fast_path() -> Iterator[None]:
-    """That path also zeroes padded positions, so f would depend on the chosen parameters."""
+    """The fast path zeroes padded positions, so the output would depend on what requires grad."""
     enabled = torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)

@@ -9,7 +9,7 @@ from torch import nn
 from .._runtime.checksum import checksum, is_checksum
 from .._runtime.digest import digest
 from .._runtime.errors import FastlinError
-from .eval_context import locked
+from .parts import locked
 
 
 def state_of(model: nn.Module) -> Iterator[object]:
@@ -24,7 +24,7 @@ def state_of(model: nn.Module) -> Iterator[object]:
 
 
 def own_state(module: nn.Module) -> Iterator[object]:
-    """One module's part of `state_of`, without its children's."""
+    """A module's own part of `state_of`, without its children's."""
     state: dict[str, Any] = {}
     module._save_to_state_dict(state, "", True)
     yield from (value for value in state.values() if not nn.parameter.is_lazy(value))

@@ -65,13 +65,13 @@ class Readout:
             )
 
     def describe(self) -> dict[str, Any]:
-        """It as JSON, in which a function is only True. `described` reads it."""
+        """The readout as JSON, with True in place of a function. `described` reads it."""
         output = True if callable(self.output) else self.output
         return {"output": output, "noise function": self.noise and True}
 
     @classmethod
     def described(cls, saved: Mapping[str, Any], output: Selector | None, noise: Any) -> "Readout":
-        """The one that was `saved`, given its functions again."""
+        """Rebuild a `saved` readout, with its functions given again."""
         functions = {
             "output": saved.get("output") is True,
             "noise_std": saved.get("noise function"),

@@ -22,7 +22,6 @@ from .._planner import Linearizer, Workload, cost
 from .._runtime.errors import FastlinError
 from .._runtime.log import with_progress
 from .._runtime.memory import format_bytes
-from .._runtime.precision import has_convolutions, rounding
 from .._runtime.ranks import Shard
 from .._tape import as_real
 from . import sharing
@@ -75,7 +74,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         self.dtype, self.working_dtype = adapter.state_dtype, adapter.dtype
         self.device = adapter.device
         #: The rounding unit of those derivatives, which may be TF32's.
-        self.rounding = rounding(adapter.dtype, self.device, has_convolutions(adapter.model))
+        self.rounding = adapter.rounding
         #: Whether the parameters are a last layer's, whose Jacobians are always kept.
         self.last_layer = last_layer or linearizer.last_layer
         self.progress = progress and linearizer.ranks.rank == 0
@@ -111,7 +110,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         return self._linearizer.columns.n_params
 
     def sketch_matrix(self, buckets: int, seed: int) -> SketchMatrix:
-        """One for the parameters."""
+        """Build the seeded random projection from the P parameters to `buckets` columns."""
         columns = self._linearizer.columns
         return SketchMatrix.of(columns.shapes, buckets, seed, columns.tables)
 
@@ -203,7 +202,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             yield self._alone(batch, workload) if batch.number else self.first(workload)
 
     def _labelled(self, chosen: list[Batch]) -> list[Batch]:
-        """Those of `chosen` that have some label, or failing that the first batch that has."""
+        """The batches in `chosen` that have a label; or if none has, the first that has."""
         found, ahead = [b for b in chosen if _has_labels(self.likelihood.read(b))], 0
         while not found:
             if len(head := self.batches.head(ahead := ahead + 1)) < ahead:
@@ -212,7 +211,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         return found
 
     def keep(self, workload: Workload, passes: int) -> None:
-        """Fill the cache, if that is possible and pays over so many `passes`."""
+        """Fill the cache, if that is possible and pays over `passes` passes."""
         first, budget = self.first(workload).jacobian, workload.budget // 2
         count, features = self.count or 0, first.features is not None
         size = first.nbytes * count
@@ -294,7 +293,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         self.flush_checks()
 
     def replayer(self, workload: Workload, passes: int) -> Replayer:
-        """What keeps the graphs of one step, which is to be taken for so many `passes`."""
+        """The keeper of CUDA graphs for a step that will be taken in `passes` passes."""
         steps = passes * (self.count or math.inf)
         replayer = Replayer(self.device, self.rounding, self.log, workload.budget, steps)
         if self.cache is not None or self.last_layer:

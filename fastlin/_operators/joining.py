@@ -37,7 +37,7 @@ def _kind(batch: Batch) -> Hashable:
             return None
         if value.is_nested:
             return None
-    if len({len(value) for value in values}) != 1:
+    if len({value.shape[0] for value in values}) != 1:
         return None
     return untyped, *kwargs, *[(value.shape, value.dtype, value.device) for value in values]
 
@@ -65,9 +65,12 @@ class Joiner:
         #: The pass before this one, if it was followed.
         self._before: IndependenceCheck | None = None
 
+    def _kind(self, batch: Batch) -> Hashable:
+        return None if self._data.count == 1 else _kind(batch)
+
     def single(self, batch: Batch, workload: Workload, buffer: RowBuffer | None) -> Jacobian:
         """The Jacobian of one batch, from a pass of its own."""
-        kind, limit = _kind(batch), min(_MOST_BYTES, workload.budget // 8)
+        kind, limit = self._kind(batch), min(_MOST_BYTES, workload.budget // 8)
         self._latest, self._streak = kind, self._streak + 1 if kind == self._latest else 1
         due = self._streak >= _PATIENCE - 1 and kind not in self._joinable
         due &= workload.purpose != "sketch"  # whose schedule cannot be split
@@ -104,7 +107,7 @@ class Joiner:
         held: list[Batch] = []
         held_kind: Hashable = None
         for batch in batches:
-            kind = _kind(batch)
+            kind = self._kind(batch)
             if held and kind != held_kind:
                 yield held
                 held = []

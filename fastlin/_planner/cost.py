@@ -1,8 +1,7 @@
 """What a Jacobian is wanted for, and a rough model of the time that using it takes."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -11,6 +10,7 @@ import torch
 
 from .._jacobian import Jacobian
 from .._runtime.precision import tf32_settings
+from .._runtime.threads import Assigned
 
 ALL_SCHEDULES = frozenset(["features", "rows", "factored", "streamed", "autograd", "dense"])
 _allowed = ContextVar("schedules", default=ALL_SCHEDULES)
@@ -23,18 +23,9 @@ MOST_GRAM_ROWS = 2048
 _WORTHWHILE = 0.15
 
 
-@contextmanager
-def only_schedules(*names: str) -> Iterator[None]:
+def only_schedules(*names: str) -> Assigned:
     """Restrict this thread's workloads to some schedules, so that each can be timed or tested."""
-    token = _allowed.set(frozenset(names))
-    try:
-        yield
-    finally:
-        _allowed.reset(token)
-
-
-def allowed_schedules() -> frozenset[str]:
-    return _allowed.get()
+    return Assigned(_allowed, frozenset(names))
 
 
 class Machine(NamedTuple):
@@ -77,7 +68,7 @@ class Workload:
     machine: Machine
     #: What is wanted besides products: nothing, the Gram matrix, the rows, or their sketches.
     purpose: Literal["products", "gram", "rows", "sketch"] = "products"
-    schedules: frozenset[str] = field(default_factory=allowed_schedules)
+    schedules: frozenset[str] = field(default_factory=_allowed.get)
     #: Beside sketches, products are wanted only for examples with more outputs than this.
     most_sketched: float = math.inf
 

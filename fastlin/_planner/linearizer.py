@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -28,6 +28,7 @@ from .._model import (
     eval_context,
     fingerprint,
     locked,
+    locked_modules,
 )
 from .._runtime.capture import capturing
 from .._runtime.errors import FastlinError, summary
@@ -38,13 +39,12 @@ from .._runtime.ranks import Ranks
 from .._runtime.scratch import scratch_within
 from .._runtime.threads import usual_backends
 from .._tape import Readings, Tape, Unsupported, Weight, nodes, record
-from .cost import Machine, Workload, allowed_schedules
+from .cost import Machine, Workload
 from .discovery import SavedTensorDropped, find_last_layer, is_tied
 from .layers import Extent
 from .output_info import describe_output
 from .schedules import PlanCache
 from .selfcheck import disagreement, reproduces_output, rounding_unit, sketch_disagreement
-from .shortcut import Shortcuts
 
 R = TypeVar("R")
 #: What torch raises for a derivative that it lacks, and a rule for a variant that it misreads.
@@ -106,17 +106,14 @@ class Linearizer:
             self._bound_to = self._identity()
         #: Whether the parameters were asked for as the last layer, which the first batch finds.
         self.last_layer = self._names is None
-        #: Whether such a layer varies alone if it is tied to an embedding; and whether it is.
-        self.unties, self.head_only = True, False
+        #: Whether to treat an embedding that is tied to the last layer as a constant.
+        self.unties = True
+        #: Whether an embedding is being treated so.
+        self.head_only = False
 
     def __getstate__(self) -> dict[str, Any]:
         """Plans know parameters by their identity, which a copy does not share."""
-        return vars(self) | {
-            "_bound_to": None,
-            "_plans": {},
-            "_readings": {},
-            "_shortcuts": Shortcuts(),
-        }
+        return vars(self) | {"_bound_to": None, "_plans": {}, "_readings": {}}
 
     def _identity(self, weights: str | None = None) -> object:
         """The parameters, and if they had to be copied, their fingerprint `weights`."""
@@ -141,7 +138,7 @@ class Linearizer:
 
     def _adopt(self, names: list[str] | None) -> None:
         self._names, self._columns = names, Columns(self._adapter.model, names or ())
-        columns, self._shortcuts = self._columns, Shortcuts()
+        columns = self._columns
         self._readings: Readings = {}
         weights = map(Weight.whole, columns.starts, columns.shapes)
         self._weights = dict(zip(map(id, columns.parameters), weights, strict=True))
@@ -150,9 +147,9 @@ class Linearizer:
         """Follow the model as it is now. If given, `weights` must be its fingerprint."""
         with locked(self.model):
             if weights is not None:
-                untouched, _ = self.ranks.run_each(lambda: self._check(weights))
-                if untouched and self.ranks.size == 1:
+                if (untouched := self.is_untouched(weights)) and self.ranks.size == 1:
                     return
+                self.ranks.run_each(lambda: untouched or check_fingerprint(self.model, weights))
             if any(self.ranks.all_gather_object(self._identity(weights) != self._bound_to)):
                 self._watch.forget()
                 self._bind()
@@ -173,12 +170,6 @@ class Linearizer:
         """Whether the `locked` model is as it was when it was found to have this fingerprint."""
         return weights == self._fingerprint and self._watch.unchanged(self.model)
 
-    def _check(self, weights: str) -> bool:
-        """Raise unless `weights` is the fingerprint. Returns whether that took no digest."""
-        if not (untouched := self.is_untouched(weights)):
-            check_fingerprint(self.model, weights)
-        return untouched
-
     @property
     def adapter(self) -> ModelAdapter:
         return self._adapter
@@ -198,24 +189,25 @@ class Linearizer:
     @contextmanager
     def session(self) -> Iterator[None]:
         """The model in eval mode for this thread, with autograd following the chosen parameters."""
-        with locked(self.model), ExitStack() as stack:
-            adapter = self._adapter
-            stack.enter_context(eval_context(adapter.model, adapter.device))
-            stack.enter_context(kernels.logged(self.log.kernels))
-            if self._library is not None:
-                stack.enter_context(kernels.using_library(self._library))
-            for name in ("_heap", "_pending_checks"):  # a loader may start a session inside this
-                stack.callback(setattr, self, name, getattr(self, name))
-            bound = heap_bound(self._memory, self._budget)
-            self._heap = stack.enter_context(Heap(adapter.device.type == "cpu", bound))
-            stack.enter_context(scratch_within(self._budget))
-            if self._names is not None:
-                adapter.differentiate(self._columns.parameters)
-            adapter.constant_lookups = self._columns.parameters if self.head_only else []
-            yield
+        with nullcontext() if locked_modules(self.model) else locked(self.model):
+            adapter, chosen = self._adapter, self._columns.parameters
+            outer = self._heap, self._pending_checks  # a loader may start a session inside this
+            with (
+                eval_context(adapter.model, adapter.device, chosen if self._names else None),
+                kernels.logged(self.log.kernels),
+                kernels.using_library(self._library) if self._library else nullcontext(),
+                scratch_within(self._budget),
+                Heap(adapter.device.type == "cpu", heap_bound(self._memory, self._budget)) as heap,
+            ):
+                adapter.constant_lookups = chosen if self.head_only else []
+                try:
+                    self._heap = heap
+                    yield
+                finally:
+                    self._heap, self._pending_checks = outer
 
     def size_for_graph(self, inputs: Inputs, size: int, budget: int) -> int:
-        """In a session: `size`, or fewer if so many examples like `inputs` keep a large graph."""
+        """In a session: `size`, or fewer if `size` examples like `inputs` keep a large graph."""
         adapter = self._adapter
         most = min(budget // 8, _CPU_GRAPH if adapter.device.type == "cpu" else math.inf)
         tight = self._columns.n_params > _SMALL_MODEL or most < _CPU_GRAPH // 2
@@ -286,23 +278,11 @@ class Linearizer:
             return self.run(lambda: use(self.jacobian(batch, self.workload(vectors, products))))
 
     def at_known_path(self, batch: Batch, use: Callable[[Jacobian], R]) -> R | None:
-        """`use` of the Jacobian at a batch, or None unless its path has a shortcut.
-
-        It spares a `locked` model the cost of a session, and checks no values for being finite.
-        """
-        if not self._shortcuts or "features" not in allowed_schedules():
+        """`use` of the Jacobian at a batch, or None before any path is known."""
+        if not self._plans:
             return None
-        adapter, columns = self._adapter, self._columns
-        with eval_context(adapter.model, adapter.device):
-            adapter.differentiate(columns.parameters)
-            adapter.constant_lookups = columns.parameters if self.head_only else []
-            output = adapter.forward(batch.inputs)
-            values = output.clone(memory_format=torch.contiguous_format)
-            values = (
-                values if values.dtype == adapter.state_dtype else values.to(adapter.state_dtype)
-            )
-            jacobian = self._shortcuts.jacobian(output, values, columns.n_params, adapter.dtype)
-            return None if jacobian is None else use(jacobian)
+        with self.session():
+            return use(self.jacobian(batch, self.workload(1, 1)))
 
     def jacobian(
         self,
@@ -373,11 +353,12 @@ class Linearizer:
 
     def _blank(self, output: Tensor, batch: Batch) -> Jacobian:
         """A Jacobian of zeros, with the output, checked."""
-        values = (
-            output.detach()
-            .to(self._adapter.state_dtype, copy=output.numel() < _WORTH_SHARING)
-            .contiguous()
-        )
+        values, dtype = output.detach(), self._adapter.state_dtype
+        if values.dtype != dtype:
+            values = values.to(dtype)
+        elif values.numel() < _WORTH_SHARING:
+            values = values.clone()
+        values = values.contiguous()
         if (values.is_cpu or not self._plans) and not is_finite(values):
             raise FastlinError(
                 f"The model's output is NaN or infinite on batch {batch.number}. Check that "
@@ -407,11 +388,6 @@ class Linearizer:
         blank = self._blank(output, batch)
         if not self._plans:
             self._heap.anticipate()
-        if "features" in workload.schedules and not discovered:
-            known = self._shortcuts.jacobian
-            if jacobian := known(output, blank.output, blank.n_params, self._adapter.dtype):
-                jacobian.budget = workload.budget
-                return jacobian
         try:
             tape = record(output, self._weights, self._adapter.dtype, self._readings)
         except Unsupported as reason:
@@ -434,7 +410,7 @@ class Linearizer:
                 "it has no variance there. If the model has several heads, name all in `params`."
             )
             return blank
-        examples = len(output)
+        examples = output.shape[0]
         plans = self._plans_for((tape.signature, examples > 1), output)
         size, pending = Extent(examples, blank.n_rows // examples, batches), self._pending_checks
         for name in plans.schedules(workload):
@@ -446,7 +422,6 @@ class Linearizer:
                 self._step_down(plans, name, _fault(error))
                 continue
             if jacobian and self._passes_check(plans, name, jacobian, output, tape, workload):
-                self._shortcuts.learn(output, jacobian)
                 return jacobian
         if batches == 1:
             self._untaped_because = "no faster schedule applies"
@@ -485,8 +460,8 @@ class Linearizer:
         checks = [sketch_disagreement] if name == "sketched" else []
         if not checks or output[0].numel() > workload.most_sketched:
             checks.append(disagreement)
-        positions = jacobian.features and jacobian.features.positions
-        variant = name, (jacobian.fused, positions, len(checks))
+        features = jacobian.features
+        variant = name, (features.positions if features else jacobian.fused, len(checks))
         if variant in plans.checked:
             return True
         self._heap.check()

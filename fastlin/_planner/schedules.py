@@ -44,13 +44,13 @@ class PlanCache:
 
     def schedules(self, workload: Workload) -> Iterator[str]:
         """The schedules still worth trying. `build` declines those that do not suit a batch."""
-        allowed = set(workload.schedules)
-        if allowed & {"rows", "factored"}:
-            allowed |= {"separated", "sketched"}
+        allowed = workload.schedules
+        separable = "rows" in allowed or "factored" in allowed
         # Streaming needs every step's tangent, and may fail where a dearer separation would not.
         names = "features", "separated", "streamed", "separated"
         for name in ("sketched", *names) if workload.purpose == "sketch" else names:
-            if name in allowed and name not in self.failed:
+            usable = separable if name in ("separated", "sketched") else name in allowed
+            if usable and name not in self.failed:
                 yield name
 
     def build(

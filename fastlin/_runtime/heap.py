@@ -23,6 +23,9 @@ import psutil
 
 from .threads import reference_counted
 
+if sys.platform == "linux":
+    import resource
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 #: glibc raises its thresholds as large blocks are freed. These are where it stops.
@@ -57,8 +60,6 @@ def _resident() -> int:
 
 def _faulted() -> int:
     """The bytes of the pages that this thread has faulted in. Others may not be the job's."""
-    import resource
-
     return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt * PAGESIZE
 
 
@@ -75,10 +76,10 @@ def _usual_settings_afterwards() -> Iterator[None]:
 
 
 class Heap(ExitStack):
-    """One job's use of the heap, as a context. The job calls `check` before each batch."""
+    """A job's use of the heap, as a context. The job calls `check` before each batch."""
 
     def __init__(self, on_cpu: bool, bound: float = math.inf) -> None:
-        """With a `bound`, freed memory is held to a small part of so many bytes."""
+        """With a `bound`, freed memory is held to a small part of it."""
         super().__init__()
         self._bound, self._faulted_lately = bound, 0
         self._libc = _glibc() if on_cpu else None
@@ -127,7 +128,7 @@ class Heap(ExitStack):
         self._due = time.monotonic() + _INTERVAL
 
     def anticipate(self) -> None:
-        """As `check`, part of the way through a first batch, whose other sweeps can then gain.
+        """Call `check` part of the way through a first batch, so that its other sweeps gain.
 
         A job with a bound waits, since only a whole batch shows how much would be kept.
         """

@@ -1,27 +1,21 @@
 """Holding short-lived temporaries, which no plan counts, to the memory budget of the job."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 
 import torch
 
 from .memory import require
+from .threads import Assigned
 
-#: Temporaries take one part in so many of the budget, or so many bytes if that is more.
+#: Temporaries take the budget divided by `_PARTS`, or `_LEAST` bytes if that is more.
 _PARTS, _LEAST = 8, 1 << 20
 _budget = ContextVar("budget", default=math.inf)
 
 
-@contextmanager
-def scratch_within(budget: int) -> Iterator[None]:
+def scratch_within(budget: int) -> Assigned:
     """In this thread, size temporaries for a job with `budget` bytes."""
-    token = _budget.set(budget)
-    try:
-        yield
-    finally:
-        _budget.reset(token)
+    return Assigned(_budget, budget)
 
 
 def _allowance() -> float:
@@ -44,6 +38,6 @@ def fits(needed: int, left: float = math.inf) -> bool:
 
 
 def require_scratch(needed: int, what: str, remedy: str, left: float = math.inf) -> None:
-    """Raise unless such temporaries fit."""
+    """Raise unless `needed` bytes of temporaries fit."""
     if not fits(needed, left):
         require(needed, int(min(left, _budget.get())), what, f"{remedy}, or raise `memory`")

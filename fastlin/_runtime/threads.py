@@ -4,7 +4,9 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Set
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 #: Process-wide resources to `claim`: the global random generators, and `torch.backends`.
 GENERATORS, BACKEND_FLAGS = {"generators"}, {"flags"}
@@ -13,7 +15,7 @@ GENERATORS, BACKEND_FLAGS = {"generators"}, {"flags"}
 _PATIENCE = 5.0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Claim:
     thread: int
     resources: Set[Hashable]
@@ -33,9 +35,9 @@ _changed = threading.Condition(_lock := threading.RLock())
 
 
 def _is_next(mine: _Claim) -> bool:
-    """Claims are granted in order, except that no thread waits for one that is waiting for it.
+    """Claims are granted in order, except that no thread waits for a thread that waits for it.
 
-    That one must stand still until this claim has ended, as for a call nested in its own.
+    The other thread then stands still until this claim has ended, as for a nested call.
     """
     held = [claim for claim in _claims if claim.granted and claim.thread == mine.thread]
     waiting = (c for c in _claims if not c.granted and any(map(c.conflicts, held)))
@@ -55,14 +57,27 @@ def claim(resources: Set[Hashable], *, shared: bool = False) -> Iterator[None]:
     try:
         with _lock:
             _claims.append(mine)
-            _changed.notify_all()
-            _changed.wait_for(lambda: _is_next(mine), patience)
+            for other in _claims:
+                if other.thread != mine.thread:
+                    _changed.notify_all()
+                    _changed.wait_for(lambda: _is_next(mine), patience)
+                    break
             mine.granted = True
         yield
     finally:
         with _lock:
-            _claims[:] = [other for other in _claims if other is not mine]
-            _changed.notify_all()
+            if mine in _claims:
+                _claims.remove(mine)
+            for other in _claims:
+                if not other.granted:
+                    _changed.notify_all()
+                    break
+
+
+def claimed() -> list[Set[Hashable]]:
+    """The resources of this thread's claims, the latest first."""
+    thread = threading.get_ident()
+    return [claim.resources for claim in _claims[::-1] if claim.thread == thread]
 
 
 def _forget_other_threads() -> None:
@@ -98,6 +113,19 @@ def reference_counted(
                     stack.close()
 
     return counted
+
+
+class Assigned:
+    """A context in which `variable` has `value`, in this thread alone."""
+
+    def __init__(self, variable: ContextVar[Any], value: object) -> None:
+        self._variable, self._value = variable, value
+
+    def __enter__(self) -> None:
+        self._token = self._variable.set(self._value)
+
+    def __exit__(self, *error: object) -> None:
+        self._variable.reset(self._token)
 
 
 #: A decorator for work that may run a checkpointed part of the model again, which must find

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,12 +51,17 @@ class Tape:
         What does not depend on the sizes is taken from the summary of an `other` with its path.
         """
         vars(self).update({name: other[name] for name in _OF_PATH} if other else {})
-        return {name: getattr(self, name) for name in (*_OF_PATH, "shapes", "peak")}
+        return {name: getattr(self, name) for name in (*_OF_PATH, "shapes", "peak", "notes")}
 
     def sharing(self, summary: Mapping[str, object]) -> "Tape":
         """This tape, spared the working out of `summary`."""
         vars(self).update(summary)
         return self
+
+    @cached_property
+    def notes(self) -> dict[str, Any]:
+        """What a schedule has worked out, for all the tapes with this path and these sizes."""
+        return {}
 
     @cached_property
     def shapes(self) -> tuple[tuple[int, ...], ...]:

@@ -103,8 +103,7 @@ def draw(
     check_ahead(batches, targets=False)
     if adapter.uses_batch_statistics:
         batches.warn_of_default_size()
-    with locked(adapter.model), eval_context(adapter.model, adapter.device):
-        adapter.differentiate([])
+    with locked(adapter.model), eval_context(adapter.model, adapter.device, []):
         batch = batches.head(1)[0]
         output = _output(adapter, batch)
         wanted, total = max(1, rows // output[0].numel()), _indexable(data, batches)

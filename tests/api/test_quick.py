@@ -8,7 +8,6 @@ from torch import nn
 
 import fastlin
 from fastlin import FastlinError
-from fastlin._planner import linearizer
 from tests.helpers import heads
 from tests.helpers.heads import VECTORS, assert_as_predicted, fitted
 from tests.helpers.oracle import ANY_PROGRESS
@@ -21,17 +20,14 @@ SOLVERS = fastlin.Exact(), fastlin.Sketch(), fastlin.SGD(epochs=2), fastlin.Proj
 
 @pytest.mark.parametrize("solver", SOLVERS, ids=lambda solver: type(solver).__name__)
 @pytest.mark.parametrize("name", ["dropout", "regression", "squeezed", "no bias"])
-def test_it_gives_all_that_a_list_of_batches_does(name, solver, monkeypatch):
+def test_it_gives_all_that_a_list_of_batches_does(name, solver):
     case, posterior = fitted(name, solver=solver)
     x, y = heads.labelled(case, 32)
     names = ["output", "mean", "variance", "samples", "covariance"]
     names += ["probs", "mutual_information"] if y is None else ["predictive_variance"]
     for _ in range(2):
         first, expected = posterior.predict(x), posterior.predict([(x,)])
-        with monkeypatch.context() as patch:
-            patch.delattr(linearizer, "record")
-            patch.delattr(linearizer.Linearizer, "session")
-            found = posterior.predict(x)
+        found = posterior.predict(x)
         assert torch.equal(found.variance, first.variance)
         kept = pickle.loads(pickle.dumps(first))
         posterior.calibrate((x, torch.arange(32) % 3 if y is None else 3 * y))

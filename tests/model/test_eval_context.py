@@ -131,6 +131,24 @@ def test_after_an_exception_in_any_forward_pass(kind, params, tmp_path):
     assert fatal > 5
 
 
+def test_buffers_of_every_kind_are_put_back():
+    """The small ones of a dtype are compared together, and the others alone."""
+    model, ramp = nn.Linear(4, 2), torch.arange(6.0)
+    buffers = {
+        "still": ramp.expand(2, 6),
+        "strided": ramp.view(2, 3).clone().T,
+        "reshaped": ramp.clone(),
+        "counter": torch.tensor(3),
+        "large": torch.zeros(1 << 17),
+    }
+    for name, buffer in buffers.items():
+        model.register_buffer(name, buffer, persistent=False)
+    edits = [lambda name=name: buffers[name].data.add_(1) for name in list(buffers)[1:]]
+    for edit in *edits, lambda: model.reshaped.resize_(2, 3):
+        with model.register_forward_hook(lambda *_, edit=edit: (edit(), None)[1]), unchanged(model):
+            fastlin.linearize(model, torch.ones(3, 4))
+
+
 def test_after_divergence_and_a_failing_loader():
     model, ids = Restless(), torch.arange(5)
     with unchanged(model), pytest.raises(fastlin.FastlinError, match="diverged"):

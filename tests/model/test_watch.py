@@ -135,6 +135,18 @@ def test_any_eighth_of_a_matrix_has_a_probe(rows, axis):
         assert not watch.unchanged(model)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.complex128, torch.bool])
+@pytest.mark.parametrize("length", [0, 5, 4000])
+def test_probes_read_a_view_of_any_dtype_and_nothing_around_it(dtype, length):
+    model, watch, whole = nn.Module(), Watch(), torch.zeros(length + 2, dtype=dtype)
+    model.register_buffer("part", whole[1:-1])
+    watch.remember(model)
+    whole.data[[0, -1]] = 1
+    assert watch.unchanged(model)
+    whole.data.fill_(1)
+    assert watch.unchanged(model) == (length == 0)
+
+
 def test_a_compiled_fused_step_is_noticed_each_time():
     model, posterior, ids, _ = served()
     before, optimiser = model[0].weight.clone(), torch.optim.Adam(model[0].parameters(), fused=True)
