@@ -23,7 +23,7 @@ def is_scipy(value: object) -> bool:
 
 
 def is_array(value: object) -> bool:
-    """Whether it is a tensor, a SciPy matrix, or anything with a shape that NumPy can read."""
+    """Whether `value` is a tensor, a SciPy matrix, or anything with a shape that NumPy can read."""
     if isinstance(value, Tensor | np.ndarray):
         return True
     if hasattr(type(value), "__array__") and not isinstance(value, np.generic | Mapping):
@@ -32,12 +32,12 @@ def is_array(value: object) -> bool:
 
 
 def is_keywords(value: object) -> bool:
-    """Whether it is a mapping, other than SciPy's matrix that is a dictionary of keys."""
+    """Whether `value` is a mapping, other than SciPy's matrix that is a dictionary of keys."""
     return isinstance(value, Mapping) and not is_scipy(value)
 
 
 def is_numbers(value: object) -> bool:
-    """Whether it is a list of numbers, or of such lists, to judge by its first entries."""
+    """Whether `value` is a list of numbers, or of such lists, to judge by its first entries."""
     if type(value) is not list or not value:
         return False
     return isinstance(value[0], Number | np.bool_) or is_numbers(value[0])

@@ -1,4 +1,4 @@
-"""One batch: the arguments of one call of the model, and its labels."""
+"""A batch: the arguments of one call of the model, and its labels."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -173,7 +173,7 @@ def as_batch(item: Any, number: int) -> Batch:
 
 
 def as_filled_batch(item: Any, number: int) -> Batch | None:
-    """As `as_batch`; or None if `item` has no examples, as when a `collate_fn` dropped them all."""
+    """`item` as a batch, or None if it has no examples, as when a `collate_fn` dropped them all."""
     if item is None or (type(item) in (tuple, list, dict) and not item):
         return None
     batch = as_batch(item, number)

@@ -62,7 +62,7 @@ def collated(examples: list[Any]) -> Any:
 
 
 def collated_with_lists(examples: list[Any]) -> Any:
-    """As `collated`, but a list of numbers within an example is a vector, not several inputs."""
+    """Collate `examples`, reading a list of numbers in one as a vector, not as several inputs."""
     if not any(map(is_numbers, _parts(examples[0]))):
         return collated(examples)
     return collated([mapped(np.array, example, is_numbers) for example in examples])

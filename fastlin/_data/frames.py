@@ -75,7 +75,7 @@ def aligned(parts: Any) -> Any:
 
 
 def column_names(data: Any) -> list[list[str]]:
-    """Those of each frame in `data`, or in its first batch if it is a list."""
+    """The column names of each frame in `data`, or in its first batch if it is a list."""
     if "pandas" not in sys.modules:
         return []
     tables = found(data[:2] if type(data) is list else data, is_pandas)

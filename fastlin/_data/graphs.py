@@ -27,7 +27,7 @@ def batch_of_graphs(graphs: list[Any]) -> Any:
 
 
 def labels_of_graph(graph: Any) -> list[Any]:
-    """Its `y`. A `HeteroData` may have one for each type of node or edge."""
+    """The graph's `y`. A `HeteroData` may have one for each type of node or edge."""
     return [store["y"] for store in graph.stores if "y" in store]
 
 

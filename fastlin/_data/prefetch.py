@@ -20,7 +20,7 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def _looks_finite(tensor: Tensor, anywhere: bool) -> bool:
-    """As `is_finite`, but unless `anywhere`, an accelerator is not stalled to read a tensor."""
+    """Whether `tensor` is finite. Unless `anywhere`, one on a GPU passes, to spare a wait."""
     if not (tensor.is_floating_point() or tensor.is_complex()) or not (tensor.is_cpu or anywhere):
         return True
     if tensor.is_meta:
@@ -30,7 +30,7 @@ def _looks_finite(tensor: Tensor, anywhere: bool) -> bool:
 
 
 def _is_excused(tensor: Tensor, batch: Batch) -> bool:
-    """Whether it is an additive attention mask, of zeros and -inf, or a graph's labels."""
+    """Whether `tensor` is an additive attention mask, of zeros and -inf, or a graph's labels."""
     graphs, values = found(batch.inputs[:2], is_graph), stored(tensor)[-1]
     if any(tensor is labels for graph in graphs for labels in labels_of_graph(graph)):
         return True

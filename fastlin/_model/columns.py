@@ -15,7 +15,7 @@ Params = str | nn.Module | Tensor | Iterable[str | nn.Module | Tensor]
 
 
 def is_continuous(tensor: Tensor) -> bool:
-    """Whether its entries are real or complex floating-point numbers."""
+    """Whether the entries are real or complex floating-point numbers."""
     return tensor.is_floating_point() or tensor.is_complex()
 
 

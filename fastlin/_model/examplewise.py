@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 class Call(NamedTuple):
-    """One torch call. Of its tensors, `data` come from the examples, and `fixed` do not."""
+    """A torch call. Of its tensors, `data` come from the examples, and `fixed` do not."""
 
     args: Sequence[Any]
     kwargs: Mapping[str, Any]

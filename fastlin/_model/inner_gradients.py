@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 
 def _nodes(tensors: Any) -> list[Any]:
-    """Their nodes in autograd's own graph, beneath any of `torch.func`'s transforms."""
+    """The nodes of `tensors` in autograd's own graph, beneath any of `torch.func`'s transforms."""
     plain = (torch.func.debug_unwrap(t) for t in tensors if isinstance(t, Tensor))
     return [t.grad_fn for t in plain if t.grad_fn is not None]
 

@@ -44,7 +44,6 @@ def _follow_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-@functools.lru_cache(maxsize=256)
 def _saves_more(kind: type[nn.Module]) -> bool:
     """Whether such a module's state may be other than its parameters and persistent buffers."""
     return (

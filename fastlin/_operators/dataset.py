@@ -262,7 +262,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         stack: bool = False,
         lasting: bool = False,
     ) -> Iterator[Block]:
-        """One pass over the data from batch `start`, with a progress bar if it has a `title`.
+        """A pass over the data from batch `start`, with a progress bar if it has a `title`.
 
         A block is one batch's, or with `stack` as many as are quickest to step through together.
         Unless `lasting`, its rows are overwritten when the next is asked for.
@@ -341,7 +341,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         yield from map(step.take, self._to_end(rest, workload, stack))
 
     def each(self, step: Step[None], workload: Workload, start: int) -> Iterator[int]:
-        """One pass from batch `start`, in which the `step` on each batch is taken by just one rank.
+        """A pass from batch `start`, in which just one rank takes the `step` on each batch.
 
         Now and then it yields how many more batches all of them have done.
         """

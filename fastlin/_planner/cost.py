@@ -73,12 +73,12 @@ class Workload:
     most_sketched: float = math.inf
 
     def less(self, nbytes: int) -> "Workload":
-        """The same, with `nbytes` of the budget set aside."""
+        """This workload, with `nbytes` of its budget set aside."""
         return replace(self, budget=self.budget - nbytes)
 
 
 def _products_seconds(jacobian: Jacobian, workload: Workload) -> float:
-    """One product with the Jacobian, apart from moving the state."""
+    """The time of a product with the Jacobian, apart from moving the state."""
     work = jacobian.n_rows * jacobian.fused.width + sum(term.work for _, term in jacobian.terms)
     calls = 4 + sum(term.calls for _, term in jacobian.terms)
     return workload.machine.seconds(workload.vectors * work, jacobian.nbytes, calls)

@@ -55,7 +55,7 @@ class _Choice:
 
 
 def _pass_seconds(op: Op, operands: int, width: int, workload: Workload, itemsize: int) -> float:
-    """One step of a sweep, for `width` tangents of each of `operands` operands."""
+    """The time of a step of a sweep, for `width` tangents of each of `operands` operands."""
     rule = op.rule
     if not operands:
         return 0.0

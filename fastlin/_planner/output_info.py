@@ -46,7 +46,7 @@ def _ending(root: nodes.Node) -> Ending:
 
 
 def describe_output(output: Tensor) -> OutputInfo:
-    """Read from autograd's graph, so that every schedule finds the same."""
+    """The output's class axis and ending, read from autograd's graph for any schedule."""
     if output.grad_fn is None:
         return OutputInfo()
     order, ending = list(nodes.ancestry(output.grad_fn)), _ending(output.grad_fn)

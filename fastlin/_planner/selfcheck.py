@@ -19,7 +19,7 @@ from .._tape import Tape
 _TF32_EPS = 2.0**-10
 #: The width of the sketches that are compared.
 _BUCKETS = 251
-#: A head with more weights is checked by so many of its classes, at a small share of the cost.
+#: A head with over `_WIDE_HEAD` weights is checked on only `_CLASSES_CHECKED` of its classes.
 _WIDE_HEAD, _CLASSES_CHECKED = 1 << 24, 64
 
 
@@ -83,7 +83,7 @@ def _worst(what: str, errors: Tensor, names: Sequence[str], eps: float) -> str |
 
 
 def reproduces_output(jacobian: Jacobian, parameters: Sequence[Tensor], eps: float) -> bool:
-    """Whether it is a wide head's plain features, and they give the model's own output."""
+    """Whether `jacobian` is a wide head's plain features, and they give the model's own output."""
     term = jacobian.features
     if jacobian.n_params < _WIDE_HEAD or term is None or term.slopes is not None:
         return False
@@ -100,9 +100,9 @@ def reproduces_output(jacobian: Jacobian, parameters: Sequence[Tensor], eps: flo
 def sketch_disagreement(
     jacobian: Jacobian, plain: Autograd, names: Sequence[str], eps: float
 ) -> str | None:
-    """As `disagreement`, for sketched rows, parameter by parameter.
+    """How the sketched rows depart from autograd, parameter by parameter, if they do.
 
-    Each example's is weighted afterwards, so that one which took another's share would show.
+    Each example's row is weighted afterwards, so that one which took another's share would show.
     """
     assert jacobian.sketcher is not None
     u = _cotangent(jacobian, plain)

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import fastlin
+from fastlin._jacobian.features import Features
 from fastlin._planner import Linearizer, layers, linearizer
 from fastlin._tape.rules.base import RULES
 from tests.helpers.oracle import ANY_PROGRESS, Examples, assert_fits_as_dense, offsets, unlabelled
@@ -301,7 +302,8 @@ def test_a_wide_head_is_checked_by_its_output(wrong, monkeypatch):
     model, x = nn.Linear(5, 200).double(), torch.randn(3, 4, 5).double()
     monkeypatch.setattr("fastlin._planner.selfcheck._WIDE_HEAD", 0)
     if wrong:
-        monkeypatch.setattr("fastlin._tape.rules.matmul.Matmul.inputs", lambda *_: x.flip(1))
+        reversed_rows = lambda head, rows, *rest: Features(head, rows.flip(0), *rest)  # noqa: E731
+        monkeypatch.setattr("fastlin._jacobian.features.Features", reversed_rows)
     with (
         pytest.warns(RuntimeWarning, match="schedule failed") if wrong else contextlib.nullcontext()
     ):

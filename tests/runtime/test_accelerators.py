@@ -9,8 +9,7 @@ from torch import nn
 
 import fastlin
 from fastlin._data import as_inputs
-from fastlin._model import ModelAdapter
-from fastlin._operators import dataset
+from fastlin._model import ModelAdapter, adapter
 from fastlin._planner.cost import Machine
 from fastlin._runtime import memory, precision, ranks
 from fastlin._solvers import projection
@@ -176,7 +175,7 @@ def test_a_noiseless_exact_fit_drops_what_tf32_could_have_made():
         return int(posterior._form.spectrum.eigenvalues.count_nonzero())
 
     assert rank(0) == 12
-    with mock.patch.object(dataset, "rounding", as_if_tf32):
+    with mock.patch.object(adapter, "rounding", as_if_tf32):
         assert (rank(0), rank(0.1)) == (6, 12)
 
 
@@ -185,7 +184,7 @@ def test_projection_damps_a_system_that_went_through_tf32_convolutions(schedule,
     (model, x), run = twins(), projection._ProjectionRun
     settings = {"params": "all", "solver": fastlin.Projection(), "noise_std": 0}
     with (
-        mock.patch.object(dataset, "rounding", as_if_tf32),
+        mock.patch.object(adapter, "rounding", as_if_tf32),
         mock.patch.object(run, "_factorise", autospec=True, side_effect=run._factorise) as spy,
         forced(schedule),
     ):
