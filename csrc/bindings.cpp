@@ -140,6 +140,19 @@ void factored(const MachineName& machine, const std::string& dtype, Stack<2> wei
   });
 }
 
+void cross(const MachineName& machine, const std::string& dtype, Strided out, Index rows,
+           Index columns, const std::vector<std::tuple<Strided, Strided, Index>>& factors) {
+  with_types(dtype, [&](auto s, auto) {
+    using S = decltype(s);
+    std::vector<Paired<S>> pairs;
+    for (const auto& [mine, theirs, width] : factors) {
+      pairs.push_back({matrix<const S>(mine), matrix<const S>(theirs), width});
+    }
+    factored_cross<S>(find_machine(machine),
+                      {matrix<S>(out), pairs.data(), Index(pairs.size()), rows, columns});
+  });
+}
+
 // A first column, the addresses of the two factors, then positions, height and width.
 using LayerAt = std::tuple<Index, uintptr_t, uintptr_t, Index, Index, Index>;
 
@@ -268,6 +281,7 @@ PYBIND11_MODULE(_cpu_ext, module) {
   module.def("entry_sums", sums<true>, without_gil);
   module.def("apply_taps", tapped, without_gil);
   module.def("factored_products", factored, without_gil);
+  module.def("factored_cross", cross, without_gil);
   module.def("factored_steps", steps, without_gil);
   module.def("max_pool_vjp", unpool, without_gil);
   module.def("attention_vjp", attend, without_gil);

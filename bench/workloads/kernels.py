@@ -123,6 +123,12 @@ def workloads(small: bool) -> dict[str, Workload]:
         "factored_accumulate": Workload(
             lambda d: (d.state(T, 4 * D, D), d.state(T, 4, 2), *factors(d)), 1
         ),
+        "factored_cross": Workload(
+            lambda d: (d(L, 4 * L), *([d(n, k) for k in (D, D, D, 0)] for n in (L, 4 * L))),
+            1,
+            lambda out, mine, theirs: sum(t.nbytes for t in (out, *mine, *theirs)),
+            state_only=True,
+        ),
         "factored_steps": Workload(steps, 2, state_only=True),
         "outer_sums": Workload(lambda d: (d(4, 2, 4 * D, D), *factors(d), True), 1),
         "entry_sums": Workload(lambda d: (d(4, 2, D), d(2, 4, L, D), d(4, L, D), True), 1),

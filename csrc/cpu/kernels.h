@@ -60,6 +60,9 @@ void entry_sums(Machine, const OuterSums<S>&);
 template <class S>
 void factored_products(Machine, const Factored<S>&, S* out);
 
+template <class S>
+void factored_cross(Machine, const Cross<S>&);
+
 // The dense factors, over all the batches, of a weight that lies from the state's column `start`.
 template <class S>
 struct Layer {

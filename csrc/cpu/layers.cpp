@@ -67,6 +67,21 @@ void factored_products(Machine machine, const Factored<S>& p, S* out) {
   add_shares(sums, shares, size, out);
 }
 
+template <class S>
+void factored_cross(Machine machine, const Cross<S>& p) {
+  Index width = 0;
+  for (Index at = 0; at < p.count; ++at) width += p.pairs[at].width;
+  const Index items = blocks(p.columns, kGroup) * p.rows;
+  const int shares =
+      share_count(machine, items, p.rows * (p.columns + width * (1 + p.columns / kWorkPerElement)));
+  const Scratch<S> scratch(shares, width * kGroup);
+  for_each_share(machine, shares, items, [&](int share, Index start, Index stop) {
+    loops_of<S>(machine).factored_cross(p, start, stop, scratch.of(share));
+  });
+}
+
+template void factored_cross(Machine, const Cross<float>&);
+template void factored_cross(Machine, const Cross<double>&);
 template void outer_sums(Machine, const OuterSums<float>&);
 template void outer_sums(Machine, const OuterSums<double>&);
 template void entry_sums(Machine, const OuterSums<float>&);

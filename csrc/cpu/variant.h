@@ -91,6 +91,22 @@ struct Factored {
   Index output_stride;
 };
 
+// The same `width` columns of two sets of rows.
+template <class S>
+struct Paired {
+  Matrix<const S> mine, theirs;
+  Index width;
+};
+
+// Each two of the `count` pairs are a layer, whose share of out (rows, columns) is the entrywise
+// product of their dot products. If the second has no width, the share is the first's alone.
+template <class S>
+struct Cross {
+  Matrix<S> out;
+  const Paired<S>* pairs;
+  Index count, rows, columns;
+};
+
 // `x` is (images, inputs, positions). Tap w of output place q reads position taps[q, w], or zero if
 // that is negative. `filters` is (window, inputs, outputs). All but `x` are dense.
 template <class S>
@@ -211,6 +227,7 @@ struct Loops {
   // Each of these does the items [start, stop) of its job.
   void (*outer_sums)(const OuterSums<S>&, Blocking, Index start, Index stop, S* scratch);
   void (*factored_products)(const Factored<S>&, Index start, Index stop, S* scratch, double* sums);
+  void (*factored_cross)(const Cross<S>&, Index start, Index stop, S* scratch);
   void (*entry_sums)(const OuterSums<S>&, Index start, Index stop);
   void (*gather_taps)(const Tapped<S>&, Index start, Index stop);
   void (*convolve_taps)(const Tapped<S>&, Index start, Index stop, S* scratch);

@@ -1,5 +1,6 @@
 """The factored schedule: a layer's input and its cotangents stand in for its rows."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 
 import torch
@@ -12,35 +13,68 @@ from .streamed import Streamed
 from .term import Term
 
 _PAIRS_AT_ONCE = 1 << 22
+#: A table of up to this many rows is quickest paired as a linear layer with one-hot inputs.
+_SMALL_TABLE = 256
+#: Outside the fused kernel, a pair of positions costs this many multiply-adds beyond its own.
+_UNFUSED = 128
 
 
-def _paired(left: Tensor, other: Tensor, similarity: Callable[[slice], Tensor]) -> Tensor:
-    """The Gram matrix of two sets of factors, without their rows: (G G') * (A A'), summed.
-
-    `similarity(examples)` is A A' between the positions of those examples and all the other's.
-    """
-    outputs, examples, positions, _ = left.shape
-    theirs = other.flatten(0, 2).to(kernels.state_dtype(left.dtype))
-    most = at_once(piece_on(left.device, _PAIRS_AT_ONCE), 4 * theirs.element_size())
-    step = max(1, most // (outputs * positions * len(theirs)))
-    blocks = []
-    for start in range(0, examples, step):
-        mine = left[:, start : start + step].to(theirs.dtype)
-        pairs = kernels.matmul(mine, theirs.T).view(*mine.shape[:3], *other.shape[:3])
-        pairs *= similarity(slice(start, start + step)).unsqueeze(2)
-        blocks.append(pairs.sum((2, 5)).permute(1, 0, 3, 2).flatten(2).flatten(0, 1))
-    return torch.cat(blocks) if blocks[1:] else blocks[0].contiguous()
-
-
-class Linear(Term):
-    """A weight (A, B), the cotangents `left` (C, N, S, A) and the inputs `right` (N, S, B)."""
+class Factors(Term):
+    """A weight's rows as cotangents `left` (C, N, S, A) and what they met, `right` (N, S, ...)."""
 
     divisible = True
 
-    def __init__(self, weight: Weight, left: Tensor, right: Tensor) -> None:
+    def __init__(self, weight: Weight, left: Tensor, right: Tensor, padding: int = -1) -> None:
+        """`padding` is the row of a table that has no gradient."""
         self.weights, self.left, self.right = [weight], left.contiguous(), right.contiguous()
-        self.work = right.numel() * left.shape[-1] + left.numel()
-        self.nbytes = left.nbytes + right.nbytes
+        self.padding, self.nbytes = padding, left.nbytes + right.nbytes
+        looks_up = right.ndim == 2
+        self.work = left.numel() + (3 * left.numel() if looks_up else right.numel() * left.shape[3])
+
+    def like(self, left: Tensor, right: Tensor) -> "Factors":
+        """A term for the same weight, with other factors."""
+        return type(self)(self.weights[0], left, right, self.padding)
+
+    def split(self, count: int, length: int) -> list[Term]:
+        size = len(self.right) // count * length
+        return list(map(self.like, self.left.split(size, 1), self.right.split(size)))
+
+    @classmethod
+    def work_per_pair(cls, shape: tuple[int, ...], positions: int) -> int:
+        """Multiply-adds in the product of two rows, for a weight of `shape`."""
+        widths = sum(shape) if cls is Linear else min(shape[0], _SMALL_TABLE) + shape[1]
+        return positions**2 * (widths + _UNFUSED * (positions > 1))
+
+    @abstractmethod
+    def similarity(self, mine: Tensor, theirs: Tensor) -> Tensor:
+        """A A' between two sets of positions, or stacks of such, that are laid out as `right`."""
+
+    @abstractmethod
+    def single(self) -> list[Tensor]:
+        """G and A for `factored_cross`, if there is one output and that kernel suits them."""
+
+    def paired(self, other: "Factors") -> Tensor:
+        """Its rows times the other's, without writing them: (G G') * (A A'), over the positions."""
+        outputs, _, positions, _ = self.left.shape
+        theirs = other.left.flatten(0, 2).to(kernels.state_dtype(self.left.dtype))
+        most = at_once(piece_on(theirs.device, _PAIRS_AT_ONCE), 4 * theirs.element_size())
+        step = max(1, most // (outputs * positions * len(theirs)))
+        blocks = []
+        for left, right in zip(self.left.split(step, 1), self.right.split(step), strict=True):
+            pairs = kernels.matmul(left.to(theirs.dtype), theirs.T)
+            pairs = pairs.view(*left.shape[:3], *other.left.shape[:3])
+            similarity = self.similarity(right.flatten(0, 1), other.right.flatten(0, 1))
+            pairs *= similarity.view(len(right), positions, 1, *other.right.shape[:2])
+            blocks.append(pairs.sum((2, 5)).permute(1, 0, 3, 2).flatten(2).flatten(0, 1))
+        return torch.cat(blocks) if blocks[1:] else blocks[0].contiguous()
+
+    def cross(self, other: Term) -> Tensor | None:
+        alike = isinstance(other, type(self)) and other.weights == self.weights
+        return self.paired(other) if alike else None  # type: ignore[arg-type]
+
+
+class Linear(Factors):
+    """A weight (A, B), whose `right` is its inputs, (N, S, B)."""
 
     def jvp(self, state: State) -> Tensor:
         return kernels.factored_products(
@@ -59,10 +93,12 @@ class Linear(Term):
         else:
             target += (left.flatten(1, 2) @ right[:, 0]).view(target.shape)
 
-    def split(self, count: int, length: int) -> list[Term]:
-        size = len(self.right) // count * length
-        pairs = zip(self.left.split(size, 1), self.right.split(size), strict=True)
-        return [Linear(self.weights[0], left, right) for left, right in pairs]
+    def similarity(self, mine: Tensor, theirs: Tensor) -> Tensor:
+        dtype = kernels.state_dtype(mine.dtype)
+        return mine.to(dtype) @ theirs.to(dtype).mT
+
+    def single(self) -> list[Tensor]:
+        return [self.left[0, :, 0], self.right[:, 0]] if self.right.shape[1] == 1 else []
 
     def layer(self) -> kernels.Layer | None:
         weight = self.weights[0]
@@ -78,25 +114,16 @@ class Linear(Term):
         return min(self._pairing_work(), super().cross_work(rows))
 
     def cross(self, other: Term) -> Tensor | None:
-        if not isinstance(other, Linear) or other.weights != self.weights:
-            return None
-        if self._pairing_work() > super().cross_work(len(self.left) * len(self.right)):
-            return None
-        mine, theirs = (t.to(kernels.state_dtype(t.dtype)) for t in (self.right, other.right))
-        return _paired(
-            self.left, other.left, lambda n: torch.tensordot(mine[n], theirs, ([2], [2]))
-        )
+        dear = self._pairing_work() > super().cross_work(len(self.left) * len(self.right))
+        return None if dear else super().cross(other)
 
 
-class Lookup(Term):
-    """An embedding table, the cotangents `left` (C, N, S, D) and the rows read, `ids` (N, S)."""
+class Lookup(Factors):
+    """An embedding table, whose `right` is the numbers of the rows that were read, (N, S)."""
 
-    divisible = True
-
-    def __init__(self, weight: Weight, left: Tensor, ids: Tensor, padding: int) -> None:
-        self.weights, self.left, self.ids = [weight], left.contiguous(), ids.contiguous()
-        self.padding = padding
-        self.work, self.nbytes = 4 * left.numel(), left.nbytes + ids.nbytes
+    @property
+    def ids(self) -> Tensor:
+        return self.right
 
     def jvp(self, state: State) -> Tensor:
         def some(tables: Tensor) -> Tensor:
@@ -122,22 +149,17 @@ class Lookup(Term):
         cotangents = self.left.transpose(0, 1).masked_fill(ids == self.padding, 0)
         target.scatter_add_(2, ids.expand_as(cotangents), cotangents.to(dense))
 
-    def split(self, count: int, length: int) -> list[Term]:
-        size = len(self.ids) // count * length
-        pairs = zip(self.left.split(size, 1), self.ids.split(size), strict=True)
-        return [Lookup(self.weights[0], left, ids, self.padding) for left, ids in pairs]
+    def similarity(self, mine: Tensor, theirs: Tensor) -> Tensor:
+        return (mine[..., None] == theirs[..., None, :]) & (mine[..., None] != self.padding)
+
+    def single(self) -> list[Tensor]:
+        if self.ids.shape[1] > 1 or (size := self.weights[0].shape[0]) > _SMALL_TABLE:
+            return []
+        hits = self.similarity(self.ids[:, 0], torch.arange(size, device=self.ids.device))
+        return [self.left[0, :, 0], hits.to(self.left.dtype)]
 
     def cross_work(self, rows: int) -> int:
         return self.left.numel() ** 2 // self.left.shape[-1]
-
-    def cross(self, other: Term) -> Tensor | None:
-        if not isinstance(other, Lookup) or other.weights != self.weights:
-            return None
-        mine = self.ids[:, :, None, None]
-        theirs = other.ids.masked_fill(other.ids == other.padding, -1)
-        return _paired(
-            self.left, other.left, lambda n: (mine[n] == theirs) & (mine[n] != self.padding)
-        )
 
 
 class Local(Streamed):

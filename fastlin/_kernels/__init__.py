@@ -20,6 +20,7 @@ from .reference.factored import (
     Layer,
     entry_sums,
     factored_accumulate,
+    factored_cross,
     factored_products,
     factored_steps,
     outer_sums,

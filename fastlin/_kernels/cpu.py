@@ -347,6 +347,22 @@ def factored_accumulate(
     return None
 
 
+def factored_cross(
+    out: Tensor, mine: Sequence[Tensor], theirs: Sequence[Tensor]
+) -> NotImplementedType | None:
+    pairs = [(a, b, a.shape[1]) for a, b in zip(mine, theirs, strict=True)]
+    if len(pairs) % 2 or any((len(a), *b.shape) != (*out.shape, width) for a, b, width in pairs):
+        raise ValueError(f"these are not the factors of a kernel of shape {tuple(out.shape)}")
+    read = [t for t in (*mine, *theirs) if t.shape[1]]
+    if not (
+        _plain(out) and _writable(out) and all(_addressable(t, out.dtype) for t in (out, *read))
+    ):
+        return NotImplemented
+    factors = [(_strided(a), _strided(b), k) if k else (_ABSENT, _ABSENT, 0) for a, b, k in pairs]
+    _extension().factored_cross(_machine(), _DTYPES[out.dtype], _strided(out), *out.shape, factors)
+    return None
+
+
 def factored_steps(
     offsets: Tensor,
     velocity: Tensor,

@@ -51,7 +51,7 @@ Probe = Callable[[Draw], tuple[Any, ...]]
 def _tensors(value: Any) -> list[Tensor]:
     if isinstance(value, tuple | list):
         return [tensor for item in value for tensor in _tensors(item)]
-    return [value] if isinstance(value, Tensor) else []
+    return [value] if isinstance(value, Tensor) and value.numel() else []
 
 
 def mismatch(

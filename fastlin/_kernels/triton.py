@@ -9,7 +9,7 @@ copied to the device the first time, and are never freed.
 
 import functools
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, ParamSpec
 
 import torch
@@ -19,6 +19,7 @@ from torch import Tensor
 from .._triton import advance as _advance
 from .._triton import attention, noise, products, sketch, update
 from .._triton import factored_accumulate as _factored_accumulate
+from .._triton import factored_cross as _factored_cross
 from .._triton import factored_products as _factored_products
 from .._triton import features as _features
 from .._triton.columns import TILE, Columns
@@ -235,6 +236,20 @@ def factored_accumulate(weights: Tensor, coefficients: Tensor, left: Tensor, rig
     if remixing or few_tiles:
         return NotImplemented
     _factored_accumulate.factored_accumulate(weights, coefficients, left, right)
+
+
+@_if_it_fits
+def factored_cross(out: Tensor, mine: Sequence[Tensor], theirs: Sequence[Tensor]) -> Any:
+    widths, read = [t.shape[1] for t in mine], [t for t in (*mine, *theirs) if t.shape[1]]
+    shaped = [t.shape for t in (*mine, *theirs)] == [(n, k) for n in out.shape for k in widths]
+    # A wide layer's arithmetic dwarfs the traffic that fusing saves.
+    if (
+        not (shaped and read and _typed(read, [out, *read]) and _unit_stride(out, 1))
+        or max(widths) > 1024
+    ):
+        return NotImplemented
+    edges = _edges(tuple(accumulate(widths, initial=0)), out.device)
+    _factored_cross.factored_cross(out, torch.cat(list(mine), 1), torch.cat(list(theirs), 1), edges)
 
 
 def feature_steps(

@@ -177,8 +177,11 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         if self._first is not None and workload.purpose == "products" and not self.last_layer:
             if self._first[1].purpose != "products":  # its rows would slow a product down
                 self._first = None
-        if self._first is not None and workload.purpose == "sketch" != self._first[1].purpose:
-            self._first = None
+        if self._first is not None and workload.purpose != (before := self._first[1].purpose):
+            if workload.purpose == "sketch" and before == "kernel":
+                self._first = self._first if self._first[0].jacobian.sketcher else None
+            elif workload.purpose == "sketch" or "kernel" in (workload.purpose, before):
+                self._first = None
         if self._first is None:
             self._first = self._alone(self.batches.head(1)[0], workload), workload
         return self._first[0]

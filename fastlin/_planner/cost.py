@@ -66,11 +66,14 @@ class Workload:
     #: Bytes that one Jacobian and its sweeps may take.
     budget: int
     machine: Machine
-    #: What is wanted besides products: nothing, the Gram matrix, the rows, or their sketches.
-    purpose: Literal["products", "gram", "rows", "sketch"] = "products"
+    #: What is wanted besides products: nothing, the Gram matrix, the rows, their sketches, or their
+    #: kernel with other batches' rows.
+    purpose: Literal["products", "gram", "rows", "sketch", "kernel"] = "products"
     schedules: frozenset[str] = field(default_factory=_allowed.get)
     #: Beside sketches, products are wanted only for examples with more outputs than this.
     most_sketched: float = math.inf
+    #: The multiply-adds in one entry of a kernel, beyond which sketches are wanted in its place.
+    most_paired: float = math.inf
 
     def less(self, nbytes: int) -> "Workload":
         """This workload, with `nbytes` of its budget set aside."""

@@ -1,15 +1,17 @@
 """Choosing a schedule, layer by layer, from shapes and the memory budget."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .._jacobian.factored import Linear, Lookup
 from .._jacobian.rows import has_rows
 from .._jacobian.streamed import sweep_bytes
 from .._kernels import Segments
 from .._tape import Op, Separation, Site, Tape, Weight
+from .._tape.rules.embedding import Embedding
 from .cost import MOST_GRAM_ROWS, Workload
 
 #: Running, recording and sweeping one step of a tape costs about as much as this many torch calls.
@@ -29,7 +31,7 @@ def _extra_products(size: Extent, workload: Workload) -> float:
     height = size.examples * size.outputs // size.batches
     if workload.purpose == "gram" and height <= MOST_GRAM_ROWS:
         return 2 * height / workload.vectors
-    return height / workload.vectors if workload.purpose == "rows" else 0
+    return height / workload.vectors if workload.purpose in ("rows", "kernel") else 0
 
 
 @dataclass
@@ -170,10 +172,37 @@ def _choices(
     return choices, shared.factored, shared.factor_bytes
 
 
+def _paired_plan(tape: Tape, sites: list[Site], size: Extent, workload: Workload) -> Plan:
+    """The mixture with the cheapest kernel, which does not depend on the size of the batch."""
+    uses = Counter(s.columns for op in tape.ops for s in op.inputs if isinstance(s, Weight))
+    paired = dict.fromkeys(uses, math.inf)
+    unwritten, held = Counter(uses), size.outputs * sweep_bytes(tape)
+    for op, slots, layouts in sites:
+        layout, rule = next(iter(layouts.values())), op.rule
+        for slot in slots:
+            if not isinstance(weight := op.inputs[slot], Weight):
+                continue
+            unwritten[weight.columns] -= has_rows(op, slot, layout, size.examples)
+            if uses[columns := weight.columns] > 1:
+                continue
+            entries = math.prod(rule.shape) // size.examples
+            if matrix := rule.matrix(slot, weight, layout):
+                paired[columns] = Linear.work_per_pair(matrix.shape, entries // matrix.shape[0])
+            elif isinstance(rule, Embedding):
+                paired[columns] = Lookup.work_per_pair(weight.shape, entries // weight.shape[1])
+    rows = frozenset(c for c in uses if not unwritten[c] and len(c) < paired[c])
+    work = sum(len(c) if c in rows else paired[c] for c in uses)
+    held += size.examples * size.outputs * sum(map(len, rows)) * tape.dtype.itemsize
+    suits = work <= workload.most_paired and 2 * held <= workload.budget
+    return Plan(rows, 0.0 if suits else math.inf, workload.budget // 2)
+
+
 def plan(
     tape: Tape, separation: Separation, sites: list[Site], size: Extent, workload: Workload
 ) -> Plan:
     """The fastest mixture of rows and factors that fits. Its time is infinite if none does."""
+    if workload.purpose == "kernel":
+        return _paired_plan(tape, sites, size, workload)
     itemsize = tape.dtype.itemsize
     choices, seconds, held = _choices(tape, sites, size, workload)
     for at in separation.shared:

@@ -48,7 +48,8 @@ class PlanCache:
         separable = "rows" in allowed or "factored" in allowed
         # Streaming needs every step's tangent, and may fail where a dearer separation would not.
         names = "features", "separated", "streamed", "separated"
-        for name in ("sketched", *names) if workload.purpose == "sketch" else names:
+        first = {"sketch": ["sketched"], "kernel": ["separated", "sketched"]}
+        for name in (*first.get(workload.purpose, ()), *names):
             usable = separable if name in ("separated", "sketched") else name in allowed
             if usable and name not in self.failed:
                 yield name

@@ -4,10 +4,10 @@ A network that fits its training data leaves no residual to tell its noise by. B
 about zero weights has the targets t = y - f + J theta, and how well those can be predicted from one
 another does not depend on how far the training went.
 
-Their mean has a flat prior. The rows are sketched, and those that repeat others, label and all, are
-dropped. One eigendecomposition then gives the evidence of t, and its leave-one-out errors, at every
-ridge. The noise is the larger of their two estimates, and at least the fit's own residual. The
-prior is the evidence's, though leave-one-out may double its variance.
+Their mean has a flat prior. The rows are factored or else sketched, and those that repeat others,
+label and all, are dropped. One eigendecomposition then gives the evidence of t, and its
+leave-one-out errors, at every ridge. The noise is the larger of their two estimates, and at least
+the fit's own residual. The prior is the evidence's, though leave-one-out may double its variance.
 
 With more data than the sample, the error is extrapolated as a power of the number of labels, from
 the sample and its quarters. Up to eight outputs have a kernel each.
@@ -15,12 +15,12 @@ the sample and its quarters. Up to eight outputs have a kernel each.
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._jacobian import Jacobian, SketchMatrix
+from .._jacobian import Jacobian, pairing
 from .._likelihood import scale_shape
 from .._operators import Block
 from .._planner import Workload
@@ -39,6 +39,8 @@ _MEASURED, _SWEEPS = 8, 64
 #: Multiply-adds in all the rows, beyond which there are fewer.
 _MOST_WORK = 2e12
 _WIDTH = 8192
+#: The most outputs of an example for which factors are used, since each takes a backward pass.
+_MOST_PAIRED = 16
 #: The ridges that are tried, as multiples of the mean eigenvalue.
 _RIDGES = 10 ** torch.arange(-8, 2.01, 1 / 32, dtype=torch.float64, device="cpu")
 _LEAST_RIDGE = 1e-10
@@ -130,17 +132,13 @@ def _distinct(kernel: Tensor, residuals: Tensor) -> Tensor:
     return ~(same & agree).any(1) & (squares > 0)
 
 
-def _extrapolated(rows: Tensor, targets: Tensor, growth: float, residual: float) -> _Fit | None:
+def _extrapolated(kernel: Tensor, targets: Tensor, growth: float, residual: float) -> _Fit | None:
     """One output's scales, for `growth` times as many labels as these.
 
     `targets` (M, 3) has each row's residual, its t and its label.
     """
-    if len(rows) < _TOO_FEW:
+    if len(kernel) < _TOO_FEW:
         return None
-    kernel = torch.zeros(len(rows), len(rows), dtype=torch.float64, device="cpu")
-    for piece in rows.split(1024, 1):
-        piece = piece.double()
-        kernel.addmm_(piece, piece.T)
     if not (kernel.isfinite().all() and targets.isfinite().all()):
         raise bad_gradient("the data")
     kept = _distinct(kernel, targets[:, 0]).nonzero()[:, 0]
@@ -163,27 +161,33 @@ def _extrapolated(rows: Tensor, targets: Tensor, growth: float, residual: float)
 
 
 class _Rows:
-    """Sketched rows of a few outputs, with their residuals and targets, batch by batch."""
+    """Factored or sketched rows of a few outputs, with their residuals and targets."""
 
     def __init__(
-        self, J: TaskJacobian, first: Jacobian, shape: tuple[int, ...], budget: int, seed: int
+        self,
+        J: TaskJacobian,
+        first: Jacobian,
+        shape: tuple[int, ...],
+        budget: int,
+        seed: int,
+        paired: bool,
     ) -> None:
         self.shape, outputs = shape, math.prod(shape)
         self._generator = torch.Generator().manual_seed(0)
         self.measured = torch.randperm(outputs, generator=self._generator, device="cpu")[:_MEASURED]
         self._theta = J.trained_weights()
-        affordable = _MOST_WORK / len(self.measured) / first.work_per_sketch
+        affordable = _MOST_WORK / len(self.measured) / (1 if paired else first.work_per_sketch)
         # A kernel is held about six times over, in float64.
         most = int(min(_MOST_LABELS, max(_FEWEST_LABELS, affordable), (budget / 96) ** 0.5))
         width = budget // (2 * J.dtype.itemsize * len(self.measured) * most)
-        self._matrix: SketchMatrix = J.sketch_matrix(min(_WIDTH, max(256, width)), seed)
+        self._matrix = None if paired else J.sketch_matrix(min(_WIDTH, max(256, width)), seed)
         labels = sum(
             b.required_labels("Regression").numel() if b.masked is None else int((~b.masked).sum())
             for b in J.batches.at_hand()
         )
         self._share = min(1.0, most * outputs / labels)
         self.taken = [0] * len(self.measured)
-        self.rows: list[list[Tensor]] = [[] for _ in self.measured]
+        self._rows: list[list[Any]] = [[] for _ in self.measured]
         self.targets: list[list[Tensor]] = [[] for _ in self.measured]
         #: For each output, its labels and the sum of their squared residuals.
         self.sums = torch.zeros(2, outputs, dtype=torch.float64, device="cpu")
@@ -204,16 +208,24 @@ class _Rows:
         for at, chosen in enumerate(self.measured):
             own = (observed & (which == chosen)).view(len(output), -1)
             due = math.ceil(self._share * float(self.sums[0, chosen])) - self.taken[at]
-            entries, rows = self._some(jacobian, own, min(due, int(own.sum())))
-            self.taken[at] += len(rows)
-            self.rows[at].append(rows.cpu())
-            self.targets[at].append(targets[entries])
+            if count := min(due, int(own.sum())):
+                entries, rows = self._some(jacobian, own, count)
+                self.taken[at] += len(entries)
+                self._rows[at].append(rows)
+                self.targets[at].append(targets[entries])
 
-    def _some(self, jacobian: Jacobian, own: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    def kernel(self, at: int) -> Tensor:
+        """The dot products of one measured output's rows, in float64 on the CPU."""
+        if self._matrix is None:
+            return pairing.cross(rows := pairing.joined(self._rows[at]), rows).cpu()
+        kernel = torch.zeros(self.taken[at], self.taken[at], dtype=torch.float64, device="cpu")
+        for piece in map(Tensor.double, torch.cat(self._rows[at]).split(1024, 1)):
+            kernel.addmm_(piece, piece.T)
+        return kernel
+
+    def _some(self, jacobian: Jacobian, own: Tensor, count: int) -> tuple[Tensor, Any]:
         """Up to `count` of the entries that are `own` (N, C), over the examples, and their rows."""
         output, matrix = jacobian.output, self._matrix
-        if not count:
-            return own.new_zeros(0, dtype=torch.int64), output.new_zeros(0, matrix.width)
         sweeps = min(-(-count // int(own.any(1).sum())), _SWEEPS // len(self.measured))
         draws = torch.rand(own.shape, generator=self._generator, device="cpu")
         values, places = draws.where(own, -1).topk(sweeps)
@@ -221,11 +233,13 @@ class _Rows:
         order = torch.randperm(len(taken), generator=self._generator, device="cpu")
         taken = taken[order[:count]].sort().values
         entries = taken // sweeps * own.shape[1] + places.flatten()[taken]
+        if matrix is None:
+            return entries, pairing.flat(jacobian, entries.to(output.device))
         if jacobian.sketcher is None:
             chunks = jacobian.dense_chunks(entries.to(output.device))
-            return entries, torch.cat(list(map(matrix.apply, chunks)))
+            return entries, torch.cat(list(map(matrix.apply, chunks))).cpu()
         units = torch.zeros(sweeps, *own.shape, device="cpu").scatter_(2, places.T[..., None], 1)
-        return entries, jacobian.sketch(matrix, units.to(output)).flatten(0, 1)[taken]
+        return entries, jacobian.sketch(matrix, units.to(output)).flatten(0, 1)[taken].cpu()
 
 
 def estimate(
@@ -236,6 +250,12 @@ def estimate(
     require(2 * J.n_params * J.dtype.itemsize, workload.budget, "A copy of the weights", remedy)
     budget = workload.budget // 2
     workload = replace(workload.less(budget), purpose="sketch", most_sketched=0)
+    labels = torch.atleast_1d(J.batches.head(1)[0].required_labels("Regression"))
+    if labels[0].numel() <= _MOST_PAIRED and J.device.type != "mps":
+        widest = min(_WIDTH, budget // (16 * min(labels[0].numel(), _MEASURED) * _MOST_LABELS))
+        trial = replace(workload, purpose="kernel", most_paired=widest)
+        if pairing.work(J.first(trial).jacobian) <= widest:
+            workload = replace(workload, purpose="kernel")
     first = J.first(workload).jacobian
     axis = J.likelihood.axis_of(first.output.shape, None, first.info)
     axis = axis if first.output.ndim > 2 else None
@@ -245,7 +265,10 @@ def estimate(
         and len({b.required_labels("Regression").shape[1:] for b in J.batches.at_hand()}) > 1
     ):
         shape = ()
-    found, head = _Rows(J, first, shape, budget, seed), first.features is not None
+    found, head = (
+        _Rows(J, first, shape, budget, seed, workload.purpose == "kernel"),
+        first.features is not None,
+    )
     del first
     for block in J.blocks(workload, title="estimating the noise"):
         found.add(block)
@@ -254,11 +277,13 @@ def estimate(
 
     counts, residuals = found.sums[0], found.sums[1] / found.sums[0].clamp_min(1)
     fits: dict[int, _Fit] = {}
-    for at, rows, targets, count in zip(
-        found.measured.tolist(), found.rows, found.targets, found.taken, strict=True
-    ):
-        more = growth * float(counts[at]) / max(1, count)
-        if fit := _extrapolated(torch.cat(rows), torch.cat(targets), more, float(residuals[at])):
+    levels = torch.zeros_like(counts)
+    for place, at in enumerate(found.measured.tolist()):
+        if not found.taken[place]:
+            continue
+        kernel, more = found.kernel(place), growth * float(counts[at]) / found.taken[place]
+        levels[at], targets = kernel.diagonal().mean(), torch.cat(found.targets[place])
+        if fit := _extrapolated(kernel, targets, more, float(residuals[at])):
             fits[at] = fit
     if not fits:
         return None
@@ -270,10 +295,7 @@ def estimate(
     variances = residuals[:, None].clamp_min(floor) * ratios.median(0).values
     variances[measured] = table[:, 1:]
     prior = float(table[:, 0].log().quantile(0.5).exp())
-    resolved = [0.0] * len(counts)
-    for at, rows in zip(found.measured.tolist(), found.rows, strict=True):
-        squares = torch.cat(rows).double().square().sum(1)
-        resolved[at] = _LEAST_RIDGE * prior * float(squares.mean()) if len(squares) else 0.0
+    resolved = (_LEAST_RIDGE * prior * levels).tolist()
     noise, error, _ = variances.T.tolist()
     typical = float(variances[counts > 0, 2].mean())
     return OutputEstimates(

@@ -1,5 +1,6 @@
 // The table FASTLIN_VARIANT, which is the only symbol that this object exports.
 #include "attention.h"
+#include "cross.h"
 #include "factored.h"
 #include "normal.h"
 #include "outer.h"
@@ -30,6 +31,7 @@ constexpr Loops<S> kLoops = {
     normal_block<S>,
     outer_sums<S>,
     factored_products<S>,
+    factored_cross<S>,
     entry_sums<S>,
     gather_taps<S>,
     convolve_taps<S>,

@@ -106,6 +106,19 @@ def entry_sums(out: Tensor, left: Tensor, right: Tensor | None, add: bool) -> No
     (out.add_ if add else out.copy_)(sums)
 
 
+@kernel(lambda draw: (draw(7, 37), *([draw(n, k) for k in (19, 3, 5, 0)] for n in (7, 37))))
+def factored_cross(out: Tensor, mine: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
+    """Write to `out` (M, N) the dot products of two sets of rows: the layers' sum of G G' * A A'.
+
+    Each side lists G and then A for every layer. Explicit rows are a G whose A has no columns.
+    """
+    out.zero_()
+    for g, a, other_g, other_a in zip(
+        *(s[i::2] for s in (mine, theirs) for i in (0, 1)), strict=True
+    ):
+        out += (g @ other_g.T).mul_(a @ other_a.T if a.shape[1] else 1)
+
+
 class Layer(NamedTuple):
     """The factors of a weight whose entries lie in row-major order from the column `start`."""
 

@@ -145,6 +145,25 @@ double layer_error(Machine machine, Index T, Index C, Index N, Index L, Index A,
   return std::max({error(rows, J), error(summed, sums), error(products, DJ), error(D, moved)});
 }
 
+// The kernel between M and N rows of one layer, and of explicit columns that repeat its first factor.
+template <class S>
+double cross_error(Machine machine, Index M, Index N, Index A, Index B) {
+  const auto mine = draw<S>(M * (A + B)), theirs = draw<S>(N * (A + B));
+  std::vector<double> expected(M * N);
+  for (Index at = 0; at < M * N; ++at) {
+    double sums[2] = {0, 1};
+    for (Index k = 0; k < A + B; ++k) {
+      sums[k >= A] += double(mine[at / N * (A + B) + k]) * theirs[at % N * (A + B) + k];
+    }
+    expected[at] = sums[0] * sums[1];
+  }
+  const Paired<S> g = {{mine.data(), A + B}, {theirs.data(), A + B}, A};
+  const Paired<S> pairs[] = {g, {{mine.data() + A, A + B}, {theirs.data() + A, A + B}, B}, g, {}};
+  std::vector<S> out(M * N);
+  factored_cross<S>(machine, {{out.data(), N}, pairs, 4, M, N});
+  return error(out, expected);
+}
+
 // Steps on one layer, with Q columns of rows before it.
 template <class S>
 double steps_error(Machine machine, Index K, Index T, Index C, Index N, Index A, Index B, Index Q) {
@@ -286,6 +305,7 @@ void report(Machine machine, const char* dtype) {
   }
   worst = std::max({worst, layer_error<S>(machine, 3, 2, 3, 91, 53, 21),
                     layer_error<S>(machine, 2, 1, 5, 1, 7, 531),
+                    cross_error<S>(machine, 101, 77, 19, 37), cross_error<S>(machine, 7, 1, 1, 3),
                     layer_error<S>(machine, 1, 1, 1, 389, 197, 5),
                     steps_error<S>(machine, 3, 2, 2, 5, 13, 21, 70),
                     taps_error<S>(machine, 37, 3, 11, 13, 4, 7),

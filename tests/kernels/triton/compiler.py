@@ -156,6 +156,12 @@ def factored(wide, working):
             back_end.factored_accumulate(weights, empty(wide, 3, 1, outputs), *factors)
 
 
+def cross(wide, working):
+    for rows, columns, width in itertools.product((1, 33, 4096), (1, 2000), (1, 80, 1024)):
+        sides = ([empty(working, n, k) for k in (width, 7, 3, 0)] for n in (rows, columns))
+        back_end.factored_cross(empty(wide, rows, columns), *sides)
+
+
 def attention(wide, working):
     for head, length in itertools.product((1, 16, 33, 64, 65, 80, 128), (1, 16, 197, 4096)):
         x, dx = empty(working, 2, 3, length, head), empty(working, 5, 2, 3, length, head)
@@ -176,7 +182,8 @@ def sketch(wide, working):
 
 
 FAMILIES = {
-    f.__name__: f for f in (attention, products, update, factored, features, elementwise, sketch)
+    f.__name__: f
+    for f in (attention, products, update, factored, cross, features, elementwise, sketch)
 }
 
 

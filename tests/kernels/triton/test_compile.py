@@ -22,11 +22,12 @@ COUNTS = {
     "products": 31,
     "update": 30,
     "factored": 24,
+    "cross": 3,
     "features": 8,
     "elementwise": 5,
     "sketch": 13,
 }
-WITH_PRODUCTS = {"attention", "products", "update", "factored"}
+WITH_PRODUCTS = {"attention", "products", "update", "factored", "cross"}
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.kernels.triton.arena import BF16, F32, Arena, assert_close, dtypes, exact
+from tests.kernels.test_cross import written_out
+from tests.kernels.triton.arena import BF16, F32, F64, Arena, assert_close, dtypes, exact
 
 TOLERANCE = {F32: 5e-6, BF16: 1e-2}
 
@@ -51,3 +52,16 @@ def test_accumulating_nothing_keeps_every_digit_of_the_state(device, dtype):
     before = weights.clone()
     arena.call("factored_accumulate", weights, arena.state(2, 3, 2).zero_(), *factors)
     assert torch.equal(weights, before)
+
+
+@dtypes(F32, F64)
+@pytest.mark.parametrize(
+    "shape", [(1, 1, (1, 1)), (67, 5, (19, 0)), (3, 130, (17, 3, 1, 40, 5, 0))], ids=str
+)
+def test_cross(device, dtype, shape):
+    *sizes, widths = shape
+    arena = Arena(device, dtype)
+    out = arena.blank(*sizes, dtype=dtype, gap=3)
+    mine, theirs = ([arena.normal(n, k, gap=1) for k in widths] for n in sizes)
+    arena.call("factored_cross", out, mine, theirs)
+    assert_close(out, written_out(mine) @ written_out(theirs).T, TOLERANCE.get(dtype, 1e-13))

@@ -1,0 +1,121 @@
+"""Dot products between the rows of two Jacobians, from their factors: the factored kernel.
+
+A flat Jacobian is in float64, holds no graph, and counts each row as an example of its own. Each of
+its parameters is in its `rows` or in exactly one term, which is of `Factors`.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .. import _kernels as kernels
+from .._kernels import Segments
+from .factored import Factors
+from .operator import Jacobian
+from .rows import Rows
+from .weighted import Weighted, unweighted
+
+_NONE = Segments([])
+
+
+def terms_of(jacobian: Jacobian) -> list[Factors]:
+    """The terms of a flat Jacobian."""
+    return [term for _, term in jacobian.terms if isinstance(term, Factors)]
+
+
+def work(jacobian: Jacobian) -> float:
+    """Multiply-adds in the product of two of its rows; infinite unless all terms are factors."""
+    total: float = jacobian.fused.width
+    for term in (unweighted(term) for _, term in jacobian.terms):
+        if not isinstance(term, Factors):
+            return math.inf
+        total += term.work_per_pair(term.weights[0].shape, term.left.shape[2])
+    return total
+
+
+def flat(jacobian: Jacobian, rows: Tensor | None = None, written: Segments = _NONE) -> Jacobian:
+    """A flat copy of the `rows` of `jacobian`, or of all, with the columns `written` as rows."""
+    output, ranges = jacobian.output.flatten(), [*jacobian.fused.ranges, *written.ranges]
+    rows = torch.arange(len(output), device=output.device) if rows is None else rows
+    uses = Counter(weight.columns for _, term in jacobian.terms for weight in term.weights)
+    kept, others = {}, []
+    for at, term in jacobian.terms:
+        inner, scale, start = term, torch.ones_like(output), term.weights[0].columns.start
+        while isinstance(inner, Weighted):
+            scale, inner = inner.scaled(scale), inner.inner
+        alone = uses[term.weights[0].columns] == 1 and at == slice(0, len(output))
+        if isinstance(inner, Factors) and alone and not any(a <= start < b for a, b in ranges):
+            outputs = len(inner.left)
+            left = inner.left[rows % outputs, rows // outputs] * scale[rows, None, None]
+            right = inner.right[rows // outputs]
+            right = right.double() if right.is_floating_point() else right
+            kept[start] = inner.like(left[None].double(), right)
+        else:
+            others.append((at, term))
+            ranges += [(weight.columns.start, weight.columns.stop) for weight in term.weights]
+    segments = Segments(ranges)
+    if jacobian.rows is not None and segments == jacobian.fused and not others:
+        matrix = jacobian.rows.matrix[rows].double()
+    else:
+        columns = [column for column, _ in segments] or [slice(0)]
+        chunks = replace(jacobian, terms=others).dense_chunks(rows)
+        matrix = torch.cat([torch.cat([c[:, at] for at in columns], 1) for c in chunks]).double()
+    terms = map(kept.__getitem__, sorted(kept))
+    return Jacobian.of(output[rows].double(), jacobian.n_params, Rows(matrix, segments), *terms)
+
+
+def _kinds(jacobian: Jacobian) -> set[tuple[type, object]]:
+    return {(type(term), term.weights[0]) for term in terms_of(jacobian)}
+
+
+def joined(parts: Sequence[Jacobian]) -> Jacobian:
+    """Flat Jacobians, one under another. A weight that they hold differently is written out."""
+    shared = set.intersection(*map(_kinds, parts))
+    odd = [t.weights[0] for p in parts for t in terms_of(p) if (type(t), *t.weights) not in shared]
+    ranges = [pair for part in parts for pair in part.fused.ranges]
+    written = Segments(ranges + [(weight.columns.start, weight.columns.stop) for weight in odd])
+    parts = [part if part.fused == written else flat(part, None, written) for part in parts]
+    terms = []
+    for each in zip(*map(terms_of, parts), strict=True):
+        ends = [(0, max(term.right.shape[1] for term in each) - t.right.shape[1]) for t in each]
+        pad, pairs = torch.nn.functional.pad, list(zip(each, ends, strict=True))
+        left = torch.cat([pad(term.left, (0, 0, *end)) for term, end in pairs], 1)
+        right = torch.cat([pad(t.right, (0, 0) * (t.right.ndim - 2) + end) for t, end in pairs])
+        terms.append(each[0].like(left, right))
+    matrix = torch.cat([part.rows.matrix for part in parts if part.rows])
+    output = torch.cat([part.output for part in parts])
+    return Jacobian.of(output, parts[0].n_params, Rows(matrix, written), *terms)
+
+
+def cross(one: Jacobian, other: Jacobian) -> Tensor:
+    """The rows of `one` times those of `other`, both flat. The second may be written out."""
+    assert one.rows is not None and other.rows is not None
+    if one.fused != other.fused or _kinds(one) != _kinds(other):
+        return torch.cat([one.jvp(rows).T for rows in other.dense_chunks()], 1)
+    mine, theirs = ([matrix, matrix[:, :0]] for matrix in (one.rows.matrix, other.rows.matrix))
+    unfused = []
+    for term, partner in zip(terms_of(one), terms_of(other), strict=True):
+        if (own := term.single()) and (their := partner.single()):
+            mine, theirs = mine + own, theirs + their
+        else:
+            unfused.append((term, partner))
+    out = one.output.new_empty(one.n_rows, other.n_rows)
+    kernels.factored_cross(out, mine, theirs)
+    for term, partner in unfused:
+        out += term.paired(partner)
+    return out
+
+
+def squares(jacobian: Jacobian) -> Tensor:
+    """The squared norm of each row of a flat Jacobian."""
+    assert jacobian.rows is not None
+    total = jacobian.rows.matrix.square().sum(1)
+    for term in terms_of(jacobian):
+        total += (term.left[0] @ term.left[0].mT * term.similarity(term.right, term.right)).sum(
+            (1, 2)
+        )
+    return total
