@@ -177,15 +177,6 @@ class Jacobian:
         return any(term.holds_graph for _, term in self.terms)
 
     @property
-    def holds_nodes(self) -> bool:
-        """Whether it keeps nodes of that graph alive, and so more memory than `nbytes`."""
-        held = [unweighted(term) for _, term in self.terms if term.holds_graph]
-        return any(
-            not isinstance(term, Streamed) or any(hasattr(op.rule, "node") for op in term.tape.ops)
-            for term in held
-        )
-
-    @property
     def is_swept(self) -> bool:
         """Whether each product sweeps the whole model, as against a few of its layers."""
         return any(type(unweighted(t)) in (Streamed, Sketcher, Autograd) for _, t in self.terms)
@@ -291,17 +282,6 @@ class Jacobian:
         if self.terms:
             units = self.output.new_zeros(len(rows), self.n_rows).scatter_(1, rows[:, None], 1)
             self._add_term_vjps(out, units)
-
-    def truncated(self, rank: int, *, features: bool) -> "Jacobian":
-        """The nearest Jacobian of `rank`; or with `features`, that of the nearest features."""
-        term = self.features if features else None
-        matrix = term.features if term else self.dense("Use fewer examples")
-        left, values, right = torch.linalg.svd(matrix, full_matrices=False)
-        matrix = (left[:, :rank] * values[:rank]) @ right[:rank]
-        if term is None:
-            return Jacobian.of_matrix(self.output, matrix)
-        term = Features(term.head, matrix, term.slopes, term.positions)
-        return Jacobian.of(self.output, self.n_params, None, term)
 
     def ggn_diagonal(self, weighted: Callable[[Tensor], Tensor], remedy: str) -> Tensor:
         """The diagonal of J'W J, (P,), where `weighted` multiplies a matrix (M, Q) by W."""

@@ -85,17 +85,13 @@ def _rounded(state: State) -> bool:
     return _blurred(_some_columns(state), _LEAST_ULPS * torch.finfo(state.offsets.dtype).eps)
 
 
-def is_determined(first: Block, J: AnyJacobian) -> bool:
-    """Whether the data, judged by its `first` batch, has more rows than there are parameters."""
-    return first.jacobian.n_rows * ((J.count or 1) - 1 or 1) > J.n_params
-
-
 def collapsed(state: State, end: Residual, J: AnyJacobian, first: Block) -> bool:
     """Whether two or more samples have lost all their spread."""
     if float(_some_columns(state).std(0).median()) < _COLLAPSED * state.scales.prior_std:
         return True
+    determined = first.jacobian.n_rows * ((J.count or 1) - 1 or 1) > J.n_params
     # Collinear or dead features keep some spread in the weights, which no ordinary input sees.
-    return is_determined(first, J) and _ratio(end.variance, state.start.variance) < _COLLAPSED**2
+    return determined and _ratio(end.variance, state.start.variance) < _COLLAPSED**2
 
 
 _COLLAPSE = "the variance has collapsed to zero: the data determine the chosen parameters"

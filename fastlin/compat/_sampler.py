@@ -53,7 +53,18 @@ def truncation(rank: int | None) -> Callable[[Jacobian], Jacobian]:
     if rank is None:
         return lambda jacobian: jacobian
     kept = integer("rank_restriction", rank)
-    return lambda jacobian: jacobian.truncated(kept, features=plain_features(jacobian) is not None)
+
+    def truncated(jacobian: Jacobian) -> Jacobian:
+        term = None if plain_features(jacobian) is None else copy.copy(jacobian.features)
+        matrix = term.features if term else jacobian.dense("Use fewer examples")
+        left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+        matrix = (left[:, :kept] * values[:kept]) @ right[:kept]
+        if term is None:
+            return Jacobian.of_matrix(jacobian.output, matrix)
+        term.features = matrix
+        return Jacobian.of(jacobian.output, jacobian.n_params, None, term)
+
+    return truncated
 
 
 class Sampler(ABC):
