@@ -199,15 +199,17 @@ Heads<T> heads(const Stack<4>& of) {
   return {pointer<T>(of.first), of.second[0], of.second[1], of.second[2], of.second[3]};
 }
 
-void attend(const MachineName& machine, const std::string& dtype, std::array<Stack<4>, 7> in,
-            std::array<Stack<4>, 3> out, std::array<Index, 7> sizes, bool causal, double scale) {
+template <bool forward>
+void attend(const MachineName& machine, const std::string& dtype, std::array<Stack<4>, 10> at,
+            std::array<Index, 7> sizes, bool causal, double scale) {
   with_types(dtype, [&](auto s, auto) {
     using S = decltype(s);
     const auto read = heads<const S>;
-    attention_vjp<S>(find_machine(machine),
-                     {read(in[0]), read(in[1]), read(in[2]), read(in[3]), read(in[4]), read(in[5]),
-                      read(in[6]), heads<S>(out[0]), heads<S>(out[1]), heads<S>(out[2]), sizes[0],
-                      sizes[1], sizes[2], sizes[3], sizes[4], sizes[5], sizes[6], causal, S(scale)});
+    (forward ? attention_jvp<S> : attention_vjp<S>)(
+        find_machine(machine),
+        {read(at[0]), read(at[1]), read(at[2]), read(at[3]), read(at[4]), read(at[5]),
+         heads<S>(at[6]), heads<S>(at[7]), heads<S>(at[8]), heads<S>(at[9]), sizes[0], sizes[1],
+         sizes[2], sizes[3], sizes[4], sizes[5], sizes[6], causal, S(scale)});
   });
 }
 
@@ -284,7 +286,8 @@ PYBIND11_MODULE(_cpu_ext, module) {
   module.def("factored_cross", cross, without_gil);
   module.def("factored_steps", steps, without_gil);
   module.def("max_pool_vjp", unpool, without_gil);
-  module.def("attention_vjp", attend, without_gil);
+  module.def("attention_jvp", attend<true>, without_gil);
+  module.def("attention_vjp", attend<false>, without_gil);
   module.def("convolve_3x3", convolve, without_gil);
   module.def("sketch_rows", hash_rows, without_gil);
   module.def("sketch_products", hash_products, without_gil);

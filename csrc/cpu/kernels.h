@@ -97,6 +97,9 @@ void max_pool_vjp(Machine, const S* g, const Index* winners, S* out, Index copie
                   Index places, Index positions);
 
 template <class S>
+void attention_jvp(Machine, const Attention<S>&);
+
+template <class S>
 void attention_vjp(Machine, const Attention<S>&);
 
 // An array (examples, outputs, width), whose rows have unit stride and do not overlap.

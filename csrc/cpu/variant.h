@@ -126,12 +126,13 @@ struct Heads {
   Index copy, example, head, position;
 };
 
-// `g` has `copies` cotangents of `out`. Their shares are added to `dq`, `dk` and `dv`. The mask's
-// entries are the keys, and its data may be null.
+// Backward, `g` has `copies` cotangents of `out`, and their shares are added to `dq`, `dk` and `dv`.
+// Forward, those three are tangents, or null for zero, and `g` is written; `out` and `logsumexp`
+// are not read. The mask's entries are the keys, and its data may be null.
 template <class S>
 struct Attention {
-  Heads<const S> g, q, k, v, out, logsumexp, mask;
-  Heads<S> dq, dk, dv;
+  Heads<const S> q, k, v, out, logsumexp, mask;
+  Heads<S> g, dq, dk, dv;
   Index copies, examples, heads, queries, keys, width, value_width;
   bool causal;
   S scale;
@@ -231,6 +232,8 @@ struct Loops {
   void (*entry_sums)(const OuterSums<S>&, Index start, Index stop);
   void (*gather_taps)(const Tapped<S>&, Index start, Index stop);
   void (*convolve_taps)(const Tapped<S>&, Index start, Index stop, S* scratch);
+  // It packs the tangents of the keys and values of `together` copies at a time.
+  void (*attention_jvp)(const Attention<S>&, Index together, Index start, Index stop, S* scratch);
   void (*attention_vjp)(const Attention<S>&, Index start, Index stop, S* scratch);
   SketchLoops<S, S> sketch;
 };

@@ -163,7 +163,8 @@ def fit(
             likelihood.ignores, likelihood.conventions = False, Conventions()
             linearizer.unties = False
         elif not isinstance(solver, SGD | Projection):  # whose steps depend on the batches
-            batches.limit_logits()
+            # A checkpoint must meet the same batches, however much memory is free then.
+            batches.limit_logits(device, 0 if saving else linearizer.workload(1, 1).budget)
         estimates = likelihood.has_targets and not (
             isinstance(solver, SGD) or (saving and saving.format_1)
         )

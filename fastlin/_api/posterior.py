@@ -312,7 +312,8 @@ class Posterior:
     def _batches(self, data: Any, batch_size: int | None) -> Batches:
         check_columns(data, self._header.columns or [])
         batches = Batches(data, batch_size, self._header.batch_size, conventions=self._conventions)
-        batches.limit_logits()
+        linearizer = self._linearizer or self._bound()
+        batches.limit_logits(linearizer.adapter.device, linearizer.workload(1, 1).budget)
         return batches
 
     def _bound(self) -> Linearizer:

@@ -213,10 +213,10 @@ class Batches:
             self._source.generator, self.loader.source = generator, self._source
         self.restart()
 
-    def limit_logits(self) -> None:
-        """Make `resizable` batches small enough for a language model's output."""
+    def limit_logits(self, device: torch.device, budget: int) -> None:
+        """Make `resizable` batches small enough for a language model's output on `device`."""
         if self.resizable and self._conventions.vocabulary:
-            size = self._conventions.batch_size(self.head(1)[0].inputs, self.size)
+            size = self._conventions.batch_size(self.head(1)[0].inputs, self.size, device, budget)
             if size < self.size:
                 self.resize(size)
 

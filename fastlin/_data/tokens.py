@@ -23,8 +23,10 @@ from .collate import collated_with_lists
 #: torch's label for a position that does not count.
 IGNORED = -100
 _DECODER_INPUTS = "decoder_input_ids", "decoder_inputs_embeds"
-#: The most logits in a batch of fastlin's own making.
+#: The most logits in a batch of fastlin's own making, unless an accelerator has room for more.
 _MOST_LOGITS = 1 << 25
+#: Bytes of the budget for each logit there, which leaves room for ten samples in one sweep.
+_BYTES_PER_LOGIT = 320
 #: The least vocabulary that rules out any work for each of its words.
 _MANY_TOKENS = 4096
 
@@ -204,14 +206,17 @@ class Conventions:
             return None
         return None if mask.is_floating_point() and (mask < 0).any() else mask != 0
 
-    def batch_size(self, inputs: Inputs, size: int) -> int:
-        """`size`, or fewer if so many sequences like `inputs` have too many logits."""
+    def batch_size(self, inputs: Inputs, size: int, device: torch.device, budget: int) -> int:
+        """`size`, or fewer if `size` sequences like `inputs` have too many logits."""
         named = self._named(inputs)
         names = (*_DECODER_INPUTS, "labels", "input_ids", "inputs_embeds")
         tokens = next((named[name] for name in names if name in named), None)
         if not self.vocabulary or not isinstance(tokens, Tensor) or tokens.ndim < 2:
             return size
-        return max(1, min(size, _MOST_LOGITS // max(1, self.vocabulary * tokens.shape[1])))
+        room = 0 if device.type == "cpu" else budget // _BYTES_PER_LOGIT
+        # A power of two, so that small changes in the free memory leave the batches as they are.
+        most = max(_MOST_LOGITS, 1 << room.bit_length() >> 1)
+        return max(1, min(size, most // max(1, self.vocabulary * tokens.shape[1])))
 
     def collated(self, examples: list[Any]) -> Any:
         """A batch of a data set's examples.

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from .. import _kernels as kernels
 from .._kernels import Segments
-from .._runtime.memory import allocate_padded, zeros
+from .._runtime.memory import zeros
 from .._runtime.scratch import at_once, require_scratch
 from .._tape import Scratch, State
 from .autograd import Autograd
+from .expansion import Expansion
 from .factored import Linear
 from .features import Features
 from .rows import Rows
@@ -34,6 +35,8 @@ _ROWS_AT_ONCE = 64
 _FEW_ROWS = 16
 #: Entries of the rows that are weighted at a time, few enough to stay in cache.
 _WEIGHTED_AT_ONCE = 1 << 18
+#: On a CPU, the most entries of sketched samples that are written out, and of their products.
+_OFFSETS, _PRODUCTS = 1 << 27, 1 << 24
 
 Ending = Literal["linear", "logarithm", "activation"]
 
@@ -247,15 +250,26 @@ class Jacobian:
 
     def sketched_jvps(self, matrix: SketchMatrix, sketches: Tensor) -> Iterator[Tensor]:
         """J S'w for each row w of `sketches` (T, k), a few at a time, in new tensors (t, M)."""
-        size, what = self.output.element_size(), f"One sample of {self.n_params:,} parameters"
-        require_scratch(self.n_params * size, what, "Choose fewer parameters")
-        most = int(min(1 << 27, self.budget / 2 / size)) // self.n_params
-        step = at_once(max(1, min(most, (1 << 24) // self.n_rows)), self.output.nbytes)
-        for part in sketches.split(step):
-            offsets = allocate_padded(
-                (len(part), self.n_params), part.dtype, part.device, zero=False
-            )
-            yield self.jvp(matrix.expand(part, offsets))
+        size, device = self.output.element_size(), self.output.device
+        held = 3 * (max(sides.height * sides.width for sides in matrix.sides) + matrix.buckets)
+        if any(isinstance(unweighted(term), Autograd) for _, term in self.terms):
+            what = f"One sample of {self.n_params:,} parameters"
+            require_scratch(self.n_params * size, what, "Choose fewer parameters")
+            held += self.n_params
+        limits = [len(sketches), self.budget / 2 / size / held, *(t.chunk for _, t in self.terms)]
+        limits += [_OFFSETS // held, _PRODUCTS // self.n_rows] if device.type == "cpu" else []
+        step = at_once(int(min(limits)), self.output.nbytes)
+        if self.sketcher and step < len(sketches):
+            self.sketcher.expect_reuse()
+        for part in sketches.tensor_split(math.ceil(len(sketches) / step)):
+            state = Expansion(matrix, part)
+            products = self._term_jvps(state).contiguous()
+            for at in matrix.hashes(device, part.dtype):
+                if self.rows and any(a <= at.start < b for a, b in self.fused.ranges):
+                    rows = self.rows.matrix.narrow(1, self.fused.packed(at.start), len(at))
+                    products += kernels.row_products(state.part(at), rows, Segments([(0, len(at))]))
+            yield products
+            del products
 
     def pieces(self) -> list[tuple[range, Tensor]]:
         """J written out as ranges of columns, with no copy of `rows`. Other columns are zero."""
@@ -321,7 +335,7 @@ class Jacobian:
             return list(products)
         return list(self.all_reduce(torch.cat(products)).split([len(part) for part in products]))
 
-    def _add_term_jvps(self, total: Tensor, state: Tensor) -> Tensor:
+    def _add_term_jvps(self, total: Tensor, state: State) -> Tensor:
         for at, term in self.terms:
             _columns(total, at).add_(term.jvp(state))
         return total
@@ -335,14 +349,18 @@ class Jacobian:
         what = f"A batch of {self.n_rows:,} outputs for each of {samples} samples"
         require_scratch(int(copies * samples * self.output.nbytes), what, "Use a smaller batch")
 
-    def jvp(self, state: Tensor) -> Tensor:
-        """D J'."""
-        if self.rows is None and len(self.terms) == 1 and isinstance(self.terms[0][1], Streamed):
+    def _term_jvps(self, state: State) -> Tensor:
+        if len(self.terms) == 1 and isinstance(self.terms[0][1], Streamed):
             at, term = self.terms[0]
             if at.stop - at.start == self.n_rows:  # it writes a new array, which may be all logits
                 return term.jvp(state).to(state.dtype)
+        total = self.output.new_zeros(len(state), self.n_rows, dtype=state.dtype)
+        return self._add_term_jvps(total, state)
+
+    def jvp(self, state: Tensor) -> Tensor:
+        """D J'."""
         if self.rows is None:
-            return self._add_term_jvps(state.new_zeros(len(state), self.n_rows), state)
+            return self._term_jvps(state)
         return self._add_term_jvps(self._summed(kernels.row_products(state, *self.rows))[0], state)
 
     def add_vjp_(self, state: Tensor, coefficients: Tensor) -> None:

@@ -76,6 +76,19 @@ def _folded(height: int, width: int, most: int, buckets: int) -> Sides:
     return Sides(height, width, rows, min(columns, buckets))
 
 
+def unfolded(small: Tensor, signs: Tensor, total: Tensor | None) -> Tensor:
+    """`small` tiled along its last axis, times `signs`, plus any `total`. It overwrites both."""
+    length, left = small.shape[-1], len(signs) % small.shape[-1]
+    if total is None and length == len(signs):
+        return small.mul_(signs)
+    total = small.new_zeros(*small.shape[:-1], len(signs)) if total is None else total
+    whole = len(signs) - left
+    laps = total[..., :whole].unflatten(-1, (-1, length))
+    laps.addcmul_(small[..., None, :], signs[:whole].view(-1, length))
+    total[..., whole:].addcmul_(small[..., :left], signs[whole:])
+    return total
+
+
 def _cap(sizes: list[int]) -> int:
     """The entries that the largest parameters keep, for all to come to `_ENTRIES`."""
     left = _ENTRIES
@@ -207,20 +220,26 @@ class SketchMatrix:
 
     def expand(self, sketches: Tensor, out: Tensor) -> Tensor:
         """Write `sketches` (T, k) times S to `out` (T, P), and return that."""
-        largest = max(sides.folded_height * sides.width for sides in self.sides)
+        largest = max(sides.height * sides.folded_width for sides in self.sides)
         step = at_once(len(out), 3 * (largest + self.buckets) * out.element_size())
-        for some, offsets in zip(sketches.split(step), out.split(step), strict=True):
-            self._expand(some, offsets)
+        for some, offsets in zip(sketches.split(step), out.zero_().split(step), strict=True):
+            ring = self.ring(some)
+            for at, (first, *_) in self.hashes(out.device, out.dtype).items():
+                target = offsets[:, at.start : at.stop].unflatten(1, first.sides[:2])
+                self.rows(ring, at, total=target)
         return out
 
-    def _expand(self, sketches: Tensor, out: Tensor) -> None:
-        order = self._shuffle(out.device)
-        ring = sketches[:, order.argsort() % self.width].repeat(1, 2)
-        for columns, hashes in self.hashes(out.device, out.dtype).items():
-            target = out[:, columns.start : columns.stop].zero_()
-            for (height, width, rows, length, _), row_signs, signs, shifts in hashes:
-                small = ring.unfold(1, length, 1)[:, shifts[:rows]]
-                small = small.repeat(1, 1, -(-width // length))[..., :width].mul_(signs)
-                parts = target.unflatten(1, (height, width)).split(rows, 1)
-                for part, own in zip(parts, row_signs.split(rows), strict=True):
-                    part.addcmul_(small[:, : len(own)], own[:, None])
+    def ring(self, sketches: Tensor) -> Tensor:
+        """What each bucket reads of `sketches` (T, k), twice round the ring."""
+        return sketches[:, self._shuffle(sketches.device).argsort() % self.width].repeat(1, 2)
+
+    def rows(
+        self, ring: Tensor, columns: range, ids: Tensor | None = None, total: Tensor | None = None
+    ) -> Tensor:
+        """A parameter of the offsets behind `ring`, or its rows `ids`, added to any `total`."""
+        at = slice(None) if ids is None else ids
+        for sides, row_signs, signs, shifts in self.hashes(ring.device, ring.dtype)[columns]:
+            small = ring.unfold(1, sides.folded_width, 1)[:, shifts[at]]
+            total = unfolded(small.mul_(row_signs[at, None]), signs, total)
+        assert total is not None
+        return total

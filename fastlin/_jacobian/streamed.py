@@ -35,19 +35,26 @@ class Streamed(Term):
         sizes = [math.prod(op.rule.shape) for op in tape.ops if not op.rule.is_view]
         entries = sum(sizes)
         self.nbytes, budget = 2 * entries * tape.dtype.itemsize, budget // 2
-        keeps = self.reused and self.nbytes // 2 <= budget
+        self._may_keep = self.nbytes // 2 <= budget
         if tape.device.type == "cpu":
             budget = min(
                 budget,
                 _CPU_TENSOR // (max(sizes, default=1) * tape.dtype.itemsize) * sweep_bytes(tape),
             )
         self.chunk = max(1, budget // sweep_bytes(tape))
-        for op in tape.ops if keeps else ():
-            op.rule.expect_reuse()
+        if self.reused:
+            self.expect_reuse()
         self.work = sum(2 * op.rule.work for op in tape.ops) + 8 * entries
         self.calls = 4 * len(tape.ops)
 
+    def expect_reuse(self) -> None:
+        """Have the rules keep what they derive from the forward pass, if the budget allows."""
+        for op in self.tape.ops if self._may_keep else ():
+            op.rule.expect_reuse()
+
     def _parts(self, samples: int) -> list[slice]:
+        if samples > self.chunk and not self.reused:
+            self.expect_reuse()
         step = math.ceil(samples / math.ceil(samples / self.chunk))
         return [slice(start, start + step) for start in range(0, samples, step)]
 

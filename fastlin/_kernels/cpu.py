@@ -7,7 +7,7 @@ each other are errors. FASTLIN_CPU_VARIANT names vector code to run in place of 
 import functools
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType, NotImplementedType
 
 import torch
@@ -455,6 +455,54 @@ def max_pool_vjp(g: Tensor, winners: Tensor, positions: int) -> Tensor | NotImpl
     return out
 
 
+def _attend(name: str, arrays: list[Tensor | None], causal: bool, scale: float) -> bool:
+    """Run a kernel on q, k, v, out, logsumexp, mask, g, dq, dk and dv, if it serves them."""
+    q, k, v, _, _, mask, g, *_ = arrays
+    assert q is not None and k is not None and v is not None and g is not None
+    (copies, examples, heads, queries, value_width), (*_, keys, width) = g.shape, k.shape
+    if mask is not None:
+        mask = mask.expand(*mask.shape[:-1], keys).contiguous()
+        arrays[5] = mask.expand(examples, heads, queries, keys)
+    own = [(queries, width), (keys, width), (keys, value_width)]
+    ends = *own, (queries, value_width), (queries, 1), (queries, keys), (queries, value_width), *own
+    for at, (t, end) in enumerate(zip(arrays, ends, strict=True)):
+        if t is not None and t.shape != (copies, examples, heads, *end)[at < 6 :]:
+            raise ValueError(f"{t.shape} does not fit attention on {q.shape}, {k.shape}, {v.shape}")
+    if not _plain(*(t for t in arrays if t is not None)):
+        return False
+    arrays = [
+        t if t is None or 1 in (t.stride(-1), t.shape[-1]) else t.contiguous() for t in arrays
+    ]
+    stacks = [
+        (0, (0,) * 4) if t is None else (t.data_ptr(), (0, *t.stride())[-5:-1]) for t in arrays
+    ]
+    sizes = copies, examples, heads, queries, keys, width, value_width
+    getattr(_extension(), name)(_machine(), _DTYPES[g.dtype], stacks, sizes, causal, scale)
+    return True
+
+
+def _by_position(make: Callable[..., Tensor], *shape: int) -> Tensor:
+    """A new (T, N, H, L, E), with positions before heads, as the layers around attention have."""
+    return make(*shape[:2], shape[3], shape[2], shape[4]).transpose(2, 3)
+
+
+def attention_jvp(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> Tensor | NotImplementedType:
+    copies = len(next(t for t in (dq, dk, dv) if t is not None))
+    out = _by_position(q.new_empty, copies, *q.shape[:3], v.shape[3])
+    arrays = [q, k, v, None, None, mask, out, dq, dk, dv]
+    return out if _attend("attention_jvp", arrays, causal, scale) else NotImplemented
+
+
 def attention_vjp(
     g: Tensor,
     q: Tensor,
@@ -466,29 +514,9 @@ def attention_vjp(
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, ...] | NotImplementedType:
-    (copies, examples, heads, queries, value_width), (*_, keys, width) = g.shape, k.shape
-    ends = (queries, width), (keys, width), (keys, value_width), (queries, value_width), (queries,)
-    if [t.shape for t in (q, k, v, out, logsumexp)] != [(examples, heads, *end) for end in ends]:
-        raise ValueError(f"{g.shape} are no cotangents for {q.shape}, {k.shape} and {v.shape}")
-    read = [g, q, k, v, out, logsumexp[..., None]]
-    if mask is not None:
-        mask = mask.expand(*mask.shape[:-1], keys).contiguous()
-        read.append(mask.expand(examples, heads, queries, keys))
-    if not _plain(*read):
-        return NotImplemented
-    read = [t if t.stride(-1) == 1 or t.shape[-1] == 1 else t.contiguous() for t in read]
-    # Positions come before heads, as they do in the layers that made q, k and v.
-    shares = tuple(
-        g.new_zeros(copies, examples, length, heads, size).transpose(2, 3)
-        for length, size in ends[:3]
-    )
-    arrays = [(t.data_ptr(), (0, *t.stride())[-5:-1]) for t in (*read, *shares)]
-    inputs = arrays[:-3] + [(0, (0,) * 4)] * (mask is None)
-    sizes = copies, examples, heads, queries, keys, width, value_width
-    _extension().attention_vjp(
-        _machine(), _DTYPES[g.dtype], inputs, arrays[-3:], sizes, causal, scale
-    )
-    return shares
+    shares = tuple(_by_position(g.new_zeros, len(g), *t.shape) for t in (q, k, v))
+    arrays = [q, k, v, out, logsumexp[..., None], mask, g, *shares]
+    return shares if _attend("attention_vjp", arrays, causal, scale) else NotImplemented
 
 
 def _sketch(out: Tensor, shifts: Tensor, *working: Tensor) -> tuple[object, ...] | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .rules import Rule
 from .rules.base import Unary, cast
-from .weight import State, Weight
+from .weight import Scratch, State, Weight
 
 #: An operand: the number of an earlier value, a weight, or None where the tangent is zero.
 Source = int | Weight | None
@@ -113,18 +113,26 @@ class Tape:
         last_reader = self._last_reader
         for at, op in enumerate(self.ops):
             operands: list[Tensor | None] = []
+            share = None
             for slot, source in enumerate(op.inputs):
-                if isinstance(source, Weight):
-                    view = source.view(state)
-                    operands.append(view if slot in op.rule.in_place else cast(view, self.dtype))
-                else:
+                if not isinstance(source, Weight):
                     operands.append(None if source is None else tangents.get(source))
+                elif slot not in op.rule.in_place:
+                    operands.append(cast(source.view(state), self.dtype))
+                else:
+                    share = (
+                        state.share(op.rule, slot, source) if isinstance(state, Scratch) else None
+                    )
+                    operands.append(source.view(state) if share is None else None)
             for source in op.inputs:
                 if isinstance(source, int) and last_reader[source] == at:
                     tangents.pop(source, None)
-            if all(operand is None for operand in operands):
+            if any(operand is not None for operand in operands):
+                results = op.rule.push(operands)
+                results = results if share is None else [share.add_(results[0])]  # type: ignore[arg-type]
+            elif (results := [share])[0] is None:
                 continue
-            for value, tangent in zip(op.outputs, op.rule.push(operands), strict=True):
+            for value, tangent in zip(op.outputs, results, strict=True):
                 if value in last_reader:
                     tangents[value] = tangent
                 elif tangent is not None:

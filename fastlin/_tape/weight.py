@@ -1,9 +1,12 @@
 """Where a parameter, or a view of one, lies in the state."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from .rules import Rule
 
 
 class Scratch:
@@ -25,6 +28,10 @@ class Scratch:
             shape = self.samples, len(columns)
             self._parts[columns] = torch.zeros(shape, dtype=self.dtype, device=self.device)
         return self._parts[columns]
+
+    def share(self, rule: "Rule", slot: int, weight: "Weight") -> Tensor | None:
+        """A new tensor of what `weight` adds to the rule's tangent, if there is a shortcut."""
+        return None
 
 
 #: T vectors in parameter space. As a tensor, (T, P) with unit stride along P.

@@ -7,6 +7,7 @@ import transformers as T
 
 import fastlin
 from fastlin import SGD, Sketch
+from fastlin._data import Conventions, as_inputs
 from fastlin._forms import wide_head
 from fastlin.integrations.transformers import score
 from tests.helpers.allocations import Allocations
@@ -92,3 +93,14 @@ def test_a_few_inner_parameters_are_sketched_and_calibrated_a_sample_at_a_time()
     found = float(posterior.explain().split("nll ")[1].split()[0])
     assert "on 56 labels" in posterior.explain()
     assert found == pytest.approx(float(-probs[real].log().mean()), rel=0.02)
+
+
+def test_an_accelerator_s_budget_allows_more_logits_in_a_batch():
+    inputs = as_inputs({"input_ids": torch.zeros(32, 512, dtype=torch.long)})
+
+    def size(device, budget):
+        return Conventions(vocabulary=50257).batch_size(inputs, 32, torch.device(device), budget)
+
+    assert size("cpu", 60 * 10**9) == size("cuda", 10**9) == size("cuda", 0) == 1
+    assert size("cuda", 60 * 10**9) == size("cuda", 59 * 10**9) == 5
+    assert size("cuda", 10**13) == 32

@@ -9,6 +9,7 @@ from torch import nn
 
 from fastlin._data import Batch, as_inputs
 from fastlin._jacobian import SketchMatrix, sketch_matrix, sketched
+from fastlin._jacobian.expansion import Expansion
 from fastlin._planner import Linearizer
 from tests.helpers.support import assert_close, dense_jacobian, forced
 from tests.helpers.zoo import ZOO, Net, build
@@ -39,7 +40,7 @@ def written_out(matrix):
 
 
 def check(model, x, tolerance=1e-10, groups=None, memory=1 << 30, **settings):
-    """Compare three random rows of each example. Returns the Jacobian's explanation."""
+    """Compare three random rows of each example, and three samples. Returns the explanation."""
     output, dense = dense_jacobian(model, x)
     model = model.to(settings.pop("device", "cpu"))
     shapes = [p.shape for p in model.parameters()]
@@ -55,6 +56,9 @@ def check(model, x, tolerance=1e-10, groups=None, memory=1 << 30, **settings):
         workload = replace(linearizer.workload(1, 1), purpose="sketch")
         jacobian = linearizer.jacobian(Batch(as_inputs(x), None), workload)
         assert_close(jacobian.sketch(matrix, u.to(jacobian.output), groups), expected, tolerance)
+        w = torch.randn(3, matrix.width, dtype=torch.float64)
+        pushed = torch.cat(list(jacobian.sketched_jvps(matrix, w.to(jacobian.output))))
+        assert_close(pushed, matrix.expand(w, w.new_empty(3, matrix.n_params)) @ dense.T, tolerance)
     return linearizer.explain()
 
 
@@ -176,3 +180,20 @@ def test_inner_products_are_unbiased_with_the_error_of_a_plain_hash():
     std, mean = torch.std_mean(torch.tensor(found))
     assert abs(mean - 1 / 3) < 3 * std / 300**0.5
     assert std < 1.3 * ((1 + 1 / 9) / 256) ** 0.5
+
+
+def test_samples_pass_folded_layers_and_tables_without_being_written_out(folding, monkeypatch):
+    """A tied table, a convolution, and weights that are stored in either order."""
+
+    def forward(m, ids):
+        hidden = m.conv(m.table(ids).mT).mT.tanh()
+        return m.tied(m.linear(hidden @ m.transposed.weight).tanh())
+
+    torch.manual_seed(0)
+    layers = {"table": nn.Embedding(70, 33, 2), "conv": nn.Conv1d(33, 21, 3, 2)}
+    layers |= {"transposed": nn.Linear(35, 21, False), "linear": nn.Linear(35, 33)}
+    model = Net(forward, **layers, tied=nn.Linear(33, 70, False)).double()
+    model.tied.weight, written, part = model.table.weight, set(), Expansion.part
+    monkeypatch.setattr(Expansion, "part", lambda s, at: written.add(len(at)) or part(s, at))
+    check(model, torch.arange(21).view(3, 7))
+    assert written == {21, 33}  # the biases

@@ -1,5 +1,7 @@
 """The cotangents of attention, against autograd through its formula in float64."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -67,7 +69,7 @@ def test_the_exponential_is_accurate_over_its_range(compiled):
 def test_what_is_not_served():
     (g, *rest), _ = problem(SIZES[1], None, False, torch.float32)
     assert cpu.attention_vjp(g.bfloat16(), *rest) is NotImplemented
-    with pytest.raises(ValueError, match="no cotangents"):
+    with pytest.raises(ValueError, match="does not fit"):
         cpu.attention_vjp(g[..., 1:, :], *rest)
 
 
@@ -85,3 +87,4 @@ def test_grouped_heads_and_a_query_that_sees_no_key(schedule):
     with forced(schedule):
         J = assert_matches_dense(model, torch.randn(3, 5, 3, dtype=torch.float64))
     assert "attention_vjp" in J.explain()
+    assert schedule == "rows" or re.search(r"C\+\+: .*attention_jvp", J.explain())

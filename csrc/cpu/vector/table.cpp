@@ -35,6 +35,7 @@ constexpr Loops<S> kLoops = {
     entry_sums<S>,
     gather_taps<S>,
     convolve_taps<S>,
+    attention_jvp<S>,
     attention_vjp<S>,
     kSketchLoops<S, S>,
 };

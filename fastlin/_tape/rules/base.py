@@ -210,6 +210,10 @@ class Rule:
         """The output's cotangent at the positions of `inputs`: (W, N, S, A)."""
         raise NotImplementedError
 
+    def from_positions(self, t: Tensor) -> Tensor:
+        """The output's tangent, from its values at all the positions of `inputs`, (W, S, A)."""
+        return t.view(len(t), *self.shape)
+
     def by_example(self, slot: int, g: Tensor, layout: Layout, examples: int) -> Tensor | None:
         """Each example's share of an operand's cotangent, (N W, ...), if it is not a `matrix`."""
         return None

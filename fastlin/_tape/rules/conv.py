@@ -169,10 +169,8 @@ class Convolution(Rule):
     def _by_weight(self, dw: Tensor) -> Tensor:
         width = len(dw)
         if self.by_patches:
-            out = kernels.shared_right(
-                self.derived("patches", self._patches), dw.flatten(2).mT.to(self.dtype)
-            )
-            return out.view(width, self.shape[0], *self.shape[2:], -1).movedim(-1, 2)
+            patches, filters = self.derived("patches", self._patches), dw.flatten(2).mT
+            return self.from_positions(kernels.shared_right(patches, filters.to(self.dtype)))
         filters = dw.unflatten(1, (self.groups, -1)).transpose(0, 1).flatten(0, 2)
         out = self._convolve(self._input(), filters.to(self.dtype)).unflatten(
             1, (self.groups, width, -1)
@@ -238,6 +236,9 @@ class Convolution(Rule):
 
     def by_position(self, g: Tensor, layout: Layout, examples: int) -> Tensor:
         return layout.split(g, examples).movedim(3, -1).flatten(2, -2)
+
+    def from_positions(self, t: Tensor) -> Tensor:
+        return t.view(len(t), self.shape[0], *self.shape[2:], self.shape[1]).movedim(-1, 2)
 
     def by_example(self, slot: int, g: Tensor, layout: Layout, examples: int) -> Tensor | None:
         """For grouped filters. The examples become further groups of one image."""

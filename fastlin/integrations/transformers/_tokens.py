@@ -10,12 +10,13 @@ from ... import _kernels as kernels
 from ..._forms import Form
 from ..._jacobian import Jacobian
 from ..._likelihood import Link
+from ..._runtime.scratch import at_once, piece_on
 
 #: The likeliest tokens, which are followed one by one. The rest are one class, with a spread.
 _LIKELIEST = 32
 #: Pairs of opposite draws, where the logits' law is known.
 _PAIRS = 64
-#: Logits that are worked on at once, few enough to stay in cache.
+#: Logits that are worked on at once, few enough to stay in a CPU's cache.
 _AT_ONCE = 1 << 20
 #: Multiply-adds up to which each position takes a backward pass of its own, for an exact variance.
 _MOST_WORK = 2e9
@@ -44,6 +45,17 @@ class _Softmax(NamedTuple):
     rest_squares: Tensor
 
 
+def _wide(values: Tensor) -> Tensor:
+    """`values` in float64, on their own device unless it lacks that dtype."""
+    return (values.cpu() if values.is_mps else values).double()
+
+
+def _pieces(logits: Tensor, each: int) -> list[slice]:
+    """The positions of `logits` in pieces, for work that takes `each` entries at a position."""
+    step = max(1, at_once(piece_on(logits.device, _AT_ONCE), 16) // each)
+    return [slice(start, start + step) for start in range(0, len(logits), step)]
+
+
 def _likeliest(probs: Tensor) -> Tensor:
     """`topk`'s indices. In a large vocabulary, they lie in the runs with the largest maxima."""
     count, size = min(_LIKELIEST, probs.shape[1]), probs.shape[1] // 64 * 64
@@ -58,8 +70,8 @@ def _likeliest(probs: Tensor) -> Tensor:
 
 def _softmax(logits: Tensor, tokens: Tensor, others: Tensor | None) -> _Softmax:
     """`others` (M, V), if given, is filled with the probabilities of all but the likeliest."""
-    parts, step = [], max(1, _AT_ONCE // logits.shape[1])
-    for at in (slice(start, start + step) for start in range(0, len(logits), step)):
+    parts = []
+    for at in _pieces(logits, logits.shape[1]):
         logs = logits[at].log_softmax(1)
         probs, log_prob = logs.exp(), logs.gather(1, tokens[at, None])[:, 0]
         entropy, likeliest = -logs.mul_(probs).sum(1), _likeliest(probs)
@@ -77,13 +89,9 @@ def _information(softmax: _Softmax, deviations: Tensor, spread: Tensor, size: in
     `deviations` (T, M, K + 1) are of the likeliest logits and then of the others' mean, about which
     those have the variance `spread` (T, M). A vocabulary has `size` tokens.
     """
-    logs = (
-        torch.cat((softmax.probs, softmax.rest[:, None]), 1).cpu().double().clamp_min(1e-300).log()
-    )
-    deviations, gain = (
-        deviations.cpu().double(),
-        (spread.cpu().double() / 2).clamp(0, math.log(size)),
-    )
+    probs = torch.cat((softmax.probs, softmax.rest[:, None]), 1)
+    logs, deviations = _wide(probs).clamp_min(1e-300).log(), _wide(deviations)
+    gain = (_wide(spread) / 2).clamp(0, math.log(size))
     logits, gain = logs + torch.cat((deviations, -deviations)), gain.repeat(2, 1)
     logits[..., -1] += gain  # a lognormal's mean, and what it tells of a token within the rest
     within = (logits.softmax(2)[..., -1] * gain).mean(0)
@@ -107,10 +115,11 @@ def _in_closed_form(
     draws = torch.linalg.qr(draws).Q * _PAIRS**0.5
     share = (softmax.rest_squares.sqrt() / softmax.rest.clamp_min(1e-30)).square().clamp_max(1)
     variances = variance[:, None] * torch.cat((torch.ones_like(softmax.probs), share[:, None]), 1)
-    parts = []
-    for at in torch.arange(len(logits), device=logits.device).split(_AT_ONCE // 4 // draws.numel()):
+    parts, stds = [], _wide(variances).sqrt()
+    draws = draws.to(stds.device)
+    for at in _pieces(logits, 4 * draws.numel()):
         spread = (variance * (1 - share))[at].expand(_PAIRS, -1)
-        deviations = draws[:, None] * variances[at].sqrt().cpu()
+        deviations = draws[:, None] * stds[at]
         parts.append(
             _information(_Softmax(*(t[at] for t in softmax)), deviations, spread, logits.shape[1])
         )
