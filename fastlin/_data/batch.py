@@ -17,6 +17,14 @@ from .graphs import is_graph, is_list_of_graphs, labels_of_graph
 from .sparse import rows, stored
 
 
+def _are_plain(values: Iterable[object]) -> bool:
+    """Whether all of `values` are ordinary tensors, so that there is nothing to search."""
+    for value in values:  # a generator would take twice as long
+        if type(value) is not Tensor or value.is_nested:
+            return False
+    return True
+
+
 class Inputs(NamedTuple):
     """The arguments of one forward pass. The model is called as `model(*args, **kwargs)`."""
 
@@ -27,19 +35,13 @@ class Inputs(NamedTuple):
     untyped: tuple[int, ...] = ()
 
     def map(self, function: Callable[[Any], Any]) -> "Inputs":
-        if self._is_plain():
-            kwargs = {name: function(tensor) for name, tensor in self.kwargs.items()}
-            return Inputs(tuple(map(function, self.args)), kwargs, self.untyped)
-        kwargs = mapped(function, self.kwargs) if self.kwargs else {}
-        return Inputs(mapped(function, self.args), kwargs, self.untyped)
-
-    def _is_plain(self) -> bool:
-        """Whether every argument is a tensor, so that there is nothing to search."""
-        values = *self.args, *self.kwargs.values()
-        return all(type(v) is Tensor and not v.is_nested for v in values)
+        args, kwargs, untyped = self
+        args = tuple(map(function, args)) if _are_plain(args) else mapped(function, args)
+        return Inputs(args, mapped(function, kwargs) if kwargs else {}, untyped)
 
     def tensors(self) -> list[Tensor]:
-        return [*self.args, *self.kwargs.values()] if self._is_plain() else found(self[:2])
+        values = [*self.args, *self.kwargs.values()]
+        return values if _are_plain(values) else found(values)
 
     def is_indivisible(self) -> bool:
         """Whether it holds a graph, a packed sequence or the like, of which no `part` is taken."""
@@ -47,9 +49,9 @@ class Inputs(NamedTuple):
 
     def examples(self) -> int | None:
         """The length of the first axis, if all the tensors agree on it and it can be divided."""
-        if not self._is_plain() and self.is_indivisible():
-            return None
-        lengths = {t.shape[0] for t in self.tensors() if t.ndim}
+        if not _are_plain(tensors := [*self.args, *self.kwargs.values()]):
+            tensors = [] if self.is_indivisible() else found(tensors)
+        lengths = {t.shape[0] for t in tensors if t.ndim}
         return lengths.pop() if len(lengths) == 1 else None
 
     def is_empty(self) -> bool:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -23,7 +24,7 @@ from .._runtime.precision import between_passes, has_convolutions, rounding
 from .._runtime.threads import BACKEND_FLAGS, GENERATORS, claim
 from .columns import is_continuous
 from .copying import copied
-from .eval_context import follow_only
+from .eval_context import follow_only, switched_off
 from .first_pass import hidden_parameters, model_generator_states, others_draw
 from .independence import IndependenceCheck
 from .inner_gradients import InnerGradients
@@ -43,13 +44,9 @@ _REFUSALS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, A
 @contextmanager
 def _switched_off(backend: Any) -> Iterator[None]:
     """Turn off one of `torch.backends`, while no other thread is in a forward pass."""
-    with claim(BACKEND_FLAGS):
-        enabled = backend.enabled
-        try:
-            backend.enabled = False
-            yield
-        finally:
-            backend.enabled = enabled
+    flag = partial(getattr, backend, "enabled"), partial(setattr, backend, "enabled")
+    with claim(BACKEND_FLAGS), switched_off(*flag):
+        yield
 
 
 @contextmanager
@@ -310,7 +307,8 @@ class ModelAdapter:
 
     def _call(self, inputs: Inputs, mode: Mode, check: IndependenceCheck | None = None) -> Tensor:
         """Run the model. Inputs that it refuses are tried in the other forms they may mean."""
-        refuse_cache(inputs)
+        if inputs.kwargs:
+            refuse_cache(inputs)
         inputs = self._conventions.without_cache(inputs)
         try:
             return self._call_with(self._casts, inputs, mode, check)

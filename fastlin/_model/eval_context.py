@@ -1,41 +1,25 @@
 """Running the user's model in eval mode, one thread at a time, and leaving it as it was."""
 
-import functools
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
+from torch.backends import cuda, mha
 
 from .._runtime.scratch import piece_on
 from .._runtime.threads import reference_counted
 from .columns import is_continuous
-from .parts import buffers_of, locked_modules, modules_of, parameters_of
+from .parts import TABLES, Kinds, buffers_of, kinds_of, locked_modules, modules_of, parameters_of
 
-_TABLES = nn.Embedding, nn.EmbeddingBag
-_ATTENTION = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
+_TRAINING, _HOOKS, _PRE_HOOKS = map(
+    attrgetter, ("training", "_backward_hooks", "_backward_pre_hooks")
+)
 #: On a CPU, a buffer with more entries than this is compared alone.
 _LARGE_BUFFER = 1 << 16
-
-
-class _Kinds(NamedTuple):
-    """Whether a model has any module of the kinds that need special care."""
-
-    #: An override of `train` may do more than set the flag.
-    own_modes: bool
-    scripted: bool
-    tables: bool
-    attention: bool
-
-
-@functools.lru_cache(maxsize=64)
-def _kinds(classes: frozenset[type[nn.Module]]) -> _Kinds:
-    own = any(c.train is not nn.Module.train or c.eval is not nn.Module.eval for c in classes)
-    bases = torch.jit.ScriptModule, _TABLES, _ATTENTION
-    return _Kinds(own, *[any(issubclass(c, base) for c in classes) for base in bases])
 
 
 def _detach(device: torch.device, undo: ExitStack) -> None:
@@ -67,13 +51,19 @@ def eval_context(
     If `followed` is given, only those parameters require grad.
     """
     modules = locked_modules(model) or modules_of(model)
-    parameters, kinds = parameters_of(modules), _kinds(frozenset(map(type, modules)))
+    parameters, kinds = parameters_of(modules), kinds_of(modules)
     with ExitStack() as undo:
         _detach(device, undo)
-        if switches := kinds.own_modes or any(module.training for module in modules):
+        if switches := kinds.own_modes or any(map(_TRAINING, modules)):
             _keep_modes(modules, undo)
-        _keep_buffers(modules, kinds, undo)
-        _silence_gradient_hooks(modules, parameters, undo)
+        if kinds.tables or any(map(attrgetter("_buffers"), modules)):
+            _keep_buffers(modules, undo)
+        # Hooks that clip or mask gradients belong to training, and would falsify the Jacobian.
+        for hooks in filter(
+            None, (*map(_HOOKS, [*parameters, *modules]), *map(_PRE_HOOKS, modules))
+        ):
+            undo.callback(hooks.update, dict(hooks))
+            hooks.clear()
         _run_step_by_step(modules, kinds, undo)
         if device.type == "cuda":
             undo.enter_context(_no_cudnn_attention())
@@ -117,37 +107,32 @@ def _keep_modes(modules: list[nn.Module], undo: ExitStack) -> None:
                 module.training = mode
 
 
-def _keep_buffers(modules: list[nn.Module], kinds: _Kinds, undo: ExitStack) -> None:
+def _keep_buffers(modules: list[nn.Module], undo: ExitStack) -> None:
     """Small buffers are copied and compared together, since each comparison stalls a GPU."""
     held = [(m._buffers, dict(m._buffers.items())) for m in modules if m._buffers]
-    if not (held or kinds.tables):
-        return
     # An embedding with max_norm rescales its own weight as it is read.
-    rescaled = [m.weight for m in modules if isinstance(m, _TABLES) and m.max_norm]
+    rescaled = [m.weight for m in modules if isinstance(m, TABLES) and m.max_norm]
     groups: dict[object, list[Tensor]] = defaultdict(list)
     for key, t in {id(t): t for t in (*buffers_of(modules), *rescaled)}.items():
         if t.layout == torch.strided:
             plain = type(t) is Tensor and not t.is_quantized
             small = plain and t.numel() <= piece_on(t.device, _LARGE_BUFFER)
             groups[(t.dtype, t.device) if small else key].append(t)
-    copies = [(group, _forms(group), _joined(group).clone()) for group in groups.values()]
+    forms = attrgetter("shape", "dtype")
+    copies = [(group, [*map(forms, group)], _joined(group).clone()) for group in groups.values()]
 
     @undo.callback
     def restore() -> None:
         for buffers, before in held:
             for name, buffer in before.items():
                 buffers[name] = buffer
-        for group, forms, copy in copies:
-            if _forms(group) == forms and torch.equal(_joined(group), copy):
+        for group, had, copy in copies:
+            if [*map(forms, group)] == had and torch.equal(_joined(group), copy):
                 continue
-            values = copy.split([shape.numel() for shape, _ in forms]) if group[1:] else [copy]
-            for tensor, value, (shape, _) in zip(group, values, forms, strict=True):
+            values = copy.split([shape.numel() for shape, _ in had]) if group[1:] else [copy]
+            for tensor, value, (shape, _) in zip(group, values, had, strict=True):
                 if not torch.equal(tensor, value := value.reshape(shape)):
                     tensor.data = tensor.data.resize_as_(value).copy_(value)
-
-
-def _forms(tensors: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
-    return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
@@ -155,20 +140,7 @@ def _joined(tensors: list[Tensor]) -> Tensor:
     return torch._C._nn.flatten_dense_tensors(tensors) if tensors[1:] else tensors[0].detach()
 
 
-def _silence_gradient_hooks(
-    modules: list[nn.Module], parameters: list[nn.Parameter], undo: ExitStack
-) -> None:
-    """Hooks that clip or mask gradients belong to training, and would falsify the Jacobian."""
-    tables: list[Any] = [parameter._backward_hooks for parameter in parameters]
-    for module in modules:
-        tables += module._backward_hooks, module._backward_pre_hooks
-    for hooks in tables:
-        if hooks:
-            undo.callback(hooks.update, dict(hooks))
-            hooks.clear()
-
-
-def _run_step_by_step(modules: list[nn.Module], kinds: _Kinds, undo: ExitStack) -> None:
+def _run_step_by_step(modules: list[nn.Module], kinds: Kinds, undo: ExitStack) -> None:
     """Keep torch from fusing the pass into one step, in which no layer can be told from another."""
     if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing it is slow
         undo.enter_context(_eager())
@@ -180,28 +152,23 @@ def _run_step_by_step(modules: list[nn.Module], kinds: _Kinds, undo: ExitStack) 
         undo.enter_context(_no_attention_fast_path())
 
 
+@contextmanager
+def switched_off(get: Callable[[], bool], put: Callable[[bool], object]) -> Iterator[None]:
+    """Turn off the process-wide flag that `get` reads and `put` writes."""
+    enabled = get()
+    try:
+        put(False)
+        yield
+    finally:
+        put(enabled)
+
+
 _eager = reference_counted(lambda: torch.compiler.set_stance("force_eager"))
-
-
-@reference_counted
-@contextmanager
-def _no_attention_fast_path() -> Iterator[None]:
-    """The fast path zeroes padded positions, so the output would depend on what requires grad."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    try:
-        torch.backends.mha.set_fastpath_enabled(False)
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)
-
-
-@reference_counted
-@contextmanager
-def _no_cudnn_attention() -> Iterator[None]:
-    """cuDNN builds a plan for each length of sequence, which takes far longer than a pass."""
-    enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    try:
-        torch.backends.cuda.enable_cudnn_sdp(False)
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(enabled)
+#: The fast path zeroes padded positions, so the output would depend on what requires grad.
+_no_attention_fast_path = reference_counted(
+    lambda: switched_off(mha.get_fastpath_enabled, mha.set_fastpath_enabled)
+)
+#: cuDNN builds a plan for each length of sequence, which takes far longer than a pass.
+_no_cudnn_attention = reference_counted(
+    lambda: switched_off(cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp)
+)

@@ -1,12 +1,20 @@
 """Listing a model's modules and tensors, faster than torch's generators do, and locking them."""
 
+import functools
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from operator import attrgetter
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .._runtime.errors import FastlinError
 from .._runtime.threads import claim, claimed
+
+TABLES = nn.Embedding, nn.EmbeddingBag
+_ATTENTION = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
+_PARAMETERS, _BUFFERS = attrgetter("_parameters"), attrgetter("_buffers")
 
 
 class _Identities(set[int]):
@@ -52,8 +60,37 @@ def _gather(module: nn.Module, found: dict[int, nn.Module]) -> None:
 
 def parameters_of(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
     """The modules' own parameters. A tied parameter is listed once for each that holds it."""
-    return [p for module in modules for p in module._parameters.values() if p is not None]
+    tables = filter(None, map(_PARAMETERS, modules))
+    return [p for table in tables for p in table.values() if p is not None]
 
 
 def buffers_of(modules: Iterable[nn.Module]) -> list[Tensor]:
-    return [t for module in modules for t in module._buffers.values() if t is not None]
+    tables = filter(None, map(_BUFFERS, modules))
+    return [t for table in tables for t in table.values() if t is not None]
+
+
+class Kinds(NamedTuple):
+    """The classes, among a model's modules, that need special care."""
+
+    #: Their `train` or `eval` may do more than set the flag.
+    own_modes: set[type]
+    #: Their state may be other than their parameters and persistent buffers.
+    saving_more: set[type]
+    scripted: set[type]
+    tables: set[type]
+    attention: set[type]
+
+
+def kinds_of(modules: Iterable[nn.Module]) -> Kinds:
+    return _kinds(frozenset(map(type, modules)))
+
+
+@functools.lru_cache(maxsize=64)
+def _kinds(classes: frozenset[type]) -> Kinds:
+    def overriding(*names: str) -> set[type]:
+        return {c for c in classes for n in names if getattr(c, n) is not getattr(nn.Module, n)}
+
+    bases = torch.jit.ScriptModule, TABLES, _ATTENTION
+    scripted, *others = ({c for c in classes if issubclass(c, base)} for base in bases)
+    saving_more = overriding("_save_to_state_dict", "get_extra_state") | scripted
+    return Kinds(overriding("train", "eval"), saving_more, scripted, *others)

@@ -4,8 +4,10 @@ import functools
 import random
 import weakref
 from collections.abc import Callable
+from itertools import compress
+from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +16,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._runtime.digest import digest
 from .fingerprint import own_state
-from .parts import locked_modules, modules_of
+from .parts import kinds_of, locked_modules, modules_of, parameters_of
 
 #: A tensor of up to `_WHOLE` entries is compared whole, and a larger one at `_PROBES` places.
 _WHOLE, _PROBES = 1024, 64
-_PLAIN, _STRIDED = (Tensor, nn.Parameter), torch.strided
+_HEADER = attrgetter("_version", "shape", "dtype"), Tensor.stride, Tensor.data_ptr
 
 #: Weak references to the watches that have remembered a state.
 _watches: set["weakref.ref[Watch]"] = set()
@@ -44,15 +46,6 @@ def _follow_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def _saves_more(kind: type[nn.Module]) -> bool:
-    """Whether such a module's state may be other than its parameters and persistent buffers."""
-    return (
-        kind._save_to_state_dict is not nn.Module._save_to_state_dict
-        or kind.get_extra_state is not nn.Module.get_extra_state
-        or issubclass(kind, torch.jit.ScriptModule)
-    )
-
-
 @functools.lru_cache(maxsize=1024)
 def _places(
     shape: tuple[int, ...], strides: tuple[int, ...], device: torch.device
@@ -67,16 +60,13 @@ def _places(
         return span, torch.tensor(places, device=device)
 
 
-@functools.lru_cache(maxsize=4096)
-def _reader(
-    address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
-) -> Callable[[], bytes]:
+def _reader(tensor: Tensor) -> Callable[[], bytes]:
     """A function that reads a CPU tensor's probed entries, ten times faster than torch can.
 
-    It keeps no memory alive, so its caller must hold a tensor that lies at `address`.
+    It keeps no memory alive, so its caller must hold the storage, at the same address.
     """
-    span, places = _places(shape, strides, torch.device("cpu"))
-    layout = {"data": (address, True), "shape": (span,), "typestr": f"=u{dtype.itemsize}"}
+    span, places = _places(tensor.shape, tensor.stride(), tensor.device)
+    layout = {"data": (tensor.data_ptr(), True), "shape": (span,), "typestr": f"u{tensor.itemsize}"}
     entries = np.asarray(SimpleNamespace(__array_interface__=layout))
     if places is None:
         return entries.tobytes
@@ -84,70 +74,93 @@ def _reader(
     return lambda: entries[index].tobytes()
 
 
-class _Marks(NamedTuple):
-    """What is compared in place of a state. It keeps none of the model's memory alive."""
-
-    #: For each tensor: its identity, its version, its storage, where it lies in that, and what
-    #: `_reader` gives.
-    headers: list[tuple[Any, ...]]
-    #: The bytes of the other tensors' probed entries, for each dtype and device.
-    probes: list[Tensor]
-    #: The digest of whatever has no version counter, if there is any.
-    rest: str | None
-
-    def same(self, other: "_Marks") -> bool:
-        alike = self.headers == other.headers and self.rest == other.rest
-        return alike and all(map(torch.equal, self.probes, other.probes))
-
-
-def _versions(model: nn.Module) -> _Marks:
-    """Marks that read no values."""
-    headers: list[tuple[Any, ...]] = []
-    for module in modules_of(model):
-        for t in module._parameters.values():
-            if t is not None:
-                place = t.data_ptr() if t.layout is _STRIDED else 0
-                headers.append((id(t), t._version, weakref.ref(t), place))
-        if module._buffers:
-            passing = getattr(module, "_non_persistent_buffers_set", ())
-            for name, buffer in module._buffers.items():
-                if buffer is not None and name not in passing:
-                    headers.append((id(buffer), buffer._version, weakref.ref(buffer), 0))
-    return _Marks(headers, [], None)
-
-
-def _marks(model: nn.Module) -> _Marks:
-    tensors: list[Tensor | None] = []
-    rest: list[object] = []
-    for module in locked_modules(model) or modules_of(model):
-        if _saves_more(type(module)):
-            rest += own_state(module)
-            continue
-        tensors += module._parameters.values()
-        if module._buffers:
-            passing = module._non_persistent_buffers_set
-            tensors += (t for name, t in module._buffers.items() if name not in passing)
-    headers, probes = [], dict[object, list[Tensor]]()
+def _probed(tensors: list[Tensor]) -> list[bytes]:
+    """The probed entries of any tensors, with one wait for each dtype and device."""
+    groups = dict[object, list[Tensor]]()
     for t in tensors:
-        if t is None or (type(t) not in _PLAIN and nn.parameter.is_lazy(t)):
-            continue
-        odd = type(t) not in _PLAIN or t.layout is not _STRIDED or t.is_quantized or t.is_nested
-        if odd or t.is_inference() or t.is_meta:
-            rest.append(t)
-            continue
-        data = t.data  # which holds its memory, whatever another thread does to `t`
-        address, shape, strides, dtype = data.data_ptr(), data.shape, data.stride(), data.dtype
-        if address and data.is_cpu and not dtype.is_complex:
-            read = _reader(address, shape, strides, dtype)()
-        else:
-            read, (span, places) = None, _places(shape, strides, data.device)
-            entries = data.as_strided((span,), (1,))
-            probed = entries if places is None else entries[places]
-            probes.setdefault((dtype, data.device), []).append(probed)
-        storage = weakref.ref(t.untyped_storage())  # another may come to have its address
-        headers.append((id(t), t._version, storage, address, shape, strides, dtype, read))
-    values = [torch.cat(parts).view(torch.uint8) for parts in probes.values()]
-    return _Marks(headers, values, digest(rest) if rest else None)
+        span, places = _places(t.shape, t.stride(), device := t.device)
+        entries = t.data.as_strided((span,), (1,))
+        probes = entries if places is None else entries[places]
+        groups.setdefault((t.dtype, device), []).append(probes)
+    return [torch.cat(parts).view(torch.uint8).cpu().numpy().tobytes() for parts in groups.values()]
+
+
+def _saved_buffers(modules: list[nn.Module]) -> list[Tensor]:
+    return [
+        buffer
+        for module in filter(attrgetter("_buffers"), modules)
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in getattr(module, "_non_persistent_buffers_set", ())
+    ]
+
+
+def _state(model: nn.Module) -> tuple[list[Tensor], list[object]]:
+    """The model's parameters and persistent buffers, and the state of modules that save more."""
+    modules, rest = locked_modules(model) or modules_of(model), []
+    if special := kinds_of(modules).saving_more:
+        rest = [value for m in modules if type(m) in special for value in own_state(m)]
+        modules = [m for m in modules if type(m) not in special]
+    return [*parameters_of(modules), *_saved_buffers(modules)], rest
+
+
+def _has_version(t: Tensor) -> bool:
+    plain = type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided
+    return plain and not (t.is_quantized or t.is_nested or t.is_meta or t.is_inference())
+
+
+class _Marks:
+    """What is compared in place of a model's state. It keeps none of the model's memory alive."""
+
+    def __init__(self, model: nn.Module) -> None:
+        tensors, rest = _state(model)
+        self.ids, self._types = list(map(id, tensors)), list(map(type, tensors))
+        self._versioned = list(map(_has_version, tensors))
+        self._digested = [not (_has_version(t) or nn.parameter.is_lazy(t)) for t in tensors]
+        self.digests = bool(rest) or any(self._digested)
+        plain = list(compress(tensors, self._versioned))
+        raw = [t.is_cpu and t.data_ptr() > 0 and not t.is_complex() for t in plain]
+        self._readers, self._others = list(map(_reader, compress(plain, raw))), [not r for r in raw]
+        self._storages = [weakref.ref(t.untyped_storage()) for t in plain]
+        self._headers = [list(map(read, plain)) for read in _HEADER]
+        self._values = self._read(tensors, plain, rest)
+
+    def _read(self, tensors: list[Tensor], plain: list[Tensor], rest: list[object]) -> object:
+        others, rest = (
+            list(compress(plain, self._others)),
+            [*compress(tensors, self._digested), *rest],
+        )
+        return [read() for read in self._readers], others and _probed(others), rest and digest(rest)
+
+    def match(self, model: nn.Module) -> bool:
+        tensors, rest = _state(model)
+        if list(map(id, tensors)) != self.ids or list(map(type, tensors)) != self._types:
+            return False
+        plain = list(compress(tensors, self._versioned))
+        try:
+            storages = list(map(Tensor.untyped_storage, plain))  # held while they are read
+            headers = [list(map(read, plain)) for read in _HEADER]
+        except RuntimeError:  # a sparse or inference tensor has come to have an old one's `id`
+            return False
+        same = headers == self._headers and list(map(weakref.ref, storages)) == self._storages
+        return same and self._read(tensors, plain, rest) == self._values
+
+
+class _Versions:
+    """Marks that read no values."""
+
+    digests = False
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = modules_of(model)
+        parameters = parameters_of(modules)
+        tensors = *parameters, *_saved_buffers(modules)
+        self.ids = list(map(id, tensors))
+        self.versions = [(weakref.ref(t), t._version) for t in tensors]
+        self._places = [t.data_ptr() for t in parameters if t.layout == torch.strided]
+
+    def match(self, model: nn.Module) -> bool:
+        now = _Versions(model)
+        return (now.ids, now.versions, now._places) == (self.ids, self.versions, self._places)
 
 
 class Watch:
@@ -159,8 +172,8 @@ class Watch:
 
     def __init__(self, probes: bool = True) -> None:
         """Without `probes` it reads no values at all, for a model that is fastlin's own."""
-        self._probes, self._look = probes, _marks if probes else _versions
-        self._marks: _Marks | None = None
+        self._probes = probes
+        self._marks: _Marks | _Versions | None = None
         #: The `id` of each tensor that is watched.
         self.tensors: frozenset[int] = frozenset()
 
@@ -171,22 +184,22 @@ class Watch:
     @property
     def digests(self) -> bool:
         """Whether some of the state has no version counter, and is read in full at each look."""
-        return (marks := self._marks) is not None and marks.rest is not None
+        return (marks := self._marks) is not None and marks.digests
 
     def remember(self, model: nn.Module) -> None:
         _follow_optimizers()
         _watches.add(weakref.ref(self, _watches.discard))
-        marks = self._look(model)
-        self.tensors, self._marks = frozenset(header[0] for header in marks.headers), marks
+        marks = _Marks(model) if self._probes else _Versions(model)
+        self.tensors, self._marks = frozenset(marks.ids), marks
 
     def forget(self) -> None:
         self._marks = None
 
     def tensors_unchanged(self) -> bool:
         """Compare versions alone, for when torch has put stand-ins in the tensors' places."""
-        if (marks := self._marks) is None:
+        if not isinstance(marks := self._marks, _Versions):
             return False
-        held = ((reference(), version) for _, version, reference, _ in marks.headers)
+        held = ((reference(), version) for reference, version in marks.versions)
         return all(t is not None and t._version == version for t, version in held)
 
     def unchanged(self, model: nn.Module) -> bool:
@@ -196,7 +209,7 @@ class Watch:
             for watch in filter(None, (reference() for reference in _watches.copy())):
                 if watch._probes:
                     watch.forget()
-        if (marks := self._marks) is not None and marks.same(self._look(model)):
+        if (marks := self._marks) is not None and marks.match(model):
             return True
         self.forget()
         return False
