@@ -3,7 +3,7 @@
 from ._api.fit import fit
 from ._api.linearization import Linearization, linearize
 from ._api.posterior import Posterior, load
-from ._api.prediction import Prediction
+from ._predict import Prediction
 from ._runtime.errors import FastlinError
 from ._solvers import SGD, Exact, Projection, Sketch
 

@@ -58,9 +58,9 @@ def _rank(rank: int, size: int, case: Case, folder: Path) -> None:
     dist.barrier()
     figures = {
         "seconds": time.perf_counter() - began,
-        "state_bytes": 2 * posterior._form.offsets.nbytes,
+        "state_bytes": 2 * posterior._predictor.form.distribution.offsets.nbytes,
         "peak_memory": posterior.report.peak_memory,
-        "split": posterior._form.shard.split,
+        "split": posterior._predictor.form.shard.split,
     }
     prediction = posterior.predict(x[:2])
     if rank == size - 1:  # which has the most samples

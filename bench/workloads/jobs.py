@@ -135,7 +135,7 @@ class Fastlin(Side):
             self._posterior = fit_case(
                 case, self.model, case.shrunk().batches(self.model)[:1], solver
             )
-            fill_normal(self._posterior._form.offsets, SEED, case.prior_std)
+            fill_normal(self._posterior._predictor.form.distribution.offsets, SEED, case.prior_std)
 
     def run(self, size: int) -> None:
         batches, epochs = self._data(size)
@@ -149,7 +149,7 @@ class Fastlin(Side):
         return super().take_result()
 
     def take_offsets(self) -> Subsample:
-        offsets, self._posterior = self._posterior._form.offsets, None
+        offsets, self._posterior = self._posterior._predictor.form.distribution.offsets, None
         found, start = {}, 0
         for name, p in self.sampled.named_parameters():
             found[name] = offsets[:, start + compared_columns(p.numel())].cpu().numpy()

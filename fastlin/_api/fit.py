@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from .._data import Batches, Conventions, check_ahead, column_names
 from .._forms import Form
-from .._likelihood import OutputScales, Task, TaskLikelihood, given_noise, likelihood_of, rms
-from .._model import Params, Readout, Selector, device_of, fingerprint, is_fingerprint, locked
+from .._likelihood import OutputScales, Tally, Task, TaskLikelihood, given_noise, likelihood_of, rms
+from .._model import Params, Readout, Selector, device_of, fingerprint, locked
 from .._operators import DatasetJacobian
 from .._planner import Linearizer
+from .._predict import Binding, BoundModel, Predictor
 from .._runtime.arguments import integer, real
 from .._runtime.errors import FastlinError
 from .._runtime.files import PathLike
@@ -23,24 +24,23 @@ from .._runtime.log import listed
 from .._runtime.memory import watch_peak
 from .._runtime.ranks import Ranks, Shard
 from .._solvers import SGD, Auto, Checkpoint, Driver, Prior, Projection, Report, Solver
+from .._solvers.accumulator import Settings
 from .._solvers.scales import head_moments
-from .._solvers.update import Settings
-from . import regression
-from .files import Header
+from .._tuning import default_params, with_estimates
+from .files import Record
 from .posterior import Posterior
 from .updating import History
+from .upgrade import upgrade
 
 
 class Fitted(NamedTuple):
-    """A solve's result, and what `_found` gives."""
+    """A solve's result. The `likelihood` has what the data showed, and `examples` their hashes."""
 
     linearizer: Linearizer
     form: Form
-    report: Report
-    class_axis: int | None
-    output_kind: str
-    scales: OutputScales
+    likelihood: TaskLikelihood
     examples: Tensor | None
+    report: Report
 
 
 def fit(
@@ -124,17 +124,19 @@ def fit(
     samples, seed = integer("samples", samples), integer("seed", seed, 0, 2**64)
     prior_std = None if prior_std is None else real("prior_std", prior_std)
     readout = Readout(output, noise_std if callable(noise_std) else None)
-    noise, likelihood.scales = _noise(noise_std)
+    noise, scales = _noise(noise_std)
     prior = Prior(prior_std, noise, seed)
     if solver is not None and not isinstance(solver, Solver):
         raise FastlinError(f"solver must be a solver such as fastlin.Sketch(), not {solver!r}.")
-    if class_axis is not None:
-        likelihood.class_axis = integer("class_axis", class_axis, -64)
+    class_axis = None if class_axis is None else integer("class_axis", class_axis, -64)
     with locked(model):
         device = device_of(model)
         ranks, peak = Ranks(group, device), watch_peak(device)
-        likelihood.conventions = Conventions.of(model, output)
-        batches = Batches(data, batch_size, conventions=likelihood.conventions)
+        conventions = Conventions.of(model, output)
+        likelihood = replace(
+            likelihood, class_axis=class_axis, scales=scales, conventions=conventions
+        )
+        batches = Batches(data, batch_size, conventions=conventions)
         batches.share(ranks)
         ranks.run_each(lambda: check_ahead(batches, targets=likelihood.has_targets))
 
@@ -154,13 +156,13 @@ def fit(
         job |= readout.describe()
         job |= {"solver": solver and type(solver).__name__} | (vars(solver) if solver else {})
         ranks.assert_same(job | {"checkpoint": checkpoint is None})
-        same = partial(is_fingerprint, model)
-        saving = None if checkpoint is None else Checkpoint(checkpoint, job, same, batches, ranks)
+        update = partial(upgrade, model=model)
+        saving = None if checkpoint is None else Checkpoint(checkpoint, job, update, batches, ranks)
         if ranks.size > 1:
             ranks.assert_same({"data": batches.identity()})
-        likelihood.settle_ignored(batches)
+        likelihood = likelihood.for_labels(batches)
         if saving and saving.format_1:  # it goes on with the rows and the scales it began with
-            likelihood.ignores, likelihood.conventions = False, Conventions()
+            likelihood = replace(likelihood, ignores=False, conventions=Conventions())
             linearizer.unties = False
         elif not isinstance(solver, SGD | Projection):  # whose steps depend on the batches
             # A checkpoint must meet the same batches, however much memory is free then.
@@ -170,10 +172,9 @@ def fit(
         )
 
         def solve(linearizer: Linearizer, likelihood: TaskLikelihood) -> Fitted:
-            likelihood.begin(batches)
-            shard = Shard(ranks, samples)
+            tally, shard = Tally(likelihood, batches), Shard(ranks, samples)
             with DatasetJacobian(
-                linearizer, batches, likelihood, shard=shard, progress=progress
+                linearizer, batches, likelihood, tally=tally, shard=shard, progress=progress
             ) as J:
                 run = (solver or Auto())._start(J, prior, linearizer.workload(samples, 2), saving)
                 form = (driver := Driver(run, J, saving)).solve()
@@ -186,19 +187,26 @@ def fit(
                 step_seconds=tuple(driver.step_seconds),
                 peak_memory=peak(),
             )
-            return Fitted(linearizer, form, report, *_found(J))
+            return Fitted(linearizer, form, _as_found(J), tally.labels.keys(), report)
 
         def attempt(linearizer: Linearizer, must_estimate: bool = False) -> Fitted:
-            own = replace(likelihood)
+            own, failure = likelihood, ""
             if estimates:
-                regression.estimate_scales(own, linearizer, batches, prior, readout, progress)
-            if own.failure and must_estimate:
-                raise FastlinError(own.failure)
-            return linearizer.run(partial(solve, linearizer, own), batches)
+                own, failure = with_estimates(own, linearizer, batches, prior, readout, progress)
+            if failure and must_estimate:
+                raise FastlinError(failure)
+            fitted = linearizer.run(partial(solve, linearizer, own), batches)
+            if failure and prior.noise_std is None:
+                linearizer.log.warn(
+                    "noise_std is only the training residual, which is too small if the network "
+                    "overfits, so call calibrate or pass noise_std. The whole network gave no "
+                    f"estimate. {failure}"
+                )
+            return fitted
 
         fitted, fault = None, None
         if estimates and params is None:
-            trained, why = regression.default_params(model, batches)
+            trained, why = default_params(model, batches)
             if trained and (batches.repeatable or not isinstance(solver, Projection)):
                 whole = bound(trained)
                 whole.adapter.warns_of_hidden = False
@@ -211,7 +219,7 @@ def fit(
                     fault = error
             elif not trained:
                 linearizer.log.add("Choice", why)
-        linearizer, form, report, axis, kind, scales, examples = fitted or attempt(linearizer)
+        linearizer, form, found, examples, report = fitted or attempt(linearizer)
         if fault is not None:
             linearizer.log.warn(
                 f"only the last layer is used, as the whole network failed. {fault}"
@@ -219,20 +227,16 @@ def fit(
 
     names = linearizer.columns.names
     explanation = (
-        f"{'Samples':<12}{samples} of {form.n_params:,} parameters ({listed(names)}), "
+        f"{'Samples':<12}{samples} of {form.subspace.n_params:,} parameters ({listed(names)}), "
         f"{dtype_name} on {device}\n{linearizer.explain()}"
     )
-    header = Header(task, axis, names, weights, dtype_name, batches.typical_size(), explanation)
-    header = header._replace(
-        output_kind=kind,
-        readout=readout.describe(),
-        head_only=linearizer.head_only,
-        columns=column_names(data),
-        examples=examples,
-        settings=Settings.of(solver, prior, likelihood.ignores)._asdict(),
-        history=History(batches.count or 0)._asdict(),
-    )
-    return Posterior(model, form, scales, header, report, readout, memory, progress)
+    size, columns = batches.typical_size(), column_names(data)
+    binding = Binding(names, weights, dtype_name, linearizer.head_only, size, columns)
+    bound_model = BoundModel(model, binding, readout, ranks, memory, progress)
+    settings, history = Settings.of(solver, prior, found.ignores), History(batches.count or 0)
+    record = Record(explanation, "", settings._asdict(), history._asdict(), examples)
+    found = replace(found, conventions=conventions, ignores=True, estimate=None)
+    return Posterior(Predictor(bound_model, form, found), record, report)
 
 
 def _noise(noise_std: Any) -> tuple[float | None, OutputScales]:
@@ -249,21 +253,12 @@ def _noise(noise_std: Any) -> tuple[float | None, OutputScales]:
     return rms(noise), OutputScales(noise=noise / rms(noise), given=True)
 
 
-def _found(
-    J: DatasetJacobian[TaskLikelihood],
-) -> tuple[int | None, str, OutputScales, Tensor | None]:
-    """What the fit has shown: the outputs' class axis, kind and scales; and its examples."""
+def _as_found(J: DatasetJacobian[TaskLikelihood]) -> TaskLikelihood:
+    """The likelihood, with what the fit has shown of the outputs' class axis, kind and scales."""
     likelihood, scales, kind = J.likelihood, J.likelihood.scales, "logits"
     axis = likelihood.axis_of(J.output_shape, J.batches.head(1)[0].labels, J.output_info)
-    if likelihood.head_sums:
+    if J.tally.head_sums:
         scales = replace(scales, head=head_moments(J)[0] ** 0.5)
-    if not likelihood.has_targets:
-        seen = J.shard.ranks.all_gather_object(likelihood.range.possible)
-        if (kind := next((k for k in seen[0] if all(k in own for own in seen)), kind)) != "logits":
-            J.log.add("Outputs", f"they are {kind}, and their means and variances are of those")
-    return (
-        axis,
-        kind,
-        scales,
-        None if likelihood.statistics is None else likelihood.statistics.keys(),
-    )
+    if not likelihood.has_targets and (kind := J.tally.range.kind(J.shard.ranks)) != "logits":
+        J.log.add("Outputs", f"they are {kind}, and their means and variances are of those")
+    return replace(likelihood, class_axis=axis, scales=scales, output_kind=kind)

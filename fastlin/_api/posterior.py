@@ -1,42 +1,21 @@
 """A fitted posterior: predicting with it, calibrating it, saving it and loading it."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeVar, get_args
+from typing import Any
 
 import torch
 from torch import nn
 
-from .._data import Batch, Batches, Conventions, check_ahead, check_columns
-from .._forms import Form, Moments
-from .._likelihood import (
-    Likelihood,
-    OutputRange,
-    OutputScales,
-    TaskLikelihood,
-    check_unused_labels,
-    likelihood_of,
-)
-from .._model import Columns, Readout, Selector, check_fingerprint, device_of, fingerprint, locked
-from .._operators import DatasetJacobian
-from .._planner import Linearizer, Workload
-from .._runtime.arguments import one_of
-from .._runtime.errors import FastlinError, warn
+from .._model import Selector, locked
+from .._predict import Prediction, Predictor
+from .._runtime.errors import FastlinError
 from .._runtime.files import PathLike, check_type
-from .._runtime.ranks import Ranks
+from .._serving import module_of
 from .._solvers import Report
-from . import calibration, files, updating
-from .calibration import Metric
-from .collector import Collector
-from .files import Header
-from .input_gradients import attach
-from .prediction import Prediction
-from .quick import QuickPath
-from .serving import module_of
-
-R = TypeVar("R")
+from .._tuning import Metric, calibrate
+from . import files, updating
+from .files import Record
 
 
 class Posterior:
@@ -55,29 +34,13 @@ class Posterior:
         report: Figures from the fit.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        form: Form,
-        scales: OutputScales,
-        header: Header,
-        report: Report,
-        readout: Readout,
-        memory: float | str | None = None,
-        progress: bool = True,
-    ) -> None:
-        self.report, self._model, self._form, self._header = report, model, form, header
-        self._scales, self._readout = scales, readout
-        self._conventions = Conventions.of(model, readout.output)
-        self._memory, self._progress = memory, progress
-        self._linearizer: Linearizer | None = None
-        #: The form that was last moved to the model's device, and that device.
-        self._placed: tuple[Form, torch.device] | None = None
-        self._quick: QuickPath | None = None
+    def __init__(self, predictor: Predictor, record: Record, report: Report) -> None:
+        self._predictor, self._record, self.report = predictor, record, report
 
     def __repr__(self) -> str:
-        size = f"{self._form.shard.samples} samples of {self._form.n_params:,} parameters"
-        return f"Posterior({self._header.task}, {size})"
+        form, task = self._predictor.form, self._predictor.likelihood.task
+        size = f"{form.shard.samples} samples of {form.subspace.n_params:,} parameters"
+        return f"Posterior({task}, {size})"
 
     @property
     def prior_std(self) -> float:
@@ -85,20 +48,12 @@ class Posterior:
 
         Where each output has its own, this is their root mean square. So is `noise_std`.
         """
-        return self._form.scales.prior_std * self._scales.mean_gain
+        return self._predictor.form.scales.prior_std * self._predictor.likelihood.scales.mean_gain
 
     @property
     def noise_std(self) -> float:
         """The noise's standard deviation: as given or chosen, and then as calibrated."""
-        return self._form.scales.noise_std * self._scales.mean_noise
-
-    def _likelihood(self) -> TaskLikelihood:
-        """A new one, for the data of one call."""
-        likelihood = likelihood_of(self._header.task, self._header.class_axis)
-        likelihood.scales, likelihood.conventions = self._scales, self._conventions
-        if (kind := self._header.output_kind) is not None:
-            likelihood.range = OutputRange.known(kind)
-        return likelihood
+        return self._predictor.form.scales.noise_std * self._predictor.likelihood.scales.mean_noise
 
     def predict(
         self, inputs: Any, *, batch_size: int | None = None, keep_samples: bool | None = None
@@ -109,71 +64,21 @@ class Posterior:
         respect to them, `covariance` included. That runs the model again through plain autograd,
         and is refused for a model with a custom `autograd.Function`.
 
-        After `Sketch`, a variance is free of sampling error if the parameters are a last linear
-        layer with nothing after it, or if an example has at most 32 logits or 256 regression
-        outputs. With more logits, as (N, C), that holds for the 8 largest. With many positions, as
-        in text or segmentation, it holds for all if that is little work, and otherwise for none.
-        Where examples depend on each other, it takes at most 512 backward passes, or little work,
-        for a batch. The other variances come from the samples, and `explain` then says so.
-
-        It is quickest for one tensor or array, no longer than a batch, through a last `nn.Linear`
-        of up to 512 features.
+        After `Exact`, a variance has no sampling error. After `Sketch` that also holds for a last
+        linear layer, and for up to 32 logits or 256 regression outputs an example. Past that, some
+        variances come from the samples, and `explain` says so.
 
         Args:
             inputs: In any form that `fit` takes for its data. Labels are not used.
-            batch_size: For tensors, arrays or a Dataset. Left out, it is the fit's; but tensors go
-                through in one piece if a trial shows that splitting them would change the output.
+            batch_size: For tensors, arrays or a Dataset. Left out, it is chosen from the model and
+                `memory`, and is at least the fit's. Tensors go through in one piece if a trial
+                shows that splitting them would change the output.
             keep_samples: If False, each batch is reduced to its summaries as it goes by, and the
-                result has no `samples` or `covariance`. Left out, that happens past 1 GB of
-                samples, or half of `memory`. The exact covariance is kept with the samples up to
-                8,192 outputs and 128 MB, or if True up to 32,768 outputs.
+                result has no `samples` or `covariance`. Left out, that may happen past 1 GB of
+                samples, or half of `memory`. The exact covariance is kept for at least 8,192
+                outputs that take up to 128 MB, or if True for 32,768 outputs.
         """
-        if keep_samples not in (None, True, False):
-            raise FastlinError(f"keep_samples must be True, False or None, not {keep_samples!r}.")
-        if torch._C._are_functorch_transforms_active():
-            raise FastlinError(
-                "torch.func cannot transform predict. Use autograd, or a last layer's module()."
-            )
-        with locked(self._model):
-            linearizer, form, watching = self._bound(), self._form, torch.is_grad_enabled()
-            likelihood, lone = self._likelihood(), None
-            if batch_size is None and keep_samples is None:
-                lone = self._quick_path().lone_batch(inputs, watching)
-            if lone is not None and (known := self._quick_path().predicted(lone, linearizer)):
-                return Prediction(known, form, likelihood)
-            batches = self._batches(inputs, batch_size)
-            attaching = watching and batches.whole is not None and _require_grad(batches.whole)
-            if attaching and form.shard.ranks.size > 1:
-                raise FastlinError(
-                    "A prediction over several ranks cannot be differentiated. Detach the inputs, "
-                    "or load the posterior without a group."
-                )
-
-            def collect(J: DatasetJacobian[Likelihood], workload: Workload) -> Moments:
-                keep = attaching or keep_samples
-                collector = Collector(form, likelihood, keep, batches.count, workload.budget)
-                for block in J.blocks(workload, title="predicting"):
-                    batch, jacobian = block.batch, block.jacobian
-                    assert batch is not None
-                    check_unused_labels(batch, jacobian.output)
-                    if lone is not None and (quick := self._quick_path().moments(jacobian)):
-                        return quick
-                    if watching and not attaching and batch.number == 0 and _require_grad(batch):
-                        warn(
-                            "these batches require grad, but a prediction can be differentiated "
-                            "only with respect to tensors that are passed whole."
-                        )
-                    collector.add(jacobian, likelihood.real(batch, jacobian))
-                    del block, jacobian
-                return collector.joined()
-
-            moments = self._over(batches, batch_size is None, collect)
-            if moments.sampled is not None:
-                remark = "some are from the samples, since a row for each output costs too much"
-                linearizer.log.add("Variances", remark)
-        if attaching:
-            moments = attach(moments, batches, linearizer, self._header.fingerprint, form)
-        return Prediction(moments, form, likelihood)
+        return self._predictor.predict(inputs, batch_size, keep_samples)
 
     def calibrate(
         self, data: Any, metric: Metric = "nll", *, batch_size: int | None = None
@@ -200,18 +105,10 @@ class Posterior:
                 expected calibration error, of intervals or of the top class's probability.
             batch_size: As for `predict`.
         """
-        if self._form.shard.samples < 2 and not self._form.exact:
-            raise FastlinError("One sample has no spread. Fit with samples=2 or more.")
-        one_of("metric", metric, get_args(Metric))
-        with locked(self._model):
-            self._bound()
-            batches = self._batches(data, batch_size)
-            check_ahead(batches, targets=True)
-            tune = partial(
-                calibration.calibrate, self._form, self._likelihood(), self._header.examples, metric
-            )
-            self._form, self._scales, words = self._over(batches, batch_size is None, tune)
-            self._header = self._header._replace(calibration=words)
+        with locked(self._predictor.bound.model):
+            record = self._record
+            predictor, words = calibrate(self._predictor, data, batch_size, metric, record.examples)
+            vars(self).update(_predictor=predictor, _record=record._replace(calibration=words))
         return self
 
     def update(self, data: Any, *, batch_size: int | None = None) -> "Posterior":
@@ -238,8 +135,13 @@ class Posterior:
             data: The new data alone, in any form that `fit` takes.
             batch_size: For tensors, arrays or a Dataset. Left out, it is the fit's.
         """
-        with locked(self._model):
-            updating.update(self, data, batch_size)
+        with locked(self._predictor.bound.model):
+            predictor, record, residual = updating.update(
+                self._predictor, self._record, data, batch_size
+            )
+            report = replace(self.report, residuals=(residual,))
+            # In one step, which Ctrl-C cannot divide.
+            vars(self).update(_predictor=predictor, _record=record, report=report)
         return self
 
     def module(self) -> nn.Module:
@@ -262,34 +164,14 @@ class Posterior:
         `load_state_dict`, then calling, moving or exporting it is an error. Edits through `.data`,
         or after compiling, go unnoticed.
         """
-        if self._form.shard.ranks.size > 1:
-            raise FastlinError(
-                "A posterior over several ranks has no module. Save it, and load it with no group."
-            )
-        if self._form.shard.samples < 2 and not self._form.exact:
-            raise FastlinError("One sample has no spread. Fit with samples=2 or more.")
-        with locked(self._model):
-            linearizer = self._bound()
-            check_fingerprint(self._model, self._header.fingerprint)  # it is copied whole anyway
-            return module_of(self, linearizer)
-
-    def _on(self, model: Any) -> "Posterior":
-        """The same posterior for a copy of the model, in any dtype; or for None, with no model."""
-        other = copy.copy(self)
-        other._model, other._memory, other._progress = model, None, False
-        other._linearizer = other._quick = None
-        if model is not None:
-            other._header = self._header._replace(fingerprint=fingerprint(model))
-        return other
+        return module_of(self._predictor)
 
     def explain(self) -> str:
         """Which schedules, solver and kernels ran, and why: for the fit, and for any prediction."""
-        text = self._header.explanation
-        if self._header.calibration:
-            text += f"\n{'Calibrated':<12}{self._header.calibration}"
-        if self._linearizer is None:
-            return text
-        return f"{text}\n\nIn prediction\n{self._linearizer.explain()}"
+        text, since = self._record.explanation, self._predictor.bound.explain()
+        if self._record.calibration:
+            text += f"\n{'Calibrated':<12}{self._record.calibration}"
+        return f"{text}\n\nIn prediction\n{since}" if since else text
 
     def save(self, path: PathLike) -> None:
         """Write the posterior, without the model, to a safetensors file that `load` reads.
@@ -297,83 +179,16 @@ class Posterior:
         Over several ranks, the first gathers the samples in main memory, or in a temporary file if
         memory is short, and writes the one file.
         """
-        with locked(self._model):
-            held = self._form, self._scales, self._header
-        files.save(path, *held, self.report)
-
-    def _quick_path(self) -> QuickPath:
-        """The one for the present form, once the posterior is `_bound`."""
-        assert self._linearizer is not None
-        if self._quick is None or self._quick.form is not self._form:
-            budget = self._linearizer.workload(1, 1).budget
-            self._quick = QuickPath(self._form, self._header, self._conventions, budget)
-        return self._quick
-
-    def _batches(self, data: Any, batch_size: int | None) -> Batches:
-        check_columns(data, self._header.columns or [])
-        batches = Batches(data, batch_size, self._header.batch_size, conventions=self._conventions)
-        linearizer = self._linearizer or self._bound()
-        batches.limit_logits(linearizer.adapter.device, linearizer.workload(1, 1).budget)
-        return batches
-
-    def _bound(self) -> Linearizer:
-        """The linearizer for the model as it is now, with the form moved to its device."""
-        model, header, ranks = self._model, self._header, self._form.shard.ranks
-        if self._linearizer is not None:
-            if ranks.size > 1 or not self._linearizer.is_untouched(header.fingerprint):
-                self._linearizer.refresh(header.fingerprint)
-        else:
-            weights, _ = ranks.run_each(lambda: check_fingerprint(model, header.fingerprint))
-            self._header = header._replace(fingerprint=weights)
-            if (columns := Columns(model, header.parameters)).names != header.parameters:
-                raise FastlinError(
-                    "The model does not have the parameters that this posterior was fitted for, "
-                    f"such as {header.parameters[0]!r}. Pass the model itself, not a wrapper or a "
-                    "part of it."
-                )
-            dtype = getattr(torch, header.dtype)
-            self._linearizer = Linearizer(model, columns, dtype, self._memory, ranks, self._readout)
-            self._linearizer.head_only = header.head_only
-            self._linearizer.trust(weights)
-        form, device = self._form, self._linearizer.adapter.device
-        if self._placed is None or self._placed[0] is not form or self._placed[1] != device:
-            with torch.inference_mode(False):
-                self._form = form.to(device)
-            self._placed = self._form, device
-        return self._linearizer
-
-    def _over(
-        self,
-        batches: Batches,
-        may_keep_whole: bool,
-        use: Callable[[DatasetJacobian[Likelihood], Workload], R],
-    ) -> R:
-        """Run `use` on the Jacobian of `batches`, for its result."""
-        linearizer, form, shard = self._linearizer, self._form, self._form.shard
-        assert linearizer is not None
-        batches.spare_global_generator()
-        batches.share(ranks := shard.ranks)
-        if ranks.size > 1:
-            ranks.assert_same({"data": batches.identity(), "batch size": may_keep_whole})
-        workload = form.planned(linearizer.workload(1, 1))
-        if shard.by_columns:  # half of the budget is for the rows that arrive
-            workload = replace(workload, purpose="rows", budget=workload.budget // 2)
-
-        def work() -> R:
-            if may_keep_whole and batches.whole and (batches.count or 0) > 1:
-                if not all(
-                    ranks.all_gather_object(linearizer.adapter.splits(batches.whole.inputs))
-                ):
-                    batches.keep_whole()
-            progress = self._progress and batches.count != 1
-            J = DatasetJacobian(linearizer, batches, Likelihood(), shard=shard, progress=progress)
-            return use(J, workload)
-
-        return linearizer.run(work, batches)
+        with locked(self._predictor.bound.model):
+            held = self._predictor, self._record, self.report
+        files.save(path, *held)
 
 
-def _require_grad(batch: Batch) -> bool:
-    return any(tensor.requires_grad for tensor in batch.inputs.tensors())
+def predictor_of(posterior: Posterior) -> Predictor:
+    """Return what `posterior` predicts with at present. It is the integrations' only way in."""
+    if not isinstance(posterior, Posterior):
+        raise FastlinError(f"Pass what fastlin.fit returned, not a {type(posterior).__name__}.")
+    return posterior._predictor
 
 
 def load(
@@ -392,9 +207,6 @@ def load(
     """
     check_type(path)
     with locked(model):
-        device = device_of(model)
-        form, scales, header, report = files.load(path, device, Ranks(group, device))
-        readout = Readout.described(header.readout or {}, output, noise_std)
-        posterior = Posterior(model, form, scales, header, report, readout)
-        posterior._bound()
-    return posterior
+        predictor, record, report = files.load(path, model, output, noise_std, group)
+        predictor.bind()
+    return Posterior(predictor, record, report)

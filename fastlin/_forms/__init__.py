@@ -1,7 +1,10 @@
-"""What a posterior holds: a file for each form."""
+"""What a posterior holds: a subspace of the weights, and a distribution over it."""
 
-from .form import Factor, Form, Moments, Scales
-from .low_rank import LowRank, Spectrum
-from .samples import Samples
-from .sketched import Resolution, RightHandSides, Sketched
-from .wide_head import WideHead
+from .decomposition import Decomposition
+from .distribution import Distribution, Factor, Scales
+from .empirical import Empirical
+from .form import Form
+from .resolution import Resolution
+from .spectral import Spectral
+from .spectrum import Spectrum
+from .subspace import Full, Hashed, LastLayer, Projected, Subspace

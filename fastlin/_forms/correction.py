@@ -16,8 +16,8 @@ from scipy.special import ellipj, ellipkm1
 from torch import Tensor
 
 from .. import _kernels as kernels
+from .._runtime.files import Tensors
 from .._runtime.scratch import at_once
-from .form import Tensors
 
 #: The most that the new rows' variance may be over the ridge, and the most that J'J may be.
 _SURPRISE, _CONDITION = 1e10, 2.0**48

@@ -4,6 +4,7 @@ from .hessian import Matrices, OutputHessian, SoftmaxHessian, check_loss, labels
 from .link import Link, probit
 from .output_range import OutputRange, require_logits
 from .output_scales import OutputScales, fits, given_noise, relative_scales, rms, scale_shape
+from .tally import Tally
 from .tasks import (
     Estimate,
     Gaussian,

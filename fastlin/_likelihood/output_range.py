@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .._jacobian import Ending
 from .._runtime.errors import FastlinError
+from .._runtime.ranks import Ranks
 
 #: Allowances for rounding, or for a small constant that was added: in an entry, and in a sum.
 _ENTRY, _SUM = 0.01, 0.02
@@ -20,18 +21,11 @@ class OutputRange:
     """What a classifier's outputs could be, besides logits, by all that have been seen."""
 
     def __init__(self) -> None:
-        self.possible, self._settled = [_PROBABILITIES, _LOGS], False
-
-    @classmethod
-    def known(cls, kind: str) -> "OutputRange":
-        """One that a fit has settled."""
-        known = cls()
-        known.possible, known._settled = [kind], True
-        return known
+        self.possible = [_PROBABILITIES, _LOGS]
 
     def add(self, output: Tensor, ending: Ending) -> None:
         """Logits too may lie within a range, so that counts only after a suitable `ending`."""
-        if self._settled or not self.possible:
+        if not self.possible:
             return
         low, high = torch.stack(output.aminmax()).tolist()
         bounded = -_ENTRY <= low and high <= 1 + _ENTRY
@@ -42,9 +36,10 @@ class OutputRange:
         }
         self.possible = [kind for kind in self.possible if holds[kind]]
 
-    @property
-    def kind(self) -> str:
-        return self.possible[0] if self.possible else "logits"
+    def kind(self, ranks: Ranks) -> str:
+        """Return what they are, by the outputs that all the `ranks` have seen."""
+        seen = ranks.all_gather_object(self.possible)
+        return next((kind for kind in seen[0] if all(kind in own for own in seen)), "logits")
 
 
 def require_logits(kind: str, softmax: bool) -> None:

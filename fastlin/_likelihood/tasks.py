@@ -6,21 +6,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._data import Batch, Batches, Conventions, check_targets
 from .._jacobian import Jacobian, OutputInfo
 from .._jacobian.features import Features
 from .._runtime.arguments import one_of
-from .._runtime.capture import capturing
 from .._runtime.errors import FastlinError
 from . import unobserved
 from .hessian import LossHessian, OutputHessian
 from .link import Link
-from .output_range import OutputRange, require_logits
+from .output_range import require_logits
 from .output_scales import OutputScales
-from .statistics import LabelStatistics
 
 Task = Literal["regression", "classification", "multilabel"]
 
@@ -42,6 +39,8 @@ class Weights(NamedTuple):
     observed: Tensor | None
     #: What J D should come to, times the factors: (M,).
     target: Tensor | None
+    #: The noise that a variance head gave each output, if there is one.
+    noise: Tensor | None = None
 
 
 class Likelihood:
@@ -49,11 +48,8 @@ class Likelihood:
 
     #: Whether `target` or `hessian` reads the output's values, which must then not be rounded.
     reads_output = True
-    #: Whether a replayed step, of which only `tally` hears, leaves it as an eager one would.
+    #: Whether a step may be replayed, in which case none of these methods is called.
     replayable = True
-
-    def begin(self, batches: Batches) -> None:
-        """Forget whatever has been counted, before a first pass over `batches`."""
 
     def read(self, batch: Batch) -> Batch:
         """`batch` with its unobserved labels masked, while it is still on the host."""
@@ -69,9 +65,6 @@ class Likelihood:
 
     def weighted(self, batch: Batch, jacobian: Jacobian) -> Weights:
         return Weights(None, None, self.target(batch, jacobian.output))
-
-    def tally(self, batch: Batch, output: Tensor, info: OutputInfo, weights: Weights) -> None:
-        """Count a batch whose `weights` have been found, by `weighted` or by a replay of it."""
 
     def hessian(self, batch: Batch, output: Tensor) -> OutputHessian | None:
         """The W of the Gauss-Newton matrix J'W J, or None for the identity."""
@@ -110,7 +103,7 @@ class Estimate(NamedTuple):
     left_out: float = 0.0
 
 
-@dataclass
+@dataclass(frozen=True)
 class TaskLikelihood(Likelihood, ABC):
     """The likelihood of one of `fit`'s tasks. It also has the link, and the default scales."""
 
@@ -121,27 +114,19 @@ class TaskLikelihood(Likelihood, ABC):
     #: The output's class axis as it was given or found, for shapes that do not show it.
     class_axis: int | None = None
     scales: OutputScales = field(default_factory=OutputScales)
-    #: A regression's estimate of its scales, or why it has none.
+    #: A regression's estimate of its scales, if it has one.
     estimate: Estimate | None = None
-    failure: str = ""
     conventions: Conventions = field(default_factory=Conventions)
     #: Whether a label of -100 marks a missing one.
     ignores: bool = True
     #: The mask that says which of a graph's nodes count, if it has one.
     split: str = "train_mask"
-    #: While a regression is fitted: its labels and residuals, as far as they have been read.
-    statistics: LabelStatistics | None = None
-    #: Whether a classifier's outputs are logits, as far as they have been seen.
-    range: OutputRange = field(default_factory=OutputRange)
-    #: For each batch under a variance head: its observed outputs, and the sums of their noise's
-    #: square and of the inverse of that.
-    head_sums: dict[int, Tensor] = field(default_factory=dict)
+    #: Whether a classifier's outputs are logits, as `OutputRange` has it, if that is known.
+    output_kind: str | None = None
 
-    def begin(self, batches: Batches) -> None:
-        self.head_sums = {}
-
-    def settle_ignored(self, batches: Batches) -> None:
-        """Decide what a label of -100 means in `batches`."""
+    def for_labels(self, batches: Batches) -> "TaskLikelihood":
+        """Return it with what a label of -100 means in `batches` decided."""
+        return self
 
     def read(self, batch: Batch) -> Batch:
         return unobserved.marked(batch, self.ignores, self.split)
@@ -186,31 +171,23 @@ class TaskLikelihood(Likelihood, ABC):
             weights = (1 if weights is None else weights) / noise
             if jacobian.noise is not None:
                 check_noise(noise, batch.number)
-                squares = (noise * (weights > 0)).square().sum(), weights.square().sum()
-                self.head_sums[batch.number] = torch.stack((weights.count_nonzero(), *squares))
         seen = None if seen is None else seen.expand_as(output)
         if target is not None and weights is not None:
             target = (target.view_as(output) * weights).flatten()
-        if not capturing.get():
-            self.tally(batch, output, jacobian.info, Weights(weights, seen, target))
-        return Weights(weights, seen, target)
-
-    def tally(self, batch: Batch, output: Tensor, info: OutputInfo, weights: Weights) -> None:
-        if self.statistics is not None and weights.target is not None:
-            self.statistics.add(batch, weights.target, weights.observed)
-        elif not self.has_targets:
-            self.range.add(output, info.ending)
+        return Weights(weights, seen, target, None if jacobian.noise is None else noise)
 
     @abstractmethod
     def link(self, shape: tuple[int, ...]) -> Link:
         """From an output of this shape to class probabilities."""
 
     @abstractmethod
-    def default_prior(self, row_norm: float, misfit: float) -> tuple[float, str]:
-        """A prior_std and its reason in words, given the size of J's rows and of the residual."""
+    def default_prior(self, row_norm: float, signal: float) -> tuple[float, str]:
+        """A prior_std and its reason in words, given J's row norm and the labels' spread."""
 
     @abstractmethod
-    def default_noise(self, spread: float, misfit: float, last_layer: bool) -> tuple[float, str]:
+    def default_noise(
+        self, spread: float, misfit: float, signal: float, last_layer: bool
+    ) -> tuple[float, str]:
         """A noise_std and its source in words, given how much the prior lets an output vary."""
 
 
@@ -222,7 +199,8 @@ def check_noise(noise: Tensor, number: int) -> None:
         )
 
 
-def _ahead(batches: Batches) -> Iterable[Batch]:
+def read_ahead(batches: Batches) -> Iterable[Batch]:
+    """The batches whose labels can be read before a pass."""
     return batches.at_hand() if batches.fixed else batches.head(_AHEAD)
 
 
@@ -231,20 +209,9 @@ class Gaussian(TaskLikelihood):
 
     task, has_targets = "regression", True
 
-    def settle_ignored(self, batches: Batches) -> None:
-        known = [batches.whole] if batches.whole else _ahead(batches)
-        self.ignores = not unobserved.is_a_value(known)
-
-    def begin(self, batches: Batches) -> None:
-        super().begin(batches)
-        self.statistics = None  # so that `read` adds to no earlier ones
-        self.statistics = LabelStatistics(map(self.read, _ahead(batches)))
-
-    def read(self, batch: Batch) -> Batch:
-        batch = super().read(batch)
-        if self.statistics is not None:
-            self.statistics.add_labels(batch)
-        return batch
+    def for_labels(self, batches: Batches) -> "Gaussian":
+        known = [batches.whole] if batches.whole else read_ahead(batches)
+        return replace(self, ignores=not unobserved.is_a_value(known))
 
     def target(self, batch: Batch, output: Tensor) -> Tensor:
         """y - f(x). Labels may differ from the output by axes of length one, and no more."""
@@ -264,17 +231,15 @@ class Gaussian(TaskLikelihood):
     def link(self, shape: tuple[int, ...]) -> Link:
         raise FastlinError("A regression has no class probabilities. Use mean and variance.")
 
-    def _signal(self, misfit: float) -> float:
-        assert self.statistics is not None
-        return self.statistics.spread() or math.sqrt(misfit) or 1.0
-
-    def default_prior(self, row_norm: float, misfit: float) -> tuple[float, str]:
+    def default_prior(self, row_norm: float, signal: float) -> tuple[float, str]:
         if self.estimate and self.estimate.prior_std:
             return self.estimate.prior_std, f"by the evidence of {self.estimate.labels:,} labels"
-        return self._signal(misfit) / row_norm, "so that outputs vary as much as the labels do"
+        return signal / row_norm, "so that outputs vary as much as the labels do"
 
-    def default_noise(self, spread: float, misfit: float, last_layer: bool) -> tuple[float, str]:
-        noise = max(math.sqrt(misfit), _LEAST_NOISE * self._signal(misfit))
+    def default_noise(
+        self, spread: float, misfit: float, signal: float, last_layer: bool
+    ) -> tuple[float, str]:
+        noise = max(math.sqrt(misfit), _LEAST_NOISE * signal)
         if not (self.estimate and self.estimate.noise_std):
             return noise, "from the training residual"
         source = f"by the whole network's evidence and leave-one-out on {self.estimate.labels:,}"
@@ -305,7 +270,7 @@ class Logits(TaskLikelihood):
 
     def link(self, shape: tuple[int, ...]) -> Link:
         axis = self._softmax_axis(shape)
-        require_logits(self.range.kind, axis is not None)
+        require_logits(self.output_kind or "logits", axis is not None)
         return Link(axis)
 
     def _softmax_axis(self, shape: tuple[int, ...]) -> int | None:
@@ -318,10 +283,12 @@ class Logits(TaskLikelihood):
             )
         return None if shape[axis] == 1 else axis - len(shape)
 
-    def default_prior(self, row_norm: float, misfit: float) -> tuple[float, str]:
+    def default_prior(self, row_norm: float, signal: float) -> tuple[float, str]:
         return 1 / row_norm, "so that outputs vary by one logit"
 
-    def default_noise(self, spread: float, misfit: float, last_layer: bool) -> tuple[float, str]:
+    def default_noise(
+        self, spread: float, misfit: float, signal: float, last_layer: bool
+    ) -> tuple[float, str]:
         share = _LAST_LAYER_NOISE if last_layer else _LOGIT_NOISE
         return share * spread, f"from {share:.0%} of the prior's spread"
 

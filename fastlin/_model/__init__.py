@@ -9,11 +9,8 @@ from .adapter import (
 from .columns import Columns, Params, choose, is_continuous
 from .copying import copied
 from .eval_context import detached, eval_context
-from .fingerprint import check_fingerprint, fingerprint, is_fingerprint, state_of
-from .head_trace import NOT_LAST_LAYER, HeadTrace
+from .fingerprint import check_fingerprint, fingerprint, state_of
 from .independence import IndependenceCheck
 from .parts import locked, locked_modules, modules_of
 from .readout import Readout, Selector
-from .tangents import Value, pushed, same
-from .tapped import Tapped
 from .watch import Watch

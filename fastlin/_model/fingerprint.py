@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._runtime.checksum import checksum, is_checksum
 from .._runtime.digest import digest
 from .._runtime.errors import FastlinError
 from .parts import locked
@@ -45,19 +44,10 @@ def fingerprint(model: nn.Module) -> str:
         return digest(state_of(model))
 
 
-def is_fingerprint(model: nn.Module, saved: str) -> bool:
-    """Whether `saved` is the model's fingerprint, or the checksum that format 1 has instead."""
-    with locked(model):
-        found = checksum(model.state_dict().values()) if is_checksum(saved) else fingerprint(model)
-    return found == saved
-
-
-def check_fingerprint(model: nn.Module, saved: str) -> str:
-    """The model's fingerprint, to keep in place of `saved`; or an error if that is another's."""
-    with locked(model):
-        if not is_fingerprint(model, saved):
-            raise FastlinError(
-                "The model's weights or buffers are not the ones that this posterior was fitted "
-                "around. Restore them, in the same dtype, or fit again."
-            )
-        return fingerprint(model) if is_checksum(saved) else saved
+def check_fingerprint(model: nn.Module, saved: str) -> None:
+    """Raise unless `saved` is the model's fingerprint."""
+    if fingerprint(model) != saved:
+        raise FastlinError(
+            "The model's weights or buffers are not the ones that this posterior was fitted "
+            "around. Restore them, in the same dtype, or fit again."
+        )

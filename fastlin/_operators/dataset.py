@@ -16,9 +16,10 @@ from .._data import Batch, Batches, prefetched
 from .._jacobian import Jacobian, OutputInfo, SketchMatrix
 from .._jacobian.features import Head
 from .._jacobian.rows import RowBuffer
-from .._likelihood import Likelihood, Weights
+from .._likelihood import Likelihood, Tally, Weights
 from .._model import Mode
 from .._planner import Linearizer, Workload, cost
+from .._runtime.capture import capturing
 from .._runtime.errors import FastlinError
 from .._runtime.log import with_progress
 from .._runtime.memory import format_bytes
@@ -62,12 +63,14 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         batches: Batches,
         likelihood: L,
         *,
+        tally: Tally | None = None,
         shard: Shard | None = None,
         progress: bool = False,
         last_layer: bool = False,
         transform: Callable[[Jacobian], Jacobian] = lambda jacobian: jacobian,
     ) -> None:
-        """`transform` is applied to each batch's Jacobian."""
+        """`tally` counts each batch, and `transform` is applied to each batch's Jacobian."""
+        self._tally = tally
         self._linearizer, self.batches, self.likelihood = linearizer, batches, likelihood
         adapter, self.log = linearizer.adapter, linearizer.log
         #: The dtype of states and products, and that of the model's derivatives.
@@ -108,6 +111,23 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
     def n_params(self) -> int:
         """P. It is 0 until `first` has found the last layer."""
         return self._linearizer.columns.n_params
+
+    @property
+    def tally(self) -> Tally:
+        assert self._tally is not None
+        return self._tally
+
+    def _read(self, batch: Batch) -> Batch:
+        batch = self.likelihood.read(batch)
+        if self._tally is not None:
+            self._tally.read(batch)
+        return batch
+
+    def _weights(self, batch: Batch, jacobian: Jacobian) -> Weights:
+        weights = self.likelihood.weighted(batch, jacobian)
+        if self._tally is not None and not capturing.get():
+            self._tally.add(batch, jacobian.output, jacobian.info, weights)
+        return weights
 
     def sketch_matrix(self, buckets: int, seed: int) -> SketchMatrix:
         """Build the seeded random projection from the P parameters to `buckets` columns."""
@@ -163,7 +183,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         if size < batches.size:
             self._first = None
             batches.resize(size)
-            self.likelihood.begin(batches)
+            self.tally.restart(batches)
             self.log.add("Data", f"batches of {size}, to keep the forward pass's graph small")
 
     def flush_checks(self) -> None:
@@ -206,11 +226,11 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
 
     def _labelled(self, chosen: list[Batch]) -> list[Batch]:
         """The batches in `chosen` that have a label; or if none has, the first that has."""
-        found, ahead = [b for b in chosen if _has_labels(self.likelihood.read(b))], 0
+        found, ahead = [b for b in chosen if _has_labels(self._read(b))], 0
         while not found:
             if len(head := self.batches.head(ahead := ahead + 1)) < ahead:
                 raise _no_labels()
-            found = head[-1:] * _has_labels(self.likelihood.read(head[-1]))
+            found = head[-1:] * _has_labels(self._read(head[-1]))
         return found
 
     def keep(self, workload: Workload, passes: int) -> None:
@@ -323,7 +343,8 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
 
         def replayed(batch: Batch, found: Found) -> None:
             weights = Weights(None, None, found.target)
-            self.likelihood.tally(batch, found.output, self.output_info, weights)
+            if self._tally is not None:
+                self._tally.add(batch, found.output, self.output_info, weights)
             self._linearizer.put_off(found.checks)
 
         source = Source(lambda b: self._single(b, workload, self._buffer), captured, replayed)
@@ -374,7 +395,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
     def _batches_from(self, start: int) -> Iterator[Batch]:
         """A pass over the data. The labels of the batches before `start` count too."""
         self._unlabelled = set()
-        for batch in map(self.likelihood.read, self.batches):
+        for batch in map(self._read, self.batches):
             if not _has_labels(batch):
                 self._unlabelled.add(batch.number)
             if batch.number >= start:
@@ -428,7 +449,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         self._first = None
         self._buffer.rewind()
         return self._single(
-            next(prefetched([self.likelihood.read(batch)], self.device)), workload, self._buffer
+            next(prefetched([self._read(batch)], self.device)), workload, self._buffer
         )
 
     def _single(self, batch: Batch, workload: Workload, buffer: RowBuffer | None) -> Block:
@@ -444,7 +465,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
                 self._linearizer.adapter.require_examples_first(batch.inputs, output)
             self.output_shape, self.output_info = tuple(output.shape), jacobian.info
         jacobian = likelihood.fitted_rows(jacobian)
-        factors, observed, target = likelihood.weighted(batch, jacobian)
+        factors, observed, target, _ = self._weights(batch, jacobian)
         hessian, bounds = likelihood.hessian(batch, output), [0, jacobian.n_rows]
         if factors is not None:
             self.weighted, jacobian = True, jacobian.weighted(factors)
@@ -456,7 +477,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         """The blocks of batches that shared a pass."""
         count = len(batches)
         weights = [
-            self.likelihood.weighted(batch, replace(joint, output=output))
+            self._weights(batch, replace(joint, output=output))
             for batch, output in zip(batches, joint.output.chunk(count), strict=True)
             if stack and not self.weighted
         ]

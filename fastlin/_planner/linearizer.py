@@ -149,7 +149,9 @@ class Linearizer:
             if weights is not None:
                 if (untouched := self.is_untouched(weights)) and self.ranks.size == 1:
                     return
-                self.ranks.run_each(lambda: untouched or check_fingerprint(self.model, weights))
+                self.ranks.run_each(
+                    lambda: None if untouched else check_fingerprint(self.model, weights)
+                )
             if any(self.ranks.all_gather_object(self._identity(weights) != self._bound_to)):
                 self._watch.forget()
                 self._bind()
@@ -178,6 +180,11 @@ class Linearizer:
     def columns(self) -> Columns:
         """The chosen parameters. There are none until the last layer has been found."""
         return self._columns
+
+    @property
+    def is_taped(self) -> bool:
+        """Whether every pass so far has been read into a tape."""
+        return self._untaped_because is None
 
     def workload(self, vectors: int, products: int) -> Workload:
         """A workload with the whole memory budget, as it was when the model was first seen."""
@@ -276,13 +283,6 @@ class Linearizer:
             self.refresh()
             batch = next(prefetched([Batch(inputs, None)], self._adapter.device))
             return self.run(lambda: use(self.jacobian(batch, self.workload(vectors, products))))
-
-    def at_known_path(self, batch: Batch, use: Callable[[Jacobian], R]) -> R | None:
-        """`use` of the Jacobian at a batch, or None before any path is known."""
-        if not self._plans:
-            return None
-        with self.session():
-            return use(self.jacobian(batch, self.workload(1, 1)))
 
     def jacobian(
         self,

@@ -6,7 +6,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,12 @@ from .digest import digest, entries_of
 from .errors import FastlinError
 
 #: The format that is written. Earlier ones are still read.
-FORMAT = 2
+FORMAT = 3
 PathLike = str | os.PathLike[str]
+#: A file's JSON header and its tensors; and a function that copies one to the model's device.
+Json = dict[str, Any]
+Tensors = dict[str, Tensor]
+Placed = Callable[[Tensor], Tensor]
 #: As safetensors names them.
 _DTYPES = {
     torch.float64: "F64",

@@ -1,5 +1,6 @@
 """Working over torch.distributed: collectives whose errors every rank sees, and shards."""
 
+import io
 import json
 import os
 import tempfile
@@ -60,7 +61,7 @@ class Ranks:
 
     def __init__(self, group: Any = None, device: torch.device | None = None) -> None:
         self.rank, self.size = 0, 1
-        self._group, self._device = group, device
+        self._group, self._device, self._home = group, device, device
         if group is None:
             return
         if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
@@ -106,9 +107,27 @@ class Ranks:
         text = json.dumps(value).encode()
         if self.size == 1:
             return [json.loads(text)]
-        longest = int(self.all_gather(torch.tensor([len(text)], device="cpu")).max())
-        padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
-        return [json.loads(row.numpy().tobytes()) for row in self.all_gather(padded)]
+        return list(map(json.loads, self._all_gather_bytes(text)))
+
+    def _all_gather_bytes(self, mine: bytes) -> list[bytes]:
+        lengths = self.all_gather(torch.tensor(len(mine), device="cpu").view(1))[:, 0].tolist()
+        padded = torch.frombuffer(bytearray(mine.ljust(max(lengths))), dtype=torch.uint8)
+        rows = zip(self.all_gather(padded), lengths, strict=True)
+        return [row[:length].numpy().tobytes() for row, length in rows]
+
+    def interleaved(self, own: list[R]) -> list[R]:
+        """Return every rank's items, the first of each and then the second, and so on.
+
+        An item is a plain container of tensors, which arrive on the model's device.
+        """
+        if self.size == 1:
+            return own
+        items, counts = [], self.all_gather_object(len(own))
+        for turn in range(max(counts)):
+            torch.save(own[turn : turn + 1], buffer := io.BytesIO())
+            for sent in self._all_gather_bytes(buffer.getvalue()):
+                items += torch.load(io.BytesIO(sent), self._home, weights_only=True)
+        return items
 
     def run_each(
         self, work: Callable[[], R], summary: Callable[[R], Any] = lambda _: None

@@ -13,7 +13,7 @@ _PARTS, _LEAST = 8, 1 << 20
 _budget = ContextVar("budget", default=math.inf)
 
 
-def scratch_within(budget: int) -> Assigned:
+def scratch_within(budget: float) -> Assigned:
     """In this thread, size temporaries for a job with `budget` bytes."""
     return Assigned(_budget, budget)
 

@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from .._forms import Form
+from .._forms import Decomposition, Form
 from .._jacobian import Jacobian
 from .._planner import Workload
 from . import exact
 from .checkpoint import Checkpoint
-from .decomposition import Decomposition
 from .driver import Run, Solver
 from .exact import Exact
 from .projection import Projection
@@ -81,8 +80,7 @@ def _suits_exact(J: TaskJacobian, workload: Workload) -> bool:
     else:
         soon = width <= _NARROW or (height and height * width * side <= _MOST_WORK)
         size, small = f"{size} parameters", bool(soon) and side * width <= _LARGEST_BASIS
-    offsets = (workload.vectors + 1) * J.n_params * J.dtype.itemsize * exact.holds_samples(J, first)
-    if small and Decomposition.nbytes(side, width, J.dtype.itemsize) + offsets <= workload.budget:
+    if small and Decomposition.nbytes(side, width, J.dtype.itemsize) <= workload.budget:
         J.log.add("Choice", f"Exact, because {size} are few enough to decompose")
         return True
     within = " within `memory`" * small

@@ -32,13 +32,13 @@ class Checkpoint:
         self,
         path: files.PathLike,
         job: dict[str, Any],
-        same_weights: Callable[[str], bool],
+        upgrade: Callable[[files.Json, files.Tensors], None],
         batches: Batches,
         ranks: Ranks,
     ) -> None:
         """`job` holds the settings that must be the same for a fit to be the same one.
 
-        `same_weights` tells whether a file's checksum, in format 1, is that of the model.
+        `upgrade` brings a file of an earlier format up to date.
         """
         self._path, _ = ranks.run_each(lambda: files.check_writable(path))
         self._ranks = ranks
@@ -53,17 +53,16 @@ class Checkpoint:
         ranks.on_rank0(lambda: files.remove_unfinished(self._path))
         self._next = time.monotonic() + INTERVAL
         header = self._saved[0] if self._saved else {}
+        if self._saved:
+            upgrade(*self._saved)
         #: Whether a fit that began in format 1 is being resumed.
         self.format_1 = header.get("format") == 1 or bool(header.get("began in format 1"))
         if batches.loader:
             batches.loader.format_1 = header.get("format") == 1
         self._first_pass = batches.loader and batches.loader.track(header.get("first pass"))
         self._job = {**job, "data": batches.identity()}
-        if header.get("format") == 1:  # its checksums give way to the digests, if they hold
-            if same_weights(header["job"]["weights"]):
-                header["job"]["weights"] = job["weights"]
-            if header["job"]["data"] == batches.identity(checksum):
-                header["job"]["data"] = self._job["data"]
+        if header.get("format") == 1 and header["job"]["data"] == batches.identity(checksum):
+            header["job"]["data"] = self._job["data"]
         if changed := [k for k, v in self._job.items() if header and header["job"].get(k) != v]:
             raise FastlinError(
                 f"The checkpoint {path} is from a fit with different {', '.join(changed)}. Use the "
@@ -136,6 +135,6 @@ class Checkpoint:
             state.extra[name] = shard.part(tensor, samples=False).to(offsets.device, copy=True)
         if isinstance(J.likelihood, TaskLikelihood):
             for number, sums in header.get("variance head", {}).items():
-                J.likelihood.head_sums[int(number)] = torch.tensor(sums, dtype=torch.float64)
+                J.tally.head_sums[int(number)] = torch.tensor(sums, dtype=torch.float64)
         J.batches.seek(header["this pass"])
         return state

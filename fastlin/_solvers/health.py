@@ -131,12 +131,9 @@ def warn_if_doubtful(
         )
 
 
-def warn_if_doubtful_exact(left: float, determined: bool, J: AnyJacobian) -> None:
-    """Warn of an exact posterior that keeps none, or nearly all, of the prior's variance."""
-    if determined:
-        J.log.warn(NO_NOISE)
-    elif left > BARELY:
-        J.log.warn(
-            f"the fit barely reduced its residual: on the training data, {left:.0%} of the prior's "
-            f"variance remains. Use a higher rank if one was given; or else {_TOO_NOISY}."
-        )
+def barely_reduced(left: float) -> str:
+    """The warning for an exact posterior that keeps the share `left` of the prior's variance."""
+    return (
+        f"the fit barely reduced its residual: on the training data, {left:.0%} of the prior's "
+        f"variance remains. Use a higher rank if one was given; or else {_TOO_NOISY}."
+    )

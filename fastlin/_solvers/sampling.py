@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .. import _kernels as kernels
-from .._forms import Form, Samples, Scales
+from .._forms import Empirical, Form, Full, Scales
 from .._planner import Workload
 from .._runtime.memory import require
 from . import health, scales
@@ -66,10 +66,11 @@ class SamplingRun(Run[Form]):
         residual = self._J.shard.all_samples(self._J.first(self._workload).residual(offsets))
         return Residual.of(residual, float(residual.square().mean()))
 
-    def _form(self, end: Residual, result: Scales, *, centred: bool) -> Samples:
+    def _form(self, end: Residual, result: Scales, *, centred: bool) -> Form:
         """The samples as a form, with a warning if `end`, their residual, casts doubt on them."""
         J, prior = self._J, self._prior
         scales.report(prior, self._scales, J)
         health.warn_if_doubtful(self.state, end, J, J.first(self._workload), self.tolerance)
         scales.check_typical(prior, self._scales.noise_std, J)
-        return Samples(**scales.form_fields(J, prior, result), offsets=self._rows, centred=centred)
+        fields = scales.distribution_fields(J, prior, result, J.n_params)
+        return Form(Full(J.n_params), Empirical(**fields, offsets=self._rows, centred=centred))

@@ -34,8 +34,8 @@ class Prior(NamedTuple):
 
 
 def head_sums(J: TaskJacobian) -> dict[str, list[float]]:
-    """The likelihood's `head_sums`, from every rank, as JSON."""
-    own = {number: sums.tolist() for number, sums in J.likelihood.head_sums.items()}
+    """The tally's `head_sums`, from every rank, as JSON."""
+    own = {number: sums.tolist() for number, sums in J.tally.head_sums.items()}
     return {n: sums for part in J.shard.ranks.all_gather_object(own) for n, sums in part.items()}
 
 
@@ -47,7 +47,7 @@ def head_moments(J: TaskJacobian) -> tuple[float, float]:
 
 def _mean_square_weight(J: TaskJacobian) -> float:
     """What weighting the rows by their noise has done to their mean square."""
-    if J.likelihood.head_sums:
+    if J.tally.head_sums:
         return head_moments(J)[1]
     noise = J.likelihood.scales.noise
     return 1.0 if noise is None else float(noise.pow(-2).mean())
@@ -61,10 +61,11 @@ def choose(prior: Prior, J: TaskJacobian, mean_sq_row_norm: float, misfit: float
     if not 0 < mean_sq_row_norm < math.inf:
         raise bad_gradient("the data", or_zero=True)
     row_norm = math.sqrt(mean_sq_row_norm / _mean_square_weight(J))
-    std = prior.std or float(f"{J.likelihood.default_prior(row_norm, misfit)[0]:.2g}")
+    signal = J.tally.labels.spread() or math.sqrt(misfit) or 1.0
+    std = prior.std or float(f"{J.likelihood.default_prior(row_norm, signal)[0]:.2g}")
     if prior.noise_std is not None:
         return Scales(std, prior.noise_std)
-    noise_std, _ = J.likelihood.default_noise(std * row_norm, misfit, J.last_layer)
+    noise_std, _ = J.likelihood.default_noise(std * row_norm, misfit, signal, J.last_layer)
     return Scales(std, float(f"{noise_std:.2g}"))
 
 
@@ -99,8 +100,8 @@ def measure(prior: Prior, J: TaskJacobian, workload: Workload, scratch: Tensor) 
         targets += [] if block.target is None else [block.target[observed.to(J.device)]]
         del block
     level = float(J.shard.sum_columns(torch.cat(norms)).mean())
-    if J.likelihood.statistics and J.cache is not None:
-        misfit = J.likelihood.statistics.misfit()
+    if J.likelihood.has_targets and J.cache is not None:
+        misfit = J.tally.labels.misfit()
     else:
         misfit = float(torch.cat(targets).square().mean()) if targets else 0.0
     return choose(prior, J, level, max(misfit, _left_out(J)))
@@ -129,35 +130,21 @@ def _squared_row_norms(jacobian: Jacobian, among: Tensor, scratch: Tensor) -> Te
 
 def residual_noise(J: TaskJacobian) -> float:
     """A regression's noise_std, from all the residuals that have been read."""
-    assert J.likelihood.statistics is not None
-    return choose(
-        Prior(1.0, None, 0), J, 1.0, max(J.likelihood.statistics.misfit(), _left_out(J))
-    ).noise_std
+    return choose(Prior(1.0, None, 0), J, 1.0, max(J.tally.labels.misfit(), _left_out(J))).noise_std
 
 
 def report(prior: Prior, scales: Scales, J: TaskJacobian) -> None:
-    _, source = J.likelihood.default_noise(1.0, 0.0, J.last_layer)
+    _, source = J.likelihood.default_noise(1.0, 0.0, 1.0, J.last_layer)
     why = "" if prior.std is not None else f", {J.likelihood.default_prior(1.0, 0.0)[1]}"
     J.log.add("Scales", f"prior_std {scales.prior_std:g}{why}")
     why = "" if prior.noise_std is not None else f", {source}"
-    why = " times the model's own" if J.likelihood.head_sums else why
+    why = " times the model's own" if J.tally.head_sums else why
     J.log.add("Scales", f"noise_std {scales.noise_std:g}{why}")
-    if J.likelihood.failure and prior.noise_std is None:
-        J.log.warn(
-            "noise_std is only the training residual, which is too small if the network overfits, "
-            "so call calibrate or pass noise_std. The whole network gave no estimate. "
-            + J.likelihood.failure
-        )
 
 
 def check_typical(prior: Prior, noise_std: float, J: TaskJacobian) -> None:
     """Warn if the few batches that gave `noise_std` have proved unlike the rest."""
-    statistics = J.likelihood.statistics
-    if (
-        not (statistics and noise_std)
-        or prior.noise_std is not None
-        or statistics.batches != J.count
-    ):
+    if not noise_std or prior.noise_std is not None or J.tally.labels.batches != J.count:
         return
     if not 1 / _ATYPICAL < (true := residual_noise(J)) / noise_std < _ATYPICAL:
         J.log.warn(
@@ -166,7 +153,7 @@ def check_typical(prior: Prior, noise_std: float, J: TaskJacobian) -> None:
         )
 
 
-def form_fields(J: TaskJacobian, prior: Prior, scales: Scales) -> dict[str, Any]:
-    """The fields that every `Form` has."""
-    fields = {"shard": J.shard, "n_params": J.n_params, "has_targets": J.likelihood.has_targets}
+def distribution_fields(J: TaskJacobian, prior: Prior, scales: Scales, size: int) -> dict[str, Any]:
+    """The fields that every `Distribution` has."""
+    fields = {"shard": J.shard, "size": size, "has_targets": J.likelihood.has_targets}
     return fields | {"seed": prior.seed, "fitted_scales": scales}

@@ -3,27 +3,23 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
 from .._data import Batch, is_finite
-from .._forms import Form, Scales
+from .._forms import Decomposition, Form, Full, Hashed
 from .._jacobian import SketchMatrix
 from .._jacobian.features import Head
 from .._operators import Block, Outline, Step
 from .._planner import Workload
 from .._runtime.errors import FastlinError, bad_gradient
-from .._runtime.memory import require
 from .._runtime.scratch import at_once
+from .accumulator import Accumulator, least_ridge, spectral_of
 from .checkpoint import Checkpoint
-from .decomposition import Decomposition
 from .driver import Diverged, Run, Solver, Steps
 from .scales import Prior
-from .sketch_solution import SketchSolution
 from .state import State, TaskJacobian
 
 #: The width for at most so many rows. Each divides the one before, so rows in hand can be folded.
@@ -43,6 +39,9 @@ _VOCABULARY, _WORK_ON_TOKENS = 1 << 17, 1e12
 #: Entries of the buckets that are filled at once.
 _BUCKETS_AT_ONCE = 1 << 24
 
+#: A width is enough at this many times the degrees of freedom, at a noise smaller by this factor.
+_MARGIN, _QUIETER = 4, 10
+
 #: Some sketched rows, their targets, and a share of Z'r. Any may be missing.
 _Piece = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -51,9 +50,9 @@ _Piece = tuple[Tensor | None, Tensor | None, Tensor | None]
 class Sketch(Solver):
     """One pass that hashes each row of J to `width` numbers, and the exact posterior of those.
 
-    It holds nothing the size of the parameters, and its result does not depend on the data's order.
-    Means and variances have no sampling error, and `calibrate` can tune the noise. Where the data
-    have many more outputs than the width, a few random rows stand for each example's.
+    It holds nothing the size of the parameters. Means and variances have no sampling error, and
+    `calibrate` can tune the noise. Where the data have many more outputs than the width, a few
+    random rows stand for each example's. Only then does the result depend on the data's order.
 
     Args:
         width: A wider sketch resolves a smaller noise. Its memory grows as the square of this, or
@@ -71,12 +70,12 @@ class Sketch(Solver):
         return _SketchRun(self, J, prior, workload, checkpoint)
 
 
-def widest_matrix(J: TaskJacobian, head: Head | None, width: int | None, seed: int) -> SketchMatrix:
-    """The hash of a `head`'s features, or else of whole rows. `width` is the user's."""
-    buckets = max(width or 0, _WIDTHS[0][1])
+def widest(J: TaskJacobian, head: Head | None, width: int | None, seed: int) -> Hashed:
+    """Return the widest sketch of a `head`'s features, or of whole rows. `width` is the user's."""
+    inner, buckets = Full.of(J.n_params, head), max(width or 0, _WIDTHS[0][1])
     if head is None:
-        return J.sketch_matrix(buckets, seed)
-    return SketchMatrix.of([(J.n_params // head.weight.shape[0],)], buckets, seed)
+        return Hashed(J.n_params, inner, J.sketch_matrix(buckets, seed))
+    return Hashed(J.n_params, inner, SketchMatrix.of([(inner.width,)], buckets, seed))
 
 
 def sweeping(workload: Workload, head: Head | None, budget: int) -> Workload:
@@ -85,45 +84,31 @@ def sweeping(workload: Workload, head: Head | None, budget: int) -> Workload:
     return workload.less(min(budget // 4, workload.budget // 8))
 
 
-class Earlier(NamedTuple):
-    """What a sketch already holds: its rows, the rows of J that they stand for, and batches."""
+class SketchPass:
+    """Adds a pass's sketched rows to an `accumulator`: a last layer's features, or whole rows.
 
-    rows: int = 0
-    outputs: int = 0
-    batches: int = 0
-
-
-class SketchSums:
-    """The sums of a pass's sketched rows: of a `head`'s features, or else of whole rows.
-
-    `matrix` narrows as the rows grow, to suit them and the `budget`, unless a width is `given`.
-    Its width and the random rows are chosen as if the `earlier` data were part of the pass.
+    The sketch narrows as the rows grow, to suit them and the `budget`, unless its width was given.
+    The width and the random rows are chosen as if the earlier data, of this many `batches`, were
+    part of the pass.
     """
 
     def __init__(
-        self,
-        J: TaskJacobian,
-        matrix: SketchMatrix,
-        head: Head | None,
-        given: int | None,
-        budget: int,
-        earlier: Earlier | None = None,
+        self, J: TaskJacobian, accumulator: Accumulator, budget: int, batches: int = 0
     ) -> None:
-        self._J, self._given, self._earlier = J, given, earlier or Earlier()
-        self.matrix, self.head, self.budget = matrix, head, budget
-        self.matrix = replace(matrix, width=min(matrix.width, self._width(self._earlier.rows)))
-        self.clear()
+        self._J, self.accumulator, self.budget, self._batches = J, accumulator, budget, batches
+        self._earlier, self._given = spectral_of(accumulator.earlier), accumulator.settings.width
+        self.head = accumulator.subspace.head
+        #: The batches that were not the head's plain features.
+        self.unlike = 0
+        self.narrow(0)
 
-    def clear(self) -> None:
-        J, width = self._J, self.matrix.width
-        self.decomposition = Decomposition(width, J, 2 * self.budget, "a narrower Sketch")
-        #: The rows of J that the sums stand for, and the batches that were not the head's features.
-        self.counts = torch.zeros(2, dtype=torch.int64, device="cpu")
-        #: Z'r over every output, which random rows give only roughly.
-        self.exact_rhs: Tensor = torch.zeros(1, width, dtype=J.dtype, device=J.device)
+    @property
+    def matrix(self) -> SketchMatrix:
+        assert isinstance(self.accumulator.subspace, Hashed)
+        return self.accumulator.subspace.matrix
 
     def wanted(self, rows: float) -> int:
-        """The width for so many rows in all, if memory is no limit."""
+        """Return the width for this many `rows` in all, if memory is no limit."""
         width = next(width for most, width in _WIDTHS if rows <= most)
         small = self.head is None and self._J.n_params < _SMALL_MODEL
         return (
@@ -131,7 +116,7 @@ class SketchSums:
         )
 
     def _width(self, rows: float) -> int:
-        """The width that is taken for so many rows. It never grows with them."""
+        """The width that is taken for this many `rows`. It never grows with them."""
         buckets, itemsize = self.matrix.buckets, self._J.dtype.itemsize
         if self._given is not None:
             return min(self._given, buckets)
@@ -144,11 +129,9 @@ class SketchSums:
         return min(width, buckets)
 
     def narrow(self, rows: int) -> None:
-        """Fold the sums, if so many rows in this pass call for it."""
-        if (width := self._width(self._earlier.rows + rows)) < self.matrix.width:
-            self.matrix = replace(self.matrix, width=width)
-            self.decomposition = self.decomposition.folded(width)
-            self.exact_rhs = kernels.folded(self.exact_rhs, width)
+        """Fold the sums, if this many `rows` in this pass call for a narrower sketch."""
+        if (width := self._width(self._earlier.spectrum.height + rows)) < self.matrix.width:
+            self.accumulator = self.accumulator.folded(width)
 
     @property
     def _buckets_at_once(self) -> int:
@@ -164,13 +147,13 @@ class SketchSums:
     def _feature_rows(self, block: Block) -> Iterator[_Piece]:
         term, target, observed = block.jacobian.features, block.target, block.observed
         if not term or term.slopes is not None or term.head != self.head:
-            self.counts[1] += 1
+            self.unlike += 1
             return
         kept = (
             slice(None) if observed is None else term.by_feature(observed.reshape(1, -1))[0, :, 0]
         )
         features = term.features[kept]
-        self.counts[0] += len(features)
+        self.accumulator.outputs += len(features)
         targets = None if target is None else term.by_feature(target[None])[0, kept]
         step = max(1, self._buckets_at_once // self.matrix.buckets)
         for at in (slice(n, n + step) for n in range(0, len(features), step)):
@@ -180,11 +163,11 @@ class SketchSums:
         """The signs of a batch's outputs, (N, C); the groups and rows of `_rows_of`; the width."""
         assert batch is not None
         J, observed, n_rows = self._J, outline.observed, outline.bounds[-1]
-        self.counts[0] += (counted := n_rows if observed is None else int(observed.sum()))
+        self.accumulator.outputs += (counted := n_rows if observed is None else int(observed.sum()))
         groups, count = self._rows_of(batch, outline) if counted else (0, 0)
         signs = torch.ones(n_rows, dtype=J.dtype, device=J.device).view(outline.shape[0], -1)
         if groups * count < n_rows:
-            number = self._earlier.batches + batch.number
+            number = self._batches + batch.number
             kernels.fill_normal(signs, self.matrix.seed, 1.0, 0, number << 32, 2)
             signs = torch.ones_like(signs).copysign_(signs)
         if observed is not None:
@@ -246,20 +229,23 @@ class SketchSums:
         assert batch is not None
         for rows, targets, rhs in pieces:
             if rhs is not None:
-                self.exact_rhs += kernels.folded(rhs, self.matrix.width)
+                self.accumulator.exact_rhs += kernels.folded(rhs, self.matrix.width)
             if rows is None:
                 continue
             if rows.is_cpu and not is_finite(rows):
                 raise bad_gradient(f"batch {batch.number}")
-            self.narrow(self.decomposition.height + len(rows))
-            self.decomposition.add(kernels.folded(rows, self.decomposition.width), targets)
+            self.narrow(self.accumulator.sums.height + len(rows))
+            self.accumulator.sums.add(kernels.folded(rows, self.matrix.width), targets)
 
     def reduce(self) -> None:
         """Give every rank the sums of them all."""
         ranks = self._J.shard.ranks
-        self.narrow(sum(ranks.all_gather_object(self.decomposition.height)))
-        self.decomposition.all_reduce(ranks)
-        self.counts, self.exact_rhs = map(ranks.all_reduce, (self.counts, self.exact_rhs))
+        own = self.accumulator.sums.height, self.accumulator.outputs, self.unlike
+        height, outputs, self.unlike = map(sum, zip(*ranks.all_gather_object(own), strict=True))
+        self.narrow(height)
+        self.accumulator.sums.all_reduce(ranks)
+        self.accumulator.outputs = outputs
+        self.accumulator.exact_rhs = ranks.all_reduce(self.accumulator.exact_rhs)
 
 
 class _SketchRun(Run[Form]):
@@ -275,7 +261,7 @@ class _SketchRun(Run[Form]):
         workload: Workload,
         checkpoint: Checkpoint | None,
     ) -> None:
-        self._given, self._J, self._prior, self._whole = sketch.width, J, prior, workload
+        self._sketch, self._J, self._prior, self._whole = sketch, J, prior, workload
         saved = checkpoint.saved_sums() if checkpoint else {}
         size, budget, by_features = (
             saved["settings"].tolist() if saved else (None, workload.budget // 2, True)
@@ -286,43 +272,45 @@ class _SketchRun(Run[Form]):
         self._begin(_head(J, workload) if by_features else None)
         if checkpoint and (state := checkpoint.restore("Sketch", self.state.offsets, J)):
             self.state = state
-            self._sums.narrow(int(saved["sizes"][0]))
+            self._pass.narrow(int(saved["sizes"][0]))
             if J.shard.ranks.rank == 0:
-                self._sums.decomposition.load_state_dict(saved)
-                self._sums.counts = saved["counts"].clone()
-                self._sums.exact_rhs.copy_(saved["exact rhs"])
+                accumulator = self._pass.accumulator
+                accumulator.sums.load_state_dict(saved)
+                accumulator.outputs, self._pass.unlike = saved["counts"].tolist()
+                accumulator.exact_rhs.copy_(saved["exact rhs"])
 
     def _begin(self, head: Head | None) -> None:
         """Start the sums afresh: of a `head`'s features, or else of whole rows."""
-        J = self._J
-        self._workload = sweeping(self._whole, head, self._budget)
+        J, sketch, budget = self._J, self._sketch, self._budget
+        self._workload = sweeping(self._whole, head, budget)
         J.first(self._workload)
-        matrix = widest_matrix(J, head, self._given, self._prior.seed)
-        self._sums = SketchSums(J, matrix, head, self._given, self._budget)
-        drawn = J.shard.samples * self._sums.matrix.width * (head.classes if head else 1)
-        what, remedy = f"The sketch of {J.shard.samples} samples", "Use fewer samples"
-        require(drawn * J.dtype.itemsize, self._whole.budget, what, f"{remedy}, or raise `memory`")
-        offsets = torch.empty(J.shard.samples, 0, dtype=J.dtype, device=J.device)
-        self.state = State("Sketch", offsets, J.shard, Scales(0.0, 0.0))
+        subspace = widest(J, head, sketch.width, self._prior.seed)
+        accumulator = Accumulator.empty(J, subspace, sketch, self._prior, 2 * budget)
+        self._pass, self.state = (
+            SketchPass(J, accumulator, budget),
+            State.without_samples("Sketch", J),
+        )
 
     def steps(self, epochs: int) -> Iterator[Steps]:
-        for count in self._J.each(self._sums.step, self._workload, self.state.batch):
+        for count in self._J.each(self._pass.step, self._workload, self.state.batch):
             yield Steps(torch.zeros(count, device="cpu"), range(count + 1))
 
     def sync(self) -> None:
-        self._sums.reduce()
+        self._pass.reduce()
         if self.state.epoch < self.epochs:  # for a checkpoint, after which one rank carries them on
-            settings = self._J.batches.size, self._budget, self._sums.head is not None
-            self.state.sums = self._sums.decomposition.state_dict() | {
+            accumulator = self._pass.accumulator
+            settings = self._J.batches.size, self._budget, self._pass.head is not None
+            self.state.sums = accumulator.sums.state_dict() | {
                 "settings": torch.tensor(settings, device="cpu"),
-                "counts": self._sums.counts,
-                "exact rhs": self._sums.exact_rhs,
+                "counts": torch.tensor([accumulator.outputs, self._pass.unlike], device="cpu"),
+                "exact rhs": accumulator.exact_rhs,
             }
             if self._J.shard.ranks.rank:
-                self._sums.clear()
+                accumulator.clear()
+                self._pass.unlike = 0
 
     def restart(self) -> None:
-        if self._sums.head is None:
+        if self._pass.head is None:
             super().restart()
         if not self._J.is_repeatable:
             raise FastlinError(
@@ -332,32 +320,57 @@ class _SketchRun(Run[Form]):
         self._begin(None)
 
     def finish(self) -> Form:
-        J, sums, matrix = self._J, self._sums.decomposition, self._sums.matrix
-        self.state.sums, (outputs, unlike) = {}, self._sums.counts.tolist()
-        if unlike:
+        self.state.sums = {}
+        if self._pass.unlike:
             raise Diverged
-        width, why = _FIRST_TRIED, "given" if self._given else f"for {sums.height:,} rows"
-        if not self._given and matrix.width < min(self._sums.wanted(sums.height), matrix.buckets):
+        accumulator, form, why = self._narrowest()
+        form, residual, warnings = accumulator.finish(form)
+        self.state.residuals = [residual]
+        for warning in warnings.values():
+            self._J.log.warn(warning)
+        self._explain(form, why)
+        return form
+
+    def _narrowest(self) -> tuple[Accumulator, Form, str]:
+        """Solve at the least width that serves. Also returns the reason for that width."""
+        J, accumulator, matrix = self._J, self._pass.accumulator, self._pass.matrix
+        if self._sketch.width:
+            return accumulator, accumulator.solve(), "given"
+        why = f"for {(height := accumulator.sums.height):,} rows"
+        if matrix.width < min(self._pass.wanted(height), matrix.buckets):
             why = "the most that `memory` allows"
         # Each predicted output is multiplied by every row held, which may cost more than the model.
-        ample = max(_WIDTHS[-1][1], (4 if J.likelihood.has_targets else 2) * sums.height)
+        ample = max(_WIDTHS[-1][1], (4 if J.likelihood.has_targets else 2) * height)
         ample = min((w for _, w in _WIDTHS if w >= ample), default=matrix.width)
-        if not self._given and ample < matrix.width and J.n_params < sums.height * ample:
-            sums, matrix = sums.folded(ample), replace(matrix, width=ample)
-            why += " of a small model"
-        solve = partial(SketchSolution, J, self._prior, self._sums.head, outputs)
+        if ample < matrix.width and J.n_params < height * ample:
+            accumulator, why = accumulator.folded(ample), f"{why} of a small model"
         # Decomposing takes the cube of the width, so see first whether a narrower sketch serves.
-        while not self._given and 1.5 * width <= min(sums.height, sums.width):
-            solution = solve(sums.folded(width), replace(matrix, width=width))
-            if (needed := solution.width_needed()) <= width:
-                why = "enough for the data's degrees of freedom"
-                break
+        width = _FIRST_TRIED
+        while 1.5 * width <= min(height, accumulator.subspace.width):
+            posterior = spectral_of(form := (narrow := accumulator.folded(width)).solve())
+            quieter = posterior.solved_at(posterior.scales.ridge / _QUIETER**2).ridge
+            if (needed := _MARGIN * posterior.spectrum.freedom(quieter)) <= width:
+                return narrow, form, "enough for the data's degrees of freedom"
             width = 1 << math.ceil(math.log2(needed))
+        return accumulator, accumulator.solve(), why
+
+    def _explain(self, form: Form, why: str) -> None:
+        log, posterior = self._J.log, spectral_of(form)
+        rows, outputs = posterior.spectrum.height, posterior.outputs
+        freedom = posterior.spectrum.freedom(posterior.solved_at(form.scales.ridge).ridge)
+        what = f"{self._pass.matrix.n_params:,} {'features' if self._pass.head else 'parameters'}"
+        log.add(
+            "Solver", f"Sketch, in one pass, of {what} at width {form.subspace.width:,} ({why})"
+        )
+        if rows < outputs:
+            kind = f"{rows:,} random rows stand for the {outputs:,} outputs"
+            error = 2 / math.sqrt(max(1, rows - freedom))
+            log.add("Solver", f"{kind}, which moves a variance by about {error:.0%}")
         else:
-            solution = solve(sums, matrix)
-        form, residual = solution.posterior(self._sums.exact_rhs, why)
-        self.state.residuals = [residual]
-        return form
+            log.add("Solver", "every output has its own row")
+        least = form.scales.prior_std * least_ridge(posterior) ** 0.5
+        resolves = f"a noise_std down to {least:.2g}" if least else "any noise_std"
+        log.add("Solver", f"{freedom:,.0f} degrees of freedom; it resolves {resolves}")
 
 
 def _head(J: TaskJacobian, workload: Workload) -> Head | None:

@@ -76,6 +76,11 @@ class State:
     #: For a solver that holds no samples, what a checkpoint saves of the first rank's.
     sums: dict[str, Tensor] = field(default_factory=dict)
 
+    @classmethod
+    def without_samples(cls, solver: str, J: AnyJacobian) -> "State":
+        offsets = torch.empty(J.shard.samples, 0, dtype=J.dtype, device=J.device)
+        return cls(solver, offsets, J.shard, Scales(0.0, 0.0))
+
     @property
     def prior_residual(self) -> float:
         """The first batch's mean square residual before any step, with the noise's."""

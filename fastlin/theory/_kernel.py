@@ -16,6 +16,7 @@ from .._planner import Linearizer
 from .._runtime.arguments import integer, one_of
 from .._runtime.errors import FastlinError, warn
 from .._runtime.memory import available, require
+from .._runtime.ranks import Ranks
 from ._energy import FreeEnergy
 from ._evidence import Evidence
 from ._residuals import Residuals, residuals
@@ -154,7 +155,9 @@ def measure(
             seen = OutputRange()
             for part in parts:
                 seen.add(part.output, info.ending)
-            require_logits(seen.kind, task == "classification" and parts[0].output[0].numel() > 1)
+            require_logits(
+                seen.kind(Ranks()), task == "classification" and parts[0].output[0].numel() > 1
+            )
         explanation = f"{'Data':<12}{extent}\n{linearizer.explain()}"
         return Kernel(matrix, examples, subsampled, left, dtype, explanation)
 

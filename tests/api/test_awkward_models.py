@@ -229,7 +229,10 @@ def test_covariance_between_outputs_and_the_gradient_of_the_variance(params):
     model, x = mlp(2), floats(4)(3).requires_grad_()
     data = labelled(floats(4), [2, 2], 2)
     posterior = fastlin.fit(model, data, "regression", params=params)
-    names, scales = posterior._header.parameters, (posterior.prior_std, posterior.noise_std)
+    names, scales = (
+        posterior._predictor.bound.binding.parameters,
+        (posterior.prior_std, posterior.noise_std),
+    )
     p = posterior.predict(x.detach())
     assert_close(p.covariance, posterior_at(model, data, x.detach(), *scales, names)[1], 1e-9)
     assert_close(p.predictive_variance, p.variance + posterior.noise_std**2, 1e-12)

@@ -8,7 +8,7 @@ from torch import nn
 
 import fastlin
 from fastlin import SGD, Exact, FastlinError, Projection, metrics
-from fastlin._api import calibration
+from fastlin._tuning import calibration
 from tests.helpers.allocations import Allocations
 from tests.helpers.gaussian_process import NAMES, posterior_at, small_job
 from tests.helpers.oracle import ANY_PROGRESS, Loader
@@ -186,7 +186,7 @@ def test_summaries_are_the_same_without_the_samples(solver, task, monkeypatch):
     model, train, _, (x, _) = regression()
     posterior = fastlin.fit(model, train, task, solver=solver)
     whole, asked = (posterior.predict(x[:100], keep_samples=keep) for keep in (True, False))
-    monkeypatch.setattr("fastlin._api.collector._MOST_SAMPLES", 12_000)
+    monkeypatch.setattr("fastlin._predict.collector._MOST_SAMPLES", 12_000)
     found = posterior.predict(Loader([(part,) for part in x[:100].split(32)]))
     more = ["probs", "softmax_variance", "mutual_information"]
     for thin in (asked, found):

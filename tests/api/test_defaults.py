@@ -112,7 +112,7 @@ def test_data_in_order():
 
 
 def test_untypical_first_batches_warn(monkeypatch):
-    monkeypatch.setattr("fastlin._api.regression._READ_AHEAD", 1)
+    monkeypatch.setattr("fastlin._tuning.regression._READ_AHEAD", 1)
     _, x, y = in_order()
     model = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1))
     noisy = Examples(x, model(x).detach() + y - x.relu())

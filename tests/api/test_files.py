@@ -83,7 +83,7 @@ def test_a_file_in_format_1_is_saved_again_with_the_digest(name, path):
     posterior = fastlin.load(old, model)
     posterior.save(path)
     header = files.read(path, "posterior")[0]
-    assert (header["format"], header["fitted"]["fingerprint"]) == (2, fingerprint(model))
+    assert (header["format"], header["fitted"]["fingerprint"]) == (3, fingerprint(model))
     assert torch.equal(fastlin.load(path, model).predict(x).samples, posterior.predict(x).samples)
     model.register_buffer("unseen by format 1", torch.eye(2).to_sparse())
     with pytest.raises(FastlinError, match="not the ones"):

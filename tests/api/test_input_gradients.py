@@ -10,11 +10,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fastlin
 from fastlin import Exact, FastlinError, Projection, Sketch
-from fastlin._api import followed_rows
-from fastlin._forms import wide_head
+from fastlin._forms import spectral
+from fastlin._predict import followed_rows
 from tests.helpers.gaussian_process import NAMES, small_job, stacked
 from tests.helpers.oracle import ANY_PROGRESS
-from tests.helpers.support import assert_close, offsets_of
+from tests.helpers.support import assert_close, distribution_of, offsets_of
 from tests.helpers.zoo import Net, build, floats
 
 pytestmark = ANY_PROGRESS
@@ -62,7 +62,9 @@ def test_covariances_and_their_gradients(solver, params, piece, monkeypatch):
     model, batches, _ = small_job(outputs=3, hidden=8, inputs=4)
     posterior = fit(model, batches, params=params, solver=solver)
     if piece:
-        monkeypatch.setattr(followed_rows, "_ENTRIES", piece * posterior._form.n_params)
+        monkeypatch.setattr(
+            followed_rows, "_ENTRIES", piece * posterior._predictor.form.subspace.n_params
+        )
     x = floats(4)(6).requires_grad_()
     p, expected = posterior.predict(x), dense_covariance(model, batches, x, NAMES[params])
     assert_same_gradient(p.covariance, expected, x)
@@ -75,11 +77,11 @@ def test_covariances_and_their_gradients(solver, params, piece, monkeypatch):
 
 @pytest.mark.parametrize("solver", [Exact(), Sketch()], ids=["Exact", "Sketch"])
 def test_a_head_whose_samples_are_not_held(solver, monkeypatch):
-    monkeypatch.setattr(wide_head, "MOST_HELD", 0)
+    monkeypatch.setattr(spectral, "MOST_HELD", 0)
     model, batches, _ = small_job(outputs=5, hidden=8, inputs=4)
     batches = [(x, None) for x, _ in batches]
     posterior = fit(model, batches, "classification", solver=solver)
-    assert isinstance(getattr(posterior._form, "_head_form", posterior._form), wide_head.WideHead)
+    assert distribution_of(posterior)._held is None
     x = floats(4)(3).requires_grad_()
     expected = dense_covariance(model, batches, x, NAMES["last_layer"])
     assert_same_gradient(posterior.predict(x).covariance, expected, x)
@@ -109,7 +111,7 @@ def test_each_outputs_own_scale():
     inputs = floats(3)(200)
     y = model(inputs).detach() + torch.randn(200, 2) * torch.tensor([0.01, 1.0])
     posterior = fastlin.fit(model, (inputs, y), "regression", params="last_layer")
-    gain = posterior._scales.gain
+    gain = posterior._predictor.likelihood.scales.gain
     assert gain[1] > 10 * gain[0]
     p = posterior.predict(x.requires_grad_())
     assert_same_gradient(p.covariance.diagonal(), p.variance.flatten(), x)
@@ -140,7 +142,7 @@ def test_other_models(name, params, separate_passes):
     batches = [(inputs(3), None)]
     posterior = fit(model, batches, "multilabel", params=params, solver=Exact())
     x = inputs(3).requires_grad_()
-    expected = dense_covariance(model, batches, x, posterior._header.parameters)
+    expected = dense_covariance(model, batches, x, posterior._predictor.bound.binding.parameters)
     p = posterior.predict(x)
     assert_same_gradient(p.covariance, expected, x, 1e-8)
     assert_same_gradient(p.variance.flatten(), expected.diagonal(), x, 1e-8)

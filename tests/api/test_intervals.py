@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fastlin
 from fastlin import SGD, Projection, Sketch, metrics
-from fastlin._api import regression
 from fastlin._solvers import evidence
+from fastlin._tuning import regression
 from tests.helpers.zoo import Net
 
 

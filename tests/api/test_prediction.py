@@ -34,7 +34,7 @@ def entropy(probs, axis):
 def test_samples_and_their_moments():
     posterior, x = fitted(lambda h: h, "regression", floats(3, 3, 3)(2))
     p = posterior.predict(x)
-    output, J = dense_jacobian(posterior._model, x)
+    output, J = dense_jacobian(posterior._predictor.bound.model, x)
     samples = output + (offsets_of(posterior) @ J.T).view(6, *output.shape)
     assert_close(p.output, output, 1e-12)
     assert_close(p.samples, samples, 1e-12)
@@ -107,7 +107,7 @@ def test_one_sample_has_no_spread():
     p = posterior.predict(x)
     assert torch.equal(p.mean, p.samples[0])
     for name in ("variance", "probs", "softmax_variance", "mutual_information"):
-        with pytest.raises(FastlinError, match="samples=2"):
+        with pytest.raises(FastlinError, match="at least 2 samples"):
             getattr(p, name)
 
 
@@ -127,7 +127,7 @@ def test_batches_that_cannot_be_joined_and_weights_that_have_changed():
     posterior, x = fitted(lambda h: h)
     with pytest.raises(FastlinError, match=r"Batch 1.*cannot be joined"):
         posterior.predict([(x,), (x[:, None],)])
-    posterior._model.a.bias.data[0] += 1e-9
+    posterior._predictor.bound.model.a.bias.data[0] += 1e-9
     with pytest.raises(FastlinError, match="not the ones"):
         posterior.predict(x)
 

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -12,14 +13,14 @@ from torch import nn
 
 import fastlin
 from fastlin import FastlinError
-from fastlin._api import spread, tables
-from fastlin._forms import wide_head
-from fastlin._model.slopes import UNARY
+from fastlin._forms import spectral
+from fastlin._serving import spread, tables
+from fastlin._serving.slopes import UNARY
 from tests import saved
 from tests.helpers import heads
 from tests.helpers.heads import CASES, VECTORS, assert_as_predicted, fitted
 from tests.helpers.oracle import ANY_PROGRESS
-from tests.helpers.support import assert_close
+from tests.helpers.support import assert_close, distribution_of
 from tests.helpers.zoo import Net
 
 pytestmark = [ANY_PROGRESS, pytest.mark.filterwarnings("ignore:fastlin.*(sketch|no variance)")]
@@ -95,7 +96,7 @@ def test_files_of_format_1(name):
 def test_a_classifier_whose_header_does_not_say_what_its_outputs_are():
     def as_format_1(name):
         posterior = fitted(name)[1]
-        posterior._header = posterior._header._replace(output_kind=None, readout=None)
+        posterior._predictor.likelihood = replace(posterior._predictor.likelihood, output_kind=None)
         return posterior
 
     assert_plain(as_format_1("classes"), VECTORS(3))
@@ -104,9 +105,9 @@ def test_a_classifier_whose_header_does_not_say_what_its_outputs_are():
 
 @pytest.mark.parametrize("solver", [fastlin.Exact(), fastlin.Sketch()])
 def test_a_head_too_wide_to_hold_samples(solver, monkeypatch):
-    monkeypatch.setattr(wide_head, "MOST_HELD", 10)
+    monkeypatch.setattr(spectral, "MOST_HELD", 10)
     case, posterior = fitted("tied", solver=solver)
-    assert type(getattr(posterior._form, "_head_form", posterior._form)) is wide_head.WideHead
+    assert distribution_of(posterior)._held is None
     assert_plain(posterior, case.inputs(3))
 
 

@@ -11,12 +11,11 @@ from torch import nn
 
 import fastlin
 from fastlin import Exact, FastlinError, Sketch
-from fastlin._forms import LowRank, Sketched, WideHead, correction, wide_head
-from fastlin._solvers import sketch, update
-from fastlin._solvers.decomposition import Decomposition
+from fastlin._forms import Decomposition, Full, Hashed, correction, spectral
+from fastlin._solvers import accumulator, sketch, update
 from tests import saved
 from tests.helpers.gaussian_process import NAMES, posterior_at, small_job
-from tests.helpers.support import assert_close
+from tests.helpers.support import assert_close, distribution_of
 from tests.helpers.zoo import build
 
 SCALES = {"prior_std": 0.7, "noise_std": 0.3}
@@ -27,7 +26,7 @@ PARAMS = pytest.mark.parametrize("params", list(NAMES))
 @pytest.fixture(autouse=True)
 def hold_more_rows(monkeypatch):
     """So that small jobs leave rows pending."""
-    monkeypatch.setattr(update, "_PENDING", 8)
+    monkeypatch.setattr(accumulator, "_PENDING", 8)
 
 
 def assert_same(updated, refitted, x, tolerance=1e-9):
@@ -39,7 +38,10 @@ def assert_same(updated, refitted, x, tolerance=1e-9):
 
 
 def assert_dense(posterior, model, batches, x, names=None, tolerance=1e-9):
-    scales, regression = (posterior.prior_std, posterior.noise_std), posterior._form.has_targets
+    scales, regression = (
+        (posterior.prior_std, posterior.noise_std),
+        distribution_of(posterior).has_targets,
+    )
     mean, covariance = posterior_at(model, batches, x, *scales, names, regression)
     prediction = posterior.predict(x)
     assert_close(prediction.mean.flatten(), mean, tolerance)
@@ -47,7 +49,7 @@ def assert_dense(posterior, model, batches, x, names=None, tolerance=1e-9):
 
 
 def pending(posterior):
-    held = posterior._form.spectrum.pending
+    held = distribution_of(posterior).spectrum.pending
     return 0 if held is None else len(held.rows)
 
 
@@ -84,7 +86,7 @@ def test_a_sketch_narrower_than_the_parameters(params, added):
     settings = {"params": params, "solver": Sketch(48), "prior_std": 0.2}
     updated, refitted = both(model, batches, added=added, **settings)
     assert bool(pending(updated)) == (added == 1)
-    assert updated._form._own_scales[0].ridge < 0.9 * updated._form.scales.ridge
+    assert distribution_of(updated)._solved.ridge < 0.9 * updated._predictor.form.scales.ridge
     assert_same(updated, refitted, x)
     assert updated.report.residuals == pytest.approx(refitted.report.residuals, rel=1e-8)
 
@@ -109,7 +111,7 @@ def test_many_single_points_in_float32(params, solver, hidden):
     posterior, most = fastlin.fit(narrow, batches[:30], "regression", **settings), 0
     for batch in batches[30:]:
         most = max(most, pending(posterior.update(batch)))
-    basis = posterior._form.spectrum.basis
+    basis = distribution_of(posterior).spectrum.basis
     assert 0 < most <= basis.shape[1] / 8
     assert_close(basis @ basis.T, torch.eye(len(basis)).double(), 1e-5)
     assert_same(posterior, fastlin.fit(model, batches, "regression", **settings), x, 1e-4)
@@ -138,7 +140,10 @@ def test_a_repeated_point_and_one_with_no_gradient(solver):
     posterior = fastlin.fit(model, batches[:-3], "regression", solver=solver, **SCALES)
     for batch in batches[-3:]:
         posterior.update(batch)
-    assert (pending(posterior), len(posterior._form.spectrum.basis)) == (3, 40)
+    assert (pending(posterior), len(distribution_of(posterior).spectrum.basis)) == (
+        3,
+        40,
+    )
     assert_dense(posterior, model, batches, x[:3])
 
 
@@ -162,10 +167,10 @@ def test_data_that_come_to_determine_the_parameters_without_noise_warn():
 @pytest.mark.parametrize("solver", [Exact(), Sketch(40)])
 @pytest.mark.parametrize("added", [1, 10])
 def test_a_head_whose_samples_are_not_held(solver, added, monkeypatch, tmp_path):
-    monkeypatch.setattr(wide_head, "MOST_HELD", 0)
+    monkeypatch.setattr(spectral, "MOST_HELD", 0)
     model, batches, x = small_job(40, outputs=5, batch=1, hidden=60)
     updated, refitted = both(model, batches, "classification", added, solver=solver, prior_std=0.1)
-    assert type(getattr(updated._form, "_head_form", updated._form)) is WideHead
+    assert distribution_of(updated)._held is None
     updated.save(tmp_path / "file")
     for posterior in updated, fastlin.load(tmp_path / "file", model):
         assert bool(pending(posterior)) == (added == 1)
@@ -190,7 +195,7 @@ def test_new_data_that_require_grad_leave_no_graph():
     model, batches, x = small_job(30, batch=1)
     batches[-1] = tuple(part.clone().requires_grad_() for part in batches[-1])
     updated, refitted = both(model, batches, params="last_layer")
-    assert not any(part.requires_grad for part in updated._form.spectrum.pending)
+    assert not any(part.requires_grad for part in distribution_of(updated).spectrum.pending)
     assert_same(updated, refitted, x)
 
 
@@ -207,7 +212,7 @@ def test_truncation_holds_and_errs_upward(solver):
     with pytest.warns(RuntimeWarning, match="not quite a refit"):
         posterior.update(batches[25:28])
     posterior.update(batches[28:])
-    values = posterior._form.spectrum.eigenvalues
+    values = distribution_of(posterior).spectrum.eigenvalues
     assert len(values) == 12 if solver.rank else values[-1] >= 0.02 * values[0]
     exact = posterior_at(model, batches, x, **SCALES)[1]
     assert torch.linalg.eigvalsh(posterior.predict(x).covariance - exact).min() > 0
@@ -272,7 +277,7 @@ def test_the_scales_that_the_fit_chose_for_each_output_are_kept():
     with torch.no_grad():
         batches = [(x, model(x) + y * torch.tensor([0.05, 0.5])) for x, y in batches]
     posterior = fastlin.fit(model, batches[:-1], "regression")
-    scales, form = posterior._scales, posterior._form.scales
+    scales, form = posterior._predictor.likelihood.scales, posterior._predictor.form.scales
     assert scales.noise is not None and scales.gain is None
     settings = {"prior_std": form.prior_std, "noise_std": form.noise_std * scales.noise}
     refitted = fastlin.fit(model, batches, "regression", **settings)
@@ -289,7 +294,7 @@ def test_calibration_before_and_after(solver, task):
     settings = {"params": "all", "solver": solver, **SCALES}
     posterior = fastlin.fit(model, training[:-2], task, **settings).calibrate(held_out)
     scales = posterior.prior_std, posterior.noise_std
-    assert scales != tuple(SCALES.values()) and posterior._scales.shift == 1
+    assert scales != tuple(SCALES.values()) and posterior._predictor.likelihood.scales.shift == 1
     posterior.update(training[-2:])
     assert (posterior.prior_std, posterior.noise_std) == scales and pending(posterior)
     assert_dense(posterior, model, training, x)
@@ -314,25 +319,29 @@ def test_saving_between_updates(solver, params, tmp_path):
     refitted = fastlin.fit(model, batches, "regression", **settings)
     assert_same(posterior, refitted, x)
     assert_same(pickle.loads(pickle.dumps(posterior)), refitted, x)
-    assert torch.equal(posterior._header.examples, refitted._header.examples)
+    assert torch.equal(posterior._record.examples, refitted._record.examples)
 
 
 def test_a_file_in_format_1(tmp_path):
     model, x = saved.model(), saved.new_inputs()
     posterior = fastlin.load(saved.FOLDER / "exact-1.safetensors", model)
-    settings = {"params": "last_layer", "samples": 3, "seed": posterior._form.seed}
+    settings = {
+        "params": "last_layer",
+        "samples": 3,
+        "seed": distribution_of(posterior).seed,
+    }
     settings |= {"prior_std": posterior.prior_std, "noise_std": posterior.noise_std}
     posterior.update(new := (x / 3, x[:, :2])).save(tmp_path / "file")
     refitted = fastlin.fit(model, [*saved.batches(), new], "regression", **settings)
     assert_same(fastlin.load(tmp_path / "file", model), refitted, x, 1e-7)
     assert "is now Exact, of 12 rows" in posterior.explain()
-    assert len(posterior._header.examples) == 2
+    assert len(posterior._record.examples) == 2
 
 
 def test_a_sketch_whose_file_has_no_totals():
     model, x = saved.wide_model(), saved.new_inputs()
     posterior = fastlin.load(saved.FOLDER / "sketch-2.safetensors", model)
-    assert posterior._form.spectrum.squares is None
+    assert distribution_of(posterior).spectrum.squares is None
     expected = saved.fit_sketch().update(new := (x / 3, x[:, :2]))
     assert_same(posterior.update(new), expected, x)
     assert posterior.report.residuals == pytest.approx(expected.report.residuals, rel=1e-6)
@@ -344,7 +353,7 @@ def test_a_sketch_narrows_as_its_rows_grow(params, monkeypatch):
     model, batches, x = small_job(70, outputs=1, batch=1, hidden=4000, inputs=6)
     settings = {"params": params, "solver": Sketch(), "prior_std": 0.02, "noise_std": 0.5}
     posterior = fastlin.fit(model, batches[:30], "regression", **settings)
-    assert posterior._form.matrix.width == 256
+    assert posterior._predictor.form.subspace.matrix.width == 256
     assert "Sketch at width 128, of 31 rows" in posterior.update(batches[30]).explain()
     assert "Sketch at width 64, of 70 rows" in posterior.update(batches[31:]).explain()
     assert_same(posterior, fastlin.fit(model, batches, "regression", **settings), x)
@@ -358,13 +367,16 @@ def test_a_chosen_exact_gives_way_to_a_sketch(params, container, monkeypatch):
     model, batches, x = small_job(60, outputs=1, batch=2, hidden=300, inputs=3)
     settings = {"params": params, "prior_std": 0.1, "noise_std": 0.5}
     posterior = fastlin.fit(model, batches[:10], "regression", **settings)
-    assert type(posterior.update(container(batches[10:19]))._form) is LowRank
-    assert type(posterior.update(container(batches[19:]))._form) is Sketched
+    assert type(posterior.update(container(batches[10:19]))._predictor.form.subspace) is Full
+    assert type(posterior.update(container(batches[19:]))._predictor.form.subspace) is Hashed
     assert "is now Sketch at width 128, of 60 rows" in posterior.explain()
     assert_same(
         posterior, fastlin.fit(model, batches, "regression", solver=Sketch(), **settings), x
     )
-    assert type(both(model, batches, added=20, solver=Exact(), **settings)[0]._form) is LowRank
+    assert (
+        type(both(model, batches, added=20, solver=Exact(), **settings)[0]._predictor.form.subspace)
+        is Full
+    )
 
 
 def test_a_given_exact_that_would_outgrow_its_memory_is_refused_at_once():
@@ -402,14 +414,18 @@ def test_random_rows_after_exact_ones(monkeypatch):
     batches = [(x, model(x).detach() + x[:, :1] + y / 10) for x, y in batches]
     settings = {"params": "all", "solver": Sketch(), **SCALES}
     posterior = fastlin.fit(model, batches[:4], "regression", **settings)
-    assert posterior._form.unmixed is None
+    assert distribution_of(posterior).unmixed is None
     assert "that stand for 4,800 outputs" in posterior.update(batches[4:]).explain()
     expected = fastlin.fit(model, batches, "regression", **settings | {"solver": Exact()})
     refitted, x = fastlin.fit(model, batches, "regression", **settings), batches[0][0] + 1
     got, expected, random = (each.predict(x) for each in (posterior, expected, refitted))
     assert 0.9 < (got.variance / expected.variance).median() < 1.1
     assert (got.mean - expected.mean).norm() < (random.mean - expected.mean).norm()
-    assert_close(posterior._form.unmixed.exact, refitted._form.unmixed.exact, 1e-9)
+    assert_close(
+        distribution_of(posterior).unmixed.exact,
+        distribution_of(refitted).unmixed.exact,
+        1e-9,
+    )
 
 
 @pytest.mark.parametrize(
@@ -460,7 +476,10 @@ def test_explain_says_when_calibrated_scales_have_moved():
         posterior.update(batches[11:50]).update(batches[50:80])
     assert posterior.explain().count("an update has since moved") == 1
     assert f"raised to {posterior.noise_std:g}," in posterior.explain()
-    assert posterior._form.fitted_scales.noise_std > 0.1 * posterior._form.fitted_scales.prior_std
+    assert (
+        distribution_of(posterior).fitted_scales.noise_std
+        > 0.1 * distribution_of(posterior).fitted_scales.prior_std
+    )
 
 
 @SOLVERS
@@ -469,7 +488,7 @@ def test_one_example_for_the_last_layer_of_other_models(solver, name):
     model, inputs = build(name)
     x = inputs(9)
     updated, refitted = both(model, [(x[:6],), (x[6:7],)], "multilabel", solver=solver)
-    assert updated._form.spectrum.head == refitted._form.spectrum.head
+    assert distribution_of(updated).spectrum.head == distribution_of(refitted).spectrum.head
     assert_same(updated, refitted, x[7:])
 
 
@@ -551,9 +570,9 @@ def test_a_shallow_copy_is_updated_alone(solver, added):
     model, batches, x = small_job(80, batch=1)
     posterior = fastlin.fit(model, batches[:50], "regression", solver=solver, **SCALES)
     posterior.update(batches[50:51])
-    before, words = posterior.predict(x), posterior._header.explanation
+    before, words = posterior.predict(x), posterior._record.explanation
     other = copy.copy(posterior).update(batches[51 : 51 + added])
     assert (other.predict(x).variance < before.variance).all()
     assert torch.equal(posterior.predict(x).samples, before.samples)
     assert torch.equal(posterior.predict(x).variance, before.variance)
-    assert posterior._header.explanation == words
+    assert posterior._record.explanation == words

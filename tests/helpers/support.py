@@ -17,9 +17,13 @@ def forced(*schedules):
     return only_schedules(*schedules)
 
 
+def distribution_of(posterior):
+    return posterior._predictor.form.distribution
+
+
 def offsets_of(posterior):
     """The samples' offsets from the trained weights, and after them any mean."""
-    return posterior._form.offsets
+    return distribution_of(posterior).offsets
 
 
 def call(model, inputs):

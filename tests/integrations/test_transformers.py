@@ -11,7 +11,7 @@ from torch import nn
 
 import fastlin
 from fastlin import SGD, FastlinError, Sketch
-from fastlin._forms import wide_head
+from fastlin._forms import spectral
 from fastlin._tape import examples
 from fastlin.integrations.transformers import _tokens, generate, score
 from tests.helpers.allocations import Allocations
@@ -170,7 +170,7 @@ def test_samples_that_are_not_held_and_random_rows(params, monkeypatch, tmp_path
     model, _, new = jobs("llama", params)
     data, settings = text([6, 3, 5, 4] * 40), {"params": params, **SCALES}
     expected = fastlin.fit(model, data, "classification", **settings).predict(new)
-    monkeypatch.setattr(wide_head, "MOST_HELD", 0)
+    monkeypatch.setattr(spectral, "MOST_HELD", 0)
     for solver in None, Sketch():
         fastlin.fit(model, data, "classification", solver=solver, **settings).save(tmp_path / "p")
         p = (posterior := fastlin.load(tmp_path / "p", model)).predict(new)
@@ -387,7 +387,7 @@ def test_the_likeliest_of_a_large_vocabulary():
 
 @pytest.mark.parametrize("params", ["last_layer", "trainable"])
 def test_scoring_never_holds_the_samples_logits(params, monkeypatch):
-    monkeypatch.setattr("fastlin._forms.sketched._ROWS", 1)
+    monkeypatch.setattr("fastlin._forms.subspace._ROWS", 1)
     monkeypatch.setattr(_tokens, "_MOST_WORK", 0)
     model, batch = build("llama", vocab_size=9000), text([60, 60])
     model = (with_lora(model) if params == "trainable" else model).float()

@@ -8,7 +8,7 @@ import transformers as T
 import fastlin
 from fastlin import SGD, Sketch
 from fastlin._data import Conventions, as_inputs
-from fastlin._forms import wide_head
+from fastlin._forms import spectral
 from fastlin.integrations.transformers import score
 from tests.helpers.allocations import Allocations
 from tests.helpers.oracle import ANY_PROGRESS
@@ -30,7 +30,7 @@ def hidden(model, batch):
 @pytest.mark.parametrize("held", [0, 1 << 24])
 @pytest.mark.parametrize("examples", [1, 6])
 def test_multiple_choice_is_a_head_of_a_few_classes(examples, held, tmp_path, monkeypatch):
-    monkeypatch.setattr(wide_head, "MOST_HELD", held)
+    monkeypatch.setattr(spectral, "MOST_HELD", held)
     model, data = build("gpt2", vocab_size=WORDS), text([3] * 6)
     new = text([2] * examples, seed=1)
     with Allocations() as seen:

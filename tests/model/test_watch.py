@@ -103,7 +103,7 @@ def test_a_copy_of_a_posterior_watches_its_own_model():
     _, posterior, ids, before = served()
     other = copy.deepcopy(posterior)
     assert torch.equal(other.predict(ids).variance, before)
-    CHANGES["fused step"](other._model)
+    CHANGES["fused step"](other._predictor.bound.model)
     with pytest.raises(FastlinError, match="not the ones"):
         other.predict(ids)
     assert torch.equal(posterior.predict(ids).variance, before)

@@ -12,7 +12,7 @@ from torch import nn
 import fastlin
 from fastlin import _kernels as kernels
 from fastlin._data import Batches
-from fastlin._likelihood.statistics import LabelStatistics
+from fastlin._likelihood.tally import LabelStatistics
 from fastlin._operators import replay
 from fastlin._planner import schedules
 from fastlin._runtime import capture
@@ -95,7 +95,7 @@ def test_outputs_that_stop_being_probabilities_in_a_replayed_batch_are_logits():
 def test_replayed_steps_are_algorithm_1():
     model, data = regression()
     with like_a_gpu() as recordings:
-        offsets = fitted(model, data, task="regression")._form.offsets
+        offsets = fitted(model, data, task="regression")._predictor.form.distribution.offsets
         assert recordings.replays > 20
     expected, velocity = torch.empty_like(offsets), torch.zeros_like(offsets)
     kernels.fill_normal(expected, 0, 0.5)

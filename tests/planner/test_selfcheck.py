@@ -208,7 +208,7 @@ def test_any_one_swap_in_a_large_batch_is_seen():
         for other in range(1, 40):
             order = torch.arange(40)
             order[0], order[other] = other, 0
-            posterior._linearizer = None
+            posterior._predictor.bound._linearizer = None
             got = posterior.predict([(x,), (x[order],)]).samples[:, 40:]
             assert_close(got, expected[:, order], 1e-12)
 
@@ -242,7 +242,7 @@ def test_a_deferred_check_in_prediction():
     expected = torch.cat([dense_jacobian(model, x)[1] for x, _ in batches])
     posterior = fastlin.fit(model, batches, "classification", params="all")
     for data, tries in ((batches, 1), (iter(batches), 0)):
-        posterior._linearizer = None
+        posterior._predictor.bound._linearizer = None
         with deferring() as retries:
             p = posterior.predict(data)
         assert_close((p.samples - p.output).flatten(1), offsets_of(posterior) @ expected.T, 1e-9)

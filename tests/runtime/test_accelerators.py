@@ -14,7 +14,7 @@ from fastlin._planner.cost import Machine
 from fastlin._runtime import memory, precision, ranks
 from fastlin._solvers import projection
 from tests.helpers.accelerators import tf32
-from tests.helpers.support import forced
+from tests.helpers.support import distribution_of, forced
 from tests.helpers.zoo import Net
 
 CPU, CUDA, GB = torch.device("cpu"), torch.device("cuda", 0), 10**9
@@ -172,7 +172,7 @@ def test_a_noiseless_exact_fit_drops_what_tf32_could_have_made():
 
     def rank(noise_std):
         posterior = fastlin.fit(model, x, "classification", noise_std=noise_std, **settings)
-        return int(posterior._form.spectrum.eigenvalues.count_nonzero())
+        return int(distribution_of(posterior).spectrum.eigenvalues.count_nonzero())
 
     assert rank(0) == 12
     with mock.patch.object(adapter, "rounding", as_if_tf32):

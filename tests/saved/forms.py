@@ -64,7 +64,7 @@ class Recipe:
     def fit(self):
         settings = {"params": self.params, "solver": self.solver, "samples": 3, "seed": 7}
         settings |= {"batch_size": 16, "progress": False} | self.settings | self.functions
-        with mock.patch("fastlin._forms.wide_head.MOST_HELD", 0) if self.wide else nullcontext():
+        with mock.patch("fastlin._forms.spectral.MOST_HELD", 0) if self.wide else nullcontext():
             posterior = fastlin.fit(self.model(), self.data(TRAINING), self.task, **settings)
         return self.after(posterior, self.then)
 

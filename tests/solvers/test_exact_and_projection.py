@@ -125,7 +125,7 @@ def test_exact_and_projection_on_other_models(name, params):
     sampled = fastlin.fit(
         model, batches, "regression", solver=Projection(300, tolerance=1e-20), **settings
     )
-    assert_exact(exact, model, batches, x, exact._header.parameters)
+    assert_exact(exact, model, batches, x, exact._predictor.bound.binding.parameters)
     mean = exact.predict([(x, None)]).mean
     assert_close(sampled.predict([(x, None)]).mean, mean, 1e-7)
 

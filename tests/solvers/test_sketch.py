@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import fastlin
 from fastlin import FastlinError, Sketch
-from fastlin._forms import sketched
+from fastlin._forms import form
 from fastlin._planner import linearizer
 from fastlin._runtime import files
 from fastlin._solvers import checkpoint, sketch
@@ -284,7 +284,7 @@ def test_samples_are_whole_functions_with_the_posterior_s_covariance():
 def test_of_many_classes_the_likeliest_have_exact_rows(monkeypatch):
     posterior, new = classifier(40)
     got = posterior.predict(new)
-    monkeypatch.setattr(sketched, "_MOST_LOGITS", 40)
+    monkeypatch.setattr(form, "MOST_LOGITS", 40)
     expected, top = posterior.predict(new), got.output.topk(8).indices
     assert_close(got.samples, expected.samples, 1e-10)
     assert_close(got.variance.gather(1, top), expected.variance.gather(1, top), 1e-10)
@@ -296,7 +296,7 @@ def test_of_many_classes_the_likeliest_have_exact_rows(monkeypatch):
 def test_a_regression_of_many_outputs_calibrates_on_some(monkeypatch):
     job = job_of(mlp, 40, 250, 20)
     expected = job.fit(solver=Sketch(256), prior_std=0.05).calibrate(job.held_out)
-    monkeypatch.setattr(sketched, "_MOST_OUTPUTS", 35)
+    monkeypatch.setattr(form, "MOST_OUTPUTS", 35)
     got = job.fit(solver=Sketch(256), prior_std=0.05).calibrate(job.held_out)
     assert got.noise_std == pytest.approx(expected.noise_std, rel=0.05)
     assert got.noise_std != expected.noise_std
@@ -311,12 +311,12 @@ def test_costly_coupled_batches_take_fewer_rows_and_pushed_samples(monkeypatch):
     assert "50 random rows" in posterior.explain()
     exact = posterior.predict([(new,)])
     for name in "_SWEEPS", "_WORK":
-        monkeypatch.setattr(sketched, name, 0)
+        monkeypatch.setattr(form, name, 0)
     pushed = posterior.predict([(new,)])
     assert_close(pushed.samples, exact.samples, 1e-9)
     assert_close(pushed.variance, (exact.samples - exact.output).square().mean(0), 1e-9)
     assert "some are from the samples" in posterior.explain()
-    monkeypatch.setattr(sketched, "_SWEEPS", exact.output[:3].numel())
+    monkeypatch.setattr(form, "_SWEEPS", exact.output[:3].numel())
     short = posterior.predict([(new[:3],)]).variance
     for order in 1, -1:  # only the short batch affords its rows
         mixed = posterior.predict([(new,), (new[:3],)][::order])
@@ -342,7 +342,7 @@ def test_gradients_in_the_inputs_match_finite_differences(field, params, classes
 def test_a_covariance_that_was_not_kept_comes_from_the_samples(monkeypatch):
     posterior, new = classifier(3, samples=2000)
     expected = posterior.predict(new).covariance
-    monkeypatch.setattr("fastlin._api.collector._MOST_JOINT_ASKED", 1)
+    monkeypatch.setattr("fastlin._predict.collector._JOINT_ASKED", 1)
     with pytest.warns(RuntimeWarning, match="correlations are the samples'"):
         got = posterior.predict(new.requires_grad_()).covariance
     assert got.requires_grad

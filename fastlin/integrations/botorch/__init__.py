@@ -1,18 +1,20 @@
 """A fastlin posterior as a BoTorch model, for Bayesian optimisation."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._api.posterior import Posterior
+from ..._api.posterior import Posterior, predictor_of
 from ..._data import IGNORED
-from ..._model import locked
+from ..._model import detached, locked
+from ..._predict import Predictor
 from ..._runtime.arguments import integer
 from ..._runtime.errors import FastlinError, needs
+from ..._solvers.update import takes_data
 from ._outputs import count_outputs
-from ._paths import redrawn
 from ._sets import (
     Joint,
     Observations,
@@ -61,20 +63,24 @@ class FastlinModel(Model, FantasizeMixin):
             raise FastlinError(
                 f"FastlinModel takes what fastlin.fit returns, not a {type(posterior).__name__}."
             )
-        if (task := posterior._header.task) != "regression":
+        if (task := (predictor := predictor_of(posterior)).likelihood.task) != "regression":
             raise FastlinError(f"BoTorch needs a regression's posterior, and this is for {task}.")
-        if posterior._form.shard.ranks.size > 1:
+        if predictor.bound.ranks.size > 1:
             raise FastlinError("BoTorch runs in one process. Load the posterior without a group.")
-        with locked(posterior._model):
-            if posterior._bound().adapter.uses_batch_statistics:
+        with locked(predictor.bound.model):
+            if predictor.bind().adapter.uses_batch_statistics:
                 raise FastlinError(
                     "The model normalises by each batch's own statistics, so one candidate would "
                     "change the others' predictions. Give its batch norms running statistics."
                 )
-            outputs = count_outputs(posterior) if num_outputs is None else num_outputs
+            outputs = count_outputs(predictor.bound) if num_outputs is None else num_outputs
         self._posterior, self._num_outputs = posterior, integer("num_outputs", outputs)
         #: What it has been conditioned on, beyond what the posterior holds.
         self._seen: Observations | None = None
+
+    @property
+    def _predictor(self) -> Predictor:
+        return predictor_of(self._posterior)
 
     @property
     def num_outputs(self) -> int:
@@ -154,14 +160,14 @@ class FastlinModel(Model, FantasizeMixin):
         followed = torch.is_grad_enabled() and (X.requires_grad or Y.requires_grad)
         # `Posterior.update` may read an ignored label as one that is missing.
         plain = not (batch or followed or (Y == IGNORED).any()) and noise is None
-        if plain and self._seen is None and self._posterior._form.exact:
+        if plain and self._seen is None and takes_data(self._predictor.form.distribution):
             if len(X):
                 new._posterior.update((X.detach(), Y.detach()))
             return new
         if noise is not None:
             noise = _variances("noise", noise, (*batch, *Y.shape[-2:]), keep_batch=True)
         elif X.numel():
-            noise = joint(self._posterior, X, self._num_outputs).noise
+            noise = joint(self._predictor, X, self._num_outputs).noise
         else:
             noise = Y.new_zeros(Y.shape[-2:])
         seen = Observations(X.clone(), Y.clone(), noise.clone())
@@ -175,8 +181,8 @@ class FastlinModel(Model, FantasizeMixin):
     def _joint(self, X: Tensor) -> Joint:
         _check_points(X)
         if self._seen is None:
-            return joint(self._posterior, X, self._num_outputs)
-        return conditioned(self._posterior, X, self._num_outputs, self._seen)
+            return joint(self._predictor, X, self._num_outputs)
+        return conditioned(self._predictor, X, self._num_outputs, self._seen)
 
     def _chosen(self, indices: Any) -> Tensor:
         chosen = list(indices) if isinstance(indices, list | tuple | range) else []
@@ -222,7 +228,11 @@ class _Paths(SamplePath):
     def __init__(self, model: FastlinModel, shape: torch.Size) -> None:
         super().__init__()
         self._shape, self._outputs = shape, model.num_outputs
-        self._drawn = redrawn(model._posterior, integer("The number of paths", shape.numel()))
+        count, seed = integer("The number of paths", shape.numel()), int(torch.randint(1 << 62, ()))
+        form = (predictor := model._predictor).form
+        with detached(torch.device("cpu")):
+            drawn = replace(form, distribution=form.distribution.redrawn(count, seed))
+        self._drawn = replace(predictor, form=drawn)
 
     def set_ensemble_as_batch(self, ensemble_as_batch: bool) -> None:
         """The model is not an ensemble."""

@@ -1,23 +1,22 @@
 """Counting a model's outputs, which BoTorch asks for before it gives any input."""
 
-import copy
 from contextlib import suppress
 
 import torch
 
-from ..._api.posterior import Posterior
 from ..._data import Inputs
+from ..._predict import BoundModel
 from ..._runtime.errors import FastlinError
 
 #: After the sizes of the model's own tensors, inputs of up to this width are tried.
 _WIDEST = 32
 
 
-def count_outputs(posterior: Posterior) -> int:
+def count_outputs(bound: BoundModel) -> int:
     """The outputs for each point, from the first width of input that the model accepts."""
-    trial = copy.copy(posterior)
-    trial._linearizer = None  # the posterior's own would remember how the inputs had to be cast
-    linearizer, model = trial._bound(), posterior._model
+    # The posterior's own would remember how the trial inputs had to be cast.
+    trial = BoundModel(bound.model, bound.binding, bound.readout, bound.ranks, bound.memory)
+    linearizer, model = trial.checked(), bound.model
     tensors = *model.parameters(), *model.buffers()
     widths = [*(size for tensor in tensors for size in tensor.shape[::-1]), *range(1, _WIDEST + 1)]
     with linearizer.session():

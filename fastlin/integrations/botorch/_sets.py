@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._api.posterior import Posterior
-from ..._api.prediction import Prediction
+from ..._predict import Prediction, Predictor
+from ..._predict.prediction import noise_std_of
 from ..._runtime.errors import FastlinError
 
-#: Sets are predicted about so many outputs at a time, since each keeps a row of a factor.
+#: Sets are predicted about this many outputs at a time, since each keeps a row of a factor.
 _OUTPUTS = 1024
-#: A network of up to so many parameters is bound by Python, and takes batches of at least this.
+#: A network of at most this size is bound by Python, and takes batches of at least this size.
 _SMALL_MODEL, _BATCH = 1 << 16, 128
 #: The least share by which variances are raised, so that repeated points have a Cholesky factor.
 _JITTER = 1e-10
@@ -61,11 +61,11 @@ def steadied(covariance: Tensor) -> Tensor:
     return covariance + (share * covariance.diagonal(0, -2, -1)).diag_embed()
 
 
-def predicted(posterior: Posterior, X: Tensor, outputs: int) -> Prediction:
-    """The prediction at `X` (N, d), which must have so many `outputs` for each point."""
-    small = sum(p.numel() for p in posterior._model.parameters()) <= _SMALL_MODEL
-    size = max(_BATCH, posterior._header.batch_size) if small else None
-    prediction = posterior.predict(X, batch_size=size, keep_samples=True)
+def predicted(predictor: Predictor, X: Tensor, outputs: int) -> Prediction:
+    """The prediction at `X` (N, d), which must have this many `outputs` for each point."""
+    small = sum(p.numel() for p in predictor.bound.model.parameters()) <= _SMALL_MODEL
+    size = max(_BATCH, predictor.bound.binding.batch_size) if small else None
+    prediction = predictor.predict(X, batch_size=size, keep_samples=True)
     output, points = prediction.output, len(X)
     if output.shape != (points, outputs) and (output.shape != (points,) or outputs > 1):
         raise FastlinError(
@@ -76,13 +76,13 @@ def predicted(posterior: Posterior, X: Tensor, outputs: int) -> Prediction:
     return prediction
 
 
-def joint(posterior: Posterior, X: Tensor, outputs: int) -> Joint:
+def joint(predictor: Predictor, X: Tensor, outputs: int) -> Joint:
     """The posterior of each set of q points in `X` (..., q, d), in float64 on the device of `X`."""
     *batch, size, width = X.shape
     parts = []
     for sets in X.reshape(-1, size, width).split(max(1, _OUTPUTS // (size * outputs))):
-        p = predicted(posterior, sets.flatten(0, 1), outputs)
-        noise = torch.as_tensor(p._noise_std, dtype=torch.float64).expand_as(p.output).square()
+        p = predicted(predictor, sets.flatten(0, 1), outputs)
+        noise = torch.as_tensor(noise_std_of(p), dtype=torch.float64).expand_as(p.output).square()
         parts.append((p.mean, p.covariances(size, dtype=torch.float64), noise))
     mean, covariance, noise = (
         torch.cat(part).to(X.device, torch.float64) for part in zip(*parts, strict=True)
@@ -91,10 +91,10 @@ def joint(posterior: Posterior, X: Tensor, outputs: int) -> Joint:
     return Joint(mean.view(*batch, size, outputs), covariance, noise.view(*batch, size, outputs))
 
 
-def conditioned(posterior: Posterior, X: Tensor, outputs: int, seen: Observations) -> Joint:
+def conditioned(predictor: Predictor, X: Tensor, outputs: int, seen: Observations) -> Joint:
     """As `joint`, given `seen`. Its batch axes broadcast with those of `X`."""
     batch_shape(X, *seen)
-    mean, covariance, noise = joint(posterior, concatenated(seen.X, X), outputs)
+    mean, covariance, noise = joint(predictor, concatenated(seen.X, X), outputs)
     points = seen.X.shape[-2]
     old, new = slice(points * outputs), slice(points * outputs, None)
     root, failed = torch.linalg.cholesky_ex(

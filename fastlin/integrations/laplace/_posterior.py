@@ -12,6 +12,7 @@ from laplace.utils.heteroscedastic_utils import joins_outputs
 from torch import Tensor, nn
 
 from ... import _kernels as kernels
+from ..._api.upgrade import upgraded_fingerprint
 from ..._data import Batch, one_argument
 from ..._jacobian import VECTORS_AT_ONCE, Jacobian, vector_groups
 from ..._likelihood import Likelihood as CoreLikelihood
@@ -219,7 +220,8 @@ class FastlinLaplace(ParametricLaplace):
 
     def _check_weights(self) -> None:
         self._check_H_init()
-        self._fingerprint = check_fingerprint(self.model, self._fingerprint)
+        self._fingerprint = upgraded_fingerprint(self._fingerprint, self.model)
+        check_fingerprint(self.model, self._fingerprint)
 
     def _with_data(self) -> Precision:
         if self._precision is None:

@@ -1,18 +1,17 @@
 """Uncertainty for each token of a Hugging Face language model's text."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._api.posterior import Posterior
-from ..._data import IGNORED, Inputs, as_batch
-from ..._likelihood import Likelihood
+from ..._api.posterior import Posterior, predictor_of
+from ..._data import IGNORED, Batch, Conventions, Inputs, as_batch
+from ..._jacobian import Jacobian
 from ..._model import locked
-from ..._operators import DatasetJacobian
-from ..._planner import Workload
+from ..._predict import Predictor
 from ..._runtime.errors import FastlinError
 from ._generation import generated
 from ._tokens import TokenScores, token_scores
@@ -62,33 +61,32 @@ class Scores:
         return self.mean("mutual_information")
 
 
-def _check(posterior: Posterior) -> None:
-    if not isinstance(posterior, Posterior):
-        raise FastlinError(f"Pass what fastlin.fit returned, not a {type(posterior).__name__}.")
-    conventions = posterior._conventions
+def _language_model(posterior: Posterior) -> Predictor:
+    conventions = (predictor := predictor_of(posterior)).bound.conventions
     if (
         not (conventions.causal or conventions.seq2seq)
-        or posterior._header.task != "classification"
+        or predictor.likelihood.task != "classification"
     ):
         raise FastlinError(
             "This needs a causal or sequence-to-sequence language model, fitted with "
             "task='classification'. For any other, use posterior.predict."
         )
-    if posterior._form.shard.ranks.size > 1:
+    if predictor.bound.ranks.size > 1:
         raise FastlinError("Tokens are scored on one rank. Load the posterior without a group.")
+    return predictor
 
 
 def _causal(
-    posterior: Posterior, inputs: dict[str, Any], labels: Tensor | None
+    conventions: Conventions, inputs: dict[str, Any], labels: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The tokens, and which of them to score. Left padding is kept from moving the positions."""
     if not isinstance(tokens := inputs.get("input_ids", labels), Tensor) or tokens.ndim != 2:
         raise FastlinError(
             "Pass input_ids of shape (N, S), as tokenizer(..., return_tensors='pt') gives."
         )
-    real = posterior._conventions.real_tokens(Inputs((), inputs))
+    real = conventions.real_tokens(Inputs((), inputs))
     real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real.to(tokens.device)
-    if not real[:, 0].all() and "position_ids" in posterior._conventions.arguments:
+    if not real[:, 0].all() and "position_ids" in conventions.arguments:
         inputs.setdefault("position_ids", (real.cumsum(1) - 1).clamp_min(0))
     scored = real & pad(real[:, :-1], (1, 0))
     if labels is None:
@@ -111,43 +109,38 @@ def score(posterior: Posterior, /, *, batch_size: int | None = None, **inputs: A
             are scored, except where any `labels` are -100. A sequence-to-sequence model's `labels`
             are.
     """
-    _check(posterior)
-    whole, causal = as_batch(inputs, 0), posterior._conventions.causal
+    conventions = (predictor := _language_model(posterior)).bound.conventions
+    whole, causal = as_batch(inputs, 0), conventions.causal
     inputs, labels = dict(whole.inputs.kwargs), whole.labels
     tokens: Tensor | None
     if causal:
-        tokens, mask = _causal(posterior, inputs, labels)
+        tokens, mask = _causal(conventions, inputs, labels)
         labels = pad(tokens[:, 1:].where(mask[:, 1:], IGNORED), (0, 1), value=IGNORED)
     elif labels is None or labels.ndim != 2:
         raise FastlinError("Pass the tokens to score as `labels`, of shape (N, S).")
     else:
         if "decoder_input_ids" not in inputs:
-            labels = posterior._conventions.without_padding(labels)
+            labels = conventions.without_padding(labels)
         tokens, mask = whole.labels, labels != IGNORED
 
-    def collect(J: DatasetJacobian[Likelihood], workload: Workload) -> list[Tensor]:
-        parts = []
-        if workload.purpose == "sketch":  # only products are wanted, which need no survey
-            workload = replace(workload, purpose="products")
-        for block in J.blocks(workload, title="scoring"):
-            assert block.batch is not None and block.batch.labels is not None
-            wanted, shape = block.batch.labels.clamp_min(0).long(), block.jacobian.output.shape
-            before = shape[1] - wanted.shape[1] if len(shape) == 3 else -1
-            if before < 0 or int(wanted.max()) >= shape[2]:
-                raise FastlinError(
-                    f"The posterior's output, of shape {tuple(shape)}, is not the logits of these "
-                    "tokens. Fit without `output=`, and use the model's own tokenizer."
-                )
-            found = token_scores(posterior._form, block.jacobian, pad(wanted, (before, 0)))
-            parts.append([values.view(shape[:2])[:, before:] for values in found])
-            del block
-        return [torch.cat(values) for values in zip(*parts, strict=True)]
+    def scored(batch: Batch, jacobian: Jacobian) -> list[Tensor]:
+        assert batch.labels is not None
+        wanted, shape = batch.labels.clamp_min(0).long(), jacobian.output.shape
+        before = shape[1] - wanted.shape[1] if len(shape) == 3 else -1
+        if before < 0 or int(wanted.max()) >= shape[2]:
+            raise FastlinError(
+                f"The posterior's output, of shape {tuple(shape)}, is not the logits of these "
+                "tokens. Fit without `output=`, and use the model's own tokenizer."
+            )
+        found = token_scores(predictor.form, jacobian, pad(wanted, (before, 0)))
+        return [values.view(shape[:2])[:, before:] for values in found]
 
-    with locked(posterior._model):
-        posterior._bound()
-        if posterior._form.shard.samples < 2 and not posterior._form.exact:
-            raise FastlinError("One sample has no spread. Fit with samples=2 or more.")
-        found = posterior._over(posterior._batches((inputs, labels), batch_size), False, collect)
+    with locked(predictor.bound.model):
+        predictor.bind()
+        predictor.form.require_variance()
+        batches = predictor.bound.batches((inputs, labels), batch_size)
+        parts = predictor.each(batches, "scoring", scored, products_only=True)
+    found = [torch.cat(values) for values in zip(*parts, strict=True)]
     assert tokens is not None
     tokens, mask = tokens.to(found[0].device), mask.to(found[0].device)
     found = [(values.roll(1, 1) if causal else values).where(mask, 0) for values in found]
@@ -167,13 +160,13 @@ def generate(posterior: Posterior, /, *, batch_size: int | None = None, **argume
         batch_size: As for `score`.
         arguments: Those of `model.generate`, such as a tokenizer's output and `max_new_tokens`.
     """
-    _check(posterior)
-    if not posterior._conventions.native:
+    model, conventions = (bound := _language_model(posterior).bound).model, bound.conventions
+    if not conventions.native:
         raise FastlinError(
             "The model has no `generate`. Generate the text yourself, and call score."
         )
-    with locked(posterior._model):
-        tokens, new, inputs = generated(posterior._model, posterior._conventions.causal, arguments)
+    with locked(model):
+        tokens, new, inputs = generated(model, conventions.causal, arguments)
         found = score(posterior, batch_size=batch_size, **inputs)
     first = (tokens.shape[1] - found.tokens.shape[1], 0)  # a decoder's, which nothing predicts
     return Scores(tokens, new, *(pad(getattr(found, name), first) for name in TokenScores._fields))

@@ -157,14 +157,14 @@ def _exact_variance(form: Form, jacobian: Jacobian, logits: Tensor, tokens: Tens
         cotangents[at - at[0], at] = slopes[at]
         gradients = logits.new_zeros(len(at), jacobian.n_params)
         jacobian.add_vjp_(gradients, cotangents.flatten(1))
-        parts.append(form.factor_of(gradients).square().sum(1))
+        parts.append(form.root(gradients).square().sum(1))
     return torch.cat(parts)
 
 
 def token_scores(form: Form, jacobian: Jacobian, tokens: Tensor) -> TokenScores:
     """The scores of `tokens` (N, S), under the logits (N, S, V) that `jacobian` is of."""
     logits, tokens = jacobian.output.flatten(0, 1), tokens.flatten().to(jacobian.output.device)
-    if (shared := form.independent_variance(jacobian)) is not None:
+    if (shared := form.shared_variance(jacobian)) is not None:
         softmax, variance, information = _in_closed_form(logits, tokens, shared)
     else:
         softmax, variance, information = _from_samples(form, jacobian, logits, tokens)

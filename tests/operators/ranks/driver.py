@@ -48,7 +48,7 @@ def healthy(rank, folder, seen):
             # Only the first rank's shuffle counts.
             posterior = jobs.fit(name, task, 0 if first else 1 + rank, group=group)
             seen[name, size] = jobs.summary(name, posterior)
-            split = posterior._form.shard.split
+            split = posterior._predictor.form.shard.split
             held = () if split == "examples" else tuple(offsets_of(posterior).shape)
             seen[name, size, "held"] = held, split
             if size == 3 and name in SAVED:

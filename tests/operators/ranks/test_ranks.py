@@ -54,7 +54,7 @@ def test_ranks_give_one_process_s_samples(name, size, seen):
         if split == "examples":
             continue
         rows, width = offsets_of(alone).shape
-        spare = rows - alone._form.shard.samples
+        spare = rows - alone._predictor.form.shard.samples
         if split == "columns":
             assert held == (rows, -(-width // size))
         else:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import fastlin
 from tests.helpers.gaussian_process import small_job
-from tests.helpers.support import assert_close
+from tests.helpers.support import assert_close, distribution_of
 from tests.operators.ranks.driver import refusal
 
 CASES = [(solver, params) for solver in ("Exact", "Sketch") for params in ("all", "last_layer")]
@@ -43,7 +43,7 @@ def run(rank, folder):
             for data in (batches[rank], iter([last, spoiled]))
         ]
         seen[case] = summary(posterior.update(last), x)
-        seen[case, "pending"] = posterior._form.spectrum.pending is not None
+        seen[case, "pending"] = distribution_of(posterior).spectrum.pending is not None
     torch.save(seen, folder / f"seen-{rank}")
     os._exit(0)
 

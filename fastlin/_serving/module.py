@@ -4,39 +4,37 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from .._data import Batch, Inputs, refuse_cache
-from .._likelihood import OutputRange, probit
+from .._likelihood import probit
 from .._likelihood.unobserved import FEW_CLASSES
 from .._model import (
-    NOT_LAST_LAYER,
     Columns,
-    HeadTrace,
-    Tapped,
-    Value,
     Watch,
+    check_fingerprint,
     copied,
     detached,
     eval_context,
     fingerprint,
     locked,
     modules_of,
-    same,
 )
 from .._planner import Linearizer
+from .._predict import BoundModel, Predictor
 from .._runtime.errors import FastlinError
 from .._runtime.precision import has_convolutions, rounding
+from .._runtime.ranks import Ranks
+from .head_trace import NOT_LAST_LAYER, HeadTrace
 from .results import Classification, Outputs, Regression, result
 from .snapshot import frozen_copy, own_copy, uncompiled, uncompiled_name
 from .spread import LinearTables, Spread, obstacle_to
-
-if TYPE_CHECKING:
-    from .posterior import Posterior
+from .tangents import Value, same
+from .tapped import Tapped
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -73,31 +71,30 @@ class PosteriorModule(nn.Module):
         model: Its own copy of the network, which stays in eval mode and takes no gradients.
     """
 
-    def __init__(self, posterior: "Posterior", linearizer: Linearizer) -> None:
-        """`posterior` is `locked`, and bound to its model by `linearizer`."""
+    def __init__(self, predictor: Predictor, linearizer: Linearizer) -> None:
+        """The predictor's model is `locked`, and `linearizer` is bound to it."""
         super().__init__()
-        adapter, form, header = linearizer.adapter, posterior._form, posterior._header
-        self._log, self._readout = linearizer.log, posterior._readout
-        self._conventions, self._likelihood = posterior._conventions, posterior._likelihood()
-        self._knows_kind, self._head_only = header.output_kind is not None, header.head_only
-        self._likelihood.range = OutputRange.known(header.output_kind or "logits")
+        adapter, form, binding = linearizer.adapter, predictor.form, predictor.bound.binding
+        self._log, self._readout = linearizer.log, predictor.bound.readout
+        self._likelihood, self._head_only = predictor.likelihood, binding.head_only
         #: Why no call can be plain tensor operations, if so.
         self._obstacle = obstacle_to(form, linearizer.columns, adapter.model)
         with detached(adapter.device):
             self.model = frozen_copy(adapter.model)
-            names = list(map(uncompiled_name, header.parameters))
+            names = list(map(uncompiled_name, binding.parameters))
             columns = Columns(self.model, names)
             like = torch.empty(0, dtype=adapter.state_dtype, device=adapter.device)
-            self.spread = None if self._obstacle else Spread(form, posterior._scales, columns, like)
+            self.spread = (
+                None if self._obstacle else Spread(form, self._likelihood.scales, columns, like)
+            )
         places = {id(p): at for at, p in enumerate(columns.parameters)}
         named = self.model.named_parameters(remove_duplicate=False)
         #: Each chosen parameter's place, and the way to it by each of its names.
         self._chosen = [(places[id(p)], name.split(".")) for name, p in named if id(p) in places]
-        self._dtype, self._class_axis = adapter.input_dtype, header.class_axis or 0
-        #: The posterior without a model; and once it is needed, with a twin of this one.
-        self._unbound = posterior._on(None)
-        self._unbound._header = header._replace(parameters=names)
-        self._twin: Posterior | None = None
+        self._dtype, self._class_axis = adapter.input_dtype, self._likelihood.class_axis or 0
+        #: What `predict` needs; and once it has been needed, a predictor on a twin of the model.
+        self._form, self._binding = form, binding._replace(parameters=names)
+        self._twin: Predictor | None = None
         #: A quicker way to run the model, once its output is seen to be one `nn.Linear`'s.
         self._tapped: tuple[Tapped, LinearTables] | None = None
         #: For each path that has been compared with `predict`: how it differed, or None.
@@ -153,6 +150,7 @@ class PosteriorModule(nn.Module):
         with torch.inference_mode(False):
             super()._apply(fn, recurse)
             self._dtype = fn(torch.empty(0, dtype=self._dtype)).dtype
+            self._form = self._form.to(next(self.model.parameters()).device)
         self._twin = self._tapped = None
         self._remember()
         return self
@@ -274,8 +272,10 @@ class PosteriorModule(nn.Module):
             reason = trace.obstacle or spread.obstacle(value)
             if output.ndim <= self._class_axis:
                 reason = "its output has fewer axes than in the fit"
-            if value.is_curved and not (self._knows_kind or self._likelihood.has_targets):
-                reason = reason or "a file of format 1 does not say whether the outputs are logits"
+            if value.is_curved and not (
+                self._likelihood.output_kind or self._likelihood.has_targets
+            ):
+                reason = reason or "its file does not say whether the outputs are logits"
             if reason:
                 return reason, path, None
             output, mean, variance = spread.moments(value)
@@ -305,22 +305,25 @@ class PosteriorModule(nn.Module):
         over_tokens = link.axis == 1 - output.ndim and not same(length, classes)
         if over_tokens and output.ndim == 2 and classes > 2:
             over_tokens = not classes > length <= FEW_CLASSES
-        mask = self._conventions.token_mask(inputs) if over_tokens else None
+        mask = self._likelihood.conventions.token_mask(inputs) if over_tokens else None
         if mask is not None and mask.shape == output.shape[:2]:
             real = (mask != 0) | (mask < 0).any()
             logits = link.among(logits, real.view(*real.shape, *[1] * (output.ndim - 2)))
         return result(Classification, mean, variance, link.probabilities(logits))
 
-    def _bound_twin(self) -> "Posterior":
+    def _bound_twin(self) -> Predictor:
         """The posterior on a model that shares this one's memory, but whose flags it may change."""
         with _twinning:
             if self._twin is None:
-                self._twin = self._unbound._on(copied(self.model, share=True))
+                model = copied(self.model, share=True)
+                binding = self._binding._replace(fingerprint=fingerprint(model))
+                bound = BoundModel(model, binding, self._readout, Ranks(), progress=False)
+                self._twin = Predictor(bound, self._form, self._likelihood)
             return self._twin
 
     def _examine(self, args: Arguments, kwargs: Keywords) -> None:
         """See whether a forward pass changes the model's state, which only `predict` puts back."""
-        model, watch = self._bound_twin()._model, Watch()
+        model, watch = self._bound_twin().bound.model, Watch()
         with locked(model), eval_context(model, next(model.parameters()).device):
             watch.remember(model)
             before = fingerprint(model)
@@ -332,12 +335,12 @@ class PosteriorModule(nn.Module):
 
     def _predicted(self, args: Arguments, kwargs: Keywords) -> Any:
         """The result by `predict`, in one batch."""
-        inputs, posterior = Inputs(args, kwargs), self._bound_twin()
+        inputs, predictor = Inputs(args, kwargs), self._bound_twin()
         batch, size = Batch(inputs, None), inputs.examples()
         if size:
-            prediction = posterior.predict((inputs, None), batch_size=size)
+            prediction = predictor.predict((inputs, None), batch_size=size)
         else:
-            prediction = posterior.predict([batch])
+            prediction = predictor.predict([batch])
         parts = [prediction.mean, prediction.variance]
         kind: Any = Outputs
         if self._likelihood.has_targets:
@@ -352,7 +355,7 @@ class PosteriorModule(nn.Module):
         """How a result by plain tensor operations differs from `predict`'s, if by over rounding."""
         with torch.no_grad():
             expected = self._predicted(args, kwargs)
-            dtypes = self._dtype, getattr(torch, self._unbound._header.dtype)
+            dtypes = self._dtype, getattr(torch, self._binding.dtype)
             setting = expected.variance.device, has_convolutions(self.model)
             tolerance = max(_TOLERANCE, 16 * max(rounding(dtype, *setting) for dtype in dtypes))
             for name, got, wanted in zip(expected._fields, found, expected, strict=False):
@@ -374,7 +377,10 @@ def _lost_its_batch(output: Tensor, inputs: Inputs) -> bool:
 
 
 def _skeleton(value: Any, leaves: list[Any]) -> Any:
-    """The containers in `value`, as constants. What they hold is added to `leaves`."""
+    """The containers in `value`, as constants. What they hold is added to `leaves`.
+
+    Dynamo passes a constant function only tensors and constants, which a pytree's spec is not.
+    """
     if type(value) is dict:
         return "dict", tuple(value), tuple([_skeleton(part, leaves) for part in value.values()])
     if type(value) in (tuple, list):
@@ -409,7 +415,7 @@ _rehearsed._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _blank(signature: inspect.Signature) -> PosteriorModule:
-    """One to be filled in, of a class whose `forward` has this signature, as export needs."""
+    """An empty module, of a class whose `forward` has this signature, as export needs."""
 
     def forward(self: PosteriorModule, *args: Any, **kwargs: Any) -> Any:
         return PosteriorModule.forward(self, *args, **kwargs)
@@ -421,13 +427,20 @@ def _blank(signature: inspect.Signature) -> PosteriorModule:
     return blank
 
 
-def module_of(posterior: "Posterior", linearizer: Linearizer) -> PosteriorModule:
-    """A module for a `locked` posterior, whose `forward` has the model's own signature."""
-    own = inspect.signature(PosteriorModule.forward)
+def module_of(predictor: Predictor) -> PosteriorModule:
+    """Return a module whose `forward` has the model's own signature."""
+    bound, own = predictor.bound, inspect.signature(PosteriorModule.forward)
+    if bound.ranks.size > 1:
+        raise FastlinError(
+            "A posterior over several ranks has no module. Save it, and load it with no group."
+        )
+    predictor.form.require_variance()
     with suppress(TypeError, ValueError):  # TorchScript's have none
-        found = inspect.signature(uncompiled(posterior._model).forward).parameters.values()
+        found = inspect.signature(uncompiled(bound.model).forward).parameters.values()
         first = own.parameters["self"].replace(kind=inspect.Parameter.POSITIONAL_ONLY)
         own = inspect.Signature([p.replace(annotation=p.empty) for p in (first, *found)])
-    module = _blank(own)
-    PosteriorModule.__init__(module, posterior, linearizer)
+    with locked(bound.model):
+        linearizer = predictor.bind()
+        check_fingerprint(bound.model, bound.binding.fingerprint)  # it is copied whole anyway
+        PosteriorModule.__init__(module := _blank(own), predictor, linearizer)
     return module

@@ -1,18 +1,20 @@
-"""Samples of the outputs at some inputs, and their summaries."""
+"""The posterior at some inputs. Each statistic is computed when it is first read."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 
 import torch
 from scipy.special import ndtri
 from torch import Tensor
 
-from .._forms import Factor, Form, Moments
+from .._forms import Factor, Form
+from .._forms.empirical import require_spread
 from .._likelihood import Link, TaskLikelihood, probit
 from .._runtime.arguments import integer, real
 from .._runtime.errors import FastlinError, warn
 from .._runtime.memory import require_free
 from .input_gradients import FollowedMoments
+from .moments import Moments
 
 
 def own_precision(device: torch.device) -> AbstractContextManager[object]:
@@ -24,22 +26,31 @@ def own_precision(device: torch.device) -> AbstractContextManager[object]:
 class Prediction:
     """The posterior at N inputs. `Posterior.predict` makes it.
 
+    Each statistic is computed when it is read, without the model. Later changes to the posterior or
+    the model do not reach it.
+
     Attributes:
         output: The network's own output f(x), of shape (N, ...).
     """
 
     def __init__(self, moments: Moments, form: Form, likelihood: TaskLikelihood) -> None:
-        self.output, scales = moments.output, likelihood.scales
-        gain, noise = scales.gain_at(self.output), scales.noise_at(self.output, moments.noise)
-        self._moments, self._gain = moments.scaled(gain, scales.shift), gain
-        self._noise_std = (
-            form.scales.noise_std * (1 if gain is None else gain) * (1 if noise is None else noise)
-        )
-        self._samples, self._likelihood = form.shard.samples, likelihood
-        self._samples_stand_in = form.samples_stand_in
+        self.output, self._moments, self._likelihood = moments.output, moments, likelihood
+        self._exact, self._approximate = form.exact, form.distribution.approximate
+        gain = self._gain = likelihood.scales.gain_at(self.output)
+        self._noise_std: Tensor | float = form.scales.noise_std
+        for factor in gain, likelihood.scales.noise_at(self.output, moments.noise):
+            self._noise_std = self._noise_std if factor is None else self._noise_std * factor
 
     def __repr__(self) -> str:
-        return f"Prediction({self._samples} samples of shape {tuple(self.output.shape)})"
+        return f"Prediction({self._moments.samples} samples of shape {tuple(self.output.shape)})"
+
+    @cached_property
+    def _shift(self) -> Tensor | None:
+        return self._moments.shift
+
+    @cached_property
+    def _exact_variance(self) -> Tensor | None:
+        return self._moments.variance
 
     @property
     def mask(self) -> Tensor:
@@ -60,22 +71,23 @@ class Prediction:
     @property
     def samples(self) -> Tensor:
         """f(x) + J(x) D for each sample's offset D, of shape (T, N, ...)."""
-        centre = self.output if self._moments.shift is None else self.mean
-        return centre + self._deviations("samples")
+        return self.mean + self._deviations("samples")
 
     @property
     def mean(self) -> Tensor:
         """The posterior mean, of shape (N, ...). Only for SGD is it estimated from `samples`."""
-        return self.output + self._moments.mean_shift
+        if self._shift is None:
+            return self.output.clone()
+        return self.output.add(self._shift, alpha=self._likelihood.scales.shift)
 
     @property
     def variance(self) -> Tensor:
         """The variance without noise, (N, ...): exact, or else unbiased from `samples`."""
-        if self._moments.variance is None or self._moments.sampled is not None:
-            self._need_spread()
-        if self._moments.variance is not None:
-            return self._moments.variance.clone()
-        return self._deviations("variance").var(0)
+        if (variance := self._exact_variance) is None or self._moments.sampled is not None:
+            require_spread(self._moments.samples)
+        if variance is None:
+            return self._deviations("variance").var(0)
+        return variance.clone() if self._gain is None else variance * self._gain.square()
 
     @property
     def covariance(self) -> Tensor:
@@ -100,31 +112,39 @@ class Prediction:
         sets, dtype = len(output) // size, dtype or output.dtype
         needed = 2 * output.numel() ** 2 // sets * dtype.itemsize
         require_free(needed, output.device, "This covariance", "Predict fewer inputs at a time")
+        moments, kept = self._moments, self._moments.factor
         with own_precision(output.device):
-            rows, groups = (part.unflatten(0, (sets, -1)) for part in self._factor())
+            factor = self._sampled_factor() if kept is None else kept
+            rows, groups = (part.unflatten(0, (sets, -1)) for part in factor)
             rows = rows.to(dtype)
             found = (rows @ rows.mT).mul_(groups[:, None] == groups[..., None])
-        moments = self._moments
-        if isinstance(moments, FollowedMoments) and moments.follow and moments.factor:
-            gain = None if self._gain is None else self._gain.reshape(sets, -1)
-            return moments.follow(found, gain)
-        return found
+        if kept is None:
+            return found
+        found = moments.follow(found) if isinstance(moments, FollowedMoments) else found
+        if self._gain is None:
+            return found
+        gain = self._gain.reshape(sets, -1).to(dtype)
+        return found * gain[:, None] * gain[..., None]
 
-    def _factor(self) -> Factor:
-        if not self._moments.exact:
-            self._need_spread()
-            samples = self._deviations("covariance").flatten(1)
-            return Factor.of((samples - samples.mean(0)).T / (len(samples) - 1) ** 0.5)
-        if self._moments.factor is not None:
-            return self._moments.factor
+    def _sampled_factor(self) -> Factor:
+        """The samples' covariance; or if the variances are exact, the samples' correlations."""
         remedy = (
             "Predict fewer inputs at a time, or for up to 32,768 outputs pass keep_samples=True."
         )
-        if not self._samples_stand_in:
+        if self._exact and not self._approximate:
             raise FastlinError(f"The exact covariance was not kept. {remedy}")
-        factor = Factor.of_samples(self._deviations("covariance"), self.variance)
-        warn(f"the exact covariance was not kept, so its correlations are the samples'. {remedy}")
-        return factor
+        require_spread(2 if self._exact else self._moments.samples)
+        samples = self._deviations("covariance").flatten(1)
+        if not self._exact:
+            return Factor.of((samples - samples.mean(0)).T / (len(samples) - 1) ** 0.5)
+        rows = torch.nn.functional.normalize(samples.T, eps=1e-37)
+        rows = rows * self.variance.clamp_min(1e-37).sqrt().reshape(-1, 1)
+        sampled = self._moments.sampled
+        if sampled is None or not sampled.reshape(len(sampled), -1).any(1).all():
+            warn(
+                f"the exact covariance was not kept, so its correlations are the samples'. {remedy}"
+            )
+        return Factor.of(rows)
 
     @property
     def predictive_variance(self) -> Tensor:
@@ -162,7 +182,7 @@ class Prediction:
         known, after `Exact` on a last layer or `Sketch` with every variance exact, they use up to
         256 draws from it instead.
         """
-        return self._over_logits(self._moments.softmax_variance, Link.softmax_variance)
+        return self._over_logits("softmax_variance")
 
     @property
     def mutual_information(self) -> Tensor:
@@ -170,27 +190,26 @@ class Prediction:
 
         For one logit or several independent ones, there is a value for each logit.
         """
-        return self._over_logits(self._moments.mutual_information, Link.mutual_information)
+        return self._over_logits("mutual_information")
 
-    def _over_logits(
-        self, kept: Tensor | None, summary: Callable[[Link, Tensor], Tensor]
-    ) -> Tensor:
+    def _over_logits(self, name: str) -> Tensor:
         link = self._link()
-        self._need_spread()
+        require_spread(self._moments.samples)
         with own_precision(self.output.device):
-            return self._moments.over_logits(link, summary) if kept is None else kept.clone()
+            return self._moments.over_logits(link, [name])[name]
 
     def _deviations(self, wanted: str) -> Tensor:
-        if self._moments.deviations is None:
+        if (deviations := self._moments.deviations) is None:
             raise FastlinError(
                 f"This prediction kept only summaries, so it has no `{wanted}`. Pass "
                 "keep_samples=True, or predict fewer inputs at a time."
             )
-        return self._moments.deviations
-
-    def _need_spread(self) -> None:
-        if self._samples < 2:
-            raise FastlinError("One sample has no spread. Fit with samples=2 or more.")
+        return deviations if self._gain is None else deviations * self._gain
 
     def _link(self) -> Link:
         return self._likelihood.link(self.output.shape)
+
+
+def noise_std_of(prediction: Prediction) -> Tensor | float:
+    """Return the standard deviation of a regression's noise. It broadcasts to the output."""
+    return prediction._noise_std

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .copying import copied
+from .._model import copied
 
 #: A call of the layer: its input, its output, and that output's `_stamp`.
 Seen = tuple[Tensor, Tensor, Any]

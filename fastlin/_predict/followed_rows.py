@@ -140,7 +140,7 @@ class FollowedRows:
                 yield Pass(at, output, self._columns.parameters), self._adapter.noise
 
     def separate_passes(self, rows: int, multiple: int = 1) -> Iterator[SeparatePass]:
-        """Passes that have room for so many `rows` of each example, for as far as they can be had.
+        """Passes that have room for this many `rows` of each example, for as long as vmap works.
 
         Where it fits, each has a whole `multiple` of examples.
         """

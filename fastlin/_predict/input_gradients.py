@@ -2,38 +2,44 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._data import Batches
-from .._forms import Factor, Form, Moments
+from .._forms import Factor, Form
 from .._model import locked, twice_differentiable
-from .._planner import Linearizer
 from .._runtime.errors import FastlinError
+from .bound import BoundModel
 from .followed_rows import FollowedRows
+from .moments import Moments
 
 _FOLLOWED = ("output", "deviations", "shift", "variance", "blocks", "noise")
 
 
-@dataclass
 class FollowedMoments(Moments):
-    """Moments whose `factor` autograd does not follow, though it can follow what that gives."""
+    """Moments that autograd follows, except for `factor`. It can `follow` what that gives."""
 
-    #: Takes the covariances (B, n, n) of consecutive outputs, and any gain (B, n) that is in them.
-    follow: Callable[[Tensor, Tensor | None], Tensor] | None = None
+    def __init__(
+        self, plain: Moments, values: dict[str, Any], follow: Callable[[Tensor], Tensor]
+    ) -> None:
+        """`follow` takes the covariances (B, n, n) of consecutive outputs."""
+        vars(self).update(values)
+        self._plain, self.follow = plain, follow
+
+    @property
+    def factor(self) -> Factor | None:  # type: ignore[override]
+        return self._plain.factor
 
 
-def attach(
-    moments: Moments, batches: Batches, linearizer: Linearizer, weights: str, form: Form
-) -> Moments:
-    """The same values, as functions of the inputs that require grad. `batches` came whole.
+def attach(plain: Moments, batches: Batches, bound: BoundModel, form: Form) -> Moments:
+    """Return the same values, as functions of the inputs that require grad.
 
-    No graph is kept. A backward pass runs the model again, batch by batch, provided that `weights`
-    is still its fingerprint, and leaves the model's own gradients alone.
+    `batches` came whole. No graph is kept. A backward pass runs the model again, batch by batch,
+    provided that its weights are still the same, and leaves the model's own gradients alone.
     """
+    moments = plain.settled(False)
     assert batches.whole is not None
     inputs, size, output = batches.whole.inputs, batches.size, moments.output
     names = [name for name in _FOLLOWED if getattr(moments, name) is not None]
@@ -48,9 +54,8 @@ def attach(
             if versions != [tensor._version for tensor in watched]:
                 raise FastlinError("The inputs were changed in place after the prediction.")
             leaves = inputs.map(lambda t: t.detach().requires_grad_() if t.requires_grad else t)
-            with locked(linearizer.model):
-                linearizer.refresh(weights)
-                device = linearizer.adapter.device
+            with locked(bound.model):
+                device = (linearizer := bound.checked()).adapter.device
                 with linearizer.session(), torch.enable_grad(), twice_differentiable():
                     rows = FollowedRows(linearizer, leaves, size, output.to(device))
                     wanted = [leaf for leaf in leaves.tensors() if leaf.requires_grad]
@@ -69,20 +74,15 @@ def attach(
             gradients.add_covariances(on["blocks"])
         gradients.add_products(on)
 
-    def follow(covariances: Tensor, gain: Tensor | None) -> Tensor:
-        def add(gradients: _Gradients, on: Tensor) -> None:
-            gradients.add_covariances(on if gain is None else on * gain[:, None] * gain[..., None])
-
-        return followed([covariances], add)[0]
+    def follow(covariances: Tensor) -> Tensor:
+        return followed([covariances], _Gradients.add_covariances)[0]
 
     values = followed([getattr(moments, name) for name in names], add_moments)
     found = vars(moments) | dict(zip(names, values, strict=True))
-    if moments.sampled is None:
-        return FollowedMoments(**found, follow=follow)
-    spread = found["deviations"].square().mean(0)
-    found["variance"] = spread.where(moments.sampled, found["variance"])
-    found["factor"] = moments.factor and Factor.of_samples(found["deviations"], found["variance"])
-    return Moments(**found)
+    if moments.sampled is not None:
+        spread = found["deviations"].square().mean(0)
+        found["variance"] = spread.where(moments.sampled, found["variance"])
+    return FollowedMoments(plain, found, follow)
 
 
 class _Followed(torch.autograd.Function):
@@ -116,10 +116,17 @@ class _Gradients:
 
     def add_products(self, on: dict[str, Tensor]) -> None:
         """The output, the noise, and the products J D that make the mean and the samples."""
-        offsets, on_products = self._form.differentiated(on["output"], on)
+        form, on_products = self._form, on["deviations"]
+        if not form.distribution.centred:
+            on_products = on_products - on_products.mean(0)
+        on_products = torch.cat((on_products, on["shift"][None])) if "shift" in on else on_products
         used = on_products.flatten(1).any(1).nonzero()[:, 0]
         if not (len(used) or on["output"].any() or "noise" in on):
             return
+        offsets: list[Any] = (
+            [*form.draws()] if on["deviations"].any() else [None] * form.shard.samples
+        )
+        offsets.append(form.mean() if len(used) else None)
         step = self._rows.swept_at_once if len(used) > 1 else 1
         for again, noise in self._rows.passes():
             total = (again.output * on["output"][again.at]).sum()
@@ -128,7 +135,10 @@ class _Gradients:
             for number, some in enumerate(used.split(step) if len(used) else ()):
                 if number:
                     self._add(total)
-                share = (again.vjp(on_products[some, again.at]) * offsets[some]).sum()
+                share = (
+                    again.vjp(on_products[some, again.at])
+                    * torch.stack([offsets[at] for at in some.tolist()])
+                ).sum()
                 total = share if number else total + share
             self._add(total)
 
@@ -140,7 +150,7 @@ class _Gradients:
             for again in self._rows.separate_passes(2):
                 own = weights[again.at]
                 rows = again.vjp(torch.stack((own, torch.ones_like(own)))).to(weights)
-                factor = self._form.factor_of(rows.flatten(0, 1))
+                factor = self._form.root(rows.flatten(0, 1))
                 self._add((factor[::2] * factor[1::2]).sum())
                 left[again.at] = 0
         self.add_covariances(left.view(-1, 1, 1))
@@ -158,7 +168,7 @@ class _Gradients:
 
         divided = []  # the pieces that hold only part of a set must wait for the rest of it
         for numbers, rows in self._rows.rows(wanted, count):
-            factor = self._form.factor_of(rows)
+            factor = self._form.root(rows)
             if numbers[0] % count or len(numbers) % count:
                 divided.append((numbers, factor.detach()))
             else:
@@ -170,4 +180,4 @@ class _Gradients:
             wanted = torch.zeros_like(wanted).index_fill_(0, waiting, True)
             for numbers, rows in self._rows.rows(wanted, count):
                 own = cotangent[torch.searchsorted(waiting, numbers)]
-                self._add((self._form.factor_of(rows) * own).sum())
+                self._add((self._form.root(rows) * own).sum())

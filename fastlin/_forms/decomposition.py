@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
-from .._forms import Spectrum
 from .._jacobian.features import Head
 from .._runtime.errors import bad_gradient
 from .._runtime.memory import require
 from .._runtime.ranks import Ranks
 from .._runtime.scratch import at_once, piece_on
-from .state import AnyJacobian
+from .spectrum import Spectrum
 
 #: Entries converted to float64 at once.
 _PIECE = 1 << 22
@@ -26,10 +25,10 @@ class Decomposition:
     It holds the rows while they are fewer than the columns, and from then on only J'J and J'r.
     """
 
-    def __init__(self, width: int, J: AnyJacobian, budget: int, remedy: str) -> None:
-        """`remedy` is what to use if it outgrows the `budget`."""
-        self.width, self._J, self._budget, self._remedy = width, J, budget, remedy
-        self._device = torch.device("cpu") if J.device.type == "mps" else J.device
+    def __init__(self, width: int, like: Tensor, budget: int, remedy: str) -> None:
+        """`like` has the rows' dtype and device. `remedy` is what to use past the `budget`."""
+        self.width, self._like, self._budget, self._remedy = width, like, budget, remedy
+        self._device = torch.device("cpu") if like.is_mps else like.device
         self._piece = piece_on(self._device, _PIECE)
         self._rows: list[Tensor] = []
         self._targets: list[Tensor] = []
@@ -46,9 +45,9 @@ class Decomposition:
         return 2 * side * width * itemsize + 4 * 8 * side**2
 
     def require(self, height: int) -> None:
-        """Raise unless so many rows fit in the budget."""
+        """Raise unless `height` rows fit in the budget."""
         require(
-            self.nbytes(height, self.width, self._J.dtype.itemsize),
+            self.nbytes(height, self.width, self._like.dtype.itemsize),
             self._budget,
             f"An exact posterior from {height:,} rows of {self.width:,} columns",
             f"Use {self._remedy}, or raise `memory`",
@@ -104,7 +103,7 @@ class Decomposition:
                 self._rhs += targets[start : start + step].T @ piece
 
     def folded(self, width: int) -> "Decomposition":
-        """That of the same rows, each folded to `width` columns. This one is left as it is."""
+        """Return a decomposition of the same rows, each folded to `width` columns."""
         other, fold = copy.copy(self), partial(kernels.folded, length=width)
         other.width, other._rows = width, list(map(fold, self._rows))
         other._targets = list(self._targets)
@@ -130,7 +129,7 @@ class Decomposition:
     def load_state_dict(self, saved: dict[str, Tensor]) -> None:
         """Take up what `state_dict` gave, into a new one of the same width."""
         if "rows" in saved:
-            self.add(saved["rows"].to(self._J.device, copy=True), saved.get("targets"))
+            self.add(saved["rows"].to(self._like.device, copy=True), saved.get("targets"))
         elif "gram" in saved:
             sums = {
                 name: saved[name].to(self._device, copy=True) for name in _SUMS if name in saved
@@ -148,9 +147,7 @@ class Decomposition:
         )
         classes, width = max(counts), self.width
         if sum(heights) <= width:
-            mine = torch.zeros(
-                max(heights), width + classes, dtype=self._J.dtype, device=self._J.device
-            )
+            mine = self._like.new_zeros(max(heights), width + classes)
             if self.height:
                 rows, targets = self._take()
                 mine[: len(rows)] = (
@@ -169,34 +166,13 @@ class Decomposition:
         if classes:
             self._rhs, self.squares = packed[width:-1].clone(), packed[-1, 0].clone()
 
-    def misfit(self, spectrum: Spectrum, ridge: float) -> float:
-        """After `finish`: the mean square training residual of the posterior's mean."""
-        if (rhs := spectrum.projected_rhs) is None:
-            return 0.0
-        explained = spectrum.explained(ridge)
-        return max(0.0, float(self.squares) - explained) / (self.height * len(rhs))
-
-    def noise_variance(
-        self, spectrum: Spectrum, ridge: float | None, left_out: float = 0.0
-    ) -> float:
-        """`misfit` over the degrees of freedom left; or without a `ridge`, the network's own.
-
-        It is at least enough to give a typical label the variance `left_out`, if that is left out.
-        """
-        if (rhs := spectrum.projected_rhs) is None:
-            return 0.0
-        if ridge is None:
-            return max(left_out, float(self.squares) / (self.height * len(rhs)))
-        free = 1 - float((1 - spectrum.shrinkage(ridge)).sum()) / self.height
-        return max(left_out * free, self.misfit(spectrum, ridge) / max(free, 1 / self.height))
-
     def finish(
-        self, head: Head | None, rank: int | None, tolerance: float, noiseless: bool = False
+        self, head: Head | None, rank: int | None = None, tolerance: float = 0, rounding: float = 0
     ) -> Spectrum:
         """The spectrum, less the eigenvalues that rounding could give.
 
         Noise outweighs those that a narrower working precision gives, and true ones lie among them.
-        So they are dropped only for a `noiseless` posterior.
+        So only a noiseless posterior passes that precision's `rounding` unit, to drop them too.
         """
         tall = self.height > self.width
         if tall:
@@ -215,11 +191,11 @@ class Decomposition:
         values, vectors = torch.linalg.eigh(gram)
         values, vectors = values.flip(0), vectors.flip(1).T
         # Rounding in the decomposition, and in the rows themselves, gives small false eigenvalues.
-        eps = self._J.rounding if noiseless else torch.finfo(self._J.dtype).eps
+        eps = rounding or torch.finfo(self._like.dtype).eps
         floor = max(len(gram) * 2.0**-52 * float(values[0]), 4 * eps**2 * trace / len(gram))
         true = int((values > floor).sum())
         kept = min(true, rank or true, int((values >= tolerance * values[0]).sum()))
-        like = torch.empty(0, dtype=self._J.dtype, device=self._J.device)
+        like = self._like
         if tall:
             values[kept:] = 0
             if kept < true:

@@ -41,20 +41,20 @@ def default_params(model: nn.Module, batches: Batches) -> tuple[list[str] | None
     return trained, "every parameter that was trained; params='last_layer' is quicker"
 
 
-def estimate_scales(
+def with_estimates(
     likelihood: TaskLikelihood,
     linearizer: Linearizer,
     batches: Batches,
     prior: Prior,
     readout: Readout,
     progress: bool,
-) -> None:
-    """Give `likelihood` what the trained network's kernel shows of the scales left out."""
+) -> tuple[TaskLikelihood, str]:
+    """Return `likelihood` with an estimate of the scales left out, and why that failed, if so."""
     chosen, trained = linearizer.columns.names, _trained(linearizer.model)
     whole = set(trained) <= set(chosen)
     given = prior.noise_std is not None and (prior.std is not None or not whole)
     if given or batches.head(1)[0].labels is None:  # the fit says what is missing
-        return
+        return likelihood, ""
     model, dtype, budget = (
         linearizer.adapter.model,
         linearizer.adapter.dtype,
@@ -81,9 +81,10 @@ def estimate_scales(
             found = wide.run(work, data)
         except FastlinError as error:  # if the data is at fault, the fit says so itself
             failure = str(error)
-    shared, likelihood.failure = linearizer.ranks.all_gather_object([found, failure])[0]
+    shared, failure = linearizer.ranks.all_gather_object([found, failure])[0]
     if shared is not None:
-        _adopt(evidence.OutputEstimates(*shared), likelihood, linearizer, prior, whole)
+        likelihood = _adopt(evidence.OutputEstimates(*shared), likelihood, linearizer, prior, whole)
+    return likelihood, failure
 
 
 def _trained(model: nn.Module) -> list[str]:
@@ -111,31 +112,33 @@ def _adopt(
     linearizer: Linearizer,
     prior: Prior,
     whole: bool,
-) -> None:
+) -> TaskLikelihood:
     prior_std = found.prior_variance**0.5 if whole else None
     if prior.noise_std is not None:
-        likelihood.estimate = Estimate(prior_std, None, found.labels)
-        return
+        return replace(likelihood, estimate=Estimate(prior_std, None, found.labels))
     # Fewer parameters cannot express the rest of the network's uncertainty, so it counts as noise.
     each = found.noise if whole or found.head else found.error
     variances, counts = torch.tensor([each, found.counts], dtype=torch.float64, device="cpu")
     # Each output was looked at alone. Together they are surer, and the noise must make up for that.
     left_out = found.typical if whole and len(each) > 1 else 0.0
     noise_std = float(variances[counts > 0].mean()) ** 0.5
-    likelihood.estimate = Estimate(prior_std, noise_std, found.labels, left_out)
+    likelihood = replace(
+        likelihood, estimate=Estimate(prior_std, noise_std, found.labels, left_out)
+    )
     # Few labels hardly tell the noise from the rest of the error, and may put it near zero.
     steadier = variances.maximum(variances.new_tensor(found.error) / _NOISE_TOLD)
     if (relative := relative_scales(steadier, counts.square() / (counts + _FEW_LABELS))) is None:
-        return
+        return likelihood
     relative, scales = relative.view(found.shape), likelihood.scales
     if linearizer.last_layer or found.head:  # with priors in proportion, all are fitted alike
-        likelihood.scales = replace(scales, fitted_gain=relative, gain=relative)
+        scales = replace(scales, fitted_gain=relative, gain=relative)
     else:
         # Where the noise is tinier still, the output's prior shrinks in proportion.
         noise = relative.maximum(
             relative.new_tensor(found.resolved).sqrt().view_as(relative) / noise_std
         )
         gain = None if noise.equal(relative) else relative / noise
-        likelihood.scales = replace(scales, noise=noise, fitted_gain=gain, gain=gain)
+        scales = replace(scales, noise=noise, fitted_gain=gain, gain=gain)
     span = f"{relative.min():.2g} to {relative.max():.2g}"
     linearizer.log.add("Scales", f"each output has its own noise, {span} times noise_std")
+    return replace(likelihood, scales=scales)

@@ -1,4 +1,4 @@
-"""Running statistics of a regression's labels and residuals, from which its scales are chosen."""
+"""What a pass over the data shows of the labels and the outputs, from which scales are chosen."""
 
 import math
 from collections.abc import Iterable
@@ -7,7 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._data import Batch, Keys, example_keys, is_sliceable
+from .._data import Batch, Batches, Keys, example_keys, is_sliceable
+from .._jacobian import OutputInfo
+from .output_range import OutputRange
+from .tasks import TaskLikelihood, Weights, read_ahead
 
 #: The examples that are hashed, so that calibration can leave out those that it meets again.
 _MOST_KEYS = 1 << 18
@@ -68,12 +71,12 @@ class LabelStatistics:
         return np.unique(np.concatenate([np.empty(0, np.uint64), *self._keys]).view(np.int64))
 
     def keys(self) -> Tensor | None:
-        """The examples' hashes, sorted. None if most repeat, as then new data will do so too."""
+        """Return the examples' hashes, sorted. None if most repeat, as new data will then too."""
         distinct = self._distinct()
         return torch.from_numpy(distinct) if 4 * len(distinct) > self._hashed else None
 
     def keys_with(self, earlier: Tensor) -> Tensor:
-        """The sorted hashes of `earlier` examples, with those of these while there is room."""
+        """Return the sorted hashes of `earlier` examples, and of these while there is room."""
         known, new = earlier.numpy(), self._distinct()
         new = new[known[np.searchsorted(known, new).clip(max=len(known) - 1)] != new]
         new = new[: max(0, 2 * _MOST_KEYS - len(known))]
@@ -92,3 +95,37 @@ class LabelStatistics:
     def misfit(self) -> float:
         """The network's mean square residual."""
         return float(self._squares) / max(1, int(self._residuals))
+
+
+class Tally:
+    """The running sums of a fit or an update, which its frozen `likelihood` does not keep."""
+
+    def __init__(self, likelihood: TaskLikelihood, batches: Batches) -> None:
+        self._likelihood = likelihood
+        #: Whether a classifier's outputs are logits, as far as they have been seen.
+        self.range = OutputRange()
+        self.restart(batches)
+
+    def restart(self, batches: Batches) -> None:
+        """Forget what has been counted, before a first pass over `batches`."""
+        ahead = read_ahead(batches) if self._likelihood.has_targets else ()
+        #: A regression's labels and residuals. A classifier's stay empty.
+        self.labels = LabelStatistics(map(self._likelihood.read, ahead))
+        #: For each batch under a variance head: its observed outputs, and the sums of their
+        #: noise's square and of the inverse of that.
+        self.head_sums: dict[int, Tensor] = {}
+
+    def read(self, batch: Batch) -> None:
+        """Count a batch's labels, while it is still on the host."""
+        if self._likelihood.has_targets:
+            self.labels.add_labels(batch)
+
+    def add(self, batch: Batch, output: Tensor, info: OutputInfo, weights: Weights) -> None:
+        """Count a batch whose `weights` have been found, eagerly or by a replay."""
+        if weights.noise is not None and (factors := weights.factors) is not None:
+            squares = (weights.noise * (factors > 0)).square().sum(), factors.square().sum()
+            self.head_sums[batch.number] = torch.stack((factors.count_nonzero(), *squares))
+        if weights.target is not None:
+            self.labels.add(batch, weights.target, weights.observed)
+        elif self._likelihood.output_kind is None:
+            self.range.add(output, info.ending)

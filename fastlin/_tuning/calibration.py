@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from itertools import chain
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from scipy.optimize import minimize_scalar
@@ -14,10 +13,13 @@ from torch import Tensor
 from .. import metrics
 from .._data import Batch, example_keys, is_sliceable
 from .._forms import Form
+from .._forms.distribution import Candidates
+from .._forms.form import MOST_OUTPUTS
+from .._forms.spectral import CANDIDATE_BYTES
 from .._jacobian import Jacobian
 from .._likelihood import (
-    Likelihood,
     Link,
+    OutputRange,
     OutputScales,
     TaskLikelihood,
     check_noise,
@@ -26,10 +28,12 @@ from .._likelihood import (
     relative_scales,
     scale_shape,
 )
-from .._operators import Block, DatasetJacobian
-from .._planner import Workload
+from .._model import detached
+from .._predict import Predictor, moments_of
+from .._runtime.arguments import one_of
 from .._runtime.errors import FastlinError, warn
-from .._solvers.update import decomposed
+from .._runtime.ranks import Ranks
+from .._runtime.scratch import at_once
 
 Metric = Literal["nll", "ece", "lppd"]
 
@@ -40,6 +44,8 @@ _FEWEST_ENTRIES, _BYTES_PER_ENTRY = 1 << 16, 64
 #: A regression's search holds at least about so many entries for each label.
 _NOISES_TRIED = 16
 _FEW_LABELS = 10
+#: The outputs of an example that are looked at, if it has too many for each to have a row.
+_CALIBRATED = 32
 #: Past so many logits an example, as in text, their variance is summed a sample at a time.
 _MOST_SAMPLED_AT_ONCE = 1 << 17
 #: The range, in powers of ten, of the logits' mean variance. The floor prevents a collapse.
@@ -50,8 +56,8 @@ _RAISING, _LOWERING, _LOWERING_EACH = 0.25, 2.0, 0.002
 #: Likewise for the noise's variance, either way.
 _MOVING_NOISE = 4.0
 _ROUNDS = 4
-#: A mean square error is clearly worse than the network's if it is larger by so many standard
-#: errors. As a share of the network's, the excess is always allowed the first, never the second.
+#: A mean square error is clearly worse than the network's if it is two standard errors larger.
+#: But always accept one that is 2% above the network's, and never one that is 40% above.
 _CHANCE, _WORSE = 2.0, (0.02, 0.4)
 
 
@@ -72,35 +78,56 @@ class _Labels(NamedTuple):
 
 
 def calibrate(
-    form: Form,
-    likelihood: TaskLikelihood,
-    fitted_on: Tensor | None,
+    predictor: Predictor,
+    data: Any,
+    batch_size: int | None,
     metric: Metric,
-    J: DatasetJacobian[Likelihood],
-    workload: Workload,
-) -> tuple[Form, OutputScales, str]:
-    """`form` and its outputs' scales as they score best on the data of `J`, and that in words.
+    fitted_on: Tensor | None,
+) -> tuple[Predictor, str]:
+    """Return the posterior at the scales that score best on `data`, and that in words.
 
-    Examples whose hashes are among those that it was `fitted_on` are left out.
+    Examples whose hashes are among `fitted_on` are left out. The model is `locked`.
     """
-    entries = min(_MOST_ENTRIES, max(_FEWEST_ENTRIES, workload.budget // _BYTES_PER_ENTRY))
-    fitted, most = form.fitted_scales, entries // (J.count or _BATCHES_ASSUMED)
+    predictor.form.require_variance()
+    one_of("metric", metric, get_args(Metric))
+    linearizer = predictor.bind()
+    batches = predictor.bound.batches(data, batch_size, targets=True)
+    form, budget = predictor.form, linearizer.workload(1, 1).budget
+    fitted, scales = form.distribution.fitted_scales, predictor.likelihood.scales.as_fitted()
+    likelihood = replace(predictor.likelihood.for_labels(batches), scales=scales, split="val_mask")
     if likelihood.has_targets:  # many ridges are tried
-        form = decomposed(form, J, workload.budget)
+        with linearizer.session():
+            form = Form(form.subspace, form.distribution.for_calibration(budget))
     # Starting from the fit's own scales makes the result independent of earlier calibration.
-    form = form.rescaled(1.0, fitted.noise_std) if form.calibrated else form
-    scales = likelihood.scales = likelihood.scales.as_fitted()
-    likelihood.settle_ignored(J.batches)
-    likelihood.split = "val_mask"
-    shapes: set[tuple[int, ...]] = set()
-    measure = partial(_measure, form, likelihood, fitted_on, most, shapes)
-    measured = list(map(measure, J.blocks(workload, title="calibrating")))
-    seen = [torch.cat(values) for values in zip(*measured, strict=True)]
+    form = form.rescaled(1.0, fitted.noise_std) if form.distribution.calibrated else form
+    entries = min(_MOST_ENTRIES, max(_FEWEST_ENTRIES, budget // _BYTES_PER_ENTRY))
+
+    def measure(batch: Batch, jacobian: Jacobian) -> tuple[list[Tensor], tuple[int, ...]]:
+        most = entries // (batches.count or _BATCHES_ASSUMED)
+        return _measure(form, likelihood, fitted_on, most, batch, jacobian)
+
+    measured, shapes = zip(
+        *replace(predictor, form=form).each(batches, "calibrating", measure), strict=True
+    )
+    seen = [torch.cat(values).cpu() for values in zip(*measured, strict=True)]
+    with detached(linearizer.adapter.device):
+        form, scales, words = _tuned(form, scales, seen, set(shapes), metric)
+    return Predictor(predictor.bound, form, replace(predictor.likelihood, scales=scales)), words
+
+
+def _tuned(
+    form: Form,
+    scales: OutputScales,
+    seen: list[Tensor],
+    shapes: set[tuple[int, ...]],
+    metric: Metric,
+) -> tuple[Form, OutputScales, str]:
+    fitted = form.distribution.fitted_scales
     if not (labels := len(seen[0])):
         raise FastlinError("Every validation label is marked as ignored. Pass some that count.")
     if labels < _FEW_LABELS:
         warn(f"{labels} labels are too few to calibrate on. Pass a few dozen or more.")
-    if likelihood.has_targets:
+    if form.distribution.has_targets:
         shape = shapes.pop() if len(shapes) == 1 else None
         form, scales, score, remark = _regression(form, scales, _Labels(*seen), shape, metric)
     else:
@@ -116,7 +143,12 @@ def calibrate(
 
 def _repeats(batch: Batch, fitted_on: Tensor | None, output: Tensor) -> Tensor:
     """Which of the examples the fit has seen, broadcast to their `output`."""
-    if fitted_on is None or not is_sliceable(batch) or batch.inputs.examples() != len(output):
+    if (
+        fitted_on is None
+        or not len(fitted_on)
+        or not is_sliceable(batch)
+        or batch.inputs.examples() != len(output)
+    ):
         return torch.tensor(False)
     keys = torch.from_numpy(example_keys(batch).view("int64"))
     seen = fitted_on[torch.searchsorted(fitted_on, keys).clamp_max(len(fitted_on) - 1)] == keys
@@ -128,23 +160,27 @@ def _measure(
     likelihood: TaskLikelihood,
     fitted_on: Tensor | None,
     most: int,
-    shapes: set[tuple[int, ...]],
-    block: Block,
-) -> list[Tensor]:
-    """A row for each label, up to `most` entries: as `_Labels`, or as `_logits`."""
-    assert block.batch is not None
-    batch, jacobian, output = block.batch, block.jacobian, block.jacobian.output
+    batch: Batch,
+    jacobian: Jacobian,
+) -> tuple[list[Tensor], tuple[int, ...]]:
+    """A row for each label, as in `_Labels` or `_logits`; and the shape of the outputs' scales.
+
+    The rows have at most `most` entries in all.
+    """
+    output, shape = jacobian.output, tuple[int, ...]()
     if output.ndim == 3 and not likelihood.has_targets:
         batch = likelihood.conventions.with_own_labels(batch)
     batch = likelihood.read(batch)
     if likelihood.has_targets:
         axis = likelihood.class_axis if output.ndim > 2 else None
-        shapes.add(shape := scale_shape(tuple(output.shape), axis))
+        shape = scale_shape(tuple(output.shape), axis)
         seen = _errors(form, likelihood, batch, jacobian, shape, _repeats(batch, fitted_on, output))
         kept = _some(len(seen[0]), most // max(seen[0].shape[1], _NOISES_TRIED), batch)
         seen = [values[kept] for values in seen]
     else:
-        likelihood.range.add(output, jacobian.info.ending)
+        if likelihood.output_kind is None:
+            (kinds := OutputRange()).add(output, jacobian.info.ending)
+            likelihood = replace(likelihood, output_kind=kinds.kind(Ranks()))
         seen = _logits(
             form,
             likelihood.link(output.shape),
@@ -158,7 +194,7 @@ def _measure(
             f"The labels or the prediction are NaN or infinite on batch {batch.number}. Check "
             "that batch."
         )
-    return seen
+    return seen, shape
 
 
 def _some(count: int, most: int, batch: Batch) -> Tensor | slice:
@@ -176,7 +212,7 @@ def _logits(
     output = jacobian.output
     places, labels = link.labelled(batch, output.shape, real)
     kept = _some(len(places), most // (2 if link.axis is None else output.shape[link.axis]), batch)
-    if (shared := form.independent_variance(jacobian)) is not None:
+    if (shared := form.shared_variance(jacobian)) is not None:
         variance: Tensor | None = shared.view(*output.shape[:-1], 1).expand_as(output)
     elif form.exact and output[0].numel() > _MOST_SAMPLED_AT_ONCE:
         variance = torch.zeros_like(output)
@@ -185,10 +221,39 @@ def _logits(
                 one.view_as(output), one.view_as(output), value=1 / form.shard.samples
             )
     else:
-        variance = form.moments(jacobian, False).summarised(None).variance
+        variance = moments_of(form, jacobian).summarised(None).variance
     assert variance is not None
     found = (link.at(values, places[kept]) for values in (link.among(output, real), variance))
     return [*(values.cpu().double() for values in found), labels[kept]]
+
+
+def _candidates(form: Form, jacobian: Jacobian) -> Candidates:
+    """The posterior of a regression's outputs at each noise: all, or a few of each example's."""
+    output, distribution, chosen = jacobian.output, form.distribution, None
+    if not form.exact:
+        moments = moments_of(form, jacobian).summarised(None)
+        assert moments.variance is not None and moments.shift is not None
+        variance = moments.variance.reshape(1, -1).cpu().double()
+        return Candidates(
+            torch.arange(output.numel(), device="cpu"), moments.shift.reshape(1, -1), variance
+        )
+    if form.subspace.takes_sweeps:
+        each = CANDIDATE_BYTES * len(distribution.noises(1.0)) * len(output)
+        wanted = at_once(
+            _CALIBRATED if (outputs := output[0].numel()) > MOST_OUTPUTS else outputs, each
+        )
+        if wanted < outputs:
+            draws = torch.rand(
+                len(output), outputs, generator=torch.Generator().manual_seed(0), device="cpu"
+            )
+            chosen = draws.topk(wanted).indices.to(output.device)
+    found = []
+    for at, rows in form.subspace.project(jacobian, chosen):
+        entries, means, variances = distribution.candidates(rows)
+        found.append(
+            ((entries if at is None else at[entries]).cpu(), means, variances.cpu().double())
+        )
+    return Candidates(*(torch.cat(parts, -1) for parts in zip(*found, strict=True)))
 
 
 def _errors(
@@ -207,7 +272,7 @@ def _errors(
     target = likelihood.target(batch, output)
     assert target is not None
     each = target.view_as(output), *factors, outputs, repeats, likelihood.observed(batch, jacobian)
-    entries, means, variances = form.candidates(jacobian)
+    entries, means, variances = _candidates(form, jacobian)
     residuals, noises, gains, outputs, repeats, observed = (
         (torch.ones_like(output) if t is None else t)
         .expand(output.shape)
@@ -237,7 +302,7 @@ def _regression(
     form: Form, scales: OutputScales, labels: _Labels, shape: tuple[int, ...] | None, metric: Metric
 ) -> tuple[Form, OutputScales, float, str]:
     """The tuned form and scales, their score, and any remark. `shape` is that of a gain."""
-    noises, remark = form.noises(_level(labels.variances)), ""
+    noises, remark = form.distribution.noises(_level(labels.variances)), ""
     if held_out := bool((~labels.repeats).sum() >= min(_FEW_LABELS, len(labels.repeats))):
         if repeats := int(labels.repeats.sum()):
             labels = _Labels(*(values[~labels.repeats] for values in labels))
@@ -254,7 +319,10 @@ def _regression(
         shift = float(((residuals / labels.noises) @ moved / moved.square().sum()).clamp(0, 1))
         errors, scales = residuals + shift * (errors - residuals), replace(scales, shift=shift)
         remark += f"; the mean was worse than the network's, and keeps {shift:.0%} of its move"
-    errors, ridges = errors.expand_as(variances), (noises / form.fitted_scales.noise_std**2).log()
+    errors, ridges = (
+        errors.expand_as(variances),
+        (noises / form.distribution.fitted_scales.noise_std**2).log(),
+    )
     if not held_out:
         allowed = ridges >= ridges.max().clamp_max(0)
     choice, factor = _best(errors, variances, ridges, allowed)

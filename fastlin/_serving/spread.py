@@ -8,22 +8,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._forms import Form, Sketched
+from .._forms import Form
 from .._jacobian.features import Head
 from .._likelihood import OutputScales, fits
-from .._model import NOT_LAST_LAYER, Columns, Value, pushed
+from .._model import Columns
 from .._runtime.errors import FastlinError
 from . import tables
+from .head_trace import NOT_LAST_LAYER
+from .tangents import Value, pushed
 
 #: The most entries in a root over all of the chosen parameters, and in the tangents held at once.
 _MOST_ROOT, _MOST_TANGENTS = 1 << 27, 1 << 25
-#: A model that has several matrices, all chosen, is more than parallel heads past so many entries.
+#: A model that has several matrices, all chosen, is more than parallel heads past this size.
 _MOST_BARE_HEADS = 1024
 
 
 def obstacle_to(form: Form, columns: Columns, model: nn.Module) -> str | None:
     """Why this posterior cannot be a `Spread`, as far as that shows without a forward pass."""
-    head, parameters = tables.shared_head(form), columns.parameters
+    head, parameters = form.subspace.head, columns.parameters
     if any(p.is_complex() for p in parameters):
         return "the chosen parameters are complex"
     if head is not None:
@@ -31,12 +33,13 @@ def obstacle_to(form: Form, columns: Columns, model: nn.Module) -> str | None:
         return None if whole else "the last layer uses only a part of its weight"
     matrices = [p for p in model.parameters() if p.ndim > 1]
     chosen = sum(p.ndim > 1 for p in parameters)
-    if not chosen or (chosen > 1 and chosen == len(matrices) and form.n_params > _MOST_BARE_HEADS):
+    if not chosen or (
+        chosen > 1 and chosen == len(matrices) and columns.n_params > _MOST_BARE_HEADS
+    ):
         return NOT_LAST_LAYER
-    height = form.matrix.width if isinstance(form, Sketched) else form.n_params
-    if form.exact and 2 * height * form.n_params > _MOST_ROOT:
+    if form.exact and 2 * form.subspace.size * columns.n_params > _MOST_ROOT:
         return (
-            f"the covariance of {form.n_params:,} parameters is too large to write out, unless "
+            f"the covariance of {columns.n_params:,} parameters is too large to write out, unless "
             "they are one last layer's whose classes all share it"
         )
     return None
@@ -72,10 +75,10 @@ class Spread(nn.Module):
     def __init__(self, form: Form, scales: OutputScales, columns: Columns, like: Tensor) -> None:
         """`like` has the form's dtype and device."""
         super().__init__()
-        head, self._count = tables.shared_head(form), len(columns.names)
+        head, self._count = form.subspace.head, len(columns.names)
         self._shared, self._scale, self._shift = head is not None, 1.0, scales.shift
         #: Outputs of one example, past which `predict` takes some variances from samples.
-        self._most_exact = form._most_exact if isinstance(form, Sketched) and not head else None
+        self._most_exact = form.most_projected
         self._mean_gain, self._noise_std = scales.mean_gain, form.scales.noise_std
         self._noise_given = scales.given
 
@@ -90,7 +93,7 @@ class Spread(nn.Module):
         else:
             down, held["up"], self._scale = tables.shared_root(form, like)
             roots = _by_parameter(down, head, columns)
-        mean = tables.mean(form, like)
+        mean = form.mean()
         self._moves = mean is not None
         means = [None] * self._count if mean is None else parts(mean[None] * scales.shift)
         held |= {f"root{at}": root for at, root in enumerate(roots)}
@@ -122,7 +125,7 @@ class Spread(nn.Module):
         if not value.has_layer:
             return NOT_LAST_LAYER
         if self._most_exact is not None and math.prod(value.tensor.shape[1:]) > self._most_exact:
-            return "this sketch takes some of so many outputs' variances from its samples"
+            return "this sketch takes some of these outputs' variances from its samples"
         if not self._shared:
             return None
         return value.mixes or self._strays(value)

@@ -50,7 +50,7 @@ def test_each_call_follows_its_own_branch():
     torch.manual_seed(0)
     model, x = Net(branching, body=nn.Linear(4, 6), head=nn.Linear(6, 3)).double(), VECTORS(9).abs()
     posterior = fastlin.fit(model, x, "classification")
-    module, covariance = posterior.module(), posterior._form.factor_of
+    module, covariance = posterior.module(), posterior._predictor.form.root
     for turned in (0, 0, 1, 2, 3, 0):
         given = torch.cat((-x[:, :turned], x[:, turned:]), 1)
         _, rows = dense_jacobian(model, given, ["head.weight", "head.bias"])

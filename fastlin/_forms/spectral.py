@@ -1,0 +1,350 @@
+"""The exact Gaussian posterior of projected rows, held as the spectrum of their Gram matrix."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _kernels as kernels
+from .._jacobian import Jacobian
+from .._jacobian.features import Features
+from .._runtime.files import Json, Placed, Tensors
+from .._runtime.memory import allocate_padded
+from .._runtime.scratch import at_once, require_scratch
+from .decomposition import Decomposition
+from .distribution import Candidates, Distribution, Factor, dense_rows, stacked
+from .resolution import FREE_FOR_MEAN, Resolution
+from .spectrum import Spectrum
+from .subspace import products
+
+#: Entries of the samples: the most that are kept, and those that are drawn at once.
+MOST_HELD, _DRAWN_AT_ONCE = 1 << 24, 1 << 22
+#: The ridges that calibration tries, as multiples of the mean square row of J.
+_RIDGES = 10 ** torch.arange(-8, 2.01, 0.25, dtype=torch.float64, device="cpu")
+#: Bytes that calibration holds of an error and a variance at one ridge, with their copies.
+CANDIDATE_BYTES = 32
+_UNMIXED = "unmixed.own", "unmixed.exact"
+
+
+class RightHandSides(NamedTuple):
+    """Two estimates of Z'r where rows are random, which a spectrum's `projected_rhs` mixes."""
+
+    #: From those rows' own targets, in place of `projected_rhs`; and from every output, (1, k).
+    own: Tensor
+    exact: Tensor
+
+
+class Solved(NamedTuple):
+    """The ridges at which the variance and the mean are solved, and a factor on the variance."""
+
+    ridge: float
+    for_mean: float
+    gain: float
+
+
+def _per_output(term: Features, values: Tensor, power: int) -> Tensor:
+    """Spread `values` (G, features' rows, 1 or K) over the outputs, (G, M), times slopes^power."""
+    values = values.expand(-1, -1, term.classes)
+    values = values if term.slopes is None else values * term.slopes**power
+    return values.flatten(1) if term.positions == 1 else term.by_output(values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spectral(Distribution):
+    """The posterior at any scales, from a `spectrum`. Every rank holds all of it.
+
+    Samples are drawn from the seed when they are needed, and are kept only if they are small.
+    """
+
+    spectrum: Spectrum
+    #: If the rows are sketched: their sizes, and what `update` needs to mix the mean again.
+    resolution: Resolution | None = None
+    unmixed: RightHandSides | None = None
+
+    @property
+    def approximate(self) -> bool:
+        return self.resolution is not None
+
+    @property
+    def draws_logits(self) -> bool:
+        return self.approximate
+
+    @property
+    def work(self) -> int:
+        return self.spectrum.basis.numel()
+
+    @property
+    def outputs(self) -> int:
+        """The rows of J, or of a last layer's features, that it was fitted on."""
+        return self.resolution.outputs if self.resolution else self.spectrum.height
+
+    @property
+    def labels(self) -> int:
+        return self.outputs * self.spectrum.classes
+
+    def __str__(self) -> str:
+        rows = f"{self.spectrum.height:,} rows"
+        if self.resolution is None:
+            return f"Exact, of {rows}"
+        random = f" that stand for {self.outputs:,} outputs" * (self.spectrum.height < self.outputs)
+        return f"Sketch at width {self.resolution.width:,}, of {rows}{random}"
+
+    def solved_at(self, ridge: float) -> Solved:
+        """Return how to get the posterior at `ridge`, given what a sketch adds to that."""
+        resolution, spectrum = self.resolution, self.spectrum
+        if resolution is None:
+            return Solved(ridge, ridge, 1.0)
+        own = for_mean = resolution.own_ridge(spectrum, ridge)
+        shares = resolution.shares(spectrum, own)
+        if self.has_targets and shares.free < FREE_FOR_MEAN:
+            for_mean = resolution.own_ridge(spectrum, ridge, FREE_FOR_MEAN)
+        return Solved(own, for_mean, 1 / shares.columns)
+
+    @cached_property
+    def _solved(self) -> Solved:
+        """`solved_at` the present scales, with the prior's variance in the gain."""
+        solved = self.solved_at(self.scales.ridge)
+        return solved._replace(gain=solved.gain * self.scales.prior_std**2)
+
+    # How well it fits its own data.
+
+    def variance_left(self, ridge: float) -> float:
+        """Return the training outputs' mean variance at its own `ridge`, for a prior_std of 1."""
+        spectrum = self.spectrum
+        dropped = max(0.0, spectrum.mean_sq_row_norm - spectrum.trace / self.outputs)
+        return dropped * spectrum.truncated + ridge * spectrum.freedom(ridge) / self.outputs
+
+    def misfit(self, ridge: float | None) -> float:
+        """Return the mean square training residual at its own `ridge`; for None, the network's."""
+        explained = 0.0 if ridge is None else self.spectrum.explained(ridge)
+        return max(0.0, self.spectrum.squares - explained) / (self.outputs * self.spectrum.classes)
+
+    def residual(self) -> float:
+        """Return the expected mean square of J D - r on the training data."""
+        ridge = self._solved.ridge
+        return self.variance_left(ridge) * self.scales.prior_std**2 + self.misfit(ridge)
+
+    def noise_variance(self, ridge: float | None, left_out: float) -> float:
+        """Estimate the noise at `ridge`: the misfit over the degrees of freedom that are left.
+
+        It is at least enough to give a typical label the variance `left_out`, if that is left out.
+        """
+        if not self.has_targets:
+            return 0.0
+        if ridge is None:
+            return max(left_out, self.misfit(None))
+        ridge, height = ridge and self.solved_at(ridge).ridge, self.spectrum.height
+        free = 1 - self.spectrum.freedom(ridge) / height
+        return max(left_out * free, self.misfit(ridge) / max(free, 1 / height))
+
+    def own_spectrum(self) -> Spectrum:
+        """Return the spectrum, with the right-hand side that its rows' own targets give."""
+        if self.unmixed is None:
+            return self.spectrum
+        return replace(self.spectrum, projected_rhs=self.unmixed.own)
+
+    def mixed(self, exact: Tensor) -> "Spectral":
+        """Mix the mean from random rows with that from the `exact` Z'r, by each other's errors.
+
+        The first errs as much as the residual is large. The second errs as much as the fit is
+        large, and is too long by the inverse of the row correction.
+        """
+        spectrum, ridge = self.spectrum, self.solved_at(self.fitted_scales.ridge).ridge
+        assert spectrum.projected_rhs is not None and self.resolution is not None
+        weight = max(0.0, spectrum.squares - spectrum.explained(ridge)) / (spectrum.squares or 1)
+        projected = (exact.to(spectrum.basis) @ spectrum.basis.T).cpu().double()
+        projected *= self.resolution.shares(spectrum, ridge).rows
+        rhs = spectrum.projected_rhs + weight * (projected - spectrum.whole_rhs())
+        unmixed = RightHandSides(spectrum.projected_rhs, exact.cpu().double())
+        return replace(self, spectrum=replace(spectrum, projected_rhs=rhs), unmixed=unmixed)
+
+    # The mean, the root and the samples.
+
+    @cached_property
+    def _class_means(self) -> Tensor:
+        """The mean of each class's block of coordinates, as the columns of (W, K)."""
+        basis = self.spectrum.basis
+        return (self.spectrum.mean(self._solved.for_mean).to(basis) @ basis).T
+
+    def _write(self, coordinates: Tensor, blocks: Tensor) -> Tensor:
+        if self.spectrum.head is None:
+            return coordinates.copy_(blocks)
+        self.spectrum.head.scatter(coordinates, blocks)
+        return coordinates
+
+    def mean(self) -> Tensor | None:
+        if not self.has_targets:
+            return None
+        return self._write(self.spectrum.basis.new_zeros(1, self.size), self._class_means.T)[0]
+
+    def _by_class(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Divide `rows` (M, size) into blocks (M K, W), and the columns that keep the prior."""
+        if (head := self.spectrum.head) is None:
+            return rows, rows[:, :0]
+        elsewhere = torch.ones_like(rows[:1])
+        head.scatter(elsewhere, torch.zeros_like(head.gather(elsewhere)))
+        return head.gather(rows), rows[:, elsewhere[0] > 0]
+
+    def root(self, rows: Tensor) -> Tensor:
+        blocks, rest = self._by_class(rows)
+        root = self.spectrum.root(blocks, self._solved.ridge).reshape(len(rows), -1)
+        return (torch.cat((root, rest), 1) if rest.numel() else root) * self._solved.gain**0.5
+
+    def shared_root(self, features: Tensor) -> Tensor:
+        return self.spectrum.shrunk(features, self._solved.ridge).mul_(self._solved.gain**0.5)
+
+    def shared_variance(self, features: Tensor) -> Tensor:
+        return self.spectrum.variance(features, self._solved.ridge).mul_(self._solved.gain)
+
+    def _white(self) -> Iterator[Tensor]:
+        """Draws from the prior, a few at a time."""
+        like, count = self.spectrum.basis, self.shard.samples
+        what = f"One sample of {self.size:,} parameters"
+        require_scratch(self.size * like.element_size(), what, "Choose fewer parameters")
+        step = max(1, at_once(_DRAWN_AT_ONCE, 5 * like.element_size()) // self.size)
+        for first in range(0, count, step):
+            shape = min(step, count - first), self.size
+            white = allocate_padded(shape, like.dtype, like.device, zero=False)
+            kernels.fill_normal(white, self.seed, self._solved.gain**0.5, first)
+            yield white
+
+    def _shrink(self, rows: Tensor) -> Tensor:
+        """Multiply `rows` (M, size) in place by the covariance's symmetric root, for prior 1."""
+        blocks = rows if self.spectrum.head is None else self.spectrum.head.gather(rows)
+        return self._write(rows, self.spectrum.shrunk(blocks, self._solved.ridge))
+
+    @cached_property
+    def _held(self) -> Tensor | None:
+        entries = self.shard.samples * self.size
+        if entries > at_once(MOST_HELD, self.spectrum.basis.element_size() / 2):
+            return None
+        return stacked(map(self._shrink, self._white()), self.shard.samples)
+
+    def draws(self) -> Iterator[Tensor]:
+        return map(self._shrink, self._white()) if self._held is None else iter([self._held])
+
+    # A last layer's classes share their rows, and so the work on them.
+
+    def _shared(self, jacobian: Jacobian) -> Features | None:
+        term = jacobian.features
+        return term if term is not None and term.head == self.spectrum.head else None
+
+    def shift(self, jacobian: Jacobian) -> Tensor | None:
+        if not self.has_targets or (term := self._shared(jacobian)) is None:
+            return super().shift(jacobian)
+        return _per_output(term, (term.features @ self._class_means)[None], 1)[0]
+
+    def deviations(self, jacobian: Jacobian) -> Iterator[Tensor]:
+        """Samples that are too large to keep are drawn from the prior, and the rows are shrunk."""
+        if self._held is not None:
+            return super().deviations(jacobian)
+        if (term := self._shared(jacobian)) is not None:
+            shrunk = self.spectrum.shrunk(term.features, self._solved.ridge)
+            term = Features(term.head, shrunk, term.slopes, term.positions)
+            rows = Jacobian.of(jacobian.output, self.size, None, term)
+        else:
+            matrix = stacked(map(self._shrink, jacobian.dense_chunks()), jacobian.n_rows)
+            rows = Jacobian.of_matrix(jacobian.output, matrix)
+        return chain.from_iterable(products(rows, white) for white in self._white())
+
+    def row_norms(self, jacobian: Jacobian) -> Tensor:
+        if (term := self._shared(jacobian)) is None:
+            return super().row_norms(jacobian)
+        norms = torch.linalg.vector_norm(term.features, dim=1)
+        return norms if term.slopes is None else norms * term.slopes.abs().amax(1)
+
+    def variance(self, jacobian: Jacobian) -> Tensor:
+        if (term := self._shared(jacobian)) is not None:
+            return _per_output(term, self.shared_variance(term.features).view(1, -1, 1), 2)[0]
+        if self.spectrum.head is not None:
+            return super().variance(jacobian)
+        return stacked(map(self.shared_variance, dense_rows(jacobian)), jacobian.n_rows)
+
+    def factor(self, jacobian: Jacobian) -> Factor:
+        if (term := self._shared(jacobian)) is None:
+            return super().factor(jacobian)
+        rows = self.spectrum.root(term.features, self._solved.ridge) * self._solved.gain**0.5
+        classes = torch.arange(term.classes, device=rows.device).expand(1, len(rows), -1)
+        return Factor(_per_output(term, rows.T[..., None], 1).T, term.by_output(classes)[0])
+
+    # Calibration, which tries many ridges at once.
+
+    def for_calibration(self, budget: int) -> "Spectral":
+        if (old := self.own_spectrum()).pending is None:
+            return self
+        sums = Decomposition(old.basis.shape[1], old.basis, budget, "a new fit on all the data")
+        for rows, targets in old.equivalent_rows():
+            sums.add(rows, targets)
+        totals = "mean_sq_row_norm", "height", "squares", "truncated"
+        new = replace(sums.finish(old.head), **{name: getattr(old, name) for name in totals})
+        plain = replace(self, spectrum=new, unmixed=None)
+        return plain if self.unmixed is None else plain.mixed(self.unmixed.exact)
+
+    @cached_property
+    def _tried(self) -> tuple[Tensor, Tensor]:
+        """The G ridges that calibration tries, and `solved_at` each, as (3, G, 1)."""
+        least = self.resolution.least_ridge(self.spectrum) if self.resolution else -math.inf
+        ridges = (_RIDGES * self.spectrum.mean_sq_row_norm).clamp_min(least).unique()
+        return ridges, ridges.new_tensor(list(map(self.solved_at, ridges.tolist()))).T[..., None]
+
+    def noises(self, mean_variance: float) -> Tensor:
+        return self._tried[0] * self.fitted_scales.prior_std**2
+
+    def candidates(self, jacobian: Jacobian) -> Candidates:
+        """They are of all the outputs, or of a random few if the budget is too small for that."""
+        spectrum, term, (ridges, for_mean, gains) = (
+            self.spectrum,
+            self._shared(jacobian),
+            self._tried[1],
+        )
+        assert spectrum.projected_rhs is not None and spectrum.pending is None
+        entries = torch.arange(jacobian.n_rows, device=jacobian.output.device)
+        height, rows = len(term.features) if term else jacobian.n_rows, None
+        most = at_once(height, CANDIDATE_BYTES * len(ridges) * len(entries) / height)
+        if most < height:
+            order = torch.randperm(height, generator=torch.Generator().manual_seed(0), device="cpu")
+            rows = order[:most].to(entries.device)
+            entries = (term.by_feature(entries[None])[0] if term else entries)[rows].flatten()
+            if term:
+                slopes = None if term.slopes is None else term.slopes[rows]
+                term = Features(term.head, term.features[rows], slopes, 1)
+        shrinkage = spectrum.shrinkage(ridges).to(spectrum.basis)
+        inverse = spectrum.inverse_eigenvalues(for_mean).to(spectrum.basis)
+        rhs, means, variances = spectrum.projected_rhs.to(spectrum.basis), [], []
+        for some in [term.features] if term else jacobian.dense_chunks(rows):
+            blocks, rest = (some, some[:, :0]) if term else self._by_class(some)
+            inside, outside = (t.unflatten(0, (len(some), -1)) for t in spectrum.split(blocks))
+            means.append((inside * rhs) @ inverse.T)
+            untouched = outside.square().sum((1, 2)) + rest.square().sum(1)
+            variances.append(inside.square().sum(1) @ shrinkage.T + untouched[:, None])
+        mean, variance = torch.cat(means).permute(2, 0, 1), torch.cat(variances).T
+        if term:
+            mean, variance = _per_output(term, mean, 1), _per_output(term, variance[..., None], 2)
+        variance = variance.cpu().double() * gains * self.fitted_scales.prior_std**2
+        return Candidates(entries, mean if term else mean.sum(2), variance)
+
+    def to(self, device: torch.device) -> "Spectral":
+        spectrum = self.spectrum.to(device)
+        return self if spectrum is self.spectrum else replace(self, spectrum=spectrum)
+
+    def state_dict(self) -> tuple[Json, Tensors]:
+        described, tensors = self.spectrum.state_dict()
+        tensors |= dict(zip(_UNMIXED, self.unmixed or (), strict=False))
+        return {"spectrum": described, "resolution": self.resolution}, tensors
+
+    @classmethod
+    def from_state_dict(
+        cls, saved: Json, tensors: Tensors, placed: Placed, **fields: Any
+    ) -> "Spectral":
+        unmixed = [tensors[name].clone() for name in _UNMIXED if name in tensors]
+        return cls(
+            **fields,
+            spectrum=Spectrum.from_state_dict(saved["spectrum"], tensors, placed),
+            resolution=saved["resolution"] and Resolution(*saved["resolution"]),
+            unmixed=RightHandSides(*unmixed) if unmixed else None,
+        )

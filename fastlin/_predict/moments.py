@@ -1,0 +1,293 @@
+"""The posterior of one batch's outputs: as values, or as rows that give them when they are read."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _kernels as kernels
+from .._forms import Distribution, Factor, Form
+from .._forms.distribution import stacked
+from .._forms.form import MOST_LOGITS, affords_sweeps
+from .._jacobian import Jacobian
+from .._likelihood import Link
+from .._model import detached
+from .._runtime.memory import require_free
+from .._runtime.scratch import at_once, scratch_within
+
+#: The statistics of class probabilities, each named as the `Link` method that computes it.
+SUMMARIES = "softmax_variance", "mutual_information"
+#: Entries of sampled logits that are converted to float64 at once, and that are held at once.
+_PIECE, _SAMPLED = 1 << 22, 1 << 24
+#: Where the logits' law is known: the most draws from it, and the most entries in an example's.
+_DRAWS, _DRAWN = 256, 1 << 12
+#: Where not every class can have its own row, this many of the likeliest do.
+_LIKELIEST = 8
+
+
+@dataclass
+class Moments:
+    """Samples of outputs (N, ...), as `output` + `shift` + `deviations` (T, N, ...), and summaries.
+
+    The three are held apart, to keep their digits.
+    """
+
+    output: Tensor
+    samples: int
+    #: The mean less the output, or None for zero.
+    shift: Tensor | None = None
+    #: None if they were not kept.
+    deviations: Tensor | None = None
+    #: None where it is to be had from the deviations.
+    variance: Tensor | None = None
+    #: A root of the exact covariance, if one was kept.
+    factor: Factor | None = None
+    #: Whether an example's outputs are independent; or else their covariance (N, C, C), if known.
+    independent: bool = False
+    blocks: Tensor | None = None
+    #: Where an exact variance would cost too much, so that it is the deviations' mean square.
+    sampled: Tensor | None = None
+    #: The `SUMMARIES`, if the deviations were not kept.
+    summaries: dict[str, Tensor] | None = None
+    #: The standard deviation that a variance head gives each output.
+    noise: Tensor | None = None
+    #: Which outputs are not padding, if some may be. It broadcasts to them, with their first axis.
+    real: Tensor | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds values, and not the posterior that they come from."""
+        return Moments, tuple(vars(self.settled(self.output.numel() <= 8192)).values())
+
+    def settled(self, factor: bool) -> "Moments":
+        """Return the values themselves, with or without the `factor`."""
+        names = (field.name for field in fields(Moments))
+        return Moments(**{n: getattr(self, n) for n in names if factor or n != "factor"})
+
+    def sizes(self) -> Tensor:
+        """Return a number for each example: zero if it has no variance, and NaN if any value is."""
+        parts = self.shift, self.variance, self.deviations
+        if all(part is None for part in parts):  # one sample, which was not kept
+            return self.output.new_ones(len(self.output))
+        flat = [
+            p.reshape(-1, len(self.output), self.output[0].numel()) for p in parts if p is not None
+        ]
+        return torch.stack([t.amax((0, 2)).maximum(-t.amin((0, 2))) for t in flat]).amax(0)
+
+    def summarised(self, link: Link | None) -> "Moments":
+        """Return summaries in place of the samples; with a `link`, of class probabilities too."""
+        variance, kept = self.variance, self.summaries
+        if kept is None and self.samples > 1:
+            if variance is None and (deviations := self.deviations) is not None:
+                variance = deviations.var(0)
+            kept = self.over_logits(link, SUMMARIES) if link else {}
+        held = {name: getattr(self, name) for name in ("shift", "sampled", "noise", "real")}
+        return Moments(self.output, self.samples, variance=variance, summaries=kept or {}, **held)
+
+    def over_logits(self, link: Link, names: Sequence[str]) -> dict[str, Tensor]:
+        """Compute the `SUMMARIES` with these `names`. In float64, confident classes still vary."""
+        if self.summaries is not None:
+            return {name: self.summaries[name].clone() for name in names}
+        output, shift, real = self.output, self.shift, self.real
+        device = "cpu" if output.is_mps else output.device
+        (count, drawn), leading = self._drawn(), None
+        by_position = output.ndim > 2 and link.axis in (None, -1) and count == self.samples
+        if by_position and count * output[0].numel() > at_once(_PIECE, 48):
+            if real is None or real.shape[-1] == 1:
+                flat = drawn(slice(None)).flatten(1, -2)
+                leading, real, drawn = output.shape[:-1], None, lambda at: flat[:, at]
+                output, shift = (
+                    output.flatten(0, -2),
+                    shift if shift is None else shift.flatten(0, -2),
+                )
+        parts, step = [], max(1, at_once(_PIECE, 48) // (count * output[0].numel()))
+        for at in (slice(start, start + step) for start in range(0, len(output), step)):
+            centre = output[at].to(device, torch.float64)
+            centre = centre if shift is None else centre + shift[at].to(centre)
+            logits = link.among(
+                centre + drawn(at).to(centre), real if real is None else real[at].to(device)
+            )
+            parts.append([getattr(link, name)(logits).to(output) for name in names])
+        found = map(torch.cat, zip(*parts, strict=True))
+        return {
+            n: t.unflatten(0, leading) if leading else t for n, t in zip(names, found, strict=True)
+        }
+
+    def _drawn(self) -> tuple[int, Callable[[slice], Tensor]]:
+        """How many deviations there are, and those of some examples.
+
+        They are standard draws, scaled, if the logits' law is known and there can be more of those.
+        """
+        output = self.output
+        pairs = min(_DRAWS, _DRAWN // output[0].numel()) // 2
+        blocks = None if self.independent or 2 * pairs <= self.samples else self.blocks
+        if 2 * pairs <= self.samples or not (self.independent or blocks is not None):
+            deviations = self.deviations
+            assert deviations is not None
+            return self.samples, lambda at: deviations[:, at]
+        half = output.new_empty(pairs, output[0].numel())
+        kernels.fill_normal(half, 0, 1.0)
+        units = torch.cat((half, -half))
+        units /= units.std(0)
+        if blocks is None:
+            variance = self.variance
+            assert variance is not None
+            units = units.view(-1, 1, *output.shape[1:])
+            return 2 * pairs, lambda at: units * variance[at].clamp_min(1e-37).sqrt()
+
+        def mixed(at: slice) -> Tensor:
+            roots = _cholesky(blocks[at])
+            return (units.to(roots) @ roots.mT).transpose(0, 1).reshape(-1, *output[at].shape)
+
+        return 2 * pairs, mixed
+
+
+def _cholesky(blocks: Tensor) -> Tensor:
+    """Cholesky factors in float64, with enough on the diagonal to cover the blocks' rounding."""
+    eps, blocks = (
+        torch.finfo(blocks.dtype).eps,
+        (blocks.cpu() if blocks.is_mps else blocks).double(),
+    )
+    jitter = 8 * blocks.shape[1] * eps * blocks.diagonal(0, 1, 2) + 1e-74
+    roots: Tensor = torch.linalg.cholesky_ex(blocks + jitter.diag_embed()).L
+    return roots
+
+
+def _has_blocks(distribution: Distribution, output: Tensor) -> bool:
+    few = output[0].numel() <= MOST_LOGITS
+    return few and distribution.draws_logits and not distribution.has_targets
+
+
+def _when_read(compute: Callable[["RowMoments"], Any]) -> Any:
+    def read(self: "RowMoments") -> Any:
+        with self.computing():
+            return compute(self)
+
+    return property(read)
+
+
+class RowMoments(Moments):
+    """Moments held as projected `rows` and a distribution. Each is computed when it is read."""
+
+    def __init__(self, rows: Jacobian, distribution: Distribution, budget: float) -> None:
+        self.rows, self._distribution, self._budget = rows, distribution, budget
+        self.output, self.samples = rows.output, distribution.shard.samples
+        self.independent = bool((term := rows.features) and len(term.features) == len(rows.output))
+
+    def __repr__(self) -> str:
+        return f"RowMoments({tuple(self.output.shape)})"
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Work as inside `predict`, whatever modes the reader has set."""
+        with detached(self.output.device), scratch_within(self._budget):
+            yield
+
+    @_when_read
+    def shift(self) -> Tensor | None:
+        shift = self._distribution.shift(self.rows)
+        return None if shift is None else shift.reshape(self.output.shape)
+
+    @_when_read
+    def variance(self) -> Tensor:
+        return self._distribution.variance(self.rows).reshape(self.output.shape)
+
+    @_when_read
+    def deviations(self) -> Tensor:
+        output, remedy = self.output, "Predict fewer inputs at a time"
+        require_free(2 * self.samples * output.nbytes, output.device, "Sampling", remedy)
+        return stacked(self._distribution.deviations(self.rows), self.samples).view(
+            -1, *output.shape
+        )
+
+    @_when_read
+    def factor(self) -> Factor:
+        term, output = self.rows.features, self.output
+        needed = 4 * (self.rows.nbytes * term.classes if term else self.rows.nbytes)
+        require_free(needed, output.device, "This covariance", "Predict fewer inputs at a time")
+        return self._distribution.factor(self.rows)
+
+    @_when_read
+    def blocks(self) -> Tensor | None:
+        if self.rows.features or not _has_blocks(self._distribution, self.output):
+            return None
+        roots = self._distribution.factor(self.rows).rows.unflatten(0, (len(self.output), -1))
+        return roots @ roots.mT
+
+    def sizes(self) -> Tensor:
+        norms = self._distribution.row_norms(self.rows)
+        return norms if len(norms) == len(self.output) else norms.view(len(self.output), -1).amax(1)
+
+    def over_logits(self, link: Link, names: Sequence[str]) -> dict[str, Tensor]:
+        with self.computing():
+            if (pieces := by_positions(self.rows, self.samples, link)) is None:
+                return super().over_logits(link, names)
+            parts = (RowMoments(rows, self._distribution, self._budget) for rows in pieces)
+            found = [Moments.over_logits(part, link, names) for part in parts]
+            leading = self.output.shape[:-1]
+            return {n: torch.cat([one[n] for one in found]).unflatten(0, leading) for n in names}
+
+
+def by_positions(jacobian: Jacobian, samples: int, link: Link | None) -> Iterator[Jacobian] | None:
+    """Divide a last layer's Jacobian by position, if its samples are too many to hold at once."""
+    term, output = jacobian.features, jacobian.output
+    if not term or term.positions > 1 or term.classes != output.shape[-1]:
+        return None
+    each = samples * term.classes
+    step = at_once(max(1, _SAMPLED // each), each * output.element_size())
+    divisible = step < len(term.features) and (link is None or link.axis in (None, -1))
+    return jacobian.by_positions(step) if divisible else None
+
+
+def moments_of(form: Form, jacobian: Jacobian, room: float = 0) -> Moments:
+    """Return the posterior of a batch's outputs. This is the only step that needs the model.
+
+    Rows that come in pieces are kept if they take at most `room` bytes.
+    """
+    subspace, distribution, output = form.subspace, form.distribution, jacobian.output
+    if not form.projects(jacobian):
+        return _from_samples(form, jacobian)
+    held = partial(RowMoments, distribution=distribution, budget=jacobian.budget)
+    keeps = subspace.size * output.nbytes <= room
+    keeps = keeps or (subspace.takes_sweeps and _has_blocks(distribution, output))
+    whole: dict[str, Tensor] = {}
+    for at, rows in subspace.project(jacobian):
+        if at is None:
+            return held(rows)
+        if keeps:
+            found = {"rows": rows.dense("Use a smaller batch").T}
+        else:
+            part = held(replace(rows, output=rows.output.flatten()))
+            found = {name: getattr(part, name) for name in ("shift", "deviations", "variance")}
+        for name, values in found.items():
+            if values is not None:
+                if name not in whole:
+                    jacobian.require_products(form.shard.samples)
+                    whole[name] = values.new_empty(jacobian.n_rows, *values.shape[:-1])
+                whole[name][at] = values.movedim(-1, 0)
+    if keeps:
+        return held(Jacobian.of_matrix(output, whole["rows"]))
+    shaped: Any = {n: t.movedim(0, -1).unflatten(-1, output.shape) for n, t in whole.items()}
+    return Moments(output, form.shard.samples, **shaped)
+
+
+def _from_samples(form: Form, jacobian: Jacobian) -> Moments:
+    """Push the samples through the model. If it can, give the likeliest classes their own rows."""
+    output, count, distribution = jacobian.output, form.shard.samples, form.distribution
+    jacobian.require_products(count)
+    shift, deviations = distribution.pushed(partial(form.subspace.push, jacobian))
+    shift, deviations = (
+        shift if shift is None else shift.view_as(output),
+        deviations.view(-1, *output.shape),
+    )
+    if not form.exact:
+        return Moments(output, count, shift, deviations)
+    variance, sampled = deviations.square().mean(0), torch.ones_like(output, dtype=torch.bool)
+    classes = not distribution.has_targets and output.ndim == 2 and output.shape[1] > _LIKELIEST
+    if classes and affords_sweeps(jacobian, len(output) * _LIKELIEST):
+        for at, rows in form.subspace.project(jacobian, output.topk(_LIKELIEST).indices):
+            variance.view(-1)[at], sampled.view(-1)[at] = distribution.variance(rows), False
+    return Moments(output, count, shift, deviations, variance, sampled=sampled)

@@ -1,0 +1,164 @@
+"""The one loop that predicts, for `predict`, `calibrate`, `module()` and the integrations."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+
+from .._data import Batch, Batches
+from .._forms import Form
+from .._jacobian import Jacobian
+from .._likelihood import Likelihood, TaskLikelihood
+from .._model import locked
+from .._operators import Block, DatasetJacobian, Step
+from .._planner import Linearizer, Workload
+from .._runtime.errors import FastlinError, warn
+from .._runtime.log import with_progress
+from .._runtime.ranks import Ranks
+from .batch_size import choose_batch_size
+from .bound import BoundModel
+from .collector import Collector
+from .input_gradients import attach
+from .moments import Moments
+from .prediction import Prediction
+
+R = TypeVar("R")
+_ALONE, _UNWEIGHTED = Ranks(), Likelihood()
+
+
+@dataclass
+class Predictor:
+    """A model, the posterior of its weights, and what its outputs mean."""
+
+    bound: BoundModel
+    form: Form
+    likelihood: TaskLikelihood
+
+    def __post_init__(self) -> None:
+        self._device: torch.device | None = None
+
+    def bind(self) -> Linearizer:
+        """Check the `locked` model, and move the form to its device."""
+        linearizer = self.bound.checked()
+        if (device := linearizer.adapter.device) != self._device:
+            with torch.inference_mode(False):
+                self.form, self._device = self.form.to(device), device
+        return linearizer
+
+    @property
+    def dividing(self) -> Ranks:
+        """The ranks that divide the batches. Those that each hold a part of the samples cannot."""
+        return self.bound.ranks if self.form.shard.split == "examples" else _ALONE
+
+    def predict(
+        self, inputs: Any, batch_size: int | None = None, keep_samples: bool | None = None
+    ) -> Prediction:
+        """See `Posterior.predict`."""
+        if keep_samples not in (None, True, False):
+            raise FastlinError(f"keep_samples must be True, False or None, not {keep_samples!r}.")
+        if torch._C._are_functorch_transforms_active():
+            raise FastlinError(
+                "torch.func cannot transform predict. Use autograd, or a last layer's module()."
+            )
+        watching = torch.is_grad_enabled()
+        with locked(self.bound.model):
+            linearizer, batches = self.bind(), self.bound.batches(inputs, batch_size)
+            attaching = watching and batches.whole is not None and _requires_grad(batches.whole)
+            if attaching and self.bound.ranks.size > 1:
+                raise FastlinError(
+                    "A prediction over several ranks cannot be differentiated. Detach the inputs, "
+                    "or load the posterior without a group."
+                )
+
+            def collect() -> tuple[Moments, TaskLikelihood]:
+                workload = self._planned(batches, enlarge=not attaching)
+                keep, budget = attaching or keep_samples, workload.budget
+                collector = Collector(
+                    self.form, self.likelihood, keep, batches.count, budget, self.dividing
+                )
+
+                def add(batch: Batch, jacobian: Jacobian) -> None:
+                    if watching and not (attaching or batch.number) and _requires_grad(batch):
+                        warn(
+                            "these batches require grad, but a prediction can be differentiated "
+                            "only with respect to tensors that are passed whole."
+                        )
+                    collector.add(batch, jacobian)
+
+                self._pass(batches, workload, "predicting", add)
+                return collector.finish()
+
+            moments, likelihood = linearizer.run(collect, batches)
+            if moments.sampled is not None:
+                remark = "some are from the samples, since a row for each output costs too much"
+                linearizer.log.add("Variances", remark)
+        if attaching:
+            moments = attach(moments, batches, self.bound, self.form)
+        return Prediction(moments, self.form, likelihood)
+
+    def each(
+        self,
+        batches: Batches,
+        title: str,
+        use: Callable[[Batch, Jacobian], R],
+        *,
+        products_only: bool = False,
+    ) -> list[R]:
+        """After `bind`, return what `use` makes of each batch and its Jacobian: plain containers.
+
+        With `products_only`, `use` only pushes samples through the model, in `batches` as they are.
+        """
+        linearizer = self.bound.linearizer
+
+        def collect() -> list[R]:
+            workload, found = self._planned(batches, resize=not products_only), list[R]()
+            if products_only and workload.purpose == "sketch":
+                workload = replace(workload, purpose="products")
+            self._pass(batches, workload, title, lambda *given: found.append(use(*given)))
+            return self.dividing.interleaved(found)
+
+        return linearizer.run(collect, batches)
+
+    def _planned(self, batches: Batches, *, resize: bool = True, enlarge: bool = True) -> Workload:
+        """Settle the size of the batches, and return the workload of one."""
+        linearizer = self.bound.linearizer
+        workload = self.form.planned(linearizer.workload(1, 1))
+        if self.form.shard.by_columns:  # half of the budget is for the rows that arrive
+            workload = replace(workload, purpose="rows", budget=workload.budget // 2)
+        if resize and batches.count != 1 and batches.resizable:
+            choose_batch_size(self.bound, self.form if enlarge else None, batches, workload)
+        return workload
+
+    def _pass(
+        self,
+        batches: Batches,
+        workload: Workload,
+        title: str,
+        use: Callable[[Batch, Jacobian], None],
+    ) -> None:
+        """Give `use` each of this rank's batches, with its Jacobian."""
+        linearizer = self.bound.linearizer
+        progress = self.bound.progress
+        J = DatasetJacobian(
+            linearizer, batches, _UNWEIGHTED, shard=self.form.shard, progress=progress
+        )
+
+        def take(block: Block) -> tuple[()]:
+            assert block.batch is not None
+            use(block.batch, block.jacobian)
+            return ()
+
+        if self.dividing.size == 1:
+            steps: Iterable[object] = map(take, J.blocks(workload, title=title))
+        else:
+            counts = J.each(
+                Step(take, lambda *_: (), lambda *_: None, replayable=False), workload, 0
+            )
+            steps = with_progress((n for c in counts for n in range(c)), J.count, title, J.progress)
+        for _ in steps:
+            pass
+
+
+def _requires_grad(batch: Batch) -> bool:
+    return any(tensor.requires_grad for tensor in batch.inputs.tensors())
