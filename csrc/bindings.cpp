@@ -90,7 +90,7 @@ void convolve(const MachineName& machine, uintptr_t out, uintptr_t x, uintptr_t 
               Index images, Index height, Index width, Index inputs, Index outputs, bool add) {
   convolve_3x3(find_machine(machine),
                {pointer<float>(out), pointer<float>(x), pointer<float>(filters), height, width,
-                inputs, outputs, add, nullptr},
+                inputs, outputs, add, nullptr, 0, 0},
                images);
 }
 
@@ -261,6 +261,14 @@ void hash_products(const MachineName& machine, const std::string& dtype, SketchA
   });
 }
 
+void hash_filters(const MachineName& machine, SketchAt out, std::array<uintptr_t, 5> at,
+                  std::array<Index, 6> sizes) {
+  const auto read = pointer<float>;
+  check_shifts(sketch_filters(find_machine(machine), sketch<float>(out),
+                              {read(at[0]), read(at[1]), sizes[0], sizes[1], sizes[2], sizes[3],
+                               sizes[4], read(at[2]), read(at[3]), pointer<Index>(at[4]), sizes[5]}));
+}
+
 std::vector<std::string> variant_names() {
   std::vector<std::string> names;
   for (const Variant* variant : supported_variants()) names.emplace_back(variant->name);
@@ -290,5 +298,6 @@ PYBIND11_MODULE(_cpu_ext, module) {
   module.def("attention_vjp", attend<false>, without_gil);
   module.def("convolve_3x3", convolve, without_gil);
   module.def("sketch_rows", hash_rows, without_gil);
+  module.def("sketch_filters", hash_filters, without_gil);
   module.def("sketch_products", hash_products, without_gil);
 }

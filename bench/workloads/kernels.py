@@ -107,6 +107,10 @@ def workloads(small: bool) -> dict[str, Workload]:
         (left, right), signs = factors(d), (d(4 * D).sign(), d(D).sign())
         return d.state(4, 2, W + F), left, right[None], *signs, d.indices(W, F), F
 
+    def sketched_filters(d: Operands) -> tuple[Any, ...]:
+        sides, signs = (d(2, N, S, S, K), d(N, S, S, K)), (d(K).sign(), d(9 * K).sign())
+        return d.state(N, 2, W + F), *sides, *signs, d.indices(W, K), F
+
     return {
         "row_products": Workload(sweep(1, 0)),
         "block_products": Workload(sweep(2, 0)),
@@ -134,6 +138,7 @@ def workloads(small: bool) -> dict[str, Workload]:
         "entry_sums": Workload(lambda d: (d(4, 2, D), d(2, 4, L, D), d(4, L, D), True), 1),
         "sketch_rows": Workload(sketched_rows, 1),
         "sketch_products": Workload(sketched_products, 1),
+        "sketch_filters": Workload(sketched_filters, 1),
         "gather_taps": Workload(lambda d: (d(*image), d.indices(S * S, S * S, 9))),
         "convolve_taps": Workload(
             lambda d: (d(T * N, 6, S * S), d.indices(S * S, S * S, 9), d(9, 6, 16))

@@ -4,20 +4,26 @@
 namespace fastlin {
 
 void convolve_3x3(Machine machine, Convolution c, Index images) {
+  // Many filters are taken in slices, whose planes stay in the last-level cache.
+  constexpr Index kFiltersAtOnce = 1 << 16;
+  const Index slice = whole_groups(std::clamp<Index>(kFiltersAtOnce / c.inputs, 1, c.outputs));
   const Index patches = images * ((c.height + 3) / 4) * ((c.width + 3) / 4);
   const int shares = share_count(machine, patches, patches * c.inputs * c.outputs);
-  const Index filters = kPlanes * plane_size(c.inputs, c.outputs);
-  const Index each = kPlanes * (plane_size(kPatches, c.inputs) + plane_size(kPatches, c.outputs));
+  const Index filters = kPlanes * (c.inputs + 2) * slice;
+  const Index each = kPlanes * (plane_size(kPatches, c.inputs + 16) + plane_size(kPatches, kGroup));
 
   const Scratch<float> memory(1, filters + shares * each);
   c.planes = memory.of(0);
 
-  for_each_share(machine, shares, c.inputs, [&](int, Index start, Index stop) {
-    machine.variant->filter_planes(c, start, stop);
-  });
-  for_each_share(machine, shares, patches, [&](int share, Index start, Index stop) {
-    machine.variant->convolve_patches(c, start, stop, c.planes + filters + share * each);
-  });
+  for (c.first = 0; c.first < c.outputs; c.first += slice) {
+    c.count = std::min(slice, c.outputs - c.first);
+    for_each_share(machine, shares, c.inputs, [&](int, Index start, Index stop) {
+      machine.variant->filter_planes(c, start, stop);
+    });
+    for_each_share(machine, shares, patches, [&](int share, Index start, Index stop) {
+      machine.variant->convolve_patches(c, start, stop, c.planes + filters + share * each);
+    });
+  }
 }
 
 template <class S>

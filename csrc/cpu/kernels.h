@@ -109,14 +109,16 @@ struct Sketch {
   Index example, output, examples, outputs, width;
 };
 
-// These two check their shifts. If one leaves the sketch, they write nothing and return false.
+// These three check their shifts. If one leaves the sketch, they write nothing and return false.
 template <class S, class R>
 bool sketch_rows(Machine, const Sketch<S>&, const RowSketch<R>&);
 
 template <class S, class R>
 bool sketch_products(Machine, const Sketch<S>&, const ProductSketch<R>&);
 
-// It allocates the Convolution's `planes` itself.
+bool sketch_filters(Machine, const Sketch<float>&, const FilterSketch&);
+
+// It sets the Convolution's `planes`, `first` and `count` itself.
 void convolve_3x3(Machine, Convolution, Index images);
 
 }  // namespace fastlin

@@ -103,6 +103,21 @@ bool sketch_products(Machine machine, const Sketch<S>& out, const ProductSketch<
   return true;
 }
 
+bool sketch_filters(Machine machine, const Sketch<float>& out, const FilterSketch& p) {
+  const Index reach = reach_of({p.shifts, 0, 1}, 1, p.outputs, p.length);
+  if (reach > out.width) return false;
+  const Index patches = ((p.height + 3) / 4) * ((p.width + 3) / 4);
+  const Index depth = std::min(patches, kSummed);
+  const Index plane = (depth + 2) * whole_groups(p.inputs) + plane_size(depth, kFilters) +
+                      plane_size(kFilters, kGroup);
+  for_each_piece(machine, out, patches, patches * p.inputs * p.outputs, reach,
+                 kPlanes * plane + (kFilters + 1) * 9 * p.inputs,
+                 [&](const Piece<float>& piece, float* scratch) {
+                   machine.variant->sketch_patches(p, piece, scratch);
+                 });
+  return true;
+}
+
 template bool sketch_rows(Machine, const Sketch<float>&, const RowSketch<float>&);
 template bool sketch_rows(Machine, const Sketch<float>&, const RowSketch<BFloat16>&);
 template bool sketch_rows(Machine, const Sketch<double>&, const RowSketch<double>&);

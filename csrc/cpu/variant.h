@@ -239,17 +239,31 @@ struct Loops {
 };
 
 // A 3 x 3 convolution with stride 1 and padding 1, on dense arrays with channels last. Both counts
-// of channels are multiples of 16. `planes` is room for the transformed filters.
+// of channels are multiples of 16. `planes` has room for the transformed filters of the `count`
+// output channels from `first`, which are those that are computed.
 struct Convolution {
   float* out;
   const float *x, *filters;
   Index height, width, inputs, outputs;
   bool add;
   float* planes;
+  Index first, count;
 };
 
-// A transformed patch has kPlanes entries, and kPatches of them are multiplied at a time.
-constexpr Index kPlanes = 36, kPatches = 24;
+// Each example's gradient of such a convolution's filters, for each of several cotangents. `g` is
+// dense, (cotangents, examples, height, width, outputs). The rest is as in a RowSketch, whose rows
+// are the output channels and are the same for all examples.
+struct FilterSketch {
+  const float *g, *x;
+  Index examples, height, width, inputs, outputs;
+  const float *row_signs, *signs;
+  const Index* shifts;
+  Index length;
+};
+
+// A transformed patch has kPlanes entries, and kPatches of them are multiplied at a time. A
+// gradient sums kSummed patches at a time, for kFilters output channels.
+constexpr Index kPlanes = 36, kPatches = 24, kSummed = 64, kFilters = 16;
 
 // One cache line longer than its entries, or all the planes would fall in the same cache sets.
 static constexpr Index plane_size(Index rows, Index columns) { return rows * columns + 16; }
@@ -264,6 +278,8 @@ struct Variant {
   void (*filter_planes)(const Convolution&, Index start, Index stop);
   // Computes the 4 x 4 patches of output [start, stop).
   void (*convolve_patches)(const Convolution&, Index start, Index stop, float* scratch);
+  // The piece's positions are patches.
+  void (*sketch_patches)(const FilterSketch&, const Piece<float>&, float* scratch);
 };
 
 namespace variants {

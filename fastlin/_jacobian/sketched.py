@@ -12,6 +12,7 @@ from .. import _kernels as kernels
 from .._runtime.scratch import require_scratch
 from .._runtime.threads import usual_backends
 from .._tape import Layout, Op, Scratch, Separation, Site, Tape, Weight, untracked
+from .._tape.rules.conv import Convolution
 from .factored import Linear, Lookup
 from .rows import RowWriter, has_rows
 from .separated import factors
@@ -20,9 +21,12 @@ from .streamed import Streamed, sweep_bytes
 
 #: On the CPU, the bytes of gradients that are written out at once, for weights without factors.
 _CPU_GRADIENTS = 1 << 26
+#: In a smaller image, transforming a filter's gradient back costs more than Winograd's form saves.
+_FEWEST_PIXELS = 64
 
 #: For a parameter's columns, the buckets (N, R, W) that its share is added to.
 Buckets = Callable[[range], Tensor]
+Hashes = Mapping[range, list[Hash]]
 
 
 class Sketcher(Streamed):
@@ -66,6 +70,8 @@ class Sketcher(Streamed):
                 continue
             layout, others = next(iter(site.layouts.values())), []
             for slot in site.slots:
+                if slot == 1 and _hash_filters(op, layout, found[0], examples, hashes, buckets):
+                    continue
                 term = factors(op, slot, layout, found[0], examples)
                 if term is None or not _hash_factors(term, hashes, buckets):
                     others.append(slot)
@@ -127,9 +133,25 @@ class Sketcher(Streamed):
             yield rows, gradients.parts()
 
 
-def _hash_factors(
-    term: Linear | Lookup, hashes: Mapping[range, list[Hash]], buckets: Buckets
+def _hash_filters(
+    op: Op, layout: Layout, g: Tensor | None, examples: int, hashes: Hashes, buckets: Buckets
 ) -> bool:
+    """Hash a 3 x 3 convolution's share with no patches written out, unless it is much folded."""
+    rule, weight = op.rule, op.inputs[1]
+    if not (isinstance(rule, Convolution) and rule.by_winograd and isinstance(weight, Weight)):
+        return False
+    (sides, *signs, shifts), *copies = hashes[weight.columns]
+    fits = weight.as_matrix() == Weight.whole(weight.columns.start, sides[:2]) and not copies
+    pays = 3 * sides.folded_height * sides.folded_width > len(weight.columns)
+    pays &= rule.shape[2] * rule.shape[3] >= _FEWEST_PIXELS
+    if g is None or not (fits and pays and layout.is_first(rule.shape, examples)):
+        return False
+    g, x, out = g.movedim(2, 4), rule.packed_input().movedim(1, 3), buckets(weight.columns)
+    kernels.sketch_filters(out, g, x, signs[0], signs[1], shifts, sides.folded_width)
+    return True
+
+
+def _hash_factors(term: Linear | Lookup, hashes: Hashes, buckets: Buckets) -> bool:
     """Hash a layer's share straight from its factors, if it spans whole rows of its parameter."""
     weight = term.weights[0]
     copies, out = hashes[weight.columns], buckets(weight.columns)

@@ -571,3 +571,19 @@ def sketch_products(
     sides = _side(left, left_signs, shifts.shape[0]), _side(right, right_signs, length)
     _extension().sketch_products(*sketch, *sides, shifts.data_ptr(), left.shape[2])
     return None
+
+
+def sketch_filters(
+    out: Tensor, g: Tensor, x: Tensor, row_signs: Tensor, signs: Tensor, shifts: Tensor, length: int
+) -> NotImplementedType | None:
+    (*sizes, inputs), rows = x.shape, len(shifts)
+    shapes = (out.shape[1], len(out), *sizes[1:], rows), (rows,), (9 * inputs,), (rows,), len(x)
+    if shapes != (g.shape, row_signs.shape, signs.shape, shifts.shape, len(out)) or length < 1:
+        raise _no_sketch(out, g, x, row_signs, signs, shifts, length=length)
+    sketch = _sketch(out, shifts, g, x, row_signs, signs)
+    if sketch is None or g.dtype != torch.float32 or inputs % 16 or rows % 16:
+        return NotImplemented
+    dense = [t.contiguous() for t in (g, x, row_signs, signs, shifts)]
+    sizes += inputs, rows, min(length, 9 * inputs)
+    _extension().sketch_filters(sketch[0], sketch[2], [t.data_ptr() for t in dense], sizes)
+    return None

@@ -39,12 +39,12 @@ def written_out(matrix):
     return dense
 
 
-def check(model, x, tolerance=1e-10, groups=None, memory=1 << 30, **settings):
+def check(model, x, tolerance=1e-10, groups=None, memory=1 << 30, buckets=23, **settings):
     """Compare three random rows of each example, and three samples. Returns the explanation."""
     output, dense = dense_jacobian(model, x)
     model = model.to(settings.pop("device", "cpu"))
     shapes = [p.shape for p in model.parameters()]
-    matrix = SketchMatrix.of(shapes, 23, 5, range(0, len(shapes), 2))
+    matrix = SketchMatrix.of(shapes, buckets, 5, range(0, len(shapes), 2))
     matrix = replace(matrix, width=min(11, matrix.width))
     u = torch.randn(3, len(output), output[0].numel(), dtype=torch.float64)
     rows = torch.einsum("rnc,ncp->nrp", u, dense.unflatten(0, u.shape[1:]))
@@ -180,6 +180,18 @@ def test_inner_products_are_unbiased_with_the_error_of_a_plain_hash():
     std, mean = torch.std_mean(torch.tensor(found))
     assert abs(mean - 1 / 3) < 3 * std / 300**0.5
     assert std < 1.3 * ((1 + 1 / 9) / 256) ** 0.5
+
+
+@pytest.mark.parametrize("entries", [1 << 21, 16000])
+def test_wide_filters_are_hashed_without_their_patches(entries, monkeypatch):
+    monkeypatch.setattr(sketch_matrix, "_ENTRIES", entries)
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        *(nn.Conv2d(32, 48, 3, padding=1), nn.BatchNorm2d(48), nn.Tanh()),
+        *(nn.Conv2d(48, 32, 3, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 2)),
+    )
+    explained = check(model.eval(), torch.randn(3, 32, 9, 10), 2e-5, buckets=500)
+    assert "sketch_filters" in explained.split("C++:")[1].split("PyTorch:")[0]
 
 
 def test_samples_pass_folded_layers_and_tables_without_being_written_out(folding, monkeypatch):

@@ -5,13 +5,21 @@ from torch import nn
 from fastlin._kernels import cpu
 from fastlin._tape.rules.windows import Windows, taps
 from tests.helpers.support import assert_close, assert_matches_dense, forced
+from tests.kernels.sketches import product_operands, sketched_products
+from tests.kernels.triton.arena import Arena
 
 
 @pytest.mark.parametrize("add", [False, True])
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize(
     "images, height, width, inputs, outputs",
-    [(1, 1, 1, 16, 16), (2, 4, 4, 32, 16), (3, 7, 10, 16, 80), (5, 13, 9, 48, 112)],
+    [
+        (1, 1, 1, 16, 16),
+        (2, 4, 4, 32, 16),
+        (3, 7, 10, 16, 80),
+        (5, 13, 9, 48, 112),
+        (26, 4, 3, 528, 144),
+    ],
 )
 def test_against_a_sum_over_the_window(
     back_end, set_threads, threads, add, images, height, width, inputs, outputs
@@ -32,6 +40,30 @@ def test_against_a_sum_over_the_window(
     back_end.convolve_3x3(guarded[1:-1], x, filters, add)
     assert_close(guarded[1:-1], expected + (before[1:-1] if add else 0), 2e-5)
     assert torch.equal(guarded[[0, -1]], before[[0, -1]])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    "copies, images, height, width, inputs, outputs, length",
+    [(1, 1, 1, 1, 16, 16, 144), (3, 2, 7, 10, 80, 32, 131), (1, 2, 37, 30, 16, 48, 144)],
+)
+def test_filters_are_sketched_as_their_gradients_are(
+    back_end, set_threads, threads, copies, images, height, width, inputs, outputs, length
+):
+    set_threads(threads)
+    arena = Arena(torch.device("cpu"), torch.float32)
+    shape = copies, 1, images, height * width, outputs, 9 * inputs, outputs, length
+    out, g, _, *hashes = product_operands(arena, shape)
+    x = torch.randn(images, inputs, height, width, generator=torch.Generator().manual_seed(0))
+    expected = sketched_products(out, g, nn.functional.unfold(x, 3, padding=1).mT[None], *hashes)
+    operands = out, g.unflatten(2, (height, width)), x.movedim(1, 3), *hashes
+    back_end.sketch_filters(*operands)
+    arena.check_guards()
+    assert_close(out, expected, 2e-5)
+    with pytest.raises(ValueError, match="have no sketch"):
+        cpu.sketch_filters(out, operands[1][:, :1, 1:], *operands[2:])
+    with pytest.raises(ValueError, match="outside the sketch"):
+        cpu.sketch_filters(out[..., 1:], *operands[1:])
 
 
 def test_what_is_not_served():

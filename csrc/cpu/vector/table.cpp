@@ -44,6 +44,6 @@ constexpr Loops<S> kLoops = {
 
 const Variant variants::FASTLIN_VARIANT = {
     kName, kLoops<float>, kLoops<double>, kSketchLoops<float, BFloat16>,
-    widen, filter_planes, convolve_patches};
+    widen, filter_planes, convolve_patches, sketch_patches};
 
 }  // namespace fastlin

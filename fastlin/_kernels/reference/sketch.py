@@ -81,3 +81,17 @@ def sketch_products(
         rows = folded(left[:, at].to(wide) * left_signs, len(shifts))
         columns = folded(right[:, at].to(wide) * right_signs, length)
         _add_shifted(out[at], rows.mT @ columns, shifts[None])
+
+
+def _filters_probe(draw: Draw) -> tuple[Any, ...]:
+    sides, signs = (draw(2, 3, 5, 7, 32), draw(3, 5, 7, 16)), (draw(32).sign(), draw(144).sign())
+    return draw.state(3, 2, 150), *sides, *signs, draw.indices(50, 32), 100
+
+
+@kernel(_filters_probe)
+def sketch_filters(
+    out: Tensor, g: Tensor, x: Tensor, row_signs: Tensor, signs: Tensor, shifts: Tensor, length: int
+) -> None:
+    """`sketch_products` for `convolve_3x3` of `x` (N, H, W, B), with cotangents (C, N, H, W, A)."""
+    patches = F.unfold(x.movedim(3, 1), 3, padding=1).mT
+    sketch_products(out, g.flatten(2, 3), patches[None], row_signs, signs, shifts, length)

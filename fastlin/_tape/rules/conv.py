@@ -17,8 +17,6 @@ from ..weight import Weight
 from .base import Call, NoRule, Rule, Shape, Tensors, reduce, rule, size
 from .windows import Windows, taps
 
-#: Past this, the transformed filters come from memory more slowly than the vectors use them.
-_WINOGRAD_CHANNELS = 512 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 256
 #: oneDNN's vectors run along the channels, and are part empty with fewer than this.
 _NARROW = 16
 #: The most entries in an image and its result, for a vector of images to stay in cache.
@@ -83,10 +81,10 @@ class Convolution(Rule):
             (call.device.type, self.dtype, self.groups) == ("cpu", torch.float32, 1)
             and self.weight.shape[2:] == (3, 3)
             and {*self.stride, *self.padding, *self.dilation} == {1}
-            and all(count % 16 == 0 and 32 <= count <= _WINOGRAD_CHANNELS for count in channels)
+            and all(count % 16 == 0 and count >= 32 for count in channels)
             and min(self.shape[2:]) >= 4
-            and positions >= 4 * max(channels)
         )
+        self._winograd_from = 2 * max(channels) / positions if self.by_winograd else math.inf
 
     def _is_narrow(self, t: Tensor) -> bool:
         """Whether to convolve these tangents or cotangents with vectors across the images."""
@@ -121,23 +119,18 @@ class Convolution(Rule):
         kernels.convolve_3x3(out, images, self.derived(f"filters {transposed}", filters), False)
         return out.movedim(3, 1).unflatten(0, (len(t), -1))
 
-    def _winograd_jvp(self, dx: Tensor | None, dw: Tensor | None) -> Tensor:
-        if dx is None:
-            assert dw is not None
-            out = dw.new_empty(len(dw), self.shape[0], *self.shape[2:], self.shape[1]).movedim(4, 2)
-        else:
-            out = self._winograd(dx, False)
-        x = self._input().movedim(1, 3)
-        for total, filters in zip(out, () if dw is None else dw, strict=False):
-            kernels.convolve_3x3(
-                total.movedim(1, 3), x, filters.permute(2, 3, 1, 0), dx is not None
-            )
+    def _add_winograd(self, out: Tensor | None, dw: Tensor) -> Tensor:
+        """The input through each tangent of the filters, added to any `out`."""
+        x, add = self.packed_input().movedim(1, 3), out is not None
+        out = self.from_positions(dw.new_empty(len(dw), size(self.shape))) if out is None else out
+        for total, filters in zip(out, dw, strict=True):
+            kernels.convolve_3x3(total.movedim(1, 3), x, filters.permute(2, 3, 1, 0), add)
         return out
 
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         return torch.convolution(_packed(x), _packed(weight), None, *self.geometry)
 
-    def _input(self) -> Tensor:
+    def packed_input(self) -> Tensor:
         return self.derived("input", lambda: _packed(self.x))
 
     def _filters(self) -> Tensor:
@@ -172,7 +165,7 @@ class Convolution(Rule):
             patches, filters = self.derived("patches", self._patches), dw.flatten(2).mT
             return self.from_positions(kernels.shared_right(patches, filters.to(self.dtype)))
         filters = dw.unflatten(1, (self.groups, -1)).transpose(0, 1).flatten(0, 2)
-        out = self._convolve(self._input(), filters.to(self.dtype)).unflatten(
+        out = self._convolve(self.packed_input(), filters.to(self.dtype)).unflatten(
             1, (self.groups, width, -1)
         )
         return out.movedim(2, 0).flatten(2, 3)
@@ -180,13 +173,15 @@ class Convolution(Rule):
     def jvp(self, tangents: Tensors) -> Tensor:
         dx, dw, db = tangents
         out = None
-        if self.by_winograd and (dx is not None or dw is not None):
-            out, dx, dw = self._winograd_jvp(dx, dw), None, None
-        if dx is not None and self._is_narrow(dx):
+        if dx is not None and len(dx) >= self._winograd_from:
+            out = self._winograd(dx, False)
+        elif dx is not None and self._is_narrow(dx):
             out = self._by_taps(dx, False)
         elif dx is not None:
             out = self._convolve(dx.flatten(0, 1), self._filters()).unflatten(0, (len(dx), -1))
-        if dw is not None:
+        if dw is not None and self._winograd_from < 1:
+            out = self._add_winograd(out, dw)
+        elif dw is not None:
             out = self._by_weight(dw) if out is None else out.add_(self._by_weight(dw))
         if db is not None:
             db = db.reshape(len(db), 1, -1, *[1] * self.axes).expand(len(db), *self.shape)
@@ -198,12 +193,12 @@ class Convolution(Rule):
         width = len(g)
         folded = g.movedim(2, -1).unflatten(-1, (self.groups, -1)).movedim(0, -2).flatten(-3)
         filters = _stand_in(g, (width * len(self.weight), *self.weight.shape[1:]))
-        dw = self._transposed(folded.movedim(-1, 1), self._input(), filters, 1)
+        dw = self._transposed(folded.movedim(-1, 1), self.packed_input(), filters, 1)
         return dw.unflatten(0, (self.groups, width, -1)).transpose(0, 1).flatten(1, 2)
 
     def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
         dx = db = None
-        if wanted[0] and self.by_winograd:
+        if wanted[0] and len(g) >= self._winograd_from:
             dx = self._winograd(g, True)
         elif wanted[0] and self._is_narrow(g):
             dx = self._by_taps(g, True)

@@ -233,7 +233,8 @@ double pool_error(Machine machine, Index T, Index K, Index Q, Index L) {
 // One head, under a causal mask and an added one. `out` and the log-sum-exp are arbitrary.
 template <class S>
 double attention_error(Machine machine, Index T, Index L, Index K, Index E, Index F) {
-  const auto g = draw<S>(T * L * F), q = draw<S>(L * E), k = draw<S>(K * E), v = draw<S>(K * F);
+  auto g = draw<S>(T * L * F);
+  const auto q = draw<S>(L * E), k = draw<S>(K * E), v = draw<S>(K * F);
   const auto out = draw<S>(L * F), logsumexp = draw<S>(L), mask = draw<S>(L * K);
   const S scale = S(0.125);
   std::vector<double> dq(T * L * E), dk(T * K * E), dv(T * K * F);
@@ -255,11 +256,61 @@ double attention_error(Machine machine, Index T, Index L, Index K, Index E, Inde
   const auto read = [](const std::vector<S>& of, Index width) {
     return Heads<const S>{of.data(), 0, 0, 0, width};
   };
-  attention_vjp<S>(machine, {{g.data(), L * F, 0, 0, F}, read(q, E), read(k, E), read(v, F),
-                             read(out, F), read(logsumexp, 1), read(mask, K),
-                             {a.data(), L * E, 0, 0, E}, {b.data(), K * E, 0, 0, E},
-                             {c.data(), K * F, 0, 0, F}, T, 1, 1, L, K, E, F, true, scale});
-  return std::max({error(a, dq), error(b, dk), error(c, dv)});
+  const Attention<S> p = {read(q, E), read(k, E), read(v, F), read(out, F), read(logsumexp, 1),
+                          read(mask, K), {g.data(), L * F, 0, 0, F}, {a.data(), L * E, 0, 0, E},
+                          {b.data(), K * E, 0, 0, E}, {c.data(), K * F, 0, 0, F}, T, 1, 1, L, K, E,
+                          F, true, scale};
+  attention_vjp<S>(machine, p);
+
+  // The cotangents then go forward, as tangents.
+  std::vector<double> pushed(g.size());
+  for (Index row = 0; row < T * L; ++row) {
+    const Index t = row / L, i = row % L, seen = std::min(i + 1, K);
+    std::vector<double> weights(seen), moved(seen);
+    double total = 0, mean = 0;
+    for (Index j = 0; j < seen; ++j) {
+      double score = mask[i * K + j];
+      for (Index e = 0; e < E; ++e) {
+        score += double(scale) * q[i * E + e] * k[j * E + e];
+        moved[j] += double(scale) * a[row * E + e] * k[j * E + e];
+        moved[j] += double(scale) * q[i * E + e] * b[(t * K + j) * E + e];
+      }
+      total += weights[j] = std::exp(score);
+      mean += weights[j] * moved[j];
+    }
+    for (Index at = 0; at < seen * F; ++at) {
+      const double value = (moved[at / F] - mean / total) * v[at] + c[t * K * F + at];
+      pushed[row * F + at % F] += weights[at / F] / total * value;
+    }
+  }
+  attention_jvp<S>(machine, p);
+  return std::max({error(a, dq), error(b, dk), error(c, dv), error(g, pushed)});
+}
+
+// One image through 3 x 3 filters, and the sketch of their gradient. Winograd's transforms lose
+// about three bits, which are allowed for.
+double winograd_error(Machine machine, Index H, Index W, Index C, Index K, Index length) {
+  const auto x = draw<float>(H * W * C), filters = draw<float>(9 * C * K);
+  const auto g = draw<float>(H * W * K), row_signs = draw<float>(K), signs = draw<float>(9 * C);
+  std::vector<Index> shifts(K);
+  for (Index k = 0; k < K; ++k) shifts[k] = k * 40 % 41;
+  std::vector<double> convolved(g.size()), hashed(40 + length);
+  for (Index at = 0; at < H * W * 9; ++at) {
+    const Index pixel = at / 9, tap = at % 9;
+    const Index row = pixel / W + tap / 3 - 1, column = pixel % W + tap % 3 - 1;
+    for (Index i = 0; i < C * K && row >= 0 && row < H && column >= 0 && column < W; ++i) {
+      const Index k = i % K, j = i / K * 9 + tap;
+      const double read = x[(row * W + column) * C + i / K];
+      convolved[pixel * K + k] += read * filters[tap * C * K + i];
+      hashed[shifts[k] + j % length] += read * g[pixel * K + k] * row_signs[k] * signs[j];
+    }
+  }
+  std::vector<float> out(convolved.size()), sketch(hashed.size());
+  convolve_3x3(machine, {out.data(), x.data(), filters.data(), H, W, C, K, false, nullptr, 0, 0}, 1);
+  const bool fit = sketch_filters(machine, {sketch.data(), 0, 0, 1, 1, 40 + length},
+                                  {g.data(), x.data(), 1, H, W, C, K, row_signs.data(),
+                                   signs.data(), shifts.data(), length});
+  return fit ? std::max(error(out, convolved), error(sketch, hashed)) / 8 : 1;
 }
 
 // The product of one example's sides, of which the left has C outputs, then the left as rows. The
@@ -311,6 +362,10 @@ void report(Machine machine, const char* dtype) {
                     taps_error<S>(machine, 37, 3, 11, 13, 4, 7),
                     pool_error<S>(machine, 3, 5, 11, 37),
                     attention_error<S>(machine, 2, 83, 71, 19, 37)});
+  if (std::is_same_v<R, float>) {
+    worst = std::max({worst, winograd_error(machine, 37, 53, 16, 16, 100),
+                      winograd_error(machine, 5, 3, 80, 96, 720)});
+  }
   for (bool transposed : {false, true}) {
     worst = std::max({worst, sketch_error<S, R>(machine, 3, 291, 77, 45, 19, 21, transposed),
                       sketch_error<S, R>(machine, 1, 5, 131, 301, 131, 275, transposed),
