@@ -87,10 +87,11 @@ void normal(const MachineName& machine, const std::string& dtype, Strided out, I
 }
 
 void convolve(const MachineName& machine, uintptr_t out, uintptr_t x, uintptr_t filters,
-              Index images, Index height, Index width, Index inputs, Index outputs, bool add) {
+              Index by_input, Index by_output, Index images, Index height, Index width,
+              Index inputs, Index outputs, bool add) {
   convolve_3x3(find_machine(machine),
-               {pointer<float>(out), pointer<float>(x), pointer<float>(filters), height, width,
-                inputs, outputs, add, nullptr, 0, 0},
+               {pointer<float>(out), pointer<float>(x), pointer<float>(filters), by_input,
+                by_output, height, width, inputs, outputs, add, nullptr, 0, 0},
                images);
 }
 

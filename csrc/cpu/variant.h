@@ -239,12 +239,13 @@ struct Loops {
 };
 
 // A 3 x 3 convolution with stride 1 and padding 1, on dense arrays with channels last. Both counts
-// of channels are multiples of 16. `planes` has room for the transformed filters of the `count`
-// output channels from `first`, which are those that are computed.
+// of channels are multiples of 16. A filter's nine taps are dense, and filters lie `by_input` and
+// `by_output` apart. `planes` has room for the transformed filters of the `count` output channels
+// from `first`, which are those that are computed.
 struct Convolution {
   float* out;
   const float *x, *filters;
-  Index height, width, inputs, outputs;
+  Index by_input, by_output, height, width, inputs, outputs;
   bool add;
   float* planes;
   Index first, count;

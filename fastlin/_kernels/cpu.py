@@ -234,10 +234,13 @@ def convolve_3x3(out: Tensor, x: Tensor, filters: Tensor, add: bool) -> NotImple
         raise ValueError(f"{x.shape} by {filters.shape} does not give {out.shape}")
     if inputs % 16 or outputs % 16 or not out.is_contiguous():
         return NotImplemented
-    tensors = out, x.contiguous(), filters.contiguous()
-    if not all(_addressable(t.view(1, -1), torch.float32) for t in tensors):
+    if filters.stride()[:2] != (3, 1):
+        filters = filters.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1)
+    x = x.contiguous()
+    if not _plain(out, x, filters) or out.dtype != torch.float32:
         return NotImplemented
-    _extension().convolve_3x3(_machine(), *(t.data_ptr() for t in tensors), *x.shape, outputs, add)
+    operands = out.data_ptr(), x.data_ptr(), filters.data_ptr(), *filters.stride()[2:]
+    _extension().convolve_3x3(_machine(), *operands, *x.shape, outputs, add)
     return None
 
 

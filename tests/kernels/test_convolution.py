@@ -27,6 +27,8 @@ def test_against_a_sum_over_the_window(
     set_threads(threads)
     torch.manual_seed(0)
     x, filters = torch.randn(images, height, width, inputs), torch.randn(3, 3, inputs, outputs)
+    if add:  # as a layer stores them
+        filters = filters.permute(3, 2, 0, 1).contiguous().permute(2, 3, 1, 0)
     guarded = torch.randn(images + 2, height, width, outputs)
     if not add:
         guarded[1:-1] = torch.nan

@@ -68,25 +68,44 @@ inline void transform_gradient(Floats* u, int step) {
 
 constexpr Index kLine = kLineBytes / sizeof(float), kPanel = kPanelVectors * kLanes<float>;
 
-// The panels of all planes lie in the order in which they are read.
+// Transforms the filters at `from` for a vector of outputs. Their planes lie `plane` apart.
+inline void filter_vector(const float* from, Index by_output, float* to, Index plane) {
+  float taps[9 * kLanes<float>];
+  FASTLIN_UNROLL for (int k = 0; k < kLanes<float>; k += 4, from += 4 * by_output) {
+    transpose_4x4(from, by_output, taps + k, kLanes<float>);
+    transpose_4x4(from + 4, by_output, taps + 4 * kLanes<float> + k, kLanes<float>);
+    FASTLIN_UNROLL for (int i = 0; i < 4; ++i) {
+      taps[8 * kLanes<float> + k + i] = from[8 + i * by_output];
+    }
+  }
+  Floats u[kPlanes];
+  FASTLIN_UNROLL for (int at = 0; at < 9; ++at) {
+    u[at / 3 * 6 + at % 3] = load(taps + at * kLanes<float>);
+  }
+  FASTLIN_UNROLL for (int j = 0; j < 3; ++j) transform_filter(u + j, u + j, 6);
+  FASTLIN_UNROLL for (int i = 0; i < 6; ++i) {
+    transform_filter(u + 6 * i, u + 6 * i, 1);
+    FASTLIN_UNROLL for (int j = 0; j < 6; ++j, to += plane) store(to, u[6 * i + j]);
+  }
+}
+
+// The panels of all planes lie in the order in which they are read. Filters are taken in squares,
+// while the next square's are fetched, since either of their strides may be long.
 void filter_planes(const Convolution& c, Index start, Index stop) {
-  for (Index input = start; input < stop; ++input) {
+  const Index plane = plane_size(c.inputs, kPanel);
+  const Index far = c.by_input > c.by_output ? c.by_input : c.by_output;
+  for (Index top = start; top < stop; top += kLanes<float>) {
     for (Index column = 0; column < c.count; column += kLanes<float>) {
       const Index left = column / kPanel * kPanel, wide = smaller(kPanel, c.count - left);
-      const float* from = c.filters + input * c.outputs + c.first + column;
-      float* to = c.planes + left / kPanel * kPlanes * plane_size(c.inputs, kPanel);
-      Floats u[kPlanes];
-      FASTLIN_UNROLL for (int tap = 0; tap < 9; ++tap) {
-        u[tap / 3 * 6 + tap % 3] = load(from + tap * c.inputs * c.outputs);
-        __builtin_prefetch(from + tap * c.inputs * c.outputs + 2 * c.outputs);
+      const float* from = c.filters + top * c.by_input + (c.first + column) * c.by_output;
+      const float* next = from + kLanes<float> * c.by_output;
+      if (column + kLanes<float> == c.count) {
+        next += kLanes<float> * c.by_input - c.count * c.by_output;
       }
-      FASTLIN_UNROLL for (int j = 0; j < 3; ++j) transform_filter(u + j, u + j, 6);
-      to += input * wide + column - left;
-      FASTLIN_UNROLL for (int i = 0; i < 6; ++i) {
-        transform_filter(u + 6 * i, u + 6 * i, 1);
-        FASTLIN_UNROLL for (int j = 0; j < 6; ++j, to += plane_size(c.inputs, kPanel)) {
-          store(to, u[6 * i + j]);
-        }
+      float* to = c.planes + left / kPanel * kPlanes * plane + top * wide + column - left;
+      for (Index i = 0; i < smaller(kLanes<float>, stop - top); ++i) {
+        for (Index j = 0; j < 9 * kLanes<float>; j += kLine) __builtin_prefetch(next + i * far + j);
+        filter_vector(from + i * c.by_input, c.by_output, to + i * wide, plane);
       }
     }
   }

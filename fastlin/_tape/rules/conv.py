@@ -84,7 +84,7 @@ class Convolution(Rule):
             and all(count % 16 == 0 and count >= 32 for count in channels)
             and min(self.shape[2:]) >= 4
         )
-        self._winograd_from = 2 * max(channels) / positions if self.by_winograd else math.inf
+        self._winograd_from = max(channels) / 2 / positions if self.by_winograd else math.inf
 
     def _is_narrow(self, t: Tensor) -> bool:
         """Whether to convolve these tangents or cotangents with vectors across the images."""
@@ -108,15 +108,13 @@ class Convolution(Rule):
 
     def _winograd(self, t: Tensor, transposed: bool) -> Tensor:
         """Tangents through the filters, or cotangents back through them."""
-
-        def filters() -> Tensor:
-            weight = self.weight.flip(2, 3) if transposed else self.weight.transpose(0, 1)
-            laid_out: Tensor = weight.permute(2, 3, 0, 1).contiguous()
-            return laid_out
-
+        if transposed:
+            filters = self.derived("flipped", lambda: self.weight.flip(2, 3).contiguous())
+        else:
+            filters = self.derived("dense", self.weight.contiguous).transpose(0, 1)
         images = t.flatten(0, 1).movedim(1, 3)
-        out = t.new_empty(*images.shape[:3], self.weight.shape[transposed])
-        kernels.convolve_3x3(out, images, self.derived(f"filters {transposed}", filters), False)
+        out = t.new_empty(*images.shape[:3], filters.shape[1])
+        kernels.convolve_3x3(out, images, filters.permute(2, 3, 0, 1), False)
         return out.movedim(3, 1).unflatten(0, (len(t), -1))
 
     def _add_winograd(self, out: Tensor | None, dw: Tensor) -> Tensor:
@@ -179,7 +177,7 @@ class Convolution(Rule):
             out = self._by_taps(dx, False)
         elif dx is not None:
             out = self._convolve(dx.flatten(0, 1), self._filters()).unflatten(0, (len(dx), -1))
-        if dw is not None and self._winograd_from < 1:
+        if dw is not None and self.by_winograd and not self.by_patches:
             out = self._add_winograd(out, dw)
         elif dw is not None:
             out = self._by_weight(dw) if out is None else out.add_(self._by_weight(dw))

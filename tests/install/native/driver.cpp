@@ -301,12 +301,13 @@ double winograd_error(Machine machine, Index H, Index W, Index C, Index K, Index
     for (Index i = 0; i < C * K && row >= 0 && row < H && column >= 0 && column < W; ++i) {
       const Index k = i % K, j = i / K * 9 + tap;
       const double read = x[(row * W + column) * C + i / K];
-      convolved[pixel * K + k] += read * filters[tap * C * K + i];
+      convolved[pixel * K + k] += read * filters[9 * i + tap];
       hashed[shifts[k] + j % length] += read * g[pixel * K + k] * row_signs[k] * signs[j];
     }
   }
   std::vector<float> out(convolved.size()), sketch(hashed.size());
-  convolve_3x3(machine, {out.data(), x.data(), filters.data(), H, W, C, K, false, nullptr, 0, 0}, 1);
+  convolve_3x3(machine,
+               {out.data(), x.data(), filters.data(), 9 * K, 9, H, W, C, K, false, nullptr, 0, 0}, 1);
   const bool fit = sketch_filters(machine, {sketch.data(), 0, 0, 1, 1, 40 + length},
                                   {g.data(), x.data(), 1, H, W, C, K, row_signs.data(),
                                    signs.data(), shifts.data(), length});
