@@ -188,7 +188,7 @@ def predictor_of(posterior: Posterior) -> Predictor:
     """Return what `posterior` predicts with at present. It is the integrations' only way in."""
     if not isinstance(posterior, Posterior):
         raise FastlinError(f"Pass what fastlin.fit returned, not a {type(posterior).__name__}.")
-    return posterior._predictor
+    return posterior._predictor  # noqa: SLF001
 
 
 def load(

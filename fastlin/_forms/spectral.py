@@ -14,7 +14,7 @@ from .. import _kernels as kernels
 from .._jacobian import Jacobian
 from .._jacobian.features import Features
 from .._runtime.files import Json, Placed, Tensors
-from .._runtime.memory import allocate_padded
+from .._runtime.memory import allocate_padded, padded
 from .._runtime.scratch import at_once, require_scratch
 from .decomposition import Decomposition
 from .distribution import Candidates, Distribution, Factor, dense_rows, stacked
@@ -223,7 +223,8 @@ class Spectral(Distribution):
         entries = self.shard.samples * self.size
         if entries > at_once(MOST_HELD, self.spectrum.basis.element_size() / 2):
             return None
-        return stacked(map(self._shrink, self._white()), self.shard.samples)
+        drawn = stacked(map(self._shrink, self._white()), self.shard.samples)
+        return padded(drawn, drawn.device)
 
     def draws(self) -> Iterator[Tensor]:
         return map(self._shrink, self._white()) if self._held is None else iter([self._held])

@@ -49,6 +49,8 @@ def _largest(linearizer: Linearizer, form: Form, first: Batch, workload: Workloa
     """The most examples like those of the `first` batch that are worth taking together."""
     adapter, examples = linearizer.adapter, first.inputs.examples() or 0
     most = min(workload.budget // 8, piece_on(adapter.device, _BATCH_BYTES))
+    if not examples:
+        return 0
     if any(isinstance(module, torch.jit.ScriptModule) for module in modules_of(adapter.model)):
         return examples  # what it writes cannot be seen
     with suppress(FastlinError):  # the pass itself says what is wrong with the inputs
@@ -56,7 +58,9 @@ def _largest(linearizer: Linearizer, form: Form, first: Batch, workload: Workloa
         adapter.forward(few, "plain", check)
         if not check.nbytes:  # a model's very first pass is not followed
             adapter.forward(few, "plain", check)
-        each = (check.nbytes + sum(t.nbytes for t in few.tensors())) / (few.examples() or 1)
+        each = (check.nbytes + sum(t.numel() * t.itemsize for t in few.tensors())) / (
+            few.examples() or 1
+        )
         if 2 * examples * each > most:
             return examples
         jacobian = linearizer.jacobian(next(prefetched([first], adapter.device)), workload)
@@ -64,8 +68,7 @@ def _largest(linearizer: Linearizer, form: Form, first: Batch, workload: Workloa
         if not linearizer.is_taped:  # each row may then take a pass over the whole batch
             return examples
         entries = form.subspace.entries(jacobian) if form.exact else 0
-        if not form.projects(jacobian):
-            entries += 2 * workload.vectors * output.numel()
+        entries += 2 * workload.vectors * output.numel()  # for the samples, if they are read
         each *= 1 if jacobian.features else 3
         return max(examples, int(most / (each + entries * output.element_size() / examples)))
     return examples

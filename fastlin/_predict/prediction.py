@@ -212,4 +212,4 @@ class Prediction:
 
 def noise_std_of(prediction: Prediction) -> Tensor | float:
     """Return the standard deviation of a regression's noise. It broadcasts to the output."""
-    return prediction._noise_std
+    return prediction._noise_std  # noqa: SLF001

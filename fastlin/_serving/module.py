@@ -405,8 +405,8 @@ def _rehearsed(module_id: int, skeleton: Any, *leaves: Any) -> str | None:
     Dynamo hides some steps from a `HeadTrace`, such as assignments to a slice.
     """
     module = _modules[module_id]
-    module._check_state()
-    found = module._tried(*_filled(skeleton, iter(leaves)))
+    module._check_state()  # noqa: SLF001
+    found = module._tried(*_filled(skeleton, iter(leaves)))  # noqa: SLF001
     return found if isinstance(found, str) else None
 
 

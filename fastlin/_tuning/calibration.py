@@ -14,7 +14,6 @@ from .. import metrics
 from .._data import Batch, example_keys, is_sliceable
 from .._forms import Form
 from .._forms.distribution import Candidates
-from .._forms.form import MOST_OUTPUTS
 from .._forms.spectral import CANDIDATE_BYTES
 from .._jacobian import Jacobian
 from .._likelihood import (
@@ -237,11 +236,9 @@ def _candidates(form: Form, jacobian: Jacobian) -> Candidates:
         return Candidates(
             torch.arange(output.numel(), device="cpu"), moments.shift.reshape(1, -1), variance
         )
-    if form.subspace.takes_sweeps:
+    if (most := form.most_projected) is not None:
         each = CANDIDATE_BYTES * len(distribution.noises(1.0)) * len(output)
-        wanted = at_once(
-            _CALIBRATED if (outputs := output[0].numel()) > MOST_OUTPUTS else outputs, each
-        )
+        wanted = at_once(_CALIBRATED if (outputs := output[0].numel()) > most else outputs, each)
         if wanted < outputs:
             draws = torch.rand(
                 len(output), outputs, generator=torch.Generator().manual_seed(0), device="cpu"

@@ -46,7 +46,7 @@ def test_thousands_of_classes_take_no_memory_for_pairs_of_them(solver, examples,
     settings = {"params": params, "samples": 4, "batch_size": 4, "solver": solver}
     with Allocations() as seen, mock.patch.object(sketch, "_BUCKETS_AT_ONCE", 1 << 18):
         posterior = fastlin.fit(model, x, "classification", **settings)
-        assert (posterior.predict(x[:1]).variance > 0).all()
+        assert (posterior.predict(x[:1]).samples.var(0) > 0).all()
     assert 4 * 4 * 16 * classes <= seen.largest < classes**2 // 2
 
 

@@ -264,20 +264,27 @@ def test_operands_of_a_linearization(job):
 @BOTH
 def test_a_job_too_large_is_refused_before_it_is_allocated(job, params):
     model, x, y = job
+    solver = fastlin.SGD(momentum=0)
     needed = 10**12 * (97 if params == "all" else 17) * 4
     with Allocations() as seen, refused(f"needs {needed:,} bytes.*are available.*fewer samples"):
-        fastlin.fit(model, (x, y), "regression", params=params, samples=10**12)
+        fastlin.fit(model, (x, y), "regression", params=params, samples=10**12, solver=solver)
+    posterior = fastlin.fit(model, (x, y), "regression", params=params, samples=10**12)
+    with seen, refused("Sampling needs.*are available"):
+        _ = posterior.predict(x).samples
     assert seen.largest < 10**6
 
 
 def test_results_too_large_are_refused(job):
     model, x, y = job
     posterior = fastlin.fit(model, (x, y), "regression", samples=1000)
+    sampled = fastlin.fit(model, (x, y), "regression", samples=1000, solver=fastlin.Projection())
     many = torch.randn(20_000, 4)
     J = fastlin.linearize(model, many)
     with mock.patch.object(memory, "available", return_value=10**7):
+        with refused("Sampling needs.*10,000,000 bytes.*fewer inputs"):
+            _ = posterior.predict(many, keep_samples=True).samples
         with refused("prediction needs.*10,000,000 bytes.*fewer inputs"):
-            posterior.predict(many, keep_samples=True)
+            sampled.predict(many, keep_samples=True)
         with refused("Gram matrix needs 1,600,000,000 bytes"):
             J.gram()
 

@@ -187,6 +187,7 @@ def test_summaries_are_the_same_without_the_samples(solver, task, monkeypatch):
     posterior = fastlin.fit(model, train, task, solver=solver)
     whole, asked = (posterior.predict(x[:100], keep_samples=keep) for keep in (True, False))
     monkeypatch.setattr("fastlin._predict.collector._MOST_SAMPLES", 12_000)
+    monkeypatch.setattr("fastlin._predict.collector._MOST_ROWS", 1)
     found = posterior.predict(Loader([(part,) for part in x[:100].split(32)]))
     more = ["probs", "softmax_variance", "mutual_information"]
     for thin in (asked, found):
@@ -206,7 +207,7 @@ def test_a_streamed_prediction_never_holds_every_sample():
     model, x = nn.Linear(4, 50), torch.randn(640, 4)
     posterior = fastlin.fit(model, x, "classification", samples=80)
     with Allocations() as seen:
-        p = posterior.predict(x, keep_samples=False)
+        p = posterior.predict(x, batch_size=32, keep_samples=False)
     assert seen.largest <= 80 * p.output.nbytes / 10  # one batch in twenty, in float64
 
 

@@ -109,7 +109,7 @@ def test_a_file_whose_rows_have_changed_places_is_refused(path):
 
 def test_the_file_is_plain_safetensors_that_others_may_read(posterior, path):
     with safe_open(path, "pt") as file:
-        assert json.loads(file.metadata()["fastlin"])["format"] == 2
+        assert json.loads(file.metadata()["fastlin"])["format"] == 3
         assert torch.equal(file.get_tensor("offsets"), offsets_of(posterior))
     ordinary = path.with_name("ordinary")
     ordinary.touch()
@@ -157,8 +157,8 @@ def test_a_bit_flipped_anywhere_is_refused(posterior, path):
 
 
 def test_a_newer_format_is_refused(posterior, path):
-    rewrite(path, lambda header: (header.clear(), header.update(format=3)))
-    with pytest.raises(FastlinError, match=r"format 3.*Upgrade"):
+    rewrite(path, lambda header: (header.clear(), header.update(format=4)))
+    with pytest.raises(FastlinError, match=r"format 4.*Upgrade"):
         fastlin.load(path, saved.model())
 
 

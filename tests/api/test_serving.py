@@ -100,7 +100,7 @@ def test_a_classifier_whose_header_does_not_say_what_its_outputs_are():
         return posterior
 
     assert_plain(as_format_1("classes"), VECTORS(3))
-    assert len(assert_eager(as_format_1("softmax"), VECTORS(3), "format 1")(VECTORS(3))) == 2
+    assert len(assert_eager(as_format_1("softmax"), VECTORS(3), "does not say")(VECTORS(3))) == 2
 
 
 @pytest.mark.parametrize("solver", [fastlin.Exact(), fastlin.Sketch()])
@@ -352,5 +352,5 @@ def test_bad_input():
     with pytest.raises(FastlinError, match="empty"):
         module(case.inputs(0))
     assert "eagerly" not in module.explain()
-    with pytest.raises(FastlinError, match="One sample"):
+    with pytest.raises(FastlinError, match="at least 2 samples"):
         fitted("classes", samples=1, solver=fastlin.Projection())[1].module()

@@ -12,6 +12,7 @@ from torch import nn
 import fastlin
 from fastlin import Exact, FastlinError, Sketch
 from fastlin._forms import Decomposition, Full, Hashed, correction, spectral
+from fastlin._runtime import files
 from fastlin._solvers import accumulator, sketch, update
 from tests import saved
 from tests.helpers.gaussian_process import NAMES, posterior_at, small_job
@@ -242,7 +243,7 @@ def test_some_of_an_example_s_labels_are_missing(params, solver, where):
 def test_a_sketch_of_features_refuses_labels_that_differ_between_outputs():
     model, batches, _ = small_job(40, batch=2)
     batches[-1][1][0, 1] = -100
-    with pytest.raises(FastlinError, match="only some of an example's labels"):
+    with pytest.raises(FastlinError, match="all its labels or none"):
         both(model, batches, params="last_layer", solver=Sketch())
 
 
@@ -340,8 +341,8 @@ def test_a_file_in_format_1(tmp_path):
 
 def test_a_sketch_whose_file_has_no_totals():
     model, x = saved.wide_model(), saved.new_inputs()
-    posterior = fastlin.load(saved.FOLDER / "sketch-2.safetensors", model)
-    assert distribution_of(posterior).spectrum.squares is None
+    posterior = fastlin.load(path := saved.FOLDER / "sketch-2.safetensors", model)
+    assert "squares" not in files.read(path, "posterior")[0]["sketch"]["spectrum"]
     expected = saved.fit_sketch().update(new := (x / 3, x[:, :2]))
     assert_same(posterior.update(new), expected, x)
     assert posterior.report.residuals == pytest.approx(expected.report.residuals, rel=1e-6)
@@ -367,16 +368,14 @@ def test_a_chosen_exact_gives_way_to_a_sketch(params, container, monkeypatch):
     model, batches, x = small_job(60, outputs=1, batch=2, hidden=300, inputs=3)
     settings = {"params": params, "prior_std": 0.1, "noise_std": 0.5}
     posterior = fastlin.fit(model, batches[:10], "regression", **settings)
-    assert type(posterior.update(container(batches[10:19]))._predictor.form.subspace) is Full
+    assert isinstance(posterior.update(container(batches[10:19]))._predictor.form.subspace, Full)
     assert type(posterior.update(container(batches[19:]))._predictor.form.subspace) is Hashed
     assert "is now Sketch at width 128, of 60 rows" in posterior.explain()
     assert_same(
         posterior, fastlin.fit(model, batches, "regression", solver=Sketch(), **settings), x
     )
-    assert (
-        type(both(model, batches, added=20, solver=Exact(), **settings)[0]._predictor.form.subspace)
-        is Full
-    )
+    given, _ = both(model, batches, added=20, solver=Exact(), **settings)
+    assert isinstance(given._predictor.form.subspace, Full)
 
 
 def test_a_given_exact_that_would_outgrow_its_memory_is_refused_at_once():
@@ -523,7 +522,7 @@ def test_a_failed_update_changes_nothing(solver, params):
     with mock.patch.object(Decomposition, "finish", side_effect=MemoryError):
         with pytest.raises(MemoryError):
             posterior.update(new)
-    assert all(vars(posterior)[name] is state[name] for name in ("_header", "_scales", "report"))
+    assert all(vars(posterior)[name] is state[name] for name in ("_predictor", "_record", "report"))
     after = posterior.predict(x)
     assert torch.equal(after.samples, before.samples) and torch.equal(
         after.variance, before.variance

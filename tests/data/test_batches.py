@@ -186,10 +186,12 @@ def test_batch_statistics_keep_their_batches():
     assert_close(posterior.predict(list(x.split(20))).output, halves, 1e-12)
 
 
-def test_prediction_splits_tensors_only_if_that_changes_nothing():
+def test_prediction_splits_tensors_only_if_that_changes_nothing(monkeypatch):
+    monkeypatch.setattr("fastlin._predict.batch_size._BATCH_BYTES", 1)
     for name, sizes in (("per_position", [4, 4, 2]), ("centred_on_the_batch", [10])):
         (model, inputs), seen = build(name), []
         posterior = fastlin.fit(model, inputs(8), "classification", batch_size=4)
+        posterior.predict(inputs(10))
         model.register_forward_pre_hook(lambda _, args, seen=seen: seen.append(len(args[0])))
         posterior.predict(inputs(10))
         assert seen[3:] == sizes  # after the trial

@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fastlin
 from fastlin import _kernels
 from fastlin._planner import only_schedules
+from fastlin._runtime.memory import padded
 
 SCHEDULES = ["rows", "factored", "streamed", "autograd", "dense"]
 
@@ -23,7 +24,13 @@ def distribution_of(posterior):
 
 def offsets_of(posterior):
     """The samples' offsets from the trained weights, and after them any mean."""
-    return distribution_of(posterior).offsets
+    form = posterior._predictor.form
+    if not form.exact:
+        return form.distribution.offsets
+    mean = form.mean()
+    return (
+        form.draws() if mean is None else padded(torch.cat((form.draws(), mean[None])), mean.device)
+    )
 
 
 def call(model, inputs):

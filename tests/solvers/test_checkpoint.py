@@ -324,11 +324,11 @@ def test_a_checkpoint_in_format_1_with_noise_and_a_shuffle(path):
 
 
 @pytest.mark.parametrize("saves", [1, 3])
-def test_a_fit_resumed_from_format_1_resumes_again_from_format_2(saves, path):
+def test_a_fit_resumed_from_format_1_resumes_again_from_the_present_format(saves, path):
     shutil.copy(saved.FOLDER / "shuffled-checkpoint-1.safetensors", path)
     with stopped_after(saves):
         saved.fit_shuffled(path)
-    assert files.read(path, "checkpoint")[0]["format"] == 2
+    assert files.read(path, "checkpoint")[0]["format"] == 3
     expected = json.loads((saved.FOLDER / "shuffled-samples.json").read_text())
     samples = saved.fit_shuffled(path).predict(saved.new_inputs()).samples
     assert_close(samples, torch.tensor(expected, dtype=torch.float64), 1e-10)

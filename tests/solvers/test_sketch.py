@@ -342,7 +342,8 @@ def test_gradients_in_the_inputs_match_finite_differences(field, params, classes
 def test_a_covariance_that_was_not_kept_comes_from_the_samples(monkeypatch):
     posterior, new = classifier(3, samples=2000)
     expected = posterior.predict(new).covariance
-    monkeypatch.setattr("fastlin._predict.collector._JOINT_ASKED", 1)
+    for name in ("_JOINT_ASKED", "_JOINT_OUTPUTS", "_MOST_ROWS"):
+        monkeypatch.setattr(f"fastlin._predict.collector.{name}", 1)
     with pytest.warns(RuntimeWarning, match="correlations are the samples'"):
         got = posterior.predict(new.requires_grad_()).covariance
     assert got.requires_grad
@@ -350,14 +351,14 @@ def test_a_covariance_that_was_not_kept_comes_from_the_samples(monkeypatch):
     assert_close(got, expected, 0.1)
 
 
-def test_it_saves_without_the_parameters_in_format_2(tmp_path):
+def test_it_saves_without_the_parameters(tmp_path):
     job, path = job_of(transformer), tmp_path / "file"
     labels = torch.arange(50) % 2
     posterior = job.fit(solver=Sketch(64), samples=100).calibrate((job.new, labels))
     posterior.save(path)
     assert path.stat().st_size < 30_000
     with safe_open(path, "pt") as file:
-        assert json.loads(file.metadata()["fastlin"])["format"] == 2
+        assert json.loads(file.metadata()["fastlin"])["format"] == 3
     loaded = fastlin.load(path, job.model)
     assert (loaded.prior_std, loaded.noise_std) == (posterior.prior_std, posterior.noise_std)
     assert torch.equal(loaded.predict(job.new).samples, posterior.predict(job.new).samples)
@@ -473,7 +474,7 @@ def test_a_prediction_keeps_within_memory(task, outputs):
 
 def test_one_sample_gives_no_sampled_variance():
     posterior, new = classifier(40, samples=1)
-    with pytest.raises(FastlinError, match="One sample"):
+    with pytest.raises(FastlinError, match="at least 2 samples"):
         _ = posterior.predict(new).variance
 
 

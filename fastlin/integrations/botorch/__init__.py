@@ -225,11 +225,11 @@ def _variances(
 class _Paths(SamplePath):
     """Functions drawn from a model's posterior, in the layout of BoTorch's own paths."""
 
-    def __init__(self, model: FastlinModel, shape: torch.Size) -> None:
+    def __init__(self, predictor: Predictor, outputs: int, shape: torch.Size) -> None:
         super().__init__()
-        self._shape, self._outputs = shape, model.num_outputs
+        self._shape, self._outputs = shape, outputs
         count, seed = integer("The number of paths", shape.numel()), int(torch.randint(1 << 62, ()))
-        form = (predictor := model._predictor).form
+        form = predictor.form
         with detached(torch.device("cpu")):
             drawn = replace(form, distribution=form.distribution.redrawn(count, seed))
         self._drawn = replace(predictor, form=drawn)
@@ -255,9 +255,9 @@ class _Paths(SamplePath):
 
 @DrawMatheronPaths.register(FastlinModel)
 def _draw_paths(model: FastlinModel, *, sample_shape: torch.Size, **_: Any) -> _Paths:
-    if model._seen is not None:
+    if model._seen is not None:  # noqa: SLF001
         raise FastlinError(
             "Paths cannot be drawn from a model that was conditioned on fantasies or on a given "
             "noise, or whose solver has no update. Use MaxPosteriorSampling, or fit again."
         )
-    return _Paths(model, torch.Size(sample_shape))
+    return _Paths(model._predictor, model.num_outputs, torch.Size(sample_shape))  # noqa: SLF001
