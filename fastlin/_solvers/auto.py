@@ -59,7 +59,7 @@ def height_of(J: TaskJacobian, first: Jacobian) -> int | None:
 
 
 def _suits_exact(J: TaskJacobian, workload: Workload) -> bool:
-    """Whether to decompose J itself. Where that is plainly too large, the model is not run."""
+    """Whether to decompose J itself. Where that is plainly too large, no row is written out."""
     least = J.batches.examples or J.count or J.n_params
     if J.likelihood.conventions.has_many_tokens:  # each dense row would pass through all the logits
         quick = replace(workload, purpose="rows", schedules=frozenset({"features", "streamed"}))
@@ -68,9 +68,12 @@ def _suits_exact(J: TaskJacobian, workload: Workload) -> bool:
                 "Choice", "Sketch, because a language model's rows are too costly to write out"
             )
             return False
-    elif not J.may_be_head and min(least, J.n_params) * J.n_params > _LARGEST_BASIS:
-        J.log.add("Choice", f"Sketch, because {J.n_params:,} parameters are too many to decompose")
-        return False
+    elif not J.may_be_head and J.n_params > (most := _LARGEST_BASIS / J.n_params):
+        # Planning for the rows would already take a sweep for each output.
+        if least > most or J.first_outputs() > most:
+            many = f"{J.n_params:,} parameters are too many"
+            J.log.add("Choice", f"Sketch, because {many} to decompose")
+            return False
     first = J.first(replace(workload, purpose="rows")).jacobian
     height, width = height_of(J, first), exact.shape(first, None)[1]
     side = min(height or width, width)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -36,6 +37,8 @@ _FEW_OUTPUTS = 16
 _MOST_WORK, _FEWEST_ROWS = 3e13, 1024
 #: An example with so many logits is a language model's. It has one row, or more within this work.
 _VOCABULARY, _WORK_ON_TOKENS = 1 << 17, 1e12
+#: Past `_FEW_CLASSES`, a few examples have rows for at most `_LIKELIEST` classes each.
+_FEW_CLASSES, _LIKELIEST = 32, 16
 #: Entries of the buckets that are filled at once.
 _BUCKETS_AT_ONCE = 1 << 24
 
@@ -163,8 +166,15 @@ class SketchPass:
         """The signs of a batch's outputs, (N, C); the groups and rows of `_rows_of`; the width."""
         assert batch is not None
         J, observed, n_rows = self._J, outline.observed, outline.bounds[-1]
-        self.accumulator.outputs += (counted := n_rows if observed is None else int(observed.sum()))
+        counted = n_rows if observed is None else int(observed.sum())
         groups, count = self._rows_of(batch, outline) if counted else (0, 0)
+        if self._takes_likeliest(outline) and groups == outline.shape[0]:
+            chosen = _likeliest(outline, count)
+            self.accumulator.outputs += int(chosen.count_nonzero())
+            remark = f"at most {_LIKELIEST} likely classes of each example count as its outputs"
+            J.log.add("Data", f"{remark}, so the variances of its other classes are too large")
+            return chosen, groups, count, -1 - batch.number  # a key that no graph is captured for
+        self.accumulator.outputs += counted
         signs = torch.ones(n_rows, dtype=J.dtype, device=J.device).view(outline.shape[0], -1)
         if groups * count < n_rows:
             number = self._batches + batch.number
@@ -203,7 +213,7 @@ class SketchPass:
 
         An example's outputs are dealt among its rows with random signs, which leaves Z'Z unbiased.
         """
-        J, (shape, _, apart, work, observed) = self._J, outline
+        J, (shape, _, apart, work, observed, _) = self._J, outline
         examples, outputs = shape[0], math.prod(shape[1:])
         total: float = examples * (J.count or batch.number + 1)  # or all so far, which errs high
         if (known := J.batches.examples) and (own := batch.inputs.examples()):
@@ -212,11 +222,14 @@ class SketchPass:
         if observed is not None:
             labelled = int(observed.reshape(examples, -1).any(1).sum())
             total, counted = total * labelled / examples, int(observed.sum()) / labelled
-        total += self._earlier.outputs / counted
+        likeliest = self._takes_likeliest(outline)
+        total += self._earlier.outputs / (_LIKELIEST if likeliest else counted)
         has_targets, few = J.likelihood.has_targets, outputs <= _FEW_OUTPUTS
         rows: float = (_ROWS_FOR_MEAN if has_targets else _ROWS) * self._width(math.inf)
         if has_targets and few:
             rows = total * outputs
+        if likeliest:  # few enough for the sketch to resolve any noise
+            rows = total * min(_LIKELIEST, max(1, self._width(math.inf) // (2 * total)))
         if not (few and apart):
             rows = min(rows, max(_FEWEST_ROWS, _MOST_WORK / work))
         if outputs > _VOCABULARY and apart and not has_targets:
@@ -224,6 +237,23 @@ class SketchPass:
         if (each := rows / total) < 0.5 and not apart:
             return math.ceil(each * examples), 1
         return examples, math.ceil(each) if 2 * math.ceil(each) <= outputs else outputs
+
+    def _takes_likeliest(self, outline: Outline) -> bool:
+        """Whether only each example's likeliest classes have rows, which errs wide."""
+        classifies = not self._J.likelihood.has_targets and len(outline.shape) == 2
+        return classifies and outline.shape[1] > _FEW_CLASSES and self._may_be_few
+
+    @cached_property
+    def _may_be_few(self) -> bool:
+        """Whether each example might take over `_LIKELIEST` random rows, at fastlin's own width.
+
+        It is settled once, since the correction for random rows would make other rows too narrow.
+        """
+        J, rows = self._J, self._earlier.spectrum.height
+        if self._given or rows or not J.count:
+            return not self._given and rows == self._earlier.outputs
+        examples = J.batches.examples or J.count * J.output_shape[0]
+        return examples * _LIKELIEST < _ROWS * self._width(math.inf)
 
     def _add(self, batch: Batch | None, _: Outline, pieces: Iterable[_Piece]) -> None:
         assert batch is not None
@@ -246,6 +276,17 @@ class SketchPass:
         self.accumulator.sums.all_reduce(ranks)
         self.accumulator.outputs = outputs
         self.accumulator.exact_rhs = ranks.all_reduce(self.accumulator.exact_rhs)
+
+
+def _likeliest(outline: Outline, rows: int) -> Tensor:
+    """Marks the likeliest of the classes that are dealt to each of an example's `rows`: (N, C)."""
+    logits, observed, classes = outline.output, outline.observed, outline.shape[1]
+    assert logits is not None
+    logits = logits if observed is None else logits.where(observed, -math.inf)
+    dealt = torch.nn.functional.pad(logits, (0, -classes % rows), value=-math.inf)
+    best = dealt.unflatten(1, (-1, rows)).argmax(1) * rows + torch.arange(rows, device=dealt.device)
+    chosen = torch.zeros_like(logits).scatter_(1, best, 1)
+    return chosen if observed is None else chosen * observed
 
 
 class _SketchRun(Run[Form]):

@@ -30,7 +30,7 @@ def regression(examples, hidden, scale=1.0, noise=0.1):
         ("all", 16, 3, 100, "Exact, because 300 rows of 147 parameters"),
         ("all", 2000, 3, 200, "Sketch, because 600 rows of 18,003 parameters"),
         ("all", 6000, 3, 200, "Sketch, because 54,003 parameters are too many"),
-        ("all", 200, 40, 25, "Sketch, because 1,000 rows of 9,240 parameters"),
+        ("all", 200, 40, 25, "Sketch, because 9,240 parameters are too many"),
     ],
 )
 def test_the_solver_follows_the_size(params, hidden, classes, examples, chosen):

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -21,6 +22,7 @@ from fastlin._runtime import files
 from fastlin._solvers import checkpoint, sketch
 from tests.helpers.allocations import Allocations
 from tests.helpers.gaussian_process import NAMES, posterior_at, small_job
+from tests.helpers.graphs import like_a_gpu
 from tests.helpers.oracle import Examples, Loader
 from tests.helpers.support import assert_close, dense_jacobian
 from tests.helpers.zoo import ZOO, Net, build
@@ -291,6 +293,39 @@ def test_of_many_classes_the_likeliest_have_exact_rows(monkeypatch):
     others = (got.variance / expected.variance).scatter(1, top, torch.nan)
     assert 0.8 < others.nanmean() < 1.2 and not torch.allclose(got.variance, expected.variance)
     assert_close(got.covariance.diagonal(), got.variance.flatten(), 1e-10)
+
+
+@pytest.mark.parametrize("source", ["tensor", "iterator", "update", "like a GPU"])
+def test_a_few_examples_of_many_classes_err_wide_and_keep_their_likeliest(source, monkeypatch):
+    monkeypatch.setattr(form, "MOST_LOGITS", 50)  # so that no variance is sampled
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 50)).double()
+    x, y = torch.randn(12, 6).double(), torch.arange(12) * 4
+    model, new = trained(model, x, y, nn.functional.cross_entropy), torch.cat([x, 2 * x.flip(1)])
+    data = {"tensor": x, "iterator": iter(x.split(5)), "update": x[:8]}.get(source, [*x[:, None]])
+    with like_a_gpu() if source == "like a GPU" else nullcontext():
+        posterior = fastlin.fit(model, data, "classification", params="all", solver=Sketch())
+    if source == "update":
+        posterior.update(x[8:])
+    assert "192 rows" in posterior.explain()
+    assert posterior.noise_std < 0.02 and "16 likely classes" in posterior.explain()
+
+    output, rows = map(torch.cat, zip(*(dense_jacobian(model, t[None]) for t in new), strict=True))
+    J, ridge = rows[: 12 * 50], (posterior.noise_std / posterior.prior_std) ** 2
+    cross = J @ rows.T
+    gain = torch.linalg.solve(J @ J.T + ridge * torch.eye(len(J)), cross)
+    exact = posterior.prior_std**2 * (rows.square().sum(1) - (cross * gain).sum(0))
+    variance = posterior.predict(new).variance
+    ratio, top = variance / exact.view(24, 50), output.argmax(1, True)
+    assert ratio.min() > 0.9
+    assert ratio.gather(1, top)[:12].max() < 1.1
+    assert variance.gather(1, top)[12:].min() > 100 * variance.gather(1, top)[:12].max()
+
+
+def test_choosing_a_solver_takes_no_sweep_for_each_of_many_classes():
+    model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 1000))
+    text = fastlin.fit(model, torch.randn(4, 6), "classification", params="all").explain()
+    assert "for 64 rows" in text and "factored" not in text
 
 
 def test_a_regression_of_many_outputs_calibrates_on_some(monkeypatch):
