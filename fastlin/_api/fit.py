@@ -30,7 +30,7 @@ from .._tuning import default_params, with_estimates
 from .files import Record
 from .posterior import Posterior
 from .updating import History
-from .upgrade import upgrade
+from .upgrade import as_begun, upgrade
 
 
 class Fitted(NamedTuple):
@@ -161,15 +161,12 @@ def fit(
         if ranks.size > 1:
             ranks.assert_same({"data": batches.identity()})
         likelihood = likelihood.for_labels(batches)
-        if saving and saving.format_1:  # it goes on with the rows and the scales it began with
-            likelihood = replace(likelihood, ignores=False, conventions=Conventions())
-            linearizer.unties = False
+        if begun := saving and as_begun(saving, solver, likelihood):
+            (solver, likelihood), linearizer.unties = begun, False
         elif not isinstance(solver, SGD | Projection):  # whose steps depend on the batches
             # A checkpoint must meet the same batches, however much memory is free then.
             batches.limit_logits(device, 0 if saving else linearizer.workload(1, 1).budget)
-        estimates = likelihood.has_targets and not (
-            isinstance(solver, SGD) or (saving and saving.format_1)
-        )
+        estimates = likelihood.has_targets and not (isinstance(solver, SGD) or begun)
 
         def solve(linearizer: Linearizer, likelihood: TaskLikelihood) -> Fitted:
             tally, shard = Tally(likelihood, batches), Shard(ranks, samples)

@@ -14,12 +14,19 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from .._forms import Form, Spectral
+from .._data import Conventions
+from .._forms import Form, Scales, Spectral
+from .._likelihood import TaskLikelihood
 from .._model import fingerprint
+from .._planner import Workload
 from .._runtime.checksum import checksum, is_checksum
 from .._runtime.files import FORMAT, Json, Tensors
 from .._runtime.ranks import Ranks
+from .._solvers import SGD, Checkpoint, Prior, Projection, Residual, Run, Solver
 from .._solvers.accumulator import Settings
+from .._solvers.scales import residual_noise
+from .._solvers.sgd import SGDRun
+from .._solvers.state import TaskJacobian
 
 #: What the earliest files leave out of `fitted`.
 _FITTED: Json = {"noise_std": 0.0, "centre": "sampled", "split": "samples", "scale": 1.0}
@@ -37,6 +44,38 @@ def upgrade(header: Json, tensors: Tensors, model: nn.Module) -> None:
     holder[key] = upgraded_fingerprint(holder[key], model)
     if header["kind"] == "posterior":
         _upgrade_posterior(header, tensors)
+    elif header["format"] == 1:  # its fit goes on with the same rows, scales and data checksums
+        header |= {"began in format 1": True, "checksums": True}
+
+
+def as_begun(
+    checkpoint: Checkpoint, solver: Solver | None, likelihood: TaskLikelihood
+) -> tuple[Solver, TaskLikelihood] | None:
+    """Return the solver and the likelihood of a fit that began in format 1, or None for others."""
+    if "began in format 1" not in checkpoint.legacy:
+        return None
+    run = checkpoint.saved_run()
+    default = (
+        _DefaultSGD()
+        if run["solver"] == "SGD"
+        else Projection(3 if run["noise"] or run["epoch"] else 1)
+    )
+    return solver or default, replace(likelihood, ignores=False, conventions=Conventions())
+
+
+class _DefaultSGD(SGD):
+    """Format 1's default descent. It has no noise, and predicts with that of the residual."""
+
+    def _start(
+        self, J: TaskJacobian, prior: Prior, workload: Workload, checkpoint: Checkpoint | None
+    ) -> Run[Form]:
+        class Descent(SGDRun):
+            def _form(self, end: Residual, result: Scales, *, centred: bool) -> Form:
+                if prior.noise_std is None and not result.noise_std and J.likelihood.has_targets:
+                    result = result._replace(noise_std=residual_noise(J))
+                return super()._form(end, result, centred=centred)
+
+        return Descent(self, J, prior, workload, checkpoint)
 
 
 def upgraded_fingerprint(saved: str, model: nn.Module) -> str:

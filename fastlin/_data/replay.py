@@ -3,14 +3,14 @@
 import hashlib
 import random
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._runtime.checksum import checksum
+from .._runtime.digest import digest
 from .._runtime.errors import FastlinError
 from .._runtime.threads import GENERATORS, claim
 from .batch import Batch, as_filled_batch
@@ -69,10 +69,8 @@ class Loader:
         #: Running digests of the latest pass's batches, once `track` has been called.
         self._digests: list[str] | None = None
         self._first_digest: str | None = None
-        #: Whether the position to `seek` is of format 1; and then the same two, of its checksums.
-        self.format_1 = False
-        self._checksums: list[str] = []
-        self._first_checksum: str | None = None
+        #: How a batch is digested. A checkpoint may need another way.
+        self.digest: Callable[[Iterable[object]], str] = digest
         self._on_pass: Callable[[str], None] | None = None
         #: A checkpoint's `position`, until the data has been seen to come to it again.
         self._awaited: dict[str, Any] | None = None
@@ -126,7 +124,6 @@ class Loader:
         self._at_latest = self.states()
         self._at_first = self._at_first or self._at_latest
         digests = self._digests = None if self._digests is None else [""]
-        checksums = self._checksums = [""] * self.format_1
         with self._reading():
             items, number = iter(self.source), 0
         while True:
@@ -138,15 +135,11 @@ class Loader:
                 continue
             number += 1
             if digests is not None:
-                digests.append(_chained(digests[-1], batch.digest()))
-                if checksums:
-                    checksums.append(_chained(checksums[-1], batch.digest(checksum)))
+                digests.append(_chained(digests[-1], batch.digest(self.digest)))
                 self._compare(ended=False)
             yield batch
         if digests is not None:
             self._first_digest = self._first_digest or digests[-1]
-            if checksums:
-                self._first_checksum = self._first_checksum or checksums[-1]
             if self._on_pass is not None:
                 self._on_pass(digests[-1])
         self._compare(ended=True)
@@ -165,7 +158,7 @@ class Loader:
         """
         if position["pass"] > 1 and position["first"] is not None:
             deque(rest or (), maxlen=0)
-            if (self._first_checksum or self._first_digest) != position["first"]:
+            if self._first_digest != position["first"]:
                 raise _not_repeated()
         self._awaited = position
         if present := position["pass"] == self.passes:
@@ -175,7 +168,7 @@ class Loader:
         return bool(present)
 
     def _compare(self, *, ended: bool) -> None:
-        position, digests = self._awaited, self._checksums or self._digests
+        position, digests = self._awaited, self._digests
         if position is None or digests is None or (len(digests) <= position["read"] and not ended):
             return
         if digests[position["read"] :][:1] != [position["digest"]]:

@@ -9,9 +9,7 @@ from . import exact
 from .checkpoint import Checkpoint
 from .driver import Run, Solver
 from .exact import Exact
-from .projection import Projection
 from .scales import Prior
-from .sgd import SGD, SGDRun
 from .sketch import Sketch
 from .state import TaskJacobian
 
@@ -33,13 +31,7 @@ class Auto(Solver):
     def _start(
         self, J: TaskJacobian, prior: Prior, workload: Workload, checkpoint: Checkpoint | None
     ) -> Run[Form]:
-        saved = checkpoint.saved_run() if checkpoint else {}
-        solver: Solver = Sketch()
-        if saved.get("solver") == "SGD":  # format 1 has default fits by both samplers
-            return SGDRun(SGD(), J, prior, workload, checkpoint)
-        if saved.get("solver") == "Projection":
-            solver = Projection(3 if saved["noise"] or saved["epoch"] else 1)
-        elif saved:
+        if checkpoint and checkpoint.saved_run():
             J.log.add("Choice", "Sketch, as in the checkpoint")
         elif _suits_exact(J, workload):
             try:
@@ -47,7 +39,7 @@ class Auto(Solver):
             except exact.NotPlainFeatures:
                 J.forget()
                 J.log.add("Choice", "Sketch after all, as the classes do not share their rows")
-        return solver._start(J, prior, workload, checkpoint)
+        return Sketch()._start(J, prior, workload, checkpoint)
 
 
 def height_of(J: TaskJacobian, first: Jacobian) -> int | None:

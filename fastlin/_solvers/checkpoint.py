@@ -12,6 +12,7 @@ from .._forms import Scales
 from .._likelihood import TaskLikelihood
 from .._runtime import files
 from .._runtime.checksum import checksum
+from .._runtime.digest import digest
 from .._runtime.errors import FastlinError
 from .._runtime.ranks import Ranks
 from .scales import head_sums
@@ -19,7 +20,7 @@ from .state import AnyJacobian, Residual, State, TaskJacobian
 
 #: Seconds between checkpoints: at least this, and at least ten times as long as one takes.
 INTERVAL = 30.0
-_SUM = "sums."
+_SUM, _LEGACY = "sums.", ("began in format 1", "checksums")
 _IN_HEADER = (
     "solver scales start lr momentum epoch batch steps residuals squares count rows".split()
 )
@@ -55,14 +56,13 @@ class Checkpoint:
         header = self._saved[0] if self._saved else {}
         if self._saved:
             upgrade(*self._saved)
-        #: Whether a fit that began in format 1 is being resumed.
-        self.format_1 = header.get("format") == 1 or bool(header.get("began in format 1"))
+        #: What `upgrade` has noted of a fit that an earlier release began. It is saved again.
+        self.legacy = {key: header[key] for key in _LEGACY if header.get(key)}
+        by = checksum if "checksums" in self.legacy else digest
         if batches.loader:
-            batches.loader.format_1 = header.get("format") == 1
+            batches.loader.digest = by
         self._first_pass = batches.loader and batches.loader.track(header.get("first pass"))
-        self._job = {**job, "data": batches.identity()}
-        if header.get("format") == 1 and header["job"]["data"] == batches.identity(checksum):
-            header["job"]["data"] = self._job["data"]
+        self._job = {**job, "data": batches.identity(by)}
         if changed := [k for k, v in self._job.items() if header and header["job"].get(k) != v]:
             raise FastlinError(
                 f"The checkpoint {path} is from a fit with different {', '.join(changed)}. Use the "
@@ -88,7 +88,7 @@ class Checkpoint:
             "job": self._job,
             "run": {name: getattr(state, name) for name in _IN_HEADER},
             "slack": [part.shape[1] for part in state.noise],
-            "began in format 1": self.format_1,
+            **self.legacy,
             "first pass": self._first_pass,
             "this pass": loader and loader.position(None if J.cache else state.batch or None),
         }

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._forms import Form
 from .._planner import Workload
 from .._runtime.errors import FastlinError
-from . import health, scales
+from . import health
 from .checkpoint import Checkpoint
 from .descent import Descent
 from .driver import Diverged, Epochs, Run, Solver, Steps
@@ -97,10 +97,6 @@ class SGDRun(SamplingRun):
         origin = "given" if sgd.lr else "from the largest eigenvalue of the batch operator"
         settings = f"{state.epoch} epochs, momentum {sgd.momentum:g}, lr {state.lr:g}"
         J.log.add("Solver", f"SGD, {settings} ({origin})")
-        # A checkpoint of format 1 may hold a descent without noise, though none was given.
-        if self._prior.noise_std is None and not result.noise_std and J.likelihood.has_targets:
-            result = result._replace(noise_std=scales.residual_noise(J))
-            J.log.add("Scales", f"noise_std {result.noise_std:g} in predictions, from the residual")
         return self._form(end, result, centred=False)
 
     def restart(self) -> None:
