@@ -47,6 +47,7 @@ PAGES = {
         "precision": Part(("precision",), studies.precision),
         "scaling": Part(("cpu-scaling",), studies.scaling),
         "ranks": Part(("cpu-ranks",), studies.ranks),
+        "prediction": Part(("cpu-prediction",), studies.prediction),
         "serving": Part(("cpu-serving",), studies.serving),
         "updating": Part(("cpu-updating",), studies.updating),
         "integrations": Part(("cpu-integrations",), studies.integrations),

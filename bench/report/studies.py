@@ -97,13 +97,21 @@ def ranks(results: Results) -> str:
     )
 
 
+def prediction(results: Results) -> str:
+    rows = [["job", "time", "compared with", "its time", "ratio"]]
+    for job in results.values():
+        ours, theirs = duration(job["seconds"]), duration(job["rival_seconds"])
+        rows.append([job["title"], ours, job["against"], theirs, rounded(job["ratio"])])
+    return markdown(rows)
+
+
 def serving(results: Results) -> str:
-    names = {"mlp": "the MLP", "distilbert": "DistilBERT"}
-    parts = (
-        "{} and {} on {}".format(*map(rounded, results[key]["passes"].values()), name)
-        for key, name in names.items()
-    )
-    return f"One input through `module()` and `predict` costs, in passes, {'; '.join(parts)}."
+    names = {"mlp": "9-150-200-150-1 MLP", "tiny-mlp": "8-64-64-1 MLP", "distilbert": "DistilBERT"}
+    rows = [["model", "forward pass, ms", "`module()`, in passes", "`predict`, in passes"]]
+    for key, record in results.items():
+        figures = 1e3 * record["seconds"]["forward"], *record["passes"].values()
+        rows.append([names[key], *map(rounded, figures)])
+    return markdown(rows)
 
 
 def updating(results: Results) -> str:

@@ -10,6 +10,7 @@ STUDIES = {
     "intervals": "coverage without held-out data, beside laplace-torch",
     "tokens": "language models: the cost of a fit and a score, and what the scores find",
     "imdb": "a sentiment head on GPT-2: which scores find its mistakes",
+    "prediction": "many predictions, a small regression and a wide head, against plain work",
     "serving": "one input through predict and through module(), in forward passes",
     "updating": "adding one point, against a refit",
     "optimisation": "Bayesian optimisation, beside random search and a Gaussian process",
