@@ -4,6 +4,7 @@ from .decomposition import Decomposition
 from .distribution import Distribution, Factor, Scales
 from .empirical import Empirical
 from .form import Form
+from .kernel import Factored, Kernel
 from .resolution import Resolution
 from .spectral import Spectral
 from .spectrum import Spectrum

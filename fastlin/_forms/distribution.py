@@ -173,6 +173,11 @@ class Distribution(ABC):
         """Return a root of the covariance of J D."""
         return Factor.of(stacked(map(self.root, dense_rows(jacobian)), jacobian.n_rows))
 
+    def blocks(self, jacobian: Jacobian, size: int) -> Tensor:
+        """Return the covariance of J D within each `size` consecutive rows, (B, size, size)."""
+        roots = self.factor(jacobian).rows.unflatten(0, (-1, size))
+        return roots @ roots.mT
+
     def shared_root(self, features: Tensor) -> Tensor:
         """Multiply a last layer's `features` by the symmetric root that all its classes share."""
         raise NotImplementedError

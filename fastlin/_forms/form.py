@@ -67,7 +67,9 @@ class Form:
         vectors = self.shard.most_rows + (distribution.centred and distribution.has_targets)
         if self.exact and (most := self.most_projected):
             return replace(workload, vectors=vectors, purpose="sketch", most_sketched=most)
-        return replace(workload, vectors=vectors, purpose="rows" if self.exact else "products")
+        return replace(
+            workload, vectors=vectors, purpose=self.subspace.purpose if self.exact else "products"
+        )
 
     def projects(self, jacobian: Jacobian) -> bool:
         """Whether every output of this batch gets its own row, and so an exact variance."""

@@ -25,7 +25,7 @@ from .subspace import products
 #: Entries of the samples: the most that are kept, and those that are drawn at once.
 MOST_HELD, _DRAWN_AT_ONCE = 1 << 24, 1 << 22
 #: The ridges that calibration tries, as multiples of the mean square row of J.
-_RIDGES = 10 ** torch.arange(-8, 2.01, 0.25, dtype=torch.float64, device="cpu")
+RIDGES = 10 ** torch.arange(-8, 2.01, 0.25, dtype=torch.float64, device="cpu")
 #: Bytes that calibration holds of an error and a variance at one ridge, with their copies.
 CANDIDATE_BYTES = 32
 _UNMIXED = "unmixed.own", "unmixed.exact"
@@ -290,7 +290,7 @@ class Spectral(Distribution):
     def _tried(self) -> tuple[Tensor, Tensor]:
         """The G ridges that calibration tries, and `solved_at` each, as (3, G, 1)."""
         least = self.resolution.least_ridge(self.spectrum) if self.resolution else -math.inf
-        ridges = (_RIDGES * self.spectrum.mean_sq_row_norm).clamp_min(least).unique()
+        ridges = (RIDGES * self.spectrum.mean_sq_row_norm).clamp_min(least).unique()
         return ridges, ridges.new_tensor(list(map(self.solved_at, ridges.tolist()))).T[..., None]
 
     def noises(self, mean_variance: float) -> Tensor:

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +41,8 @@ class Subspace(ABC):
 
     #: Every subclass, by the name under which a file holds it.
     kinds: ClassVar[dict[str, type["Subspace"]]] = {}
+    #: The `Workload`'s purpose that suits `project`, unless it `takes_sweeps`.
+    purpose: ClassVar[Literal["rows", "kernel"]] = "rows"
 
     n_params: int
 

@@ -1,12 +1,12 @@
 """Dot products between the rows of two Jacobians, from their factors: the factored kernel.
 
-A flat Jacobian is in float64, holds no graph, and counts each row as an example of its own. Each of
-its parameters is in its `rows` or in exactly one term, which is of `Factors`.
+A flat Jacobian holds no graph, and counts each row as an example of its own. Each of its parameters
+is in its `rows` or in exactly one term, which is of `Factors`.
 """
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -14,7 +14,9 @@ from torch import Tensor
 
 from .. import _kernels as kernels
 from .._kernels import Segments
-from .factored import Factors
+from .._runtime.files import Json, Tensors
+from .._tape import Weight
+from .factored import Factors, Linear, Lookup
 from .operator import Jacobian
 from .rows import Rows
 from .weighted import Weighted, unweighted
@@ -37,7 +39,16 @@ def work(jacobian: Jacobian) -> float:
     return total
 
 
-def flat(jacobian: Jacobian, rows: Tensor | None = None, written: Segments = _NONE) -> Jacobian:
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def flat(
+    jacobian: Jacobian,
+    rows: Tensor | None = None,
+    written: Segments = _NONE,
+    dtype: torch.dtype = torch.float64,
+) -> Jacobian:
     """A flat copy of the `rows` of `jacobian`, or of all, with the columns `written` as rows."""
     output, ranges = jacobian.output.flatten(), [*jacobian.fused.ranges, *written.ranges]
     rows = torch.arange(len(output), device=output.device) if rows is None else rows
@@ -51,21 +62,32 @@ def flat(jacobian: Jacobian, rows: Tensor | None = None, written: Segments = _NO
         if isinstance(inner, Factors) and alone and not any(a <= start < b for a, b in ranges):
             outputs = len(inner.left)
             left = inner.left[rows % outputs, rows // outputs] * scale[rows, None, None]
-            right = inner.right[rows // outputs]
-            right = right.double() if right.is_floating_point() else right
-            kept[start] = inner.like(left[None].double(), right)
+            right = _cast(inner.right[rows // outputs], dtype)
+            kept[start] = inner.like(left[None].to(dtype), right)
         else:
             others.append((at, term))
             ranges += [(weight.columns.start, weight.columns.stop) for weight in term.weights]
     segments = Segments(ranges)
-    if jacobian.rows is not None and segments == jacobian.fused and not others:
-        matrix = jacobian.rows.matrix[rows].double()
+    if segments == jacobian.fused and not others:
+        matrix = jacobian.rows.matrix[rows] if jacobian.rows else output.new_empty(len(rows), 0)
     else:
-        columns = [column for column, _ in segments] or [slice(0)]
         chunks = replace(jacobian, terms=others).dense_chunks(rows)
-        matrix = torch.cat([torch.cat([c[:, at] for at in columns], 1) for c in chunks]).double()
-    terms = map(kept.__getitem__, sorted(kept))
-    return Jacobian.of(output[rows].double(), jacobian.n_params, Rows(matrix, segments), *terms)
+        matrix = torch.cat([torch.cat([c[:, at] for at, _ in segments], 1) for c in chunks])
+    terms, held = map(kept.__getitem__, sorted(kept)), Rows(matrix.to(dtype), segments)
+    return Jacobian.of(output[rows].to(dtype), jacobian.n_params, held, *terms)
+
+
+def part(jacobian: Jacobian, start: int, stop: int) -> Jacobian:
+    """A view of the rows [start, stop) of a flat Jacobian."""
+    assert jacobian.rows is not None
+    at = slice(start, stop)
+    terms = [term.like(term.left[:, at], term.right[at]) for term in terms_of(jacobian)]
+    rows = Rows(jacobian.rows.matrix[at], jacobian.fused)
+    return Jacobian.of(jacobian.output.flatten()[at], jacobian.n_params, rows, *terms)
+
+
+def parts(jacobian: Jacobian, step: int) -> Iterator[Jacobian]:
+    return (part(jacobian, start, start + step) for start in range(0, jacobian.n_rows, step))
 
 
 def _kinds(jacobian: Jacobian) -> set[tuple[type, object]]:
@@ -110,12 +132,43 @@ def cross(one: Jacobian, other: Jacobian) -> Tensor:
     return out
 
 
+def grams(jacobian: Jacobian, size: int) -> Tensor:
+    """The dot products within each `size` consecutive rows of a flat Jacobian, (B, size, size)."""
+    assert jacobian.rows is not None
+    rows = jacobian.rows.matrix.unflatten(0, (-1, size))
+    total = rows @ rows.mT
+    for term in terms_of(jacobian):
+        left, right = (t.unflatten(0, (-1, size)).flatten(1, 2) for t in (term.left[0], term.right))
+        pairs = (left @ left.mT).mul_(term.similarity(right, right))
+        total += pairs.view(len(rows), size, -1, size, term.right.shape[1]).sum((2, 4))
+    return total
+
+
 def squares(jacobian: Jacobian) -> Tensor:
     """The squared norm of each row of a flat Jacobian."""
+    return grams(jacobian, 1).flatten()
+
+
+def state_dict(jacobian: Jacobian, dtype: torch.dtype) -> tuple[Json, Tensors]:
+    """A flat Jacobian as a part of a file. Its factors came from `dtype`, and go back to it."""
     assert jacobian.rows is not None
-    total = jacobian.rows.matrix.square().sum(1)
-    for term in terms_of(jacobian):
-        total += (term.left[0] @ term.left[0].mT * term.similarity(term.right, term.right)).sum(
-            (1, 2)
+    tensors, terms = {"output": jacobian.output, "rows": jacobian.rows.matrix.to(dtype)}, []
+    for at, term in enumerate(terms_of(jacobian)):
+        columns, *view = term.weights[0]
+        terms.append([columns.start, columns.stop, term.padding, *view])
+        tensors |= {f"left{at}": term.left.to(dtype), f"right{at}": _cast(term.right, dtype)}
+    return {"width": jacobian.n_params, "fused": jacobian.fused.ranges, "terms": terms}, tensors
+
+
+def from_state_dict(saved: Json, read: Callable[[str], Tensor]) -> Jacobian:
+    terms = []
+    for at, (start, stop, padding, shape, stride, offset) in enumerate(saved["terms"]):
+        weight, right = (
+            Weight(range(start, stop), tuple(shape), tuple(stride), offset),
+            read(f"right{at}"),
         )
-    return total
+        terms.append(
+            (Lookup if right.ndim == 2 else Linear)(weight, read(f"left{at}"), right, padding)
+        )
+    rows = Rows(read("rows"), Segments(saved["fused"]))
+    return flat(Jacobian.of(read("output"), saved["width"], rows, *terms))

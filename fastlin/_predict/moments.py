@@ -214,8 +214,7 @@ class RowMoments(Moments):
     def blocks(self) -> Tensor | None:
         if self.rows.features or not _has_blocks(self._distribution, self.output):
             return None
-        roots = self._distribution.factor(self.rows).rows.unflatten(0, (len(self.output), -1))
-        return roots @ roots.mT
+        return self._distribution.blocks(self.rows, self.output[0].numel())
 
     def sizes(self) -> Tensor:
         norms = self._distribution.row_norms(self.rows)

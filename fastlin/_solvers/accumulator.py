@@ -268,7 +268,7 @@ class Accumulator:
     def _earlier_rhs(self, before: Spectral) -> Tensor:
         """Z'r over every earlier output, (1, width), in float64 on the CPU."""
         if before.unmixed is not None:
-            return self._carried(before.unmixed.exact)
+            return self._carried(before.unmixed.exact).cpu().double()
         old = before.spectrum
         return self._carried(old.whole_rhs().to(old.basis) @ old.basis).cpu().double()
 

@@ -1,11 +1,13 @@
 """Choosing a solver from the size of the problem."""
 
+import math
 from dataclasses import replace
 
 from .._forms import Decomposition, Form
-from .._jacobian import Jacobian
+from .._forms.form import MOST_LOGITS
+from .._jacobian import Jacobian, pairing
 from .._planner import Workload
-from . import exact
+from . import exact, kernel
 from .checkpoint import Checkpoint
 from .driver import Run, Solver
 from .exact import Exact
@@ -19,6 +21,12 @@ _WIDEST_FEATURES = 4100
 _LARGEST_BASIS = 1 << 23
 #: Multiply-adds in the Gram matrix, unless it is so narrow that no other solver is quicker.
 _MOST_WORK, _NARROW = 2e11, 1024
+#: A basis with this many entries is as quick as the factored kernel.
+_TRIVIAL_BASIS = 1 << 20
+#: The kernel's most rows. Past the second, a sketch of logits narrows, and predicts far sooner.
+_KERNEL_LABELS, _KERNEL_LOGITS = 10_240, 4096
+#: Its most multiply-adds in an entry; and its most parameters, all of which a gradient meets.
+_KERNEL_WORK, _KERNEL_PARAMS = 8192, 1 << 18
 
 
 class _Exact(Exact):
@@ -26,13 +34,19 @@ class _Exact(Exact):
 
 
 class Auto(Solver):
-    """`Exact` if the problem is small enough, or else `Sketch`. A checkpoint keeps its solver."""
+    """The cheaper exact method if either is cheap, or else `Sketch`. A checkpoint keeps its own."""
 
     def _start(
         self, J: TaskJacobian, prior: Prior, workload: Workload, checkpoint: Checkpoint | None
     ) -> Run[Form]:
         if checkpoint and checkpoint.saved_run():
             J.log.add("Choice", "Sketch, as in the checkpoint")
+        elif checkpoint is None and prior.noise_std != 0 and _suits_kernel(J, workload):
+            try:
+                return exact.Solved("Exact", J, kernel.fitted(J, prior, workload))
+            except kernel.Outgrown:
+                J.forget()
+                J.log.add("Choice", "Sketch after all, as later batches have too many rows")
         elif _suits_exact(J, workload):
             try:
                 return _Exact()._start(J, prior, workload, checkpoint)
@@ -48,6 +62,35 @@ def height_of(J: TaskJacobian, first: Jacobian) -> int | None:
     if examples and in_first:
         return (exact.shape(first, examples)[0] or 0) // in_first
     return exact.shape(first, J.count)[0]
+
+
+def outgrows_kernel(J: TaskJacobian, height: int, first: Jacobian, budget: int) -> bool:
+    """Whether `height` rows like those of `first` are too many for the factored kernel."""
+    most = _KERNEL_LABELS if J.likelihood.has_targets else _KERNEL_LOGITS
+    return height > most or kernel.nbytes(height, first) > budget
+
+
+def _suits_kernel(J: TaskJacobian, workload: Workload) -> bool:
+    """Whether the factored kernel is the cheapest exact method. It may run the first batch."""
+    plain = J.shard.ranks.size == 1 and J.device.type != "mps" and J.batches.repeatable
+    if not plain or J.may_be_head or J.likelihood.conventions.has_many_tokens:
+        return False
+    least, width = J.batches.examples or J.count or math.inf, J.n_params
+    if least > _KERNEL_LABELS or not _TRIVIAL_BASIS**0.5 < width <= _KERNEL_PARAMS:
+        return False
+    J.shrink_batches(workload, None)
+    first = J.first(replace(kernel.planned(workload), most_paired=_KERNEL_WORK)).jacobian
+    height, work = height_of(J, first) or 0, pairing.work(first)
+    if work > _KERNEL_WORK or first.output[0].numel() > MOST_LOGITS:
+        return False
+    # A variance takes height (height / 2 + work) multiply-adds in float64, or else one in float32
+    # for each entry of a basis.
+    basis = min(height, width) * width
+    cheaper = basis > min(_LARGEST_BASIS, max(_TRIVIAL_BASIS, height * (height + 2 * work)))
+    if not cheaper or outgrows_kernel(J, height, first, workload.budget):
+        return False
+    J.log.add("Choice", f"Exact, because {height:,} rows are cheap to pair, layer by layer")
+    return True
 
 
 def _suits_exact(J: TaskJacobian, workload: Workload) -> bool:

@@ -1,14 +1,15 @@
 """Adding data to a posterior: in which subspace, and by which pass."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import singledispatch
 
-from .._forms import Decomposition, Distribution, Form, Full, Hashed, Spectral, Subspace
+from .._forms import Decomposition, Distribution, Form, Full, Hashed, Kernel, Spectral, Subspace
 from .._jacobian import Jacobian
 from .._planner import Workload
 from .._runtime.errors import FastlinError
 from .._runtime.log import with_progress
-from . import auto, exact, sketch
+from . import auto, exact, kernel, sketch
 from .accumulator import Accumulator, Settings, Solution, spectral_of
 from .state import TaskJacobian, divide
 
@@ -87,6 +88,25 @@ def _spectral(
     return solution
 
 
+@updated.register
+def _kernel(
+    earlier: Kernel,
+    subspace: Subspace,
+    J: TaskJacobian,
+    workload: Workload,
+    settings: Settings,
+    batches: int,
+) -> Solution:
+    def too_many(height: int, first: Jacobian) -> bool:
+        return auto.outgrows_kernel(J, earlier.labels + height, first, workload.budget)
+
+    if not _passes(Form(subspace, earlier), J, kernel.planned(workload), too_many):
+        return kernel.extended(earlier, J, workload)
+    J.forget()
+    form = kernel.as_spectral(earlier)
+    return _spectral(spectral_of(form), form.subspace, J, workload, settings, batches)
+
+
 def _exactly(form: Form, J: TaskJacobian, workload: Workload, settings: Settings) -> Solution:
     head, side = form.subspace.head, len(spectral_of(form).spectrum.basis)
     accumulator = Accumulator(J, form.subspace, form, settings, workload.budget)
@@ -123,14 +143,24 @@ def _too_large(height: int, width: int, J: TaskJacobian, budget: int) -> bool:
 
 
 def _outgrows(form: Form, J: TaskJacobian, workload: Workload) -> bool:
-    """Whether the new data make it too large. Data of unknown length are read ahead to see."""
-    (side, width), count = spectral_of(form).spectrum.basis.shape, 1
-    if not _too_large(width, width, J, workload.budget):
-        return False
-    first = J.first(workload).jacobian
+    """Whether the new data make a `Spectral` too large."""
+    spectrum, width, budget = spectral_of(form).spectrum, form.subspace.width, workload.budget
+    return _too_large(width, width, J, budget) and _passes(
+        form,
+        J,
+        workload,
+        lambda new, _: _too_large((len(spectrum.basis) or spectrum.height) + new, width, J, budget),
+    )
+
+
+def _passes(
+    form: Form, J: TaskJacobian, workload: Workload, limit: Callable[[int, Jacobian], bool]
+) -> bool:
+    """Whether the new rows pass a `limit`. Data of unknown length are read ahead to see."""
+    first, count = J.first(workload).jacobian, 1
     while True:
         seen = J.count or len(J.batches.head(count))
-        large = _too_large(side + _new_height(form, J, first, seen), width, J, workload.budget)
+        large = limit(_new_height(form, J, first, seen), first)
         if large or J.count or seen < count:
             return large
         count *= 2

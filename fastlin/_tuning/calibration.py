@@ -94,11 +94,11 @@ def calibrate(
     form, budget = predictor.form, linearizer.workload(1, 1).budget
     fitted, scales = form.distribution.fitted_scales, predictor.likelihood.scales.as_fitted()
     likelihood = replace(predictor.likelihood.for_labels(batches), scales=scales, split="val_mask")
+    # Starting from the fit's own scales makes the result independent of earlier calibration.
+    form = form.rescaled(1.0, fitted.noise_std) if form.distribution.calibrated else form
     if likelihood.has_targets:  # many ridges are tried
         with linearizer.session():
             form = Form(form.subspace, form.distribution.for_calibration(budget))
-    # Starting from the fit's own scales makes the result independent of earlier calibration.
-    form = form.rescaled(1.0, fitted.noise_std) if form.distribution.calibrated else form
     entries = min(_MOST_ENTRIES, max(_FEWEST_ENTRIES, budget // _BYTES_PER_ENTRY))
 
     def measure(batch: Batch, jacobian: Jacobian) -> tuple[list[Tensor], tuple[int, ...]]:

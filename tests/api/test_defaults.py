@@ -28,7 +28,8 @@ def regression(examples, hidden, scale=1.0, noise=0.1):
     [
         ("last_layer", 16, 500, 100, "Exact, because 100 rows of 17 features"),
         ("all", 16, 3, 100, "Exact, because 300 rows of 147 parameters"),
-        ("all", 2000, 3, 200, "Sketch, because 600 rows of 18,003 parameters"),
+        ("all", 2000, 3, 200, "Exact, because 600 rows are cheap to pair"),
+        ("all", 3000, 3, 200, "Sketch, because 600 rows of 27,003 parameters"),
         ("all", 6000, 3, 200, "Sketch, because 54,003 parameters are too many"),
         ("all", 200, 40, 25, "Sketch, because 9,240 parameters are too many"),
     ],

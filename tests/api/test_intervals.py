@@ -69,12 +69,14 @@ def test_a_network_that_fits_its_data_still_covers(settings, solver):
     assert 0.82 < coverage(posterior, *test) < 0.99
 
 
-@pytest.mark.parametrize("params", [None, "last_layer"])
-def test_so_does_one_too_large_for_exact_with_more_data_than_the_sample(params, monkeypatch):
+@pytest.mark.parametrize(
+    ("params", "solver"), [(None, None), (None, fastlin.Sketch()), ("last_layer", None)]
+)
+def test_so_does_a_larger_one_with_more_data_than_the_sample(params, solver, monkeypatch):
     monkeypatch.setattr(evidence, "_MOST_LABELS", 256)
     model, train, test = memorised(700, 128)
-    posterior = fastlin.fit(model, train, "regression", params=params)
-    assert ("Sketch, because" in posterior.explain()) == (params is None)
+    posterior = fastlin.fit(model, train, "regression", params=params, solver=solver)
+    assert ("factored kernel" in posterior.explain()) == (params is solver is None)
     assert 0.8 < coverage(posterior, *test) < 0.99
 
 
