@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import _kernels as kernels
 from .._jacobian.features import Head
 from .._runtime.errors import bad_gradient
+from .._runtime.log import counted, eigh
 from .._runtime.memory import require
 from .._runtime.ranks import Ranks
 from .._runtime.scratch import at_once, piece_on
@@ -183,12 +184,12 @@ class Decomposition:
             rows, targets = self._take()
             pieces = rows.split(max(1, at_once(self._piece, 16) // len(rows)), 1)
             gram = self._precise(rows.new_zeros(len(rows), len(rows)))
-            for piece in pieces:
+            for piece in counted(pieces):
                 _add_lower(gram, self._precise(piece))
         trace = float(gram.trace())
         if not 0 < trace < torch.inf:
             raise bad_gradient("the data", or_zero=True)
-        values, vectors = torch.linalg.eigh(gram)
+        values, vectors = eigh(gram)
         values, vectors = values.flip(0), vectors.flip(1).T
         # Rounding in the decomposition, and in the rows themselves, gives small false eigenvalues.
         eps = rounding or torch.finfo(self._like.dtype).eps
@@ -205,7 +206,7 @@ class Decomposition:
         else:
             values, vectors = values[:kept], vectors[:kept]
             mixing, basis = vectors / values.sqrt()[:, None], like.new_empty(kept, self.width)
-            for piece, out in zip(pieces, basis.split(pieces[0].shape[1], 1), strict=True):
+            for piece, out in zip(counted(pieces), basis.split(pieces[0].shape[1], 1), strict=True):
                 out.copy_(mixing @ self._precise(piece))
             rhs = None if targets is None else (vectors @ targets).T * values.sqrt()
         rhs = None if rhs is None else rhs.cpu().contiguous()

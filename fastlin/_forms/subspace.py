@@ -12,6 +12,7 @@ from torch import Tensor
 from .._jacobian import Jacobian, SketchMatrix
 from .._jacobian.features import Features, Head
 from .._runtime.files import Json, Placed, Tensors
+from .._runtime.log import counted
 from .._runtime.memory import allocate_padded
 from .._runtime.scratch import at_once
 
@@ -32,7 +33,7 @@ class Projected(NamedTuple):
 def products(jacobian: Jacobian, offsets: Tensor) -> Iterator[Tensor]:
     """Yield J D for the rows D of `offsets`, a few at a time, each (t, M)."""
     step = at_once(max(1, _PRODUCTS // jacobian.n_rows), jacobian.output.nbytes)
-    return map(jacobian.jvp, offsets.split(step))
+    return map(jacobian.jvp, counted(offsets.split(step)))
 
 
 @dataclass(frozen=True)
@@ -259,7 +260,8 @@ class Hashed(Subspace):
             return
         output, places = jacobian.output, _places(jacobian.output, chosen)
         most = min(_ROWS, jacobian.budget / _COPIES / output.element_size())
-        for at in places.split(max(1, int(most) // (len(output) * self.matrix.buckets)), 1):
+        step = max(1, int(most) // (len(output) * self.matrix.buckets))
+        for at in counted(places.split(step, 1)):
             units = output.new_zeros(at.shape[1], jacobian.n_rows).scatter_(1, at.T, 1)
             rows = jacobian.sketch(self.matrix, units.unflatten(1, (len(output), -1))).flatten(0, 1)
             if chosen is None and at.shape == places.shape:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from .._runtime.log import with_progress
 from .._runtime.threads import usual_backends
 from .._tape import State, Weight, as_real
 from .term import Term
@@ -50,7 +51,7 @@ class Autograd(Term):
             for g, v in zip(gradients, views, strict=True)
             if g is not None and g.requires_grad
         ]
-        for t, row in enumerate(out if pairs else ()):
+        for t, row in enumerate(with_progress(out, len(out)) if pairs else ()):
             tangents = [view[t].to(g.dtype) for g, view in pairs]
             (product,) = torch.autograd.grad([g for g, _ in pairs], dual, tangents, True)
             row.copy_(product.flatten())
@@ -59,7 +60,7 @@ class Autograd(Term):
     @usual_backends
     def add_vjp_(self, state: State, coefficients: Tensor) -> None:
         views = [weight.view(state) for weight in self.weights]
-        for t, row in enumerate(coefficients):
+        for t, row in enumerate(with_progress(coefficients, len(coefficients))):
             gradients = self.gradients(row.reshape(self.output.shape).to(self.output.dtype))
             for view, gradient in zip(views, gradients, strict=True):
                 if gradient is not None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import _kernels as kernels
 from .._kernels import Segments
+from .._runtime.log import counted
 from .._runtime.memory import zeros
 from .._runtime.scratch import at_once, require_scratch
 from .._tape import Scratch, State
@@ -214,7 +215,7 @@ class Jacobian:
         rows = torch.arange(self.n_rows, device=self.output.device) if rows is None else rows
         step = _ROWS_AT_ONCE if self.terms else self.n_rows
         entries = at_once(_GRAM_SCRATCH, 4 * self.output.element_size())  # its user makes copies
-        for chunk in rows.split(most or max(1, min(entries // self.n_params, step))):
+        for chunk in counted(rows.split(most or max(1, min(entries // self.n_params, step)))):
             out = self.output.new_zeros(len(chunk), self.n_params)
             self._copy_rows(out, chunk)
             self._write_terms(out, chunk)
@@ -241,7 +242,7 @@ class Jacobian:
         wanted = torch.arange(groups * width, device=group.device)
         if cotangents.is_cpu:  # the rows of outputs that have no label are zero
             wanted = wanted[kernels.folded(cotangents.abs().sum(2), groups).T.flatten() > 0]
-        for rows in wanted.split(step) if len(wanted) else ():
+        for rows in counted(wanted.split(step)) if len(wanted) else ():
             own = (rows // width)[:, None, None] == group[:, None]
             gradients = scratch[: len(rows)].zero_()
             self.add_vjp_(gradients, (cotangents[rows % width] * own).flatten(1))
@@ -261,7 +262,7 @@ class Jacobian:
         step = at_once(int(min(limits)), self.output.nbytes)
         if self.sketcher and step < len(sketches):
             self.sketcher.expect_reuse()
-        for part in sketches.tensor_split(math.ceil(len(sketches) / step)):
+        for part in counted(sketches.tensor_split(math.ceil(len(sketches) / step))):
             state = Expansion(matrix, part)
             products = self._term_jvps(state).contiguous()
             for at in matrix.hashes(device, part.dtype):
@@ -274,7 +275,7 @@ class Jacobian:
     def pieces(self) -> list[tuple[range, Tensor]]:
         """J written out as ranges of columns, with no copy of `rows`. Other columns are zero."""
         step, parts = min([_ROWS_AT_ONCE, *(term.chunk for _, term in self.terms)]), []
-        for chunk in torch.arange(self.n_rows, device=self.output.device).split(step):
+        for chunk in counted(torch.arange(self.n_rows, device=self.output.device).split(step)):
             parts.append(Scratch(len(chunk), self.output.dtype, self.output.device))
             self._write_terms(parts[-1], chunk)
         pieces = [

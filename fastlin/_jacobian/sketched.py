@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
+from .._runtime.log import counted
 from .._runtime.scratch import require_scratch
 from .._runtime.threads import usual_backends
 from .._tape import Layout, Op, Scratch, Separation, Site, Tape, Weight, untracked
@@ -52,7 +53,7 @@ class Sketcher(Streamed):
                 self.write(matrix, part, lambda _: out)
             return matrix.finished(out)
 
-        parts = [some(cotangents[at]) for at in self._parts(len(cotangents))]
+        parts = [some(cotangents[at]) for at in counted(self._parts(len(cotangents)))]
         return torch.cat(parts, 1) if parts[1:] else parts[0]
 
     @usual_backends

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from .. import _kernels as kernels
+from .._runtime.log import counted
 from .._runtime.threads import usual_backends
 from .._tape import Scratch, State, Tape, untracked
 from .term import Term
@@ -84,13 +85,13 @@ class Streamed(Term):
         out = products.new_empty(len(state), products.shape[1])
         out[first] = products
         del products
-        for part in others:
+        for part in counted(others):
             out[part] = self._products(state[part])
         return out
 
     @usual_backends
     def add_vjp_(self, state: State, coefficients: Tensor) -> None:
-        for part in self._parts(len(state)):
+        for part in counted(self._parts(len(state))):
             samples = state if isinstance(state, Scratch) else state[part]
             with untracked():
                 for _ in self.tape.pull(self._seeds(coefficients[part]), samples, stops=()):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .._kernels import Layer
+from .._runtime.log import counted
 from .._tape import State, Weight
 
 #: The most vectors in one product with one batch, whose temporaries grow with their number.
@@ -44,7 +45,7 @@ class Term(ABC):
 
     def add_rows_(self, dense: Tensor) -> None:
         """Add the term, written out, to `dense` (M, P)."""
-        for group in vector_groups(len(dense)):
+        for group in counted(vector_groups(len(dense))):
             units = dense.new_zeros(len(dense[group]), len(dense))
             units[:, group].diagonal().fill_(1)
             self.add_vjp_(dense[group], units)

@@ -21,7 +21,7 @@ from .._model import Mode
 from .._planner import Linearizer, Workload, cost
 from .._runtime.capture import capturing
 from .._runtime.errors import FastlinError
-from .._runtime.log import with_progress
+from .._runtime.log import show_progress, with_progress
 from .._runtime.memory import format_bytes
 from .._runtime.ranks import Shard
 from .._tape import as_real
@@ -80,7 +80,8 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         self.rounding = adapter.rounding
         #: Whether the parameters are a last layer's, whose Jacobians are always kept.
         self.last_layer = last_layer or linearizer.last_layer
-        self.progress = progress and linearizer.ranks.rank == 0
+        if progress and linearizer.ranks.rank == 0:
+            show_progress()
         self.shard = shard or Shard(linearizer.ranks, 1)
         self.cache: Cache | None = None
         #: Passes that the model has made over all the data.
@@ -295,17 +296,16 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         A block is one batch's, or with `stack` as many as are quickest to step through together.
         Unless `lasting`, its rows are overwritten when the next is asked for.
         """
-        shown = self.progress and title is not None
+        count = partial(with_progress, title=title) if title else lambda items, _: items
         if (cache := self.cache) is not None:
-            numbers = with_progress(range(start, len(cache)), len(cache), title or "", shown)
-            yield from map(cache.__getitem__, numbers)
+            yield from count(map(cache.__getitem__, range(start, len(cache))), len(cache))
             return
-        batches = with_progress(self._batches_from(start), self.count, title or "", shown)
+        batches = self._batches_from(start)
         if self.shard.ranks.size > 1 and self.shard.split in ("features", "columns"):
             blocks = self._in_turns(batches, workload)
         else:
             blocks = self._linearized(self._groups(batches), workload, stack, lasting)
-        yield from self._to_end(blocks, workload, stack)
+        yield from count(self._to_end(blocks, workload, stack), self.count)
 
     def _to_end(self, blocks: Iterable[Block], workload: Workload, stack: bool) -> Iterator[Block]:
         """The `blocks` that complete a pass, each in the buffer that the one before has left."""

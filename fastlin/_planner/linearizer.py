@@ -33,7 +33,7 @@ from .._model import (
 from .._runtime.capture import capturing
 from .._runtime.errors import FastlinError, summary
 from .._runtime.heap import Heap
-from .._runtime.log import Log, listed
+from .._runtime.log import Job, Log, Stage, listed
 from .._runtime.memory import heap_bound, require
 from .._runtime.ranks import Ranks
 from .._runtime.scratch import scratch_within
@@ -233,7 +233,7 @@ class Linearizer:
 
     def run(self, work: Callable[[], R], batches: Batches | None = None) -> R:
         """Do `work`, which reads `batches`, in a session; and again if a deferred check fails."""
-        with self.session():
+        with self.session(), Job():
             if batches is not None:
                 self.keep_graph_whole(batches)
             repeatable = batches is None or batches.repeatable
@@ -470,9 +470,9 @@ class Linearizer:
             plain, names = self._autograd(output), self._columns.names
             if reproduces_output(jacobian, self._columns.parameters, eps):
                 checks = []
-            fault = next(
-                filter(None, (check(jacobian, plain, names, eps) for check in checks)), None
-            )
+            with Stage("checking", 1):
+                faults = (check(jacobian, plain, names, eps) for check in checks)
+                fault = next(filter(None, faults), None)
         except _FAULTS as error:
             fault = _fault(error)
         if fault is not None:

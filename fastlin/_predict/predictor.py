@@ -155,7 +155,7 @@ class Predictor:
             counts = J.each(
                 Step(take, lambda *_: (), lambda *_: None, replayable=False), workload, 0
             )
-            steps = with_progress((n for c in counts for n in range(c)), J.count, title, J.progress)
+            steps = with_progress((n for c in counts for n in range(c)), J.count, title)
         for _ in steps:
             pass
 

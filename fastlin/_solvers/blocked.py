@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._operators import Block
+from .._runtime.log import eigh
 from .state import State, precise
 
 #: Steps in one leap, a power of two.
@@ -84,7 +85,7 @@ def full_batch(
     `curvature` (n, n) is symmetric, and the other two are (R, n). The cost is one decomposition and
     a scalar recurrence for each eigenvalue, however many rows and epochs there are.
     """
-    eigenvalues, basis = torch.linalg.eigh(curvature)
+    eigenvalues, basis = eigh(curvature)
     eigenvalues = eigenvalues.clamp_min(0)
     sources = torch.stack((gradient, drift)) @ basis
     moments = torch.einsum("irn,jrn->ijn", sources, sources).cpu().numpy()

@@ -4,7 +4,6 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -18,7 +17,7 @@ from .._forms import Form
 from .._planner import Workload
 from .._runtime.arguments import integer, real
 from .._runtime.errors import FastlinError
-from .._runtime.log import progress_bar
+from .._runtime.log import Stage
 from .checkpoint import Checkpoint
 from .scales import Prior
 from .state import AnyJacobian, State, TaskJacobian
@@ -157,25 +156,19 @@ class Driver(Generic[R]):
         run, state, count = self._run, self._run.state, self._J.count
         self._unread, self.step_seconds = [], []
         self._first = self._previous = state.prior_residual
-        self._then, bar = self._now(), None
-        with ExitStack() as stack:
-            if self._J.progress and run.epochs:
-                total = count and count * run.epochs
-                bar = progress_bar(None, total, run.title, "step", initial=state.steps)
-                stack.enter_context(bar)
+        self._then = self._now()
+        title = run.title if run.epochs else ""
+        with Stage(title, count and count * run.epochs, state.steps) as bar:
             while state.epoch < run.epochs and not state.reached(run.tolerance):
                 for progress in run.steps(run.epochs - state.epoch if run.tolerance is None else 1):
-                    steps = self._record(progress)
-                    if bar is not None:
-                        bar.update(steps)
+                    bar.advance(self._record(progress))
                     if self._checkpoint and state.epoch < run.epochs and self._checkpoint.due():
                         self._save(self._checkpoint)
                 if state.batch:
                     self._read()
                     state.residuals.append(state.squares / state.count)
                     state.epoch, state.batch, state.squares, state.count = state.epoch + 1, 0, 0, 0
-                if bar is not None:
-                    bar.set_postfix(residual=f"{state.residuals[-1]:.3g}", refresh=False)
+                bar.note = f", residual={state.residuals[-1]:.3g}"
         run.sync()
 
     def _record(self, progress: Steps | Epochs) -> int:

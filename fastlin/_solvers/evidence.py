@@ -25,6 +25,7 @@ from .._likelihood import scale_shape
 from .._operators import Block
 from .._planner import Workload
 from .._runtime.errors import bad_gradient
+from .._runtime.log import eigh
 from .._runtime.memory import require
 from .state import TaskJacobian
 
@@ -94,7 +95,7 @@ def _fit(kernel: Tensor, targets: Tensor) -> _Fit:
     # The labels' mean has a flat prior: its direction is made the last eigenvector, and dropped.
     means = kernel.mean(0)
     centred = kernel - means - means[:, None] + means.mean()
-    values, vectors = torch.linalg.eigh(centred.add_(2 * centred.trace() / len(kernel)))
+    values, vectors = eigh(centred.add_(2 * centred.trace() / len(kernel)))
     values, vectors, targets = values[:-1], vectors[:, :-1], targets - targets.mean()
     ridges = _RIDGES * values.clamp_min_(0).mean().clamp_min(1e-100)
     inverses, coordinates = 1 / (values + ridges[:, None]), targets @ vectors

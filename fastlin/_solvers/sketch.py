@@ -16,6 +16,7 @@ from .._jacobian.features import Head
 from .._operators import Block, Outline, Step
 from .._planner import Workload
 from .._runtime.errors import FastlinError, bad_gradient
+from .._runtime.log import counted
 from .._runtime.scratch import at_once
 from .accumulator import Accumulator, least_ridge, spectral_of
 from .checkpoint import Checkpoint
@@ -194,7 +195,7 @@ class SketchPass:
         target = None if block.target is None else block.target.view(examples, outputs)
         dealt = torch.arange(outputs, device=signs.device) % count
         step = max(1, self._buckets_at_once // (examples * max(self.matrix.buckets, outputs)))
-        for some in torch.arange(count, device=signs.device).split(step):
+        for some in counted(torch.arange(count, device=signs.device).split(step)):
             cotangents = signs * (some[:, None, None] == dealt)
             rows = jacobian.sketch(self.matrix, cotangents, groups).flatten(0, 1)
             targets = rhs = None

@@ -68,7 +68,7 @@ def _spectral(
     )
     new.accumulator.sums.require(len(earlier.spectrum.basis) + 1)
     done = J.each(new.step, sketch.sweeping(workload, subspace.head, budget), 0)
-    for _ in with_progress(done, J.count, "sketching", J.progress and J.shard.ranks.size == 1):
+    for _ in with_progress(done, J.count, "sketching"):
         pass
     new.reduce()
     if new.unlike:

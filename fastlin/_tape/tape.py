@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._runtime.log import counted
 from .rules import Rule
 from .rules.base import Unary, cast
 from .weight import Scratch, State, Weight
@@ -111,7 +112,7 @@ class Tape:
         """Push the tangents in `state` forward. Yields each value that no step reads."""
         tangents: dict[int, Tensor | None] = {}
         last_reader = self._last_reader
-        for at, op in enumerate(self.ops):
+        for at, op in enumerate(counted(self.ops, quick=True)):
             operands: list[Tensor | None] = []
             share = None
             for slot, source in enumerate(op.inputs):
@@ -153,7 +154,7 @@ class Tape:
         """
         pending: dict[int, Tensor] = {}
         earliest = min(seeds, default=0)
-        for op in reversed(self.ops):
+        for op in counted(self.ops[::-1], quick=True):
             _, rule, inputs, outputs = op
             if not pending and outputs.stop <= earliest:
                 return

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset
 from .._data import Batch, Batches, check_ahead, prefetched
 from .._model import ModelAdapter, eval_context, locked
 from .._runtime.errors import FastlinError
-from .._runtime.log import with_progress
+from .._runtime.log import progress_bar
 
 
 class Evaluated(NamedTuple):
@@ -111,7 +111,8 @@ def draw(
             chosen = torch.from_numpy(np.sort(rng.choice(total, wanted, replace=False)))
             return _of_examples(adapter, data, batches, chosen), total
         first = Evaluated(batch, output, torch.arange(len(output), device="cpu"))
-        reading = with_progress(batches, batches.count, "reading", progress)
+        once = iter(batches)  # tqdm asks for an iterator twice, which would begin a second pass
+        reading = progress_bar(once, batches.count, "reading", "batch") if progress else once
         return _of_batches(adapter, reading, first, wanted, rng)
 
 
