@@ -93,7 +93,7 @@ class Batches:
             self._source = list(map(read, data)) if isinstance(data, list | tuple) else data
         elif is_numbers(data):
             self._hold(as_batch((data,), 0))
-        elif _is_whole(data):
+        elif type(data) is torch.Tensor or _is_whole(data):
             self._hold(self._conventions.with_decoder_inputs(as_batch(data, 0)))
         elif isinstance(data, Dataset) or is_list_of_graphs(data) or is_of_examples(data):
             self._source = self._loader_of(data)
@@ -148,14 +148,17 @@ class Batches:
                 f"There are {examples} inputs, but the labels have shape "
                 f"{tuple(whole.labels.shape)}. Give one label for each input."
             )
-        for value in (*whole.inputs.args, *whole.inputs.kwargs.values()):
-            listed = isinstance(value, list | tuple) and len(value) == examples > self.size
-            if listed and not is_array(value[0]):
+        for value in (*inputs.args, *inputs.kwargs.values()) if examples > self.size else ():
+            if (
+                isinstance(value, list | tuple)
+                and len(value) == examples
+                and not is_array(value[0])
+            ):
                 raise FastlinError(
                     "One input is a Python list with an entry for each example, which cannot be "
                     "split into batches. Make it a tensor, or pass a list of batches."
                 )
-        self.whole, self._examples = whole._replace(inputs=inputs.map(in_row_order)), examples
+        self.whole, self._examples = Batch(inputs.map(in_row_order), *whole[1:]), examples
 
     @staticmethod
     def _length(source: Any) -> int | None:

@@ -37,7 +37,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         return
     stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
     for reference in _watches.copy():
-        if (watch := reference()) is not None and not stepped.isdisjoint(watch.tensors):
+        if (watch := reference()) and (marks := watch._marks) and not stepped.isdisjoint(marks.ids):
             watch.forget()
 
 
@@ -174,8 +174,6 @@ class Watch:
         """Without `probes` it reads no values at all, for a model that is fastlin's own."""
         self._probes = probes
         self._marks: _Marks | _Versions | None = None
-        #: The `id` of each tensor that is watched.
-        self.tensors: frozenset[int] = frozenset()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy remembers nothing, since it goes with other tensors."""
@@ -189,8 +187,7 @@ class Watch:
     def remember(self, model: nn.Module) -> None:
         _follow_optimizers()
         _watches.add(weakref.ref(self, _watches.discard))
-        marks = _Marks(model) if self._probes else _Versions(model)
-        self.tensors, self._marks = frozenset(marks.ids), marks
+        self._marks = _Marks(model) if self._probes else _Versions(model)
 
     def forget(self) -> None:
         self._marks = None
@@ -206,8 +203,8 @@ class Watch:
         """Whether there is no sign of change. If there is, only a digest can tell for sure."""
         if self._probes and _compiled.stepped:
             _compiled.stepped = False
-            for watch in filter(None, (reference() for reference in _watches.copy())):
-                if watch._probes:
+            for reference in _watches.copy():
+                if (watch := reference()) and watch._probes:
                     watch.forget()
         if (marks := self._marks) is not None and marks.match(model):
             return True

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -137,8 +138,8 @@ class Linearizer:
         self._defers = adapter.device.type != "cpu" and self.ranks.size == 1
 
     def _adopt(self, names: list[str] | None) -> None:
-        self._names, self._columns = names, Columns(self._adapter.model, names or ())
-        columns = self._columns
+        columns = Columns(self._adapter.model, names or ())
+        self._names, self._columns = names, columns
         self._readings: Readings = {}
         weights = map(Weight.whole, columns.starts, columns.shapes)
         self._weights = dict(zip(map(id, columns.parameters), weights, strict=True))
@@ -294,19 +295,7 @@ class Linearizer:
     ) -> Jacobian:
         """The Jacobian at `batch`, with its rows in `buffer`. `check` follows the forward pass."""
         self._heap.check()
-        jacobian = self._fastest(batch, workload, mode, buffer or RowBuffer(), check)
-        jacobian.noise = self._adapter.noise
-        return jacobian
-
-    def _fastest(
-        self,
-        batch: Batch,
-        workload: Workload,
-        mode: Mode,
-        buffer: RowBuffer,
-        check: IndependenceCheck | None,
-    ) -> Jacobian:
-        adapter = self._adapter
+        adapter, buffer = self._adapter, buffer or RowBuffer()
         if self._names is None:
             columns, output = find_last_layer(adapter, batch.inputs, mode)
             self._adopt(columns.names)
@@ -348,7 +337,6 @@ class Linearizer:
         jacobian = self._taped(output, batch, workload, RowBuffer(), count)
         if jacobian is None or not all(term.divisible for _, term in jacobian.terms):
             return "the schedule that suits them cannot be split by example"
-        jacobian.noise = self._adapter.noise
         return jacobian
 
     def _blank(self, output: Tensor, batch: Batch) -> Jacobian:
@@ -364,7 +352,7 @@ class Linearizer:
                 f"The model's output is NaN or infinite on batch {batch.number}. Check that "
                 "batch's inputs, and the model's weights."
             )
-        return Jacobian.of(values, self._columns.n_params, None)
+        return Jacobian(values, self._columns.n_params, None, [], noise=self._adapter.noise)
 
     def _plans_for(self, path: object, output: Tensor) -> PlanCache:
         if path not in self._plans:
@@ -442,9 +430,8 @@ class Linearizer:
         matrix = buffer.take(shape, values.dtype, values.device).zero_()
         term.add_rows_(matrix)
         self.log.add("Schedule", f"{_TITLES['dense']}, because {self._untaped_because}")
-        jacobian = Jacobian.of_matrix(values, matrix)
-        jacobian.info, jacobian.budget = plans.info, workload.budget
-        return jacobian
+        rows = Jacobian.of_matrix(values, matrix).rows
+        return replace(blank, rows=rows, info=plans.info, budget=workload.budget)
 
     def _passes_check(
         self,
@@ -456,7 +443,11 @@ class Linearizer:
         workload: Workload,
     ) -> bool:
         """Whether the schedule `name` agrees with autograd. Each variant of it is compared once."""
-        jacobian.info, jacobian.budget = plans.info, workload.budget
+        jacobian.info, jacobian.budget, jacobian.noise = (
+            plans.info,
+            workload.budget,
+            self._adapter.noise,
+        )
         checks = [sketch_disagreement] if name == "sketched" else []
         if not checks or output[0].numel() > workload.most_sketched:
             checks.append(disagreement)
