@@ -1,14 +1,14 @@
 """A form: a subspace and a distribution over it, seen from the model's own weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 
 import torch
 from torch import Tensor
 
 from .._jacobian import Jacobian
-from .._planner import Workload
+from .._planner import Linearizer, Workload
 from .._runtime.files import Json, Placed, Tensors
 from .._runtime.ranks import Ranks, Shard
 from .distribution import Distribution, Scales
@@ -61,15 +61,14 @@ class Form:
         if not self.exact:
             require_spread(self.shard.samples)
 
-    def planned(self, workload: Workload) -> Workload:
-        """Return `workload`, with the vectors and the purpose of a prediction."""
+    def workload(self, linearizer: Linearizer) -> Workload:
+        """Return the workload of a prediction."""
         distribution = self.distribution
         vectors = self.shard.most_rows + (distribution.centred and distribution.has_targets)
         if self.exact and (most := self.most_projected):
-            return replace(workload, vectors=vectors, purpose="sketch", most_sketched=most)
-        return replace(
-            workload, vectors=vectors, purpose=self.subspace.purpose if self.exact else "products"
-        )
+            return linearizer.workload(vectors, 1, purpose="sketch", most_sketched=most)
+        purpose = self.subspace.purpose if self.exact else "products"
+        return linearizer.workload(vectors, 1, purpose=purpose)
 
     def projects(self, jacobian: Jacobian) -> bool:
         """Whether every output of this batch gets its own row, and so an exact variance."""

@@ -48,10 +48,10 @@ class Solved(NamedTuple):
 
 
 def _per_output(term: Features, values: Tensor, power: int) -> Tensor:
-    """Spread `values` (G, features' rows, 1 or K) over the outputs, (G, M), times slopes^power."""
-    values = values.expand(-1, -1, term.classes)
-    values = values if term.slopes is None else values * term.slopes**power
-    return values.flatten(1) if term.positions == 1 else term.by_output(values)
+    """Spread `values` (..., rows, 1 or K) over the outputs, (..., M), times slopes^power."""
+    if values.shape[-1] != term.classes:
+        values = values.expand(*values.shape[:-1], term.classes)
+    return term.by_output(values if term.slopes is None else values * term.slopes**power)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,7 +238,7 @@ class Spectral(Distribution):
     def shift(self, jacobian: Jacobian) -> Tensor | None:
         if not self.has_targets or (term := self._shared(jacobian)) is None:
             return super().shift(jacobian)
-        return _per_output(term, (term.features @ self._class_means)[None], 1)[0]
+        return _per_output(term, term.features.mm(self._class_means), 1)
 
     def deviations(self, jacobian: Jacobian) -> Iterator[Tensor]:
         """Samples that are too large to keep are drawn from the prior, and the rows are shrunk."""
@@ -261,7 +261,7 @@ class Spectral(Distribution):
 
     def variance(self, jacobian: Jacobian) -> Tensor:
         if (term := self._shared(jacobian)) is not None:
-            return _per_output(term, self.shared_variance(term.features).view(1, -1, 1), 2)[0]
+            return _per_output(term, self.shared_variance(term.features).unsqueeze(1), 2)
         if self.spectrum.head is not None:
             return super().variance(jacobian)
         return stacked(map(self.shared_variance, dense_rows(jacobian)), jacobian.n_rows)

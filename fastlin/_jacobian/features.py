@@ -117,7 +117,9 @@ class Features(Term):
 
     def by_output(self, values: Tensor) -> Tensor:
         """The inverse of `by_feature`."""
-        return values.unflatten(1, (-1, self.positions)).mT.flatten(1)
+        if self.positions == 1:
+            return values.flatten(-2)
+        return values.unflatten(-2, (-1, self.positions)).mT.flatten(-3)
 
     def jvp(self, state: State) -> Tensor:
         weight, *bias = (view[:, self.head.at] for view in self.head.views(state))

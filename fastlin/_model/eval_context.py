@@ -22,7 +22,12 @@ _TRAINING, _HOOKS, _PRE_HOOKS = map(
 _LARGE_BUFFER = 1 << 16
 
 
-def _detach(device: torch.device, undo: ExitStack) -> None:
+def detached(device: torch.device) -> ExitStack:
+    """Shield fastlin's own arithmetic from the caller's gradient, inference and autocast modes.
+
+    It takes effect at once, so call it only in a `with` statement.
+    """
+    undo = ExitStack()
     if torch.is_inference_mode_enabled():
         undo.enter_context(torch.inference_mode(False))
     if torch.is_grad_enabled():
@@ -32,14 +37,7 @@ def _detach(device: torch.device, undo: ExitStack) -> None:
         undo.enter_context(torch.autograd.set_multithreading_enabled(False))
     if (kind == "cpu" or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind):
         undo.enter_context(torch.autocast(kind, enabled=False))
-
-
-@contextmanager
-def detached(device: torch.device) -> Iterator[None]:
-    """Shield fastlin's own arithmetic from the caller's gradient, inference and autocast modes."""
-    with ExitStack() as undo:
-        _detach(device, undo)
-        yield
+    return undo
 
 
 @contextmanager
@@ -52,8 +50,7 @@ def eval_context(
     """
     modules = locked_modules(model) or modules_of(model)
     parameters, kinds = parameters_of(modules), kinds_of(modules)
-    with ExitStack() as undo:
-        _detach(device, undo)
+    with detached(device) as undo:
         if switches := kinds.own_modes or any(map(_TRAINING, modules)):
             _keep_modes(modules, undo)
         if kinds.tables or any(map(attrgetter("_buffers"), modules)):

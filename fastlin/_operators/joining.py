@@ -65,12 +65,9 @@ class Joiner:
         #: The pass before this one, if it was followed.
         self._before: IndependenceCheck | None = None
 
-    def _kind(self, batch: Batch) -> Hashable:
-        return None if self._data.count == 1 else _kind(batch)
-
     def single(self, batch: Batch, workload: Workload, buffer: RowBuffer | None) -> Jacobian:
         """The Jacobian of one batch, from a pass of its own."""
-        kind, limit = self._kind(batch), min(_MOST_BYTES, workload.budget // 8)
+        kind, limit = _kind(batch), min(_MOST_BYTES, workload.budget // 8)
         self._latest, self._streak = kind, self._streak + 1 if kind == self._latest else 1
         due = self._streak >= _PATIENCE - 1 and kind not in self._joinable
         due &= workload.purpose != "sketch"  # whose schedule cannot be split
@@ -107,7 +104,7 @@ class Joiner:
         held: list[Batch] = []
         held_kind: Hashable = None
         for batch in batches:
-            kind = self._kind(batch)
+            kind = _kind(batch)
             if held and kind != held_kind:
                 yield held
                 held = []

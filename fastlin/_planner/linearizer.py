@@ -187,9 +187,9 @@ class Linearizer:
         """Whether every pass so far has been read into a tape."""
         return self._untaped_because is None
 
-    def workload(self, vectors: int, products: int) -> Workload:
+    def workload(self, vectors: int, products: int, **fields: Any) -> Workload:
         """A workload with the whole memory budget, as it was when the model was first seen."""
-        return Workload(vectors, products, self._budget, self._machine)
+        return Workload(vectors, products, self._budget, self._machine, **fields)
 
     def explain(self) -> str:
         return self.log.text(kernels.missing(self._adapter.device))

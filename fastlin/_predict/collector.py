@@ -89,8 +89,8 @@ class Collector:
             require_free(needed, output.device, "This prediction", "Predict fewer inputs at a time")
         self._parts.append(part)
         if isinstance(part, RowMoments):
-            self._row_bytes += part.rows.nbytes * copies
-            if not self._holds_rows or part.rows.nbytes * copies > room:
+            self._row_bytes += (nbytes := part.rows.nbytes * copies)
+            if not self._holds_rows or nbytes > room:
                 self._reduce(brief=many)
 
     def _room(self, ahead: float, many: bool) -> float:
@@ -175,7 +175,9 @@ def _with_mask(part: Moments, real: Tensor | None) -> Moments:
 def _check(sizes: list[Tensor]) -> None:
     """Raise unless every batch's `Moments.sizes` are finite, and warn if some are zero."""
     every = torch.cat(sizes) if sizes[1:] else sizes[0]
-    least, most = every.tolist() * 2 if len(every) == 1 else torch.stack(every.aminmax()).tolist()
+    least, most = (
+        every.tolist() * 2 if every.numel() == 1 else torch.stack(every.aminmax()).tolist()
+    )
     if not math.isfinite(most):
         number = [bool(one.isfinite().all()) for one in sizes].index(False)
         raise FastlinError(

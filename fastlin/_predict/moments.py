@@ -1,7 +1,6 @@
 """The posterior of one batch's outputs: as values, or as rows that give them when they are read."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
@@ -162,8 +161,10 @@ def _has_blocks(distribution: Distribution, output: Tensor) -> bool:
 
 
 def _when_read(compute: Callable[["RowMoments"], Any]) -> Any:
+    """A property that is computed as inside `predict`, whatever modes the reader has set."""
+
     def read(self: "RowMoments") -> Any:
-        with self.computing():
+        with detached(self.output.device), scratch_within(self._budget):
             return compute(self)
 
     return property(read)
@@ -175,16 +176,12 @@ class RowMoments(Moments):
     def __init__(self, rows: Jacobian, distribution: Distribution, budget: float) -> None:
         self.rows, self._distribution, self._budget = rows, distribution, budget
         self.output, self.samples = rows.output, distribution.shard.samples
-        self.independent = bool((term := rows.features) and len(term.features) == len(rows.output))
+        self.independent = bool(
+            (term := rows.features) and term.features.shape[0] == rows.output.shape[0]
+        )
 
     def __repr__(self) -> str:
         return f"RowMoments({tuple(self.output.shape)})"
-
-    @contextmanager
-    def computing(self) -> Iterator[None]:
-        """Work as inside `predict`, whatever modes the reader has set."""
-        with detached(self.output.device), scratch_within(self._budget):
-            yield
 
     @_when_read
     def shift(self) -> Tensor | None:
@@ -217,11 +214,11 @@ class RowMoments(Moments):
         return self._distribution.blocks(self.rows, self.output[0].numel())
 
     def sizes(self) -> Tensor:
-        norms = self._distribution.row_norms(self.rows)
-        return norms if len(norms) == len(self.output) else norms.view(len(self.output), -1).amax(1)
+        norms, examples = self._distribution.row_norms(self.rows), self.output.shape[0]
+        return norms if norms.numel() == examples else norms.view(examples, -1).amax(1)
 
     def over_logits(self, link: Link, names: Sequence[str]) -> dict[str, Tensor]:
-        with self.computing():
+        with detached(self.output.device), scratch_within(self._budget):
             if (pieces := by_positions(self.rows, self.samples, link)) is None:
                 return super().over_logits(link, names)
             parts = (RowMoments(rows, self._distribution, self._budget) for rows in pieces)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._data import Batch, Batches
+from .._data import Batch, Batches, prefetched
 from .._forms import Form
 from .._jacobian import Jacobian
 from .._likelihood import Likelihood, TaskLikelihood
@@ -122,8 +122,7 @@ class Predictor:
 
     def _planned(self, batches: Batches, *, resize: bool = True, enlarge: bool = True) -> Workload:
         """Settle the size of the batches, and return the workload of one."""
-        linearizer = self.bound.linearizer
-        workload = self.form.planned(linearizer.workload(1, 1))
+        workload = self.form.workload(self.bound.linearizer)
         if self.form.shard.by_columns:  # half of the budget is for the rows that arrive
             workload = replace(workload, purpose="rows", budget=workload.budget // 2)
         if resize and batches.count != 1 and batches.resizable:
@@ -138,8 +137,11 @@ class Predictor:
         use: Callable[[Batch, Jacobian], None],
     ) -> None:
         """Give `use` each of this rank's batches, with its Jacobian."""
-        linearizer = self.bound.linearizer
-        progress = self.bound.progress
+        linearizer, progress = self.bound.linearizer, self.bound.progress
+        if batches.count == 1 and self.bound.ranks.size == 1:  # nothing to join, share or count
+            for batch in prefetched(batches, linearizer.adapter.device):
+                use(batch, linearizer.jacobian(batch, workload))
+            return
         J = DatasetJacobian(
             linearizer, batches, _UNWEIGHTED, shard=self.form.shard, progress=progress
         )
