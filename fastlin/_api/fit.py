@@ -140,10 +140,11 @@ def fit(
         batches.share(ranks)
         ranks.run_each(lambda: check_ahead(batches, targets=likelihood.has_targets))
 
-        def bound(chosen: Params) -> Linearizer:
-            return Linearizer(model, chosen, dtype, memory, ranks, readout)
+        def bound(chosen: Params | None, head_only: bool | None = None) -> Linearizer:
+            chosen = "last_layer" if chosen is None else chosen
+            return Linearizer(model, chosen, dtype, memory, ranks, readout, head_only)
 
-        linearizer = bound("last_layer" if params is None else params)
+        linearizer = bound(params)
         if linearizer.adapter.uses_batch_statistics:
             batches.warn_of_default_size()
 
@@ -162,10 +163,10 @@ def fit(
             ranks.assert_same({"data": batches.identity()})
         likelihood = likelihood.for_labels(batches)
         if begun := saving and as_begun(saving, solver, likelihood):
-            (solver, likelihood), linearizer.unties = begun, False
+            (solver, likelihood), linearizer = begun, bound(params, head_only=False)
         elif not isinstance(solver, SGD | Projection):  # whose steps depend on the batches
             # A checkpoint must meet the same batches, however much memory is free then.
-            batches.limit_logits(device, 0 if saving else linearizer.workload(1, 1).budget)
+            batches.limit_logits(device, 0 if saving else linearizer.budget)
         estimates = likelihood.has_targets and not (isinstance(solver, SGD) or begun)
 
         def solve(linearizer: Linearizer, likelihood: TaskLikelihood) -> Fitted:

@@ -218,7 +218,7 @@ class Batches:
 
     def limit_logits(self, device: torch.device, budget: int) -> None:
         """Make `resizable` batches small enough for a language model's output on `device`."""
-        if self.resizable and self._conventions.vocabulary:
+        if self._conventions.vocabulary and self.resizable:
             size = self._conventions.batch_size(self.head(1)[0].inputs, self.size, device, budget)
             if size < self.size:
                 self.resize(size)

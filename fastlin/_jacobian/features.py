@@ -222,8 +222,8 @@ def as_features(tape: Tape, output: Tensor) -> Features | None:
             return _probed(tape, output, head)
         tape.notes["plain head"] = head
     inputs = rule.left if tape.dtype == output.dtype else rule.left.to(output.dtype)
-    rows = inputs.clone() if head.bias is None else torch.constant_pad_nd(inputs, (0, 1), 1)
-    return Features(head, rows.contiguous(), None, 1)
+    ones = [] if head.bias is None else [inputs.new_ones(inputs.shape[0], 1)]
+    return Features(head, torch.cat([inputs, *ones], 1), None, 1)
 
 
 def _probed(tape: Tape, output: Tensor, head: Head) -> Features | None:

@@ -31,12 +31,14 @@ def _by_onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 @functools.cache
 def _onednn_wins() -> bool:
     """Whether it is clearly faster on a transformer's weight, in both of its layouts."""
-    a, b = (torch.ones(rows, 768, dtype=torch.float32, device="cpu") for rows in (256, 768))
-    for weight in b, b.T:  # the minima leave out the first round, in which the libraries set up
-        calls = [functools.partial(product, a, weight) for product in (torch.matmul, _by_onednn)]
-        seconds = [timeit(call, number=1) for call in calls * 8]
-        if min(seconds[::2]) <= _MARGIN * min(seconds[1::2]):
-            return False
+    uncast = torch.autocast("cpu", enabled=False)
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), uncast:  # no modes
+        a, b = (torch.ones(rows, 768, dtype=torch.float32, device="cpu") for rows in (256, 768))
+        for weight in b, b.T:  # the minima leave out the first round, in which the libraries set up
+            calls = [functools.partial(mm, a, weight) for mm in (torch.matmul, _by_onednn)]
+            seconds = [timeit(call, number=1) for call in calls * 8]
+            if min(seconds[::2]) <= _MARGIN * min(seconds[1::2]):
+                return False
     return True
 
 
@@ -44,9 +46,8 @@ def measured_library() -> str:
     """The faster library for large float32 products, "oneDNN" or "default". It is timed once."""
     if not (_HAS_ONEDNN and torch.backends.mkldnn.enabled):
         return "default"
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # the caller's modes
-        with _measuring, torch.autocast("cpu", enabled=False):
-            return "oneDNN" if _onednn_wins() else "default"
+    with _measuring:
+        return "oneDNN" if _onednn_wins() else "default"
 
 
 def using_library(name: str) -> Assigned:
@@ -68,7 +69,7 @@ def takes_onednn(like: Tensor, rows: int, inner: int, columns: int) -> bool:
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """`a` (..., K) times `b` (K, B), plus `bias` (B,), in one product. Autograd does not see it."""
-    if takes_onednn(a, a.numel() // max(1, len(b)), *b.shape):
+    if takes_onednn(a, a.numel() // max(1, b.shape[0]), *b.shape):
         return _by_onednn(a, b, bias)
     return a @ b if bias is None else (a @ b).add_(bias)
 

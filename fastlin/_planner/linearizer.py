@@ -91,8 +91,13 @@ class Linearizer:
         memory: float | str | None = None,
         ranks: Ranks | None = None,
         readout: Readout | None = None,
+        head_only: bool | None = None,
     ) -> None:
-        """`params`, `dtype` and `memory` are as for `fit`."""
+        """`params`, `dtype` and `memory` are as for `fit`.
+
+        With `head_only`, an embedding that is tied to the last layer is treated as a constant. Left
+        out, that happens if fastlin finds the last layer itself.
+        """
         self.model, self.ranks, self.log = model, ranks or Ranks(), Log()
         self._dtype, self._memory, self._readout = dtype, memory, readout
         self._heap = Heap(False)
@@ -107,10 +112,7 @@ class Linearizer:
             self._bound_to = self._identity()
         #: Whether the parameters were asked for as the last layer, which the first batch finds.
         self.last_layer = self._names is None
-        #: Whether to treat an embedding that is tied to the last layer as a constant.
-        self.unties = True
-        #: Whether an embedding is being treated so.
-        self.head_only = False
+        self.head_only, self._may_untie = bool(head_only), head_only is None
 
     def __getstate__(self) -> dict[str, Any]:
         """Plans know parameters by their identity, which a copy does not share."""
@@ -124,7 +126,8 @@ class Linearizer:
     def _bind(self) -> None:
         """Start afresh with the model as it is now. Ranks all plan as the first one does."""
         self._adapter = adapter = ModelAdapter(self.model, self._dtype, self._readout)
-        self._budget = self.ranks.budget(self._memory, adapter.device)
+        #: The bytes that a job may allocate.
+        self.budget = self.ranks.budget(self._memory, adapter.device)
         self._machine, self._library = Machine.of(adapter.device, adapter.dtype), None
         if self.ranks.size > 1:
             measures = adapter.device.type == "cpu" and self.ranks.rank == 0  # the others wait
@@ -189,7 +192,7 @@ class Linearizer:
 
     def workload(self, vectors: int, products: int, **fields: Any) -> Workload:
         """A workload with the whole memory budget, as it was when the model was first seen."""
-        return Workload(vectors, products, self._budget, self._machine, **fields)
+        return Workload(vectors, products, self.budget, self._machine, **fields)
 
     def explain(self) -> str:
         return self.log.text(kernels.missing(self._adapter.device))
@@ -204,8 +207,8 @@ class Linearizer:
                 eval_context(adapter.model, adapter.device, chosen if self._names else None),
                 kernels.logged(self.log.kernels),
                 kernels.using_library(self._library) if self._library else nullcontext(),
-                scratch_within(self._budget),
-                Heap(adapter.device.type == "cpu", heap_bound(self._memory, self._budget)) as heap,
+                scratch_within(self.budget),
+                Heap(adapter.device.type == "cpu", heap_bound(self._memory, self.budget)) as heap,
             ):
                 adapter.constant_lookups = chosen if self.head_only else []
                 try:
@@ -228,7 +231,7 @@ class Linearizer:
 
     def keep_graph_whole(self, batches: Batches) -> None:
         """In a session, make one batch of tensors whose examples are the nodes of one graph."""
-        if batches.whole and batches.resizable and (batches.count or 0) > 1:
+        if batches.whole and (batches.count or 0) > 1 and batches.resizable:
             if self._adapter.needs_whole(batches.whole.inputs, batches.size):
                 batches.keep_whole()
 
@@ -300,7 +303,7 @@ class Linearizer:
             columns, output = find_last_layer(adapter, batch.inputs, mode)
             self._adopt(columns.names)
             adapter.differentiate(columns.parameters)
-            self.head_only = self.unties and is_tied(output, columns)
+            self.head_only = self._may_untie and is_tied(output, columns)
             try:
                 if self.head_only:
                     adapter.constant_lookups = columns.parameters

@@ -74,8 +74,8 @@ class BoundModel:
                 "part of it."
             )
         dtype = getattr(torch, binding.dtype)
-        linearizer = Linearizer(model, columns, dtype, self.memory, ranks, self.readout)
-        linearizer.head_only = binding.head_only
+        settings = dtype, self.memory, ranks, self.readout, binding.head_only
+        linearizer = Linearizer(model, columns, *settings)
         linearizer.trust(binding.fingerprint)
         self._linearizer = linearizer
         return linearizer
@@ -86,7 +86,7 @@ class BoundModel:
             check_columns(data, self.binding.columns)
         batches = Batches(data, batch_size, self.binding.batch_size, conventions=self.conventions)
         linearizer = self.linearizer
-        batches.limit_logits(linearizer.adapter.device, linearizer.workload(1, 1).budget)
+        batches.limit_logits(linearizer.adapter.device, linearizer.budget)
         batches.spare_global_generator()
         batches.share(ranks := self.ranks)
         if targets is not None:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._data import Batch, Batches, prefetched
+from .._data import Batch, Batches
 from .._forms import Form
 from .._jacobian import Jacobian
 from .._likelihood import Likelihood, TaskLikelihood
@@ -138,10 +138,6 @@ class Predictor:
     ) -> None:
         """Give `use` each of this rank's batches, with its Jacobian."""
         linearizer, progress = self.bound.linearizer, self.bound.progress
-        if batches.count == 1 and self.bound.ranks.size == 1:  # nothing to join, share or count
-            for batch in prefetched(batches, linearizer.adapter.device):
-                use(batch, linearizer.jacobian(batch, workload))
-            return
         J = DatasetJacobian(
             linearizer, batches, _UNWEIGHTED, shard=self.form.shard, progress=progress
         )

@@ -91,7 +91,7 @@ def calibrate(
     one_of("metric", metric, get_args(Metric))
     linearizer = predictor.bind()
     batches = predictor.bound.batches(data, batch_size, targets=True)
-    form, budget = predictor.form, linearizer.workload(1, 1).budget
+    form, budget = predictor.form, linearizer.budget
     fitted, scales = form.distribution.fitted_scales, predictor.likelihood.scales.as_fitted()
     likelihood = replace(predictor.likelihood.for_labels(batches), scales=scales, split="val_mask")
     # Starting from the fit's own scales makes the result independent of earlier calibration.

@@ -58,7 +58,7 @@ def with_estimates(
     model, dtype, budget = (
         linearizer.adapter.model,
         linearizer.adapter.dtype,
-        linearizer.workload(1, 1).budget,
+        linearizer.budget,
     )
     wide = Linearizer(
         model, Columns(model, trained + chosen), dtype, budget, None, Readout(readout.output)
@@ -103,7 +103,7 @@ def _batch_size(linearizer: Linearizer, size: int, inputs: Inputs) -> int | None
         size > 1 or linearizer.adapter.uses_batch_statistics
     ):
         return None
-    return linearizer.size_for_graph(inputs, size, linearizer.workload(1, 1).budget)
+    return linearizer.size_for_graph(inputs, size, linearizer.budget)
 
 
 def _adopt(
