@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import _kernels as kernels
 from .._kernels import Segments
+from .._runtime.errors import FastlinError
 from .._runtime.files import Json, Tensors
 from .._tape import Weight
 from .factored import Factors, Linear, Lookup
@@ -22,6 +23,15 @@ from .rows import Rows
 from .weighted import Weighted, unweighted
 
 _NONE = Segments([])
+
+
+class TooLarge(FastlinError):
+    """Rows are more, or wider, than their first batch suggested, and a sketch must take over."""
+
+
+def require(size: float, most: float) -> None:
+    if size > most:
+        raise TooLarge("The new rows do not fit in `memory`. Fit again on all the data.")
 
 
 def terms_of(jacobian: Jacobian) -> list[Factors]:
@@ -94,12 +104,13 @@ def _kinds(jacobian: Jacobian) -> set[tuple[type, object]]:
     return {(type(term), term.weights[0]) for term in terms_of(jacobian)}
 
 
-def joined(parts: Sequence[Jacobian]) -> Jacobian:
-    """Flat Jacobians, one under another. A weight that they hold differently is written out."""
+def joined(parts: Sequence[Jacobian], widest: float = math.inf) -> Jacobian:
+    """Stack flat Jacobians. Weights that they hold differently become rows, up to `widest` wide."""
     shared = set.intersection(*map(_kinds, parts))
     odd = [t.weights[0] for p in parts for t in terms_of(p) if (type(t), *t.weights) not in shared]
     ranges = [pair for part in parts for pair in part.fused.ranges]
     written = Segments(ranges + [(weight.columns.start, weight.columns.stop) for weight in odd])
+    require(written.width, widest)
     parts = [part if part.fused == written else flat(part, None, written) for part in parts]
     terms = []
     for each in zip(*map(terms_of, parts), strict=True):

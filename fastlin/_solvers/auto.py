@@ -44,9 +44,9 @@ class Auto(Solver):
         elif checkpoint is None and prior.noise_std != 0 and _suits_kernel(J, workload):
             try:
                 return exact.Solved("Exact", J, kernel.fitted(J, prior, workload))
-            except kernel.Outgrown:
+            except pairing.TooLarge:
                 J.forget()
-                J.log.add("Choice", "Sketch after all, as later batches have too many rows")
+                J.log.add("Choice", "Sketch after all, as later batches have more or wider rows")
         elif _suits_exact(J, workload):
             try:
                 return _Exact()._start(J, prior, workload, checkpoint)

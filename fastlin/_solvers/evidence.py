@@ -14,6 +14,7 @@ the sample and its quarters. Up to eight outputs have a kernel each.
 """
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -171,9 +172,10 @@ class _Rows:
         shape: tuple[int, ...],
         budget: int,
         seed: int,
-        paired: bool,
+        workload: Workload,
     ) -> None:
         self.shape, outputs = shape, math.prod(shape)
+        self._widest, paired = workload.most_paired, workload.purpose == "kernel"
         self._generator = torch.Generator().manual_seed(0)
         self.measured = torch.randperm(outputs, generator=self._generator, device="cpu")[:_MEASURED]
         self._theta = J.trained_weights()
@@ -218,7 +220,8 @@ class _Rows:
     def kernel(self, at: int) -> Tensor:
         """The dot products of one measured output's rows, in float64 on the CPU."""
         if self._matrix is None:
-            return pairing.cross(rows := pairing.joined(self._rows[at]), rows).cpu()
+            rows = pairing.joined(self._rows[at], self._widest)
+            return pairing.cross(rows, rows).cpu()
         kernel = torch.zeros(self.taken[at], self.taken[at], dtype=torch.float64, device="cpu")
         for piece in map(Tensor.double, torch.cat(self._rows[at]).split(1024, 1)):
             kernel.addmm_(piece, piece.T)
@@ -235,6 +238,7 @@ class _Rows:
         taken = taken[order[:count]].sort().values
         entries = taken // sweeps * own.shape[1] + places.flatten()[taken]
         if matrix is None:
+            pairing.require(pairing.work(jacobian), self._widest)
             return entries, pairing.flat(jacobian, entries.to(output.device))
         if jacobian.sketcher is None:
             chunks = jacobian.dense_chunks(entries.to(output.device))
@@ -254,10 +258,17 @@ def estimate(
     labels = torch.atleast_1d(J.batches.head(1)[0].required_labels("Regression"))
     if labels[0].numel() <= _MOST_PAIRED and J.device.type != "mps":
         widest = min(_WIDTH, budget // (16 * min(labels[0].numel(), _MEASURED) * _MOST_LABELS))
-        trial = replace(workload, purpose="kernel", most_paired=widest)
-        if pairing.work(J.first(trial).jacobian) <= widest:
-            workload = replace(workload, purpose="kernel")
+        with suppress(pairing.TooLarge):
+            paired = replace(workload, purpose="kernel", most_paired=widest)
+            return _estimate(J, paired, budget, growth, seed)
+    return _estimate(J, workload, budget, growth, seed)
+
+
+def _estimate(
+    J: TaskJacobian, workload: Workload, budget: int, growth: float, seed: int
+) -> OutputEstimates | None:
     first = J.first(workload).jacobian
+    pairing.require(pairing.work(first), workload.most_paired)
     axis = J.likelihood.axis_of(first.output.shape, None, first.info)
     axis = axis if first.output.ndim > 2 else None
     shape = scale_shape(tuple(first.output.shape), axis)
@@ -266,10 +277,7 @@ def estimate(
         and len({b.required_labels("Regression").shape[1:] for b in J.batches.at_hand()}) > 1
     ):
         shape = ()
-    found, head = (
-        _Rows(J, first, shape, budget, seed, workload.purpose == "kernel"),
-        first.features is not None,
-    )
+    found, head = _Rows(J, first, shape, budget, seed, workload), first.features is not None
     del first
     for block in J.blocks(workload, title="estimating the noise"):
         found.add(block)

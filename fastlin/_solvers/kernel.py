@@ -13,16 +13,12 @@ from .._forms.cholesky import Cholesky
 from .._forms.spectral import RightHandSides
 from .._jacobian import Jacobian, pairing
 from .._planner import Workload
-from .._runtime.errors import FastlinError, bad_gradient
+from .._runtime.errors import bad_gradient
 from .._runtime.scratch import at_once
 from . import health, scales
 from .accumulator import Solution
 from .scales import Prior
 from .state import TaskJacobian
-
-
-class Outgrown(FastlinError):
-    """The data have more rows than their first batch suggested, and too many for `memory`."""
 
 
 def nbytes(height: int, first: Jacobian) -> float:
@@ -42,14 +38,13 @@ def _gathered(J: TaskJacobian, workload: Workload, parts: list[Jacobian]) -> Jac
         target = torch.zeros_like(jacobian.output) if target is None else target
         chosen = None if observed is None else observed.flatten().nonzero()[:, 0]
         height += jacobian.n_rows if chosen is None else len(chosen)
-        if nbytes(height, jacobian) > workload.budget:
-            raise Outgrown(f"{height:,} rows do not fit in `memory`. Fit again on all the data.")
+        pairing.require(nbytes(height, jacobian), workload.budget)
         if chosen is None or len(chosen):
             parts.append(
                 pairing.flat(replace(jacobian, output=target.view_as(jacobian.output)), chosen)
             )
         del block, jacobian
-    rows = pairing.joined(parts)
+    rows = pairing.joined(parts, workload.budget / (24 * height))
     if not 0 < float(pairing.squares(rows).sum() + 0 * rows.output.sum()) < math.inf:
         raise bad_gradient(what, or_zero=True)
     return rows

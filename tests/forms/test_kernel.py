@@ -1,6 +1,7 @@
 """The posterior from the factored kernel, against the dense one in float64."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import fastlin
 from bench.workloads import small_regression
 from fastlin import Exact, FastlinError, Sketch
 from fastlin._forms import Hashed, Kernel, Spectral, cholesky
-from fastlin._solvers import auto, sketch
+from fastlin._solvers import auto, evidence, sketch
 from tests.helpers.support import assert_close, dense_jacobian, forced
 from tests.helpers.zoo import Net, floats, shaken
 
@@ -325,8 +326,25 @@ def test_later_batches_with_too_many_rows_for_the_memory():
     posterior = fastlin.fit(model, x, "multilabel", **settings)
     assert isinstance(posterior._predictor.form.distribution, Spectral)
     assert "Sketch after all" in posterior.explain()
+    posterior = fit(model, x[:1], "multilabel", memory="7MB")
     with pytest.raises(FastlinError, match="do not fit in `memory`"):
-        fit(model, x[:1], "multilabel", memory="7MB").update(x)
+        posterior.update(x)
+
+
+def test_the_scales_are_sketched_if_later_batches_are_too_wide_to_pair(monkeypatch):
+    body = job(1)[0]
+    model = Net(lambda m, x: m.body(x).mean(1), body=body)
+    inputs = floats(1, 3)(60), floats(9, 3)(2)
+    data = [(x, model(x).detach() + 0.3 * floats(1)(len(x))) for x in inputs]
+    paired = fastlin.fit(model, data, "regression")
+    monkeypatch.setattr(evidence, "_WIDTH", 700)
+    with mock.patch.object(
+        evidence._Rows, "add", autospec=True, side_effect=evidence._Rows.add
+    ) as add:
+        sketched = fastlin.fit(model, data, "regression")
+    assert len({call.args[0] for call in add.call_args_list}) == 2
+    assert sketched.noise_std == pytest.approx(paired.noise_std, rel=0.1)
+    assert sketched.prior_std == pytest.approx(paired.prior_std, rel=0.2)
 
 
 def test_calibration_without_a_decomposition(monkeypatch):
