@@ -58,12 +58,12 @@ class Cholesky(NamedTuple):
         """Return `rows` (M, n) times (L L')^-1."""
         return self.unwind_(self.whiten_(rows.T.clone(memory_format=torch.contiguous_format))).T
 
-    def extended(self, rows: Jacobian, progress: bool = False) -> "Cholesky":
+    def extended(self, rows: Jacobian) -> "Cholesky":
         """Return the factor for all the flat `rows`, of which it has the first ones already."""
         grown, ridges = self, self.ridges(pairing.squares(rows))
         step = max(_PANEL, at_once(piece_on(ridges.device, _PANEL), 3 * ridges.nbytes))
         starts = range(sum(map(len, self.panels)), len(ridges), step)
-        for start in with_progress(starts, len(starts), "factorising", progress):
+        for start in with_progress(starts, len(starts), "factorising"):
             stop = min(start + step, len(ridges))
             columns = pairing.cross(pairing.part(rows, 0, stop), pairing.part(rows, start, stop))
             above, corner = grown.whiten_(columns)[:start], columns[start:]

@@ -67,9 +67,7 @@ def fitted(J: TaskJacobian, prior: Prior, workload: Workload) -> Solution:
 
     @functools.lru_cache(1)
     def at(ridge: float) -> Kernel:
-        return Kernel(
-            **given, rows=rows, cholesky=Cholesky(ridge).extended(rows, J.progress), dtype=J.dtype
-        )
+        return Kernel(**given, rows=rows, cholesky=Cholesky(ridge).extended(rows), dtype=J.dtype)
 
     @functools.cache
     def noise_variance(ridge: float | None, left_out: float) -> float:
@@ -87,7 +85,7 @@ def fitted(J: TaskJacobian, prior: Prior, workload: Workload) -> Solution:
 def extended(earlier: Kernel, J: TaskJacobian, workload: Workload) -> Solution:
     """Add the data of `J`, by adding rows to the factor."""
     rows = _gathered(J, workload, [earlier.rows])
-    cholesky = earlier.cholesky.extended(rows, J.progress)
+    cholesky = earlier.cholesky.extended(rows)
     return _solution(replace(earlier, rows=rows, cholesky=cholesky), is_fit=False)
 
 
