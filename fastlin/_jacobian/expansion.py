@@ -31,7 +31,8 @@ class Expansion(Scratch):
             rows.masked_fill_((rule.ids == rule.padding)[:, None], 0)
             return rows.view(len(rows), *rule.shape)
         entries = sum(one.sides.folded_height * one.sides.folded_width for one in hashes)
-        matrix = 2 * entries <= len(weight.columns) and rule.matrix(slot, weight, Layout(0))
+        pays = rule.folded_from * entries <= len(weight.columns)
+        matrix = rule.matrix(slot, weight, Layout(0)) if pays else None
         if matrix not in (whole, whole.transposed()):
             return None
         inputs, total = rule.inputs(Layout(0), 1)[0], None

@@ -143,7 +143,7 @@ def _hash_filters(
         return False
     (sides, *signs, shifts), *copies = hashes[weight.columns]
     fits = weight.as_matrix() == Weight.whole(weight.columns.start, sides[:2]) and not copies
-    pays = 3 * sides.folded_height * sides.folded_width > len(weight.columns)
+    pays = rule.folded_from * sides.folded_height * sides.folded_width > len(weight.columns)
     pays &= rule.shape[2] * rule.shape[3] >= _FEWEST_PIXELS
     if g is None or not (fits and pays and layout.is_first(rule.shape, examples)):
         return False

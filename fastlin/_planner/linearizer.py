@@ -377,8 +377,7 @@ class Linearizer:
     ) -> Jacobian | None:
         """The Jacobian from a tape, if any. A `discovered` pass had other parameters followed."""
         blank = self._blank(output, batch)
-        if not self._plans:
-            self._heap.anticipate()
+        self._heap.anticipate()
         try:
             tape = record(output, self._weights, self._adapter.dtype, self._readings)
         except Unsupported as reason:

@@ -130,6 +130,8 @@ class Rule:
     work = 0
     #: Entries of temporary storage for each tangent, beyond a few copies of the output.
     scratch = 0
+    #: How many times smaller a sketch must fold its `matrix`, for folded products to be faster.
+    folded_from = 1.5
 
     def __init__(self, call: Call) -> None:
         self.dtype, self.in_shapes = call.dtype, call.in_shapes

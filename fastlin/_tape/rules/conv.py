@@ -85,6 +85,7 @@ class Convolution(Rule):
             and min(self.shape[2:]) >= 4
         )
         self._winograd_from = max(channels) / 2 / positions if self.by_winograd else math.inf
+        self.folded_from = 3 if self.by_winograd else Rule.folded_from
 
     def _is_narrow(self, t: Tensor) -> bool:
         """Whether to convolve these tangents or cotangents with vectors across the images."""

@@ -131,17 +131,21 @@ def _from_samples(
 ) -> tuple[_Softmax, Tensor, Tensor]:
     """Each sample's logits are reduced to a few numbers a position before the next is found."""
     softmax = _softmax(logits, tokens, others := torch.empty_like(logits))
-    rest, parts = softmax.rest.clamp_min(1e-30), []
+    followed, parts = torch.cat((softmax.likeliest, tokens[:, None]), 1), []
     for some in form.deviations(jacobian):
-        for one in some.view(-1, *logits.shape):
-            one -= one.gather(1, softmax.likeliest[:, :1])  # so that no squares cancel
-            likeliest, own = one.gather(1, softmax.likeliest), one.gather(1, tokens[:, None])[:, 0]
-            mean = (others[:, None] @ one[..., None]).flatten() / rest
-            square = (others[:, None] @ one.square_()[..., None]).flatten() / rest
-            moved = own - (likeliest * softmax.probs).sum(1) - mean * softmax.rest
-            parts.append((torch.cat((likeliest, mean[:, None]), 1), square - mean.square(), moved))
-        del some, one
-    deviations, spread, moved = map(torch.stack, zip(*parts, strict=True))
+        some, sums = some.view(-1, *logits.shape), []
+        picked = some.gather(2, followed.expand(len(some), -1, -1))
+        for at in _pieces(logits, len(some) * logits.shape[1]):
+            centred = some[:, at].sub_(picked[:, at, :1])  # so that no squares cancel
+            weighted = centred * others[at]
+            sums.append(torch.stack((weighted.sum(2), weighted.mul_(centred).sum(2))))
+        parts.append(
+            (picked - picked[..., :1], *torch.cat(sums, 2) / softmax.rest.clamp_min(1e-30))
+        )
+        del some, centred
+    picked, mean, square = map(torch.cat, zip(*parts, strict=True))
+    moved = picked[..., -1] - (picked[..., :-1] * softmax.probs).sum(2) - mean * softmax.rest
+    deviations, spread = torch.cat((picked[..., :-1], mean[..., None]), 2), square - mean.square()
     information = _information(softmax, deviations, spread, logits.shape[1])
     return softmax, moved.square().mean(0), information
 
