@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .. import _kernels as kernels
-from .._runtime.scratch import require_scratch
+from .._runtime.scratch import fits, require_scratch
 from .._tape import Layout, Scratch, Weight
 from .._tape.rules import Rule
 from .._tape.rules.embedding import Embedding
@@ -33,7 +33,8 @@ class Expansion(Scratch):
         entries = sum(one.sides.folded_height * one.sides.folded_width for one in hashes)
         pays = rule.folded_from * entries <= len(weight.columns)
         matrix = rule.matrix(slot, weight, Layout(0)) if pays else None
-        if matrix not in (whole, whole.transposed()):
+        copies = 3 * rule.work // rule.channels * rule.dtype.itemsize if matrix else 0  # of inputs
+        if matrix not in (whole, whole.transposed()) or not fits(copies, 0):
             return None
         inputs, total = rule.inputs(Layout(0), 1)[0], None
         for sides, out_signs, in_signs, shifts in hashes:

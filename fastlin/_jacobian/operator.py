@@ -36,8 +36,6 @@ _ROWS_AT_ONCE = 64
 _FEW_ROWS = 16
 #: Entries of the rows that are weighted at a time, few enough to stay in cache.
 _WEIGHTED_AT_ONCE = 1 << 18
-#: On a CPU, the most entries of sketched samples that are written out, and of their products.
-_OFFSETS, _PRODUCTS = 1 << 27, 1 << 24
 
 Ending = Literal["linear", "logarithm", "activation"]
 
@@ -251,21 +249,20 @@ class Jacobian:
 
     def sketched_jvps(self, matrix: SketchMatrix, sketches: Tensor) -> Iterator[Tensor]:
         """J S'w for each row w of `sketches` (T, k), a few at a time, in new tensors (t, M)."""
-        size, device = self.output.element_size(), self.output.device
+        size = self.output.element_size()
         held = 3 * (max(sides.height * sides.width for sides in matrix.sides) + matrix.buckets)
         if any(isinstance(unweighted(term), Autograd) for _, term in self.terms):
             what = f"One sample of {self.n_params:,} parameters"
             require_scratch(self.n_params * size, what, "Choose fewer parameters")
             held += self.n_params
         limits = [len(sketches), self.budget / 2 / size / held, *(t.chunk for _, t in self.terms)]
-        limits += [_OFFSETS // held, _PRODUCTS // self.n_rows] if device.type == "cpu" else []
         step = at_once(int(min(limits)), self.output.nbytes)
         if self.sketcher and step < len(sketches):
             self.sketcher.expect_reuse()
         for part in counted(sketches.tensor_split(math.ceil(len(sketches) / step))):
             state = Expansion(matrix, part)
             products = self._term_jvps(state).contiguous()
-            for at in matrix.hashes(device, part.dtype):
+            for at in matrix.hashes(part.device, part.dtype):
                 if self.rows and any(a <= at.start < b for a, b in self.fused.ranges):
                     rows = self.rows.matrix.narrow(1, self.fused.packed(at.start), len(at))
                     products += kernels.row_products(state.part(at), rows, Segments([(0, len(at))]))

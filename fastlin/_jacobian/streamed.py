@@ -36,7 +36,7 @@ class Streamed(Term):
         sizes = [math.prod(op.rule.shape) for op in tape.ops if not op.rule.is_view]
         entries = sum(sizes)
         self.nbytes, budget = 2 * entries * tape.dtype.itemsize, budget // 2
-        self._may_keep = self.nbytes // 2 <= budget
+        self._may_keep = self.nbytes // 2 <= budget // (1 if self.reused else 4)
         if tape.device.type == "cpu":
             budget = min(
                 budget,

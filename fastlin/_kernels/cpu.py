@@ -473,12 +473,8 @@ def _attend(name: str, arrays: list[Tensor | None], causal: bool, scale: float) 
             raise ValueError(f"{t.shape} does not fit attention on {q.shape}, {k.shape}, {v.shape}")
     if not _plain(*(t for t in arrays if t is not None)):
         return False
-    arrays = [
-        t if t is None or 1 in (t.stride(-1), t.shape[-1]) else t.contiguous() for t in arrays
-    ]
-    stacks = [
-        (0, (0,) * 4) if t is None else (t.data_ptr(), (0, *t.stride())[-5:-1]) for t in arrays
-    ]
+    held = [t if t is None or 1 in (t.stride(-1), t.size(-1)) else t.contiguous() for t in arrays]
+    stacks = [(0, (0,) * 4) if t is None else (t.data_ptr(), (0, *t.stride())[-5:-1]) for t in held]
     sizes = copies, examples, heads, queries, keys, width, value_width
     getattr(_extension(), name)(_machine(), _DTYPES[g.dtype], stacks, sizes, causal, scale)
     return True

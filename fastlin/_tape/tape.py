@@ -112,6 +112,7 @@ class Tape:
         """Push the tangents in `state` forward. Yields each value that no step reads."""
         tangents: dict[int, Tensor | None] = {}
         last_reader = self._last_reader
+        shortcut = state.share if isinstance(state, Scratch) else None
         for at, op in enumerate(counted(self.ops, quick=True)):
             operands: list[Tensor | None] = []
             share = None
@@ -121,9 +122,7 @@ class Tape:
                 elif slot not in op.rule.in_place:
                     operands.append(cast(source.view(state), self.dtype))
                 else:
-                    share = (
-                        state.share(op.rule, slot, source) if isinstance(state, Scratch) else None
-                    )
+                    share = shortcut(op.rule, slot, source) if shortcut else None
                     operands.append(source.view(state) if share is None else None)
             for source in op.inputs:
                 if isinstance(source, int) and last_reader[source] == at:

@@ -155,9 +155,7 @@ class Rule:
         It is laid out in memory as each tangent of `beside` is. Convolutions put channels last, and
         entrywise work on two different layouts is several times slower.
         """
-        if self._kept and name in self._kept:
-            return self._kept[name]
-        value = cast(make(), self.dtype)
+        value = self._kept[name] if self._kept and name in self._kept else cast(make(), self.dtype)
         if beside is not None and value.ndim > 2 and beside.stride(2) == 1 != value.stride(1):
             value = value.movedim(1, -1).contiguous().movedim(-1, 1)
         if self._kept is not None:
