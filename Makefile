@@ -15,7 +15,8 @@ DEV := $(VENV)/dev.stamp build/cpu.stamp build/cuda.stamp
 OLDEST := $(VENV)-oldest
 OLDEST_TORCH := $(shell sed -n 's/^dependencies = .*"torch>=\([0-9.]*\).*/torch==\1.*/p' pyproject.toml)
 OLDEST_TESTS := tests/api/test_export.py tests/operators/test_replay.py tests/tape \
-	tests/api/test_defaults.py tests/jacobian/test_sketched.py::test_rows_match_dense
+	tests/api/test_defaults.py::test_intervals_cover_in_any_units \
+	tests/jacobian/test_sketched.py::test_rows_match_dense
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 # pip does not compile every module it installs, so Python must be free to cache those it uses.
