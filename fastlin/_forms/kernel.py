@@ -16,6 +16,7 @@ from torch import Tensor
 from .. import _kernels as kernels
 from .._jacobian import Jacobian, pairing
 from .._runtime.files import Json, Placed, Tensors
+from .._runtime.log import eigh
 from .._runtime.memory import require_free
 from .._runtime.scratch import at_once, piece_on
 from .cholesky import Cholesky
@@ -195,7 +196,7 @@ class Kernel(Distribution):
         """Decompose K; or where that is dear, factorise it at a few ridges near the fitted one."""
         factors = budget // (4 * self.labels**2)
         if self.labels <= _MOST_DECOMPOSED and factors >= 8:
-            values, vectors = torch.linalg.eigh(pairing.cross(self.rows, self.rows))
+            values, vectors = eigh(pairing.cross(self.rows, self.rows))
             return replace(self, spectrum=(values.clamp_min(0), vectors))
         most = max(0, min(_NEARBY, factors // 4))
         others = (Cholesky(self.cholesky.ridge * 3.0**power) for power in range(-most, most + 1))
