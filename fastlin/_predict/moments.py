@@ -285,5 +285,7 @@ def _from_samples(form: Form, jacobian: Jacobian) -> Moments:
     classes = not distribution.has_targets and output.ndim == 2 and output.shape[1] > _LIKELIEST
     if classes and affords_sweeps(jacobian, len(output) * _LIKELIEST):
         for at, rows in form.subspace.project(jacobian, output.topk(_LIKELIEST).indices):
-            variance.view(-1)[at], sampled.view(-1)[at] = distribution.variance(rows), False
+            assert at is not None
+            variance.view(-1)[at] = distribution.variance(rows)
+            sampled.view(-1).index_fill_(0, at, False)
     return Moments(output, count, shift, deviations, variance, sampled=sampled)

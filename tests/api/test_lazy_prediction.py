@@ -1,6 +1,7 @@
-"""A few inputs through a known last layer skip the tape, and get all that others get."""
+"""A prediction computes what is read, without the model, and its errors come from `predict`."""
 
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import fastlin
 from fastlin import FastlinError
+from fastlin._forms import Spectral
 from tests.helpers import heads
 from tests.helpers.heads import VECTORS, assert_as_predicted, fitted
 from tests.helpers.oracle import ANY_PROGRESS
@@ -86,3 +88,36 @@ def test_it_warns_of_outputs_without_variance():
     x[3] = 0
     with pytest.warns(RuntimeWarning, match="1 of these outputs"):
         posterior.predict(x)
+
+
+@pytest.mark.parametrize("solver", SOLVERS[:2], ids=type)
+@pytest.mark.parametrize("params", ["last_layer", "all"])
+def test_only_what_is_read_is_computed_and_the_model_is_not_needed(solver, params):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)), torch.randn(70, 4)
+    posterior = fastlin.fit(model, (x, x[:, :2].sin()), "regression", params=params, solver=solver)
+    names = "mean", "variance", "samples", "covariance"
+    expected = {name: getattr(posterior.predict(x, batch_size=32), name) for name in names}
+    methods = "shift", "variance", "deviations", "factor"
+    with mock.patch.multiple(Spectral, **dict.fromkeys(methods, mock.Mock(side_effect=KeyError))):
+        given = x.clone()
+        prediction = posterior.predict(given, batch_size=32)
+    with mock.patch.multiple(
+        Spectral, **dict.fromkeys(methods[2:], mock.Mock(side_effect=KeyError))
+    ):
+        assert torch.equal(prediction.interval()[0] < prediction.mean, expected["variance"] > 0)
+
+    posterior.update((x[:5] + 1, x[:5, :2])).predict(x + 1)
+    nn.init.zeros_(model[0].weight)
+    given.zero_()
+    with torch.inference_mode(), torch.autocast("cpu"):
+        for name in names:
+            getattr(prediction, name).zero_()
+            assert torch.equal(getattr(prediction, name), expected[name]), name
+
+
+def test_samples_too_many_to_hold_are_still_there_to_read(monkeypatch):
+    case, posterior = fitted("classes")
+    expected = posterior.predict(x := case.inputs(9))
+    monkeypatch.setattr("fastlin._predict.collector._MOST_SAMPLES", 1)
+    assert torch.equal(posterior.predict(x).samples, expected.samples)

@@ -65,6 +65,8 @@ def healthy(rank, folder, seen):
     world, (model, data, new) = dist.group.WORLD, jobs.parts("rows, kept")
     for watched in (False, True):
         seen["small batches", watched] = jobs.fit_small_batches(watched and rank == 1, group=world)
+    for case in jobs.DIVIDED:
+        seen["divided", case] = jobs.predict_in_turns(*case, group=world)
     seen["one without C++"] = jobs.fit_in_turns(compiled=rank != 1, group=world)
     spoiled = [*data[:4], (data[4][0] * torch.nan, data[4][1])]
     loader = torch.utils.data.DataLoader

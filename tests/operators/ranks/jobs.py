@@ -128,3 +128,22 @@ def summary(name, posterior, calibrated=False):
         "residuals": torch.tensor(posterior.report.residuals, dtype=torch.float64),
         "scales": torch.tensor([posterior.prior_std, posterior.noise_std], dtype=torch.float64),
     }
+
+
+DIVIDED = [(solver, params) for solver in ("Exact", "Sketch") for params in ("last_layer", "all")]
+
+
+def predict_in_turns(solver, params, **more):
+    """What is read from predictions of 14 inputs, and how many inputs this rank's model ran on."""
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(3, 6), torch.nn.Tanh(), torch.nn.Linear(6, 3)
+    model, x = torch.nn.Sequential(*layers).double(), torch.randn(34, 3, dtype=torch.float64)
+    settings = {"params": params, "solver": getattr(fastlin, solver)(), **more}
+    posterior = fastlin.fit(model, x[:20], "classification", **settings)
+    names = "mean", "variance", "probs", "mutual_information"
+    read = {f"brief {n}": getattr(posterior.predict(x[20:], keep_samples=False), n) for n in names}
+    read["one batch"] = posterior.predict(x[:1]).variance
+    ran = []
+    model.register_forward_pre_hook(lambda _, args: ran.append(len(args[0])))
+    prediction = posterior.predict(x[20:], batch_size=3)
+    return read | {n: getattr(prediction, n) for n in (*names, "samples", "covariance")}, sum(ran)

@@ -145,3 +145,12 @@ def test_the_example_under_torchrun():
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=200)
     assert "Ranks       2: " in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("case", jobs.DIVIDED, ids="-".join)
+def test_ranks_divide_a_prediction_s_batches(case, seen):
+    expected, ran = jobs.predict_in_turns(*case)
+    for view in seen:
+        assert_same(view["divided", case][0], expected)
+    # Each call tries 2 examples, to see that they lie along the first axis.
+    assert (ran, [view["divided", case][1] for view in seen]) == (14 + 2, [6 + 2, 5 + 2, 3 + 2])

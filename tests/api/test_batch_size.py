@@ -1,0 +1,70 @@
+"""`predict` chooses its batches from the model and `memory`, and the choice changes no result."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import Subset, TensorDataset
+
+import fastlin
+from tests.helpers.oracle import ANY_PROGRESS
+from tests.helpers.support import assert_close, forced
+from tests.helpers.zoo import Net
+
+pytestmark = ANY_PROGRESS
+
+
+def mlp(width=16):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 3)).double()
+
+
+def largest_batch(posterior, model, inputs, **settings):
+    seen = []
+    with model.register_forward_pre_hook(lambda _, args: seen.append(len(args[0]))):
+        posterior.predict(inputs, **settings)
+    return max(seen)
+
+
+X = torch.randn(3000, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("params", ["last_layer", "all"])
+@pytest.mark.parametrize("solver", [None, fastlin.Sketch(), fastlin.Projection()], ids=type)
+@pytest.mark.parametrize("as_dataset", [False, True])
+def test_a_small_model_takes_large_batches(solver, params, as_dataset):
+    model = mlp()
+    posterior = fastlin.fit(model, X[:64], "classification", params=params, solver=solver)
+    inputs = Subset(TensorDataset(X), range(700)) if as_dataset else X[:700]
+    assert largest_batch(posterior, model, inputs) == 700
+    assert largest_batch(posterior, model, inputs, batch_size=50, keep_samples=False) < 700
+    found, expected = posterior.predict(inputs), posterior.predict(X[:700], batch_size=32)
+    for name in ("mean", "variance", "samples", "mutual_information"):
+        assert_close(getattr(found, name), getattr(expected, name), 1e-10)
+
+
+def test_batches_shrink_with_the_memory_and_the_width_but_not_below_the_fit_s():
+    def size(width, memory, batch_size=None):
+        model = mlp(width)
+        posterior = fastlin.fit(
+            model, X[:8], "classification", memory=memory, batch_size=batch_size
+        )
+        return largest_batch(posterior, model, X)
+
+    assert 3000 == size(16, None) > size(16, "4MB") > size(64, "4MB") > size(1024, "4MB") == 32
+    assert size(1024, "4MB", 100) == 100
+
+
+def test_a_data_set_keeps_the_fit_s_batches_if_its_examples_interact():
+    model = Net(lambda m, x: m.inner(x - x.mean(0)), inner=mlp())
+    posterior = fastlin.fit(model, X[:64], "classification", batch_size=16)
+    assert largest_batch(posterior, model, Subset(TensorDataset(X), range(200))) == 16
+
+
+@pytest.mark.parametrize("schedule", ["streamed", "autograd", "dense"])
+def test_batches_stay_small_where_each_row_costs_a_pass_over_the_batch(schedule):
+    model = mlp(4)
+    with forced(schedule):
+        posterior = fastlin.fit(
+            model, X[:8], "classification", params="all", solver=fastlin.Exact()
+        )
+        assert largest_batch(posterior, model, X[:100]) == 32
