@@ -1,11 +1,6 @@
 """The user's model: calling it, naming its parameters, and leaving it as it was."""
 
-from .adapter import (
-    Mode,
-    ModelAdapter,
-    device_of,
-    twice_differentiable,
-)
+from .adapter import Mode, ModelAdapter, device_of, twice_differentiable
 from .columns import Columns, Params, choose, is_continuous
 from .copying import copied
 from .eval_context import detached, eval_context

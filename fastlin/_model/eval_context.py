@@ -15,9 +15,8 @@ from .._runtime.threads import reference_counted
 from .columns import is_continuous
 from .parts import TABLES, Kinds, buffers_of, kinds_of, locked_modules, modules_of, parameters_of
 
-_TRAINING, _HOOKS, _PRE_HOOKS = map(
-    attrgetter, ("training", "_backward_hooks", "_backward_pre_hooks")
-)
+_TRAINING, _BUFFERS = attrgetter("training"), attrgetter("_buffers")
+_HOOKS, _PRE_HOOKS = attrgetter("_backward_hooks"), attrgetter("_backward_pre_hooks")
 #: On a CPU, a buffer with more entries than this is compared alone.
 _LARGE_BUFFER = 1 << 16
 
@@ -53,12 +52,11 @@ def eval_context(
     with detached(device) as undo:
         if switches := kinds.own_modes or any(map(_TRAINING, modules)):
             _keep_modes(modules, undo)
-        if kinds.tables or any(map(attrgetter("_buffers"), modules)):
+        if kinds.tables or any(map(_BUFFERS, modules)):
             _keep_buffers(modules, undo)
         # Hooks that clip or mask gradients belong to training, and would falsify the Jacobian.
-        for hooks in filter(
-            None, (*map(_HOOKS, [*parameters, *modules]), *map(_PRE_HOOKS, modules))
-        ):
+        tables = *map(_HOOKS, parameters), *map(_HOOKS, modules), *map(_PRE_HOOKS, modules)
+        for hooks in filter(None, tables):
             undo.callback(hooks.update, dict(hooks))
             hooks.clear()
         _run_step_by_step(modules, kinds, undo)

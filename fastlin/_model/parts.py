@@ -46,16 +46,15 @@ def locked_modules(model: nn.Module) -> list[nn.Module] | None:
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
     """`model.modules()`, in the same order."""
-    found: dict[int, nn.Module] = {}
-    _gather(model, found)
-    return list(found.values())
+    return list(_gather(model, {}).values())
 
 
-def _gather(module: nn.Module, found: dict[int, nn.Module]) -> None:
+def _gather(module: nn.Module, found: dict[int, nn.Module]) -> dict[int, nn.Module]:
     found[id(module)] = module
     for child in module._modules.values():
         if child is not None and id(child) not in found:
             _gather(child, found)
+    return found
 
 
 def parameters_of(modules: Iterable[nn.Module]) -> list[nn.Parameter]:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from .. import _kernels as kernels
+from .parts import TABLES, parameters_of
 
 #: The inputs do not show how many rows a product will have, so at least this many are assumed.
 _TYPICAL_ROWS = 64
@@ -22,14 +23,8 @@ _CALLERS = {
 
 
 def largest_matrix(model: nn.Module) -> Tensor | None:
-    matrices = (
-        parameter
-        for module in model.modules()
-        if not isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.RNNBase)
-        for parameter in module.parameters(recurse=False)
-        if parameter.ndim == 2
-    )
-    return max(matrices, key=Tensor.numel, default=None)
+    layers = (m for m in model.modules() if not isinstance(m, (*TABLES, nn.RNNBase)))
+    return max((p for p in parameters_of(layers) if p.ndim == 2), key=Tensor.numel, default=None)
 
 
 def worth_swapping(matrix: Tensor | None, examples: int) -> bool:

@@ -32,13 +32,11 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """A fused optimiser leaves version counters alone, and may move only a table's few rows."""
     if torch.compiler.is_compiling():
         _compiled.stepped = True  # which the compiled code repeats, with no break in its graph
-        return
-    if not _watches:
-        return
-    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-    for reference in _watches.copy():
-        if (watch := reference()) and (marks := watch._marks) and not stepped.isdisjoint(marks.ids):
-            watch.forget()
+    elif _watches:
+        stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        for watch in filter(None, (reference() for reference in _watches.copy())):
+            if (marks := watch._marks) and not stepped.isdisjoint(marks.ids):
+                watch.forget()
 
 
 @functools.cache
@@ -61,7 +59,7 @@ def _places(
 
 
 def _reader(tensor: Tensor) -> Callable[[], bytes]:
-    """A function that reads a CPU tensor's probed entries, ten times faster than torch can.
+    """A function that reads a CPU tensor's probed entries without any torch call.
 
     It keeps no memory alive, so its caller must hold the storage, at the same address.
     """
@@ -125,10 +123,8 @@ class _Marks:
         self._values = self._read(tensors, plain, rest)
 
     def _read(self, tensors: list[Tensor], plain: list[Tensor], rest: list[object]) -> object:
-        others, rest = (
-            list(compress(plain, self._others)),
-            [*compress(tensors, self._digested), *rest],
-        )
+        others = list(compress(plain, self._others))
+        rest = [*compress(tensors, self._digested), *rest]
         return [read() for read in self._readers], others and _probed(others), rest and digest(rest)
 
     def match(self, model: nn.Module) -> bool:
@@ -179,15 +175,12 @@ class Watch:
         """A copy remembers nothing, since it goes with other tensors."""
         return Watch, (self._probes,)
 
-    @property
-    def digests(self) -> bool:
-        """Whether some of the state has no version counter, and is read in full at each look."""
-        return (marks := self._marks) is not None and marks.digests
-
-    def remember(self, model: nn.Module) -> None:
+    def remember(self, model: nn.Module) -> bool:
+        """Returns whether some of the state has no version counter, and so is read in full."""
         _follow_optimizers()
         _watches.add(weakref.ref(self, _watches.discard))
         self._marks = _Marks(model) if self._probes else _Versions(model)
+        return self._marks.digests
 
     def forget(self) -> None:
         self._marks = None

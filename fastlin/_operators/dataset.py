@@ -304,7 +304,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         if self.shard.ranks.size > 1 and self.shard.split in ("features", "columns"):
             blocks = self._in_turns(batches, workload)
         else:
-            blocks = self._linearized(self._groups(batches), workload, stack, lasting)
+            blocks = self._linearized(self._joiner.groups(batches), workload, stack, lasting)
         yield from count(self._to_end(blocks, workload, stack), self.count)
 
     def _to_end(self, blocks: Iterable[Block], workload: Workload, stack: bool) -> Iterator[Block]:
@@ -353,7 +353,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             self._linearizer.put_off(found.checks)
 
         source = Source(lambda b: self._single(b, workload, self._buffer), captured, replayed)
-        groups = self._groups(self._batches_from(start))
+        groups = self._joiner.groups(self._batches_from(start))
         for group in groups:
             if len(group) == 1 and self._first is None:
                 self._buffer.rewind()
@@ -407,9 +407,6 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
                 yield batch
         if len(self._unlabelled) == self.count:
             raise _no_labels()
-
-    def _groups(self, batches: Iterable[Batch]) -> Iterator[list[Batch]]:
-        return self._joiner.groups(prefetched(batches, self.device))
 
     def _linearized(
         self, groups: Iterable[list[Batch]], workload: Workload, stack: bool, lasting: bool = False

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._data import Batch, Batches, Inputs
+from .._data import Batch, Batches, Inputs, prefetched
 from .._jacobian import Jacobian
 from .._jacobian.rows import RowBuffer
 from .._model import IndependenceCheck, Mode
@@ -102,10 +102,10 @@ class Joiner:
         return ""
 
     def groups(self, batches: Iterable[Batch]) -> Iterator[list[Batch]]:
-        """A pass over the data, in runs of batches that may share a forward pass."""
+        """A pass over the data on the device, in runs of batches that may share a forward pass."""
         held: list[Batch] = []
         held_kind: Hashable = None
-        for batch in batches:
+        for batch in prefetched(batches, self._linearizer.adapter.device):
             kind = None if self._data.count == 1 else _kind(batch)
             if held and kind != held_kind:
                 yield held

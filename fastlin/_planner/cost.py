@@ -110,12 +110,6 @@ def _building_seconds(jacobian: Jacobian, workload: Workload) -> float:
     return _products_seconds(jacobian, replace(workload, vectors=1)) + writing
 
 
-def gram_in_steps(jacobian: Jacobian, workload: Workload) -> float:
-    """How many steps of descent take as long as the batch's Gram matrix."""
-    step = _building_seconds(jacobian, workload) + _step_seconds(jacobian, workload)
-    return gram_seconds(jacobian, workload) / step
-
-
 def _block_seconds(jacobian: Jacobian, count: int, workload: Workload) -> float:
     """Both sweeps and the Gram matrix, for `count` batches like this one."""
     pair = gram_seconds(jacobian, workload)

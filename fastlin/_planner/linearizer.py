@@ -121,11 +121,11 @@ class Linearizer:
     def _identity(self, weights: str | None = None) -> object:
         """The parameters, and if they had to be copied, their fingerprint `weights`."""
         parameters = [(id(p), p.device, p.dtype, p.shape) for p in self.model.parameters()]
-        return parameters, self._adapter.model is self.model or weights or fingerprint(self.model)
+        return parameters, self.adapter.model is self.model or weights or fingerprint(self.model)
 
     def _bind(self) -> None:
         """Start afresh with the model as it is now. Ranks all plan as the first one does."""
-        self._adapter = adapter = ModelAdapter(self.model, self._dtype, self._readout)
+        self.adapter = adapter = ModelAdapter(self.model, self._dtype, self._readout)
         #: The bytes that a job may allocate.
         self.budget = self.ranks.budget(self._memory, adapter.device)
         self._machine, self._library = Machine.of(adapter.device, adapter.dtype), None
@@ -141,8 +141,9 @@ class Linearizer:
         self._defers = adapter.device.type != "cpu" and self.ranks.size == 1
 
     def _adopt(self, names: list[str] | None) -> None:
-        columns = Columns(self._adapter.model, names or ())
-        self._names, self._columns = names, columns
+        #: The chosen parameters. There are none until the last layer has been found.
+        self.columns = columns = Columns(self.adapter.model, names or ())
+        self._names = names
         self._readings: Readings = {}
         weights = map(Weight.whole, columns.starts, columns.shapes)
         self._weights = dict(zip(map(id, columns.parameters), weights, strict=True))
@@ -167,23 +168,13 @@ class Linearizer:
     def trust(self, weights: str) -> None:
         """Take `weights` for the `locked` model's fingerprint, until it shows signs of a change."""
         self._fingerprint = weights
-        self._watch.remember(self.model)
-        if self._watch.digests:
+        if self._watch.remember(self.model):
             remark = "some have no version counter, so they are read in full at every call"
             self.log.add("Weights", remark)
 
     def is_untouched(self, weights: str) -> bool:
         """Whether the `locked` model is as it was when it was found to have this fingerprint."""
         return weights == self._fingerprint and self._watch.unchanged(self.model)
-
-    @property
-    def adapter(self) -> ModelAdapter:
-        return self._adapter
-
-    @property
-    def columns(self) -> Columns:
-        """The chosen parameters. There are none until the last layer has been found."""
-        return self._columns
 
     @property
     def is_taped(self) -> bool:
@@ -195,13 +186,13 @@ class Linearizer:
         return Workload(vectors, products, self.budget, self._machine, **fields)
 
     def explain(self) -> str:
-        return self.log.text(kernels.missing(self._adapter.device))
+        return self.log.text(kernels.missing(self.adapter.device))
 
     @contextmanager
     def session(self) -> Iterator[None]:
         """The model in eval mode for this thread, with autograd following the chosen parameters."""
         with nullcontext() if locked_modules(self.model) else locked(self.model):
-            adapter, chosen = self._adapter, self._columns.parameters
+            adapter, chosen = self.adapter, self.columns.parameters
             outer = self._heap, self._pending_checks  # a loader may start a session inside this
             with (
                 eval_context(adapter.model, adapter.device, chosen if self._names else None),
@@ -219,9 +210,9 @@ class Linearizer:
 
     def size_for_graph(self, inputs: Inputs, size: int, budget: int) -> int:
         """In a session: `size`, or fewer if `size` examples like `inputs` keep a large graph."""
-        adapter = self._adapter
+        adapter = self.adapter
         most = min(budget // 8, _CPU_GRAPH if adapter.device.type == "cpu" else math.inf)
-        tight = self._columns.n_params > _SMALL_MODEL or most < _CPU_GRAPH // 2
+        tight = self.columns.n_params > _SMALL_MODEL or most < _CPU_GRAPH // 2
         if tight and (inputs.examples() or 0) > 2:
             with suppress(FastlinError):  # a model that cannot take two examples
                 pairs = max(1, most // max(1, adapter.saved_bytes(two := inputs.part(0, 2))))
@@ -232,7 +223,7 @@ class Linearizer:
     def keep_graph_whole(self, batches: Batches) -> None:
         """In a session, make one batch of tensors whose examples are the nodes of one graph."""
         if batches.whole and (batches.count or 0) > 1 and batches.resizable:
-            if self._adapter.needs_whole(batches.whole.inputs, batches.size):
+            if self.adapter.needs_whole(batches.whole.inputs, batches.size):
                 batches.keep_whole()
 
     def run(self, work: Callable[[], R], batches: Batches | None = None) -> R:
@@ -285,7 +276,7 @@ class Linearizer:
             raise FastlinError("The inputs are empty. Pass at least one example.")
         with locked(self.model):
             self.refresh()
-            batch = next(prefetched([Batch(inputs, None)], self._adapter.device))
+            batch = next(prefetched([Batch(inputs, None)], self.adapter.device))
             return self.run(lambda: use(self.jacobian(batch, self.workload(vectors, products))))
 
     def jacobian(
@@ -298,7 +289,7 @@ class Linearizer:
     ) -> Jacobian:
         """The Jacobian at `batch`, with its rows in `buffer`. `check` follows the forward pass."""
         self._heap.check()
-        adapter, buffer = self._adapter, buffer or RowBuffer()
+        adapter, buffer = self.adapter, buffer or RowBuffer()
         if self._names is None:
             columns, output = find_last_layer(adapter, batch.inputs, mode)
             self._adopt(columns.names)
@@ -307,9 +298,8 @@ class Linearizer:
             try:
                 if self.head_only:
                     adapter.constant_lookups = columns.parameters
-                    self.log.add(
-                        "Choice", "the head varies alone, and the embedding tied to it is fixed"
-                    )
+                    remark = "the head varies alone, and the embedding tied to it is fixed"
+                    self.log.add("Choice", remark)
                 elif jacobian := self._taped(output, batch, workload, buffer, discovered=True):
                     return jacobian
             except (SavedTensorDropped, CheckpointError):
@@ -334,7 +324,7 @@ class Linearizer:
         if self._untaped_because is not None:
             return self._untaped_because
         check = IndependenceCheck()
-        output = self._adapter.forward(batch.inputs, mode, check)
+        output = self.adapter.forward(batch.inputs, mode, check)
         if not check.repeats(single):
             return f"the model {check.obstacle or 'makes other calls on several at once'}"
         jacobian = self._taped(output, batch, workload, RowBuffer(), count)
@@ -344,7 +334,7 @@ class Linearizer:
 
     def _blank(self, output: Tensor, batch: Batch) -> Jacobian:
         """A Jacobian of zeros, with the output, checked."""
-        values, dtype = output.detach(), self._adapter.state_dtype
+        values, dtype = output.detach(), self.adapter.state_dtype
         if values.dtype != dtype:
             values = values.to(dtype)
         elif values.numel() < _WORTH_SHARING:
@@ -355,7 +345,7 @@ class Linearizer:
                 f"The model's output is NaN or infinite on batch {batch.number}. Check that "
                 "batch's inputs, and the model's weights."
             )
-        return Jacobian(values, self._columns.n_params, None, [], noise=self._adapter.noise)
+        return Jacobian(values, self.columns.n_params, None, [], noise=self.adapter.noise)
 
     def _plans_for(self, path: object, output: Tensor) -> PlanCache:
         if path not in self._plans:
@@ -363,7 +353,7 @@ class Linearizer:
         return self._plans[path]
 
     def _autograd(self, output: Tensor) -> Autograd:
-        return Autograd(output, self._columns.parameters, list(self._weights.values()))
+        return Autograd(output, self.columns.parameters, list(self._weights.values()))
 
     @usual_backends
     def _taped(
@@ -379,7 +369,7 @@ class Linearizer:
         blank = self._blank(output, batch)
         self._heap.anticipate()
         try:
-            tape = record(output, self._weights, self._adapter.dtype, self._readings)
+            tape = record(output, self._weights, self.adapter.dtype, self._readings)
         except Unsupported as reason:
             self._untaped_because, self._has_second_derivatives = str(reason), False
             return None
@@ -445,11 +435,8 @@ class Linearizer:
         workload: Workload,
     ) -> bool:
         """Whether the schedule `name` agrees with autograd. Each variant of it is compared once."""
-        jacobian.info, jacobian.budget, jacobian.noise = (
-            plans.info,
-            workload.budget,
-            self._adapter.noise,
-        )
+        jacobian.info, jacobian.budget = plans.info, workload.budget
+        jacobian.noise = self.adapter.noise
         checks = [sketch_disagreement] if name == "sketched" else []
         if not checks or output[0].numel() > workload.most_sketched:
             checks.append(disagreement)
@@ -460,8 +447,8 @@ class Linearizer:
         self._heap.check()
         eps = rounding_unit(output, tape)
         try:
-            plain, names = self._autograd(output), self._columns.names
-            if reproduces_output(jacobian, self._columns.parameters, eps):
+            plain, names = self._autograd(output), self.columns.names
+            if reproduces_output(jacobian, self.columns.parameters, eps):
                 checks = []
             with Stage("checking", 1):
                 faults = (check(jacobian, plain, names, eps) for check in checks)
@@ -475,10 +462,8 @@ class Linearizer:
         plans.checked.add(variant)
         reason = plans.reasons.get(name, self._untaped_because)
         self.log.add("Schedule", f"{_TITLES.get(name, name)}, because {reason}")
-        self.log.add(
-            "Self-check",
-            f"agrees with {'autograd' if checks else 'the output'} on each path through the model",
-        )
+        witness = "autograd" if checks else "the output"
+        self.log.add("Self-check", f"agrees with {witness} on each path through the model")
         if tape is not None:
             self._log_layers(tape, jacobian if name == "separated" else None)
         return True
@@ -493,7 +478,7 @@ class Linearizer:
         """Note the parameters that are not reached, and how a `mixture` holds the others."""
         used = {weight.columns for weight in tape.weights}
         groups: dict[str, dict[str, int]] = defaultdict(dict)
-        for name, (columns, *_) in zip(self._columns.names, self._weights.values(), strict=True):
+        for name, (columns, *_) in zip(self.columns.names, self._weights.values(), strict=True):
             if columns not in used:
                 groups["not reached, so left at the prior"][name] = len(columns)
             elif mixture is not None:

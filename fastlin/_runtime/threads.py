@@ -57,21 +57,17 @@ def claim(resources: Set[Hashable], *, shared: bool = False) -> Iterator[None]:
     try:
         with _lock:
             _claims.append(mine)
-            for other in _claims:
-                if other.thread != mine.thread:
-                    _changed.notify_all()
-                    _changed.wait_for(lambda: _is_next(mine), patience)
-                    break
+            if {other.thread for other in _claims} != {mine.thread}:
+                _changed.notify_all()
+                _changed.wait_for(lambda: _is_next(mine), patience)
             mine.granted = True
         yield
     finally:
         with _lock:
             if mine in _claims:
                 _claims.remove(mine)
-            for other in _claims:
-                if not other.granted:
-                    _changed.notify_all()
-                    break
+            if [other for other in _claims if not other.granted]:
+                _changed.notify_all()
 
 
 def claimed() -> list[Set[Hashable]]:
