@@ -1,6 +1,5 @@
 """A suite's results as tables of steps and of whole jobs, for the manual and for the terminal."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,12 +15,13 @@ STEP, JOB = "step_seconds", "job_seconds"
 #: The paper's GPT-2 job: ten epochs over 25,000 reviews in fours, then as many test reviews.
 _PAPER_STEPS, _PAPER_PREDICTIONS = 10 * 6250, 6250
 
-#: What `explain()` says where fastlin reaches the rivals' samples by another algorithm.
+#: The shortcuts by which fastlin reaches the rivals' samples by another algorithm.
 _ALGORITHMS = {
-    "in closed form|one block of": "fastlin takes all epochs at once, from one Gram matrix",
-    "steps in blocks": "fastlin takes several steps in each sweep of the samples",
-    "rows that span": "fastlin iterates fewer rows that span the samples",
-    "share a pass": "fastlin runs several batches in one pass",
+    "closed form": "fastlin takes all epochs at once, from one Gram matrix",
+    "one block": "fastlin takes all epochs at once, from one Gram matrix",
+    "blocks": "fastlin takes several steps in each sweep of the samples",
+    "span": "fastlin iterates fewer rows that span the samples",
+    "shared passes": "fastlin runs several batches in one pass",
 }
 
 
@@ -99,8 +99,8 @@ def _job_rows(records: dict[str, Record]) -> Rows:
 
 
 def _remarks(record: Record) -> Iterator[str]:
-    plan = figure(record, "fastlin", "plan") or ""
-    yield from (text for said, text in _ALGORITHMS.items() if re.search(said, plan))
+    shortcuts = figure(record, "fastlin", "shortcuts") or ()
+    yield from (text for name, text in _ALGORITHMS.items() if name in shortcuts)
     for name, side in record["sides"].items():
         rival = name.partition("-")[0]
         if side["status"] != OK:

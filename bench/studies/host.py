@@ -175,7 +175,7 @@ def measure(job: Job, repeats: int) -> list[dict[str, Any]]:
         ):
             with _fastlin_steps(model.eval(), inputs, _SAMPLES) as (step, linearizer):
                 launches = [_launches(step, counter)]
-                streamed = "streamed, because" in linearizer.explain()
+                streamed = "streamed" in linearizer.log.choices()["schedule"]
             for side in job.rivals:
                 launches.append(_launches(_rival_step(side, model, inputs, _SAMPLES), counter))
 

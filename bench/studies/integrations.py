@@ -136,7 +136,7 @@ def _posterior(small: bool) -> dict[str, Any]:
     full.fit(loader)
 
     def passes() -> int:
-        return int(ours.explain().split()[1])
+        return ours._precision.G.sweeps
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "By default `link_approx`")

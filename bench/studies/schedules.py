@@ -49,6 +49,7 @@ def run_steps(case: Case, device: torch.device, schedule: str) -> Iterator[dict[
         "lr": case.lr,
         "residual": posterior.report.residuals[0],
         "plan": posterior.explain(),
+        "choices": posterior._record.choices["fit"],
     }
 
 

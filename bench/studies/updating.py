@@ -78,6 +78,8 @@ def job(params: str | None, points: int, added: int, small: bool) -> Iterator[di
         "variance_error": float((got.variance / expected.variance - 1).abs().max()),
         "mean_error_in_std": float(((got.mean - expected.mean) / got.variance.sqrt()).abs().max()),
         "plan": posterior.explain(),
+        "parameters": posterior._predictor.form.subspace.n_params,
+        "choices": posterior._record.choices["update"],
     }
 
 

@@ -89,6 +89,7 @@ def sketch_job(case: Network, device: torch.device, small: bool) -> Iterator[dic
     with tempfile.TemporaryDirectory() as folder:
         fits[0].save(path := Path(folder, "posterior"))
         figures["file_bytes"] = path.stat().st_size
+    figures |= {"solver": fits[0]._record.choices["fit"]["solver"][0]}
     yield figures | {"forward_seconds_per_example": passes, "plan": fits[0].explain()}
 
 

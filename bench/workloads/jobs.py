@@ -146,6 +146,11 @@ class Fastlin(Side):
 
     def take_result(self) -> Subsample:
         self.details["plan"] = self._posterior.explain()
+        fitted = self._posterior._record.choices["fit"]
+        bound = self._posterior._predictor.bound
+        since = bound.linearizer.log.choices() if self.case.kind == "predict" else {}
+        shared = any(True in each.get("shared_passes", ()) for each in (fitted, since))
+        self.details["shortcuts"] = fitted.get("shortcut", []) + ["shared passes"] * shared
         return super().take_result()
 
     def take_offsets(self) -> Subsample:

@@ -27,6 +27,7 @@ from .._likelihood import OutputScales, likelihood_of
 from .._model import Readout, Selector, device_of
 from .._predict import Binding, BoundModel, Predictor
 from .._runtime import files, memory
+from .._runtime.log import Choices
 from .._runtime.ranks import Ranks
 from .._solvers import Report
 from .upgrade import upgrade
@@ -45,6 +46,8 @@ class Record(NamedTuple):
     history: dict[str, Any]
     #: A 64-bit hash of each of a regression's examples, by which `calibrate` knows repeats.
     examples: Tensor | None
+    #: The facts behind `explain()`, for the "fit" and the last "update" and "calibration".
+    choices: dict[str, Choices]
 
 
 def save(path: files.PathLike, predictor: Predictor, record: Record, report: Report) -> None:

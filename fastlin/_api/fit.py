@@ -208,7 +208,7 @@ def fit(
             if trained and (batches.repeatable or not isinstance(solver, Projection)):
                 whole = bound(trained)
                 whole.adapter.warns_of_hidden = False
-                whole.log.add("Choice", why)
+                whole.log.add("Choice", why, params="trainable")
                 try:
                     fitted = attempt(whole, must_estimate=True)
                 except FastlinError as error:  # the last layer asks less of a model
@@ -216,7 +216,7 @@ def fit(
                         raise
                     fault = error
             elif not trained:
-                linearizer.log.add("Choice", why)
+                linearizer.log.add("Choice", why, params="last_layer")
         linearizer, form, found, examples, report = fitted or attempt(linearizer)
         if fault is not None:
             linearizer.log.warn(
@@ -232,7 +232,8 @@ def fit(
     binding = Binding(names, weights, dtype_name, linearizer.head_only, size, columns)
     bound_model = BoundModel(model, binding, readout, ranks, memory, progress)
     settings, history = Settings.of(solver, prior, found.ignores), History(batches.count or 0)
-    record = Record(explanation, "", settings._asdict(), history._asdict(), examples)
+    choices = {"fit": linearizer.log.choices()}
+    record = Record(explanation, "", settings._asdict(), history._asdict(), examples, choices)
     found = replace(found, conventions=conventions, ignores=True, estimate=None)
     return Posterior(Predictor(bound_model, form, found), record, report)
 
@@ -258,5 +259,5 @@ def _as_found(J: DatasetJacobian[TaskLikelihood]) -> TaskLikelihood:
     if J.tally.head_sums:
         scales = replace(scales, head=head_moments(J)[0] ** 0.5)
     if not likelihood.has_targets and (kind := J.tally.range.kind(J.shard.ranks)) != "logits":
-        J.log.add("Outputs", f"they are {kind}, and their means and variances are of those")
+        J.log.add("Outputs", f"means and variances are of {kind}, not logits", output_kind=kind)
     return replace(likelihood, class_axis=axis, scales=scales, output_kind=kind)

@@ -107,8 +107,11 @@ class Posterior:
         """
         with locked(self._predictor.bound.model):
             record = self._record
-            predictor, words = calibrate(self._predictor, data, batch_size, metric, record.examples)
-            vars(self).update(_predictor=predictor, _record=record._replace(calibration=words))
+            predictor, log = calibrate(self._predictor, data, batch_size, metric, record.examples)
+            words = "; ".join(remark for _, remark in reversed(log.remarks))  # the score is last
+            choices = record.choices | {"calibration": log.choices()}
+            record = record._replace(calibration=words, choices=choices)
+            vars(self).update(_predictor=predictor, _record=record)
         return self
 
     def update(self, data: Any, *, batch_size: int | None = None) -> "Posterior":

@@ -13,7 +13,6 @@ from .._solvers.accumulator import Settings, Solution
 from .._solvers.update import require_updatable, updated
 from .files import Record
 
-_HEADING = f"\n{'Updated':<12}"
 _MOVED = "; an update has since moved one of the scales"
 
 
@@ -23,7 +22,7 @@ class History(NamedTuple):
     #: In the fit and since. Random rows take their signs from a batch's number.
     batches: int
     updates: int = 0
-    #: The last warning on each topic. Only the first is issued.
+    #: The last warning on each topic; only the first is issued. Saved files hold this name.
     doubts: dict[str, str] | None = None
 
 
@@ -57,15 +56,14 @@ def update(
     earlier = history.doubts or {}
     for topic in sorted(warnings.keys() - earlier.keys()):
         warn(warnings[topic])
-    history = History(
-        history.batches + (batches.count or 0), history.updates + 1, earlier | warnings
-    )
-    times = "once" if history.updates == 1 else f"{history.updates:,} times"
-    lines = (
-        f"{times} since the fit above, and is now {new.distribution}",
-        *(earlier | warnings).values(),
-    )
-    explanation = record.explanation.partition(_HEADING)[0] + _HEADING + f"\n{'':<12}".join(lines)
+    log, count, warnings = Log(), history.updates + 1, earlier | warnings
+    history = History(history.batches + (batches.count or 0), count, warnings)
+    times = "once" if count == 1 else f"{count:,} times"
+    remark = f"{times} since the fit above, and is now {new.distribution}"
+    log.add("Updated", remark, updates=count, **new.distribution.facts())
+    for message in warnings.values():
+        log.add("Updated", message, update_warning=message)
+    explanation = record.explanation.partition("\nUpdated ")[0] + "\n" + log.text({})
     calibration = record.calibration
     if calibration and new.scales != form.scales:
         calibration = calibration.removesuffix(_MOVED) + _MOVED
@@ -73,12 +71,10 @@ def update(
     examples = record.examples
     if examples is not None:
         examples = tally.labels.keys_with(examples) if len(examples) else tally.labels.keys()
-    record = Record(explanation, calibration, settings._asdict(), history._asdict(), examples)
-    return (
-        Predictor(bound, new, replace(predictor.likelihood, scales=output_scales)),
-        record,
-        residual,
-    )
+    held = settings._asdict(), history._asdict(), examples
+    record = Record(explanation, calibration, *held, record.choices | {"update": log.choices()})
+    result = Predictor(bound, new, replace(predictor.likelihood, scales=output_scales))
+    return result, record, residual
 
 
 def _output_scales(before: int, J: DatasetJacobian[TaskLikelihood]) -> OutputScales:

@@ -31,7 +31,7 @@ from .._solvers.state import TaskJacobian
 #: What the earliest files leave out of `fitted`.
 _FITTED: Json = {"noise_std": 0.0, "centre": "sampled", "split": "samples", "scale": 1.0}
 _FITTED |= dict.fromkeys(("uncalibrated", "output_kind", "columns", "settings", "history"))
-_FITTED |= {"calibration": "", "readout": {}, "head_only": False}
+_FITTED |= {"calibration": "", "readout": {}, "head_only": False, "choices": {}}
 
 
 def upgrade(header: Json, tensors: Tensors, model: nn.Module) -> None:

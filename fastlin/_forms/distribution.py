@@ -103,6 +103,10 @@ class Distribution(ABC):
     def __str__(self) -> str:
         return type(self).__name__
 
+    def facts(self) -> dict[str, Any]:
+        """Return what `str` says, as data for a `Log`."""
+        return {}
+
     @property
     def scales(self) -> Scales:
         return self.calibrated or self.fitted_scales

@@ -84,6 +84,9 @@ class Kernel(Distribution):
     def __str__(self) -> str:
         return f"Exact, from the factored kernel of {self.labels:,} rows"
 
+    def facts(self) -> dict[str, Any]:
+        return {"solver": "Exact", "rows": self.labels, "paired": True}
+
     @cached_property
     def squares(self) -> Tensor:
         return pairing.squares(self.rows)

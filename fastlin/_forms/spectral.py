@@ -94,6 +94,10 @@ class Spectral(Distribution):
         random = f" that stand for {self.outputs:,} outputs" * (self.spectrum.height < self.outputs)
         return f"Sketch at width {self.resolution.width:,}, of {rows}{random}"
 
+    def facts(self) -> dict[str, Any]:
+        sketch = {"solver": "Sketch", "width": self.resolution.width} if self.resolution else {}
+        return {"solver": "Exact", "rows": self.spectrum.height, "outputs": self.outputs} | sketch
+
     def solved_at(self, ridge: float) -> Solved:
         """Return how to get the posterior at `ridge`, given what a sketch adds to that."""
         resolution, spectrum = self.resolution, self.spectrum

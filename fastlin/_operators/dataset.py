@@ -185,7 +185,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             self._first = None
             batches.resize(size)
             self.tally.restart(batches)
-            self.log.add("Data", f"batches of {size}, to keep the forward pass's graph small")
+            self.log.add("Data", f"batches of {size}, to keep autograd's graph small", batch=size)
 
     def flush_checks(self) -> None:
         """Read the checks that were put off, before the blocks so far are relied on."""
@@ -280,7 +280,8 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             if self.cache is None:
                 store.close()
         on_disk = f" and {format_bytes(store.spilled)} on disk" if store.spilled else ""
-        self.log.add("Data", f"one pass, kept as {format_bytes(store.resident)} in memory{on_disk}")
+        remark = f"one pass, kept as {format_bytes(store.resident)} in memory{on_disk}"
+        self.log.add("Data", remark, cache="disk" if store.spilled else "memory")
 
     def blocks(
         self,
@@ -327,9 +328,9 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         if self.cache is not None or self.last_layer:
             replayer.active = False  # features and kept Jacobians leave little for the host
         elif self.shard.ranks.size > 1:
-            replayer.stop("there are several ranks")
+            replayer.stop("ranks", "there are several ranks")
         elif not self.likelihood.replayable:
-            replayer.stop("every batch's labels are read on the host")
+            replayer.stop("labels", "every batch's labels are read on the host")
         return replayer
 
     def stepped(

@@ -137,8 +137,9 @@ class Joiner:
             self._log_apart(max(reasons))
             return None
         remark = "small batches share a pass, as the model is seen to treat each example alone"
-        self._linearizer.log.add("Data", remark)
+        self._linearizer.log.add("Data", remark, shared_passes=True)
         return found
 
     def _log_apart(self, reason: str) -> None:
-        self._linearizer.log.add("Data", f"small batches take a pass each, because {reason}")
+        remark = f"small batches take a pass each, because {reason}"
+        self._linearizer.log.add("Data", remark, shared_passes=False)

@@ -166,19 +166,22 @@ class Replayer:
         self._taken = self._replayed = self._nbytes = 0
         self.active = device.type in RECORDINGS
         if self.active and os.environ.get("FASTLIN_CUDA_GRAPHS") == "0":
-            self.stop("FASTLIN_CUDA_GRAPHS is 0")
+            self.stop("environment", "FASTLIN_CUDA_GRAPHS is 0")
 
-    def stop(self, reason: str, *, warn: bool = False) -> None:
-        """Take every step from now on eagerly."""
+    def stop(self, cause: str, reason: str, *, warn: bool = False) -> None:
+        """Take every step from now on eagerly. `cause` is the `reason` in a word."""
         if self.active:
             self.active, self._graphs = False, {}
             remark = f"steps are not replayed as CUDA graphs, because {reason}"
-            self._log.warn(f"{remark}.", "Replay") if warn else self._log.add("Replay", remark)
+            if warn:
+                self._log.warn(f"{remark}.", "Replay", not_replayed=cause)
+            else:
+                self._log.add("Replay", remark, not_replayed=cause)
 
     def stop_if_idle(self) -> None:
         """Stop, if enough steps have gone by to show that few of them will be replayed."""
         if self._taken >= _STEPS_TO_JUDGE and 4 * self._replayed < self._taken:
-            self.stop("too few batches share a shape")
+            self.stop("shapes", "too few batches share a shape")
 
     def take(self, step: Step[R], batch: Batch, source: Source) -> R:
         """The `step` on one batch."""
@@ -188,7 +191,7 @@ class Replayer:
             block = source.eager(batch)
             if kind is None or block.observed is not None:
                 which = "unobserved outputs" if block.observed is not None else "other objects"
-                self._log.add("Replay", f"batches with {which} are not replayed as CUDA graphs")
+                self._log.add("Replay", f"batches with {which} run eagerly", some_eager=which)
                 return step.take(block)
             outline = Outline.of(block)
         operands = step.operands(batch, outline)
@@ -224,7 +227,8 @@ class Replayer:
         ):
             return False
         if len(self._graphs) >= MOST_GRAPHS:
-            self._log.add("Replay", f"there are over {MOST_GRAPHS} shapes; pad batches to fewer")
+            remark = f"there are over {MOST_GRAPHS} shapes; pad batches to fewer"
+            self._log.add("Replay", remark, some_eager="shapes")
             rarest = min(self._graphs, key=self._seen.__getitem__)
             if seen <= 2 * self._seen[rarest]:
                 return False
@@ -236,7 +240,7 @@ class Replayer:
     ) -> _Graph | None:
         copy = sum(tensor.nbytes for tensor in step.state())
         if 2 * copy > min(self._budget, available(self._device)):
-            self.stop("`memory` has no room for a copy of the samples, to check a replay against")
+            self.stop("copy", "`memory` has no room to check a replay on a copy of the samples")
             return None
         batch, operands = batch.copy(), _cloned(operands)
 
@@ -253,18 +257,18 @@ class Replayer:
         except NeedsHost as call:
             reason = f"a step needs values on the host (for {call})"
             if self._graphs and len(self._refused) < _MOST_REFUSALS:
-                self._log.add("Replay", f"some shapes are not replayed, because {reason}")
+                self._log.add("Replay", f"some shapes run eagerly, as {reason}", some_eager="host")
             else:
-                self.stop(reason)
+                self.stop(str(call), reason)
         except torch.OutOfMemoryError:
-            self.stop("the device has no room for one")
+            self.stop("memory", "the device has no room for one")
         except Exception as error:  # the same step has just run eagerly
-            self.stop(f"capturing one failed ({summary(error)})", warn=True)
+            self.stop("capture", f"capturing one failed ({summary(error)})", warn=True)
         else:
             self._nbytes += recording.nbytes
             if 2 * self._nbytes + copy <= self._budget:  # an eager step takes as much again
                 return _Graph(recording, _tensors(_contents(batch)), _tensors(operands))
-            self.stop("`memory` has no room for them beside an eager step")
+            self.stop("memory", "`memory` has no room for them beside an eager step")
         return None
 
     def _compared(
@@ -275,7 +279,7 @@ class Replayer:
         try:
             others = [tensor.clone() for tensor in written]
         except torch.OutOfMemoryError:
-            self.stop("the device has no room for a copy of the samples, to check a replay against")
+            self.stop("copy", "the device has no room to check a replay on a copy of the samples")
             return list(step.run(block, *operands))
         results = list(step.run(block, *operands))
         changes = list(map(_exchange, written, others))
@@ -293,11 +297,9 @@ class Replayer:
             gap <= self._tolerance * size for gap, size in zip(gaps, sizes, strict=True)
         ):
             graph.compared = True
-            self._log.add(
-                "Replay", "steps are CUDA graphs, each of which has matched an eager step"
-            )
+            self._log.add("Replay", "steps are CUDA graphs that match eager steps", replayed=True)
         else:
-            self.stop("a replay differed from the eager step on its batch", warn=True)
+            self.stop("differed", "a replay differed from the eager step on its batch", warn=True)
         return results
 
 

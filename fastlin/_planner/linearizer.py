@@ -62,6 +62,7 @@ _TITLES = {
     "features": "last-layer features",
     "autograd": "whole-model autograd",
     "dense": "dense rows, one backward pass each",
+    "unreached": "not reached, so left at the prior",
 }
 
 
@@ -170,7 +171,7 @@ class Linearizer:
         self._fingerprint = weights
         if self._watch.remember(self.model):
             remark = "some have no version counter, so they are read in full at every call"
-            self.log.add("Weights", remark)
+            self.log.add("Weights", remark, weights_reread=True)
 
     def is_untouched(self, weights: str) -> bool:
         """Whether the `locked` model is as it was when it was found to have this fingerprint."""
@@ -298,8 +299,7 @@ class Linearizer:
             try:
                 if self.head_only:
                     adapter.constant_lookups = columns.parameters
-                    remark = "the head varies alone, and the embedding tied to it is fixed"
-                    self.log.add("Choice", remark)
+                    self.log.add("Choice", "the last layer's tied embedding is fixed", untied=True)
                 elif jacobian := self._taped(output, batch, workload, buffer, discovered=True):
                     return jacobian
             except (SavedTensorDropped, CheckpointError):
@@ -421,7 +421,8 @@ class Linearizer:
         require(values.nbytes * shape[1], workload.budget, what, f"{remedy}, or raise `memory`")
         matrix = buffer.take(shape, values.dtype, values.device).zero_()
         term.add_rows_(matrix)
-        self.log.add("Schedule", f"{_TITLES['dense']}, because {self._untaped_because}")
+        remark = f"{_TITLES['dense']}, because {self._untaped_because}"
+        self.log.add("Schedule", remark, schedule="dense")
         rows = Jacobian.of_matrix(values, matrix).rows
         return replace(blank, rows=rows, info=plans.info, budget=workload.budget)
 
@@ -460,19 +461,21 @@ class Linearizer:
             return False
         self._heap.release(jacobian.n_params * output.element_size())  # autograd's gradients
         plans.checked.add(variant)
-        reason = plans.reasons.get(name, self._untaped_because)
-        self.log.add("Schedule", f"{_TITLES.get(name, name)}, because {reason}")
-        witness = "autograd" if checks else "the output"
-        self.log.add("Self-check", f"agrees with {witness} on each path through the model")
+        why = plans.reasons.get(name, self._untaped_because)
+        self.log.add(
+            "Schedule", f"{_TITLES.get(name, name)}, because {why}", schedule=name, why=why
+        )
+        against = "autograd" if checks else "the output"
+        self.log.add("Self-check", f"agrees with {against} on each path taken", self_check=against)
         if tape is not None:
             self._log_layers(tape, jacobian if name == "separated" else None)
         return True
 
     def _step_down(self, plans: PlanCache, name: str, fault: str) -> None:
         plans.failed.add(name)
-        name = _TITLES[name] if name == "separated" else name
-        message = f"the {name} schedule failed on this model ({fault}), so a slower one runs."
-        self.log.warn(message, "Self-check")
+        title = _TITLES[name] if name == "separated" else name
+        message = f"the {title} schedule failed on this model ({fault}), so a slower one runs."
+        self.log.warn(message, "Self-check", failed=name)
 
     def _log_layers(self, tape: Tape, mixture: Jacobian | None) -> None:
         """Note the parameters that are not reached, and how a `mixture` holds the others."""
@@ -480,11 +483,13 @@ class Linearizer:
         groups: dict[str, dict[str, int]] = defaultdict(dict)
         for name, (columns, *_) in zip(self.columns.names, self._weights.values(), strict=True):
             if columns not in used:
-                groups["not reached, so left at the prior"][name] = len(columns)
+                groups["unreached"][name] = len(columns)
             elif mixture is not None:
                 in_rows = any(low <= columns.start < high for low, high in mixture.fused.ranges)
                 groups["rows" if in_rows else "factored"][name] = len(columns)
         for group, sizes in groups.items():
-            self.log.add("Schedule", f"  {group}: {sum(sizes.values()):,} in {listed(list(sizes))}")
+            remark = f"  {_TITLES.get(group, group)}: {sum(sizes.values()):,} in {listed([*sizes])}"
+            self.log.add("Schedule", remark, **{f"{group}_params": [*sizes]})
         if generic := sorted({op.name for op in tape.ops if op.rule.generic}):
-            self.log.add("Schedule", f"  through autograd, having no rule: {', '.join(generic)}")
+            remark = f"  through autograd, having no rule: {', '.join(generic)}"
+            self.log.add("Schedule", remark, without_rule=generic)

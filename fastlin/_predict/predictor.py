@@ -92,7 +92,7 @@ class Predictor:
             moments, likelihood = linearizer.run(collect, batches)
             if moments.sampled is not None:
                 remark = "some are from the samples, since a row for each output costs too much"
-                linearizer.log.add("Variances", remark)
+                linearizer.log.add("Variances", remark, sampled_variances=True)
         if attaching:
             moments = attach(moments, batches, self.bound, self.form)
         return Prediction(moments, self.form, likelihood)

@@ -13,6 +13,8 @@ from tqdm.auto import tqdm
 from .errors import warn
 
 T = TypeVar("T")
+#: The values that were recorded under each name, in order and without repeats. It is valid JSON.
+Choices = dict[str, list[Any]]
 
 #: Seconds before a progress bar appears, so that short work shows none.
 _BAR_DELAY = 2.0
@@ -24,26 +26,35 @@ _LARGE_MATRIX = 1500
 
 
 class Log:
-    """Remarks under headings, each kept once. Nothing is ever decided from it."""
+    """Remarks under headings, each kept once, and the facts behind them. It decides nothing."""
 
     def __init__(self) -> None:
-        self._remarks: dict[tuple[str, str], None] = {}
+        self.remarks: dict[tuple[str, str], dict[str, Any]] = {}
         #: (back end, kernel) for each kernel that has run.
         self.kernels: set[tuple[str, str]] = set()
 
-    def add(self, heading: str, remark: str) -> None:
-        self._remarks[heading, remark] = None
+    def add(self, heading: str, remark: str, **facts: Any) -> None:
+        self.remarks[heading, remark] = facts
 
-    def warn(self, message: str, heading: str = "Warning") -> None:
+    def warn(self, message: str, heading: str = "Warning", **facts: Any) -> None:
         """Add `message`, and issue it as a warning if it is new."""
-        if (heading, message) not in self._remarks:
-            self.add(heading, message)
+        if (heading, message) not in self.remarks:
+            self.add(heading, message, warning=message, **facts)
             warn(message)
+
+    def choices(self) -> Choices:
+        """Gather the facts by name, and the kernels by back end. A list counts as its items."""
+        found: dict[str, dict[Any, None]] = {}
+        facts = [fact for each in self.remarks.copy().values() for fact in each.items()]
+        for name, value in facts + sorted(self.kernels.copy()):
+            values = value if isinstance(value, list) else [value]
+            found.setdefault(name, {}).update(dict.fromkeys(values))
+        return {name: list(values) for name, values in found.items()}
 
     def text(self, missing: dict[str, str]) -> str:
         """The remarks, then the kernels that ran and the back ends that are `missing`."""
         sections: dict[str, list[str]] = {}
-        for heading, remark in self._remarks.copy():  # another thread may be adding to them
+        for heading, remark in self.remarks.copy():  # another thread may be adding to them
             sections.setdefault(heading, []).append(remark)
         ran: dict[str, list[str]] = {}
         for back_end, kernel in sorted(self.kernels.copy()):

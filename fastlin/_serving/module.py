@@ -99,7 +99,7 @@ class PosteriorModule(nn.Module):
         self._tapped: tuple[Tapped, LinearTables] | None = None
         #: For each path that has been compared with `predict`: how it differed, or None.
         self._checked: dict[object, str | None] = {}
-        self._examined, self._remarks = False, dict[str, None]()
+        self._examined, self._remarks = False, dict[str, str]()
         self._watch = Watch(probes=False)
         self._remember()
         self.training = False
@@ -125,8 +125,8 @@ class PosteriorModule(nn.Module):
     def _note(self, obstacle: str | None) -> None:
         if obstacle is not None:
             remark = f"runs eagerly through predict, and does not export, because {obstacle}"
-            self._remarks[remark] = None
-            self._log.add("Module", remark)
+            self._remarks[remark] = "eager"
+            self._log.add("Module", remark, module="eager", obstacle=obstacle)
 
     def _remember(self) -> None:
         self._fingerprint = fingerprint(self)
@@ -364,7 +364,7 @@ class PosteriorModule(nn.Module):
                     fault = f"its {name} by plain tensor operations differs from predict's"
                     self._log.warn(f"this module runs through predict, because {fault}.", "Module")
                     return fault
-        self._remarks["plain tensor operations, which agree with predict on each path taken"] = None
+        self._remarks["plain tensor operations, which agree with predict on each path"] = "plain"
         return None
 
 

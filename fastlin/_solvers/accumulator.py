@@ -235,7 +235,7 @@ class Accumulator:
         fitted, _, _ = self._resolved(posterior.fitted_scales, least)
         present, remark, warnings["scales"] = self._resolved(posterior.scales, least)
         if remark and is_fit:
-            J.log.add("Scales", remark)
+            J.log.add("Scales", remark, resolved_scales=True)
         elif remark:
             warnings["scales"] = (
                 f"the data have outgrown a sketch of width {subspace.width:,}: {remark}, and more "

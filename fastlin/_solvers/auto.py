@@ -46,13 +46,16 @@ class Auto(Solver):
                 return exact.Solved("Exact", J, kernel.fitted(J, prior, workload))
             except pairing.TooLarge:
                 J.forget()
-                J.log.add("Choice", "Sketch after all, as later batches have more or wider rows")
+                J.log.add(
+                    "Choice", "Sketch after all, as later batches are larger", not_exact="later"
+                )
         elif _suits_exact(J, workload):
             try:
                 return _Exact()._start(J, prior, workload, checkpoint)
             except exact.NotPlainFeatures:
                 J.forget()
-                J.log.add("Choice", "Sketch after all, as the classes do not share their rows")
+                remark = "Sketch after all, as the classes do not share their rows"
+                J.log.add("Choice", remark, not_exact="unshared rows")
         return Sketch()._start(J, prior, workload, checkpoint)
 
 
@@ -99,15 +102,14 @@ def _suits_exact(J: TaskJacobian, workload: Workload) -> bool:
     if J.likelihood.conventions.has_many_tokens:  # each dense row would pass through all the logits
         quick = replace(workload, purpose="rows", schedules=frozenset({"features", "streamed"}))
         if not J.may_be_head or J.first(quick).jacobian.feature_matrix is None:
-            J.log.add(
-                "Choice", "Sketch, because a language model's rows are too costly to write out"
-            )
+            remark = "Sketch, because a language model's rows are too costly to write out"
+            J.log.add("Choice", remark, not_exact="tokens")
             return False
     elif not J.may_be_head and J.n_params > (most := _LARGEST_BASIS / J.n_params):
         # Planning for the rows would already take a sweep for each output.
         if least > most or J.first_outputs() > most:
             many = f"{J.n_params:,} parameters are too many"
-            J.log.add("Choice", f"Sketch, because {many} to decompose")
+            J.log.add("Choice", f"Sketch, because {many} to decompose", not_exact="parameters")
             return False
     first = J.first(replace(workload, purpose="rows")).jacobian
     height, width = height_of(J, first), exact.shape(first, None)[1]
@@ -121,6 +123,6 @@ def _suits_exact(J: TaskJacobian, workload: Workload) -> bool:
     if small and Decomposition.nbytes(side, width, J.dtype.itemsize) <= workload.budget:
         J.log.add("Choice", f"Exact, because {size} are few enough to decompose")
         return True
-    within = " within `memory`" * small
-    J.log.add("Choice", f"Sketch, because {size} are too many to decompose{within}")
+    remark = f"Sketch, because {size} are too many to decompose{' within `memory`' * small}"
+    J.log.add("Choice", remark, not_exact="memory" if small else "rows")
     return False

@@ -68,7 +68,9 @@ class Descent:
         step = Step(run, lambda *_: (state.lr, state.momentum), _as_steps, self._written)
         yield from self._stepped(step, epochs, state.momentum > 0)
         if longest > 1:
-            self._J.log.add("Solver", f"steps in blocks of up to {longest}")
+            self._J.log.add(
+                "Solver", f"steps in blocks of up to {longest}", shortcut="blocks", block=longest
+            )
 
     def noisy_steps(self, seed: int, keep: bool, epochs: int) -> Iterator[Steps]:
         """One of so many `epochs` of single steps on the offsets and the noise variables together.
@@ -109,7 +111,8 @@ class Descent:
         if not cost.one_block_serves([part.jacobian for part in parts], epochs, self._workload):
             return None
         whole = Block.stack(parts)
-        J.log.add("Solver", f"one block of {whole.bounds[-1]:,} rows serves every epoch")
+        remark = f"one block of {whole.bounds[-1]:,} rows serves every epoch"
+        J.log.add("Solver", remark, shortcut="one block")
         return whole
 
     def _in_one_block(self, whole: Block, epochs: int) -> Iterator[Epochs]:

@@ -59,7 +59,8 @@ class Exact(Solver):
         spectrum = spectral_of(form).spectrum
         side, rank = min(spectrum.height, form.subspace.width), spectrum.eigenvalues.count_nonzero()
         product = ("J J'", "J'J")[spectrum.height > side] + (" for one class" if J.head else "")
-        J.log.add("Solver", f"Exact, from {product}, {side:,} x {side:,}, at rank {int(rank):,}")
+        remark = f"Exact, from {product}, {side:,} x {side:,}, at rank {int(rank):,}"
+        J.log.add("Solver", remark, side=side, features=bool(J.head), **form.distribution.facts())
         if checkpoint is not None:
             J.log.add("Solver", "no checkpoint is written, since there is only the one pass")
         return Solved("Exact", J, accumulator.finish(form))

@@ -78,7 +78,8 @@ def fitted(J: TaskJacobian, prior: Prior, workload: Workload) -> Solution:
 
     chosen = scales.from_sums(prior, J, float(pairing.squares(rows).mean()), noise_variance)
     scales.report(prior, chosen, J)
-    J.log.add("Solver", str(posterior := replace(at(chosen.ridge), fitted_scales=chosen)))
+    posterior = replace(at(chosen.ridge), fitted_scales=chosen)
+    J.log.add("Solver", str(posterior), **posterior.facts())
     return _solution(posterior, is_fit=True)
 
 

@@ -135,7 +135,7 @@ class FeatureDescent:
         decomposing = seconds(2 * side * (examples * width + 6 * side**2 + 6 * rows * width))
         fits = 8 * (12 * rows * width + 4 * side**2) <= budget
         if len(cache) == 1 and not state.batch and decomposing < epochs * stepping and fits:
-            J.log.add("Solver", "full-batch descent in closed form")
+            J.log.add("Solver", "full-batch descent in closed form", shortcut="closed form")
             return cls(state, cache, classes, Gathered(state, head), closed_form=True)
 
         states = 1 if state.velocity is None else 2
@@ -144,11 +144,11 @@ class FeatureDescent:
         fits = held * row_bytes + 16 * (width * states) ** 2 <= budget
         pays = 2 * spanning < rows and 4 * rows * spanning < (rows - spanning) * epochs * examples
         if pays and fits:
-            J.log.add("Solver", f"iterating {spanning} rows that span all {rows} of the samples'")
+            J.log.add("Solver", f"iterating {spanning} rows that span all {rows}", shortcut="span")
             return cls(state, cache, classes, Spanning(state, head, once=not synced_midway))
         if 2 * rows * row_bytes <= budget:
             return cls(state, cache, classes, Gathered(state, head))
-        J.log.add("Solver", "slower steps, as `memory` is too small to copy the state")
+        J.log.add("Solver", "slower steps, as `memory` has no room for a copy", in_place=True)
         return None
 
     def steps(self, epochs: int) -> Iterator[Steps | Epochs]:

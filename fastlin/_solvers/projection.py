@@ -92,7 +92,8 @@ class _ProjectionRun(SamplingRun):
         end = self._probe(state.offsets)
         if not math.isfinite(end.mean_square):
             raise Diverged
-        J.log.add("Solver", f"Projection, {state.epoch} of at most {self.epochs} epochs")
+        remark = f"Projection, {state.epoch} of at most {self.epochs} epochs"
+        J.log.add("Solver", remark, solver="Projection")
         return self._form(end, state.scales, centred=True)
 
     def _operands(self, _: object, outline: Outline) -> tuple[Tensor | None, Tensor | None, float]:

@@ -48,7 +48,7 @@ class SamplingRun(Run[Form]):
         require(needed, workload.budget, "The noise on the training outputs", remedy)
         self._workload = workload.less(needed)
         if not J.repeats:
-            J.log.add("Data", "each epoch replays the first, as the noise belongs to examples")
+            J.log.add("Data", "each epoch replays the first, for its noise", same_order=True)
             J.require_repeats(
                 "With noise, every epoch must see the same batches, and this data does not repeat "
                 "batch {}. Turn off its persistent workers or its own random numbers, and keep "

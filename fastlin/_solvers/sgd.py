@@ -96,7 +96,7 @@ class SGDRun(SamplingRun):
             raise Diverged
         origin = "given" if sgd.lr else "from the largest eigenvalue of the batch operator"
         settings = f"{state.epoch} epochs, momentum {sgd.momentum:g}, lr {state.lr:g}"
-        J.log.add("Solver", f"SGD, {settings} ({origin})")
+        J.log.add("Solver", f"SGD, {settings} ({origin})", solver="SGD")
         return self._form(end, result, centred=False)
 
     def restart(self) -> None:
@@ -110,7 +110,8 @@ class SGDRun(SamplingRun):
             )
         J.log.warn(
             f"the descent diverged at lr={lr:g}, which was found from a few batches, so it starts "
-            f"again at lr={lower:g}."
+            f"again at lr={lower:g}.",
+            restarted_at=lower,
         )
         self._restarts, self._lr = self._restarts - 1, lower
         self.state = self._drawn(offsets)

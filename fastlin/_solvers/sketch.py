@@ -45,6 +45,8 @@ _BUCKETS_AT_ONCE = 1 << 24
 
 #: A width is enough at this many times the degrees of freedom, at a noise smaller by this factor.
 _MARGIN, _QUIETER = 4, 10
+_WHY = {"given": "given", "rows": "for {:,} rows", "small model": "for {:,} rows of a small model"}
+_WHY |= {"memory": "the most that `memory` allows", "freedom": "enough for the degrees of freedom"}
 
 #: Some sketched rows, their targets, and a share of Z'r. Any may be missing.
 _Piece = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -70,7 +72,7 @@ class Sketch(Solver):
     ) -> Run[Form]:
         J.divide(replace(J.shard, split="examples"))
         if J.shard.ranks.size > 1:
-            J.log.add("Ranks", f"{J.shard.ranks.size}: each sums the rows of some of the batches")
+            J.log.add("Ranks", f"{J.shard.ranks.size}: each sums some batches", split="examples")
         return _SketchRun(self, J, prior, workload, checkpoint)
 
 
@@ -172,8 +174,8 @@ class SketchPass:
         if self._takes_likeliest(outline) and groups == outline.shape[0]:
             chosen = _likeliest(outline, count)
             self.accumulator.outputs += int(chosen.count_nonzero())
-            remark = f"at most {_LIKELIEST} likely classes of each example count as its outputs"
-            J.log.add("Data", f"{remark}, so the variances of its other classes are too large")
+            remark = f"only each example's {_LIKELIEST} likeliest classes are fitted, so the"
+            J.log.add("Data", f"{remark} others' variances are too large", likeliest=_LIKELIEST)
             return chosen, groups, count, -1 - batch.number  # a key that no graph is captured for
         self.accumulator.outputs += counted
         signs = torch.ones(n_rows, dtype=J.dtype, device=J.device).view(outline.shape[0], -1)
@@ -374,25 +376,25 @@ class _SketchRun(Run[Form]):
         return form
 
     def _narrowest(self) -> tuple[Accumulator, Form, str]:
-        """Solve at the least width that serves. Also returns the reason for that width."""
+        """Solve at the least width that serves. Also returns the reason, a key of `_WHY`."""
         J, accumulator, matrix = self._J, self._pass.accumulator, self._pass.matrix
         if self._sketch.width:
             return accumulator, accumulator.solve(), "given"
-        why = f"for {(height := accumulator.sums.height):,} rows"
+        why, height = "rows", accumulator.sums.height
         if matrix.width < min(self._pass.wanted(height), matrix.buckets):
-            why = "the most that `memory` allows"
+            why = "memory"
         # Each predicted output is multiplied by every row held, which may cost more than the model.
         ample = max(_WIDTHS[-1][1], (4 if J.likelihood.has_targets else 2) * height)
         ample = min((w for _, w in _WIDTHS if w >= ample), default=matrix.width)
         if ample < matrix.width and J.n_params < height * ample:
-            accumulator, why = accumulator.folded(ample), f"{why} of a small model"
+            accumulator, why = accumulator.folded(ample), "small model"
         # Decomposing takes the cube of the width, so see first whether a narrower sketch serves.
         width = _FIRST_TRIED
         while 1.5 * width <= min(height, accumulator.subspace.width):
             posterior = spectral_of(form := (narrow := accumulator.folded(width)).solve())
             quieter = posterior.solved_at(posterior.scales.ridge / _QUIETER**2).ridge
             if (needed := _MARGIN * posterior.spectrum.freedom(quieter)) <= width:
-                return narrow, form, "enough for the data's degrees of freedom"
+                return narrow, form, "freedom"
             width = 1 << math.ceil(math.log2(needed))
         return accumulator, accumulator.solve(), why
 
@@ -401,9 +403,9 @@ class _SketchRun(Run[Form]):
         rows, outputs = posterior.spectrum.height, posterior.outputs
         freedom = posterior.spectrum.freedom(posterior.solved_at(form.scales.ridge).ridge)
         what = f"{self._pass.matrix.n_params:,} {'features' if self._pass.head else 'parameters'}"
-        log.add(
-            "Solver", f"Sketch, in one pass, of {what} at width {form.subspace.width:,} ({why})"
-        )
+        remark = f"Sketch, in one pass, of {what} at width {form.subspace.width:,} ({_WHY[why]})"
+        facts = posterior.facts() | {"features": bool(self._pass.head), "random": rows < outputs}
+        log.add("Solver", remark.format(rows), width_for=why, **facts)
         if rows < outputs:
             kind = f"{rows:,} random rows stand for the {outputs:,} outputs"
             error = 2 / math.sqrt(max(1, rows - freedom))

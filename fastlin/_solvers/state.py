@@ -144,5 +144,5 @@ def divide(J: AnyJacobian, workload: Workload, *, may_split_columns: bool) -> Wo
         # Half of what the state leaves is for the rows that arrive.
         split, workload = "columns", replace(workload.less(left.budget // 2), purpose="rows")
     J.divide(replace(J.shard, split=split))
-    J.log.add("Ranks", f"{ranks}: {_SPLITS[split]}")
+    J.log.add("Ranks", f"{ranks}: {_SPLITS[split]}", split=split)
     return replace(workload, vectors=J.shard.most_rows)

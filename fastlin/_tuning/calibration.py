@@ -31,6 +31,7 @@ from .._model import detached
 from .._predict import Predictor, moments_of
 from .._runtime.arguments import one_of
 from .._runtime.errors import FastlinError, warn
+from .._runtime.log import Log
 from .._runtime.ranks import Ranks
 from .._runtime.scratch import at_once
 
@@ -82,8 +83,8 @@ def calibrate(
     batch_size: int | None,
     metric: Metric,
     fitted_on: Tensor | None,
-) -> tuple[Predictor, str]:
-    """Return the posterior at the scales that score best on `data`, and that in words.
+) -> tuple[Predictor, Log]:
+    """Return the posterior at the scales that score best on `data`, and a log of how.
 
     Examples whose hashes are among `fitted_on` are left out. The model is `locked`.
     """
@@ -110,8 +111,8 @@ def calibrate(
     )
     seen = [torch.cat(values).cpu() for values in zip(*measured, strict=True)]
     with detached(linearizer.adapter.device):
-        form, scales, words = _tuned(form, scales, seen, set(shapes), metric)
-    return Predictor(predictor.bound, form, replace(predictor.likelihood, scales=scales)), words
+        form, scales, log = _tuned(form, scales, seen, set(shapes), metric)
+    return Predictor(predictor.bound, form, replace(predictor.likelihood, scales=scales)), log
 
 
 def _tuned(
@@ -120,24 +121,26 @@ def _tuned(
     seen: list[Tensor],
     shapes: set[tuple[int, ...]],
     metric: Metric,
-) -> tuple[Form, OutputScales, str]:
-    fitted = form.distribution.fitted_scales
+) -> tuple[Form, OutputScales, Log]:
+    fitted, log = form.distribution.fitted_scales, Log()
     if not (labels := len(seen[0])):
         raise FastlinError("Every validation label is marked as ignored. Pass some that count.")
     if labels < _FEW_LABELS:
         warn(f"{labels} labels are too few to calibrate on. Pass a few dozen or more.")
     if form.distribution.has_targets:
         shape = shapes.pop() if len(shapes) == 1 else None
-        form, scales, score, remark = _regression(form, scales, _Labels(*seen), shape, metric)
+        form, scales, score = _regression(form, scales, _Labels(*seen), shape, metric, log)
     else:
-        factor, score, remark = _classification(seen[0], seen[1], seen[2], metric)
+        factor, score = _classification(seen[0], seen[1], seen[2], metric, log)
         form = form.rescaled(factor**0.5, fitted.noise_std * factor**0.5)
+    score = float(-score if metric == "lppd" else score)
     words = (
-        f"{metric} {-score if metric == 'lppd' else score:.4g} on {labels:,} labels, so prior_std "
+        f"{metric} {score:.4g} on {labels:,} labels, so prior_std "
         f"is now {form.scales.prior_std * scales.mean_gain:.3g} and noise_std "
         f"{form.scales.noise_std * scales.mean_noise:.3g}"
     )
-    return form, scales, words + remark
+    log.add("Calibrated", words, score=score, labels=labels)
+    return form, scales, log
 
 
 def _repeats(batch: Batch, fitted_on: Tensor | None, output: Tensor) -> Tensor:
@@ -296,16 +299,22 @@ def _least(cost: Callable[[float], float], low: float, high: float, smooth: bool
 
 
 def _regression(
-    form: Form, scales: OutputScales, labels: _Labels, shape: tuple[int, ...] | None, metric: Metric
-) -> tuple[Form, OutputScales, float, str]:
-    """The tuned form and scales, their score, and any remark. `shape` is that of a gain."""
-    noises, remark = form.distribution.noises(_level(labels.variances)), ""
+    form: Form,
+    scales: OutputScales,
+    labels: _Labels,
+    shape: tuple[int, ...] | None,
+    metric: Metric,
+    log: Log,
+) -> tuple[Form, OutputScales, float]:
+    """Return the tuned form and scales, and their score. Each output in `shape` gets a gain."""
+    noises = form.distribution.noises(_level(labels.variances))
     if held_out := bool((~labels.repeats).sum() >= min(_FEW_LABELS, len(labels.repeats))):
         if repeats := int(labels.repeats.sum()):
             labels = _Labels(*(values[~labels.repeats] for values in labels))
-            remark = f"; {repeats:,} that repeat training ones were left out"
+            log.add("Calibrated", f"{repeats:,} training labels were left out", repeats=repeats)
     else:
-        shape, remark = None, "; they repeat the training ones, so they may only raise the scales"
+        shape, remark = None, "these are training labels, so they may only raise the scales"
+        log.add("Calibrated", remark, held_out=False)
     errors, residuals = labels.errors.T, labels.residuals
     variances = labels.variances.T + noises[:, None] * labels.noises.square()
 
@@ -315,7 +324,8 @@ def _regression(
         moved = (residuals - errors[allowed][0]) / labels.noises
         shift = float(((residuals / labels.noises) @ moved / moved.square().sum()).clamp(0, 1))
         errors, scales = residuals + shift * (errors - residuals), replace(scales, shift=shift)
-        remark += f"; the mean was worse than the network's, and keeps {shift:.0%} of its move"
+        remark = f"the mean was worse than the network's, and keeps {shift:.0%} of its move"
+        log.add("Calibrated", remark, shift=shift)
     errors, ridges = (
         errors.expand_as(variances),
         (noises / form.distribution.fitted_scales.noise_std**2).log(),
@@ -348,7 +358,7 @@ def _regression(
 
         power = _least(ece, -2 if held_out else 0, 2, smooth=False)
         factor, score = factor * 10**power, ece(power)
-    return form.rescaled(factor**0.5, float(factor * noises[choice]) ** 0.5), scales, score, remark
+    return form.rescaled(factor**0.5, float(factor * noises[choice]) ** 0.5), scales, score
 
 
 def _unharmed(errors: Tensor, residuals: Tensor) -> Tensor:
@@ -388,9 +398,9 @@ def _level(variance: Tensor) -> float:
 
 
 def _classification(
-    output: Tensor, variance: Tensor, labels: Tensor, metric: Metric
-) -> tuple[float, float, str]:
-    """The best factor on the logits' variance, its score, and any remark."""
+    output: Tensor, variance: Tensor, labels: Tensor, metric: Metric, log: Log
+) -> tuple[float, float]:
+    """Return the best factor on the logits' variance, and its score."""
     level = _level(variance.amax(1))
 
     def cost(power: float) -> float:
@@ -400,6 +410,7 @@ def _classification(
         return float(torch.nn.functional.cross_entropy(logits, labels))
 
     power = _least(cost, *_LOGIT_VARIANCES, smooth=metric != "ece")
-    floored = power < _LOGIT_VARIANCES[0] + 0.01
-    remark = "; that is the floor, as the network's own probabilities need no softening"
-    return 10**power / level, cost(power), remark * floored
+    if power < _LOGIT_VARIANCES[0] + 0.01:
+        remark = "that is the floor, as the network's own probabilities need no softening"
+        log.add("Calibrated", remark, floored=True)
+    return 10**power / level, cost(power)

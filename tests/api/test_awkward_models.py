@@ -14,7 +14,13 @@ from fastlin._solvers import sketch
 from tests.helpers.allocations import Allocations
 from tests.helpers.gaussian_process import posterior_at
 from tests.helpers.oracle import ANY_PROGRESS, assert_fits_as_dense, labelled, unlabelled
-from tests.helpers.support import assert_close, assert_matches_dense, dense_jacobian, offsets_of
+from tests.helpers.support import (
+    assert_close,
+    assert_matches_dense,
+    choices,
+    dense_jacobian,
+    offsets_of,
+)
 from tests.helpers.zoo import Net, build, floats, head_names, shaken
 
 pytestmark = ANY_PROGRESS
@@ -106,7 +112,7 @@ def test_an_lstm_with_a_squeezed_output():
 def test_a_head_at_each_position_then_flattened():
     model = nn.Sequential(nn.Linear(10, 10), nn.Tanh(), nn.Linear(10, 5), nn.Flatten()).double()
     posterior = fits_both_ways(model, labelled(floats(10, 10), [3, 2], 50), "regression")
-    assert "last-layer features" in posterior.explain()
+    assert "features" in choices(posterior)["schedule"]
 
 
 @pytest.mark.parametrize("logits, task", [(1, "classification"), (3, "multilabel")])
@@ -130,7 +136,7 @@ def test_classes_along_the_second_axis(size, with_labels):
 
 def test_a_convolution_for_a_head():
     model, inputs = build("segmentation")
-    assert "last-layer features" in fits_both_ways(model, unlabelled(inputs, [3, 2])).explain()
+    assert "features" in choices(fits_both_ways(model, unlabelled(inputs, [3, 2])))["schedule"]
 
 
 @pytest.mark.parametrize("samples", [2, 200])
@@ -167,7 +173,7 @@ def test_fused_attention_with_padding():
 
     model = Net(forward, qkv=nn.Linear(4, 24), head=nn.Linear(8, 40)).double()
     J = assert_matches_dense(model, floats(6, 4)(3))
-    assert "attention_jvp" in J.explain()
+    assert "attention_jvp" in choices(J)["C++"] + choices(J)["PyTorch"]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -17,7 +17,7 @@ from fastlin import SGD, FastlinError
 from fastlin._runtime import memory
 from tests.helpers.allocations import Allocations
 from tests.helpers.oracle import ANY_PROGRESS, Examples, Loader
-from tests.helpers.support import offsets_of
+from tests.helpers.support import choices, offsets_of
 from tests.helpers.zoo import Net
 
 BOTH = pytest.mark.parametrize("params", ["all", "last_layer"])
@@ -301,7 +301,7 @@ def test_divergence_names_a_rate_that_works(job, form, size, epochs, task, lr, p
         fastlin.fit(model, data, task, params=params, solver=SGD(lr, epochs=epochs))
     offered = float(re.search(r"Use lr=(\S+)", str(caught.value))[1])
     posterior = fastlin.fit(model, data, task, params=params, solver=SGD(offered, epochs=epochs))
-    assert "barely" not in posterior.explain()
+    assert not choices(posterior)["warning"]
 
 
 @BOTH
@@ -326,7 +326,7 @@ def test_a_steep_batch_that_the_probes_missed(job, form, scale, epochs):
             model, data, "classification", params="all", solver=SGD(epochs=epochs)
         )
     assert sum("starts again" in str(warning.message) for warning in caught) == 1
-    assert "starts again" in posterior.explain()
+    assert len(choices(posterior)["restarted_at"]) == 1
     assert offsets_of(posterior).std() < 0.011
 
 
@@ -339,7 +339,7 @@ def test_a_fit_that_barely_moved_warns(job, task, samples, params):
             model, (x, y), task, params=params, samples=samples, solver=SGD(1e-7)
         )
     assert caught[0].filename == __file__
-    assert "barely" in posterior.explain()
+    assert choices(posterior)["warning"][0] in str(caught[0].message)
 
 
 @pytest.mark.parametrize("task", ["regression", "classification"])
@@ -385,7 +385,7 @@ def test_ordinary_jobs_raise_no_alarm(seed):
         "solver": SGD(momentum=draw.choice([0, 0.9]), epochs=draw.choice([3, 10])),
     }
     task = draw.choice(["regression", "regression", "classification"])
-    assert "Warning" not in fastlin.fit(model, loader, task, **settings).explain()
+    assert not choices(fastlin.fit(model, loader, task, **settings))["warning"]
 
 
 def test_converging_on_few_examples_is_no_collapse(job):

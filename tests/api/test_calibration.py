@@ -12,7 +12,7 @@ from fastlin._tuning import calibration
 from tests.helpers.allocations import Allocations
 from tests.helpers.gaussian_process import NAMES, posterior_at, small_job
 from tests.helpers.oracle import ANY_PROGRESS, Loader
-from tests.helpers.support import SCHEDULES, assert_close, forced
+from tests.helpers.support import SCHEDULES, assert_close, choices, forced
 from tests.helpers.zoo import Net
 
 pytestmark = ANY_PROGRESS
@@ -54,7 +54,8 @@ def test_a_regression_s_intervals_come_to_cover(solver, metric):
     before = score(posterior, *validation, metric)
     assert posterior.calibrate(validation, metric, batch_size=200) is posterior
     after = score(posterior, *validation, metric)
-    assert after < before and f"{metric} {after:.4g} on 1,480 labels" in posterior.explain()
+    assert after < before and choices(posterior)["labels"] == [1480]
+    assert choices(posterior)["score"] == pytest.approx([after], rel=1e-4)
     low, high = posterior.predict(x, batch_size=700).interval(0.8)
     assert ((low < y) & (y < high)).double().mean() == pytest.approx(0.8, abs=0.04)
 
@@ -105,7 +106,7 @@ def test_an_underconfident_network_keeps_some_variance():
     model, train, (x, _) = overconfident()
     posterior = fastlin.fit(model, train, "classification").calibrate((x, model(x).argmax(1)))
     assert posterior.predict(x).variance.mean() == pytest.approx(1e-2, rel=0.03)
-    assert "that is the floor" in posterior.explain()
+    assert choices(posterior)["floored"]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -244,7 +245,7 @@ def test_very_few_labels_warn_and_very_many_are_sampled(monkeypatch):
         posterior.calibrate((x[:2], y[:2]))
     monkeypatch.setattr(calibration, "_MOST_ENTRIES", 41 * 600)
     posterior.calibrate((x, y), batch_size=370)
-    assert "on 600 labels" in posterior.explain()
+    assert choices(posterior)["labels"] == [600]
     assert posterior.noise_std == pytest.approx(0.3, rel=0.1)
 
 

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 import fastlin
 from tests.helpers.gaussian_process import small_job
 from tests.helpers.oracle import Examples
-from tests.helpers.support import assert_close, assert_matches_dense
+from tests.helpers.support import assert_close, assert_matches_dense, choices
 from tests.helpers.zoo import Net
 
 
@@ -26,12 +26,12 @@ def regression(examples, hidden, scale=1.0, noise=0.1):
 @pytest.mark.parametrize(
     ("params", "hidden", "classes", "examples", "chosen"),
     [
-        ("last_layer", 16, 500, 100, "Exact, because 100 rows of 17 features"),
-        ("all", 16, 3, 100, "Exact, because 300 rows of 147 parameters"),
-        ("all", 2000, 3, 200, "Exact, because 600 rows are cheap to pair"),
-        ("all", 3000, 3, 200, "Sketch, because 600 rows of 27,003 parameters"),
-        ("all", 6000, 3, 200, "Sketch, because 54,003 parameters are too many"),
-        ("all", 200, 40, 25, "Sketch, because 9,240 parameters are too many"),
+        ("last_layer", 16, 500, 100, {"solver": "Exact", "rows": 100, "features": True}),
+        ("all", 16, 3, 100, {"solver": "Exact", "rows": 300, "features": False}),
+        ("all", 2000, 3, 200, {"solver": "Exact", "rows": 600, "paired": True}),
+        ("all", 3000, 3, 200, {"solver": "Sketch", "not_exact": "rows"}),
+        ("all", 6000, 3, 200, {"solver": "Sketch", "not_exact": "parameters"}),
+        ("all", 200, 40, 25, {"solver": "Sketch", "not_exact": "parameters"}),
     ],
 )
 def test_the_solver_follows_the_size(params, hidden, classes, examples, chosen):
@@ -39,7 +39,7 @@ def test_the_solver_follows_the_size(params, hidden, classes, examples, chosen):
     model = nn.Sequential(nn.Linear(5, hidden), nn.Tanh(), nn.Linear(hidden, classes))
     x = torch.randn(examples, 5)
     posterior = fastlin.fit(model, x, "classification", params=params)
-    assert chosen in posterior.explain()
+    assert {name: choices(posterior)[name][0] for name in chosen} == chosen
     near, far = (
         posterior.predict(inputs).variance.mean() for inputs in (x, 5 * torch.randn(50, 5))
     )
@@ -79,8 +79,8 @@ def test_chunking_does_not_change_an_exact_posterior():
 def test_a_budget_that_rules_out_exact_is_reported():
     model, batches, _ = small_job(200, batch=10)
     posterior = fastlin.fit(model, batches, "regression", params="all", memory="2MB")
-    assert "too many to decompose within `memory`" in posterior.explain()
-    assert "width 128 (the most that `memory` allows)" in posterior.explain()
+    assert choices(posterior)["not_exact"] == ["memory"]
+    assert choices(posterior)["width"] == [128] and choices(posterior)["width_for"] == ["memory"]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_determined_head_keeps_its_variance_whatever_follows_it(after, chosen)
     torch.manual_seed(0)
     model, x = Net(lambda m, x: after(m.head(x)), head=nn.Linear(30, 100)), torch.randn(640, 30)
     posterior = fastlin.fit(model, DataLoader(x, 32), "classification")
-    assert f"{chosen}, because" in posterior.explain()
+    assert choices(posterior)["solver"] == [chosen]
     assert posterior.predict(x[:32]).variance.mean() > 1e-4
 
 

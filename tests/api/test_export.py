@@ -13,7 +13,7 @@ from fastlin import FastlinError
 from tests.helpers import heads
 from tests.helpers.heads import VECTORS, assert_as_predicted, fitted
 from tests.helpers.oracle import ANY_PROGRESS
-from tests.helpers.support import assert_close, dense_jacobian
+from tests.helpers.support import assert_close, choices, dense_jacobian
 
 pytestmark = [ANY_PROGRESS, pytest.mark.filterwarnings("ignore:fastlin.*(sketch|no variance)")]
 
@@ -185,7 +185,7 @@ def test_hugging_face(kind):
     module = posterior.module()
     for inputs in (text(3, 9), text(1, 4)):
         assert_as_predicted(module(**inputs), posterior.predict(inputs), 1e-4)
-    assert "eagerly" not in module.explain()
+    assert choices(module)["module"] == ["plain"]
 
 
 def test_keywords_and_a_softmax_over_tokens_export_at_any_length():

@@ -17,7 +17,7 @@ from fastlin._model import fingerprint
 from fastlin._runtime import files
 from tests import saved
 from tests.helpers.oracle import ANY_PROGRESS
-from tests.helpers.support import assert_close, offsets_of
+from tests.helpers.support import assert_close, choices, offsets_of
 from tests.helpers.zoo import build
 
 pytestmark = ANY_PROGRESS
@@ -53,7 +53,7 @@ def test_a_loaded_posterior_predicts_the_same(name, params, dtype, path):
     fitted.save(str(path))
     loaded = fastlin.load(path, build(name)[0])
     assert (loaded.report, repr(loaded)) == (fitted.report, repr(fitted))
-    assert loaded.explain().startswith(fitted.explain())
+    assert choices(loaded) == choices(fitted) and choices(loaded)["solver"]
     assert torch.equal(loaded.predict(x).samples, fitted.predict(x).samples)
     assert torch.equal(loaded.predict(x).probs, fitted.predict(x).probs)
 

@@ -12,6 +12,7 @@ import fastlin
 from fastlin import SGD, Projection, Sketch, metrics
 from fastlin._solvers import evidence
 from fastlin._tuning import regression
+from tests.helpers.support import choices
 from tests.helpers.zoo import Net
 
 
@@ -65,7 +66,7 @@ def coverage(posterior, x, y):
 def test_a_network_that_fits_its_data_still_covers(settings, solver):
     model, train, test = memorised()
     posterior = fastlin.fit(model, train, "regression", **settings)
-    assert solver in posterior.explain()
+    assert choices(posterior)["solver"] == [solver]
     assert 0.82 < coverage(posterior, *test) < 0.99
 
 
@@ -76,7 +77,7 @@ def test_so_does_a_larger_one_with_more_data_than_the_sample(params, solver, mon
     monkeypatch.setattr(evidence, "_MOST_LABELS", 256)
     model, train, test = memorised(700, 128)
     posterior = fastlin.fit(model, train, "regression", params=params, solver=solver)
-    assert ("factored kernel" in posterior.explain()) == (params is solver is None)
+    assert bool(choices(posterior)["paired"]) == (params is solver is None)
     assert 0.8 < coverage(posterior, *test) < 0.99
 
 
@@ -262,7 +263,7 @@ def test_the_training_data_may_only_widen_the_intervals():
     before, after = posterior.predict(x), posterior.calibrate(train).predict(x)
     assert (after.predictive_variance >= 0.999 * before.predictive_variance).all()
     assert metrics.rmse(after.mean, y) < 1.01 * metrics.rmse(before.mean, y)
-    assert "may only raise" in posterior.explain()
+    assert choices(posterior)["held_out"] == [False]
 
 
 def test_a_sampler_s_mean_is_not_left_worse_than_the_network_s(tmp_path):

@@ -14,7 +14,7 @@ import fastlin
 from fastlin import SGD, Exact, FastlinError, Projection, Sketch
 from tests.helpers.gaussian_process import NAMES, small_job, stacked
 from tests.helpers.oracle import ANY_PROGRESS
-from tests.helpers.support import SCHEDULES, assert_close, dense_jacobian, forced
+from tests.helpers.support import SCHEDULES, assert_close, choices, dense_jacobian, forced
 from tests.helpers.zoo import Net
 
 pytestmark = ANY_PROGRESS
@@ -170,7 +170,7 @@ def test_a_wide_head_whose_later_labels_are_partly_missing():
     model, x, y = nn.Linear(400, 10).double(), torch.randn(64, 400).double(), torch.zeros(64, 10)
     y[40:, :5] = -100
     posterior = fastlin.fit(model, (x, y), "multilabel", **SCALES)
-    assert "Sketch after all" in posterior.explain()
+    assert choices(posterior)["not_exact"] == ["unshared rows"]
     assert_is(
         posterior.predict(x[39:41]), process(model, x, None, x[39:41], 0.7, None, y == 0), 1e-6
     )
@@ -185,7 +185,7 @@ def test_random_rows_leave_missing_labels_out():
     posterior = fastlin.fit(
         model, (x, y), "classification", params="all", solver=Sketch(256), **SCALES
     )
-    assert "stand for the 9,000 outputs" in posterior.explain()
+    assert choices(posterior)["outputs"] == [9000] and choices(posterior)["random"] == [True]
     kept = fastlin.fit(model, x[:, :10], "classification", params="all", solver=Exact(), **SCALES)
     ratio = posterior.predict(x[:5, 10:]).variance / kept.predict(x[:5, 10:]).variance
     assert 0.7 < ratio.min() and ratio.max() < 1.4
@@ -397,7 +397,7 @@ def test_torchvision_s_segmentation_models(name):
     y[:, :4] = -100
     posterior = fastlin.fit(model, (x[:4], y[:4]), "classification").calibrate((x[4:], y[4:]))
     p = posterior.predict(x[3:5])
-    assert "aux" not in posterior.explain()
+    assert not any("aux" in name for name in posterior._predictor.bound.binding.parameters)
     assert torch.allclose(p.output, model.eval()(x[3:5])["out"], atol=1e-4)
     assert torch.allclose(p.probs.sum(1), torch.tensor(1.0))
     assert p.mutual_information.shape == (2, 32, 32) and p.variance[0].mean() < p.variance[1].mean()

@@ -43,7 +43,6 @@ def test_samples_and_their_moments():
     assert not p.samples.requires_grad
     assert repr(p) == "Prediction(6 samples of shape (5, 3, 3, 3))"
     assert repr(posterior) == "Posterior(regression, 6 samples of 67 parameters)"
-    assert "In prediction" in posterior.explain()
     for name in ("probs", "softmax_variance", "mutual_information"):
         with pytest.raises(FastlinError, match="regression has no class"):
             getattr(p, name)

@@ -20,7 +20,7 @@ from tests import saved
 from tests.helpers import heads
 from tests.helpers.heads import CASES, VECTORS, assert_as_predicted, fitted
 from tests.helpers.oracle import ANY_PROGRESS
-from tests.helpers.support import assert_close, distribution_of
+from tests.helpers.support import assert_close, choices, distribution_of
 from tests.helpers.zoo import Net
 
 pytestmark = [ANY_PROGRESS, pytest.mark.filterwarnings("ignore:fastlin.*(sketch|no variance)")]
@@ -38,7 +38,7 @@ def assert_plain(posterior, *inputs, tolerance=1e-9):
     module = posterior.module()
     for x in inputs:
         assert_as_predicted(module(x), posterior.predict([(x,)]), tolerance)
-    assert module.explain().startswith("plain") and "eagerly" not in module.explain()
+    assert choices(module)["module"] == ["plain"]
     return module
 
 
@@ -46,7 +46,8 @@ def assert_eager(posterior, x, reason):
     module = posterior.module()
     for _ in range(2):
         assert_as_predicted(module(x), posterior.predict(x))
-    assert reason in module.explain() and reason in posterior.explain()
+    assert "eager" in choices(module)["module"]
+    assert any(reason in obstacle for obstacle in choices(posterior)["obstacle"])
     return module
 
 
@@ -351,6 +352,6 @@ def test_bad_input():
         module(case.inputs(1)[0])
     with pytest.raises(FastlinError, match="empty"):
         module(case.inputs(0))
-    assert "eagerly" not in module.explain()
+    assert "eager" not in choices(module)["module"]
     with pytest.raises(FastlinError, match="at least 2 samples"):
         fitted("classes", samples=1, solver=fastlin.Projection())[1].module()

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrizations, prune
 import fastlin
 from fastlin import FastlinError
 from tests.helpers.heads import assert_as_predicted, mlp
+from tests.helpers.support import choices
 from tests.helpers.zoo import Net
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -68,7 +69,7 @@ def test_it_agrees_with_predict(name):
     for x in torch.randn(3, 5, 4):
         with torch.no_grad():
             assert_as_predicted(module(x), posterior.predict(x), 1e-4)
-    assert ("eagerly" not in module.explain()) == plain, module.explain()
+    assert ("eager" not in choices(module)["module"]) == plain, module.explain()
 
 
 def test_a_dataclass_that_the_model_writes_to():

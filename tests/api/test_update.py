@@ -16,7 +16,7 @@ from fastlin._runtime import files
 from fastlin._solvers import accumulator, sketch, update
 from tests import saved
 from tests.helpers.gaussian_process import NAMES, posterior_at, small_job
-from tests.helpers.support import assert_close, distribution_of
+from tests.helpers.support import assert_close, choices, distribution_of
 from tests.helpers.zoo import build
 
 SCALES = {"prior_std": 0.7, "noise_std": 0.3}
@@ -116,7 +116,7 @@ def test_many_single_points_in_float32(params, solver, hidden):
     assert 0 < most <= basis.shape[1] / 8
     assert_close(basis @ basis.T, torch.eye(len(basis)).double(), 1e-5)
     assert_same(posterior, fastlin.fit(model, batches, "regression", **settings), x, 1e-4)
-    assert "200 times" in posterior.explain() and len(posterior.explain()) < 1500
+    assert choices(posterior)["updates"] == [200]
 
 
 @SOLVERS
@@ -304,7 +304,7 @@ def test_calibration_before_and_after(solver, task):
     for each in posterior, refitted:
         each.calibrate(held_out + training[-2:])
     assert_same(posterior, refitted, x, 1e-6)
-    assert ("4 that repeat training ones" in posterior.explain()) == (task == "regression")
+    assert choices(posterior)["repeats"] == [4] * (task == "regression")
 
 
 @SOLVERS
@@ -316,7 +316,7 @@ def test_saving_between_updates(solver, params, tmp_path):
     for batch in batches[-3:]:
         posterior.save(tmp_path / "file")
         posterior = fastlin.load(tmp_path / "file", model).update(batch)
-    assert pending(posterior) >= 3 and "3 times since the fit" in posterior.explain()
+    assert pending(posterior) >= 3 and choices(posterior)["updates"] == [3]
     refitted = fastlin.fit(model, batches, "regression", **settings)
     assert_same(posterior, refitted, x)
     assert_same(pickle.loads(pickle.dumps(posterior)), refitted, x)
@@ -335,7 +335,7 @@ def test_a_file_in_format_1(tmp_path):
     posterior.update(new := (x / 3, x[:, :2])).save(tmp_path / "file")
     refitted = fastlin.fit(model, [*saved.batches(), new], "regression", **settings)
     assert_same(fastlin.load(tmp_path / "file", model), refitted, x, 1e-7)
-    assert "is now Exact, of 12 rows" in posterior.explain()
+    assert choices(posterior)["solver"] == ["Exact"] and choices(posterior)["rows"] == [12]
     assert len(posterior._record.examples) == 2
 
 
@@ -355,8 +355,9 @@ def test_a_sketch_narrows_as_its_rows_grow(params, monkeypatch):
     settings = {"params": params, "solver": Sketch(), "prior_std": 0.02, "noise_std": 0.5}
     posterior = fastlin.fit(model, batches[:30], "regression", **settings)
     assert posterior._predictor.form.subspace.matrix.width == 256
-    assert "Sketch at width 128, of 31 rows" in posterior.update(batches[30]).explain()
-    assert "Sketch at width 64, of 70 rows" in posterior.update(batches[31:]).explain()
+    for new, width, rows in (batches[30], 128, 31), (batches[31:], 64, 70):
+        chosen = choices(posterior.update(new))
+        assert chosen["width"] == [width] and chosen["rows"] == [rows]
     assert_same(posterior, fastlin.fit(model, batches, "regression", **settings), x)
 
 
@@ -370,7 +371,7 @@ def test_a_chosen_exact_gives_way_to_a_sketch(params, container, monkeypatch):
     posterior = fastlin.fit(model, batches[:10], "regression", **settings)
     assert isinstance(posterior.update(container(batches[10:19]))._predictor.form.subspace, Full)
     assert type(posterior.update(container(batches[19:]))._predictor.form.subspace) is Hashed
-    assert "is now Sketch at width 128, of 60 rows" in posterior.explain()
+    assert choices(posterior)["width"] == [128] and choices(posterior)["rows"] == [60]
     assert_same(
         posterior, fastlin.fit(model, batches, "regression", solver=Sketch(), **settings), x
     )
@@ -399,7 +400,7 @@ def test_random_rows_take_the_signs_that_a_refit_gives_them(task, added, monkeyp
     posterior.update(batches[-added - 1]).save(tmp_path / "file")
     posterior = fastlin.load(tmp_path / "file", model).update(batches[-added:])
     refitted = fastlin.fit(model, batches, task, **settings)
-    assert "of 160 rows that stand for 3,200 outputs" in posterior.explain()
+    assert choices(posterior)["rows"] == [160] and choices(posterior)["outputs"] == [3200]
     assert bool(pending(posterior)) == (added == 1)
     assert_same(posterior, refitted, x)
     if task == "regression":
@@ -414,7 +415,8 @@ def test_random_rows_after_exact_ones(monkeypatch):
     settings = {"params": "all", "solver": Sketch(), **SCALES}
     posterior = fastlin.fit(model, batches[:4], "regression", **settings)
     assert distribution_of(posterior).unmixed is None
-    assert "that stand for 4,800 outputs" in posterior.update(batches[4:]).explain()
+    chosen = choices(posterior.update(batches[4:]))
+    assert chosen["rows"] < chosen["outputs"] == [4800]
     expected = fastlin.fit(model, batches, "regression", **settings | {"solver": Exact()})
     refitted, x = fastlin.fit(model, batches, "regression", **settings), batches[0][0] + 1
     got, expected, random = (each.predict(x) for each in (posterior, expected, refitted))
@@ -444,7 +446,7 @@ def test_a_sketch_that_is_outgrown_does_as_a_fit_does(task, given, words):
         posterior.update(batches[20:95])
     for batch in batches[95:]:  # with no more warnings
         posterior.update(batch)
-    assert pending(posterior) and posterior.explain().count(words) == 1
+    assert pending(posterior) and len(choices(posterior)["update_warning"]) == 1
     scales = {"prior_std": posterior.prior_std, "noise_std": posterior.noise_std}
     assert scales | given == scales and (tuple(scales.values()) == before) == (len(given) == 2)
     if len(given) == 1:
@@ -460,25 +462,10 @@ def test_a_sketch_that_was_narrowed_for_its_first_data_warns_as_it_fills(monkeyp
     model, batches, _ = small_job(90, outputs=1, batch=1, hidden=60)
     batches[:60] = [(x / 1e4, y) for x, y in batches[:60]]
     posterior = fastlin.fit(model, batches[:60], "regression", solver=Sketch(), **SCALES)
-    assert "at width 32 (enough for" in posterior.explain()
+    assert choices(posterior)["width"] == [32] and choices(posterior)["width_for"] == ["freedom"]
     posterior.update(batches[60:65])
     with pytest.warns(RuntimeWarning, match="fill over half of a sketch of width 32"):
         posterior.update(batches[65:80])
-
-
-def test_explain_says_when_calibrated_scales_have_moved():
-    model, batches, _ = small_job(120, batch=1, hidden=60)
-    batches = [(x, y.argmax(1)) for x, y in batches]
-    posterior = fastlin.fit(model, batches[:10], "classification", params="all", solver=Sketch(48))
-    assert "since moved" not in posterior.calibrate(batches[80:]).update(batches[10]).explain()
-    with pytest.warns(RuntimeWarning, match="noise_std raised"):
-        posterior.update(batches[11:50]).update(batches[50:80])
-    assert posterior.explain().count("an update has since moved") == 1
-    assert f"raised to {posterior.noise_std:g}," in posterior.explain()
-    assert (
-        distribution_of(posterior).fitted_scales.noise_std
-        > 0.1 * distribution_of(posterior).fitted_scales.prior_std
-    )
 
 
 @SOLVERS

@@ -43,7 +43,7 @@ RUN = run(
     record(
         "gpt2-full",
         4,
-        fastlin=side(6, 60, steps_outside=2, plan="steps in blocks of up to 2"),
+        fastlin=side(6, 60, steps_outside=2, shortcuts=["blocks"]),
         usual=side(66, 540, extrapolated=True),
         expert=side(15, 130, chunks=2),
         usual_compiled={"status": "failed", "reason": "no c++"},
@@ -56,7 +56,7 @@ RUN = run(
         expert=SKIPPED,
         expert_compiled=SKIPPED,
     ),
-    record("toy", fastlin=side(None, 0.01, plan="one block of 20 rows"), usual=side(None, 1)),
+    record("toy", fastlin=side(None, 0.01, shortcuts=["one block"]), usual=side(None, 1)),
 )
 
 

@@ -8,7 +8,7 @@ from bench.studies import schedules
 def test_each_schedule_runs_alone(tmp_path, in_process):
     output = tmp_path / "schedules.json"
     assert schedules.main(["lenet", "--small", "--output", str(output)]) == 0
-    plans = {k: v["plan"] for k, v in json.loads(output.read_text())["cases"]["lenet"].items()}
-    assert "rows: " in plans["rows"] and "factored: " not in plans["rows"]
-    assert "factored: " in plans["factored"] and "rows: " not in plans["factored"]
-    assert "streamed, because" in plans["streamed"]
+    plans = {k: v["choices"] for k, v in json.loads(output.read_text())["cases"]["lenet"].items()}
+    assert "rows_params" in plans["rows"] and "factored_params" not in plans["rows"]
+    assert "factored_params" in plans["factored"] and "rows_params" not in plans["factored"]
+    assert plans["streamed"]["schedule"] == ["streamed"]

@@ -14,7 +14,7 @@ def study(*arguments):
 def test_costs(tmp_path, in_process):
     study("sketch", "gpt2", "resnet", "--output", tmp_path / "costs.json")
     records = json.loads((tmp_path / "costs.json").read_text())
-    assert set(records) == {"gpt2", "resnet"} and "Sketch, because" in records["gpt2"]["plan"]
+    assert set(records) == {"gpt2", "resnet"} and records["gpt2"]["solver"] == "Sketch"
     assert records["gpt2"]["predicted"] == 128 and records["gpt2"]["file_bytes"] > 320 * 4096 * 4
 
 

@@ -78,7 +78,7 @@ def test_the_gpu_suite_runs_small_on_the_cpu(tmp_path, in_process, monkeypatch, 
     assert any("kernels" in argument for argument in started[0])
     assert {record["kernel"] for record in stages["kernels"]["values"]} == KERNELS.keys()
     assert {record["status"] for record in stages["kernels"]["values"]} == {"ok"}
-    assert "Sketch, because" in stages["sketch"]["values"][0]["plan"]
+    assert stages["sketch"]["values"][0]["solver"] == "Sketch"
     assert stages["language model"]["values"][0]["title"] in printed
     assert torch.__version__.startswith(results["environment"]["versions"]["torch"])
 

@@ -12,7 +12,7 @@ def test_it_compares_updates_with_a_refit(tmp_path, in_process):
     records = json.loads((tmp_path / "a.json").read_text())
     for name, parameters in ("last layer", 17), ("default", 433):
         record = records[name]
-        assert f"of {parameters} parameters" in record["plan"] and "5 times" in record["plan"]
+        assert record["parameters"] == parameters and record["choices"]["updates"] == [5]
         assert record["variance_error"] < 1e-3 and record["mean_error_in_std"] < 1e-2
 
 

@@ -11,7 +11,7 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 import fastlin
 from tests.helpers.end_to_end import BOTH, TINY_DATA, assert_works
-from tests.helpers.support import assert_close
+from tests.helpers.support import assert_close, choices
 from tests.helpers.zoo import Net, floats
 
 pytestmark = TINY_DATA
@@ -166,7 +166,7 @@ def test_a_graph_s_own_masks_say_which_nodes_count():
     got = fastlin.fit(model, split, "regression")
     assert_close(got.predict(split).mean, expected.predict(data).mean, 1e-10)
     expected.calibrate((data, data.y.where(validation[:, None], -100)))
-    assert "on 50 labels" in got.calibrate(split).explain()
+    assert choices(got.calibrate(split))["labels"] == [50]
     assert_close(got.predict(split).variance, expected.predict(data).variance, 1e-10)
 
 

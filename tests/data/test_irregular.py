@@ -13,7 +13,7 @@ from fastlin._data import Batches, as_batch, as_inputs
 from fastlin._tape.rules import base
 from tests.helpers.end_to_end import BOTH, TINY_DATA, assert_works
 from tests.helpers.oracle import Examples, Loader
-from tests.helpers.support import assert_close
+from tests.helpers.support import assert_close, choices
 from tests.helpers.zoo import Net, floats
 
 pytestmark = [TINY_DATA, pytest.mark.filterwarnings("ignore:Sparse .* beta:UserWarning")]
@@ -163,7 +163,7 @@ def test_a_sparse_operand_too_large_to_write_out(monkeypatch):
     monkeypatch.setattr(base, "_MOST_DENSE", 10)
     model, x, y = network(), counts(12), floats(2)(12)
     operator = assert_works(model, (x.to_sparse(), y), [(x.to_sparse(),)], y, "all")
-    assert "having no rule: Addmm0" in operator.explain()
+    assert "Addmm0" in choices(operator)["without_rule"]
 
 
 @pytest.mark.parametrize("layout", ["coo", "scipy csr"])

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 import fastlin
 from fastlin._data import Batches, as_batch
 from tests.helpers.end_to_end import BOTH, TINY_DATA, assert_works
-from tests.helpers.support import assert_close
+from tests.helpers.support import assert_close, choices
 from tests.helpers.zoo import Net
 
 pytestmark = TINY_DATA
@@ -127,7 +127,7 @@ def test_ids_stay_integers_beside_counts_that_do_not(params):
 def test_small_batches_of_integers_still_share_a_pass():
     x, y = table(200)
     posterior = fastlin.fit(network(1), (x[["b"]], y), "regression", batch_size=4)
-    assert "share a pass" in posterior.explain()
+    assert True in choices(posterior)["shared_passes"]
 
 
 def test_a_tensor_of_integers_is_not_cast():

@@ -12,7 +12,7 @@ from bench.workloads import small_regression
 from fastlin import Exact, FastlinError, Sketch
 from fastlin._forms import Hashed, Kernel, Spectral, cholesky
 from fastlin._solvers import auto, evidence, sketch
-from tests.helpers.support import assert_close, dense_jacobian, forced
+from tests.helpers.support import assert_close, choices, dense_jacobian, forced
 from tests.helpers.zoo import Net, floats, shaken
 
 PRIOR, NOISE = 0.7, 0.1
@@ -67,7 +67,7 @@ def test_regression(outputs, batch_size):
     posterior = fit(model, (x, y), batch_size=batch_size)
     assert_is_dense(posterior, model, x, y, queries)
     assert_is_dense(posterior, model, x, y, queries[:1])
-    assert "factored kernel" in posterior.explain()
+    assert choices(posterior)["paired"]
 
 
 @pytest.mark.parametrize("noise", [1e-1, 1e-3, 1e-5])
@@ -314,7 +314,7 @@ def test_it_turns_into_the_same_random_sketch_as_a_spectrum_does(monkeypatch, ta
     for name, value in ("_ROWS", 0.1), ("_ROWS_FOR_MEAN", 0.1), ("_FEW_OUTPUTS", 1):
         monkeypatch.setattr(sketch, name, value)
     ours, theirs = (p.update((x[10:], y[10:])).predict(queries) for p in both)
-    assert "that stand for 320 outputs" in both[0].explain()
+    assert choices(both[0])["rows"] < choices(both[0])["outputs"] == [320]
     assert_close(ours.mean, theirs.mean, 1e-7)
     assert_close(ours.variance, theirs.variance, 1e-7)
 
@@ -325,7 +325,7 @@ def test_later_batches_with_too_many_rows_for_the_memory():
     settings = SCALES | {"memory": "7MB"}
     posterior = fastlin.fit(model, x, "multilabel", **settings)
     assert isinstance(posterior._predictor.form.distribution, Spectral)
-    assert "Sketch after all" in posterior.explain()
+    assert choices(posterior)["not_exact"] == ["later"]
     posterior = fit(model, x[:1], "multilabel", memory="7MB")
     with pytest.raises(FastlinError, match="do not fit in `memory`"):
         posterior.update(x)
@@ -373,7 +373,7 @@ def test_on_a_gpu():
     model, x, y, queries = job(rows=90)
     on_card = copy.deepcopy(model).cuda()
     posterior = fit(on_card, (x[:70], y[:70])).update((x[70:], y[70:]))
-    assert "factored_cross" in posterior.explain()
+    assert any("factored_cross" in ran for ran in choices(posterior).values())
     assert_is_dense(posterior, model, x, y, queries)
     samples = posterior.predict(queries).samples.cpu()
     on_card.cpu()

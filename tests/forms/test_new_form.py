@@ -14,7 +14,7 @@ from fastlin._solvers.accumulator import Accumulator, Solution
 from fastlin._solvers.exact import Solved
 from fastlin._solvers.update import updated
 from fastlin.integrations.botorch import FastlinModel
-from tests.helpers.support import assert_close, dense_jacobian
+from tests.helpers.support import assert_close, choices, dense_jacobian
 
 PRIOR, NOISE = 0.5, 0.2
 
@@ -140,7 +140,7 @@ def test_it_does_all_that_a_posterior_does(solver, names, tmp_path):
     check(conditioned.mean, conditioned.variance, 20)
     module = posterior.update((x[12:], y[12:])).module()
     check(*module(new)[:2], 20)
-    assert ("plain tensor operations" in module.explain()) == (names is not None)
+    assert choices(module)["module"] == ["eager" if names is None else "plain"]
 
     posterior.calibrate((new, 3 * y)).save(tmp_path / "posterior")
     loaded = fastlin.load(tmp_path / "posterior", model)

@@ -1,6 +1,7 @@
 """Dense float64 references, and a way to pin the schedule."""
 
 import copy
+from collections import defaultdict
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,6 +17,24 @@ SCHEDULES = ["rows", "factored", "streamed", "autograd", "dense"]
 def forced(*schedules):
     """Allow these schedules alone. Dense rows remain as the last resort."""
     return only_schedules(*schedules)
+
+
+def choices(source):
+    """What fastlin chose for a posterior, an operator or a module: a list of values for each name.
+
+    A posterior's are its fit's, as changed by any update or calibration, and then its predictions'.
+    """
+    found = defaultdict(list)
+    if isinstance(source, torch.nn.Module):
+        return found | {"module": sorted(set(source._remarks.values()))}
+    if isinstance(source, fastlin.Posterior):
+        for stage in source._record.choices.values():
+            found |= copy.deepcopy(stage)
+        source = source._predictor.bound
+    if (linearizer := getattr(source, "_linearizer", source)) is not None:
+        for name, values in linearizer.log.choices().items():
+            found[name] += values
+    return found
 
 
 def distribution_of(posterior):

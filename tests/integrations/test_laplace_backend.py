@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fastlin import FastlinError
 from fastlin.integrations.laplace import FastlinGGN
-from tests.helpers.support import assert_close, dense_jacobian, forced
+from tests.helpers.support import assert_close, choices, dense_jacobian, forced
 from tests.helpers.zoo import ZOO, Net, build, head_names
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -136,7 +136,7 @@ def test_a_copy_has_its_own_weights_and_both_follow_theirs():
     model[0].weight.data.mul_(2)
     assert_close(backend.jacobians(x)[0].flatten(0, 1), dense_jacobian(model, x)[1], 1e-10)
     assert_close(twin.jacobians(x)[0], before, 1e-12)
-    assert "agrees with autograd" in twin.explain()
+    assert choices(twin)["self_check"] == ["autograd"]
 
 
 def test_backprop_falls_back_visibly():

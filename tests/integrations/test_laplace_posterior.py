@@ -188,7 +188,7 @@ def test_a_budget_far_below_the_jacobian():
         la = FastlinLaplace(model, "classification", prior_precision=300, samples=4, memory=memory)
         la.fit(loader)
         results.append(la._glm_predictive_distribution(x[:3])[1])
-    assert "runs in every product" in la.explain() and loader.taken > 6
+    assert not la._precision.G._kept and loader.taken > 6
     assert_close(*results, 1e-6)
     with pytest.raises(FastlinError, match="fewer samples"):
         FastlinLaplace(model, "classification", memory=3_500_000).fit(loader)

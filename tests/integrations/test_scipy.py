@@ -109,7 +109,7 @@ def test_jacobians_are_kept_if_they_fit(memory, passes):
     first, *_, last = (operator @ np.ones(operator.shape[1]) for _ in range(3))
     close(last, torch.from_numpy(first))
     assert loader.taken == 20 * passes
-    assert ("kept" in operator.explain()) == (passes == 1)
+    assert bool(operator._source._kept) == (passes == 1)
 
 
 def test_products_follow_the_weights_and_survive_pickling():

@@ -16,7 +16,7 @@ from fastlin._tape import examples
 from fastlin.integrations.transformers import _tokens, generate, score
 from tests.helpers.allocations import Allocations
 from tests.helpers.oracle import ANY_PROGRESS
-from tests.helpers.support import assert_close
+from tests.helpers.support import assert_close, choices
 
 pytestmark = ANY_PROGRESS
 V, SCALES = 13, {"prior_std": 0.3, "noise_std": 0.2}
@@ -178,7 +178,9 @@ def test_samples_that_are_not_held_and_random_rows(params, monkeypatch, tmp_path
             assert_close(p.covariance, expected.covariance, 1e-8)
             assert solver or torch.allclose(p.samples, expected.samples)
         else:
-            assert solver is None or f"stand for the {720 * V:,} outputs" in posterior.explain()
+            assert solver is None or choices(posterior)["rows"] < choices(posterior)["outputs"] == [
+                720 * V
+            ]
             assert ((p.variance / expected.variance)[p.mask][:, 1:] - 1).abs().max() < 0.35
 
 
@@ -190,9 +192,11 @@ def test_a_causal_model_s_labels_are_shifted_once(side):
     counted = mask[:, :-1] & mask[:, 1:]
     p = posterior.predict(batch)
     nll = -p.probs[:, :-1].gather(2, ids[:, 1:, None])[counted].log().mean()
-    assert f"nll {nll:.4g} on 42 labels" in posterior.explain()
+    chosen = choices(posterior)
+    assert chosen["score"] + chosen["labels"] == pytest.approx([float(nll), 42], rel=1e-4)
     shifted = batch | {"labels": nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=-100)}
-    assert f"nll {nll:.4g} on 42 labels" in posterior.calibrate(shifted).explain()
+    chosen = choices(posterior.calibrate(shifted))
+    assert chosen["score"] + chosen["labels"] == pytest.approx([float(nll), 42], rel=1e-4)
 
 
 def test_a_sequence_to_sequence_model_needs_its_targets():

@@ -12,7 +12,7 @@ from fastlin._forms import spectral
 from fastlin.integrations.transformers import score
 from tests.helpers.allocations import Allocations
 from tests.helpers.oracle import ANY_PROGRESS
-from tests.helpers.support import assert_close
+from tests.helpers.support import assert_close, choices
 from tests.integrations.test_transformers import BERT, SCALES, SPECIAL, build, covariance, text
 
 pytestmark = ANY_PROGRESS
@@ -35,7 +35,9 @@ def test_multiple_choice_is_a_head_of_a_few_classes(examples, held, tmp_path, mo
     new = text([2] * examples, seed=1)
     with Allocations() as seen:
         posterior = fastlin.fit(model, data, "classification", output=answers, samples=2, **SCALES)
-    assert seen.largest <= 6 * 3 * WORDS * 8 and "Exact, from J J' for one" in posterior.explain()
+    assert seen.largest <= 6 * 3 * WORDS * 8
+    assert choices(posterior)["solver"] == ["Exact"] and choices(posterior)["features"] == [True]
+    assert choices(posterior)["side"] == choices(posterior)["rows"]
     posterior.update(more := text([4] * 5, seed=2)).save(tmp_path / "p")
     F, K = torch.cat([hidden(model, b)[:, -1] for b in (data, more)]), hidden(model, new)[:, -1]
     expected = torch.kron(K @ covariance(F) @ K.T, torch.eye(4).double())
@@ -79,7 +81,7 @@ def test_soft_capped_logits_share_their_rows():
     F, K = hidden(model, data)[data["attention_mask"] > 0], hidden(model, new)[0]
     slopes = 1 - (model(**new).logits[0].detach() / 3).square()
     expected = (K @ covariance(F) * K).sum(1, True) * slopes.square()
-    assert slopes.min() < 0.5 and "for one class" in posterior.explain()
+    assert slopes.min() < 0.5 and choices(posterior)["features"] == [True]
     assert_close(posterior.predict(new).variance[0], expected, 1e-6)
     assert (score(posterior, **new).variance[0, 1:] > 0).all()
 
@@ -87,11 +89,11 @@ def test_soft_capped_logits_share_their_rows():
 def test_a_few_inner_parameters_are_sketched_and_calibrated_a_sample_at_a_time():
     model, data = build("llama", vocab_size=WORDS), text([30, 28])
     posterior = fastlin.fit(model, data, "classification", params="model.norm.weight")
-    assert "Sketch, because" in posterior.explain()
+    assert choices(posterior)["solver"] == ["Sketch"]
     ids, real = data["input_ids"], data["attention_mask"][:, 1:] > 0
     probs = posterior.calibrate(data).predict(data).probs[:, :-1].gather(2, ids[:, 1:, None])
-    found = float(posterior.explain().split("nll ")[1].split()[0])
-    assert "on 56 labels" in posterior.explain()
+    (found,) = choices(posterior)["score"]
+    assert choices(posterior)["labels"] == [56]
     assert found == pytest.approx(float(-probs[real].log().mean()), rel=0.02)
 
 

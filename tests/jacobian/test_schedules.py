@@ -10,18 +10,13 @@ from tests.helpers.support import (
     SCHEDULES,
     assert_close,
     assert_matches_dense,
+    choices,
     dense_jacobian,
     forced,
 )
 from tests.helpers.zoo import ZOO, Net, build, head_names
 
-TITLES = {
-    "rows": "rows and factored",
-    "factored": "rows and factored",
-    "streamed": "streamed",
-    "autograd": "whole-model autograd",
-    "dense": "dense rows",
-}
+RUN_AS = {"rows": "separated", "factored": "separated"}
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -30,7 +25,7 @@ def test_schedule_matches_dense(name, schedule):
     model, inputs = build(name)
     with forced(schedule):
         J = assert_matches_dense(model, inputs(5))
-    assert TITLES[schedule] in J.explain()
+    assert choices(J)["schedule"] == [RUN_AS.get(schedule, schedule)]
 
 
 @pytest.mark.parametrize("examples", [1, 2, 6])
@@ -50,7 +45,7 @@ def test_float32(name, schedule):
     with forced(schedule):
         J = assert_matches_dense(model.float(), inputs(4), tolerance=5e-5)
     assert J.output.dtype == torch.float32
-    assert TITLES[schedule] in J.explain()
+    assert choices(J)["schedule"] == [RUN_AS.get(schedule, schedule)]
 
 
 @pytest.mark.parametrize("schedule", ["rows", "factored", "streamed"])
@@ -94,7 +89,7 @@ def test_each_parameter_alone(name, schedule):
 @pytest.mark.parametrize("name", ["mlp", "cnn", "channels_last", "encoder", "sequence_first"])
 def test_common_layers_all_have_rules(name):
     model, inputs = build(name)
-    assert "having no rule" not in fastlin.linearize(model, inputs(5)).explain()
+    assert not choices(fastlin.linearize(model, inputs(5)))["without_rule"]
 
 
 @pytest.mark.parametrize("schedule", ["rows", "factored", "streamed"])

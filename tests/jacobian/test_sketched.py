@@ -11,7 +11,7 @@ from fastlin._data import Batch, as_inputs
 from fastlin._jacobian import SketchMatrix, sketch_matrix, sketched
 from fastlin._jacobian.expansion import Expansion
 from fastlin._planner import Linearizer
-from tests.helpers.support import assert_close, dense_jacobian, forced
+from tests.helpers.support import assert_close, choices, dense_jacobian, forced
 from tests.helpers.zoo import ZOO, Net, build
 
 SHAPES = [(7,), (), (40, 90), (33, 5, 3, 3), (2, 19, 70), (600,)]
@@ -40,7 +40,7 @@ def written_out(matrix):
 
 
 def check(model, x, tolerance=1e-10, groups=None, memory=1 << 30, buckets=23, **settings):
-    """Compare three random rows of each example, and three samples. Returns the explanation."""
+    """Compare three random rows of each example, and three samples. Returns the choices."""
     output, dense = dense_jacobian(model, x)
     model = model.to(settings.pop("device", "cpu"))
     shapes = [p.shape for p in model.parameters()]
@@ -59,7 +59,7 @@ def check(model, x, tolerance=1e-10, groups=None, memory=1 << 30, buckets=23, **
         w = torch.randn(3, matrix.width, dtype=torch.float64)
         pushed = torch.cat(list(jacobian.sketched_jvps(matrix, w.to(jacobian.output))))
         assert_close(pushed, matrix.expand(w, w.new_empty(3, matrix.n_params)) @ dense.T, tolerance)
-    return linearizer.explain()
+    return choices(linearizer)
 
 
 @pytest.mark.parametrize("examples", [1, 2, 5])
@@ -72,7 +72,7 @@ def test_rows_match_dense(name, examples, folding):
 @pytest.mark.parametrize("name", ["mlp", "cnn", "encoder", "bag_of_words", "lstm", "without_rules"])
 def test_independent_examples_take_the_sketched_schedule(name):
     model, inputs = build(name)
-    assert "sketched rows" in check(model.float(), inputs(4), 5e-5)
+    assert "sketched" in check(model.float(), inputs(4), 5e-5)["schedule"]
 
 
 @pytest.mark.parametrize("groups", [None, 2])
@@ -120,7 +120,7 @@ def test_views_of_a_weight(view, folding):
         lambda m, x: (x @ view(m.w).T).tanh().sum(1) * (x @ m.w.T).mean((1, 2))[:, None],
         w=torch.randn(12, 9),
     )
-    assert "sketched rows" in check(model.double(), torch.randn(4, 3, 9).double())
+    assert "sketched" in check(model.double(), torch.randn(4, 3, 9).double())["schedule"]
 
 
 @pytest.mark.parametrize("axes", [1, 2, 3])
@@ -190,8 +190,8 @@ def test_wide_filters_are_hashed_without_their_patches(entries, monkeypatch):
         *(nn.Conv2d(32, 48, 3, padding=1), nn.BatchNorm2d(48), nn.Tanh()),
         *(nn.Conv2d(48, 32, 3, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 2)),
     )
-    explained = check(model.eval(), torch.randn(3, 32, 9, 10), 2e-5, buckets=500)
-    assert "sketch_filters" in explained.split("C++:")[1].split("PyTorch:")[0]
+    chosen = check(model.eval(), torch.randn(3, 32, 9, 10), 2e-5, buckets=500)
+    assert "sketch_filters" in chosen["C++"]
 
 
 def test_samples_pass_folded_layers_and_tables_without_being_written_out(folding, monkeypatch):

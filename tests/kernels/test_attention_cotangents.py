@@ -1,14 +1,12 @@
 """The cotangents of attention, against autograd through its formula in float64."""
 
-import re
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from fastlin._kernels import cpu
-from tests.helpers.support import assert_close, assert_matches_dense, forced
+from tests.helpers.support import assert_close, assert_matches_dense, choices, forced
 from tests.helpers.zoo import Net
 
 TOLERANCE = {torch.float32: 5e-6, torch.float64: 1e-13}
@@ -86,5 +84,5 @@ def test_grouped_heads_and_a_query_that_sees_no_key(schedule):
     model = Net(forward, first=nn.Linear(3, 16), head=nn.Linear(40, 2)).double()
     with forced(schedule):
         J = assert_matches_dense(model, torch.randn(3, 5, 3, dtype=torch.float64))
-    assert "attention_vjp" in J.explain()
-    assert schedule == "rows" or re.search(r"C\+\+: .*attention_jvp", J.explain())
+    assert "attention_vjp" in choices(J)["C++"] + choices(J)["PyTorch"]
+    assert schedule == "rows" or "attention_jvp" in choices(J)["C++"]

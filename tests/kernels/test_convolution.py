@@ -4,7 +4,7 @@ from torch import nn
 
 from fastlin._kernels import cpu
 from fastlin._tape.rules.windows import Windows, taps
-from tests.helpers.support import assert_close, assert_matches_dense, forced
+from tests.helpers.support import assert_close, assert_matches_dense, choices, forced
 from tests.kernels.sketches import product_operands, sketched_products
 from tests.kernels.triton.arena import Arena
 
@@ -85,7 +85,7 @@ def test_a_network_goes_through_it(schedule):
     )
     with forced(schedule):
         J = assert_matches_dense(model, torch.randn(4, 32, 18, 15), tolerance=2e-5)
-    assert "convolve_3x3" in J.explain().split("C++:")[1].splitlines()[0]
+    assert "convolve_3x3" in choices(J)["C++"]
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.float64, 1e-13)])

@@ -77,7 +77,8 @@ def test_other_derivatives(function, params):
 def test_a_pass_that_saves_more_than_discovery_keeps():
     model, x, y = field(forces, depth=14), floats(3)(5), floats(3)(5)
     assert fastlin.linearize(model, x, "last_layer").shape == (15, 5)
-    assert "head.weight" in fastlin.fit(model, (x, y), "regression").explain()
+    posterior = fastlin.fit(model, (x, y), "regression")
+    assert "head.weight" in posterior._predictor.bound.binding.parameters
 
 
 class Scriptable(nn.Module):

@@ -13,6 +13,7 @@ from tests.helpers.oracle import ANY_PROGRESS, assert_fits_as_dense
 from tests.helpers.support import (
     assert_close,
     assert_matches_dense,
+    choices,
     dense_jacobian,
     forced,
     offsets_of,
@@ -115,8 +116,8 @@ def test_linearize_and_fit_match_dense(name, params):
     model = built(make)
     names = under(model, head) if params == "last_layer" else None
     J = assert_matches_dense(model, inputs(4, 4), params, names, tolerance)
-    assert ("last-layer features" if names else "Self-check  agrees") in J.explain()
-    assert "whole-model" not in J.explain()
+    assert choices(J)["self_check"] == ["autograd"]
+    assert choices(J)["schedule"] in ([["features"]] if names else [["separated"], ["streamed"]])
     pairs = batches(inputs)
     data = [x for x, _ in pairs]
     assert_fits_as_dense(model, pairs, params, names, data=data, tolerance=tolerance)
@@ -128,7 +129,7 @@ def test_each_schedule_in_float32(name, schedule):
     make, inputs, *_ = MODELS[name]
     with forced(schedule):
         J = assert_matches_dense(built(make).float(), inputs(3, 5), tolerance=1e-4)
-    assert schedule in J.explain()
+    assert choices(J)["schedule"] == ["streamed" if schedule == "streamed" else "separated"]
 
 
 def test_tokenizer_output_with_labels_is_split_into_batches():
@@ -200,7 +201,8 @@ def test_torchvision_resnet(resnet):
 
 def test_torchvision_resnet_last_layer(resnet):
     names = ["fc.weight", "fc.bias"]
-    assert "last-layer" in assert_matches_dense(resnet, images(3, 0), "last_layer", names).explain()
+    J = assert_matches_dense(resnet, images(3, 0), "last_layer", names)
+    assert choices(J)["schedule"] == ["features"]
     assert_fits_as_dense(resnet, batches(images), "last_layer", names)
 
 

@@ -10,6 +10,7 @@ from torch import nn
 import fastlin
 from fastlin import FastlinError
 from fastlin._model import Watch
+from tests.helpers.support import choices
 
 
 @pytest.fixture
@@ -119,7 +120,7 @@ def test_state_without_a_version_counter_is_read_in_full():
     model, x = Stateful(3, 2), torch.randn(9, 3)
     posterior = fastlin.fit(model, x, "classification")
     posterior.predict(x)
-    assert "read in full at every call" in posterior.explain()
+    assert choices(posterior)["weights_reread"]
     model.gain = 2.0
     with pytest.raises(FastlinError, match="not the ones"):
         posterior.predict(x)

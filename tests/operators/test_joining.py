@@ -16,10 +16,9 @@ from fastlin._operators import joining
 from fastlin._planner import cost
 from tests.helpers import zoo
 from tests.helpers.oracle import ANY_PROGRESS, assert_fits_as_dense, labelled, unlabelled
-from tests.helpers.support import assert_close, dense_jacobian, forced
+from tests.helpers.support import assert_close, choices, dense_jacobian, forced
 
 pytestmark = ANY_PROGRESS
-SHARED, APART = "small batches share a pass", "small batches take a pass each"
 
 
 def randn(*shape):
@@ -66,7 +65,7 @@ def test_groups_break_where_the_shape_changes(params, momentum, kept):
         posterior = assert_fits_as_dense(
             model, batches, params, names, "regression", data, solver=solver
         )
-    assert SHARED in posterior.explain() and max(model.sizes) == 8
+    assert True in choices(posterior)["shared_passes"] and max(model.sizes) == 8
 
 
 @pytest.mark.parametrize(
@@ -80,12 +79,12 @@ def test_every_solver_gives_what_it_does_a_batch_at_a_time(solver, params):
         posterior = fastlin.fit(
             model, loaded(batches), "regression", params=params, solver=solver, noise_std=0.3
         )
-        return posterior.predict(new), posterior.explain()
+        return posterior.predict(new), choices(posterior)["shared_passes"]
 
-    joined, explanation = run()
+    joined, shared = run()
     with mock.patch.object(joining, "_PATIENCE", 10**6):
         single, plain = run()
-    assert explanation.count(SHARED) == 2 and SHARED not in plain
+    assert shared == [True, True] and True not in plain  # in the fit, and in prediction
     for name in ("output", "samples", "variance"):
         assert_close(getattr(joined, name), getattr(single, name), 1e-10)
 
@@ -115,7 +114,7 @@ def test_a_loader_may_refill_its_tensors():
     x, y = randn(2, 4), randn(2, 2)
     data = loaded(batches, lambda batch: (x.copy_(batch[0]), y.copy_(batch[1])))
     posterior = assert_fits_as_dense(Around(), batches, task="regression", data=data)
-    assert SHARED in posterior.explain()
+    assert True in choices(posterior)["shared_passes"]
 
 
 class ScaledBack(torch.autograd.Function):
@@ -199,7 +198,7 @@ def test_batches_stay_apart_if_the_model_could_tell(name):
     model, batches = Around(COUPLINGS[name]), unlabelled(lambda n: vectors(n).tanh(), [2] * 9)
     batches[7][0][0, 0] = 9
     posterior = assert_fits_as_dense(model, batches, data=loaded(batches))
-    assert APART in posterior.explain() and SHARED not in posterior.explain()
+    assert choices(posterior)["shared_passes"] == [False]
     expected = torch.cat([dense_jacobian(model, x)[0] for x, _ in batches])
     assert_close(posterior.predict(batches).output, expected, 1e-12)
 
@@ -209,7 +208,7 @@ def test_a_backward_pass_that_counts_the_examples_keeps_batches_apart():
     posterior = assert_fits_as_dense(
         Around(between=ScaledBack.apply), batches, data=loaded(batches)
     )
-    assert APART in posterior.explain()
+    assert False in choices(posterior)["shared_passes"]
 
 
 def test_a_generator_may_change_the_model_between_batches():
@@ -223,7 +222,7 @@ def test_a_generator_may_change_the_model_between_batches():
 
     expected = torch.cat([model(x) for x, _ in switching()])
     assert_close(posterior.predict(switching()).output, expected, 1e-12)
-    assert "read ahead" in posterior.explain()
+    assert choices(posterior)["shared_passes"][-1] is False
 
 
 def test_a_model_that_remembers_its_last_batch_never_sees_a_joint_one():

@@ -18,7 +18,7 @@ from fastlin._planner import schedules
 from fastlin._runtime import capture
 from fastlin._solvers.checkpoint import Checkpoint
 from tests.helpers.graphs import CpuRecording, like_a_gpu
-from tests.helpers.support import assert_close, dense_jacobian, forced
+from tests.helpers.support import assert_close, choices, dense_jacobian, forced
 from tests.helpers.zoo import Net, build
 
 SOLVERS = {
@@ -29,7 +29,6 @@ SOLVERS = {
     "Projection with noise": (fastlin.Projection(epochs=2), 0.3),
     "Sketch": (fastlin.Sketch(64), 0.3),
 }
-REPLAYED = "each of which has matched an eager step"
 
 
 def fitted(model, data, solver="SGD", task="classification", **settings):
@@ -39,7 +38,7 @@ def fitted(model, data, solver="SGD", task="classification", **settings):
 
 
 def both_ways(model, data, new, *settings, **named):
-    """The replayed fit's explanation, captures and replays, once it has matched the eager fit."""
+    """The replayed fit's choices, captures and replays, once it has matched the eager fit."""
     with like_a_gpu(graphs=False):
         eager = fitted(model, data, *settings, **named)
     with like_a_gpu() as recordings:
@@ -50,7 +49,7 @@ def both_ways(model, data, new, *settings, **named):
     assert replayed.report.residuals == pytest.approx(eager.report.residuals, rel=1e-9)
     assert replayed.report.passes == eager.report.passes
     assert replayed.noise_std == pytest.approx(eager.noise_std, rel=1e-9)
-    return replayed.explain(), *counts
+    return choices(replayed), *counts
 
 
 def regression(count=16, sizes=(3,)):
@@ -64,8 +63,8 @@ def regression(count=16, sizes=(3,)):
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_every_solver(solver, task):
     model, data = regression()
-    text, _, replays = both_ways(model, data, data[0][0], solver, task)
-    assert REPLAYED in text and replays >= 10
+    chosen, _, replays = both_ways(model, data, data[0][0], solver, task)
+    assert chosen["replayed"] and replays >= 10
 
 
 @pytest.mark.parametrize("schedule", ["rows", "factored", "streamed"])
@@ -74,8 +73,8 @@ def test_every_schedule(name, schedule):
     model, inputs = build(name)
     with forced(schedule):
         data = [inputs(3).sort(0).values for _ in range(14)]
-        text, made, replays = both_ways(model, data, inputs(2), "SGD without momentum")
-    assert REPLAYED in text and made == 1 and replays >= 9, text
+        chosen, made, replays = both_ways(model, data, inputs(2), "SGD without momentum")
+    assert chosen["replayed"] and made == 1 and replays >= 9, chosen
 
 
 def test_outputs_that_stop_being_probabilities_in_a_replayed_batch_are_logits():
@@ -110,8 +109,8 @@ def test_random_rows_have_each_batchs_own_signs():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 40)).double()
     data = list(torch.randn(16, 6, 4).double())
-    text, _, replays = both_ways(model, data, data[0], "Sketch", noise_std=10.0)
-    assert "random" in text and replays >= 10
+    chosen, _, replays = both_ways(model, data, data[0], "Sketch", noise_std=10.0)
+    assert chosen["random"] == [True] and replays >= 10
 
 
 def test_the_networks_residual_counts_the_replayed_batches():
@@ -140,8 +139,8 @@ def test_gpt2_captured_without_padding_is_right_with_it(solver):
         return {"input_ids": torch.randint(19, (3, 6)).where(mask == 1, 19), "attention_mask": mask}
 
     data = [batch([0, 0, 0])] * 7 + [batch([i % 4, 0, 2]) for i in range(7)]
-    text, made, replays = both_ways(model, data, batch([1, 0, 0]), solver)
-    assert REPLAYED in text and made == 1 and replays >= 9, text
+    chosen, made, replays = both_ways(model, data, batch([1, 0, 0]), solver)
+    assert chosen["replayed"] and made == 1 and replays >= 9, chosen
 
 
 @pytest.mark.parametrize(
@@ -160,8 +159,8 @@ def test_a_decoder_with_its_stock_configuration_is_replayed(family, wrapped):
     data = list(torch.randint(1, 20, (14, 3, 6)))
     if wrapped:
         model = Net(lambda m, ids: m.inner(ids).logits, inner=model)
-    text, made, replays = both_ways(model, data, data[0], "Sketch")
-    assert REPLAYED in text and made == 1 and replays >= 9, text
+    chosen, made, replays = both_ways(model, data, data[0], "Sketch")
+    assert chosen["replayed"] and made == 1 and replays >= 9, chosen
     assert config.use_cache and set(caches) == {wrapped}
 
 
@@ -196,8 +195,8 @@ class Reading(nn.Module):
 )
 def test_a_step_that_needs_the_host_is_never_captured(read, call):
     _, data = regression()
-    text, made, _ = both_ways(Reading(read).double(), data, data[0][0], "SGD without momentum")
-    assert f"needs values on the host (for {call})" in text and not made
+    chosen, made, _ = both_ways(Reading(read).double(), data, data[0][0], "SGD without momentum")
+    assert chosen["not_replayed"] == [call] and not made
 
 
 def test_a_replay_that_differs_is_not_used_and_is_warned_of():
@@ -207,8 +206,8 @@ def test_a_replay_that_differs_is_not_used_and_is_warned_of():
         mock.patch.object(capture, "_TAGS", set()),
         pytest.warns(RuntimeWarning, match="a replay differed from the eager step"),
     ):
-        text, made, replays = both_ways(model, data, data[0][0], "SGD with noise")
-    assert (made, replays) == (1, 1) and REPLAYED not in text
+        chosen, made, replays = both_ways(model, data, data[0][0], "SGD with noise")
+    assert (made, replays) == (1, 1) and not chosen["replayed"]
 
 
 def test_a_capture_that_fails_blames_no_schedule():
@@ -225,8 +224,8 @@ def test_a_capture_that_fails_blames_no_schedule():
         forced("rows"),
         pytest.warns(RuntimeWarning, match="capturing one failed.*not permitted"),
     ):
-        text, made, _ = both_ways(model, data, data[0][0])
-    assert not made and "schedule failed" not in text
+        chosen, made, _ = both_ways(model, data, data[0][0])
+    assert not made and not chosen["failed"]
 
 
 def test_each_shape_and_each_number_has_its_own_graph():
@@ -249,15 +248,15 @@ def test_only_so_many_graphs_are_kept_and_the_commonest_shape_gets_one():
         mock.patch.object(replay, "MOST_GRAPHS", 2),
         mock.patch.object(replay.Replayer, "take", counted),
     ):
-        text, made, _ = both_ways(model, data, data[0][0], "SGD without momentum")
-    assert max(most) == 2 and made == 3 and "over 2 shapes" in text
+        chosen, made, _ = both_ways(model, data, data[0][0], "SGD without momentum")
+    assert max(most) == 2 and made == 3 and chosen["some_eager"] == ["shapes"]
 
 
 def test_a_shape_that_needs_the_host_leaves_the_others_their_graphs():
     model = Reading(lambda x: x.mean().item() if len(x) == 3 else 1.0).double()
     data = regression(32, sizes=(3, 2))[1]
-    text, made, replays = both_ways(model, data, data[0][0], "SGD without momentum")
-    assert "some shapes are not replayed" in text and made == 1 and replays >= 10
+    chosen, made, replays = both_ways(model, data, data[0][0], "SGD without momentum")
+    assert chosen["some_eager"] == ["host"] and made == 1 and replays >= 10
 
 
 def test_graphs_give_way_to_blocks_if_shapes_seldom_repeat():
@@ -279,7 +278,7 @@ def test_a_fit_frees_its_graphs_without_the_collector(solver):
     try:
         with like_a_gpu(), mock.patch.object(replay.Replayer, "__init__", noted):
             posterior = fitted(model, data, solver)
-        assert REPLAYED in posterior.explain() and made and not any(ref() for ref in made)
+        assert choices(posterior)["replayed"] and made and not any(ref() for ref in made)
     finally:
         gc.enable()
 
@@ -313,8 +312,8 @@ def test_a_shape_that_will_not_come_often_enough_is_not_captured():
 def test_missing_labels_are_left_out_between_replays():
     model, data = regression()
     data[9][1][1, 0] = data[12][1][0] = -100
-    text, _, replays = both_ways(model, data, data[0][0], "Sketch", "regression")
-    assert "unobserved outputs" in text and replays >= 8
+    chosen, _, replays = both_ways(model, data, data[0][0], "Sketch", "regression")
+    assert chosen["some_eager"] == ["unobserved outputs"] and replays >= 8
 
 
 def test_examples_that_move_in_a_replayed_batch_are_noticed():
@@ -331,19 +330,19 @@ def test_examples_that_move_in_a_replayed_batch_are_noticed():
 def test_graphs_stay_within_memory():
     model, data = regression()
     with mock.patch.object(replay, "available", return_value=1000):
-        text, made, _ = both_ways(model, data, data[0][0])
-    assert "no room for a copy of the samples" in text and not made
+        chosen, made, _ = both_ways(model, data, data[0][0])
+    assert chosen["not_replayed"] == ["copy"] and not made
     huge = property(lambda _: 1 << 60, lambda *_: None)
     with mock.patch.object(CpuRecording, "nbytes", huge, create=True):
-        text, _, replays = both_ways(model, data, data[0][0])
-    assert "no room for them" in text and not replays
+        chosen, _, replays = both_ways(model, data, data[0][0])
+    assert chosen["not_replayed"] == ["memory"] and not replays
 
 
 def test_the_environment_turns_graphs_off(monkeypatch):
     monkeypatch.setenv("FASTLIN_CUDA_GRAPHS", "0")
     model, data = regression()
-    text, made, _ = both_ways(model, data, data[0][0])
-    assert "FASTLIN_CUDA_GRAPHS is 0" in text and not made
+    chosen, made, _ = both_ways(model, data, data[0][0])
+    assert chosen["not_replayed"] == ["environment"] and not made
 
 
 def test_a_recording_keeps_what_was_there_before_it_and_nothing_that_it_made():
@@ -398,7 +397,7 @@ def test_real_graphs_match_eager_steps(name, solver, monkeypatch):
     replayed = fitted(model, data, solver)
     monkeypatch.setenv("FASTLIN_CUDA_GRAPHS", "0")
     expected = fitted(model, data, solver).predict(new).variance
-    assert REPLAYED in replayed.explain()
+    assert choices(replayed)["replayed"]
     assert_close(replayed.predict(new).variance, expected.double().cpu(), 1e-3)
 
 

@@ -1,13 +1,11 @@
 """What the planner picks, and that memory limits change the route but not the numbers."""
 
-import re
-
 import pytest
 import torch
 from torch import nn
 
 import fastlin
-from tests.helpers.support import assert_close, assert_matches_dense, forced
+from tests.helpers.support import assert_close, assert_matches_dense, choices, forced
 from tests.helpers.zoo import Net, build
 
 
@@ -22,27 +20,24 @@ def text_model(classes=2):
     )
 
 
-def group(explanation, title):
-    return re.search(f"  {title}: .*", explanation).group()
-
-
 def test_rows_go_to_reused_weights_and_factors_to_the_rest():
-    explanation = fastlin.linearize(text_model(), torch.randint(500, (16, 256))).explain()
-    assert "tokenwise.weight" in group(explanation, "rows")
-    assert "wide.weight" in group(explanation, "factored")
-    assert "words.weight" in group(explanation, "factored")
+    chosen = choices(fastlin.linearize(text_model(), torch.randint(500, (16, 256))))
+    assert "tokenwise.weight" in chosen["rows_params"]
+    assert "wide.weight" in chosen["factored_params"]
+    assert "words.weight" in chosen["factored_params"]
 
 
 def test_many_outputs_are_streamed():
-    explanation = fastlin.linearize(text_model(100), torch.randint(500, (4, 64))).explain()
-    assert "streamed, because it is the cheaper for 100 outputs" in explanation
+    for classes, schedule in (2, "separated"), (100, "streamed"):
+        J = fastlin.linearize(text_model(classes), torch.randint(500, (4, 64)))
+        assert choices(J)["schedule"] == [schedule]
 
 
 @pytest.mark.parametrize("name", ["batch_statistics", "centred_on_the_batch"])
 def test_coupled_examples_are_streamed(name):
     model, inputs = build(name)
-    explanation = fastlin.linearize(model, inputs(6)).explain()
-    assert "streamed, because examples depend on each other" in explanation
+    chosen = choices(fastlin.linearize(model, inputs(6)))
+    assert chosen["schedule"] == ["streamed"] and "depend" in chosen["why"][0]
 
 
 def test_a_shrinking_budget_moves_rows_to_factors_and_then_streams():
@@ -54,7 +49,7 @@ def test_a_shrinking_budget_moves_rows_to_factors_and_then_streams():
     for memory in ("1GB", "40MB", "30MB", "6MB"):
         J = fastlin.linearize(model, x, memory=memory)
         rows = J._jacobian.fused.width
-        routes.append("streamed" if "streamed" in J.explain() else rows // 256**2)
+        routes.append("streamed" if "streamed" in choices(J)["schedule"] else rows // 256**2)
         products.append(J.jtj(V))
         assert_close(products[-1], products[0], 1e-12)
     assert routes == [2, 1, 0, "streamed"]

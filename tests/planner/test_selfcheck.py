@@ -22,6 +22,7 @@ from tests.helpers.oracle import ANY_PROGRESS, Examples, assert_fits_as_dense, o
 from tests.helpers.support import (
     assert_close,
     assert_matches_dense,
+    choices,
     dense_jacobian,
     forced,
     offsets_of,
@@ -62,9 +63,8 @@ def test_a_wrong_rule_is_caught(schedule, method):
             J = assert_matches_dense(model, floats(4)(3))
             posterior = assert_fits_as_dense(model, unlabelled(floats(4), [3, 3, 1]))
     assert caught[0].filename.endswith("support.py")
-    for text in (J.explain(), posterior.explain()):
-        assert "failed on this model" in text
-        assert "whole-model autograd" in text
+    for chosen in (choices(J), choices(posterior)):
+        assert chosen["failed"] and "autograd" in chosen["schedule"]
 
 
 def test_a_wrong_rule_on_a_branch_that_only_a_later_batch_takes():
@@ -77,7 +77,7 @@ def test_a_pass_that_cannot_be_recorded():
     with mock.patch.object(linearizer, "record", side_effect=NotImplementedError("unreadable")):
         with pytest.warns(RuntimeWarning, match="could not be read"):
             J = assert_matches_dense(around(lambda h, x: h.tanh()), floats(4)(3))
-    assert "whole-model autograd, because its forward pass could not be read" in J.explain()
+    assert choices(J)["schedule"] == ["autograd"]
 
 
 class Once(torch.autograd.Function):
@@ -111,7 +111,7 @@ def test_a_function_with_no_second_derivative(function, beside):
     with forced("rows", "factored"):  # these need first derivatives only
         assert_fits_as_dense(model, batches)
     with forced("streamed", "autograd"), pytest.warns(RuntimeWarning, match="schedule failed"):
-        assert "dense rows" in assert_fits_as_dense(model, batches).explain()
+        assert "dense" in choices(assert_fits_as_dense(model, batches))["schedule"]
     posterior = fastlin.fit(model, batches, "classification")
     with pytest.raises(fastlin.FastlinError, match=f"custom function {function.__name__}"):
         posterior.predict(floats(4)(2).requires_grad_()).variance.sum().backward()
@@ -180,7 +180,7 @@ def test_mixing_that_appears_only_on_a_later_batch(name, schedule):
         layers, "streamed_seconds", return_value=1e9
     ):  # fmt: skip
         posterior = assert_fits_as_dense(around(MIXERS[name]), joined_later())
-    assert "rows and factored, because" in posterior.explain()
+    assert "separated" in choices(posterior)["schedule"]
 
 
 def test_mixing_after_a_first_batch_of_one():
@@ -293,7 +293,7 @@ def test_chosen_parameters_that_autograd_cannot_see_warn(hide):
         warnings.simplefilter("always")
         J = fastlin.linearize(model, torch.randn(3, 4))
     assert any("a.weight, run under torch.no_grad()" in str(w.message) for w in caught)
-    assert "not reached" in J.explain()
+    assert "a.weight" in choices(J)["unreached_params"]
 
 
 @pytest.mark.parametrize("wrong", [False, True])
@@ -308,5 +308,5 @@ def test_a_wide_head_is_checked_by_its_output(wrong, monkeypatch):
         pytest.warns(RuntimeWarning, match="schedule failed") if wrong else contextlib.nullcontext()
     ):
         J = fastlin.linearize(model, x)
-    assert ("agrees with the output" in J.explain()) != wrong
+    assert ("the output" in choices(J)["self_check"]) != wrong
     assert torch.allclose(J.gram()[::200, ::200], x.view(12, 5) @ x.view(12, 5).T + 1)

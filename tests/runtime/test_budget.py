@@ -17,7 +17,7 @@ from fastlin import SGD, Exact, FastlinError, Projection, Sketch
 from fastlin._kernels.reference.attention import attention_jvp
 from fastlin._runtime.scratch import scratch_within
 from tests.helpers.allocations import _storages
-from tests.helpers.support import assert_close
+from tests.helpers.support import assert_close, choices
 from tests.helpers.zoo import Net
 
 pytestmark = pytest.mark.filterwarnings("ignore:fastlin")
@@ -198,7 +198,7 @@ def test_calibrating_on_some_of_the_outputs_finds_the_same_noise(name, solver):
     posterior = fastlin.fit(model, (x, y), task, **settings)
     y = (f := model(x := torch.randn_like(x)).detach()) + 0.3 * torch.randn_like(f)
     posterior.calibrate((x, y))
-    assert f"on {y.numel():,} labels" not in posterior.explain()
+    assert choices(posterior)["labels"][0] < y.numel()
     assert posterior.noise_std == pytest.approx(0.3, rel=0.1)
 
 

@@ -26,7 +26,7 @@ from fastlin._runtime import files
 from fastlin._solvers import checkpoint, descent
 from tests import saved
 from tests.helpers.oracle import ANY_PROGRESS, Examples
-from tests.helpers.support import assert_close, offsets_of
+from tests.helpers.support import assert_close, choices, offsets_of
 from tests.helpers.zoo import Net, floats
 
 pytestmark = ANY_PROGRESS
@@ -164,7 +164,7 @@ def test_batches_that_share_a_pass(length, path):
     """A resumed fit takes its first batches singly again, and so saves more often."""
     with mock.patch.object(cost, "joint_block_length", return_value=length):
         posterior = assert_resumes(fitter("augmented", 3), path, extra_saves=length)
-    assert "small batches share a pass" in posterior.explain()
+    assert True in choices(posterior)["shared_passes"]
 
 
 def test_batches_that_were_read_ahead_do_not_count(path):
@@ -184,7 +184,7 @@ def test_batches_that_were_read_ahead_do_not_count(path):
         fit(changed(11), path)
     assert path.read_bytes() == before
     mended = fit(changed(30), path)
-    assert "small batches share a pass" in mended.explain()
+    assert True in choices(mended)["shared_passes"]
     assert_close(offsets_of(mended), offsets_of(fit(changed(30), None)), 1e-11)
 
 
@@ -193,35 +193,36 @@ def test_blocked_steps(data, path, monkeypatch):
     monkeypatch.setattr(joining, "_PATIENCE", 10**6)
     with mock.patch.object(cost, "block_length", return_value=3):
         posterior = assert_resumes(fitter(data, 1 if data == "iterator" else 3), path)
-    assert "blocks of up to 3" in posterior.explain()
+    assert 3 in choices(posterior)["block"]
 
 
 def test_one_block_for_every_epoch(path):
     with mock.patch.dict(descent._STEPS_BETWEEN_SWEEPS, {torch.float64: 100}):
         with mock.patch.object(cost, "one_block_serves", return_value=True):
-            assert "serves every epoch" in assert_resumes(fitter("list", 80), path).explain()
+            assert "one block" in choices(assert_resumes(fitter("list", 80), path))["shortcut"]
 
 
 @pytest.mark.parametrize("momentum", [0, 0.9])
 @pytest.mark.parametrize(
     "data, settings, route",
     [
-        ("list", {}, "in memory"),
-        ("augmented", {}, "in memory"),
-        ("iterator", {"memory": 1200}, "on disk"),
-        ("augmented", {"samples": 40, "epochs": 12}, "rows that span"),
-        ("augmented", {"after": torch.sigmoid, "epochs": 2, "memory": 2000}, "on disk"),
+        ("list", {}, "memory"),
+        ("augmented", {}, "memory"),
+        ("iterator", {"memory": 1200}, "disk"),
+        ("augmented", {"samples": 40, "epochs": 12}, "span"),
+        ("augmented", {"after": torch.sigmoid, "epochs": 2, "memory": 2000}, "disk"),
     ],
 )
 def test_the_last_layer(data, settings, route, momentum, path):
     fit = fitter(data, **{"epochs": 4, **settings}, momentum=momentum, params="last_layer")
-    assert route in assert_resumes(fit, path).explain()
+    chosen = choices(assert_resumes(fit, path))
+    assert route in chosen["cache"] + chosen["shortcut"]
 
 
 def test_the_closed_form_needs_no_checkpoint(path):
     model, x, y = job()
     posterior = fastlin.fit(model, (x, y), "regression", solver=SGD(epochs=99), checkpoint=path)
-    assert "closed form" in posterior.explain()
+    assert "closed form" in choices(posterior)["shortcut"]
     assert not path.exists()
 
 
@@ -239,7 +240,7 @@ def test_a_fit_that_starts_again_at_a_lower_rate(path):
         data, solver = DataLoader(Examples(x, y, noise), 3), SGD(epochs=2)
         return fastlin.fit(model, data, "multilabel", params="all", solver=solver, checkpoint=path)
 
-    assert "starts again" in assert_resumes(fit, path).explain()
+    assert choices(assert_resumes(fit, path))["restarted_at"]
 
 
 @pytest.mark.parametrize(

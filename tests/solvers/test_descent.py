@@ -15,6 +15,7 @@ from tests.helpers.support import (
     SCHEDULES,
     assert_close,
     call,
+    choices,
     dense_descent,
     dense_jacobian,
     forced,
@@ -116,7 +117,7 @@ def test_blocked_steps(name, schedules, monkeypatch):
     batches = labelled(model, inputs, [3, 3, 3, 3, 1, 3, 3, 2])
     with forced(*schedules), mock.patch.object(cost, "block_length", return_value=3):
         posterior = check(model, batches, fastlin.SGD(epochs=2), data=Loader(batches))
-    assert "blocks of up to" in posterior.explain()
+    assert "blocks" in choices(posterior)["shortcut"]
 
 
 @pytest.mark.parametrize("sizes", [[9], [4, 4, 2]])
@@ -125,7 +126,7 @@ def test_blocked_steps(name, schedules, monkeypatch):
 def test_one_block_serves_every_epoch(name, task, sizes):
     model, inputs = build(name)
     posterior = check(model, labelled(model, inputs, sizes), fastlin.SGD(epochs=120), task=task)
-    assert "serves every epoch" in posterior.explain()
+    assert "one block" in choices(posterior)["shortcut"]
     assert posterior.report.passes == 1
 
 
@@ -137,7 +138,7 @@ def test_full_batch_last_layer_is_in_closed_form(name, task, examples):
     posterior = check(
         model, labelled(model, inputs, [examples]), fastlin.SGD(epochs=60), "last_layer", task
     )
-    assert "closed form" in posterior.explain()
+    assert "closed form" in choices(posterior)["shortcut"]
 
 
 @pytest.mark.parametrize("task", ["regression", "classification"])
@@ -146,7 +147,7 @@ def test_many_samples_of_few_features_iterate_a_spanning_set(task):
     posterior = check(
         model, labelled(model, inputs, [8, 8, 5]), fastlin.SGD(epochs=6), "last_layer", task, 30
     )
-    assert "rows that span" in posterior.explain()
+    assert "span" in choices(posterior)["shortcut"]
 
 
 def test_a_spanning_set_is_found_again_after_the_samples_have_lost_rank():
@@ -155,7 +156,7 @@ def test_a_spanning_set_is_found_again_after_the_samples_have_lost_rank():
     batches, sgd = labelled(model, inputs, [40] * 8), fastlin.SGD(epochs=25, tolerance=1e-300)
     with pytest.warns(RuntimeWarning, match="was not reached"):
         posterior = check(model, batches, sgd, "last_layer", "regression", 60)
-    assert "rows that span" in posterior.explain()
+    assert "span" in choices(posterior)["shortcut"]
 
 
 @pytest.mark.filterwarnings("ignore:fastlin. the tolerance")
@@ -165,7 +166,7 @@ def test_rounding_over_many_samples_is_not_taken_for_divergence(width):
     model, x = nn.Linear(width, 1).double(), torch.randn(640, width, dtype=torch.float64)
     sgd = fastlin.SGD(0.05, epochs=20, tolerance=1e-3)
     posterior = fastlin.fit(model, (x, x[:, :1].sin()), "regression", samples=5000, solver=sgd)
-    assert "rows that span" in posterior.explain()
+    assert "span" in choices(posterior)["shortcut"]
 
 
 @pytest.mark.parametrize("sizes", [[30], [8, 8, 5]])
@@ -176,7 +177,7 @@ def test_a_last_layer_without_room_for_copies_takes_plain_steps(sizes):
     with mock.patch("fastlin._solvers.last_layer._NEGLIGIBLE", 0):
         settings = {"samples": 400, "memory": 3 * state}
         posterior = check(model, batches, fastlin.SGD(epochs=1), "last_layer", **settings)
-    assert "too small to copy" in posterior.explain()
+    assert choices(posterior)["in_place"]
 
 
 def test_many_classes_share_one_curvature():
@@ -299,7 +300,8 @@ def test_bfloat16_keeps_the_variance_over_many_epochs():
         )
         for dtype in (None, torch.bfloat16)
     )
-    assert "serves every epoch" in exact.explain() and "serves" not in rounded.explain()
+    assert "one block" in choices(exact)["shortcut"]
+    assert "one block" not in choices(rounded)["shortcut"]
     assert (rounded.predict(x).variance / exact.predict(x).variance - 1).abs().median() < 0.05
 
 

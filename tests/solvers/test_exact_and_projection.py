@@ -9,7 +9,15 @@ from fastlin import SGD, Exact, FastlinError, Projection, _kernels
 from tests.helpers import zoo
 from tests.helpers.gaussian_process import NAMES, posterior_at, small_job, stacked
 from tests.helpers.oracle import ANY_PROGRESS, Examples, Loader, labelled
-from tests.helpers.support import SCHEDULES, assert_close, dense_jacobian, forced, offsets_of, prior
+from tests.helpers.support import (
+    SCHEDULES,
+    assert_close,
+    choices,
+    dense_jacobian,
+    forced,
+    offsets_of,
+    prior,
+)
 
 CONVERGED = {
     "sgd": SGD(momentum=0.5, epochs=600, tolerance=1e-22),
@@ -93,7 +101,7 @@ def test_exact(examples, noise, params, task):
         task == "regression",
         1e-8 if noise is not None else 1e-6,
     )
-    assert ("J'J" if examples == 90 else "J J'") in posterior.explain()
+    assert (choices(posterior)["side"] < choices(posterior)["rows"]) == (examples == 90)
     assert posterior.report.passes == 1 and posterior.report.lr is None
 
 
@@ -221,7 +229,7 @@ def test_noise_stays_with_its_example_under_shuffling(solver):
     torch.manual_seed(5)
     posterior = fastlin.fit(model, loader, "classification", params="all", **settings)
     assert_close(offsets_of(posterior), dense_samples(model, first, 3, 0.5, 0.7, None, False), 1e-8)
-    assert "replays the first" in posterior.explain()
+    assert choices(posterior)["same_order"]
 
 
 def test_data_that_will_not_repeat_is_refused():

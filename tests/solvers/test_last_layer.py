@@ -17,7 +17,7 @@ from tests.helpers.oracle import (
     labelled,
     offsets,
 )
-from tests.helpers.support import assert_close, assert_matches_dense, offsets_of
+from tests.helpers.support import assert_close, assert_matches_dense, choices, offsets_of
 from tests.helpers.zoo import Net, build, floats
 
 pytestmark = ANY_PROGRESS
@@ -88,7 +88,7 @@ def test_spilling_to_disk_gives_the_same_samples(after, momentum, tmp_path, monk
     expected = offsets(model, batches, "regression", solver=solver)
     sizes = counted(model)
     spilled = fastlin.fit(model, iter(batches), "regression", solver=solver, memory="12kB")
-    assert "on disk" in spilled.explain()
+    assert choices(spilled)["cache"] == ["disk"]
     assert len(sizes) == len(batches)
     assert_close(offsets_of(spilled), expected, 1e-12)
     assert not list(tmp_path.iterdir())

@@ -24,7 +24,7 @@ from tests.helpers.allocations import Allocations
 from tests.helpers.gaussian_process import NAMES, posterior_at, small_job
 from tests.helpers.graphs import like_a_gpu
 from tests.helpers.oracle import Examples, Loader
-from tests.helpers.support import assert_close, dense_jacobian
+from tests.helpers.support import assert_close, choices, dense_jacobian
 from tests.helpers.zoo import ZOO, Net, build
 
 SCALES = {"prior_std": 0.7, "noise_std": 0.3}
@@ -142,7 +142,7 @@ def test_the_default_mean_is_the_posterior_s():
 def test_a_narrow_sketch_reports_the_noise_that_its_variance_has(make, width):
     job = job_of(make)
     posterior = job.fit(solver=Sketch(width))
-    assert "which the sketch resolves" in posterior.explain()
+    assert choices(posterior)["resolved_scales"]
     job.assert_near(posterior, 0.8, 1.2)
 
 
@@ -162,7 +162,7 @@ def test_random_rows_stand_for_many_outputs(task, monkeypatch):
     monkeypatch.setattr(sketch, "_FEW_OUTPUTS", 0)
     settings = {"params": "all", "solver": Sketch(), "prior_std": 0.3, "noise_std": 0.3}
     posterior = fastlin.fit(job.model, (job.x, job.y), task, **settings)
-    assert "900 random rows stand for the 3,600 outputs" in posterior.explain()
+    assert choices(posterior)["rows"] == [900] and choices(posterior)["outputs"] == [3600]
     job.assert_near(posterior, 0.95, 1.08)
     if task == "regression":
         prediction, shift = posterior.predict(job.new), job.exact(posterior)[0]
@@ -176,11 +176,11 @@ def test_few_degrees_of_freedom_take_a_narrower_sketch(rows_at_most, monkeypatch
     monkeypatch.setattr(sketch, "_FIRST_TRIED", 256)
     job, scales = job_of(mlp), {"prior_std": 0.01, "noise_std": 0.8}
     posterior = job.fit(**scales)
-    assert "at width 256 (enough for" in posterior.explain()
+    assert choices(posterior)["width"] == [256] and choices(posterior)["width_for"] == ["freedom"]
     expected = job.fit(solver=Sketch(256), **scales).predict(job.new)
     assert_close(posterior.predict(job.new).samples, expected.samples.double(), 1e-5)
     assert_close(posterior.predict(job.new).variance, expected.variance.double(), 1e-4)
-    assert "enough for" not in job.fit(prior_std=1.0, noise_std=0.8).explain()
+    assert choices(job.fit(prior_std=1.0, noise_std=0.8))["width"][0] > 256
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -231,7 +231,8 @@ def wide_head():
 def test_a_wide_last_layer_is_sketched_once_for_all_its_classes(tmp_path):
     model, x, new = wide_head()
     posterior = fastlin.fit(model, x, "classification", memory="400MB")
-    assert "of 5,001 features at width 2,048 (the most that `memory`" in posterior.explain()
+    assert choices(posterior)["width"] == [2048] and choices(posterior)["width_for"] == ["memory"]
+    assert choices(posterior)["features"] == [True]
     with torch.no_grad():
         seen, features = (
             nn.functional.pad(model[:2](t), (0, 1), value=1).double() for t in (x, new)
@@ -307,8 +308,8 @@ def test_a_few_examples_of_many_classes_err_wide_and_keep_their_likeliest(source
         posterior = fastlin.fit(model, data, "classification", params="all", solver=Sketch())
     if source == "update":
         posterior.update(x[8:])
-    assert "192 rows" in posterior.explain()
-    assert posterior.noise_std < 0.02 and "16 likely classes" in posterior.explain()
+    assert choices(posterior)["rows"] == [192]
+    assert posterior.noise_std < 0.02 and choices(posterior)["likeliest"] == [16]
 
     output, rows = map(torch.cat, zip(*(dense_jacobian(model, t[None]) for t in new), strict=True))
     J, ridge = rows[: 12 * 50], (posterior.noise_std / posterior.prior_std) ** 2
@@ -324,8 +325,8 @@ def test_a_few_examples_of_many_classes_err_wide_and_keep_their_likeliest(source
 
 def test_choosing_a_solver_takes_no_sweep_for_each_of_many_classes():
     model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 1000))
-    text = fastlin.fit(model, torch.randn(4, 6), "classification", params="all").explain()
-    assert "for 64 rows" in text and "factored" not in text
+    chosen = choices(fastlin.fit(model, torch.randn(4, 6), "classification", params="all"))
+    assert chosen["rows"] == [64] and "separated" not in chosen["schedule"]
 
 
 def test_a_regression_of_many_outputs_calibrates_on_some(monkeypatch):
@@ -343,14 +344,14 @@ def test_costly_coupled_batches_take_fewer_rows_and_pushed_samples(monkeypatch):
     for name, value in {"_MOST_WORK": 0, "_FEWEST_ROWS": 50}.items():
         monkeypatch.setattr(sketch, name, value)
     posterior = fastlin.fit(model, batches, "classification", params="all", solver=Sketch())
-    assert "50 random rows" in posterior.explain()
+    assert choices(posterior)["rows"] == [50] and choices(posterior)["random"] == [True]
     exact = posterior.predict([(new,)])
     for name in "_SWEEPS", "_WORK":
         monkeypatch.setattr(form, name, 0)
     pushed = posterior.predict([(new,)])
     assert_close(pushed.samples, exact.samples, 1e-9)
     assert_close(pushed.variance, (exact.samples - exact.output).square().mean(0), 1e-9)
-    assert "some are from the samples" in posterior.explain()
+    assert choices(posterior)["sampled_variances"]
     monkeypatch.setattr(form, "_SWEEPS", exact.output[:3].numel())
     short = posterior.predict([(new[:3],)]).variance
     for order in 1, -1:  # only the short batch affords its rows
@@ -431,7 +432,7 @@ def test_it_resumes_from_a_checkpoint(settings, stop, tmp_path, monkeypatch):
         fit(tmp_path / "broken")
     got = fit(tmp_path / "broken", 1)
     assert len(got.report.step_seconds) == 10 - stop
-    assert ("random rows" in got.explain()) == (settings.get("solver") == Sketch(4))
+    assert choices(got)["random"] == [settings.get("solver") == Sketch(4)]
     assert (got.prior_std, got.noise_std) == (expected.prior_std, expected.noise_std)
     assert_close(got.predict(new).samples, expected.predict(new).samples, 1e-9)
 
@@ -470,7 +471,7 @@ def test_a_regression_keeps_its_labels_noise_when_the_sketch_cannot_resolve_the_
     data = x[:2000], y[:2000]
     with pytest.warns(RuntimeWarning, match="prior_std was lowered"):
         posterior = fastlin.fit(model, data, "regression", params="all", solver=Sketch(256))
-    assert "prior_std lowered" in posterior.explain()
+    assert choices(posterior)["resolved_scales"]
     assert posterior.noise_std == pytest.approx(0.001, rel=0.1)
     low, high = posterior.predict(x[2000:]).interval(0.9)
     assert 0.86 < ((low < y[2000:]) & (y[2000:] < high)).float().mean() < 0.95

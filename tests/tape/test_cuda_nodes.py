@@ -17,7 +17,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fastlin
 from fastlin._tape import Weight, nodes, record
-from tests.helpers.support import assert_close, assert_matches_dense, dense_jacobian, forced
+from tests.helpers.support import (
+    assert_close,
+    assert_matches_dense,
+    choices,
+    dense_jacobian,
+    forced,
+)
 from tests.helpers.zoo import build
 
 aten, NOTHING = torch.ops.aten, torch.zeros((), dtype=torch.long)
@@ -129,7 +135,8 @@ def assert_has_a_rule(node, model, inputs, schedule, as_on_cuda, names=None):
         J = fastlin.linearize(model, inputs, names or "all")
         assert_close(J.jvp(V), (V @ dense.T).view(3, *output.shape), 1e-10)
         assert_close(J.jtj(V), V @ dense.T @ dense, 1e-10)
-    assert node not in J.explain() and "dense" not in J.explain()
+    assert not any(node in name for name in choices(J)["without_rule"])
+    assert "dense" not in choices(J)["schedule"]
 
 
 def attention_by(kind, q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None):
@@ -220,4 +227,4 @@ def test_a_cast_does_not_break_a_fused_activation():
 def test_a_dispatch_mode_does_not_cost_the_tape(schedule):
     model, inputs = build("hand_written_attention")
     with FlopCounterMode(display=False), forced(schedule):
-        assert "dense" not in assert_matches_dense(model, inputs(3)).explain()
+        assert "dense" not in choices(assert_matches_dense(model, inputs(3)))["schedule"]

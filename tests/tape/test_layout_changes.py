@@ -8,6 +8,7 @@ import fastlin
 from tests.helpers.support import (
     assert_close,
     assert_matches_dense,
+    choices,
     dense_jacobian,
     forced,
     offsets_of,
@@ -118,4 +119,4 @@ def test_embedding_bags_keep_a_fast_schedule(settings, offsets, schedule):
     )
     with forced(schedule):
         J = assert_matches_dense(model.double(), (torch.arange(11), torch.tensor(offsets)))
-    assert "dense" not in J.explain()
+    assert "dense" not in choices(J)["schedule"]

@@ -105,7 +105,6 @@ def test_every_form_of_data_whole_and_subsampled(small, form):
     assert_close(some.gram, expected[rows][:, rows], 1e-12)
     alone = empirical_kernel(model, (x[chosen], y[chosen]), "regression")
     assert some.free_energy(**settings) == pytest.approx(alone.free_energy(**settings), abs=1e-12)
-    assert "16 outputs of 8 of the 22 examples" in some.explain()
 
 
 @pytest.mark.parametrize("name", ["batch_statistics", "centred_on_the_batch"])

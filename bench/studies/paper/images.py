@@ -210,7 +210,7 @@ class Job:
             batch_size=batch,
             progress=False,
         )
-        solver = solver_note(posterior.explain())
+        solver = solver_note(posterior)
         posterior.calibrate((held.x, held.y))
         return scores(partial(posterior.predict, batch_size=batch), self.data.test) | {
             "prior_std": posterior.prior_std,

@@ -36,10 +36,11 @@ def measured(work: Callable[[], Row]) -> Row:
     return row | ({"warnings": messages} if messages else {})
 
 
-def solver_note(explanation: str) -> str:
-    """What `explain()` says about the solver."""
-    lines = (line for line in explanation.splitlines() if line.startswith("Solver"))
-    return "; ".join(" ".join(line.split()[1:]) for line in lines)
+def solver_note(posterior: Any) -> str:
+    """The solver that fitted `posterior`, and its sizes."""
+    chosen = posterior._record.choices["fit"]
+    sizes = (f"{name} {chosen[name][0]:,}" for name in ("rows", "width") if name in chosen)
+    return ", ".join((*chosen["solver"], *sizes))
 
 
 class Results:

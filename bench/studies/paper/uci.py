@@ -120,7 +120,7 @@ def at_defaults(model: nn.Module, data: Split, params: str, seed: int) -> Row:
     posterior = fastlin.fit(
         model, data.train, "regression", params=params, seed=seed, progress=False
     )
-    solver = solver_note(posterior.explain())
+    solver = solver_note(posterior)
     tested = posterior.calibrate(data.validation).predict(data.test[0])
     return _scores(tested.mean, tested.predictive_variance, data.test[1]) | {
         "prior_std": posterior.prior_std,

@@ -12,7 +12,7 @@ from torch import nn
 import fastlin
 from fastlin._kernels import dispatch
 from fastlin._planner import cost
-from tests.helpers.support import forced
+from tests.helpers.support import choices, forced
 from tests.kernels.triton.arena import assert_close
 
 
@@ -43,15 +43,14 @@ def check(device, model, x, y, task, **settings):
         data = inputs, y.to(device, dtype if y.is_floating_point() else None)
         model = copy.deepcopy(model).to(device, dtype)
         posterior = fastlin.fit(model, data, task, prior_std=0.5, progress=False, **settings)
-        return posterior.predict(inputs[:3]), posterior.explain()
+        return posterior.predict(inputs[:3]), choices(posterior)["Triton"]
 
-    got, explanation = run(model, device, torch.float32)
+    got, ran = run(model, device, torch.float32)
     with references_only():
         expected, plain = run(model, "cpu", torch.float64)
-    assert "Triton" not in plain
+    assert not plain
     assert_close(got.samples - got.output, expected.samples - expected.output, 1e-4)
-    lines = [line.partition("Triton: ")[2] for line in explanation.splitlines()]
-    return {name for line in lines if line for name in line.split(", ")}
+    return set(ran)
 
 
 @pytest.mark.parametrize(

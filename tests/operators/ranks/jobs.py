@@ -14,7 +14,7 @@ from fastlin._kernels import dispatch
 from fastlin._planner import ALL_SCHEDULES, cost
 from tests.helpers import zoo
 from tests.helpers.oracle import Examples
-from tests.helpers.support import forced
+from tests.helpers.support import choices, forced
 
 STEPS, NOISY = SGD(epochs=2), {"prior_std": 0.3, "noise_std": 0.5}
 #: name: (how the ranks should divide it, the model, the allowed schedules, settings)
@@ -93,7 +93,7 @@ def fit_small_batches(watched=False, **more):
     settings = {"params": "all", "samples": 5, "solver": SGD(epochs=1), "batch_size": 8, **more}
     with conditions("exact"):
         posterior = fastlin.fit(model, x, "classification", **settings)
-    return posterior.predict(x[:3]).samples, posterior.explain()
+    return posterior.predict(x[:3]).samples, choices(posterior)["shared_passes"]
 
 
 def fit_in_turns(compiled=True, **more):

@@ -65,9 +65,9 @@ def test_ranks_give_one_process_s_samples(name, size, seen):
 def test_ranks_join_small_batches_only_if_all_can(watched, seen):
     expected, _ = jobs.fit_small_batches()
     for view in seen:
-        samples, explanation = view["small batches", watched]
+        samples, shared = view["small batches", watched]
         assert_close(samples, expected, 1e-9)
-        assert ("small batches share a pass" in explanation) != watched
+        assert (True in shared) != watched
 
 
 def test_a_rank_without_the_extension_keeps_in_step(seen):
