@@ -207,10 +207,10 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             self._first = self._alone(self.batches.head(1)[0], workload), workload
         return self._first[0]
 
-    def first_outputs(self) -> int:
-        """The number of outputs in the first batch, from a forward pass alone."""
+    def first_shape(self) -> torch.Size:
+        """The shape of the first batch's output, from a forward pass alone."""
         batch = self.likelihood.read(self.batches.head(1)[0])
-        return self._linearizer.adapter.forward(batch.inputs).numel()
+        return self._linearizer.adapter.forward(batch.inputs).shape
 
     def probes(self, workload: Workload, *, spread: bool) -> Iterator[Block]:
         """A few batches' blocks: the first ones and the last, or else `spread` over the data."""

@@ -43,16 +43,12 @@ class Outline(NamedTuple):
     work_per_sketch: int
     #: As the block's. A block that has it is never replayed.
     observed: Tensor | None
-    #: The model's output, except in a replay. Operands that depend on it must never repeat a key.
-    output: Tensor | None
 
     @classmethod
     def of(cls, block: Block) -> "Outline":
         jacobian = block.jacobian
         apart, work = jacobian.sketcher is not None, jacobian.work_per_sketch
-        return cls(
-            jacobian.output.shape, block.bounds, apart, work, block.observed, jacobian.output
-        )
+        return cls(jacobian.output.shape, block.bounds, apart, work, block.observed)
 
 
 @dataclass(frozen=True)
@@ -209,7 +205,7 @@ class Replayer:
             results = list(step.run(block, *operands))
             del block
             if graph := self._captured(step, batch, operands, source):
-                self._graphs[key], self._outlines[kind] = graph, outline._replace(output=None)
+                self._graphs[key], self._outlines[kind] = graph, outline
             else:
                 self._refused.add(key)
         else:

@@ -82,9 +82,11 @@ def _suits_kernel(J: TaskJacobian, workload: Workload) -> bool:
     if least > _KERNEL_LABELS or not _TRIVIAL_BASIS**0.5 < width <= _KERNEL_PARAMS:
         return False
     J.shrink_batches(workload, None)
+    if math.prod(J.first_shape()[1:]) > MOST_LOGITS:
+        return False
     first = J.first(replace(kernel.planned(workload), most_paired=_KERNEL_WORK)).jacobian
     height, work = height_of(J, first) or 0, pairing.work(first)
-    if work > _KERNEL_WORK or first.output[0].numel() > MOST_LOGITS:
+    if work > _KERNEL_WORK:
         return False
     # A variance takes height (height / 2 + work) multiply-adds in float64, or else one in float32
     # for each entry of a basis.
@@ -107,7 +109,7 @@ def _suits_exact(J: TaskJacobian, workload: Workload) -> bool:
             return False
     elif not J.may_be_head and J.n_params > (most := _LARGEST_BASIS / J.n_params):
         # Planning for the rows would already take a sweep for each output.
-        if least > most or J.first_outputs() > most:
+        if least > most or J.first_shape().numel() > most:
             many = f"{J.n_params:,} parameters are too many"
             J.log.add("Choice", f"Sketch, because {many} to decompose", not_exact="parameters")
             return False

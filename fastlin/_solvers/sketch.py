@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -38,8 +37,8 @@ _FEW_OUTPUTS = 16
 _MOST_WORK, _FEWEST_ROWS = 3e13, 1024
 #: An example with so many logits is a language model's. It has one row, or more within this work.
 _VOCABULARY, _WORK_ON_TOKENS = 1 << 17, 1e12
-#: Past `_FEW_CLASSES`, a few examples have rows for at most `_LIKELIEST` classes each.
-_FEW_CLASSES, _LIKELIEST = 32, 16
+#: Where an example would take more rows than this, only its likeliest classes have one.
+_LIKELIEST = 64
 #: Entries of the buckets that are filled at once.
 _BUCKETS_AT_ONCE = 1 << 24
 
@@ -107,6 +106,7 @@ class SketchPass:
         #: The batches that were not the head's plain features.
         self.unlike = 0
         self.narrow(0)
+        self._few = self._has_few_examples()
 
     @property
     def matrix(self) -> SketchMatrix:
@@ -148,7 +148,7 @@ class SketchPass:
         """Takes one batch's rows."""
         if self.head is not None:
             return Step(self._feature_rows, lambda *_: (), self._add, replayable=False)
-        return Step(self._whole_rows, self._dealing, self._add)
+        return Step(self._whole_rows, self._plan_random_rows, self._add)
 
     def _feature_rows(self, block: Block) -> Iterator[_Piece]:
         term, target, observed = block.jacobian.features, block.target, block.observed
@@ -165,30 +165,35 @@ class SketchPass:
         for at in (slice(n, n + step) for n in range(0, len(features), step)):
             yield self.matrix.apply(features[at]), None if targets is None else targets[at], None
 
-    def _dealing(self, batch: Batch | None, outline: Outline) -> tuple[Tensor, int, int, int]:
-        """The signs of a batch's outputs, (N, C); the groups and rows of `_rows_of`; the width."""
+    def _plan_random_rows(
+        self, batch: Batch | None, outline: Outline
+    ) -> tuple[Tensor, int, int, bool, int]:
+        """Draw a sign for each output, (N, C), and choose how many rows each example gets.
+
+        Also returns whether those are its likeliest classes', and the width, as a graph's key.
+        """
         assert batch is not None
         J, observed, n_rows = self._J, outline.observed, outline.bounds[-1]
         counted = n_rows if observed is None else int(observed.sum())
         groups, count = self._rows_of(batch, outline) if counted else (0, 0)
-        if self._takes_likeliest(outline) and groups == outline.shape[0]:
-            chosen = _likeliest(outline, count)
-            self.accumulator.outputs += int(chosen.count_nonzero())
-            remark = f"only each example's {_LIKELIEST} likeliest classes are fitted, so the"
-            J.log.add("Data", f"{remark} others' variances are too large", likeliest=_LIKELIEST)
-            return chosen, groups, count, -1 - batch.number  # a key that no graph is captured for
-        self.accumulator.outputs += counted
         signs = torch.ones(n_rows, dtype=J.dtype, device=J.device).view(outline.shape[0], -1)
-        if groups * count < n_rows:
+        likeliest = self._few and self._has_many_classes(outline.shape) and groups == len(signs)
+        if likeliest:
+            each = None if observed is None else observed.sum(1).clamp_max(count)
+            counted = groups * count if each is None else int(each.sum())
+            remark = "only each example's likeliest classes are fitted, so the others' variances"
+            J.log.add("Data", f"{remark} are too large", likeliest=_LIKELIEST)
+        elif groups * count < n_rows:
             number = self._batches + batch.number
             kernels.fill_normal(signs, self.matrix.seed, 1.0, 0, number << 32, 2)
             signs = torch.ones_like(signs).copysign_(signs)
+        self.accumulator.outputs += counted
         if observed is not None:
             signs.view(outline.shape).mul_(observed)
-        return signs, groups, count, self.matrix.width
+        return signs, groups, count, likeliest, self.matrix.width
 
     def _whole_rows(
-        self, block: Block, signs: Tensor, groups: int, count: int, _: int
+        self, block: Block, signs: Tensor, groups: int, count: int, likeliest: bool, _: int
     ) -> Iterator[_Piece]:
         if not count:
             return
@@ -196,6 +201,9 @@ class SketchPass:
         random = groups * count < jacobian.n_rows
         target = None if block.target is None else block.target.view(examples, outputs)
         dealt = torch.arange(outputs, device=signs.device) % count
+        if likeliest:
+            top = jacobian.output.masked_fill(signs == 0, -math.inf).topk(count).indices
+            dealt = torch.full_like(signs, -1).long().scatter_(1, top, dealt[:count].expand_as(top))
         step = max(1, self._buckets_at_once // (examples * max(self.matrix.buckets, outputs)))
         for some in counted(torch.arange(count, device=signs.device).split(step)):
             cotangents = signs * (some[:, None, None] == dealt)
@@ -216,7 +224,7 @@ class SketchPass:
 
         An example's outputs are dealt among its rows with random signs, which leaves Z'Z unbiased.
         """
-        J, (shape, _, apart, work, observed, _) = self._J, outline
+        J, (shape, _, apart, work, observed) = self._J, outline
         examples, outputs = shape[0], math.prod(shape[1:])
         total: float = examples * (J.count or batch.number + 1)  # or all so far, which errs high
         if (known := J.batches.examples) and (own := batch.inputs.examples()):
@@ -225,7 +233,7 @@ class SketchPass:
         if observed is not None:
             labelled = int(observed.reshape(examples, -1).any(1).sum())
             total, counted = total * labelled / examples, int(observed.sum()) / labelled
-        likeliest = self._takes_likeliest(outline)
+        likeliest = self._few and self._has_many_classes(outline.shape)
         total += self._earlier.outputs / (_LIKELIEST if likeliest else counted)
         has_targets, few = J.likelihood.has_targets, outputs <= _FEW_OUTPUTS
         rows: float = (_ROWS_FOR_MEAN if has_targets else _ROWS) * self._width(math.inf)
@@ -239,24 +247,25 @@ class SketchPass:
             rows = min(rows, max(total, _WORK_ON_TOKENS / work))
         if (each := rows / total) < 0.5 and not apart:
             return math.ceil(each * examples), 1
-        return examples, math.ceil(each) if 2 * math.ceil(each) <= outputs else outputs
+        count = math.ceil(each)
+        return examples, count if likeliest or 2 * count <= outputs else outputs
 
-    def _takes_likeliest(self, outline: Outline) -> bool:
-        """Whether only each example's likeliest classes have rows, which errs wide."""
-        classifies = not self._J.likelihood.has_targets and len(outline.shape) == 2
-        return classifies and outline.shape[1] > _FEW_CLASSES and self._may_be_few
+    def _has_many_classes(self, shape: tuple[int, ...]) -> bool:
+        return not self._J.likelihood.has_targets and len(shape) == 2 and shape[1] > _LIKELIEST
 
-    @cached_property
-    def _may_be_few(self) -> bool:
-        """Whether each example might take over `_LIKELIEST` random rows, at fastlin's own width.
+    def _has_few_examples(self) -> bool:
+        """Whether each would take over `_LIKELIEST` random rows, at a width left to fastlin.
 
-        It is settled once, since the correction for random rows would make other rows too narrow.
+        An update follows its fit, since the correction for random rows would narrow other rows.
         """
         J, rows = self._J, self._earlier.spectrum.height
-        if self._given or rows or not J.count:
+        if self._given or rows:
             return not self._given and rows == self._earlier.outputs
-        examples = J.batches.examples or J.count * J.output_shape[0]
-        return examples * _LIKELIEST < _ROWS * self._width(math.inf)
+        if self.head or not self._has_many_classes(J.output_shape):
+            return False
+        most, each = _ROWS * self._width(math.inf) // _LIKELIEST, J.output_shape[0]
+        count = J.count or len(J.batches.head(most // each + 1))
+        return (J.batches.examples or count * each) < most
 
     def _add(self, batch: Batch | None, _: Outline, pieces: Iterable[_Piece]) -> None:
         assert batch is not None
@@ -279,17 +288,6 @@ class SketchPass:
         self.accumulator.sums.all_reduce(ranks)
         self.accumulator.outputs = outputs
         self.accumulator.exact_rhs = ranks.all_reduce(self.accumulator.exact_rhs)
-
-
-def _likeliest(outline: Outline, rows: int) -> Tensor:
-    """Marks the likeliest of the classes that are dealt to each of an example's `rows`: (N, C)."""
-    logits, observed, classes = outline.output, outline.observed, outline.shape[1]
-    assert logits is not None
-    logits = logits if observed is None else logits.where(observed, -math.inf)
-    dealt = torch.nn.functional.pad(logits, (0, -classes % rows), value=-math.inf)
-    best = dealt.unflatten(1, (-1, rows)).argmax(1) * rows + torch.arange(rows, device=dealt.device)
-    chosen = torch.zeros_like(logits).scatter_(1, best, 1)
-    return chosen if observed is None else chosen * observed
 
 
 class _SketchRun(Run[Form]):

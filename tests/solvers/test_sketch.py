@@ -299,6 +299,7 @@ def test_of_many_classes_the_likeliest_have_exact_rows(monkeypatch):
 @pytest.mark.parametrize("source", ["tensor", "iterator", "update", "like a GPU"])
 def test_a_few_examples_of_many_classes_err_wide_and_keep_their_likeliest(source, monkeypatch):
     monkeypatch.setattr(form, "MOST_LOGITS", 50)  # so that no variance is sampled
+    monkeypatch.setattr(sketch, "_LIKELIEST", 16)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 50)).double()
     x, y = torch.randn(12, 6).double(), torch.arange(12) * 4
@@ -326,7 +327,7 @@ def test_a_few_examples_of_many_classes_err_wide_and_keep_their_likeliest(source
 def test_choosing_a_solver_takes_no_sweep_for_each_of_many_classes():
     model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 1000))
     chosen = choices(fastlin.fit(model, torch.randn(4, 6), "classification", params="all"))
-    assert chosen["rows"] == [64] and "separated" not in chosen["schedule"]
+    assert chosen["rows"] == [256] and "separated" not in chosen["schedule"]
 
 
 def test_a_regression_of_many_outputs_calibrates_on_some(monkeypatch):
@@ -546,3 +547,17 @@ def test_a_gpu_gives_the_cpu_s_posterior(make, dtype, within, tmp_path, without_
         got = posterior.predict(job.new)
         assert (got.variance.cpu() / expected.variance - 1).abs().median() < within
         assert_close(got.mean, expected.mean.double(), within)
+
+
+@pytest.mark.parametrize("container", [list, iter])
+@pytest.mark.parametrize("examples", [95, 96])
+def test_the_likeliest_classes_give_way_to_random_rows_whatever_holds_the_data(examples, container):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(6, 32), nn.Linear(32, 200)), torch.randn(examples, 6)
+    with mock.patch.object(sketch._SketchRun, "finish", autospec=True, side_effect=KeyError) as end:
+        with pytest.raises(KeyError):
+            fastlin.fit(
+                model, container(x.split(1)), "classification", params="all", solver=Sketch()
+            )
+    sums = end.call_args.args[0]._pass.accumulator
+    assert sums.outputs == (sums.sums.height if examples == 95 else 96 * 200)
