@@ -25,7 +25,7 @@ from .._runtime.memory import watch_peak
 from .._runtime.ranks import Ranks, Shard
 from .._solvers import SGD, Auto, Checkpoint, Driver, Prior, Projection, Report, Solver
 from .._solvers.accumulator import Settings
-from .._solvers.scales import head_moments
+from .._solvers.scales import noise_moments
 from .._tuning import default_params, with_estimates
 from .files import Record
 from .posterior import Posterior
@@ -63,7 +63,7 @@ def fit(
     progress: bool = True,
     group: Any = None,
 ) -> Posterior:
-    """Sample the posterior of `model`, linearised around its present weights.
+    """Fit a Gaussian posterior over the weights of `model`, linearised around their values now.
 
     The model runs in eval mode, on its own device, and is left as it was found. Calls from
     several threads on one model take turns.
@@ -72,22 +72,21 @@ def fit(
         model: The trained network. Its output has examples along the first axis.
         data: The training data: a DataLoader, a Dataset, a list of batches, or a tuple `(x, y)` of
             tensors or arrays. A batch is `(x, y)`, a bare `x`, or a mapping with `labels`; a
-            mapping is passed to the model as keywords. Only regression needs labels. Those that
-            are -100, or that NumPy masks, are unobserved, and their outputs are left out. Empty
+            mapping is passed to the model as keywords. Only regression needs labels. Labels of
+            -100, or masked by NumPy, count as missing, and their outputs are left out. Empty
             batches are skipped. A loader may be read ahead: by up to 64 batches that share a
             forward pass, or by 256 MB while a regression estimates its scales.
         task: "regression", "classification" or "multilabel".
-        params: "last_layer", "all", "trainable", or one or several names, globs, modules or
-            parameters. Left out, the last layer; but a regression takes the whole network where
-            that is cheap, unless the solver is `SGD`. That means the parameters that require
-            grad, or all if none does. A complex entry counts as two reals. If `forward` calls
-            `autograd.grad`, as a force field does, the last layer is that of what it
-            differentiates. A last layer that is tied to an embedding varies alone.
+        params: The uncertain weights: "last_layer", "all", "trainable", or names, globs, modules or
+            parameters. Left out, the last layer; but if it is cheap and the solver is not `SGD`, a
+            regression takes all that require grad (or all, if none does). A complex entry counts as
+            two reals. If `forward` calls `autograd.grad`, as a force field does, the last layer is
+            the one that gives the energy. An embedding tied to the last layer stays fixed.
         output: Picks the output from what the model returns: a key, an attribute's name, an index
             or a function. Left out, it is "logits", "out" or the only floating-point tensor.
         class_axis: The output's axis of classes, or of a regression's channels, where it has three
             axes or more and neither the labels nor the last layer show which.
-        samples: How many samples to draw.
+        samples: The number of weight samples, which give `Prediction.samples`.
         prior_std: The prior's standard deviation for each parameter. Left out, it lets a logit
             vary by one, and is estimated in a regression; with `solver=SGD(...)` it is 0.01.
         noise_std: The standard deviation of the noise on a label: a number, which may be 0; a
@@ -98,13 +97,13 @@ def fit(
             epochs, `SGD` and `Projection` keep a number for each sample and training output (`SGD`
             two), and every epoch replays the first one's shuffle.
         seed: Fixes the draws and a sketch's hash. A shuffling loader's order is its own.
-        solver: `Exact`, `Sketch`, `Projection` or `SGD`. If None, one of the first two, by size.
+        solver: `Exact`, `Sketch`, `Projection` or `SGD`. Left out, `Exact` or `Sketch`, by size.
         batch_size: For data that is not in batches already. Left out, 32; or fewer, if `Sketch`
             finds that a forward pass would hold too much memory. It changes the result where an
             output depends on the rest of its batch, as under batch norm without running statistics.
         dtype: torch.float32 or torch.float64, for which the model is copied if it is in another; or
             torch.bfloat16, for products in bfloat16 beside a float32 state. Left out, the model's.
-        memory: What may be allocated beyond the model and its forward pass, in bytes or as a size
+        memory: The most to allocate beyond the model and its forward pass, in bytes or as a size
             such as "8GB". Left out, three quarters of what is free. Below about 200 MB, fewer
             labels are used to choose the scales. Except under `Sketch`, a last layer's features go
             to a temporary file if they do not fit; but if it has many outputs, and an operation
@@ -255,9 +254,9 @@ def _noise(noise_std: Any) -> tuple[float | None, OutputScales]:
 def _as_found(J: DatasetJacobian[TaskLikelihood]) -> TaskLikelihood:
     """The likelihood, with what the fit has shown of the outputs' class axis, kind and scales."""
     likelihood, scales, kind = J.likelihood, J.likelihood.scales, "logits"
-    axis = likelihood.axis_of(J.output_shape, J.batches.head(1)[0].labels, J.output_info)
-    if J.tally.head_sums:
-        scales = replace(scales, head=head_moments(J)[0] ** 0.5)
+    axis = likelihood.axis_of(J.output_shape, J.batches.peek(1)[0].labels, J.output_info)
+    if J.tally.noise_sums:
+        scales = replace(scales, head=noise_moments(J)[0] ** 0.5)
     if not likelihood.has_targets and (kind := J.tally.range.kind(J.shard.ranks)) != "logits":
         J.log.add("Outputs", f"means and variances are of {kind}, not logits", output_kind=kind)
     return replace(likelihood, class_axis=axis, scales=scales, output_kind=kind)

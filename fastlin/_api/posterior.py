@@ -19,19 +19,19 @@ from .files import Record
 
 
 class Posterior:
-    """A linearised network's posterior. `fit` and `load` make it.
+    """A linearised network's posterior over its weights, as returned by `fit` and `load`.
 
-    It refers to the model without copying it, so the model must keep the weights it was fitted at.
+    The model is not copied, so it must keep the weights that the posterior was fitted at.
     If it was fitted or loaded with a `group`, every rank must make the same calls on it.
     Threads may share it: their calls take turns with the model.
 
-    It reads all the weights at its first use, and again after any sign of change. It refuses
-    weights that differ, and works again once they are restored. To see optimisers' steps, it
-    registers a global hook on them. Quantised, sparse, scripted and extra state is read in full at
+    The weights are checked at first use, and after any sign of change. If they differ, calls raise
+    `FastlinError` until they are restored. To notice training, fastlin registers a global hook on
+    optimiser steps. Quantised, sparse, scripted and extra state is read in full at
     every call. The model's code, and buffers that are not persistent, are never checked.
 
     Attributes:
-        report: Figures from the fit.
+        report: The fit's time, peak memory, passes, steps and residuals.
     """
 
     def __init__(self, predictor: Predictor, record: Record, report: Report) -> None:
@@ -58,15 +58,15 @@ class Posterior:
     def predict(
         self, inputs: Any, *, batch_size: int | None = None, keep_samples: bool | None = None
     ) -> Prediction:
-        """The posterior at `inputs`, on the model's device.
+        """Return a `Prediction` at `inputs`, on the model's device.
 
         If `inputs` are tensors that require grad, the result can be differentiated, once, with
         respect to them, `covariance` included. That runs the model again through plain autograd,
         and is refused for a model with a custom `autograd.Function`.
 
-        After `Exact`, a variance has no sampling error. After `Sketch` that also holds for a last
-        linear layer, and for up to 32 logits or 256 regression outputs an example. Past that, some
-        variances come from the samples, and `explain` says so.
+        With `Exact`, variances have no sampling error. Nor do they with `Sketch`, for a last linear
+        layer or up to 32 logits or 256 regression outputs per example. Beyond that, some variances
+        are estimated from the samples, and `explain()` says so.
 
         Args:
             inputs: In any form that `fit` takes for its data. Labels are not used.
@@ -85,25 +85,24 @@ class Posterior:
     ) -> "Posterior":
         """Tune the posterior in place, from one pass over held-out data. Returns the posterior.
 
-        It sets the scale of the variance, and for a regression each output's noise. After `Exact`
+        This sets the scale of the variance, and for a regression each output's noise. After `Exact`
         or `Sketch`, the mean and the shape of the variance follow the new noise; other solvers'
         samples are only scaled.
 
         A classifier's scale is tuned for `probs`, and stops at a mean logit variance of 0.01. In a
-        regression, a scale moves only as far as the labels demand, and lowering the prior takes the
-        most evidence, since it narrows the intervals far from the data. Examples that repeat
-        training ones, label and all, are left out; if nearly all do, the scales can only rise. The
-        mean is never left worse than the network's output by two standard errors, or by 18% in
-        RMSE.
+        regression, a scale moves only as far as the labels demand, and lowering `prior_std` takes
+        the most evidence, since it narrows the intervals far from the data. Copies of training
+        examples are ignored; if nearly all are copies, the scales can only rise. The mean's error
+        never ends above the network's by two standard errors, or by 18% in RMSE.
 
-        Past 16 million outputs, or 400,000 in a regression by `Exact` or `Sketch`, a random part of
-        each batch may stand for it.
+        Past 16 million outputs, or 400,000 in a regression by `Exact` or `Sketch`, only a random
+        subset of each batch may be used.
 
         Args:
             data: Labelled validation data, in any form that `fit` takes.
             metric: "nll", the negative log likelihood; "lppd", its negative; or "ece", the
                 expected calibration error, of intervals or of the top class's probability.
-            batch_size: As for `predict`.
+            batch_size: For tensors, arrays or a Dataset. Left out, it is chosen as in `predict`.
         """
         with locked(self._predictor.bound.model):
             record = self._record
@@ -118,7 +117,7 @@ class Posterior:
         """Add training data in place, as a refit at the same scales would. Returns the posterior.
 
         The network's weights stay as they are. If it fails, the posterior is left as it was. Only
-        `Exact` and `Sketch` can do it.
+        posteriors from `Exact` and `Sketch` can be updated.
 
         Calibrated scales are kept. Of `report`, only `residuals` changes. Empty data is an error.
 
@@ -128,9 +127,9 @@ class Posterior:
         the new one is ready. The result differs from a refit in these ways:
 
         - A sketch narrows as the rows grow, but never widens. If the data outgrow it, a scale that
-          was left out moves, with one warning.
-        - An `Exact` that fastlin chose becomes a `Sketch` once it is larger than one. One that was
-          given refuses an update past `memory`.
+          fastlin chose moves, with one warning.
+        - If fastlin chose `Exact`, it switches to `Sketch` once that is smaller. If you chose it,
+          an update that exceeds `memory` is an error.
         - Directions that `rank` or `tolerance` dropped stay lost, with one warning.
         - A sketched last layer refuses an example that has only some of its labels.
 
@@ -148,14 +147,14 @@ class Posterior:
         return self
 
     def module(self) -> nn.Module:
-        """A module that takes the model's own arguments, and returns a named tuple.
+        """Return an `nn.Module` that takes the model's arguments, and returns a named tuple.
 
-        That has `mean` and `variance`, and then `predictive_variance` in a regression, or `probs`
+        The tuple has `mean` and `variance`, and `predictive_variance` in a regression, or `probs`
         where the outputs are logits. For a last layer the module is plain tensor operations, which
         torch can compile and export. Otherwise it runs `predict`; its own `explain()` says which.
 
-        It holds a copy of the model, and the posterior as it is now. Later changes to either, by
-        training, `calibrate` or `update`, do not reach it.
+        The module holds a copy of the model and of the posterior. Later training, `calibrate` or
+        `update` does not change it.
 
         The plain module moves with `.to()`, differentiates in its inputs, and compiles with
         `fullgraph=True`. Its layer may be linear or convolutional, tied, or several in parallel,
@@ -202,7 +201,7 @@ def load(
     noise_std: Callable[[Any], torch.Tensor] | None = None,
     group: Any = None,
 ) -> Posterior:
-    """Read what `Posterior.save` wrote. `model` must have the weights it was fitted at.
+    """Load a saved posterior. `model` must have the weights that it was fitted at.
 
     Functions are not saved, so pass `output` and `noise_std` again if `fit` had functions for them.
     With a torch.distributed `group`, each rank keeps its share, however many ranks saved it.

@@ -80,7 +80,7 @@ def update(
 def _output_scales(before: int, J: DatasetJacobian[TaskLikelihood]) -> OutputScales:
     """The outputs' scales, with a variance head's mean over the labels `before` and since."""
     own = J.likelihood.scales
-    if own.head is None or not (sums := scales.head_sums(J).values()):
+    if own.head is None or not (sums := scales.noise_sums(J).values()):
         return own
     count, squares, _ = map(sum, zip(*sums, strict=True))
     return replace(own, head=((own.head**2 * before + squares) / (before + count)) ** 0.5)

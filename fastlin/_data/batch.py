@@ -65,7 +65,7 @@ class Inputs(NamedTuple):
 class Batch(NamedTuple):
     inputs: Inputs
     labels: Tensor | None
-    #: Its place in a pass over the data, from 0. Empty batches are not counted.
+    #: The batch's index in a pass over the data, from 0. Empty batches are not counted.
     number: int = 0
     #: True where NumPy masked a label, which is then zero; or None if it masked none.
     masked: Tensor | None = None

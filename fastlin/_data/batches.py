@@ -209,7 +209,7 @@ class Batches:
         return own and not self._size_given
 
     def resize(self, size: int) -> None:
-        """Make `resizable` batches of another size. The first pass has not gone beyond `head`."""
+        """Make `resizable` batches of another size. The first pass has not gone beyond `peek`."""
         self.size, self.count = size, self.examples and -(-self.examples // size)
         if self.loader and isinstance(self._source, DataLoader):
             generator, self._source = self._source.generator, self._loader_of(self._source.dataset)
@@ -219,12 +219,12 @@ class Batches:
     def limit_logits(self, device: torch.device, budget: int) -> None:
         """Make `resizable` batches small enough for a language model's output on `device`."""
         if self._conventions.vocabulary and self.resizable:
-            size = self._conventions.batch_size(self.head(1)[0].inputs, self.size, device, budget)
+            size = self._conventions.batch_size(self.peek(1)[0].inputs, self.size, device, budget)
             if size < self.size:
                 self.resize(size)
 
     def typical_size(self) -> int:
-        return self.size if self._made_here else self.head(1)[0].inputs.examples() or self.size
+        return self.size if self._made_here else self.peek(1)[0].inputs.examples() or self.size
 
     def _at(self, number: int) -> Batch:
         if self.whole is not None:
@@ -262,8 +262,8 @@ class Batches:
         rest, self._open = self._open, None
         return self._fresh() if rest is None else chain(self._peeked, rest)
 
-    def head(self, count: int) -> list[Batch]:
-        """The first batches of the first pass, which still yields them."""
+    def peek(self, count: int) -> list[Batch]:
+        """Return the first `count` batches without consuming them: the first pass yields them."""
         if self._open is None and not self._peeked:
             self._open = self._fresh()
         for batch in islice(self._open or (), max(0, count - len(self._peeked))):
@@ -274,7 +274,7 @@ class Batches:
         """The last batch, or one of its size, if that can be had without a pass over the data."""
         if self.fixed and self.count:
             return self._at(self.count - 1)
-        loader, first = self._source, self.head(1)[0]
+        loader, first = self._source, self.peek(1)[0]
         if isinstance(loader, DataLoader) and loader.batch_size and not loader.drop_last:
             short = (self._length(loader.sampler) or 0) % loader.batch_size
             if short and first.inputs.examples() == loader.batch_size:
@@ -282,19 +282,19 @@ class Batches:
         return None
 
     def is_first(self, batch: Batch) -> bool:
-        """Whether `batch` has the values of the one that `head` gives first."""
+        """Whether `batch` has the values of the one that `peek` gives first."""
         return batch.number == 0 and (self.loader is None or self.loader.passes == 1)
 
     def identity(self, by: Callable[[Iterable[object]], str] = digest) -> list[object]:
         """Enough to tell this data from other data, short of reading a loader through."""
-        known = self.at_hand() if self.fixed else self.head(1)
+        known = self.at_hand() if self.fixed else self.peek(1)
         return [self._length(self._source), by(t for b in known for t in b.contents())]
 
     def require_repeats(self, message: str, *, replay: bool) -> None:
         """Raise `message`, formatted with a batch's number, if a pass differs from the first.
 
         With `replay`, every pass draws the same random numbers. The first must not have gone
-        beyond `head`.
+        beyond `peek`.
         """
         self._if_changed = message
         if replay and (loader := self.loader):

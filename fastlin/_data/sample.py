@@ -51,9 +51,9 @@ def _read(batches: Batches, budget: int) -> list[Batch]:
     if batches.fixed:
         return list(batches.at_hand())
     count = 1
-    while len(head := batches.head(count)) == count and (used := sum(map(_nbytes, head))) < budget:
+    while len(some := batches.peek(count)) == count and (used := sum(map(_nbytes, some))) < budget:
         count += min(count, (budget - used) * count // max(1, used) + 1)
-    return head
+    return some
 
 
 def sample(
@@ -68,7 +68,7 @@ def sample(
     They are put in new batches, of the `batch_size` for the first one's inputs. If that is None,
     as examples depend on each other, the sample is of whole batches, evenly spaced.
     """
-    first = batches.head(1)[0]
+    first = batches.peek(1)[0]
     size = batch_size(first.inputs) if is_sliceable(first) else None
     whole = batches.whole if size else None
     seen = list(map(read, [whole] if whole else _read(batches, budget)))

@@ -21,7 +21,7 @@ from .._runtime.scratch import at_once
 
 #: The most that the new rows' variance may be over the ridge, and the most that J'J may be.
 _SURPRISE, _CONDITION = 1e10, 2.0**48
-#: A row's remainder is rounding error below so many units of it.
+#: A row's remainder counts as rounding error below this many rounding units.
 _ROUNDING = 4
 #: Entries in float64 that are worked on at once, on the way to the square root.
 _PIECE = 1 << 19
@@ -36,7 +36,7 @@ class Pending(NamedTuple):
     targets: Tensor | None
 
     def joined(self, later: "Pending") -> "Pending":
-        """These and the `later` ones, whose basis may have grown."""
+        """Return these pending rows followed by the `later` ones, whose basis may be larger."""
         grown = later.coordinates.shape[1] - self.coordinates.shape[1]
         coordinates = torch.nn.functional.pad(self.coordinates, (0, grown))
         targets = [part for part in (self.targets, later.targets) if part is not None]

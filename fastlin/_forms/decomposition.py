@@ -41,7 +41,7 @@ class Decomposition:
 
     @staticmethod
     def nbytes(height: int, width: int, itemsize: int) -> int:
-        """Its peak memory: the rows twice over, the Gram matrix, and LAPACK's three more."""
+        """Return the peak bytes: two copies of the rows, the Gram matrix, and 3 more in LAPACK."""
         side = min(height, width)
         return 2 * side * width * itemsize + 4 * 8 * side**2
 

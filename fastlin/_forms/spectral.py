@@ -301,7 +301,7 @@ class Spectral(Distribution):
         return self._tried[0] * self.fitted_scales.prior_std**2
 
     def candidates(self, jacobian: Jacobian) -> Candidates:
-        """They are of all the outputs, or of a random few if the budget is too small for that."""
+        """Return candidates for every output, or for a random few if memory is short."""
         spectrum, term, (ridges, for_mean, gains) = (
             self.spectrum,
             self._shared(jacobian),

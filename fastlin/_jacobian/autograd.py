@@ -28,7 +28,7 @@ class Autograd(Term):
         self.nbytes = 1 << 60  # unknown, so never kept
 
     def part(self, at: slice) -> "Autograd":
-        """The same, for only some of the parameters."""
+        """Return this term restricted to the parameters `at`."""
         part = copy.copy(self)
         part.weights, part._edges = self.weights[at], self._edges[at]
         return part

@@ -54,7 +54,7 @@ class Factors(Term):
         """G and A for `factored_cross`, if there is one output and that kernel suits them."""
 
     def paired(self, other: "Factors") -> Tensor:
-        """Its rows times the other's, without writing them: (G G') * (A A'), over the positions."""
+        """Return J J_other' from the factors: (G G') * (A A'), summed over positions."""
         outputs, _, positions, _ = self.left.shape
         theirs = other.left.flatten(0, 2).to(kernels.state_dtype(self.left.dtype))
         most = at_once(piece_on(theirs.device, _PAIRS_AT_ONCE), 4 * theirs.element_size())

@@ -32,7 +32,7 @@ from .weighted import Weighted, unweighted
 _GRAM_SCRATCH = 1 << 24
 #: Terms are written out this many rows at a time, each row counting as a sample.
 _ROWS_AT_ONCE = 64
-#: With so few rows, a product is bound by reading them, and is best fused with the Gram matrix.
+#: Up to this many rows, a product is memory-bound, and is best fused with the Gram matrix.
 _FEW_ROWS = 16
 #: Entries of the rows that are weighted at a time, few enough to stay in cache.
 _WEIGHTED_AT_ONCE = 1 << 18
@@ -157,7 +157,7 @@ class Jacobian:
 
     @property
     def sketcher(self) -> Sketcher | None:
-        """Its one term, if a single sweep through that sketches a row of every example."""
+        """Return the only term, if one sweep through it sketches a row of every example."""
         term = unweighted(self.terms[0][1]) if len(self.terms) == 1 and self.rows is None else None
         return term if isinstance(term, Sketcher) else None
 
@@ -185,7 +185,7 @@ class Jacobian:
 
     @cached_property
     def layers(self) -> list[kernels.Layer]:
-        """Its terms as `factored_steps` takes them, or none if that kernel does not suit it.
+        """Return the terms as `factored_steps` takes them, or [] if that kernel does not apply.
 
         This ignores whether the kernel is compiled, since every rank must choose alike.
         """
@@ -209,7 +209,7 @@ class Jacobian:
         return dense
 
     def dense_chunks(self, rows: Tensor | None = None, most: int | None = None) -> Iterator[Tensor]:
-        """The `rows` of J, or all of them, written out at `most` so many at a time."""
+        """Yield the given `rows` of J, or all, as dense chunks of up to `most` rows."""
         rows = torch.arange(self.n_rows, device=self.output.device) if rows is None else rows
         step = _ROWS_AT_ONCE if self.terms else self.n_rows
         entries = at_once(_GRAM_SCRATCH, 4 * self.output.element_size())  # its user makes copies
@@ -343,7 +343,7 @@ class Jacobian:
             term.add_vjp_(state, _columns(coefficients, at))
 
     def require_products(self, samples: int, copies: float = 2.5) -> None:
-        """Raise unless the budget holds so many `copies` of the products with `samples`."""
+        """Raise unless the budget holds `copies` copies of J's products with `samples` vectors."""
         what = f"A batch of {self.n_rows:,} outputs for each of {samples} samples"
         require_scratch(int(copies * samples * self.output.nbytes), what, "Use a smaller batch")
 

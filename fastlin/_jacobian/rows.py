@@ -91,7 +91,7 @@ class RowBuffer:
     def writer(
         self, parameters: frozenset[range], segments: Segments, output: Tensor, dtype: torch.dtype
     ) -> "RowWriter":
-        """One for the next batch's rows. Batches of one size, in one place, share its views."""
+        """Return a writer for the next batch. Batches of one size and address reuse its views."""
         matrix = self.take((output.numel(), segments.width), dtype, output.device)
         key = parameters, segments, matrix.data_ptr(), output.shape[0], matrix.shape[0]
         if (writer := self._writers.get(key)) is None:
@@ -125,7 +125,7 @@ class RowWriter:
         self.begun()
 
     def begun(self) -> "RowWriter":
-        """This writer, with nothing written."""
+        """Reset the writer for a new batch, and return it."""
         self._blank = set(self._starts)
         return self
 
@@ -196,7 +196,7 @@ def _long_axis(spread: tuple[int, ...]) -> tuple[int | None, list[int]]:
 
 
 def _outer_sums(out: Tensor, add: bool, left: Tensor, right: Tensor) -> None:
-    """As the kernel, leaving out the positions at which an example's cotangents are all zero."""
+    """Run the `outer_sums` kernel, skipping positions where an example's cotangents are zero."""
     _, _, height, width = out.shape
     if not out.is_cpu or height * width < _LARGE_LAYER:
         kernels.outer_sums(out, left, right, add)

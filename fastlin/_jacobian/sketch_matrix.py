@@ -26,9 +26,9 @@ from .._runtime.scratch import at_once
 
 Array = np.ndarray[Any, Any]
 
-#: Folded entries in all. Hashing so many for each row costs less than its share of Z'Z.
+#: The total entries after folding. Hashing them for a row costs less than its share of Z'Z.
 _ENTRIES = 1 << 21
-#: No parameter is folded below so many entries, nor any side by more than this factor.
+#: The fewest entries that a parameter is folded to, and the largest factor on any side.
 _FEWEST, _MOST_FOLDS = 1 << 12, 16
 #: Folded sides are whole numbers of vectors.
 _VECTOR = 16
@@ -53,7 +53,7 @@ class Hash(NamedTuple):
     sides: Sides
     row_signs: Tensor
     column_signs: Tensor
-    #: One for each row. They repeat after `sides.folded_height`.
+    #: A shift for each row. The shifts repeat after `sides.folded_height` rows.
     shifts: Tensor
 
 

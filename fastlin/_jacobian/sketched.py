@@ -58,7 +58,7 @@ class Sketcher(Streamed):
 
     @usual_backends
     def write(self, matrix: SketchMatrix, cotangents: Tensor, buckets: Buckets) -> None:
-        """As `sketch`, in one sweep, and leaving each parameter's share in its `buckets`."""
+        """Sketch `cotangents` in one sweep, writing each parameter's share to its `buckets`."""
         tape, examples = self.tape, cotangents.shape[1]
         assert tape.output is not None
         hashes = matrix.hashes(tape.device, tape.dtype)

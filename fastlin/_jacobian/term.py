@@ -55,7 +55,7 @@ class Term(ABC):
         raise NotImplementedError
 
     def layer(self) -> Layer | None:
-        """Its factors, if it is a linear layer in the form that `factored_steps` takes."""
+        """Return the factors, if the term is a linear layer that `factored_steps` can take."""
         return None
 
     def cross(self, other: "Term") -> Tensor | None:

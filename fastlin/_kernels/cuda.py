@@ -369,7 +369,7 @@ def embedding_jvp(tables: Tensor, ids: Tensor, padding: int) -> Tensor | NotImpl
 def embedding_accumulate(
     tables: Tensor, g: Tensor, ids: Tensor, padding: int
 ) -> NotImplementedType | None:
-    """It adds atomically, so the reference runs when torch is asked to be deterministic."""
+    """Add `g` to the tables' rows. Declines if torch must be deterministic, as it uses atomics."""
     if not _look_up_served(tables, ids) or torch.are_deterministic_algorithms_enabled():
         return NotImplemented
     if g.dtype not in _DTYPES or state_dtype(g.dtype) != tables.dtype:

@@ -68,7 +68,7 @@ class Segments:
         return self._complements[width]
 
     def spaced(self, multiple: int) -> "Segments":
-        """The same, with each long range as far past a `multiple` in the rows as in the state."""
+        """Return segments whose long ranges start at the state's offsets, modulo `multiple`."""
         if multiple not in self._spaced:
             self._spaced[multiple] = Segments(self.ranges, multiple)
         return self._spaced[multiple]

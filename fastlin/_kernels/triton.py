@@ -89,7 +89,7 @@ def _covers(states: Sequence[Tensor], segments: Segments) -> bool:
 
 
 def _upload(table: Tensor, device: torch.device) -> Tensor:
-    """It waits for the copy, so that any stream may read the result."""
+    """Copy `table` to `device`, and wait for the copy, so that any stream may read it."""
     return table.to(device)
 
 

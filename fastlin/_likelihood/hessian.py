@@ -30,7 +30,7 @@ class Matrices(OutputHessian):
         return (self.matrices @ vectors.movedim(0, -1)).movedim(-1, 0)
 
     def sqrt_times(self, vectors: Tensor) -> Tensor:
-        """As `times`, by the symmetric square root of W, which may be singular."""
+        """Multiply `vectors` by the symmetric square root of W, which may be singular."""
         values, basis = torch.linalg.eigh(self.matrices)
         return Matrices(basis * values.clamp_min(0).sqrt().unsqueeze(-2) @ basis.mT).times(vectors)
 
@@ -48,7 +48,7 @@ class SoftmaxHessian(OutputHessian):
         return self._centred(self._probs * vectors)
 
     def sqrt_times(self, vectors: Tensor) -> Tensor:
-        """As `times`, by a matrix L with L L' = W."""
+        """Multiply `vectors` by a matrix L with L L' = W."""
         return self._centred(self._probs.sqrt() * vectors)
 
 

@@ -68,7 +68,7 @@ class OutputScales:
     gain: Tensor | None = None
     #: Whether `noise` is the user's, and so must suit every output.
     given: bool = False
-    #: If a variance head gives the noise, its root mean square over the training data.
+    #: If a variance head gives the noise, its RMS on the training data. Files hold this name.
     head: float | None = None
     #: The share of the mean's difference from the network's output that calibration has kept.
     shift: float = 1.0
@@ -84,9 +84,9 @@ class OutputScales:
             )
         return None
 
-    def noise_at(self, output: Tensor, head: Tensor | None) -> Tensor | None:
-        """The factor on each output's noise, before `gain`. `head` is a variance head's."""
-        return self._at(self.noise, output) if head is None else head.to(output).view_as(output)
+    def noise_at(self, output: Tensor, own: Tensor | None) -> Tensor | None:
+        """The factor on each output's noise, before `gain`. `own` is a variance head's output."""
+        return self._at(self.noise, output) if own is None else own.to(output).view_as(output)
 
     def gain_at(self, output: Tensor) -> Tensor | None:
         """The factor on each output's deviations. Outputs of another shape share one."""
@@ -114,7 +114,7 @@ class OutputScales:
         return replace(self, gain=self.fitted_gain, shift=1.0)
 
     def state_dict(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """Its part of a file's header and tensors."""
+        """Return the header entries and the tensors that a file keeps for these scales."""
         tensors = {_SAVED + k: v.clone() for k, v in vars(self).items() if isinstance(v, Tensor)}
         return {k: v for k, v in vars(self).items() if not isinstance(v, Tensor)}, tensors
 

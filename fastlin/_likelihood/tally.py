@@ -113,7 +113,7 @@ class Tally:
         self.labels = LabelStatistics(map(self._likelihood.read, ahead))
         #: For each batch under a variance head: its observed outputs, and the sums of their
         #: noise's square and of the inverse of that.
-        self.head_sums: dict[int, Tensor] = {}
+        self.noise_sums: dict[int, Tensor] = {}
 
     def read(self, batch: Batch) -> None:
         """Count a batch's labels, while it is still on the host."""
@@ -124,7 +124,7 @@ class Tally:
         """Count a batch whose `weights` have been found, eagerly or by a replay."""
         if weights.noise is not None and (factors := weights.factors) is not None:
             squares = (weights.noise * (factors > 0)).square().sum(), factors.square().sum()
-            self.head_sums[batch.number] = torch.stack((factors.count_nonzero(), *squares))
+            self.noise_sums[batch.number] = torch.stack((factors.count_nonzero(), *squares))
         if weights.target is not None:
             self.labels.add(batch, weights.target, weights.observed)
         elif self._likelihood.output_kind is None:

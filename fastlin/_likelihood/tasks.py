@@ -201,7 +201,7 @@ def check_noise(noise: Tensor, number: int) -> None:
 
 def read_ahead(batches: Batches) -> Iterable[Batch]:
     """The batches whose labels can be read before a pass."""
-    return batches.at_hand() if batches.fixed else batches.head(_AHEAD)
+    return batches.at_hand() if batches.fixed else batches.peek(_AHEAD)
 
 
 class Gaussian(TaskLikelihood):

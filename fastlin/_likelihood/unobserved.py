@@ -14,7 +14,7 @@ from .._data import IGNORED, Batch, outside_split
 from .._jacobian import OutputInfo
 from .._runtime.errors import FastlinError
 
-#: So few outputs, picked from a wider layer, are answers to choose from and not tokens.
+#: Up to this many outputs, picked from a wider layer, count as classes and not as tokens.
 FEW_CLASSES = 32
 
 

@@ -152,7 +152,7 @@ del TESTS[torch.embedding], TESTS[Tensor.__rmatmul__]  # their operands come in 
 #: The shape of the result says all that these do, whereas their arguments may count the examples.
 RESHAPES = frozenset(_named(_RESHAPES))
 _PROPERTIES = "shape", "ndim", "dtype", "device", "layout", "is_cuda", "is_nested"
-#: These read no values. Whatever the model makes of a size shows in the calls that follow.
+#: Calls that read no values. Whatever the model makes of a size shows in the calls that follow.
 QUERIES = frozenset(
     [getattr(Tensor, name).__get__ for name in _PROPERTIES]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point]

@@ -71,9 +71,9 @@ def buffers_of(modules: Iterable[nn.Module]) -> list[Tensor]:
 class Kinds(NamedTuple):
     """The classes, among a model's modules, that need special care."""
 
-    #: Their `train` or `eval` may do more than set the flag.
+    #: Classes whose `train` or `eval` may do more than set the flag.
     own_modes: set[type]
-    #: Their state may be other than their parameters and persistent buffers.
+    #: Classes whose state may be more than their parameters and persistent buffers.
     saving_more: set[type]
     scripted: set[type]
     tables: set[type]

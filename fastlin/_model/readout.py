@@ -83,7 +83,7 @@ class Readout:
                     f"saved. Pass it again: fastlin.load(path, model, {name}=...)."
                 )
         if noise is not None and not functions["noise_std"]:
-            raise FastlinError("This posterior has its noise in its file. Leave noise_std out.")
+            raise FastlinError("This posterior's noise is saved with it. Leave noise_std out.")
         if not functions["output"] and output not in (None, saved.get("output")):
             raise FastlinError(
                 f"This posterior's file has output={saved.get('output')!r}. Leave `output` out."

@@ -45,7 +45,7 @@ class Block(NamedTuple):
 
     @classmethod
     def stack(cls, parts: Sequence["Block"]) -> "Block":
-        """One block from those of single batches."""
+        """Join the blocks of single batches into one block."""
         if len(parts) == 1:
             return parts[0]
         bounds = list(accumulate((part.jacobian.n_rows for part in parts), initial=0))
@@ -66,7 +66,7 @@ def joined(targets: Sequence[Tensor | None]) -> Tensor | None:
 
 
 class Chunk(NamedTuple):
-    """As a `Block`, for a last layer: `features` (N, B), and `targets` (N, K) for its K classes."""
+    """A last layer's cached batches: `features` (N, B), and `targets` (N, K) for K classes."""
 
     features: Tensor
     targets: Tensor | None

@@ -178,7 +178,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         if not batches.resizable or self.last_layer:
             return
         if size is None:
-            inputs = batches.head(1)[0].inputs
+            inputs = batches.peek(1)[0].inputs
             size = self._linearizer.size_for_graph(inputs, batches.size, workload.budget)
             size = min(self._linearizer.ranks.all_gather_object(size))
         if size < batches.size:
@@ -204,12 +204,12 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             elif workload.purpose == "sketch" or "kernel" in (workload.purpose, before):
                 self._first = None
         if self._first is None:
-            self._first = self._alone(self.batches.head(1)[0], workload), workload
+            self._first = self._alone(self.batches.peek(1)[0], workload), workload
         return self._first[0]
 
     def first_shape(self) -> torch.Size:
         """The shape of the first batch's output, from a forward pass alone."""
-        batch = self.likelihood.read(self.batches.head(1)[0])
+        batch = self.likelihood.read(self.batches.peek(1)[0])
         return self._linearizer.adapter.forward(batch.inputs).shape
 
     def probes(self, workload: Workload, *, spread: bool) -> Iterator[Block]:
@@ -222,7 +222,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             for number in sorted({min(int(n), last) for n in numbers}):
                 yield self.cache[labelled[number]]
             return
-        head, tail = self.batches.head(_PROBES_OF_DATA), self.batches.last()
+        head, tail = self.batches.peek(_PROBES_OF_DATA), self.batches.last()
         if spread and self.batches.fixed and (count := self.count or 0) > _PROBES_OF_DATA + 1:
             numbers = [count * i // _PROBES_OF_DATA for i in range(_PROBES_OF_DATA)]
             head = [batch for batch in self.batches.at_hand() if batch.number in numbers]
@@ -234,9 +234,9 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         """The batches in `chosen` that have a label; or if none has, the first that has."""
         found, ahead = [b for b in chosen if _has_labels(self._read(b))], 0
         while not found:
-            if len(head := self.batches.head(ahead := ahead + 1)) < ahead:
+            if len(some := self.batches.peek(ahead := ahead + 1)) < ahead:
                 raise _no_labels()
-            found = head[-1:] * _has_labels(self._read(head[-1]))
+            found = some[-1:] * _has_labels(self._read(some[-1]))
         return found
 
     def keep(self, workload: Workload, passes: int) -> None:

@@ -38,14 +38,14 @@ class _Selection(NamedTuple):
         return jacobian.dense_chunks(self.kept, min(_ROWS_AT_ONCE, budget // each))
 
     def times(self, other: "_Selection", budget: int) -> Tensor:
-        """Its rows times the other's, whichever schedules the two are in."""
+        """Return these rows times the transpose of `other`'s, whatever their schedules."""
         if len(other.places) < len(self.places):
             return other.times(self, budget).T
         kept = slice(None) if other.kept is None else other.kept
         return torch.cat([other.jacobian.jvp(rows)[:, kept] for rows in self.dense_chunks(budget)])
 
     def for_reuse(self, budget: int) -> "_Selection":
-        """As dense rows, if they fit and each product would otherwise repeat a whole sweep."""
+        """Write the rows out densely, if they fit and each product would else repeat a sweep."""
         jacobian = self.jacobian
         size = len(self.places) * jacobian.n_params * jacobian.output.element_size()
         if not (jacobian.is_swept or self.kept is not None) or size > budget:

@@ -22,7 +22,7 @@ R = TypeVar("R")
 
 #: The most graphs that are kept.
 MOST_GRAPHS = 64
-#: A step is captured once so many like it have run. The first few still check and plan.
+#: Steps of one shape that run eagerly before a capture. The first few still check and plan.
 SEEN_BEFORE_CAPTURE = 4
 #: A capture and its comparison take about as long as this many steps.
 _STEPS_TO_REPAY = 6
@@ -41,7 +41,7 @@ class Outline(NamedTuple):
     #: Whether one sweep sketches a row of every example, and the multiply-adds for a row.
     sketches_apart: bool
     work_per_sketch: int
-    #: As the block's. A block that has it is never replayed.
+    #: The block's mask of observed outputs. A block that has one is never replayed.
     observed: Tensor | None
 
     @classmethod
@@ -84,7 +84,7 @@ class Found(NamedTuple):
 class Source(NamedTuple):
     """The ways from a batch to its block."""
 
-    #: As any pass builds it.
+    #: Builds a batch's block in the usual way, outside any capture.
     eager: Callable[[Batch], Block]
     #: For a capture: with the checks that it puts off, which each replay must pass.
     captured: Callable[[Batch], tuple[Block, list[Tensor]]]
@@ -94,9 +94,9 @@ class Source(NamedTuple):
 
 @dataclass
 class _Graph:
-    #: Its first result is all that the step yields.
+    #: The captured step. Its first result lists everything that the step yields.
     recording: Recording[tuple[list[Any], Found]]
-    #: Its own copies of a batch's tensors, and of the operands.
+    #: The graph's static copies of a batch's tensors, and of the operands.
     inputs: list[Tensor]
     operands: list[Tensor]
     compared: bool = False

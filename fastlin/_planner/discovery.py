@@ -10,7 +10,7 @@ from .._model import Columns, Mode, ModelAdapter
 from .._runtime.errors import FastlinError
 from .._tape import last_layer, nodes
 
-#: Saved tensors kept from the end of the pass: the fewest, and the most while they have so few
+#: Saved tensors kept from the end of the pass: the fewest, and the most while within `_ENTRIES`
 #: entries. The backbone's are let go, as in inference.
 _FEWEST_KEPT, _MOST_KEPT, _ENTRIES = 8, 24, 1 << 22
 

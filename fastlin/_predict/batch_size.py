@@ -25,7 +25,7 @@ def choose_batch_size(
     Tensors whose examples affect each other go through whole. Without a `form`, no more is done.
     """
     linearizer = bound.linearizer
-    first, adapter, ranks = batches.head(1)[0], linearizer.adapter, bound.ranks
+    first, adapter, ranks = batches.peek(1)[0], linearizer.adapter, bound.ranks
     # A data set's texts are padded to the longest in each batch, which the first does not show.
     if form and (
         batches.whole or not (bound.conventions.native or "input_ids" in first.inputs.kwargs)

@@ -45,13 +45,13 @@ class BoundModel:
         self.model, self.binding, self.readout, self.ranks = model, binding, readout, ranks
         self.memory, self.progress = memory, progress
         self.conventions = Conventions.of(model, readout.output)
-        #: It is made at the first use, which is when the weights are first read.
+        #: Built at the first use, which is when the weights are first read.
         self._linearizer: Linearizer | None = None
         self._batch_sizes: dict[object, int] = {}
 
     @property
     def linearizer(self) -> Linearizer:
-        """The one that `checked` last returned."""
+        """The linearizer that `checked` last returned."""
         assert self._linearizer is not None
         return self._linearizer
 

@@ -24,10 +24,10 @@ def own_precision(device: torch.device) -> AbstractContextManager[object]:
 
 
 class Prediction:
-    """The posterior at N inputs. `Posterior.predict` makes it.
+    """Means, variances and probabilities at N inputs, as returned by `Posterior.predict`.
 
     Each statistic is computed when it is read, without the model. Later changes to the posterior or
-    the model do not reach it.
+    the model do not affect it.
 
     Attributes:
         output: The network's own output f(x), of shape (N, ...).
@@ -70,7 +70,7 @@ class Prediction:
 
     @property
     def samples(self) -> Tensor:
-        """f(x) + J(x) D for each sample's offset D, of shape (T, N, ...)."""
+        """The linearised network's output under each of the T weight samples: (T, N, ...)."""
         return self.mean + self._deviations("samples")
 
     @property
@@ -91,10 +91,10 @@ class Prediction:
 
     @property
     def covariance(self) -> Tensor:
-        """As `variance`, between all M entries of `output` in row-major order: (M, M).
+        """The covariance without noise of all M entries of `output`, in row-major order: (M, M).
 
-        If `predict` did not keep the exact one, this is an error after `Exact`. After `Sketch` it
-        warns, and has the exact variances with the samples' correlations.
+        If `predict` did not keep it (see `keep_samples`), this raises with `Exact`. With `Sketch`
+        it warns, and combines the exact variances with the samples' correlations.
         """
         return self.covariances(len(self.output))[0]
 
@@ -102,11 +102,11 @@ class Prediction:
         """The covariance within each set of `size` consecutive examples: (N / size, m, m).
 
         These are the blocks on the diagonal of `covariance`, at a cost in proportion to their
-        number. In torch.float64 as the `dtype`, small eigenvalues survive the sums that give them.
+        number. Pass `dtype=torch.float64` to keep their small eigenvalues accurate.
         """
         output, size = self.output, integer("size", size)
         if len(output) % size:
-            raise FastlinError(f"{len(output)} examples do not make whole sets of {size}.")
+            raise FastlinError(f"size={size} must divide the number of examples, {len(output)}.")
         if dtype not in (None, torch.float32, torch.float64):
             raise FastlinError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
         sets, dtype = len(output) // size, dtype or output.dtype
@@ -157,7 +157,7 @@ class Prediction:
         return self.variance + self._noise_std**2
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
-        """The ends of the central interval that holds a new label with probability `level`."""
+        """Return the (low, high) ends of the central interval for a new label, at `level`."""
         quantile = float(ndtri((1 + real("level", level, fraction=True)) / 2))
         mean, half = self.mean, quantile * self.predictive_variance.sqrt()
         return mean - half, mean + half
@@ -186,7 +186,7 @@ class Prediction:
 
     @property
     def mutual_information(self) -> Tensor:
-        """The information that the label and the sample share, in nats, without the class axis.
+        """The mutual information of the label and the weights, in nats, without the class axis.
 
         For one logit or several independent ones, there is a value for each logit.
         """

@@ -80,7 +80,7 @@ class Guard(TorchDispatchMode):
 
 
 class _PythonValues(TorchFunctionMode):
-    """As `Guard`, for values that pass between Python and a tensor beneath the dispatcher."""
+    """Stops calls that move values between Python and a tensor where `Guard` cannot see them."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()

@@ -71,7 +71,7 @@ def _inner(value: Any) -> list[Any] | None:
 
 
 def _components(t: Any) -> list[Any] | None:
-    """As `_inner`, for a tensor."""
+    """Return the values that make up the tensor `t`, or None if it is plain and dense."""
     if t.is_meta:
         return []
     if t.is_nested:

@@ -26,7 +26,7 @@ PathLike = str | os.PathLike[str]
 Json = dict[str, Any]
 Tensors = dict[str, Tensor]
 Placed = Callable[[Tensor], Tensor]
-#: As safetensors names them.
+#: The dtypes that a file may hold, with their names in safetensors.
 _DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",

@@ -22,7 +22,7 @@ _AMPLE = 1 << 30
 _HUGE_FROM = 1 << 25
 #: Results smaller than this are allocated without asking how much is free.
 _WORTH_CHECKING = 1 << 26
-#: So much of torch's cache on a CUDA device is worth giving back, to measure a job's own peak.
+#: Bytes in torch's CUDA cache that are worth releasing, to measure a job's own peak.
 _WORTH_RELEASING = 1 << 28
 
 
@@ -141,7 +141,7 @@ def allocate(
 
 
 def column_multiple(device: torch.device) -> int:
-    """An accelerator reads rows in vectors only if they start at multiples of so many entries."""
+    """Return the multiple of entries at which rows must start for `device` to vectorise reads."""
     return 1 if device.type == "cpu" else 8
 
 
@@ -152,7 +152,7 @@ def row_stride(width: int, device: torch.device) -> int:
 def allocate_padded(
     shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, zero: bool
 ) -> Tensor:
-    """As `allocate`, but a matrix has its rows a `row_stride` apart, and may not be contiguous."""
+    """Allocate a tensor. A matrix has its rows `row_stride` apart, so may not be contiguous."""
     if len(shape) != 2 or (stride := row_stride(shape[1], device)) == shape[1]:
         return allocate(shape, dtype, device, zero=zero)
     matrix = torch.empty_strided(shape, (stride, 1), dtype=dtype, device=device)

@@ -54,7 +54,7 @@ class LinearTables(NamedTuple):
     mean_bias: Tensor | None
 
     def moments(self, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """As `Spread.moments`, for the layer's input and its output."""
+        """Return the results of `Spread.moments`, given the layer's input `x` and `output`."""
         if x.dtype != self.root.dtype or output.dtype != self.root.dtype:
             x, output = x.to(self.root.dtype), output.to(self.root.dtype)
         spread = F.linear(x, self.root, self.root_bias)
@@ -135,7 +135,7 @@ class Spread(nn.Module):
         if value.parameter is not None and self._buffers[self._roots[value.parameter]] is None:
             return "these inputs go through another layer than the fit's did"
         if value.inputs is not None and self._buffers["up"] is not None and value.class_axis != -1:
-            return "a convolution of so many features is too large to write out"
+            return "the convolution has too many features to write out"
         for operand in value.operands:
             if reason := self._strays(operand):
                 return reason

@@ -12,7 +12,7 @@ from .._runtime.memory import require_free
 
 #: Rows of an identity that go through a form at once.
 _ROWS = 512
-#: Past so many features, a root is held as the prior's and a correction, if that has a low rank.
+#: Above this many features, a root is held as the prior's plus a correction, if that has low rank.
 _WIDEST_SQUARE = 4100
 #: What that correction may leave out, in roundings of a feature.
 _ROUNDINGS = 16

@@ -23,7 +23,7 @@ class Value:
 
     def __init__(self, tensor: Tensor, operands: "list[Value]", linear: Map | None = None) -> None:
         self.tensor, self.operands, self.linear = tensor, operands, linear
-        #: Its place in the trace. Then that of the value whose entries its own depend on one for
+        #: Indices in the trace: of this value, of the value whose entries it depends on one for
         #: one, and that of the value whose memory it may share.
         self.number = self.origin = self.memory = -1
         #: For a parameter, its place among the chosen ones.
@@ -206,7 +206,7 @@ def reduced(call: Call, source: Value, averages: bool) -> Value:
 
 
 def resampled(call: Call, source: Value, function: Callable[..., Tensor], axes: int) -> Value:
-    """For a linear `function` of each image, whose positions are the last so many `axes`."""
+    """Follow a linear `function` of each image, whose positions lie on the last `axes` axes."""
     shape, over = source.tensor.shape, list(range(-axes, 0))
 
     def linear(tangent: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ _MOST_WORK, _NARROW = 2e11, 1024
 _TRIVIAL_BASIS = 1 << 20
 #: The kernel's most rows. Past the second, a sketch of logits narrows, and predicts far sooner.
 _KERNEL_LABELS, _KERNEL_LOGITS = 10_240, 4096
-#: Its most multiply-adds in an entry; and its most parameters, all of which a gradient meets.
+#: The kernel's most multiply-adds for an entry, and most parameters (a gradient touches them all).
 _KERNEL_WORK, _KERNEL_PARAMS = 8192, 1 << 18
 
 
@@ -61,7 +61,7 @@ class Auto(Solver):
 
 def height_of(J: TaskJacobian, first: Jacobian) -> int | None:
     """The rows that `Exact` would take from all the batches, if that can be told by the `first`."""
-    examples, in_first = J.batches.examples, J.batches.head(1)[0].inputs.examples()
+    examples, in_first = J.batches.examples, J.batches.peek(1)[0].inputs.examples()
     if examples and in_first:
         return (exact.shape(first, examples)[0] or 0) // in_first
     return exact.shape(first, J.count)[0]

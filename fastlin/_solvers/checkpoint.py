@@ -15,7 +15,7 @@ from .._runtime.checksum import checksum
 from .._runtime.digest import digest
 from .._runtime.errors import FastlinError
 from .._runtime.ranks import Ranks
-from .scales import head_sums
+from .scales import noise_sums
 from .state import AnyJacobian, Residual, State, TaskJacobian
 
 #: Seconds between checkpoints: at least this, and at least ten times as long as one takes.
@@ -93,7 +93,7 @@ class Checkpoint:
             "this pass": loader and loader.position(None if J.cache else state.batch or None),
         }
         if isinstance(J.likelihood, TaskLikelihood):
-            header["variance head"] = head_sums(cast(TaskJacobian, J))
+            header["variance head"] = noise_sums(cast(TaskJacobian, J))
         tensors = {"offsets": shard.whole(state.offsets, J.n_params)}
         if state.velocity is not None:
             tensors["carry"] = shard.whole(state.velocity, J.n_params)
@@ -135,6 +135,6 @@ class Checkpoint:
             state.extra[name] = shard.part(tensor, samples=False).to(offsets.device, copy=True)
         if isinstance(J.likelihood, TaskLikelihood):
             for number, sums in header.get("variance head", {}).items():
-                J.tally.head_sums[int(number)] = torch.tensor(sums, dtype=torch.float64)
+                J.tally.noise_sums[int(number)] = torch.tensor(sums, dtype=torch.float64)
         J.batches.seek(header["this pass"])
         return state

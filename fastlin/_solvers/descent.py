@@ -73,7 +73,7 @@ class Descent:
             )
 
     def noisy_steps(self, seed: int, keep: bool, epochs: int) -> Iterator[Steps]:
-        """One of so many `epochs` of single steps on the offsets and the noise variables together.
+        """Run one epoch, out of `epochs`, of single steps on the offsets and noise variables.
 
         Those are drawn from `seed`, and with `keep` are kept for the next epoch.
         """

@@ -62,7 +62,7 @@ class Run(ABC, Generic[R]):
     """A solve in progress. It moves the tensors of `state`, and the driver moves its position."""
 
     state: State
-    #: The driver stops after so many epochs, or once the residual is within the tolerance.
+    #: The most epochs to run. The driver stops sooner if the residual is within the tolerance.
     epochs: int
     tolerance: float | None = None
     #: What the progress bar calls it.

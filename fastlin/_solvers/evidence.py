@@ -64,7 +64,7 @@ class OutputEstimates(NamedTuple):
     noise: list[float]
     #: The mean square error on new data, which the noise is a part of.
     error: list[float]
-    #: As `_Fit` has it, on average over the outputs.
+    #: The harmonic mean of the leave-one-out variances, averaged over the outputs.
     typical: float
     #: The least noise at which an output's rows do not drown the others' in rounding.
     resolved: list[float]
@@ -255,7 +255,7 @@ def estimate(
     require(2 * J.n_params * J.dtype.itemsize, workload.budget, "A copy of the weights", remedy)
     budget = workload.budget // 2
     workload = replace(workload.less(budget), purpose="sketch", most_sketched=0)
-    labels = torch.atleast_1d(J.batches.head(1)[0].required_labels("Regression"))
+    labels = torch.atleast_1d(J.batches.peek(1)[0].required_labels("Regression"))
     if labels[0].numel() <= _MOST_PAIRED and J.device.type != "mps":
         widest = min(_WIDTH, budget // (16 * min(labels[0].numel(), _MEASURED) * _MOST_LABELS))
         with suppress(pairing.TooLarge):

@@ -20,7 +20,7 @@ class NotPlainFeatures(Exception):
 
 @dataclass(frozen=True)
 class Exact(Solver):
-    """One pass, and a float64 eigendecomposition of J'J or J J', whichever is smaller.
+    """A one-pass solver: a float64 eigendecomposition of J'J or J J', whichever is smaller.
 
     Means and variances have no sampling error, and `calibrate` can tune the noise. For a last
     layer, the matrix is at most as wide as the features, however many classes there are.

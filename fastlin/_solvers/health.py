@@ -68,7 +68,7 @@ def _blurred(samples: Tensor, least: float) -> bool:
 
 
 def _rounded_in_products(state: State, J: AnyJacobian, first: Block) -> bool:
-    """As `_rounded`, for products in TF32, or in a narrower dtype, which rounds results too."""
+    """Whether products in TF32 or a narrow dtype round away the samples' differences."""
     eps = torch.finfo(J.dtype).eps
     if J.rounding == eps or J.head is not None:
         return False

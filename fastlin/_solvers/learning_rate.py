@@ -13,7 +13,7 @@ from .state import AnyJacobian
 
 #: Up to this many rows, the Gram matrix is cheaper than Lanczos iteration.
 _DIRECT = 16
-#: Likewise for a last layer with so many classes, and at most so many rows of features.
+#: So it is for a last layer with at least `_MANY_CLASSES` and at most `_FEW_FEATURES` feature rows.
 _MANY_CLASSES, _FEW_FEATURES = 32, 1024
 
 

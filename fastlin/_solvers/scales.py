@@ -33,22 +33,22 @@ class Prior(NamedTuple):
         return Scales(self.std, self.noise_std)
 
 
-def head_sums(J: TaskJacobian) -> dict[str, list[float]]:
-    """The tally's `head_sums`, from every rank, as JSON."""
-    own = {number: sums.tolist() for number, sums in J.tally.head_sums.items()}
+def noise_sums(J: TaskJacobian) -> dict[str, list[float]]:
+    """The tally's `noise_sums`, from every rank, as JSON."""
+    own = {number: sums.tolist() for number, sums in J.tally.noise_sums.items()}
     return {n: sums for part in J.shard.ranks.all_gather_object(own) for n, sums in part.items()}
 
 
-def head_moments(J: TaskJacobian) -> tuple[float, float]:
+def noise_moments(J: TaskJacobian) -> tuple[float, float]:
     """The mean square of a variance head's noise, and of its inverse, as far as they are known."""
-    count, squares, inverses = map(math.fsum, zip(*head_sums(J).values(), strict=True))
+    count, squares, inverses = map(math.fsum, zip(*noise_sums(J).values(), strict=True))
     return (squares / count, inverses / count) if count else (1.0, 1.0)
 
 
 def _mean_square_weight(J: TaskJacobian) -> float:
     """What weighting the rows by their noise has done to their mean square."""
-    if J.tally.head_sums:
-        return head_moments(J)[1]
+    if J.tally.noise_sums:
+        return noise_moments(J)[1]
     noise = J.likelihood.scales.noise
     return 1.0 if noise is None else float(noise.pow(-2).mean())
 
@@ -79,7 +79,7 @@ def from_sums(
     level: float,
     noise_variance: Callable[[float | None, float], float],
 ) -> Scales:
-    """As `choose`, at the fixed point of a `noise_variance` that depends on the ridge."""
+    """Choose the scales at the fixed point of a `noise_variance` that depends on the ridge."""
     if given := prior.given():
         return given
     chosen = choose(prior, J, level, noise_variance(None, _left_out(J)))
@@ -91,7 +91,7 @@ def from_sums(
 
 
 def measure(prior: Prior, J: TaskJacobian, workload: Workload, scratch: Tensor) -> Scales:
-    """As `choose`, from a few batches. `scratch` (T, P) is overwritten."""
+    """Choose the scales from a few batches. `scratch` (T, P) is overwritten."""
     if given := prior.given():
         return given
     norms, targets = [], []
@@ -138,7 +138,7 @@ def report(prior: Prior, scales: Scales, J: TaskJacobian) -> None:
     why = "" if prior.std is not None else f", {J.likelihood.default_prior(1.0, 0.0)[1]}"
     J.log.add("Scales", f"prior_std {scales.prior_std:g}{why}")
     why = "" if prior.noise_std is not None else f", {source}"
-    why = " times the model's own" if J.tally.head_sums else why
+    why = " times the model's own" if J.tally.noise_sums else why
     J.log.add("Scales", f"noise_std {scales.noise_std:g}{why}")
 
 

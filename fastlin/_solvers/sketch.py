@@ -23,19 +23,19 @@ from .driver import Diverged, Run, Solver, Steps
 from .scales import Prior
 from .state import State, TaskJacobian
 
-#: The width for at most so many rows. Each divides the one before, so rows in hand can be folded.
+#: Pairs of (most rows, width). Each width divides the one before, so rows in hand can be folded.
 _WIDTHS = (1024, 16384), (4096, 8192), (math.inf, 4096)
 _NARROWEST, _FIRST_TRIED = 64, 1024
 #: The logits of fewer parameters take half the last width, since multiplying by the basis would far
 #: outweigh the model. Their noise is fastlin's own choice, and rises to suit.
 _SMALL_MODEL = 1 << 21
-#: Random rows come to so many times the width: for logits, and for a mean that is fitted to them.
+#: Random rows in all, as a multiple of the width: for a classifier, and for a regression.
 _ROWS, _ROWS_FOR_MEAN = 3, 16
-#: With so few outputs, a regression has a row for each, and cost never limits the rows.
+#: Up to this many outputs, a regression has a row for each, and cost never limits the rows.
 _FEW_OUTPUTS = 16
 #: With more, or where examples depend on each other: the multiply-adds in all, and the fewest rows.
 _MOST_WORK, _FEWEST_ROWS = 3e13, 1024
-#: An example with so many logits is a language model's. It has one row, or more within this work.
+#: An example with over `_VOCABULARY` logits gets one row, or more within `_WORK_ON_TOKENS`.
 _VOCABULARY, _WORK_ON_TOKENS = 1 << 17, 1e12
 #: Where an example would take more rows than this, only its likeliest classes have one.
 _LIKELIEST = 64
@@ -53,7 +53,7 @@ _Piece = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 @dataclass(frozen=True)
 class Sketch(Solver):
-    """One pass that hashes each row of J to `width` numbers, and the exact posterior of those.
+    """A one-pass solver: it hashes each Jacobian row to `width` numbers, and solves exactly.
 
     It holds nothing the size of the parameters. Means and variances have no sampling error, and
     `calibrate` can tune the noise. Where the data have many more outputs than the width, a few
@@ -264,7 +264,7 @@ class SketchPass:
         if self.head or not self._has_many_classes(J.output_shape):
             return False
         most, each = _ROWS * self._width(math.inf) // _LIKELIEST, J.output_shape[0]
-        count = J.count or len(J.batches.head(most // each + 1))
+        count = J.count or len(J.batches.peek(most // each + 1))
         return (J.batches.examples or count * each) < most
 
     def _add(self, batch: Batch | None, _: Outline, pieces: Iterable[_Piece]) -> None:

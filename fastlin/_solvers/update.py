@@ -159,7 +159,7 @@ def _passes(
     """Whether the new rows pass a `limit`. Data of unknown length are read ahead to see."""
     first, count = J.first(workload).jacobian, 1
     while True:
-        seen = J.count or len(J.batches.head(count))
+        seen = J.count or len(J.batches.peek(count))
         large = limit(_new_height(form, J, first, seen), first)
         if large or J.count or seen < count:
             return large

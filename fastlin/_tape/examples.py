@@ -27,7 +27,7 @@ _CONTRACTED = {
     **dict.fromkeys(("Addmm0", "Baddbmm0", "Addmv0", "SparseAddmm0"), ((1, -1), (2, -2))),
 }
 _BROADCASTING = ("Mul0", "Div0", "Where0", "Add0", "Sub0")
-#: The probes of outputs of up to so many entries stay on the device, where a graph can use them.
+#: For outputs of up to this many entries, probes stay on the device, where a graph can use them.
 _MOST_KEPT = 1 << 18
 
 

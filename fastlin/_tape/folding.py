@@ -14,7 +14,7 @@ from .rules.matmul import Matmul
 from .tape import Op, Tape
 from .weight import Weight
 
-#: The columns are cut into at most so many parts, which have at least so many columns each.
+#: The most parts that the columns are cut into, and the fewest columns in a part.
 _MOST_PARTS, _NARROWEST = 16, 64
 #: The least multiply-adds in a product that is worth folding, and the least of each of its sizes.
 _FOLDED_FROM, _SHORTEST = 1 << 26, 256
@@ -35,7 +35,7 @@ class _FoldedMatmul(Matmul):
         vars(self).update(vars(whole))
 
     def _to_input(self, g: Tensor) -> Tensor:
-        """It is scaled to the true product's size, which a deep model would soon drift from."""
+        """Pull `g` back to the input, rescaled so that deep models keep the true size."""
         cotangents, weight = _folded(g), _folded(self.right).T
         rows = cotangents[0].abs().amax(1).topk(min(_COMPARED, g.shape[1])).indices
         true, folded = g[0, rows] @ self.right.T, cotangents[0, rows] @ weight

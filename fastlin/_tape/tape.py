@@ -55,7 +55,7 @@ class Tape:
         return {name: getattr(self, name) for name in (*_OF_PATH, "shapes", "peak", "notes")}
 
     def sharing(self, summary: Mapping[str, object]) -> "Tape":
-        """This tape, spared the working out of `summary`."""
+        """Adopt a `summary` already computed for a tape like this one, and return the tape."""
         vars(self).update(summary)
         return self
 

@@ -61,7 +61,7 @@ class Weight(NamedTuple):
         return self.at(state, self.columns.start)
 
     def at(self, matrix: Tensor, start: int) -> Tensor:
-        """As `view`, in a matrix where the parameter begins at column `start`."""
+        """Return this weight's view of a `matrix` in which its parameter starts at `start`."""
         return matrix.as_strided(
             (matrix.shape[0], *self.shape),
             (matrix.stride(0), *self.stride),
@@ -69,7 +69,7 @@ class Weight(NamedTuple):
         )
 
     def as_matrix(self) -> "Weight | None":
-        """The same entries as (first axis, the other axes), if strides allow."""
+        """Return this weight reshaped to (first axis, the other axes), if strides allow."""
         size = 1
         if len(self.shape) == 2:
             return self

@@ -39,21 +39,21 @@ Metric = Literal["nll", "ece", "lppd"]
 
 #: Entries of float64 errors or logits that are kept. Past that, some of the labels stand for all.
 _MOST_ENTRIES, _BATCHES_ASSUMED = 1 << 24, 256
-#: A small budget keeps fewer. Each takes so many bytes, with its copies in the search.
+#: The fewest entries kept under a small budget, and the bytes of each with its copies.
 _FEWEST_ENTRIES, _BYTES_PER_ENTRY = 1 << 16, 64
-#: A regression's search holds at least about so many entries for each label.
+#: About the fewest entries that a regression's search holds for each label.
 _NOISES_TRIED = 16
 _FEW_LABELS = 10
 #: The outputs of an example that are looked at, if it has too many for each to have a row.
 _CALIBRATED = 32
-#: Past so many logits an example, as in text, their variance is summed a sample at a time.
+#: Above this many logits an example, as in text, their variance is summed a sample at a time.
 _MOST_SAMPLED_AT_ONCE = 1 << 17
 #: The range, in powers of ten, of the logits' mean variance. The floor prevents a collapse.
 _LOGIT_VARIANCES = -2.0, 4.0
 #: What a move of the prior's variance by a factor of e must gain in log likelihood. Data near the
 #: training data say little of the variance far from it, so lowering it also has a cost per label.
 _RAISING, _LOWERING, _LOWERING_EACH = 0.25, 2.0, 0.002
-#: Likewise for the noise's variance, either way.
+#: The gain in log likelihood needed to move the noise's variance by a factor of e, either way.
 _MOVING_NOISE = 4.0
 _ROUNDS = 4
 #: A mean square error is clearly worse than the network's if it is two standard errors larger.
@@ -200,7 +200,7 @@ def _measure(
 
 
 def _some(count: int, most: int, batch: Batch) -> Tensor | slice:
-    """All of so many labels, or `most` of them at random."""
+    """Index all `count` labels, or `most` of them at random if there are more."""
     if count <= max(1, most):
         return slice(None)
     generator = torch.Generator().manual_seed(batch.number)

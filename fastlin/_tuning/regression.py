@@ -15,17 +15,17 @@ from .._planner import Linearizer
 from .._runtime.errors import FastlinError
 from .._solvers import Prior, evidence
 
-#: The whole network is cheap up to so many parameters, outputs of an example, and labels in all.
+#: The most parameters, outputs an example, and labels at which the whole network counts as cheap.
 _CHEAP_PARAMS, _CHEAP_OUTPUTS, _CHEAP_LABELS = 5_000_000, 16, 1 << 17
 #: The most bytes of a loader's batches that are held while a sample of them is drawn.
 _READ_AHEAD = 1 << 28
-#: Between outputs, a noise counts as at least the error over this; and so many labels count half.
+#: In comparing outputs: the most error for a unit of noise, and the labels that earn half weight.
 _NOISE_TOLD, _FEW_LABELS = 10, 30
 
 
 def default_params(model: nn.Module, batches: Batches) -> tuple[list[str] | None, str]:
     """All that was trained, where that is cheap, or None for the last layer; and that in words."""
-    first, trained = batches.head(1)[0], _trained(model)
+    first, trained = batches.peek(1)[0], _trained(model)
     labels = torch.atleast_1d(first.labels if first.labels is not None else torch.zeros(1))
     outputs, total = labels[0].numel(), labels.numel() * (batches.count or 1)
     if batches.examples and first.inputs.examples() == len(labels):
@@ -53,7 +53,7 @@ def with_estimates(
     chosen, trained = linearizer.columns.names, _trained(linearizer.model)
     whole = set(trained) <= set(chosen)
     given = prior.noise_std is not None and (prior.std is not None or not whole)
-    if given or batches.head(1)[0].labels is None:  # the fit says what is missing
+    if given or batches.peek(1)[0].labels is None:  # the fit says what is missing
         return likelihood, ""
     model, dtype, budget = (
         linearizer.adapter.model,

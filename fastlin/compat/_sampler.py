@@ -123,7 +123,7 @@ class Sampler(ABC):
         return Linearizer(self._model, self._columns(names), self._working_dtype())
 
     def _linearizer(self, names: list[str]) -> Linearizer:
-        """The same one from call to call, so that each path through the network is checked once."""
+        """Return the cached linearizer, so that each path through the network is checked once."""
         kept = self._kept
         if kept is None or kept.model is not self._model or kept.columns.names != names:
             kept = self._kept = self._new_linearizer(names)

@@ -113,7 +113,7 @@ class Samples:
 
     def predict(self, batches: Batches, rank: int | None, verbose: bool) -> tuple[Tensor, Tensor]:
         """The samples' outputs (S, N, C) and the network's (N, C), in the working dtype."""
-        self._sampler._meet(batches.head(1)[0].inputs)
+        self._sampler._meet(batches.peek(1)[0].inputs)
         offsets, names = self.offsets()
         (linearizer := self._sampler._linearizer(names)).refresh()
 

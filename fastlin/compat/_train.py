@@ -196,7 +196,7 @@ class Training(Run[History]):
             jacobian.add_vjp_(state.offsets, -state.lr * coefficients)
 
     def _measured_move(self, jacobian: Jacobian, coefficients: Tensor, moving: bool) -> Tensor:
-        """As `_move`, and returns the gradient's Frobenius norm."""
+        """Take `_move`'s step, and return the gradient's Frobenius norm."""
         state, workload, offsets = self.state, self._workload, self.state.offsets
         chunk = max(1, min(_SCRATCH, workload.budget // 4) // offsets[0].nbytes)
         # |U J|^2 = tr U J J' U' has half the digits, so it is for states too large to copy.
@@ -306,7 +306,7 @@ def train(
     # The noise is drawn before the first batch is read, and so before the last layer is certain.
     data = open_data()
     offsets, batches = sampler._prior(names, samples, settings.gamma), data.batches()
-    sampler._meet(batches.head(1)[0].inputs)
+    sampler._meet(batches.peek(1)[0].inputs)
     if settings.last_layer and sampler._columns().n_params != width:
         offsets = sampler._prior(sampler._names, samples, settings.gamma)
     elif settings.last_layer:

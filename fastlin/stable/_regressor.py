@@ -68,7 +68,7 @@ class StableRegressor(RegressorMixin, BaseEstimator, ABC):
         self._states, self.trace_, self.acceptance_ = draws.states, draws.trace, draws.acceptance
         sampled = [*draws.acceptance, "log_likelihood"] if draws.acceptance else []
         self.rhat_ = {name: rhat(draws.trace[name]) for name in sampled}
-        _voice_doubts(draws, self.rhat_)
+        _warn_if_unreliable(draws, self.rhat_)
         return self
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -152,7 +152,7 @@ class StableRegressor(RegressorMixin, BaseEstimator, ABC):
         return samples
 
 
-def _voice_doubts(draws: Draws, rhats: dict[str, Array]) -> None:
+def _warn_if_unreliable(draws: Draws, rhats: dict[str, Array]) -> None:
     if np.median(draws.signal_to_noise) > _WORST_SIGNAL_TO_NOISE:
         warn(
             "the kernel is so much larger than the noise variance that rounding affects the fit. "

@@ -14,7 +14,7 @@ from ._energy import FreeEnergy, least
 _DOUBTFUL = 1e-3
 #: A minimum must beat the end of its range by this many nats for each point to be preferred to it.
 _TIE = 1e-9
-#: One of the two variances is lost beside the other when it is this much the smaller.
+#: The ratio of the two variances below which the smaller is lost in rounding.
 _NEGLIGIBLE = 1e-9
 
 

@@ -54,7 +54,7 @@ def mixture(kernel: KernelName, activation: Activation, depth: int) -> Mixture:
 
 
 class _Sweep(NamedTuple):
-    """One evaluation. The last axis of each array runs over the points u that were given."""
+    """The results of one evaluation. Each array's last axis runs over the given points u."""
 
     image: Array
     trace: Array

@@ -104,7 +104,7 @@ def draw(
     if adapter.uses_batch_statistics:
         batches.warn_of_default_size()
     with locked(adapter.model), eval_context(adapter.model, adapter.device, []):
-        batch = batches.head(1)[0]
+        batch = batches.peek(1)[0]
         output = _output(adapter, batch)
         wanted, total = max(1, rows // output[0].numel()), _indexable(data, batches)
         if total and total > wanted and batches.count != 1 and adapter.splits(batch.inputs):

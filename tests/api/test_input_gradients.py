@@ -200,7 +200,7 @@ def test_what_is_refused():
     model, batches, x = small_job()
     posterior = fit(model, batches)
     p = posterior.predict(x.requires_grad_())
-    with pytest.raises(FastlinError, match="3 examples do not make whole sets of 2"):
+    with pytest.raises(FastlinError, match="size=2 must divide the number of examples, 3"):
         p.covariances(2)
     with pytest.raises(FastlinError, match="size"):
         p.covariances(0)

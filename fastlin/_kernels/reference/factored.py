@@ -100,7 +100,7 @@ def outer_sums(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
 
 @kernel(lambda draw: (draw(5, 2, 37), draw(2, 5, 3, 37), draw(5, 3, 37), True))
 def entry_sums(out: Tensor, left: Tensor, right: Tensor | None, add: bool) -> None:
-    """As `outer_sums` with the entrywise product, into `out` (N, C, A). None stands for ones."""
+    """Sum `left * right` over positions into `out` (N, C, A). None stands for ones."""
     terms = left if right is None else left * right
     sums = (terms[:, :, 0] if terms.shape[2] == 1 else terms.sum(2)).transpose(0, 1)
     (out.add_ if add else out.copy_)(sums)

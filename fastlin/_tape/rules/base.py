@@ -89,7 +89,7 @@ class Call(NamedTuple):
             return value.detach().clone()
 
     def factor(self, name: str) -> Tensor | float:
-        """As `saved`, but what the model gave as a Python number is one again."""
+        """Return the node's saved value `name`, as a Python number if the model gave one."""
         number = as_number(getattr(self.node, "_saved_" + name))
         return self.saved(name) if number is None else number
 

@@ -92,7 +92,7 @@ def joint(predictor: Predictor, X: Tensor, outputs: int) -> Joint:
 
 
 def conditioned(predictor: Predictor, X: Tensor, outputs: int, seen: Observations) -> Joint:
-    """As `joint`, given `seen`. Its batch axes broadcast with those of `X`."""
+    """Return the joint posterior at `X` given `seen`, whose batch axes broadcast with `X`'s."""
     batch_shape(X, *seen)
     mean, covariance, noise = joint(predictor, concatenated(seen.X, X), outputs)
     points = seen.X.shape[-2]

@@ -276,7 +276,7 @@ class FastlinLaplace(ParametricLaplace):
 
     @torch.enable_grad()
     def _differentiable(self, X: Any, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        """As `_deviations`, through torch.func, with a graph that goes back to the inputs."""
+        """Compute `_deviations` through torch.func, so that they are differentiable in `X`."""
         chosen = set(map(id, self.params))
         weights = {name: p.detach() for name, p in self.model.named_parameters() if id(p) in chosen}
         parts = offsets.split([p.numel() for p in weights.values()], 1)

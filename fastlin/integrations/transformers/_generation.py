@@ -20,7 +20,7 @@ class Generated(NamedTuple):
 
 
 def _setting(model: Any, arguments: dict[str, Any], name: str) -> Any:
-    """As `generate` resolves it: the argument, or the given config's, or the model's own."""
+    """Return the setting `name` as `generate` would: from the arguments, config or model."""
     configs = arguments.get("generation_config"), model.generation_config
     values = arguments.get(name), *(getattr(config, name, None) for config in configs)
     return next((value for value in values if value is not None), None)

@@ -151,7 +151,7 @@ def _from_samples(
 
 
 def _exact_variance(form: Form, jacobian: Jacobian, logits: Tensor, tokens: Tensor) -> Tensor:
-    """That of each log-probability, from its gradient in the parameters."""
+    """Return each log-probability's variance, from its gradient in the parameters."""
     slopes = (
         logits.softmax(1).neg_().scatter_add_(1, tokens[:, None], torch.ones_like(logits[:, :1]))
     )
