@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
         return values if _are_plain(values) else found(values)
 
     def is_indivisible(self) -> bool:
-        """Whether it holds a graph, a packed sequence or the like, of which no `part` is taken."""
+        """Whether the inputs hold a graph, a packed sequence or the like, so cannot be sliced."""
         return bool(found(self[:2], is_indivisible))
 
     def examples(self) -> int | None:
@@ -91,7 +91,7 @@ class Batch(NamedTuple):
         return Batch(self.inputs.part(start, stop), labels, number, masked)
 
     def is_empty(self) -> bool:
-        """Whether it has no examples. Beside empty labels, some inputs may be shared by all."""
+        """Whether the batch has no examples. Empty labels suffice, as inputs may be shared."""
         if self.labels is None:
             return self.inputs.is_empty()
         return not self.labels.numel() and 0 in map(Tensor.numel, self.inputs.tensors())

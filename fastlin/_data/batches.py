@@ -119,7 +119,7 @@ class Batches:
         self.count = -(-self._examples // self.size) if self.whole else self._length(self._source)
         self._peeked: list[Batch] = []
         self._open: Iterator[Batch] | None = None
-        #: For data that is not `fixed`.
+        #: Reads the data afresh in each pass. None if the batches are `fixed`.
         self.loader = None if self.fixed else Loader(self._source, read)
         #: Once every pass must be the same: the error if one is not, and the batches' digests.
         self._if_changed: str | None = None

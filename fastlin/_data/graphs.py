@@ -10,13 +10,13 @@ from .._runtime.errors import FastlinError
 
 
 def is_graph(value: object) -> bool:
-    """Whether it is a `Data`, a `HeteroData`, or a `Batch` of either."""
+    """Whether `value` is a `Data`, a `HeteroData`, or a `Batch` of either."""
     module = sys.modules.get("torch_geometric.data.data")
     return module is not None and isinstance(value, module.BaseData)
 
 
 def is_list_of_graphs(value: object) -> bool:
-    """Whether it is a list of single graphs, which are examples and not batches."""
+    """Whether `value` is a list of single graphs, which are examples and not batches."""
     if type(value) is not list or not value or not all(map(is_graph, value)):
         return False
     return not any(isinstance(one, sys.modules["torch_geometric.data"].Batch) for one in value)

@@ -14,7 +14,7 @@ Keys = np.ndarray[tuple[int, ...], np.dtype[np.uint64]]
 
 
 def is_sliceable(batch: Batch) -> bool:
-    """Whether its inputs and labels are dense tensors with a row for each example."""
+    """Whether the batch's inputs and labels are dense tensors with a row for each example."""
     values: Any = *batch.inputs.args, *batch.inputs.kwargs.values(), batch.labels
     plain = all(type(t) is Tensor and t.layout == torch.strided and t.ndim for t in values)
     return plain and not any(t.is_nested for t in values) and len(set(map(len, values))) == 1

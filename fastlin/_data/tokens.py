@@ -70,7 +70,7 @@ class Conventions:
     #: The names of `forward`'s arguments, and whether it takes any others as well.
     arguments: tuple[str, ...] = ()
     takes_any: bool = True
-    #: Whether it is a language model of either kind, or holds one.
+    #: Whether the model is, or holds, a language model of either kind.
     causal: bool = False
     seq2seq: bool = False
     #: Whether the model is Hugging Face's own, or only passes its calls on to one that is.

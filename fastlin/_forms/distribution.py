@@ -92,7 +92,7 @@ class Distribution(ABC):
     #: The scales that it was fitted at, and those that `rescaled` has since given it.
     fitted_scales: Scales
     calibrated: Scales | None = None
-    #: Whether it was fitted to labels, so that its mean is not zero.
+    #: Whether the fit used labels, so that the mean offset is not zero.
     has_targets: bool
     #: Whether `draws` are deviations from the mean. If not, their own average is the mean.
     centred: bool = True
@@ -113,7 +113,7 @@ class Distribution(ABC):
 
     @property
     def approximate(self) -> bool:
-        """Whether it is a sketch's, whose samples may stand in for an unkept covariance."""
+        """Whether it came from a sketch, so that samples may replace an unkept covariance."""
         return False
 
     @property

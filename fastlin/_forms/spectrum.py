@@ -72,7 +72,7 @@ class Spectrum:
         return float(self.eigenvalues.sum()) + added
 
     def is_accurate(self, ridge: float) -> bool:
-        """Whether it can be used at `ridge` with its rows left pending."""
+        """Whether the spectrum is accurate at `ridge` without decomposing its pending rows."""
         return self._correction is None or self._correction.is_accurate(ridge)
 
     def freedom(self, ridge: float) -> float:

@@ -67,7 +67,7 @@ class Subspace(ABC):
 
     @property
     def blocks(self) -> Head | None:
-        """Where those blocks lie among the coordinates."""
+        """The layout of the classes' blocks among the coordinates, if there are any."""
         return self.head
 
     @property

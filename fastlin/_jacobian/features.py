@@ -143,7 +143,7 @@ class Features(Term):
             bias += (self.features[:, -1] @ g).reshape(bias.shape)
 
     def add_rows_(self, dense: Tensor) -> None:
-        """Each class's row holds the features, in that class's columns."""
+        """Add J to `dense`: each class's row holds the features, in that class's columns."""
         if self.positions > 1 or self.head.picked:
             return super().add_rows_(dense)
         slopes = 1 if self.slopes is None else self.slopes[:, None]

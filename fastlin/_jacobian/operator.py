@@ -175,7 +175,7 @@ class Jacobian:
 
     @property
     def holds_graph(self) -> bool:
-        """Whether its products go through the forward pass's autograd graph."""
+        """Whether products with J go through the forward pass's autograd graph."""
         return any(term.holds_graph for _, term in self.terms)
 
     @property

@@ -28,7 +28,7 @@ class Streamed(Term):
     """
 
     holds_graph = True
-    #: Whether it is swept often enough for its rules to keep what they derive.
+    #: Whether the tape is swept often enough for its rules to keep what they derive.
     reused = True
 
     def __init__(self, tape: Tape, budget: int) -> None:

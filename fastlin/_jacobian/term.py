@@ -28,11 +28,11 @@ class Term(ABC):
     nbytes: int
     #: Torch calls in a product.
     calls = 6
-    #: Whether its products go through the forward pass's autograd graph.
+    #: Whether the term's products go through the forward pass's autograd graph.
     holds_graph = False
     #: The most samples that a `Scratch` given to it may hold.
     chunk = 1 << 30
-    #: Whether it has a `split`.
+    #: Whether the term implements `split`.
     divisible = False
 
     @abstractmethod

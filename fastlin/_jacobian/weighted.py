@@ -21,7 +21,7 @@ class Weighted(Term):
         self.inner.add_vjp_(state, self.scaled(coefficients))
 
     def scaled(self, coefficients: Tensor) -> Tensor:
-        """Coefficients (T, ...) of its rows, as those of the rows of `inner`."""
+        """Convert coefficients (T, ...) on the weighted rows to coefficients on `inner`'s."""
         return (coefficients.reshape(-1, *self._factors.shape) * self._factors).view(
             coefficients.shape
         )

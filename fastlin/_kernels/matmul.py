@@ -30,7 +30,7 @@ def _by_onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @functools.cache
 def _onednn_wins() -> bool:
-    """Whether it is clearly faster on a transformer's weight, in both of its layouts."""
+    """Whether oneDNN's product is clearly faster than torch's on a transformer's weight."""
     uncast = torch.autocast("cpu", enabled=False)
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), uncast:  # no modes
         a, b = (torch.ones(rows, 768, dtype=torch.float32, device="cpu") for rows in (256, 768))

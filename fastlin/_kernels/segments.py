@@ -56,7 +56,7 @@ class Segments:
             yield slice(start, stop), slice(packed, packed + stop - start)
 
     def packed(self, column: int) -> int:
-        """Where one of its columns of the state lies in a matrix of rows."""
+        """Return where the state's `column` lies in a matrix of rows."""
         at = bisect_right(self.ranges, (column + 1,)) - 1
         return self._starts[at] + column - self.ranges[at][0]
 

@@ -24,7 +24,7 @@ Task = Literal["regression", "classification", "multilabel"]
 #: For logits: the noise, as a share of the prior's spread. On LeNet, less noise found unfamiliar
 #: inputs better over all parameters; over the last layer it only shrank the variance.
 _LOGIT_NOISE, _LAST_LAYER_NOISE = 0.01, 0.1
-#: For a network that fits its training data exactly, as a share of the labels' spread.
+#: The least noise, as a share of the labels' spread, for a network that fits its data exactly.
 _LEAST_NOISE = 1e-3
 #: Batches of a loader whose labels are read ahead.
 _AHEAD = 8
@@ -95,7 +95,7 @@ class Loss(Likelihood):
 class Estimate(NamedTuple):
     """What a sample of the data shows of a regression's scales, through the whole network."""
 
-    #: None where it is the prior of other parameters than those that are fitted.
+    #: The estimated prior, or None if it is for other parameters than the fitted ones.
     prior_std: float | None
     noise_std: float | None
     labels: int

@@ -34,7 +34,7 @@ class Columns:
                 f"The parameter {name} is sparse, and cannot be sampled. Leave it out of `params`, "
                 "or hold its values as a dense parameter."
             )
-        #: Each one's shape as real numbers.
+        #: Each parameter's shape, with a last axis of 2 if it is complex.
         self.shapes = [(*p.shape, *[2] * p.is_complex()) for p in self.parameters]
         *self.starts, self.n_params = accumulate(map(math.prod, self.shapes), initial=0)
         kinds = nn.Embedding, nn.EmbeddingBag

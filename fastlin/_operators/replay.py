@@ -86,7 +86,7 @@ class Source(NamedTuple):
 
     #: Builds a batch's block in the usual way, outside any capture.
     eager: Callable[[Batch], Block]
-    #: For a capture: with the checks that it puts off, which each replay must pass.
+    #: Builds a block during a capture, with the deferred checks that each replay must pass.
     captured: Callable[[Batch], tuple[Block, list[Tensor]]]
     #: Takes note of a replayed batch, as building its block would have.
     replayed: Callable[[Batch, Found], None]

@@ -111,7 +111,7 @@ def _building_seconds(jacobian: Jacobian, workload: Workload) -> float:
 
 
 def _block_seconds(jacobian: Jacobian, count: int, workload: Workload) -> float:
-    """Both sweeps and the Gram matrix, for `count` batches like this one."""
+    """Estimate the seconds for both sweeps and the Gram matrix, on `count` such batches."""
     pair = gram_seconds(jacobian, workload)
     products = 4 * count * _products_seconds(jacobian, workload)
     return count * (count + 1) / 2 * pair + products + 6 * _sweep_seconds(jacobian, workload)

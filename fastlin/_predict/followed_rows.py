@@ -105,7 +105,7 @@ class FollowedRows:
     """The passes that gave `output`, run again on `leaves`, inside a session of `linearizer`."""
 
     def __init__(self, linearizer: Linearizer, leaves: Inputs, size: int, output: Tensor) -> None:
-        """`size` is that of the prediction's batches."""
+        """`size` is the prediction's batch size."""
         self._adapter, self._columns = linearizer.adapter, linearizer.columns
         self._leaves, self._size, self._output = leaves, size, output
         self._examples = leaves.examples() or 0

@@ -39,16 +39,16 @@ class Moments:
     samples: int
     #: The mean less the output, or None for zero.
     shift: Tensor | None = None
-    #: None if they were not kept.
+    #: The samples less the mean, or None if they were not kept.
     deviations: Tensor | None = None
-    #: None where it is to be had from the deviations.
+    #: The exact variance, or None if it must be estimated from the deviations.
     variance: Tensor | None = None
     #: A root of the exact covariance, if one was kept.
     factor: Factor | None = None
     #: Whether an example's outputs are independent; or else their covariance (N, C, C), if known.
     independent: bool = False
     blocks: Tensor | None = None
-    #: Where an exact variance would cost too much, so that it is the deviations' mean square.
+    #: True where an exact variance would cost too much, and the deviations' mean square is used.
     sampled: Tensor | None = None
     #: The `SUMMARIES`, if the deviations were not kept.
     summaries: dict[str, Tensor] | None = None

@@ -100,7 +100,7 @@ def _components(t: Any) -> list[Any] | None:
 
 
 def _is_wrapper(t: Tensor) -> bool:
-    """Whether it is of a subclass that defines its own operations, and may have no memory."""
+    """Whether `t` is of a subclass that defines its own operations, and may have no memory."""
     return type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 

@@ -119,7 +119,7 @@ class PosteriorModule(nn.Module):
             self.model.eval()
 
     def explain(self) -> str:
-        """Whether its calls are plain tensor operations or go through `predict`, and why."""
+        """Say whether calls are plain tensor operations or go through `predict`, and why."""
         return "\n".join(self._remarks) or "not called yet"
 
     def _note(self, obstacle: str | None) -> None:

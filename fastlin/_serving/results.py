@@ -20,7 +20,7 @@ class Classification(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """For a classifier whose outputs are not logits, or whose axis of classes is not known."""
+    """A classifier's result if its outputs are not logits, or its class axis is unknown."""
 
     mean: Tensor
     variance: Tensor

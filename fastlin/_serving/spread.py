@@ -166,7 +166,7 @@ class Spread(nn.Module):
         return self._shared and value.is_plain_linear and self._buffers["up"] is None
 
     def linear_tables(self, value: Value) -> LinearTables:
-        """For a value that `is_plain_linear`."""
+        """Build the tables for a `value` that `is_plain_linear`."""
         held: Any = self._buffers
         places = [one.parameter or 0 for one in value.operands]
         absent = [None] * (2 - len(places))

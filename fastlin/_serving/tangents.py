@@ -31,9 +31,9 @@ class Value:
         #: For a layer's result: the layer's input, and whether it is `F.linear` of parameters.
         self.inputs: Tensor | None = None
         self.is_plain_linear = False
-        #: Whether it is a parameter or its transpose.
+        #: Whether the value is a parameter or its transpose.
         self.is_weight = False
-        #: Whether it has its operand's entries, in the same row-major order.
+        #: Whether the value has its operand's entries, in the same row-major order.
         self.is_view = False
         #: The axis of the layer's classes, counted from the end, while that is known; and their
         #: number.
@@ -145,7 +145,7 @@ def reshaped(result: Tensor, source: Value) -> Value:
 
 
 def moved(result: Tensor, source: Value, move: Callable[[Tensor], Tensor]) -> Value:
-    """For a `move` that only picks and rearranges entries. It is applied to their places."""
+    """Follow a `move` that only picks and rearranges entries, by applying it to their indices."""
     shape = source.tensor.shape
 
     def linear(tangent: Tensor) -> Tensor:
@@ -166,7 +166,7 @@ def transposed(result: Tensor, source: Value) -> Value:
 
 
 def joined(call: Call, found: list[Value | None], stacks: bool) -> Value:
-    """For `cat` or `stack`, whose tensors have these values."""
+    """Follow `cat` or `stack` of the values in `found`."""
     axis = _from_end(call.get(1, "dim", call.kwargs.get("axis", 0)), call.result.ndim)
     shapes = [part.shape for part in call.args[0]]
 
@@ -192,7 +192,7 @@ def _pooled(value: Value, source: Value, axes: list[int], keeps_axes: bool) -> V
 
 
 def reduced(call: Call, source: Value, averages: bool) -> Value:
-    """For `sum` or `mean`."""
+    """Follow `sum` or `mean`."""
     shape, given = source.tensor.shape, call.get(1, "dim", call.kwargs.get("axis"))
     given = [given] if isinstance(given, int) else given or list(range(len(shape)))
     axes = [_from_end(axis, len(shape)) for axis in given]
@@ -218,7 +218,7 @@ def resampled(call: Call, source: Value, function: Callable[..., Tensor], axes: 
 
 
 def normalised(name: str, call: Call, source: Value) -> Value | None:
-    """For `softmax`, `log_softmax`, `normalize` and `layer_norm`; or None for an odd variant."""
+    """Follow `softmax`, `log_softmax`, `normalize` or `layer_norm`. None for an odd variant."""
     x, y = widened(source.tensor).clone(), widened(call.result).clone()
     axis = call.get(2, "dim", 1) if name == "normalize" else call.get(1, "dim")
     if name == "layer_norm":
@@ -268,7 +268,7 @@ def _layer(
 def linear_layer(
     result: Tensor, x: Tensor, weight: Value, bias: Value | None, by_rows: bool
 ) -> Value:
-    """For `x` times a matrix, which has a row for each class if `by_rows`, or else a column."""
+    """Follow `x` times a matrix, which has a row for each class if `by_rows`, else a column."""
 
     def product(x: Tensor, tangent: Tensor) -> Tensor:
         rows = tangent if by_rows else tangent.transpose(1, 2)

@@ -85,7 +85,7 @@ class Accumulator:
     def __init__(
         self, J: TaskJacobian, subspace: Subspace, earlier: Form, settings: Settings, budget: int
     ) -> None:
-        """`subspace` is that of `earlier`, a sketch of that, or the whole of a last layer."""
+        """`subspace` is `earlier`'s own, a sketch of it, or a last layer's whole weights."""
         self._J, self.subspace, self.earlier = J, subspace, earlier
         self.settings, self._budget = settings, budget
         self.clear()

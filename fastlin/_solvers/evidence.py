@@ -34,7 +34,7 @@ from .state import TaskJacobian
 _MOST_LABELS, _FEWEST_LABELS = 1024, 256
 #: The sample's examples times the parameters, beyond which there are fewer.
 _MOST_ENTRIES = 1 << 33
-#: With fewer, there is no estimate.
+#: The fewest labels from which the scales are estimated.
 _TOO_FEW = 4
 #: The outputs that have a kernel of their own, and the backward passes for them all.
 _MEASURED, _SWEEPS = 8, 64

@@ -102,7 +102,7 @@ class Place(NamedTuple):
         )
 
     def binder(self, kind: type[Rule], node: nodes.Node) -> Binder:
-        """For a rule of this `kind`, which was made for `node`."""
+        """Return the binder for a rule of this `kind`, which was made for `node`."""
         call, number = self.call, self.number
         if kind.settings is None:
             return lambda graph: kind(call(graph))

@@ -23,7 +23,7 @@ def untracked() -> AbstractContextManager[object]:
 
 
 def tracked(function: Callable[P, R]) -> Callable[P, R]:
-    """For a function that calls autograd's nodes, which may run a checkpoint's layers again."""
+    """Wrap a `function` that calls autograd's nodes, which may rerun a checkpoint's layers."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:

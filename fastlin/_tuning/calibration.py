@@ -73,7 +73,7 @@ class _Labels(NamedTuple):
     gains: Tensor
     #: Which of the outputs' scales each label has.
     outputs: Tensor
-    #: Whether its example is one of the fit's.
+    #: Whether each label's example was in the training data.
     repeats: Tensor
 
 

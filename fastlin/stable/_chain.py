@@ -111,7 +111,7 @@ class Schedule:
 @dataclass(frozen=True)
 class Draws:
     states: list[State]
-    #: Each is (chains, kept states, ...).
+    #: The draws by name, each of shape (chains, kept states, ...).
     trace: dict[str, Array]
     #: After the burn-in, over all chains, for whatever was sampled.
     acceptance: dict[str, Array]

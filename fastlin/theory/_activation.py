@@ -37,7 +37,7 @@ _REFUSALS = (RuntimeError, TypeError, ValueError, AttributeError, IndexError, Ar
 
 
 class Moments(NamedTuple):
-    """For s, the activation shifted and scaled to mean 0 and variance 1 under a standard normal."""
+    """Moments of s: the activation at mean 0 and variance 1 under a standard normal input."""
 
     #: (E s')^2, the share of its variance that is linear. At most 1.
     linear: float

@@ -235,7 +235,7 @@ class Convolution(Rule):
         return t.view(len(t), self.shape[0], *self.shape[2:], self.shape[1]).movedim(-1, 2)
 
     def by_example(self, slot: int, g: Tensor, layout: Layout, examples: int) -> Tensor | None:
-        """For grouped filters. The examples become further groups of one image."""
+        """Return each example's gradient of grouped filters, treating examples as more groups."""
         if slot != 1 or layout.axis != 0 or examples != len(self.x):
             return None
         x = _packed(self.x.to(self.dtype).flatten(0, 1)[None])

@@ -24,7 +24,7 @@ _Weighted = Callable[[Tensor], Tensor]
 
 
 class FastlinGGN(CurvlinopsGGN):
-    """Pass it as `backend=`. The results are those of the default, with the model in eval mode.
+    """A `backend=` for laplace-torch. It matches the default's results on a model in eval mode.
 
     fastlin computes Jacobians, gradients, and the full and diagonal Gauss-Newton matrices. The rest
     is inherited: Kronecker factors, the last layer's Jacobians and the full sampled Fisher.

@@ -57,7 +57,7 @@ class Scores:
 
     @property
     def sequence_score(self) -> Tensor:
-        """The mean mutual information, (N,). It is larger for text unlike that of the fit."""
+        """The mean mutual information, (N,). It is larger for text unlike the training data."""
         return self.mean("mutual_information")
 
 

@@ -23,7 +23,7 @@ _MOST_WORK = 2e9
 
 
 class TokenScores(NamedTuple):
-    """For each of M positions."""
+    """The scores of the tokens at M positions."""
 
     log_prob: Tensor
     variance: Tensor
@@ -101,7 +101,7 @@ def _information(softmax: _Softmax, deviations: Tensor, spread: Tensor, size: in
 def _in_closed_form(
     logits: Tensor, tokens: Tensor, variance: Tensor
 ) -> tuple[_Softmax, Tensor, Tensor]:
-    """For logits that are independent, and have one `variance` (M,) at each position."""
+    """Score independent logits, which have one `variance` (M,) at each position."""
     softmax = _softmax(logits, tokens, None)
     own = softmax.log_prob.exp()
     others = softmax.probs.where(softmax.likeliest != tokens[:, None], 0).square().sum(1)
@@ -129,7 +129,7 @@ def _in_closed_form(
 def _from_samples(
     form: Form, jacobian: Jacobian, logits: Tensor, tokens: Tensor
 ) -> tuple[_Softmax, Tensor, Tensor]:
-    """Each sample's logits are reduced to a few numbers a position before the next is found."""
+    """Score from the samples, reducing each one's logits before computing the next's."""
     softmax = _softmax(logits, tokens, others := torch.empty_like(logits))
     followed, parts = torch.cat((softmax.likeliest, tokens[:, None]), 1), []
     for some in form.deviations(jacobian):
