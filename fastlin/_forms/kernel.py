@@ -16,7 +16,7 @@ from torch import Tensor
 from .. import _kernels as kernels
 from .._jacobian import Jacobian, pairing
 from .._runtime.files import Json, Placed, Tensors
-from .._runtime.log import eigh
+from .._runtime.log import counted, eigh
 from .._runtime.memory import require_free
 from .._runtime.scratch import at_once, piece_on
 from .cholesky import Cholesky
@@ -163,7 +163,7 @@ class Kernel(Distribution):
     def _crossed(self, jacobian: Jacobian, size: int = 1) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield in pieces the prior's covariance of each `size` rows, and J times those rows."""
         step = max(1, self._step(self.labels) // size) * size
-        for part in map(pairing.flat, pairing.parts(jacobian, step)):
+        for part in map(pairing.flat, counted(list(pairing.parts(jacobian, step)))):
             prior = pairing.grams(part, size)
             prior.diagonal(0, 1, 2).mul_(1 + _ROUNDING)
             yield prior, pairing.cross(self.rows, part)

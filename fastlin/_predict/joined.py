@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._forms import Factor
 from .._likelihood import Link
+from .._runtime.log import counted
 from .._runtime.memory import require_free
 from .moments import Moments, RowMoments
 
@@ -63,7 +64,7 @@ def _masks(parts: list[Moments]) -> Tensor | None:
 
 
 def _field(name: str) -> Any:
-    return property(lambda self: _cat([getattr(part, name) for part in self.parts]))
+    return property(lambda self: _cat([getattr(part, name) for part in counted(self.parts)]))
 
 
 class _Joined(Moments):
@@ -92,7 +93,7 @@ class _Joined(Moments):
     def deviations(self) -> Tensor | None:  # type: ignore[override]
         needed = 2 * self.samples * self.output.nbytes * (self.summaries is None)
         require_free(needed, self.output.device, "Sampling", "Predict fewer inputs at a time")
-        return _cat([part.deviations for part in self.parts], 1)
+        return _cat([part.deviations for part in counted(self.parts)], 1)
 
     @property
     def blocks(self) -> Tensor | None:  # type: ignore[override]
@@ -111,5 +112,5 @@ class _Joined(Moments):
         return Factor(_cat(rows).flatten(0, -2), _cat(groups).flatten())
 
     def over_logits(self, link: Link, names: Sequence[str]) -> dict[str, Tensor]:
-        found = [part.over_logits(link, names) for part in self.parts]
+        found = [part.over_logits(link, names) for part in counted(self.parts)]
         return {name: _cat([one[name] for one in found]) for name in names}

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _kernels as kernels
 from .._forms import Distribution, Factor, Form
 from .._forms.distribution import stacked
 from .._forms.form import MOST_LOGITS, affords_sweeps
@@ -17,18 +16,15 @@ from .._likelihood import Link
 from .._model import detached
 from .._runtime.memory import require_free
 from .._runtime.scratch import at_once, scratch_within
+from . import logits
 
-#: The statistics of class probabilities, each named as the `Link` method that computes it.
-SUMMARIES = "softmax_variance", "mutual_information"
-#: Entries of sampled logits that are converted to float64 at once, and that are held at once.
-_PIECE, _SAMPLED = 1 << 22, 1 << 24
-#: Where the logits' law is known: the most draws from it, and the most entries in an example's.
-_DRAWS, _DRAWN = 256, 1 << 12
+#: Entries of a last layer's sampled logits that are held at once, on the way to their summaries.
+_SAMPLED = 1 << 24
 #: Where not every class can have its own row, this many of the likeliest do.
 _LIKELIEST = 8
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class Moments:
     """Samples of outputs (N, ...), as `output` + `shift` + `deviations` (T, N, ...), and summaries.
 
@@ -50,7 +46,7 @@ class Moments:
     blocks: Tensor | None = None
     #: True where an exact variance would cost too much, and the deviations' mean square is used.
     sampled: Tensor | None = None
-    #: The `SUMMARIES`, if the deviations were not kept.
+    #: The `logits.SUMMARIES`, if the deviations were not kept.
     summaries: dict[str, Tensor] | None = None
     #: The standard deviation that a variance head gives each output.
     noise: Tensor | None = None
@@ -82,77 +78,26 @@ class Moments:
         if kept is None and self.samples > 1:
             if variance is None and (deviations := self.deviations) is not None:
                 variance = deviations.var(0)
-            kept = self.over_logits(link, SUMMARIES) if link else {}
+            kept = self.over_logits(link, logits.SUMMARIES) if link else {}
         held = {name: getattr(self, name) for name in ("shift", "sampled", "noise", "real")}
         return Moments(self.output, self.samples, variance=variance, summaries=kept or {}, **held)
 
     def over_logits(self, link: Link, names: Sequence[str]) -> dict[str, Tensor]:
-        """Compute the `SUMMARIES` with these `names`. In float64, confident classes still vary."""
+        """Compute the statistics `names`: from the logits' law if it is known, or the samples."""
         if self.summaries is not None:
             return {name: self.summaries[name].clone() for name in names}
-        output, shift, real = self.output, self.shift, self.real
-        device = "cpu" if output.is_mps else output.device
-        (count, drawn), leading = self._drawn(), None
-        by_position = output.ndim > 2 and link.axis in (None, -1) and count == self.samples
-        if by_position and count * output[0].numel() > at_once(_PIECE, 48):
-            if real is None or real.shape[-1] == 1:
-                flat = drawn(slice(None)).flatten(1, -2)
-                leading, real, drawn = output.shape[:-1], None, lambda at: flat[:, at]
-                output, shift = (
-                    output.flatten(0, -2),
-                    shift if shift is None else shift.flatten(0, -2),
-                )
-        parts, step = [], max(1, at_once(_PIECE, 48) // (count * output[0].numel()))
-        for at in (slice(start, start + step) for start in range(0, len(output), step)):
-            centre = output[at].to(device, torch.float64)
-            centre = centre if shift is None else centre + shift[at].to(centre)
-            logits = link.among(
-                centre + drawn(at).to(centre), real if real is None else real[at].to(device)
+        mean = self.output if (shift := self.shift) is None else self.output + shift
+        draws, given = logits.standard_draws(mean, self.samples), (link, names, mean, self.real)
+        if draws is not None and self.independent and (variance := self.variance) is not None:
+            std = variance.clamp_min(1e-37).sqrt().reshape(len(mean), -1)
+            return logits.summaries(*given, len(draws), lambda at: draws[:, None] * std[at])
+        if draws is not None and (blocks := self.blocks) is not None:
+            return logits.summaries(
+                *given, len(draws), lambda at: logits.correlated(draws, blocks[at])
             )
-            parts.append([getattr(link, name)(logits).to(output) for name in names])
-        found = map(torch.cat, zip(*parts, strict=True))
-        return {
-            n: t.unflatten(0, leading) if leading else t for n, t in zip(names, found, strict=True)
-        }
-
-    def _drawn(self) -> tuple[int, Callable[[slice], Tensor]]:
-        """How many deviations there are, and those of some examples.
-
-        They are standard draws, scaled, if the logits' law is known and there can be more of those.
-        """
-        output = self.output
-        pairs = min(_DRAWS, _DRAWN // output[0].numel()) // 2
-        blocks = None if self.independent or 2 * pairs <= self.samples else self.blocks
-        if 2 * pairs <= self.samples or not (self.independent or blocks is not None):
-            deviations = self.deviations
-            assert deviations is not None
-            return self.samples, lambda at: deviations[:, at]
-        half = output.new_empty(pairs, output[0].numel())
-        kernels.fill_normal(half, 0, 1.0)
-        units = torch.cat((half, -half))
-        units /= units.std(0)
-        if blocks is None:
-            variance = self.variance
-            assert variance is not None
-            units = units.view(-1, 1, *output.shape[1:])
-            return 2 * pairs, lambda at: units * variance[at].clamp_min(1e-37).sqrt()
-
-        def mixed(at: slice) -> Tensor:
-            roots = _cholesky(blocks[at])
-            return (units.to(roots) @ roots.mT).transpose(0, 1).reshape(-1, *output[at].shape)
-
-        return 2 * pairs, mixed
-
-
-def _cholesky(blocks: Tensor) -> Tensor:
-    """Cholesky factors in float64, with enough on the diagonal to cover the blocks' rounding."""
-    eps, blocks = (
-        torch.finfo(blocks.dtype).eps,
-        (blocks.cpu() if blocks.is_mps else blocks).double(),
-    )
-    jitter = 8 * blocks.shape[1] * eps * blocks.diagonal(0, 1, 2) + 1e-74
-    roots: Tensor = torch.linalg.cholesky_ex(blocks + jitter.diag_embed()).L
-    return roots
+        deviations = self.deviations
+        assert deviations is not None
+        return logits.sampled_summaries(*given, deviations)
 
 
 def _has_blocks(distribution: Distribution, output: Tensor) -> bool:
@@ -176,12 +121,8 @@ class RowMoments(Moments):
     def __init__(self, rows: Jacobian, distribution: Distribution, budget: float) -> None:
         self.rows, self._distribution, self._budget = rows, distribution, budget
         self.output, self.samples = rows.output, distribution.shard.samples
-        self.independent = bool(
-            (term := rows.features) and term.features.shape[0] == rows.output.shape[0]
-        )
-
-    def __repr__(self) -> str:
-        return f"RowMoments({tuple(self.output.shape)})"
+        term = rows.features
+        self.independent = term is not None and term.features.shape[0] == rows.output.shape[0]
 
     @_when_read
     def shift(self) -> Tensor | None:
@@ -196,9 +137,8 @@ class RowMoments(Moments):
     def deviations(self) -> Tensor:
         output, remedy = self.output, "Predict fewer inputs at a time"
         require_free(2 * self.samples * output.nbytes, output.device, "Sampling", remedy)
-        return stacked(self._distribution.deviations(self.rows), self.samples).view(
-            -1, *output.shape
-        )
+        found = stacked(self._distribution.deviations(self.rows), self.samples)
+        return found.view(-1, *output.shape)
 
     @_when_read
     def factor(self) -> Factor:
@@ -275,10 +215,8 @@ def _from_samples(form: Form, jacobian: Jacobian) -> Moments:
     output, count, distribution = jacobian.output, form.shard.samples, form.distribution
     jacobian.require_products(count)
     shift, deviations = distribution.pushed(partial(form.subspace.push, jacobian))
-    shift, deviations = (
-        shift if shift is None else shift.view_as(output),
-        deviations.view(-1, *output.shape),
-    )
+    shift = None if shift is None else shift.view_as(output)
+    deviations = deviations.view(-1, *output.shape)
     if not form.exact:
         return Moments(output, count, shift, deviations)
     variance, sampled = deviations.square().mean(0), torch.ones_like(output, dtype=torch.bool)

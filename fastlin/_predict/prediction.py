@@ -1,7 +1,9 @@
 """The posterior at some inputs. Each statistic is computed when it is first read."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from scipy.special import ndtri
@@ -12,9 +14,14 @@ from .._forms.empirical import require_spread
 from .._likelihood import Link, TaskLikelihood, probit
 from .._runtime.arguments import integer, real
 from .._runtime.errors import FastlinError, warn
+from .._runtime.log import Job, Stage, show_progress
 from .._runtime.memory import require_free
 from .input_gradients import FollowedMoments
 from .moments import Moments
+
+R = TypeVar("R")
+#: With fewer outputs, no statistic takes long enough to need a progress bar.
+_WORTH_A_BAR = 256
 
 
 def own_precision(device: torch.device) -> AbstractContextManager[object]:
@@ -33,7 +40,10 @@ class Prediction:
         output: The network's own output f(x), of shape (N, ...).
     """
 
-    def __init__(self, moments: Moments, form: Form, likelihood: TaskLikelihood) -> None:
+    def __init__(
+        self, moments: Moments, form: Form, likelihood: TaskLikelihood, progress: bool
+    ) -> None:
+        self._progress = progress and moments.output.numel() > _WORTH_A_BAR
         self.output, self._moments, self._likelihood = moments.output, moments, likelihood
         self._exact, self._approximate = form.exact, form.distribution.approximate
         gain = self._gain = likelihood.scales.gain_at(self.output)
@@ -44,13 +54,22 @@ class Prediction:
     def __repr__(self) -> str:
         return f"Prediction({self._moments.samples} samples of shape {tuple(self.output.shape)})"
 
+    def _read(self, title: str, compute: Callable[[], R]) -> R:
+        """Run `compute`, with a progress bar if it proves slow."""
+        if not self._progress:
+            return compute()
+        with Job():
+            show_progress()
+            with Stage(title, 1):
+                return compute()
+
     @cached_property
     def _shift(self) -> Tensor | None:
-        return self._moments.shift
+        return self._read("mean", lambda: self._moments.shift)
 
     @cached_property
     def _exact_variance(self) -> Tensor | None:
-        return self._moments.variance
+        return self._read("variance", lambda: self._moments.variance)
 
     @property
     def mask(self) -> Tensor:
@@ -196,10 +215,10 @@ class Prediction:
         link = self._link()
         require_spread(self._moments.samples)
         with own_precision(self.output.device):
-            return self._moments.over_logits(link, [name])[name]
+            return self._read(name, lambda: self._moments.over_logits(link, [name]))[name]
 
     def _deviations(self, wanted: str) -> Tensor:
-        if (deviations := self._moments.deviations) is None:
+        if (deviations := self._read("samples", lambda: self._moments.deviations)) is None:
             raise FastlinError(
                 f"This prediction kept only summaries, so it has no `{wanted}`. Pass "
                 "keep_samples=True, or predict fewer inputs at a time."

@@ -95,7 +95,7 @@ class Predictor:
                 linearizer.log.add("Variances", remark, sampled_variances=True)
         if attaching:
             moments = attach(moments, batches, self.bound, self.form)
-        return Prediction(moments, self.form, likelihood)
+        return Prediction(moments, self.form, likelihood, self.bound.progress)
 
     def each(
         self,

@@ -104,3 +104,13 @@ def test_a_failed_call_leaves_no_bar_for_the_next(clock, capsys):
     assert bars(capsys) and held.traceback
     fastlin.fit(model, x, "classification", progress=False)
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_a_slow_statistic_shows_its_progress_when_it_is_read(progress, clock, capsys):
+    model, x = classifier()
+    posterior = fastlin.fit(model, x, "classification", progress=progress)
+    prediction = posterior.predict(x.repeat(20, 1), batch_size=25)
+    clock.tick = 1.0
+    assert prediction.variance.shape == (100, 6)
+    assert {title for title, _, _ in bars(capsys)} == ({"variance"} if progress else set())
