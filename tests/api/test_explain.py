@@ -46,6 +46,13 @@ def test_a_posterior_tells_its_whole_story_and_a_file_keeps_it(tmp_path):
     assert not choices(loaded.calibrate(batches[13:]))["repeats"]
 
 
+def test_the_parameters_are_a_choice_only_if_left_out():
+    model, batches, _ = small_job(20)
+    for params, chosen in (None, ["trainable"]), ("all", []):
+        posterior = fastlin.fit(model, batches, "regression", params=params, noise_std=0.5)
+        assert choices(posterior)["params"] == chosen
+
+
 def test_an_older_file_has_its_words_and_no_choices():
     loaded = fastlin.load(saved.FOLDER / "sketch-2.safetensors", saved.wide_model())
     assert "Sketch" in loaded.explain() and not choices(loaded)

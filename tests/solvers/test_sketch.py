@@ -449,6 +449,7 @@ def test_only_default_batches_shrink_to_keep_the_graph_small(container, monkeypa
     size = 32 if container == "given size" else None
     got = fastlin.fit(model, data or (x, y), "regression", batch_size=size, **settings)
     assert got.report.steps == (7 if container in ("tensors", "dataset") else 2)
+    assert choices(got)["batch"] == [8] * (container in ("tensors", "dataset"))
     assert_close(got.predict(new).samples, expected.predict(new).samples, 1e-9)
 
 
