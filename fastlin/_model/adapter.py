@@ -19,7 +19,7 @@ from .._data import (
     set_generator_states,
 )
 from .._kernels import state_dtype
-from .._runtime.errors import FastlinError, warn
+from .._runtime.errors import REFUSALS, FastlinError, warn
 from .._runtime.precision import between_passes, has_convolutions, rounding
 from .._runtime.threads import BACKEND_FLAGS, GENERATORS, claim
 from .columns import is_continuous
@@ -37,8 +37,6 @@ from .readout import Readout
 Mode = Literal["plain", "autocast", "twice differentiable", "attached"]
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16)
-#: What a model raises for inputs that do not suit it.
-_REFUSALS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
 
 
 @contextmanager
@@ -335,7 +333,7 @@ class ModelAdapter:
                         output = check.follow(lambda: self._output(inputs, mode), inputs.tensors())
             except (torch.OutOfMemoryError, FastlinError):
                 raise
-            except _REFUSALS as error:
+            except REFUSALS as error:
                 raise _refusal(inputs, error) from error
             if output.ndim == 0 or (output.ndim == 1 < len(output) and inputs.examples() == 1):
                 output = output[None]  # squeeze() took the axis of a batch of one

@@ -9,6 +9,10 @@ from collections.abc import Iterator
 _INTERNAL = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
 
 
+#: What a model raises for inputs that do not suit it.
+REFUSALS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
+
+
 class FastlinError(Exception):
     """The base of every error that fastlin raises on purpose."""
 

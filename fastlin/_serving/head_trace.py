@@ -1,6 +1,5 @@
 """Following a forward pass from its last layer to its output, in a way that torch can compile."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from . import tangents
-from .slopes import ALIASES, BINARY, UNARY, Call, binary_slope, widened
+from .slopes import ALIASES, BINARY, UNARY, Call, widened
 from .tangents import Value
 
 NOT_LAST_LAYER = "the chosen parameters are not a last layer's"
@@ -83,13 +82,10 @@ class HeadTrace(TorchFunctionMode):
     def _among(self, given: Any) -> list[Value]:
         found = []
         for one in given:
-            if isinstance(one, Tensor):
-                for value in self._values:
-                    if value.tensor is one:
-                        found.append(value)
-                        break
-            elif isinstance(one, (tuple, list)):
+            if isinstance(one, (tuple, list)):
                 found += self._among(one)
+            elif isinstance(one, Tensor) and (value := self.find(one)) is not None:
+                found.append(value)
         return found
 
     def __torch_function__(
@@ -117,72 +113,53 @@ class HeadTrace(TorchFunctionMode):
         if kwargs.get("out") is not None or (writes and first is None):
             self.obstacle = f"it writes the last layer's output into another tensor, with {full}"
         elif writes and first is not None:
+            reason = f"it edits a view of the last layer's output, with {full}"
             for other in [v for v in self._values if v.memory == first.memory]:
-                self._block(
-                    other.tensor, f"it edits a view of the last layer's output, with {full}"
-                )
+                self._block(other.tensor, reason)
         for place, part in enumerate(parts):
             if isinstance(part, Tensor) and (part.is_floating_point() or part.is_complex()):
                 self.path.append(name)
-                call, at = Call(before, kwargs, part), None if part is result else place
-                self._follow(name, function, call, at, args, first, followed, writes)
+                call = Call(name, function, before, kwargs, part, None if part is result else place)
+                self._follow(call, args, first, followed, writes)
         return result
 
     def _follow(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        call: Call,
-        at: int | None,
-        args: tuple[Any, ...],
-        first: Value | None,
-        followed: list[Value],
-        writes: bool,
+        self, call: Call, args: Any, first: Value | None, followed: list[Value], writes: bool
     ) -> None:
-        """Add the value of `call.result`, which is at the place `at` if there are several."""
+        """Add the value of `call.result`. `first` is that of `args[0]`, before the call wrote."""
+        name, result = call.name, call.result
         value, reason = None, f"there is no rule for {name}, which acts on the last layer"
         if self._had_grad and not torch.is_grad_enabled():
             reason = (
                 "it works on the last layer's output with gradients off, or in a custom function"
             )
-        elif (
-            call.result.is_complex() or call.result.layout != torch.strided or call.result.is_nested
-        ):
+        elif result.is_complex() or result.layout != torch.strided or result.is_nested:
             reason = "the last layer is complex, sparse or nested"
         elif name in _LAYERS:
-            value = self._layer(name, function, call, followed)
+            value = self._layer(call, followed)
             reason = NOT_LAST_LAYER if any(one.has_layer for one in followed) else reason
         elif name in BINARY:
-            value = _binary(
-                name,
-                call,
-                [self.find(one) for one in args]
-                if not writes
-                else [first, *[first if one is args[0] else self.find(one) for one in args[1:]]],
-            )
+            value = _binary(call, [first if one is args[0] else self.find(one) for one in args])
         elif name in ("cat", "concat", "concatenate", "stack") and args:
-            value = tangents.joined(call, [self.find(one) for one in args[0]], name == "stack")
+            value = tangents.joined(call, [self.find(one) for one in args[0]])
         elif (
             first is not None
             and (len(followed) == 1 or name in _LIKE)
             and (name in UNARY or not writes)
         ):
-            value = _of_one(name, function, call, at, first)
+            value = _of_one(call, first)
         elif name == "embedding" or any(one.is_weight for one in followed):
             reason = NOT_LAST_LAYER
         if value is None:
             earlier = [one.obstacle for one in followed if one.obstacle is not None]
-            self._block(
-                call.result, reason if reason == NOT_LAST_LAYER or not earlier else earlier[0]
-            )
+            self._block(result, reason if reason == NOT_LAST_LAYER or not earlier else earlier[0])
             return
         if writes and first is not None:
             value.memory = first.memory
         self._add(value)
 
-    def _layer(
-        self, name: str, function: Callable[..., Any], call: Call, followed: list[Value]
-    ) -> Value | None:
+    def _layer(self, call: Call, followed: list[Value]) -> Value | None:
+        name = call.name
         if len(call.args) < 2 + (name == "addmm") or (name == "addmm" and call.kwargs):
             return None
         x, matrix, added = call.args[0], call.args[1], call.get(2, "bias")
@@ -194,37 +171,28 @@ class HeadTrace(TorchFunctionMode):
         if weight.has_layer or (bias is not None and (bias.has_layer or bias.tensor.ndim != 1)):
             return None
         if name in _CONVOLUTIONS:
-            if x.ndim != matrix.ndim:
-                return None
-            return tangents.convolution(call, function, weight, bias, "transpose" in name)
-        if matrix.ndim != 2:
-            return None
-        return tangents.linear_layer(call.result, x, weight, bias, name == "linear")
+            return tangents.convolution(call, weight, bias) if x.ndim == matrix.ndim else None
+        return tangents.linear_layer(call, x, weight, bias) if matrix.ndim == 2 else None
 
 
-def _binary(name: str, call: Call, found: list[Value | None]) -> Value | None:
-    if len(call.args) != 2:
+def _binary(call: Call, found: list[Value | None]) -> Value | None:
+    if len(call.args) != 2 or call.kwargs.get("rounding_mode") is not None:
         return None
+    name, alpha = call.name, call.kwargs.get("alpha", 1.0)
     dtype = torch.promote_types(call.result.dtype, torch.float32)
     a, b = [one.to(dtype) if isinstance(one, Tensor) else one for one in call.args]
-    operands, slopes = [], []
-    for place, one in enumerate(found):
-        if one is not None:
-            if (slope := binary_slope(name, place, a, b, call)) is None:
-                return None
-            operands.append(one)
-            slopes.append(slope)
-    value = tangents.entrywise(call.result, operands, slopes)
+    slopes = [BINARY[name](at == 1, a, b, alpha) for at in (0, 1) if found[at] is not None]
+    if any(slope is None for slope in slopes):
+        return None
+    value = tangents.entrywise(call.result, [one for one in found if one is not None], slopes)
     straight = name in ("add", "sub", "rsub") or (name in ("mul", "div") and found[1] is None)
     value.is_curved = value.is_curved or not (straight or (name == "mul" and found[0] is None))
     return value
 
 
-def _of_one(
-    name: str, function: Callable[..., Any], call: Call, at: int | None, source: Value
-) -> Value | None:
+def _of_one(call: Call, source: Value) -> Value | None:
     """The value of a function of one tensor that is followed, its first argument."""
-    result = call.result
+    name, result = call.name, call.result
     if name in _RESHAPES:
         return tangents.reshaped(result, source)
     if name in _TRANSPOSES and source.is_weight and result.ndim == 2:
@@ -234,8 +202,7 @@ def _of_one(
         def move(places: Tensor) -> Tensor:
             if name in ("T", "numpy_T"):
                 return places.permute(list(range(places.ndim))[::-1])
-            found = places.mT if name == "mT" else function(places, *call.args[1:], **call.kwargs)
-            return found if at is None else found[at]
+            return places.mT if name == "mT" else call.on(places)
 
         return tangents.moved(result, source, move)
     if name in UNARY:
@@ -245,9 +212,7 @@ def _of_one(
         value.is_curved = True
         return value
     if name in ("sum", "mean") and result.ndim:
-        return tangents.reduced(call, source, name == "mean")
-    if name in _POOLS and result.ndim == _POOLS[name] + 2:
-        return tangents.resampled(call, source, function, _POOLS[name])
-    if name == "interpolate":
-        return tangents.resampled(call, source, function, result.ndim - 2)
-    return tangents.normalised(name, call, source) if name in _NORMALISATIONS else None
+        return tangents.reduced(call, source)
+    if name == "interpolate" or _POOLS.get(name) == result.ndim - 2:
+        return tangents.resampled(call, source)
+    return tangents.normalised(call, source) if name in _NORMALISATIONS else None

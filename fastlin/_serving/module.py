@@ -2,13 +2,14 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from .._data import Batch, Inputs, refuse_cache
 from .._likelihood import probit
@@ -26,7 +27,7 @@ from .._model import (
 )
 from .._planner import Linearizer
 from .._predict import BoundModel, Predictor
-from .._runtime.errors import FastlinError
+from .._runtime.errors import REFUSALS, FastlinError
 from .._runtime.precision import has_convolutions, rounding
 from .._runtime.ranks import Ranks
 from .head_trace import NOT_LAST_LAYER, HeadTrace
@@ -38,8 +39,6 @@ from .tapped import Tapped
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
-#: What a model raises for inputs that do not suit it.
-_REFUSALS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
 #: The self-check looks for a missing term, which is far larger than any rounding.
 _TOLERANCE = 5e-3
 _CHANGED = (
@@ -170,9 +169,9 @@ class PosteriorModule(nn.Module):
         """A call whose tensors may have no values."""
         reason = self._obstacle
         if reason is None and torch.compiler.is_dynamo_compiling():
-            leaves: list[Any] = []
-            skeleton = _skeleton((args, kwargs), leaves)
-            reason = _rehearsed(id(self), skeleton, *leaves)
+            leaves, spec = pytree.tree_flatten((args, kwargs))
+            places = pytree.tree_unflatten(list(range(len(leaves))), spec)
+            reason = _rehearsed(id(self), places, *leaves)
         elif reason is None:
             if not self._watch.tensors_unchanged():
                 raise FastlinError(_CHANGED)
@@ -199,7 +198,7 @@ class PosteriorModule(nn.Module):
                 kwargs = own_copy(kwargs, self._dtype)
             returned, seen = model.run([own_copy(value, self._dtype) for value in args], kwargs)
             output = self._readout.output_of(returned)
-        except (FastlinError, *_REFUSALS):
+        except (FastlinError, *REFUSALS):
             return None
         if seen is None or not model.gave(seen, output) or output.ndim <= self._class_axis:
             return None
@@ -233,7 +232,7 @@ class PosteriorModule(nn.Module):
             found, path, value = self._plain(args, kwargs)
         except torch.OutOfMemoryError:
             raise
-        except (FastlinError, *_REFUSALS) as error:  # predict tries other forms, or says why not
+        except (FastlinError, *REFUSALS) as error:  # predict tries other forms, or says why not
             return f"the model failed on the inputs as they came ({type(error).__name__})"
         if path not in self._checked and not (isinstance(found, str) or transformed):
             if found[0].numel() and all(part.isfinite().all() for part in found[:2]):
@@ -258,8 +257,7 @@ class PosteriorModule(nn.Module):
         device = parameters[0][1].device.type
         casting = device != "meta" and torch.is_autocast_enabled(device)
         with torch.autocast(device, enabled=False) if casting else nullcontext():
-            own = [own_copy(value, self._dtype) for value in args]
-            named = {name: own_copy(value, self._dtype) for name, value in kwargs.items()}
+            own, named = own_copy((args, kwargs), self._dtype)
             trace = HeadTrace(parameters, self._head_only)
             with trace:
                 returned = model(*own, **named)
@@ -327,7 +325,7 @@ class PosteriorModule(nn.Module):
         with locked(model), eval_context(model, next(model.parameters()).device):
             watch.remember(model)
             before = fingerprint(model)
-            with suppress(*_REFUSALS):
+            with suppress(*REFUSALS):
                 model(*own_copy(args, self._dtype), **own_copy(kwargs, self._dtype))
                 self._examined = True
             if not watch.unchanged(model) and fingerprint(model) != before:
@@ -336,11 +334,10 @@ class PosteriorModule(nn.Module):
     def _predicted(self, args: Arguments, kwargs: Keywords) -> Any:
         """The result by `predict`, in one batch."""
         inputs, predictor = Inputs(args, kwargs), self._bound_twin()
-        batch, size = Batch(inputs, None), inputs.examples()
-        if size:
+        if size := inputs.examples():
             prediction = predictor.predict((inputs, None), batch_size=size)
         else:
-            prediction = predictor.predict([batch])
+            prediction = predictor.predict([Batch(inputs, None)])
         parts = [prediction.mean, prediction.variance]
         kind: Any = Outputs
         if self._likelihood.has_targets:
@@ -376,37 +373,15 @@ def _lost_its_batch(output: Tensor, inputs: Inputs) -> bool:
     return bool(given) and all(same(t.shape[0], 1) for t in given) and output.shape[0] > 1
 
 
-def _skeleton(value: Any, leaves: list[Any]) -> Any:
-    """The containers in `value`, as constants. What they hold is added to `leaves`.
-
-    Dynamo passes a constant function only tensors and constants, which a pytree's spec is not.
-    """
-    if type(value) is dict:
-        return "dict", tuple(value), tuple([_skeleton(part, leaves) for part in value.values()])
-    if type(value) in (tuple, list):
-        kind = "list" if type(value) is list else "tuple"
-        return kind, (), tuple([_skeleton(part, leaves) for part in value])
-    leaves.append(value)
-    return None
-
-
-def _filled(skeleton: Any, leaves: Iterator[Any]) -> Any:
-    if skeleton is None:
-        return next(leaves)
-    kind, keys, parts = skeleton[0], skeleton[1], [_filled(part, leaves) for part in skeleton[2]]
-    if kind == "dict":
-        return dict(zip(keys, parts, strict=True))
-    return parts if kind == "list" else tuple(parts)
-
-
-def _rehearsed(module_id: int, skeleton: Any, *leaves: Any) -> str | None:
+def _rehearsed(module_id: int, places: Any, *leaves: Any) -> str | None:
     """Why a call cannot be compiled, from running it on its real inputs while it is traced.
 
-    Dynamo hides some steps from a `HeadTrace`, such as assignments to a slice.
+    Dynamo hides some steps from a `HeadTrace`, such as assignments to a slice. It passes only
+    tensors and constants, so `places` is the call's arguments with each of `leaves` as its number.
     """
     module = _modules[module_id]
     module._check_state()  # noqa: SLF001
-    found = module._tried(*_filled(skeleton, iter(leaves)))  # noqa: SLF001
+    found = module._tried(*pytree.tree_map(leaves.__getitem__, places))  # noqa: SLF001
     return found if isinstance(found, str) else None
 
 

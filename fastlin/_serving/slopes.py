@@ -10,13 +10,21 @@ from torch import Tensor
 
 
 class Call:
-    """A torch function's arguments and its result."""
+    """A torch function, its arguments and its result. If it gave several, `at` says which."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        self.args, self.kwargs, self.result = args, kwargs, result
+    def __init__(
+        self, name: str, function: Any, args: Any, kwargs: Any, result: Tensor, at: int | None
+    ) -> None:
+        self.name, self.function, self.args, self.kwargs = name, function, args, kwargs
+        self.result, self.at = result, at
 
     def get(self, place: int, name: str, default: Any = None) -> Any:
         return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
+
+    def on(self, first: Tensor) -> Tensor:
+        """Return the result of the same call with another `first` argument."""
+        found: Tensor = self.function(first, *self.args[1:], **self.kwargs)
+        return found if self.at is None else found[self.at]
 
 
 def widened(value: Any) -> Any:
@@ -106,33 +114,18 @@ UNARY: dict[str, Callable[[Tensor, Tensor, Call], Tensor | float | None]] = {
     "batch_norm": _batch_norm,
 }
 
-#: The functions of two operands.
-BINARY = {"add", "sub", "rsub", "mul", "div", "rdiv", "pow"}
+#: Likewise for functions of two operands: the slope in `b` if `in_b`, and otherwise in `a`.
+BINARY: dict[str, Callable[[bool, Any, Any, float], Tensor | float | None]] = {
+    "add": lambda in_b, a, b, alpha: alpha if in_b else 1.0,
+    "sub": lambda in_b, a, b, alpha: -alpha if in_b else 1.0,
+    "rsub": lambda in_b, a, b, alpha: 1.0 if in_b else -alpha,
+    "mul": lambda in_b, a, b, alpha: a if in_b else b,
+    "div": lambda in_b, a, b, alpha: -a / b / b if in_b else 1 / b,
+    "rdiv": lambda in_b, a, b, alpha: 1 / a if in_b else -b / a / a,
+    "pow": lambda in_b, a, b, alpha: None if isinstance(b, Tensor) else b and b * a ** (b - 1),
+}
 #: Other names for the same functions.
 ALIASES = {"subtract": "sub", "multiply": "mul", "truediv": "div", "true_divide": "div"}
 ALIASES |= {"divide": "div", "rtruediv": "rdiv", "radd": "add", "rmul": "mul", "negative": "neg"}
 ALIASES |= {"iadd": "add", "isub": "sub", "imul": "mul", "idiv": "div", "itruediv": "div"}
 ALIASES |= {"ipow": "pow", "special_expit": "sigmoid", "special_logit": "logit"}
-
-
-def binary_slope(name: str, place: int, a: Any, b: Any, call: Call) -> Tensor | float | None:
-    """The slope of one of `BINARY` in its operand at `place`, which is `a` or `b`."""
-    alpha = call.kwargs.get("alpha", 1.0)
-    if len(call.args) != 2 or call.kwargs.get("rounding_mode") is not None:
-        return None
-    slope: Tensor | float | None = None
-    if name == "add":
-        slope = alpha if place else 1.0
-    elif name == "sub":
-        slope = -alpha if place else 1.0
-    elif name == "rsub":
-        slope = 1.0 if place else -alpha
-    elif name == "mul":
-        slope = a if place else b
-    elif name == "div":
-        slope = -a / b / b if place else 1 / b
-    elif name == "rdiv":
-        slope = 1 / a if place else -b / a / a
-    elif not place and not isinstance(b, Tensor):
-        slope = b * a ** (b - 1) if b else 0.0
-    return slope

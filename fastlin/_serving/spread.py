@@ -12,7 +12,6 @@ from .._forms import Form
 from .._jacobian.features import Head
 from .._likelihood import OutputScales, fits
 from .._model import Columns
-from .._runtime.errors import FastlinError
 from . import tables
 from .head_trace import NOT_LAST_LAYER
 from .tangents import Value, pushed
@@ -75,8 +74,8 @@ class Spread(nn.Module):
     def __init__(self, form: Form, scales: OutputScales, columns: Columns, like: Tensor) -> None:
         """`like` has the form's dtype and device."""
         super().__init__()
-        head, self._count = form.subspace.head, len(columns.names)
-        self._shared, self._scale, self._shift = head is not None, 1.0, scales.shift
+        head = form.subspace.head
+        self._shared, self._scale = head is not None, 1.0
         #: Outputs of one example, past which `predict` takes some variances from samples.
         self._most_exact = form.most_projected
         self._mean_gain, self._noise_std = scales.mean_gain, form.scales.noise_std
@@ -93,21 +92,15 @@ class Spread(nn.Module):
         else:
             down, held["up"], self._scale = tables.shared_root(form, like)
             roots = _by_parameter(down, head, columns)
-        mean = form.mean()
-        self._moves = mean is not None
-        means = [None] * self._count if mean is None else parts(mean[None] * scales.shift)
-        held |= {f"root{at}": root for at, root in enumerate(roots)}
-        held |= {f"mean{at}": one for at, one in enumerate(means)}
-        self._roots, self._means = (
-            [f"{kind}{at}" for at in range(self._count)] for kind in ("root", "mean")
-        )
+        means = [] if (mean := form.mean()) is None else parts(mean[None] * scales.shift)
+        #: The names of each parameter's buffers. There are no means if the mean does not move.
+        self._roots = [f"root{at}" for at in range(len(roots))]
+        self._means = [f"mean{at}" for at in range(len(means))]
+        held |= dict(zip(self._roots + self._means, roots + means, strict=True))
         for name, tensor in held.items():
-            own = (
-                None
-                if tensor is None
-                else tensor.to(like).clone(memory_format=torch.contiguous_format)
-            )
-            self.register_buffer(name, own)
+            if tensor is not None:
+                tensor = tensor.to(like).clone(memory_format=torch.contiguous_format)
+            self.register_buffer(name, tensor)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Sixteen bits would round a small variance away, so the buffers keep at least 32."""
@@ -148,18 +141,12 @@ class Spread(nn.Module):
             assert value.inputs is not None
             return self.linear_tables(value).moments(value.inputs, output)
         roots = [held[name] for name in self._roots]
-        variance = self._variance(value, roots)
-        output = output.to(next(root for root in roots if root is not None).dtype)
-        mean = (
-            output + pushed(value, [held[name] for name in self._means])[0]
-            if self._moves
-            else output
-        )
-        return (
-            output,
-            mean.to(output.dtype),
-            variance.to(output.dtype).expand(output.shape).contiguous(),
-        )
+        dtype = next(root for root in roots if root is not None).dtype
+        variance = self._variance(value, roots).to(dtype).expand(output.shape).contiguous()
+        mean = output = output.to(dtype)
+        if self._means:
+            mean = (output + pushed(value, [held[name] for name in self._means])[0]).to(dtype)
+        return output, mean, variance
 
     def is_plain_linear(self, value: Value) -> bool:
         """Whether `value` is a linear layer's own output, whose moments take the fewest calls."""
@@ -169,11 +156,8 @@ class Spread(nn.Module):
         """Build the tables for a `value` that `is_plain_linear`."""
         held: Any = self._buffers
         places = [one.parameter or 0 for one in value.operands]
-        absent = [None] * (2 - len(places))
-        roots = [held[self._roots[at]].squeeze(1) for at in places] + absent
-        means = [None, None]
-        if self._moves:
-            means = [held[self._means[at]].squeeze(0) for at in places] + absent
+        roots = [held[self._roots[at]].squeeze(1) for at in places] + [None]
+        means = [held[self._means[at]].squeeze(0) for at in places if self._means] + [None, None]
         return LinearTables(roots[0], roots[1], means[0], means[1])
 
     def _at_layer(self, layer: Value, tangent: Tensor) -> Tensor:
@@ -205,15 +189,9 @@ class Spread(nn.Module):
         gain: Any = self._buffers["gain"]
         if gain is None and head is None and self._buffers["noise"] is None:
             return variance, variance + self._buffers["noise_variance"]  # type: ignore[operator]
-        noise: Any = self._buffers["noise"] if head is None else head.view(variance.shape)
-        if head is None and noise is not None and not fits(noise, variance.shape):
-            if self._noise_given:
-                raise FastlinError(
-                    f"noise_std has shape {tuple(noise.shape)}, which does not broadcast to one "
-                    f"example's output, of shape {tuple(variance.shape[1:])}."
-                )
-            noise = None
-        noise = self._noise_std if noise is None else self._noise_std * noise.to(variance.dtype)
+        scales = OutputScales(self._buffers["noise"], given=self._noise_given)
+        factor = scales.noise_at(variance, head)
+        noise = self._noise_std if factor is None else self._noise_std * factor
         if gain is None:
             return variance, variance + noise * noise
         gain = gain * gain if fits(gain, variance.shape) else self._mean_gain**2

@@ -45,16 +45,8 @@ class Value:
         self.obstacle: str | None = None
         self.mixes: str | None = None
         for operand in operands:
-            self.has_layer = self.has_layer or operand.has_layer
-            self.pools, self.is_curved = (
-                self.pools or operand.pools,
-                self.is_curved or operand.is_curved,
-            )
-            self.obstacle, self.mixes = (
-                self.obstacle or operand.obstacle,
-                self.mixes or operand.mixes,
-            )
-            self.classes = self.classes or operand.classes
+            for name in ("classes", "has_layer", "pools", "is_curved", "obstacle", "mixes"):
+                setattr(self, name, getattr(self, name) or getattr(operand, name))
 
 
 def pushed(
@@ -107,12 +99,8 @@ def _from_end(axis: int, ndim: int) -> int:
 
 def entrywise(result: Tensor, operands: list[Value], slopes: list[Any]) -> Value:
     def linear(*tangents: Tensor) -> Tensor:
-        terms = [
-            _lifted(t, result.ndim)
-            if not isinstance(s, Tensor) and s == 1
-            else _lifted(t, result.ndim) * s
-            for t, s in zip(tangents, slopes, strict=True)
-        ]
+        lifted = zip([_lifted(t, result.ndim) for t in tangents], slopes, strict=True)
+        terms = [t if not isinstance(s, Tensor) and s == 1 else t * s for t, s in lifted]
         return sum(terms[1:], terms[0])
 
     value, first = Value(result, operands, linear), operands[0]
@@ -165,18 +153,18 @@ def transposed(result: Tensor, source: Value) -> Value:
     return value
 
 
-def joined(call: Call, found: list[Value | None], stacks: bool) -> Value:
+def joined(call: Call, found: list[Value | None]) -> Value:
     """Follow `cat` or `stack` of the values in `found`."""
     axis = _from_end(call.get(1, "dim", call.kwargs.get("axis", 0)), call.result.ndim)
     shapes = [part.shape for part in call.args[0]]
 
     def linear(*tangents: Tensor) -> Tensor:
-        rest, like, parts = list(tangents), tangents[0], []
-        for shape, one in zip(shapes, found, strict=True):
-            parts.append(
-                like.new_zeros(like.shape[0], *shape) if one is None else _full(rest.pop(0), shape)
-            )
-        return torch.stack(parts, axis) if stacks else torch.cat(parts, axis)
+        rest, like = list(tangents), tangents[0]
+        parts = [
+            like.new_zeros(like.shape[0], *shape) if one is None else _full(rest.pop(0), shape)
+            for shape, one in zip(shapes, found, strict=True)
+        ]
+        return torch.stack(parts, axis) if call.name == "stack" else torch.cat(parts, axis)
 
     return Value(call.result, [one for one in found if one is not None], linear)
 
@@ -191,7 +179,7 @@ def _pooled(value: Value, source: Value, axes: list[int], keeps_axes: bool) -> V
     return value
 
 
-def reduced(call: Call, source: Value, averages: bool) -> Value:
+def reduced(call: Call, source: Value) -> Value:
     """Follow `sum` or `mean`."""
     shape, given = source.tensor.shape, call.get(1, "dim", call.kwargs.get("axis"))
     given = [given] if isinstance(given, int) else given or list(range(len(shape)))
@@ -200,26 +188,26 @@ def reduced(call: Call, source: Value, averages: bool) -> Value:
 
     def linear(tangent: Tensor) -> Tensor:
         tangent = _full(tangent, shape, None if source.class_axis in axes else source.class_axis)
-        return tangent.mean(axes, keeps) if averages else tangent.sum(axes, keeps)
+        return tangent.mean(axes, keeps) if call.name == "mean" else tangent.sum(axes, keeps)
 
     return _pooled(Value(call.result, [source], linear), source, axes, keeps)
 
 
-def resampled(call: Call, source: Value, function: Callable[..., Tensor], axes: int) -> Value:
-    """Follow a linear `function` of each image, whose positions lie on the last `axes` axes."""
-    shape, over = source.tensor.shape, list(range(-axes, 0))
+def resampled(call: Call, source: Value) -> Value:
+    """Follow a linear function of each image, whose positions are all the axes after the second."""
+    shape, over = source.tensor.shape, list(range(2 - call.result.ndim, 0))
 
     def linear(tangent: Tensor) -> Tensor:
         tangent = _full(tangent, shape, None if source.class_axis in over else source.class_axis)
-        images = function(tangent.flatten(0, 1), *call.args[1:], **call.kwargs)
+        images = call.on(tangent.flatten(0, 1))
         return images.view(*tangent.shape[:2], *images.shape[1:])
 
     return _pooled(Value(call.result, [source], linear), source, over, True)
 
 
-def normalised(name: str, call: Call, source: Value) -> Value | None:
+def normalised(call: Call, source: Value) -> Value | None:
     """Follow `softmax`, `log_softmax`, `normalize` or `layer_norm`. None for an odd variant."""
-    x, y = widened(source.tensor).clone(), widened(call.result).clone()
+    name, x, y = call.name, widened(source.tensor).clone(), widened(call.result).clone()
     axis = call.get(2, "dim", 1) if name == "normalize" else call.get(1, "dim")
     if name == "layer_norm":
         axes = list(range(-len(call.get(1, "normalized_shape")), 0))
@@ -265,32 +253,29 @@ def _layer(
     return value
 
 
-def linear_layer(
-    result: Tensor, x: Tensor, weight: Value, bias: Value | None, by_rows: bool
-) -> Value:
-    """Follow `x` times a matrix, which has a row for each class if `by_rows`, else a column."""
+def linear_layer(call: Call, x: Tensor, weight: Value, bias: Value | None) -> Value:
+    """Follow `x` times a matrix, which has a row for each class in `F.linear`, else a column."""
+    by_rows = call.name == "linear"
 
     def product(x: Tensor, tangent: Tensor) -> Tensor:
         rows = tangent if by_rows else tangent.transpose(1, 2)
         flat = F.linear(x, rows.flatten(0, 1))
         return flat.view(*x.shape[:-1], rows.shape[0], rows.shape[1]).movedim(-2, 0)
 
-    value = _layer(result, x, weight, bias, product, -1)
+    value = _layer(call.result, x, weight, bias, product, -1)
     value.is_plain_linear = by_rows and weight.parameter is not None and value.mixes is None
     return value
 
 
-def convolution(
-    call: Call, function: Callable[..., Tensor], weight: Value, bias: Value | None, transposes: bool
-) -> Value:
+def convolution(call: Call, weight: Value, bias: Value | None) -> Value:
     """The directions join the output's channels, as the faster index, which keeps any groups."""
-    rest = call.args[3:]
+    rest, transposes = call.args[3:], "transpose" in call.name
     settings = {name: given for name, given in call.kwargs.items() if name != "bias"}
 
     def product(x: Tensor, tangent: Tensor) -> Tensor:
         axis = 1 if transposes else 0
         filters = tangent.movedim(0, axis + 1).flatten(axis, axis + 1)
-        flat = function(x, filters, None, *rest, **settings)
+        flat: Tensor = call.function(x, filters, None, *rest, **settings)
         channels = flat.shape[1] // tangent.shape[0]
         return flat.view(flat.shape[0], channels, tangent.shape[0], *flat.shape[2:]).movedim(2, 0)
 

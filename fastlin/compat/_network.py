@@ -7,10 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .._data import Inputs
+from .._runtime.errors import REFUSALS
 from ._errors import InvalidValue
-
-#: What a network raises for an argument that does not suit it.
-_REFUSALS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
 
 
 def dtype_of(network: nn.Module) -> torch.dtype:
@@ -38,7 +36,7 @@ def call(function: Callable[..., Any], x: Any, dtype: torch.dtype) -> Any:
             return function(*given, **named)
         except torch.OutOfMemoryError:
             raise
-        except _REFUSALS as error:
+        except REFUSALS as error:
             refusals.append(repr(error))
     raise InvalidValue(
         f"The network failed on x ({refusals[0]}), and also on x {way} ({refusals[1]}). Check that "
