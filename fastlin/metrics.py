@@ -8,7 +8,7 @@ pixels, reshape the probabilities to (N, C).
 """
 
 import math
-from typing import Any, Literal, Protocol, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -41,19 +41,6 @@ _MEMBERS = {
     "mutual_information": "mutual_information",
     "logit_variance": "variance",
 }
-
-
-class _Classified(Protocol):
-    """What VARROC reads from a `Prediction`."""
-
-    @property
-    def output(self) -> Any: ...
-    @property
-    def variance(self) -> Any: ...
-    @property
-    def softmax_variance(self) -> Any: ...
-    @property
-    def mutual_information(self) -> Any: ...
 
 
 def rmse(mean: Any, target: Any) -> float:
@@ -117,7 +104,7 @@ def auroc(positives: Any, negatives: Any) -> float:
     return int(ranks.sum()) / (2 * len(above) * len(below))
 
 
-def varroc_id(prediction: _Classified, labels: Any, *, score: _Score = "variance") -> float:
+def varroc_id(prediction: Any, labels: Any, *, score: _Score = "variance") -> float:
     """How well uncertainty finds mistakes: the `auroc` of wrong predictions against right ones.
 
     Any object with `output`, and the member that `score` reads, serves as the prediction.
@@ -135,9 +122,7 @@ def varroc_id(prediction: _Classified, labels: Any, *, score: _Score = "variance
     return auroc(scores[~right], scores[right])
 
 
-def varroc_ood(
-    prediction: _Classified, labels: Any, outside: _Classified, *, score: _Score = "variance"
-) -> float:
+def varroc_ood(prediction: Any, labels: Any, outside: Any, *, score: _Score = "variance") -> float:
     """How well uncertainty finds unfamiliar inputs: their `auroc` against the right predictions.
 
     `outside` is the prediction at the unfamiliar inputs. The rest is as for `varroc_id`.
@@ -248,7 +233,7 @@ def _member(prediction: Any, name: str) -> Tensor:
     return _by_class(name, value)
 
 
-def _right(prediction: _Classified, labels: Any) -> Tensor:
+def _right(prediction: Any, labels: Any) -> Tensor:
     output = _member(prediction, "output")
     if output.ndim == 1:
         output = torch.stack((torch.zeros_like(output), output), 1)
@@ -258,7 +243,7 @@ def _right(prediction: _Classified, labels: Any) -> Tensor:
     return right
 
 
-def _scored(prediction: _Classified, score: _Score) -> Tensor:
+def _scored(prediction: Any, score: _Score) -> Tensor:
     one_of("score", score, get_args(_Score))
     output = _member(prediction, "output")
     values = _member(prediction, name := _MEMBERS[score])

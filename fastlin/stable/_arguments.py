@@ -1,7 +1,6 @@
 """Checking arguments, with errors that are both fastlin's and the kind scikit-learn expects."""
 
 import contextlib
-import math
 import numbers
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -41,14 +40,7 @@ def checking() -> Iterator[None]:
         raise BadValue(str(error)) from None
 
 
-def count(name: str, value: object, least: int = 1, below: float = math.inf) -> int:
-    with checking():
-        return integer(name, value, least, below)
-
-
-def positive(name: str, value: object) -> float:
-    with checking():
-        return real(name, value)
+count, positive = checking()(integer), checking()(real)
 
 
 def stability(alpha: object) -> float:

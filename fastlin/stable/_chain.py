@@ -24,6 +24,9 @@ class State(NamedTuple):
 
     scales: Any
     noise: float
+    #: The scales to report, in arrays that later steps leave alone.
+    traced: dict[str, Array]
+    largest_variance: float
 
 
 class Chain(ABC):
@@ -46,14 +49,7 @@ class Chain(ABC):
         """The log likelihood of the present kernel."""
 
     @abstractmethod
-    def traced(self) -> dict[str, Array]:
-        """The scales to report, in arrays that later steps leave alone."""
-
-    @abstractmethod
     def state(self) -> State: ...
-
-    @abstractmethod
-    def largest_variance(self) -> float: ...
 
     def start(self) -> None:
         for _ in range(_STARTS):
@@ -115,8 +111,6 @@ class Draws:
     trace: dict[str, Array]
     #: After the burn-in, over all chains, for whatever was sampled.
     acceptance: dict[str, Array]
-    #: For each state, the kernel's largest variance over the noise variance.
-    signal_to_noise: Array
 
 
 def run_chains(
@@ -127,7 +121,7 @@ def run_chains(
     rng: np.random.Generator,
     progress: bool,
 ) -> Draws:
-    states, records, ratios = [], [], []
+    states, records = [], []
     accepted: dict[str, Any] = {}
     kept, total = schedule.kept, schedule.chains * schedule.iterations
     bar = progress_bar(None, total, "sampling", "it", disable=not progress)
@@ -143,15 +137,14 @@ def run_chains(
                     accepted = {name: accepted.get(name, 0) + moves[name] for name in moves}
                 if iteration in kept:
                     states.append(chain.state())
-                    ratios.append(chain.largest_variance() / chain.noise)
                     shared = {"noise_variance": chain.noise, "log_likelihood": chain.log_likelihood}
-                    records.append({**chain.traced(), **shared})
+                    records.append({**states[-1].traced, **shared})
                 bar.update()
     columns = {name: np.array([record[name] for record in records]) for name in records[0]}
     trace = {name: v.reshape(schedule.chains, -1, *v.shape[1:]) for name, v in columns.items()}
     proposals = schedule.chains * (schedule.iterations - schedule.burn_in)
     acceptance = {name: np.asarray(times / proposals) for name, times in accepted.items()}
-    return Draws(states, trace, acceptance, np.array(ratios))
+    return Draws(states, trace, acceptance)
 
 
 def _of_ranks(halves: Array) -> Array:

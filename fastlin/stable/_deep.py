@@ -148,14 +148,10 @@ class DeepChain(Chain):
             "layer_scales": np.array([self._update_layer(*p) for p in enumerate(layers)], float),
         }
 
-    def traced(self) -> dict[str, Array]:
-        return {"input_scales": self._input_scales, "layer_scales": self._layer_scales}
-
     def state(self) -> State:
-        return State((self._input_scales, self._layer_scales), self.noise)
-
-    def largest_variance(self) -> float:
-        return float(self._layers[-1].diagonal.max())
+        traced = {"input_scales": self._input_scales, "layer_scales": self._layer_scales}
+        largest = float(self._layers[-1].diagonal.max())
+        return State((self._input_scales, self._layer_scales), self.noise, traced, largest)
 
 
 class DeepStableRegressor(StableRegressor):

@@ -1,6 +1,7 @@
 """The scikit-learn interface that the two estimators share."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -27,15 +28,18 @@ _WORST_RHAT = 1.1
 _WORST_SIGNAL_TO_NOISE = 1e13
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class StableRegressor(RegressorMixin, BaseEstimator, ABC):
-    alpha: float
-    noise_variance: float | None
-    chains: int
-    iterations: int
-    burn_in: int | None
-    thin: int
-    progress: bool
-    random_state: Seed
+    """The settings and the methods that both estimators have."""
+
+    alpha: float = 1.0
+    noise_variance: float | None = None
+    chains: int = 2
+    iterations: int = 3000
+    burn_in: int | None = None
+    thin: int = 10
+    progress: bool = True
+    random_state: Seed = None
 
     @abstractmethod
     def _prior(self, x: Array, alpha: float) -> Model:
@@ -153,7 +157,7 @@ class StableRegressor(RegressorMixin, BaseEstimator, ABC):
 
 
 def _warn_if_unreliable(draws: Draws, rhats: dict[str, Array]) -> None:
-    if np.median(draws.signal_to_noise) > _WORST_SIGNAL_TO_NOISE:
+    if np.median([s.largest_variance / s.noise for s in draws.states]) > _WORST_SIGNAL_TO_NOISE:
         warn(
             "the kernel is so much larger than the noise variance that rounding affects the fit. "
             "Scale X and y to about 1, or fix a larger noise_variance."

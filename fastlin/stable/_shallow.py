@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg import blas, solve_triangular
 from scipy.sparse import csr_array
 
-from ._arguments import Array, BadValue, Seed
+from ._arguments import Array, BadValue
 from ._chain import Chain, Model, State
 from ._distributions import cholesky, log_likelihood, log_stable
 from ._regressor import StableRegressor
@@ -124,14 +124,10 @@ class ShallowChain(Chain):
         self._unit_weights = np.where(moved, proposed_units, self._unit_weights)
         return {"pattern_weights": accepted.astype(float)}
 
-    def traced(self) -> dict[str, Array]:
-        return {"pattern_weights": self._weights}
-
     def state(self) -> State:
-        return State((self._unit_weights, int(self._lines.integers(2**63))), self.noise)
-
-    def largest_variance(self) -> float:
-        return float(self._weights.sum())
+        scales = self._unit_weights, int(self._lines.integers(2**63))
+        traced = {"pattern_weights": self._weights}
+        return State(scales, self.noise, traced, float(self._weights.sum()))
 
 
 class ShallowStableRegressor(StableRegressor):
@@ -144,22 +140,6 @@ class ShallowStableRegressor(StableRegressor):
     The arguments are those of `DeepStableRegressor`, less `delta` and `hidden_layers`. So are the
     attributes, with "pattern_weights", one for each split, in place of the two kinds of scale.
     """
-
-    def __init__(
-        self,
-        *,
-        alpha: float = 1.0,
-        noise_variance: float | None = None,
-        chains: int = 2,
-        iterations: int = 3000,
-        burn_in: int | None = None,
-        thin: int = 10,
-        progress: bool = True,
-        random_state: Seed = None,
-    ) -> None:
-        self.alpha, self.noise_variance = alpha, noise_variance
-        self.chains, self.iterations, self.burn_in, self.thin = chains, iterations, burn_in, thin
-        self.progress, self.random_state = progress, random_state
 
     def _prior(self, x: Array, alpha: float) -> Model:
         rows, columns = x.shape

@@ -51,7 +51,7 @@ def test_the_savings_leave_every_step_unchanged(n, p, delta, layers):
         for index, proposal in enumerate([*stable(1.5, p + layers, rng), None]):
             values, accepted = step(values, index, proposal or half_cauchy(rng))
             assert moves[index] == accepted
-        assert np.array_equal(np.hstack([*chain.traced().values(), chain.noise]), values)
+        assert np.array_equal(np.hstack([*chain.state().traced.values(), chain.noise]), values)
         assert chain.log_likelihood == pytest.approx(likelihood(values), rel=1e-8)
 
 

@@ -76,7 +76,7 @@ def test_rank_one_steps_are_metropolis_steps(alpha, largest_step, monkeypatch):
         for k, slack in enumerate(rng.standard_exponential(len(z))):
             trial = np.where(np.arange(len(z)) == k, proposed, weights)
             weights = trial if likelihood(trial) - likelihood(weights) > -slack else weights
-        assert np.array_equal(chain.traced()["pattern_weights"], weights)
+        assert np.array_equal(chain.state().traced["pattern_weights"], weights)
         assert np.array_equal(model.by_pattern(chain.state().scales[0]), weights)
         assert chain.log_likelihood == pytest.approx(likelihood(weights))
 

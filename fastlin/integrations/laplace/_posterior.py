@@ -352,8 +352,10 @@ class FastlinLaplace(ParametricLaplace):
         curved = (2 * delta - delta.detach()) @ pushed
         return self._H_factor * curved + delta @ (self.prior_precision_diag * delta)
 
+    @property
     @joins_outputs
-    def _log_det_ratio(self) -> Tensor:
+    def log_det_ratio(self) -> Tensor:
+        """An estimate, from as many probes as there are samples."""
         self._check_weights()
         factor, prior = self._hyperparameters()
         if prior.numel() > 1 and prior.requires_grad and torch.is_grad_enabled():
@@ -362,11 +364,6 @@ class FastlinLaplace(ParametricLaplace):
                 "precision. Pass prior_structure='scalar', or detach the prior precision."
             )
         return self._with_data().log_det_ratio(factor, prior)
-
-    @property
-    def log_det_ratio(self) -> Tensor:
-        """An estimate, from as many probes as there are samples."""
-        return self._log_det_ratio()
 
     @property
     def log_det_posterior_precision(self) -> Tensor:

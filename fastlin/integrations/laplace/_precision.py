@@ -6,6 +6,7 @@ or one for each parameter.
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -27,31 +28,25 @@ _PRIOR_STREAM, DATA_STREAM = 0, 1
 ARRAYS = 6
 
 
+@dataclass(eq=False, repr=False)
 class Precision:
     """Draws and log determinants for that precision, given a `sketch` (T, P) of N(0, G) draws."""
 
-    def __init__(
-        self,
-        G: GaussNewton,
-        sketch: Tensor,
-        seed: int,
-        tolerance: float,
-        max_passes: int,
-        progress: bool,
-    ) -> None:
-        self.G, self._sketch, self._seed = G, sketch, seed
-        self._tolerance, self._max_passes, self._progress = tolerance, max_passes, progress
-        #: The quadrature of G scaled by these roots of the prior's variances, or unscaled.
-        self._quadrature: tuple[Tensor | None, Quadrature] | None = None
+    G: GaussNewton
+    _sketch: Tensor
+    _seed: int
+    _tolerance: float
+    _max_passes: int
+    _progress: bool
+    #: The quadrature of G scaled by these roots of the prior's variances, or by 1.
+    _quadrature: tuple[Tensor, Quadrature] | None = None
 
     def _steps(self, title: str, taken: int = 0) -> Iterable[int]:
         steps = range(taken, self._max_passes)
         return progress_bar(steps, len(steps), title, "pass") if self._progress else steps
 
-    def _scaled(self, scales: Tensor | None, vectors: Tensor) -> Tensor:
+    def _scaled(self, scales: Tensor, vectors: Tensor) -> Tensor:
         """Products with S G S."""
-        if scales is None:
-            return self.G.product(vectors)
         return self.G.product(vectors * scales).mul_(scales)
 
     def _shifted(self, scales: Tensor, vectors: Tensor) -> Tensor:
@@ -106,11 +101,10 @@ class Precision:
         scalar = prior.numel() == 1
         scale = factor / prior.squeeze() if scalar else factor
         with detached(self.G.device):
-            scales = None if scalar else prior.rsqrt().to(self._sketch)
-            if self._quadrature is None or not _same(self._quadrature[0], scales):
+            scales = self._sketch.new_ones(1) if scalar else prior.rsqrt().to(self._sketch)
+            if self._quadrature is None or not torch.equal(self._quadrature[0], scales):
                 self._quadrature = None
-                probes = self._sketch.clone() if scales is None else self._sketch * scales
-                self._quadrature = scales, Quadrature(probes)
+                self._quadrature = scales, Quadrature(self._sketch * scales)
             quadrature, wanted = self._quadrature[1], self._tolerance**2
             steps = self._steps("log determinant", quadrature.steps)
             error = quadrature.refine(
@@ -122,7 +116,3 @@ class Precision:
                 "marginal likelihood is too high. Raise max_passes or prior_precision."
             )
         return quadrature.log_det(scale)
-
-
-def _same(a: Tensor | None, b: Tensor | None) -> bool:
-    return a is b if a is None or b is None else torch.equal(a, b)
