@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._data import Inputs
 from .._jacobian import Jacobian
-from .._model import Columns, ModelAdapter, detached, locked
+from .._model import Columns, ModelAdapter, detached, eval_context, locked
 from .._runtime.arguments import integer
 from . import _head
 from ._errors import InvalidValue
@@ -35,7 +35,7 @@ class NeuralTangentKernelSampler(Sampler):
             trainable = [p for p in self._columns().parameters if p.requires_grad]
         names = Columns.of(self._model, trainable).names or self._names
         if names != self._names:
-            self._differences.tell(
+            self._differs(
                 "frozen parameters keep their trained values in every sample. To sample them too, "
                 "call network.requires_grad_(True) first."
             )
@@ -127,7 +127,8 @@ class ConjugateKernelSampler(Sampler):
         model = Called(self.network)
         with locked(model):
             adapter = ModelAdapter(model, self._working_dtype())
-            names, shape, agrees = _head.find(adapter, self.network, inputs, self._extractor)
+            with eval_context(adapter.model, adapter.device):
+                names, shape, agrees = _head.find(adapter, self.network, inputs, self._extractor)
         titles = "num_outputs", "num_features"
         for title, stated, seen in zip(titles, self._stated, shape or (), strict=False):
             if stated not in (None, seen):
@@ -138,9 +139,9 @@ class ConjugateKernelSampler(Sampler):
             if shape is not None and not agrees:
                 self._extract(shape)
             if self._extractor_is_new:
-                self._differences.tell("feature_extractor is used for regression too.")
+                self._differs("feature_extractor is used for regression too.")
         elif shape is not None and not agrees:
-            self._differences.tell(
+            self._differs(
                 "the last layer and its features come from the forward pass. Here they differ from "
                 "the network's children in a chain, which miss a functional activation, a change "
                 "of order, or a second use of a module or a weight. Samples that LinearSampling "
@@ -171,7 +172,7 @@ class ConjugateKernelSampler(Sampler):
         """The last layer's trained weight, (C D,)."""
         centre = self._centre()
         if not torch.equal(centre, self._file_centre(len(centre))):
-            self._differences.tell(
+            self._differs(
                 "theta is centred on the last layer's weight, even where no bias follows that "
                 "weight in the parameters. Predictions and weight files are unchanged."
             )

@@ -104,7 +104,7 @@ class LinearSamplingPosterior:
         return self._samples
 
     def _differs(self, message: str) -> None:
-        self.kernel_function._differences.tell(message)
+        self.kernel_function._differs(message)
 
     def train(
         self,

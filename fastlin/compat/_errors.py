@@ -1,9 +1,9 @@
-"""Errors that programs written for LinearSampling still catch, and warnings that come once."""
+"""Errors that programs written for LinearSampling still catch."""
 
 from functools import partial
 
 from .._runtime import arguments
-from .._runtime.errors import FastlinError, warn
+from .._runtime.errors import FastlinError
 
 
 class Divergence(FastlinError):
@@ -19,15 +19,3 @@ class MissingFile(FastlinError, FileNotFoundError):
 
 
 one_of = partial(arguments.one_of, error=InvalidValue)
-
-
-class Differences:
-    """The results of one posterior that are not LinearSampling's."""
-
-    def __init__(self) -> None:
-        self._told: set[str] = set()
-
-    def tell(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
-            warn(f"unlike in LinearSampling, {message}")

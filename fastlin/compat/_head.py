@@ -1,13 +1,14 @@
 """The last layer: what the forward pass shows it to be, beside what LinearSampling takes it for."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._data import Inputs
-from .._model import Columns, ModelAdapter, eval_context
+from .._model import Columns, ModelAdapter
 from .._planner.discovery import SavedTensorDropped, find_last_layer
 from .._runtime.errors import FastlinError
 from .._runtime.precision import rounding
@@ -60,21 +61,9 @@ def find(
     extractor: Callable[[Any], Tensor] | None,
 ) -> Found:
     """Compare the last layer with the extractor, or else with the network's children in a chain."""
-    with eval_context(adapter.model, adapter.device):
-        if extractor is None and (inputs.examples() or 0) > _TRIED:
-            try:
-                return _find(adapter, network, inputs.part(0, _TRIED), None)
-            except FastlinError:
-                pass  # the network may insist on its batch size
-        return _find(adapter, network, inputs, extractor)
-
-
-def _find(
-    adapter: ModelAdapter,
-    network: nn.Module,
-    inputs: Inputs,
-    extractor: Callable[[Any], Tensor] | None,
-) -> Found:
+    if extractor is None and (inputs.examples() or 0) > _TRIED:
+        with suppress(FastlinError):  # the network may insist on its batch size
+            return find(adapter, network, inputs.part(0, _TRIED), None)
     (x,) = inputs.map(lambda tensor: tensor.to(adapter.device)).args
     features = _chained(network, x) if extractor is None else None
     try:

@@ -19,7 +19,8 @@ from .._model import Columns, detached, device_of
 from .._planner import Linearizer
 from .._runtime import memory
 from .._runtime.arguments import integer, real
-from ._errors import Differences, InvalidValue
+from .._runtime.log import Log
+from ._errors import InvalidValue
 from ._network import Called, dtype_of
 
 R = TypeVar("R")
@@ -79,7 +80,7 @@ class Sampler(ABC):
                 "them agree: the network is never cast."
             )
         self._working = torch.promote_types(self.dtype, torch.float32)
-        self._differences = Differences()
+        self._log = Log()
         self._model: nn.Module = Called(network)
         #: The parameters that make up the rows of theta.
         self._names: list[str] = []
@@ -92,6 +93,10 @@ class Sampler(ABC):
     @abstractmethod
     def _meet(self, inputs: Inputs) -> None:
         """Settle whatever takes a forward pass to find."""
+
+    def _differs(self, message: str) -> None:
+        """Warn, once for each posterior, of a result that is not LinearSampling's."""
+        self._log.warn(f"unlike in LinearSampling, {message}")
 
     def _sampled(self) -> list[str]:
         return self._names
@@ -116,7 +121,7 @@ class Sampler(ABC):
 
     def _working_dtype(self) -> torch.dtype:
         if self._working != self.dtype:
-            self._differences.tell(f"a network in {self.dtype} is linearised in float32.")
+            self._differs(f"a network in {self.dtype} is linearised in float32.")
         return self._working
 
     def _new_linearizer(self, names: list[str]) -> Linearizer:
