@@ -48,27 +48,14 @@ class Projection(Solver):
         return _ProjectionRun(self, J, prior, workload, checkpoint)
 
 
-def system_size(jacobian: Jacobian) -> int:
-    """The rows of a step's system. The classes of a last layer share one."""
-    features = jacobian.feature_matrix
-    return jacobian.n_rows if features is None else len(features)
-
-
-class _ProjectionRun(SamplingRun):
+class _ProjectionRun(SamplingRun[Projection]):
     """The samples fit zero. In a regression, one more row, the mean, fits the targets."""
 
-    def __init__(
-        self,
-        projection: Projection,
-        J: TaskJacobian,
-        prior: Prior,
-        workload: Workload,
-        checkpoint: Checkpoint | None,
-    ) -> None:
-        self.epochs, self.tolerance = projection.epochs, projection.tolerance
-        regression = J.likelihood.has_targets
-        workload = reserve(J, workload, 1, 4 * regression)
-        super().__init__("Projection", J, prior, workload, checkpoint, regression)
+    def __post_init__(self) -> None:
+        self.epochs, self.tolerance = self._solver.epochs, self._solver.tolerance
+        J, regression = self._J, self._J.likelihood.has_targets
+        self._workload = reserve(J, self._workload, 1, 4 * regression)
+        self._begin("Projection", self._workload.vectors + regression, regression)
         if regression:  # "sum" adds the mean up over an epoch's steps
             extra, mean = self.state.extra, self._rows[-1:]
             extra["mean"] = mean.copy_(extra["mean"]) if extra else mean.zero_()
@@ -150,12 +137,12 @@ class _ProjectionRun(SamplingRun):
         return Steps(squares, outline.bounds)
 
     def _products(self, jacobian: Jacobian) -> tuple[Tensor, Tensor]:
-        """D J', and the step's system in float64."""
-        size, remedy = system_size(jacobian), "Use smaller batches, or fastlin.SGD"
-        require(
-            24 * size**2, self._workload.budget, f"Projection's system of {size:,} rows", remedy
-        )
-        if (features := jacobian.feature_matrix) is not None:
+        """D J', and the step's system in float64. The classes of a last layer share one."""
+        features = jacobian.feature_matrix
+        size = jacobian.n_rows if features is None else len(features)
+        what = f"Projection's system of {size:,} rows"
+        require(24 * size**2, self._workload.budget, what, "Use smaller batches, or fastlin.SGD")
+        if features is not None:
             return jacobian.jvp(self._rows), precise(kernels.matmul(features, features.T))
         products, gram = jacobian.jvp_and_gram(self._rows)
         return products, precise(gram)

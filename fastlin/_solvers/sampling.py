@@ -1,49 +1,55 @@
 """What SGD and Projection share: samples drawn from the prior, and then fitted batch by batch."""
 
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
 from torch import Tensor
 
 from .. import _kernels as kernels
 from .._forms import Empirical, Form, Full, Scales
 from .._planner import Workload
-from .._runtime.memory import require
+from .._runtime.memory import allocate_padded, require
 from . import health, scales
 from .checkpoint import Checkpoint
-from .driver import Run
+from .driver import Run, Solver
 from .scales import Prior
-from .state import Residual, State, TaskJacobian, new_offsets
+from .state import Residual, State, TaskJacobian
+
+S = TypeVar("S", bound=Solver)
 
 
-class SamplingRun(Run[Form]):
-    """A run whose state is T samples. A subclass sets `epochs` and `tolerance`, then calls this."""
+@dataclass(eq=False, repr=False)
+class SamplingRun(Run[Form], Generic[S]):
+    """A run whose state is T samples."""
 
-    def __init__(
-        self,
-        name: str,
-        J: TaskJacobian,
-        prior: Prior,
-        workload: Workload,
-        checkpoint: Checkpoint | None,
-        mean: bool = False,
-    ) -> None:
-        """Restore the state or draw it. With `mean`, the samples have one more row after them."""
-        self._name, self._J, self._prior, self._workload = name, J, prior, workload
+    _solver: S
+    _J: TaskJacobian
+    _prior: Prior
+    _workload: Workload
+    _checkpoint: Checkpoint | None
+
+    def __post_init__(self) -> None:
+        """Set `epochs` and `tolerance`, take the state's memory from the workload, and `_begin`."""
+
+    def _begin(self, name: str, noise_per_row: int, mean: bool = False) -> None:
+        """Restore the state or draw it. With `mean`, the samples have one more row after them.
+
+        `noise_per_row` noise variables are kept for each row of the data.
+        """
+        self._name, J, workload = name, self._J, self._workload
         J.keep(workload, self.epochs + mean)
-        self._rows = new_offsets(J, mean)
+        shape = len(J.shard.rows) + mean, len(J.shard.columns(J.n_params))
+        self._rows = allocate_padded(shape, J.dtype, J.device, zero=False)
         offsets = self._rows[: len(J.shard.rows)]
-        saved = checkpoint.restore(name, offsets, J) if checkpoint else None
-        self._scales = saved.scales if saved else scales.measure(prior, J, workload, offsets)
+        saved = self._checkpoint.restore(name, offsets, J) if self._checkpoint else None
+        self._scales = saved.scales if saved else scales.measure(self._prior, J, workload, offsets)
         if self._scales.noise_std and self.epochs > 1:
-            self._reserve_noise()
+            self._reserve_noise(noise_per_row)
         self.state = saved or self._drawn(offsets)
 
-    def _noise_per_row(self) -> int:
-        """How many noise variables are kept for each row of the data."""
-        return self._workload.vectors + len(self._rows) - len(self._J.shard.rows)
-
-    def _reserve_noise(self) -> None:
+    def _reserve_noise(self, per_row: int) -> None:
         J, workload = self._J, self._workload
-        rows = J.first(workload).jacobian.n_rows * (J.count or 1)
-        needed = self._noise_per_row() * rows * J.dtype.itemsize
+        needed = per_row * J.first(workload).jacobian.n_rows * (J.count or 1) * J.dtype.itemsize
         remedy = "Use epochs=1, noise_std=0 or fewer samples, or raise `memory`"
         require(needed, workload.budget, "The noise on the training outputs", remedy)
         self._workload = workload.less(needed)

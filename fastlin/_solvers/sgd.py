@@ -47,35 +47,25 @@ class SGD(Solver):
         return SGDRun(self, J, paper, workload, checkpoint)
 
 
-class SGDRun(SamplingRun):
+class SGDRun(SamplingRun[SGD]):
     """A descent from the prior, which starts again at a lower rate if one that it found fails."""
 
-    def __init__(
-        self,
-        sgd: SGD,
-        J: TaskJacobian,
-        prior: Prior,
-        workload: Workload,
-        checkpoint: Checkpoint | None,
-    ) -> None:
-        self._sgd, self._restarts = sgd, _RESTARTS
+    def __post_init__(self) -> None:
+        sgd, self._restarts = self._solver, _RESTARTS
         self.epochs, self.tolerance, self._lr = sgd.epochs, sgd.tolerance, sgd.lr
-        self._synced_midway = checkpoint is not None
         self._descent: Descent | None = None
-        workload = reserve(J, divide(J, workload, may_split_columns=True), 2 if sgd.momentum else 1)
-        super().__init__("SGD", J, prior, workload, checkpoint)
-
-    def _noise_per_row(self) -> int:
-        return 2 * self._workload.vectors
+        workload = divide(self._J, self._workload, may_split_columns=True)
+        self._workload = reserve(self._J, workload, 2 if sgd.momentum else 1)
+        self._begin("SGD", 2 * workload.vectors)
 
     def _drawn(self, offsets: Tensor) -> State:
-        momentum = self._sgd.momentum
+        momentum = self._solver.momentum
         lr = self._lr or safe_rate(self._J, self._workload, momentum, self._scales.ridge)
         return replace(super()._drawn(offsets), lr=lr, momentum=momentum)
 
     def steps(self, epochs: int) -> Iterator[Steps | Epochs]:
         if self._descent is None:
-            self._descent = Descent(self.state, self._J, self._workload, self._synced_midway)
+            self._descent = Descent(self.state, self._J, self._workload, bool(self._checkpoint))
         if self._scales.noise_std:
             self._J.log.add("Solver", "with noise, steps are taken singly, never in blocks")
             return self._descent.noisy_steps(self._prior.seed, self.epochs > 1, epochs)
@@ -86,7 +76,7 @@ class SGDRun(SamplingRun):
             self._descent.sync()
 
     def finish(self) -> Form:
-        state, J, sgd, result = self.state, self._J, self._sgd, self._scales
+        state, J, sgd, result = self.state, self._J, self._solver, self._scales
         state.velocity = self._descent = None
         end = self._probe(state.offsets)
         if health.diverged(state, end) or (
@@ -100,7 +90,7 @@ class SGDRun(SamplingRun):
         return self._form(end, result, centred=False)
 
     def restart(self) -> None:
-        J, sgd, offsets, lr = self._J, self._sgd, self.state.offsets, self.state.lr
+        J, sgd, offsets, lr = self._J, self._solver, self.state.offsets, self.state.lr
         self.state.velocity = self._descent = None
         lower = rate_after_divergence(J, self._workload, sgd.momentum, self._scales.ridge, lr)
         if sgd.lr or not self._restarts or not J.is_repeatable:

@@ -115,12 +115,6 @@ def precise(t: Tensor) -> Tensor:
     return t if t.is_mps else t.to(torch.float64)
 
 
-def new_offsets(J: AnyJacobian, spare: int = 0) -> Tensor:
-    """An empty state for this rank's share of the samples, and `spare` further rows."""
-    shape = len(J.shard.rows) + spare, len(J.shard.columns(J.n_params))
-    return allocate_padded(shape, J.dtype, J.device, zero=False)
-
-
 def reserve(J: AnyJacobian, workload: Workload, states: float, spare: int = 0) -> Workload:
     """`workload`, less the memory for `states` arrays like the offsets and `spare` further rows."""
     if not J.n_params:  # the last layer is found by the first batch
