@@ -6,6 +6,6 @@ from .containers import mapped
 from .frames import check_columns, column_names
 from .graphs import is_edge_index, is_graph_layer, outside_split
 from .keys import Keys, example_keys, is_sliceable
-from .prefetch import check_ahead, check_inputs, check_targets, is_finite, prefetched
+from .prefetch import check_ahead, check_targets, is_finite, prefetched
 from .replay import generator_states, set_generator_states
 from .tokens import IGNORED, Conventions, refuse_cache

@@ -70,26 +70,26 @@ def _pass_seconds(op: Op, operands: int, width: int, workload: Workload, itemsiz
     return workload.machine.seconds(min(operands, 2) * width * work, traffic, calls)
 
 
+def _push_seconds(op: Op, workload: Workload, itemsize: int) -> float:
+    """The time of a step of a sweep, for the workload's tangents of every operand."""
+    operands = len(op.inputs) - op.inputs.count(None)
+    return _pass_seconds(op, operands, workload.vectors, workload, itemsize)
+
+
 def _state_seconds(columns: int, workload: Workload, itemsize: int) -> float:
     """Reading the state for a product, and for a step, adding to it and then advancing it."""
-    return workload.machine.seconds(
-        traffic=(6 * workload.products - 5) * workload.vectors * columns * itemsize
-    )
+    nbytes = workload.vectors * columns * max(itemsize, 4)
+    return workload.machine.seconds(traffic=(6 * workload.products - 5) * nbytes)
 
 
 def streamed_seconds(tape: Tape, size: Extent, workload: Workload) -> float:
     itemsize = tape.dtype.itemsize
-    sweep = sum(
-        _pass_seconds(
-            op, len(op.inputs) - op.inputs.count(None), workload.vectors, workload, itemsize
-        )
-        for op in tape.ops
-    )
+    sweep = sum(_push_seconds(op, workload, itemsize) for op in tape.ops)
     columns = sum(map(len, {weight.columns for weight in tape.weights}))
     # A streamed Jacobian cannot be split, so each batch would need a pass of its own.
     apart = workload.machine.seconds(calls=(size.batches - 1) * _CALLS_PER_STEP * len(tape.ops))
     products = workload.products + _extra_products(size, workload)
-    return products * sweep + _state_seconds(columns, workload, max(itemsize, 4)) + apart
+    return products * sweep + _state_seconds(columns, workload, itemsize) + apart
 
 
 def backward_seconds(
@@ -206,17 +206,10 @@ def plan(
     itemsize = tape.dtype.itemsize
     choices, seconds, held = _choices(tape, sites, size, workload)
     for at in separation.shared:
-        op = tape.ops[at]
-        operands = len(op.inputs) - op.inputs.count(None)
-        seconds += workload.products * _pass_seconds(
-            op, operands, workload.vectors, workload, itemsize
-        )
-        for source in op.inputs:
-            if isinstance(source, Weight):
-                choices[source.columns].rows = math.inf
-                choices[source.columns].factored += _state_seconds(
-                    len(source.columns), workload, max(itemsize, 4)
-                )
+        seconds += workload.products * _push_seconds(tape.ops[at], workload, itemsize)
+        for columns in (s.columns for s in tape.ops[at].inputs if isinstance(s, Weight)):
+            choices[columns].rows = math.inf
+            choices[columns].factored += _state_seconds(len(columns), workload, itemsize)
 
     def growth(columns: range) -> int:
         """The bytes that rows take beyond factors."""

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +12,10 @@ from .._jacobian import Jacobian, SketchMatrix
 from .._jacobian.autograd import Autograd
 from .._runtime.errors import FastlinError
 from .._runtime.memory import allocate
+from .._runtime.precision import rounding
 from .._runtime.scratch import at_once, require_scratch
 from .._tape import Tape
 
-_TF32_EPS = 2.0**-10
 #: The width of the sketches that are compared.
 _BUCKETS = 251
 #: A head with over `_WIDE_HEAD` weights is checked on only `_CLASSES_CHECKED` of its classes.
@@ -25,12 +24,8 @@ _WIDE_HEAD, _CLASSES_CHECKED = 1 << 24, 64
 
 def rounding_unit(output: Tensor, tape: Tape | None) -> float:
     """The coarsest rounding in a pass, counting TF32 where torch's settings let it be used."""
-    eps = tape.eps if tape else torch.finfo(output.dtype).eps
-    if not output.is_cuda or output.dtype == torch.float64:
-        return eps
     convolves = tape is None or any(op.name.startswith("Convolution") for op in tape.ops)
-    backends: list[Any] = [torch.backends.cuda.matmul, *[torch.backends.cudnn.conv] * convolves]  # type: ignore[attr-defined]
-    return max(eps, _TF32_EPS) if any(b.fp32_precision == "tf32" for b in backends) else eps
+    return max(tape.eps if tape else 0, rounding(output.dtype, output.device, convolves))
 
 
 def _cotangent(jacobian: Jacobian, plain: Autograd) -> Tensor:

@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from .threads import Assigned
+
 R = TypeVar("R")
 
 #: Calls that read a tensor, or make one from Python's values, without going by way of an operator.
@@ -128,12 +130,8 @@ class Recording(Generic[R]):
         guard = Guard(device)
 
         def guarded() -> None:
-            token = capturing.set(guard)
-            try:
-                with _PythonValues(device), guard:
-                    self.results = work()
-            finally:
-                capturing.reset(token)
+            with Assigned(capturing, guard), _PythonValues(device), guard:
+                self.results = work()
 
         self._capture(guarded, device, beside)
         self._kept = guard.kept

@@ -24,19 +24,27 @@ def _through_views(node: Node) -> Node:
     return node
 
 
-def _derived_from(node: Node) -> list[Tensor]:
+def _behind(
+    roots: list[Node], inner: Mapping[Node, list[Node]], ends: Container[Node] = ()
+) -> Iterator[Node]:
+    """`roots` and what they come from, as far as `ends`. `inner` replaces some nodes' parents."""
+    stack, seen = list(roots), set(roots)
+    while stack:
+        yield (node := stack.pop())
+        if node not in ends:
+            fresh = [one for one in inner.get(node) or parents(node) if one not in seen]
+            seen.update(fresh)
+            stack += fresh
+
+
+def _derived_from(operand: Node) -> list[Tensor]:
     """The parameters that an operand is made of, or none if it comes out of an earlier layer."""
     found = []
-    stack, seen = [node], {node}
-    while stack:
-        node = stack.pop()
+    for node in _behind([operand], {}):
         if name(node) in _PRODUCTS or _FUSED.search(name(node)):
             return []
         if is_leaf(node):
             found.append(node.variable)
-        fresh = [parent for parent in parents(node) if parent not in seen]
-        seen.update(fresh)
-        stack += fresh
     return found
 
 
@@ -72,18 +80,9 @@ def last_layer(output: Tensor, gradients: Mapping[Node, list[Node]]) -> list[Ten
     Taking one counts as a single step, so a force's last layer is its energy's.
     """
 
-    def behind(roots: list[Node], ends: Container[Node] = ()) -> Iterator[Node]:
-        stack, seen = list(roots), set(roots)
-        while stack:
-            yield (node := stack.pop())
-            if node not in ends:
-                fresh = [one for one in gradients.get(node) or parents(node) if one not in seen]
-                seen.update(fresh)
-                stack += fresh
-
     heads: dict[Node, list[Tensor]] = {}
     biases: list[tuple[Node, Tensor]] = []
-    for node in behind([output.grad_fn] if output.grad_fn else [], heads):
+    for node in _behind([output.grad_fn] if output.grad_fn else [], gradients, heads):
         if node in gradients:
             continue
         if own := _own_parameters(node):
@@ -92,7 +91,7 @@ def last_layer(output: Tensor, gradients: Mapping[Node, list[Node]]) -> list[Ten
             product, bias = sorted(map(_through_views, terms), key=is_leaf)
             if is_leaf(bias):
                 biases.append((product, bias.variable))
-    earlier = set(behind([parent for head in heads for parent in parents(head)]))
+    earlier = set(_behind([parent for head in heads for parent in parents(head)], gradients))
     final = {head: own for head, own in heads.items() if head not in earlier}
     added = [bias for product, bias in biases if product in final]
     return [parameter for own in final.values() for parameter in own] + added

@@ -31,13 +31,8 @@ def _merger(first: Op, second: Op) -> Callable[[Any, Any], Rule] | None:
     return Reshape.joined if type(first.rule) is type(second.rule) is Reshape else None
 
 
-def _pair(merge: Callable[[Any, Any], Rule], first: Binder, second: Binder, graph: Graph) -> Rule:
-    return merge(first(graph), second(graph))
-
-
-def _spanning(before: Binder, product: Any, after: Binder, graph: Graph) -> Rule:
-    rule: Rule = product(graph).spanning(before(graph), after(graph))
-    return rule
+def _bound(merge: Callable[..., Rule], parts: list[Binder], graph: Graph) -> Rule:
+    return merge(*[part(graph) for part in parts])
 
 
 def _layers(ops: list[Op], binders: dict[int, Binder]) -> list[Op]:
@@ -56,8 +51,8 @@ def _layers(ops: list[Op], binders: dict[int, Binder]) -> list[Op]:
             rule = product.rule.spanning(before.rule, after.rule)
             inputs = *added, before.inputs[0], right
             steps[after.outputs.start] = Op(product.name, rule, inputs, after.outputs)
-            first, middle, last = (binders[op.outputs.start] for op in (before, product, after))
-            binders[after.outputs.start] = partial(_spanning, first, middle, last)
+            parts = [binders[op.outputs.start] for op in (product, before, after)]
+            binders[after.outputs.start] = partial(_bound, Matmul.spanning, parts)
             del steps[left], steps[product.outputs.start]
     return list(steps.values())
 
@@ -71,6 +66,6 @@ def _paired(ops: list[Op], binders: dict[int, Binder]) -> list[Op]:
         if first and readers[source] == 1 and (merge := _merger(first, second)):
             name = second.name if second.rule.is_view else f"{first.name} {second.name}"
             steps[at] = Op(name, merge(first.rule, second.rule), first.inputs, second.outputs)
-            binders[at] = partial(_pair, merge, binders[first.outputs.start], binders[at])
+            binders[at] = partial(_bound, merge, [binders[first.outputs.start], binders[at]])
             del steps[source]
     return list(steps.values())

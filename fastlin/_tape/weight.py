@@ -1,5 +1,6 @@
 """Where a parameter, or a view of one, lies in the state."""
 
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -48,11 +49,8 @@ class Weight(NamedTuple):
 
     @classmethod
     def whole(cls, start: int, shape: tuple[int, ...]) -> "Weight":
-        stride, size = [], 1
-        for length in reversed(shape):
-            stride.append(size)
-            size *= length
-        return cls(range(start, start + size), tuple(shape), tuple(reversed(stride)))
+        stride = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        return cls(range(start, start + math.prod(shape)), tuple(shape), tuple(stride))
 
     def view(self, state: State) -> Tensor:
         """This weight in every sample of `state`: a writable view, (T, *shape)."""

@@ -195,3 +195,21 @@ def test_keywords_and_a_softmax_over_tokens_export_at_any_length():
     found = in_onnx(program)(*inputs.values())
     assert_as_predicted(found, posterior.predict(inputs), 1e-4)
     assert not found[2][inputs["attention_mask"] == 0].any()
+
+
+def test_compile_with_nested_and_keyword_arguments():
+    class Nested(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(3, 2)
+
+        def forward(self, pair, *, extra, absent=None):
+            return self.head((pair[0] - pair[1] * extra["by"]).tanh())
+
+    torch.manual_seed(0)
+    a, b, by, y = torch.randn(4, 9, 3)
+    data = [({"pair": [a, b], "extra": {"by": by}}, y[:, :2])]
+    module = fastlin.fit(Nested(), data, "regression", params="last_layer").module()
+    compiled = torch.compile(module, fullgraph=True, backend="eager")
+    found = compiled([b, a], extra={"by": by}, absent=None)
+    assert_close(found.variance, module([b, a], extra={"by": by}).variance, 1e-5)

@@ -167,7 +167,7 @@ def test_the_self_check_allows_for_tf32_only_where_it_runs(step, conv, matmul, w
         cuda=SimpleNamespace(matmul=SimpleNamespace(fp32_precision=matmul)),
         cudnn=SimpleNamespace(conv=SimpleNamespace(fp32_precision=conv)),
     )
-    output = SimpleNamespace(is_cuda=True, dtype=torch.float32)
+    output = SimpleNamespace(device=torch.device("cuda"), dtype=torch.float32)
     tape = SimpleNamespace(eps=2.0**-23, ops=[SimpleNamespace(name=step)])
     with mock.patch.object(torch, "backends", backends):
         assert rounding_unit(output, tape) == (2.0**-10 if wide else 2.0**-23)

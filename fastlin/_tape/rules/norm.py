@@ -1,16 +1,12 @@
 """Layer, RMS, batch and group normalisation. The operands are input, weight and bias."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ... import _kernels as kernels
 from .base import Call, Rule, Shape, Tensors, cast, lift, padded, reduce, rule, size
-
-
-def _three(values: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [*values, None, None][:3]
 
 
 class Norm(Rule):
@@ -24,6 +20,8 @@ class Norm(Rule):
     flag = True
     #: The normalised input that the weight's rows were written from, until the sweep takes it.
     _written: Tensor | None = None
+    _kernel_jvp: Callable[..., Tensor] = staticmethod(kernels.layer_norm_jvp)
+    _kernel_vjp: Callable[..., Tensors] = staticmethod(kernels.layer_norm_vjp)
 
     def read(self, call: Call) -> None:
         self.x, self.weight = call.saved("input"), call.saved("weight")
@@ -60,22 +58,17 @@ class Norm(Rule):
         unit = self.derived("unit", self._unit, beside)
         return unit, cast(self.rstd.flatten(), self.dtype), weight, self.flag
 
-    def _kernel_jvp(self, dx: Tensor | None, dw: Tensor | None, db: Tensor | None) -> Tensor:
-        return kernels.layer_norm_jvp(dx, dw, db, *self.primals(dx))
-
-    def _kernel_vjp(self, g: Tensor, wanted: tuple[bool, bool, bool]) -> Tensors:
-        return kernels.layer_norm_vjp(g, *self.primals(g), wanted)
-
     def jvp(self, tangents: Tensors) -> Tensor:
-        dx, *affine = _three(tangents)
+        dx, *affine = [*tangents, None, None][:3]
         dx = None if dx is None else dx.reshape(len(dx), *self.folded)
-        out = self._kernel_jvp(dx, *(None if t is None else t.flatten(1) for t in affine))
+        dw, db = (None if t is None else t.flatten(1) for t in affine)
+        out = self._kernel_jvp(dx, dw, db, *self.primals(dx))
         return out.reshape(len(out), *self.shape)
 
     def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
         x, w, b = [*wanted, False, False][:3]
-        width = g.shape[0]
-        shares = self._kernel_vjp(g.reshape(width, *self.folded), (x, w, b))
+        g = g.reshape(width := g.shape[0], *self.folded)
+        shares = self._kernel_vjp(g, *self.primals(g), (x, w, b))
         return [
             None if share is None else share.reshape(width, *self.in_shape(slot))
             for slot, share in enumerate(shares)
@@ -96,26 +89,20 @@ class LayerNorm(Norm):
 
 @rule("NativeBatchNorm0", "CudnnBatchNorm0", "MiopenBatchNorm0")
 class BatchNorm(Norm):
+    _kernel_jvp = staticmethod(kernels.batch_norm_jvp)
+    _kernel_vjp = staticmethod(kernels.batch_norm_vjp)
+
     def read(self, call: Call) -> None:
         super().read(call)
         self.affine = (1, self.shape[1], *[1] * (len(self.shape) - 2))
         self.folded = (*self.shape[:2], size(self.shape[2:]))
         self.flag = call.saved("training")
         if self.flag:
-            mean, rstd = call.saved("result1"), call.saved("result2")
+            self.mean, self.rstd = call.saved("result1"), call.saved("result2")
         else:
             eps = call.saved("eps" if hasattr(call.node, "_saved_eps") else "epsilon")
-            mean, rstd = (
-                call.saved("running_mean").clone(),
-                torch.rsqrt(call.saved("running_var") + eps),
-            )
-        self.mean, self.rstd = mean, rstd
-
-    def _kernel_jvp(self, dx: Tensor | None, dw: Tensor | None, db: Tensor | None) -> Tensor:
-        return kernels.batch_norm_jvp(dx, dw, db, *self.primals(dx))
-
-    def _kernel_vjp(self, g: Tensor, wanted: tuple[bool, bool, bool]) -> Tensors:
-        return kernels.batch_norm_vjp(g, *self.primals(g), wanted)
+            self.mean = call.saved("running_mean").clone()
+            self.rstd = torch.rsqrt(call.saved("running_var") + eps)
 
 
 @rule("NativeGroupNorm0")
