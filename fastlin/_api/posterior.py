@@ -71,8 +71,8 @@ class Posterior:
         Args:
             inputs: In any form that `fit` takes for its data. Labels are not used.
             batch_size: For tensors, arrays or a Dataset. Left out, it is chosen from the model and
-                `memory`, and is at least the fit's. Tensors go through in one piece if a trial
-                shows that splitting them would change the output.
+                `memory`. Tensors go through in one piece if a trial shows that splitting them
+                would change the output.
             keep_samples: If False, each batch is reduced to its summaries as it goes by, and the
                 result has no `samples` or `covariance`. Left out, that may happen past 1 GB of
                 samples, or half of `memory`. The exact covariance is kept for at least 8,192

@@ -68,3 +68,13 @@ def test_batches_stay_small_where_each_row_costs_a_pass_over_the_batch(schedule)
             model, X[:8], "classification", params="all", solver=fastlin.Exact()
         )
         assert largest_batch(posterior, model, X[:100]) == 32
+
+
+def test_batches_shrink_until_an_example_s_rows_share_a_sweep(monkeypatch):
+    model = mlp(64)
+    posterior = fastlin.fit(model, X[:8], "classification", params="all", solver=fastlin.Sketch())
+    expected = posterior.predict(X[:100], batch_size=32).variance
+    monkeypatch.setattr("fastlin._predict.batch_size._BATCH_BYTES", 1)
+    monkeypatch.setattr("fastlin._jacobian.streamed._CPU_TENSOR", 16 * 3 * 64 * 8)
+    assert largest_batch(posterior, model, X[:100]) == 16
+    assert_close(posterior.predict(X[:100]).variance, expected, 1e-10)
