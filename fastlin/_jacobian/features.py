@@ -2,19 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
-from .._tape import Layout, State, Tape, Weight
+from .._tape import Layout, State, Tape, Weight, nodes
 from .._tape.rules.matmul import Matmul
 from .term import Term
 
-#: Steps that keep their first operand's entries in row-major order. A sum only adds a constant.
-_RESHAPES = {"View0", "UnsafeView0", "ReshapeAlias0", "Alias0", "Clone0", "ToCopy0", "Add0"}
+#: Steps that keep their first operand's entries in row-major order.
+_RESHAPES = {"View0", "UnsafeView0", "ReshapeAlias0", "Alias0", "Clone0", "ToCopy0"}
 _RESHAPES |= {"Squeeze0", "Squeeze1", "Squeeze2", "Unsqueeze0"}
 #: The fewest classes of a head whose output may be just some of them, as in multiple choice.
 _PICKED_FROM = 1024
@@ -171,7 +171,7 @@ def _only_reshapes(tape: Tape) -> bool:
     """Whether the steps after the first leave each entry's place and slope as they were."""
     size = math.prod(tape.ops[0].rule.shape)
     return all(
-        op.name in _RESHAPES
+        (op.name in _RESHAPES or op.name == "Add0")  # of a constant
         and math.prod(op.rule.shape) == size
         and all(s is None for s in op.inputs[1:])
         for op in tape.ops[1:]
@@ -191,21 +191,33 @@ def _picked(pull: Callable[[Tensor], Tensor | None], ones: Tensor) -> tuple[int,
     return tuple(found[(numbered[found] / plain[found]).argsort()].tolist())
 
 
-def _head(tape: Tape, examples: int) -> Head | None:
-    """The linear layer that has all the tape's weights, if there is one."""
-    op, layout = tape.ops[0], Layout(0)
-    rule = op.rule
-    own = {slot: source for slot, source in enumerate(op.inputs) if isinstance(source, Weight)}
-    if len(own) < len(tape.weights) or len({weight.columns for weight in own.values()}) < len(own):
-        return None
-    matrices = [m for slot, weight in own.items() if (m := rule.matrix(slot, weight, layout))]
-    if len(matrices) != 1 or not layout.fits(rule.shape, examples):
-        return None
-    per_class = (1, matrices[0].shape[0], *[1] * (len(rule.shape) - 2))
-    biases = [weight for slot, weight in own.items() if rule.spread(slot) == per_class]
-    if len(biases) + 1 < len(own):
-        return None
-    return Head(matrices[0], biases[0] if biases else None)
+def plain_path(output: Tensor, weights: Mapping[int, Weight]) -> tuple[object, nodes.Node]:
+    """If `output` only reshapes one product with parameters: a key for that path, and its node.
+
+    Passes with one key have the same tape but for their sizes, so only the first needs one.
+    """
+    node: nodes.Node = output.grad_fn
+    path: list[object] = [min(length, 2) for length in output.shape]
+    while (name := nodes.name(node)) in _RESHAPES:
+        path.append(name)
+        node = node.next_functions[0][0]
+    if name != "Mm0" and (name != "Addmm0" or (node._saved_alpha, node._saved_beta) != (1, 1)):
+        return None, None
+    for parent, _ in node.next_functions:
+        while (name := nodes.name(parent)) in ("T0", "ToCopy0"):
+            path.append(name)
+            parent = parent.next_functions[0][0]
+        if parent is not None and name != "AccumulateGrad":
+            return None, None
+        path.append(parent and weights.get(id(parent.variable)))
+    return tuple(path), node
+
+
+def plain_features(head: Head, inputs: Tensor, output: Tensor) -> Features:
+    """The features of a `head` that took `inputs` (M, B), and that only reshapes follow."""
+    inputs = inputs if inputs.dtype == output.dtype else inputs.to(output.dtype)
+    ones = [] if head.bias is None else [inputs.new_ones(inputs.shape[0], 1)]
+    return Features(head, torch.cat([inputs, *ones], 1), None, 1)
 
 
 def as_features(tape: Tape, output: Tensor) -> Features | None:
@@ -214,22 +226,22 @@ def as_features(tape: Tape, output: Tensor) -> Features | None:
     What follows may reshape, pick or average positions, pick a few of many classes, or act on each
     entry alone. Unless it plainly only reshapes, a few cotangents show which, for every batch.
     """
-    rule: Any = tape.ops[0].rule
-    if (head := tape.notes.get("plain head")) is None:
-        if (head := _head(tape, len(output))) is None:
-            return None
-        if not (isinstance(rule, Matmul) and _only_reshapes(tape)):
-            return _probed(tape, output, head)
-        tape.notes["plain head"] = head
-    inputs = rule.left if tape.dtype == output.dtype else rule.left.to(output.dtype)
-    ones = [] if head.bias is None else [inputs.new_ones(inputs.shape[0], 1)]
-    return Features(head, torch.cat([inputs, *ones], 1), None, 1)
-
-
-def _probed(tape: Tape, output: Tensor, head: Head) -> Features | None:
-    """The features of `head`, from cotangents pulled back through the steps that follow it."""
-    op, layout, examples, classes = tape.ops[0], Layout(0), len(output), head.classes
+    op, layout, examples = tape.ops[0], Layout(0), len(output)
     rule = op.rule
+    own = {slot: source for slot, source in enumerate(op.inputs) if isinstance(source, Weight)}
+    if len(own) < len(tape.weights) or len({weight.columns for weight in own.values()}) < len(own):
+        return None
+    matrices = [m for slot, weight in own.items() if (m := rule.matrix(slot, weight, layout))]
+    if len(matrices) != 1 or not layout.fits(rule.shape, examples):
+        return None
+    classes = matrices[0].shape[0]
+    per_class = (1, classes, *[1] * (len(rule.shape) - 2))
+    biases = [weight for slot, weight in own.items() if rule.spread(slot) == per_class]
+    if len(biases) + 1 < len(own):
+        return None
+    head = Head(matrices[0], biases[0] if biases else None)
+    if isinstance(rule, Matmul) and _only_reshapes(tape):
+        return plain_features(head, rule.left, output)
 
     def features(mixing: Tensor | None) -> Tensor:
         inputs = rule.inputs(layout, examples).to(output.dtype)

@@ -13,8 +13,9 @@ from torch.utils.checkpoint import CheckpointError
 
 from .. import _kernels as kernels
 from .._data import Batch, Batches, Inputs, is_finite, prefetched
-from .._jacobian import Jacobian
+from .._jacobian import Jacobian, OutputInfo
 from .._jacobian.autograd import Autograd
+from .._jacobian.features import Head, plain_features, plain_path
 from .._jacobian.rows import RowBuffer
 from .._model import (
     Columns,
@@ -117,7 +118,7 @@ class Linearizer:
 
     def __getstate__(self) -> dict[str, Any]:
         """Plans know parameters by their identity, which a copy does not share."""
-        return vars(self) | {"_bound_to": None, "_plans": {}, "_readings": {}}
+        return vars(self) | {"_bound_to": None, "_plans": {}, "_readings": {}, "_plain": {}}
 
     def _identity(self, weights: str | None = None) -> object:
         """The parameters, and if they had to be copied, their fingerprint `weights`."""
@@ -146,6 +147,8 @@ class Linearizer:
         self.columns = columns = Columns(self.adapter.model, names or ())
         self._names = names
         self._readings: Readings = {}
+        #: For each `plain_path` whose tape has passed its check, what that tape showed.
+        self._plain: dict[object, tuple[Head, OutputInfo]] = {}
         weights = map(Weight.whole, columns.starts, columns.shapes)
         self._weights = dict(zip(map(id, columns.parameters), weights, strict=True))
 
@@ -368,7 +371,15 @@ class Linearizer:
         """The Jacobian from a tape, if any. A `discovered` pass had other parameters followed."""
         blank = self._blank(output, batch)
         self._heap.anticipate()
+        path, product = plain_path(output, self._weights)
         try:
+            if path in self._plain and "features" in workload.schedules:
+                head, blank.info = self._plain[path]
+                inputs = product._saved_mat1 if product.next_functions[2:] else product._saved_self
+                if inputs.layout == torch.strided and inputs.shape[0] % output.shape[0] == 0:
+                    term = plain_features(head, inputs.to(self.adapter.dtype), blank.output)
+                    blank.terms, blank.budget = [(slice(0, blank.n_rows), term)], workload.budget
+                    return blank
             tape = record(output, self._weights, self.adapter.dtype, self._readings)
         except Unsupported as reason:
             self._untaped_because, self._has_second_derivatives = str(reason), False
@@ -402,6 +413,8 @@ class Linearizer:
                 self._step_down(plans, name, _fault(error))
                 continue
             if jacobian and self._passes_check(plans, name, jacobian, output, tape, workload):
+                if path is not None and jacobian.features:
+                    self._plain[path] = jacobian.features.head, plans.info
                 return jacobian
         if batches == 1:
             self._untaped_because = "no faster schedule applies"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,17 +52,12 @@ class Tape:
         What does not depend on the sizes is taken from the summary of an `other` with its path.
         """
         vars(self).update({name: other[name] for name in _OF_PATH} if other else {})
-        return {name: getattr(self, name) for name in (*_OF_PATH, "shapes", "peak", "notes")}
+        return {name: getattr(self, name) for name in (*_OF_PATH, "shapes", "peak")}
 
     def sharing(self, summary: Mapping[str, object]) -> "Tape":
         """Adopt a `summary` already computed for a tape like this one, and return the tape."""
         vars(self).update(summary)
         return self
-
-    @cached_property
-    def notes(self) -> dict[str, Any]:
-        """What a schedule has worked out, for all the tapes with this path and these sizes."""
-        return {}
 
     @cached_property
     def shapes(self) -> tuple[tuple[int, ...], ...]:

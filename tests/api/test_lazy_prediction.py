@@ -64,6 +64,16 @@ def test_each_call_follows_its_own_branch():
         assert torch.equal(given.abs(), x)
 
 
+@pytest.mark.parametrize("name", ["dropout", "squeezed", "no bias"])
+def test_a_plain_last_layer_is_taped_once_for_batches_of_any_size(name):
+    case, posterior = fitted(name)
+    x = case.inputs(9)
+    expected = posterior.predict(x).variance
+    with mock.patch("fastlin._planner.linearizer.record") as record:
+        assert_close(posterior.predict(x[:4]).variance, expected[:4], 1e-10)
+    assert not record.called
+
+
 def test_it_keeps_the_checks():
     case, posterior = fitted("only a head", torch.float32)
     x = case.inputs(1)
