@@ -17,7 +17,7 @@ def own_copy(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, Tensor):
         casts = value.dtype != dtype and value.is_floating_point()
         return value.to(dtype) if casts else value.clone()
-    if type(value) in (tuple, list):
+    if type(value) in (tuple, list):  # Dynamo cannot trace the copies that `mapped` makes
         return type(value)([own_copy(part, dtype) for part in value])
     if type(value) is dict:
         return {key: own_copy(part, dtype) for key, part in value.items()}
