@@ -1,10 +1,11 @@
 """Listing a model's modules and tensors, faster than torch's generators do, and locking them."""
 
 import functools
+import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -69,27 +70,36 @@ def buffers_of(modules: Iterable[nn.Module]) -> list[Tensor]:
 
 
 class Kinds(NamedTuple):
-    """The classes, among a model's modules, that need special care."""
+    """Whether a model has modules of each kind that needs special care."""
 
-    #: Classes whose `train` or `eval` may do more than set the flag.
-    own_modes: set[type]
-    #: Classes whose state may be more than their parameters and persistent buffers.
-    saving_more: set[type]
-    scripted: set[type]
-    tables: set[type]
-    attention: set[type]
+    #: Those whose `train` or `eval` may do more than set the flag.
+    own_modes: bool
+    saving_more: bool
+    scripted: bool
+    tables: bool
+    attention: bool
 
 
 def kinds_of(modules: Iterable[nn.Module]) -> Kinds:
-    return _kinds(frozenset(map(type, modules)))
+    # The cache must not keep a class alive: that of a parametrised layer refers to the layer.
+    return _kinds(frozenset(map(weakref.ref, set(map(type, modules)))))
+
+
+def _overrides(kind: Any, *names: str) -> bool:
+    return any(getattr(kind, name) is not getattr(nn.Module, name) for name in names)
+
+
+def saves_more(kind: Any) -> bool:
+    """Whether a class's state may be more than its parameters and persistent buffers."""
+    scripted = issubclass(kind, torch.jit.ScriptModule)
+    return scripted or _overrides(kind, "_save_to_state_dict", "get_extra_state")
 
 
 @functools.lru_cache(maxsize=64)
-def _kinds(classes: frozenset[type]) -> Kinds:
-    def overriding(*names: str) -> set[type]:
-        return {c for c in classes for n in names if getattr(c, n) is not getattr(nn.Module, n)}
-
-    bases = torch.jit.ScriptModule, TABLES, _ATTENTION
-    scripted, *others = ({c for c in classes if issubclass(c, base)} for base in bases)
-    saving_more = overriding("_save_to_state_dict", "get_extra_state") | scripted
-    return Kinds(overriding("train", "eval"), saving_more, scripted, *others)
+def _kinds(references: frozenset[Any]) -> Kinds:
+    classes, bases = [held() for held in references], (torch.jit.ScriptModule, TABLES, _ATTENTION)
+    return Kinds(
+        any(_overrides(kind, "train", "eval") for kind in classes),
+        any(map(saves_more, classes)),
+        *(any(issubclass(kind, base) for kind in classes) for base in bases),
+    )

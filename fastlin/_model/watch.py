@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._runtime.digest import digest
 from .fingerprint import own_state
-from .parts import kinds_of, locked_modules, modules_of, parameters_of
+from .parts import kinds_of, locked_modules, modules_of, parameters_of, saves_more
 
 #: A tensor of up to `_WHOLE` entries is compared whole, and a larger one at `_PROBES` places.
 _WHOLE, _PROBES = 1024, 64
@@ -95,7 +95,8 @@ def _saved_buffers(modules: list[nn.Module]) -> list[Tensor]:
 def _state(model: nn.Module) -> tuple[list[Tensor], list[object]]:
     """The model's parameters and persistent buffers, and the state of modules that save more."""
     modules, rest = locked_modules(model) or modules_of(model), []
-    if special := kinds_of(modules).saving_more:
+    if kinds_of(modules).saving_more:
+        special = set(filter(saves_more, set(map(type, modules))))
         rest = [value for m in modules if type(m) in special for value in own_state(m)]
         modules = [m for m in modules if type(m) not in special]
     return [*parameters_of(modules), *_saved_buffers(modules)], rest

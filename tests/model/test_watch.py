@@ -1,7 +1,9 @@
 """`predict` refuses a model that has changed, without reading all its weights every time."""
 
 import copy
+import gc
 import sys
+import weakref
 
 import pytest
 import torch
@@ -159,3 +161,12 @@ def test_a_compiled_fused_step_is_noticed_each_time():
             posterior.predict(ids)
         model[0].weight.data.copy_(before)
         posterior.predict(ids)
+
+
+def test_a_parametrised_layer_is_not_kept_alive_through_its_class():
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 4)), nn.Linear(4, 2))
+    fastlin.fit(model, torch.randn(8, 3), "classification").predict(torch.randn(2, 3))
+    layer = weakref.ref(model[0])
+    del model
+    gc.collect()
+    assert layer() is None
