@@ -50,13 +50,16 @@ def _quickest(linearizer: Linearizer, form: Form, first: Batch, workload: Worklo
     most = min(workload.budget // 8, piece_on(adapter.device, _BATCH_BYTES))
     if any(isinstance(module, torch.jit.ScriptModule) for module in modules_of(adapter.model)):
         return size  # what it writes cannot be seen
-    with suppress(FastlinError):  # the pass itself says what is wrong with the inputs
-        pair, check = first.inputs.part(0, 2), IndependenceCheck()
-        adapter.forward(pair, "plain", check)
+
+    def written(count: int) -> int:
+        inputs, check = first.inputs.part(0, count), IndependenceCheck()
+        adapter.forward(inputs, "plain", check)
         if not check.nbytes:  # a model's very first pass is not followed
-            adapter.forward(pair, "plain", check)
-        written = check.nbytes + sum(t.numel() * t.itemsize for t in pair.tensors())
-        each = written / min(2, size)
+            adapter.forward(inputs, "plain", check)
+        return check.nbytes + sum(t.numel() * t.itemsize for t in inputs.tensors())
+
+    with suppress(FastlinError):  # the pass itself says what is wrong with the inputs
+        each = (pair := written(2)) / min(2, size)
         large = 2 * size * each > most
         if large and (
             size <= _FEWEST or not form.subspace.takes_sweeps or adapter.device.type != "cpu"
@@ -69,6 +72,8 @@ def _quickest(linearizer: Linearizer, form: Form, first: Batch, workload: Worklo
             rows = min(output[0].numel(), workload.vectors)
             return min(size, _FEWEST * max(1, sweeps.chunk // rows))
         if large or not linearizer.is_taped:  # untaped, each row takes a pass over the whole batch
+            return size
+        if size > 3 and pair + written(4) > 2 * written(3):  # as when it pairs all the examples
             return size
         entries = form.subspace.entries(jacobian) if form.exact else 0
         entries += 2 * workload.vectors * output.numel()  # for the samples, if they are read

@@ -78,3 +78,11 @@ def test_batches_shrink_until_an_example_s_rows_share_a_sweep(monkeypatch):
     monkeypatch.setattr("fastlin._jacobian.streamed._CPU_TENSOR", 16 * 3 * 64 * 8)
     assert largest_batch(posterior, model, X[:100]) == 16
     assert_close(posterior.predict(X[:100]).variance, expected, 1e-10)
+
+
+def test_batches_stay_small_if_the_model_pairs_all_their_examples():
+    def forward(m, x):
+        return m.inner(x * (x @ x.T).diagonal()[:, None])
+
+    model = Net(forward, inner=mlp())
+    assert largest_batch(fastlin.fit(model, X[:64], "classification"), model, X[:500]) == 32
