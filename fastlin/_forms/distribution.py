@@ -6,7 +6,7 @@ subspace's coordinates, and has M rows.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -181,6 +181,10 @@ class Distribution(ABC):
         """Return the covariance of J D within each `size` consecutive rows, (B, size, size)."""
         roots = self.factor(jacobian).rows.unflatten(0, (-1, size))
         return roots @ roots.mT
+
+    def covariances(self, parts: Sequence[Jacobian], size: int) -> Tensor | None:
+        """Return the stacked `parts`' `blocks` in float64, if that is cheaper than a `factor`."""
+        return None
 
     def shared_root(self, features: Tensor) -> Tensor:
         """Multiply a last layer's `features` by the symmetric root that all its classes share."""

@@ -5,7 +5,7 @@ all of it is in float64, where the products of float32 factors are exact.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -162,9 +162,10 @@ class Kernel(Distribution):
 
     def _crossed(self, jacobian: Jacobian, size: int = 1) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield in pieces the prior's covariance of each `size` rows, and J times those rows."""
-        step = max(1, self._step(self.labels) // size) * size
+        step = max(1, self._step(self.labels + size) // size) * size
         for part in map(pairing.flat, counted(list(pairing.parts(jacobian, step)))):
-            prior = pairing.grams(part, size)
+            one = part.n_rows == size > 1  # a large set, which only `cross` takes in pieces
+            prior = pairing.cross(part, part)[None] if one else pairing.grams(part, size)
             prior.diagonal(0, 1, 2).mul_(1 + _ROUNDING)
             yield prior, pairing.cross(self.rows, part)
 
@@ -172,15 +173,18 @@ class Kernel(Distribution):
         return pairing.squares(jacobian).sqrt()
 
     def blocks(self, jacobian: Jacobian, size: int) -> Tensor:
-        found = []
-        for prior, columns in self._crossed(jacobian, size):
+        return self.covariances([jacobian], size).to(self.dtype)
+
+    def covariances(self, parts: Sequence[Jacobian], size: int) -> Tensor:
+        found, rows = [], pairing.joined([*map(pairing.flat, parts)]) if parts[1:] else parts[0]
+        for prior, columns in self._crossed(rows, size):
             w = self.cholesky.whiten_(columns).unflatten(1, (-1, size))
             seen = (
                 w.square_().sum(0)[..., None] if size == 1 else torch.einsum("nia,nib->iab", w, w)
             )
             least = _ROUNDING * prior.diagonal(0, 1, 2)
             prior.sub_(seen).diagonal(0, 1, 2).clamp_(min=least)
-            found.append((prior * self.scales.prior_std**2).to(self.dtype))
+            found.append(prior.mul_(self.scales.prior_std**2))
         return torch.cat(found)
 
     def variance(self, jacobian: Jacobian) -> Tensor:
@@ -243,7 +247,8 @@ class Kernel(Distribution):
         saved, tensors = pairing.state_dict(self.rows, self.dtype)
         ridge, panels, free = self.cholesky
         tensors |= {f"panel{at}": panel for at, panel in enumerate(panels)}
-        return {"rows": saved, "cholesky": [ridge, len(panels), free]}, tensors
+        dtype = str(self.dtype).removeprefix("torch.")
+        return {"rows": saved, "cholesky": [ridge, len(panels), free], "dtype": dtype}, tensors
 
     @staticmethod
     def _read(saved: Json, tensors: Tensors, placed: Placed) -> dict[str, Any]:
@@ -253,7 +258,7 @@ class Kernel(Distribution):
         ridge, count, free = saved["cholesky"]
         cholesky = Cholesky(ridge, tuple(read(f"panel{at}") for at in range(count)), free)
         rows = pairing.from_state_dict(saved["rows"], read)
-        return {"rows": rows, "cholesky": cholesky, "dtype": tensors["rows"].dtype}
+        return {"rows": rows, "cholesky": cholesky, "dtype": getattr(torch, saved["dtype"])}
 
     @classmethod
     def from_state_dict(

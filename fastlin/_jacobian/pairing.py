@@ -163,7 +163,10 @@ def squares(jacobian: Jacobian) -> Tensor:
 def state_dict(jacobian: Jacobian, dtype: torch.dtype) -> tuple[Json, Tensors]:
     """A flat Jacobian as a part of a file. Its factors came from `dtype`, and go back to it."""
     assert jacobian.rows is not None
-    tensors, terms = {"output": jacobian.output, "rows": jacobian.rows.matrix.to(dtype)}, []
+    rows, terms = jacobian.rows.matrix, []
+    # Those that `joined` wrote out are products of factors, and need all their digits.
+    rows = narrow if torch.equal(narrow := rows.to(dtype), rows) else rows
+    tensors = {"output": jacobian.output, "rows": rows}
     for at, term in enumerate(terms_of(jacobian)):
         columns, *view = term.weights[0]
         terms.append([columns.start, columns.stop, term.padding, *view])

@@ -32,6 +32,9 @@ class FollowedMoments(Moments):
     def factor(self) -> Factor | None:  # type: ignore[override]
         return self._plain.factor
 
+    def covariances(self, size: int) -> Tensor | None:
+        return self._plain.covariances(size)
+
 
 def attach(plain: Moments, batches: Batches, bound: BoundModel, form: Form) -> Moments:
     """Return the same values, as functions of the inputs that require grad.

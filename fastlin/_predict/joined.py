@@ -111,6 +111,11 @@ class _Joined(Moments):
             groups.append(factor.groups.view(part.output.shape))
         return Factor(_cat(rows).flatten(0, -2), _cat(groups).flatten())
 
+    def covariances(self, size: int) -> Tensor | None:
+        rows = [part for part in self.parts if isinstance(part, RowMoments)]
+        whole = self._alike and len(rows) == len(self.parts)
+        return rows[0].covariances(size, *rows[1:]) if whole else None
+
     def over_logits(self, link: Link, names: Sequence[str]) -> dict[str, Tensor]:
         found = [part.over_logits(link, names) for part in counted(self.parts)]
         return {name: _cat([one[name] for one in found]) for name in names}

@@ -41,6 +41,8 @@ class Moments:
     variance: Tensor | None = None
     #: A root of the exact covariance, if one was kept.
     factor: Factor | None = None
+    #: Or that covariance itself, (1, M, M), in a pickle of moments whose root is far larger.
+    joint: Tensor | None = None
     #: Whether an example's outputs are independent; or else their covariance (N, C, C), if known.
     independent: bool = False
     blocks: Tensor | None = None
@@ -55,7 +57,17 @@ class Moments:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds values, and not the posterior that they come from."""
-        return Moments, tuple(vars(self.settled(self.output.numel() <= 8192)).values())
+        few = self.output.numel() <= 8192
+        joint = self.covariances(self.output.numel()) if few else None
+        values = replace(self.settled(few and joint is None), joint=joint)
+        return Moments, tuple(vars(values).values())
+
+    def covariances(self, size: int) -> Tensor | None:
+        """Return the covariance of each `size` consecutive outputs, or None to use `factor`."""
+        if self.joint is None:
+            return None
+        sets = self.joint.view(len(self.joint[0]) // size, size, -1, size)
+        return sets.diagonal(0, 0, 2).movedim(-1, 0).clone(memory_format=torch.contiguous_format)
 
     def settled(self, factor: bool) -> "Moments":
         """Return the values themselves, with or without the `factor`."""
@@ -152,6 +164,10 @@ class RowMoments(Moments):
         if self.rows.features or not _has_blocks(self._distribution, self.output):
             return None
         return self._distribution.blocks(self.rows, self.output[0].numel())
+
+    def covariances(self, size: int, *later: "RowMoments") -> Tensor | None:
+        with detached(self.output.device), scratch_within(self._budget):
+            return self._distribution.covariances([part.rows for part in (self, *later)], size)
 
     def sizes(self) -> Tensor:
         norms, examples = self._distribution.row_norms(self.rows), self.output.shape[0]

@@ -131,14 +131,17 @@ class Prediction:
         sets, dtype = len(output) // size, dtype or output.dtype
         needed = 2 * output.numel() ** 2 // sets * dtype.itemsize
         require_free(needed, output.device, "This covariance", "Predict fewer inputs at a time")
-        moments, kept = self._moments, self._moments.factor
-        with own_precision(output.device):
-            factor = self._sampled_factor() if kept is None else kept
-            rows, groups = (part.unflatten(0, (sets, -1)) for part in factor)
-            rows = rows.to(dtype)
-            found = (rows @ rows.mT).mul_(groups[:, None] == groups[..., None])
-        if kept is None:
-            return found
+        moments = self._moments
+        if (found := moments.covariances(output.numel() // sets)) is None:
+            kept = moments.factor
+            with own_precision(output.device):
+                factor = self._sampled_factor() if kept is None else kept
+                rows, groups = (part.unflatten(0, (sets, -1)) for part in factor)
+                rows = rows.to(dtype)
+                found = (rows @ rows.mT).mul_(groups[:, None] == groups[..., None])
+            if kept is None:
+                return found
+        found = found.to(dtype)
         found = moments.follow(found) if isinstance(moments, FollowedMoments) else found
         if self._gain is None:
             return found

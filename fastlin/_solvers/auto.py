@@ -70,7 +70,7 @@ def height_of(J: TaskJacobian, first: Jacobian) -> int | None:
 def outgrows_kernel(J: TaskJacobian, height: int, first: Jacobian, budget: int) -> bool:
     """Whether `height` rows like those of `first` are too many for the factored kernel."""
     most = _KERNEL_LABELS if J.likelihood.has_targets else _KERNEL_LOGITS
-    return height > most or kernel.nbytes(height, first) > budget
+    return height > most or kernel.nbytes(height, kernel.width_of(first)) > budget
 
 
 def _suits_kernel(J: TaskJacobian, workload: Workload) -> bool:

@@ -21,9 +21,14 @@ from .scales import Prior
 from .state import TaskJacobian
 
 
-def nbytes(height: int, first: Jacobian) -> float:
+def nbytes(height: int, width: float) -> float:
     """The peak memory for `height` rows: two triangular factors, and the rows three times over."""
-    return 8 * height * (height + 3 * min(pairing.work(first), first.n_params) + 1024)
+    return 8 * height * (height + 3 * width + 1024)
+
+
+def width_of(jacobian: Jacobian) -> float:
+    """Bound the entries that are held for each row."""
+    return min(pairing.work(jacobian), jacobian.n_params)
 
 
 def planned(workload: Workload) -> Workload:
@@ -33,12 +38,14 @@ def planned(workload: Workload) -> Workload:
 def _gathered(J: TaskJacobian, workload: Workload, parts: list[Jacobian]) -> Jacobian:
     """Join `parts` and the labelled rows of all the data, with their targets as the `output`."""
     height, what = sum(part.n_rows for part in parts), "the new data" if parts else "the data"
+    width = max(map(width_of, parts), default=0)  # all rows are padded to the widest
     for block in J.blocks(planned(workload), title="linearising"):
         jacobian, observed, target = block.jacobian, block.observed, block.target
         target = torch.zeros_like(jacobian.output) if target is None else target
         chosen = None if observed is None else observed.flatten().nonzero()[:, 0]
         height += jacobian.n_rows if chosen is None else len(chosen)
-        pairing.require(nbytes(height, jacobian), workload.budget)
+        width = max(width, width_of(jacobian))
+        pairing.require(nbytes(height, width), workload.budget)
         if chosen is None or len(chosen):
             parts.append(
                 pairing.flat(replace(jacobian, output=target.view_as(jacobian.output)), chosen)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import singledispatch
 
 from .._forms import Decomposition, Distribution, Form, Full, Hashed, Kernel, Spectral, Subspace
-from .._jacobian import Jacobian
+from .._jacobian import Jacobian, pairing
 from .._planner import Workload
 from .._runtime.errors import FastlinError
 from .._runtime.log import with_progress
@@ -53,11 +53,12 @@ def _spectral(
     workload: Workload,
     settings: Settings,
     batches: int,
+    outgrown: bool = False,
 ) -> Solution:
     form = Form(subspace, earlier)
     if not isinstance(subspace, Hashed):
         planned = divide(J, replace(workload, purpose="rows"), may_split_columns=False)
-        if not (settings.automatic and _outgrows(form, J, planned)):
+        if not (outgrown or (settings.automatic and _outgrows(form, J, planned))):
             return _exactly(form, J, planned, settings)
         J.forget()
         subspace = sketch.widest(J, subspace.head, None, earlier.seed)
@@ -100,11 +101,16 @@ def _kernel(
     def too_many(height: int, first: Jacobian) -> bool:
         return auto.outgrows_kernel(J, earlier.labels + height, first, workload.budget)
 
-    if not _passes(Form(subspace, earlier), J, kernel.planned(workload), too_many):
-        return kernel.extended(earlier, J, workload)
+    # If the first batch suggests that the rows fit, only a later one can show that they do not.
+    if tried := not _passes(Form(subspace, earlier), J, kernel.planned(workload), too_many):
+        try:
+            return kernel.extended(earlier, J, workload)
+        except pairing.TooLarge:
+            if not J.batches.repeatable:
+                raise
     J.forget()
     form = kernel.as_spectral(earlier)
-    return _spectral(spectral_of(form), form.subspace, J, workload, settings, batches)
+    return _spectral(spectral_of(form), form.subspace, J, workload, settings, batches, tried)
 
 
 def _exactly(form: Form, J: TaskJacobian, workload: Workload, settings: Settings) -> Solution:

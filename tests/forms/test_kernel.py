@@ -1,6 +1,7 @@
 """The posterior from the factored kernel, against the dense one in float64."""
 
 import copy
+import pickle
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ import fastlin
 from bench.workloads import small_regression
 from fastlin import Exact, FastlinError, Sketch
 from fastlin._forms import Hashed, Kernel, Spectral, cholesky
-from fastlin._solvers import auto, evidence, sketch
+from fastlin._solvers import auto, evidence, kernel, sketch
 from tests.helpers.support import assert_close, choices, dense_jacobian, forced
 from tests.helpers.zoo import Net, floats, shaken
 
@@ -328,7 +329,8 @@ def test_later_batches_with_too_many_rows_for_the_memory():
     assert choices(posterior)["not_exact"] == ["later"]
     posterior = fit(model, x[:1], "multilabel", memory="7MB")
     with pytest.raises(FastlinError, match="do not fit in `memory`"):
-        posterior.update(x)
+        posterior.update(iter(x))
+    assert choices(posterior.update(x))["solver"] == ["Sketch"]
 
 
 def test_the_scales_are_sketched_if_later_batches_are_too_wide_to_pair(monkeypatch):
@@ -378,3 +380,37 @@ def test_on_a_gpu():
     samples = posterior.predict(queries).samples.cpu()
     on_card.cpu()
     assert_close(posterior.predict(queries).samples, samples, 1e-6)
+
+
+def test_covariances_and_pickles_write_out_no_rows():
+    model, x, y, queries = job()
+    posterior, expected = fit(model, (x, y)), dense(model, x, y, queries)[1]
+    with mock.patch.object(Kernel, "factor", side_effect=AssertionError):
+        prediction = posterior.predict(queries, batch_size=4)
+        for found in prediction, pickle.loads(pickle.dumps(prediction)):
+            assert_close(found.covariance, expected, 1e-9)
+            pairs = torch.stack([expected[at : at + 4, at : at + 4] for at in (0, 4, 8)])
+            assert_close(found.covariances(2), pairs, 1e-9)
+
+
+def sequences():
+    torch.manual_seed(0)
+    layers = {"a": nn.Linear(3, 40), "b": nn.Linear(40, 40), "c": nn.Linear(40, 1)}
+    return Net(lambda m, x: m.c(m.b(m.a(x).tanh()).tanh().mean(1)), **layers)
+
+
+def test_a_file_keeps_the_digits_of_rows_that_an_update_wrote_out(tmp_path):
+    model, x = sequences(), torch.randn(40, 1, 3)
+    posterior = fit(model, x, "classification", noise_std=1e-4).update(torch.randn(1, 50, 3))
+    posterior.save(tmp_path / "posterior")
+    loaded = fastlin.load(tmp_path / "posterior", model)
+    assert_close(loaded.predict(x).variance, posterior.predict(x).variance, 1e-5)
+
+
+def test_an_update_whose_later_rows_are_too_wide_to_pair(monkeypatch):
+    model, x, new = sequences(), torch.randn(20, 1, 3), [torch.randn(2, n, 3) for n in (1, 50, 1)]
+    posterior = fit(model, x, "classification")
+    expected = fastlin.fit(model, [x, *new], "classification", solver=Exact(), **SCALES)
+    monkeypatch.setattr(kernel, "nbytes", lambda _, width: 0 if width < 1000 else float("inf"))
+    found = posterior.update(new).predict(new[1]).variance
+    assert_close(found, expected.predict(new[1]).variance, 1e-3)
