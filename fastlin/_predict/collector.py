@@ -51,6 +51,8 @@ class Collector:
         #: The outputs so far, and the bytes of their samples and of their rows, on all the ranks.
         self._outputs = self._sample_bytes = self._row_bytes = 0
         self._holds_rows, self._brief = keep is not False, keep is False
+        #: Whether the samples are too many to hold, though rows may still give them.
+        self._many = False
         #: What the outputs are, for a posterior that does not know.
         self._range = OutputRange() if likelihood.output_kind is None else None
 
@@ -70,7 +72,7 @@ class Collector:
         # The last batch may be short, so the others tell what is to come.
         ahead = max(1, (self._count - 1) / (len(self._parts) + 1) / copies)
         expected = self._sample_bytes * (1 if self._parts else ahead)
-        many = self._keep is None and expected > min(_MOST_SAMPLES, self._budget // 2)
+        many = self._many = self._keep is None and expected > min(_MOST_SAMPLES, self._budget // 2)
         if many and not self._brief and not (self._holds_rows and form.projects(jacobian)):
             self._reduce(brief=True)
         room, real = self._room(ahead, many), likelihood.real(batch, jacobian)
@@ -150,11 +152,16 @@ class Collector:
         _check(sizes)
         if self._range is not None:
             likelihood = replace(likelihood, output_kind=self._range.kind(ranks))
-        return joined(parts), likelihood
+        whole = joined(parts)
+        if not self._keep:
+            whole.most_joint, whole.many = 0 if self._many else _JOINT_OUTPUTS, self._many
+            whole.link = self._link(whole.output) if self._many else None
+        return whole, likelihood
 
     def _gathered(self) -> tuple[list[Moments], list[Tensor]]:
         """Every rank's batches in order, each computed by the rank that ran it."""
-        states = self._ranks.all_gather_object([self._brief, self._holds_rows, self._outputs])
+        state = [self._brief or self._many, self._holds_rows, self._outputs]
+        states = self._ranks.all_gather_object(state)
         brief, holds_rows, outputs = zip(*states, strict=True)
         total = sum(outputs) // self._ranks.size
         joint = all(holds_rows) and total <= (_JOINT_ASKED if self._keep else _JOINT_OUTPUTS)

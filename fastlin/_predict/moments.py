@@ -24,8 +24,18 @@ _SAMPLED = 1 << 24
 _LIKELIEST = 8
 
 
+class _Sent:
+    """What moments keep when they are pickled. A collector sets it for the whole prediction."""
+
+    #: The most outputs whose exact covariance is kept.
+    most_joint = 1 << 15
+    #: Whether the samples are so `many` that summaries replace them, and the `link` for those.
+    many = False
+    link: Link | None = None
+
+
 @dataclass(repr=False, eq=False)
-class Moments:
+class Moments(_Sent):
     """Samples of outputs (N, ...), as `output` + `shift` + `deviations` (T, N, ...), and summaries.
 
     The three are held apart, to keep their digits.
@@ -57,9 +67,10 @@ class Moments:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds values, and not the posterior that they come from."""
-        few = self.output.numel() <= 8192
+        few = self.output.numel() <= self.most_joint
         joint = self.covariances(self.output.numel()) if few else None
-        values = replace(self.settled(few and joint is None), joint=joint)
+        values = self.summarised(self.link) if self.many else self.settled(few and joint is None)
+        values.joint = joint
         return Moments, tuple(vars(values).values())
 
     def covariances(self, size: int) -> Tensor | None:

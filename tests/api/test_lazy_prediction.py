@@ -131,3 +131,19 @@ def test_samples_too_many_to_hold_are_still_there_to_read(monkeypatch):
     expected = posterior.predict(x := case.inputs(9))
     monkeypatch.setattr("fastlin._predict.collector._MOST_SAMPLES", 1)
     assert torch.equal(posterior.predict(x).samples, expected.samples)
+
+
+def test_a_pickle_keeps_what_predict_was_asked_to(monkeypatch):
+    case, posterior = fitted("classes")
+    expected = posterior.predict(x := case.inputs(9))
+    monkeypatch.setattr("fastlin._predict.collector._MOST_SAMPLES", 1)
+    monkeypatch.setattr("fastlin._predict.collector._JOINT_OUTPUTS", 1)
+    brief, whole = (
+        pickle.loads(pickle.dumps(posterior.predict(x, batch_size=4, keep_samples=keep)))
+        for keep in (None, True)
+    )
+    assert_close(whole.covariance, expected.covariance, 1e-10)
+    for name in ("variance", "probs", "mutual_information"):
+        assert_close(getattr(brief, name), getattr(expected, name), 1e-10)
+    with pytest.raises(FastlinError, match="only summaries"):
+        _ = brief.samples
