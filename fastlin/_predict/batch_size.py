@@ -29,7 +29,8 @@ def choose_batch_size(
     first, size, ranks = batches.peek(1)[0], batches.size, bound.ranks
     # A data set's texts are padded to the longest in each batch, which the first does not show.
     ragged = not batches.whole and (bound.conventions.native or "input_ids" in first.inputs.kwargs)
-    if form and not ragged and first.inputs.examples() == size:
+    # A stream may not give its first batch again.
+    if form and batches.may_read_ahead and not ragged and first.inputs.examples() == size:
         shapes = tuple((tensor.shape, tensor.dtype) for tensor in first.inputs.tensors())
         key = shapes, type(form.subspace), form.subspace.width
         best = bound.batch_size(key, lambda: _quickest(bound.linearizer, form, first, workload))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -71,8 +72,8 @@ class Predictor:
                     "or load the posterior without a group."
                 )
 
-            def collect() -> tuple[Moments, TaskLikelihood]:
-                workload = self._planned(batches, enlarge=not attaching)
+            def collect(enlarge: bool) -> tuple[Moments, TaskLikelihood]:
+                workload = self._planned(batches, enlarge=enlarge and not attaching)
                 keep, budget = attaching or keep_samples, workload.budget
                 collector = Collector(
                     self.form, self.likelihood, keep, batches.count, budget, self.dividing
@@ -89,7 +90,7 @@ class Predictor:
                 self._pass(batches, workload, "predicting", add)
                 return collector.finish()
 
-            moments, likelihood = linearizer.run(collect, batches)
+            moments, likelihood = self._run(collect, batches)
             if moments.sampled is not None:
                 remark = "some are from the samples, since a row for each output costs too much"
                 linearizer.log.add("Variances", remark, sampled_variances=True)
@@ -109,16 +110,29 @@ class Predictor:
 
         With `products_only`, `use` only pushes samples through the model, in `batches` as they are.
         """
-        linearizer = self.bound.linearizer
 
-        def collect() -> list[R]:
-            workload, found = self._planned(batches, resize=not products_only), list[R]()
+        def collect(enlarge: bool) -> list[R]:
+            workload = self._planned(batches, resize=not products_only, enlarge=enlarge)
+            found = list[R]()
             if products_only and workload.purpose == "sketch":
                 workload = replace(workload, purpose="products")
             self._pass(batches, workload, title, lambda *given: found.append(use(*given)))
             return self.dividing.interleaved(found)
 
-        return linearizer.run(collect, batches)
+        return self._run(collect, batches)
+
+    def _run(self, collect: Callable[[bool], R], batches: Batches) -> R:
+        """Run `collect`, which may enlarge the batches. If they then fail, run it as they were."""
+        linearizer, size = self.bound.linearizer, batches.size
+        try:
+            return linearizer.run(partial(collect, True), batches)
+        except FastlinError:
+            if batches.size <= size:
+                raise
+        batches.resize(size)
+        found = linearizer.run(partial(collect, False), batches)
+        linearizer.log.add("Data", f"batches of {size}, since larger ones failed", batch=size)
+        return found
 
     def _planned(self, batches: Batches, *, resize: bool = True, enlarge: bool = True) -> Workload:
         """Settle the size of the batches, and return the workload of one."""

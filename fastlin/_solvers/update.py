@@ -106,7 +106,7 @@ def _kernel(
         try:
             return kernel.extended(earlier, J, workload)
         except pairing.TooLarge:
-            if not J.batches.repeatable:
+            if not J.batches.may_read_ahead:  # a stream may go on from where it was left
                 raise
     J.forget()
     form = kernel.as_spectral(earlier)

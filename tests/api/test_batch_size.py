@@ -1,9 +1,11 @@
 """`predict` chooses its batches from the model and `memory`, and the choice changes no result."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 import fastlin
 from tests.helpers.oracle import ANY_PROGRESS
@@ -86,3 +88,28 @@ def test_batches_stay_small_if_the_model_pairs_all_their_examples():
 
     model = Net(forward, inner=mlp())
     assert largest_batch(fastlin.fit(model, X[:64], "classification"), model, X[:500]) == 32
+
+
+def test_a_stream_that_can_be_read_once_loses_no_example():
+    class Stream(IterableDataset):
+        examples = iter(X[:100])
+
+        def __iter__(self):
+            return self.examples
+
+    posterior = fastlin.fit(mlp(), X[:64], "classification")
+    assert_close(posterior.predict(Stream()).variance, posterior.predict(X[:100]).variance, 1e-10)
+
+
+@pytest.mark.parametrize("as_dataset", [False, True])
+def test_a_model_that_refuses_large_batches_gets_the_fit_s(as_dataset):
+    model = Net(lambda m, x: m.inner(x + x.new_zeros(40, 4)[: len(x)]), inner=mlp())
+    posterior, labels = fastlin.fit(model, X[:64], "classification"), torch.arange(100) % 3
+    data = (
+        Subset(TensorDataset(X, labels.repeat(30)), range(100)) if as_dataset else (X[:100], labels)
+    )
+    expected = posterior.predict(data, batch_size=32).variance
+    assert torch.equal(posterior.predict(data).variance, expected)
+    assert "larger ones failed" in posterior.explain()
+    prior_std = copy.copy(posterior).calibrate(data, batch_size=32).prior_std
+    assert posterior.calibrate(data).prior_std == prior_std
