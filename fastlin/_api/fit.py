@@ -97,7 +97,8 @@ def fit(
             epochs, `SGD` and `Projection` keep a number for each sample and training output (`SGD`
             two), and every epoch replays the first one's shuffle.
         seed: Fixes the draws and a sketch's hash. A shuffling loader's order is its own.
-        solver: `Exact`, `Sketch`, `Projection` or `SGD`. Left out, `Exact` or `Sketch`, by size.
+        solver: `Exact`, `Sketch`, `Projection` or `SGD`. Left out, an exact method if one is
+            cheap, such as a small network's factored kernel, and otherwise `Sketch`.
         batch_size: For data that is not in batches already. Left out, 32; or fewer, if `Sketch`
             finds that a forward pass would hold too much memory. It changes the result where an
             output depends on the rest of its batch, as under batch norm without running statistics.
