@@ -164,7 +164,9 @@ class Collector:
         states = self._ranks.all_gather_object(state)
         brief, holds_rows, outputs = zip(*states, strict=True)
         total = sum(outputs) // self._ranks.size
-        joint = all(holds_rows) and total <= (_JOINT_ASKED if self._keep else _JOINT_OUTPUTS)
+        # A factor is written out to be sent, and may be far larger than the rows that it is from.
+        few = min(_JOINT_OUTPUTS, _JOINT_BYTES // (4 * self._form.subspace.width))
+        joint = all(holds_rows) and total <= (_JOINT_ASKED if self._keep else few)
         own: list[tuple[Any, Tensor]] = []
         for part, sizes in zip(self._parts, self._sizes, strict=True):
             part = self._summarised(part) if any(brief) else part.settled(joint)
