@@ -10,6 +10,7 @@ from torch import nn
 import fastlin
 from fastlin import FastlinError
 from fastlin._forms import Spectral
+from fastlin._predict.collector import Collector
 from tests.helpers import heads
 from tests.helpers.heads import VECTORS, assert_as_predicted, fitted
 from tests.helpers.oracle import ANY_PROGRESS
@@ -147,3 +148,18 @@ def test_a_pickle_keeps_what_predict_was_asked_to(monkeypatch):
         assert_close(getattr(brief, name), getattr(expected, name), 1e-10)
     with pytest.raises(FastlinError, match="only summaries"):
         _ = brief.samples
+
+
+@pytest.mark.parametrize("limit", ["_MOST_SAMPLES", "_JOINT_BYTES"])
+def test_ranks_send_only_what_is_small(monkeypatch, limit):
+    case, posterior = fitted("classes")
+    expected, finish = posterior.predict(x := case.inputs(9)), Collector.finish
+    sent = []
+    monkeypatch.setattr(f"fastlin._predict.collector.{limit}", 1)
+    monkeypatch.setattr(
+        Collector, "finish", lambda c: (sent.extend(c._gathered()[0]), finish(c))[1]
+    )
+    posterior.predict(x)
+    (part,) = sent
+    assert part.factor is None and (part.deviations is None) == (limit == "_MOST_SAMPLES")
+    assert_close(part.variance, expected.variance, 1e-10)
