@@ -158,7 +158,7 @@ class Distribution(ABC):
         return None if mean is None else stacked(push(mean[None]), 1)[0], deviations
 
     def shift(self, jacobian: Jacobian) -> Tensor | None:
-        """Return the mean of J D, (M,), or None if it is zero."""
+        """Return the mean of J D, as M entries in any shape, or None if it is zero."""
         return None if (mean := self.mean()) is None else jacobian.jvp(mean[None])[0]
 
     def deviations(self, jacobian: Jacobian) -> Iterator[Tensor]:
@@ -170,7 +170,7 @@ class Distribution(ABC):
         return torch.cat([rows.norm(dim=1) for rows in dense_rows(jacobian)])
 
     def variance(self, jacobian: Jacobian) -> Tensor:
-        """Return the variance of J D, (M,)."""
+        """Return the variance of J D, as M entries in any shape."""
         return torch.cat([self.root(rows).square().sum(1) for rows in dense_rows(jacobian)])
 
     def factor(self, jacobian: Jacobian) -> Factor:

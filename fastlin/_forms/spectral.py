@@ -48,10 +48,11 @@ class Solved(NamedTuple):
 
 
 def _per_output(term: Features, values: Tensor, power: int) -> Tensor:
-    """Spread `values` (..., rows, 1 or K) over the outputs, (..., M), times slopes^power."""
+    """Spread `values` (..., rows, 1 or K) over the outputs, in their order, times slopes^power."""
     if values.shape[-1] != term.classes:
         values = values.expand(*values.shape[:-1], term.classes)
-    return term.by_output(values if term.slopes is None else values * term.slopes**power)
+    values = values if term.slopes is None else values * term.slopes**power
+    return values if term.positions == 1 and values.ndim == 2 else term.by_output(values)
 
 
 @dataclass(frozen=True, kw_only=True)

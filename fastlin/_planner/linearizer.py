@@ -337,12 +337,11 @@ class Linearizer:
 
     def _blank(self, output: Tensor, batch: Batch) -> Jacobian:
         """A Jacobian of zeros, with the output, checked."""
-        values, dtype = output.detach(), self.adapter.state_dtype
-        if values.dtype != dtype:
-            values = values.to(dtype)
-        elif values.numel() < _WORTH_SHARING:
-            values = values.clone()
-        values = values.contiguous()
+        dtype = self.adapter.state_dtype
+        if output.dtype == dtype and output.numel() < _WORTH_SHARING:
+            values = output.clone(memory_format=torch.contiguous_format)
+        else:
+            values = output.detach().to(dtype).contiguous()
         if (values.is_cpu or not self._plans) and not is_finite(values):
             raise FastlinError(
                 f"The model's output is NaN or infinite on batch {batch.number}. Check that "
@@ -377,7 +376,9 @@ class Linearizer:
                 head, blank.info = self._plain[path]
                 inputs = product._saved_mat1 if product.next_functions[2:] else product._saved_self
                 if inputs.layout == torch.strided and inputs.shape[0] % output.shape[0] == 0:
-                    term = plain_features(head, inputs.to(self.adapter.dtype), blank.output)
+                    rounded = self.adapter.dtype
+                    inputs = inputs if inputs.dtype == rounded else inputs.to(rounded)
+                    term = plain_features(head, inputs, blank.output)
                     blank.terms, blank.budget = [(slice(0, blank.n_rows), term)], workload.budget
                     return blank
             tape = record(output, self._weights, self.adapter.dtype, self._readings)

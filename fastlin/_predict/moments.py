@@ -132,8 +132,11 @@ def _when_read(compute: Callable[["RowMoments"], Any]) -> Any:
     """A property that is computed as inside `predict`, whatever modes the reader has set."""
 
     def read(self: "RowMoments") -> Any:
-        with detached(self.output.device), scratch_within(self._budget):
-            return compute(self)
+        with scratch_within(self._budget):
+            if not (torch.is_inference_mode_enabled() or torch._C._is_any_autocast_enabled()):
+                return compute(self)  # nothing here requires grad
+            with detached(self.output.device):
+                return compute(self)
 
     return property(read)
 
@@ -147,14 +150,17 @@ class RowMoments(Moments):
         term = rows.features
         self.independent = term is not None and term.features.shape[0] == rows.output.shape[0]
 
+    def _shaped(self, values: Tensor) -> Tensor:
+        return values if values.shape == self.output.shape else values.reshape(self.output.shape)
+
     @_when_read
     def shift(self) -> Tensor | None:
         shift = self._distribution.shift(self.rows)
-        return None if shift is None else shift.reshape(self.output.shape)
+        return None if shift is None else self._shaped(shift)
 
     @_when_read
     def variance(self) -> Tensor:
-        return self._distribution.variance(self.rows).reshape(self.output.shape)
+        return self._shaped(self._distribution.variance(self.rows))
 
     @_when_read
     def deviations(self) -> Tensor:

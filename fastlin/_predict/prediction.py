@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from scipy.special import ndtri
@@ -45,6 +44,7 @@ class Prediction:
     ) -> None:
         self._progress = progress and moments.output.numel() > _WORTH_A_BAR
         self.output, self._moments, self._likelihood = moments.output, moments, likelihood
+        self._known: dict[str, Tensor | None] = {}
         self._exact, self._approximate = form.exact, form.distribution.approximate
         gain = self._gain = likelihood.scales.gain_at(self.output)
         self._noise_std: Tensor | float = form.scales.noise_std
@@ -54,22 +54,20 @@ class Prediction:
     def __repr__(self) -> str:
         return f"Prediction({self._moments.samples} samples of shape {tuple(self.output.shape)})"
 
-    def _read(self, title: str, compute: Callable[[], R]) -> R:
+    def _read(self, title: str, compute: Callable[..., R], *arguments: Any) -> R:
         """Run `compute`, with a progress bar if it proves slow."""
         if not self._progress:
-            return compute()
+            return compute(*arguments)
         with Job():
             show_progress()
             with Stage(title, 1):
-                return compute()
+                return compute(*arguments)
 
-    @cached_property
-    def _shift(self) -> Tensor | None:
-        return self._read("mean", lambda: self._moments.shift)
-
-    @cached_property
-    def _exact_variance(self) -> Tensor | None:
-        return self._read("variance", lambda: self._moments.variance)
+    def _kept(self, name: str, title: str) -> Tensor | None:
+        """A field of the moments, which is computed once."""
+        if name not in self._known:
+            self._known[name] = self._read(title, getattr, self._moments, name)
+        return self._known[name]
 
     @property
     def mask(self) -> Tensor:
@@ -95,18 +93,22 @@ class Prediction:
     @property
     def mean(self) -> Tensor:
         """The posterior mean, of shape (N, ...). Only for SGD is it estimated from `samples`."""
-        if self._shift is None:
+        if (shift := self._kept("shift", "mean")) is None:
             return self.output.clone()
-        return self.output.add(self._shift, alpha=self._likelihood.scales.shift)
+        return self.output.add(shift, alpha=self._likelihood.scales.shift)
 
     @property
     def variance(self) -> Tensor:
         """The variance without noise, (N, ...): exact, or else unbiased from `samples`."""
-        if (variance := self._exact_variance) is None or self._moments.sampled is not None:
+        return self._variance().clone(memory_format=torch.contiguous_format)
+
+    def _variance(self) -> Tensor:
+        variance = self._kept("variance", "variance")
+        if variance is None or self._moments.sampled is not None:
             require_spread(self._moments.samples)
         if variance is None:
             return self._deviations("variance").var(0)
-        return variance.clone() if self._gain is None else variance * self._gain.square()
+        return variance if self._gain is None else variance * self._gain.square()
 
     @property
     def covariance(self) -> Tensor:
@@ -176,7 +178,7 @@ class Prediction:
                 "Only a regression has a predictive variance and intervals. Use probs, "
                 "softmax_variance or mutual_information; or variance, for the logits."
             )
-        return self.variance + self._noise_std**2
+        return self._variance() + self._noise_std**2
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """Return the (low, high) ends of the central interval for a new label, at `level`."""
@@ -193,7 +195,7 @@ class Prediction:
         link = self._link()
         with own_precision(self.output.device):
             return link.probabilities(
-                link.among(probit(self.output, self.variance), self._moments.real)
+                link.among(probit(self.output, self._variance()), self._moments.real)
             )
 
     @property
@@ -218,10 +220,10 @@ class Prediction:
         link = self._link()
         require_spread(self._moments.samples)
         with own_precision(self.output.device):
-            return self._read(name, lambda: self._moments.over_logits(link, [name]))[name]
+            return self._read(name, self._moments.over_logits, link, [name])[name]
 
     def _deviations(self, wanted: str) -> Tensor:
-        if (deviations := self._read("samples", lambda: self._moments.deviations)) is None:
+        if (deviations := self._read("samples", getattr, self._moments, "deviations")) is None:
             raise FastlinError(
                 f"This prediction kept only summaries, so it has no `{wanted}`. Pass "
                 "keep_samples=True, or predict fewer inputs at a time."

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._data import Batch, Batches
+from .._data import Batch, Batches, prefetched
 from .._forms import Form
 from .._jacobian import Jacobian
 from .._likelihood import Likelihood, TaskLikelihood
@@ -15,7 +15,7 @@ from .._model import locked
 from .._operators import Block, DatasetJacobian, Step
 from .._planner import Linearizer, Workload
 from .._runtime.errors import FastlinError, warn
-from .._runtime.log import with_progress
+from .._runtime.log import Stage, show_progress, with_progress
 from .._runtime.ranks import Ranks
 from .batch_size import choose_batch_size
 from .bound import BoundModel
@@ -152,6 +152,14 @@ class Predictor:
     ) -> None:
         """Give `use` each of this rank's batches, with its Jacobian."""
         linearizer, progress = self.bound.linearizer, self.bound.progress
+        if batches.count == 1 and batches.fixed and self.bound.ranks.size == 1:
+            # A lone batch has no other to share a pass with, so the loop would be all overhead.
+            if progress:
+                show_progress()
+            with Stage(title, 1):
+                for batch in prefetched(batches.at_hand(), linearizer.adapter.device):
+                    use(batch, linearizer.jacobian(batch, workload))
+            return
         J = DatasetJacobian(
             linearizer, batches, _UNWEIGHTED, shard=self.form.shard, progress=progress
         )
