@@ -391,7 +391,7 @@ def test_the_likeliest_of_a_large_vocabulary():
 
 @pytest.mark.parametrize("params", ["last_layer", "trainable"])
 def test_scoring_never_holds_the_samples_logits(params, monkeypatch):
-    monkeypatch.setattr("fastlin._jacobian.operator._PRODUCTS", 1)
+    monkeypatch.setattr("fastlin._jacobian.operator.at_once", lambda most, nbytes: 1)
     monkeypatch.setattr(_tokens, "_MOST_WORK", 0)
     model, batch = build("llama", vocab_size=9000), text([60, 60])
     model = (with_lora(model) if params == "trainable" else model).float()

@@ -262,7 +262,7 @@ def test_a_shape_that_needs_the_host_leaves_the_others_their_graphs():
 def test_graphs_give_way_to_blocks_if_shapes_seldom_repeat():
     model, data = regression(12, sizes=range(2, 14))
     with mock.patch.object(replay, "_STEPS_TO_JUDGE", 6):
-        assert "too few batches share a shape" in both_ways(model, data, data[0][0])[0]
+        assert both_ways(model, data, data[0][0])[0]["not_replayed"] == ["shapes"]
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
