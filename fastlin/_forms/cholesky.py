@@ -70,7 +70,7 @@ class Cholesky(NamedTuple):
             corner.diagonal().add_(ridges[start:stop])
             corner.copy_(torch.linalg.cholesky(corner.addmm_(above.T, above, alpha=-1)).T)
             above.neg_()
-            panels, panel = grown.panels, columns.T.contiguous()
+            panels, panel = grown.panels, columns.T.clone(memory_format=torch.contiguous_format)
             if panels and len(panels[-1]) + len(panel) <= step:  # updates leave no slivers
                 panel[:, start - len(panels[-1]) : start].neg_()
                 padded = torch.nn.functional.pad(panels[-1], (0, len(panel)))

@@ -414,3 +414,20 @@ def test_an_update_whose_later_rows_are_too_wide_to_pair(monkeypatch):
     monkeypatch.setattr(kernel, "nbytes", lambda _, width: 0 if width < 1000 else float("inf"))
     found = posterior.update(new).predict(new[1]).variance
     assert_close(found, expected.predict(new[1]).variance, 1e-3)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.parametrize("rows", [1, 2, 15, 16, 17, 18, 32, 33])
+def test_a_fit_of_rows_on_both_sides_of_a_panel(rows, outputs):
+    model, x, y, queries = job(outputs, rows)
+    assert_is_dense(fit(model, (x, y)), model, x, y, queries)
+
+
+@pytest.mark.parametrize("step", [1, 3, 17])
+def test_updates_that_fill_panels_and_begin_new_ones(step):
+    model, x, y, queries = job(1, 52)
+    posterior = fit(model, (x[:10], y[:10]))
+    for stop in range(10 + step, len(x) + 1, step):
+        posterior.update((x[stop - step : stop], y[stop - step : stop]))
+        assert_is_dense(posterior, model, x[:stop], y[:stop], queries[:2])
+    assert isinstance(posterior._predictor.form.distribution, Kernel)
