@@ -23,8 +23,8 @@ _LARGEST_BASIS = 1 << 23
 _MOST_WORK, _NARROW = 2e11, 1024
 #: A basis with this many entries is as quick as the factored kernel.
 _TRIVIAL_BASIS = 1 << 20
-#: The kernel's most rows. Past the second, a sketch of logits narrows, and predicts far sooner.
-_KERNEL_LABELS, _KERNEL_LOGITS = 10_240, 4096
+#: The kernel's most rows. Its cost is cubic, so past these a sketch often fits and predicts sooner.
+_KERNEL_LABELS, _KERNEL_LOGITS = 5120, 4096
 #: The kernel's most multiply-adds for an entry, and most parameters (a gradient touches them all).
 _KERNEL_WORK, _KERNEL_PARAMS = 8192, 1 << 18
 
