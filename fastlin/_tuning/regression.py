@@ -1,44 +1,24 @@
-"""What a regression chooses before its fit: the parameters, the scales, and each output's share."""
+"""What a regression chooses before its fit: the scales, and each output's share."""
 
 from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import nn
 
 from .._data import Batches, Inputs
 from .._data.sample import sample
 from .._likelihood import Estimate, Gaussian, TaskLikelihood, relative_scales
-from .._model import Columns, Readout, is_continuous
+from .._model import Columns, Readout
 from .._operators import DatasetJacobian
 from .._planner import Linearizer
 from .._runtime.errors import FastlinError
 from .._solvers import Prior, evidence
+from .parameters import trained_names
 
-#: The most parameters, outputs an example, and labels at which the whole network counts as cheap.
-_CHEAP_PARAMS, _CHEAP_OUTPUTS, _CHEAP_LABELS = 5_000_000, 16, 1 << 17
 #: The most bytes of a loader's batches that are held while a sample of them is drawn.
 _READ_AHEAD = 1 << 28
 #: In comparing outputs: the most error for a unit of noise, and the labels that earn half weight.
 _NOISE_TOLD, _FEW_LABELS = 10, 30
-
-
-def default_params(model: nn.Module, batches: Batches) -> tuple[list[str] | None, str]:
-    """All that was trained, where that is cheap, or None for the last layer; and that in words."""
-    first, trained = batches.peek(1)[0], _trained(model)
-    labels = torch.atleast_1d(first.labels if first.labels is not None else torch.zeros(1))
-    outputs, total = labels[0].numel(), labels.numel() * (batches.count or 1)
-    if batches.examples and first.inputs.examples() == len(labels):
-        total = batches.examples * outputs
-    sizes = {
-        "parameters": (sum(p.numel() for p in model.parameters()), _CHEAP_PARAMS),
-        "outputs an example": (outputs, _CHEAP_OUTPUTS),
-        "labels": (total, _CHEAP_LABELS),
-    }
-    for what, (size, most) in sizes.items():
-        if size > most:
-            return None, f"the last layer, as the whole network is costly at {size:,} {what}"
-    return trained, "every parameter that was trained; params='last_layer' is quicker"
 
 
 def with_estimates(
@@ -50,7 +30,7 @@ def with_estimates(
     progress: bool,
 ) -> tuple[TaskLikelihood, str]:
     """Return `likelihood` with an estimate of the scales left out, and why that failed, if so."""
-    chosen, trained = linearizer.columns.names, _trained(linearizer.model)
+    chosen, trained = linearizer.columns.names, trained_names(linearizer.model)
     whole = set(trained) <= set(chosen)
     given = prior.noise_std is not None and (prior.std is not None or not whole)
     if given or batches.peek(1)[0].labels is None:  # the fit says what is missing
@@ -85,16 +65,6 @@ def with_estimates(
     if shared is not None:
         likelihood = _adopt(evidence.OutputEstimates(*shared), likelihood, linearizer, prior, whole)
     return likelihood, failure
-
-
-def _trained(model: nn.Module) -> list[str]:
-    """The parameters that require grad; or if all are frozen, as for inference, every one."""
-    usable = {
-        name: p
-        for name, p in model.named_parameters()
-        if is_continuous(p) and p.numel() and p.layout == torch.strided
-    }
-    return [name for name, p in usable.items() if p.requires_grad] or list(usable)
 
 
 def _batch_size(linearizer: Linearizer, size: int, inputs: Inputs) -> int | None:
