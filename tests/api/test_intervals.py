@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import fastlin
 from fastlin import SGD, Projection, Sketch, metrics
 from fastlin._solvers import evidence
-from fastlin._tuning import regression
+from fastlin._tuning import parameters as defaults
 from tests.helpers.support import choices
 from tests.helpers.zoo import Net
 
@@ -147,7 +147,7 @@ def test_the_whole_network_is_taken_where_it_is_cheap(monkeypatch):
 
     assert parameters() == "2,737"
     assert parameters("classification") == parameters(solver=SGD(), prior_std=1.0) == "49"
-    monkeypatch.setattr(regression, "_CHEAP_PARAMS", 2000)
+    monkeypatch.setattr(defaults, "_CHEAP_PARAMS", 2000)
     assert parameters() == "49"
 
 
