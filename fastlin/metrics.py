@@ -3,8 +3,9 @@
 Each takes tensors on any device, arrays or lists, works in float64, and returns a float. Shapes
 must agree, apart from trailing axes of length one. Nothing is broadcast.
 
-A NaN is an error. For a multilabel task, flatten the probabilities and the labels. For tokens or
-pixels, reshape the probabilities to (N, C).
+A regression's `target` is left out where it is NaN or masked. Any other NaN is an error. For a
+multilabel task, flatten the probabilities and the labels. For tokens or pixels, reshape the
+probabilities to (N, C).
 """
 
 import math
@@ -44,7 +45,7 @@ _MEMBERS = {
 
 
 def rmse(mean: Any, target: Any) -> float:
-    """The root mean square error, over every entry."""
+    """The root mean square error, over every entry that has a target."""
     centre, y = _aligned(mean=mean, target=target)
     return float((y - centre).square().mean().sqrt())
 
@@ -134,6 +135,8 @@ def varroc_ood(prediction: Any, labels: Any, outside: Any, *, score: _Score = "v
 def _numbers(name: str, given: Any, infinite: bool = False) -> Tensor:
     """`given` in float64 on the CPU, less any trailing axes of length one after the first."""
     try:
+        if name == "target" and np.ma.isMaskedArray(given):
+            given = given.astype(float).filled(np.nan)
         values = given.detach().cpu() if isinstance(given, Tensor) else np.array(given, order="C")
         values = torch.as_tensor(values, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
@@ -142,7 +145,8 @@ def _numbers(name: str, given: Any, infinite: bool = False) -> Tensor:
         ) from error
     if not values.numel():
         raise FastlinError(f"{name} is empty. Pass at least one value.")
-    if values.is_complex() or (values.isnan() if infinite else ~values.isfinite()).any():
+    faulty = values.isnan() if infinite else ~values.isfinite()
+    if values.is_complex() or (values.isinf() if name == "target" else faulty).any():
         raise FastlinError(f"{name} holds NaN, infinite or complex values. Remove them.")
     shape = list(values.shape) or [1]
     while len(shape) > 1 and shape[-1] == 1:
@@ -155,7 +159,11 @@ def _aligned(**given: Any) -> list[Tensor]:
     if len({tensor.shape for tensor in tensors.values()}) > 1:
         shapes = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in tensors.items())
         raise FastlinError(f"The shapes differ: {shapes}. Give one of each for every output.")
-    return [tensor.flatten() for tensor in tensors.values()]
+    if "target" not in tensors:
+        return [tensor.flatten() for tensor in tensors.values()]
+    if not (observed := ~tensors["target"].isnan()).any():
+        raise FastlinError("target holds NaN alone, so every label is missing. Pass some.")
+    return [tensor[observed] for tensor in tensors.values()]
 
 
 def _gaps(mean: Any, variance: Any, target: Any) -> tuple[Tensor, Tensor]:

@@ -194,3 +194,13 @@ POOLED = SimpleNamespace(output=torch.eye(3), variance=ONES)
 def test_bad_input(call, message):
     with pytest.raises(FastlinError, match=message):
         call()
+
+
+@pytest.mark.parametrize("mark", [np.ma.masked_array, lambda y, gone: np.where(gone, np.nan, y)])
+def test_missing_targets_are_left_out(gaussians, mark):
+    mean, variance, y = gaussians
+    target, kept = mark(y, y > 1), [values[y <= 1] for values in gaussians]
+    assert metrics.rmse(mean, target) == metrics.rmse(kept[0], kept[2])
+    assert metrics.coverage(mean, variance, target, 0.8) == metrics.coverage(*kept, 0.8)
+    for score in metrics.gaussian_nll, metrics.regression_ece:
+        assert score(mean, variance, target) == score(*kept)

@@ -72,8 +72,9 @@ def fit(
         model: The trained network. Its output has examples along the first axis.
         data: The training data: a DataLoader, a Dataset, a list of batches, or a tuple `(x, y)` of
             tensors or arrays. A batch is `(x, y)`, a bare `x`, or a mapping with `labels`; a
-            mapping is passed to the model as keywords. Only regression needs labels. Labels of
-            -100, or masked by NumPy, count as missing, and their outputs are left out. Empty
+            mapping is passed to the model as keywords. Only regression needs labels. A missing
+            label leaves its output out: mark it with NaN in a regression, with -100 for a
+            classifier, or with a NumPy mask. In a regression, -100 is an ordinary number. Empty
             batches are skipped. A loader may be read ahead: by up to 64 batches that share a
             forward pass, or by 256 MB while a regression estimates its scales.
         task: "regression", "classification" or "multilabel".
@@ -161,7 +162,6 @@ def fit(
         saving = None if checkpoint is None else Checkpoint(checkpoint, job, update, batches, ranks)
         if ranks.size > 1:
             ranks.assert_same({"data": batches.identity()})
-        likelihood = likelihood.for_labels(batches)
         if begun := saving and as_begun(saving, solver, likelihood):
             (solver, likelihood), linearizer = begun, bound(params, head_only=False)
         elif not isinstance(solver, SGD | Projection):  # whose steps depend on the batches
@@ -231,7 +231,7 @@ def fit(
     size, columns = batches.typical_size(), column_names(data)
     binding = Binding(names, weights, dtype_name, linearizer.head_only, size, columns)
     bound_model = BoundModel(model, binding, readout, ranks, memory, progress)
-    settings, history = Settings.of(solver, prior, found.ignores), History(batches.count or 0)
+    settings, history = Settings.of(solver, prior), History(batches.count or 0)
     choices = {"fit": linearizer.log.choices()}
     record = Record(explanation, "", settings._asdict(), history._asdict(), examples, choices)
     found = replace(found, conventions=conventions, ignores=True, estimate=None)

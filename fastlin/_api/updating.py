@@ -34,11 +34,7 @@ def update(
     linearizer, form, bound = predictor.bind(), predictor.form, predictor.bound
     settings, history = Settings(**record.settings), History(**record.history)
     batches = bound.batches(data, batch_size, targets=predictor.likelihood.has_targets)
-    likelihood = (
-        predictor.likelihood.for_labels(batches)
-        if settings.ignores
-        else replace(predictor.likelihood, ignores=False)
-    )
+    likelihood = predictor.likelihood
 
     def work() -> tuple[Solution, Tally, OutputScales]:
         tally, shard = Tally(likelihood, batches), replace(form.shard, split="samples")
@@ -67,7 +63,6 @@ def update(
     calibration = record.calibration
     if calibration and new.scales != form.scales:
         calibration = calibration.removesuffix(_MOVED) + _MOVED
-    settings = settings._replace(ignores=likelihood.ignores)
     examples = record.examples
     if examples is not None:
         examples = tally.labels.keys_with(examples) if len(examples) else tally.labels.keys()

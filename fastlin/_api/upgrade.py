@@ -88,6 +88,7 @@ def _upgrade_posterior(header: Json, tensors: Tensors) -> None:
     given = {name: value for name, value in header["fitted"].items() if value is not None}
     fitted = header["fitted"] = _FITTED | {"class_axis": None} | given
     header.setdefault("outputs", {})
+    (fitted["settings"] or {}).pop("ignores", None)
     own = header.get("sketch") or header.get("wide head") or _with_samples(header, tensors)
     distribution = header["distribution"] = {"split": "examples", "centred": True} | own
     distribution["targets"] = fitted["task"] == "regression"

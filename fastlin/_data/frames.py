@@ -39,6 +39,8 @@ def values_of(table: Any, what: str, *, may_lack: bool) -> Array:
         raise FastlinError(
             f"{what} have missing values in the column {lacking[0]!r}. Remove or impute them."
         )
+    if lacking:  # numbers beside `pd.NA` or None are objects until they are converted
+        frame = frame.convert_dtypes() if object in [*frame.dtypes] else frame
     for name, dtype in frame.dtypes.items():
         if dtype.kind not in "biufc":
             raise not_numeric(name, f"dtype {dtype}", what)

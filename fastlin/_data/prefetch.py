@@ -46,11 +46,15 @@ def check_inputs(batch: Batch, *, anywhere: bool = False) -> None:
             )
 
 
-def check_targets(batch: Batch, *, anywhere: bool = False) -> None:
-    if batch.labels is not None and not _looks_finite(batch.labels, anywhere):
+def check_targets(batch: Batch, *, anywhere: bool = False, may_lack: bool = False) -> None:
+    """Raise for infinite labels; and for NaN, unless the batch `may_lack` some labels."""
+    if (labels := batch.labels) is None or _looks_finite(labels, anywhere):
+        return
+    if not may_lack or labels.cpu().double().isinf().any():
         raise FastlinError(
-            f"The labels of batch {batch.number} hold NaN or infinite values. "
-            "Remove those examples, or mark missing labels with np.ma.masked_invalid(y)."
+            f"The labels of batch {batch.number} hold NaN or infinite values. Remove those "
+            "examples. Only a regression's fit, update and calibrate take NaN, as a missing label; "
+            "a classifier's is -100. No label may be infinite."
         )
 
 
@@ -63,7 +67,7 @@ def check_ahead(batches: Batches, *, targets: bool) -> None:
     for batch in batches.at_hand():
         check_inputs(batch, anywhere=True)
         if targets and not batch.inputs.is_indivisible():  # a graph's mask may leave some out
-            check_targets(batch, anywhere=True)
+            check_targets(batch, anywhere=True, may_lack=True)
 
 
 def prefetched(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:

@@ -264,5 +264,10 @@ class Conventions:
             fill = IGNORED if name == "labels" else self.pad_id if name.endswith("input_ids") else 0
             padded = pad_sequence([torch.as_tensor(row[name]) for row in rows], True, fill, side)
             for row, value in zip(rows, padded, strict=True):
+                places, length = torch.arange(len(value)), len(row[name])
                 row[name] = value
+                if name == "labels" and not (self.causal or self.seq2seq):  # a regression's too
+                    added = (places.flip(0) if self.pads_left else places) >= length
+                    mask = added.view(-1, *[1] * (value.ndim - 1)).expand_as(value)
+                    row[name] = np.ma.array(value.numpy(force=True), mask=mask.numpy())
         return rows

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
-from .._data import Batch, Batches, Conventions, check_targets
+from .._data import IGNORED, Batch, Batches, Conventions, check_targets
 from .._jacobian import Jacobian, OutputInfo
 from .._jacobian.features import Features
 from .._runtime.arguments import one_of
@@ -110,6 +110,8 @@ class TaskLikelihood(Likelihood, ABC):
     task: ClassVar[Task]
     #: Whether the posterior's mean moves, toward labels that the fit must then be given.
     has_targets: ClassVar[bool]
+    #: The value that marks a missing label.
+    missing: ClassVar[float] = IGNORED
 
     #: The output's class axis as it was given or found, for shapes that do not show it.
     class_axis: int | None = None
@@ -117,19 +119,15 @@ class TaskLikelihood(Likelihood, ABC):
     #: A regression's estimate of its scales, if it has one.
     estimate: Estimate | None = None
     conventions: Conventions = field(default_factory=Conventions)
-    #: Whether a label of -100 marks a missing one.
+    #: Whether labels of that value are left out. A fit that began in format 1 takes them all.
     ignores: bool = True
     #: The mask that says which of a graph's nodes count, if it has one.
     split: str = "train_mask"
     #: Whether a classifier's outputs are logits, as `OutputRange` has it, if that is known.
     output_kind: str | None = None
 
-    def for_labels(self, batches: Batches) -> "TaskLikelihood":
-        """Return it with what a label of -100 means in `batches` decided."""
-        return self
-
     def read(self, batch: Batch) -> Batch:
-        return unobserved.marked(batch, self.ignores, self.split)
+        return unobserved.marked(batch, self.missing if self.ignores else None, self.split)
 
     def axis_of(
         self, shape: tuple[int, ...], labels: Tensor | None, info: OutputInfo
@@ -207,11 +205,7 @@ def read_ahead(batches: Batches) -> Iterable[Batch]:
 class Gaussian(TaskLikelihood):
     """Regression. Samples are fitted to the labels."""
 
-    task, has_targets = "regression", True
-
-    def for_labels(self, batches: Batches) -> "Gaussian":
-        known = [batches.whole] if batches.whole else read_ahead(batches)
-        return replace(self, ignores=not unobserved.is_a_value(known))
+    task, has_targets, missing = "regression", True, math.nan
 
     def target(self, batch: Batch, output: Tensor) -> Tensor:
         """y - f(x). Labels may differ from the output by axes of length one, and no more."""

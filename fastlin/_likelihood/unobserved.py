@@ -1,16 +1,14 @@
 """Labels that are missing, and the outputs that they leave out of a fit.
 
-They are those that NumPy masks, and those of -100. But if a regression has other labels below -50
-in its tensors, or in a loader's first eight batches, then -100 is an ordinary value.
+They are those that NumPy masks, a regression's that are NaN, and a classifier's that are -100.
 """
 
 import math
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from .._data import IGNORED, Batch, outside_split
+from .._data import Batch, outside_split
 from .._jacobian import OutputInfo
 from .._runtime.errors import FastlinError
 
@@ -18,26 +16,13 @@ from .._runtime.errors import FastlinError
 FEW_CLASSES = 32
 
 
-def _can_be_ignored(labels: Tensor | None) -> bool:
-    return labels is not None and labels.dtype.is_signed and bool(labels.numel())
-
-
-def is_a_value(batches: Iterable[Batch]) -> bool:
-    """Whether a regression's other labels come so near -100 that it is just one more of them."""
-    for batch in batches:
-        if _can_be_ignored(labels := batch.labels):
-            assert labels is not None
-            if ((labels < IGNORED / 2) & (labels != IGNORED)).any():
-                return True
-    return False
-
-
-def marked(batch: Batch, ignores: bool, split: str) -> Batch:
-    """`batch`, with labels masked outside a graph's `split`, and at -100 if it `ignores` those."""
+def marked(batch: Batch, mark: float | None, split: str) -> Batch:
+    """`batch`, with labels masked outside a graph's `split`, and where they are the `mark`."""
     if (labels := batch.labels) is None:
         return batch
     masks = [outside_split(one, split, labels) for one in batch.inputs.args[:1]]
-    masks += [labels == IGNORED] if ignores and _can_be_ignored(labels) else []
+    if mark is not None and labels.dtype.is_signed:
+        masks.append(labels.isnan() if math.isnan(mark) else labels == mark)
     for mask in masks:
         if mask is not None and mask.any():
             masked = mask if batch.masked is None else mask | batch.masked

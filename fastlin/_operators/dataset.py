@@ -46,7 +46,8 @@ def _has_labels(batch: Batch) -> bool:
 
 def _no_labels() -> FastlinError:
     return FastlinError(
-        "Every label is masked or is -100, so all are ignored. Pass some that count."
+        "Every label is masked or missing (NaN in a regression, -100 for a classifier), so all are "
+        "ignored. Pass some that count."
     )
 
 

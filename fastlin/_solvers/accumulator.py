@@ -43,13 +43,11 @@ class Settings(NamedTuple):
     #: The scales that were given.
     prior_std: float | None = None
     noise_std: float | None = None
-    #: Whether a label of -100 marks a missing one.
-    ignores: bool = True
 
     @classmethod
-    def of(cls, solver: Solver | None, prior: Prior, ignores: bool = True) -> "Settings":
+    def of(cls, solver: Solver | None, prior: Prior) -> "Settings":
         given: Any = (getattr(solver, name, None) for name in ("rank", "tolerance", "width"))
-        return cls._make((solver is None, *given, prior.std, prior.noise_std, ignores))
+        return cls._make((solver is None, *given, prior.std, prior.noise_std))
 
 
 class Solution(NamedTuple):

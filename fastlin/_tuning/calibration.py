@@ -94,7 +94,7 @@ def calibrate(
     batches = predictor.bound.batches(data, batch_size, targets=True)
     form, budget = predictor.form, linearizer.budget
     fitted, scales = form.distribution.fitted_scales, predictor.likelihood.scales.as_fitted()
-    likelihood = replace(predictor.likelihood.for_labels(batches), scales=scales, split="val_mask")
+    likelihood = replace(predictor.likelihood, scales=scales, split="val_mask")
     # Starting from the fit's own scales makes the result independent of earlier calibration.
     form = form.rescaled(1.0, fitted.noise_std) if form.distribution.calibrated else form
     if likelihood.has_targets:  # many ridges are tried

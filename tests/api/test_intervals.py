@@ -327,7 +327,7 @@ def test_an_offset_in_the_labels_changes_nothing():
 def test_an_output_that_tells_nothing_leaves_the_others_alone(other, params):
     model, (x, y), _, test = unequal(2, 0)
     model[2].weight.data[0] = model[2].bias.data[0] = 0
-    y[:, 0] = -100 if other == "unlabelled" else 0
+    y[:, 0] = torch.nan if other == "unlabelled" else 0
     posterior = fastlin.fit(model, (x, y), "regression", params=params)
     assert coverage(posterior, *test)[1] == pytest.approx(0.9, abs=0.04)
     assert posterior.predict(10 * x).variance[:, 1].mean() > 1e-3

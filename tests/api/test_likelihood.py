@@ -52,8 +52,8 @@ def some_missing(y, whole_rows):
 
 
 MARKS = {
-    "-100": lambda y, observed: y.where(observed, -100),
-    "NumPy": lambda y, observed: np.ma.masked_invalid(y.where(observed, torch.nan).numpy()),
+    "NaN": lambda y, observed: y.where(observed, torch.nan),
+    "NumPy": lambda y, observed: np.ma.masked_array(y.numpy(), ~observed.numpy()),
 }
 
 
@@ -84,7 +84,7 @@ def test_the_samplers_reach_the_weighted_posterior(solver, schedule, params):
     with forced(schedule):
         posterior = fastlin.fit(
             model,
-            (x, y.where(observed, -100)),
+            (x, y.where(observed, torch.nan)),
             "regression",
             prior_std=0.5,
             noise_std=noise,
@@ -106,7 +106,7 @@ def test_what_is_under_a_mask_is_never_seen(solver, params):
     observed = some_missing(y, True)
 
     def samples(inputs):
-        data = inputs, y.where(observed, -100)
+        data = inputs, y.where(observed, torch.nan)
         return (
             fastlin.fit(model, data, "regression", params=params, solver=solver, batch_size=4)
             .predict(new)
@@ -124,7 +124,7 @@ def test_default_scales_are_those_of_the_labelled_examples(solver, params, task)
     y = y if task == "regression" else y.argmax(1)
     x[40:] += 3
     kept = fastlin.fit(model, (x[:40], y[:40]), task, params=params, solver=solver)
-    y[40:] = -100
+    y[40:] = torch.nan if task == "regression" else -100
     masked = fastlin.fit(model, (x, y), task, params=params, solver=solver)
     assert (masked.prior_std, masked.noise_std) == (kept.prior_std, kept.noise_std)
     assert_close(masked.predict(new).variance, kept.predict(new).variance, 1e-8)
@@ -133,7 +133,7 @@ def test_default_scales_are_those_of_the_labelled_examples(solver, params, task)
 @pytest.mark.parametrize("solver", [Projection(), SGD()], ids=repr)
 def test_a_loader_whose_labels_come_late(solver):
     model, x, y, new = job(40)
-    y[:20], y[28:] = -100, -100
+    y[:20], y[28:] = torch.nan, torch.nan
     late, alone = (
         fastlin.fit(model, data, "regression", params="all", solver=solver, samples=200)
         for data in (
@@ -191,14 +191,32 @@ def test_random_rows_leave_missing_labels_out():
     assert 0.7 < ratio.min() and ratio.max() < 1.4
 
 
-def test_minus_100_is_a_value_among_labels_that_come_near_it():
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
+def test_minus_100_is_a_number_in_a_regression(dtype):
     model, x, y, new = job()
-    y = (60 * y).round()
+    y = y.to(dtype)
     y[::5] = -100
-    assert_is(
-        fastlin.fit(model, (x, y), "regression", **SCALES).predict(new),
-        process(model, x, y, new, 0.7),
+    posterior = fastlin.fit(model, (x[:16], y[:16]), "regression", **SCALES)
+    assert_is(posterior.update((x[16:], y[16:])).predict(new), process(model, x, y, new, 0.7))
+    assert choices(posterior.calibrate((x + 0.1, y)))["labels"] == [y.numel()]
+
+
+def test_a_data_set_s_ragged_labels_are_padded_as_missing():
+    class Tagger(nn.Sequential):
+        def forward(self, input_ids, attention_mask=None):
+            return super().forward(input_ids)[..., 0]
+
+    torch.manual_seed(0)
+    model, ids = Tagger(nn.Embedding(9, 4), nn.Linear(4, 1)).double(), torch.randint(9, (12, 5))
+    y, real = torch.randn(12, 5).double(), torch.arange(5) <= torch.arange(12)[:, None] % 5
+    rows = [{"input_ids": i[r], "labels": v[r]} for i, v, r in zip(ids, y, real, strict=True)]
+    padded = {"input_ids": ids * real, "attention_mask": real, "labels": y.where(real, torch.nan)}
+    ragged, whole = (
+        fastlin.fit(model, data, "regression", params="last_layer", noise_std=0.5)
+        for data in (torch.utils.data.Subset(rows, range(12)), padded)
     )
+    assert ragged.prior_std == pytest.approx(whole.prior_std)
+    assert_close(ragged.predict(ids).mean, whole.predict(ids).mean, 1e-8)
 
 
 @pytest.mark.parametrize("solver", [None, Sketch(), Projection(), SGD()], ids=repr)
@@ -206,7 +224,9 @@ def test_minus_100_is_a_value_among_labels_that_come_near_it():
 def test_some_label_must_count(solver, task):
     model, x, y, _ = job()
     with pytest.raises(FastlinError, match="Every label"):
-        fastlin.fit(model, (x, 0 * y - 100), task, solver=solver)
+        fastlin.fit(
+            model, (x, 0 * y - (torch.nan if task == "regression" else 100)), task, solver=solver
+        )
 
 
 @pytest.mark.parametrize("mark", MARKS)
@@ -466,7 +486,7 @@ def test_logits_in_a_narrow_range_are_still_logits(end):
 
 def test_a_fit_under_a_variance_head_resumes(tmp_path, monkeypatch):
     mean, x, y, new = job(40)
-    model, y[:4] = WithVariance(mean), -100
+    model, y[:4] = WithVariance(mean), torch.nan
     settings = {
         "output": 0,
         "noise_std": std_of,

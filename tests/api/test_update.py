@@ -235,22 +235,16 @@ def test_an_example_without_labels_adds_nothing(solver, params):
 @pytest.mark.parametrize("where", [0, -1], ids=["in the fit", "in the update"])
 def test_some_of_an_example_s_labels_are_missing(params, solver, where):
     model, batches, x = small_job(40, batch=2)
-    batches[where][1][0, 1] = -100
+    batches[where][1][0, 1] = torch.nan
     updated, refitted = both(model, batches, params=params, solver=solver)
     assert_same(updated, refitted, x)
 
 
 def test_a_sketch_of_features_refuses_labels_that_differ_between_outputs():
     model, batches, _ = small_job(40, batch=2)
-    batches[-1][1][0, 1] = -100
+    batches[-1][1][0, 1] = torch.nan
     with pytest.raises(FastlinError, match="all its labels or none"):
         both(model, batches, params="last_layer", solver=Sketch())
-
-
-def test_minus_100_stays_a_value_if_it_was_one():
-    model, batches, x = small_job(20, batch=1)
-    batches[0][1][0, 0], batches[-1][1][0, 0] = -90, -100
-    assert_dense(both(model, batches)[0], model, batches, x)
 
 
 def test_a_classifier_needs_no_labels():
@@ -499,7 +493,7 @@ def test_a_failed_update_changes_nothing(solver, params):
         (inputs, "labels"),
         ([], "empty"),
         ((inputs[:0], labels[:0]), "empty"),
-        ((inputs, torch.full_like(labels, -100)), "Every label is masked"),
+        ((inputs, torch.full_like(labels, torch.nan)), "Every label is masked"),
     ]
     for data, words in faults:
         with pytest.raises(FastlinError, match=words):

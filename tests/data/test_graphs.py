@@ -134,7 +134,9 @@ def test_missing_labels_are_not_inputs():
     expected = posterior.predict(data).mean
     data[0].y[0, 0] = torch.nan
     assert_close(posterior.predict(data).mean, expected, 1e-12)
-    with pytest.raises(fastlin.FastlinError, match="labels of batch 0 hold NaN"):
+    assert fastlin.fit(model, data, "regression").predict(data).mean.isfinite().all()
+    data[0].y[0, 0] = torch.inf
+    with pytest.raises(fastlin.FastlinError, match="labels of batch 0 hold NaN or infinite"):
         fastlin.fit(model, data, "regression")
 
 
@@ -162,10 +164,10 @@ def test_a_graph_s_own_masks_say_which_nodes_count():
     data, nodes = graph(60, 60), torch.arange(60)
     train, validation = nodes < 20, nodes >= 35
     split = data.clone().update({"train_mask": train, "val_mask": validation})
-    expected = fastlin.fit(model, (data, data.y.where(train[:, None], -100)), "regression")
+    expected = fastlin.fit(model, (data, data.y.where(train[:, None], torch.nan)), "regression")
     got = fastlin.fit(model, split, "regression")
     assert_close(got.predict(split).mean, expected.predict(data).mean, 1e-10)
-    expected.calibrate((data, data.y.where(validation[:, None], -100)))
+    expected.calibrate((data, data.y.where(validation[:, None], torch.nan)))
     assert choices(got.calibrate(split))["labels"] == [50]
     assert_close(got.predict(split).variance, expected.predict(data).variance, 1e-10)
 

@@ -147,7 +147,6 @@ def test_a_tensor_of_integers_is_not_cast():
         (lambda x, y: (x, y.astype(str)), "labels of batch 0 have a column 'y'"),
         (lambda x, y: (x.assign(a=x.a.where(x.c)), y), "missing values in the column 'a'"),
         (lambda x, y: (x.convert_dtypes().where(x.b > 0), y), "missing values in the column 'a'"),
-        (lambda x, y: (x, y.convert_dtypes().where(x.c)), "np.ma.masked_invalid"),
         (lambda x, y: (x.reset_index(drop=True), y.set_axis(y.index - 100)), "different orders"),
         (lambda x, y: (np.ma.masked_less(x.to_numpy(float), 0), y), "only labels can be masked"),
         (lambda x, y: ([[1.0, 2.0], [3.0]], [1.0, 2.0]), "cannot be made into a tensor"),
@@ -231,3 +230,14 @@ def test_columns_in_another_order_are_refused(tmp_path):
     with pytest.raises(fastlin.FastlinError, match=r"another order.*\['u', 'v'\]"):
         posterior.calibrate((x[15:], y[15:][["v", "u"]]))
     assert posterior.predict(x).mean.equal(posterior.predict(x.to_numpy()).mean)
+
+
+@pytest.mark.parametrize("dtype", [float, "Float64", object])
+def test_a_series_missing_labels_are_left_out(dtype):
+    model, (x, y) = network(), table()
+    lacking = y.astype("Float64").where(x.c).astype(dtype)
+    got, expected = (
+        fastlin.fit(model, data, "regression", prior_std=1.0, noise_std=0.5).predict(x).mean
+        for data in ((x, lacking), (x[x.c], y[x.c]))
+    )
+    assert_close(got, expected, 1e-8)

@@ -46,7 +46,7 @@ def dense(model, x, y, queries, prior=PRIOR, noise=NOISE):
     (output, J), (at, Z) = dense_jacobian(model, x), dense_jacobian(model, queries)
     weights = (torch.ones_like(output) / noise).flatten()
     targets = torch.zeros_like(weights) if y is None else (y - output).flatten() * weights
-    seen = slice(None) if y is None else y.flatten() != -100
+    seen = slice(None) if y is None else ~y.flatten().isnan()
     U, s, V = torch.linalg.svd((J * weights[:, None])[seen], full_matrices=False)
     inside = Z @ V.T
     root = torch.cat((inside / (s**2 + prior**-2).sqrt(), prior * (Z - inside @ V)), 1)
@@ -115,10 +115,10 @@ def test_a_classifier():
 
 def test_missing_labels_and_a_noise_for_each_output():
     model, x, y, queries = job(3)
-    y[torch.rand(y.shape) < 0.3], y[8:12] = -100, -100
+    y[torch.rand(y.shape) < 0.3], y[8:12] = torch.nan, torch.nan
     noise = torch.tensor([0.05, 0.2, 1.0]).double()
     posterior = fit(model, (x, y), noise_std=noise, batch_size=4)
-    assert posterior._predictor.form.distribution.labels == (y != -100).sum()
+    assert posterior._predictor.form.distribution.labels == y.isfinite().sum()
     assert_is_dense(posterior, model, x, y, queries, noise=noise)
 
 

@@ -311,7 +311,7 @@ def test_a_shape_that_will_not_come_often_enough_is_not_captured():
 
 def test_missing_labels_are_left_out_between_replays():
     model, data = regression()
-    data[9][1][1, 0] = data[12][1][0] = -100
+    data[9][1][1, 0] = data[12][1][0] = torch.nan
     chosen, _, replays = both_ways(model, data, data[0][0], "Sketch", "regression")
     assert chosen["some_eager"] == ["unobserved outputs"] and replays >= 8
 

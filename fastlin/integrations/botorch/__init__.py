@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..._api.posterior import Posterior, predictor_of
-from ..._data import IGNORED
 from ..._model import detached, locked
 from ..._predict import Predictor
 from ..._runtime.arguments import integer
@@ -158,8 +157,7 @@ class FastlinModel(Model, FantasizeMixin):
         batch = batch_shape(X, Y)
         new = FastlinModel(copy.copy(self._posterior), num_outputs=self._num_outputs)
         followed = torch.is_grad_enabled() and (X.requires_grad or Y.requires_grad)
-        # `Posterior.update` may read an ignored label as one that is missing.
-        plain = not (batch or followed or (Y == IGNORED).any()) and noise is None
+        plain = not (batch or followed) and noise is None
         if plain and self._seen is None and takes_data(self._predictor.form.distribution):
             if len(X):
                 new._posterior.update((X.detach(), Y.detach()))
