@@ -136,7 +136,7 @@ def _numbers(name: str, given: Any, infinite: bool = False) -> Tensor:
     """`given` in float64 on the CPU, less any trailing axes of length one after the first."""
     try:
         if name == "target" and np.ma.isMaskedArray(given):
-            given = given.astype(float).filled(np.nan)
+            given = np.ma.filled(given.astype(float), np.nan)
         values = given.detach().cpu() if isinstance(given, Tensor) else np.array(given, order="C")
         values = torch.as_tensor(values, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:

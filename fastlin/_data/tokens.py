@@ -268,6 +268,6 @@ class Conventions:
                 row[name] = value
                 if name == "labels" and not (self.causal or self.seq2seq):  # a regression's too
                     added = (places.flip(0) if self.pads_left else places) >= length
-                    mask = added.view(-1, *[1] * (value.ndim - 1)).expand_as(value)
-                    row[name] = np.ma.array(value.numpy(force=True), mask=mask.numpy())
+                    added = added.view(-1, *[1] * (value.ndim - 1)).expand_as(value)
+                    row[name] = np.ma.array(value.numpy(force=True), mask=added.numpy())
         return rows
