@@ -9,6 +9,7 @@ In formats 1 and 2, the header shows the kind of form by its keys:
   "row", a last row is the mean, and the others are deviations from it.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -17,9 +18,10 @@ from torch import nn
 from .._data import Conventions
 from .._forms import Form, Scales, Spectral
 from .._likelihood import TaskLikelihood
-from .._model import fingerprint
+from .._model import fingerprint, own_names
 from .._planner import Workload
 from .._runtime.checksum import checksum, is_checksum
+from .._runtime.errors import FastlinError
 from .._runtime.files import FORMAT, Json, Tensors
 from .._runtime.ranks import Ranks
 from .._solvers import SGD, Checkpoint, Prior, Projection, Residual, Run, Solver
@@ -36,6 +38,9 @@ _FITTED |= {"calibration": "", "readout": {}, "head_only": False, "choices": {}}
 
 def upgrade(header: Json, tensors: Tensors, model: nn.Module) -> None:
     """Rewrite a file's `header` and `tensors` in place. `model` is the one it is being read for."""
+    if header.get("job", {}).get("params"):  # the model may now be wrapped otherwise
+        with suppress(FastlinError):
+            header["job"]["params"] = own_names(model, header["job"]["params"])
     if header["format"] == FORMAT:
         return
     holder, key = (

@@ -12,6 +12,30 @@ from torch import Tensor, nn
 from .._runtime.errors import FastlinError
 
 Params = str | nn.Module | Tensor | Iterable[str | nn.Module | Tensor]
+#: The attributes under which `torch.compile`, `DataParallel`, DDP and activation checkpointing
+#: hold the module that they wrap.
+_WRAPPED = "_orig_mod", "module", "_checkpoint_wrapped_module"
+
+
+def _unwrapped(name: str, wrapped: Iterable[str] = _WRAPPED) -> str:
+    """A parameter's name without the parts that wrappers add to it."""
+    return ".".join(part for part in name.split(".") if part not in wrapped)
+
+
+def own_names(model: nn.Module, saved: list[str]) -> list[str]:
+    """The model's names for the parameters that were `saved`, perhaps under other wrappers."""
+    names = [name for name, _ in model.named_parameters()]
+    if set(saved) <= set(names):
+        return saved
+    bare = [*map(_unwrapped, saved)]
+    wanted = set(bare)
+    found = [name for name in names if _unwrapped(name) in wanted]
+    if [*map(_unwrapped, found)] != bare:
+        raise FastlinError(
+            "The model does not have the parameters that this posterior was fitted for, such as "
+            f"{saved[0]!r}. Pass the model itself, not a wrapper of your own or a part of it."
+        )
+    return found
 
 
 def is_continuous(tensor: Tensor) -> bool:
@@ -51,11 +75,17 @@ class Columns:
 def _matching(model: nn.Module, pattern: str) -> list[Tensor]:
     """The parameters that a name or a glob matches, by any of their names or their module's."""
     named = dict(model.named_parameters(remove_duplicate=False))
+
+    def matches(name: str, glob: str) -> bool:
+        return name == glob or fnmatchcase(name, glob) or fnmatchcase(name, glob + ".*")
+
     found: list[Tensor] = [
         parameter
         for name, parameter in named.items()
-        if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
+        if matches(name, pattern) or matches(_unwrapped(name, _WRAPPED[:1]), pattern)
     ]
+    # An ordinary layer may be called "module" too, so that part is dropped only as a last resort.
+    found = found or [p for n, p in named.items() if matches(_unwrapped(n), _unwrapped(pattern))]
     if not found:
         known = [*named, "all", "last_layer", "trainable"]
         close = difflib.get_close_matches(pattern, known, cutoff=0.5) or list(named)[-3:]

@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 from .._data import Batches, Conventions, check_ahead, check_columns
-from .._model import Columns, Readout, check_fingerprint
+from .._model import Columns, Readout, check_fingerprint, own_names
 from .._planner import Linearizer
-from .._runtime.errors import FastlinError
 from .._runtime.ranks import Ranks
 
 
@@ -67,12 +66,8 @@ class BoundModel:
                 self._batch_sizes = {}
             return linearizer
         ranks.run_each(lambda: check_fingerprint(model, binding.fingerprint))
-        if (columns := Columns(model, binding.parameters)).names != binding.parameters:
-            raise FastlinError(
-                "The model does not have the parameters that this posterior was fitted for, "
-                f"such as {binding.parameters[0]!r}. Pass the model itself, not a wrapper or a "
-                "part of it."
-            )
+        columns = Columns(model, own_names(model, binding.parameters))
+        self.binding = binding._replace(parameters=columns.names)
         dtype = getattr(torch, binding.dtype)
         settings = dtype, self.memory, ranks, self.readout, binding.head_only
         linearizer = Linearizer(model, columns, *settings)
