@@ -1,12 +1,15 @@
 """Finding the last layer with one forward pass."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from .._data import Inputs, is_graph_layer
-from .._model import Columns, Mode, ModelAdapter
+from .._model import Columns, Mode, ModelAdapter, modules_of
 from .._runtime.errors import FastlinError
 from .._tape import last_layer, nodes
 
@@ -17,6 +20,18 @@ _FEWEST_KEPT, _MOST_KEPT, _ENTRIES = 8, 24, 1 << 22
 
 class SavedTensorDropped(Exception):
     """The head needs a tensor from earlier in the pass than was kept."""
+
+
+@contextmanager
+def _parametrised(model: nn.Module) -> Iterator[set[object]]:
+    """Collects the nodes of the weights that torch's parametrizations compute."""
+    made: set[object] = set()
+    with ExitStack() as hooks:
+        for module in modules_of(model):
+            if isinstance(module, ParametrizationList):
+                hook = module.register_forward_hook(lambda _, __, weight: made.add(weight.grad_fn))
+                hooks.enter_context(hook)
+        yield made
 
 
 def find_last_layer(adapter: ModelAdapter, inputs: Inputs, mode: Mode) -> tuple[Columns, Tensor]:
@@ -41,7 +56,7 @@ def find_last_layer(adapter: ModelAdapter, inputs: Inputs, mode: Mode) -> tuple[
         return held[0][0]
 
     adapter.differentiate(None)
-    with adapter.inner_gradients() as inner:
+    with adapter.inner_gradients() as inner, _parametrised(adapter.model) as weights:
         try:
             with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
                 output = adapter.forward(inputs, mode)
@@ -53,7 +68,7 @@ def find_last_layer(adapter: ModelAdapter, inputs: Inputs, mode: Mode) -> tuple[
             output = adapter.forward(inputs, mode)
     # TorchScript's calls of autograd.grad are not seen, so its output is taken for the gradient.
     unseen, differentiated = {output.grad_fn: differentiated} if differentiated else {}, None
-    head = last_layer(output, inner.sources or unseen)
+    head = last_layer(output, inner.sources or unseen, weights)
     found = set(map(id, head))
     # A graph convolution is one layer, though its weights and bias enter at several steps.
     for layer in filter(is_graph_layer, adapter.model.modules()):
