@@ -8,6 +8,7 @@ that and the tensors. Format 3 is written, and `upgrade` describes the earlier o
 | posterior | `subspace` and `distribution`, each with its class as `kind` | theirs |
 | | `fitted`: the task, and the fields of `Binding` and `Record` | `examples` |
 | | `outputs`: each output's factors on the noise and the deviations | `outputs.*` |
+| | | `conformal.*`, a calibrated regression's scores |
 | | `report` | `residuals`, `step_seconds` |
 | checkpoint | the job, its position, the random generators' states | `offsets`, `carry`, `slack` |
 | | | `mean` and `sum` (`Projection`), `sums.*` (`Sketch`) |
@@ -23,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from .._forms import Form
-from .._likelihood import OutputScales, likelihood_of
+from .._likelihood import Conformal, OutputScales, likelihood_of
 from .._model import Readout, Selector, device_of
 from .._predict import Binding, BoundModel, Predictor
 from .._runtime import files, memory
@@ -33,6 +34,7 @@ from .._solvers import Report
 from .upgrade import upgrade
 
 _SERIES = ("residuals", "step_seconds")
+_OF_THE_TASK = ("task", "class_axis", "output_kind", "temperature")
 
 
 class Record(NamedTuple):
@@ -55,8 +57,9 @@ def save(path: files.PathLike, predictor: Predictor, record: Record, report: Rep
     figures, (header, tensors) = dataclasses.asdict(report), predictor.form.state_dict()
     tensors |= {name: torch.tensor(figures.pop(name), dtype=torch.float64) for name in _SERIES}
     fitted = bound.binding._asdict() | record._asdict() | {"readout": bound.readout.describe()}
-    fitted |= {name: getattr(likelihood, name) for name in ("task", "class_axis", "output_kind")}
+    fitted |= {name: getattr(likelihood, name) for name in _OF_THE_TASK}
     tensors |= {} if record.examples is None else {"examples": record.examples}
+    tensors |= {} if likelihood.conformal is None else likelihood.conformal.state_dict()
     del fitted["examples"]
     outputs, more = likelihood.scales.state_dict()
     header |= {"fitted": fitted, "report": figures, "outputs": outputs}
@@ -93,6 +96,8 @@ def load(
         scales=OutputScales.from_state_dict(header["outputs"], tensors),
         conventions=bound.conventions,
         output_kind=fitted["output_kind"],
+        temperature=fitted.get("temperature", 1.0),
+        conformal=Conformal.from_state_dict(tensors),
     )
     series: dict[str, Any] = {name: tuple(tensors[name].tolist()) for name in _SERIES}
     record = Record._make(map(fitted.get, Record._fields))

@@ -55,6 +55,11 @@ class Posterior:
         """The noise's standard deviation: as given or chosen, and then as calibrated."""
         return self._predictor.form.scales.noise_std * self._predictor.likelihood.scales.mean_noise
 
+    @property
+    def temperature(self) -> float:
+        """What a classifier's logits are divided by, to give probabilities. 1 until `calibrate`."""
+        return self._predictor.likelihood.temperature
+
     def predict(
         self, inputs: Any, *, batch_size: int | None = None, keep_samples: bool | None = None
     ) -> Prediction:
@@ -85,15 +90,22 @@ class Posterior:
     ) -> "Posterior":
         """Tune the posterior in place, from one pass over held-out data. Returns the posterior.
 
-        This sets the scale of the variance, and for a regression each output's noise. After `Exact`
-        or `Sketch`, the mean and the shape of the variance follow the new noise; other solvers'
-        samples are only scaled.
+        A classifier gets a `temperature` and a scale for its variance, which are tuned together for
+        `probs`. On this data they score as well as the best temperature alone, to within 0.0001.
+        But n labels move the temperature by at most a factor of 1 + n / 4, and never sharpen the
+        network until it expects under half a mistake among them. The mean variance of a logit stops
+        at 0.01, unless that would cost more than the 0.0001.
 
-        A classifier's scale is tuned for `probs`, and stops at a mean logit variance of 0.01. In a
-        regression, a scale moves only as far as the labels demand, and lowering `prior_std` takes
-        the most evidence, since it narrows the intervals far from the data. Copies of training
-        examples are ignored; if nearly all are copies, the scales can only rise. The mean's error
-        never ends above the network's by two standard errors, or by 18% in RMSE.
+        A regression gets the scale of the variance and each output's noise, and from 20 examples
+        on, conformal intervals: see `Prediction.interval`. After `Exact` or `Sketch`, the mean and
+        the shape of the variance follow the new noise; other solvers' samples are only scaled.
+        A scale moves only as far as the labels demand, and lowering `prior_std` takes the most
+        evidence, since it narrows the intervals far from the data. A few wild labels do not move
+        the scales. Copies of training examples are ignored; if nearly all are copies, the scales
+        can only rise. The mean's error never ends above the network's by two standard errors, or by
+        18% in RMSE.
+
+        Each call starts from the fit, so an earlier calibration has no effect.
 
         Past 16 million outputs, or 400,000 in a regression by `Exact` or `Sketch`, only a random
         subset of each batch may be used.
@@ -119,7 +131,8 @@ class Posterior:
         The network's weights stay as they are. If it fails, the posterior is left as it was. Only
         posteriors from `Exact` and `Sketch` can be updated.
 
-        Calibrated scales are kept. Of `report`, only `residuals` changes. Empty data is an error.
+        What `calibrate` found is kept. Of `report`, only `residuals` changes.
+        Empty data is an error.
 
         New rows are held as a low-rank correction, and are decomposed with the rest when they pass
         1/32 of the rank, or when a regression is calibrated. Every update decomposes if there is

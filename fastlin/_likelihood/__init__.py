@@ -1,5 +1,6 @@
 """What the model's outputs mean: their targets, their weights, and the link to probabilities."""
 
+from .conformal import Conformal, gaussian_width
 from .hessian import Matrices, OutputHessian, SoftmaxHessian, check_loss, labels_of
 from .link import Link, probit
 from .output_range import OutputRange, require_logits

@@ -11,17 +11,53 @@ from .._runtime.errors import FastlinError
 
 
 def probit(output: Tensor, variance: Tensor) -> Tensor:
-    """Logits whose softmax approximates the mean softmax of Gaussian ones."""
+    """The logit whose sigmoid approximates the mean sigmoid of a Gaussian one."""
     return output / (1 + math.pi / 8 * variance).sqrt()
 
 
 class Link(NamedTuple):
-    """A softmax along `axis`, counted from the end; or if that is None, a sigmoid of each logit."""
+    """A softmax along `axis`, counted from the end; or if that is None, a sigmoid of each logit.
+
+    Logits are first divided by the `temperature`.
+    """
 
     axis: int | None
+    temperature: float = 1.0
+
+    def tempered(self, logits: Tensor) -> Tensor:
+        return logits if self.temperature == 1 else logits / self.temperature
 
     def probabilities(self, logits: Tensor) -> Tensor:
+        return self._squashed(self.tempered(logits))
+
+    def _squashed(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.axis is None else logits.softmax(self.axis)
+
+    def mean_probabilities(self, output: Tensor, variance: Tensor, real: Tensor | None) -> Tensor:
+        """Approximate the mean `probabilities` of Gaussian logits, among the `real` classes."""
+        return self._squashed(self.averaged(self.among(output, real), variance))
+
+    def averaged(self, output: Tensor, variance: Tensor) -> Tensor:
+        """The logits of `mean_probabilities`, with the temperature applied.
+
+        Each class's gap below the likeliest narrows by its own variance, and then the gap of all
+        the others together by the likeliest's. A gap narrows as in `probit`, but by at most half
+        the variance, as for a lognormal's mean: without that, many unlikely classes would add up
+        to far too much. Gaps only narrow and never close, so the likeliest class stays so.
+        """
+        variance = self.tempered(self.tempered(variance))
+        if (axis := self.axis) is None:
+            return probit(self.tempered(output), variance)
+        lowest = max(-1e30, torch.finfo(output.dtype).min)
+        top, place = output.max(axis, keepdim=True)
+        gaps, spread = self.tempered(output - top).clamp_min(lowest), 1 + math.pi / 8 * variance
+        others = torch.minimum(gaps * spread.rsqrt(), gaps.add(variance, alpha=0.5))
+        others = others.scatter(axis, place, lowest)
+        gap, own = others.logsumexp(axis, keepdim=True).clamp_max(0), variance.gather(axis, place)
+        # The others' gaps have narrowed already, and the likeliest's deviation with them.
+        felt = own * (others.softmax(axis) / spread).sum(axis, keepdim=True)
+        narrowed = torch.minimum(probit(gap, felt), gap.add(own, alpha=0.5))
+        return others.scatter(axis, place, gap - narrowed)
 
     def among(self, logits: Tensor, real: Tensor | None) -> Tensor:
         """`logits`, without the classes that are padding, as in a softmax over tokens."""
@@ -37,7 +73,7 @@ class Link(NamedTuple):
         """The mutual information of the label and the sample, for `samples` (T, N, ...)."""
         if (axis := self.axis) is None:
             samples, axis = torch.stack((samples, torch.zeros_like(samples)), -1), -1
-        logs = samples.log_softmax(axis)
+        logs = self.tempered(samples).log_softmax(axis)
         mixture = logs.logsumexp(0) - math.log(len(logs))
         return (logs.exp() * (logs - mixture)).sum(axis).mean(0).clamp_min(0)
 
@@ -74,9 +110,8 @@ class Link(NamedTuple):
         return counted.flatten().nonzero()[:, 0], wanted.long()
 
     def at(self, values: Tensor, places: Tensor) -> Tensor:
-        """The classes' `values` at some `places` that `labelled` gives, (labels, classes)."""
+        """The classes' `values` at some `places` that `labelled` gives, (labels, logits)."""
         if self.axis is None:
-            chosen = values.flatten()[places.to(values.device)]
-            return torch.stack((torch.zeros_like(chosen), chosen), 1)
+            return values.flatten()[places.to(values.device), None]
         values = values.movedim(self.axis, -1)
         return values.reshape(-1, values.shape[-1])[places.to(values.device)]

@@ -14,6 +14,7 @@ from .._jacobian.features import Features
 from .._runtime.arguments import one_of
 from .._runtime.errors import FastlinError
 from . import unobserved
+from .conformal import Conformal
 from .hessian import LossHessian, OutputHessian
 from .link import Link
 from .output_range import require_logits
@@ -125,6 +126,9 @@ class TaskLikelihood(Likelihood, ABC):
     split: str = "train_mask"
     #: Whether a classifier's outputs are logits, as `OutputRange` has it, if that is known.
     output_kind: str | None = None
+    #: What calibration has found: a classifier's temperature, and a regression's interval widths.
+    temperature: float = 1.0
+    conformal: Conformal | None = None
 
     def read(self, batch: Batch) -> Batch:
         return unobserved.marked(batch, self.missing if self.ignores else None, self.split)
@@ -265,7 +269,7 @@ class Logits(TaskLikelihood):
     def link(self, shape: tuple[int, ...]) -> Link:
         axis = self._softmax_axis(shape)
         require_logits(self.output_kind or "logits", axis is not None)
-        return Link(axis)
+        return Link(axis, self.temperature)
 
     def _softmax_axis(self, shape: tuple[int, ...]) -> int | None:
         if len(shape) == 1:

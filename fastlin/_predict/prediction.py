@@ -5,12 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
-from scipy.special import ndtri
 from torch import Tensor
 
 from .._forms import Factor, Form
 from .._forms.empirical import require_spread
-from .._likelihood import Link, TaskLikelihood, probit
+from .._likelihood import Link, TaskLikelihood, gaussian_width
 from .._runtime.arguments import integer, real
 from .._runtime.errors import FastlinError, warn
 from .._runtime.log import Job, Stage, show_progress
@@ -181,22 +180,45 @@ class Prediction:
         return self._variance() + self._noise_std**2
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
-        """Return the (low, high) ends of the central interval for a new label, at `level`."""
-        quantile = float(ndtri((1 + real("level", level, fraction=True)) / 2))
-        mean, half = self.mean, quantile * self.predictive_variance.sqrt()
+        """Return the (low, high) ends of an interval for a new label, at `level`.
+
+        It is `mean`, plus or minus a multiple of the root of `predictive_variance`. The multiple is
+        a Gaussian's, until `calibrate` has had n >= 20 examples that were not in the training data.
+        It is then conformal: a quantile of their errors, each over its own deviation.
+
+        If new examples are drawn like those n, the interval holds a new label with a probability
+        of at least `level`, and about 1 / n more at most, whatever the shape of the noise. That is
+        an average over inputs and over held-out sets: for one set, coverage has a standard
+        deviation of sqrt(level (1 - level) / n), and nothing is promised at a particular input.
+        The scales are tuned on the same labels, which cross-validation allows for closely but not
+        exactly.
+
+        Each output, or each channel with its positions, has that promise alone if 20 examples have
+        its label. The others, or all if there are over 4,000, have it on average.
+
+        Nothing is promised at a level above n / (n + 1). There the interval keeps widening as for
+        an exponential tail, and is at least the Gaussian one. `update` keeps the multiples, but
+        the promise is only approximate until you calibrate again.
+        """
+        level, conformal = real("level", level, fraction=True), self._likelihood.conformal
+        width = gaussian_width(level) if conformal is None else conformal.widths(level, self.output)
+        mean, half = self.mean, width * self.predictive_variance.sqrt()
         return mean - half, mean + half
 
     @property
     def probs(self) -> Tensor:
-        """Class probabilities by the probit approximation, from `output` and `variance`.
+        """Class probabilities: nearly the mean softmax of logits that vary about `output`.
 
-        One logit, or the task "multilabel", gives a sigmoid for each logit.
+        The likeliest class is the network's own, and variance only lowers its probability. Adding a
+        constant to every logit changes nothing. One logit, or the task "multilabel", gives a
+        sigmoid for each logit.
+
+        Here, and in `softmax_variance` and `mutual_information`, the logits are divided by the
+        posterior's `temperature`. `mean`, `variance` and `samples` are of the network's own logits.
         """
         link = self._link()
         with own_precision(self.output.device):
-            return link.probabilities(
-                link.among(probit(self.output, self._variance()), self._moments.real)
-            )
+            return link.mean_probabilities(self.output, self._variance(), self._moments.real)
 
     @property
     def softmax_variance(self) -> Tensor:

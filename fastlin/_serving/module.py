@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from .._data import Batch, Inputs, refuse_cache
-from .._likelihood import probit
 from .._likelihood.unobserved import FEW_CLASSES
 from .._model import (
     Columns,
@@ -298,7 +297,7 @@ class PosteriorModule(nn.Module):
             link = self._likelihood.link(output.shape)
         except FastlinError:
             return result(Outputs, mean, variance)
-        logits, length = probit(output, variance), output.shape[min(1, output.ndim - 1)]
+        real, length = None, output.shape[min(1, output.ndim - 1)]
         # As `real_positions` has it, a softmax over tokens leaves out the padding.
         over_tokens = link.axis == 1 - output.ndim and not same(length, classes)
         if over_tokens and output.ndim == 2 and classes > 2:
@@ -306,8 +305,10 @@ class PosteriorModule(nn.Module):
         mask = self._likelihood.conventions.token_mask(inputs) if over_tokens else None
         if mask is not None and mask.shape == output.shape[:2]:
             real = (mask != 0) | (mask < 0).any()
-            logits = link.among(logits, real.view(*real.shape, *[1] * (output.ndim - 2)))
-        return result(Classification, mean, variance, link.probabilities(logits))
+            real = real.view(*real.shape, *[1] * (output.ndim - 2))
+        return result(
+            Classification, mean, variance, link.mean_probabilities(output, variance, real)
+        )
 
     def _bound_twin(self) -> Predictor:
         """The posterior on a model that shares this one's memory, but whose flags it may change."""

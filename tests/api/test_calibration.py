@@ -1,7 +1,5 @@
 """Calibration, and the summaries of a prediction that go with it."""
 
-import math
-
 import pytest
 import torch
 from torch import nn
@@ -77,7 +75,7 @@ def test_a_calibrated_exact_posterior_is_the_process_at_its_new_scales(params):
 
 @SOLVERS
 @pytest.mark.parametrize("classes", [1, 4])
-def test_the_scale_of_logits_is_the_best_one(solver, classes):
+def test_a_classifier_s_samples_are_scaled(solver, classes):
     model, train, (x, y) = overconfident(classes)
     posterior = fastlin.fit(model, train, "classification", solver=solver)
     before, prior = posterior.predict(x, batch_size=800), posterior.prior_std
@@ -85,13 +83,8 @@ def test_the_scale_of_logits_is_the_best_one(solver, classes):
     scale = posterior.prior_std / prior
     assert_close(after.samples - after.output, scale * (before.samples - before.output), 1e-9)
 
-    def nll(factor):
-        logits = after.output / (1 + math.pi / 8 * factor * after.variance).sqrt()
-        if classes == 1:
-            return nn.functional.binary_cross_entropy_with_logits(logits, y)
-        return nn.functional.cross_entropy(logits, y)
-
-    assert nll(1) < min(nll(0.95), nll(1.05), nll(0) - 0.02)
+    own = after.output.softmax(1) if classes > 1 else after.output.sigmoid()
+    assert metrics.lppd(after.probs, y) > metrics.lppd(own, y) + 0.02
 
 
 def test_calibrating_by_ece():
@@ -100,13 +93,6 @@ def test_calibrating_by_ece():
     before = metrics.classification_ece(posterior.predict(x).probs, y)
     after = metrics.classification_ece(posterior.calibrate((x, y), "ece").predict(x).probs, y)
     assert after < before / 3
-
-
-def test_an_underconfident_network_keeps_some_variance():
-    model, train, (x, _) = overconfident()
-    posterior = fastlin.fit(model, train, "classification").calibrate((x, model(x).argmax(1)))
-    assert posterior.predict(x).variance.mean() == pytest.approx(1e-2, rel=0.03)
-    assert choices(posterior)["floored"]
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -8,6 +8,7 @@ from torch import nn
 
 import fastlin
 from fastlin import FastlinError
+from fastlin._likelihood import Link
 from fastlin._runtime import log
 from tests.helpers.oracle import ANY_PROGRESS
 from tests.helpers.support import assert_close, dense_jacobian, offsets_of
@@ -62,7 +63,7 @@ def test_softmax_summaries(shape, axis, labels):
     posterior, x = fitted(shape, labels=labels)
     p = posterior.predict(x)
     each = p.samples.softmax(axis + 1)
-    assert_close(p.probs, (p.output / (1 + math.pi * p.variance / 8).sqrt()).softmax(axis), 1e-12)
+    assert_close(p.probs, Link(axis).mean_probabilities(p.output, p.variance, None), 1e-12)
     assert_close(p.softmax_variance, each.var(0), 1e-12)
     information = entropy(each.mean(0), axis) - entropy(each, axis + 1).mean(0)
     assert_close(p.mutual_information, information, 1e-10)

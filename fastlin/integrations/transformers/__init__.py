@@ -29,6 +29,8 @@ class Scores:
     noise is then on the logits before the cap. Otherwise it generally comes from the samples, so
     with ten, one token's has an error of about 45%, which averages out over a sequence.
     `mutual_information` follows the 32 likeliest tokens, and takes the rest as one class.
+    All are of the model's own logits: `calibrate` scales their variance, but its temperature is
+    not applied.
 
     Attributes:
         tokens: The tokens' ids.

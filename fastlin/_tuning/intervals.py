@@ -1,0 +1,212 @@
+"""The scales, and the conformal widths, that suit a regression's held-out labels."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from scipy.special import stdtrit
+from torch import Tensor
+
+from .. import metrics
+from .._data import IGNORED
+from .._forms import Form
+from .._likelihood import Conformal, TaskLikelihood, fits, relative_scales
+from .._likelihood.conformal import FEWEST_EXAMPLES, has_own_row, largest_first
+from .._runtime.errors import FastlinError, warn
+from .._runtime.log import Log
+from .held_out import FEW_LABELS, Labels, level_of
+from .search import Metric, least
+
+#: What a move of the prior's variance by a factor of e must gain in log likelihood. Data near the
+#: training data say little of the variance far from it, so lowering it also has a cost per label.
+_RAISING, _LOWERING, _LOWERING_EACH = 0.25, 2.0, 0.002
+#: The gain in log likelihood needed to move the noise's variance by a factor of e, either way.
+_MOVING_NOISE = 4.0
+_ROUNDS = 4
+#: A mean square error is clearly worse than the network's if it is two standard errors larger.
+#: But always accept one that is 2% above the network's, and never one that is 40% above.
+_CHANCE, _WORSE = 2.0, (0.02, 0.4)
+#: A wild error's square is this many times the mean of the smaller ones, and this share of their
+#: sum. Normal errors give one with this chance, and at most this share of the labels is wild.
+_WILD, _WILD_SHARE, _WILD_CHANCE, _MOST_WILD = 36.0, 0.5, 1e-3, 0.05
+#: Each label is scored at scales that were tuned without its fold. Past this many examples, its
+#: own pull on them is too slight to matter.
+_FOLDS, _MOST_FOLDED = 5, 2000
+
+
+class _Choice(NamedTuple):
+    """A candidate, the factor on its variances, and the share of its mean's move that is kept."""
+
+    candidate: int
+    factor: float
+    shift: float
+    #: Each output's factor on its deviations, if they differ.
+    relative: Tensor | None
+
+    def at(self, labels: Labels, noises: Tensor) -> tuple[Tensor, Tensor]:
+        """The errors of `labels`, and their predictive variances, in the labels' own units."""
+        errors, variances = (
+            values.expand(-1, len(noises))[:, self.candidate] for values in labels[:2]
+        )
+        variances = self.factor * (variances + noises[self.candidate] * labels.noises.square())
+        gains = labels.gains * (1 if self.relative is None else self.relative[labels.outputs])
+        return labels.residuals.lerp(errors, self.shift) * labels.gains, variances * gains.square()
+
+
+def tuned(
+    form: Form,
+    likelihood: TaskLikelihood,
+    labels: Labels,
+    shape: tuple[int, ...] | None,
+    metric: Metric,
+    log: Log,
+) -> tuple[Form, TaskLikelihood, float]:
+    """Return the tuned form and likelihood, and their score. Each output in `shape` gets a gain."""
+    noises = form.distribution.noises(level_of(labels.variances))
+    ridges = (noises / form.distribution.fitted_scales.noise_std**2).log()
+    if held_out := bool((~labels.repeats).sum() >= min(FEW_LABELS, len(labels.repeats))):
+        if repeats := int(labels.repeats.sum()):
+            labels = labels.at(~labels.repeats)
+            log.add("Calibrated", f"{repeats:,} training labels were left out", repeats=repeats)
+    else:
+        remark = "these are training labels, so they may only raise the scales"
+        log.add("Calibrated", remark, held_out=False)
+    if shape is None:
+        labels, shape = labels._replace(outputs=torch.zeros_like(labels.outputs)), ()
+    outputs = math.prod(shape)
+    tame = _without_wild(labels, noises, ridges, outputs, log)
+    choice = _chosen(tame, noises, ridges, outputs, held_out)
+    if choice.shift < 1:
+        remark = f"the mean was worse than the network's, and keeps {choice.shift:.0%} of its move"
+        log.add("Calibrated", remark, shift=choice.shift)
+    scales, conformal = replace(likelihood.scales, shift=choice.shift), None
+    if choice.relative is not None:
+        before = scales.gain if scales.gain is not None and fits(scales.gain, (1, *shape)) else 1
+        scales = replace(scales, gain=before * choice.relative.view(shape))
+
+    error, variance = choice.at(tame, noises)
+    score = metrics.gaussian_nll(torch.zeros_like(error), variance, error)
+    if metric == "ece":
+
+        def ece(power: float) -> float:
+            return metrics.regression_ece(torch.zeros_like(error), variance * 10**power, error)
+
+        power = least(ece, -2 if held_out else 0, 2, smooth=False)
+        choice, score = choice._replace(factor=choice.factor * 10**power), ece(power)
+    if held_out and (examples := len(labels.examples.unique())) >= FEWEST_EXAMPLES:
+        scores = _scores(labels, tame, choice, noises, ridges, outputs)
+        conformal = Conformal.of(scores, labels.outputs, labels.examples, shape)
+        log.add("Calibrated", f"intervals are conformal, by {examples:,} examples", conformal=True)
+    form = form.rescaled(choice.factor**0.5, float(choice.factor * noises[choice.candidate]) ** 0.5)
+    return form, replace(likelihood, scales=scales, conformal=conformal), score
+
+
+def _without_wild(labels: Labels, noises: Tensor, ridges: Tensor, outputs: int, log: Log) -> Labels:
+    """`labels`, less the few that are far out both at the fit's noise and at the largest."""
+    wild = torch.ones_like(labels.repeats)
+    counts = labels.outputs.bincount(minlength=outputs)[:, None]
+    marks = labels.outputs[labels.values == IGNORED].bincount(minlength=outputs)[:, None]
+    for candidate in int(ridges.abs().nan_to_num().argmin()), len(noises) - 1:
+        errors, variances = _Choice(candidate, 1.0, 1.0, None).at(labels, noises)
+        squares, ranks = largest_first(errors.square() / variances, labels.outputs, outputs)
+        most = (_MOST_WILD * counts).ceil() + marks
+        larger = torch.arange(1, min(int(most.max()) + 1, squares.shape[1]), device="cpu")
+        sums, smaller = squares.flip(1).cumsum(1).flip(1)[:, larger], counts - larger
+        # Few labels tell little of the others' spread, as Student's distribution allows.
+        freedom = torch.arange(1, 64, device="cpu").numpy()
+        chance = torch.from_numpy(stdtrit(freedom, _WILD_CHANCE / len(errors))).square()
+        ratio = chance[smaller.clamp(1, len(chance)) - 1].clamp_min(_WILD) / smaller
+        far = squares[:, larger - 1] > sums * ratio.clamp_min(_WILD_SHARE)
+        found = larger * (far & (larger <= most) & (sums > 0))
+        wild &= ranks < torch.nn.functional.pad(found, (1, 0)).amax(1)[labels.outputs]
+    if count := int(wild.sum()):
+        worst = float(labels.values[wild][labels.residuals[wild].abs().argmax()])
+        remark = (
+            f"{count:,} wild labels, such as {worst:.4g}, count toward intervals but not scales"
+        )
+        log.add("Calibrated", remark, wild=count)
+        if (labels.values[wild] == IGNORED).any():
+            warn(
+                f"some validation labels are {IGNORED}, far from the others, and widen the "
+                "intervals. A regression reads that as a number: mark missing labels with NaN."
+            )
+    return labels.at(~wild) if count else labels
+
+
+def _scores(
+    labels: Labels, tame: Labels, choice: _Choice, noises: Tensor, ridges: Tensor, outputs: int
+) -> Tensor:
+    """Each label's error over its predictive deviation, as if `choice` had been made without it."""
+    errors, variances = choice.at(labels, noises)
+    scores, examples = errors.abs() / variances.sqrt(), labels.examples.unique()
+    if len(examples) > _MOST_FOLDED:
+        return scores
+    own = has_own_row(labels.outputs, labels.examples, outputs)
+    rows = labels.outputs.where(own[labels.outputs], outputs)
+    folds, tame_folds = (torch.searchsorted(examples, t.examples) % _FOLDS for t in (labels, tame))
+    for fold in range(_FOLDS):
+        other = _chosen(tame.at(tame_folds != fold), noises, ridges, outputs, True)
+        errors, theirs = other.at(labels, noises)
+        # A factor common to a row cancels in its widths, so the fold's own would only add noise.
+        drift = (rows.bincount((variances / theirs).log()) / rows.bincount()).exp()[rows]
+        scores = scores.where(folds != fold, errors.abs() / (theirs * drift).sqrt())
+    return scores
+
+
+def _chosen(
+    labels: Labels, noises: Tensor, ridges: Tensor, outputs: int, held_out: bool
+) -> _Choice:
+    """The scales that suit `labels` best. Unless those are `held_out`, no scale falls."""
+    errors, residuals, shift = labels.errors.T, labels.residuals, 1.0
+    variances = labels.variances.T + noises[:, None] * labels.noises.square()
+    if not (allowed := _unharmed(errors / labels.noises, residuals / labels.noises)).any():
+        misfits = (errors / labels.noises).square().mean(1)
+        allowed = misfits == misfits.min()
+        moved = (residuals - errors[allowed][0]) / labels.noises
+        shift = float(((residuals / labels.noises) @ moved / moved.square().sum()).clamp(0, 1))
+        errors = residuals + shift * (errors - residuals)
+    errors, relative = errors.expand_as(variances), None
+    if not held_out:
+        candidate, factor = _best(errors, variances, ridges, ridges >= ridges.max().clamp_max(0))
+        return _Choice(candidate, max(factor, 1.0), shift, None)
+    candidate, factor = _best(errors, variances, ridges, allowed)
+    counts = labels.outputs.bincount(minlength=outputs)
+    for _ in range(_ROUNDS):  # the best noise and the outputs' scales affect each other
+        squares = labels.outputs.bincount(
+            errors[candidate].square() / variances[candidate], outputs
+        )
+        if (found := relative_scales(squares / counts.clamp_min(1), counts)) is None:
+            break
+        relative, before = found, candidate
+        candidate, factor = _best(errors / relative[labels.outputs], variances, ridges, allowed)
+        if candidate == before:
+            break
+    return _Choice(candidate, factor, shift, relative)
+
+
+def _unharmed(errors: Tensor, residuals: Tensor) -> Tensor:
+    """Which candidates' `errors` (G, M) are not clearly worse than the network's `residuals`."""
+    excess, own = errors.square() - residuals.square(), residuals.square().mean()
+    chance = _CHANCE * excess.std(1, correction=0) / len(residuals) ** 0.5
+    return excess.mean(1) <= chance.clamp(*(own * share for share in _WORSE))
+
+
+def _best(errors: Tensor, variances: Tensor, ridges: Tensor, allowed: Tensor) -> tuple[int, float]:
+    """The best `allowed` candidate, and the factor on its variances. The first two are (G, M).
+
+    The likelihood picks it, since coverage alone is blind to accuracy. `ridges` are the logarithms
+    of each one's over the fit's.
+    """
+    best, count = (errors.square() / variances).mean(1, keepdim=True).log(), errors.shape[1]
+    if not best.isfinite().all():
+        raise FastlinError(
+            "The validation labels are predicted exactly, so no scale suits them. Pass held-out "
+            "data with its true labels."
+        )
+    priors = best + torch.linspace(-1, 1, 201, dtype=torch.float64, device="cpu")
+    costs = count * (priors + (best - priors).exp() + variances.log().mean(1, keepdim=True)) / 2
+    costs += priors * torch.where(priors > 0, _RAISING, -_LOWERING - _LOWERING_EACH * count)
+    costs += _MOVING_NOISE * (priors + ridges[:, None]).abs().nan_to_num(posinf=0)
+    choice, place = divmod(int(costs.where(allowed[:, None], torch.inf).argmin()), costs.shape[1])
+    return choice, float(priors[choice, place].exp())

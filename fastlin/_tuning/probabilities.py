@@ -1,0 +1,116 @@
+"""The temperature and the variance at which a classifier scores best on held-out labels."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+import torch
+from scipy.optimize import brentq, minimize
+from torch import Tensor
+from torch.nn import functional
+
+from .. import metrics
+from .._likelihood import Link
+from .._runtime.errors import FastlinError, warn
+from .._runtime.log import Log
+from .held_out import Logits, level_of
+from .search import Metric, least
+
+#: The range, in powers of ten, of the logits' mean variance. The floor prevents a collapse.
+_FLOOR, _CEILING = -2.0, 4.0
+#: The most by which the score may be worse than a temperature's alone. To keep to that, the floor
+#: gives way as far as `_LOWEST`.
+_SLACK, _LOWEST = 5e-5, -10.0
+#: What a move of the temperature by a factor of e must gain in log likelihood. The variance is
+#: preferred, since it also softens the probabilities far from the data, where there are no labels.
+_MOVING = 2.0
+#: Each label lets the temperature move by this much more, up to a factor of `_FARTHEST`.
+_REACH, _FARTHEST = 0.25, 1000.0
+#: Labels cannot show that fewer mistakes than this are to be expected among them.
+_FEWEST_MISTAKES = 0.5
+#: A logit this far below the largest is that of a masked class.
+_MASKED = 5e3
+#: Logits that are worked on at once, few enough to stay in a CPU's cache.
+_AT_ONCE = 1 << 17
+
+
+def tuned(seen: Logits, metric: Metric, log: Log) -> tuple[float, float, float]:
+    """Return the factor on the logits' variance, the temperature, and their score."""
+    seen = _possible(seen)
+    level, count = level_of(seen.variance.amax(1)), len(seen.labels)
+    reach = math.log(min(1 + _REACH * count, _FARTHEST))
+    ceiling = min(_CEILING, math.log10(8 / math.pi * math.exp(2 * reach)))
+    coldest = -reach
+    if _mistakes(seen, coldest) < _FEWEST_MISTAKES:
+        coldest = 0.0
+        if _mistakes(seen, 0.0) > _FEWEST_MISTAKES:
+            coldest = brentq(
+                lambda at: _mistakes(seen, at) - _FEWEST_MISTAKES, -reach, 0, xtol=1e-3
+            )
+
+    @cache
+    def score(heat: float, power: float) -> float:
+        """`heat` is the temperature's logarithm, and 10^`power` the mean variance."""
+        return _score(seen, math.exp(heat), 10**power / level, metric)
+
+    alone = least(lambda heat: score(heat, -math.inf), coldest, reach, smooth=metric != "ece")
+    allowed = score(alone, -math.inf) + _SLACK
+
+    def cost(point: np.ndarray) -> float:
+        found = score(*point.tolist())
+        return found + _MOVING * abs(point[0]) / count + (found > allowed) * (1 + _MOVING * reach)
+
+    powers = np.linspace(_FLOOR, ceiling, 13)
+    start = min((np.array([heat, power]) for heat in (alone, 0.0) for power in powers), key=cost)
+    inward = np.where(start < [reach / 2, ceiling - 0.5], [0.2, 0.5], [-0.2, -0.5])
+    options = {"xatol": 0.01, "fatol": 0.01 / count, "maxfev": 100}
+    options["initial_simplex"] = np.vstack((start, start + np.diag(inward)))  # type: ignore[assignment]
+    bounds = (coldest, reach), (_FLOOR, ceiling)
+    heat, power = minimize(cost, start, method="Nelder-Mead", bounds=bounds, options=options).x
+    if score(heat, power) > allowed:
+        heat, power = alone, _FLOOR
+        while score(heat, power) > allowed and power > _LOWEST:
+            power -= 0.5
+    if power < _FLOOR + 0.05:
+        remark = "the variance is at its floor, as more of it would not improve the probabilities"
+        log.add("Calibrated", remark, floored=True)
+    return float(10**power / level), math.exp(heat), score(heat, power)
+
+
+def _possible(seen: Logits) -> Logits:
+    """`seen`, without labels of masked classes, to which no temperature gives a probability."""
+    if seen.output.shape[1] == 1:
+        return seen
+    masked = seen.output.amax(1) - seen.output.gather(1, seen.labels[:, None])[:, 0] > _MASKED
+    if not (count := int(masked.sum())):
+        return seen
+    fault = f"{count:,} validation labels are of classes that the model masks"
+    if masked.all():
+        raise FastlinError(f"All {fault}. Check the labels.")
+    warn(f"{fault}, and were left out. Check them.")
+    return Logits(*(values[~masked] for values in seen))
+
+
+def _logits(seen: Logits, temperature: float, factor: float) -> Iterator[tuple[Tensor, Tensor]]:
+    """The logits of `probs` at `factor` times the variance, and the labels, a few at a time."""
+    link = Link(None if seen.output.shape[1] == 1 else -1, temperature)
+    step = max(1, _AT_ONCE // seen.output.shape[1])
+    for output, variance, labels in zip(*(values.split(step) for values in seen), strict=True):
+        logits = link.averaged(output, factor * variance) if factor else link.tempered(output)
+        yield functional.pad(logits, (1, 0)) if link.axis is None else logits, labels
+
+
+def _score(seen: Logits, temperature: float, factor: float, metric: Metric) -> float:
+    parts = _logits(seen, temperature, factor)
+    if metric == "ece":
+        probs = torch.cat([logits.softmax(1) for logits, _ in parts])
+        return metrics.classification_ece(probs, seen.labels)
+    losses = [functional.cross_entropy(*part, reduction="none") for part in parts]
+    return float(torch.cat(losses).double().mean())
+
+
+def _mistakes(seen: Logits, heat: float) -> float:
+    """The number of mistakes that the network itself expects, at the temperature exp(`heat`)."""
+    parts = _logits(seen, math.exp(heat), 0)
+    return sum(float((1 - logits.softmax(1).amax(1)).sum()) for logits, _ in parts)
