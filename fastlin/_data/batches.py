@@ -84,6 +84,8 @@ class Batches:
         #: All the examples at once, if that is how they came.
         self.whole: Batch | None = None
         self._examples = 0
+        #: Whether cutting `whole` changes the model's output, or None until that has been tried.
+        self.cut_matters: bool | None = None
         self._source: Iterable[Any] = ()
         #: Whether the batches are made here, rather than by the user.
         self._made_here = True
@@ -146,7 +148,8 @@ class Batches:
         if whole.labels is not None and whole.labels.shape[:1] != (examples,):
             raise FastlinError(
                 f"There are {examples} inputs, but the labels have shape "
-                f"{tuple(whole.labels.shape)}. Give one label for each input."
+                f"{tuple(whole.labels.shape)}. Give one label for each input. If the model takes "
+                "the sequence first, pass a list of batches, such as [(x, y)]."
             )
         for value in (*inputs.args, *inputs.kwargs.values()) if examples > self.size else ():
             if (
@@ -206,7 +209,12 @@ class Batches:
         """Whether the size of the batches was left to fastlin."""
         source = self._source
         own = self.whole is not None or (self._made_here and isinstance(source, DataLoader))
-        return own and not self._size_given
+        return own and not (self._size_given or self.cut_matters)
+
+    @property
+    def is_batch_first(self) -> bool:
+        """Whether the model's library is known to take examples along the first axis."""
+        return self._conventions.native
 
     def resize(self, size: int) -> None:
         """Make `resizable` batches of another size. The first pass has not gone beyond `peek`."""

@@ -14,7 +14,6 @@ from .._data import (
     Conventions,
     Inputs,
     generator_states,
-    is_edge_index,
     refuse_cache,
     set_generator_states,
 )
@@ -24,6 +23,7 @@ from .._runtime.precision import between_passes, has_convolutions, rounding
 from .._runtime.threads import BACKEND_FLAGS, GENERATORS, claim
 from .columns import is_continuous
 from .copying import copied
+from .cutting import MOST_ROWS, CutTrial
 from .eval_context import follow_only, switched_off
 from .first_pass import hidden_parameters, model_generator_states, others_draw
 from .independence import IndependenceCheck
@@ -167,34 +167,27 @@ class ModelAdapter:
         tensors = *self.model.parameters(), *self.model.buffers()
         return [(id(t), t.data_ptr(), t._version) for t in tensors if t.layout == torch.strided]
 
-    def splits(self, inputs: Inputs) -> bool:
-        """Whether a trial on the first few examples gives the same output whole as in halves."""
-        stop = min(4, inputs.examples() or 0)
-        if self.uses_batch_statistics or stop < 2:
-            return False
+    @contextmanager
+    def trial(self, inputs: Inputs) -> Iterator[CutTrial]:
+        """A trial of cutting `inputs`. Its passes keep no graph, and none counts as the first."""
+        parameters, done = parameters_of(modules_of(self.model)), self._first_pass_done
+        followed = [p for p in parameters if p.requires_grad]
+        follow_only((), parameters)
         try:
-            ranges = (0, stop), (0, stop // 2), (stop // 2, stop)
-            whole, *halves = (self.forward(inputs.part(*at)).detach() for at in ranges)
-        except FastlinError:
-            return False
-        if any(half.shape[1:] != whole.shape[1:] for half in halves):
-            return False
-        share = between_passes(whole.dtype, self.device, self._convolves)
-        joined, tolerance = torch.cat(halves), share * whole.abs().max()
-        return joined.shape == whole.shape and bool((joined - whole).abs().max() <= tolerance)
+            yield CutTrial(
+                self.model,
+                inputs,
+                lambda part, check: self.forward(part, "plain", check).detach(),
+                lambda output: between_passes(output.dtype, self.device, self._convolves),
+            )
+        finally:
+            follow_only(followed, parameters)
+            self._first_pass_done = done
 
-    def needs_whole(self, inputs: Inputs, size: int) -> bool:
-        """Whether the examples are a graph's nodes, so that the model fails on `size` of them."""
-        modules, square = list(self.model.modules()), (inputs.examples(),) * 2
-        held = (v for m in modules for v in (*vars(m).values(), *m._buffers.values()))
-        tensors = (t for t in (*inputs.tensors(), *held) if isinstance(t, Tensor))
-        if not any(t.shape == square or is_edge_index(t) for t in tensors if not t.is_nested):
-            return False
-        try:
-            self.forward(inputs.part(0, size))
-        except FastlinError:
-            return True
-        return False
+    def splits(self, inputs: Inputs, most: int = MOST_ROWS) -> bool:
+        """Whether a trial on up to `most` rows shows that cutting `inputs` changes no output."""
+        with self.trial(inputs) as trial:
+            return not self.uses_batch_statistics and trial.changes_output(most=most) is False
 
     def require_examples_first(self, inputs: Inputs, output: Tensor) -> None:
         """Raise if `inputs`, cut from a longer tensor, have their examples on the second axis."""

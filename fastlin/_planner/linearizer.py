@@ -47,6 +47,7 @@ from .layers import Extent
 from .output_info import describe_output
 from .schedules import PlanCache
 from .selfcheck import disagreement, reproduces_output, rounding_unit, sketch_disagreement
+from .whole import settle_cut
 
 R = TypeVar("R")
 #: What torch raises for a derivative that it lacks, and a rule for a variant that it misreads.
@@ -225,10 +226,8 @@ class Linearizer:
         return size
 
     def keep_graph_whole(self, batches: Batches) -> None:
-        """In a session, make one batch of tensors whose examples are the nodes of one graph."""
-        if batches.whole and (batches.count or 0) > 1 and batches.resizable:
-            if self.adapter.needs_whole(batches.whole.inputs, batches.size):
-                batches.keep_whole()
+        """In a session, make one batch of tensors whose rows affect each other."""
+        settle_cut(self.adapter, batches, self.ranks, self.log)
 
     def run(self, work: Callable[[], R], batches: Batches | None = None) -> R:
         """Do `work`, which reads `batches`, in a session; and again if a deferred check fails."""

@@ -38,7 +38,7 @@ def choose_batch_size(
     if batches.whole and size >= (batches.examples or 0):
         batches.keep_whole()
     elif batches.whole or size != batches.size:
-        splits = bound.linearizer.adapter.splits((batches.whole or first).inputs)
+        splits = bound.linearizer.adapter.splits((batches.whole or first).inputs, size)
         if all(ranks.all_gather_object(splits)):
             batches.resize(size)
         elif batches.whole:

@@ -124,6 +124,8 @@ class Predictor:
     def _run(self, collect: Callable[[bool], R], batches: Batches) -> R:
         """Run `collect`, which may enlarge the batches. If they then fail, run it as they were."""
         linearizer, size = self.bound.linearizer, batches.size
+        if batches.resizable:  # `choose_batch_size` holds the trial, and only if it must cut them
+            batches.cut_matters = False
         try:
             return linearizer.run(partial(collect, True), batches)
         except FastlinError:

@@ -407,7 +407,7 @@ def test_a_tensor_is_not_cut_along_its_sequence(length, examples, params):
     torch.manual_seed(0)
     model, x = SequenceFirst(nn.Linear(3, 4), nn.Linear(4, 2)), torch.randn(length, examples, 3)
     with refused("takes the sequence first, pass a list"):
-        fastlin.fit(model, x, "classification", params=params)
+        fastlin.fit(model, x, "classification", params=params, batch_size=32)
     posterior = fastlin.fit(model, list(x.split(12, 1)), "classification", params=params)
     with refused("takes the sequence first, pass a list"):
         posterior.predict(x, batch_size=32)
