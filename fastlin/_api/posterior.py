@@ -139,8 +139,8 @@ class Posterior:
         almost no noise, or if `Exact` truncates. The old posterior is held, outside `memory`, until
         the new one is ready. The result differs from a refit in these ways:
 
-        - A sketch narrows as the rows grow, but never widens. If the data outgrow it, a scale that
-          fastlin chose moves, with one warning.
+        - A sketch narrows as the rows grow, but never widens. If the data outgrow it, its
+          variance errs wide, with one warning.
         - If fastlin chose `Exact`, it switches to `Sketch` once that is smaller. If you chose it,
           an update that exceeds `memory` is an error.
         - Directions that `rank` or `tolerance` dropped stay lost, with one warning.

@@ -1,6 +1,5 @@
 """The exact Gaussian posterior of projected rows, held as the spectrum of their Gram matrix."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -294,8 +293,7 @@ class Spectral(Distribution):
     @cached_property
     def _tried(self) -> tuple[Tensor, Tensor]:
         """The G ridges that calibration tries, and `solved_at` each, as (3, G, 1)."""
-        least = self.resolution.least_ridge(self.spectrum) if self.resolution else -math.inf
-        ridges = (RIDGES * self.spectrum.mean_sq_row_norm).clamp_min(least).unique()
+        ridges = RIDGES * self.spectrum.mean_sq_row_norm
         return ridges, ridges.new_tensor(list(map(self.solved_at, ridges.tolist()))).T[..., None]
 
     def noises(self, mean_variance: float) -> Tensor:

@@ -7,7 +7,7 @@ however much data it has had.
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,8 +28,6 @@ Rows = Iterator[tuple[Tensor, Tensor | None]]
 
 #: Rows stay pending until they are the basis's size over this. An update costs their square.
 _PENDING = 32
-#: A prior that is lowered by more than this factor is worth a warning.
-_FAR = 3
 
 
 class Settings(NamedTuple):
@@ -223,7 +221,7 @@ class Accumulator:
         return Form(subspace, posterior)
 
     def finish(self, form: Form | None = None) -> Solution:
-        """Take `solve`'s `form` to scales that it resolves, and find what to warn of."""
+        """Check that `solve`'s `form` resolves its scales, and find what to warn of."""
         J, form, before = self._J, form or self.solve(), spectral_of(self.earlier)
         posterior, subspace, is_fit = spectral_of(form), self.subspace, not before.outputs
         if is_fit:
@@ -236,8 +234,8 @@ class Accumulator:
             J.log.add("Scales", remark, resolved_scales=True)
         elif remark:
             warnings["scales"] = (
-                f"the data have outgrown a sketch of width {subspace.width:,}: {remark}, and more "
-                "data will move it further. To keep the scales, fit again with a wider "
+                f"the data have outgrown a sketch of width {subspace.width:,}: {remark}. More "
+                "data will lower the variance little, unless you fit again with a wider "
                 "fastlin.Sketch."
             )
         calibrated = posterior.calibrated and present
@@ -271,37 +269,29 @@ class Accumulator:
         return self._carried(old.whole_rhs().to(old.basis) @ old.basis).cpu().double()
 
     def _resolved(self, chosen: Scales, least: float) -> tuple[Scales, str, str]:
-        """Move a scale that was left to fastlin, so that the ridge is at least `least`.
+        """Say what it means if the ridge is below the `least` that the sketch resolves.
 
-        A regression's noise is its labels' own, and sets its intervals, so there the prior moves.
-        Returns the scales, a remark on what moved, and a warning. Either may be empty.
+        The variance is then that at a larger noise, which bounds it from above. A classifier's
+        noise, if left to fastlin, is raised to match. A regression's is its labels' own, and stays.
+        Returns the scales, a remark and a warning. Either may be empty.
         """
         if chosen.ridge >= least:
             return chosen, "", ""
-        width = self.subspace.width
-        if self._J.likelihood.has_targets and self.settings.prior_std is None and chosen.noise_std:
-            prior_std = _two_digits(chosen.noise_std / least**0.5, math.floor)
-            remark = f"prior_std lowered to {prior_std:g}, which the sketch resolves"
-            warning = (
-                f"prior_std was lowered from {chosen.prior_std:g} to {prior_std:g} to suit a "
-                f"sketch of width {width:,}, which shrinks the variance far from "
-                "the data. To keep it, pass a wider fastlin.Sketch; or pass prior_std, to "
-                "have the noise raised instead."
-            )
-            far = _FAR * prior_std < chosen.prior_std
-            return chosen._replace(prior_std=prior_std), remark, warning * far
-        noise_std = _two_digits(chosen.prior_std * least**0.5, math.ceil)
-        if self.settings.noise_std is None:
+        settings, has_targets = self.settings, self._J.likelihood.has_targets
+        noise_std = _rounded_up(chosen.prior_std * least**0.5)
+        if settings.noise_std is None and not has_targets:
             remark = f"noise_std raised to {noise_std:g}, which the sketch resolves"
             return chosen._replace(noise_std=noise_std), remark, ""
+        bound = f"the variance is that at noise_std={noise_std:g}, which errs wide"
+        if has_targets and chosen.noise_std and None in (settings.prior_std, settings.noise_std):
+            return chosen, bound, ""
         warning = (
-            f"a sketch of width {width:,} cannot resolve noise_std="
-            f"{chosen.noise_std:g} on this data, so the variance is that at "
-            f"noise_std={noise_std:g}. Pass a wider fastlin.Sketch, or leave noise_std out."
+            f"a sketch of width {self.subspace.width:,} cannot resolve noise_std="
+            f"{chosen.noise_std:g} on this data, so {bound}. Pass a wider fastlin.Sketch."
         )
         return chosen, "", warning
 
 
-def _two_digits(value: float, rounded: Callable[[float], int]) -> float:
+def _rounded_up(value: float) -> float:
     place = 10 ** (math.floor(math.log10(value)) - 1)
-    return float(f"{rounded(value / place) * place:.2g}")
+    return float(f"{math.ceil(value / place) * place:.2g}")

@@ -426,7 +426,7 @@ def test_random_rows_after_exact_ones(monkeypatch):
 @pytest.mark.parametrize(
     ("task", "given", "words"),
     [
-        ("regression", {"noise_std": 0.02}, "prior_std lowered"),
+        ("regression", {"noise_std": 0.02}, "which errs wide"),
         ("classification", {"prior_std": 1.0}, "noise_std raised"),
         ("regression", {"prior_std": 1.0, "noise_std": 0.02}, "cannot resolve noise_std=0.02"),
     ],
@@ -442,8 +442,8 @@ def test_a_sketch_that_is_outgrown_does_as_a_fit_does(task, given, words):
         posterior.update(batch)
     assert pending(posterior) and len(choices(posterior)["update_warning"]) == 1
     scales = {"prior_std": posterior.prior_std, "noise_std": posterior.noise_std}
-    assert scales | given == scales and (tuple(scales.values()) == before) == (len(given) == 2)
-    if len(given) == 1:
+    assert scales | given == scales and (tuple(scales.values()) == before) == (task == "regression")
+    if task == "classification":
         refitted = fastlin.fit(model, batches, task, **settings, **scales)
     else:
         with pytest.warns(RuntimeWarning, match=words):

@@ -138,7 +138,7 @@ def test_the_default_mean_is_the_posterior_s():
     assert error.norm() < 0.1 * shift.norm() and error.square().mean() < 0.1 * variance.mean()
 
 
-@pytest.mark.parametrize(("make", "width"), [(cnn, 512), (transformer, 256), (mlp, 128)])
+@pytest.mark.parametrize(("make", "width"), [(cnn, 512), (transformer, 256)])
 def test_a_narrow_sketch_reports_the_noise_that_its_variance_has(make, width):
     job = job_of(make)
     posterior = job.fit(solver=Sketch(width))
@@ -333,9 +333,12 @@ def test_choosing_a_solver_takes_no_sweep_for_each_of_many_classes():
 def test_a_regression_of_many_outputs_calibrates_on_some(monkeypatch):
     job = job_of(mlp, 40, 250, 20)
     expected = job.fit(solver=Sketch(256), prior_std=0.05).calibrate(job.held_out)
-    monkeypatch.setattr(form, "MOST_OUTPUTS", 35)
-    got = job.fit(solver=Sketch(256), prior_std=0.05).calibrate(job.held_out)
-    assert got.noise_std == pytest.approx(expected.noise_std, rel=0.05)
+    with monkeypatch.context() as patch:
+        patch.setattr(form, "MOST_OUTPUTS", 35)
+        got = job.fit(solver=Sketch(256), prior_std=0.05).calibrate(job.held_out)
+    # The labels tell the sum of the noise and the variance far better than they tell either.
+    sums = [each.predict(job.new).predictive_variance.mean() for each in (got, expected)]
+    assert 0.9 < sums[0] / sums[1] < 1.1
     assert got.noise_std != expected.noise_std
 
 
@@ -401,7 +404,6 @@ def test_it_saves_without_the_parameters(tmp_path):
     assert torch.equal(loaded.predict(job.new).samples, posterior.predict(job.new).samples)
 
 
-@pytest.mark.filterwarnings("ignore:.*prior_std was lowered")
 @pytest.mark.parametrize("stop", [1, 4, 10])
 @pytest.mark.parametrize(
     "settings",
@@ -463,20 +465,34 @@ def test_a_sorted_loader_takes_its_scales_from_all_the_data():
     assert len({(one.prior_std, one.noise_std) for one in fits}) == 1
 
 
-def test_a_regression_keeps_its_labels_noise_when_the_sketch_cannot_resolve_the_prior():
+@pytest.mark.parametrize("width", [32, 128])
+@pytest.mark.parametrize("given", [{}, {"noise_std": 0.02}, {"prior_std": 1.0}])
+def test_a_regression_that_outgrows_its_sketch_keeps_its_scales_and_errs_wide(given, width):
+    job = job_of(mlp)
+    posterior, ample = (job.fit(solver=Sketch(k), **given) for k in (width, 1024))
+    assert posterior.prior_std == ample.prior_std
+    prediction, exact = posterior.predict(job.new), job.exact(posterior)[1]
+    residual = (job.model(job.x).detach() - job.y).square().mean().sqrt()
+    assert 0.9 * ample.noise_std < posterior.noise_std < 1.1 * residual
+    noise = prediction.predictive_variance - prediction.variance
+    assert_close(noise, torch.full_like(noise, posterior.noise_std**2).double(), 1e-3)
+    ratio = prediction.variance.flatten() / exact
+    assert ratio.median() > 0.9 and ratio.min() > 0.6
+    errors = [(t - job.held_out[1]).norm() for t in (prediction.mean, prediction.output)]
+    assert errors[0] < 1.1 * errors[1]
+
+
+def test_calibration_finds_a_noise_below_what_the_sketch_resolves():
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Linear(8, 48), nn.ReLU(), nn.Linear(48, 48), nn.ReLU(), nn.Linear(48, 1)
     )
     x = torch.randn(3000, 8)
     y = model(x).detach() + 0.001 * torch.randn(3000, 1)
-    data = x[:2000], y[:2000]
-    with pytest.warns(RuntimeWarning, match="prior_std was lowered"):
-        posterior = fastlin.fit(model, data, "regression", params="all", solver=Sketch(256))
+    posterior = fastlin.fit(model, (x[:2000], y[:2000]), "regression", solver=Sketch(256))
     assert choices(posterior)["resolved_scales"]
     assert posterior.noise_std == pytest.approx(0.001, rel=0.1)
-    low, high = posterior.predict(x[2000:]).interval(0.9)
-    assert 0.86 < ((low < y[2000:]) & (y[2000:] < high)).float().mean() < 0.95
+    assert posterior.calibrate((x[2000:], y[2000:])).noise_std == pytest.approx(0.001, rel=0.3)
 
 
 def test_more_rows_than_the_width_never_resolve_no_noise():
