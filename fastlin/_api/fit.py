@@ -207,7 +207,7 @@ def fit(
             trained, why = default_params(model, batches)
             if trained and (batches.repeatable or not isinstance(solver, Projection)):
                 whole = bound(trained)
-                whole.adapter.warns_of_hidden = False
+                whole.adapter.warns_of_hidden, whole.needs_whole_gradient = False, True
                 whole.log.add("Choice", why, params="trainable")
                 try:
                     fitted = attempt(whole, must_estimate=True)

@@ -1,7 +1,7 @@
 """The user's model: calling it, naming its parameters, and leaving it as it was."""
 
 from .adapter import Mode, ModelAdapter, device_of, twice_differentiable
-from .columns import Columns, Params, choose, is_continuous, own_names
+from .columns import Columns, Params, choose, is_continuous, is_quantised, own_names
 from .copying import copied
 from .eval_context import detached, eval_context
 from .fingerprint import check_fingerprint, fingerprint, state_of

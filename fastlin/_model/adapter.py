@@ -59,7 +59,10 @@ def device_of(model: nn.Module) -> torch.device:
     with locked(model):
         floats = list(filter(is_continuous, model.parameters()))
     if not floats:
-        raise FastlinError("The model has no floating-point parameters to sample.")
+        raise FastlinError(
+            "The model has no floating-point parameters to sample. If it is quantised, keep its "
+            "head in floating point."
+        )
     if any(isinstance(p, nn.UninitializedParameter) or p.is_meta for p in floats):
         raise FastlinError("The model has parameters without values. Load or train it first.")
     if len(devices := {str(p.device) for p in floats}) > 1:

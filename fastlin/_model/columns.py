@@ -38,9 +38,18 @@ def own_names(model: nn.Module, saved: list[str]) -> list[str]:
     return found
 
 
+def is_quantised(tensor: Tensor) -> bool:
+    """Whether a tensor holds codes for its values, though it may pose as floating-point."""
+    if type(tensor) in (Tensor, nn.Parameter):
+        return tensor.is_quantized or (tensor.itemsize == 1 and tensor.is_floating_point())
+    parts = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    inner = [getattr(tensor, name) for name in parts]
+    return any(is_quantised(t) or t.dtype in (torch.int8, torch.uint8, torch.int32) for t in inner)
+
+
 def is_continuous(tensor: Tensor) -> bool:
-    """Whether the entries are real or complex floating-point numbers."""
-    return tensor.is_floating_point() or tensor.is_complex()
+    """Whether the entries are real or complex floating-point numbers, and not quantised."""
+    return (tensor.is_floating_point() or tensor.is_complex()) and not is_quantised(tensor)
 
 
 class Columns:

@@ -12,6 +12,7 @@ from .._data import Inputs, is_graph_layer
 from .._model import Columns, Mode, ModelAdapter, modules_of
 from .._runtime.errors import FastlinError
 from .._tape import last_layer, nodes
+from .quantised import refuse_quantised
 
 #: Saved tensors kept from the end of the pass: the fewest, and the most while within `_ENTRIES`
 #: entries. The backbone's are let go, as in inference.
@@ -76,6 +77,7 @@ def find_last_layer(adapter: ModelAdapter, inputs: Inputs, mode: Mode) -> tuple[
             head += (p for p in layer.parameters() if p.requires_grad)
     columns = Columns.of(adapter.model, head)
     if not columns.n_params:
+        refuse_quantised(adapter, inputs, as_head=True)
         raise FastlinError(
             "No linear, convolutional or similar layer leads to the model's output, so it has no "
             "last layer. Name the parameters in `params`, and check that the forward pass does not "

@@ -45,6 +45,7 @@ from .cost import Machine, Workload
 from .discovery import SavedTensorDropped, find_last_layer, is_tied
 from .layers import Extent
 from .output_info import describe_output
+from .quantised import QuantisationWatch, has_quantised_parts, refuse_quantised
 from .schedules import PlanCache
 from .selfcheck import disagreement, reproduces_output, rounding_unit, sketch_disagreement
 from .whole import settle_cut
@@ -116,6 +117,8 @@ class Linearizer:
         #: Whether the parameters were asked for as the last layer, which the first batch finds.
         self.last_layer = self._names is None
         self.head_only, self._may_untie = bool(head_only), head_only is None
+        #: Whether to refuse a quantised layer even where the adapter lets parameters be hidden.
+        self.needs_whole_gradient = False
 
     def __getstate__(self) -> dict[str, Any]:
         """Plans know parameters by their identity, which a copy does not share."""
@@ -140,6 +143,8 @@ class Linearizer:
         self._plans: dict[object, PlanCache] = {}
         self._untaped_because: str | None = None
         self._has_second_derivatives = True
+        #: Whether the model may be quantised. It is None until a pass has been watched.
+        self._quantised: bool | None = None
         # Reading a check stalls an accelerator; but no rank may start its work again on its own.
         self._defers = adapter.device.type != "cpu" and self.ranks.size == 1
 
@@ -294,26 +299,42 @@ class Linearizer:
         self._heap.check()
         adapter, buffer = self.adapter, buffer or RowBuffer()
         if self._names is None:
-            columns, output = find_last_layer(adapter, batch.inputs, mode)
+            with QuantisationWatch() as watch:
+                columns, output = find_last_layer(adapter, batch.inputs, mode)
             self._adopt(columns.names)
             adapter.differentiate(columns.parameters)
             self.head_only = self._may_untie and is_tied(output, columns)
+            if self.head_only:
+                adapter.constant_lookups = columns.parameters
+                self.log.add("Choice", "the last layer's tied embedding is fixed", untied=True)
+            self._check_quantised(batch, watch)
             try:
-                if self.head_only:
-                    adapter.constant_lookups = columns.parameters
-                    self.log.add("Choice", "the last layer's tied embedding is fixed", untied=True)
-                elif jacobian := self._taped(output, batch, workload, buffer, discovered=True):
-                    return jacobian
+                if not self.head_only:
+                    if jacobian := self._taped(output, batch, workload, buffer, discovered=True):
+                        return jacobian
             except (SavedTensorDropped, CheckpointError):
                 self._plans.clear()
             del output
         if self._untaped_because is None:
-            output = adapter.forward(batch.inputs, mode, check)
+            if self._quantised is None:
+                with QuantisationWatch() as watch:
+                    output = adapter.forward(batch.inputs, mode, check)
+                self._check_quantised(batch, watch)
+            else:
+                output = adapter.forward(batch.inputs, mode, check)
             if jacobian := self._taped(output, batch, workload, buffer):
                 return jacobian
             del output
         output = adapter.forward(batch.inputs, "twice differentiable")
         return self._untaped(output, batch, workload, buffer)
+
+    def _check_quantised(self, batch: Batch, watch: QuantisationWatch) -> None:
+        """After the first pass, which `watch` followed, refuse a layer that hides a gradient."""
+        refuses = self.adapter.warns_of_hidden or self.needs_whole_gradient
+        quantised = refuses and (watch.seen or has_quantised_parts(self.adapter.model))
+        if quantised:
+            refuse_quantised(self.adapter, batch.inputs, self.last_layer)
+        self._quantised = quantised
 
     def joint_jacobian(
         self, batch: Batch, count: int, single: IndependenceCheck, workload: Workload, mode: Mode
@@ -348,8 +369,10 @@ class Linearizer:
             )
         return Jacobian(values, self.columns.n_params, None, [], noise=self.adapter.noise)
 
-    def _plans_for(self, path: object, output: Tensor) -> PlanCache:
+    def _plans_for(self, path: object, output: Tensor, batch: Batch) -> PlanCache:
         if path not in self._plans:
+            if self._plans and self._quantised:  # the first path may have missed the layer
+                refuse_quantised(self.adapter, batch.inputs, self.last_layer)
             self._plans[path] = PlanCache(describe_output(output))
         return self._plans[path]
 
@@ -402,7 +425,7 @@ class Linearizer:
             )
             return blank
         examples = output.shape[0]
-        plans = self._plans_for((tape.signature, examples > 1), output)
+        plans = self._plans_for((tape.signature, examples > 1), output, batch)
         size, pending = Extent(examples, blank.n_rows // examples, batches), self._pending_checks
         for name in plans.schedules(workload):
             if name == "streamed" and batches > 1:
@@ -424,7 +447,8 @@ class Linearizer:
         self, output: Tensor, batch: Batch, workload: Workload, buffer: RowBuffer
     ) -> Jacobian:
         blank, term = self._blank(output, batch), self._autograd(output)
-        plans = self._plans_for(tuple(map(nodes.name, nodes.ancestry(output.grad_fn))), output)
+        path = tuple(map(nodes.name, nodes.ancestry(output.grad_fn)))
+        plans = self._plans_for(path, output, batch)
         values, shape = blank.output, (blank.n_rows, blank.n_params)
         if self._has_second_derivatives and "autograd" in set(workload.schedules) - plans.failed:
             jacobian = Jacobian.of(values, blank.n_params, None, term)
