@@ -70,8 +70,8 @@ class Posterior:
         and is refused for a model with a custom `autograd.Function`.
 
         With `Exact`, variances have no sampling error. Nor do they with `Sketch`, for a last linear
-        layer or up to 32 logits or 256 regression outputs per example. Beyond that, some variances
-        are estimated from the samples, and `explain()` says so.
+        layer or up to 32 logits or 256 regression outputs per example. Beyond that, some are
+        estimated from draws, 95% of them within a factor of 1.5, and `explain()` says so.
 
         Args:
             inputs: In any form that `fit` takes for its data. Labels are not used.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import torch
@@ -108,6 +109,18 @@ class Form:
         if term.positions > 1 or term.classes != jacobian.output.shape[-1]:
             return None
         return self.distribution.shared_variance(self.subspace.project_features(term.features))
+
+    @cached_property
+    def _resampled(self) -> dict[int, "Form"]:
+        return {}
+
+    def with_samples(self, count: int) -> "Form":
+        """Return the same exact posterior with `count` samples, of which its own are the first."""
+        if count != self.shard.samples and count not in self._resampled:
+            self._resampled.clear()
+            more = self.distribution.redrawn(count, self.distribution.seed)
+            self._resampled[count] = Form(self.subspace, more)
+        return self._resampled.get(count, self)
 
     def rescaled(self, factor: float, noise_std: float) -> "Form":
         """Return the posterior at `factor` times the fitted prior_std, and at `noise_std`."""

@@ -65,6 +65,8 @@ class Spectral(Distribution):
     #: If the rows are sketched: their sizes, and what `update` needs to mix the mean again.
     resolution: Resolution | None = None
     unmixed: RightHandSides | None = None
+    #: Whether statistics of a few logits come from the samples, as in older files of `Exact`.
+    samples_logits: bool = False
 
     @property
     def approximate(self) -> bool:
@@ -72,7 +74,7 @@ class Spectral(Distribution):
 
     @property
     def draws_logits(self) -> bool:
-        return self.approximate
+        return not self.samples_logits
 
     @property
     def work(self) -> int:
@@ -339,7 +341,8 @@ class Spectral(Distribution):
     def state_dict(self) -> tuple[Json, Tensors]:
         described, tensors = self.spectrum.state_dict()
         tensors |= dict(zip(_UNMIXED, self.unmixed or (), strict=False))
-        return {"spectrum": described, "resolution": self.resolution}, tensors
+        own = {"resolution": self.resolution, "samples_logits": self.samples_logits}
+        return {"spectrum": described} | own, tensors
 
     @classmethod
     def from_state_dict(
@@ -351,4 +354,5 @@ class Spectral(Distribution):
             spectrum=Spectrum.from_state_dict(saved["spectrum"], tensors, placed),
             resolution=saved["resolution"] and Resolution(*saved["resolution"]),
             unmixed=RightHandSides(*unmixed) if unmixed else None,
+            samples_logits=saved.get("samples_logits", not saved["resolution"]),
         )

@@ -1,6 +1,6 @@
 """Letting autograd follow a prediction back to its inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -11,6 +11,7 @@ from .._data import Batches
 from .._forms import Factor, Form
 from .._model import locked, twice_differentiable
 from .._runtime.errors import FastlinError
+from . import estimates, logits
 from .bound import BoundModel
 from .followed_rows import FollowedRows
 from .moments import Moments
@@ -36,11 +37,12 @@ class FollowedMoments(Moments):
         return self._plain.covariances(size)
 
 
-def attach(plain: Moments, batches: Batches, bound: BoundModel, form: Form) -> Moments:
+def attach(plain: Moments, batches: Batches, bound: BoundModel, form: Form, count: int) -> Moments:
     """Return the same values, as functions of the inputs that require grad.
 
     `batches` came whole. No graph is kept. A backward pass runs the model again, batch by batch,
     provided that its weights are still the same, and leaves the model's own gradients alone.
+    The `form`'s samples are all the draws behind any estimates, and the first `count` are kept.
     """
     moments = plain.settled(False)
     assert batches.whole is not None
@@ -74,7 +76,11 @@ def attach(plain: Moments, batches: Batches, bound: BoundModel, form: Form) -> M
         if form.exact:
             gradients.add_variances(on["variance"], independent)
         if "blocks" in on:
-            gradients.add_covariances(on["blocks"])
+            chosen = None
+            if (top := on["blocks"].shape[1]) < output[0].numel():
+                chosen = torch.zeros_like(output, dtype=torch.bool, device=on["blocks"].device)
+                chosen.scatter_(1, logits.likeliest(output, top).to(chosen.device), True)
+            gradients.add_covariances(on["blocks"], chosen)
         gradients.add_products(on)
 
     def follow(covariances: Tensor) -> Tensor:
@@ -82,9 +88,14 @@ def attach(plain: Moments, batches: Batches, bound: BoundModel, form: Form) -> M
 
     values = followed([getattr(moments, name) for name in names], add_moments)
     found = vars(moments) | dict(zip(names, values, strict=True))
+    drawn, axis = found["deviations"], moments.class_axis
     if moments.sampled is not None:
-        spread = found["deviations"].square().mean(0)
+        spread = estimates.pooled(drawn.square().mean(0), len(drawn), axis)
         found["variance"] = spread.where(moments.sampled, found["variance"])
+    if moments.contrast is not None and axis is not None:
+        summed = estimates.contrasts(found["output"].softmax(axis), drawn, axis)
+        found["contrast"] = summed / len(drawn)
+    found |= {"deviations": drawn[:count], "samples": count}
     return FollowedMoments(plain, found, follow)
 
 
@@ -126,10 +137,10 @@ class _Gradients:
         used = on_products.flatten(1).any(1).nonzero()[:, 0]
         if not (len(used) or on["output"].any() or "noise" in on):
             return
-        offsets: list[Any] = (
-            [*form.draws()] if on["deviations"].any() else [None] * form.shard.samples
-        )
-        offsets.append(form.mean() if len(used) else None)
+        held: list[Any] = [None] * form.shard.samples
+        if on["deviations"].any():
+            held = [one for some in form.distribution.draws() for one in some]
+        held.append(form.distribution.mean() if len(used) else None)
         step = self._rows.swept_at_once if len(used) > 1 else 1
         for again, noise in self._rows.passes():
             total = (again.output * on["output"][again.at]).sum()
@@ -138,10 +149,8 @@ class _Gradients:
             for number, some in enumerate(used.split(step) if len(used) else ()):
                 if number:
                     self._add(total)
-                share = (
-                    again.vjp(on_products[some, again.at])
-                    * torch.stack([offsets[at] for at in some.tolist()])
-                ).sum()
+                offsets = form.subspace.lift(torch.stack([held[at] for at in some.tolist()]))
+                share = (again.vjp(on_products[some, again.at]) * offsets).sum()
                 total = share if number else total + share
             self._add(total)
 
@@ -158,10 +167,20 @@ class _Gradients:
                 left[again.at] = 0
         self.add_covariances(left.view(-1, 1, 1))
 
-    def add_covariances(self, weights: Tensor) -> None:
-        """`weights` (B, n, n) are the cotangents of the covariances of n consecutive outputs."""
+    def add_covariances(self, weights: Tensor, chosen: Tensor | None = None) -> None:
+        """`weights` (B, n, n) are the cotangents of the covariances of n consecutive outputs.
+
+        If a mask has `chosen` some of the outputs, only those are counted.
+        """
         count = weights.shape[1]
         wanted = weights.flatten(1).any(1).repeat_interleave(count)
+
+        def rows_of(wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+            if chosen is None:
+                return self._rows.rows(wanted, count)
+            ranks = chosen.flatten().cumsum(0) - 1
+            found = self._rows.rows(chosen.flatten() & wanted[ranks], count)
+            return ((ranks[numbers], rows) for numbers, rows in found)
 
         def pulled(numbers: Tensor, factor: Tensor) -> Tensor:
             """The cotangent of the factor of whole sets."""
@@ -170,7 +189,7 @@ class _Gradients:
             return ((own + own.mT) @ sets).flatten(0, 1).to(factor)
 
         divided = []  # the pieces that hold only part of a set must wait for the rest of it
-        for numbers, rows in self._rows.rows(wanted, count):
+        for numbers, rows in rows_of(wanted):
             factor = self._form.root(rows)
             if numbers[0] % count or len(numbers) % count:
                 divided.append((numbers, factor.detach()))
@@ -181,6 +200,6 @@ class _Gradients:
             cotangent = pulled(waiting, factor)
             del divided, factor
             wanted = torch.zeros_like(wanted).index_fill_(0, waiting, True)
-            for numbers, rows in self._rows.rows(wanted, count):
+            for numbers, rows in rows_of(wanted):
                 own = cotangent[torch.searchsorted(waiting, numbers)]
                 self._add((self._form.root(rows) * own).sum())

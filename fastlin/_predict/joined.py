@@ -76,6 +76,9 @@ class _Joined(Moments):
         self.noise = _cat([part.noise for part in parts])
         self._alike = len({part.output.shape[1:] for part in parts}) == 1
         self.independent = self._alike and all(part.independent for part in parts)
+        self.classes = min(part.classes for part in parts)
+        most = max(parts, key=lambda part: part.draws)
+        self.draws, self.class_axis = most.draws, most.class_axis
         if any(part.sampled is not None for part in parts):
             exact = [torch.zeros_like(part.output, dtype=torch.bool) for part in parts]
             pairs = zip(parts, exact, strict=True)
@@ -87,7 +90,7 @@ class _Joined(Moments):
         elif parts[0].summaries is not None:
             self.summaries = {}
 
-    shift, variance = _field("shift"), _field("variance")
+    shift, variance, contrast = _field("shift"), _field("variance"), _field("contrast")
 
     @property
     def deviations(self) -> Tensor | None:  # type: ignore[override]

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._forms import Distribution, Factor, Form
+from .._forms import Distribution, Factor, Form, Full
 from .._forms.distribution import stacked
 from .._forms.form import MOST_LOGITS, affords_sweeps
 from .._jacobian import Jacobian
@@ -16,12 +17,10 @@ from .._likelihood import Link
 from .._model import detached
 from .._runtime.memory import require_free
 from .._runtime.scratch import at_once, scratch_within
-from . import logits
+from . import estimates, logits
 
 #: Entries of a last layer's sampled logits that are held at once, on the way to their summaries.
 _SAMPLED = 1 << 24
-#: Where not every class can have its own row, this many of the likeliest do.
-_LIKELIEST = 8
 
 
 class _Sent:
@@ -54,9 +53,10 @@ class Moments(_Sent):
     #: Or that covariance itself, (1, M, M), in a pickle of moments whose root is far larger.
     joint: Tensor | None = None
     #: Whether an example's outputs are independent; or else their covariance (N, C, C), if known.
+    #: Of many classes, that is the covariance of `logits.likeliest`.
     independent: bool = False
     blocks: Tensor | None = None
-    #: True where an exact variance would cost too much, and the deviations' mean square is used.
+    #: True where an exact variance would cost too much, and it is estimated from draws.
     sampled: Tensor | None = None
     #: The `logits.SUMMARIES`, if the deviations were not kept.
     summaries: dict[str, Tensor] | None = None
@@ -64,6 +64,13 @@ class Moments(_Sent):
     noise: Tensor | None = None
     #: Which outputs are not padding, if some may be. It broadcasts to them, with their first axis.
     real: Tensor | None = None
+    #: A last layer's number of classes, which are independent at each position; or else 0.
+    classes: int = 0
+    #: How many draws gave the estimates, if any did; and the axis of the classes in those.
+    draws: int = 0
+    class_axis: int | None = None
+    #: The mean of `estimates.contrasts` over those draws, if there are positions.
+    contrast: Tensor | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds values, and not the posterior that they come from."""
@@ -110,7 +117,12 @@ class Moments(_Sent):
         if self.summaries is not None:
             return {name: self.summaries[name].clone() for name in names}
         mean = self.output if (shift := self.shift) is None else self.output + shift
-        draws, given = logits.standard_draws(mean, self.samples), (link, names, mean, self.real)
+        given, many = (link, names, mean, self.real), mean[0].numel() > MOST_LOGITS
+        apart = link.axis is None or mean.shape[link.axis] == self.classes
+        if apart and (many or (self.classes and not self.independent)):
+            if (variance := self.variance) is not None:
+                return logits.of_independent(*given, variance, self.samples)
+        draws = None if many else logits.standard_draws(mean, self.samples)
         if draws is not None and self.independent and (variance := self.variance) is not None:
             std = variance.clamp_min(1e-37).sqrt().reshape(len(mean), -1)
             return logits.summaries(*given, len(draws), lambda at: draws[:, None] * std[at])
@@ -120,12 +132,23 @@ class Moments(_Sent):
             )
         deviations = self.deviations
         assert deviations is not None
+        if many and (top := self.blocks) is not None and (variance := self.variance) is not None:
+            return logits.of_likeliest(*given, top, variance, deviations)
+        if link.axis is not None and (contrast := self.contrast) is not None:
+            if contrast.shape[axis := link.axis] == 1:  # the samples take the size of all the draws
+                deviations = deviations - deviations.mean(0)
+                own = estimates.contrasts(mean.softmax(axis), deviations, axis) / len(deviations)
+                deviations = deviations * (contrast / own.clamp_min(1e-37)).clamp_min(1e-37).sqrt()
         return logits.sampled_summaries(*given, deviations)
 
 
 def _has_blocks(distribution: Distribution, output: Tensor) -> bool:
     few = output[0].numel() <= MOST_LOGITS
     return few and distribution.draws_logits and not distribution.has_targets
+
+
+def _draws_many_logits(distribution: Distribution, output: Tensor) -> bool:
+    return output[0].numel() > MOST_LOGITS and not distribution.has_targets
 
 
 def _when_read(compute: Callable[["RowMoments"], Any]) -> Any:
@@ -144,11 +167,17 @@ def _when_read(compute: Callable[["RowMoments"], Any]) -> Any:
 class RowMoments(Moments):
     """Moments held as projected `rows` and a distribution. Each is computed when it is read."""
 
-    def __init__(self, rows: Jacobian, distribution: Distribution, budget: float) -> None:
-        self.rows, self._distribution, self._budget = rows, distribution, budget
-        self.output, self.samples = rows.output, distribution.shard.samples
-        term = rows.features
-        self.independent = term is not None and term.features.shape[0] == rows.output.shape[0]
+    def __init__(self, rows: Jacobian, form: Form, budget: float, axis: int | None = None) -> None:
+        """`axis` is that of a classifier's classes, if it is known."""
+        self.rows, self._form, self._distribution = rows, form, form.distribution
+        self.output, self.samples, self._budget = rows.output, form.shard.samples, budget
+        if (term := rows.features) is not None:
+            self.independent, self.classes = (
+                len(term.features) == rows.output.shape[0],
+                term.classes,
+            )
+        elif self.output.ndim > 2 and axis and _draws_many_logits(form.distribution, self.output):
+            self.draws, self.class_axis = estimates.draws_for(form, self.output), axis
 
     def _shaped(self, values: Tensor) -> Tensor:
         return values if values.shape == self.output.shape else values.reshape(self.output.shape)
@@ -172,15 +201,30 @@ class RowMoments(Moments):
     @_when_read
     def factor(self) -> Factor:
         term, output = self.rows.features, self.output
-        needed = 4 * (self.rows.nbytes * term.classes if term else self.rows.nbytes)
+        needed = 4 * (output.nbytes * term.features.shape[1] if term else self.rows.nbytes)
         require_free(needed, output.device, "This covariance", "Predict fewer inputs at a time")
         return self._distribution.factor(self.rows)
 
     @_when_read
     def blocks(self) -> Tensor | None:
-        if self.rows.features or not _has_blocks(self._distribution, self.output):
+        rows, distribution, output = self.rows, self._distribution, self.output
+        if rows.features:
             return None
-        return self._distribution.blocks(self.rows, self.output[0].numel())
+        if _has_blocks(distribution, output):
+            return distribution.blocks(rows, output[0].numel())
+        if output.ndim != 2 or not _draws_many_logits(distribution, output):
+            return None
+        own = Form(Full(rows.n_params), distribution)
+        return _likeliest_blocks(own, rows, logits.likeliest(output))
+
+    @_when_read
+    def contrast(self) -> Tensor | None:
+        if (axis := self.class_axis) is None:
+            return None
+        drawn = self._form.with_samples(self.draws).distribution.deviations(self.rows)
+        probabilities, shape = self.output.softmax(axis), (-1, *self.output.shape)
+        each = [estimates.contrasts(probabilities, some.view(shape), axis) for some in drawn]
+        return torch.stack(each).sum(0) / self.draws
 
     def covariances(self, size: int, *later: "RowMoments") -> Tensor | None:
         with detached(self.output.device), scratch_within(self._budget):
@@ -194,7 +238,7 @@ class RowMoments(Moments):
         with detached(self.output.device), scratch_within(self._budget):
             if (pieces := by_positions(self.rows, self.samples, link)) is None:
                 return super().over_logits(link, names)
-            parts = (RowMoments(rows, self._distribution, self._budget) for rows in pieces)
+            parts = (RowMoments(rows, self._form, self._budget) for rows in pieces)
             found = [Moments.over_logits(part, link, names) for part in parts]
             leading = self.output.shape[:-1]
             return {n: torch.cat([one[n] for one in found]).unflatten(0, leading) for n in names}
@@ -217,15 +261,21 @@ def moments_of(form: Form, jacobian: Jacobian, room: float = 0) -> Moments:
     Rows that come in pieces are kept if they take at most `room` bytes.
     """
     subspace, distribution, output = form.subspace, form.distribution, jacobian.output
+    if not form.exact:
+        jacobian.require_products(form.shard.samples)
+        shift, deviations = distribution.pushed(partial(subspace.push, jacobian))
+        shift = None if shift is None else shift.view_as(output)
+        return Moments(output, form.shard.samples, shift, deviations.view(-1, *output.shape))
     if not form.projects(jacobian):
-        return _from_samples(form, jacobian)
-    held = partial(RowMoments, distribution=distribution, budget=jacobian.budget)
+        return _from_draws(form, jacobian)
+    held = partial(RowMoments, form=form, budget=jacobian.budget)
+    axis = estimates.class_axis(form, jacobian)
     keeps = subspace.size * output.nbytes <= room
     keeps = keeps or (subspace.takes_sweeps and _has_blocks(distribution, output))
     whole: dict[str, Tensor] = {}
     for at, rows in subspace.project(jacobian):
         if at is None:
-            return held(rows)
+            return held(rows, axis=axis)
         if keeps:
             found = {"rows": rows.dense("Use a smaller batch").T}
         else:
@@ -238,25 +288,61 @@ def moments_of(form: Form, jacobian: Jacobian, room: float = 0) -> Moments:
                     whole[name] = values.new_empty(jacobian.n_rows, *values.shape[:-1])
                 whole[name][at] = values.movedim(-1, 0)
     if keeps:
-        return held(Jacobian.of_matrix(output, whole["rows"]))
+        return held(Jacobian.of_matrix(output, whole["rows"]), axis=axis)
     shaped: Any = {n: t.movedim(0, -1).unflatten(-1, output.shape) for n, t in whole.items()}
-    return Moments(output, form.shard.samples, **shaped)
+    moments = Moments(output, form.shard.samples, **shaped)
+    if output.ndim == 2 and _draws_many_logits(distribution, output):
+        moments.blocks = _likeliest_blocks(form, jacobian, logits.likeliest(output))
+    elif axis is not None and _draws_many_logits(distribution, output):
+        drawn = _from_draws(form, jacobian)
+        moments.contrast, moments.draws, moments.class_axis = drawn.contrast, drawn.draws, axis
+    return moments
 
 
-def _from_samples(form: Form, jacobian: Jacobian) -> Moments:
-    """Push the samples through the model. If it can, give the likeliest classes their own rows."""
-    output, count, distribution = jacobian.output, form.shard.samples, form.distribution
+def _from_draws(form: Form, jacobian: Jacobian) -> Moments:
+    """Push the samples through the model, and further draws that serve only for the variance.
+
+    If it can, it gives the likeliest classes their own rows.
+    """
+    output, count, subspace = jacobian.output, form.shard.samples, form.subspace
+    axis, top = estimates.class_axis(form, jacobian), None
+    if output.ndim == 2 and _draws_many_logits(form.distribution, output):
+        top = logits.likeliest(output)
+        top = top if affords_sweeps(jacobian, top.numel()) else None
+    draws = estimates.draws_for(form, output, 0 if top is None else top.shape[1])
     jacobian.require_products(count)
-    shift, deviations = distribution.pushed(partial(form.subspace.push, jacobian))
-    shift = None if shift is None else shift.view_as(output)
-    deviations = deviations.view(-1, *output.shape)
-    if not form.exact:
-        return Moments(output, count, shift, deviations)
-    variance, sampled = deviations.square().mean(0), torch.ones_like(output, dtype=torch.bool)
-    classes = not distribution.has_targets and output.ndim == 2 and output.shape[1] > _LIKELIEST
-    if classes and affords_sweeps(jacobian, len(output) * _LIKELIEST):
-        for at, rows in form.subspace.project(jacobian, output.topk(_LIKELIEST).indices):
-            assert at is not None
-            variance.view(-1)[at] = distribution.variance(rows)
-            sampled.view(-1).index_fill_(0, at, False)
-    return Moments(output, count, shift, deviations, variance, sampled=sampled)
+    moments = Moments(output, count, draws=draws, class_axis=axis)
+    if (mean := form.distribution.mean()) is not None:
+        moments.shift = next(subspace.push(jacobian, mean[None])).view_as(output)
+    deviations = moments.deviations = output.new_empty(count, *output.shape)
+    squares, done = torch.zeros_like(output), 0
+    probabilities = None if axis is None or output.ndim == 2 else output.softmax(axis)
+    coordinates = form.with_samples(draws).distribution.draws()
+    for some in chain.from_iterable(subspace.push(jacobian, part) for part in coordinates):
+        some = some.view(-1, *output.shape)
+        deviations[done : done + len(some)] = some[: max(0, count - done)]
+        if probabilities is not None and axis is not None:
+            contrast = estimates.contrasts(probabilities, some, axis) / draws
+            moments.contrast = contrast if moments.contrast is None else moments.contrast + contrast
+        done, squares = done + len(some), squares.add_(some.square_().sum(0), alpha=1 / draws)
+        del some
+    moments.variance = estimates.pooled(squares, draws, axis)
+    moments.sampled = torch.ones_like(output, dtype=torch.bool)
+    if top is not None:
+        moments.blocks = _likeliest_blocks(form, jacobian, top)
+        moments.variance.scatter_(1, top, moments.blocks.diagonal(0, 1, 2))
+        moments.sampled.scatter_(1, top, False)
+    return moments
+
+
+def _likeliest_blocks(form: Form, jacobian: Jacobian, top: Tensor) -> Tensor:
+    """The exact covariance of each example's classes `top` (N, L), as (N, L, L)."""
+    output, roots = jacobian.output, None
+    places = (top + torch.arange(0, output.numel(), output.shape[1]).to(top)[:, None]).flatten()
+    for at, rows in form.subspace.project(jacobian, top):
+        assert at is not None
+        found = form.distribution.factor(rows).rows
+        roots = found.new_empty(len(places), found.shape[1]) if roots is None else roots
+        roots[torch.searchsorted(places, at.contiguous())] = found
+    assert roots is not None
+    return (roots := roots.unflatten(0, top.shape)) @ roots.mT

@@ -98,7 +98,7 @@ class Prediction:
 
     @property
     def variance(self) -> Tensor:
-        """The variance without noise, (N, ...): exact, or else unbiased from `samples`."""
+        """The variance without noise, (N, ...). See `Posterior.predict` for when it is exact."""
         return self._variance().clone(memory_format=torch.contiguous_format)
 
     def _variance(self) -> Tensor:
@@ -224,9 +224,9 @@ class Prediction:
     def softmax_variance(self) -> Tensor:
         """The variance of each class's probability under the posterior, of shape (N, ...).
 
-        This and `mutual_information` come from the samples. Where the logits' distribution is
-        known, after `Exact` on a last layer or `Sketch` with every variance exact, they use up to
-        256 draws from it instead.
+        This and `mutual_information` come from fixed draws of the logits. Those have the logits'
+        exact covariance; or past 32 classes of a whole network, that of the likeliest classes.
+        After `SGD` and `Projection`, they are the samples.
         """
         return self._over_logits("softmax_variance")
 

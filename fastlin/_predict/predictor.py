@@ -72,11 +72,11 @@ class Predictor:
                     "or load the posterior without a group."
                 )
 
-            def collect(enlarge: bool) -> tuple[Moments, TaskLikelihood]:
+            def collect(form: Form, enlarge: bool) -> tuple[Moments, TaskLikelihood]:
                 workload = self._planned(batches, enlarge=enlarge and not attaching)
                 keep, budget = attaching or keep_samples, workload.budget
                 collector = Collector(
-                    self.form, self.likelihood, keep, batches.count, budget, self.dividing
+                    form, self.likelihood, keep, batches.count, budget, self.dividing
                 )
 
                 def add(batch: Batch, jacobian: Jacobian) -> None:
@@ -90,12 +90,15 @@ class Predictor:
                 self._pass(batches, workload, "predicting", add)
                 return collector.finish()
 
-            moments, likelihood = self._run(collect, batches)
+            moments, likelihood = self._run(partial(collect, form := self.form), batches)
+            if attaching and moments.draws > moments.samples:  # autograd follows every draw
+                form = form.with_samples(moments.draws)
+                moments, likelihood = self._run(partial(collect, form), batches)
             if moments.sampled is not None:
-                remark = "some are from the samples, since a row for each output costs too much"
+                remark = "some are estimated from draws, since a row for each output costs too much"
                 linearizer.log.add("Variances", remark, sampled_variances=True)
         if attaching:
-            moments = attach(moments, batches, self.bound, self.form)
+            moments = attach(moments, batches, self.bound, form, self.form.shard.samples)
         return Prediction(moments, self.form, likelihood, self.bound.progress)
 
     def each(

@@ -26,8 +26,8 @@ class Scores:
     Entry t is about token t, as it was predicted from those before it.
 
     For a last layer, `variance` is exact unless the logits are soft-capped, as Gemma 2's are; the
-    noise is then on the logits before the cap. Otherwise it generally comes from the samples, so
-    with ten, one token's has an error of about 45%, which averages out over a sequence.
+    noise is then on the logits before the cap. Otherwise it generally comes from 56 or more
+    draws, which put 95% of tokens within a factor of 1.5; or after `SGD`, from the samples.
     `mutual_information` follows the 32 likeliest tokens, and takes the rest as one class.
     All are of the model's own logits: `calibrate` scales their variance, but its temperature is
     not applied.

@@ -10,6 +10,7 @@ from ... import _kernels as kernels
 from ..._forms import Form
 from ..._jacobian import Jacobian
 from ..._likelihood import Link
+from ..._predict.estimates import draws_for, pooled
 from ..._runtime.scratch import at_once, piece_on
 
 #: The likeliest tokens, which are followed one by one. The rest are one class, with a spread.
@@ -171,7 +172,9 @@ def token_scores(form: Form, jacobian: Jacobian, tokens: Tensor) -> TokenScores:
     if (shared := form.shared_variance(jacobian)) is not None:
         softmax, variance, information = _in_closed_form(logits, tokens, shared)
     else:
-        softmax, variance, information = _from_samples(form, jacobian, logits, tokens)
+        drawn = form.with_samples(draws_for(form, logits)) if form.exact else form
+        softmax, variance, information = _from_samples(drawn, jacobian, logits, tokens)
+        variance = pooled(variance, drawn.shard.samples) if form.exact else variance
         work = jacobian.work_per_sketch * len(jacobian.output) + jacobian.n_params
         if form.exact and len(logits) * work <= _MOST_WORK:
             variance = _exact_variance(form, jacobian, logits, tokens)
