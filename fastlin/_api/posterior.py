@@ -11,6 +11,7 @@ from .._model import Selector, locked
 from .._predict import Prediction, Predictor
 from .._runtime.errors import FastlinError
 from .._runtime.files import PathLike, check_type
+from .._runtime.threads import claim
 from .._serving import module_of
 from .._solvers import Report
 from .._tuning import Metric, calibrate
@@ -116,7 +117,7 @@ class Posterior:
                 expected calibration error, of intervals or of the top class's probability.
             batch_size: For tensors, arrays or a Dataset. Left out, it is chosen as in `predict`.
         """
-        with locked(self._predictor.bound.model):
+        with claim({id(self)}), locked(self._predictor.bound.model):
             record = self._record
             predictor, log = calibrate(self._predictor, data, batch_size, metric, record.examples)
             words = "; ".join(remark for _, remark in reversed(log.remarks))  # the score is last
@@ -150,7 +151,8 @@ class Posterior:
             data: The new data alone, in any form that `fit` takes.
             batch_size: For tensors, arrays or a Dataset. Left out, it is the fit's.
         """
-        with locked(self._predictor.bound.model):
+        # The model may be lent while the data is read, but another update must not come between.
+        with claim({id(self)}), locked(self._predictor.bound.model):
             predictor, record, residual = updating.update(
                 self._predictor, self._record, data, batch_size
             )

@@ -12,7 +12,7 @@ import torch
 
 from .._runtime.digest import digest
 from .._runtime.errors import FastlinError
-from .._runtime.threads import GENERATORS, claim
+from .._runtime.threads import GENERATORS, claim, waiting_for_data
 from .batch import Batch, as_filled_batch
 
 #: The states of random generators, in a form that JSON holds. Checkpoints hold them so.
@@ -105,10 +105,10 @@ class Loader:
     def _reading(self) -> Iterator[None]:
         if self._private is None:
             waits = isinstance(self.source, Iterator)  # perhaps for ever, as on a queue
-            with nullcontext() if waits else claim(GENERATORS, shared=True):
+            with waiting_for_data(), nullcontext() if waits else claim(GENERATORS, shared=True):
                 yield
             return
-        with claim(GENERATORS):
+        with waiting_for_data(), claim(GENERATORS):
             outer = generator_states(self.source)
             try:
                 set_generator_states(self._private, outer, self.source)

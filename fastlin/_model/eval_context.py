@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.backends import cuda, mha
 
 from .._runtime.scratch import piece_on
-from .._runtime.threads import reference_counted
+from .._runtime.threads import reference_counted, while_claimed
 from .columns import is_continuous
 from .parts import TABLES, Kinds, buffers_of, kinds_of, locked_modules, modules_of, parameters_of
 
@@ -49,35 +49,46 @@ def eval_context(
     """
     modules = locked_modules(model) or modules_of(model)
     parameters, kinds = parameters_of(modules), kinds_of(modules)
+
+    @contextmanager
+    def prepared() -> Iterator[None]:
+        nonlocal followed
+        with ExitStack() as undo:
+            if switches := kinds.own_modes or any(map(_TRAINING, modules)):
+                _keep_modes(modules, undo)
+            if kinds.tables or any(map(_BUFFERS, modules)):
+                _keep_buffers(modules, undo)
+            # Hooks that clip or mask gradients belong to training, and would falsify the Jacobian.
+            tables = *map(_HOOKS, parameters), *map(_HOOKS, modules), *map(_PRE_HOOKS, modules)
+            for hooks in filter(None, tables):
+                undo.callback(hooks.update, dict(hooks))
+                hooks.clear()
+            before = [(p, p.requires_grad, p.data) for p in parameters]
+            try:
+                if switches:
+                    model.eval()
+                if followed is not None:
+                    follow_only(followed, parameters)
+                yield
+            finally:
+                followed = [p for p in parameters if p.requires_grad]  # if it is only being lent
+                for parameter, flag, data in before:
+                    if parameter.requires_grad != flag:
+                        parameter.requires_grad_(flag)
+                    if data.layout == torch.strided and parameter.data_ptr() != data.data_ptr():
+                        parameter.data = data  # a constraint was applied in forward
+
     with detached(device) as undo:
-        if switches := kinds.own_modes or any(map(_TRAINING, modules)):
-            _keep_modes(modules, undo)
-        if kinds.tables or any(map(_BUFFERS, modules)):
-            _keep_buffers(modules, undo)
-        # Hooks that clip or mask gradients belong to training, and would falsify the Jacobian.
-        tables = *map(_HOOKS, parameters), *map(_HOOKS, modules), *map(_PRE_HOOKS, modules)
-        for hooks in filter(None, tables):
-            undo.callback(hooks.update, dict(hooks))
-            hooks.clear()
         _run_step_by_step(modules, kinds, undo)
         if device.type == "cuda":
             undo.enter_context(_no_cudnn_attention())
-        before = [(p, p.requires_grad, p.data) for p in parameters]
         optimizes = torch._C._get_graph_executor_optimize()
         try:
             torch._C._set_graph_executor_optimize(False)  # TorchScript would fuse steps
-            if switches:
-                model.eval()
-            if followed is not None:
-                follow_only(followed, parameters)
+            while_claimed(prepared, undo)
             yield
         finally:
             torch._C._set_graph_executor_optimize(optimizes)
-            for parameter, flag, data in before:
-                if parameter.requires_grad != flag:
-                    parameter.requires_grad_(flag)
-                if data.layout == torch.strided and parameter.data_ptr() != data.data_ptr():
-                    parameter.data = data  # a constraint was applied in forward
 
 
 def follow_only(followed: Collection[Tensor], parameters: list[nn.Parameter]) -> None:

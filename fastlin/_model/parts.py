@@ -34,7 +34,7 @@ def locked(model: nn.Module) -> AbstractContextManager[None]:
     modules = modules_of(model)
     parts = _Identities(map(id, modules + parameters_of(modules) + buffers_of(modules)))
     parts.modules = modules
-    return claim(parts)
+    return claim(parts, lendable=True)
 
 
 def locked_modules(model: nn.Module) -> list[nn.Module] | None:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -39,7 +39,7 @@ from .._runtime.log import Job, Log, Stage, listed
 from .._runtime.memory import heap_bound, require
 from .._runtime.ranks import Ranks
 from .._runtime.scratch import scratch_within
-from .._runtime.threads import usual_backends
+from .._runtime.threads import usual_backends, while_claimed
 from .._tape import Readings, Tape, Unsupported, Weight, nodes, record
 from .cost import Machine, Workload
 from .discovery import SavedTensorDropped, find_last_layer, is_tied
@@ -203,20 +203,30 @@ class Linearizer:
         """The model in eval mode for this thread, with autograd following the chosen parameters."""
         with nullcontext() if locked_modules(self.model) else locked(self.model):
             adapter, chosen = self.adapter, self.columns.parameters
-            outer = self._heap, self._pending_checks  # a loader may start a session inside this
             with (
                 eval_context(adapter.model, adapter.device, chosen if self._names else None),
                 kernels.logged(self.log.kernels),
                 kernels.using_library(self._library) if self._library else nullcontext(),
                 scratch_within(self.budget),
                 Heap(adapter.device.type == "cpu", heap_bound(self._memory, self.budget)) as heap,
+                ExitStack() as stack,
             ):
                 adapter.constant_lookups = chosen if self.head_only else []
-                try:
-                    self._heap = heap
-                    yield
-                finally:
-                    self._heap, self._pending_checks = outer
+                own = heap, self._pending_checks
+
+                @contextmanager
+                def in_charge() -> Iterator[None]:  # other sessions may run while a loader is read
+                    nonlocal own
+                    outer = self._heap, self._pending_checks
+                    try:
+                        self._heap, self._pending_checks = own
+                        yield
+                    finally:
+                        own = self._heap, self._pending_checks
+                        self._heap, self._pending_checks = outer
+
+                while_claimed(in_charge, stack)
+                yield
 
     def size_for_graph(self, inputs: Inputs, size: int, budget: int) -> int:
         """In a session: `size`, or fewer if `size` examples like `inputs` keep a large graph."""

@@ -2,17 +2,25 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterator, Set
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from .errors import FastlinError
 
 #: Process-wide resources to `claim`: the global random generators, and `torch.backends`.
 GENERATORS, BACKEND_FLAGS = {"generators"}, {"flags"}
 #: Seconds that a thread waits for the generators. Their holder is reading the user's data, which
 #: may be waiting for this very thread. Going ahead can at worst spoil a replay, which is checked.
 _PATIENCE = 5.0
+#: Seconds that a thread may wait for one batch before others borrow its model; and before those
+#: that want a claim which cannot be lent give up.
+_LENT_AFTER, _STUCK_AFTER = 0.5, 10.0
+
+Setting = Callable[[], AbstractContextManager[object]]
 
 
 @dataclass(eq=False, slots=True)
@@ -21,7 +29,14 @@ class _Claim:
     resources: Set[Hashable]
     shared: bool
     patience: float | None
+    lendable: bool
     granted: bool = False
+    #: When its thread began to wait for the user's data, if it is waiting.
+    idle_since: float | None = None
+    #: Whether it has ever been lent. If so, it is lent again without delay.
+    was_lent: bool = False
+    #: What `while_claimed` has entered, and how to leave each.
+    settings: list[tuple[Setting, ExitStack]] = field(default_factory=list)
 
     def conflicts(self, other: "_Claim") -> bool:
         if self.thread == other.thread or (self.shared and other.shared):
@@ -49,18 +64,57 @@ def _is_next(mine: _Claim) -> bool:
     )
 
 
+def _borrow(mine: _Claim) -> None:
+    """End the claims in the way of `mine` whose thread is waiting for data, perhaps from this one.
+
+    Their settings are undone, so the model is found as its owner left it.
+    """
+    for other in [c for c in _claims if c.idle_since is not None and c.conflicts(mine)]:
+        lendable = [c for c in _claims if c.thread == other.thread and c.lendable]
+        times = [c.idle_since for c in (other, *lendable)]
+        if None in times or other not in _claims:  # the data itself is calling fastlin
+            continue
+        idle = time.monotonic() - max(filter(None, times))
+        if other.lendable and (other.was_lent or idle > _LENT_AFTER):
+            for lent in reversed(lendable):
+                _claims.remove(lent)
+                lent.granted, lent.was_lent = False, True
+                for _, entered in reversed(lent.settings):
+                    entered.close()
+            _changed.notify_all()
+        elif idle > _STUCK_AFTER and mine.patience is None:
+            raise FastlinError(
+                f"Another thread's update or calibration of this posterior has waited {idle:.0f} "
+                "seconds for a batch, perhaps from this thread. Call again when that has ended."
+            )
+
+
+def _acquire(mine: _Claim) -> None:
+    with _lock:
+        _claims.append(mine)
+        if {other.thread for other in _claims} != {mine.thread}:
+            _changed.notify_all()
+            began = time.monotonic()
+            while mine.patience is None or time.monotonic() - began < mine.patience:
+                _borrow(mine)
+                if _is_next(mine):
+                    break
+                _changed.wait(min(_LENT_AFTER, _PATIENCE) / 2)
+        mine.granted = True
+
+
 @contextmanager
-def claim(resources: Set[Hashable], *, shared: bool = False) -> Iterator[None]:
-    """A fair, reentrant lock on all of `resources`. Threads may hold `shared` claims together."""
+def claim(
+    resources: Set[Hashable], *, shared: bool = False, lendable: bool = False
+) -> Iterator[None]:
+    """A fair, reentrant lock on all of `resources`. Threads may hold `shared` claims together.
+
+    Others may take their turn with `lendable` resources while the holder is `waiting_for_data`.
+    """
     patience = _PATIENCE if resources is GENERATORS else None
-    mine = _Claim(threading.get_ident(), resources, shared, patience)
+    mine = _Claim(threading.get_ident(), resources, shared, patience, lendable)
     try:
-        with _lock:
-            _claims.append(mine)
-            if {other.thread for other in _claims} != {mine.thread}:
-                _changed.notify_all()
-                _changed.wait_for(lambda: _is_next(mine), patience)
-            mine.granted = True
+        _acquire(mine)
         yield
     finally:
         with _lock:
@@ -70,10 +124,51 @@ def claim(resources: Set[Hashable], *, shared: bool = False) -> Iterator[None]:
                 _changed.notify_all()
 
 
-def claimed() -> list[Set[Hashable]]:
-    """The resources of this thread's claims, the latest first."""
+def _active() -> list[_Claim]:
+    """This thread's claims, the latest first, but for those of a call that is waiting for data."""
     thread = threading.get_ident()
-    return [claim.resources for claim in _claims[::-1] if claim.thread == thread]
+    return [c for c in _claims[::-1] if c.thread == thread and c.idle_since is None]
+
+
+def claimed() -> list[Set[Hashable]]:
+    """The resources that this thread's present call has claimed, the latest first."""
+    return [claim.resources for claim in _active()]
+
+
+def while_claimed(setting: Setting, stack: ExitStack) -> None:
+    """Enter `setting` until `stack` ends, except while this thread's latest claim is lent.
+
+    The borrower's thread leaves it, so it must change nothing that is local to a thread.
+    """
+    stack.push(entered := ExitStack())
+    for held in _active():
+        if held.lendable:
+            held.settings.append((setting, entered))
+            stack.callback(held.settings.pop)
+            break
+    entered.enter_context(setting())
+
+
+@contextmanager
+def waiting_for_data() -> Iterator[None]:
+    """Run the user's own code, which may wait for another thread's call on the same model."""
+    held = _active()[::-1]
+    try:
+        with _lock:
+            for mine in held:
+                mine.idle_since = time.monotonic()
+            if any(mine.was_lent for mine in held):
+                _changed.notify_all()
+        yield
+    finally:
+        with _lock:
+            for mine in held:
+                mine.idle_since = None
+        for mine in held:
+            if not mine.granted:
+                _acquire(mine)
+                for setting, entered in mine.settings:
+                    entered.enter_context(setting())
 
 
 def _forget_other_threads() -> None:
@@ -88,7 +183,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def reference_counted(
-    setting: Callable[[], AbstractContextManager[object]],
+    setting: Setting,
 ) -> Callable[[], AbstractContextManager[None]]:
     """For a process-wide `setting`: the first user enters it, and the last to leave exits it."""
     stack, users = ExitStack(), set[object]()

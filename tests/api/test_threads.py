@@ -180,6 +180,14 @@ class Fed(IterableDataset):
         return iter(partial(self.items.get, timeout=STUCK), None)
 
 
+class Yields(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return self.items()
+
+
 @pytest.mark.parametrize("wrap", [iter, lambda fed: DataLoader(fed, batch_size=None)])
 def test_a_fit_can_wait_for_labels_that_another_thread_predicts(wrap):
     (x, y), items, teacher = data(), queue.Queue(), network(1)
@@ -205,6 +213,86 @@ def test_a_loader_may_itself_predict_with_the_model():
     got, expected = (fastlin.fit(model, d, "regression", **settings) for d in (lazy, listed))
     assert_close(got.predict(x).samples, expected.predict(x).samples, 1e-10)
     assert portrait(model) == before
+
+
+def use(call, model, batches):
+    """The variances that a `call` on `batches` leads to. It passes them a posterior, too."""
+    x, y = data()
+    scales = {"prior_std": 1.0, "noise_std": 0.5}
+    posterior = fastlin.fit(model, (x[:8], y[:8]), "regression", params="all", **scales)
+    source = batches(posterior, (x[8:] + 1).split(4), y[8:].split(4))
+    if call == "predict":
+        return posterior.predict(source).variance
+    if call in ("update", "calibrate"):
+        return getattr(posterior, call)(source).predict(x).variance
+    return fastlin.fit(model, source, "regression", params=call, **scales).predict(x).variance
+
+
+@pytest.mark.parametrize("wrap", [iter, partial(DataLoader, batch_size=None)])
+@pytest.mark.parametrize("call", ["update", "calibrate", "predict", "0.0", "last_layer"])
+def test_the_data_may_come_from_another_thread_s_call_on_the_model(call, wrap, monkeypatch):
+    monkeypatch.setattr(threads, "_LENT_AFTER", 0.01)
+    before = portrait(model := network())
+
+    def moved(posterior, x):
+        trainable = fastlin.linearize(model, x, "trainable")  # which reads the model's own flags
+        return x + posterior.predict(x).variance[:, :1] + trainable.gram().mean().sin()
+
+    def listed(posterior, xs, ys):
+        return [(moved(posterior, x), y) for x, y in zip(xs, ys, strict=True)]
+
+    def awaited(posterior, xs, ys):
+        def items():
+            for x, y in zip(xs, ys, strict=True):
+                yield pool.submit(moved, posterior, x).result(STUCK), y
+
+        return wrap(Yields(items))
+
+    with ThreadPoolExecutor(1) as pool:
+        assert_close(use(call, model, awaited), use(call, model, listed), 1e-9)
+    assert portrait(model)[:4] == before[:4]
+
+
+def test_a_borrower_may_wait_for_the_end_of_the_call_that_lent_it_the_model(monkeypatch):
+    monkeypatch.setattr(threads, "_LENT_AFTER", 0.01)
+    before, (x, y), items = portrait(model := network()), data(), queue.Queue()
+    posterior, other = (fastlin.fit(model, (x[:8], y[:8]), "regression") for _ in range(2))
+    borrowed, updating = threading.Event(), []
+
+    def fed():
+        yield x[8:12], y[8:12]
+        borrowed.set()
+        yield from Fed(items)
+
+    def slow():
+        yield x[12:16]
+        updating.append(pool.submit(posterior.update, fed()))
+        assert borrowed.wait(STUCK)
+        yield x[16:20]
+
+    with ThreadPoolExecutor(1) as pool:
+        labels = posterior.predict(slow()).mean
+        items.put((x[12:20], labels)), items.put(None), updating[0].result(STUCK)
+    assert_close(labels, other.predict(x[12:20]).mean, 1e-10)
+    other.update([(x[8:12], y[8:12]), (x[12:20], labels)])
+    assert_close(posterior.predict(x).variance, other.predict(x).variance, 1e-10)
+    assert portrait(model)[:4] == before[:4]
+
+
+def test_no_update_comes_between_the_batches_of_another(monkeypatch):
+    monkeypatch.setattr(threads, "_LENT_AFTER", 0.01)
+    monkeypatch.setattr(threads, "_STUCK_AFTER", 0.05)
+    model, (x, y) = network(), data()
+    posterior, other = (fastlin.fit(model, (x[:8], y[:8]), "regression") for _ in range(2))
+
+    def batches():
+        yield x[8:16], y[8:16]
+        with pytest.raises(fastlin.FastlinError, match="Another thread's update"):
+            pool.submit(posterior.update, (x[16:], y[16:])).result(STUCK)
+
+    with ThreadPoolExecutor(1) as pool:
+        got = posterior.update(batches()).predict(x).variance
+    assert_close(got, other.update((x[8:16], y[8:16])).predict(x).variance, 1e-10)
 
 
 def test_a_seeded_shuffle_is_not_disturbed_by_predictions_over_a_loader():
