@@ -31,7 +31,7 @@ class Expansion(Scratch):
             rows.masked_fill_((rule.ids == rule.padding)[:, None], 0)
             return rows.view(len(rows), *rule.shape)
         entries = sum(one.sides.folded_height * one.sides.folded_width for one in hashes)
-        pays = rule.folded_from * entries <= len(weight.columns)
+        pays = rule.folded_from * entries <= len(weight.columns) and not hashes[0].stacked
         matrix = rule.matrix(slot, weight, Layout(0)) if pays else None
         copies = 3 * rule.work // rule.channels * rule.dtype.itemsize if matrix else 0  # of inputs
         if matrix not in (whole, whole.transposed()) or not fits(copies, 0):

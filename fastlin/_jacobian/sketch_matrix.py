@@ -3,22 +3,24 @@
 Each parameter is read as a matrix. Its rows and its columns take random signs, and a large one is
 folded on both sides, which can be done to a layer's inputs and cotangents before they are
 multiplied. The folded rows of all the parameters are then laid end to end around a ring of buckets,
-each lap from a random place. Last, the buckets are shuffled and folded to k.
+each lap from a random place. Last, the buckets are mixed in small groups, shuffled and folded to k.
 
-Two rows that start at the same bucket cannot be told apart. That matters where an example reads
-only a few rows, as of an embedding's table, so a table is hashed several times over.
+Two weights that share a bucket cannot be told apart. That matters where an example reads only a few
+of them, as of an embedding's table, or a few carry most of its gradient. So each such row or column
+reaches many buckets, if need be by hashing its parameter several times over, and no two share many.
 
-S depends on the seed and the parameters alone. Saved posteriors rely on every step here.
+S depends on its fields alone. Saved posteriors rely on every step from those fields to S.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.linalg import hadamard
 from torch import Tensor
 
 from .. import _kernels as kernels
@@ -34,7 +36,20 @@ _FEWEST, _MOST_FOLDS = 1 << 12, 16
 _VECTOR = 16
 #: A last axis this long holds features, and not a convolution's taps.
 _FEATURES = 64
-_TABLE_COPIES = 4
+#: The buckets that one row or column of a sparse matrix should reach.
+_REACH = 64
+#: Copies: the most, those of a sparse side that must be folded, and the fewest of a table.
+_MOST_COPIES, _FOLDED_COPIES, _TABLE_COPIES = 16, 8, 4
+#: The most signs that the copies of a parameter hold.
+_SIGNS = 1 << 23
+#: The least that the other side of a sparse matrix is folded to, over all its copies.
+_DENSE_SIDE = 512
+#: A side is taken to be sparse if it is this long, and this many times the other.
+_LONG, _LOPSIDED = 4096, 16
+#: The buckets that are mixed with each other.
+_GROUP = 32
+#: On the CPU, the buckets that are mixed and shuffled at a time, so that they stay in the cache.
+_PIECE = 1 << 18
 
 
 class Sides(NamedTuple):
@@ -56,6 +71,11 @@ class Hash(NamedTuple):
     #: A shift for each row. The shifts repeat after `sides.folded_height` rows.
     shifts: Tensor
 
+    @property
+    def stacked(self) -> bool:
+        """Whether it is all the copies of a single row, each with a sign and a shift."""
+        return len(self.shifts) > self.sides.height
+
 
 def _as_matrix(shape: Sequence[int]) -> tuple[int, int]:
     size = math.prod(shape)
@@ -65,15 +85,42 @@ def _as_matrix(shape: Sequence[int]) -> tuple[int, int]:
     return height, size // height
 
 
-def _folded(height: int, width: int, most: int, buckets: int) -> Sides:
-    def side(length: int, wanted: float) -> int:
-        least = max(wanted, length / _MOST_FOLDS)
-        return min(length, _VECTOR * math.ceil(least / _VECTOR))
+def _side(length: int, wanted: float) -> int:
+    return min(length, _VECTOR * math.ceil(max(wanted, length / _MOST_FOLDS) / _VECTOR))
 
-    short = side(min(height, width), math.sqrt(most))
-    long = side(max(height, width), most / short)
+
+def _folded(height: int, width: int, most: int, buckets: int) -> Sides:
+    short = _side(min(height, width), math.sqrt(most))
+    long = _side(max(height, width), most / short)
     rows, columns = (short, long) if height <= width else (long, short)
     return Sides(height, width, rows, min(columns, buckets))
+
+
+def _sparse(height: int, width: int, most: int, buckets: int, axis: int) -> Sides:
+    """The sides of a matrix of which an example may read just one row, or on `axis` 1 a column."""
+    sparse, dense = (width, height) if axis else (height, width)
+    fewest = _FOLDED_COPIES if sparse > buckets else 1 if axis else _TABLE_COPIES
+    copies = max(fewest, min(_MOST_COPIES, -(-_REACH // dense)))
+    copies = min(copies, max(_TABLE_COPIES, _SIGNS // sparse))
+    sparse = min(sparse, buckets)
+    dense = min(buckets, _side(dense, max(most / sparse, _DENSE_SIDE) / copies))
+    return Sides(height, width, *((dense, sparse) if axis else (sparse, dense)), copies)
+
+
+def _sparse_axis(height: int, width: int, known: int | None) -> int | None:
+    """The axis along which a gradient may be sparse, given any that the model has shown."""
+    axis, (short, long) = int(width >= height), sorted((height, width))
+    if height == 1 or (known is None and long >= max(_LONG, _LOPSIDED * short)):
+        return axis
+    return known
+
+
+def _apart(shifts: Array, buckets: int) -> Array:
+    """Move some of the `shifts` a little, so that no two are equal."""
+    order, ranks = shifts.argsort(kind="stable"), np.arange(len(shifts))
+    gaps = np.maximum.accumulate(shifts[order] - ranks).clip(max=buckets - len(shifts))
+    moved: Array = (gaps + ranks)[order.argsort()]
+    return moved
 
 
 def unfolded(small: Tensor, signs: Tensor, total: Tensor | None) -> Tensor:
@@ -107,31 +154,42 @@ class SketchMatrix:
     buckets: int
     width: int
     seed: int
+    #: False for a sketch that was saved or begun in format 2, which sparse rows may not survive.
+    spread: bool = False
     _made: dict[object, Any] = field(default_factory=dict, repr=False)
 
     def __reduce__(self) -> Any:
         """Pickles and copies leave out the hashes, which may be on any device."""
-        return type(self), (self.sides, self.buckets, self.width, self.seed)
+        return type(self), (self.sides, self.buckets, self.width, self.seed, self.spread)
 
     @classmethod
     def of(
-        cls, shapes: Iterable[Sequence[int]], buckets: int, seed: int, tables: Iterable[int] = ()
+        cls,
+        shapes: Iterable[Sequence[int]],
+        buckets: int,
+        seed: int,
+        sparse: Mapping[int, int] | None = None,
+        spread: bool = True,
     ) -> "SketchMatrix":
-        """The widest for these parameters, of which those at the places `tables` are embeddings.
+        """The widest for these parameters. If they have at most `buckets` entries, S'S = I.
 
-        If they have no more entries than there are `buckets`, S'S = I.
+        `sparse` maps the place of a matrix to 0 if an example may read few of its rows, as of an
+        embedding's table, and to 1 for few of its columns.
         """
-        matrices = list(map(_as_matrix, shapes))
+        matrices, sparse = list(map(_as_matrix, shapes)), sparse or {}
         sizes = [height * width for height, width in matrices]
         buckets, most = min(buckets, sum(sizes)), max(_cap(sizes), buckets)
         sides = [_folded(*matrix, most, buckets) for matrix in matrices]
-        for place in tables if sum(sizes) > buckets else ():
-            sides[place] = sides[place]._replace(copies=_TABLE_COPIES)
-        return cls(tuple(sides), buckets, buckets, seed)
+        for place, (height, width) in enumerate(matrices) if sum(sizes) > buckets else ():
+            if not spread:
+                sides[place] = sides[place]._replace(copies=_TABLE_COPIES ** (place in sparse))
+            elif (axis := _sparse_axis(height, width, sparse.get(place))) is not None:
+                sides[place] = _sparse(height, width, most, buckets, axis)
+        return cls(tuple(sides), buckets, buckets, seed, spread)
 
     def describe(self) -> list[Any]:
         """The matrix as JSON, which `described` reads. It is part of the file format."""
-        return [self.sides, self.buckets, self.width, self.seed]
+        return [self.sides, self.buckets, self.width, self.seed, self.spread]
 
     @classmethod
     def described(cls, parts: list[Any]) -> "SketchMatrix":
@@ -158,7 +216,7 @@ class SketchMatrix:
             for columns, sides, signs, shifts in self._drawn():
                 rows, across = (
                     torch.tensor(part, dtype=dtype, device=device)
-                    for part in (signs[: sides.height] * sides.copies**-0.5, signs[sides.height :])
+                    for part in (signs[: len(shifts)] * sides.copies**-0.5, signs[len(shifts) :])
                 )
                 hashes[columns].append(
                     Hash(sides, rows, across, torch.tensor(shifts, device=device))
@@ -169,19 +227,39 @@ class SketchMatrix:
 
     def _drawn(self) -> Iterator[tuple[range, Sides, Array, Array]]:
         """For each copy of each parameter: its columns, its sides, their signs and its shifts."""
-        turns = self._random(self.entries // self.buckets + 1, 0) % self.buckets
-        start = place = 0
+        buckets, start, place = self.buckets, 0, 0
+        turns = self._random(self.entries // buckets + 1, 0) % buckets
         for number, sides in enumerate(self.sides):
             height, width, rows, length, copies = sides
+            columns, start = range(start, start + height * width), start + height * width
             drawn = self._random(copies * (height + width), 1, number) % 2 * 2 - 1
+            starts = self._random(copies, 3, number) % buckets * (self.spread and copies > 1)
+            if self.spread and height == 1 < copies and length == width:
+                yield columns, sides, drawn[: copies + width], starts
+                continue
             for copy, signs in enumerate(drawn.reshape(copies, -1)):
-                own = rows if rows == height else max(1, rows - copy)  # so that other rows meet
-                places = place + np.arange(height) % own * length
-                shifts = (places + turns[places // self.buckets]) % self.buckets
-                columns = range(start, start + height * width)
-                yield columns, sides._replace(folded_height=own), signs, shifts
+                # Each copy folds to a length of its own, so that other rows and columns meet.
+                own = rows if rows == height else max(1, rows - copy)
+                across = max(1, length - copy) if self.spread and length < width else length
+                places = place + np.arange(own) * length
+                shifts = (places + turns[places // buckets] + starts[copy]) % buckets
+                shifts = _apart(shifts, buckets) if self.spread and own <= buckets else shifts
+                folded = Sides(height, width, own, across, copies)
+                yield columns, folded, signs, shifts[np.arange(height) % own]
                 place += rows * length
-            start += height * width
+
+    def _mixed(self, ring: Tensor, back: bool = False) -> Tensor:
+        """`ring` (M, buckets) times an orthogonal matrix, or going `back` its transpose."""
+        if not self.spread or self.buckets < _GROUP:
+            return ring
+        if (key := ("mixer", ring.device, ring.dtype)) not in self._made:
+            self._made[key] = ring.new_tensor(hadamard(_GROUP) / _GROUP**0.5)
+        left = self.buckets % _GROUP  # these join a last group, which overlaps the one before
+        spans = [(0, self.buckets - left), (self.buckets - _GROUP, self.buckets)][: 1 + bool(left)]
+        for a, b in reversed(spans) if back else spans:
+            part = (ring[:, a:b].reshape(-1, _GROUP) @ self._made[key]).view(len(ring), b - a)
+            ring = torch.cat((ring[:, :a], part, ring[:, b:]), 1) if left else part
+        return ring
 
     def _shuffle(self, device: torch.device) -> Tensor:
         if device not in self._made:
@@ -199,8 +277,13 @@ class SketchMatrix:
         """The sketches, (..., k), from buckets that `blank` made. These are overwritten."""
         ring, overrun = filled[..., : self.buckets], filled[..., self.buckets :]
         ring[..., : overrun.shape[-1]] += overrun
-        order = self._shuffle(ring.device).expand_as(ring)
-        return kernels.folded(ring.gather(-1, order), self.width)
+        order = self._shuffle(ring.device)
+        step = _PIECE // self.buckets if ring.is_cpu else ring.numel()
+        parts = [
+            kernels.folded(self._mixed(part).gather(1, order.expand_as(part)), self.width)
+            for part in ring.flatten(0, -2).split(max(1, step))
+        ]
+        return (torch.cat(parts) if parts[1:] else parts[0]).unflatten(0, ring.shape[:-1])
 
     def add(self, out: Tensor, columns: range, rows: Tensor) -> None:
         """Hash one parameter's `columns` of some `rows`, (M, Q), into the buckets `out` (M, W)."""
@@ -208,6 +291,7 @@ class SketchMatrix:
         sketch_rows = kernels.sketch_rows.__wrapped__ if followed else kernels.sketch_rows  # type: ignore[attr-defined]
         for sides, row_signs, signs, shifts in self.hashes(rows.device, rows.dtype)[columns]:
             matrices = rows.reshape(1, len(rows), sides.height, sides.width)
+            matrices = matrices.expand(-1, -1, len(shifts), -1)
             row_signs, shifts = (t.expand(len(out), -1) for t in (row_signs, shifts))
             sketch_rows(out[:, None], matrices, row_signs, signs, shifts, sides.folded_width)
 
@@ -220,7 +304,7 @@ class SketchMatrix:
 
     def expand(self, sketches: Tensor, out: Tensor) -> Tensor:
         """Write `sketches` (T, k) times S to `out` (T, P), and return that."""
-        largest = max(sides.height * sides.folded_width for sides in self.sides)
+        largest = max(max(s.height, s.copies) * s.folded_width for s in self.sides)
         step = at_once(len(out), 3 * (largest + self.buckets) * out.element_size())
         for some, offsets in zip(sketches.split(step), out.zero_().split(step), strict=True):
             ring = self.ring(some)
@@ -231,15 +315,20 @@ class SketchMatrix:
 
     def ring(self, sketches: Tensor) -> Tensor:
         """What each bucket reads of `sketches` (T, k), twice round the ring."""
-        return sketches[:, self._shuffle(sketches.device).argsort() % self.width].repeat(1, 2)
+        places = self._shuffle(sketches.device).argsort() % self.width
+        return self._mixed(sketches[:, places], back=True).repeat(1, 2)
 
     def rows(
         self, ring: Tensor, columns: range, ids: Tensor | None = None, total: Tensor | None = None
     ) -> Tensor:
         """A parameter of the offsets behind `ring`, or its rows `ids`, added to any `total`."""
-        at = slice(None) if ids is None else ids
-        for sides, row_signs, signs, shifts in self.hashes(ring.device, ring.dtype)[columns]:
-            small = ring.unfold(1, sides.folded_width, 1)[:, shifts[at]]
-            total = unfolded(small.mul_(row_signs[at, None]), signs, total)
+        every = slice(None)
+        for one in self.hashes(ring.device, ring.dtype)[columns]:
+            at = every if ids is None or one.stacked else ids
+            small = ring.unfold(1, one.sides.folded_width, 1)[:, one.shifts[at]]
+            small.mul_(one.row_signs[at, None])
+            if one.stacked:
+                small = small.sum(1, keepdim=True)[:, every if ids is None else ids]
+            total = unfolded(small, one.column_signs, total)
         assert total is not None
         return total

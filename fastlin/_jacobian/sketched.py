@@ -41,6 +41,21 @@ class Sketcher(Streamed):
         self._sites = {site.op.outputs.start: site for site in sites}
         self._spare = min(budget // 2, _CPU_GRADIENTS if tape.device.type == "cpu" else budget)
 
+    def sparse_axes(self) -> dict[int, int]:
+        """For each matrix that meets the data itself, by its first column: the axis that it reads.
+
+        The data may be ids, one-hot or counts of words, which leave most of that axis unread.
+        """
+        axes = {}
+        for op, slots, layouts in self._sites.values():
+            if any(isinstance(s, int) and at not in slots for at, s in enumerate(op.inputs)):
+                continue
+            for slot in slots:
+                if isinstance(weight := op.inputs[slot], Weight) and len(weight.shape) == 2:
+                    matrix = op.rule.matrix(slot, weight, next(iter(layouts.values())))
+                    axes[weight.columns.start] = int(matrix is not None and matrix.stride[1] == 1)
+        return axes
+
     def sketch(self, matrix: SketchMatrix, cotangents: Tensor) -> Tensor:
         """S J'u for each example's share u of `cotangents` (R, N, ...): (N, R, k)."""
 
@@ -141,8 +156,8 @@ def _hash_filters(
     rule, weight = op.rule, op.inputs[1]
     if not (isinstance(rule, Convolution) and rule.by_winograd and isinstance(weight, Weight)):
         return False
-    (sides, *signs, shifts), *copies = hashes[weight.columns]
-    fits = weight.as_matrix() == Weight.whole(weight.columns.start, sides[:2]) and not copies
+    sides, *signs, shifts = hashes[weight.columns][0]
+    fits = weight.as_matrix() == Weight.whole(weight.columns.start, sides[:2]) and sides.copies == 1
     pays = rule.folded_from * sides.folded_height * sides.folded_width > len(weight.columns)
     pays &= rule.shape[2] * rule.shape[3] >= _FEWEST_PIXELS
     if g is None or not (fits and pays and layout.is_first(rule.shape, examples)):
@@ -156,6 +171,8 @@ def _hash_factors(term: Linear | Lookup, hashes: Hashes, buckets: Buckets) -> bo
     """Hash a layer's share straight from its factors, if it spans whole rows of its parameter."""
     weight = term.weights[0]
     copies, out = hashes[weight.columns], buckets(weight.columns)
+    if copies[0].stacked:
+        return False
     width = copies[0].sides.width
     if isinstance(term, Linear):
         left, right = term.left, term.right[None]

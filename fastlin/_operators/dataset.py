@@ -131,10 +131,17 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             self._tally.add(batch, jacobian.output, jacobian.info, weights)
         return weights
 
-    def sketch_matrix(self, buckets: int, seed: int) -> SketchMatrix:
-        """Build the seeded random projection from the P parameters to `buckets` columns."""
+    def sketch_matrix(self, buckets: int, seed: int, spread: bool = True) -> SketchMatrix:
+        """Build the seeded random projection from the P parameters to `buckets` columns.
+
+        The block that `first` has built shows which parameters may have sparse gradients.
+        """
         columns = self._linearizer.columns
-        return SketchMatrix.of(columns.shapes, buckets, seed, columns.tables)
+        sketcher = self._first and self._first[0].jacobian.sketcher
+        axes = sketcher.sparse_axes() if sketcher and spread else {}
+        sparse = {at: axes[start] for at, start in enumerate(columns.starts) if start in axes}
+        sparse |= dict.fromkeys(columns.tables, 0)
+        return SketchMatrix.of(columns.shapes, buckets, seed, sparse, spread)
 
     def trained_weights(self) -> Tensor:
         """The parameters' present values, (1, P)."""

@@ -12,6 +12,7 @@ from .._data import Batch, is_finite
 from .._forms import Decomposition, Form, Full, Hashed
 from .._jacobian import SketchMatrix
 from .._jacobian.features import Head
+from .._jacobian.sketch_matrix import Sides
 from .._operators import Block, Outline, Step
 from .._planner import Workload
 from .._runtime.errors import FastlinError, bad_gradient
@@ -75,12 +76,18 @@ class Sketch(Solver):
         return _SketchRun(self, J, prior, workload, checkpoint)
 
 
-def widest(J: TaskJacobian, head: Head | None, width: int | None, seed: int) -> Hashed:
+def widest(
+    J: TaskJacobian, head: Head | None, width: int | None, seed: int, spread: bool = True
+) -> Hashed:
     """Return the widest sketch of a `head`'s features, or of whole rows. `width` is the user's."""
     inner, buckets = Full.of(J.n_params, head), max(width or 0, _WIDTHS[0][1])
     if head is None:
-        return Hashed(J.n_params, inner, J.sketch_matrix(buckets, seed))
-    return Hashed(J.n_params, inner, SketchMatrix.of([(inner.width,)], buckets, seed))
+        matrix = J.sketch_matrix(buckets, seed, spread)
+    else:
+        matrix = SketchMatrix.of([(inner.width,)], buckets, seed, spread=spread)
+    # The matrix depends on the first batch's schedule, which one rank may have had to give up.
+    shared = J.shard.ranks.all_gather_object(matrix.describe())[0]
+    return Hashed(J.n_params, inner, SketchMatrix.described(shared))
 
 
 def sweeping(workload: Workload, head: Head | None, budget: int) -> Workload:
@@ -311,7 +318,7 @@ class _SketchRun(Run[Form]):
         #: The memory that the width is chosen for. A resumed fit keeps it.
         self._budget: int = budget
         J.shrink_batches(workload, size)
-        self._begin(_head(J, workload) if by_features else None)
+        self._begin(_head(J, workload) if by_features else None, saved)
         if checkpoint and (state := checkpoint.restore("Sketch", self.state.offsets, J)):
             self.state = state
             self._pass.narrow(int(saved["sizes"][0]))
@@ -321,12 +328,15 @@ class _SketchRun(Run[Form]):
                 accumulator.outputs, self._pass.unlike = saved["counts"].tolist()
                 accumulator.exact_rhs.copy_(saved["exact rhs"])
 
-    def _begin(self, head: Head | None) -> None:
-        """Start the sums afresh: of a `head`'s features, or else of whole rows."""
+    def _begin(self, head: Head | None, saved: dict[str, Tensor]) -> None:
+        """Start sums of a `head`'s features, or else of whole rows, with any `saved` sums' hash."""
         J, sketch, budget = self._J, self._sketch, self._budget
         self._workload = sweeping(self._whole, head, budget)
         J.first(self._workload)
-        subspace = widest(J, head, sketch.width, self._prior.seed)
+        subspace = widest(J, head, sketch.width, self._prior.seed, not saved or "sides" in saved)
+        if "sides" in saved:  # format 2 had none, as they depended on the shapes alone
+            sides = tuple(map(Sides._make, saved["sides"].tolist()))
+            subspace = replace(subspace, matrix=replace(subspace.matrix, sides=sides))
         accumulator = Accumulator.empty(J, subspace, sketch, self._prior, 2 * budget)
         self._pass, self.state = (
             SketchPass(J, accumulator, budget),
@@ -347,6 +357,8 @@ class _SketchRun(Run[Form]):
                 "counts": torch.tensor([accumulator.outputs, self._pass.unlike], device="cpu"),
                 "exact rhs": accumulator.exact_rhs,
             }
+            if self._pass.matrix.spread:
+                self.state.sums["sides"] = torch.tensor(self._pass.matrix.sides, device="cpu")
             if self._J.shard.ranks.rank:
                 accumulator.clear()
                 self._pass.unlike = 0
@@ -359,7 +371,7 @@ class _SketchRun(Run[Form]):
                 "What follows the last layer differs between batches, which takes a second pass, "
                 "but the data can be read only once. Pass a list, a Dataset or a DataLoader."
             )
-        self._begin(None)
+        self._begin(None, {})
 
     def finish(self) -> Form:
         self.state.sums = {}

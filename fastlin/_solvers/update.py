@@ -61,6 +61,7 @@ def _spectral(
         if not (outgrown or (settings.automatic and _outgrows(form, J, planned))):
             return _exactly(form, J, planned, settings)
         J.forget()
+        J.first(sketch.sweeping(workload, subspace.head, workload.budget // 2))
         subspace = sketch.widest(J, subspace.head, None, earlier.seed)
     J.divide(replace(J.shard, split="examples"))
     budget = workload.budget // 2

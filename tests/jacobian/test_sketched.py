@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from scipy.linalg import hadamard
 from torch import nn
 
 from fastlin._data import Batch, as_inputs
@@ -26,17 +27,20 @@ def folding(monkeypatch):
 
 def written_out(matrix):
     """S, (k, P), entry by entry from the hashes."""
-    dense, cpu = (
-        torch.zeros(matrix.width, matrix.n_params, dtype=torch.float64),
-        torch.device("cpu"),
-    )
-    places = matrix._shuffle(cpu).argsort() % matrix.width
+    ring = torch.zeros(matrix.buckets, matrix.n_params, dtype=torch.float64)
+    cpu = torch.device("cpu")
     for columns, hashes in matrix.hashes(cpu, torch.float64).items():
         for one in hashes:
             buckets = one.shifts[:, None] + torch.arange(one.sides.width) % one.sides.folded_width
-            at = places[buckets.flatten() % matrix.buckets], torch.tensor(columns)
-            dense[at] += (one.row_signs[:, None] * one.column_signs).flatten()
-    return dense
+            at = buckets.flatten() % matrix.buckets, torch.tensor(columns)
+            at = at[0], at[1].repeat(len(at[0]) // len(at[1]))  # a vector's copies are stacked
+            ring.index_put_(at, (one.row_signs[:, None] * one.column_signs).flatten(), True)
+    if matrix.buckets >= 32:
+        mixer, left = torch.tensor(hadamard(32) / 32**0.5), matrix.buckets % 32
+        for start in [*range(0, matrix.buckets - left, 32), *[matrix.buckets - 32] * bool(left)]:
+            ring[start : start + 32] = mixer @ ring[start : start + 32]
+    places = matrix._shuffle(cpu).argsort() % matrix.width
+    return ring.new_zeros(matrix.width, matrix.n_params).index_add_(0, places, ring)
 
 
 def check(model, x, tolerance=1e-10, groups=None, memory=1 << 30, buckets=23, **settings):
@@ -44,7 +48,9 @@ def check(model, x, tolerance=1e-10, groups=None, memory=1 << 30, buckets=23, **
     output, dense = dense_jacobian(model, x)
     model = model.to(settings.pop("device", "cpu"))
     shapes = [p.shape for p in model.parameters()]
-    matrix = SketchMatrix.of(shapes, buckets, 5, range(0, len(shapes), 2))
+    matrix = SketchMatrix.of(
+        shapes, buckets, 5, {at: at // 2 % 2 for at in range(0, len(shapes), 2)}
+    )
     matrix = replace(matrix, width=min(11, matrix.width))
     u = torch.randn(3, len(output), output[0].numel(), dtype=torch.float64)
     rows = torch.einsum("rnc,ncp->nrp", u, dense.unflatten(0, u.shape[1:]))
@@ -144,11 +150,11 @@ def test_a_wrong_share_is_caught_by_the_self_check(monkeypatch):
         check(model, inputs(4))
 
 
-@pytest.mark.parametrize("buckets, width", [(64, 64), (256, 64), (16384, 1000)])
+@pytest.mark.parametrize("buckets, width", [(64, 64), (250, 64), (16384, 1000)])
 def test_apply_and_expand_are_the_matrix_and_its_transpose(buckets, width, folding):
-    matrix = replace(SketchMatrix.of(SHAPES, buckets, 1, [2]), width=width)
+    matrix = replace(SketchMatrix.of(SHAPES, buckets, 1, {2: 0}), width=width)
     dense, rows = written_out(matrix), torch.randn(3, matrix.n_params, dtype=torch.float64)
-    assert (dense[:, -600:].abs().sum(0) == 1).all()
+    assert 0.9 < dense.square().sum(0).mean() < 1.1
     assert_close(matrix.apply(rows), rows @ dense.T, 1e-12)
     sketches = torch.randn(3, width, dtype=torch.float64)
     assert_close(matrix.expand(sketches, torch.empty_like(rows)), sketches @ dense, 1e-12)
@@ -166,7 +172,7 @@ def test_a_pickled_matrix_holds_no_tensors():
 
 def test_a_matrix_as_wide_as_the_parameters_loses_nothing():
     dense = written_out(SketchMatrix.of([(7,), (40, 30), (5, 3, 3, 3)], 16384, 1))
-    assert torch.equal(dense.T @ dense, torch.eye(dense.shape[1]).double())
+    assert torch.allclose(dense.T @ dense, torch.eye(dense.shape[1]).double(), atol=1e-12)
 
 
 def test_inner_products_are_unbiased_with_the_error_of_a_plain_hash():
@@ -205,6 +211,8 @@ def test_samples_pass_folded_layers_and_tables_without_being_written_out(folding
     layers = {"table": nn.Embedding(70, 33, 2), "conv": nn.Conv1d(33, 21, 3, 2)}
     layers |= {"transposed": nn.Linear(35, 21, False), "linear": nn.Linear(35, 33)}
     model = Net(forward, **layers, tied=nn.Linear(33, 70, False)).double()
+    for name, value in {"_DENSE_SIDE": 1, "_REACH": 1, "_FOLDED_COPIES": 2}.items():
+        monkeypatch.setattr(sketch_matrix, name, value)
     model.tied.weight, written, part = model.table.weight, set(), Expansion.part
     monkeypatch.setattr(Expansion, "part", lambda s, at: written.add(len(at)) or part(s, at))
     check(model, torch.arange(21).view(3, 7))

@@ -79,7 +79,7 @@ def test_a_sketch_reads_no_value_and_mixes_no_devices(name):
             workload = replace(linearizer.workload(1, 1), purpose="sketch")
             jacobian = linearizer.jacobian(Batch(as_inputs(x), None), workload)
             columns, output = linearizer.columns, jacobian.output
-            matrix = SketchMatrix.of([p.shape for p in columns.parameters], 16, 0, columns.tables)
+            matrix = SketchMatrix.of([p.shape for p in columns.parameters], 16, 0)
             rows = jacobian.sketch(matrix, output.new_ones(2, len(output), output[0].numel()))
             return matrix.expand(rows[0], output.new_empty(2, jacobian.n_params))
 

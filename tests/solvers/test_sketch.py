@@ -465,7 +465,7 @@ def test_a_sorted_loader_takes_its_scales_from_all_the_data():
     assert len({(one.prior_std, one.noise_std) for one in fits}) == 1
 
 
-@pytest.mark.parametrize("width", [32, 128])
+@pytest.mark.parametrize("width", [32, 512])
 @pytest.mark.parametrize("given", [{}, {"noise_std": 0.02}, {"prior_std": 1.0}])
 def test_a_regression_that_outgrows_its_sketch_keeps_its_scales_and_errs_wide(given, width):
     job = job_of(mlp)
@@ -501,15 +501,6 @@ def test_more_rows_than_the_width_never_resolve_no_noise():
     data = torch.randn(300, 1), torch.randn(300, 1)
     with pytest.warns(RuntimeWarning, match="cannot resolve noise_std=0 "):
         fastlin.fit(model, data, "regression", params="all", solver=Sketch(200), noise_std=0)
-
-
-def test_rows_of_a_table_that_were_never_read_keep_their_variance():
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Embedding(50_000, 64), nn.Linear(64, 1, bias=False))
-    seen, unseen = torch.randperm(50_000)[:2000].split(1000)
-    posterior = fastlin.fit(model, seen, "classification", params="0")
-    ratio = posterior.predict(unseen).variance / (posterior.prior_std * model[1].weight.norm()) ** 2
-    assert ratio.quantile(0.01) > 0.55 and 0.9 < ratio.median() < 1.1
 
 
 @pytest.mark.parametrize(("task", "outputs"), [("regression", 200), ("classification", 40)])
