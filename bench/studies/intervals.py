@@ -3,12 +3,16 @@
 Each set has eight networks: one hidden layer of 50 or two of 64, tanh or ReLU, with and without
 weight decay. A quarter of the rows are for testing: at random or, to extrapolate, those with the
 largest first column. The RMSE ratio is the posterior mean's over the network's own.
+
+The awkward problems are made up, with one network at each of their sizes. The two large UCI sets
+have one network each. laplace-torch is not run on these.
 """
 
 import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import product
+from pathlib import Path
 from statistics import fmean
 
 import torch
@@ -19,6 +23,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import fastlin
 from fastlin import metrics
 
+from ..workloads import awkward
 from .paper import networks, training, uci
 from .paper.results import Results, Row, argument_parser, measured
 
@@ -28,6 +33,17 @@ SPLITS = ("random", "extrapolating")
 SHAPES = {(50,): 1e-2, (64, 64): 3e-3}
 ACTIVATIONS = {"tanh": nn.Tanh, "ReLU": nn.ReLU}
 DECAYS = (0.0, 1e-4)
+#: Each awkward problem, and its numbers of training rows.
+AWKWARD = {
+    "overfitted": (300, 2000, 6000, 20000),
+    "augmented": (500, 2500, 10000, 45000),
+    "correlated": (1000, 2500, 10000, 45000),
+    "grouped": (1000, 3000, 10000, 45000),
+    "mislabelled": (200, 2000, 10000, 45000),
+    "uneven": (400, 1500, 10000, 45000),
+    "kin8nm": (6000,),
+    "protein": (10000, 43000),
+}
 Pair = tuple[Tensor, Tensor]
 
 
@@ -90,6 +106,26 @@ def scores(method: str, model: nn.Module, train: Pair, test: Pair) -> Row:
     }
 
 
+def awkward_problem(name: str, rows: int, data: Path) -> awkward.Problem:
+    torch.manual_seed(rows)
+    if hasattr(awkward, name):
+        return getattr(awkward, name)(rows)
+    table = uci.read(data, name)
+    table = table[torch.randperm(len(table))][: rows + 2000]
+    train, test = ((part[:, :-1].contiguous(), part[:, -1:]) for part in table.tensor_split([rows]))
+    return awkward.Problem(train, test, 128, nn.ReLU, 10000)
+
+
+def network(problem: awkward.Problem, seed: int = 0, cache: Path | None = None) -> nn.Module:
+    """Trained by Adam on batches of 128, at a rate that falls to zero."""
+    x, widths = problem.train[0], (problem.hidden, problem.hidden, 1)
+    build = partial(networks.mlp, (x.shape[1], *widths), problem.activation)
+    epochs = math.ceil(problem.steps / math.ceil(len(x) / 128))
+    recipe = training.Recipe("adam", 5e-3, epochs, 128, schedule="cosine", shuffle=True)
+    trainer = partial(training.train, loss=problem.loss)
+    return training.load_or_train(build, problem.train, trainer, recipe, seed, cache)[0]
+
+
 def table(sets: dict[str, Row]) -> str:
     """For each method and kind of split, the means over the networks, and the least coverage."""
     names = [name for name in SETS if f"{name}, random" in sets]
@@ -113,7 +149,8 @@ def table(sets: dict[str, Row]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argument_parser("intervals", __doc__, "intervals")
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--sets", nargs="*", choices=SETS, default=list(SETS))
+    parser.add_argument("--awkward", nargs="*", choices=AWKWARD, default=list(AWKWARD))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     arguments = parser.parse_args(argv)
     results, steps = Results("intervals", arguments), 30 if arguments.small else 1500
@@ -132,4 +169,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             setup = {"networks": kinds, "steps": steps}
             results.add(f"{name}, {kind}", setup, method, {"networks": rows})
         print(name, kind, "done", flush=True)
+    for name in arguments.awkward:
+        sizes = (100,) if arguments.small else AWKWARD[name]
+        problems = [awkward_problem(name, rows, arguments.data) for rows in sizes]
+        jobs = [(network(p, 0, arguments.cache), p.train, p.test) for p in problems]
+        for method in (method for method in arguments.methods if method != "laplace-torch"):
+            rows = [measured(partial(scores, method, *job)) for job in jobs]
+            results.add(name, {"rows": sizes}, method, {"networks": rows})
+        print(name, "done", flush=True)
     print(table(results.sets))

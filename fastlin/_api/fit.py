@@ -68,6 +68,10 @@ def fit(
     The model runs in eval mode, on its own device, and is left as it was found. Calls from
     several threads on one model take turns.
 
+    With both `prior_std` and `noise_std`, the result is that Gaussian process. Otherwise, except
+    under `SGD`, a regression leaves out its outliers with a warning, and moves its mean only as far
+    as held-out blocks of the data support.
+
     Args:
         model: The trained network. Its output has examples along the first axis.
         data: The training data: a DataLoader, a Dataset, a list of batches, or a tuple `(x, y)` of
@@ -94,7 +98,8 @@ def fit(
             tensor that broadcasts to one example's output; or a function that takes it from what
             the model returns. Left out, it is estimated; with `solver=SGD(...)` it is 0. Outputs
             get their own estimates where those differ by more than chance, and with a last layer
-            their priors are in proportion. A channel's positions share one. With noise and several
+            their priors are in proportion. A channel's positions share one. An estimate varies with
+            the input where the evidence for that is clear. With noise and several
             epochs, `SGD` and `Projection` keep a number for each sample and training output (`SGD`
             two), and every epoch replays the first one's shuffle.
         seed: Fixes the draws and a sketch's hash. A shuffling loader's order is its own.
@@ -176,6 +181,8 @@ def fit(
             ) as J:
                 run = (solver or Auto())._start(J, prior, linearizer.workload(samples, 2), saving)
                 form = (driver := Driver(run, J, saving)).solve()
+            if likelihood.scales.limits is not None and (wild := tally.outliers.warning(ranks))[0]:
+                J.log.warn(wild[1], "Data", outliers=wild[0])
             report = Report(
                 lr=run.state.lr or None,
                 residuals=tuple(run.state.residuals),
@@ -234,7 +241,7 @@ def fit(
     settings, history = Settings.of(solver, prior), History(batches.count or 0)
     choices = {"fit": linearizer.log.choices()}
     record = Record(explanation, "", settings._asdict(), history._asdict(), examples, choices)
-    found = replace(found, conventions=conventions, ignores=True, estimate=None)
+    found = replace(found, conventions=conventions, ignores=True, estimate=None, outliers="new")
     return Posterior(Predictor(bound_model, form, found), record, report)
 
 

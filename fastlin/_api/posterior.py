@@ -140,6 +140,9 @@ class Posterior:
         almost no noise, or if `Exact` truncates. The old posterior is held, outside `memory`, until
         the new one is ready. The result differs from a refit in these ways:
 
+        - If a regression's mean kept only part of its move, the new labels move it in full from
+          where it is. After a fit that chose a scale from 100 labels or more, a new label that is
+          30 of their deviations off is an outlier, and is left out with a warning.
         - A sketch narrows as the rows grow, but never widens. If the data outgrow it, its
           variance errs wide, with one warning.
         - If fastlin chose `Exact`, it switches to `Sketch` once that is smaller. If you chose it,

@@ -34,7 +34,7 @@ def update(
     linearizer, form, bound = predictor.bind(), predictor.form, predictor.bound
     settings, history = Settings(**record.settings), History(**record.history)
     batches = bound.batches(data, batch_size, targets=predictor.likelihood.has_targets)
-    likelihood = predictor.likelihood
+    likelihood = replace(predictor.likelihood, scales=predictor.likelihood.scales.for_update())
 
     def work() -> tuple[Solution, Tally, OutputScales]:
         tally, shard = Tally(likelihood, batches), replace(form.shard, split="samples")
@@ -52,6 +52,8 @@ def update(
     earlier = history.doubts or {}
     for topic in sorted(warnings.keys() - earlier.keys()):
         warn(warnings[topic])
+    if likelihood.scales.limits is not None and (wild := tally.outliers.warning(bound.ranks))[0]:
+        warn(wild[1])
     log, count, warnings = Log(), history.updates + 1, earlier | warnings
     history = History(history.batches + (batches.count or 0), count, warnings)
     times = "once" if count == 1 else f"{count:,} times"

@@ -18,8 +18,10 @@ _OVERHEAD = 1024
 
 class Sample(NamedTuple):
     batches: list[Batch]
-    #: How many times as many distinct examples the whole data has.
+    #: How many times as many examples the whole data has.
     growth: float
+    #: Whether it was drawn from all the data, and not from their start alone.
+    of_all: bool
 
 
 def _tensors(batch: Batch) -> list[Tensor]:
@@ -73,18 +75,18 @@ def sample(
     whole = batches.whole if size else None
     seen = list(map(read, [whole] if whole else _read(batches, budget)))
     unseen = 1.0 if batches.fixed else (batches.count or len(seen)) / len(seen)
+    of_all = batches.fixed or len(seen) == batches.count or sum(map(_nbytes, seen)) < budget
     seen = [batch for batch in seen if batch.masked is None or not batch.masked.all()]
     if not (size and seen and all(map(is_sliceable, seen))):
         chosen = seen[:: max(1, sum(map(_examples, seen)) // most)]
-        return Sample(chosen, unseen * len(seen) / max(1, len(chosen)))
+        return Sample(chosen, unseen * len(seen) / max(1, len(chosen)), of_all)
 
     keys = np.concatenate(list(map(example_keys, seen)))
     labelled = np.concatenate([_labelled(batch) for batch in seen])
     order = np.flatnonzero(labelled)[keys[labelled].argsort(kind="stable")]
     repeats = np.arange(len(order)) - np.searchsorted(keys[order], keys[order])
     drawn = order[mixed(keys[order] + repeats.astype(np.uint64)).argsort()[:most]]
-    growth = unseen * np.count_nonzero(repeats == 0) / len(np.unique(keys[drawn]))
-    return Sample(_gathered(seen, drawn, size), growth)
+    return Sample(_gathered(seen, drawn, size), unseen * len(order) / len(drawn), of_all)
 
 
 def _labelled(batch: Batch) -> np.ndarray:

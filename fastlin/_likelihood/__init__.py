@@ -3,6 +3,7 @@
 from .conformal import Conformal, gaussian_width
 from .hessian import Matrices, OutputHessian, SoftmaxHessian, check_loss, labels_of
 from .link import Link, probit
+from .noise_profile import NoiseProfile
 from .output_range import OutputRange, require_logits
 from .output_scales import OutputScales, fits, given_noise, relative_scales, rms, scale_shape
 from .tally import Tally

@@ -10,14 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._data import IGNORED, Inputs
 from .._runtime.errors import FastlinError
+from .noise_profile import NoiseProfile
+from .outliers import NEAREST
 
 #: An estimate of a log variance from n labels errs by this over n, in variance. Normal errors
 #: would give 2, but real ones have heavier tails.
 _ERROR = 4.0
 #: No output's scale is below this share of the largest, which would outrun float32.
 _LEAST = 1e-15
-_SAVED = "outputs."
+#: The least share of its move that the mean keeps through an update.
+_LEAST_SHIFT = 0.01
+_SAVED, _PROFILE = "outputs.", "noise profile."
 
 
 def rms(values: Tensor) -> float:
@@ -70,8 +75,17 @@ class OutputScales:
     given: bool = False
     #: If a variance head gives the noise, its RMS on the training data. Files hold this name.
     head: float | None = None
-    #: The share of the mean's difference from the network's output that calibration has kept.
+    #: The share of the mean's difference from the network's output that is kept: as fitted, and as
+    #: calibrated.
+    fitted_shift: float = 1.0
     shift: float = 1.0
+    #: The share that was kept at the last update, which divided its targets by this.
+    updated_shift: float = 1.0
+    #: How a new label's noise varies with the input. The fit does not weigh its rows by it.
+    profile: NoiseProfile | None = None
+    #: The residuals beyond which labels are outliers, (2, ...): in the fit, and in `new` data,
+    #: unless the label is -100.
+    limits: Tensor | None = None
 
     def _at(self, scales: Tensor | None, output: Tensor) -> Tensor | None:
         if scales is not None and fits(scales, output.shape):
@@ -87,6 +101,28 @@ class OutputScales:
     def noise_at(self, output: Tensor, own: Tensor | None) -> Tensor | None:
         """The factor on each output's noise, before `gain`. `own` is a variance head's output."""
         return self._at(self.noise, output) if own is None else own.to(output).view_as(output)
+
+    def own_noise(self, inputs: Inputs, output: Tensor, head: Tensor | None) -> Tensor | None:
+        """The `own` of `noise_at` for new labels: a variance `head`'s, or else the profile's."""
+        if head is not None or self.profile is None:
+            return None if head is None else head.to(output).view_as(output)
+        even = self._at(self.noise, output)
+        factor = self.profile.at(inputs, output) if fits(self.profile.least, output.shape) else None
+        factor = torch.ones_like(output) if factor is None else factor
+        return factor if even is None else factor * even
+
+    def outliers(
+        self, labels: Tensor, output: Tensor, head: Tensor | None, *, new: bool
+    ) -> Tensor | None:
+        """Which `labels` are outliers, or None if none are. A variance `head` may excuse them."""
+        if self.limits is None or not fits(self.limits[0], output.shape):
+            return None
+        sizes, (near, far) = (labels - output).abs_(), self.limits.to(output)
+        if (wild := sizes > near).is_cpu and not wild.any():
+            return None
+        if head is not None:
+            wild &= sizes > NEAREST * head.to(output).view_as(output)
+        return wild & ((sizes > far) | (labels == IGNORED)) if new else wild
 
     def gain_at(self, output: Tensor) -> Tensor | None:
         """The factor on each output's deviations. Outputs of another shape share one."""
@@ -111,18 +147,29 @@ class OutputScales:
         return rms(self.noise) * self.mean_gain
 
     def as_fitted(self) -> "OutputScales":
-        return replace(self, gain=self.fitted_gain, shift=1.0)
+        return replace(self, gain=self.fitted_gain, shift=self.fitted_shift)
+
+    def for_update(self) -> "OutputScales":
+        """Return the scales under which new labels move the mean in full, and old ones as now."""
+        shift = max(self.shift, _LEAST_SHIFT)
+        return replace(self, fitted_shift=shift, shift=shift, updated_shift=shift)
 
     def state_dict(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Return the header entries and the tensors that a file keeps for these scales."""
         tensors = {_SAVED + k: v.clone() for k, v in vars(self).items() if isinstance(v, Tensor)}
-        return {k: v for k, v in vars(self).items() if not isinstance(v, Tensor)}, tensors
+        if self.profile is not None:
+            tensors |= {_PROFILE + k: v.clone() for k, v in self.profile._asdict().items()}
+        return {k: v for k, v in vars(self).items() if isinstance(v, float | int)}, tensors
 
     @classmethod
     def from_state_dict(cls, header: dict[str, Any], tensors: dict[str, Tensor]) -> "OutputScales":
         own: dict[str, Any] = {
             k.removeprefix(_SAVED): v.clone() for k, v in tensors.items() if k.startswith(_SAVED)
         }
+        if parts := [
+            tensors[k].clone() for f in NoiseProfile._fields if (k := _PROFILE + f) in tensors
+        ]:
+            own["profile"] = NoiseProfile(*parts)
         return cls(**header | own)
 
 

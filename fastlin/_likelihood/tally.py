@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._data import Batch, Batches, Keys, example_keys, is_sliceable
 from .._jacobian import OutputInfo
+from .outliers import Outliers
 from .output_range import OutputRange
 from .tasks import TaskLikelihood, Weights, read_ahead
 
@@ -111,6 +112,7 @@ class Tally:
         ahead = read_ahead(batches) if self._likelihood.has_targets else ()
         #: A regression's labels and residuals. A classifier's stay empty.
         self.labels = LabelStatistics(map(self._likelihood.read, ahead))
+        self.outliers = Outliers(batches)
         #: For each batch under a variance head: its observed outputs, and the sums of their
         #: noise's square and of the inverse of that.
         self.noise_sums: dict[int, Tensor] = {}
@@ -127,5 +129,7 @@ class Tally:
             self.noise_sums[batch.number] = torch.stack((factors.count_nonzero(), *squares))
         if weights.target is not None:
             self.labels.add(batch, weights.target, weights.observed)
+            if weights.outliers is not None:
+                self.outliers.add(batch, output, weights.outliers)
         elif self._likelihood.output_kind is None:
             self.range.add(output, info.ending)

@@ -42,6 +42,8 @@ class Weights(NamedTuple):
     target: Tensor | None
     #: The noise that a variance head gave each output, if there is one.
     noise: Tensor | None = None
+    #: Which labels were left out as outliers, in the output's shape, if any can have been.
+    outliers: Tensor | None = None
 
 
 class Likelihood:
@@ -100,8 +102,12 @@ class Estimate(NamedTuple):
     prior_std: float | None
     noise_std: float | None
     labels: int
+    #: The labels' standard deviation without their outliers, or 0 if they have none.
+    spread: float = 0.0
     #: The least variance that the posterior may give a typical label that is left out.
     left_out: float = 0.0
+    #: The share of the labels that are not among the estimate's `labels`.
+    unsampled: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -129,6 +135,22 @@ class TaskLikelihood(Likelihood, ABC):
     #: What calibration has found: a classifier's temperature, and a regression's interval widths.
     temperature: float = 1.0
     conformal: Conformal | None = None
+    #: In a regression's fit: whether outliers are "masked", or are so "rare" that the network's
+    #: output stands in for them, which never waits for a device. So it does in "new" data.
+    outliers: Literal["masked", "rare", "new"] = "new"
+
+    @property
+    def replayable(self) -> bool:  # type: ignore[override]
+        return self.outliers != "masked"
+
+    def _outliers(self, batch: Batch, jacobian: Jacobian, seen: Tensor | None) -> Tensor | None:
+        """Which of the labels that are `seen` are outliers, or None if none are."""
+        if self.scales.limits is None:
+            return None
+        output = jacobian.output
+        labels = batch.required_labels("Regression").detach().to(output).reshape(output.shape)
+        labels = labels if seen is None else labels.where(seen, output)
+        return self.scales.outliers(labels, output, jacobian.noise, new=self.outliers == "new")
 
     def read(self, batch: Batch) -> Batch:
         return unobserved.marked(batch, self.missing if self.ignores else None, self.split)
@@ -167,6 +189,13 @@ class TaskLikelihood(Likelihood, ABC):
         output = jacobian.output
         self.axis_of(output.shape, None, jacobian.info)  # a wrong one fails on the first batch
         target, seen = self.target(batch, output), self.observed(batch, jacobian)
+        wild = self._outliers(batch, jacobian, seen)
+        if target is not None and wild is not None:
+            target = target.masked_fill(wild.flatten(), 0)
+            if self.outliers == "masked" and wild.any():
+                seen = ~wild if seen is None else seen & ~wild
+        if target is not None and self.scales.updated_shift != 1:
+            target = target / self.scales.updated_shift
         weights = None if seen is None else seen.to(output)
         if (noise := self.scales.noise_at(output, jacobian.noise)) is not None:
             noise = noise if seen is None else noise.where(seen, 1)
@@ -176,7 +205,7 @@ class TaskLikelihood(Likelihood, ABC):
         seen = None if seen is None else seen.expand_as(output)
         if target is not None and weights is not None:
             target = (target.view_as(output) * weights).flatten()
-        return Weights(weights, seen, target, None if jacobian.noise is None else noise)
+        return Weights(weights, seen, target, None if jacobian.noise is None else noise, wild)
 
     @abstractmethod
     def link(self, shape: tuple[int, ...]) -> Link:

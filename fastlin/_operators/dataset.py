@@ -476,7 +476,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
                 self._linearizer.adapter.require_examples_first(batch.inputs, output)
             self.output_shape, self.output_info = tuple(output.shape), jacobian.info
         jacobian = likelihood.fitted_rows(jacobian)
-        factors, observed, target, _ = self._weights(batch, jacobian)
+        factors, observed, target, *_ = self._weights(batch, jacobian)
         hessian, bounds = likelihood.hessian(batch, output), [0, jacobian.n_rows]
         if factors is not None:
             self.weighted, jacobian = True, jacobian.weighted(factors)

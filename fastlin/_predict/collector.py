@@ -80,9 +80,10 @@ class Collector:
             part = self._summary(jacobian, real)
         else:
             part = _with_mask(moments_of(form, jacobian, room), real)
-        if likelihood.has_targets and jacobian.noise is not None:
-            part.noise = jacobian.noise.to(output).view_as(output)
-            check_noise(part.noise, batch.number)
+        if likelihood.has_targets:
+            part.noise = likelihood.scales.own_noise(batch.inputs, output, jacobian.noise)
+            if jacobian.noise is not None:
+                check_noise(jacobian.noise, batch.number)
         sizes = part.sizes()  # on a CPU the output has been checked already
         self._sizes.append(sizes if output.is_cpu else sizes + 0 * output.abs().amax())
         if ahead > 1 and not self._parts:

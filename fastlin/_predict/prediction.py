@@ -171,7 +171,7 @@ class Prediction:
 
     @property
     def predictive_variance(self) -> Tensor:
-        """The variance of a new label in a regression: `variance`, plus the noise's."""
+        """A new label's variance in a regression: `variance`, plus the noise's at that input."""
         if not self._likelihood.has_targets:
             raise FastlinError(
                 "Only a regression has a predictive variance and intervals. Use probs, "

@@ -99,6 +99,9 @@ class Predictor:
                 linearizer.log.add("Variances", remark, sampled_variances=True)
         if attaching:
             moments = attach(moments, batches, self.bound, form, self.form.shard.samples)
+            if likelihood.scales.profile is not None and batches.whole is not None:
+                given = batches.whole.inputs
+                moments.noise = likelihood.scales.own_noise(given, moments.output, None)
         return Prediction(moments, self.form, likelihood, self.bound.progress)
 
     def each(

@@ -291,7 +291,9 @@ class PosteriorModule(nn.Module):
         """The named tuple, given what the model `returned` and the last layer's `classes`."""
         if self._likelihood.has_targets:
             spread: Any = self._modules["spread"]
-            variance, total = spread.with_noise(variance, self._readout.noise_of(returned, output))
+            head = self._readout.noise_of(returned, output)
+            own = self._likelihood.scales.own_noise(inputs, output, head)
+            variance, total = spread.with_noise(variance, own)
             return result(Regression, mean, variance, total)
         try:
             link = self._likelihood.link(output.shape)

@@ -1,16 +1,7 @@
 """A regression's scales without held-out data, from the whole network's kernel on a sample.
 
-A network that fits its training data leaves no residual to tell its noise by. But its linearisation
-about zero weights has the targets t = y - f + J theta, and how well those can be predicted from one
-another does not depend on how far the training went.
-
-Their mean has a flat prior. The rows are factored or else sketched, and those that repeat others,
-label and all, are dropped. One eigendecomposition then gives the evidence of t, and its
-leave-one-out errors, at every ridge. The noise is the larger of their two estimates, and at least
-the fit's own residual. The prior is the evidence's, though leave-one-out may double its variance.
-
-With more data than the sample, the error is extrapolated as a power of the number of labels, from
-the sample and its quarters. Up to eight outputs have a kernel each.
+The rows are factored or else sketched. Up to eight outputs have a kernel each, which `validation`
+reads, and the rest are judged by their residuals.
 """
 
 import math
@@ -23,37 +14,34 @@ from torch import Tensor
 
 from .._jacobian import Jacobian, pairing
 from .._likelihood import scale_shape
+from .._likelihood.noise_profile import columns_of
+from .._likelihood.outliers import NEAREST, first_outlier, inliers, interquartile
 from .._operators import Block
 from .._planner import Workload
 from .._runtime.errors import bad_gradient
-from .._runtime.log import eigh
 from .._runtime.memory import require
+from .left_out import distances
 from .state import TaskJacobian
+from .validation import Given, Labelled, Validated, validate
 
 #: The most labels of one output in the sample, and the fewest that a large model is cut down to.
 _MOST_LABELS, _FEWEST_LABELS = 1024, 256
 #: The sample's examples times the parameters, beyond which there are fewer.
 _MOST_ENTRIES = 1 << 33
-#: The fewest labels from which the scales are estimated.
-_TOO_FEW = 4
 #: The outputs that have a kernel of their own, and the backward passes for them all.
-_MEASURED, _SWEEPS = 8, 64
+MEASURED, _SWEEPS = 8, 64
 #: Multiply-adds in all the rows, beyond which there are fewer.
 _MOST_WORK = 2e12
 _WIDTH = 8192
 #: The most outputs of an example for which factors are used, since each takes a backward pass.
 _MOST_PAIRED = 16
-#: The ridges that are tried, as multiples of the mean eigenvalue.
-_RIDGES = 10 ** torch.arange(-8, 2.01, 1 / 32, dtype=torch.float64, device="cpu")
 _LEAST_RIDGE = 1e-10
-#: Rows whose squared distance is below this share of their square are those of one input.
-_SAME = 1e-11
-#: The noise's variance is at least the residual's, or this share of the leave-one-out error.
-_LEAST_SHARE = 0.1
-#: Leave-one-out may raise the prior's variance by this factor. More lets the mean swing too far.
-_MOST_RAISED = 2.0
-#: The prior explains at least this share of the labels' variance, even if they look like noise.
-_LEAST_SIGNAL = 0.25
+#: About the most residuals that are kept, among which outliers are sought.
+_MOST_RESIDUALS = 1 << 21
+#: An output without a kernel has outliers only beyond this many of its labels' interquartile range.
+_PLAINLY_WILD = 3.0
+#: Where rows share their noise, this many count as one in a test of uneven noise.
+_SHARING = 20
 
 
 class OutputEstimates(NamedTuple):
@@ -71,16 +59,35 @@ class OutputEstimates(NamedTuple):
     #: The labels behind each output's estimate, and those in the largest kernel.
     counts: list[float]
     labels: int
+    #: How many times as many examples the whole data has.
+    growth: float
     #: Whether the parameters are a last layer's and no more.
     head: bool
+    #: The share of the mean's move that every measured output supports.
+    shift: float
+    #: Whether nearby examples share their noise.
+    dependent: bool
+    #: The residual beyond which a label is an outlier, and whether the sample had any.
+    limits: list[float]
+    has_outliers: bool
+    #: The standard deviation of each output's other labels.
+    spreads: list[float]
 
 
-class _Fit(NamedTuple):
-    prior: float
-    noise: float
-    error: float
-    #: The harmonic mean of the variances of labels that are left out.
-    typical: float
+class Errors(NamedTuple):
+    """One output's errors on M labels, as a new label would have them."""
+
+    output: int
+    errors: Tensor
+    #: The part of each error's variance that is not noise.
+    doubts: Tensor
+    #: Each label's output, and its input's `columns_of`: (M, F).
+    columns: Tensor
+    #: How many of the labels count as one that is independent.
+    shared: float
+    #: The network's own residuals, and their mean square over that of the errors on new data.
+    residuals: Tensor
+    misfit: float
 
 
 def sample_size(n_params: int) -> int:
@@ -88,78 +95,25 @@ def sample_size(n_params: int) -> int:
     return min(_MOST_LABELS, max(_FEWEST_LABELS, _MOST_ENTRIES // n_params))
 
 
-def _fit(kernel: Tensor, targets: Tensor) -> _Fit:
-    """The larger of the evidence's variances and leave-one-out's.
-
-    Either alone is far too small on some data that the other gets right.
-    """
-    # The labels' mean has a flat prior: its direction is made the last eigenvector, and dropped.
-    means = kernel.mean(0)
-    centred = kernel - means - means[:, None] + means.mean()
-    values, vectors = eigh(centred.add_(2 * centred.trace() / len(kernel)))
-    values, vectors, targets = values[:-1], vectors[:, :-1], targets - targets.mean()
-    ridges = _RIDGES * values.clamp_min_(0).mean().clamp_min(1e-100)
-    inverses, coordinates = 1 / (values + ridges[:, None]), targets @ vectors
-    priors = (inverses @ coordinates.square() / len(values)).clamp_min(1e-300)
-    evident = (priors.log() - inverses.log().mean(1)).argmin()
-    weights, precisions = (inverses * coordinates) @ vectors.T, inverses @ vectors.square_().T
-    errors = weights / precisions
-    left_out = (weights * errors).mean(1).clamp_min(1e-300)
-    predictive = (left_out.log() - precisions.log().mean(1)).argmin()
-    noise = max((priors * ridges)[evident], (left_out * ridges)[predictive])
-    prior = left_out[predictive].clamp(priors[evident], _MOST_RAISED * priors[evident])
-    error = max(
-        errors[evident].square().mean(), priors[evident] * precisions[evident].reciprocal().mean()
-    )
-    return _Fit(
-        float(prior),
-        float(noise),
-        float(error),
-        float(priors[evident] / precisions[evident].mean()),
-    )
-
-
-def _distinct(kernel: Tensor, residuals: Tensor) -> Tensor:
-    """Which rows do not repeat an earlier one, label and all. Repeats would look noiseless.
-
-    Where the same input often has another label, those that agree do so by chance, and are kept.
-    """
-    squares = kernel.diagonal()
-    same = (squares + squares[:, None] - 2 * kernel <= _SAME * squares).tril_(-1)
-    agree = (
-        residuals - residuals[:, None]
-    ).abs() <= 1e-3 * residuals.square().mean().sqrt() + 1e-6 * residuals.abs().max()
-    if (same & agree).sum() < 0.75 * same.sum():
-        return squares > 0
-    return ~(same & agree).any(1) & (squares > 0)
-
-
-def _extrapolated(kernel: Tensor, targets: Tensor, growth: float, residual: float) -> _Fit | None:
-    """One output's scales, for `growth` times as many labels as these.
-
-    `targets` (M, 3) has each row's residual, its t and its label.
-    """
-    if len(kernel) < _TOO_FEW:
-        return None
-    if not (kernel.isfinite().all() and targets.isfinite().all()):
+def _validated(
+    kernel: Tensor, data: Labelled, columns: Tensor, limit: float, growth: float, given: Given
+) -> tuple[Validated | None, float]:
+    """Validate without the outliers, which begin at `limit` or later. Also returns where."""
+    if not (kernel.isfinite().all() and all(values.isfinite().all() for values in data)):
         raise bad_gradient("the data")
-    kept = _distinct(kernel, targets[:, 0]).nonzero()[:, 0]
-    varies = len(kept) >= _TOO_FEW and (kernel[kept, kept[0]] != kernel[kept[0], kept[0]]).any()
-    if not (varies and targets[kept, 1].var() > 0):
-        return None
-    prior, noise, error, typical = _fit(kernel[kept[:, None], kept], targets[kept, 1])
-    prior = max(
-        prior, _LEAST_SIGNAL * float(targets[kept, 2].var() / kernel.diagonal()[kept].mean())
-    )
-    noise = max(noise, min(residual, _LEAST_SHARE * error))
-    if growth > 1.05 and len(kept) >= 16 * _TOO_FEW:
-        # The error falls as a power of the labels, though not below what training has left.
-        quarters = (kept[start::4] for start in range(4))
-        fewer = sum(_fit(kernel[at[:, None], at], targets[at, 1]).error for at in quarters) / 4
-        decay = min(1.0, error / fewer) ** math.log(growth, 4) if fewer else 1.0
-        error = max(error * decay, min(residual, error**2 / max(residual, 1e-300)))
-        noise = min(noise, error)
-    return _Fit(prior, noise, max(error, noise), min(error, typical))
+    sizes = data.residuals.abs()
+    if not (kept := sizes < limit).all():
+        kept = inliers(sizes, data.labels, limit, distances(kernel), columns)
+    while True:
+        rows = kept.nonzero()[:, 0]
+        found = validate(kernel[rows[:, None], rows], data.at(rows), growth, given)
+        if found is None:
+            return None, math.inf
+        # An overfitted network's residuals are all smaller than its errors.
+        limit = max(limit, NEAREST * found.variances.error**0.5, 1.01 * float(sizes[kept].max()))
+        if (sizes < limit).equal(kept):
+            return found._replace(rows=rows[found.rows]), limit
+        kept = sizes < limit
 
 
 class _Rows:
@@ -177,7 +131,7 @@ class _Rows:
         self.shape, outputs = shape, math.prod(shape)
         self._widest, paired = workload.most_paired, workload.purpose == "kernel"
         self._generator = torch.Generator().manual_seed(0)
-        self.measured = torch.randperm(outputs, generator=self._generator, device="cpu")[:_MEASURED]
+        self.measured = torch.randperm(outputs, generator=self._generator, device="cpu")[:MEASURED]
         self._theta = J.trained_weights()
         affordable = _MOST_WORK / len(self.measured) / (1 if paired else first.work_per_sketch)
         # A kernel is held about six times over, in float64.
@@ -191,31 +145,49 @@ class _Rows:
         self._share = min(1.0, most * outputs / labels)
         self.taken = [0] * len(self.measured)
         self._rows: list[list[Any]] = [[] for _ in self.measured]
-        self.targets: list[list[Tensor]] = [[] for _ in self.measured]
-        #: For each output, its labels and the sum of their squared residuals.
-        self.sums = torch.zeros(2, outputs, dtype=torch.float64, device="cpu")
+        #: Beside the rows: the fields of `Labelled`, and then `Errors.columns`.
+        self._known: list[list[Tensor]] = [[] for _ in self.measured]
+        self.counts = torch.zeros(outputs, dtype=torch.float64, device="cpu")
+        #: Residuals and labels, (2, M, outputs), at every position or at evenly spaced ones.
+        self.residuals: list[Tensor] = []
+        self._stride, self.examples = -(-labels // _MOST_RESIDUALS), 0
 
     def add(self, block: Block) -> None:
         jacobian, output, residual = block.jacobian, block.jacobian.output, block.target
         assert residual is not None
-        which = torch.arange(self.sums.shape[1], device="cpu").view(self.shape)
+        which = torch.arange(len(self.counts), device="cpu").view(self.shape)
         which = which.expand(output.shape).flatten()
         observed = (
             torch.ones_like(which).bool()
             if block.observed is None
             else block.observed.flatten().cpu()
         )
-        about_zero, labels = residual + jacobian.jvp(self._theta)[0], residual + output.flatten()
-        targets = torch.stack((residual, about_zero, labels), 1).cpu().double()
-        self.sums.index_add_(1, which, torch.stack((observed.double(), targets[:, 0].square())))
+        assert block.batch is not None
+        about_zero = residual + jacobian.jvp(self._theta)[0]
+        labels = block.batch.required_labels("Regression").detach().to(output).flatten()
+        known = torch.stack((residual, about_zero, labels, output.flatten()), 1).cpu().double()
+        self.counts += which.bincount(observed, len(self.counts))
+        by_output = which.argsort(stable=True).view(len(self.counts), -1).T[:: self._stride]
+        self.residuals.append(known[:, ::2].T.where(observed, math.nan)[:, by_output])
+        self.examples += len(output)
+        columns = columns_of(block.batch.inputs, output)[:, 1:].cpu().double()
         for at, chosen in enumerate(self.measured):
             own = (observed & (which == chosen)).view(len(output), -1)
-            due = math.ceil(self._share * float(self.sums[0, chosen])) - self.taken[at]
+            due = math.ceil(self._share * float(self.counts[chosen])) - self.taken[at]
             if count := min(due, int(own.sum())):
                 entries, rows = self._some(jacobian, own, count)
                 self.taken[at] += len(entries)
                 self._rows[at].append(rows)
-                self.targets[at].append(targets[entries])
+                examples = entries // own.shape[1]
+                self._known[at].append(torch.cat((known[entries], columns[examples]), 1))
+
+    def labelled(self, at: int) -> tuple[Labelled, Tensor]:
+        """One measured output's labels, and the columns that all their batches have."""
+        parts, fields = self._known[at], len(Labelled._fields)
+        if len({part.shape[1] for part in parts}) > 1:
+            parts = [part[:, : fields + 1] for part in parts]
+        known = torch.cat(parts)
+        return Labelled(*known[:, :fields].T.contiguous()), known[:, fields:]
 
     def kernel(self, at: int) -> Tensor:
         """The dot products of one measured output's rows, in float64 on the CPU."""
@@ -248,25 +220,25 @@ class _Rows:
 
 
 def estimate(
-    J: TaskJacobian, workload: Workload, growth: float, seed: int
-) -> OutputEstimates | None:
-    """The scales by the sample `J`, of data `growth` times as large; None if it is too small."""
+    J: TaskJacobian, workload: Workload, growth: float, given: Given, seed: int
+) -> tuple[OutputEstimates, list[Errors]] | None:
+    """The scales by the sample `J`, of data `growth` times as large; None if it says nothing."""
     remedy = "Raise `memory`"
     require(2 * J.n_params * J.dtype.itemsize, workload.budget, "A copy of the weights", remedy)
     budget = workload.budget // 2
     workload = replace(workload.less(budget), purpose="sketch", most_sketched=0)
     labels = torch.atleast_1d(J.batches.peek(1)[0].required_labels("Regression"))
     if labels[0].numel() <= _MOST_PAIRED and J.device.type != "mps":
-        widest = min(_WIDTH, budget // (16 * min(labels[0].numel(), _MEASURED) * _MOST_LABELS))
+        widest = min(_WIDTH, budget // (16 * min(labels[0].numel(), MEASURED) * _MOST_LABELS))
         with suppress(pairing.TooLarge):
             paired = replace(workload, purpose="kernel", most_paired=widest)
-            return _estimate(J, paired, budget, growth, seed)
-    return _estimate(J, workload, budget, growth, seed)
+            return _estimate(J, paired, budget, growth, given, seed)
+    return _estimate(J, workload, budget, growth, given, seed)
 
 
 def _estimate(
-    J: TaskJacobian, workload: Workload, budget: int, growth: float, seed: int
-) -> OutputEstimates | None:
+    J: TaskJacobian, workload: Workload, budget: int, growth: float, given: Given, seed: int
+) -> tuple[OutputEstimates, list[Errors]] | None:
     first = J.first(workload).jacobian
     pairing.require(pairing.work(first), workload.most_paired)
     axis = J.likelihood.axis_of(first.output.shape, None, first.info)
@@ -284,29 +256,68 @@ def _estimate(
         del block
     J.forget()
 
-    counts, residuals = found.sums[0], found.sums[1] / found.sums[0].clamp_min(1)
-    fits: dict[int, _Fit] = {}
-    levels = torch.zeros_like(counts)
+    return _by_outputs(found, growth, given, head)
+
+
+def _by_outputs(
+    found: _Rows, growth: float, given: Given, head: bool
+) -> tuple[OutputEstimates, list[Errors]] | None:
+    counts, (residuals, labels) = found.counts, torch.cat(found.residuals, 1)
+    first, widths = 0.99 * first_outlier(residuals, labels), interquartile(labels)
+    first = first.clamp_min(NEAREST * (given.noise or 0) ** 0.5)
+    limits, levels = first.maximum(_PLAINLY_WILD * widths), torch.zeros_like(counts)
+    fits, samples = dict[int, Validated](), list[Errors]()
     for place, at in enumerate(found.measured.tolist()):
         if not found.taken[place]:
             continue
         kernel, more = found.kernel(place), growth * float(counts[at]) / found.taken[place]
-        levels[at], targets = kernel.diagonal().mean(), torch.cat(found.targets[place])
-        if fit := _extrapolated(kernel, targets, more, float(residuals[at])):
-            fits[at] = fit
+        levels[at], (data, columns) = kernel.diagonal().mean(), found.labelled(place)
+        fit, limits[at] = _validated(kernel, data, columns, float(first[at]), more, given)
+        if fit is not None:
+            fits[at], columns = fit, columns[fit.rows]
+            shared = _SHARING if fit.dependent else max(1, len(columns) / found.examples)
+            own = data.residuals[fit.rows]
+            misfit = float(own.square().mean()) / max(fit.variances.error, 1e-300)
+            samples.append(Errors(at, fit.errors, fit.doubts, columns, shared, own, misfit))
     if not fits:
         return None
-    table = residuals.new_tensor(list(fits.values())).clamp_min(1e-300)
+    table = counts.new_tensor([fit.variances for fit in fits.values()]).clamp_min(1e-300)
     measured = torch.tensor(list(fits), device="cpu")
     # Other outputs are taken to be overfitted by as much as the typical one of these.
-    floor = 1e-12 * table[:, 2].min()
-    ratios = table[:, 1:] / residuals[measured, None].clamp_min(floor)
-    variances = residuals[:, None].clamp_min(floor) * ratios.median(0).values
+    squares = residuals.where(residuals.abs() < limits, math.nan).square().nanmean(0).nan_to_num()
+    squares = squares.clamp_min(1e-12 * table[:, 2].min())[:, None]
+    variances = squares * (table[:, 1:] / squares[measured]).median(0).values
     variances[measured] = table[:, 1:]
-    prior = float(table[:, 0].log().quantile(0.5).exp())
-    resolved = (_LEAST_RIDGE * prior * levels).tolist()
-    noise, error, _ = variances.T.tolist()
-    typical = float(variances[counts > 0, 2].mean())
-    return OutputEstimates(
-        shape, prior, noise, error, typical, resolved, counts.tolist(), max(found.taken), head
+    noise, error, typical = variances.T
+
+    least = (
+        NEAREST
+        * (4 * error).index_copy_(0, measured, table[:, 2]).clamp_min(given.noise or 0).sqrt()
     )
+    inside = residuals.abs() < limits.maximum(least)
+    wild = (residuals.isfinite() & ~inside).any(0)
+    # Where the sample has no outlier, the rest of the data may reach further than it does.
+    unseen = growth * counts / residuals.isfinite().sum(0).clamp_min(1)
+    largest = residuals.abs().where(inside, 0).amax(0)
+    limits = limits.where(wild, 2 * unseen.clamp_min(1) ** (1 / 3) * largest.maximum(least))
+    labels = labels.where(inside, math.nan)
+    spreads = (labels - labels.nanmean(0)).square().nanmean(0).sqrt().nan_to_num()
+    prior = float(table[:, 0].log().quantile(0.5).exp())
+    estimates = OutputEstimates(
+        shape=found.shape,
+        prior_variance=prior,
+        noise=noise.tolist(),
+        error=error.tolist(),
+        typical=float(typical[counts > 0].mean()),
+        resolved=(_LEAST_RIDGE * prior * levels).tolist(),
+        counts=counts.tolist(),
+        labels=max(found.taken),
+        growth=growth,
+        head=head,
+        shift=min(fit.shift for fit in fits.values()),
+        dependent=any(fit.dependent for fit in fits.values()),
+        limits=limits.maximum(least).where(widths > 0, math.inf).tolist(),
+        has_outliers=bool(wild.any()),
+        spreads=spreads.tolist(),
+    )
+    return estimates, samples

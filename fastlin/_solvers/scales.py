@@ -61,7 +61,9 @@ def choose(prior: Prior, J: TaskJacobian, mean_sq_row_norm: float, misfit: float
     if not 0 < mean_sq_row_norm < math.inf:
         raise bad_gradient("the data", or_zero=True)
     row_norm = math.sqrt(mean_sq_row_norm / _mean_square_weight(J))
-    signal = J.tally.labels.spread() or math.sqrt(misfit) or 1.0
+    estimate = J.likelihood.estimate
+    signal = (estimate and estimate.spread) or J.tally.labels.spread()
+    signal = max(signal, (estimate and estimate.noise_std) or 0.0) or math.sqrt(misfit) or 1.0
     std = prior.std or float(f"{J.likelihood.default_prior(row_norm, signal)[0]:.2g}")
     if prior.noise_std is not None:
         return Scales(std, prior.noise_std)
@@ -71,6 +73,11 @@ def choose(prior: Prior, J: TaskJacobian, mean_sq_row_norm: float, misfit: float
 
 def _left_out(J: TaskJacobian) -> float:
     return J.likelihood.estimate.left_out if J.likelihood.estimate else 0.0
+
+
+def _least_misfit(J: TaskJacobian) -> float:
+    """What stands for `left_out` in a sampler, which cannot tell how much of it is noise."""
+    return _left_out(J) * J.likelihood.estimate.unsampled if J.likelihood.estimate else 0.0
 
 
 def from_sums(
@@ -104,7 +111,7 @@ def measure(prior: Prior, J: TaskJacobian, workload: Workload, scratch: Tensor) 
         misfit = J.tally.labels.misfit()
     else:
         misfit = float(torch.cat(targets).square().mean()) if targets else 0.0
-    return choose(prior, J, level, max(misfit, _left_out(J)))
+    return choose(prior, J, level, max(misfit, _least_misfit(J)))
 
 
 def _observed(block: Block, J: TaskJacobian) -> Tensor:
@@ -130,7 +137,9 @@ def _squared_row_norms(jacobian: Jacobian, among: Tensor, scratch: Tensor) -> Te
 
 def residual_noise(J: TaskJacobian) -> float:
     """A regression's noise_std, from all the residuals that have been read."""
-    return choose(Prior(1.0, None, 0), J, 1.0, max(J.tally.labels.misfit(), _left_out(J))).noise_std
+    return choose(
+        Prior(1.0, None, 0), J, 1.0, max(J.tally.labels.misfit(), _least_misfit(J))
+    ).noise_std
 
 
 def report(prior: Prior, scales: Scales, J: TaskJacobian) -> None:

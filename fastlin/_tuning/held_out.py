@@ -185,7 +185,8 @@ def _errors(
     if jacobian.noise is not None:
         check_noise(jacobian.noise, batch.number)
     outputs = torch.arange(math.prod(shape), device="cpu").view(shape).expand(output.shape)
-    factors = scales.noise_at(output, jacobian.noise), scales.gain_at(output)
+    own = scales.own_noise(batch.inputs, output, jacobian.noise)
+    factors = scales.noise_at(output, own), scales.gain_at(output)
     target = likelihood.target(batch, output)
     assert target is not None
     each = target.view_as(output), *factors, outputs, repeats, likelihood.observed(batch, jacobian)

@@ -1,7 +1,9 @@
 """The scales, and the conformal widths, that suit a regression's held-out labels."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -74,10 +76,11 @@ def tuned(
         log.add("Calibrated", remark, held_out=False)
     if shape is None:
         labels, shape = labels._replace(outputs=torch.zeros_like(labels.outputs)), ()
-    outputs = math.prod(shape)
-    tame = _without_wild(labels, noises, ridges, outputs, log)
-    choice = _chosen(tame, noises, ridges, outputs, held_out)
-    if choice.shift < 1:
+    outputs, fitted = math.prod(shape), likelihood.scales.fitted_shift
+    shifts = {fitted, likelihood.scales.updated_shift if held_out else fitted}
+    choose = partial(_chosen, noises, ridges, outputs, held_out, sorted(shifts))
+    tame = _without_wild(labels, noises, ridges, outputs, fitted, log)
+    if (choice := choose(tame)).shift < fitted:
         remark = f"the mean was worse than the network's, and keeps {choice.shift:.0%} of its move"
         log.add("Calibrated", remark, shift=choice.shift)
     scales, conformal = replace(likelihood.scales, shift=choice.shift), None
@@ -95,20 +98,22 @@ def tuned(
         power = least(ece, -2 if held_out else 0, 2, smooth=False)
         choice, score = choice._replace(factor=choice.factor * 10**power), ece(power)
     if held_out and (examples := len(labels.examples.unique())) >= FEWEST_EXAMPLES:
-        scores = _scores(labels, tame, choice, noises, ridges, outputs)
+        scores = _scores(labels, tame, choice, choose, noises, outputs)
         conformal = Conformal.of(scores, labels.outputs, labels.examples, shape)
         log.add("Calibrated", f"intervals are conformal, by {examples:,} examples", conformal=True)
     form = form.rescaled(choice.factor**0.5, float(choice.factor * noises[choice.candidate]) ** 0.5)
     return form, replace(likelihood, scales=scales, conformal=conformal), score
 
 
-def _without_wild(labels: Labels, noises: Tensor, ridges: Tensor, outputs: int, log: Log) -> Labels:
+def _without_wild(
+    labels: Labels, noises: Tensor, ridges: Tensor, outputs: int, shift: float, log: Log
+) -> Labels:
     """`labels`, less the few that are far out both at the fit's noise and at the largest."""
     wild = torch.ones_like(labels.repeats)
     counts = labels.outputs.bincount(minlength=outputs)[:, None]
     marks = labels.outputs[labels.values == IGNORED].bincount(minlength=outputs)[:, None]
     for candidate in int(ridges.abs().nan_to_num().argmin()), len(noises) - 1:
-        errors, variances = _Choice(candidate, 1.0, 1.0, None).at(labels, noises)
+        errors, variances = _Choice(candidate, 1.0, shift, None).at(labels, noises)
         squares, ranks = largest_first(errors.square() / variances, labels.outputs, outputs)
         most = (_MOST_WILD * counts).ceil() + marks
         larger = torch.arange(1, min(int(most.max()) + 1, squares.shape[1]), device="cpu")
@@ -135,7 +140,12 @@ def _without_wild(labels: Labels, noises: Tensor, ridges: Tensor, outputs: int, 
 
 
 def _scores(
-    labels: Labels, tame: Labels, choice: _Choice, noises: Tensor, ridges: Tensor, outputs: int
+    labels: Labels,
+    tame: Labels,
+    choice: _Choice,
+    choose: Callable[[Labels], _Choice],
+    noises: Tensor,
+    outputs: int,
 ) -> Tensor:
     """Each label's error over its predictive deviation, as if `choice` had been made without it."""
     errors, variances = choice.at(labels, noises)
@@ -146,7 +156,7 @@ def _scores(
     rows = labels.outputs.where(own[labels.outputs], outputs)
     folds, tame_folds = (torch.searchsorted(examples, t.examples) % _FOLDS for t in (labels, tame))
     for fold in range(_FOLDS):
-        other = _chosen(tame.at(tame_folds != fold), noises, ridges, outputs, True)
+        other = choose(tame.at(tame_folds != fold))
         errors, theirs = other.at(labels, noises)
         # A factor common to a row cancels in its widths, so the fold's own would only add noise.
         drift = (rows.bincount((variances / theirs).log()) / rows.bincount()).exp()[rows]
@@ -155,17 +165,28 @@ def _scores(
 
 
 def _chosen(
-    labels: Labels, noises: Tensor, ridges: Tensor, outputs: int, held_out: bool
+    noises: Tensor,
+    ridges: Tensor,
+    outputs: int,
+    held_out: bool,
+    shifts: list[float],
+    labels: Labels,
 ) -> _Choice:
-    """The scales that suit `labels` best. Unless those are `held_out`, no scale falls."""
-    errors, residuals, shift = labels.errors.T, labels.residuals, 1.0
+    """The scales that suit `labels` best. Unless those are `held_out`, no scale falls.
+
+    The mean keeps one of the `shifts` of its move, or less if all are worse than the network.
+    """
+    residuals = labels.residuals
+    each = {shift: residuals.lerp(labels.errors.T, shift) for shift in shifts}
+    shift = min(each, key=lambda at: float((each[at] / labels.noises).square().mean(1).min()))
+    errors = each[shift]
     variances = labels.variances.T + noises[:, None] * labels.noises.square()
     if not (allowed := _unharmed(errors / labels.noises, residuals / labels.noises)).any():
         misfits = (errors / labels.noises).square().mean(1)
         allowed = misfits == misfits.min()
         moved = (residuals - errors[allowed][0]) / labels.noises
-        shift = float(((residuals / labels.noises) @ moved / moved.square().sum()).clamp(0, 1))
-        errors = residuals + shift * (errors - residuals)
+        share = float(((residuals / labels.noises) @ moved / moved.square().sum()).clamp(0, 1))
+        errors, shift = residuals.lerp(errors, share), shift * share
     errors, relative = errors.expand_as(variances), None
     if not held_out:
         candidate, factor = _best(errors, variances, ridges, ridges >= ridges.max().clamp_max(0))

@@ -1,5 +1,6 @@
-"""What a regression chooses before its fit: the scales, and each output's share."""
+"""What a regression chooses before its fit: its scales, its outliers, and its mean's move."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -7,18 +8,24 @@ import torch
 
 from .._data import Batches, Inputs
 from .._data.sample import sample
-from .._likelihood import Estimate, Gaussian, TaskLikelihood, relative_scales
+from .._likelihood import Estimate, Gaussian, TaskLikelihood, relative_scales, rms
 from .._model import Columns, Readout
 from .._operators import DatasetJacobian
 from .._planner import Linearizer
 from .._runtime.errors import FastlinError
+from .._runtime.log import Log
 from .._solvers import Prior, evidence
+from .._solvers.validation import Given
 from .parameters import trained_names
+from .uneven_noise import Uneven, profile_of, uneven_noise
 
 #: The most bytes of a loader's batches that are held while a sample of them is drawn.
 _READ_AHEAD = 1 << 28
 #: In comparing outputs: the most error for a unit of noise, and the labels that earn half weight.
 _NOISE_TOLD, _FEW_LABELS = 10, 30
+#: New data may surprise the network. So an update's outliers are this many of the labels' standard
+#: deviations off, and it has none after a fit on fewer labels than this.
+_SURPRISE, _SETTLED = 30, 100
 
 
 def with_estimates(
@@ -32,28 +39,40 @@ def with_estimates(
     """Return `likelihood` with an estimate of the scales left out, and why that failed, if so."""
     chosen, trained = linearizer.columns.names, trained_names(linearizer.model)
     whole = set(trained) <= set(chosen)
-    given = prior.noise_std is not None and (prior.std is not None or not whole)
-    if given or batches.peek(1)[0].labels is None:  # the fit says what is missing
+    if prior.given() or batches.peek(1)[0].labels is None:  # the fit says what is missing
         return likelihood, ""
+    if prior.noise_std is not None:  # only the noise needs the whole network
+        trained = []
+    plain_noise = readout.noise is None and likelihood.scales.noise is None
+    given = Given(
+        prior.std**2 if prior.std and (whole or not trained) else None,
+        prior.noise_std**2 if prior.noise_std is not None and plain_noise else None,
+    )
     model, dtype, budget = (
         linearizer.adapter.model,
         linearizer.adapter.dtype,
         linearizer.budget,
     )
-    wide = Linearizer(
-        model, Columns(model, trained + chosen), dtype, budget, None, Readout(readout.output)
-    )
+    names, head_only = trained + chosen, not trained and (linearizer.head_only or None)
+    columns = Columns(model, names) if names else "last_layer"
+    wide = Linearizer(model, columns, dtype, budget, None, Readout(readout.output), head_only)
     wide.adapter.warns_of_hidden = False
     with wide.session():
         wide.keep_graph_whole(batches)
-        most, ahead = evidence.sample_size(wide.columns.n_params), min(_READ_AHEAD, budget // 8)
+        most, ahead = (
+            evidence.sample_size(wide.columns.n_params or 1),
+            min(_READ_AHEAD, budget // 8),
+        )
         size = partial(_batch_size, wide, batches.typical_size())
         drawn = sample(batches, likelihood.read, size, most, ahead)
 
-    def work() -> evidence.OutputEstimates | None:
+    def work() -> tuple[evidence.OutputEstimates, Uneven | None] | None:
         plain = Gaussian(likelihood.class_axis, ignores=False, conventions=likelihood.conventions)
         with DatasetJacobian(wide, data, plain, progress=progress) as J:
-            return evidence.estimate(J, wide.workload(1, 1), drawn.growth, prior.seed)
+            found = evidence.estimate(J, wide.workload(1, 1), drawn.growth, given, prior.seed)
+        if found is None or prior.noise_std is not None:
+            return found and (found[0], None)
+        return found[0], uneven_noise(*found, doubted=whole or found[0].head)
 
     data, found, failure = Batches(drawn.batches, None), None, ""
     if drawn.batches and linearizer.ranks.rank == 0:
@@ -63,8 +82,47 @@ def with_estimates(
             failure = str(error)
     shared, failure = linearizer.ranks.all_gather_object([found, failure])[0]
     if shared is not None:
-        likelihood = _adopt(evidence.OutputEstimates(*shared), likelihood, linearizer, prior, whole)
+        estimates = evidence.OutputEstimates(*shared[0])
+        likelihood = _adopt(estimates, likelihood, linearizer, prior, whole)
+        likelihood = _with_mean_and_noise(estimates, shared[1], likelihood, linearizer.log)
+        likelihood = _with_limits(estimates, likelihood, linearizer, drawn.of_all)
     return likelihood, failure
+
+
+def _with_mean_and_noise(
+    found: evidence.OutputEstimates, uneven: Uneven | None, likelihood: TaskLikelihood, log: Log
+) -> TaskLikelihood:
+    """Return `likelihood` with the share of its move that the mean keeps, and any uneven noise."""
+    shift = math.floor(100 * found.shift) / 100
+    if found.dependent:
+        remark = "nearby examples share their noise, so held-out blocks chose the scales"
+        log.add("Scales", remark, dependent=True)
+    if shift < 1:
+        log.add("Mean", f"held-out blocks support {shift:.0%} of its move", fitted_shift=shift)
+    profile = None if uneven is None else profile_of(*uneven)
+    if profile is not None:
+        low, high = profile.least.min().exp(), profile.greatest.max().exp()
+        remark = f"the noise varies with the input, from {low:.2g} to {high:.2g} times its level"
+        log.add("Scales", remark, uneven=True)
+    scales = replace(likelihood.scales, fitted_shift=shift, shift=shift, profile=profile)
+    return replace(likelihood, scales=scales)
+
+
+def _with_limits(
+    found: evidence.OutputEstimates,
+    likelihood: TaskLikelihood,
+    linearizer: Linearizer,
+    of_all: bool,
+) -> TaskLikelihood:
+    """Add the outliers' limits, from a sample that may not be `of_all` the data."""
+    limits, spreads = torch.tensor([found.limits, found.spreads], dtype=torch.float64, device="cpu")
+    later = limits.maximum(_SURPRISE * spreads) if found.labels >= _SETTLED else limits + math.inf
+    if not (of_all or found.has_outliers):  # the data that were not read may be of another kind
+        limits = later
+    scales = replace(likelihood.scales, limits=torch.stack((limits, later)).view(2, *found.shape))
+    # Leaving out only some of an example's outputs would stop a last layer's sharing their rows.
+    masks = found.has_outliers and not (linearizer.last_layer and len(limits) > 1)
+    return replace(likelihood, scales=scales, outliers="masked" if masks else "rare")
 
 
 def _batch_size(linearizer: Linearizer, size: int, inputs: Inputs) -> int | None:
@@ -84,16 +142,18 @@ def _adopt(
     whole: bool,
 ) -> TaskLikelihood:
     prior_std = found.prior_variance**0.5 if whole else None
+    spread = rms(torch.tensor(found.spreads, device="cpu")) if found.has_outliers else 0.0
     if prior.noise_std is not None:
-        return replace(likelihood, estimate=Estimate(prior_std, None, found.labels))
+        return replace(likelihood, estimate=Estimate(prior_std, None, found.labels, spread))
     # Fewer parameters cannot express the rest of the network's uncertainty, so it counts as noise.
     each = found.noise if whole or found.head else found.error
     variances, counts = torch.tensor([each, found.counts], dtype=torch.float64, device="cpu")
-    # Each output was looked at alone. Together they are surer, and the noise must make up for that.
-    left_out = found.typical if whole and len(each) > 1 else 0.0
+    # All the labels and outputs together are surer than the sample, so the noise may have to rise.
+    left_out, unsampled = found.typical * whole, 1 - found.labels / sum(found.counts) / found.growth
     noise_std = float(variances[counts > 0].mean()) ** 0.5
     likelihood = replace(
-        likelihood, estimate=Estimate(prior_std, noise_std, found.labels, left_out)
+        likelihood,
+        estimate=Estimate(prior_std, noise_std, found.labels, spread, left_out, unsampled),
     )
     # Few labels hardly tell the noise from the rest of the error, and may put it near zero.
     steadier = variances.maximum(variances.new_tensor(found.error) / _NOISE_TOLD)

@@ -113,32 +113,6 @@ def test_the_scales_do_not_depend_on_the_order_or_the_container(monkeypatch):
     assert len({(p.prior_std, p.noise_std) for p in posteriors}) == 1
 
 
-def test_the_estimate_matches_its_definition():
-    """By refitting without each label in turn, and from the Gaussian's own density."""
-    torch.manual_seed(0)
-    features = torch.randn(30, 8).double()
-    kernel, targets = features @ features.T, features[:, 0] + 0.3 * torch.randn(30).double()
-    found, best = evidence._fit(kernel, targets), {}
-    centring = torch.eye(30).double() - 1 / 30
-    for ridge in (evidence._RIDGES * (centring @ kernel @ centring).trace() / 29)[150:]:
-        whole = kernel + 1e6 + ridge * torch.eye(30)  # a prior on the mean that is all but flat
-        prior = targets @ whole.inverse() @ targets / 29
-        errors, variances = torch.zeros(2, 30).double()
-        for at, rest in enumerate(~torch.eye(30, dtype=torch.bool)):
-            gain = torch.linalg.solve(whole[rest][:, rest], whole[rest, at])
-            errors[at], variances[at] = (
-                targets[at] - gain @ targets[rest],
-                whole[at, at] - gain @ whole[rest, at],
-            )
-        scale = (errors.square() / variances).mean()
-        best.setdefault("evidence", []).append(
-            (29 * prior.log() + whole.logdet(), prior * ridge, prior)
-        )
-        best.setdefault("left out", []).append(((scale * variances).log().sum(), scale * ridge))
-    assert found.noise == pytest.approx(float(max(min(each)[1] for each in best.values())), 1e-3)
-    assert 0.999 < found.prior / min(best["evidence"])[2] < 2.001
-
-
 def test_the_whole_network_is_taken_where_it_is_cheap(monkeypatch):
     model, train, _ = memorised()
 

@@ -494,12 +494,13 @@ def test_a_fit_under_a_variance_head_resumes(tmp_path, monkeypatch):
         "solver": Sketch(),
         "batch_size": 4,
     }
-    expected = fastlin.fit(model, (x, y), "regression", **settings)
+    passes, calls = [], itertools.count()
+    with model.register_forward_hook(lambda *_: passes.append(1)):
+        expected = fastlin.fit(model, (x, y), "regression", **settings)
     monkeypatch.setattr("fastlin._solvers.checkpoint.INTERVAL", 0)
-    calls = itertools.count()
 
     def stop(*_):
-        if next(calls) == 7:
+        if next(calls) == len(passes) - 3:
             raise KeyboardInterrupt
 
     with model.register_forward_hook(stop), pytest.raises(KeyboardInterrupt):

@@ -276,7 +276,9 @@ def test_the_scales_that_the_fit_chose_for_each_output_are_kept():
     assert scales.noise is not None and scales.gain is None
     settings = {"prior_std": form.prior_std, "noise_std": form.noise_std * scales.noise}
     refitted = fastlin.fit(model, batches, "regression", **settings)
-    assert_same(posterior.update(batches[-1]), refitted, x, 1e-8)
+    assert_close(
+        posterior.update(batches[-1]).predict(x).covariance, refitted.predict(x).covariance, 1e-8
+    )
 
 
 @SOLVERS
@@ -448,7 +450,10 @@ def test_a_sketch_that_is_outgrown_does_as_a_fit_does(task, given, words):
     else:
         with pytest.warns(RuntimeWarning, match=words):
             refitted = fastlin.fit(model, batches, task, **settings, **scales)
-    assert_same(posterior, refitted, x, 1e-8)
+    if choices(posterior)["fitted_shift"]:  # which a fit at given scales does not have
+        assert_close(posterior.predict(x).covariance, refitted.predict(x).covariance, 1e-8)
+    else:
+        assert_same(posterior, refitted, x, 1e-8)
 
 
 def test_a_sketch_that_was_narrowed_for_its_first_data_warns_as_it_fills(monkeypatch):

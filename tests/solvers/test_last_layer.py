@@ -64,7 +64,8 @@ def test_one_backbone_pass(form, epochs, samples):
     sizes, data = counted(model), FORMS[form](floats(4)(100), floats(3)(100))
     solver = fastlin.SGD(epochs=epochs)
     report = fastlin.fit(model, data, "regression", samples=samples, solver=solver).report
-    assert sizes == [32, 32, 32, 4]
+    trial = [4, 2, 2, 100, 50, 50] if form == "tensors" else []  # of cutting them into batches
+    assert sizes == [*trial, 32, 32, 32, 4]
     assert (report.passes, report.steps) == (1, 4 * epochs)
 
 
@@ -74,7 +75,7 @@ def test_one_backbone_pass(form, epochs, samples):
 def test_one_backbone_pass_whatever_follows_the_head(after, params):
     model = headed(AFTER[after])
     sizes, data = counted(model), Loader(labelled(floats(4), [5, 5, 2], 3))
-    fastlin.fit(model, data, "regression", params=params, noise_std=0.1)
+    fastlin.fit(model, data, "regression", params=params, prior_std=1.0, noise_std=0.1)
     assert sizes == [5, 5, 2]
     assert_fits_as_dense(model, data.batches, params, ["head.weight", "head.bias"], "regression")
 

@@ -1,0 +1,115 @@
+"""A regression's outliers: labels so far from the network's output that they must be mistakes."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from .._data import IGNORED, Batch, Batches
+from .._runtime.ranks import Ranks
+
+#: Outliers begin at a residual of `_FAR` times the root mean square of the smaller ones, or of
+#: `NEAREST` times that if it is also three times the next smaller.
+_FAR, NEAREST = 12.0, 6.0
+#: The largest share of the labels that can be outliers, and the fewest that must be left.
+_MOST, _FEWEST = 0.3, 5
+#: No residual below this share of the labels' interquartile range is an outlier.
+_NEGLIGIBLE = 0.05
+#: The nearest rows that show whether large residuals cluster, and the z-score at which they do.
+_NEIGHBOURS, _BEYOND_CHANCE = 7, 5.5
+_NAMED = 3
+
+
+def interquartile(labels: Tensor) -> Tensor:
+    return labels.nanquantile(labels.new_tensor([0.25, 0.75]), 0).diff(dim=0)[0]
+
+
+def first_outlier(residuals: Tensor, labels: Tensor) -> Tensor:
+    """Return the residual at which outliers begin in each column, or infinity. NaN is missing.
+
+    Where most labels are equal, as with rare events, the others are the signal and never outliers.
+    """
+    sizes = residuals.abs().sort(0).values
+    ranks = torch.arange(len(sizes), device=sizes.device)[:, None]
+    smaller = torch.cat((sizes[:1], sizes[:-1]))
+    level = (smaller.square().cumsum(0) / (ranks + 1)).sqrt()
+    apart = (sizes > _FAR * level) | ((sizes > NEAREST * level) & (sizes > 3 * smaller))
+    widths = interquartile(labels)
+    late = ranks >= ((1 - _MOST) * sizes.isfinite().sum(0)).clamp_min(_FEWEST)
+    found = apart & late & (sizes > _NEGLIGIBLE * widths) & (widths > 0)
+    limits = sizes.minimum(_FAR * level).clamp_min(_NEGLIGIBLE * widths)
+    return limits.where(found, math.inf).amin(0)
+
+
+def inliers(sizes: Tensor, labels: Tensor, limit: float, apart: Tensor, columns: Tensor) -> Tensor:
+    """Which residuals' `sizes` are below `limit`, or are those of a noisy or a missed region.
+
+    Mistakes fall anywhere, but a region's rows are near each other by the distances `apart`, or
+    differ from the rest in one of their `columns`. A label that many share is a placeholder.
+    """
+    large = (inside := sizes < limit).logical_not()
+    large &= (labels == labels[:, None]).logical_and(large).sum(1) <= max(2, int(large.sum()) // 4)
+    if (count := int(large.sum())) < _FEWEST or len(sizes) <= _NEIGHBOURS:
+        return inside
+    nearest = apart[large].topk(_NEIGHBOURS + 1, largest=False).indices[:, 1:]
+    expected = _NEIGHBOURS * count * (count - 1) / len(sizes)
+    together = (int(large[nearest].sum()) - expected) / (2 * expected + 2) ** 0.5
+    both = torch.cat((columns, (columns - columns.median(0).values).abs()), 1)
+    tracking = normalize(large.double() - count / len(sizes), dim=0) @ normalize(
+        both - both.mean(0), dim=0
+    )
+    if max(together, float(tracking.abs().max()) * len(sizes) ** 0.5) < _BEYOND_CHANCE:
+        return inside
+    return inside | (large & (sizes < _FAR * sizes[large].median()))
+
+
+class _Seen(NamedTuple):
+    """A batch's count of outliers, and of labels of -100 among them; and its farthest one."""
+
+    outliers: int
+    marks: int
+    distance: float
+    example: int
+    label: float
+    output: float
+
+
+class Outliers:
+    """The outliers that a pass has met. Nothing is read from the device until `warning`."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches, self._seen = batches, dict[int, Tensor]()
+
+    def add(self, batch: Batch, output: Tensor, wild: Tensor) -> None:
+        """Count the `wild` ones among a batch's labels, in the shape of its `output`."""
+        labels = batch.required_labels("Regression").to(output).reshape(output.shape)
+        distance, at = ((labels - output).abs() * wild).flatten().max(0, keepdim=True)
+        counts = torch.stack((wild.sum(), (wild & (labels == IGNORED)).sum()))
+        found = counts, distance, at // output[0].numel(), labels.take(at), output.take(at)
+        self._seen[batch.number] = torch.cat([part.float() for part in found])
+
+    def warning(self, ranks: Ranks) -> tuple[int, str]:
+        """Return the number of outliers on all the ranks, and a message that names the worst."""
+        own = [(number, seen.tolist()) for number, seen in self._seen.items()]
+        seen = {n: _Seen(*s) for part in ranks.all_gather_object(own) for n, s in part if s[0]}
+        if not (count := round(sum(one.outliers for one in seen.values()))):
+            return 0, ""
+        worst = sorted(seen.items(), key=lambda item: -item[1].distance)[:_NAMED]
+        names = "; ".join(
+            f"{one.label:g} at {self._place(number, int(one.example))}, where the network gives "
+            f"{one.output:.3g}"
+            for number, one in worst
+        )
+        words = f"{count:,} labels are outliers, and were left out. Among them: {names}."
+        if count == 1:
+            words = f"one label is an outlier, and was left out: {names}."
+        if any(one.marks for one in seen.values()):
+            words += " In a regression -100 is an ordinary number: mark a missing label with NaN."
+        return count, f"{words} To fit every label, pass both prior_std and noise_std."
+
+    def _place(self, number: int, example: int) -> str:
+        if self._batches.whole is None:
+            return f"example {example:,} of batch {number:,}"
+        return f"example {number * self._batches.size + example:,}"

@@ -1,0 +1,128 @@
+"""Which rows of a kernel are alike, and a Gaussian process's errors when they are left out.
+
+One eigendecomposition gives the errors on any rows that are left out, at every ridge. Blocks are
+clusters of rows that the kernel finds alike, such as a subject's visits or a stretch of a time
+series, so the rows may come in any order.
+"""
+
+import math
+from functools import cached_property
+
+import torch
+from scipy.cluster.hierarchy import fcluster, ward
+from scipy.spatial.distance import squareform
+from torch import Tensor
+
+from .._runtime.log import eigh
+
+#: The ridges that are tried, as multiples of the mean eigenvalue.
+_RIDGES = 10 ** torch.arange(-8, 2.01, 1 / 32, dtype=torch.float64, device="cpu")
+#: Rows whose squared distance is below this share of their square are those of one input.
+_SAME = 1e-11
+#: A group's rows are nearer each other than any other row by this factor, in squared distance.
+_SEPARATED = 4.0
+#: Fewer clusters than this are taken for categories, to which new data will belong too.
+_FEWEST_GROUPS = 16
+
+
+def distances(kernel: Tensor) -> Tensor:
+    """Return the rows' squared distances."""
+    squares = kernel.diagonal()
+    return (squares + squares[:, None]).sub_(kernel, alpha=2).clamp_min_(0).fill_diagonal_(0)
+
+
+class LeftOut:
+    """The Gaussian process on a `kernel`, at a prior variance of one and any ridge."""
+
+    def __init__(self, kernel: Tensor) -> None:
+        # The labels' mean has a flat prior: its direction becomes the last eigenvector, and goes.
+        means = kernel.mean(0)
+        centred = kernel - means - means[:, None] + means.mean()
+        values, vectors = eigh(centred.add_(2 * centred.trace() / len(kernel)))
+        self.values, self.vectors = values[:-1].clamp_min_(0), vectors[:, :-1].contiguous()
+        self.ridges = _RIDGES * self.values.mean().clamp_min(1e-100)
+        self.kernel = kernel
+
+    @cached_property
+    def _tree(self) -> object:
+        return ward(squareform(distances(self.kernel).sqrt_().numpy(), checks=False))
+
+    def _solved(self, targets: Tensor, ridges: Tensor) -> tuple[Tensor, Tensor]:
+        inverses = 1 / (self.values + ridges[:, None])
+        return inverses, (inverses * ((targets - targets.mean()) @ self.vectors)) @ self.vectors.T
+
+    def misfits(self, targets: Tensor, ridge: float) -> Tensor:
+        """Return what the mean leaves of the `targets` that it was fitted to."""
+        return ridge * self._solved(targets, targets.new_tensor([ridge]))[1][0]
+
+    def evidence(self, targets: Tensor) -> tuple[int, float]:
+        """Return the place of the ridge with the most evidence, and its prior variance."""
+        inverses, coordinates = 1 / (self.values + self.ridges[:, None]), targets @ self.vectors
+        priors = (inverses @ coordinates.square() / len(self.values)).clamp_min(1e-300)
+        return (best := int((priors.log() - inverses.log().mean(1)).argmin())), float(priors[best])
+
+    def rows(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each row's error and variance when it is left out, (G, M), at all the ridges."""
+        inverses, weights = self._solved(targets, self.ridges)
+        precisions = inverses @ self.vectors.square().T
+        return weights / precisions, 1 / precisions
+
+    def members(self, count: int) -> tuple[Tensor, ...]:
+        """Divide the rows' numbers into at most `count` blocks of rows that are alike."""
+        numbers = torch.from_numpy(fcluster(self._tree, count, "maxclust"))
+        if numbers.max() == 1:  # the rows are all equally far apart
+            numbers = torch.arange(len(numbers), device="cpu") % count
+        return numbers.argsort().split(numbers.unique(return_counts=True)[1].tolist())
+
+    def groups(self) -> int | None:
+        """Return the fewest blocks that lie well apart from each other, if any number do."""
+        apart, count = distances(self.kernel), _FEWEST_GROUPS
+        while 3 * count <= len(apart):
+            numbers = torch.from_numpy(fcluster(self._tree, count, "maxclust"))
+            same = numbers == numbers[:, None]
+            within = (apart * same).sum(1) / (same.sum(1) - 1)
+            if (apart.where(~same, math.inf).amin(1) > _SEPARATED * within).double().mean() > 0.5:
+                return count
+            count += count // 4
+        return None
+
+    def doubts(self, ridges: Tensor, count: int) -> Tensor:
+        """Return the median variance, less the noise, of rows whose block is left out."""
+        return self.blocks(self.vectors[:, 0], ridges, count)[1].median(1).values - ridges
+
+    def blocks(self, targets: Tensor, ridges: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Return each row's error and variance when its block, of `count`, is left out."""
+        inverses, weights = self._solved(targets, ridges)
+        errors, variances = torch.empty_like(weights), torch.empty_like(weights)
+        for at in self.members(count):
+            own = self.vectors[at]
+            covariances = torch.linalg.inv(torch.stack([own * each @ own.T for each in inverses]))
+            errors[:, at] = (covariances @ weights[:, at, None])[..., 0]
+            variances[:, at] = covariances.diagonal(0, 1, 2).abs()
+        return errors, variances
+
+
+def _on_a_grid(labels: Tensor) -> bool:
+    """Whether the labels fill a grid, as counts and rounded values do, and so agree by chance."""
+    gaps = labels.unique().diff()
+    return len(gaps) < 8 or bool(gaps.log().diff().abs().median() < 0.5)
+
+
+def originals(kernel: Tensor, labels: Tensor) -> Tensor:
+    """Which rows are not copies of an earlier one. Copies would make the labels look noiseless.
+
+    Off a grid, rows with one label are copies, unless it is as common as a cap or a zero is. On a
+    grid they must also be close, and nearly all such close rows must agree.
+    """
+    apart, squares, agree = distances(kernel), kernel.diagonal(), labels == labels[:, None]
+    if (twins := agree.sum(1)).max() == 1:
+        return squares > 0
+    same = (apart <= _SAME * squares).tril_(-1)
+    copies = same if (same & agree).sum() >= 0.75 * same.sum() else torch.zeros_like(same)
+    if not _on_a_grid(labels):
+        copies = copies | (twins <= 4 * twins.median())
+    else:
+        close = apart < apart.where(~agree, math.inf).amin(1, keepdim=True) / _SEPARATED
+        if (close.sum(1) > 1).double().mean() > 0.9 and twins.min() < len(labels):
+            copies = copies | close
+    return ~(agree & copies).tril_(-1).any(1) & (squares > 0)
