@@ -54,6 +54,7 @@ PAGES = {
     },
     "experiments.md": {
         "intervals": Part(("intervals",), studies.intervals),
+        "awkward": Part(("intervals",), studies.awkward),
         "uci": Part(("paper-uci",), studies.uci),
         "images": Part(("paper-lenet", "paper-resnet9"), studies.images),
         "projection": Part(("paper-projection",), studies.projection),

@@ -157,6 +157,19 @@ def intervals(results: Results) -> str:
     return markdown(rows)
 
 
+def awkward(results: Results) -> str:
+    """For each awkward problem, the range of coverage over its sizes, and the worst RMSE ratio."""
+    rows = [["problem", "rows", "coverage", "RMSE ratio", "last layer: coverage", "its RMSE ratio"]]
+    for name, found in results["sets"].items():
+        if sizes := found["setup"].get("rows"):
+            rows.append([name, " to ".join(f"{n:,}" for n in sorted({sizes[0], sizes[-1]}))])
+            for method in found["methods"].values():
+                covered = sorted(f"{row['coverage']:.2f}" for row in method["networks"])
+                ratio = max(row["rmse_ratio"] for row in method["networks"])
+                rows[-1] += [" to ".join(sorted({covered[0], covered[-1]})), f"{ratio:.2f}"]
+    return markdown(rows)
+
+
 def uci(results: Results) -> str:
     """Mean NLLs, each over all the parameters and then for the last layer."""
 
