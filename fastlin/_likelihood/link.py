@@ -28,17 +28,19 @@ class Link(NamedTuple):
         return logits if self.temperature == 1 else logits / self.temperature
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        return self._squashed(self.tempered(logits))
-
-    def _squashed(self, logits: Tensor) -> Tensor:
+        logits = self.tempered(logits)
         return logits.sigmoid() if self.axis is None else logits.softmax(self.axis)
 
     def mean_probabilities(self, output: Tensor, variance: Tensor, real: Tensor | None) -> Tensor:
         """Approximate the mean `probabilities` of Gaussian logits, among the `real` classes."""
-        return self._squashed(self.averaged(self.among(output, real), variance))
+        logits = self.averaged(self.among(output, real), variance)
+        if self.axis is None:
+            return logits.sigmoid()
+        odds = logits.exp_()  # torch's softmax is many times slower along a short last axis
+        return odds / odds.sum(self.axis, keepdim=True)
 
     def averaged(self, output: Tensor, variance: Tensor) -> Tensor:
-        """The logits of `mean_probabilities`, with the temperature applied.
+        """The logits of `mean_probabilities`, with the temperature applied. A softmax's peak at 0.
 
         Each class's gap below the likeliest narrows by its own variance, and then the gap of all
         the others together by the likeliest's. A gap narrows as in `probit`, but by at most half
@@ -50,14 +52,19 @@ class Link(NamedTuple):
             return probit(self.tempered(output), variance)
         lowest = max(-1e30, torch.finfo(output.dtype).min)
         top, place = output.max(axis, keepdim=True)
-        gaps, spread = self.tempered(output - top).clamp_min(lowest), 1 + math.pi / 8 * variance
+        gaps = self.tempered(output - top).scatter_(axis, place, lowest).clamp_min_(lowest)
+        one = variance.new_ones(())  # quicker than Python's 1, which each call would convert
+        spread = one.add(variance, alpha=math.pi / 8)
         others = torch.minimum(gaps * spread.rsqrt(), gaps.add(variance, alpha=0.5))
-        others = others.scatter(axis, place, lowest)
-        gap, own = others.logsumexp(axis, keepdim=True).clamp_max(0), variance.gather(axis, place)
+        second = others.amax(axis, keepdim=True)
+        weights = (others - second).exp_()
+        total, own = weights.sum(axis, keepdim=True), variance.gather(axis, place)
+        gap = total.log().add_(second).clamp_max_(0)
         # The others' gaps have narrowed already, and the likeliest's deviation with them.
-        felt = own * (others.softmax(axis) / spread).sum(axis, keepdim=True)
-        narrowed = torch.minimum(probit(gap, felt), gap.add(own, alpha=0.5))
-        return others.scatter(axis, place, gap - narrowed)
+        felt = (weights / spread).sum(axis, keepdim=True) / total
+        narrowed = gap * one.addcmul(own, felt, value=math.pi / 8).rsqrt()
+        lead = gap - torch.minimum(narrowed, gap.add(own, alpha=0.5))
+        return (others - lead).scatter_(axis, place, 0)
 
     def among(self, logits: Tensor, real: Tensor | None) -> Tensor:
         """`logits`, without the classes that are padding, as in a softmax over tokens."""

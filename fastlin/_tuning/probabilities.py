@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from scipy.optimize import brentq, minimize
 from torch import Tensor
-from torch.nn import functional
 
 from .. import metrics
 from .._likelihood import Link
@@ -33,11 +32,13 @@ _FEWEST_MISTAKES = 0.5
 _MASKED = 5e3
 #: Logits that are worked on at once, few enough to stay in a CPU's cache.
 _AT_ONCE = 1 << 17
+#: Up to this many classes, a CPU's vectors are better filled with labels than with classes.
+_FEW_CLASSES = 32
 
 
 def tuned(seen: Logits, metric: Metric, log: Log) -> tuple[float, float, float]:
     """Return the factor on the logits' variance, the temperature, and their score."""
-    seen = _possible(seen)
+    seen = _arranged(_possible(seen))
     level, count = level_of(seen.variance.amax(1)), len(seen.labels)
     reach = math.log(min(1 + _REACH * count, _FARTHEST))
     ceiling = min(_CEILING, math.log10(8 / math.pi * math.exp(2 * reach)))
@@ -92,25 +93,42 @@ def _possible(seen: Logits) -> Logits:
     return Logits(*(values[~masked] for values in seen))
 
 
+def _arranged(seen: Logits) -> Logits:
+    """`seen`, with a softmax's logits at most 0; and if they are few, with labels side by side."""
+    output, variance, labels = seen
+    if output.shape[1] > 1:
+        output = output - output.amax(1, keepdim=True)
+    if output.shape[1] <= _FEW_CLASSES:
+        output, variance = output.T.contiguous().T, variance.T.contiguous().T
+    return Logits(output, variance, labels)
+
+
 def _logits(seen: Logits, temperature: float, factor: float) -> Iterator[tuple[Tensor, Tensor]]:
-    """The logits of `probs` at `factor` times the variance, and the labels, a few at a time."""
-    link = Link(None if seen.output.shape[1] == 1 else -1, temperature)
+    """The logits of `probs` at `factor` times the variance, and the labels, a few at a time.
+
+    The logits are (classes, labels), and each label's largest is 0.
+    """
+    link = Link(None if seen.output.shape[1] == 1 else 0, temperature)
     step = max(1, _AT_ONCE // seen.output.shape[1])
     for output, variance, labels in zip(*(values.split(step) for values in seen), strict=True):
-        logits = link.averaged(output, factor * variance) if factor else link.tempered(output)
-        yield functional.pad(logits, (1, 0)) if link.axis is None else logits, labels
+        logits = link.averaged(output.T, factor * variance.T) if factor else link.tempered(output.T)
+        if link.axis is None:
+            logits = torch.cat((-logits, logits)).clamp_max_(0)
+        yield logits, labels
 
 
 def _score(seen: Logits, temperature: float, factor: float, metric: Metric) -> float:
     parts = _logits(seen, temperature, factor)
     if metric == "ece":
-        probs = torch.cat([logits.softmax(1) for logits, _ in parts])
+        probs = torch.cat([logits.softmax(0).T for logits, _ in parts])
         return metrics.classification_ece(probs, seen.labels)
-    losses = [functional.cross_entropy(*part, reduction="none") for part in parts]
-    return float(torch.cat(losses).double().mean())
+    losses = (
+        logits.exp().sum(0).log() - logits.gather(0, labels[None]) for logits, labels in parts
+    )
+    return sum(float(part.double().sum()) for part in losses) / len(seen.labels)
 
 
 def _mistakes(seen: Logits, heat: float) -> float:
     """The number of mistakes that the network itself expects, at the temperature exp(`heat`)."""
     parts = _logits(seen, math.exp(heat), 0)
-    return sum(float((1 - logits.softmax(1).amax(1)).sum()) for logits, _ in parts)
+    return sum(float((1 - 1 / logits.exp().sum(0)).sum()) for logits, _ in parts)
