@@ -5,6 +5,7 @@ from .columns import Columns, Params, choose, is_continuous, is_quantised, own_n
 from .copying import copied
 from .eval_context import detached, eval_context
 from .fingerprint import check_fingerprint, fingerprint, state_of
+from .hooks import Hooks
 from .independence import IndependenceCheck
 from .parts import locked, locked_modules, modules_of
 from .readout import Readout, Selector

@@ -99,6 +99,8 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         #: Whether some rows have had weights, and the batches that have had no label at all.
         self.weighted = False
         self._unlabelled: set[int] = set()
+        #: During a pass that replays its steps, what compares the latest replays with eager steps.
+        self._verify: Callable[[], None] | None = None
 
     def __exit__(self, *error: object) -> None:
         self.forget()
@@ -197,6 +199,8 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
 
     def flush_checks(self) -> None:
         """Read the checks that were put off, before the blocks so far are relied on."""
+        if self._verify is not None:
+            self._verify()
         self._linearizer.flush_checks()
 
     def first(self, workload: Workload) -> Block:
@@ -332,13 +336,18 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
     def replayer(self, workload: Workload, passes: int) -> Replayer:
         """The keeper of CUDA graphs for a step that will be taken in `passes` passes."""
         steps = passes * (self.count or math.inf)
-        replayer = Replayer(self.device, self.rounding, self.log, workload.budget, steps)
+        model = self._linearizer.adapter.model
+        replayer = Replayer(model, self.device, self.rounding, self.log, workload.budget, steps)
         if self.cache is not None or self.last_layer:
             replayer.active = False  # features and kept Jacobians leave little for the host
         elif self.shard.ranks.size > 1:
             replayer.stop("ranks", "there are several ranks")
         elif not self.likelihood.replayable:
             replayer.stop("labels", "every batch's labels are read on the host")
+        elif not self.batches.repeatable:
+            replayer.stop("once", "the data could not be read again if a replay proved wrong")
+        elif not self._linearizer.defers:
+            replayer.stop("again", "a check failed, and the work was started again")
         return replayer
 
     def stepped(
@@ -361,20 +370,30 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
                 self._tally.add(batch, found.output, self.output_info, weights)
             self._linearizer.put_off(found.checks)
 
-        source = Source(lambda b: self._single(b, workload, self._buffer), captured, replayed)
+        def eager(batch: Batch) -> Block:
+            self._buffer.rewind()
+            return self._single(batch, workload, self._buffer)
+
+        source = Source(eager, captured, replayed, self._linearizer.start_again)
         groups = self._joiner.groups(self._batches_from(start))
-        for group in groups:
-            if len(group) == 1 and self._first is None:
-                self._buffer.rewind()
-                yield replayer.take(step, group[0], source)
-            else:
-                for result in map(step.take, self._linearized([group], workload, stack)):
-                    self._buffer.rewind()
-                    yield result
-            if stack:
-                replayer.stop_if_idle()  # for blocks of several steps, which it rules out
-            if not replayer.active:
-                break
+        replayer.begin_pass()
+        self._verify = partial(replayer.verify, step, source)
+        try:
+            for group in groups:
+                if len(group) == 1 and self._first is None:
+                    yield replayer.take(step, group[0], source)
+                else:
+                    for result in map(step.take, self._linearized([group], workload, stack)):
+                        self._buffer.rewind()
+                        yield result
+                if stack:
+                    replayer.stop_if_idle()  # for blocks of several steps, which it rules out
+                if not replayer.active:
+                    break
+                replayer.verify(step, source, dropped_only=True)
+            replayer.verify(step, source)
+        finally:
+            self._verify = None
         rest = self._linearized(groups, workload, stack)
         yield from map(step.take, self._to_end(rest, workload, stack))
 

@@ -5,13 +5,14 @@ import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from .._data import Batch
+from .._model import Hooks
 from .._runtime.capture import RECORDINGS, NeedsHost, Recording
 from .._runtime.errors import summary
 from .._runtime.log import Log
@@ -26,10 +27,13 @@ MOST_GRAPHS = 64
 SEEN_BEFORE_CAPTURE = 4
 #: A capture and its comparison take about as long as this many steps.
 _STEPS_TO_REPAY = 6
+#: Replays between a graph's first two comparisons with an eager step. Each later gap is doubled.
+_FIRST_GAP = 4
 _STEPS_TO_JUDGE, _MOST_REFUSALS = 256, 3
 #: The most by which a replay may differ, as a share of what the step changes, in any dtype.
 _WIDEST_TOLERANCE = 0.03
 _ENTRIES_AT_ONCE = 1 << 24
+_NO_ROOM = "the device has no room to check a replay on a copy of the samples"
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -90,31 +94,45 @@ class Source(NamedTuple):
     captured: Callable[[Batch], tuple[Block, list[Tensor]]]
     #: Takes note of a replayed batch, as building its block would have.
     replayed: Callable[[Batch, Found], None]
+    #: Gives the work up, since replays that it has used may be wrong.
+    spoilt: Callable[[], NoReturn]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Graph:
     #: The captured step. Its first result lists everything that the step yields.
     recording: Recording[tuple[list[Any], Found]]
-    #: The graph's static copies of a batch's tensors, and of the operands.
-    inputs: list[Tensor]
-    operands: list[Tensor]
-    compared: bool = False
+    #: The graph's static copies of the latest batch and of its operands.
+    batch: Batch
+    operands: tuple[Any, ...]
+    #: The replays that may be used between two comparisons, and those used since the last.
+    gap: int = 0
+    unchecked: int = 0
+    #: The sizes of what the step changed and yielded at the first comparison.
+    sizes: Sequence[float] = ()
+
+    def __post_init__(self) -> None:
+        self._inputs, self._operands = _tensors(_contents(self.batch)), _tensors(self.operands)
 
     def replay(self, batch: Batch, operands: tuple[Any, ...]) -> Any:
         """Copies of the recording's results, which the next replay would overwrite."""
         given = _tensors(operands)
-        pairs = zip(self.inputs + self.operands, _tensors(_contents(batch)) + given, strict=True)
+        pairs = zip(self._inputs + self._operands, _tensors(_contents(batch)) + given, strict=True)
         for own, tensor in pairs:
             own.copy_(tensor)
+        self.batch = self.batch._replace(number=batch.number)
         self.recording.replay()
-        for own, tensor in zip(self.operands, given, strict=True):
+        for own, tensor in zip(self._operands, given, strict=True):
             tensor.copy_(own)
         return _cloned(self.recording.results)
 
 
 def _tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _shapes(tensors: list[Tensor]) -> list[torch.Size]:
+    return [tensor.shape for tensor in tensors]
 
 
 def _cloned(tree: Any) -> Any:
@@ -145,17 +163,27 @@ class Replayer:
     """The graphs of one solve's step.
 
     A graph is keyed on everything about a batch and its operands but their tensors' values. It is
-    captured after an eager step, and its first replay, on a later batch, is compared with another.
-    After any doubt of a replay, all graphs are dropped, the log says why, and steps run eagerly.
+    captured after an eager step. A replay runs none of the model's Python, so it is compared with
+    an eager step: at first, at growing intervals, and in `verify`. After any doubt of a replay, all
+    graphs are dropped, the log says why, and steps run eagerly. If that graph's replays have been
+    used since its last comparison, the work is given up too.
     """
 
     def __init__(
-        self, device: torch.device, rounding: float, log: Log, budget: int, steps: float
+        self,
+        model: nn.Module,
+        device: torch.device,
+        rounding: float,
+        log: Log,
+        budget: int,
+        steps: float,
     ) -> None:
         """`rounding` is the products' unit, `budget` the bytes to spare, and `steps` a forecast."""
         self._device, self._log, self._budget, self._steps = device, log, budget, steps
         self._tolerance = min(rounding**0.5, _WIDEST_TOLERANCE)
         self._graphs: dict[Hashable, _Graph] = {}
+        #: The graphs, kept or dropped, whose latest replay came after their last comparison.
+        self._unchecked: dict[_Graph, Hashable] = {}
         self._outlines: dict[Hashable, Outline] = {}
         self._seen: Counter[Hashable] = Counter()
         self._refused: set[Hashable] = set()
@@ -163,6 +191,13 @@ class Replayer:
         self.active = device.type in RECORDINGS
         if self.active and os.environ.get("FASTLIN_CUDA_GRAPHS") == "0":
             self.stop("environment", "FASTLIN_CUDA_GRAPHS is 0")
+        if self.active:
+            self._hooks = Hooks(model)
+            self._stop_if_hooked()
+
+    def _stop_if_hooked(self) -> None:
+        if (hooked := self._hooks.first()) is not None:
+            self.stop("hooks", f"a replay would skip the hooks on {hooked}")
 
     def stop(self, cause: str, reason: str, *, warn: bool = False) -> None:
         """Take every step from now on eagerly. `cause` is the `reason` in a word."""
@@ -182,6 +217,9 @@ class Replayer:
     def take(self, step: Step[R], batch: Batch, source: Source) -> R:
         """The `step` on one batch."""
         self._taken += 1
+        self._stop_if_hooked()
+        if not self.active:
+            return step.take(source.eager(batch))
         kind, block = _key(_contents(batch), self._device) if batch.masked is None else None, None
         if (outline := self._outlines.get(kind)) is None:
             block = source.eager(batch)
@@ -193,14 +231,15 @@ class Replayer:
         operands = step.operands(batch, outline)
         key = kind, _key(operands, self._device), *[t.data_ptr() for t in step.state()]
         self._seen[key] += 1
-        if (graph := self._graphs.get(key)) and graph.compared:
+        if (graph := self._graphs.get(key)) and graph.unchecked < graph.gap:
             results, found = graph.replay(batch, operands)
             source.replayed(batch, found)
             self._replayed += 1
+            graph.unchecked, self._unchecked[graph] = graph.unchecked + 1, key
             return step.finish(batch, outline, results)
         block = block or source.eager(batch)
         if graph:
-            results = self._compared(graph, step, block, batch, operands)
+            results = self._compared(graph, step, block, batch, operands, source)
         elif self._makes_room(key):
             results = list(step.run(block, *operands))
             del block
@@ -211,6 +250,34 @@ class Replayer:
         else:
             results = step.run(block, *operands)
         return step.finish(batch, outline, results)
+
+    def begin_pass(self) -> None:
+        """Forget the replays of a pass that was abandoned, as when a descent diverged."""
+        self._unchecked = {}
+
+    def verify(self, step: Step[R], source: Source, *, dropped_only: bool = False) -> None:
+        """Between steps, compare each graph that is unchecked on its latest batch, to no effect."""
+        for graph, key in list(self._unchecked.items()):
+            if dropped_only and self._graphs.get(key) is graph:
+                continue
+            try:
+                before = [tensor.clone() for tensor in step.state()]
+            except torch.OutOfMemoryError:
+                self._doubt(graph, source, "copy", _NO_ROOM)
+                return
+            batch, operands = graph.batch, _cloned(graph.operands)
+            self._compared(graph, step, source.eager(batch), batch, operands, source, past=True)
+            for tensor, values in zip(step.state(), before, strict=True):
+                tensor.copy_(values)
+            del before
+
+    def _doubt(self, graph: _Graph, source: Source, cause: str, reason: str) -> None:
+        """Stop replaying; and give the work up if it rests on unchecked replays of `graph`."""
+        used = graph in self._unchecked
+        self.active |= used  # so that the reason is given
+        self.stop(cause, reason, warn=used or cause == "differed")
+        if used:
+            source.spoilt()
 
     def _makes_room(self, key: Hashable) -> bool:
         """Whether `key` is worth a graph. If all are taken, it must be far commoner than one."""
@@ -262,26 +329,41 @@ class Replayer:
             self.stop("capture", f"capturing one failed ({summary(error)})", warn=True)
         else:
             self._nbytes += recording.nbytes
-            if 2 * self._nbytes + copy <= self._budget:  # an eager step takes as much again
-                return _Graph(recording, _tensors(_contents(batch)), _tensors(operands))
+            if 2 * (self._nbytes + copy) <= self._budget:  # an eager step takes as much again
+                return _Graph(recording, batch, operands)
             self.stop("memory", "`memory` has no room for them beside an eager step")
         return None
 
     def _compared(
-        self, graph: _Graph, step: Step[R], block: Block, batch: Batch, operands: tuple[Any, ...]
+        self,
+        graph: _Graph,
+        step: Step[R],
+        block: Block,
+        batch: Batch,
+        operands: tuple[Any, ...],
+        source: Source,
+        past: bool = False,
     ) -> list[Any]:
-        """Take the step both ways from the same state, and keep the eager one's results."""
+        """Take the step both ways from the same state, and keep the eager one's results.
+
+        Since a `past` step the solver may have changed its results' shapes, as when a sketch
+        narrows. Then only the model's output and the targets can be compared.
+        """
         written = [*step.state(), *_tensors(operands)]
         try:
             others = [tensor.clone() for tensor in written]
         except torch.OutOfMemoryError:
-            self.stop("copy", "the device has no room to check a replay on a copy of the samples")
+            self._doubt(graph, source, "copy", _NO_ROOM)
             return list(step.run(block, *operands))
         results = list(step.run(block, *operands))
         changes = list(map(_exchange, written, others))
         replayed, found = graph.replay(batch, operands)
-        got, wanted = _tensors((replayed, found.target)), _tensors((results, block.target))
-        alike = [t.shape for t in got] == [t.shape for t in wanted]
+        got, wanted = _tensors(replayed), _tensors(results)
+        if past and _shapes(got) != _shapes(wanted):
+            got, wanted = [], []
+        got += _tensors((found.output, found.target))
+        wanted += _tensors((block.jacobian.output, block.target))
+        alike = _shapes(got) == _shapes(wanted)
         gaps = [
             *map(_exchange, written, others),
             *map(_exchange, got if alike else (), _cloned(wanted)),
@@ -289,13 +371,20 @@ class Replayer:
         sizes = [*changes, *(float(t.double().norm()) for t in wanted)]
         if not math.isfinite(sum(sizes)):
             return results  # nothing can be told, and the solver will report the values
+        if len(graph.sizes) == len(sizes):  # a step that has converged is all rounding error
+            sizes = list(map(max, sizes, graph.sizes))
         if alike and all(
             gap <= self._tolerance * size for gap, size in zip(gaps, sizes, strict=True)
         ):
-            graph.compared = True
+            if not past:
+                graph.gap, graph.sizes = max(_FIRST_GAP, 2 * graph.gap), graph.sizes or sizes
+            graph.unchecked = 0
+            self._unchecked.pop(graph, None)
             self._log.add("Replay", "steps are CUDA graphs that match eager steps", replayed=True)
         else:
-            self.stop("differed", "a replay differed from the eager step on its batch", warn=True)
+            self._doubt(
+                graph, source, "differed", "a replay differed from the eager step on its batch"
+            )
         return results
 
 

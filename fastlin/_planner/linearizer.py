@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -280,6 +280,20 @@ class Linearizer:
         if checks:
             assert self._pending_checks is not None
             self._pending_checks += checks
+
+    @property
+    def defers(self) -> bool:
+        """Whether work may run ahead of its checks. It may not once one of them has failed."""
+        return self._defers
+
+    def start_again(self) -> NoReturn:
+        """Give up work that rests on doubtful replays. If it can, `run` does it again eagerly."""
+        if self._pending_checks is not None:
+            raise DeferredCheckFailed
+        raise FastlinError(
+            "Steps that were replayed as CUDA graphs may be wrong, and this work cannot start "
+            "again. Keep the model's Python state fixed, or set FASTLIN_CUDA_GRAPHS=0."
+        )
 
     def flush_checks(self) -> None:
         """Read the checks that were put off."""

@@ -2,12 +2,14 @@
 
 import gc
 import weakref
+from itertools import pairwise
 from unittest import mock
 
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.utils import prune
 
 import fastlin
 from fastlin import _kernels as kernels
@@ -155,7 +157,13 @@ def test_a_decoder_with_its_stock_configuration_is_replayed(family, wrapped):
     config = transformers.AutoConfig.for_model(family, **sizes, pad_token_id=0)
     model = transformers.AutoModelForSequenceClassification.from_config(config).double()
     caches = []
-    model.register_forward_hook(lambda _, __, out: caches.append(out.past_key_values is not None))
+    forward = model.base_model.forward
+
+    def noted(*args, **kwargs):
+        caches.append((out := forward(*args, **kwargs)).past_key_values is not None)
+        return out
+
+    model.base_model.forward = noted
     data = list(torch.randint(1, 20, (14, 3, 6)))
     if wrapped:
         model = Net(lambda m, ids: m.inner(ids).logits, inner=model)
@@ -208,6 +216,115 @@ def test_a_replay_that_differs_is_not_used_and_is_warned_of():
     ):
         chosen, made, replays = both_ways(model, data, data[0][0], "SGD with noise")
     assert (made, replays) == (1, 1) and not chosen["replayed"]
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda model: model.register_forward_hook,
+        lambda model: model[1].register_forward_pre_hook,
+        lambda _: nn.modules.module.register_module_forward_hook,
+    ],
+)
+def test_a_model_with_the_user_s_hooks_is_not_replayed(register):
+    (model, data), calls = regression(), []
+    with like_a_gpu() as recordings, register(model)(lambda *_: calls.append(1)):
+        assert choices(fitted(model, data, "Sketch"))["not_replayed"] == ["hooks"]
+        assert not recordings.made and len(calls) >= len(data)
+
+
+def test_torch_s_own_hooks_and_those_on_gradients_are_no_obstacle():
+    model, data = regression()
+    nn.utils.spectral_norm(model[0]), prune.l1_unstructured(model[2], "weight", 0.2)
+    model[2].register_full_backward_hook(lambda *_: None)
+    assert both_ways(model, data, data[0][0], "Sketch")[0]["replayed"]
+
+
+class Changing:
+    """Batches that call `change` with each one's number, before they give it."""
+
+    def __init__(self, batches, change):
+        self.batches, self.change = batches, change
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        for number, batch in enumerate(self.batches):
+            self.change(number)
+            yield batch
+
+
+def test_a_hook_that_comes_during_a_fit_sees_every_later_batch():
+    (model, data), seen = regression(24), []
+
+    def hook(_, inputs):
+        seen.append(inputs[0])
+
+    changing = Changing(data, lambda n: n == 13 and model.register_forward_pre_hook(hook))
+    with like_a_gpu() as recordings:
+        assert choices(fitted(model, changing, "Sketch"))["not_replayed"] == ["hooks"]
+        assert recordings.replays > 4
+    assert all(any(x.equal(other) for other in seen) for x, _ in data[13:])
+
+
+def switching(since, sizes=(3,), gradient_only=False):
+    """A model, and 24 batches that alter its Python state from batch `since` on."""
+    state = {"on": False}
+
+    def forward(m, x):
+        h = m.first(x).tanh()
+        if state["on"] and len(x) == sizes[0]:
+            h = 2 * h - (h.detach() if gradient_only else 0)
+        return m.last(h)
+
+    data = regression(24 * len(sizes), sizes)[1]
+    model = Net(forward, first=nn.Linear(4, 8), last=nn.Linear(8, 2)).double()
+    return model, Changing(data, lambda number: state.update(on=number >= since * len(sizes)))
+
+
+@pytest.mark.parametrize("since", [9, 23])
+@pytest.mark.parametrize("solver", ["SGD with noise", "Projection", "Sketch"])
+@pytest.mark.parametrize("settings", [{}, {"sizes": (3, 2), "gradient_only": True}])
+def test_python_state_that_changes_during_a_pass_gives_the_eager_result(settings, solver, since):
+    """Batch 23 is the last of its shape, so only the check at the end of the pass can notice."""
+    model, data = switching(since, **settings)
+    with pytest.warns(RuntimeWarning, match="a replay differed from the eager step"):
+        chosen, _, replays = both_ways(model, data, data.batches[0][0], solver, "regression")
+    assert "differed" in chosen["not_replayed"] and replays < (12 if since == 9 else 23) * len(
+        settings.get("sizes", "3")
+    )
+
+
+def test_a_checkpoint_holds_no_unchecked_replay(tmp_path):
+    model, data = switching(8)
+    with (
+        mock.patch.object(Checkpoint, "due", return_value=True),
+        pytest.warns(RuntimeWarning, match="a replay differed"),
+        like_a_gpu(),
+    ):
+        got = fitted(model, data, "Sketch", checkpoint=tmp_path / "fit")
+    with like_a_gpu(graphs=False):
+        expected = fitted(model, data, "Sketch")
+    x = data.batches[0][0]
+    assert_close(got.predict(x).samples, expected.predict(x).samples, 1e-9)
+
+
+def test_comparisons_grow_rarer():
+    model, data = regression(140)
+    compare = replay.Replayer._compared
+    with mock.patch.object(replay.Replayer, "_compared", autospec=True, side_effect=compare) as spy:
+        both_ways(model, data, data[0][0], "Sketch")
+    numbers = [call.args[4].number for call in spy.call_args_list]
+    assert [b - a - 1 for a, b in pairwise(numbers[:-1])] == [4, 8, 16, 32, 64]
+    assert numbers[-1] == 139
+
+
+def test_data_that_can_be_read_only_once_is_not_replayed():
+    model, data = regression()
+    with like_a_gpu() as recordings:
+        assert choices(fitted(model, iter(data), "Sketch"))["not_replayed"] == ["once"]
+        assert not recordings.made
 
 
 def test_a_capture_that_fails_blames_no_schedule():
@@ -403,8 +520,10 @@ def test_real_graphs_match_eager_steps(name, solver, monkeypatch):
 
 @pytest.mark.gpu
 def test_torch_works_after_a_capture_that_the_driver_refuses():
-    model, data = regression()
-    model.cuda().register_forward_pre_hook(lambda *_: torch.cuda.synchronize())
+    model, data = (
+        Reading(lambda _: torch.cuda.synchronize() or 1.0).double().cuda(),
+        regression()[1],
+    )
     with pytest.warns(RuntimeWarning, match="capturing one failed"):
         fitted(model, data, "Sketch")
     assert torch.randn(3, device="cuda").isfinite().all()
