@@ -5,6 +5,7 @@ from .distribution import Distribution, Factor, Scales
 from .empirical import Empirical
 from .form import Form
 from .kernel import Factored, Kernel
+from .per_output import PerOutput
 from .resolution import Resolution
 from .spectral import Spectral
 from .spectrum import Spectrum

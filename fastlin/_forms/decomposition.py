@@ -28,7 +28,7 @@ class Decomposition:
 
     def __init__(self, width: int, like: Tensor, budget: int, remedy: str) -> None:
         """`like` has the rows' dtype and device. `remedy` is what to use past the `budget`."""
-        self.width, self._like, self._budget, self._remedy = width, like, budget, remedy
+        self.width, self.like, self._budget, self._remedy = width, like, budget, remedy
         self._device = torch.device("cpu") if like.is_mps else like.device
         self._piece = piece_on(self._device, _PIECE)
         self._rows: list[Tensor] = []
@@ -48,7 +48,7 @@ class Decomposition:
     def require(self, height: int) -> None:
         """Raise unless `height` rows fit in the budget."""
         require(
-            self.nbytes(height, self.width, self._like.dtype.itemsize),
+            self.nbytes(height, self.width, self.like.dtype.itemsize),
             self._budget,
             f"An exact posterior from {height:,} rows of {self.width:,} columns",
             f"Use {self._remedy}, or raise `memory`",
@@ -69,6 +69,18 @@ class Decomposition:
             self.squares += self._targets[-1].square().sum()
         if self.height > self.width and self._waiting >= at_once(self._piece // 4, 16):
             self._sum_rows()
+
+    def stand_for(self, height: int, squares: float = 0.0, classes: int = 0) -> None:
+        """Add rows of zeros up to this `height`, with targets whose squares come to `squares`.
+
+        That makes up for rows that were replaced by fewer. `classes` is any targets' width.
+        """
+        count = max(0, height - self.height)
+        written = min(count, max(0, self.width + 1 - self.height))  # later ones change no sum
+        zeros = self.like.new_zeros(written, self.width + classes)
+        self.add(zeros[:, : self.width], zeros[:, self.width :] if classes else None)
+        self.height += count - written
+        self.squares += max(0.0, squares - float(self.squares))
 
     def _take(self) -> tuple[Tensor, Tensor | None]:
         rows = self._rows[0] if len(self._rows) == 1 else torch.cat(self._rows)
@@ -130,7 +142,7 @@ class Decomposition:
     def load_state_dict(self, saved: dict[str, Tensor]) -> None:
         """Take up what `state_dict` gave, into a new one of the same width."""
         if "rows" in saved:
-            self.add(saved["rows"].to(self._like.device, copy=True), saved.get("targets"))
+            self.add(saved["rows"].to(self.like.device, copy=True), saved.get("targets"))
         elif "gram" in saved:
             sums = {
                 name: saved[name].to(self._device, copy=True) for name in _SUMS if name in saved
@@ -148,7 +160,7 @@ class Decomposition:
         )
         classes, width = max(counts), self.width
         if sum(heights) <= width:
-            mine = self._like.new_zeros(max(heights), width + classes)
+            mine = self.like.new_zeros(max(heights), width + classes)
             if self.height:
                 rows, targets = self._take()
                 mine[: len(rows)] = (
@@ -192,11 +204,11 @@ class Decomposition:
         values, vectors = eigh(gram)
         values, vectors = values.flip(0), vectors.flip(1).T
         # Rounding in the decomposition, and in the rows themselves, gives small false eigenvalues.
-        eps = rounding or torch.finfo(self._like.dtype).eps
+        eps = rounding or torch.finfo(self.like.dtype).eps
         floor = max(len(gram) * 2.0**-52 * float(values[0]), 4 * eps**2 * trace / len(gram))
         true = int((values > floor).sum())
         kept = min(true, rank or true, int((values >= tolerance * values[0]).sum()))
-        like = self._like
+        like = self.like
         if tall:
             values[kept:] = 0
             if kept < true:

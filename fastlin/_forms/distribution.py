@@ -14,14 +14,20 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from .. import _kernels as kernels
 from .._jacobian import Jacobian
+from .._jacobian.features import HeadTerm
 from .._runtime.files import Json, Placed, Tensors
+from .._runtime.memory import allocate_padded
 from .._runtime.ranks import Ranks, Shard
+from .._runtime.scratch import at_once, require_scratch
 from .subspace import products
 
 D = TypeVar("D", bound="Distribution")
 #: The noise variances that calibration tries, as multiples of the posterior's mean variance.
 _NOISES = 10 ** torch.arange(-4, 3.01, 0.25, dtype=torch.float64, device="cpu")
+#: Entries of the samples that are drawn at once.
+_DRAWN_AT_ONCE = 1 << 22
 
 
 class Scales(NamedTuple):
@@ -46,6 +52,12 @@ class Factor(NamedTuple):
     def of(cls, rows: Tensor) -> "Factor":
         """Return a factor in which all the outputs covary."""
         return cls(rows, torch.zeros_like(rows[:, 0], dtype=torch.int64))
+
+    @classmethod
+    def by_class(cls, term: HeadTerm, roots: Tensor) -> "Factor":
+        """Return a last layer's, given its independent classes' `roots` (K or 1, height, X)."""
+        classes = torch.arange(term.classes, device=roots.device).expand(1, term.height, -1)
+        return cls(term.per_output(roots.transpose(0, 2), 1).T, term.by_output(classes)[0])
 
 
 class Candidates(NamedTuple):
@@ -75,6 +87,19 @@ def dense_rows(jacobian: Jacobian) -> Iterable[Tensor]:
     return [jacobian.rows.matrix] if whole and jacobian.rows else jacobian.dense_chunks()
 
 
+def prior_draws(distribution: "Distribution", like: Tensor, std: float) -> Iterator[Tensor]:
+    """Yield the white noise behind a `distribution`'s samples, a few at a time, at this `std`."""
+    size, count = distribution.size, distribution.shard.samples
+    what = f"One sample of {size:,} parameters"
+    require_scratch(size * like.element_size(), what, "Choose fewer parameters")
+    step = max(1, at_once(_DRAWN_AT_ONCE, 5 * like.element_size()) // size)
+    for first in range(0, count, step):
+        shape = min(step, count - first), size
+        white = allocate_padded(shape, like.dtype, like.device, zero=False)
+        kernels.fill_normal(white, distribution.seed, std, first)
+        yield white
+
+
 @dataclass(frozen=True, kw_only=True)
 class Distribution(ABC):
     """A Gaussian over coordinates. It is immutable, so a prediction may read it at any time."""
@@ -83,6 +108,8 @@ class Distribution(ABC):
     kinds: ClassVar[dict[str, type["Distribution"]]] = {}
     #: Whether `root` is the covariance's own, and not an estimate from the samples.
     exact: ClassVar[bool] = True
+    #: Whether the classes of a subspace's `head` all have the same covariance.
+    shares_root: ClassVar[bool] = True
 
     #: The number of coordinates.
     size: int
@@ -189,6 +216,10 @@ class Distribution(ABC):
     def shared_root(self, features: Tensor) -> Tensor:
         """Multiply a last layer's `features` by the symmetric root that all its classes share."""
         raise NotImplementedError
+
+    def class_roots(self, features: Tensor) -> Iterable[Tensor]:
+        """Multiply `features` by each class's root: (k, M, X) for a few at a time, or 1 for all."""
+        return [self.shared_root(features)[None]]
 
     def shared_variance(self, features: Tensor) -> Tensor:
         """Return the variance that a last layer's classes share, for each row of `features`."""

@@ -106,7 +106,8 @@ class Form:
         term = jacobian.features
         if term is None or term.head != self.subspace.head or term.slopes is not None:
             return None
-        if term.positions > 1 or term.classes != jacobian.output.shape[-1]:
+        last = term.positions == 1 and term.classes == jacobian.output.shape[-1]
+        if not (last and self.distribution.shares_root):
             return None
         return self.distribution.shared_variance(self.subspace.project_features(term.features))
 

@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _kernels as kernels
 from .._jacobian import Jacobian
-from .._jacobian.features import Features
+from .._jacobian.features import Features, HeadTerm
+from .._jacobian.resampled import Resampled
 from .._runtime.files import Json, Placed, Tensors
-from .._runtime.memory import allocate_padded, padded
-from .._runtime.scratch import at_once, require_scratch
+from .._runtime.memory import padded
+from .._runtime.scratch import at_once
 from .decomposition import Decomposition
-from .distribution import Candidates, Distribution, Factor, dense_rows, stacked
+from .distribution import Candidates, Distribution, Factor, dense_rows, prior_draws, stacked
 from .resolution import FREE_FOR_MEAN, Resolution
 from .spectrum import Spectrum
 from .subspace import products
 
-#: Entries of the samples: the most that are kept, and those that are drawn at once.
-MOST_HELD, _DRAWN_AT_ONCE = 1 << 24, 1 << 22
+#: The most entries of the samples that are kept.
+MOST_HELD = 1 << 24
 #: The ridges that calibration tries, as multiples of the mean square row of J.
 RIDGES = 10 ** torch.arange(-8, 2.01, 0.25, dtype=torch.float64, device="cpu")
 #: Bytes that calibration holds of an error and a variance at one ridge, with their copies.
@@ -46,12 +46,24 @@ class Solved(NamedTuple):
     gain: float
 
 
-def _per_output(term: Features, values: Tensor, power: int) -> Tensor:
-    """Spread `values` (..., rows, 1 or K) over the outputs, in their order, times slopes^power."""
-    if values.shape[-1] != term.classes:
-        values = values.expand(*values.shape[:-1], term.classes)
-    values = values if term.slopes is None else values * term.slopes**power
-    return values if term.positions == 1 and values.ndim == 2 else term.by_output(values)
+def calibrated_rows(
+    jacobian: Jacobian, term: HeadTerm | None, ridges: int
+) -> tuple[Tensor, Tensor | None, Features | None]:
+    """Choose the outputs that calibration holds at this many `ridges`: all, if memory allows.
+
+    Returns their places in the flattened output, the rows that they come from (None for all), and
+    if those are a last layer's `term`, their features.
+    """
+    entries = torch.arange(jacobian.n_rows, device=jacobian.output.device)
+    height, rows = term.height if term else jacobian.n_rows, None
+    each = CANDIDATE_BYTES * ridges * len(entries) / height
+    if isinstance(term, Resampled):  # whose features must be written out
+        each += 4 * term.features[0].nbytes
+    if (most := at_once(height, each)) < height:
+        order = torch.randperm(height, generator=torch.Generator().manual_seed(0), device="cpu")
+        rows = order[:most].to(entries.device)
+        entries = (term.by_feature(entries[None])[0] if term else entries)[rows].flatten()
+    return entries, rows, term.written(rows) if term else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,16 +220,7 @@ class Spectral(Distribution):
         return self.spectrum.variance(features, self._solved.ridge).mul_(self._solved.gain)
 
     def _white(self) -> Iterator[Tensor]:
-        """Draws from the prior, a few at a time."""
-        like, count = self.spectrum.basis, self.shard.samples
-        what = f"One sample of {self.size:,} parameters"
-        require_scratch(self.size * like.element_size(), what, "Choose fewer parameters")
-        step = max(1, at_once(_DRAWN_AT_ONCE, 5 * like.element_size()) // self.size)
-        for first in range(0, count, step):
-            shape = min(step, count - first), self.size
-            white = allocate_padded(shape, like.dtype, like.device, zero=False)
-            kernels.fill_normal(white, self.seed, self._solved.gain**0.5, first)
-            yield white
+        return prior_draws(self, self.spectrum.basis, self._solved.gain**0.5)
 
     def _shrink(self, rows: Tensor) -> Tensor:
         """Multiply `rows` (M, size) in place by the covariance's symmetric root, for prior 1."""
@@ -237,14 +240,14 @@ class Spectral(Distribution):
 
     # A last layer's classes share their rows, and so the work on them.
 
-    def _shared(self, jacobian: Jacobian) -> Features | None:
-        term = jacobian.features
+    def _shared(self, jacobian: Jacobian) -> HeadTerm | None:
+        term = jacobian.head_term
         return term if term is not None and term.head == self.spectrum.head else None
 
     def shift(self, jacobian: Jacobian) -> Tensor | None:
-        if not self.has_targets or (term := self._shared(jacobian)) is None:
+        if not (self.has_targets and isinstance(term := self._shared(jacobian), Features)):
             return super().shift(jacobian)
-        return _per_output(term, term.features.mm(self._class_means), 1)
+        return term.per_output(term.features.mm(self._class_means), 1)
 
     def deviations(self, jacobian: Jacobian) -> Iterator[Tensor]:
         """Samples that are too large to keep are drawn from the prior, and the rows are shrunk."""
@@ -252,7 +255,7 @@ class Spectral(Distribution):
             return super().deviations(jacobian)
         if (term := self._shared(jacobian)) is not None:
             shrunk = self.spectrum.shrunk(term.features, self._solved.ridge)
-            term = Features(term.head, shrunk, term.slopes, term.positions)
+            term = term.with_features(term.head, shrunk)
             rows = Jacobian.of(jacobian.output, self.size, None, term)
         else:
             matrix = stacked(map(self._shrink, jacobian.dense_chunks()), jacobian.n_rows)
@@ -260,14 +263,13 @@ class Spectral(Distribution):
         return chain.from_iterable(products(rows, white) for white in self._white())
 
     def row_norms(self, jacobian: Jacobian) -> Tensor:
-        if (term := self._shared(jacobian)) is None:
-            return super().row_norms(jacobian)
-        norms = torch.linalg.vector_norm(term.features, dim=1)
-        return norms if term.slopes is None else norms * term.slopes.abs().amax(1)
+        return term.norms() if (term := self._shared(jacobian)) else super().row_norms(jacobian)
 
     def variance(self, jacobian: Jacobian) -> Tensor:
-        if (term := self._shared(jacobian)) is not None:
-            return _per_output(term, self.shared_variance(term.features).unsqueeze(1), 2)
+        if isinstance(term := self._shared(jacobian), Features):
+            return term.per_output(self.shared_variance(term.features).unsqueeze(1), 2)
+        if term is not None:
+            return term.per_output(term.squares(self.class_roots), 2)
         if self.spectrum.head is not None:
             return super().variance(jacobian)
         return stacked(map(self.shared_variance, dense_rows(jacobian)), jacobian.n_rows)
@@ -275,9 +277,9 @@ class Spectral(Distribution):
     def factor(self, jacobian: Jacobian) -> Factor:
         if (term := self._shared(jacobian)) is None:
             return super().factor(jacobian)
+        term = term.written()
         rows = self.spectrum.root(term.features, self._solved.ridge) * self._solved.gain**0.5
-        classes = torch.arange(term.classes, device=rows.device).expand(1, len(rows), -1)
-        return Factor(_per_output(term, rows.T[..., None], 1).T, term.by_output(classes)[0])
+        return Factor.by_class(term, rows[None])
 
     # Calibration, which tries many ridges at once.
 
@@ -303,22 +305,9 @@ class Spectral(Distribution):
 
     def candidates(self, jacobian: Jacobian) -> Candidates:
         """Return candidates for every output, or for a random few if memory is short."""
-        spectrum, term, (ridges, for_mean, gains) = (
-            self.spectrum,
-            self._shared(jacobian),
-            self._tried[1],
-        )
+        spectrum, (ridges, for_mean, gains) = self.spectrum, self._tried[1]
         assert spectrum.projected_rhs is not None and spectrum.pending is None
-        entries = torch.arange(jacobian.n_rows, device=jacobian.output.device)
-        height, rows = len(term.features) if term else jacobian.n_rows, None
-        most = at_once(height, CANDIDATE_BYTES * len(ridges) * len(entries) / height)
-        if most < height:
-            order = torch.randperm(height, generator=torch.Generator().manual_seed(0), device="cpu")
-            rows = order[:most].to(entries.device)
-            entries = (term.by_feature(entries[None])[0] if term else entries)[rows].flatten()
-            if term:
-                slopes = None if term.slopes is None else term.slopes[rows]
-                term = Features(term.head, term.features[rows], slopes, 1)
+        entries, rows, term = calibrated_rows(jacobian, self._shared(jacobian), len(ridges))
         shrinkage = spectrum.shrinkage(ridges).to(spectrum.basis)
         inverse = spectrum.inverse_eigenvalues(for_mean).to(spectrum.basis)
         rhs, means, variances = spectrum.projected_rhs.to(spectrum.basis), [], []
@@ -330,7 +319,7 @@ class Spectral(Distribution):
             variances.append(inside.square().sum(1) @ shrinkage.T + untouched[:, None])
         mean, variance = torch.cat(means).permute(2, 0, 1), torch.cat(variances).T
         if term:
-            mean, variance = _per_output(term, mean, 1), _per_output(term, variance[..., None], 2)
+            mean, variance = term.per_output(mean, 1), term.per_output(variance[..., None], 2)
         variance = variance.cpu().double() * gains * self.fitted_scales.prior_std**2
         return Candidates(entries, mean if term else mean.sum(2), variance)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._jacobian import Jacobian, SketchMatrix
-from .._jacobian.features import Features, Head
+from .._jacobian.features import Head
 from .._runtime.files import Json, Placed, Tensors
 from .._runtime.log import counted
 from .._runtime.memory import allocate_padded
@@ -93,7 +93,7 @@ class Subspace(ABC):
 
     def entries(self, jacobian: Jacobian) -> float:
         """Return the entries that `project` writes; infinity if its work outgrows the batch."""
-        if (term := jacobian.features) and term.head == self.head:
+        if (term := jacobian.head_term) and term.head == self.head:
             return 2 * term.features.numel()
         return math.inf if jacobian.holds_graph else 2 * jacobian.n_rows * self.n_params
 
@@ -183,10 +183,10 @@ class LastLayer(Full):
 
     @property
     def width(self) -> int:
-        return self.layer.weight.shape[1] + (self.layer.bias is not None)
+        return self.layer.width
 
     def shared_rows(self, jacobian: Jacobian) -> Jacobian | None:
-        term = jacobian.features
+        term = jacobian.head_term
         return jacobian if term is not None and term.head == self.layer else None
 
 
@@ -242,14 +242,14 @@ class Hashed(Subspace):
         return out
 
     def shared_rows(self, jacobian: Jacobian) -> Jacobian | None:
-        term, blocks = jacobian.features, self.blocks
+        term, blocks = jacobian.head_term, self.blocks
         if term is None or blocks is None or term.head != self.head:
             return None
-        term = Features(blocks, self.project_features(term.features), term.slopes, term.positions)
+        term = term.with_features(blocks, self.project_features(term.features))
         return Jacobian.of(jacobian.output, self.size, None, term)
 
     def entries(self, jacobian: Jacobian) -> float:
-        if (term := jacobian.features) and term.head == self.head:
+        if (term := jacobian.head_term) and term.head == self.head:
             return len(term.features) * (self.inner.width + self.width)
         return jacobian.n_rows * self.matrix.buckets if jacobian.sketcher else math.inf
 

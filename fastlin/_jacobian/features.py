@@ -1,23 +1,20 @@
 """The last layer: a Jacobian that is one matrix of features, the same for every class."""
 
-import functools
 import math
-from collections.abc import Callable, Mapping
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
-from .._tape import Layout, State, Tape, Weight, nodes
-from .._tape.rules.matmul import Matmul
+from .._tape import State, Weight, nodes
 from .term import Term
 
 #: Steps that keep their first operand's entries in row-major order.
-_RESHAPES = {"View0", "UnsafeView0", "ReshapeAlias0", "Alias0", "Clone0", "ToCopy0"}
-_RESHAPES |= {"Squeeze0", "Squeeze1", "Squeeze2", "Unsqueeze0"}
-#: The fewest classes of a head whose output may be just some of them, as in multiple choice.
-_PICKED_FROM = 1024
+RESHAPES = {"View0", "UnsafeView0", "ReshapeAlias0", "Alias0", "Clone0", "ToCopy0"}
+RESHAPES |= {"Squeeze0", "Squeeze1", "Squeeze2", "Unsqueeze0"}
 
 
 class Head(NamedTuple):
@@ -27,6 +24,9 @@ class Head(NamedTuple):
     bias: Weight | None
     #: The classes that reach the output, in its order, if they are a few of many.
     picked: tuple[int, ...] | None = None
+    #: The weights and biases of layers whose outputs are added to this one's. Their features come
+    #: between the two.
+    others: tuple[Weight, ...] = ()
 
     @classmethod
     def plain(cls, classes: int, features: int) -> "Head":
@@ -39,26 +39,37 @@ class Head(NamedTuple):
 
     @property
     def weights(self) -> list[Weight]:
-        return [self.weight] if self.bias is None else [self.weight, self.bias]
+        return [self.weight, *self.others, *([] if self.bias is None else [self.bias])]
+
+    @property
+    def widths(self) -> list[int]:
+        """The number of features that each of the `weights` multiplies."""
+        return [math.prod(weight.shape) // self.weight.shape[0] for weight in self.weights]
+
+    @property
+    def width(self) -> int:
+        """The number of features, W."""
+        return sum(self.widths)
 
     def describe(self) -> list[Any]:
         """The head as JSON, which `described` reads. It is part of the file format."""
-        parts = [w and [w.columns.start, w.columns.stop, *w[1:]] for w in (self.weight, self.bias)]
-        return [*parts, list(self.picked)] if self.picked else parts
+        weights = self.weight, self.bias, *self.others
+        parts: list[Any] = [w and [w.columns.start, w.columns.stop, *w[1:]] for w in weights]
+        later = [list(self.picked or ()), *parts[2:]]
+        return parts[:2] + later if any(later) else parts
 
     @classmethod
     def described(cls, parts: list[Any]) -> "Head":
         def weight(start: int, stop: int, shape: Any, stride: Any, offset: int) -> Weight:
             return Weight(range(start, stop), tuple(shape), tuple(stride), offset)
 
-        return cls(weight(*parts[0]), parts[1] and weight(*parts[1]), *map(tuple, parts[2:]))
+        picked = tuple(parts[2]) if any(parts[2:3]) else None
+        others = tuple(weight(*part) for part in parts[3:])
+        return cls(weight(*parts[0]), parts[1] and weight(*parts[1]), picked, others)
 
     def views(self, state: State) -> list[Tensor]:
-        """The weight's entries (T, K, B) and any bias's (T, K, 1), for every class."""
-        weight = self.weight.view(state)
-        if self.bias is None:
-            return [weight]
-        return [weight, self.bias.view(state).view(*weight.shape[:2], 1)]
+        """The entries of each of the `weights`, (T, K, its width), for every class."""
+        return [w.view(state).view(len(state), self.weight.shape[0], -1) for w in self.weights]
 
     @property
     def at(self) -> list[int] | slice:
@@ -71,25 +82,94 @@ class Head(NamedTuple):
 
     def scatter(self, state: State, rows: Tensor) -> None:
         """The inverse of `gather`."""
-        parts = rows.unflatten(0, (len(state), -1)).tensor_split([self.weight.shape[1]], 2)
-        for view, part in zip(self.views(state), parts, strict=False):
+        parts = rows.unflatten(0, (len(state), -1)).split(self.widths, 2)
+        for view, part in zip(self.views(state), parts, strict=True):
             view[:, self.at] = part.to(view)
 
 
-class Features(Term):
-    """`features` (N S, B [+ 1]) give K outputs each, which a later activation scales by `slopes`.
+class HeadTerm(Term):
+    """A last layer's Jacobian, in which each output reads one class's weights.
 
     The model's outputs run over positions and then classes, unless `positions` is not 1: then each
     example's run over classes and then that many positions, as a convolution's do.
     """
-
-    divisible = True
 
     def __init__(self, head: Head, features: Tensor, slopes: Tensor | None, positions: int) -> None:
         self.head, self.features, self.slopes, self.positions = head, features, slopes, positions
         self.weights, self.classes = head.weights, head.classes
         self.work = features.numel() * self.classes
         self.nbytes = features.nbytes + (0 if slopes is None else slopes.nbytes)
+
+    @property
+    def height(self) -> int:
+        """The number of outputs that each class has."""
+        return len(self.features)
+
+    @property
+    def is_alike(self) -> bool:
+        """Whether the classes all have the same rows."""
+        return self.slopes is None or self.slopes.shape[1] == 1
+
+    @abstractmethod
+    def with_features(self, head: Head, features: Tensor) -> "HeadTerm":
+        """Return the same term for another `head`, with `features` in place of its own."""
+
+    @abstractmethod
+    def weighted(self, factors: Tensor) -> "HeadTerm":
+        """Return the term with each row times its factor. They are shaped as the output."""
+
+    @abstractmethod
+    def written(self, rows: Tensor | None = None) -> "Features":
+        """Return plain features for each class's outputs: all of them, or else just `rows`."""
+
+    @abstractmethod
+    def squares(self, roots: Callable[[Tensor], Iterable[Tensor]]) -> Tensor:
+        """Return the rows' squared norms before the slopes, (height, K or 1), after a linear map.
+
+        `roots` maps features (R, W) to (k, R, X) for a few classes at a time, or (1, R, X) for all.
+        """
+
+    def by_feature(self, values: Tensor) -> Tensor:
+        """Values in the order of the outputs, (T, M), as (T, N S, K)."""
+        if self.positions == 1:
+            return values.reshape(len(values), -1, self.classes)
+        return values.reshape(len(values), -1, self.classes, self.positions).mT.flatten(1, 2)
+
+    def by_output(self, values: Tensor) -> Tensor:
+        """The inverse of `by_feature`."""
+        if self.positions == 1:
+            return values.flatten(-2)
+        return values.unflatten(-2, (-1, self.positions)).mT.flatten(-3)
+
+    def norms(self) -> Tensor:
+        """Return some of each example's rows' sizes, which show NaN and zeros cheaply."""
+        norms = torch.linalg.vector_norm(self.features, dim=1)
+        return norms if self.slopes is None else norms * self.slopes.abs().amax(1)
+
+    def per_output(self, values: Tensor, power: int) -> Tensor:
+        """Spread `values` (..., height, 1 or K) over the outputs, times the slopes to a `power`."""
+        if values.shape[-1] != self.classes:
+            values = values.expand(*values.shape[:-1], self.classes)
+        values = values if self.slopes is None else values * self.slopes**power
+        return values if self.positions == 1 and values.ndim == 2 else self.by_output(values)
+
+
+class Features(HeadTerm):
+    """`features` (N S, W) give K outputs each, which a later activation scales by `slopes`."""
+
+    divisible = True
+
+    def with_features(self, head: Head, features: Tensor) -> "Features":
+        return Features(head, features, self.slopes, self.positions)
+
+    def written(self, rows: Tensor | None = None) -> "Features":
+        if rows is None:
+            return self
+        slopes = None if self.slopes is None else self.slopes[rows]
+        return Features(self.head, self.features[rows], slopes, 1)
+
+    def squares(self, roots: Callable[[Tensor], Iterable[Tensor]]) -> Tensor:
+        return torch.cat([some.square().sum(2) for some in roots(self.features)]).T
 
     def split(self, count: int, length: int) -> list[Term]:
         size = len(self.features) // count * length
@@ -109,20 +189,10 @@ class Features(Term):
         slopes = each if self.slopes is None else each * self.slopes
         return Features(self.head, self.features, slopes, self.positions)
 
-    def by_feature(self, values: Tensor) -> Tensor:
-        """Values in the order of the outputs, (T, M), as (T, N S, K)."""
-        if self.positions == 1:
-            return values.reshape(len(values), -1, self.classes)
-        return values.reshape(len(values), -1, self.classes, self.positions).mT.flatten(1, 2)
-
-    def by_output(self, values: Tensor) -> Tensor:
-        """The inverse of `by_feature`."""
-        if self.positions == 1:
-            return values.flatten(-2)
-        return values.unflatten(-2, (-1, self.positions)).mT.flatten(-3)
-
     def jvp(self, state: State) -> Tensor:
         weight, *bias = (view[:, self.head.at] for view in self.head.views(state))
+        if self.head.others:
+            weight, bias = torch.cat((weight, *bias), 2), []
         out = kernels.shared_right(self.features[:, : weight.shape[2]], weight.mT)
         if bias:
             out.addcmul_(self.features[:, -1:], bias[0].mT)
@@ -134,7 +204,7 @@ class Features(Term):
         g, inputs = self.by_feature(coefficients), self.head.weight.shape[1]
         if self.slopes is not None:
             g = g * self.slopes
-        if self.head.picked:
+        if self.head.picked or self.head.others:
             added = (g.mT @ self.features).flatten(0, 1)
             return self.head.scatter(state, self.head.gather(state).add_(added))
         kernels.add_products(self.head.weight.view(state), g, self.features[:, :inputs])
@@ -147,48 +217,10 @@ class Features(Term):
         if self.positions > 1 or self.head.picked:
             return super().add_rows_(dense)
         slopes = 1 if self.slopes is None else self.slopes[:, None]
-        parts = self.features.tensor_split([self.head.weight.shape[1]], 1)
-        for weight, features in zip(self.weights, parts, strict=False):
+        parts = self.features.split(self.head.widths, 1)
+        for weight, features in zip(self.weights, parts, strict=True):
             target = weight.view(dense).view(len(features), self.classes, self.classes, -1)
             target.diagonal(0, 1, 2).add_(features[..., None] * slopes)
-
-
-@functools.lru_cache(maxsize=4)
-def _probes(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Ones, then signed powers of two, which scale exactly and tell any two examples apart."""
-    generator = torch.Generator().manual_seed(0)
-    draws = torch.randint(16, shape, generator=generator, dtype=torch.int8, device="cpu")[None]
-    places = 16 ** torch.arange(((shape[0] - 1).bit_length() + 3) // 4, device="cpu")[:, None]
-    digits = torch.arange(shape[0], device="cpu") // places % 16
-    digits = digits.to(draws)
-    draws = torch.cat((draws, digits.view(*digits.shape, *[1] * len(shape[1:])).expand(-1, *shape)))
-    probes = torch.ones(1 + len(draws), *shape, dtype=dtype, device="cpu")
-    probes[1:].copy_(draws // 2 - 4).exp2_().mul_(draws % 2 * 2 - 1)
-    return probes.to(device)
-
-
-def _only_reshapes(tape: Tape) -> bool:
-    """Whether the steps after the first leave each entry's place and slope as they were."""
-    size = math.prod(tape.ops[0].rule.shape)
-    return all(
-        (op.name in _RESHAPES or op.name == "Add0")  # of a constant
-        and math.prod(op.rule.shape) == size
-        and all(s is None for s in op.inputs[1:])
-        for op in tape.ops[1:]
-    )
-
-
-def _picked(pull: Callable[[Tensor], Tensor | None], ones: Tensor) -> tuple[int, ...] | None:
-    """The class that each of an example's outputs seems to be, if each has one of its own."""
-    count = ones[0, 0].numel()
-    places = torch.arange(1, count + 1).to(ones).view(ones.shape[2:])
-    plain, numbered = (
-        None if (g := pull(seed)) is None else g.abs_().sum((0, 1, 2))
-        for seed in (ones.clone(), ones * places)
-    )
-    if plain is None or numbered is None or len(found := plain.nonzero()[:, 0]) != count:
-        return None
-    return tuple(found[(numbered[found] / plain[found]).argsort()].tolist())
 
 
 def plain_path(output: Tensor, weights: Mapping[int, Weight]) -> tuple[object, nodes.Node]:
@@ -198,7 +230,7 @@ def plain_path(output: Tensor, weights: Mapping[int, Weight]) -> tuple[object, n
     """
     node: nodes.Node = output.grad_fn
     path: list[object] = [min(length, 2) for length in output.shape]
-    while (name := nodes.name(node)) in _RESHAPES:
+    while (name := nodes.name(node)) in RESHAPES:
         path.append(name)
         node = node.next_functions[0][0]
     if name != "Mm0" and (name != "Addmm0" or (node._saved_alpha, node._saved_beta) != (1, 1)):
@@ -218,76 +250,3 @@ def plain_features(head: Head, inputs: Tensor, output: Tensor) -> Features:
     inputs = inputs if inputs.dtype == output.dtype else inputs.to(output.dtype)
     ones = [] if head.bias is None else [inputs.new_ones(inputs.shape[0], 1)]
     return Features(head, torch.cat([inputs, *ones], 1), None, 1)
-
-
-def as_features(tape: Tape, output: Tensor) -> Features | None:
-    """The Jacobian as features, if the weights are one linear layer's and what follows allows it.
-
-    What follows may reshape, pick or average positions, pick a few of many classes, or act on each
-    entry alone. Unless it plainly only reshapes, a few cotangents show which, for every batch.
-    """
-    op, layout, examples = tape.ops[0], Layout(0), len(output)
-    rule = op.rule
-    own = {slot: source for slot, source in enumerate(op.inputs) if isinstance(source, Weight)}
-    if len(own) < len(tape.weights) or len({weight.columns for weight in own.values()}) < len(own):
-        return None
-    matrices = [m for slot, weight in own.items() if (m := rule.matrix(slot, weight, layout))]
-    if len(matrices) != 1 or not layout.fits(rule.shape, examples):
-        return None
-    classes = matrices[0].shape[0]
-    per_class = (1, classes, *[1] * (len(rule.shape) - 2))
-    biases = [weight for slot, weight in own.items() if rule.spread(slot) == per_class]
-    if len(biases) + 1 < len(own):
-        return None
-    head = Head(matrices[0], biases[0] if biases else None)
-    if isinstance(rule, Matmul) and _only_reshapes(tape):
-        return plain_features(head, rule.left, output)
-
-    def features(mixing: Tensor | None) -> Tensor:
-        inputs = rule.inputs(layout, examples).to(output.dtype)
-        parts = [inputs] if head.bias is None else [inputs, inputs.new_ones(*inputs.shape[:2], 1)]
-        if mixing is not None:
-            parts = [torch.bmm(mixing.mT, part) for part in parts]
-        return torch.cat(parts, 2).flatten(0, 1)
-
-    def pull(cotangents: Tensor) -> Tensor | None:
-        """At the layer's output, (W, N, S, K)."""
-        assert tape.output is not None
-        reached = [gs[0] for step, gs in tape.pull({tape.output: lambda: cotangents}) if step is op]
-        if not reached or reached[0] is None:
-            return None
-        return rule.by_position(reached[0], layout, examples)[..., head.at].to(output.dtype)
-
-    probes = _probes(output.shape, tape.dtype, output.device)
-    if output[0].numel() < _PICKED_FROM <= classes:
-        if (picked := _picked(pull, probes[:1])) is None:
-            return None
-        head, classes = head._replace(picked=picked), len(picked)
-    each = list(map(pull, probes.split(1) if head.picked else [probes]))
-    if each[0] is None:
-        return None
-    pulled = torch.cat([part for part in each if part is not None]) if each[1:] else each[0]
-    slopes, scaled, positions = pulled[0], pulled[1:], pulled.shape[2]
-    scales = probes[1:].reshape(len(scaled), examples, -1)
-
-    def close(a: Tensor, b: Tensor) -> bool:
-        return bool(((a - b).abs_() <= b.abs().mul_(8 * tape.eps)).all())
-
-    if scales.shape[2] == classes and positions > 1:
-        if close(scaled, slopes * scales[:, :, None]):
-            if close(slopes, slopes[..., :1]):
-                return Features(head, features(slopes[..., :1]), None, 1)
-            totals = slopes.sum(1, keepdim=True)  # an activation after the pooling
-            mixing = slopes.abs().sum(2, keepdim=True)
-            mixing /= mixing.sum(1, keepdim=True).clamp_min(torch.finfo(mixing.dtype).tiny)
-            if close(slopes, mixing * totals):
-                return Features(head, features(mixing), totals[:, 0], 1)
-    elif scales.shape[2] == classes * positions:
-        orders = {1: scales.view(scaled.shape), positions: scales.unflatten(2, (classes, -1)).mT}
-        for order, by_position in orders.items():
-            if close(scaled, slopes * by_position):
-                rows, slopes = features(None), slopes.flatten(0, 1)
-                if (slopes == slopes[:, :1]).all():  # no activation, or one such as a temperature
-                    return Features(head, rows.mul_(slopes[:, :1]), None, order)
-                return Features(head, rows, slopes, order)
-    return None

@@ -20,7 +20,7 @@ from .._tape import Scratch, State
 from .autograd import Autograd
 from .expansion import Expansion
 from .factored import Linear
-from .features import Features
+from .features import Features, HeadTerm
 from .rows import Rows
 from .sketch_matrix import SketchMatrix
 from .sketched import Sketcher
@@ -132,7 +132,7 @@ class Jacobian:
         factors = factors.expand_as(self.output)
         if self.rows is not None:
             self.rows.matrix.mul_(factors.reshape(-1, 1))
-        if features := self.features:
+        if features := self.head_term:
             return replace(self, terms=[(self.terms[0][0], features.weighted(factors))])
         return replace(self, terms=[(at, Weighted(term, factors)) for at, term in self.terms])
 
@@ -150,10 +150,15 @@ class Jacobian:
         return self.rows.segments if self.rows else _NOTHING
 
     @property
-    def features(self) -> Features | None:
-        """The last layer's features, if they are the whole of it."""
+    def head_term(self) -> HeadTerm | None:
+        """The last layer's term, if that is the whole of it."""
         term = self.terms[0][1] if len(self.terms) == 1 and self.rows is None else None
-        return term if isinstance(term, Features) else None
+        return term if isinstance(term, HeadTerm) else None
+
+    @property
+    def features(self) -> Features | None:
+        """That term, if it has a row of features for each position of the output."""
+        return term if isinstance(term := self.head_term, Features) else None
 
     @property
     def sketcher(self) -> Sketcher | None:

@@ -90,9 +90,8 @@ def _features(
     """Every rank's Jacobian, where each is a last layer's features."""
     heads, shapes = [Head.described(item["features"][0]) for item in summaries], []
     for head, item in zip(heads, summaries, strict=True):
-        classes, inputs = head.classes, head.weight.shape[1]
-        rows = torch.Size(item["shape"]).numel() // classes
-        own = [tuple(item["shape"]), (rows, inputs + (head.bias is not None))]
+        rows = torch.Size(item["shape"]).numel() // (classes := head.classes)
+        own = [tuple(item["shape"]), (rows, head.width)]
         shapes.append(own + [(rows, classes)] * item["features"][2])
     sent = []
     if mine is not None and (term := mine.features):

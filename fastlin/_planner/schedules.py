@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from .._jacobian import Jacobian, OutputInfo
-from .._jacobian.features import as_features
+from .._jacobian.head_reading import Resamplings, as_features
 from .._jacobian.rows import RowBuffer
 from .._jacobian.separated import separated
 from .._jacobian.sketched import Sketcher
@@ -38,6 +38,7 @@ class PlanCache:
             "streamed": "the faster schedules failed",
         }
         self._separation: Separation | str | None = None
+        self._resamplings: Resamplings = {}
         self._plans: dict[object, tuple[float, Plan]] = {}
         #: The first few sizes of batch, at which every layout has been confirmed.
         self._sizes: set[object] = set()
@@ -70,7 +71,7 @@ class PlanCache:
         """
         output, n_params = blank.output, blank.n_params
         if name == "features":
-            features = as_features(tape, output)
+            features = as_features(tape, output, self._resamplings)
             return Jacobian.of(output, n_params, None, features) if features else None
         if name in ("streamed", "sketched"):
             remedy = "Use a smaller batch, or raise `memory`"

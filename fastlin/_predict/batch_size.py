@@ -78,6 +78,6 @@ def _quickest(linearizer: Linearizer, form: Form, first: Batch, workload: Worklo
             return size
         entries = form.subspace.entries(jacobian) if form.exact else 0
         entries += 2 * workload.vectors * output.numel()  # for the samples, if they are read
-        each *= 1 if jacobian.features else 3
+        each *= 1 if jacobian.head_term else 3
         return max(size, int(most / (each + entries * output.element_size() / size)))
     return size

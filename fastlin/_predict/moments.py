@@ -171,9 +171,9 @@ class RowMoments(Moments):
         """`axis` is that of a classifier's classes, if it is known."""
         self.rows, self._form, self._distribution = rows, form, form.distribution
         self.output, self.samples, self._budget = rows.output, form.shard.samples, budget
-        if (term := rows.features) is not None:
+        if (term := rows.head_term) is not None:
             self.independent, self.classes = (
-                len(term.features) == rows.output.shape[0],
+                term.height == rows.output.shape[0],
                 term.classes,
             )
         elif self.output.ndim > 2 and axis and _draws_many_logits(form.distribution, self.output):
@@ -200,15 +200,15 @@ class RowMoments(Moments):
 
     @_when_read
     def factor(self) -> Factor:
-        term, output = self.rows.features, self.output
-        needed = 4 * (output.nbytes * term.features.shape[1] if term else self.rows.nbytes)
+        term, output = self.rows.head_term, self.output
+        needed = 4 * (output.nbytes * term.head.width if term else self.rows.nbytes)
         require_free(needed, output.device, "This covariance", "Predict fewer inputs at a time")
         return self._distribution.factor(self.rows)
 
     @_when_read
     def blocks(self) -> Tensor | None:
         rows, distribution, output = self.rows, self._distribution, self.output
-        if rows.features:
+        if rows.head_term:
             return None
         if _has_blocks(distribution, output):
             return distribution.blocks(rows, output[0].numel())
@@ -317,7 +317,8 @@ def _from_draws(form: Form, jacobian: Jacobian) -> Moments:
     deviations = moments.deviations = output.new_empty(count, *output.shape)
     squares, done = torch.zeros_like(output), 0
     probabilities = None if axis is None or output.ndim == 2 else output.softmax(axis)
-    coordinates = form.with_samples(draws).distribution.draws()
+    drawn = form.with_samples(draws).distribution.draws()
+    coordinates = (few for part in drawn for few in part.split(max(count, draws // 4)))
     for some in chain.from_iterable(subspace.push(jacobian, part) for part in coordinates):
         some = some.view(-1, *output.shape)
         deviations[done : done + len(some)] = some[: max(0, count - done)]

@@ -29,6 +29,8 @@ def obstacle_to(form: Form, columns: Columns, model: nn.Module) -> str | None:
         return "the chosen parameters are complex"
     if head is not None:
         whole = all(math.prod(w.shape) == len(w.columns) for w in head.weights)
+        if not form.distribution.shares_root and head.classes * head.width**2 > _MOST_ROOT:
+            return f"a covariance for each of {head.classes:,} outputs takes too much memory"
         return None if whole else "the last layer uses only a part of its weight"
     matrices = [p for p in model.parameters() if p.ndim > 1]
     chosen = sum(p.ndim > 1 for p in parameters)
@@ -89,9 +91,13 @@ class Spread(nn.Module):
         held["noise_variance"] = like.new_tensor(self._noise_std**2)  # quicker to add than a float
         if head is None:
             roots = parts(tables.root(form, like))
-        else:
+        elif form.distribution.shares_root:
             down, held["up"], self._scale = tables.shared_root(form, like)
-            roots = _by_parameter(down, head, columns)
+            roots = _by_parameter(down[:, None], head, columns)
+        else:
+            roots = _by_parameter(tables.class_roots(form, like), head, columns)
+        #: Whether one root serves the classes of one layer.
+        self._alike = head is not None and form.distribution.shares_root and not head.others
         means = [] if (mean := form.mean()) is None else parts(mean[None] * scales.shift)
         #: The names of each parameter's buffers. There are no means if the mean does not move.
         self._roots = [f"root{at}" for at in range(len(roots))]
@@ -150,7 +156,7 @@ class Spread(nn.Module):
 
     def is_plain_linear(self, value: Value) -> bool:
         """Whether `value` is a linear layer's own output, whose moments take the fewest calls."""
-        return self._shared and value.is_plain_linear and self._buffers["up"] is None
+        return self._alike and value.is_plain_linear and self._buffers["up"] is None
 
     def linear_tables(self, value: Value) -> LinearTables:
         """Build the tables for a `value` that `is_plain_linear`."""
@@ -177,11 +183,15 @@ class Spread(nn.Module):
     def _variance(self, value: Value, roots: list[Tensor | None]) -> Tensor:
         if self._shared and not value.pools:  # each output comes of one entry of the layer's
             return pushed(value, roots, self._deviation_at_layer)[0].square()
-        if self._shared or torch.compiler.is_compiling():
+        if self._buffers["up"] is not None or torch.compiler.is_compiling():
             return pushed(value, roots, self._at_layer).square().sum(0)
         step = max(1, _MOST_TANGENTS // max(1, _largest(value)))
-        pieces = zip(*(root.split(step) for root in roots if root is not None), strict=True)
-        squares = (pushed(value, list(some)).square().sum(0) for some in pieces)
+        count = next(len(root) for root in roots if root is not None)
+        pieces = (
+            [root if root is None else root[at : at + step] for root in roots]
+            for at in range(0, count, step)
+        )
+        squares = (pushed(value, some).square().sum(0) for some in pieces)
         return sum(squares, next(squares))
 
     def with_noise(self, variance: Tensor, head: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -204,14 +214,10 @@ def _largest(value: Value) -> int:
 
 
 def _by_parameter(root: Tensor, head: Head, columns: Columns) -> list[Tensor | None]:
-    """A shared root (Q, B [+ 1]), as the tangents of the head's parameters. Others have none."""
+    """A root (Q, K or 1, W), as the tangents of the head's parameters. Others have none."""
     found: list[Tensor | None] = [None] * len(columns.names)
-    classes, features = head.weight.shape
-    at = columns.starts.index(head.weight.columns.start)
-    shape = list(columns.shapes[at])
-    by_columns = len(shape) == 2 and (shape[0] != classes or head.weight.stride[1] > 1)
-    shape[int(by_columns)] = 1
-    found[at] = root[:, :features].reshape(-1, *shape)
-    if head.bias is not None:
-        found[columns.starts.index(head.bias.columns.start)] = root[:, features:]
+    for weight, part in zip(head.weights, root.split(head.widths, 2), strict=True):
+        shape = columns.shapes[at := columns.starts.index(weight.columns.start)]
+        by_columns = len(shape) == 2 and (shape[0] != weight.shape[0] or weight.stride[-1] > 1)
+        found[at] = part.mT if by_columns else part.reshape(*part.shape[:2], *shape[1:])
     return found

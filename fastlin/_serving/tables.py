@@ -59,12 +59,12 @@ def shared_root(form: Form, like: Tensor) -> SharedRoot:
     """Write out the root of a form that has a `head`. `like` has the form's dtype and device."""
     subspace, prior_std = form.subspace, form.scales.prior_std
     assert subspace.head is not None
-    size = subspace.head.weight.shape[1] + (subspace.head.bias is not None)
+    size = subspace.head.width
 
     def shrunk(rows: Tensor) -> Tensor:
         return form.distribution.shared_root(subspace.project_features(rows))
 
-    if size > _WIDEST_SQUARE and isinstance(subspace, Full):
+    if size > _WIDEST_SQUARE and isinstance(subspace, Full) and not subspace.head.others:
         down = _changed_directions(lambda rows: shrunk(rows) / prior_std, size, like)
         if down is not None:
             up = (shrunk(down) - down * prior_std).T
@@ -75,6 +75,15 @@ def shared_root(form: Form, like: Tensor) -> SharedRoot:
     )
     require_free(needed, like.device, "This module", remedy)
     return SharedRoot(torch.cat([shrunk(rows).T for rows in _identity(size, like)], 1))
+
+
+def class_roots(form: Form, like: Tensor) -> Tensor:
+    """Return R (Q, K, W) for a form that has a `head`: class c has the variance |R[:, c] h|^2."""
+    assert form.subspace.head is not None
+    units = torch.eye(size := form.subspace.head.width, dtype=like.dtype, device=like.device)
+    roots = [some.mT for some in form.distribution.class_roots(units)]
+    short = [torch.linalg.qr(some, "r").R if some.shape[1] > size else some for some in roots]
+    return torch.cat(short).transpose(0, 1)
 
 
 def root(form: Form, like: Tensor) -> Tensor:

@@ -97,6 +97,14 @@ def _from_end(axis: int, ndim: int) -> int:
     return axis if axis < 0 else axis - ndim
 
 
+def _lines_up(operand: Value, value: Value) -> bool:
+    """Whether each class of `value` reads the same class of `operand`, as in a sum of two heads."""
+    axis = value.class_axis
+    if axis is None or operand.class_axis != axis:
+        return False
+    return same(operand.tensor.shape[axis], value.tensor.shape[axis])
+
+
 def entrywise(result: Tensor, operands: list[Value], slopes: list[Any]) -> Value:
     def linear(*tangents: Tensor) -> Tensor:
         lifted = zip([_lifted(t, result.ndim) for t in tangents], slopes, strict=True)
@@ -108,7 +116,9 @@ def entrywise(result: Tensor, operands: list[Value], slopes: list[Any]) -> Value
     if axis is not None and same(first.tensor.shape[axis], result.shape[axis]):
         value.class_axis = axis
     if any(one.origin != first.origin for one in operands):
-        value.origin, value.mixes = -1, "it combines different outputs of the layer"
+        value.origin, value.pools = -1, True
+        if not all(_lines_up(one, value) for one in operands):
+            value.mixes = "it combines different outputs of the layer"
     return value
 
 

@@ -4,18 +4,17 @@ import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from .._forms import Decomposition, Form, Full
+from .._forms import Decomposition, Form, Full, PerOutput
 from .._jacobian import Jacobian
+from .._jacobian.features import Head
 from .._planner import Workload
+from . import head
 from .accumulator import Accumulator, Solution, spectral_of
 from .checkpoint import Checkpoint
 from .driver import Run, Solver
+from .head_rows import NotPlainFeatures as NotPlainFeatures
 from .scales import Prior
 from .state import State, TaskJacobian, divide
-
-
-class NotPlainFeatures(Exception):
-    """A later batch of a last layer has rows that differ between classes, unlike the first."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Exact(Solver):
 
     rank: int | None = None
     tolerance: float | None = None
-    #: The most parameters of a last layer that it takes on if they are not plain features.
+    #: The most parameters of a last layer that it takes on if they are not its features.
     _widest: ClassVar[float] = math.inf
 
     def _start(
@@ -42,34 +41,56 @@ class Exact(Solver):
         workload = divide(J, replace(workload, purpose="rows"), may_split_columns=False)
         first = J.first(workload).jacobian
         (height, width), plain = shape(first, J.count), first.feature_matrix is not None
-        features = first.features.head if first.features and plain else None
+        layer = first.head_term.head if first.head_term else None
         del first
-        accumulator = Accumulator.empty(
-            J, Full.of(J.n_params, features), self, prior, workload.budget
-        )
+
+        def empty(layer: Head | None) -> Accumulator:
+            return Accumulator.empty(J, Full.of(J.n_params, layer), self, prior, workload.budget)
+
+        accumulator, solution = empty(layer), None
         accumulator.sums.require(height or 0)
         needed = Decomposition.nbytes(height or width, width, J.dtype.itemsize)
-        J.keep(workload.less(min(needed, workload.budget * 3 // 4)), 1)
-        if J.head != features:
-            if self._widest < J.n_params and J.batches.repeatable:
-                raise NotPlainFeatures
-            accumulator = Accumulator.empty(J, Full(J.n_params), self, prior, workload.budget)
-        accumulator.add_pass(workload)
-        form = accumulator.solve()
-        spectrum = spectral_of(form).spectrum
-        side, rank = min(spectrum.height, form.subspace.width), spectrum.eigenvalues.count_nonzero()
-        product = ("J J'", "J'J")[spectrum.height > side] + (" for one class" if J.head else "")
-        remark = f"Exact, from {product}, {side:,} x {side:,}, at rank {int(rank):,}"
-        J.log.add("Solver", remark, side=side, features=bool(J.head), **form.distribution.facts())
+        if plain or layer is None or not J.batches.repeatable:
+            J.keep(workload.less(min(needed, workload.budget * 3 // 4)), 1)
+        if layer is not None and J.head != layer:
+            may_decline = self._widest < J.n_params and J.batches.repeatable
+            try:
+                solution = head.extended(
+                    accumulator.earlier, J, workload, accumulator.settings, may_decline
+                )
+            except NotPlainFeatures:
+                if may_decline:
+                    raise
+                J.divide(replace(J.shard, split="samples"))
+                accumulator = empty(None)
+        if solution is None:
+            accumulator.add_pass(workload)
+            solution = accumulator.finish()
+        _explain(solution.form, J)
         if checkpoint is not None:
             J.log.add("Solver", "no checkpoint is written, since there is only the one pass")
-        return Solved("Exact", J, accumulator.finish(form))
+        return Solved("Exact", J, solution)
+
+
+def _explain(form: Form, J: TaskJacobian) -> None:
+    posterior, features = form.distribution, form.subspace.head is not None
+    if isinstance(posterior, PerOutput):
+        classes, side = posterior.eigenvalues.shape
+        remark = f"Exact, from a basis of {side:,} for each of {classes:,} outputs"
+        if len(posterior.bases) < classes:
+            remark = f"Exact, from one basis of {side:,} that suits all {classes:,} outputs"
+    else:
+        spectrum = spectral_of(form).spectrum
+        side, rank = min(spectrum.height, form.subspace.width), spectrum.eigenvalues.count_nonzero()
+        product = ("J J'", "J'J")[spectrum.height > side] + (" for one class" if features else "")
+        remark = f"Exact, from {product}, {side:,} x {side:,}, at rank {int(rank):,}"
+    J.log.add("Solver", remark, side=side, features=features, **posterior.facts())
 
 
 def shape(first: Jacobian, count: int | None) -> tuple[int | None, int]:
-    """The shape of the matrix to decompose, for `count` batches like the `first`."""
-    features = first.feature_matrix
-    height, width = (first.n_rows, first.n_params) if features is None else features.shape
+    """The shape of each matrix to decompose, for `count` batches like the `first`."""
+    term = first.head_term
+    height, width = (term.height, term.head.width) if term else (first.n_rows, first.n_params)
     return count and height * count, width
 
 

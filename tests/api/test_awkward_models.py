@@ -129,8 +129,9 @@ def test_one_logit_and_independent_logits(logits, task):
 def test_classes_along_the_second_axis(size, with_labels):
     model, _ = build("segmentation")
     x, y = floats(1, *size)(3), torch.randint(2, (3, *size))
-    p = fastlin.fit(model, (x, y) if with_labels else x, "classification").predict(x)
-    assert_close(p.softmax_variance, p.samples.softmax(2).var(0), 1e-9)
+    p = fastlin.fit(model, (x, y) if with_labels else x, "classification", samples=4000).predict(x)
+    ratio = p.softmax_variance / p.samples.softmax(2).var(0)
+    assert ratio.log().abs().max() < 0.1
     assert p.mutual_information.shape == y.shape
 
 

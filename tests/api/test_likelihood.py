@@ -170,7 +170,7 @@ def test_a_wide_head_whose_later_labels_are_partly_missing():
     model, x, y = nn.Linear(400, 10).double(), torch.randn(64, 400).double(), torch.zeros(64, 10)
     y[40:, :5] = -100
     posterior = fastlin.fit(model, (x, y), "multilabel", **SCALES)
-    assert choices(posterior)["not_exact"] == ["unshared rows"]
+    assert choices(posterior)["bases"] == [10]
     assert_is(
         posterior.predict(x[39:41]), process(model, x, None, x[39:41], 0.7, None, y == 0), 1e-6
     )

@@ -15,8 +15,10 @@ import fastlin
 from tests.helpers.gaussian_process import small_job
 from tests.helpers.support import assert_close, distribution_of
 from tests.operators.ranks.driver import refusal
+from tests.solvers import test_head
 
 CASES = [(solver, params) for solver in ("Exact", "Sketch") for params in ("all", "last_layer")]
+HEADS = "bilinear", "sigmoid", "scaled", "masks"
 
 
 def fitted(solver, params, count, group=None):
@@ -24,6 +26,12 @@ def fitted(solver, params, count, group=None):
     settings = {"params": params, "prior_std": 0.7, "noise_std": 0.3, "samples": 5, "group": group}
     solver = getattr(fastlin, solver)()
     return fastlin.fit(model, batches[:count], "regression", solver=solver, **settings), batches, x
+
+
+def head_summary(name, group=None):
+    model, (x, y), new = test_head.problem(name, 20)
+    posterior = test_head.fit(model, (x[:11], y[:11]), group=group, **test_head.SCALES)
+    return summary(posterior.update((x[11:], y[11:])), new)
 
 
 def summary(posterior, x):
@@ -44,6 +52,7 @@ def run(rank, folder):
         ]
         seen[case] = summary(posterior.update(last), x)
         seen[case, "pending"] = distribution_of(posterior).spectrum.pending is not None
+    seen |= {name: head_summary(name, dist.group.WORLD) for name in HEADS}
     torch.save(seen, folder / f"seen-{rank}")
     os._exit(0)
 
@@ -65,6 +74,13 @@ def test_ranks_match_a_refit_and_refuse_together(case, seen):
             assert_close(got, expected, 1e-9)
         differing, spoiled = view[case, "refused"]
         assert "data" in differing and "NaN" in spoiled and view[case, "pending"]
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_ranks_share_a_head_with_something_after_it(name, seen):
+    for view in seen:
+        for got, expected in zip(view[name], head_summary(name), strict=True):
+            assert_close(got, expected, 1e-9)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,204 @@
+"""The exact posterior of a last layer that is resampled, or whose outputs' rows differ."""
+
+import math
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._forms import Decomposition, Distribution, Form, PerOutput, Spectral
+from .._forms.per_output import Totals
+from .._jacobian.features import Head
+from .._planner import Workload
+from .._runtime.errors import bad_gradient
+from .._runtime.log import with_progress
+from .._runtime.memory import require
+from . import health, scales
+from .accumulator import Accumulator, Settings, Solution
+from .head_rows import HeadRows, NotPlainFeatures, Plain
+from .scales import Prior
+from .state import TaskJacobian
+
+
+def extended(
+    earlier: Form,
+    J: TaskJacobian,
+    workload: Workload,
+    settings: Settings,
+    may_decline: bool = False,
+) -> Solution:
+    """Add the data to an `earlier` posterior of a `LastLayer`, which for a fit is of no data.
+
+    Raises:
+        NotPlainFeatures: If some batch is not that layer's features; or if it `may_decline`, and a
+            basis for each output would not fit in memory.
+    """
+    old, head, budget = earlier.distribution, earlier.subspace.head, workload.budget
+    assert head is not None and isinstance(old, Spectral | PerOutput)
+    J.divide(replace(J.shard, split="examples"))
+    with closing(HeadRows(J, head, budget // 4)) as rows:
+        rows.read(workload.less(budget // 2))
+        J.forget()
+        if not (rows.is_alike and isinstance(old, Spectral)):
+            posterior = _per_output(old, rows, J, settings, budget, may_decline)
+            return _solution(replace(earlier, distribution=posterior), not old.labels, J, settings)
+        sums = (accumulator := Accumulator(J, earlier.subspace, earlier, settings, budget)).sums
+        for piece in rows:
+            piece.add_to(sums, None)
+    sums.all_reduce(rows.ranks)
+    labels, _, squares = rows.totals
+    sums.stand_for(labels // head.classes, squares, head.classes * old.has_targets)
+    accumulator.outputs = sums.height
+    return accumulator.finish()
+
+
+def _per_output(
+    old: Spectral | PerOutput,
+    rows: HeadRows,
+    J: TaskJacobian,
+    settings: Settings,
+    budget: int,
+    may_decline: bool,
+) -> PerOutput:
+    """The posterior of the `old` data and the `rows`. A fit's scales are chosen too."""
+    head, like = rows.head, torch.empty(0, dtype=J.dtype, device=J.device)
+    new_sums = partial(Decomposition, head.width, like, budget, "fastlin.Sketch()")
+    before = old.totals if isinstance(old, PerOutput) else _totals_of(old)
+    own = old if isinstance(old, PerOutput) and len(old.bases) > 1 else None
+    if not (own or rows.ranks.rank):
+        for piece in _equivalent_rows(old):
+            rows.keep(piece)
+    labels, rounding = before.labels + rows.totals.labels, 0 if old.scales.ridge else J.rounding
+    truncated = settings.rank or settings.tolerance
+    if not (own or truncated) and (shares := _shares(rows, J.rounding)) is not None:
+        bases, values, rhs, trace = _in_one_basis(rows, shares, new_sums(), rounding)
+    elif may_decline and _nbytes(head, labels, like) > budget:
+        raise NotPlainFeatures
+    else:
+        bases, values, rhs, trace = _decomposed(own, rows, new_sums, settings, rounding, budget)
+    totals = Totals(labels, trace, before.squares + rows.totals.squares)
+    if not (trace > 0 and math.isfinite(trace + totals.squares)):
+        raise bad_gradient("the new data" if before.labels else "the data", or_zero=True)
+    common = {field.name: getattr(old, field.name) for field in fields(Distribution)}
+    common["shard"] = J.shard
+    held: dict[str, Any] = {
+        "bases": bases,
+        "eigenvalues": values,
+        "rhs": rhs if old.has_targets else None,
+    }
+    posterior = PerOutput(**common | held, head=head, totals=totals)
+    if not before.labels:
+        prior = Prior(settings.prior_std, settings.noise_std, old.seed)
+        chosen = scales.from_sums(prior, J, posterior.mean_sq_row_norm, posterior.noise_variance)
+        posterior = replace(posterior, fitted_scales=chosen)
+    return posterior
+
+
+def _nbytes(head: Head, labels: int, like: Tensor) -> int:
+    """The peak bytes of a basis for each class, which are copied when they grow."""
+    side = min(-(-labels // head.classes), head.width)
+    return 2 * head.classes * side * head.width * like.element_size()
+
+
+def _totals_of(old: Spectral) -> Totals:
+    return Totals(old.labels, old.labels * old.spectrum.mean_sq_row_norm, old.spectrum.squares)
+
+
+def _equivalent_rows(old: Spectral | PerOutput, number: int | None = None) -> list[Plain]:
+    """Rows that have the `old` data's J'J and J'r: in its one basis, or for one class's."""
+    if isinstance(old, Spectral):
+        found = old.spectrum.equivalent_rows()
+        return [Plain(h, h.any(1, True).to(h), y if y is None else y.to(h)) for h, y in found]
+    at = slice(None) if number is None else slice(number, number + 1)
+    basis, roots = old.bases[number or 0], old.eigenvalues[at].sqrt().T
+    targets = None if old.rhs is None else (old.rhs[at].T / roots).where(roots > 0, 0).to(basis)
+    return [Plain(basis, roots.to(basis), targets)]
+
+
+def _shares(rows: HeadRows, eps: float) -> Tensor | None:
+    """Each class's share of the squared slopes, (K,), if every row has those, to rounding `eps`.
+
+    That is so where each output is scaled by a constant, or has its own noise.
+    """
+    if not rows.is_plain:
+        return None
+    total = torch.zeros(rows.head.classes, dtype=torch.float64, device="cpu")
+    for piece in rows.plain():
+        total += piece.slopes.square().sum(0).cpu()
+    shares = (total := rows.sum_over_ranks(total)) / total.sum()
+
+    def has_them(piece: Plain) -> bool:
+        expected = (squares := piece.slopes.square()).sum(1, True) * shares.to(squares)
+        return bool(((squares - expected).abs() <= 16 * eps * expected).all())
+
+    return shares if all(rows.ranks.all_gather_object(all(map(has_them, rows.plain())))) else None
+
+
+def _in_one_basis(
+    rows: HeadRows, shares: Tensor, sums: Decomposition, rounding: float
+) -> tuple[Tensor, Tensor, Tensor | None, float]:
+    """What `_decomposed` gives, where each class's J'J is its share of one matrix."""
+    for features, slopes, targets in rows.plain():
+        kept = slopes.any(1) & features.any(1)
+        sizes = slopes[kept].norm(dim=1, keepdim=True)
+        targets = None if targets is None else (slopes * targets)[kept] / sizes
+        sums.add((features[kept] * sizes).to(sums.like), targets)
+    sums.all_reduce(rows.ranks)
+    trace, spectrum = sums.trace(), sums.finish(None, rounding=rounding)
+    values = shares[:, None] * spectrum.eigenvalues
+    return spectrum.basis[None], values, spectrum.projected_rhs, trace
+
+
+def _decomposed(
+    old: PerOutput | None,
+    rows: HeadRows,
+    new_sums: Callable[[], Decomposition],
+    settings: Settings,
+    rounding: float,
+    budget: int,
+) -> tuple[Tensor, Tensor, Tensor, float]:
+    """Each class's basis, eigenvalues and J'r, and the sum of all their traces."""
+    classes, width, trace = rows.head.classes, rows.head.width, 0.0
+    bases = new_sums().like.new_zeros(classes, 0, width)
+    both = torch.zeros(2, classes, width, dtype=torch.float64, device="cpu")
+    for number in with_progress(range(classes), classes, "decomposing"):
+        sums = new_sums()
+        for piece in rows:
+            piece.add_to(sums, number)
+        sums.all_reduce(rows.ranks)
+        for piece in [] if old is None else _equivalent_rows(old, number):
+            piece.add_to(sums, 0)
+        if not (own := sums.trace()):  # an output with no label, or no slope, keeps the prior
+            continue
+        spectrum = sums.finish(None, settings.rank, settings.tolerance or 0, rounding)
+        count, trace = len(spectrum.basis), trace + own
+        if count > bases.shape[1]:  # a little more, so that later classes seldom need a new copy
+            longer = min(width, sums.height, settings.rank or width, count + count // 8)
+            what = f"A basis for each of {classes:,} outputs"
+            needed = classes * longer * width * bases.element_size()
+            require(needed, budget, what, "Fit with `solver` left out, or raise `memory`")
+            bases = torch.nn.functional.pad(bases, (0, 0, 0, longer - bases.shape[1]))
+        bases[number, :count], both[0, number, :count] = spectrum.basis, spectrum.eigenvalues
+        if spectrum.projected_rhs is not None:
+            both[1, number, :count] = spectrum.projected_rhs[0]
+    values, rhs = (part[:, : bases.shape[1]].clone() for part in both)
+    return bases, values.contiguous(), rhs.contiguous(), trace
+
+
+def _solution(form: Form, is_fit: bool, J: TaskJacobian, settings: Settings) -> Solution:
+    """Report a `PerOutput`'s scales, and find what to warn of."""
+    posterior, warnings, (prior_std, noise_std) = form.distribution, {}, form.scales
+    assert isinstance(posterior, PerOutput)
+    left = form.scales.ridge * posterior.freedom(form.scales.ridge)
+    if is_fit:
+        prior = Prior(settings.prior_std, settings.noise_std, posterior.seed)
+        scales.report(prior, form.scales, J)
+    if not noise_std and posterior.is_whole:
+        warnings["collapse"] = health.NO_NOISE
+    elif is_fit and left / posterior.mean_sq_row_norm > health.BARELY:
+        warnings["barely"] = health.barely_reduced(left / posterior.mean_sq_row_norm)
+    return Solution(form, left * prior_std**2 + posterior.misfit(form.scales.ridge), warnings)
