@@ -18,7 +18,7 @@ _PIECE = 1 << 22
 #: Where the logits' law is known: the most draws from it, and the most entries in an example's.
 _DRAWS, _DRAWN = 256, 1 << 12
 #: For more logits: the most and the fewest pairs of opposite draws. See `_pairs`.
-_PAIRS, _FEWEST_PAIRS = 48, 8
+_PAIRS, _FEWEST_PAIRS = 40, 8
 #: Past `MOST_LOGITS` classes, the fewest whose own covariance is found.
 _LIKELIEST = 8
 
@@ -52,8 +52,8 @@ def likeliest(output: Tensor, count: int | None = None) -> Tensor:
 
 
 def _pairs(mean: Tensor, samples: int) -> int:
-    """Return an example's pairs of draws: fewer for more logits, but over half the `samples`."""
-    return max(_FEWEST_PAIRS, samples // 2 + 1, min(_PAIRS, 2 * _DRAWN // mean[0].numel()))
+    """Return an example's pairs of draws: fewer for more logits, but at least the `samples`."""
+    return max(_FEWEST_PAIRS, (samples + 1) // 2, min(_PAIRS, 2 * _DRAWN // mean[0].numel()))
 
 
 def _design(like: Tensor, pairs: int, exact: int, others: int = 0) -> Tensor:
