@@ -204,9 +204,11 @@ def refuse_quantised(adapter: ModelAdapter, inputs: Inputs, as_head: bool) -> No
     scripts, noise = _scripts(adapter.model), adapter.noise
     tracer = _Tracer(adapter.model, weights_too=as_head)
     with tracer, _InScripts() if scripts else nullcontext() as inside:
-        reached = _steps(adapter.forward(inputs))
-    cuts = [cut for node, cut in tracer.cuts.items() if node in reached]
-    del tracer, reached
+        output = adapter.forward(inputs)
+    # An output that is itself rounded has no gradient at all, which other checks report.
+    reached, last = _steps(output), output.grad_fn
+    cuts = [c for node, c in tracer.cuts.items() if node in reached and (c.sure or node != last)]
+    del tracer, reached, output, last
     layers = [cut.layer for cut in cuts if cut.sure] or (scripts if inside and inside.seen else [])
     if cuts and not layers and _approximates(adapter, inputs):
         layers = [cut.layer for cut in cuts]
