@@ -11,7 +11,7 @@ from .. import _kernels as kernels
 from .._data import as_inputs
 from .._jacobian import Jacobian
 from .._likelihood import Matrices
-from .._model import Params, detached, locked
+from .._model import Params, Watch, detached, locked
 from .._planner import Linearizer
 from .._runtime.errors import FastlinError
 from .._runtime.memory import require_free, zeros
@@ -27,8 +27,8 @@ class Linearization:
     in `named_parameters()` order, each row-major, tied ones once. A complex entry takes two, as in
     `torch.view_as_real`. Results do not require grad.
 
-    Using it after the model's weights have changed is an error, except that a change made through
-    `.data` goes unnoticed.
+    Using it after the model's weights have changed is an error. An edit through `.data` is noticed
+    as in `predict`: in a tensor of over 1,024 entries, only at 64 sampled ones.
 
     Attributes:
         output: The model's output, of shape (N, ...).
@@ -38,7 +38,8 @@ class Linearization:
     def __init__(self, jacobian: Jacobian, linearizer: Linearizer) -> None:
         self.output, self.shape = jacobian.output.clone(), (jacobian.n_rows, jacobian.n_params)
         self._jacobian, self._linearizer = jacobian, linearizer
-        self._versions = linearizer.adapter.versions()
+        self._versions, self._watch = linearizer.adapter.versions(), Watch(suspects=False)
+        self._watch.remember(linearizer.adapter.model)
 
     def __repr__(self) -> str:
         return f"Linearization({self.shape[0]:,} x {self.shape[1]:,})"
@@ -87,7 +88,8 @@ class Linearization:
     def _working(self) -> Iterator[None]:
         linearizer = self._linearizer
         with locked(linearizer.model):
-            if linearizer.adapter.versions() != self._versions:
+            adapter = linearizer.adapter
+            if adapter.versions() != self._versions or not self._watch.unchanged(adapter.model):
                 raise FastlinError(
                     "The model's weights or buffers have changed since linearize was called. "
                     "Call it again."

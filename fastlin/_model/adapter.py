@@ -29,7 +29,7 @@ from .first_pass import hidden_parameters, model_generator_states, others_draw
 from .independence import IndependenceCheck
 from .inner_gradients import InnerGradients
 from .input_casts import Cast, alternatives, cast
-from .parts import locked, modules_of, parameters_of
+from .parts import buffers_of, locked, locked_modules, modules_of, parameters_of
 from .products import FastProducts, largest_matrix, worth_swapping
 from .readout import Readout
 
@@ -167,7 +167,8 @@ class ModelAdapter:
 
     def versions(self) -> list[tuple[int, int, int]]:
         """A value that changes when a parameter or a buffer is replaced or edited in place."""
-        tensors = *self.model.parameters(), *self.model.buffers()
+        modules = locked_modules(self.model) or modules_of(self.model)
+        tensors = parameters_of(modules) + buffers_of(modules)
         return [(id(t), t.data_ptr(), t._version) for t in tensors if t.layout == torch.strided]
 
     @contextmanager

@@ -167,19 +167,23 @@ class Watch:
     bypasses the version counter, as through `.data`, it sees only if a probed entry changes.
     """
 
-    def __init__(self, probes: bool = True) -> None:
-        """Without `probes` it reads no values at all, for a model that is fastlin's own."""
-        self._probes = probes
+    def __init__(self, probes: bool = True, suspects: bool = True) -> None:
+        """Without `probes` it reads no values at all, for a model that is fastlin's own.
+
+        Without `suspects` it ignores optimisers' steps, and so reports only certain changes.
+        """
+        self._probes, self._suspects = probes, suspects
         self._marks: _Marks | _Versions | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy remembers nothing, since it goes with other tensors."""
-        return Watch, (self._probes,)
+        return Watch, (self._probes, self._suspects)
 
     def remember(self, model: nn.Module) -> bool:
         """Returns whether some of the state has no version counter, and so is read in full."""
-        _follow_optimizers()
-        _watches.add(weakref.ref(self, _watches.discard))
+        if self._suspects:
+            _follow_optimizers()
+            _watches.add(weakref.ref(self, _watches.discard))
         self._marks = _Marks(model) if self._probes else _Versions(model)
         return self._marks.digests
 

@@ -170,3 +170,17 @@ def test_a_parametrised_layer_is_not_kept_alive_through_its_class():
     del model
     gc.collect()
     assert layer() is None
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_linearization_notices_changes_that_leave_the_version_counters_alone(fused):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 2)), torch.randn(3, 40)
+    model(x).sum().backward()
+    (J := fastlin.linearize(model, x)).gram()
+    if fused:
+        torch.optim.Adam(model.parameters(), fused=True).step()
+    else:
+        model[0].weight.data.mul_(2)
+    with pytest.raises(fastlin.FastlinError, match="changed since linearize"):
+        J.gram()
