@@ -26,7 +26,7 @@ from .._runtime.ranks import Ranks, Shard
 from .._solvers import SGD, Auto, Checkpoint, Driver, Prior, Projection, Report, Solver
 from .._solvers.accumulator import Settings
 from .._solvers.scales import noise_moments
-from .._tuning import default_params, with_estimates
+from .._tuning import trained_names, with_estimates
 from .files import Record
 from .posterior import Posterior
 from .updating import History
@@ -83,9 +83,9 @@ def fit(
             forward pass, or by 256 MB while a regression estimates its scales.
         task: "regression", "classification" or "multilabel".
         params: The uncertain weights: "last_layer", "all", "trainable", or names, globs, modules or
-            parameters. Left out, the last layer; but if it is cheap and the solver is not `SGD`, a
-            regression takes all that require grad (or all, if none does). A complex entry counts as
-            two reals. If `forward` calls `autograd.grad`, as a force field does, the last layer is
+            parameters. Left out, the last layer; but unless the solver is `SGD`, a regression
+            takes all that require grad (or all, if none does). A complex entry counts as two
+            reals. If `forward` calls `autograd.grad`, as a force field does, the last layer is
             the one that gives the energy. An embedding tied to the last layer stays fixed.
         output: Picks the output from what the model returns: a key, an attribute's name, an index
             or a function. Left out, it is "logits", "out" or the only floating-point tensor.
@@ -211,10 +211,11 @@ def fit(
 
         fitted, fault = None, None
         if estimates and params is None:
-            trained, why = default_params(model, batches)
+            trained = trained_names(model)  # a last layer is far too sure away from the data
             if trained and (batches.repeatable or not isinstance(solver, Projection)):
                 whole = bound(trained)
                 whole.adapter.warns_of_hidden, whole.needs_whole_gradient = False, True
+                why = "every parameter that was trained; params='last_layer' is quicker"
                 whole.log.add("Choice", why, params="trainable")
                 try:
                     fitted = attempt(whole, must_estimate=True)
@@ -222,8 +223,6 @@ def fit(
                     if not batches.can_start_again():
                         raise
                     fault = error
-            elif not trained:
-                linearizer.log.add("Choice", why, params="last_layer")
         linearizer, form, found, examples, report = fitted or attempt(linearizer)
         if fault is not None:
             linearizer.log.warn(

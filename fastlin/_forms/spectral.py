@@ -156,6 +156,8 @@ class Spectral(Distribution):
             return 0.0
         if ridge is None:
             return max(left_out, self.misfit(None))
+        if ridge and self.resolution:  # an outgrown sketch has a larger noise in its variance
+            left_out *= ridge / max(ridge, self.resolution.least_ridge(self.spectrum, ridge))
         ridge, height = ridge and self.solved_at(ridge).ridge, self.spectrum.height
         free = 1 - self.spectrum.freedom(ridge) / height
         return max(left_out * free, self.misfit(ridge) / max(free, 1 / height))

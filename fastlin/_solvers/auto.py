@@ -3,16 +3,19 @@
 import math
 from dataclasses import replace
 
+import torch
+
 from .._forms import Decomposition, Form
+from .._forms.cholesky import Cholesky
 from .._forms.form import MOST_LOGITS
 from .._jacobian import Jacobian, pairing
 from .._planner import Workload
-from . import exact, kernel
+from . import exact, kernel, scales
 from .checkpoint import Checkpoint
 from .driver import Run, Solver
 from .exact import Exact
 from .scales import Prior
-from .sketch import Sketch
+from .sketch import MARGIN, QUIETER, Sketch
 from .state import TaskJacobian
 
 #: The widest Gram matrix of features. Its decomposition takes seconds on two cores.
@@ -24,7 +27,9 @@ _MOST_WORK, _NARROW = 2e11, 1024
 #: A basis with this many entries is as quick as the factored kernel.
 _TRIVIAL_BASIS = 1 << 20
 #: The kernel's most rows. Its cost is cubic, so past these a sketch often fits and predicts sooner.
-_KERNEL_LABELS, _KERNEL_LOGITS = 5120, 4096
+_KERNEL_LABELS, _KERNEL_LOGITS = 8192, 4096
+#: Past this many rows, a sketch is quicker if a width of `_SAMPLED` serves.
+_KERNEL_ALWAYS, _SAMPLED = 5120, 1024
 #: The kernel's most multiply-adds for an entry, and most parameters (a gradient touches them all).
 _KERNEL_WORK, _KERNEL_PARAMS = 8192, 1 << 18
 
@@ -43,12 +48,15 @@ class Auto(Solver):
             J.log.add("Choice", "Sketch, as in the checkpoint")
         elif checkpoint is None and prior.noise_std != 0 and _suits_kernel(J, workload):
             try:
-                return exact.Solved("Exact", J, kernel.fitted(J, prior, workload))
+                rows = kernel.gathered(J, workload, [])
+                if rows.n_rows <= _KERNEL_ALWAYS or not _has_little_freedom(J, prior, rows):
+                    return exact.Solved("Exact", J, kernel.fitted(J, prior, rows))
+                del rows
+                why, fact = "the data have few degrees of freedom", "freedom"
             except pairing.TooLarge:
-                J.forget()
-                J.log.add(
-                    "Choice", "Sketch after all, as later batches are larger", not_exact="later"
-                )
+                why, fact = "later batches are larger", "later"
+            J.forget()
+            J.log.add("Choice", f"Sketch after all, as {why}", not_exact=fact)
         elif _suits_exact(J, workload):
             try:
                 return _Exact()._start(J, prior, workload, checkpoint)
@@ -57,6 +65,15 @@ class Auto(Solver):
                 remark = "Sketch after all, as the classes do not share their rows"
                 J.log.add("Choice", remark, not_exact="unshared rows")
         return Sketch()._start(J, prior, workload, checkpoint)
+
+
+def _has_little_freedom(J: TaskJacobian, prior: Prior, rows: Jacobian) -> bool:
+    """Whether a sketch of width `_SAMPLED` would serve the flat `rows`, by that many of them."""
+    level, misfit = float(pairing.squares(rows).mean()), float(rows.output.square().mean())
+    places = torch.linspace(0, rows.n_rows - 1, _SAMPLED, device=J.device).long()
+    ridge = scales.choose(prior, J, level, misfit).ridge / QUIETER**2 * _SAMPLED / rows.n_rows
+    free = Cholesky(ridge).extended(pairing.flat(rows, places)).free
+    return MARGIN * (_SAMPLED - free) <= _SAMPLED
 
 
 def height_of(J: TaskJacobian, first: Jacobian) -> int | None:

@@ -35,7 +35,7 @@ def planned(workload: Workload) -> Workload:
     return replace(workload.less(workload.budget // 2), purpose="kernel")
 
 
-def _gathered(J: TaskJacobian, workload: Workload, parts: list[Jacobian]) -> Jacobian:
+def gathered(J: TaskJacobian, workload: Workload, parts: list[Jacobian]) -> Jacobian:
     """Join `parts` and the labelled rows of all the data, with their targets as the `output`."""
     height, what = sum(part.n_rows for part in parts), "the new data" if parts else "the data"
     width = max(map(width_of, parts), default=0)  # all rows are padded to the widest
@@ -66,9 +66,8 @@ def _solution(posterior: Kernel, is_fit: bool) -> Solution:
     return Solution(Form(Factored(posterior.size), posterior), residual, warnings)
 
 
-def fitted(J: TaskJacobian, prior: Prior, workload: Workload) -> Solution:
-    """Make the one pass, choose the scales that were left out, and factorise."""
-    rows = _gathered(J, workload, [])
+def fitted(J: TaskJacobian, prior: Prior, rows: Jacobian) -> Solution:
+    """Choose the scales that were left out, and factorise the kernel of the `gathered` rows."""
     given = scales.distribution_fields(J, prior, Scales(1.0, 1.0), J.n_params)
     given["shard"] = replace(J.shard, split="examples")
 
@@ -92,7 +91,7 @@ def fitted(J: TaskJacobian, prior: Prior, workload: Workload) -> Solution:
 
 def extended(earlier: Kernel, J: TaskJacobian, workload: Workload) -> Solution:
     """Add the data of `J`, by adding rows to the factor."""
-    rows = _gathered(J, workload, [earlier.rows])
+    rows = gathered(J, workload, [earlier.rows])
     cholesky = earlier.cholesky.extended(rows)
     return _solution(replace(earlier, rows=rows, cholesky=cholesky), is_fit=False)
 

@@ -27,24 +27,28 @@ from .state import State, TaskJacobian
 #: Pairs of (most rows, width). Each width divides the one before, so rows in hand can be folded.
 _WIDTHS = (1024, 16384), (4096, 8192), (math.inf, 4096)
 _NARROWEST, _FIRST_TRIED = 64, 1024
-#: The logits of fewer parameters take half the last width, since multiplying by the basis would far
-#: outweigh the model. Their noise is fastlin's own choice, and rises to suit.
+#: Many logits of a model under half this size take half of each width, since multiplying by the
+#: basis would far outweigh the model. The share rises to all of it at twice this size.
 _SMALL_MODEL = 1 << 21
 #: Random rows in all, as a multiple of the width: for a classifier, and for a regression.
 _ROWS, _ROWS_FOR_MEAN = 3, 16
-#: Up to this many outputs, a regression has a row for each, and cost never limits the rows.
+#: An example whose outputs are this few is granted a row for each, whatever they cost. With twice
+#: as many outputs it is granted half as many rows, and so on.
 _FEW_OUTPUTS = 16
-#: With more, or where examples depend on each other: the multiply-adds in all, and the fewest rows.
+#: Further rows take at most `_MOST_WORK` multiply-adds in all, but there may be `_FEWEST_ROWS`.
 _MOST_WORK, _FEWEST_ROWS = 3e13, 1024
-#: An example with over `_VOCABULARY` logits gets one row, or more within `_WORK_ON_TOKENS`.
-_VOCABULARY, _WORK_ON_TOKENS = 1 << 17, 1e12
+#: Past this many outputs an example, as in an image or a text, those multiply-adds fall, though not
+#: below `_LEAST_WORK`: for a regression, and for a classifier.
+_MANY_LABELS, _MANY_LOGITS, _LEAST_WORK = 256, 1 << 17, 1e12
+#: The batches that are read ahead to count data of unknown length.
+_AHEAD = 64
 #: Where an example would take more rows than this, only its likeliest classes have one.
 _LIKELIEST = 64
 #: Entries of the buckets that are filled at once.
 _BUCKETS_AT_ONCE = 1 << 24
 
 #: A width is enough at this many times the degrees of freedom, at a noise smaller by this factor.
-_MARGIN, _QUIETER = 4, 10
+MARGIN, QUIETER = 4, 10
 _WHY = {"given": "given", "rows": "for {:,} rows", "small model": "for {:,} rows of a small model"}
 _WHY |= {"memory": "the most that `memory` allows", "freedom": "enough for the degrees of freedom"}
 
@@ -62,7 +66,7 @@ class Sketch(Solver):
 
     Args:
         width: A wider sketch resolves a smaller noise. Its memory grows as the square of this, or
-            of the rows if they are fewer. If None: 1,024 to 16,384, by the data and `memory`.
+            of the rows if they are fewer. If None, it is chosen by the data and `memory`.
     """
 
     width: int | None = None
@@ -76,10 +80,38 @@ class Sketch(Solver):
         return _SketchRun(self, J, prior, workload, checkpoint)
 
 
+def _share(J: TaskJacobian, head: Head | None, rows: float) -> float:
+    """The share of `_WIDTHS` for this many `rows`. It moves a sixteenth at a time."""
+    if head is not None or J.likelihood.has_targets:
+        return 1.0
+    small = min(1.0, max(0.0, math.log(2 * _SMALL_MODEL / J.n_params, 4)))
+    many = min(1.0, math.log(max(1.0, 2 * rows / _WIDTHS[-1][1]), _ROWS))
+    return round(16 * 0.5 ** (small * many)) / 16
+
+
+def _examples(J: TaskJacobian, most: int, ahead: int) -> float:
+    """The examples in the data. It may be infinity if they pass `most`, or `ahead` batches."""
+    each = J.output_shape[0]
+    if known := J.batches.examples or (J.count or 0) * each:
+        return known
+    seen = J.batches.peek(count := min(ahead, most // each + 1))
+    return sum(batch.inputs.examples() or each for batch in seen) if len(seen) < count else math.inf
+
+
+def _buckets(J: TaskJacobian, head: Head | None) -> int:
+    """The width that a fit starts at. Halving it gives the width that its rows will call for."""
+    if _share(J, head, math.inf) == 1:
+        return _WIDTHS[0][1]
+    each = math.prod(J.output_shape[1:])
+    each = min(each, _LIKELIEST) if len(J.output_shape) == 2 else each
+    share = _share(J, head, each * _examples(J, 2 * _WIDTHS[-1][1] // each, _AHEAD))
+    return int(_WIDTHS[0][1] * share) * (2 if share < 1 else 1)
+
+
 def widest(
     J: TaskJacobian, head: Head | None, width: int | None, seed: int, spread: bool = True
 ) -> Hashed:
-    """Return the widest sketch of a `head`'s features, or of whole rows. `width` is the user's."""
+    """Return a sketch of a `head`'s features, or of whole rows, that folds to `width`."""
     inner, buckets = Full.of(J.n_params, head), max(width or 0, _WIDTHS[0][1])
     if head is None:
         matrix = J.sketch_matrix(buckets, seed, spread)
@@ -101,12 +133,19 @@ class SketchPass:
 
     The sketch narrows as the rows grow, to suit them and the `budget`, unless its width was given.
     The width and the random rows are chosen as if the earlier data, of this many `batches`, were
-    part of the pass.
+    part of the pass. A sketch that still has a column for each parameter goes on to the halvings
+    of `start`, or else of the largest width.
     """
 
     def __init__(
-        self, J: TaskJacobian, accumulator: Accumulator, budget: int, batches: int = 0
+        self,
+        J: TaskJacobian,
+        accumulator: Accumulator,
+        budget: int,
+        batches: int = 0,
+        start: int = 0,
     ) -> None:
+        self._start = start or _WIDTHS[0][1]
         self._J, self.accumulator, self.budget, self._batches = J, accumulator, budget, batches
         self._earlier, self._given = spectral_of(accumulator.earlier), accumulator.settings.width
         self.head = accumulator.subspace.head
@@ -122,18 +161,23 @@ class SketchPass:
 
     def wanted(self, rows: float) -> int:
         """Return the width for this many `rows` in all, if memory is no limit."""
-        width = next(width for most, width in _WIDTHS if rows <= most)
-        small = self.head is None and self._J.n_params < _SMALL_MODEL
-        return (
-            width // 2 if small and width < rows and not self._J.likelihood.has_targets else width
-        )
+        share = _share(self._J, self.head, rows)
+        return next(int(share * width) for most, width in _WIDTHS if rows <= share * most)
+
+    def halved(self, least: float) -> int:
+        """Return the narrowest width of at least `least` that it folds to, or else its own."""
+        matrix = self.matrix
+        width = matrix.width if matrix.width < matrix.n_params else self._start
+        while width % 2 == 0 and width // 2 >= least:
+            width //= 2
+        return width
 
     def _width(self, rows: float) -> int:
         """The width that is taken for this many `rows`. It never grows with them."""
         buckets, itemsize = self.matrix.buckets, self._J.dtype.itemsize
         if self._given is not None:
             return min(self._given, buckets)
-        width = self.wanted(rows)
+        width = self.halved(self.wanted(rows))
         while width > _NARROWEST:
             narrow = min(width, buckets)
             if Decomposition.nbytes(int(min(rows, narrow)), narrow, itemsize) <= self.budget:
@@ -242,17 +286,20 @@ class SketchPass:
             total, counted = total * labelled / examples, int(observed.sum()) / labelled
         likeliest = self._few and self._has_many_classes(outline.shape)
         total += self._earlier.outputs / (_LIKELIEST if likeliest else counted)
-        has_targets, few = J.likelihood.has_targets, outputs <= _FEW_OUTPUTS
+        has_targets = J.likelihood.has_targets
+        granted = total * min(outputs, _FEW_OUTPUTS**2 / outputs)
         rows: float = (_ROWS_FOR_MEAN if has_targets else _ROWS) * self._width(math.inf)
-        if has_targets and few:
-            rows = total * outputs
-        if likeliest:  # few enough for the sketch to resolve any noise
-            rows = total * min(_LIKELIEST, max(1, self._width(math.inf) // (2 * total)))
-        if not (few and apart):
-            rows = min(rows, max(_FEWEST_ROWS, _MOST_WORK / work))
-        if outputs > _VOCABULARY and apart and not has_targets:
-            rows = min(rows, max(total, _WORK_ON_TOKENS / work))
-        if (each := rows / total) < 0.5 and not apart:
+        if likeliest:
+            # As many as the sketch resolves at any noise, but all near either limit of this rule.
+            near = max(_LIKELIEST / outputs, (total * _LIKELIEST / rows) ** 2)
+            resolved = self._width(math.inf) // (2 * total)
+            rows = total * min(_LIKELIEST, max(resolved, near * _LIKELIEST))
+        elif has_targets:
+            rows = max(rows, granted)
+        fall = ((_MANY_LABELS if has_targets else _MANY_LOGITS) / outputs) ** 2
+        affordable = min(_MOST_WORK, max(_LEAST_WORK, _MOST_WORK * fall)) / work
+        rows = min(rows, max(_FEWEST_ROWS, affordable, apart * granted))
+        if (each := round(rows / total, 9)) < 0.5 and not apart:
             return math.ceil(each * examples), 1
         count = math.ceil(each)
         return examples, count if likeliest or 2 * count <= outputs else outputs
@@ -270,9 +317,8 @@ class SketchPass:
             return not self._given and rows == self._earlier.outputs
         if self.head or not self._has_many_classes(J.output_shape):
             return False
-        most, each = _ROWS * self._width(math.inf) // _LIKELIEST, J.output_shape[0]
-        count = J.count or len(J.batches.peek(most // each + 1))
-        return (J.batches.examples or count * each) < most
+        most = _ROWS * self._width(math.inf) // _LIKELIEST
+        return _examples(J, most, most + 1) < most
 
     def _add(self, batch: Batch | None, _: Outline, pieces: Iterable[_Piece]) -> None:
         assert batch is not None
@@ -321,7 +367,7 @@ class _SketchRun(Run[Form]):
         self._begin(_head(J, workload) if by_features else None, saved)
         if checkpoint and (state := checkpoint.restore("Sketch", self.state.offsets, J)):
             self.state = state
-            self._pass.narrow(int(saved["sizes"][0]))
+            self._pass.accumulator = self._pass.accumulator.folded(int(saved["sizes"][1]))
             if J.shard.ranks.rank == 0:
                 accumulator = self._pass.accumulator
                 accumulator.sums.load_state_dict(saved)
@@ -333,15 +379,15 @@ class _SketchRun(Run[Form]):
         J, sketch, budget = self._J, self._sketch, self._budget
         self._workload = sweeping(self._whole, head, budget)
         J.first(self._workload)
-        subspace = widest(J, head, sketch.width, self._prior.seed, not saved or "sides" in saved)
-        if "sides" in saved:  # format 2 had none, as they depended on the shapes alone
+        spread = not saved or "sides" in saved  # a checkpoint of format 2 has none
+        start = sketch.width or (_buckets(J, head) if spread else 0)
+        subspace = widest(J, head, start, self._prior.seed, spread)
+        if "sides" in saved:
             sides = tuple(map(Sides._make, saved["sides"].tolist()))
             subspace = replace(subspace, matrix=replace(subspace.matrix, sides=sides))
         accumulator = Accumulator.empty(J, subspace, sketch, self._prior, 2 * budget)
-        self._pass, self.state = (
-            SketchPass(J, accumulator, budget),
-            State.without_samples("Sketch", J),
-        )
+        self._pass = SketchPass(J, accumulator, budget, start=start)
+        self.state = State.without_samples("Sketch", J)
 
     def steps(self, epochs: int) -> Iterator[Steps]:
         for count in self._J.each(self._pass.step, self._workload, self.state.batch):
@@ -395,17 +441,16 @@ class _SketchRun(Run[Form]):
             why = "memory"
         # Each predicted output is multiplied by every row held, which may cost more than the model.
         ample = max(_WIDTHS[-1][1], (4 if J.likelihood.has_targets else 2) * height)
-        ample = min((w for _, w in _WIDTHS if w >= ample), default=matrix.width)
-        if ample < matrix.width and J.n_params < height * ample:
+        if (ample := self._pass.halved(ample)) < matrix.width and J.n_params < height * ample:
             accumulator, why = accumulator.folded(ample), "small model"
         # Decomposing takes the cube of the width, so see first whether a narrower sketch serves.
-        width = _FIRST_TRIED
+        width = self._pass.halved(_FIRST_TRIED)
         while 1.5 * width <= min(height, accumulator.subspace.width):
             posterior = spectral_of(form := (narrow := accumulator.folded(width)).solve())
-            quieter = posterior.solved_at(posterior.scales.ridge / _QUIETER**2).ridge
-            if (needed := _MARGIN * posterior.spectrum.freedom(quieter)) <= width:
+            quieter = posterior.solved_at(posterior.scales.ridge / QUIETER**2).ridge
+            if (needed := MARGIN * posterior.spectrum.freedom(quieter)) <= width:
                 return narrow, form, "freedom"
-            width = 1 << math.ceil(math.log2(needed))
+            width = self._pass.halved(needed)
         return accumulator, accumulator.solve(), why
 
     def _explain(self, form: Form, why: str) -> None:

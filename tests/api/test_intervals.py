@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, TensorDataset
 import fastlin
 from fastlin import SGD, Projection, Sketch, metrics
 from fastlin._solvers import evidence
-from fastlin._tuning import parameters as defaults
 from tests.helpers.support import choices
 from tests.helpers.zoo import Net
 
@@ -113,7 +112,7 @@ def test_the_scales_do_not_depend_on_the_order_or_the_container(monkeypatch):
     assert len({(p.prior_std, p.noise_std) for p in posteriors}) == 1
 
 
-def test_the_whole_network_is_taken_where_it_is_cheap(monkeypatch):
+def test_a_regression_takes_the_whole_network():
     model, train, _ = memorised()
 
     def parameters(task="regression", **settings):
@@ -121,8 +120,6 @@ def test_the_whole_network_is_taken_where_it_is_cheap(monkeypatch):
 
     assert parameters() == "2,737"
     assert parameters("classification") == parameters(solver=SGD(), prior_std=1.0) == "49"
-    monkeypatch.setattr(defaults, "_CHEAP_PARAMS", 2000)
-    assert parameters() == "49"
 
 
 def test_a_frozen_backbone_is_not_asked_about_the_noise():

@@ -335,10 +335,12 @@ def test_a_file_in_format_1(tmp_path):
     assert len(posterior._record.examples) == 2
 
 
-def test_a_sketch_whose_file_has_no_totals():
+def test_a_sketch_whose_file_has_no_totals(monkeypatch):
     model, x = saved.wide_model(), saved.new_inputs()
     posterior = fastlin.load(path := saved.FOLDER / "sketch-2.safetensors", model)
     assert "squares" not in files.read(path, "posterior")[0]["sketch"]["spectrum"]
+    widest = sketch.widest
+    monkeypatch.setattr(sketch, "widest", lambda *args: widest(*args[:4], spread=False))
     expected = saved.fit_sketch().update(new := (x / 3, x[:, :2]))
     assert_same(posterior.update(new), expected, x)
     assert posterior.report.residuals == pytest.approx(expected.report.residuals, rel=1e-6)
@@ -389,6 +391,7 @@ def test_a_given_exact_that_would_outgrow_its_memory_is_refused_at_once():
 @pytest.mark.parametrize("added", [1, 15])
 def test_random_rows_take_the_signs_that_a_refit_gives_them(task, added, monkeypatch, tmp_path):
     monkeypatch.setattr(sketch, "_ROWS_FOR_MEAN", 1)
+    monkeypatch.setattr(sketch, "_FEW_OUTPUTS", 0)
     monkeypatch.setattr(sketch, "_ROWS", 1)
     model, batches, x = small_job(160, outputs=20, batch=2, hidden=8, inputs=3)
     settings = {"params": "all", "solver": Sketch(96), "prior_std": 0.1, "noise_std": 0.5}
@@ -406,6 +409,7 @@ def test_random_rows_take_the_signs_that_a_refit_gives_them(task, added, monkeyp
 
 def test_random_rows_after_exact_ones(monkeypatch):
     monkeypatch.setattr(sketch, "_ROWS_FOR_MEAN", 6)
+    monkeypatch.setattr(sketch, "_FEW_OUTPUTS", 0)
     model, batches, x = small_job(240, outputs=20, batch=20, hidden=8, inputs=3)
     batches = [(x, model(x).detach() + x[:, :1] + y / 10) for x, y in batches]
     settings = {"params": "all", "solver": Sketch(), **SCALES}

@@ -508,7 +508,7 @@ def test_a_prediction_keeps_within_memory(task, outputs):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(500, 1000), nn.Tanh(), nn.Linear(1000, outputs))
     data, new = (torch.randn(3, 500), torch.randn(3, outputs)), torch.randn(8, 500)
-    settings = {"params": "all", "solver": Sketch(256)}
+    settings = {"params": "all", "solver": Sketch(256), "prior_std": 0.3}
     expected = fastlin.fit(model, data, task, **settings).predict(new)
     posterior = fastlin.fit(model, data, task, memory="16MB", **settings)
     with Allocations() as seen:
