@@ -217,3 +217,19 @@ def test_samples_pass_folded_layers_and_tables_without_being_written_out(folding
     monkeypatch.setattr(Expansion, "part", lambda s, at: written.add(len(at)) or part(s, at))
     check(model, torch.arange(21).view(3, 7))
     assert written == {21, 33}  # the biases
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.ConvTranspose1d(4, 2, 2, 2, bias=False), (5,)),
+        (lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2, dilation=2), (3, 2)),
+        (lambda: nn.ConvTranspose3d(4, 2, 1, 2), (2, 2, 2)),
+    ],
+)
+def test_a_transposed_convolution_takes_no_backward_pass_for_each_example(
+    layer, shape, monkeypatch
+):
+    torch.manual_seed(0)
+    monkeypatch.delattr(sketched, "_masked")
+    check(nn.Sequential(layer(), nn.Tanh()).double(), torch.randn(3, 4, *shape).double())

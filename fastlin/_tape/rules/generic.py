@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import nodes
+from ..layout import Layout
 from ..tracking import tracked
 from .base import Call, Rule, Shape, Tensors, cast, reduce, size
 
@@ -16,6 +17,8 @@ _FIXED = re.compile(
     "Convolution|Upsample|Pool|ReflectionPad|ReplicationPad|Shuffle|Rnn|Lstm|Gru|Prelu|Glu|Trilinear"
     "|Norm|Var|Std|Cumsum|Logsumexp|Maximum|Minimum|Addc|Lerp|Clamp|Pow|ScaledDotProduct"
 )
+
+_GEOMETRY = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
 
 
 @functools.lru_cache(256)
@@ -70,6 +73,25 @@ class Generic(Rule):
             self.shape = self.out_shapes[0]
         self.routes = call.custom or not _is_fixed(nodes.name(call.node))
         self.scratch = sum(size(shape) for shape in self.in_shapes if shape)
+        self._convolution = None
+        if nodes.name(call.node) == "Convolution0" and not call.out_dtypes[0].is_complex:
+            self._convolution = [call.saved(name) for name in ("input", "weight", *_GEOMETRY)]
+
+    def by_example(self, slot: int, g: Tensor, layout: Layout, examples: int) -> Tensor | None:
+        """A transposed convolution's filters and bias, which else take a whole batch for each."""
+        if self._convolution is None or not slot or layout.axis or examples != self.shape[0]:
+            return None
+        if slot == 2:
+            return g.flatten(3).sum(3).transpose(0, 1).flatten(0, 1)
+        x, weight, *geometry = self._convolution
+        x, weight, mask = x.to(g.dtype).contiguous(), weight.to(g.dtype), [False, True, False]
+        backward = torch.ops.aten.convolution_backward
+        shares = [
+            backward(row[n, None].contiguous(), x[n, None], weight, None, *geometry, mask)[1]
+            for n in range(examples)
+            for row in g
+        ]
+        return torch.stack(shares)
 
     def _zeros(self, index: int) -> Tensor:
         dtype = self.out_dtypes[index].to_real()
