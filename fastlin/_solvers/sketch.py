@@ -288,6 +288,8 @@ class SketchPass:
         total += self._earlier.outputs / (_LIKELIEST if likeliest else counted)
         has_targets = J.likelihood.has_targets
         granted = total * min(outputs, _FEW_OUTPUTS**2 / outputs)
+        if outputs > _FEW_OUTPUTS and not self.matrix.spread:  # format 2 goes on as it began
+            granted = 0
         rows: float = (_ROWS_FOR_MEAN if has_targets else _ROWS) * self._width(math.inf)
         if likeliest:
             # As many as the sketch resolves at any noise, but all near either limit of this rule.
