@@ -134,7 +134,7 @@ def _suits_exact(J: TaskJacobian, workload: Workload) -> bool:
     height, width = height_of(J, first), exact.shape(first, None)[1]
     side = min(height or width, width)
     size = f"{height:,} rows of {width:,}" if height else f"rows of {width:,}"
-    if first.feature_matrix is not None:
+    if first.head_term is not None:
         size, small = f"{size} features", side <= _WIDEST_FEATURES
     else:
         soon = width <= _NARROW or (height and height * width * side <= _MOST_WORK)

@@ -232,6 +232,15 @@ def test_one_feature_past_the_widest_exact_head_changes_little(task, monkeypatch
     assert (found[1] / found[0]).log().abs().max() < 0.1
 
 
+@pytest.mark.parametrize("name", ["bilinear", "sigmoid", "masks"])
+def test_a_head_is_limited_by_its_features_and_not_as_written_rows_are(name, monkeypatch):
+    monkeypatch.setattr(auto, "_LARGEST_BASIS", 1)
+    model, data, new = problem(name)
+    posterior = fit(model, data, **SCALES)
+    assert choices(posterior)["solver"] == ["Exact"]
+    check(posterior, model, data, new)
+
+
 def test_outputs_that_are_only_scaled_share_one_basis():
     model, (x, y), _ = problem("scaled")
     posterior = fit(model, (x[:5], y[:5]), **SCALES).update((x[5:], y[5:]))
