@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -26,8 +25,6 @@ FEW_LABELS = 10
 _IN_A_BATCH = 1 << 32
 #: The outputs of an example that are looked at, if it has too many for each to have a row.
 _CALIBRATED = 32
-#: Above this many logits an example, as in text, their variance is summed a sample at a time.
-_MOST_SAMPLED_AT_ONCE = 1 << 17
 
 
 class Labels(NamedTuple):
@@ -133,14 +130,9 @@ def _logits(
     kept = _some(len(places), most // (2 if link.axis is None else output.shape[link.axis]), batch)
     if (shared := form.shared_variance(jacobian)) is not None:
         variance: Tensor | None = shared.view(*output.shape[:-1], 1).expand_as(output)
-    elif form.exact and output[0].numel() > _MOST_SAMPLED_AT_ONCE:
-        variance = torch.zeros_like(output)
-        for one in chain.from_iterable(form.deviations(jacobian)):
-            variance.addcmul_(
-                one.view_as(output), one.view_as(output), value=1 / form.shard.samples
-            )
-    else:
-        variance = moments_of(form, jacobian).summarised(None).variance
+    else:  # only the variance is wanted, so further samples would be held for nothing
+        lean = form.with_samples(1) if form.exact else form
+        variance = moments_of(lean, jacobian).summarised(None).variance
     assert variance is not None
     found = (link.at(values, places[kept]) for values in (link.among(output, real), variance))
     return [*(values.cpu() for values in found), labels[kept]]

@@ -7,6 +7,7 @@ from torch import nn
 import fastlin
 from fastlin._forms import form
 from fastlin._predict import estimates
+from fastlin._tuning import probabilities
 from tests.helpers.support import assert_close, choices
 
 SCALES = {"prior_std": 0.15, "noise_std": 0.1}
@@ -114,3 +115,16 @@ def test_gradients_in_the_inputs_follow_the_estimates(build, classes):
     watched = new[:2].clone().requires_grad_()
     assert_close(statistics(watched).detach(), statistics(new[:2]), 1e-9)
     assert torch.autograd.gradcheck(statistics, watched, fast_mode=True)
+
+
+@pytest.mark.parametrize("params", ["last_layer", "all"])
+def test_calibration_sees_the_variances_that_a_large_image_is_given(params, monkeypatch):
+    torch.manual_seed(0)
+    model = nn.Sequential(*pixels(3)[0], nn.Upsample((210, 210), mode="bilinear"))
+    x, seen = torch.randn(3, 3, 4, 4), []
+    solver = fastlin.Sketch(64) if params == "all" else None
+    posterior = fastlin.fit(model, x[:2], "classification", params=params, solver=solver)
+    variance = posterior.predict(x[2:]).variance
+    monkeypatch.setattr(probabilities, "tuned", lambda *a: seen.append(a[0]) or (1.0, 1.0, 0.0))
+    posterior.calibrate((x[2:], model(x[2:]).argmax(1)))
+    assert_close(seen[0].variance, variance[0].flatten(1).T, 1e-4)
