@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy.special import ndtri
 
-from fastlin import SGD, Projection, metrics
+from fastlin import SGD, Exact, Projection, metrics
 from fastlin.compat.util import multiclass_probit_probs
 from tests.helpers.support import assert_close
 from tests.saved import FOLDER
@@ -103,6 +103,18 @@ def recalibrated(recorded, recipe, posterior, output):
     return found | summaries
 
 
+def at_a_higher_prior(recorded, recipe, posterior, history):
+    """What was `recorded` when `calibrate` lowered the prior until a sketch resolved the noise."""
+    now, (p, y) = recipe.readings(posterior), held_out(recipe, posterior)
+    scales = {"prior_std": posterior.prior_std, "noise_std": posterior.noise_std}
+    exact = recipe.after(replace(recipe, solver=Exact(), settings=scales).fit(), history[:-1])
+    assert (now["variance"].mean(1) > recipe.readings(exact)["variance"].mean(1)).all()
+    assert 1 < p.predictive_variance.mean() / (y - p.mean).square().mean() < 1.1
+    scale, mean = posterior.prior_std / recorded["prior_std and noise_std"][0], recorded["mean"]
+    now |= {what: scale**2 * recorded[what] for what in ("variance", "covariance")}
+    return now | {"mean": mean, "samples": mean + scale * (recorded["samples"] - mean)}
+
+
 @pytest.mark.parametrize(("path", "history"), CASES)
 def test_a_saved_form_predicts_as_recorded(path, history, tmp_path):
     recipe, again = RECIPES[path.stem], tmp_path / "again.safetensors"
@@ -130,10 +142,8 @@ def test_a_saved_form_predicts_as_recorded(path, history, tmp_path):
     if "calibrate" in history:
         check = check_intervals if recipe.task == "regression" else check_probabilities
         check(recipe, direct)
-        if path.stem == "sketch-random-rows":  # it had to lower the prior, to suit the sketch
-            now = recipe.readings(direct)
-            assert (now["variance"] > recorded["variance"]).all()
-            recorded = now
+        if path.stem == "sketch-random-rows":
+            recorded = at_a_higher_prior(recorded, recipe, direct, history)
         else:
             recorded = recalibrated(recorded, recipe, direct, output)
     if recipe.outputs > 32:  # but for the likeliest classes' variances, these were from the samples
