@@ -10,8 +10,7 @@ from .._runtime.errors import warn
 from .._runtime.log import Log
 from .._solvers import scales
 from .._solvers.accumulator import Settings, Solution
-from .._solvers.head_update import with_data
-from .._solvers.update import require_updatable
+from .._solvers.update import require_updatable, updated
 from .files import Record
 
 _MOVED = "; an update has since moved one of the scales"
@@ -44,7 +43,9 @@ def update(
         ) as J:
             J.log = Log()  # what it says of one update would pile up in the linearizer's
             workload = linearizer.workload(form.shard.samples, 2)
-            solution = with_data(form, J, workload, settings, history.batches)
+            solution = updated(
+                form.distribution, form.subspace, J, workload, settings, history.batches
+            )
             return solution, tally, _output_scales(form.distribution.labels, J)
 
     (new, residual, warnings), tally, output_scales = linearizer.run(work, batches)

@@ -4,13 +4,24 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import singledispatch
 
-from .._forms import Decomposition, Distribution, Form, Full, Hashed, Kernel, Spectral, Subspace
+from .._forms import (
+    Decomposition,
+    Distribution,
+    Form,
+    Full,
+    Hashed,
+    Kernel,
+    PerOutput,
+    Spectral,
+    Subspace,
+)
 from .._jacobian import Jacobian, pairing
 from .._planner import Workload
 from .._runtime.errors import FastlinError
 from .._runtime.log import with_progress
-from . import auto, exact, kernel, sketch
+from . import auto, exact, head, kernel, sketch
 from .accumulator import Accumulator, Settings, Solution, spectral_of
+from .head_rows import NotPlainFeatures
 from .state import TaskJacobian, divide
 
 #: An `Exact` that fastlin chose gives way to `Sketch` past the most that one of those would hold.
@@ -58,6 +69,8 @@ def _spectral(
     form = Form(subspace, earlier)
     if not isinstance(subspace, Hashed):
         planned = divide(J, replace(workload, purpose="rows"), may_split_columns=False)
+        if subspace.head and _is_more_than_features(J.first(planned).jacobian, subspace):
+            return _head(earlier, subspace, J, workload, settings, batches)
         if not (outgrown or (settings.automatic and _outgrows(form, J, planned))):
             return _exactly(form, J, planned, settings)
         J.forget()
@@ -114,14 +127,39 @@ def _kernel(
     return _spectral(spectral_of(form), form.subspace, J, workload, settings, batches, tried)
 
 
+@updated.register(PerOutput)
+def _head(
+    earlier: Spectral | PerOutput,
+    subspace: Subspace,
+    J: TaskJacobian,
+    workload: Workload,
+    settings: Settings,
+    batches: int,
+) -> Solution:
+    workload = divide(J, replace(workload, purpose="rows"), may_split_columns=False)
+    try:
+        return head.extended(Form(subspace, earlier), J, workload, settings)
+    except NotPlainFeatures:
+        raise FastlinError(
+            "Cannot update: on the new data, the model's last layer or what follows it is not as "
+            "it was in the fit. Fit again on all the data."
+        ) from None
+
+
+def _is_more_than_features(first: Jacobian, subspace: Subspace) -> bool:
+    """Whether `first` is the subspace's last layer, but resampled or with unlike outputs."""
+    term = first.head_term
+    return term is not None and term.head == subspace.head and first.feature_matrix is None
+
+
 def _exactly(form: Form, J: TaskJacobian, workload: Workload, settings: Settings) -> Solution:
-    head, side = form.subspace.head, len(spectral_of(form).spectrum.basis)
+    layer, side = form.subspace.head, len(spectral_of(form).spectrum.basis)
     accumulator = Accumulator(J, form.subspace, form, settings, workload.budget)
     accumulator.sums.require(side + _new_height(form, J, J.first(workload).jacobian, 1))
-    if head is not None:
+    if layer is not None:
         J.keep(workload.less(workload.budget * 3 // 4), 1)
-        if J.head != head:
-            if _too_large(side * head.classes, J.n_params, J, workload.budget):
+        if J.head != layer:
+            if _too_large(side * layer.classes, J.n_params, J, workload.budget):
                 raise _unlike_classes()
             accumulator = Accumulator(J, Full(J.n_params), form, settings, workload.budget)
     accumulator.add_pass(workload)
