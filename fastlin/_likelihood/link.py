@@ -81,8 +81,9 @@ class Link(NamedTuple):
         if (axis := self.axis) is None:
             samples, axis = torch.stack((samples, torch.zeros_like(samples)), -1), -1
         logs = self.tempered(samples).log_softmax(axis)
-        mixture = logs.logsumexp(0) - math.log(len(logs))
-        return (logs.exp() * (logs - mixture)).sum(axis).mean(0).clamp_min(0)
+        probabilities = logs.exp()
+        mixture = probabilities.mean(0).clamp_min(torch.finfo(logs.dtype).tiny).log()
+        return (probabilities * (logs - mixture)).sum(axis).mean(0).clamp_min(0)
 
     def labelled(
         self, batch: Batch, shape: tuple[int, ...], real: Tensor | None

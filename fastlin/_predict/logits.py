@@ -9,12 +9,12 @@ from .. import _kernels as kernels
 from .._forms.form import MOST_LOGITS
 from .._likelihood import Link
 from .._runtime.log import counted
-from .._runtime.scratch import at_once
+from .._runtime.scratch import at_once, piece_on
 
 #: The statistics, each named as the `Link` method that computes it.
 SUMMARIES = "softmax_variance", "mutual_information"
-#: Entries of the drawn logits that are converted to float64 at once.
-_PIECE = 1 << 22
+#: Entries of the drawn logits that a CPU converts to float64 at once.
+_PIECE = 1 << 18
 #: Where the logits' law is known: the most draws from it, and the most entries in an example's.
 _DRAWS, _DRAWN = 256, 1 << 12
 #: For more logits: the most and the fewest pairs of opposite draws. See `_pairs`.
@@ -149,7 +149,8 @@ def summaries(
 ) -> dict[str, Tensor]:
     """Compute the statistics `names`, from `count` `deviations` of a few examples at a time."""
     device = "cpu" if mean.is_mps else mean.device
-    parts, step = [], max(1, at_once(_PIECE, 48) // (count * mean[0].numel()))
+    most = at_once(piece_on(mean.device, _PIECE), 48)
+    parts, step = [], max(1, most // (count * mean[0].numel()))
     for at in counted([slice(start, start + step) for start in range(0, len(mean), step)]):
         centre = mean[at].to(device, torch.float64)
         logits = centre + deviations(at).to(centre).reshape(count, *centre.shape)

@@ -56,6 +56,16 @@ def test_batches_shrink_with_the_memory_and_the_width_but_not_below_the_fit_s():
     assert size(1024, "4MB", 100) == 100
 
 
+def test_many_classes_share_their_draws_among_large_batches():
+    model = nn.Sequential(mlp(), nn.Linear(3, 1000).double())
+    solver = fastlin.Sketch(256)
+    posterior = fastlin.fit(model, X[:4], "classification", params="all", solver=solver)
+    assert largest_batch(posterior, model, X[:70]) == 70
+    found, expected = posterior.predict(X[:70]), posterior.predict(X[:70], batch_size=32)
+    for name in ("variance", "mutual_information"):
+        assert_close(getattr(found, name), getattr(expected, name), 1e-9)
+
+
 def test_a_data_set_keeps_the_fit_s_batches_if_its_examples_interact():
     model = Net(lambda m, x: m.inner(x - x.mean(0)), inner=mlp())
     posterior = fastlin.fit(model, X[:64], "classification", batch_size=16)
