@@ -26,7 +26,7 @@ from .._runtime.ranks import Ranks, Shard
 from .._solvers import SGD, Auto, Checkpoint, Driver, Prior, Projection, Report, Solver
 from .._solvers.accumulator import Settings
 from .._solvers.scales import noise_moments
-from .._tuning import trained_names, with_estimates
+from .._tuning import head_suffices, trained_names, with_estimates
 from .files import Record
 from .posterior import Posterior
 from .updating import History
@@ -83,10 +83,11 @@ def fit(
             forward pass, or by 256 MB while a regression estimates its scales.
         task: "regression", "classification" or "multilabel".
         params: The uncertain weights: "last_layer", "all", "trainable", or names, globs, modules or
-            parameters. Left out, the last layer; but unless the solver is `SGD`, a regression
-            takes all that require grad (or all, if none does). A complex entry counts as two
-            reals. If `forward` calls `autograd.grad`, as a force field does, the last layer is
-            the one that gives the energy. An embedding tied to the last layer stays fixed.
+            parameters. Left out, the last layer; but with any solver except `SGD`, a regression
+            takes all that require grad (or all, if none does), unless the last layer is nearly the
+            whole network. A complex entry counts as two reals. If `forward` calls `autograd.grad`,
+            as a force field does, the last layer is the one that gives the energy. An embedding
+            tied to the last layer stays fixed.
         output: Picks the output from what the model returns: a key, an attribute's name, an index
             or a function. Left out, it is "logits", "out" or the only floating-point tensor.
         class_axis: The output's axis of classes, or of a regression's channels, where it has three
@@ -212,7 +213,10 @@ def fit(
         fitted, fault = None, None
         if estimates and params is None:
             trained = trained_names(model)  # a last layer is far too sure away from the data
-            if trained and (batches.repeatable or not isinstance(solver, Projection)):
+            if head_suffices(model, batches.peek(1)[0].labels):
+                why = "the last layer, which is nearly the whole network"
+                linearizer.log.add("Choice", why, params="last_layer")
+            elif trained and (batches.repeatable or not isinstance(solver, Projection)):
                 whole = bound(trained)
                 whole.adapter.warns_of_hidden, whole.needs_whole_gradient = False, True
                 why = "every parameter that was trained; params='last_layer' is quicker"

@@ -1,6 +1,6 @@
 """Choosing scales from data: a regression's before its fit, and any posterior's afterwards."""
 
 from .calibration import calibrate
-from .parameters import trained_names
+from .parameters import head_suffices, trained_names
 from .regression import with_estimates
 from .search import Metric

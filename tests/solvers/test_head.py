@@ -1,5 +1,8 @@
 """A last layer with something after it gets its exact posterior by default."""
 
+import math
+from itertools import pairwise
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -239,6 +242,40 @@ def test_a_head_is_limited_by_its_features_and_not_as_written_rows_are(name, mon
     posterior = fit(model, data, **SCALES)
     assert choices(posterior)["solver"] == ["Exact"]
     check(posterior, model, data, new)
+
+
+def widening(*widths, activation=nn.Tanh):
+    """A trained network of these `widths` before a sigmoid, and its data."""
+    torch.manual_seed(0)
+    layers = [m for pair in pairwise(widths) for m in (nn.Linear(*pair), activation())]
+    model, x = nn.Sequential(*layers[:-1], nn.Sigmoid()).double(), torch.randn(20, widths[0])
+    y = ((x @ torch.randn(widths[0], 4) / 2).sin() @ torch.randn(4, widths[-1])).sigmoid()
+    data = x.double(), (y + 0.02 * torch.randn_like(y)).double()
+    optimiser = torch.optim.Adam(model.parameters(), 0.03)
+    for _ in range(150):
+        optimiser.zero_grad()
+        F.mse_loss(model(data[0]), data[1]).backward()
+        optimiser.step()
+    return model, data
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
+def test_a_regression_takes_a_head_that_is_nearly_the_network_with_no_jump(activation):
+    found = []
+    for outputs, chosen in (67, "trainable"), (68, "last_layer"):
+        model, data = widening(3, 8, outputs, activation=activation)
+        posterior = fastlin.fit(model, data, "regression", noise_std=0.02)
+        assert choices(posterior)["params"] == [chosen]
+        new = torch.randn(50, 3, generator=torch.Generator().manual_seed(1)).double()
+        found.append(torch.stack([posterior.predict(s * new).variance.median() for s in (1, 5)]))
+    assert (found[1] / found[0]).sqrt().log().abs().max() < math.log(2)
+    assert type(distribution_of(posterior)) is PerOutput
+
+
+@pytest.mark.parametrize("widths", [(2, 3, 3, 100), (4, 3, 80), (1, 41, 40)])
+def test_a_deeper_or_narrowing_network_is_taken_whole(widths):
+    posterior = fastlin.fit(*widening(*widths), "regression", noise_std=0.02)
+    assert choices(posterior)["params"] == ["trainable"]
 
 
 def test_outputs_that_are_only_scaled_share_one_basis():
