@@ -111,7 +111,8 @@ class Report:
         lr: SGD's learning rate, and None for other solvers.
         residuals: For each epoch, the mean square of `J D - r`, each batch's just before its step.
             With noise, it is of what the noise leaves unexplained, and tends to zero. `Exact` and
-            `Sketch` give one value, the expected mean square of `J D - r` under the posterior.
+            `Sketch` give one value, the expected mean square of `J D - r` under the posterior,
+            with the whole of its mean's move.
         passes: Passes that the model made over all the data.
         steps: Steps that the solver took.
         seconds: Wall time of the whole fit.

@@ -30,6 +30,8 @@ _NARROWEST, _FIRST_TRIED = 64, 1024
 #: Many logits of a model under half this size take half of each width, since multiplying by the
 #: basis would far outweigh the model. The share rises to all of it at twice this size.
 _SMALL_MODEL = 1 << 21
+#: The share falls while the rows grow by this factor.
+_RAMP = 3
 #: Random rows in all, as a multiple of the width: for a classifier, and for a regression.
 _ROWS, _ROWS_FOR_MEAN = 3, 16
 #: An example whose outputs are this few is granted a row for each, whatever they cost. With twice
@@ -85,7 +87,7 @@ def _share(J: TaskJacobian, head: Head | None, rows: float) -> float:
     if head is not None or J.likelihood.has_targets:
         return 1.0
     small = min(1.0, max(0.0, math.log(2 * _SMALL_MODEL / J.n_params, 4)))
-    many = min(1.0, math.log(max(1.0, 2 * rows / _WIDTHS[-1][1]), _ROWS))
+    many = min(1.0, math.log(max(1.0, 2 * rows / _WIDTHS[-1][1]), _RAMP))
     return round(16 * 0.5 ** (small * many)) / 16
 
 

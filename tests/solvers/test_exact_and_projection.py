@@ -108,8 +108,9 @@ def test_exact(examples, noise, params, task):
 def test_exact_reports_its_expected_residual():
     model, batches, _ = small_job(40, batch=8, hidden=6, inputs=3)
     x, y = (torch.cat(parts) for parts in zip(*batches, strict=True))
+    settings = {"prior_std": 0.5, "noise_std": 0.7, "solver": Exact()}
     for params in NAMES:
-        posterior = fastlin.fit(model, batches, "regression", params=params, solver=Exact())
+        posterior = fastlin.fit(model, batches, "regression", params=params, **settings)
         p = posterior.predict(x)
         expected = float(((p.mean - y).square() + p.variance).mean())
         assert posterior.report.residuals == pytest.approx([expected], rel=1e-9)
@@ -153,7 +154,8 @@ def test_every_schedule_serves(schedule):
 
 def test_an_exact_last_layer_predicts_through_any_schedule():
     model, batches, x = small_job()
-    posterior = fastlin.fit(model, batches, "regression", params="last_layer", solver=Exact())
+    settings = {"prior_std": 0.5, "noise_std": 0.7, "solver": Exact()}
+    posterior = fastlin.fit(model, batches, "regression", params="last_layer", **settings)
     with forced("streamed"):
         assert_exact(posterior, model, batches, x, NAMES["last_layer"])
 
