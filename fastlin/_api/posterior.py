@@ -141,8 +141,9 @@ class Posterior:
         the new one is ready. The result differs from a refit in these ways:
 
         - If a regression's mean kept only part of its move, the new labels move it in full from
-          where it is. After a fit that chose a scale from 100 labels or more, a new label that is
-          30 of their deviations off is an outlier, and is left out with a warning.
+          where it is. After a fit that chose a scale from 100 labels or more, new outliers
+          are left out with a warning: a few stray ones where the posterior is sure, if the data
+          can be read twice, and any that are 30 of the labels' standard deviations off.
         - A sketch narrows as the rows grow, but never widens. If the data outgrow it, its
           variance errs wide, with one warning.
         - If fastlin chose `Exact`, it switches to `Sketch` once that is smaller. If you chose it,

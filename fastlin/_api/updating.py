@@ -1,6 +1,7 @@
 """Adding data to a fitted posterior."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from .._likelihood import OutputScales, Tally, TaskLikelihood
@@ -11,6 +12,7 @@ from .._runtime.log import Log
 from .._solvers import scales
 from .._solvers.accumulator import Settings, Solution
 from .._solvers.update import require_updatable, updated
+from .._tuning import are_mistakes
 from .files import Record
 
 _MOVED = "; an update has since moved one of the scales"
@@ -36,7 +38,7 @@ def update(
     batches = bound.batches(data, batch_size, targets=predictor.likelihood.has_targets)
     likelihood = replace(predictor.likelihood, scales=predictor.likelihood.scales.for_update())
 
-    def work() -> tuple[Solution, Tally, OutputScales]:
+    def work(likelihood: TaskLikelihood) -> tuple[Solution, Tally, OutputScales]:
         tally, shard = Tally(likelihood, batches), replace(form.shard, split="samples")
         with DatasetJacobian(
             linearizer, batches, likelihood, tally=tally, shard=shard, progress=bound.progress
@@ -48,11 +50,20 @@ def update(
             )
             return solution, tally, _output_scales(form.distribution.labels, J)
 
-    (new, residual, warnings), tally, output_scales = linearizer.run(work, batches)
+    # Labels past the fit's own limit are left out, if a second look bears that out.
+    limits = likelihood.scales.limits
+    strict = replace(likelihood, outliers="rare")
+    tried = limits is not None and batches.repeatable and bool(limits[1].isfinite().all())
+    found = linearizer.run(partial(work, strict if tried else likelihood), batches)
+    if tried and found[1].outliers.warning(bound.ranks)[0]:
+        again = bound.batches(data, batch_size, targets=True)
+        if not are_mistakes(replace(predictor, likelihood=strict), again):
+            found = linearizer.run(partial(work, likelihood), batches)
+    (new, residual, warnings), tally, output_scales = found
     earlier = history.doubts or {}
     for topic in sorted(warnings.keys() - earlier.keys()):
         warn(warnings[topic])
-    if likelihood.scales.limits is not None and (wild := tally.outliers.warning(bound.ranks))[0]:
+    if limits is not None and (wild := tally.outliers.warning(bound.ranks))[0]:
         warn(wild[1])
     log, count, warnings = Log(), history.updates + 1, earlier | warnings
     history = History(history.batches + (batches.count or 0), count, warnings)

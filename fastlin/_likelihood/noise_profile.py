@@ -8,12 +8,15 @@ from torch import Tensor
 
 from .._data import Inputs
 
+#: The most columns of a table that are used.
+_WIDEST = 512
+
 
 def columns_of(inputs: Inputs, output: Tensor) -> Tensor:
     """Return the numbers that an example's noise may depend on, (N, F).
 
-    They are a table's columns, and the mean and the deviation of any larger array of floats, such
-    as an image. Inputs go by their shapes, which are the same whether they come by name or by
+    They are a table's first columns, and the mean and the deviation of any larger array of floats,
+    such as an image. Inputs go by their shapes, which are the same whether they come by name or by
     position, so those that share one are left out.
     """
     shaped = [t for t in inputs.tensors() if t.ndim and not (t.is_nested or t.is_complex())]
@@ -21,10 +24,14 @@ def columns_of(inputs: Inputs, output: Tensor) -> Tensor:
     kinds = [(t.ndim, int(t.shape[1]) if t.ndim == 2 else 0) for t in shaped]
     found, counts = [output.new_zeros(output.shape[0], 1)], Counter(kinds)
     for _, at in sorted((kind, at) for at, kind in enumerate(kinds) if counts[kind] == 1):
-        values = shaped[at] if shaped[at].layout == torch.strided else shaped[at].to_dense()
+        values, wide = shaped[at], shaped[at].ndim > 2 or shaped[at].shape[1:] > (_WIDEST,)
+        if values.layout != torch.strided:
+            if wide:
+                continue
+            values = values.to_dense()
         if values.ndim <= 2:
-            found.append(values.to(output).reshape(output.shape[0], -1))
-        elif values.is_floating_point():
+            found.append(values.reshape(output.shape[0], -1)[:, :_WIDEST].to(output))
+        if wide and values.is_floating_point():
             values = values.to(output).flatten(1)
             spread = (values.var(1, correction=0) + 1e-30).sqrt()
             found.append(torch.stack((values.mean(1), spread), 1))

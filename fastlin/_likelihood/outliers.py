@@ -19,24 +19,42 @@ _MOST, _FEWEST = 0.3, 5
 _NEGLIGIBLE = 0.05
 #: The nearest rows that show whether large residuals cluster, and the z-score at which they do.
 _NEIGHBOURS, _BEYOND_CHANCE = 7, 5.5
+#: The share of the labels with one value, past which it is not a placeholder.
+_TIED = 0.35
 _NAMED = 3
 
 
-def interquartile(labels: Tensor) -> Tensor:
-    return labels.nanquantile(labels.new_tensor([0.25, 0.75]), 0).diff(dim=0)[0]
+def bulk(labels: Tensor) -> Tensor:
+    """Return each column's median and interquartile range, (2, K). NaN is missing."""
+    low, median, high = labels.nanquantile(labels.new_tensor([0.25, 0.5, 0.75]), 0)
+    return torch.stack((median, high - low))
 
 
-def first_outlier(residuals: Tensor, labels: Tensor) -> Tensor:
-    """Return the residual at which outliers begin in each column, or infinity. NaN is missing.
+def excess(labels: Tensor, output: Tensor, median: Tensor, width: Tensor) -> Tensor:
+    """Return the residuals' sizes, less how far each `output` lies outside the labels' `bulk`.
 
-    Where most labels are equal, as with rare events, the others are the signal and never outliers.
+    A network often falls short at the extremes, where the labels are right.
     """
+    outside = ((output - median).abs_() - width).clamp_min_(0)
+    return ((labels - output).abs_() - outside).clamp_min_(0)
+
+
+def without_ties(labels: Tensor) -> Tensor:
+    """Mark as missing a column's median, if so many labels have it that it is a zero or a cap.
+
+    The other labels are then the signal, and are compared only with each other.
+    """
+    ties = labels == labels.nanmedian(0).values
+    return labels.masked_fill(ties & (ties.sum(0) > _TIED * labels.isfinite().sum(0)), math.nan)
+
+
+def first_outlier(residuals: Tensor, widths: Tensor) -> Tensor:
+    """Return the residual at which outliers begin in each column, or infinity. NaN is missing."""
     sizes = residuals.abs().sort(0).values
     ranks = torch.arange(len(sizes), device=sizes.device)[:, None]
     smaller = torch.cat((sizes[:1], sizes[:-1]))
     level = (smaller.square().cumsum(0) / (ranks + 1)).sqrt()
     apart = (sizes > _FAR * level) | ((sizes > NEAREST * level) & (sizes > 3 * smaller))
-    widths = interquartile(labels)
     late = ranks >= ((1 - _MOST) * sizes.isfinite().sum(0)).clamp_min(_FEWEST)
     found = apart & late & (sizes > _NEGLIGIBLE * widths) & (widths > 0)
     limits = sizes.minimum(_FAR * level).clamp_min(_NEGLIGIBLE * widths)

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._data import IGNORED, Inputs
 from .._runtime.errors import FastlinError
 from .noise_profile import NoiseProfile
-from .outliers import NEAREST
+from .outliers import NEAREST, excess
 
 #: An estimate of a log variance from n labels errs by this over n, in variance. Normal errors
 #: would give 2, but real ones have heavier tails.
@@ -83,8 +83,8 @@ class OutputScales:
     updated_shift: float = 1.0
     #: How a new label's noise varies with the input. The fit does not weigh its rows by it.
     profile: NoiseProfile | None = None
-    #: The residuals beyond which labels are outliers, (2, ...): in the fit, and in `new` data,
-    #: unless the label is -100.
+    #: The residuals beyond which labels are outliers: in the fit, and in `new` data unless the
+    #: label is -100. Then the labels' median and interquartile range, to make (4, ...).
     limits: Tensor | None = None
 
     def _at(self, scales: Tensor | None, output: Tensor) -> Tensor | None:
@@ -117,7 +117,8 @@ class OutputScales:
         """Which `labels` are outliers, or None if none are. A variance `head` may excuse them."""
         if self.limits is None or not fits(self.limits[0], output.shape):
             return None
-        sizes, (near, far) = (labels - output).abs_(), self.limits.to(output)
+        near, far, *bulk = self.limits.to(output)
+        sizes = excess(labels, output, *bulk)
         if (wild := sizes > near).is_cpu and not wild.any():
             return None
         if head is not None:

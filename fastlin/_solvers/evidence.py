@@ -15,14 +15,14 @@ from torch import Tensor
 from .._jacobian import Jacobian, pairing
 from .._likelihood import scale_shape
 from .._likelihood.noise_profile import columns_of
-from .._likelihood.outliers import NEAREST, first_outlier, inliers, interquartile
+from .._likelihood.outliers import NEAREST, bulk, excess, first_outlier, inliers, without_ties
 from .._operators import Block
 from .._planner import Workload
 from .._runtime.errors import bad_gradient
 from .._runtime.memory import require
 from .left_out import distances
 from .state import TaskJacobian
-from .validation import Given, Labelled, Validated, validate
+from .validation import Given, Labelled, Validated, Variances, validate
 
 #: The most labels of one output in the sample, and the fewest that a large model is cut down to.
 _MOST_LABELS, _FEWEST_LABELS = 1024, 256
@@ -52,6 +52,8 @@ class OutputEstimates(NamedTuple):
     noise: list[float]
     #: The mean square error on new data, which the noise is a part of.
     error: list[float]
+    #: The network's mean square residual, without outliers.
+    residual: list[float]
     #: The harmonic mean of the leave-one-out variances, averaged over the outputs.
     typical: float
     #: The least noise at which an output's rows do not drown the others' in rounding.
@@ -72,6 +74,8 @@ class OutputEstimates(NamedTuple):
     has_outliers: bool
     #: The standard deviation of each output's other labels.
     spreads: list[float]
+    #: Each output's median label, and then its labels' interquartile range.
+    bulks: list[list[float]]
 
 
 class Errors(NamedTuple):
@@ -95,13 +99,28 @@ def sample_size(n_params: int) -> int:
     return min(_MOST_LABELS, max(_FEWEST_LABELS, _MOST_ENTRIES // n_params))
 
 
+def _foreseen(kernel: Tensor, residuals: Tensor, kept: Tensor, scales: Variances) -> Tensor:
+    """Which other rows' residuals the `kept` rows predict, or know too little about to reject."""
+    own, cross = kernel[kept][:, kept], kernel[~kept][:, kept]
+    own.diagonal().add_(max(scales.error / scales.prior, _LEAST_RIDGE * float(own.trace())))
+    gains = torch.linalg.solve(own, cross.T).T
+    doubts = scales.prior * (kernel.diagonal()[~kept] - (gains * cross).sum(1))
+    near = (residuals[~kept] - gains @ residuals[kept]).square() < NEAREST**2 * doubts
+    return torch.zeros_like(kept).masked_scatter_(~kept, near)
+
+
 def _validated(
-    kernel: Tensor, data: Labelled, columns: Tensor, limit: float, growth: float, given: Given
+    kernel: Tensor,
+    data: Labelled,
+    sizes: Tensor,
+    columns: Tensor,
+    limit: float,
+    growth: float,
+    given: Given,
 ) -> tuple[Validated | None, float]:
-    """Validate without the outliers, which begin at `limit` or later. Also returns where."""
+    """Validate without the outliers, whose `sizes` begin at `limit` or later; and return where."""
     if not (kernel.isfinite().all() and all(values.isfinite().all() for values in data)):
         raise bad_gradient("the data")
-    sizes = data.residuals.abs()
     if not (kept := sizes < limit).all():
         kept = inliers(sizes, data.labels, limit, distances(kernel), columns)
     while True:
@@ -111,6 +130,9 @@ def _validated(
             return None, math.inf
         # An overfitted network's residuals are all smaller than its errors.
         limit = max(limit, NEAREST * found.variances.error**0.5, 1.01 * float(sizes[kept].max()))
+        if not kept.all():
+            excused = _foreseen(kernel, data.residuals, kept, found.variances)
+            limit = max(limit, 1.01 * float((sizes * excused).max()))
         if (sizes < limit).equal(kept):
             return found._replace(rows=rows[found.rows]), limit
         kept = sizes < limit
@@ -145,7 +167,7 @@ class _Rows:
         self._share = min(1.0, most * outputs / labels)
         self.taken = [0] * len(self.measured)
         self._rows: list[list[Any]] = [[] for _ in self.measured]
-        #: Beside the rows: the fields of `Labelled`, and then `Errors.columns`.
+        #: Beside the rows: the first fields of `Labelled`, and then `Errors.columns`.
         self._known: list[list[Tensor]] = [[] for _ in self.measured]
         self.counts = torch.zeros(outputs, dtype=torch.float64, device="cpu")
         #: Residuals and labels, (2, M, outputs), at every position or at evenly spaced ones.
@@ -183,11 +205,12 @@ class _Rows:
 
     def labelled(self, at: int) -> tuple[Labelled, Tensor]:
         """One measured output's labels, and the columns that all their batches have."""
-        parts, fields = self._known[at], len(Labelled._fields)
+        parts, fields = self._known[at], len(Labelled._fields) - 1
         if len({part.shape[1] for part in parts}) > 1:
             parts = [part[:, : fields + 1] for part in parts]
         known = torch.cat(parts)
-        return Labelled(*known[:, :fields].T.contiguous()), known[:, fields:]
+        residuals, targets, labels = known[:, :fields].T.contiguous()
+        return Labelled(residuals, targets, labels, known[:, fields + 1 :]), known[:, fields:]
 
     def kernel(self, at: int) -> Tensor:
         """The dot products of one measured output's rows, in float64 on the CPU."""
@@ -263,7 +286,10 @@ def _by_outputs(
     found: _Rows, growth: float, given: Given, head: bool
 ) -> tuple[OutputEstimates, list[Errors]] | None:
     counts, (residuals, labels) = found.counts, torch.cat(found.residuals, 1)
-    first, widths = 0.99 * first_outlier(residuals, labels), interquartile(labels)
+    medians, widths = bulks = bulk(untied := without_ties(labels))
+    sizes = excess(labels, labels - residuals, medians, widths).where(untied.isfinite(), math.nan)
+    # The level of the smaller residuals is that of their whole size.
+    first = 0.99 * first_outlier(residuals.where(untied.isfinite(), math.nan), widths)
     first = first.clamp_min(NEAREST * (given.noise or 0) ** 0.5)
     limits, levels = first.maximum(_PLAINLY_WILD * widths), torch.zeros_like(counts)
     fits, samples = dict[int, Validated](), list[Errors]()
@@ -272,7 +298,8 @@ def _by_outputs(
             continue
         kernel, more = found.kernel(place), growth * float(counts[at]) / found.taken[place]
         levels[at], (data, columns) = kernel.diagonal().mean(), found.labelled(place)
-        fit, limits[at] = _validated(kernel, data, columns, float(first[at]), more, given)
+        own = excess(data.labels, data.labels - data.residuals, *bulks[:, at]).nan_to_num()
+        fit, limits[at] = _validated(kernel, data, own, columns, float(first[at]), more, given)
         if fit is not None:
             fits[at], columns = fit, columns[fit.rows]
             shared = _SHARING if fit.dependent else max(1, len(columns) / found.examples)
@@ -281,10 +308,11 @@ def _by_outputs(
             samples.append(Errors(at, fit.errors, fit.doubts, columns, shared, own, misfit))
     if not fits:
         return None
-    table = counts.new_tensor([fit.variances for fit in fits.values()]).clamp_min(1e-300)
+    shift = math.floor(100 * min(fit.shift for fit in fits.values())) / 100
+    table = counts.new_tensor([fit.at_shift(shift) for fit in fits.values()]).clamp_min(1e-300)
     measured = torch.tensor(list(fits), device="cpu")
     # Other outputs are taken to be overfitted by as much as the typical one of these.
-    squares = residuals.where(residuals.abs() < limits, math.nan).square().nanmean(0).nan_to_num()
+    squares = residuals.where(~(sizes >= limits), math.nan).square().nanmean(0).nan_to_num()
     squares = squares.clamp_min(1e-12 * table[:, 2].min())[:, None]
     variances = squares * (table[:, 1:] / squares[measured]).median(0).values
     variances[measured] = table[:, 1:]
@@ -294,8 +322,8 @@ def _by_outputs(
         NEAREST
         * (4 * error).index_copy_(0, measured, table[:, 2]).clamp_min(given.noise or 0).sqrt()
     )
-    inside = residuals.abs() < limits.maximum(least)
-    wild = (residuals.isfinite() & ~inside).any(0)
+    beyond = sizes >= limits.maximum(least)
+    inside, wild = residuals.isfinite() & ~beyond, beyond.any(0)
     # Where the sample has no outlier, the rest of the data may reach further than it does.
     unseen = growth * counts / residuals.isfinite().sum(0).clamp_min(1)
     largest = residuals.abs().where(inside, 0).amax(0)
@@ -308,16 +336,18 @@ def _by_outputs(
         prior_variance=prior,
         noise=noise.tolist(),
         error=error.tolist(),
+        residual=squares[:, 0].tolist(),
         typical=float(typical[counts > 0].mean()),
         resolved=(_LEAST_RIDGE * prior * levels).tolist(),
         counts=counts.tolist(),
         labels=max(found.taken),
         growth=growth,
         head=head,
-        shift=min(fit.shift for fit in fits.values()),
+        shift=shift,
         dependent=any(fit.dependent for fit in fits.values()),
         limits=limits.maximum(least).where(widths > 0, math.inf).tolist(),
         has_outliers=bool(wild.any()),
         spreads=spreads.tolist(),
+        bulks=bulks.nan_to_num().tolist(),
     )
     return estimates, samples

@@ -12,6 +12,7 @@ import torch
 from scipy.cluster.hierarchy import fcluster, ward
 from scipy.spatial.distance import squareform
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from .._runtime.log import eigh
 
@@ -78,13 +79,31 @@ class LeftOut:
         """Return the fewest blocks that lie well apart from each other, if any number do."""
         apart, count = distances(self.kernel), _FEWEST_GROUPS
         while 3 * count <= len(apart):
-            numbers = torch.from_numpy(fcluster(self._tree, count, "maxclust"))
-            same = numbers == numbers[:, None]
-            within = (apart * same).sum(1) / (same.sum(1) - 1)
-            if (apart.where(~same, math.inf).amin(1) > _SEPARATED * within).double().mean() > 0.5:
+            if self._are_apart(apart, count, _SEPARATED):
                 return count
             count += count // 4
         return None
+
+    def are_subjects(self, count: int, columns: Tensor) -> bool:
+        """Whether the inputs' `columns` show that new data would not fall in these groups.
+
+        They would if the groups are categories, or only the regions in which a network is linear.
+        """
+        if not columns.numel():
+            return True
+        ends = (columns == columns.amin(0)) | (columns == columns.amax(0))
+        discrete = columns[:, ends.all(0) | (columns == columns.round()).all(0)]
+        if discrete.numel() and 2 * len(discrete.unique(dim=0)) > _FEWEST_GROUPS:
+            return False
+        columns = normalize(columns - columns.mean(0), dim=0)
+        return self._are_apart(distances(columns @ columns.T), count, _SEPARATED / 2)
+
+    def _are_apart(self, apart: Tensor, count: int, factor: float) -> bool:
+        """Whether most rows are far nearer their own block than any other, judged by some rows."""
+        numbers, step = torch.from_numpy(fcluster(self._tree, count, "maxclust")), len(apart) // 128
+        same, apart = numbers == numbers[:: step + 1, None], apart[:: step + 1]
+        within = (apart * same).sum(1) / (same.sum(1) - 1)
+        return bool((apart.where(~same, math.inf).amin(1) > factor * within).double().mean() > 0.5)
 
     def doubts(self, ridges: Tensor, count: int) -> Tensor:
         """Return the median variance, less the noise, of rows whose block is left out."""
@@ -123,6 +142,9 @@ def originals(kernel: Tensor, labels: Tensor) -> Tensor:
         copies = copies | (twins <= 4 * twins.median())
     else:
         close = apart < apart.where(~agree, math.inf).amin(1, keepdim=True) / _SEPARATED
-        if (close.sum(1) > 1).double().mean() > 0.9 and twins.min() < len(labels):
+        counts = close.sum(
+            1
+        )  # the flat stretches of a step function are larger than sets of copies
+        if ((counts > 1) & (counts <= len(labels) / 20)).double().mean() > 0.9:
             copies = copies | close
     return ~(agree & copies).tril_(-1).any(1) & (squares > 0)

@@ -16,6 +16,8 @@ from .._runtime.errors import bad_gradient
 from .state import TaskJacobian
 
 _ROWS_MEASURED, _NOISE_ITERATIONS = 8, 30
+#: The share by which a left-out label's variance may miss its estimate.
+_SETTLED = 0.08
 #: A noise from a few batches is atypical if all the data's differs by this factor.
 _ATYPICAL = 2.0
 
@@ -89,11 +91,22 @@ def from_sums(
     """Choose the scales at the fixed point of a `noise_variance` that depends on the ridge."""
     if given := prior.given():
         return given
-    chosen = choose(prior, J, level, noise_variance(None, _left_out(J)))
+    left_out, earlier = _left_out(J), None
+    chosen = choose(prior, J, level, noise_variance(None, 0.0))
     for _ in range(_NOISE_ITERATIONS):
-        before, misfit = chosen, noise_variance(chosen.ridge, _left_out(J))
-        if (chosen := choose(prior._replace(std=chosen.prior_std), J, level, misfit)) == before:
+        tried, wanted = chosen.noise_std**2, noise_variance(chosen.ridge, left_out)
+        # A trial may cost a factorisation. This ratio is nearly linear, so secants save most.
+        ratio = tried / max(wanted, 1e-300)
+        if abs(ratio - 1) < _SETTLED * (left_out > 0):
             break
+        if earlier and (slope := (ratio - earlier[1]) / (tried - earlier[0])) > 0:
+            wanted = max(tried / 100, tried + (1 - ratio) / slope)
+        elif ratio < 1:
+            wanted = max(wanted, tried + (1 - ratio) * left_out / 2)
+        found = choose(prior._replace(std=chosen.prior_std), J, level, wanted)
+        if math.isclose(found.noise_std, chosen.noise_std, rel_tol=_SETTLED / 4):
+            break
+        chosen, earlier = found, (tried, ratio)
     return chosen
 
 

@@ -34,7 +34,10 @@ _MOST_RAISED = 2.0
 _LEAST_SIGNAL = 0.25
 #: The error's excess over the training residual falls as this power of the labels. The sample's
 #: own learning curve is steeper, and far too steep for a network that has learnt its noise.
-_LEARNING = 0.4
+_LEARNING = 0.3
+#: The most that is added to that power where the labels are all but noiseless: their error is below
+#: this share of their variance, and leave-one-out finds it smaller still.
+_QUICKER, _NOISELESS = 0.7, 0.06
 #: The kernel was trained on the labels that are left out. So the error of a network that has
 #: learnt its noise is larger than theirs, by up to this share.
 _LEAK = 0.25
@@ -48,11 +51,12 @@ _HARM, _DEPENDENT_HARM = 0.1, 0.01
 
 
 class Labelled(NamedTuple):
-    """For each of M rows: the network's residual, the target t, and the label."""
+    """For each of M rows: the network's residual, the target t, the label and the input."""
 
     residuals: Tensor
     targets: Tensor
     labels: Tensor
+    columns: Tensor
 
     def at(self, rows: Tensor) -> "Labelled":
         return Labelled(*(values[rows] for values in self))
@@ -85,6 +89,14 @@ class Validated(NamedTuple):
     rows: Tensor
     errors: Tensor
     doubts: Tensor
+    #: What the network leaves of the fitted labels, and what the whole of the move would: (2, M).
+    left: Tensor
+
+    def at_shift(self, shift: float) -> Variances:
+        """The variances, with a noise that covers what this share of the mean's move leaves."""
+        prior, noise, error, typical = self.variances
+        noise = max(noise, mean_square(self.left[0].lerp(self.left[1], shift)))
+        return Variances(prior, noise, max(error, noise), typical)
 
 
 def _costs(errors: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,7 +130,9 @@ def _by_rows(process: LeftOut, targets: Tensor) -> tuple[Variances, Tensor, Tens
     return found, errors, (variances - prior * ridges[evident]).clamp_min(0)
 
 
-def _by_blocks(process: LeftOut, data: Labelled, by_rows: Variances) -> Variances | None:
+def _by_blocks(
+    process: LeftOut, data: Labelled, by_rows: Variances, groups: int | None
+) -> Variances | None:
     """The variances that suit held-out blocks, if those show that the rows share their noise.
 
     Then a row that is left out is predicted about as well as the network was trained to, yet the
@@ -146,7 +160,7 @@ def _by_blocks(process: LeftOut, data: Labelled, by_rows: Variances) -> Variance
     if costs[0] - larger[best := larger.argmin()] < _DEPENDENT and not local:
         return None
     errors = [process.blocks(data.targets, ridges[best, None], n)[0] for n in (_COARSE, _FINE)]
-    error, groups = max(residual, mean_square(torch.cat(errors))), process.groups()
+    error = max(residual, mean_square(torch.cat(errors)))
     # Without groups, a block's error beyond that is the doubt that the posterior has there anyway.
     error = (1 + _LEAK) * (error if groups else min(error, 3 * residual))
     # That ridge counts rows that share their noise as one, so its prior is too small by as much.
@@ -156,17 +170,19 @@ def _by_blocks(process: LeftOut, data: Labelled, by_rows: Variances) -> Variance
     return _shared_out(process, found._replace(noise=residual), groups) if groups else found
 
 
-def _prior_for_groups(process: LeftOut, targets: Tensor, found: Variances, count: int) -> float:
-    """The prior that covers a new group, for a network that has learnt each one's noise by heart.
+def _for_groups(
+    process: LeftOut, targets: Tensor, found: Variances, count: int
+) -> tuple[float, float]:
+    """The prior that covers a new group, and its error, where the network has learnt each by heart.
 
     Its kernel predicts the groups that it was trained on too well, but not from one row of each.
     """
     firsts = torch.stack([rows[0] for rows in process.members(count)])
     error = _by_rows(LeftOut(process.kernel[firsts[:, None], firsts]), targets[firsts])[0].error
+    if error < 4 * found.error:
+        return found.prior, 0.0
     doubt = float(process.doubts(targets.new_tensor([found.noise / found.prior]), count))
-    return (
-        max(found.prior, _ONE_OF_EACH * error / doubt) if error > 4 * found.error else found.prior
-    )
+    return max(found.prior, _ONE_OF_EACH * error / doubt), _ONE_OF_EACH * error
 
 
 def _inflation(labels: int) -> float:
@@ -177,7 +193,8 @@ def _inflation(labels: int) -> float:
 def _supported(process: LeftOut, residuals: Tensor, ridge: float, harm: float, count: int) -> float:
     """The largest share of the move that adds at most `harm` to the error on held-out blocks."""
     moves = residuals - process.blocks(residuals, residuals.new_tensor([ridge]), count)[0][0]
-    size, gain = float(moves.square().mean()), float((moves * residuals).mean())
+    gains, size = moves * residuals, float(moves.square().mean())
+    gain = float(gains.mean() - gains.std() / len(gains) ** 0.5)  # less what may be chance
     return min(1.0, (gain + (gain**2 + harm * size) ** 0.5) / size) if size else 1.0
 
 
@@ -201,17 +218,21 @@ def _from_spread(kernel: Tensor, data: Labelled) -> Validated | None:
     error *= _inflation(count) * (1 + 1 / count)
     prior = max(_FEW_PRIOR * error, float(data.targets.square().mean())) / kernel.diagonal().mean()
     found, none = Variances(float(prior), error / 4, error, 0.0), labels[:0]
-    return Validated(found, 1.0, False, none.long(), none, none)
+    return Validated(found, 1.0, False, none.long(), none, none, data.residuals.expand(2, -1))
 
 
-def _for_all(
-    found: Variances, residual: float, labels: int, growth: float, leak: float
-) -> Variances:
-    """Take variances from a sample of `labels` to those for `growth` times as many."""
+def _learning(error: float, errors: Tensor, labels: Tensor) -> float:
+    """The power at which the `error` falls with more labels, given their left-out `errors`."""
+    noiseless = float((2 - error / (_NOISELESS * labels.var())).clamp(0, 1))
+    return _LEARNING + _QUICKER * noiseless * max(0, 1 - mean_square(errors) / error)
+
+
+def _for_all(found: Variances, residual: float, labels: int, left: float, leak: float) -> Variances:
+    """Go from a sample of `labels` to all, whose error has `left` of its excess over `residual`."""
     prior, noise, error, typical = (_inflation(labels) * value for value in found)
     noise, least = max(noise, min(residual, _LEAST_SHARE * error)), min(residual, error)
     least *= min(1, error / max(residual, 1e-300))  # a network that underfits shows no floor
-    change = (least + (error - least) * growth**-_LEARNING) / error
+    change = (least + (error - least) * left) / error
     change *= 1 + leak * max(0, 1 - 2 * residual / error)
     return Variances(prior, min(noise, change * error), change * error, change * typical)
 
@@ -229,15 +250,18 @@ def validate(kernel: Tensor, data: Labelled, growth: float, given: Given) -> Val
     unseen = (1 + (copies - 1) * growth) / copies
     process, residual = LeftOut(own), mean_square(distinct.residuals)
     found, errors, doubts = _by_rows(process, distinct.targets)
-    if dependent := _by_blocks(process, distinct, found):
+    count, by_rows = process.groups(), found
+    subjects = count is not None and process.are_subjects(count, distinct.columns)
+    if dependent := _by_blocks(process, distinct, found, count):
         found, errors, doubts, unseen = dependent, distinct.residuals, 0 * doubts, growth
     else:
-        if residual < 0.7 * found.error and (count := process.groups()):
-            found = found._replace(prior=_prior_for_groups(process, distinct.targets, found, count))
-        error, leak = found.error, _LEAK * (copies < _MANY_COPIES)
-        found = _for_all(found, residual, len(rows), growth / unseen, leak)
-        if found.error / 2 < residual < error:  # the network's own errors are the sharper
-            errors, doubts = distinct.residuals, doubts / growth
+        left = (growth / unseen) ** -_learning(found.error, errors, distinct.labels)
+        found = _for_all(found, residual, len(rows), left, _LEAK * (copies < _MANY_COPIES))
+    if count and (subjects or residual < 0.7 * by_rows.error):
+        prior, error = _for_groups(process, distinct.targets, by_rows, count)
+        found = found if dependent else found._replace(prior=max(found.prior, prior))
+        if subjects and error > found.error:
+            found = _shared_out(process, found._replace(error=error), count)
     least = _LEAST_SIGNAL * float(distinct.labels.var() / own.diagonal().mean())
     typical = found.typical * (copies * unseen < _MANY_COPIES)
     found, residuals = found._replace(prior=max(found.prior, least)), distinct.residuals
@@ -248,11 +272,18 @@ def validate(kernel: Tensor, data: Labelled, growth: float, given: Given) -> Val
     prior, noise, error, _ = found
     ridge = (noise if given.noise is None else given.noise) / (given.prior or prior) / unseen
     ridge = max(ridge, float(process.ridges[0]))
-    harm = (_DEPENDENT_HARM if dependent else _HARM) * max(error, float(residuals.square().mean()))
+    # Mistaken labels that are too small to be outliers must not add to what the move may cost.
+    usual = float(
+        torch.stack((errors, distinct.residuals)).abs().median(1).values.max() / ndtri(0.75)
+    )
+    harm = (_DEPENDENT_HARM if dependent else _HARM) * min(max(error, residual), 2 * usual**2)
     counts = (_FINE, _COARSE, _TOO_FEW) if dependent else (_FINE,)
     shift = min(_supported(process, residuals, ridge, harm, min(n, len(rows))) for n in counts)
     if given.noise is not None:  # which cannot rise to cover what the mean leaves
         shift = max(shift, 1 - (given.noise / max(residual, 1e-300)) ** 0.5)
-    noise = max(noise, mean_square(residuals.lerp(process.misfits(residuals, ridge), shift)))
-    found = Variances(prior, noise, max(error, noise), min(error, typical))
-    return Validated(found, shift, bool(dependent), rows, errors, doubts)
+    if distinct.residuals.square().mean() > error / 2:  # the network has not learnt its noise
+        share = shift * (residual > by_rows.error)
+        errors, doubts = distinct.residuals.lerp(errors, share), doubts / growth
+    found = found._replace(typical=min(error, typical))
+    ends = torch.stack((residuals, process.misfits(residuals, ridge)))
+    return Validated(found, shift, bool(dependent), rows, errors, doubts, ends)

@@ -93,7 +93,7 @@ def _with_mean_and_noise(
     found: evidence.OutputEstimates, uneven: Uneven | None, likelihood: TaskLikelihood, log: Log
 ) -> TaskLikelihood:
     """Return `likelihood` with the share of its move that the mean keeps, and any uneven noise."""
-    shift = math.floor(100 * found.shift) / 100
+    shift = found.shift
     if found.dependent:
         remark = "nearby examples share their noise, so held-out blocks chose the scales"
         log.add("Scales", remark, dependent=True)
@@ -115,11 +115,15 @@ def _with_limits(
     of_all: bool,
 ) -> TaskLikelihood:
     """Add the outliers' limits, from a sample that may not be `of_all` the data."""
-    limits, spreads = torch.tensor([found.limits, found.spreads], dtype=torch.float64, device="cpu")
+    limits, spreads, *bulks = torch.tensor(
+        [found.limits, found.spreads, *found.bulks], dtype=torch.float64, device="cpu"
+    )
     later = limits.maximum(_SURPRISE * spreads) if found.labels >= _SETTLED else limits + math.inf
     if not (of_all or found.has_outliers):  # the data that were not read may be of another kind
         limits = later
-    scales = replace(likelihood.scales, limits=torch.stack((limits, later)).view(2, *found.shape))
+    scales = replace(
+        likelihood.scales, limits=torch.stack((limits, later, *bulks)).view(4, *found.shape)
+    )
     # Leaving out only some of an example's outputs would stop a last layer's sharing their rows.
     masks = found.has_outliers and not (linearizer.last_layer and len(limits) > 1)
     return replace(likelihood, scales=scales, outliers="masked" if masks else "rare")
@@ -147,6 +151,8 @@ def _adopt(
         return replace(likelihood, estimate=Estimate(prior_std, None, found.labels, spread))
     # Fewer parameters cannot express the rest of the network's uncertainty, so it counts as noise.
     each = found.noise if whole or found.head else found.error
+    if len(each) > 1 and not whole:  # nor can they mend an output that the network fits badly
+        each = list(map(max, each, found.residual))
     variances, counts = torch.tensor([each, found.counts], dtype=torch.float64, device="cpu")
     # All the labels and outputs together are surer than the sample, so the noise may have to rise.
     left_out, unsampled = found.typical * whole, 1 - found.labels / sum(found.counts) / found.growth

@@ -24,6 +24,8 @@ _TERMS, _COLUMNS, _FEWEST = 6, 16, 60
 _FIRST, _LATER = 10.0, -3.0
 #: Student's degrees of freedom, and the precision of each weight's prior.
 _FREEDOM, _PRECISION = 6.0, 0.1
+#: The variance of normal errors, over the square of the scale that Student's distribution finds.
+_VARIANCE = 1.25
 #: The least noise variance, as a share of the mean.
 _QUIETEST = 1e-3
 
@@ -122,12 +124,16 @@ def _terms_of(sample: Errors, *, doubted: bool) -> Terms | None:
         scores, shares = _scored(basis @ weights, squares, doubts)
     if not pairs[1:]:
         return None
-    # The noise's own level leaves out what the largest errors add, so the factors put that back.
-    weights[0] += (
-        math.log(level / mean_square(sample.errors)) - (basis @ weights).exp().mean().log()
-    )
+    # The factors multiply the noise that the fit will find, which is at least the residual.
+    residual = float(sample.residuals.square().mean() / level)
+    even = max(mean_square(sample.errors) / float(level), min(1, residual))
+    weights[0] += math.log(_VARIANCE / max(even - float(doubts.median()), even / 3))
     low, high = (basis @ weights).aminmax()
     quietest = _QUIETEST if doubted else (sample.doubts.median() / level).clamp(_QUIETEST, 1)
+    # The posterior's doubt is that of even noise, so it may hide all the noise in a quiet region.
+    quiet = (logs := basis @ weights) <= logs.quantile(0.3)
+    quietest = max(quietest, float(squares[quiet].median() / even / 2))
+    high = high.minimum((squares.topk(3).values.mean() / even).log())
     bounds = max(float(low), math.log(quietest)) / 2, max(float(high), 0) / 2
     return Terms(pairs, (weights / 2).tolist(), bounds)
 

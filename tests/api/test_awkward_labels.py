@@ -44,12 +44,14 @@ def judged(posterior, x, y):
 
 @pytest.mark.parametrize(
     ("name", "params"),
-    [(name, None) for name in PROBLEMS] + [(name, "last_layer") for name in [*PROBLEMS][:-1]],
+    [(name, params) for name in PROBLEMS for params in (None, "last_layer")],
 )
 def test_intervals_cover_and_the_mean_is_no_worse(name, params):
     model, train, test = trained(name)
     covered, ratio = judged(fastlin.fit(model, train, "regression", params=params), *test)
-    assert 0.82 < covered < 0.985 and ratio < 1.1
+    assert covered > 0.82 and ratio < 1.1
+    # A last layer cannot tell a new group from an old one, so it errs wide on both.
+    assert covered < 0.985 or (name, params) == ("learnt groups", "last_layer")
 
 
 def test_a_series_is_found_in_any_order():
@@ -168,7 +170,15 @@ def test_stray_labels_of_minus_100_are_outliers_that_point_to_nan(first):
 
 @pytest.mark.parametrize(
     "kind",
-    ["normal", "laplace", "rare events", "missed region", "noisy region", "noisy among many"],
+    [
+        "normal",
+        "laplace",
+        "rare events",
+        "mostly zero",
+        "missed region",
+        "noisy region",
+        "noisy among many",
+    ],
 )
 def test_true_labels_are_not_outliers(kind):
     model, (x, y), _ = truth(800)
@@ -176,6 +186,10 @@ def test_true_labels_are_not_outliers(kind):
         y += torch.distributions.Laplace(0, 0.3).sample(y.shape)
     elif kind == "rare events":
         y, model[2].weight.data = (torch.rand_like(y) < 0.03).float(), 0.01 * model[2].weight.data
+    elif kind == "mostly zero":
+        y = (torch.rand_like(y) < 0.27) * (0.5 * torch.randn_like(y)).exp()
+        model[2].weight.data *= 1e-3
+        model[2].bias.data.zero_()
     elif kind == "missed region":
         y += 5 * (x[:, :1] > 1)
     elif kind.startswith("noisy"):
@@ -186,12 +200,38 @@ def test_true_labels_are_not_outliers(kind):
     assert not choices(fastlin.fit(model, (x, y), "regression"))["outliers"]
 
 
-def test_an_update_leaves_out_a_typo_but_not_a_surprise():
+@pytest.mark.parametrize(("count", "typo"), [(1, 9999.0), (40, 9999.0), (40, 5.0)])
+def test_an_update_leaves_out_a_typo(count, typo):
     model, train, (x, y) = truth(200)
-    posterior = fastlin.fit(model, train, "regression")
+    posterior, y[0] = fastlin.fit(model, train, "regression"), typo
     before = posterior.predict(x[:1]).mean
-    with pytest.warns(RuntimeWarning, match="9999 at example 0"):
-        posterior.update((x[:1], torch.tensor([[9999.0]])))
+    with pytest.warns(RuntimeWarning, match=f"{typo:g} at example 0"):
+        posterior.update((x[:count], y[:count]))
     assert (posterior.predict(x[:1]).mean - before).abs() < 0.02
-    posterior.update((x[:1].expand(50, 3), y[:1].expand(50, 1) + 3))
-    assert posterior.predict(x[:1]).mean - before > 1.5
+
+
+def test_an_update_takes_a_change_in_the_data_and_a_surprise_far_from_them():
+    model, train, (x, y) = truth(200)
+    posterior = fastlin.fit(model, train, "regression", prior_std=3.0)
+    changed = copy.copy(posterior).update((x[:1].expand(50, 3), y[:1].expand(50, 1) + 3))
+    assert changed.predict(x[:1]).mean - posterior.predict(x[:1]).mean > 1.5
+    x[0] = 9
+    y[0] = posterior.predict(x[:1]).mean + 3
+    assert (posterior.update((x[:40], y[:40])).predict(x[:1]).mean - y[0]).abs() < 0.3
+
+
+@pytest.mark.parametrize("params", [None, "last_layer"])
+def test_a_precise_output_is_covered_beside_a_noisy_one(params):
+    torch.manual_seed(0)
+    x = 4 * torch.rand(1400, 3) - 2
+    y = torch.stack((torch.sin(2 * x[:, 0]), x[:, 2].sin()), 1)
+    y += torch.tensor([0.3, 0.005]) * torch.randn_like(y)
+    model = nn.Sequential(nn.Linear(3, 32), nn.Tanh(), nn.Linear(32, 2))
+    adam = torch.optim.Adam(model.parameters(), 2e-2)
+    for _ in range(400):
+        adam.zero_grad()
+        (model(x[:400]) - y[:400]).square().mean().backward()
+        adam.step()
+    posterior = fastlin.fit(model, (x[:400], y[:400]), "regression", params=params)
+    low, high = posterior.predict(x[400:]).interval(0.9)
+    assert ((low < y[400:]) & (y[400:] < high)).float().mean(0).min() > 0.82

@@ -13,6 +13,7 @@ NOISES = {
     "at both ends": lambda x, _: 0.03 + 0.2 * x[:, 2:3].square(),
     "in a corner": lambda x, _: 0.05 + 0.5 * ((x[:, :1] > 0) & (x[:, 1:2] > 0)),
     "with the output": lambda _, f: 0.1 * (3 * (f - f.mean())).exp(),
+    "rarely": lambda x, _: 0.1 + (x[:, :1] > 1.7).double(),
     "even": lambda _, f: torch.full_like(f, 0.2),
 }
 
@@ -34,26 +35,45 @@ def coverages(posterior, x, y, noise):
     return float(inside.chunk(5)[0].mean()), float(inside.chunk(5)[-1].mean())
 
 
+def quiet_width(posterior, x, _, noise):
+    """The deviation over the true noise in the quietest fifth, which for even noise is 3 to 9."""
+    ratios = posterior.predict(x).predictive_variance.sqrt() / noise
+    return ratios.flatten()[noise.flatten().argsort()].chunk(5)[0].median()
+
+
 @pytest.mark.parametrize("params", [None, "last_layer"])
 @pytest.mark.parametrize("kind", [*NOISES][:-1])
 def test_quiet_and_noisy_regions_are_both_covered(kind, params):
     model, train, test = problem(kind)
     posterior = fastlin.fit(model, train, "regression", params=params)
-    assert all(0.8 < covered < 0.98 for covered in coverages(posterior, *test))
+    quiet, noisy = coverages(posterior, *test)
+    assert quiet > 0.85 and 0.8 < noisy < 0.95
+    assert quiet_width(posterior, *test) < 2.5
 
 
 @pytest.mark.parametrize("outputs", [8, 9])
 def test_so_they_are_with_more_outputs_than_are_measured(outputs):
     model, train, test = problem("rising", outputs, rows=300)
     posterior = fastlin.fit(model, train, "regression", params="last_layer")
-    quiet, noisy = coverages(posterior, *test)  # even noise would give 1 and 0.6
-    assert 0.85 < quiet < 0.99 and 0.85 < noisy < 0.95
+    quiet, noisy = coverages(posterior, *test)
+    assert quiet > 0.85 and 0.85 < noisy < 0.95
+    assert quiet_width(posterior, *test) < 2.5
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_even_noise_stays_even(seed):
     model, train, _ = problem("even", seed=seed, rows=[80, 400][seed % 2])
     assert not choices(fastlin.fit(model, train, "regression"))["uneven"]
+
+
+def test_a_wide_table_keeps_few_columns():
+    model = nn.Linear(3000, 1)
+    x = torch.randn(300, 3000)
+    y = model(x).detach() + (0.05 + (x[:, :1] > 0)) * torch.randn(300, 1)
+    model = nn.Sequential(model, nn.Linear(1, 1)).requires_grad_(False)
+    model[1].weight.fill_(1), model[1].bias.zero_(), model[1].requires_grad_()
+    profile = fastlin.fit(model, (x, y), "regression")._predictor.likelihood.scales.profile
+    assert len(profile.layout) < 600 and profile.greatest - profile.least > 1.5
 
 
 def test_a_given_noise_stays_even():

@@ -67,7 +67,7 @@ def test_copies_leave_about_one_row_of_each_example(step, jitter):
     assert sorted((order[kept] % 60).tolist()) == list(range(60))
 
 
-@pytest.mark.parametrize("kind", ["rounded", "counts", "capped", "two values"])
+@pytest.mark.parametrize("kind", ["rounded", "counts", "capped", "two values", "steps"])
 def test_labels_that_agree_by_chance_are_not_copies(kind):
     torch.manual_seed(0)
     x = torch.randn(300, 2)
@@ -77,6 +77,7 @@ def test_labels_that_agree_by_chance_are_not_copies(kind):
         "counts": torch.poisson((y + 2).exp()).log1p(),
         "capped": y.clamp_max(0.5),
         "two values": y.sign(),
+        "steps": x[:, 0].sign().double(),
     }[kind]
     assert originals(rbf(x), labels).double().mean() > 0.95
 
@@ -86,4 +87,7 @@ def test_groups_are_found_only_where_rows_cluster():
     x = torch.randn(300, 6)
     assert LeftOut(rbf(x / 3)).groups() is None
     visits = x[:30].repeat(10, 1) + 0.05 * torch.randn_like(x)
-    assert 20 <= LeftOut(rbf(visits / 3)).groups() <= 31
+    process = LeftOut(rbf(visits / 3))
+    assert 20 <= (count := process.groups()) <= 31
+    assert process.are_subjects(count, visits) and not process.are_subjects(count, x)
+    assert not process.are_subjects(count, torch.cat((visits, torch.arange(300)[:, None] % 30), 1))
