@@ -100,9 +100,9 @@ def fit(
             the model returns. Left out, it is estimated; with `solver=SGD(...)` it is 0. Outputs
             get their own estimates where those differ by more than chance, and with a last layer
             their priors are in proportion. A channel's positions share one. An estimate varies with
-            the input where the evidence for that is clear. With noise and several
-            epochs, `SGD` and `Projection` keep a number for each sample and training output (`SGD`
-            two), and every epoch replays the first one's shuffle.
+            the input where the evidence for that is clear. With noise and several epochs, `SGD` and
+            `Projection` keep a number for each sample and training output (`SGD` two), and every
+            epoch replays the first one's shuffle.
         seed: Fixes the draws and a sketch's hash. A shuffling loader's order is its own.
         solver: `Exact`, `Sketch`, `Projection` or `SGD`. Left out, an exact method if one is
             cheap, such as a small network's factored kernel, and otherwise `Sketch`.

@@ -132,6 +132,7 @@ def _validated(
         limit = max(limit, NEAREST * found.variances.error**0.5, 1.01 * float(sizes[kept].max()))
         if not kept.all():
             excused = _foreseen(kernel, data.residuals, kept, found.variances)
+            excused &= sizes < _PLAINLY_WILD**2 * data.labels[kept].std()
             limit = max(limit, 1.01 * float((sizes * excused).max()))
         if (sizes < limit).equal(kept):
             return found._replace(rows=rows[found.rows]), limit
@@ -288,7 +289,6 @@ def _by_outputs(
     counts, (residuals, labels) = found.counts, torch.cat(found.residuals, 1)
     medians, widths = bulks = bulk(untied := without_ties(labels))
     sizes = excess(labels, labels - residuals, medians, widths).where(untied.isfinite(), math.nan)
-    # The level of the smaller residuals is that of their whole size.
     first = 0.99 * first_outlier(residuals.where(untied.isfinite(), math.nan), widths)
     first = first.clamp_min(NEAREST * (given.noise or 0) ** 0.5)
     limits, levels = first.maximum(_PLAINLY_WILD * widths), torch.zeros_like(counts)

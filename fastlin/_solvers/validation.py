@@ -39,8 +39,9 @@ _LEARNING = 0.3
 #: this share of their variance, and leave-one-out finds it smaller still.
 _QUICKER, _NOISELESS = 0.7, 0.06
 #: The kernel was trained on the labels that are left out. So the error of a network that has
-#: learnt its noise is larger than theirs, by up to this share.
-_LEAK = 0.25
+#: learnt its noise is larger than theirs, by up to this share. But copies smooth the network, and
+#: its error is smaller than that of the one row of each that is kept.
+_LEAK, _LEAK_OF_COPIES = 0.25, -0.15
 #: The number of blocks that test the ridge, and that test the mean's move.
 _COARSE, _FINE = 16, 48
 #: The gain in twice the log likelihood of a label at which the blocks' ridge is taken.
@@ -255,8 +256,9 @@ def validate(kernel: Tensor, data: Labelled, growth: float, given: Given) -> Val
     if dependent := _by_blocks(process, distinct, found, count):
         found, errors, doubts, unseen = dependent, distinct.residuals, 0 * doubts, growth
     else:
+        leak = _LEAK if copies < _MANY_COPIES else _LEAK_OF_COPIES
         left = (growth / unseen) ** -_learning(found.error, errors, distinct.labels)
-        found = _for_all(found, residual, len(rows), left, _LEAK * (copies < _MANY_COPIES))
+        found = _for_all(found, residual, len(rows), left, leak)
     if count and (subjects or residual < 0.7 * by_rows.error):
         prior, error = _for_groups(process, distinct.targets, by_rows, count)
         found = found if dependent else found._replace(prior=max(found.prior, prior))

@@ -23,8 +23,8 @@ from .uneven_noise import Uneven, profile_of, uneven_noise
 _READ_AHEAD = 1 << 28
 #: In comparing outputs: the most error for a unit of noise, and the labels that earn half weight.
 _NOISE_TOLD, _FEW_LABELS = 10, 30
-#: New data may surprise the network. So an update's outliers are this many of the labels' standard
-#: deviations off, and it has none after a fit on fewer labels than this.
+#: New data may surprise the network. So an update takes a label for a plain mistake only if it is
+#: this many of the labels' standard deviations off, and never after a fit on fewer labels than this.
 _SURPRISE, _SETTLED = 30, 100
 
 
@@ -48,23 +48,16 @@ def with_estimates(
         prior.std**2 if prior.std and (whole or not trained) else None,
         prior.noise_std**2 if prior.noise_std is not None and plain_noise else None,
     )
-    model, dtype, budget = (
-        linearizer.adapter.model,
-        linearizer.adapter.dtype,
-        linearizer.budget,
-    )
+    model, dtype, budget = linearizer.adapter.model, linearizer.adapter.dtype, linearizer.budget
     names, head_only = trained + chosen, not trained and (linearizer.head_only or None)
     columns = Columns(model, names) if names else "last_layer"
     wide = Linearizer(model, columns, dtype, budget, None, Readout(readout.output), head_only)
     wide.adapter.warns_of_hidden = False
     with wide.session():
         wide.keep_graph_whole(batches)
-        most, ahead = (
-            evidence.sample_size(wide.columns.n_params or 1),
-            min(_READ_AHEAD, budget // 8),
-        )
+        most = evidence.sample_size(wide.columns.n_params or 1)
         size = partial(_batch_size, wide, batches.typical_size())
-        drawn = sample(batches, likelihood.read, size, most, ahead)
+        drawn = sample(batches, likelihood.read, size, most, min(_READ_AHEAD, budget // 8))
 
     def work() -> tuple[evidence.OutputEstimates, Uneven | None] | None:
         plain = Gaussian(likelihood.class_axis, ignores=False, conventions=likelihood.conventions)
