@@ -48,14 +48,19 @@ def without_ties(labels: Tensor) -> Tensor:
     return labels.masked_fill(ties & (ties.sum(0) > _TIED * labels.isfinite().sum(0)), math.nan)
 
 
-def first_outlier(residuals: Tensor, widths: Tensor) -> Tensor:
-    """Return the residual at which outliers begin in each column, or infinity. NaN is missing."""
-    sizes = residuals.abs().sort(0).values
+def first_outlier(residuals: Tensor, widths: Tensor, marks: Tensor) -> Tensor:
+    """Return the residual at which outliers begin in each column, or infinity. NaN is missing.
+
+    Any number of labels may be outliers if they are `marks`, which once meant a missing label.
+    """
+    sizes, others = residuals.abs(), residuals.abs().where(~marks, math.nan)
+    wild = sizes.where(marks, math.nan).nanmedian(0).values > others.nanmedian(0).values
+    sizes = sizes.where(wild, others).sort(0).values
     ranks = torch.arange(len(sizes), device=sizes.device)[:, None]
     smaller = torch.cat((sizes[:1], sizes[:-1]))
     level = (smaller.square().cumsum(0) / (ranks + 1)).sqrt()
     apart = (sizes > _FAR * level) | ((sizes > NEAREST * level) & (sizes > 3 * smaller))
-    late = ranks >= ((1 - _MOST) * sizes.isfinite().sum(0)).clamp_min(_FEWEST)
+    late = ranks >= ((1 - _MOST) * others.isfinite().sum(0)).clamp_min(_FEWEST)
     found = apart & late & (sizes > _NEGLIGIBLE * widths) & (widths > 0)
     limits = sizes.minimum(_FAR * level).clamp_min(_NEGLIGIBLE * widths)
     return limits.where(found, math.inf).amin(0)

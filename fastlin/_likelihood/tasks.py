@@ -249,8 +249,9 @@ class Gaussian(TaskLikelihood):
         if not flat and (labels.squeeze().shape != output.squeeze().shape or not aligned):
             raise FastlinError(
                 f"The labels of batch {batch.number} have shape {tuple(labels.shape)}, but the "
-                f"model's output has shape {tuple(output.shape)}. Reshape them to match; for class "
-                "labels, pass task='classification'."
+                f"model's output has shape {tuple(output.shape)}. Reshape them to match, or "
+                "transpose them if their axes are in another order; for class labels, pass "
+                "task='classification'."
             )
         check_targets(batch)
         return labels.detach().to(output).flatten() - output.flatten()

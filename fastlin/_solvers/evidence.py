@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._data import IGNORED
 from .._jacobian import Jacobian, pairing
 from .._likelihood import scale_shape
 from .._likelihood.noise_profile import columns_of
@@ -287,9 +288,11 @@ def _by_outputs(
     found: _Rows, growth: float, given: Given, head: bool
 ) -> tuple[OutputEstimates, list[Errors]] | None:
     counts, (residuals, labels) = found.counts, torch.cat(found.residuals, 1)
-    medians, widths = bulks = bulk(untied := without_ties(labels))
-    sizes = excess(labels, labels - residuals, medians, widths).where(untied.isfinite(), math.nan)
-    first = 0.99 * first_outlier(residuals.where(untied.isfinite(), math.nan), widths)
+    marks = labels == IGNORED
+    medians, widths = bulks = bulk(untied := without_ties(labels.masked_fill(marks, math.nan)))
+    compared = untied.isfinite() | marks
+    sizes = excess(labels, labels - residuals, medians, widths).where(compared, math.nan)
+    first = 0.99 * first_outlier(residuals.where(compared, math.nan), widths, marks)
     first = first.clamp_min(NEAREST * (given.noise or 0) ** 0.5)
     limits, levels = first.maximum(_PLAINLY_WILD * widths), torch.zeros_like(counts)
     fits, samples = dict[int, Validated](), list[Errors]()

@@ -5,6 +5,7 @@ clusters of rows that the kernel finds alike, such as a subject's visits or a st
 series, so the rows may come in any order.
 """
 
+import copy
 import math
 from functools import cached_property
 
@@ -22,6 +23,8 @@ _RIDGES = 10 ** torch.arange(-8, 2.01, 1 / 32, dtype=torch.float64, device="cpu"
 _SAME = 1e-11
 #: A group's rows are nearer each other than any other row by this factor, in squared distance.
 _SEPARATED = 4.0
+#: The least correlation between the signs of neighbouring residuals, along a column like time.
+_SERIAL = 0.2
 #: Fewer clusters than this are taken for categories, to which new data will belong too.
 _FEWEST_GROUPS = 16
 
@@ -43,6 +46,8 @@ class LeftOut:
         self.values, self.vectors = values[:-1].clamp_min_(0), vectors[:, :-1].contiguous()
         self.ridges = _RIDGES * self.values.mean().clamp_min(1e-100)
         self.kernel = kernel
+        #: If it is set, blocks are runs of the rows in this order.
+        self.order: Tensor | None = None
 
     @cached_property
     def _tree(self) -> object:
@@ -70,10 +75,18 @@ class LeftOut:
 
     def members(self, count: int) -> tuple[Tensor, ...]:
         """Divide the rows' numbers into at most `count` blocks of rows that are alike."""
+        if self.order is not None:
+            return self.order.tensor_split(count)
         numbers = torch.from_numpy(fcluster(self._tree, count, "maxclust"))
         if numbers.max() == 1:  # the rows are all equally far apart
             numbers = torch.arange(len(numbers), device="cpu") % count
         return numbers.argsort().split(numbers.unique(return_counts=True)[1].tolist())
+
+    def along(self, order: Tensor) -> "LeftOut":
+        """Return the same process, whose blocks are runs of the rows in this `order`."""
+        other = copy.copy(self)
+        other.order = order
+        return other
 
     def groups(self) -> int | None:
         """Return the fewest blocks that lie well apart from each other, if any number do."""
@@ -119,6 +132,15 @@ class LeftOut:
             errors[:, at] = (covariances @ weights[:, at, None])[..., 0]
             variances[:, at] = covariances.diagonal(0, 1, 2).abs()
         return errors, variances
+
+
+def serial_order(residuals: Tensor, columns: Tensor) -> Tensor | None:
+    """Return the rows in the order of a column, such as time, along which residuals correlate."""
+    if not columns.numel():
+        return None
+    orders, signs = columns.argsort(dim=0, stable=True), (residuals - residuals.median()).sign()
+    alike, best = (signs[orders[1:]] * signs[orders[:-1]]).mean(0).max(0)
+    return orders[:, best] if alike > max(_SERIAL, 5 / len(signs) ** 0.5) else None
 
 
 def _on_a_grid(labels: Tensor) -> bool:

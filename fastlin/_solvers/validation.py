@@ -16,7 +16,7 @@ import torch
 from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
-from .left_out import LeftOut, originals
+from .left_out import LeftOut, originals, serial_order
 
 #: The fewest labels of which some can be held out.
 _TOO_FEW = 4
@@ -39,9 +39,9 @@ _LEARNING = 0.3
 #: this share of their variance, and leave-one-out finds it smaller still.
 _QUICKER, _NOISELESS = 0.7, 0.06
 #: The kernel was trained on the labels that are left out. So the error of a network that has
-#: learnt its noise is larger than theirs, by up to this share. But copies smooth the network, and
-#: its error is smaller than that of the one row of each that is kept.
-_LEAK, _LEAK_OF_COPIES = 0.25, -0.15
+#: learnt its noise is larger than theirs, by up to this share. But jittered copies smooth it,
+#: and its error is smaller than that of the one row of each that is kept.
+_LEAK, _LEAK_OF_JITTER = 0.25, -0.15
 #: The number of blocks that test the ridge, and that test the mean's move.
 _COARSE, _FINE = 16, 48
 #: The gain in twice the log likelihood of a label at which the blocks' ridge is taken.
@@ -150,8 +150,9 @@ def _by_blocks(
         return float(errors.square().mean()) / residual
 
     costs, _ = _costs(*process.blocks(data.targets, ridges, _COARSE))
-    # Or the rows find much in the residual that does not carry over from one block to the next.
+    # Or the residual has a structure, or a serial one, that does not carry from block to block.
     local = residual > 1.5 * by_rows.error and left(_COARSE) > 2
+    local |= process.order is not None and left(_COARSE) > 0.85
     if (costs[0] - costs.min() < _DEPENDENT / 2 and not local) or left(_FINE) < 1 / 4:
         return None
     ridges = process.ridges[process.ridges > 4 * ridge].flip(0)[::12]
@@ -253,10 +254,16 @@ def validate(kernel: Tensor, data: Labelled, growth: float, given: Given) -> Val
     found, errors, doubts = _by_rows(process, distinct.targets)
     count, by_rows = process.groups(), found
     subjects = count is not None and process.are_subjects(count, distinct.columns)
-    if dependent := _by_blocks(process, distinct, found, count):
+    order, blocked = serial_order(distinct.residuals, distinct.columns), process
+    if order is not None and not subjects:
+        blocked = process.along(order)
+    if blocked is process or not (dependent := _by_blocks(blocked, distinct, found, None)):
+        blocked, dependent = process, _by_blocks(process, distinct, found, count)
+    if dependent:
         found, errors, doubts, unseen = dependent, distinct.residuals, 0 * doubts, growth
     else:
-        leak = _LEAK if copies < _MANY_COPIES else _LEAK_OF_COPIES
+        inputs = len(kernel.diagonal().log().round(decimals=5).unique())
+        leak = _LEAK if copies < _MANY_COPIES else _LEAK_OF_JITTER * (inputs > 1.1 * len(rows))
         left = (growth / unseen) ** -_learning(found.error, errors, distinct.labels)
         found = _for_all(found, residual, len(rows), left, leak)
     if count and (subjects or residual < 0.7 * by_rows.error):
@@ -268,8 +275,8 @@ def validate(kernel: Tensor, data: Labelled, growth: float, given: Given) -> Val
     typical = found.typical * (copies * unseen < _MANY_COPIES)
     found, residuals = found._replace(prior=max(found.prior, least)), distinct.residuals
     if copies >= _MANY_COPIES:  # the fit takes them for new evidence, which the noise makes up for
-        process, residuals = LeftOut(kernel), data.residuals
-        found = _shared_out(process, found, len(rows), unseen)
+        blocked, residuals = LeftOut(kernel), data.residuals
+        found = _shared_out(blocked, found, len(rows), unseen)
 
     prior, noise, error, _ = found
     ridge = (noise if given.noise is None else given.noise) / (given.prior or prior) / unseen
@@ -280,12 +287,12 @@ def validate(kernel: Tensor, data: Labelled, growth: float, given: Given) -> Val
     )
     harm = (_DEPENDENT_HARM if dependent else _HARM) * min(max(error, residual), 2 * usual**2)
     counts = (_FINE, _COARSE, _TOO_FEW) if dependent else (_FINE,)
-    shift = min(_supported(process, residuals, ridge, harm, min(n, len(rows))) for n in counts)
+    shift = min(_supported(blocked, residuals, ridge, harm, min(n, len(rows))) for n in counts)
     if given.noise is not None:  # which cannot rise to cover what the mean leaves
         shift = max(shift, 1 - (given.noise / max(residual, 1e-300)) ** 0.5)
     if distinct.residuals.square().mean() > error / 2:  # the network has not learnt its noise
         share = shift * (residual > by_rows.error)
         errors, doubts = distinct.residuals.lerp(errors, share), doubts / growth
     found = found._replace(typical=min(error, typical))
-    ends = torch.stack((residuals, process.misfits(residuals, ridge)))
+    ends = torch.stack((residuals, blocked.misfits(residuals, ridge)))
     return Validated(found, shift, bool(dependent), rows, errors, doubts, ends)

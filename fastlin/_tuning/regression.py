@@ -23,8 +23,8 @@ from .uneven_noise import Uneven, profile_of, uneven_noise
 _READ_AHEAD = 1 << 28
 #: In comparing outputs: the most error for a unit of noise, and the labels that earn half weight.
 _NOISE_TOLD, _FEW_LABELS = 10, 30
-#: New data may surprise the network. So an update takes a label for a plain mistake only if it is
-#: this many of the labels' standard deviations off, and never after a fit on fewer labels than this.
+#: New data may surprise the network. So in an update a plain mistake is this many of the labels'
+#: standard deviations off, and there are none after a fit on fewer labels than this.
 _SURPRISE, _SETTLED = 30, 100
 
 

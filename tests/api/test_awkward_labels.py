@@ -62,6 +62,18 @@ def test_a_series_is_found_in_any_order():
     assert (one.prior_std, one.noise_std) == (other.prior_std, other.noise_std)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_a_series_is_found_along_a_column_of_times(seed):
+    """The kernel finds one season alike in every year, so its own blocks would not show it."""
+    torch.manual_seed(seed)
+    (x, y), t = awkward.correlated(800).train, torch.arange(800.0)[:, None]
+    x, y = torch.cat((t / 800, (t / 8).sin(), (t / 8).cos()), 1), y - x[:, :1] + (t / 8).sin()
+    train, test = (x[:700], y[:700]), (x[700:], y[700:])
+    model = network(awkward.Problem(train, test, 32, nn.Tanh, 200), seed)
+    posterior = fastlin.fit(model, train, "regression")
+    assert choices(posterior)["dependent"] == [True] and judged(posterior, *test)[1] < 1.1
+
+
 def test_structure_that_the_network_missed_still_moves_the_mean():
     torch.manual_seed(0)
     problem = awkward.few(400)._replace(steps=30)
@@ -157,12 +169,12 @@ def test_outliers_are_found_inside_and_outside_the_sample(sampled, solver, monke
     assert covered > 0.85 and ratio < 1.1 and posterior.noise_std < 0.14
 
 
-@pytest.mark.parametrize("first", [0, 9])
-def test_stray_labels_of_minus_100_are_outliers_that_point_to_nan(first):
+@pytest.mark.parametrize(("first", "step"), [(0, 10), (9, 10), (0, 2)])
+def test_stray_labels_of_minus_100_are_outliers_that_point_to_nan(first, step):
     model, (x, y), _ = truth(400)
     marked, missing = y.clone(), y.clone()
-    marked[first::10], missing[first::10] = -100, torch.nan
-    with pytest.warns(RuntimeWarning, match="40 labels are outliers.*with NaN"):
+    marked[first::step], missing[first::step] = -100, torch.nan
+    with pytest.warns(RuntimeWarning, match=f"{400 // step} labels are outliers.*with NaN"):
         posterior = fastlin.fit(model, (x, marked), "regression")
     wanted = fastlin.fit(model, (x, missing), "regression").predict(x)
     assert metrics.rmse(posterior.predict(x).mean, wanted.mean) < 0.01
