@@ -124,10 +124,12 @@ def _terms_of(sample: Errors, *, doubted: bool) -> Terms | None:
         scores, shares = _scored(basis @ weights, squares, doubts)
     if not pairs[1:]:
         return None
-    # The factors multiply the noise that the fit will find, which is at least the residual.
+    # The factors multiply the noise that the fit will find. That is at least the residual.
     residual = float(sample.residuals.square().mean() / level)
     even = max(mean_square(sample.errors) / float(level), min(1, residual))
     weights[0] += math.log(_VARIANCE / max(even - float(doubts.median()), even / 3))
+    # It also stands for errors that the sample cannot show, so on average it must not fall.
+    weights[0] -= (basis @ weights).exp().mean().log().clamp_max(0)
     low, high = (basis @ weights).aminmax()
     quietest = _QUIETEST if doubted else (sample.doubts.median() / level).clamp(_QUIETEST, 1)
     # The posterior's doubt is that of even noise, so it may hide all the noise in a quiet region.

@@ -5,6 +5,9 @@ import torch
 from torch import nn
 
 import fastlin
+from fastlin._data import Inputs
+from fastlin._solvers.evidence import Errors
+from fastlin._tuning.uneven_noise import _terms_of, profile_of
 from tests.api.test_export import exported, in_onnx
 from tests.helpers.support import assert_close, choices
 
@@ -64,6 +67,17 @@ def test_so_they_are_with_more_outputs_than_are_measured(outputs):
 def test_even_noise_stays_even(seed):
     model, train, _ = problem("even", seed=seed, rows=[80, 400][seed % 2])
     assert not choices(fastlin.fit(model, train, "regression"))["uneven"]
+
+
+def test_it_never_lowers_the_average_noise():
+    """Here the doubts explain most of the errors, as for a network that has learnt its noise."""
+    torch.manual_seed(0)
+    x = torch.rand(1000, 2).double()
+    errors = (0.3 + (x[:, 1] > 0.8)).sqrt() * torch.randn(1000).double()
+    sample = Errors(0, errors, torch.full_like(errors, 0.45), x, 1, errors / 10, 0.01)
+    profile = profile_of([_terms_of(sample, doubted=True)], (1,), 2)
+    factors = profile.at(Inputs((x[:, 1:],), {}), x[:, :1])
+    assert factors.square().mean() > 0.95 and factors.max() > 3 * factors.min()
 
 
 def test_a_wide_table_keeps_few_columns():

@@ -66,6 +66,7 @@ WRITTEN_OUT = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:fastlin.*_cdist_backward")  # torch 2.11 lacks its derivative
 @pytest.mark.parametrize("examples", [1, 4])
 @pytest.mark.parametrize("head", WRITTEN_OUT)
 def test_a_weight_that_is_transformed_before_its_product(head, examples):
