@@ -70,11 +70,13 @@ def test_even_noise_stays_even(seed):
 
 
 def test_it_never_lowers_the_average_noise():
-    """Here the doubts explain most of the errors, as for a network that has learnt its noise."""
+    """Here the doubts explain most of the typical error, and the errors have heavy tails."""
     torch.manual_seed(0)
     x = torch.rand(1000, 2).double()
-    errors = (0.3 + (x[:, 1] > 0.8)).sqrt() * torch.randn(1000).double()
-    sample = Errors(0, errors, torch.full_like(errors, 0.45), x, 1, errors / 10, 0.01)
+    errors = (0.5 + 4 * (x[:, 1] > 0.8)).sqrt() * torch.distributions.StudentT(4).sample(
+        (1000,)
+    ).double()
+    sample = Errors(0, errors, torch.full_like(errors, 0.4), x, 1, errors / 10, 0.01)
     profile = profile_of([_terms_of(sample, doubted=True)], (1,), 2)
     factors = profile.at(Inputs((x[:, 1:],), {}), x[:, :1])
     assert factors.square().mean() > 0.95 and factors.max() > 3 * factors.min()
