@@ -150,6 +150,7 @@ class ModelAdapter:
         self._chosen = True
         #: Whether to warn of chosen parameters that autograd cannot follow.
         self.warns_of_hidden = True
+        self._passed_cut: object = None
         #: Parameters that autograd does not follow through the embeddings that look them up.
         self.constant_lookups: list[nn.Parameter] = []
         #: Whether the model draws from the global generators, with no effect on its output.
@@ -189,9 +190,16 @@ class ModelAdapter:
             self._first_pass_done = done
 
     def splits(self, inputs: Inputs, most: int = MOST_ROWS) -> bool:
-        """Whether a trial on up to `most` rows shows that cutting `inputs` changes no output."""
+        """Whether a trial on up to `most` rows shows that cutting `inputs` changes no output.
+
+        Once inputs of this shape have passed, later ones have only the trial on a few rows.
+        """
+        key = most, *((t.shape, t.dtype) for t in inputs.tensors() if not t.is_nested)
         with self.trial(inputs) as trial:
-            return not self.uses_batch_statistics and trial.changes_output(most=most) is False
+            most = 0 if key == self._passed_cut else most
+            splits = not self.uses_batch_statistics and trial.changes_output(most=most) is False
+        self._passed_cut = key if splits else None
+        return splits
 
     def require_examples_first(self, inputs: Inputs, output: Tensor) -> None:
         """Raise if `inputs`, cut from a longer tensor, have their examples on the second axis."""
