@@ -1,0 +1,164 @@
+"""Whole jobs as users run them on a GPU, against the same jobs in float64 on the CPU."""
+
+import copy
+import io
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import fastlin
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:fastlin. the data have outgrown")]
+
+
+def mlp(outputs, hidden=32):
+    return nn.Sequential(
+        nn.Linear(4, hidden), nn.Tanh(), nn.Linear(hidden, 32), nn.Tanh(), nn.Linear(32, outputs)
+    )
+
+
+def cnn(classes):
+    return nn.Sequential(
+        *(nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.SiLU(), nn.AvgPool2d(2)),
+        *(nn.Conv2d(16, 32, 3), nn.GELU(), nn.Flatten(), nn.Linear(128, classes)),
+    )
+
+
+def language_model(kind):
+    import transformers
+
+    sizes = {"vocab_size": 200, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+    sizes |= {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    if kind == "bert":
+        config = transformers.BertConfig(intermediate_size=96, **sizes)
+        return transformers.BertForSequenceClassification(config)
+    if kind == "llama":
+        config = transformers.LlamaConfig(intermediate_size=96, num_key_value_heads=1, **sizes)
+        return transformers.LlamaForCausalLM(config)
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+
+
+def texts(count):
+    mask = (torch.arange(12) < torch.randint(3, 13, (count, 1))).long()
+    return {"input_ids": torch.randint(2, 200, (count, 12)) * mask, "attention_mask": mask}
+
+
+def whole_life(place, model, x, y, task, **settings):
+    """What `predict` gives after each of fit, update, calibrate and load, and through `module`."""
+    model, found = place(model), {}
+    fitted = len(x) - 120
+
+    def record(stage, posterior):
+        prediction = posterior.predict(x[-20:])
+        found[f"{stage} variance"], found[f"{stage} mean"] = prediction.variance, prediction.mean
+        regression = task == "regression"
+        found[stage] = prediction.interval(0.9)[1] if regression else prediction.probs
+
+    posterior = fastlin.fit(model, (x[:fitted], y[:fitted]), task, **settings)
+    record("fit", posterior)
+    if not isinstance(settings.get("solver"), fastlin.SGD | fastlin.Projection):
+        posterior.update((x[fitted:-100], y[fitted:-100]))
+        record("update", posterior)
+    posterior.calibrate((x[-100:-20], y[-100:-20]))
+    record("calibrate", posterior)
+    with tempfile.TemporaryDirectory() as folder:
+        posterior.save(path := Path(folder, "posterior"))
+        record("load", fastlin.load(path, model))
+        record("load on the CPU", fastlin.load(path, copy.deepcopy(model).cpu()))
+    found["module"] = posterior.module()(place(x[-20:]))[1]
+    return found
+
+
+def regression(place, outputs=1, count=320, **settings):
+    model, x = mlp(outputs), torch.randn(count, 4)
+    noise = torch.logspace(-1, 0, outputs) * torch.randn(count, outputs)
+    return whole_life(place, model, x, model(x).detach() + noise, "regression", **settings)
+
+
+def classifier(place, classes=5, count=320, **settings):
+    model, x = cnn(classes), torch.randn(count, 3, 8, 8)
+    y = torch.multinomial((8 * model.eval()(x)).softmax(1), 1)[:, 0]
+    return whole_life(place, model, x, y, "classification", **settings)
+
+
+def padded_text(place, **settings):
+    model, train, new = language_model("bert"), texts(96), texts(8)
+    posterior = fastlin.fit(place(model), train, "classification", **settings)
+    return {"variance": posterior.predict(new).variance}
+
+
+def scored_text(place, kind, **settings):
+    from fastlin.integrations.transformers import score
+
+    model, train, new = language_model(kind), texts(96), texts(8)
+    scores = score(fastlin.fit(place(model), train, "classification", **settings), **new)
+    return {name: getattr(scores, name)[scores.mask] for name in ("log_prob", "variance")}
+
+
+def input_gradients(place):
+    model, x, y = mlp(1), torch.randn(100, 4), torch.randn(100)
+    posterior = fastlin.fit(place(model), (x, y), "regression", prior_std=1.0, noise_std=0.5)
+    new = place(x[:5] + 1).requires_grad_()
+    return {"gradient": torch.autograd.grad(posterior.predict(new).variance.sum(), new)[0]}
+
+
+def loader_with_workers(place):
+    model, x = cnn(5), torch.randn(512, 3, 8, 8)
+    loader = DataLoader(TensorDataset(x), 16, num_workers=2, pin_memory=True)
+    posterior = fastlin.fit(place(model), loader, "classification", params="all", solver=SKETCH)
+    return {"variance": posterior.predict(x[:8] + 1).variance}
+
+
+SKETCH = fastlin.Sketch(1024)
+JOBS = {
+    "regression": regression,
+    "regression, own noises": lambda p: regression(p, 3),
+    "regression, last layer": lambda p: regression(p, 3, params="last_layer"),
+    "regression, exact": lambda p: regression(p, solver=fastlin.Exact()),
+    "regression, sketch": lambda p: regression(p, 3, 1500, solver=SKETCH),
+    "regression, descent": lambda p: regression(p, solver=fastlin.SGD(lr=1e-3), params="all"),
+    "classifier": classifier,
+    "classifier, 300 classes": lambda p: classifier(p, 300),
+    "classifier, all weights": lambda p: classifier(p, params="all"),
+    "classifier, sketch": lambda p: classifier(p, 5, 900, params="all", solver=SKETCH),
+    "classifier, projection": lambda p: classifier(p, params="all", solver=fastlin.Projection()),
+    "padded text": padded_text,
+    "padded text, all weights": lambda p: padded_text(p, params="all", solver=SKETCH),
+    "scored GPT-2": lambda p: scored_text(p, "gpt2"),
+    "scored Llama": lambda p: scored_text(p, "llama"),
+    "scored Llama, all weights": lambda p: scored_text(p, "llama", params="all", solver=SKETCH),
+    "input gradients": input_gradients,
+    "loader with workers": loader_with_workers,
+}
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float64, 1e-4), (torch.float32, 2e-2)])
+@pytest.mark.parametrize("name", JOBS)
+def test_a_job_gives_what_the_cpu_does(name, dtype, tolerance):
+    """With torch's own settings, under which cuDNN's convolutions round to TF32."""
+
+    def run(device, dtype):
+        torch.manual_seed(0)
+        return JOBS[name](lambda thing: thing.to(device, dtype))
+
+    expected, got = run("cpu", torch.float64), run("cuda", dtype)
+    errors = {key: ((got[key].cpu() - e).norm() / e.norm()).item() for key, e in expected.items()}
+    assert {key: error for key, error in errors.items() if not error < tolerance} == {}
+
+
+@pytest.mark.parametrize("params", ["last_layer", "all"])
+def test_a_module_moved_to_the_cpu_holds_nothing_on_the_gpu(params):
+    model, x = cnn(5).cuda(), torch.randn(300, 3, 8, 8)
+    solver = SKETCH if params == "all" else None
+    module = fastlin.fit(model, x, "classification", params=params, solver=solver).module()
+    expected = module(x[:4].cuda()).variance.cpu()
+    torch.save(module.cpu(), file := io.BytesIO())
+    places = set()
+    file.seek(0)
+    torch.load(file, lambda storage, place: places.add(place) or storage, weights_only=False)
+    assert places == {"cpu"}
+    torch.testing.assert_close(module(x[:4]).variance, expected, rtol=2e-2, atol=0)
