@@ -251,7 +251,7 @@ class Hashed(Subspace):
     def entries(self, jacobian: Jacobian) -> float:
         if (term := jacobian.head_term) and term.head == self.head:
             return len(term.features) * (self.inner.width + self.width)
-        return jacobian.n_rows * self.matrix.buckets if jacobian.sketcher else math.inf
+        return jacobian.n_rows * self.matrix.held if jacobian.sketcher else math.inf
 
     def project(self, jacobian: Jacobian, chosen: Tensor | None = None) -> Iterator[Projected]:
         """Without a head, a sweep back through the model gives one row for every example."""
@@ -260,7 +260,7 @@ class Hashed(Subspace):
             return
         output, places = jacobian.output, _places(jacobian.output, chosen)
         most = min(_ROWS, jacobian.budget / _COPIES / output.element_size())
-        step = max(1, int(most) // (len(output) * self.matrix.buckets))
+        step = max(1, int(most) // (len(output) * self.matrix.held))
         for at in counted(places.split(step, 1)):
             units = output.new_zeros(at.shape[1], jacobian.n_rows).scatter_(1, at.T, 1)
             rows = jacobian.sketch(self.matrix, units.unflatten(1, (len(output), -1))).flatten(0, 1)

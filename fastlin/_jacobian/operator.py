@@ -232,6 +232,7 @@ class Jacobian:
         """
         width, examples = cotangents.shape[:2]
         groups = groups or examples
+        assert groups >= examples or not matrix.layers  # unit blocks do not add
         if sketcher := self.sketcher:
             if isinstance(term := self.terms[0][1], Weighted):
                 cotangents = term.scaled(cotangents)
@@ -239,7 +240,7 @@ class Jacobian:
             return kernels.folded(each.movedim(0, -1), groups).movedim(-1, 0)
         group = torch.arange(examples, device=cotangents.device) % groups
         most = at_once(_GRAM_SCRATCH, self.output.element_size())
-        step = max(1, min(int(most) // max(self.n_params, self.n_rows), _ROWS_AT_ONCE))
+        step = max(1, min(int(most) // max(self.n_params, self.n_rows, matrix.held), _ROWS_AT_ONCE))
         scratch = self.output.new_empty(min(step, groups * width), self.n_params)
         sketches = self.output.new_zeros(groups * width, matrix.width)
         wanted = torch.arange(groups * width, device=group.device)

@@ -9,13 +9,19 @@ Two weights that share a bucket cannot be told apart. That matters where an exam
 of them, as of an embedding's table, or a few carry most of its gradient. So each such row or column
 reaches many buckets, if need be by hashing its parameter several times over, and no two share many.
 
+With `layers`, the map is not linear. Each layer has a ring of its own, which is scaled to unit
+length before the rings are added, so that every layer has the same say in a row.
+
 S depends on its fields alone. Saved posteriors rely on every step from those fields to S.
 """
 
+import inspect
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +56,9 @@ _LONG, _LOPSIDED = 4096, 16
 _GROUP = 32
 #: On the CPU, the buckets that are mixed and shuffled at a time, so that they stay in the cache.
 _PIECE = 1 << 18
+#: A layer's block below this share of the row's longest may be only rounding error. It is scaled
+#: as if it had that length, and so stays short.
+_FAINT = 1e-4
 
 
 class Sides(NamedTuple):
@@ -136,6 +145,11 @@ def unfolded(small: Tensor, signs: Tensor, total: Tensor | None) -> Tensor:
     return total
 
 
+def _followed(kernel: Callable[..., Any], operand: Tensor) -> Callable[..., Any]:
+    """`kernel`, or its reference if autograd has to follow the `operand` through it."""
+    return inspect.unwrap(kernel) if operand.requires_grad and torch.is_grad_enabled() else kernel
+
+
 def _cap(sizes: list[int]) -> int:
     """The entries that the largest parameters keep, for all to come to `_ENTRIES`."""
     left = _ENTRIES
@@ -156,11 +170,13 @@ class SketchMatrix:
     seed: int
     #: False for a sketch that was saved or begun in format 2, which sparse rows may not survive.
     spread: bool = False
+    #: For unit blocks, the number of each parameter's layer. `expand` ignores them.
+    layers: Sequence[int] = ()
     _made: dict[object, Any] = field(default_factory=dict, repr=False)
 
     def __reduce__(self) -> Any:
         """Pickles and copies leave out the hashes, which may be on any device."""
-        return type(self), (self.sides, self.buckets, self.width, self.seed, self.spread)
+        return self.described, (self.describe(),)
 
     @classmethod
     def of(
@@ -189,7 +205,8 @@ class SketchMatrix:
 
     def describe(self) -> list[Any]:
         """The matrix as JSON, which `described` reads. It is part of the file format."""
-        return [self.sides, self.buckets, self.width, self.seed, self.spread]
+        linear = [self.sides, self.buckets, self.width, self.seed, self.spread]
+        return [*linear, self.layers] if self.layers else linear
 
     @classmethod
     def described(cls, parts: list[Any]) -> "SketchMatrix":
@@ -203,6 +220,17 @@ class SketchMatrix:
     def entries(self) -> int:
         """The numbers that are left after folding."""
         return sum(s.folded_height * s.folded_width * s.copies for s in self.sides)
+
+    @property
+    def held(self) -> int:
+        """The buckets that a row fills while it is sketched."""
+        return self.buckets * (1 + max(self.layers, default=0))
+
+    @cached_property
+    def _layer_at(self) -> dict[int, int]:
+        """Each parameter's layer, by its first column."""
+        starts = accumulate((sides.height * sides.width for sides in self.sides), initial=0)
+        return dict(zip(starts, self.layers, strict=False))
 
     def _random(self, count: int, *stream: int) -> Array:
         """Integers below 2^63. NumPy keeps a bit generator's own stream the same for ever."""
@@ -269,14 +297,26 @@ class SketchMatrix:
         return made
 
     def blank(self, like: Tensor, *shape: int) -> Tensor:
-        """Empty buckets, (*shape, W), with room for a row to run past the last."""
+        """Empty buckets, (*shape, W), with room for a row to run past the last.
+
+        With `layers` there is a first axis for those, from which `own` picks.
+        """
         overrun = max(sides.folded_width for sides in self.sides)
+        shape = (self.held // self.buckets, *shape) if self.layers else shape
         return like.new_zeros(*shape, self.buckets + overrun, dtype=kernels.state_dtype(like.dtype))
+
+    def own(self, blank: Tensor, columns: range) -> Tensor:
+        """The buckets of `blank` that the parameter in `columns` is hashed into."""
+        return blank[self._layer_at[columns.start]] if self.layers else blank
 
     def finished(self, filled: Tensor) -> Tensor:
         """The sketches, (..., k), from buckets that `blank` made. These are overwritten."""
-        ring, overrun = filled[..., : self.buckets], filled[..., self.buckets :]
-        ring[..., : overrun.shape[-1]] += overrun
+        if self.layers:
+            sketch_units = _followed(kernels.sketch_units, filled)
+            ring = sketch_units(filled.flatten(1, -2), self.buckets, _FAINT)
+            ring = ring.unflatten(0, filled.shape[1:-1])
+        else:
+            ring = kernels.wrapped(filled, self.buckets)
         order = self._shuffle(ring.device)
         step = _PIECE // self.buckets if ring.is_cpu else ring.numel()
         parts = [
@@ -287,8 +327,7 @@ class SketchMatrix:
 
     def add(self, out: Tensor, columns: range, rows: Tensor) -> None:
         """Hash one parameter's `columns` of some `rows`, (M, Q), into the buckets `out` (M, W)."""
-        followed = rows.requires_grad and torch.is_grad_enabled()
-        sketch_rows = kernels.sketch_rows.__wrapped__ if followed else kernels.sketch_rows  # type: ignore[attr-defined]
+        sketch_rows = _followed(kernels.sketch_rows, rows)
         for sides, row_signs, signs, shifts in self.hashes(rows.device, rows.dtype)[columns]:
             matrices = rows.reshape(1, len(rows), sides.height, sides.width)
             matrices = matrices.expand(-1, -1, len(shifts), -1)
@@ -299,7 +338,7 @@ class SketchMatrix:
         """`rows` (M, P) times S', (M, k). Autograd follows it."""
         out = self.blank(rows, len(rows))
         for columns in self.hashes(rows.device, rows.dtype):
-            self.add(out, columns, rows[:, columns.start : columns.stop])
+            self.add(self.own(out, columns), columns, rows[:, columns.start : columns.stop])
         return self.finished(out)
 
     def expand(self, sketches: Tensor, out: Tensor) -> Tensor:

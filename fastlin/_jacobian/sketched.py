@@ -61,11 +61,11 @@ class Sketcher(Streamed):
 
         def some(part: Tensor) -> Tensor:
             what = f"Sketching a batch of {part.shape[1]:,} examples"
-            each = 3 * matrix.buckets * part.element_size()  # shuffled, and then folded
+            each = (matrix.held + 2 * matrix.buckets) * part.element_size()  # shuffled, then folded
             require_scratch(part.shape[1] * each, what, "Use a smaller batch")
             out = matrix.blank(part, part.shape[1], len(part))
             with untracked():
-                self.write(matrix, part, lambda _: out)
+                self.write(matrix, part, functools.partial(matrix.own, out))
             return matrix.finished(out)
 
         parts = [some(cotangents[at]) for at in counted(self._parts(len(cotangents)))]

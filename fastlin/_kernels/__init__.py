@@ -29,7 +29,14 @@ from .reference.features import feature_steps
 from .reference.noise import fill_normal
 from .reference.norm import batch_norm_jvp, batch_norm_vjp, layer_norm_jvp, layer_norm_vjp
 from .reference.pooling import Window, avg_pool_jvp, avg_pool_vjp, max_pool_jvp, max_pool_vjp
-from .reference.sketch import folded, sketch_filters, sketch_products, sketch_rows
+from .reference.sketch import (
+    folded,
+    sketch_filters,
+    sketch_products,
+    sketch_rows,
+    sketch_units,
+    wrapped,
+)
 from .reference.state import (
     advance,
     block_products,

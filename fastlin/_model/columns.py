@@ -75,6 +75,29 @@ class Columns:
         #: The places among them of embeddings' tables.
         self.tables = [at for at, p in enumerate(self.parameters) if id(p) in looked_up]
 
+    def layers(self) -> list[int]:
+        """Number each parameter's layer, for a sketch that gives all layers the same say.
+
+        A layer is a matrix, a filter bank or a table, with its bias. All other vectors, such as
+        those of normalisations, make up one layer, lest their number outvote the matrices. If
+        there are only vectors, each module's are a layer.
+        """
+        matrices = {
+            name
+            for name, p in zip(self.names, self.parameters, strict=True)
+            if p.squeeze().ndim > 1 or (p.ndim > 1 and name.endswith("weight"))
+        }
+
+        def layer(name: str) -> str | None:
+            module, dot, own = name.rpartition(".")
+            weight = module + dot + own.replace("bias", "weight")
+            if not matrices:
+                return module
+            return name if name in matrices else weight if weight in matrices else None
+
+        numbers: dict[str | None, int] = {}
+        return [numbers.setdefault(layer(name), len(numbers)) for name in self.names]
+
     @classmethod
     def of(cls, model: nn.Module, parameters: Iterable[Tensor]) -> "Columns":
         ids = set(map(id, parameters))

@@ -133,17 +133,21 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             self._tally.add(batch, jacobian.output, jacobian.info, weights)
         return weights
 
-    def sketch_matrix(self, buckets: int, seed: int, spread: bool = True) -> SketchMatrix:
+    def sketch_matrix(
+        self, buckets: int, seed: int, spread: bool = True, unit: bool = False
+    ) -> SketchMatrix:
         """Build the seeded random projection from the P parameters to `buckets` columns.
 
         The block that `first` has built shows which parameters may have sparse gradients.
+        With `unit`, each layer's block of a row is scaled to unit length.
         """
         columns = self._linearizer.columns
         sketcher = self._first and self._first[0].jacobian.sketcher
         axes = sketcher.sparse_axes() if sketcher and spread else {}
         sparse = {at: axes[start] for at, start in enumerate(columns.starts) if start in axes}
         sparse |= dict.fromkeys(columns.tables, 0)
-        return SketchMatrix.of(columns.shapes, buckets, seed, sparse, spread)
+        matrix = SketchMatrix.of(columns.shapes, buckets, seed, sparse, spread)
+        return replace(matrix, layers=columns.layers()) if unit else matrix
 
     def trained_weights(self) -> Tensor:
         """The parameters' present values, (1, P)."""

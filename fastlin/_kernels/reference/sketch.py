@@ -95,3 +95,33 @@ def sketch_filters(
     """`sketch_products` for `convolve_3x3` of `x` (N, H, W, B), with cotangents (C, N, H, W, A)."""
     patches = F.unfold(x.movedim(3, 1), 3, padding=1).mT
     sketch_products(out, g.flatten(2, 3), patches[None], row_signs, signs, shifts, length)
+
+
+def wrapped(filled: Tensor, size: int) -> Tensor:
+    """A ring of `size` buckets, with what ran past its last added to its first, in place."""
+    ring, overrun = filled[..., :size], filled[..., size:]
+    ring[..., : overrun.shape[-1]] += overrun
+    return ring
+
+
+def _units_probe(draw: Draw) -> tuple[Any, ...]:
+    blocks = draw.state(4, 3, 101)
+    blocks[1] *= 1e-3
+    blocks[2, 1] = blocks[:, 2] = 0
+    return blocks, 67, 1e-2
+
+
+@kernel(_units_probe)
+def sketch_units(blocks: Tensor, size: int, floor: float) -> Tensor:
+    """Sum each row's `blocks` (L, M, W) at unit length: (M, size), where size <= W <= 2 size.
+
+    Each block is `wrapped` first. One that is shorter than `floor` times the row's longest is
+    divided by that length instead of its own. A row of zeros stays so.
+    """
+    sums = []
+    for part in blocks.split(max(1, at_once(_PIECE, _BYTES) // blocks[:, :1].numel()), 1):
+        rings = wrapped(part.to(torch.float64, copy=True), size)  # or the squares may overflow
+        lengths = torch.linalg.vector_norm(rings, dim=2, keepdim=True)
+        lengths = lengths.maximum(floor * lengths.amax(0))
+        sums.append((rings / lengths.masked_fill(lengths == 0, 1)).sum(0).to(blocks.dtype))
+    return torch.cat(sums)
