@@ -40,15 +40,8 @@ def tuned(seen: Logits, metric: Metric, log: Log) -> tuple[float, float, float]:
     """Return the factor on the logits' variance, the temperature, and their score."""
     seen = _arranged(_possible(seen))
     level, count = level_of(seen.variance.amax(1)), len(seen.labels)
-    reach = math.log(min(1 + _REACH * count, _FARTHEST))
+    coldest, reach = _heats(seen)
     ceiling = min(_CEILING, math.log10(8 / math.pi * math.exp(2 * reach)))
-    coldest = -reach
-    if _mistakes(seen, coldest) < _FEWEST_MISTAKES:
-        coldest = 0.0
-        if _mistakes(seen, 0.0) > _FEWEST_MISTAKES:
-            coldest = brentq(
-                lambda at: _mistakes(seen, at) - _FEWEST_MISTAKES, -reach, 0, xtol=1e-3
-            )
 
     @cache
     def score(heat: float, power: float) -> float:
@@ -77,6 +70,23 @@ def tuned(seen: Logits, metric: Metric, log: Log) -> tuple[float, float, float]:
         remark = "the variance is at its floor, as more of it would not improve the probabilities"
         log.add("Calibrated", remark, floored=True)
     return float(10**power / level), math.exp(heat), score(heat, power)
+
+
+def best_temperature(logits: Tensor, labels: Tensor) -> float:
+    """The temperature at which `logits` (M, C) give `labels` (M,) the greatest likelihood."""
+    seen = _arranged(_possible(Logits(logits, logits.new_zeros(len(logits), 1), labels)))
+    score = cache(lambda heat: _score(seen, math.exp(heat), 0, "nll"))
+    return math.exp(least(score, *_heats(seen), smooth=True))
+
+
+def _heats(seen: Logits) -> tuple[float, float]:
+    """The least and the greatest logarithm of a temperature that these labels can support."""
+    reach = math.log(min(1 + _REACH * len(seen.labels), _FARTHEST))
+    if _mistakes(seen, -reach) >= _FEWEST_MISTAKES:
+        return -reach, reach
+    if _mistakes(seen, 0.0) <= _FEWEST_MISTAKES:
+        return 0.0, reach
+    return brentq(lambda at: _mistakes(seen, at) - _FEWEST_MISTAKES, -reach, 0, xtol=1e-3), reach
 
 
 def _possible(seen: Logits) -> Logits:

@@ -1,0 +1,58 @@
+"""Risk: one ranking for "wrong or unfamiliar", from the novelty and the softmax's doubt."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+#: The share of held-out scores, and the least number of them, that give the tail its slope.
+_TAIL, _FEWEST_IN_TAIL = 0.1, 10
+_KNOTS = 10
+#: Scores that differ by less than this share of their size may differ by rounding alone.
+_RESOLUTION = 1e-3
+
+
+class Surprise(NamedTuple):
+    """Minus the logarithm of the share of held-out scores that are at least as large, smoothed.
+
+    It is straight between a few quantiles. Past the last it keeps rising as an exponential tail
+    would, and before the first it keeps falling slowly, so that extreme scores do not tie.
+    """
+
+    #: (K,): where each straight piece starts, its width, and its slope. The last has no end.
+    starts: Tensor
+    widths: Tensor
+    slopes: Tensor
+
+    @classmethod
+    def of(cls, scores: Tensor) -> "Surprise":
+        scores = scores.double().sort().values
+        count = len(scores)
+        tail = min(0.5, max(_TAIL, _FEWEST_IN_TAIL / count))
+        shares = torch.linspace(0, 1 - tail, _KNOTS, dtype=torch.float64, device="cpu")
+        starts = scores[(shares * count).long()]
+        least = (_RESOLUTION * starts.abs()).clamp_min(1e-12)
+        excess = (scores[scores >= starts[-1]] - starts[-1]).mean()
+        widths = torch.cat((starts.diff(), excess[None])).maximum(least)
+        slopes = torch.cat((-(-shares).log1p().diff(), shares.new_ones(1))) / widths
+        widths[-1] = torch.finfo(torch.float32).max
+        return cls(starts.float(), widths.float(), slopes.float())
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        past = scores[..., None] - self.starts
+        rise = (past.clamp_min(0).minimum(self.widths) * self.slopes).sum(-1)
+        return rise - 0.01 * (1 - past[..., 0].clamp_max(0)).log()
+
+
+class Risk(NamedTuple):
+    """The sum of the surprises at an input's novelty and at its doubt."""
+
+    novelty: Surprise
+    doubt: Surprise
+
+    @classmethod
+    def of(cls, novelty: Tensor, doubt: Tensor) -> "Risk":
+        return cls(Surprise.of(novelty), Surprise.of(doubt))
+
+    def __call__(self, novelty: Tensor, doubt: Tensor) -> Tensor:
+        return self.novelty(novelty) + self.doubt(doubt)

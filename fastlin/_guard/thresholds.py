@@ -1,0 +1,230 @@
+"""All that a guard learns from held-out scores."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.arguments import real
+from .._runtime.errors import FastlinError
+from .._tuning import best_temperature
+from . import softmax
+from .acceptance import Acceptance
+from .ranking import Ranking
+from .risk import Risk, Surprise
+
+#: One example in this many, and at most `_MOST_SHAPING`, shapes the risk. The rest test its limits.
+_SHAPING, _MOST_SHAPING = 5, 1000
+#: The most logits that are worked on at once, and from which the temperature is fitted.
+_AT_ONCE, _MOST_TEMPERED = 1 << 22, 1 << 24
+
+
+@dataclass(frozen=True, eq=False)
+class Thresholds:
+    """The temperature, the risk's shape, and the threshold of each decision at any level.
+
+    No score depends on the examples that set its threshold, so each guarantee is exact.
+    """
+
+    novelty: Ranking
+    #: The held-out examples; those with a label; and those of them that tested the risk's limits.
+    examples: int
+    labelled: int = 0
+    tested: int = 0
+    #: None unless the model is a classifier.
+    risk: Risk | None = None
+    #: These need labels too.
+    misfit: Ranking | None = None
+    acceptance: Acceptance | None = None
+    temperature: float = 1.0
+
+    @classmethod
+    def fit(
+        cls,
+        logits: Tensor | None,
+        novelty: Tensor,
+        labels: Tensor | None = None,
+        examples: Tensor | None = None,
+    ) -> "Thresholds":
+        """Learn from M held-out rows, none of them padding or seen in training.
+
+        Args:
+            logits: (M, C), or (M, 1) for one logit. None if the model is not a classifier.
+            novelty: (M,).
+            labels: (M,) class numbers, negative where a row has none.
+            examples: (M,) whole numbers, the same for the rows of one example. By default each
+                row is an example.
+        """
+        novelty = novelty.detach().float().cpu()
+        if not len(novelty):
+            raise FastlinError("held_out has no examples. Pass some that the model never saw.")
+        examples = torch.arange(len(novelty), device="cpu") if examples is None else examples.cpu()
+        examples = examples.unique(return_inverse=True)[1]
+        _require_finite(novelty.isfinite())
+        found = cls(Ranking.of(novelty), int(examples.max()) + 1)
+        if logits is None:
+            return found
+
+        labels = torch.full_like(examples, -1) if labels is None else labels.cpu().long()
+        usable, doubt, misfit, wrong = _read(logits.detach(), labels)
+        _require_finite(usable)
+        known = labels >= 0
+        labels_in = examples[known].bincount(minlength=found.examples)
+        shapes = _shaping(labels_in > 0)
+        shaping = shapes[examples]
+        risk = Risk.of(novelty[shaping], doubt[shaping])
+        if not known.any():
+            return replace(found, risk=risk)
+
+        risks, tested = risk(novelty, doubt), known & ~shaping
+        longest = int(labels_in.where(labels_in > 0, examples.bincount())[shapes].max())
+        return replace(
+            found,
+            labelled=int((labels_in > 0).sum()),
+            tested=int((labels_in[~shapes] > 0).sum()),
+            risk=risk,
+            misfit=Ranking.of(misfit[known]),
+            acceptance=Acceptance.of(
+                risks[shaping], longest, risks[tested], wrong[tested], examples[tested]
+            ),
+            temperature=_temperature(logits.detach(), labels),
+        )
+
+    def require_classes(self, wanted: str) -> Risk:
+        if self.risk is None:
+            raise FastlinError(
+                f'`{wanted}` is for task="classification". This guard has `novelty`, `p_value` '
+                "and `unfamiliar`."
+            )
+        return self.risk
+
+    def require_labels(self, wanted: str) -> tuple[Ranking, Acceptance]:
+        self.require_classes(wanted)
+        if self.misfit is None or self.acceptance is None:
+            raise FastlinError(
+                f"`{wanted}` needs labels, and held_out had none. Build the guard with labelled "
+                "held-out data. `label`, `novelty`, `p_value`, `risk` and `unfamiliar` need none."
+            )
+        return self.misfit, self.acceptance
+
+    def p_value_limit(self, false_alarms: float) -> float:
+        """The p-value at or below which an input is unfamiliar."""
+        share = _share("false_alarms", false_alarms)
+        if self.examples < (needed := _to_rank(share)):
+            raise _too_few(f"false_alarms={share:g}", f"{needed:,}", self.examples)
+        return share
+
+    def misfit_limit(self, level: float, size: Tensor) -> Tensor:
+        """The largest misfit of a class in the set, for examples of `size` rows."""
+        level, (misfit, _) = _share("level", level), self.require_labels("prediction_set")
+        if self.labelled < (needed := _to_rank(1 - level)):
+            raise _too_few(f"level={level:g}", f"{needed:,} labelled", self.labelled)
+        return misfit.limit(1 - level, size)
+
+    def risk_limit(self, error_rate: float) -> float:
+        """The largest risk that is accepted, or minus infinity if none can be."""
+        rate, (_, acceptance) = _share("error_rate", error_rate), self.require_labels("accepted")
+        limit = acceptance.limit(rate)
+        if limit == -math.inf and self.tested < (needed := acceptance.examples_needed(rate)):
+            needed += min(math.ceil(needed / (_SHAPING - 1)), _MOST_SHAPING)
+            raise _too_few(f"error_rate={rate:g}", f"{needed:,} labelled", self.labelled)
+        return limit
+
+    def to(self, device: torch.device) -> "Thresholds":
+        def moved(part: Any) -> Any:
+            if isinstance(part, tuple):
+                return type(part)(*[moved(member) for member in part])
+            return None if part is None else part.to(device)
+
+        return replace(
+            self, novelty=moved(self.novelty), risk=moved(self.risk), misfit=moved(self.misfit)
+        )
+
+    def state_dict(self) -> dict[str, Tensor]:
+        state = {
+            "counts": torch.tensor([self.examples, self.labelled, self.tested], device="cpu"),
+            "novelty": torch.stack(self.novelty),
+        }
+        if self.risk is not None:
+            state["risk"] = torch.stack([torch.stack(surprise) for surprise in self.risk])
+        if self.misfit is not None and self.acceptance is not None:
+            state["misfit"] = torch.stack(self.misfit)
+            numbers = {**self.acceptance._asdict(), "temperature": self.temperature}
+            for name, values in numbers.items():
+                state[name] = torch.tensor(values, dtype=torch.float64, device="cpu")
+        return state
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Tensor]) -> "Thresholds":
+        found = cls(Ranking(*state["novelty"].clone()), *state["counts"].tolist())
+        if "risk" in state:
+            found = replace(found, risk=Risk(*(Surprise(*rows) for rows in state["risk"].clone())))
+        if "misfit" not in state:
+            return found
+        limits, rates = (tuple(state[name].tolist()) for name in ("limits", "error_rates"))
+        return replace(
+            found,
+            misfit=Ranking(*state["misfit"].clone()),
+            acceptance=Acceptance(limits, rates, float(state["fullness"])),
+            temperature=float(state["temperature"]),
+        )
+
+
+def _read(logits: Tensor, labels: Tensor) -> list[Tensor]:
+    """For each row: whether it has a softmax, its doubt, its label's misfit, and if it is wrong."""
+    classes = max(2, logits.shape[1])
+    if (largest := int(labels.max())) >= classes:
+        raise FastlinError(f"The labels must be from 0 to {classes - 1}, not {largest}.")
+    found, step = [], max(1, _AT_ONCE // classes)
+    for part, own in zip(logits.split(step), labels.to(logits.device).split(step), strict=True):
+        part = softmax.by_class(part)
+        misfit = softmax.misfit(part).gather(1, own.clamp_min(0)[:, None])[:, 0]
+        found.append((softmax.usable(part), softmax.doubt(part), misfit, part.argmax(1) != own))
+    return [torch.cat(column).cpu() for column in zip(*found, strict=True)]
+
+
+def _temperature(logits: Tensor, labels: Tensor) -> float:
+    rows = (labels >= 0).nonzero()[:, 0]
+    rows = rows[_shuffled(len(rows))[: max(1, _MOST_TEMPERED // logits.shape[1])]]
+    kept = softmax.by_class(logits[rows.to(logits.device)])
+    return best_temperature(kept.cpu(), labels[rows])
+
+
+def _shaping(labelled: Tensor) -> Tensor:
+    """Choose the examples that shape the risk: at random, but those without labels first."""
+    order = _shuffled(len(labelled))
+    order = order[labelled[order].byte().argsort(stable=True)]
+    count = max(1, min(len(order) // _SHAPING, _MOST_SHAPING), int((~labelled).sum()))
+    return order.argsort() < count
+
+
+def _shuffled(count: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
+
+
+def _require_finite(finite: Tensor) -> None:
+    if not finite.all():
+        raise FastlinError(
+            f"The model's output or the novelty is NaN or infinite on {int((~finite).sum()):,} "
+            "held-out rows. Check those inputs."
+        )
+
+
+def _share(name: str, value: float) -> float:
+    if not (share := real(name, value, fraction=True)):
+        raise FastlinError(f"{name} must be above 0 and below 1, not {value!r}.")
+    return share
+
+
+def _to_rank(share: float) -> int:
+    """The fewest examples among which a p-value can be as small as `share`."""
+    return math.ceil((1 - 1e-9) / share) - 1
+
+
+def _too_few(wanted: str, needed: str, present: int) -> FastlinError:
+    return FastlinError(
+        f"{wanted} needs at least {needed} held-out examples, and this guard has {present:,}. "
+        "Hold out more, or ask for less."
+    )
