@@ -270,6 +270,16 @@ void hash_filters(const MachineName& machine, SketchAt out, std::array<uintptr_t
                                sizes[4], read(at[2]), read(at[3]), pointer<Index>(at[4]), sizes[5]}));
 }
 
+void add_units(const MachineName& machine, const std::string& dtype, uintptr_t blocks,
+               std::array<Index, 3> shape, Index size, double floor, uintptr_t out) {
+  with_types(dtype, [&](auto s, auto) {
+    using S = decltype(s);
+    sketch_units<S>(find_machine(machine),
+                    {pointer<S>(blocks), shape[0], shape[1], shape[2], size, floor},
+                    pointer<S>(out));
+  });
+}
+
 std::vector<std::string> variant_names() {
   std::vector<std::string> names;
   for (const Variant* variant : supported_variants()) names.emplace_back(variant->name);
@@ -301,4 +311,5 @@ PYBIND11_MODULE(_cpu_ext, module) {
   module.def("sketch_rows", hash_rows, without_gil);
   module.def("sketch_filters", hash_filters, without_gil);
   module.def("sketch_products", hash_products, without_gil);
+  module.def("sketch_units", add_units, without_gil);
 }

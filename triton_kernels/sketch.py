@@ -6,6 +6,7 @@ whatever one would put outside the sketch is dropped.
 
 import functools
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,6 +17,7 @@ from .launch import VECTOR, cdiv, dense, kernel, launch, multiple, split_index, 
 _ROWS = {"BLOCK_R": 8, "BLOCK_J": 128}
 _FOLD = {"BLOCK_S": 32, "BLOCK_J": 64}
 _PRODUCT = {"BLOCK_R": 64, "BLOCK_J": 64, "BLOCK_S": 32, "num_warps": 4, "num_stages": 3}
+_UNITS = {"BLOCK_J": 1024}
 #: A product's positions are split until it has this many programs, or each has this few positions.
 _PROGRAMS, _SHALLOWEST = 512, 128
 
@@ -165,6 +167,54 @@ def _sketch_products(
     _add_shifted(out + n * out_n + c * out_c, places, size, total, (r < height) & (j < length))
 
 
+@triton.jit
+def _wrapped(block: tl.tensor, j: tl.tensor, size: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """Buckets `j` of a ring, each with any overrun, in a precision in which squares are safe."""
+    own = tl.load(block + j, j < size, 0.0).to(tl.float64)
+    return own + tl.load(block + size + j, j < width - size, 0.0).to(tl.float64)
+
+
+@functools.partial(kernel, unaligned=("blocks",))
+def _ring_lengths(
+    lengths: tl.tensor, blocks: tl.tensor, size: tl.int32, width: tl.int32, BLOCK_J: tl.constexpr
+) -> None:
+    ring = tl.program_id(0).to(tl.int64)
+    squares = tl.zeros((BLOCK_J,), tl.float64)
+    for first in range(0, size, BLOCK_J):
+        x = _wrapped(blocks + ring * width, first + tl.arange(0, BLOCK_J), size, width)
+        squares += x * x
+    tl.store(lengths + ring, tl.sqrt(tl.sum(squares)))
+
+
+@functools.partial(kernel, unaligned=("blocks",))
+def _unit_sums(
+    out: tl.tensor,
+    blocks: tl.tensor,
+    lengths: tl.tensor,
+    layers: tl.int32,
+    rows: tl.int64,
+    size: tl.int32,
+    width: tl.int32,
+    floor: tl.float64,
+    BLOCK_J: tl.constexpr,
+) -> None:
+    row, j_block = split_index(tl.program_id(0), tl.cdiv(size, BLOCK_J))
+    j = j_block * BLOCK_J + tl.arange(0, BLOCK_J)
+    longest = tl.load(lengths + row)
+    for layer in range(1, layers):
+        longest = tl.maximum(longest, tl.load(lengths + layer * rows + row))
+    least = longest * floor
+
+    total = tl.zeros((BLOCK_J,), tl.float64)
+    for layer in range(layers):
+        ring = layer * rows + row
+        length = tl.load(lengths + ring)
+        length = tl.where(length < least, least, length)
+        scale = 1.0 / tl.where(length == 0, 1.0, length)
+        total += scale * _wrapped(blocks + ring * width, j, size, width)
+    tl.store(out + row * size + j, total.to(tl.float32), j < size)
+
+
 def sketch_rows(
     out: Tensor, rows: Tensor, scales: Tensor, signs: Tensor, shifts: Tensor, length: int
 ) -> None:
@@ -261,3 +311,12 @@ def sketch_products(
         PRECISION=precision(left.dtype),
         **_PRODUCT,
     )
+
+
+def sketch_units(blocks: Tensor, size: int, floor: float) -> Tensor:
+    layers, rows, width = blocks.shape
+    lengths, out = blocks.new_empty(layers, rows, dtype=torch.float64), blocks.new_empty(rows, size)
+    launch(_ring_lengths, layers * rows, lengths, blocks, size, width, **_UNITS)
+    programs = rows * cdiv(size, _UNITS["BLOCK_J"])
+    launch(_unit_sums, programs, out, blocks, lengths, layers, rows, size, width, floor, **_UNITS)
+    return out

@@ -118,6 +118,10 @@ bool sketch_products(Machine, const Sketch<S>&, const ProductSketch<R>&);
 
 bool sketch_filters(Machine, const Sketch<float>&, const FilterSketch&);
 
+// Writes to the dense `out`, (rows, size), the sum of each row's blocks at unit length.
+template <class S>
+void sketch_units(Machine, const UnitBlocks<S>&, S* out);
+
 // It sets the Convolution's `planes`, `first` and `count` itself.
 void convolve_3x3(Machine, Convolution, Index images);
 

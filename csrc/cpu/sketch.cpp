@@ -118,6 +118,19 @@ bool sketch_filters(Machine machine, const Sketch<float>& out, const FilterSketc
   return true;
 }
 
+template <class S>
+void sketch_units(Machine machine, const UnitBlocks<S>& p, S* out) {
+  const int shares = share_count(machine, p.rows, p.layers * p.rows * p.width);
+  const Scratch<double> lengths(shares, p.layers);
+  for_each_share(machine, shares, p.rows, [&](int share, Index start, Index stop) {
+    for (Index row = start; row < stop; ++row) {
+      loops_of<S>(machine).sketch_units(p, row, lengths.of(share), out + row * p.size);
+    }
+  });
+}
+
+template void sketch_units(Machine, const UnitBlocks<float>&, float*);
+template void sketch_units(Machine, const UnitBlocks<double>&, double*);
 template bool sketch_rows(Machine, const Sketch<float>&, const RowSketch<float>&);
 template bool sketch_rows(Machine, const Sketch<float>&, const RowSketch<BFloat16>&);
 template bool sketch_rows(Machine, const Sketch<double>&, const RowSketch<double>&);

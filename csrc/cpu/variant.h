@@ -208,6 +208,15 @@ struct SketchLoops {
   void (*products)(const ProductSketch<R>&, const Piece<S>&, S* scratch);
 };
 
+// Dense blocks, (layers, rows, width). The entries of each from `size` on wrap round to its start.
+// A block counts as at least `floor` times as long as its row's longest.
+template <class S>
+struct UnitBlocks {
+  const S* data;
+  Index layers, rows, width, size;
+  double floor;
+};
+
 // Room for one entry of each image that is convolved at once.
 constexpr Index kImageBytes = 128;
 
@@ -236,6 +245,8 @@ struct Loops {
   void (*attention_jvp)(const Attention<S>&, Index together, Index start, Index stop, S* scratch);
   void (*attention_vjp)(const Attention<S>&, Index start, Index stop, S* scratch);
   SketchLoops<S, S> sketch;
+  // Writes one row's sum to `out`. `lengths` has room for a number for each layer.
+  void (*sketch_units)(const UnitBlocks<S>&, Index row, double* lengths, S* out);
 };
 
 // A 3 x 3 convolution with stride 1 and padding 1, on dense arrays with channels last. Both counts

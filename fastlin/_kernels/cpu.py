@@ -16,7 +16,7 @@ from torch import Tensor
 from .matmul import measured_library
 from .probe import state_dtype
 from .segments import Segments
-from .sketching import products_fit, rows_fit, separate_rows
+from .sketching import products_fit, rows_fit, separate_rows, units_fit
 
 _DTYPES = {torch.float32: "float32", torch.float64: "float64", torch.bfloat16: "bfloat16"}
 _FULL_PRECISION = torch.float32, torch.float64
@@ -586,3 +586,14 @@ def sketch_filters(
     sizes += inputs, rows, min(length, 9 * inputs)
     _extension().sketch_filters(sketch[0], sketch[2], [t.data_ptr() for t in dense], sizes)
     return None
+
+
+def sketch_units(blocks: Tensor, size: int, floor: float) -> Tensor | NotImplementedType:
+    if not units_fit(blocks, size):
+        raise ValueError(f"blocks of shape {tuple(blocks.shape)} have no sketch of size {size}")
+    dtype = blocks.dtype
+    if not (dtype in _FULL_PRECISION and _in_memory(blocks, dtype) and blocks.is_contiguous()):
+        return NotImplemented
+    out, given = blocks.new_empty(blocks.shape[1], size), (blocks.data_ptr(), blocks.shape)
+    _extension().sketch_units(_machine(), _DTYPES[dtype], *given, size, floor, out.data_ptr())
+    return out

@@ -42,6 +42,11 @@ def products_fit(
     )
 
 
+def units_fit(blocks: Tensor, size: int) -> bool:
+    """Whether the shape is one that `sketch_units` takes."""
+    return blocks.dim() == 3 and size <= blocks.shape[2] <= 2 * size
+
+
 def separate_rows(out: Tensor) -> bool:
     """Whether the rows of `out` (N, C, W) have unit stride and share no memory."""
     (examples, outputs, extent), (by_example, by_output, by_entry) = out.shape, out.stride()

@@ -27,7 +27,7 @@ from .._triton.dot import precision
 from .._triton.factors import layout
 from .._triton.launch import VECTOR, cdiv
 from .segments import Segments
-from .sketching import products_fit, rows_fit, separate_rows
+from .sketching import products_fit, rows_fit, separate_rows, units_fit
 
 P = ParamSpec("P")
 
@@ -393,3 +393,15 @@ def sketch_products(
     ):
         return NotImplemented
     sketch.sketch_products(out, left, right, left_signs, right_signs, shifts, length)
+
+
+def sketch_units(blocks: Tensor, size: int, floor: float) -> Any:
+    if not (
+        units_fit(blocks, size)
+        and blocks.dtype == torch.float32
+        and blocks.is_contiguous()
+        and 0 < blocks.numel() < 2**30 * min(64, blocks.shape[2])
+        and max(blocks.shape) < 2**30
+    ):
+        return NotImplemented
+    return sketch.sketch_units(blocks, size, floor)

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.kernels.triton.arena import exact
+from tests.kernels.triton.arena import assert_close, exact
 
 #: Ways to lay out (C, N, S, width), each with guards between its rows.
 LAYOUTS = {
@@ -65,3 +65,22 @@ def sketched_products(*operands):
     matrix = _matrix(out.shape[2], row_signs, signs, shifts, length)
     gradients = (left.mT @ right).transpose(0, 1).flatten(2).flatten(0, 1)
     return out + (matrix @ gradients.T).T.reshape(out.shape)
+
+
+def check_units(sketch_units, arena, tolerance):
+    """At odd sizes, with blocks that are faint, zero or not finite, and rows of extreme lengths."""
+    for layers, size, width in (1, 1, 1), (2, 5, 10), (4, 131, 131), (5, 2051, 3100):
+        blocks = arena.state(layers * 7 * width).view(layers, 7, width)
+        blocks[-1, 0] *= 1e-4
+        blocks[0, 1] = blocks[:, 2] = 0
+        blocks[:, 3] *= 1e30
+        blocks[:, 4] *= 1e-30
+        blocks[-1, 5, -1], blocks[0, 6, 0] = torch.nan, torch.inf
+        rings = torch.zeros(layers, 5, size, dtype=torch.float64)
+        rings.index_add_(2, torch.arange(width) % size, exact(blocks)[:, :5])
+        lengths = rings.norm(dim=2, keepdim=True)
+        expected = (rings / lengths.maximum(0.01 * lengths.amax(0))).nan_to_num().sum(0)
+        got = sketch_units(blocks, size, 0.01)
+        arena.check_guards()
+        assert_close(got[:5], expected, tolerance)
+        assert got[5:].isnan().any(1).all()

@@ -9,6 +9,7 @@ from fastlin import _kernels
 from fastlin._kernels import cpu
 from tests.kernels.sketches import (
     LAYOUTS,
+    check_units,
     product_operands,
     row_operands,
     sketched_products,
@@ -152,3 +153,19 @@ def test_other_dtypes_and_overlapping_rows_are_declined(name):
     out = operands[0]
     for fault in out[:1].expand_as(out), out.mT.contiguous().mT:
         assert getattr(cpu, name)(fault, *operands[1:]) is NotImplemented
+
+
+@dtypes(F32, F64)
+def test_units(back_end, dtype, set_threads):
+    set_threads(3)
+    check_units(back_end.sketch_units, Arena(CPU, dtype), TOLERANCE[dtype])
+
+
+def test_units_that_are_refused_or_declined():
+    blocks = torch.ones(2, 3, 9)
+    for bad, size in (blocks, 4), (blocks, 10), (blocks[0], 9):
+        with pytest.raises(ValueError, match="have no sketch"):
+            cpu.sketch_units(bad, size, 0.1)
+    for other in blocks.bfloat16(), blocks[:, ::2], blocks[:, :0]:
+        assert cpu.sketch_units(other, 9, 0.1) is NotImplemented
+    assert _kernels.sketch_units(blocks[:, :0], 9, 0.1).shape == (0, 9)

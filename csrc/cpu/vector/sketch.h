@@ -183,5 +183,39 @@ void sketch_products(const ProductSketch<R>& p, const Piece<S>& piece, S* scratc
   }
 }
 
+// The sum of term(j)^2 over [start, stop), in a precision in which no float's square overflows.
+template <class Term>
+double sum_squares(Index start, Index stop, Term term) {
+  constexpr int kSums = 4 * kLanes<double>;
+  double sums[kSums] = {}, total = 0;
+  for (; start + kSums <= stop; start += kSums) {
+    for (int k = 0; k < kSums; ++k) sums[k] += term(start + k) * term(start + k);
+  }
+  for (; start < stop; ++start) total += term(start) * term(start);
+  for (double sum : sums) total += sum;
+  return total;
+}
+
+template <class S>
+void sketch_units(const UnitBlocks<S>& p, Index row, double* lengths, S* out) {
+  const Index size = p.size, overrun = p.width - size;
+  double least = 0;
+  for (Index layer = 0; layer < p.layers; ++layer) {
+    const S* x = p.data + (layer * p.rows + row) * p.width;
+    lengths[layer] = __builtin_sqrt(
+        sum_squares(0, overrun, [=](Index j) { return double(x[j]) + x[size + j]; }) +
+        sum_squares(overrun, size, [=](Index j) { return double(x[j]); }));
+    if (least < p.floor * lengths[layer]) least = p.floor * lengths[layer];
+  }
+  for (Index j = 0; j < size; ++j) out[j] = 0;
+  for (Index layer = 0; layer < p.layers; ++layer) {
+    if (lengths[layer] == 0) continue;
+    const S* x = p.data + (layer * p.rows + row) * p.width;
+    const double scale = 1 / (lengths[layer] < least ? least : lengths[layer]);
+    for (Index j = 0; j < overrun; ++j) out[j] += S(scale * (double(x[j]) + x[size + j]));
+    for (Index j = overrun; j < size; ++j) out[j] += S(scale * x[j]);
+  }
+}
+
 }  // namespace
 }  // namespace fastlin

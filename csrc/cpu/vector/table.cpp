@@ -38,6 +38,7 @@ constexpr Loops<S> kLoops = {
     attention_jvp<S>,
     attention_vjp<S>,
     kSketchLoops<S, S>,
+    sketch_units<S>,
 };
 
 }  // namespace

@@ -119,7 +119,7 @@ def sketch_units(blocks: Tensor, size: int, floor: float) -> Tensor:
     divided by that length instead of its own. A row of zeros stays so.
     """
     sums = []
-    for part in blocks.split(max(1, at_once(_PIECE, _BYTES) // blocks[:, :1].numel()), 1):
+    for part in blocks.split(max(1, at_once(_PIECE, _BYTES) // len(blocks) // size), 1):
         rings = wrapped(part.to(torch.float64, copy=True), size)  # or the squares may overflow
         lengths = torch.linalg.vector_norm(rings, dim=2, keepdim=True)
         lengths = lengths.maximum(floor * lengths.amax(0))

@@ -348,6 +348,31 @@ double sketch_error(Machine machine, Index C, Index L, Index A, Index B, Index h
   return fit ? error(out, expected) : 1;
 }
 
+// Of three layers, the second is faint and the third is zero in the first row.
+template <class S>
+double units_error(Machine machine, Index rows, Index size, Index width) {
+  auto blocks = draw<S>(3 * rows * width);
+  for (Index j = 0; j < rows * width; ++j) blocks[rows * width + j] /= 64;
+  std::fill_n(blocks.begin() + 2 * rows * width, width, S(0));
+  std::vector<double> expected(rows * size);
+  for (Index row = 0; row < rows; ++row) {
+    std::vector<double> rings(3 * size), lengths(3);
+    for (Index i = 0; i < 3 * width; ++i) {
+      const Index layer = i / width, j = i % width;
+      rings[layer * size + j % size] += blocks[(layer * rows + row) * width + j];
+    }
+    for (Index i = 0; i < 3 * size; ++i) lengths[i / size] += rings[i] * rings[i];
+    for (double& length : lengths) length = std::sqrt(length);
+    const double least = 0.1 * std::max({lengths[0], lengths[1], lengths[2]});
+    for (Index i = 0; i < 3 * size; ++i) {
+      expected[row * size + i % size] += rings[i] / std::max(lengths[i / size], least);
+    }
+  }
+  auto out = draw<S>(rows * size);
+  sketch_units<S>(machine, {blocks.data(), 3, rows, width, size, 0.1}, out.data());
+  return error(out, expected);
+}
+
 template <class S, class R>
 void report(Machine machine, const char* dtype) {
   double worst = sweep_error<S, R>(machine, 10, 8, {{5, 2053}, {2060, 2070}, {2100, 5003}});
@@ -362,6 +387,7 @@ void report(Machine machine, const char* dtype) {
                     steps_error<S>(machine, 3, 2, 2, 5, 13, 21, 70),
                     taps_error<S>(machine, 37, 3, 11, 13, 4, 7),
                     pool_error<S>(machine, 3, 5, 11, 37),
+                    units_error<S>(machine, 5, 4099, 4500), units_error<S>(machine, 1, 3, 6),
                     attention_error<S>(machine, 2, 83, 71, 19, 37)});
   if (std::is_same_v<R, float>) {
     worst = std::max({worst, winograd_error(machine, 37, 53, 16, 16, 100),

@@ -179,6 +179,7 @@ def sketch(wide, working):
         for rows in x, empty(working, 2, 3, width, positions).mT:
             back_end.sketch_rows(out, rows, by_row[0], signs, by_row[1], length)
             back_end.sketch_products(out, rows, x[:1], signs, signs, shifts, length)
+        back_end.sketch_units(empty(wide, 3, positions, 2 * width), width, 1e-4)
 
 
 FAMILIES = {

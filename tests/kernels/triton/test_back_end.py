@@ -27,7 +27,7 @@ PRODUCTS = [*SWEEPS, "factored_products", "factored_accumulate", "attention_jvp"
 STATE_ONLY = ["advance", "feature_steps", "fill_normal"]
 SKETCHES = ["sketch_rows", "sketch_products"]
 SERVED = {
-    F32: [*PRODUCTS, *SKETCHES, *STATE_ONLY, "factored_cross"],
+    F32: [*PRODUCTS, *SKETCHES, *STATE_ONLY, "factored_cross", "sketch_units"],
     BF16: PRODUCTS + SKETCHES,
     F64: [*SWEEPS, *STATE_ONLY, "factored_cross"],
 }

@@ -25,7 +25,7 @@ COUNTS = {
     "cross": 3,
     "features": 8,
     "elementwise": 5,
-    "sketch": 13,
+    "sketch": 15,
 }
 WITH_PRODUCTS = {"attention", "products", "update", "factored", "cross"}
 

@@ -5,6 +5,7 @@ import torch
 
 from tests.kernels.sketches import (
     LAYOUTS,
+    check_units,
     product_operands,
     row_operands,
     sketched_products,
@@ -53,6 +54,14 @@ def test_products(device, dtype, layouts):
         expected = sketched_products(*operands)
         arena.call("sketch_products", *operands)
         assert_close(operands[0], expected, TOLERANCE[dtype])
+
+
+def test_units(device):
+    arena = Arena(device, F32)
+    check_units(lambda *operands: arena.call("sketch_units", *operands), arena, TOLERANCE[F32])
+    blocks = arena.state(54).view(2, 3, 9)
+    for other in blocks.double(), blocks[:, ::2], blocks[:, :0], blocks[0], blocks.view(2, 9, 3):
+        assert back_end().sketch_units(other, 9, 0.1) is NotImplemented
 
 
 def test_shifts_that_leave_the_sketch_write_nothing_outside_it(device):
