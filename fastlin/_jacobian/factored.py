@@ -196,8 +196,8 @@ class Local(Streamed):
 def _contract(tangents: Tensor, cotangents: Tensor) -> Tensor:
     """Tangents (T, N, ...) against cotangents (C, N, ...), example by example: (T, N C)."""
     dtype = kernels.state_dtype(cotangents.dtype)
-    left, right = (t.flatten(2).transpose(0, 1).to(dtype) for t in (tangents, cotangents))
-    return torch.bmm(left, right.mT).transpose(0, 1).flatten(1)
+    left, right = (t.flatten(2).to(dtype) for t in (tangents, cotangents))
+    return kernels.long_products(left, right).flatten(1)
 
 
 def _mix(coefficients: Tensor, cotangents: Tensor) -> Tensor:

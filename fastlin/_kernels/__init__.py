@@ -3,6 +3,7 @@
 from .dispatch import is_compiled, logged, missing, status
 from .matmul import (
     add_products,
+    long_products,
     matmul,
     measured_library,
     norms,

@@ -1,6 +1,7 @@
 """Plain matrix products, through whichever of torch's libraries is the faster on this machine."""
 
 import functools
+import math
 import threading
 from contextvars import ContextVar
 from timeit import timeit
@@ -96,6 +97,21 @@ def shared_right(a: Tensor, stack: Tensor) -> Tensor:
     for result, b in zip(out, stack, strict=True):
         result.copy_(matmul(a, b))
     return out
+
+
+def long_products(a: Tensor, b: Tensor) -> Tensor:
+    """The dot products of `a` (T, N, K) with `b` (C, N, K), for each n: (T, N, C).
+
+    cuBLAS gives each of the few results to one multiprocessor, so there the sums are cut short.
+    """
+    _, count, length = a.shape
+    pieces = 1 if a.is_cpu or length < _SUMMED_AT_ONCE else math.gcd(length, 64)
+    left, right = (t.reshape(len(t), count * pieces, length // pieces) for t in (a, b))
+    products = torch.bmm(left.transpose(0, 1), right.permute(1, 2, 0))
+    if pieces > 1:
+        wide = torch.promote_types(a.dtype, torch.float32)
+        products = products.unflatten(0, (count, pieces)).sum(1, dtype=wide)
+    return products.transpose(0, 1)
 
 
 def add_products(out: Tensor, stack: Tensor, b: Tensor) -> None:

@@ -3,6 +3,7 @@
 Rows of J and their targets are divided by each output's noise before any solver sees them.
 """
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -59,6 +60,17 @@ def relative_scales(variances: Tensor, counts: Tensor) -> Tensor | None:
     return scales / rms(scales)
 
 
+@functools.lru_cache(16)
+def _moved(scales: Tensor, device: torch.device) -> Tensor:
+    """Copying for each batch would wait for the device, and a CUDA graph could not do it."""
+    with torch.inference_mode(False):
+        return scales.to(device)
+
+
+def _like(scales: Tensor, output: Tensor) -> Tensor:
+    return (scales if scales.device == output.device else _moved(scales, output.device)).to(output)
+
+
 @dataclass(frozen=True)
 class OutputScales:
     """Factors on a form's two scales. Tensors broadcast to one example's output; None is 1.
@@ -89,7 +101,7 @@ class OutputScales:
 
     def _at(self, scales: Tensor | None, output: Tensor) -> Tensor | None:
         if scales is not None and fits(scales, output.shape):
-            return scales.to(output).expand_as(output)
+            return _like(scales, output).expand_as(output)
         if scales is not None and scales is self.noise and self.given:
             raise FastlinError(
                 f"noise_std has shape {tuple(scales.shape)}, which does not broadcast to one "
@@ -117,7 +129,7 @@ class OutputScales:
         """Which `labels` are outliers, or None if none are. A variance `head` may excuse them."""
         if self.limits is None or not fits(self.limits[0], output.shape):
             return None
-        near, far, *bulk = self.limits.to(output)
+        near, far, *bulk = _like(self.limits, output)
         sizes = excess(labels, output, *bulk)
         if (wild := sizes > near).is_cpu and not wild.any():
             return None

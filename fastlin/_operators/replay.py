@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from .._data import Batch
+from .._kernels import norms
 from .._model import Hooks
 from .._runtime.capture import RECORDINGS, NeedsHost, Recording
 from .._runtime.errors import summary
@@ -391,11 +392,12 @@ class Replayer:
 def _exchange(first: Tensor, second: Tensor) -> float:
     """Swap two tensors' values, with little memory besides. Returns the distance between them."""
     squares = first.new_zeros((), dtype=torch.float64)
+    wide = torch.promote_types(first.dtype, torch.float32)
     pieces = (torch.atleast_2d(t) for t in (first, second))
     step = max(1, _ENTRIES_AT_ONCE // max(1, math.prod(first.shape[:-1])))
     for a, b in zip(*(t.split(step, -1) for t in pieces), strict=True):
         held = a.clone()
         a.copy_(b)
         b.copy_(held)
-        squares += held.double().sub_(a).square_().sum()
+        squares += norms(held.to(wide).sub_(a.to(wide)).reshape(1, -1))[0].double() ** 2
     return float(squares) ** 0.5

@@ -103,7 +103,8 @@ def sketch_disagreement(
     u = _cotangent(jacobian, plain)
     weights = torch.linspace(0.5, 1.5, len(u)).to(u)
     weighted = u * weights.view(-1, *[1] * (u.ndim - 1))
-    matrix = SketchMatrix.of((weight.shape for weight in plain.weights), _BUCKETS, 0)
+    # Hashing each parameter once shows a wrong gradient as well as many copies would.
+    matrix = SketchMatrix.of((weight.shape for weight in plain.weights), _BUCKETS, 0, spread=False)
     expected = matrix.blank(u, len(names), 1)
     for group in _groups(jacobian, plain, 0):
         with _differentiating():

@@ -1,7 +1,10 @@
 """Capturing a function's work on the device as a CUDA graph, unless that would bake a value in."""
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+import functools
+import gc
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
@@ -112,6 +115,31 @@ class _PythonValues(TorchFunctionMode):
 capturing: ContextVar[Guard | None] = ContextVar("capturing", default=None)
 
 
+_one_at_a_time = threading.Lock()
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One stream for all captures, since each stream keeps its own memory and cuBLAS workspace.
+
+    Torch deals out the same few streams in turn, and its priority keeps this one from those that
+    copy batches.
+    """
+    return torch.cuda.Stream(device, priority=-1)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Freeing a dead CUDA graph, the user's or ours, would spoil a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class Recording(Generic[R]):
     """What `work` launches on a CUDA device. Capturing it runs nothing.
 
@@ -133,19 +161,18 @@ class Recording(Generic[R]):
             with Assigned(capturing, guard), _PythonValues(device), guard:
                 self.results = work()
 
-        self._capture(guarded, device, beside)
+        with _one_at_a_time, _collector_paused():
+            self._capture(guarded, device, beside)
         self._kept = guard.kept
 
     def _capture(self, work: Callable[[], None], device: torch.device, beside: Any) -> None:
         self._graph, self._device = torch.cuda.CUDAGraph(), device
-        # Torch reuses freed memory only on the stream that it came from.
-        self._stream: torch.cuda.Stream = beside._stream if beside else torch.cuda.Stream(device)
         pool = beside._graph.pool() if beside else torch.cuda.graph_pool_handle()
         torch.cuda.synchronize(device)
         if beside is None:
             torch.cuda.empty_cache()  # which torch cannot do for itself during a capture
         before = torch.cuda.memory_reserved(device)
-        with torch.cuda.device(device), torch.cuda.stream(self._stream):
+        with torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)):
             # A loader's thread may be pinning memory, which the default mode would forbid.
             self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:

@@ -519,6 +519,15 @@ def test_real_graphs_match_eager_steps(name, solver, monkeypatch):
 
 
 @pytest.mark.gpu
+def test_a_regression_whose_outputs_have_their_own_noise_is_replayed():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 2)), torch.randn(2048, 4)
+    y = model(x).detach() + torch.tensor([0.1, 3.0]) * torch.randn(2048, 2)
+    posterior = fastlin.fit(model.cuda(), (x, y), "regression", solver=fastlin.Sketch(256))
+    assert choices(posterior)["replayed"]
+
+
+@pytest.mark.gpu
 def test_torch_works_after_a_capture_that_the_driver_refuses():
     model, data = (
         Reading(lambda _: torch.cuda.synchronize() or 1.0).double().cuda(),

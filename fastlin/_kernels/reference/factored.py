@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._runtime.scratch import at_once
 from ..dispatch import kernel
-from ..matmul import add_products, matmul, shared_right, takes_onednn
+from ..matmul import add_products, long_products, matmul, shared_right, takes_onednn
 from ..probe import Draw
 from ..segments import Segments
 from .state import advance, row_products, row_step
@@ -38,11 +38,10 @@ def _factors(draw: Draw, coefficients: int) -> tuple[Tensor, ...]:
 def factored_products(weights: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """D J'."""
     outputs, examples = left.shape[:2]
-    cotangents, products = left.reshape(outputs, examples, -1).permute(1, 2, 0), []
+    cotangents, products = left.reshape(outputs, examples, -1), []
     for some in weights.split(_samples_at_once(weights, left)):
         moved = shared_right(right.flatten(0, 1), some.mT.to(right.dtype))  # (T, N S, A)
-        moved = moved.reshape(len(some), examples, -1).transpose(0, 1)
-        products.append(torch.bmm(moved, cotangents).transpose(0, 1))
+        products.append(long_products(moved.reshape(len(some), examples, -1), cotangents))
     return (torch.cat(products) if products[1:] else products[0]).to(weights.dtype)
 
 
