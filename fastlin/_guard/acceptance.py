@@ -19,6 +19,8 @@ CONFIDENCE = 0.9
 _LIMITS = 100
 #: The centile of the risk at which each run starts, and its part of the allowance for chance.
 _STARTS = {3: 0.05, 10: 0.1, 25: 0.15, 45: 0.2, 70: 0.2, 90: 0.3}
+#: The last run's first limit is an estimate, but seldom has a smaller share of the risks below it.
+_SURELY_BELOW = 0.75
 #: Limits are raised by this much, so that rounding cannot split inputs that tie with one.
 _ROUNDING = 3e-3
 #: For examples of several rows: the shares of its wealth that each bettor stakes, and its wealth.
@@ -73,9 +75,10 @@ class Acceptance(NamedTuple):
 
     def examples_needed(self, error_rate: float) -> int:
         """How many examples must be tested for the last run to start, if none is a mistake."""
-        centile = max(_STARTS)
-        allowance = (1 - CONFIDENCE) * _STARTS[centile] * (1 if self.fullness == 1 else _WEALTH[0])
-        gain = math.log1p(self.fullness * error_rate / (1 - error_rate)) * centile / _LIMITS
+        allowance = (
+            (1 - CONFIDENCE) * _STARTS[max(_STARTS)] * (1 if self.fullness == 1 else _WEALTH[0])
+        )
+        gain = math.log1p(self.fullness * error_rate / (1 - error_rate)) * _SURELY_BELOW
         return math.ceil(-math.log(allowance) / gain)
 
 

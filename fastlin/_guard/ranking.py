@@ -50,6 +50,9 @@ class Ranking(NamedTuple):
         scores = torch.cat((self.scores[1:], torch.full_like(self.scores[:1], torch.inf)))
         return scores[self._last(lambda at: self._share(at, size) > share, size)]
 
+    def to(self, device: torch.device) -> "Ranking":
+        return Ranking(self.scores.to(device), self.after.to(device))
+
     def _share(self, at: Tensor, size: Tensor) -> Tensor:
         return (size + self.after[at]) / (size + self.after[:1])
 

@@ -5,6 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .softmax import doubt
+
+#: The log odds of being unfamiliar are 0 at a surprise of `_EVEN`, and rise `_STEEPNESS` times as
+#: fast as it does.
+_EVEN, _STEEPNESS = 2.75, 1.5
 #: The share of held-out scores, and the least number of them, that give the tail its slope.
 _TAIL, _FEWEST_IN_TAIL = 0.1, 10
 _KNOTS = 10
@@ -45,14 +50,18 @@ class Surprise(NamedTuple):
 
 
 class Risk(NamedTuple):
-    """The sum of the surprises at an input's novelty and at its doubt."""
+    """The logarithm of the odds of a mistake plus the odds of being unfamiliar."""
 
-    novelty: Surprise
-    doubt: Surprise
+    surprise: Surprise
+    #: The logits' temperature. Unlike that of `probs`, it owes nothing to the examples on which
+    #: the risk's limits are tested.
+    temperature: float
 
-    @classmethod
-    def of(cls, novelty: Tensor, doubt: Tensor) -> "Risk":
-        return cls(Surprise.of(novelty), Surprise.of(doubt))
+    def of(self, logits: Tensor, novelty: Tensor) -> Tensor:
+        wrong = doubt(logits, self.temperature)
+        unfamiliar = _STEEPNESS * (self.surprise(novelty) - _EVEN)
+        # ONNX's translation of `logaddexp` overflows.
+        return wrong.maximum(unfamiliar) + (1 + (-(wrong - unfamiliar).abs()).exp()).log()
 
-    def __call__(self, novelty: Tensor, doubt: Tensor) -> Tensor:
-        return self.novelty(novelty) + self.doubt(doubt)
+    def to(self, device: torch.device) -> "Risk":
+        return Risk(Surprise(*[part.to(device) for part in self.surprise]), self.temperature)

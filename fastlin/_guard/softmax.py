@@ -1,7 +1,6 @@
 """What a guard reads from logits (..., C) alone.
 
-Each is a logarithm, so that a softmax that rounds to 0 or 1 makes no ties. None uses the
-temperature, which was fitted to the same held-out data that sets their thresholds.
+Each score is a logarithm, so that a softmax that rounds to 0 or 1 makes no ties.
 """
 
 import torch
@@ -22,16 +21,24 @@ def usable(logits: Tensor) -> Tensor:
     return (logits - logits.amax(-1, keepdim=True)).exp().sum(-1).isfinite()
 
 
-def doubt(logits: Tensor) -> Tensor:
+def tempered(logits: Tensor, temperature: float) -> Tensor:
+    """Each logit less the largest, over the `temperature`."""
+    return (logits - logits.amax(-1, keepdim=True)) / temperature
+
+
+def doubt(logits: Tensor, temperature: float = 1.0) -> Tensor:
     """The log odds against the likeliest class."""
-    gaps = (logits - logits.amax(-1, keepdim=True)).clamp_min(_LOWEST)
+    gaps = tempered(logits, temperature).clamp_min(_LOWEST)
     others = gaps.masked_fill(_likeliest(logits), _LOWEST)
     second = others.amax(-1, keepdim=True)
     return ((others - second).exp().sum(-1).log() + second[..., 0]).float()
 
 
 def misfit(logits: Tensor) -> Tensor:
-    """Minus the log probability of each class, but 0 for the likeliest, which is in every set."""
+    """Minus the log probability of each class, but 0 for the likeliest, which is in every set.
+
+    It has no temperature, since all the held-out labels go to set its threshold.
+    """
     return (-logits.log_softmax(-1).clamp_min(_LOWEST)).masked_fill(_likeliest(logits), 0).float()
 
 

@@ -1,6 +1,7 @@
 """All that a guard learns from held-out scores."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +16,8 @@ from .acceptance import Acceptance
 from .ranking import Ranking
 from .risk import Risk, Surprise
 
-#: One example in this many, and at most `_MOST_SHAPING`, shapes the risk. The rest test its limits.
+#: One example in this many shapes the risk, up to `_MOST_SHAPING`, as do those without labels. The
+#: rest test its limits.
 _SHAPING, _MOST_SHAPING = 5, 1000
 #: The most logits that are worked on at once, and from which the temperature is fitted.
 _AT_ONCE, _MOST_TEMPERED = 1 << 22, 1 << 24
@@ -67,19 +69,27 @@ class Thresholds:
         if logits is None:
             return found
 
+        logits = logits.detach()
         labels = torch.full_like(examples, -1) if labels is None else labels.cpu().long()
-        usable, doubt, misfit, wrong = _read(logits.detach(), labels)
-        _require_finite(usable)
+        if (largest := int(labels.max())) >= (classes := max(2, logits.shape[1])):
+            raise FastlinError(f"The labels must be from 0 to {classes - 1}, not {largest}.")
+        _require_finite(in_parts(softmax.usable, logits))
         known = labels >= 0
         labels_in = examples[known].bincount(minlength=found.examples)
-        shapes = _shaping(labels_in > 0)
+        shapes = _shaping(found.examples) | (labels_in == 0)
         shaping = shapes[examples]
-        risk = Risk.of(novelty[shaping], doubt[shaping])
+        risk = Risk(Surprise.of(novelty[shaping]), _temperature(logits, labels, known & shaping))
         if not known.any():
             return replace(found, risk=risk)
 
-        risks, tested = risk(novelty, doubt), known & ~shaping
-        longest = int(labels_in.where(labels_in > 0, examples.bincount())[shapes].max())
+        risks, tested = in_parts(risk.to(logits.device).of, logits, novelty), known & ~shaping
+        wrong = in_parts(lambda part: part.argmax(1), logits) != labels
+        misfit = in_parts(
+            lambda part, own: softmax.misfit(part).gather(1, own)[:, 0],
+            logits,
+            labels.clamp_min(0)[:, None],
+        )
+        longest = int(labels_in[shapes].max()) or int(examples.bincount()[shapes].max())
         return replace(
             found,
             labelled=int((labels_in > 0).sum()),
@@ -89,7 +99,7 @@ class Thresholds:
             acceptance=Acceptance.of(
                 risks[shaping], longest, risks[tested], wrong[tested], examples[tested]
             ),
-            temperature=_temperature(logits.detach(), labels),
+            temperature=_temperature(logits, labels, known),
         )
 
     def require_classes(self, wanted: str) -> Risk:
@@ -132,72 +142,69 @@ class Thresholds:
             raise _too_few(f"error_rate={rate:g}", f"{needed:,} labelled", self.labelled)
         return limit
 
-    def to(self, device: torch.device) -> "Thresholds":
-        def moved(part: Any) -> Any:
-            if isinstance(part, tuple):
-                return type(part)(*[moved(member) for member in part])
-            return None if part is None else part.to(device)
+    def why_none_accepted(self, error_rate: float) -> str:
+        least = math.ceil(min(self.require_labels("accepted")[1].error_rates) * 1e4) / 1e4
+        return (
+            f"Nothing is accepted at error_rate={error_rate:g}. The least that the held-out labels "
+            f"support is {least:g}. More of them may lower that."
+        )
 
+    def to(self, device: torch.device) -> "Thresholds":
         return replace(
-            self, novelty=moved(self.novelty), risk=moved(self.risk), misfit=moved(self.misfit)
+            self,
+            novelty=self.novelty.to(device),
+            risk=None if self.risk is None else self.risk.to(device),
+            misfit=None if self.misfit is None else self.misfit.to(device),
         )
 
     def state_dict(self) -> dict[str, Tensor]:
-        state = {
-            "counts": torch.tensor([self.examples, self.labelled, self.tested], device="cpu"),
-            "novelty": torch.stack(self.novelty),
-        }
+        state = {"novelty": torch.stack(self.novelty)}
+        numbers: dict[str, Any] = {"counts": (self.examples, self.labelled, self.tested)}
         if self.risk is not None:
-            state["risk"] = torch.stack([torch.stack(surprise) for surprise in self.risk])
+            state["surprise"] = torch.stack(self.risk.surprise)
+            numbers["temperatures"] = self.temperature, self.risk.temperature
         if self.misfit is not None and self.acceptance is not None:
             state["misfit"] = torch.stack(self.misfit)
-            numbers = {**self.acceptance._asdict(), "temperature": self.temperature}
-            for name, values in numbers.items():
-                state[name] = torch.tensor(values, dtype=torch.float64, device="cpu")
+            numbers |= self.acceptance._asdict()
+        for name, values in numbers.items():
+            state[name] = torch.tensor(values, dtype=torch.float64, device="cpu")
         return state
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Tensor]) -> "Thresholds":
-        found = cls(Ranking(*state["novelty"].clone()), *state["counts"].tolist())
-        if "risk" in state:
-            found = replace(found, risk=Risk(*(Surprise(*rows) for rows in state["risk"].clone())))
-        if "misfit" not in state:
-            return found
-        limits, rates = (tuple(state[name].tolist()) for name in ("limits", "error_rates"))
-        return replace(
-            found,
-            misfit=Ranking(*state["misfit"].clone()),
-            acceptance=Acceptance(limits, rates, float(state["fullness"])),
-            temperature=float(state["temperature"]),
-        )
+        found = cls(Ranking(*state["novelty"].clone()), *state["counts"].long().tolist())
+        if "surprise" in state:
+            temperature, for_risk = state["temperatures"].tolist()
+            risk = Risk(Surprise(*state["surprise"].clone()), for_risk)
+            found = replace(found, risk=risk, temperature=temperature)
+        if "misfit" in state:
+            limits, rates = (tuple(state[name].tolist()) for name in ("limits", "error_rates"))
+            acceptance = Acceptance(limits, rates, float(state["fullness"]))
+            found = replace(found, misfit=Ranking(*state["misfit"].clone()), acceptance=acceptance)
+        return found
 
 
-def _read(logits: Tensor, labels: Tensor) -> list[Tensor]:
-    """For each row: whether it has a softmax, its doubt, its label's misfit, and if it is wrong."""
-    classes = max(2, logits.shape[1])
-    if (largest := int(labels.max())) >= classes:
-        raise FastlinError(f"The labels must be from 0 to {classes - 1}, not {largest}.")
-    found, step = [], max(1, _AT_ONCE // classes)
-    for part, own in zip(logits.split(step), labels.to(logits.device).split(step), strict=True):
-        part = softmax.by_class(part)
-        misfit = softmax.misfit(part).gather(1, own.clamp_min(0)[:, None])[:, 0]
-        found.append((softmax.usable(part), softmax.doubt(part), misfit, part.argmax(1) != own))
-    return [torch.cat(column).cpu() for column in zip(*found, strict=True)]
+def in_parts(function: Callable[..., Tensor], logits: Tensor, *columns: Tensor) -> Tensor:
+    """`function` of `logits` (M, C) and other `columns`, a few rows at a time, to the CPU."""
+    step = max(1, _AT_ONCE // logits.shape[1])
+    parts = zip(
+        *(values.to(logits.device).split(step) for values in (logits, *columns)), strict=True
+    )
+    return torch.cat([function(softmax.by_class(part), *rest) for part, *rest in parts]).cpu()
 
 
-def _temperature(logits: Tensor, labels: Tensor) -> float:
-    rows = (labels >= 0).nonzero()[:, 0]
+def _temperature(logits: Tensor, labels: Tensor, counted: Tensor) -> float:
+    """The best temperature for the `counted` rows, or 1 if there are none."""
+    if not len(rows := counted.nonzero()[:, 0]):
+        return 1.0
     rows = rows[_shuffled(len(rows))[: max(1, _MOST_TEMPERED // logits.shape[1])]]
     kept = softmax.by_class(logits[rows.to(logits.device)])
     return best_temperature(kept.cpu(), labels[rows])
 
 
-def _shaping(labelled: Tensor) -> Tensor:
-    """Choose the examples that shape the risk: at random, but those without labels first."""
-    order = _shuffled(len(labelled))
-    order = order[labelled[order].byte().argsort(stable=True)]
-    count = max(1, min(len(order) // _SHAPING, _MOST_SHAPING), int((~labelled).sum()))
-    return order.argsort() < count
+def _shaping(count: int) -> Tensor:
+    """Choose at random which of `count` examples shape the risk."""
+    return _shuffled(count) < max(1, min(count // _SHAPING, _MOST_SHAPING))
 
 
 def _shuffled(count: int) -> Tensor:

@@ -58,9 +58,7 @@ class Verdict:
             self._logits = logits = softmax.by_class(logits)
             self._usable = self._usable & softmax.usable(logits)
             self._label = logits.argmax(-1).masked_fill(~self.mask, _IGNORED)
-            self._risk = self._filled(
-                thresholds.risk(self.novelty, softmax.doubt(logits)), math.inf, 0
-            )
+            self._risk = self._filled(thresholds.risk.of(logits, self.novelty), math.inf, 0)
         self.p_value = self._filled(thresholds.novelty.p_value(self.novelty, self._size), 0, 1)
 
     @property
@@ -77,13 +75,13 @@ class Verdict:
         if self._probs is None:
             self._thresholds.require_labels("probs")
             logits = self._of_classifier("probs", self._logits)
-            gaps = (logits - logits.amax(-1, keepdim=True)) / self._thresholds.temperature
+            gaps = softmax.tempered(logits, self._thresholds.temperature)
             self._probs = gaps.softmax(-1).masked_fill(~self.mask[..., None], 0)
         return self._probs
 
     @property
     def risk(self) -> Tensor:
-        """(N,): one ranking for "wrong or unfamiliar". Higher is worse. It is no probability."""
+        """(N,): one ranking for "wrong or unfamiliar". Higher is worse; 0 is about even odds."""
         return self._of_classifier("risk", self._risk)
 
     def unfamiliar(self, false_alarms: float = 0.05) -> Tensor:
@@ -110,7 +108,7 @@ class Verdict:
 
         Guarantee: for at least 90% of held-out sets, at most a share `error_rate` of the familiar
         inputs that are accepted are mistakes. That holds at every `error_rate` at once, so you may
-        try several. It takes at least about `5 / error_rate` labelled held-out examples, and more
+        try several. It takes at least about `6 / error_rate` labelled held-out examples, and more
         for a tagger. There, a sentence that is longer than all of a random fifth of the held-out
         ones has only the weight of the longest of those.
 
@@ -118,11 +116,7 @@ class Verdict:
         """
         limit = self._thresholds.risk_limit(error_rate)
         if limit == -math.inf and not torch.compiler.is_compiling():
-            least = min(self._thresholds.require_labels("accepted")[1].error_rates)
-            warn(
-                f"Nothing is accepted at error_rate={error_rate:g}. The least that the held-out "
-                f"labels support is {math.ceil(least * 1e4) / 1e4:g}; more of them may lower that."
-            )
+            warn(self._thresholds.why_none_accepted(error_rate))
         return (self.risk <= limit) & self.mask
 
     def __len__(self) -> int:
