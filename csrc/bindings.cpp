@@ -186,6 +186,15 @@ void tapped(const MachineName& machine, const std::string& dtype, uintptr_t out,
   });
 }
 
+void move_channels(const MachineName& machine, const std::string& dtype, uintptr_t x,
+                   std::array<Index, 3> shape, uintptr_t out) {
+  with_types(dtype, [&](auto s, auto) {
+    using S = decltype(s);
+    channels_last<S>(find_machine(machine), pointer<S>(x), shape[0], shape[1], shape[2],
+                     pointer<S>(out));
+  });
+}
+
 void unpool(const MachineName& machine, const std::string& dtype, uintptr_t g, uintptr_t winners,
             uintptr_t out, std::array<Index, 4> sizes) {
   with_types(dtype, [&](auto s, auto) {
@@ -300,6 +309,7 @@ PYBIND11_MODULE(_cpu_ext, module) {
   module.def("fill_normal", normal, without_gil);
   module.def("outer_sums", sums<false>, without_gil);
   module.def("entry_sums", sums<true>, without_gil);
+  module.def("channels_last", move_channels, without_gil);
   module.def("apply_taps", tapped, without_gil);
   module.def("factored_products", factored, without_gil);
   module.def("factored_cross", cross, without_gil);

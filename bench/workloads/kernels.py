@@ -140,6 +140,7 @@ def workloads(small: bool) -> dict[str, Workload]:
         "sketch_products": Workload(sketched_products, 1),
         "sketch_filters": Workload(sketched_filters, 1),
         "sketch_units": Workload(lambda d: (d.state(T, N, W + F), W, 1e-4), state_only=True),
+        "channels_last": Workload(lambda d: (d(*image),)),
         "gather_taps": Workload(lambda d: (d(*image), d.indices(S * S, S * S, 9))),
         "convolve_taps": Workload(
             lambda d: (d(T * N, 6, S * S), d.indices(S * S, S * S, 9), d(9, 6, 16))

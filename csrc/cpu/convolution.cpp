@@ -44,6 +44,18 @@ void apply_taps(Machine machine, const Tapped<S>& c) {
   });
 }
 
+template <class S>
+void channels_last(Machine machine, const S* x, Index images, Index channels, Index positions,
+                   S* out) {
+  const Index items = images * ((positions + kTransposed - 1) / kTransposed);
+  const int shares = share_count(machine, items, images * channels * positions);
+  for_each_share(machine, shares, items, [&](int, Index start, Index stop) {
+    loops_of<S>(machine).channels_last(x, channels, positions, start, stop, out);
+  });
+}
+
+template void channels_last(Machine, const float*, Index, Index, Index, float*);
+template void channels_last(Machine, const double*, Index, Index, Index, double*);
 template void apply_taps(Machine, const Tapped<float>&);
 template void apply_taps(Machine, const Tapped<double>&);
 

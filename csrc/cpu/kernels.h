@@ -90,6 +90,10 @@ void factored_steps(Machine, const Operands<S, S>&, const Steps<S>&, S* squares)
 template <class S>
 void apply_taps(Machine, const Tapped<S>&);
 
+// Copies `x` (images, channels, positions) to `out` (images, positions, channels). Both are dense.
+template <class S>
+void channels_last(Machine, const S* x, Index images, Index channels, Index positions, S* out);
+
 // Sums `g` (copies, planes, places) into `out` (copies, planes, positions), at the positions
 // `winners` (planes, places). All are dense.
 template <class S>

@@ -217,6 +217,9 @@ struct UnitBlocks {
   double floor;
 };
 
+// The positions of an image whose channels are moved last at a time.
+constexpr Index kTransposed = 256;
+
 // Room for one entry of each image that is convolved at once.
 constexpr Index kImageBytes = 128;
 
@@ -239,6 +242,7 @@ struct Loops {
   void (*factored_products)(const Factored<S>&, Index start, Index stop, S* scratch, double* sums);
   void (*factored_cross)(const Cross<S>&, Index start, Index stop, S* scratch);
   void (*entry_sums)(const OuterSums<S>&, Index start, Index stop);
+  void (*channels_last)(const S* x, Index channels, Index positions, Index start, Index stop, S*);
   void (*gather_taps)(const Tapped<S>&, Index start, Index stop);
   void (*convolve_taps)(const Tapped<S>&, Index start, Index stop, S* scratch);
   // It packs the tangents of the keys and values of `together` copies at a time.

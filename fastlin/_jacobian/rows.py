@@ -14,6 +14,7 @@ from .._kernels import Segments
 from .._runtime.memory import allocate, allocate_padded, row_stride
 from .._runtime.scratch import at_once
 from .._tape import Layout, Op, Weight
+from .._tape.rules.base import channels_last
 
 #: Entries of the rows that are widened at a time, for their Gram matrix.
 _PIECE = 1 << 24
@@ -166,7 +167,7 @@ class RowWriter:
             left, right = self._by_entry(g, layout, axis), None
             if isinstance(by, Tensor):
                 right = self._by_entry(by[None], layout, axis)[0]
-                right = right.contiguous() if left.stride(3) == 1 else right
+                right = channels_last(right.mT).mT if left.stride(3) == 1 else right
             target, add = self._target(weight)
             kernels.entry_sums(target, left, right, add)
             return

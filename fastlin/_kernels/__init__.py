@@ -15,7 +15,7 @@ from .matmul import (
 from .probe import state_dtype
 from .reference.activation import activation_product, softmax_product
 from .reference.attention import attention_jvp, attention_vjp
-from .reference.convolution import convolve_3x3, convolve_taps, gather_taps
+from .reference.convolution import channels_last, convolve_3x3, convolve_taps, gather_taps
 from .reference.embedding import embedding_accumulate, embedding_jvp
 from .reference.factored import (
     Layer,

@@ -435,6 +435,15 @@ def _tapped(x: Tensor, taps: Tensor, filters: Tensor | None) -> Tensor | NotImpl
     return out
 
 
+def channels_last(x: Tensor) -> Tensor | NotImplementedType:
+    images, channels, positions = x.shape
+    if not (_plain(x) and x.is_contiguous()):
+        return NotImplemented
+    out = x.new_empty(images, positions, channels)
+    _extension().channels_last(_machine(), _DTYPES[x.dtype], x.data_ptr(), x.shape, out.data_ptr())
+    return out
+
+
 def gather_taps(x: Tensor, taps: Tensor) -> Tensor | NotImplementedType:
     return _tapped(x, taps, None)
 

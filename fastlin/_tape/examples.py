@@ -136,7 +136,13 @@ def _probe(
             squares = functools.cache(g.to(wide).square)
 
             def holds(layout: Layout, squares: Callable[[], Tensor] = squares) -> Tensor:
-                split = layout.split(squares(), examples)
+                split = squares()
+                if layout.axis and split.is_cpu:  # torch may sum a split axis forty times slower
+                    kept = [
+                        n if at in (0, 1 + layout.axis) else 1 for at, n in enumerate(split.shape)
+                    ]
+                    split = split.sum_to_size(kept)
+                split = layout.split(split, examples)
                 sizes = split.sum(tuple(range(2, split.ndim))).sqrt()
                 return ((sizes[1:] / scales - sizes[0]).abs() <= tolerance * sizes[0] + floor).all()
 

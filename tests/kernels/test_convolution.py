@@ -3,8 +3,10 @@ import torch
 from torch import nn
 
 from fastlin._kernels import cpu
+from fastlin._tape.rules import base
 from fastlin._tape.rules.windows import Windows, taps
 from tests.helpers.support import assert_close, assert_matches_dense, choices, forced
+from tests.jacobian.test_sketched import check as check_sketches
 from tests.kernels.sketches import product_operands, sketched_products
 from tests.kernels.triton.arena import Arena
 
@@ -118,3 +120,22 @@ def test_taps_give_torch_s_convolution_and_its_transpose(
 def test_a_tap_may_not_read_past_the_image():
     with pytest.raises(ValueError, match="reads past"):
         cpu.gather_taps(torch.ones(2, 3, 4), torch.tensor([[0, 4]]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_channels_last(back_end, set_threads, dtype):
+    set_threads(3)
+    for shape in (1, 1, 1), (2, 16, 1), (2, 3, 3), (3, 43, 517), (5, 64, 258):
+        x = Arena(torch.device("cpu"), dtype).normal(*shape)
+        got = back_end.channels_last(x)
+        assert got.is_contiguous() and torch.equal(got, x.mT)
+    assert cpu.channels_last(x[:, ::2]) is cpu.channels_last(x.bfloat16()) is NotImplemented
+
+
+def test_large_images_have_their_channels_moved_by_the_kernel(monkeypatch):
+    monkeypatch.setattr(base, "_FEWEST_MOVED", 1)
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 17, 3), nn.BatchNorm2d(17), nn.ReLU(), nn.Conv2d(17, 18, 3, 2)
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(18, 2))
+    chosen = check_sketches(model.eval(), torch.randn(3, 3, 9, 8), 2e-5)
+    assert "channels_last" in chosen["C++"]

@@ -33,6 +33,7 @@ constexpr Loops<S> kLoops = {
     factored_products<S>,
     factored_cross<S>,
     entry_sums<S>,
+    channels_last<S>,
     gather_taps<S>,
     convolve_taps<S>,
     attention_jvp<S>,

@@ -6,6 +6,17 @@
 namespace fastlin {
 namespace {
 
+// Items are blocks of kTransposed positions of one image.
+template <class S>
+void channels_last(const S* x, Index channels, Index positions, Index start, Index stop, S* out) {
+  const Index blocks = block_count(positions, kTransposed);
+  for (Index item = start; item < stop; ++item) {
+    const Index image = item / blocks * channels * positions, first = item % blocks * kTransposed;
+    pack(x + image + first, 1, positions, smaller(kTransposed, positions - first), channels,
+         out + image + first * channels, channels, channels);
+  }
+}
+
 // An item is one image.
 template <class S>
 void gather_taps(const Tapped<S>& c, Index start, Index stop) {

@@ -23,6 +23,12 @@ def convolve_3x3(out: Tensor, x: Tensor, filters: Tensor, add: bool) -> None:
         out.copy_(result)
 
 
+@kernel(lambda draw: (draw(3, 7, 277),))
+def channels_last(x: Tensor) -> Tensor:
+    """`x` (N, C, S) as a dense (N, S, C)."""
+    return x.mT.contiguous()
+
+
 def _read(x: Tensor, taps: Tensor) -> Tensor:
     return F.pad(x, (1, 0))[:, :, (taps + 1).clamp_min(0)].transpose(1, 2)
 

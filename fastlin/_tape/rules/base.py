@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ... import _kernels as kernels
 from ..layout import Layout
 from ..nodes import Node
 from ..weight import Weight
@@ -22,6 +23,8 @@ Tensors = Sequence[Tensor | None]
 
 #: The most entries of a sparse operand that a rule writes out. Autograd takes larger ones.
 _MOST_DENSE = 1 << 24
+#: The fewest entries for which a kernel moves channels last sooner than torch does.
+_FEWEST_MOVED = 1 << 15
 #: For the dtypes in which autograd saves Python's numbers, a narrow tensor of the same kind.
 _NARROWEST = {
     wide: torch.zeros((), dtype=narrow, device="cpu")
@@ -157,7 +160,7 @@ class Rule:
         """
         value = self._kept[name] if self._kept and name in self._kept else cast(make(), self.dtype)
         if beside is not None and value.ndim > 2 and beside.stride(2) == 1 != value.stride(1):
-            value = value.movedim(1, -1).contiguous().movedim(-1, 1)
+            value = channels_last(value)
         if self._kept is not None:
             self._kept[name] = value
         return value
@@ -253,6 +256,14 @@ def rule(*names: str) -> Callable[[R], R]:
 def cast(t: Tensor, dtype: torch.dtype) -> Tensor:
     """`t.to(dtype)`, which takes microseconds even when it has nothing to do."""
     return t if t.dtype == dtype else t.to(dtype)
+
+
+def channels_last(t: Tensor) -> Tensor:
+    """`t` (N, C, ...) with the same shape, laid out densely in memory with C last."""
+    moved = t.movedim(1, -1)
+    if t.is_cpu and t.numel() >= _FEWEST_MOVED and t.is_contiguous() and not moved.is_contiguous():
+        moved = kernels.channels_last(t.flatten(2)).view(moved.shape)
+    return moved.contiguous().movedim(-1, 1)
 
 
 def padded(shape: Shape, rank: int) -> Shape:

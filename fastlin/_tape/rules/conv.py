@@ -14,7 +14,7 @@ from torch import Tensor
 from ... import _kernels as kernels
 from ..layout import Layout
 from ..weight import Weight
-from .base import Call, NoRule, Rule, Shape, Tensors, reduce, rule, size
+from .base import Call, NoRule, Rule, Shape, Tensors, channels_last, reduce, rule, size
 from .windows import Windows, taps
 
 #: oneDNN's vectors run along the channels, and are part empty with fewer than this.
@@ -28,7 +28,10 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 def _packed(t: Tensor) -> Tensor:
     """Channels last, which both oneDNN and cuDNN convolve without reordering."""
-    t = t.contiguous(memory_format=_CHANNELS_LAST.get(t.ndim, torch.contiguous_format))
+    layout = _CHANNELS_LAST.get(t.ndim, torch.contiguous_format)
+    if t.is_cpu and not t.is_contiguous(memory_format=layout) and t.ndim in _CHANNELS_LAST:
+        t = channels_last(t)
+    t = t.contiguous(memory_format=layout)
     # Any stride passes for one image's, but torch's grouped backward misreads a short one.
     return t if len(t) > 1 else t.as_strided(t.shape, (t.numel(), *t.stride()[1:]))
 

@@ -8,6 +8,9 @@ from torch import Tensor
 from ... import _kernels as kernels
 from .base import Call, Rule, Shape, Tensors, cast, lift, padded, reduce, rule, size
 
+#: The normalised input, the inverse deviation, the weight and the `flag`, as kernels take them.
+Primals = tuple[Tensor, Tensor, Tensor | None, bool]
+
 
 class Norm(Rule):
     """A normalisation. Its input is reshaped to `folded`, whose last axis shares its statistics."""
@@ -53,10 +56,15 @@ class Norm(Rule):
             unit = self.derived("unit", self._unit)
         return unit if unit.shape == self.shape else unit.reshape(*self.shape)
 
-    def primals(self, beside: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None, bool]:
+    def primals(self, beside: Tensor | None) -> Primals:
+        return self.derived("unit", self._unit, beside), *self._gains()
+
+    def _gains(self) -> tuple[Tensor, Tensor | None, bool]:
         weight = None if self.weight is None else cast(self.weight.flatten(), self.dtype)
-        unit = self.derived("unit", self._unit, beside)
-        return unit, cast(self.rstd.flatten(), self.dtype), weight, self.flag
+        return cast(self.rstd.flatten(), self.dtype), weight, self.flag
+
+    def _primals_back(self, g: Tensor, to_weight: bool) -> Primals:
+        return self.primals(g)
 
     def jvp(self, tangents: Tensors) -> Tensor:
         dx, *affine = [*tangents, None, None][:3]
@@ -68,7 +76,7 @@ class Norm(Rule):
     def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
         x, w, b = [*wanted, False, False][:3]
         g = g.reshape(width := g.shape[0], *self.folded)
-        shares = self._kernel_vjp(g, *self.primals(g), (x, w, b))
+        shares = self._kernel_vjp(g, *self._primals_back(g, w), (x, w, b))
         return [
             None if share is None else share.reshape(width, *self.in_shape(slot))
             for slot, share in enumerate(shares)
@@ -103,6 +111,13 @@ class BatchNorm(Norm):
             eps = call.saved("eps" if hasattr(call.node, "_saved_eps") else "epsilon")
             self.mean = call.saved("running_mean").clone()
             self.rstd = torch.rsqrt(call.saved("running_var") + eps)
+
+    def _primals_back(self, g: Tensor, to_weight: bool) -> Primals:
+        """With running statistics only the weight's share reads the input, so `g` may stand in."""
+        if self.flag or to_weight:
+            return self.primals(g)
+        self._written = None
+        return g[0], *self._gains()
 
 
 @rule("NativeGroupNorm0")

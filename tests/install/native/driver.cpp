@@ -348,6 +348,19 @@ double sketch_error(Machine machine, Index C, Index L, Index A, Index B, Index h
   return fit ? error(out, expected) : 1;
 }
 
+template <class S>
+double channels_error(Machine machine, Index images, Index channels, Index positions) {
+  const auto x = draw<S>(images * channels * positions);
+  std::vector<double> expected(x.size());
+  for (Index i = 0; i < Index(x.size()); ++i) {
+    const Index plane = i / positions, place = plane / channels * positions + i % positions;
+    expected[place * channels + plane % channels] = x[i];
+  }
+  std::vector<S> out(x.size());
+  channels_last(machine, x.data(), images, channels, positions, out.data());
+  return error(out, expected);
+}
+
 // Of three layers, the second is faint and the third is zero in the first row.
 template <class S>
 double units_error(Machine machine, Index rows, Index size, Index width) {
@@ -387,6 +400,7 @@ void report(Machine machine, const char* dtype) {
                     steps_error<S>(machine, 3, 2, 2, 5, 13, 21, 70),
                     taps_error<S>(machine, 37, 3, 11, 13, 4, 7),
                     pool_error<S>(machine, 3, 5, 11, 37),
+                    channels_error<S>(machine, 3, 43, 517), channels_error<S>(machine, 2, 16, 1),
                     units_error<S>(machine, 5, 4099, 4500), units_error<S>(machine, 1, 3, 6),
                     attention_error<S>(machine, 2, 83, 71, 19, 37)});
   if (std::is_same_v<R, float>) {
