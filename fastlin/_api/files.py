@@ -14,6 +14,7 @@ that and the tensors. Format 3 is written, and `upgrade` describes the earlier o
 | | | `mean` and `sum` (`Projection`), `sums.*` (`Sketch`) |
 
 `carry` is the velocity times the momentum, and `slack` has the noise variables.
+`_guard/files.py` describes a guard's file.
 """
 
 import dataclasses
@@ -25,9 +26,9 @@ from torch import Tensor, nn
 
 from .._forms import Form
 from .._likelihood import Conformal, OutputScales, likelihood_of
-from .._model import Readout, Selector, device_of
+from .._model import Readout, Selector
 from .._predict import Binding, BoundModel, Predictor
-from .._runtime import files, memory
+from .._runtime import files
 from .._runtime.log import Choices
 from .._runtime.ranks import Ranks
 from .._solvers import Report
@@ -67,22 +68,15 @@ def save(path: files.PathLike, predictor: Predictor, record: Record, report: Rep
 
 
 def load(
-    path: files.PathLike,
+    header: files.Json,
+    tensors: files.Tensors,
     model: nn.Module,
     output: Selector | None,
     noise_std: Callable[[Any], Tensor] | None,
-    group: Any,
+    ranks: Ranks,
+    placed: files.Placed,
 ) -> tuple[Predictor, Record, Report]:
-    """Read what `save` wrote, for a `locked` model."""
-    ranks = Ranks(group, device := device_of(model))
-    (header, tensors), _ = ranks.run_each(lambda: files.read(path, "posterior"))
-    ranks.assert_same({"file": header})
-
-    def placed(saved: Tensor) -> Tensor:
-        free, what = memory.available(device), f"The posterior in {path}"
-        ranks.run_each(lambda: memory.require(saved.nbytes, free, what, "Free some memory"))
-        return memory.allocate_padded(saved.shape, saved.dtype, device, zero=False).copy_(saved)
-
+    """Make a posterior of what `save` wrote, for a `locked` model."""
     with torch.inference_mode(False):
         upgrade(header, tensors, model)
         form = Form.from_state_dict(header, tensors, ranks, placed)

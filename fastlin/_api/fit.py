@@ -10,24 +10,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._data import Batches, Conventions, check_ahead, column_names
 from .._forms import Form
 from .._likelihood import OutputScales, Tally, Task, TaskLikelihood, given_noise, likelihood_of, rms
-from .._model import Params, Readout, Selector, device_of, fingerprint, locked
+from .._model import Params, Readout, Selector, device_of, locked
 from .._operators import DatasetJacobian
 from .._planner import Linearizer
-from .._predict import Binding, BoundModel, Predictor
+from .._predict import Predictor
 from .._runtime.arguments import integer, real
 from .._runtime.errors import FastlinError
 from .._runtime.files import PathLike
 from .._runtime.log import listed
 from .._runtime.memory import watch_peak
-from .._runtime.ranks import Ranks, Shard
+from .._runtime.ranks import Shard
 from .._solvers import SGD, Auto, Checkpoint, Driver, Prior, Projection, Report, Solver
 from .._solvers.accumulator import Settings
 from .._solvers.scales import noise_moments
 from .._tuning import head_suffices, trained_names, with_estimates
 from .files import Record
+from .opening import Opened
 from .posterior import Posterior
 from .updating import History
 from .upgrade import as_begun, upgrade
@@ -135,41 +135,33 @@ def fit(
     prior = Prior(prior_std, noise, seed)
     if solver is not None and not isinstance(solver, Solver):
         raise FastlinError(f"solver must be a solver such as fastlin.Sketch(), not {solver!r}.")
-    class_axis = None if class_axis is None else integer("class_axis", class_axis, -64)
     with locked(model):
-        device = device_of(model)
-        ranks, peak = Ranks(group, device), watch_peak(device)
-        conventions = Conventions.of(model, output)
-        likelihood = replace(
-            likelihood, class_axis=class_axis, scales=scales, conventions=conventions
+        peak = watch_peak(device_of(model))
+        opened = Opened(
+            model,
+            data,
+            replace(likelihood, scales=scales),
+            readout,
+            params=params,
+            class_axis=class_axis,
+            batch_size=batch_size,
+            dtype=dtype,
+            memory=memory,
+            group=group,
         )
-        batches = Batches(data, batch_size, conventions=conventions)
-        batches.share(ranks)
-        ranks.run_each(lambda: check_ahead(batches, targets=likelihood.has_targets))
-
-        def bound(chosen: Params | None, head_only: bool | None = None) -> Linearizer:
-            chosen = "last_layer" if chosen is None else chosen
-            return Linearizer(model, chosen, dtype, memory, ranks, readout, head_only)
-
-        linearizer = bound(params)
-        if linearizer.adapter.uses_batch_statistics:
-            batches.warn_of_default_size()
-
-        weights, dtype_name = fingerprint(model), str(linearizer.adapter.dtype).split(".")[1]
-        job: dict[str, Any] = {"weights": weights, "task": task, "dtype": dtype_name}
-        job |= {"params": linearizer.columns.names or None, "samples": samples, "seed": seed}
-        job |= {"prior_std": prior_std, "noise_std": noise, "class_axis": likelihood.class_axis}
+        device, ranks, batches = opened.device, opened.ranks, opened.batches
+        likelihood, linearizer = opened.likelihood, opened.linearizer
+        job = opened.job() | {"samples": samples, "seed": seed}
+        job |= {"prior_std": prior_std, "noise_std": noise}
         relative = likelihood.scales.noise
         job["noise for each output"] = None if relative is None else relative.tolist()
-        job |= readout.describe()
         job |= {"solver": solver and type(solver).__name__} | (vars(solver) if solver else {})
         ranks.assert_same(job | {"checkpoint": checkpoint is None})
         update = partial(upgrade, model=model)
         saving = None if checkpoint is None else Checkpoint(checkpoint, job, update, batches, ranks)
-        if ranks.size > 1:
-            ranks.assert_same({"data": batches.identity()})
+        opened.assert_same_data()
         if begun := saving and as_begun(saving, solver, likelihood):
-            (solver, likelihood), linearizer = begun, bound(params, head_only=False)
+            (solver, likelihood), linearizer = begun, opened.linearizer_of(params, head_only=False)
         elif not isinstance(solver, SGD | Projection):  # whose steps depend on the batches
             # A checkpoint must meet the same batches, however much memory is free then.
             batches.limit_logits(device, 0 if saving else linearizer.budget)
@@ -217,7 +209,7 @@ def fit(
                 why = "the last layer, which is nearly the whole network"
                 linearizer.log.add("Choice", why, params="last_layer")
             elif trained and (batches.repeatable or not isinstance(solver, Projection)):
-                whole = bound(trained)
+                whole = opened.linearizer_of(trained)
                 whole.adapter.warns_of_hidden, whole.needs_whole_gradient = False, True
                 why = "every parameter that was trained; params='last_layer' is quicker"
                 whole.log.add("Choice", why, params="trainable")
@@ -236,16 +228,14 @@ def fit(
     names = linearizer.columns.names
     explanation = (
         f"{'Samples':<12}{samples} of {form.subspace.n_params:,} parameters ({listed(names)}), "
-        f"{dtype_name} on {device}\n{linearizer.explain()}"
+        f"{opened.dtype_name} on {device}\n{linearizer.explain()}"
     )
-    size, columns = batches.typical_size(), column_names(data)
-    binding = Binding(names, weights, dtype_name, linearizer.head_only, size, columns)
-    bound_model = BoundModel(model, binding, readout, ranks, memory, progress)
+    bound, conventions = opened.bound(linearizer, progress), opened.likelihood.conventions
     settings, history = Settings.of(solver, prior), History(batches.count or 0)
     choices = {"fit": linearizer.log.choices()}
     record = Record(explanation, "", settings._asdict(), history._asdict(), examples, choices)
     found = replace(found, conventions=conventions, ignores=True, estimate=None, outliers="new")
-    return Posterior(Predictor(bound_model, form, found), record, report)
+    return Posterior(Predictor(bound, form, found), record, report)
 
 
 def _noise(noise_std: Any) -> tuple[float | None, OutputScales]:

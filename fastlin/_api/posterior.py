@@ -1,16 +1,14 @@
 """A fitted posterior: predicting with it, calibrating it, saving it and loading it."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
-from .._model import Selector, locked
+from .._model import locked
 from .._predict import Prediction, Predictor
 from .._runtime.errors import FastlinError
-from .._runtime.files import PathLike, check_type
+from .._runtime.files import PathLike
 from .._runtime.threads import claim
 from .._serving import module_of
 from .._solvers import Report
@@ -210,24 +208,3 @@ def predictor_of(posterior: Posterior) -> Predictor:
     if not isinstance(posterior, Posterior):
         raise FastlinError(f"Pass what fastlin.fit returned, not a {type(posterior).__name__}.")
     return posterior._predictor  # noqa: SLF001
-
-
-def load(
-    path: PathLike,
-    model: nn.Module,
-    *,
-    output: Selector | None = None,
-    noise_std: Callable[[Any], torch.Tensor] | None = None,
-    group: Any = None,
-) -> Posterior:
-    """Load a saved posterior. `model` must have the weights that it was fitted at.
-
-    Functions are not saved, so pass `output` and `noise_std` again if `fit` had functions for them.
-    With a torch.distributed `group`, each rank keeps its share, however many ranks saved it.
-    Every rank reads the whole file, to verify it.
-    """
-    check_type(path)
-    with locked(model):
-        predictor, record, report = files.load(path, model, output, noise_std, group)
-        predictor.bind()
-    return Posterior(predictor, record, report)

@@ -5,7 +5,7 @@ from .batches import Batches
 from .containers import mapped
 from .frames import check_columns, column_names
 from .graphs import is_edge_index, is_graph_layer, outside_split
-from .keys import Keys, example_keys, is_sliceable
-from .prefetch import check_ahead, check_targets, is_finite, prefetched
+from .keys import Keys, example_keys, full_keys, is_sliceable, mixed
+from .prefetch import check_ahead, check_targets, has_usable_inputs, is_finite, prefetched
 from .replay import generator_states, set_generator_states
-from .tokens import IGNORED, Conventions, refuse_cache
+from .tokens import IGNORED, Conventions, pad_of, refuse_cache

@@ -1,5 +1,7 @@
 """A hash of each example, by which those that repeat are known."""
 
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from .batch import Batch
 
 #: The most entries of one input, or of a label, that are hashed. They are evenly spaced.
 _ENTRIES = 512
+#: What a hash is multiplied by before the next tensor's is added.
+_STEP = 0x2545F4914F6CDD1D
 Keys = np.ndarray[tuple[int, ...], np.dtype[np.uint64]]
 
 
@@ -38,4 +42,26 @@ def example_keys(batch: Batch) -> Keys:
         rows = tensor.detach().real.reshape(len(keys), -1)
         rows = rows[:, :: max(1, -(-rows.shape[1] // _ENTRIES))].to("cpu", torch.float32)
         keys = mixed(keys + rows.numpy().view(np.uint32) @ _FACTORS[: rows.shape[1]])
+    return keys
+
+
+@lru_cache(maxsize=8)
+def _factors(count: int, device: torch.device) -> Tensor:
+    odd = mixed(np.arange(1, count + 1, dtype=np.uint64)) | np.uint64(1)
+    return torch.from_numpy(odd.view(np.int64)).to(device)
+
+
+def full_keys(tensors: Sequence[Tensor]) -> Tensor:
+    """Hash every entry of each example's rows of `tensors`, on their device: int64 (N,).
+
+    Floating-point values are rounded to float32. Zeros at the end of a row change nothing.
+    """
+    keys = torch.zeros(len(tensors[0]), dtype=torch.int64, device=tensors[0].device)
+    for tensor in tensors:
+        rows = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        rows = rows.detach().reshape(len(keys), -1)
+        if rows.is_floating_point():
+            rows = (rows.float() + 0.0).view(torch.int32)  # -0.0 becomes 0.0
+        factors = _factors(1 << rows.shape[1].bit_length(), rows.device)[: rows.shape[1]]
+        keys = keys * _STEP + (rows * factors).sum(1).to(keys.device)
     return keys

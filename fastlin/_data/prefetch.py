@@ -29,12 +29,21 @@ def _looks_finite(tensor: Tensor, anywhere: bool) -> bool:
     return is_finite(values if values.itemsize > 1 else values.float())
 
 
-def _is_excused(tensor: Tensor, batch: Batch) -> bool:
+def _is_excused(tensor: Tensor, batch: Batch) -> Tensor:
     """Whether `tensor` is an additive attention mask, of zeros and -inf, or a graph's labels."""
     graphs, values = found(batch.inputs[:2], is_graph), stored(tensor)[-1]
     if any(tensor is labels for graph in graphs for labels in labels_of_graph(graph)):
-        return True
-    return bool(((values == 0) | (values == -torch.inf)).all())
+        return torch.ones((), dtype=torch.bool, device=values.device)
+    return ((values == 0) | (values == -torch.inf)).all()
+
+
+def has_usable_inputs(batch: Batch, device: torch.device) -> Tensor:
+    """Whether `check_inputs` would pass a batch on `device`, without a wait for the answer."""
+    usable = torch.ones((), dtype=torch.bool, device=device)
+    for tensor in batch.inputs.tensors():
+        if tensor.is_floating_point() and tensor.itemsize > 1 and tensor.device == usable.device:
+            usable = usable & (stored(tensor)[-1].isfinite().all() | _is_excused(tensor, batch))
+    return usable
 
 
 def check_inputs(batch: Batch, *, anywhere: bool = False) -> None:

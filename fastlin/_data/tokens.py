@@ -19,10 +19,12 @@ from torch.utils.data import DataLoader
 from .._runtime.errors import FastlinError
 from .batch import Batch, Inputs
 from .collate import collated_with_lists
+from .containers import found
 
 #: torch's label for a position that does not count.
 IGNORED = -100
 _DECODER_INPUTS = "decoder_input_ids", "decoder_inputs_embeds"
+_OF_PADDING = {"attention_mask", "decoder_attention_mask", "position_ids"}
 #: The most logits in a batch of fastlin's own making, unless an accelerator has room for more.
 _MOST_LOGITS = 1 << 25
 #: Bytes of the budget for each logit there, which leaves room for ten samples in one sweep.
@@ -56,6 +58,13 @@ def refuse_cache(inputs: Inputs) -> None:
             "A cache such as past_key_values hides how the earlier tokens depend on the weights, "
             "so the variance would be too small. Pass the whole sequence, without the cache."
         )
+
+
+def pad_of(model: nn.Module) -> int | None:
+    """The id that pads a model's texts, if its configuration or its first embedding has one."""
+    pad = getattr(getattr(model, "config", None), "pad_token_id", None)
+    table = next((m for m in model.modules() if isinstance(m, nn.Embedding)), None)
+    return pad if isinstance(pad, int) else getattr(table, "padding_idx", None)
 
 
 def _is_text(value: Any) -> bool:
@@ -92,15 +101,15 @@ class Conventions:
         native = hasattr(model, "can_generate")
         inner: Any = next((m for m in model.modules() if "can_generate" in dir(type(m))), None)
         try:
-            found = inspect.signature((inner if native and inner else model).forward).parameters
+            given = inspect.signature((inner if native and inner else model).forward).parameters
         except (TypeError, ValueError):  # TorchScript's have none
             return cls()
         names = tuple(
             name
-            for name, p in found.items()
+            for name, p in given.items()
             if p.kind < p.VAR_POSITIONAL or p.kind == p.KEYWORD_ONLY
         )
-        takes_any = any(p.kind == p.VAR_KEYWORD for p in found.values())
+        takes_any = any(p.kind == p.VAR_KEYWORD for p in given.values())
         if inner is None:
             return cls(names, takes_any)
         config, generates = inner.config, bool(inner.can_generate())
@@ -205,6 +214,38 @@ class Conventions:
         if (mask := self.token_mask(inputs)) is None:
             return None
         return None if mask.is_floating_point() and (mask < 0).any() else mask != 0
+
+    def unpadded(self, inputs: Inputs, pad: int | None) -> list[Tensor]:
+        """The inputs' tensors in a form that is the same however an example was padded.
+
+        Masks and positions are left out. Each sequence starts at its first real token, and has
+        zeros after its last. Without a mask, padding is a run of `pad` at either end of the ids; or
+        if that is None, a run of zeros at their right.
+        """
+        named = self._named(inputs) | {"*": inputs.args[len(self.arguments) :]}
+        masks = {False: named.get("attention_mask"), True: named.get("decoder_attention_mask")}
+        tensors, ids = list[Tensor](), None
+        for name in dict.fromkeys((*self.arguments, *sorted(named))):
+            decoded = name == "labels" or name in _DECODER_INPUTS
+            for values in () if name in _OF_PADDING else found(named.get(name)):
+                real = masks[decoded]
+                if isinstance(real, Tensor) and real.shape == values.shape[:2] and real.ndim == 2:
+                    additive = real.is_floating_point() and (real < 0).any(1, keepdim=True)
+                    real = (real != 0) ^ additive
+                elif values.ndim == 2 and values.dtype in (torch.int32, torch.int64):
+                    tokens = values != (IGNORED if name == "labels" else pad or 0)
+                    real = tokens.flip(1).cumsum(1).flip(1) > 0
+                    real = real & (tokens.cumsum(1) > 0) if pad is not None else real
+                    masks[decoded], ids = real if pad is not None else masks[decoded], values.shape
+                elif values.dtype == torch.bool and values.shape == ids:
+                    continue  # a mask under another name
+                else:
+                    tensors += [values] * bool(values.ndim)
+                    continue
+                order = (~real).byte().argsort(dim=1, stable=True)
+                at = torch.arange(len(order), device=order.device)[:, None], order
+                tensors.append((values * real.view(*real.shape, *[1] * (values.ndim - 2)))[at])
+        return tensors
 
     def batch_size(self, inputs: Inputs, size: int, device: torch.device, budget: int) -> int:
         """`size`, or fewer if `size` sequences like `inputs` have too many logits."""

@@ -6,6 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+#: The most rows of one example that are held out. They are drawn at random, so a larger example,
+#: such as an image's pixels, has only this weight.
+MOST_ROWS = 4096
 #: The most scores that are kept. Past that, a p-value is raised by up to about a thousandth of it.
 _MOST = 1 << 14
 #: Scores are raised by this share, so that rounding cannot lift a new score above one that it ties.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._runtime.errors import warn
 from . import softmax
+from .ranking import MOST_ROWS
 from .thresholds import Thresholds
 
 #: The label of padding.
@@ -51,6 +52,7 @@ class Verdict:
         self._size = self.mask.float()
         if novelty.ndim > 1:
             self._size = self._size.sum(tuple(range(1, novelty.ndim)), keepdim=True)
+            self._size = self._size.clamp_max(MOST_ROWS)
         self._usable = self.novelty.isfinite()
         self._probs: Tensor | None = None
         self._logits = self._label = self._risk = None

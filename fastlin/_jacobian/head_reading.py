@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -104,6 +105,34 @@ def as_features(tape: Tape, output: Tensor, known: Resamplings) -> HeadTerm | No
     if isinstance(rule := layers[0].rule, Matmul) and len(layers) == 1 and _only_reshapes(tape.ops):
         return plain_features(heads[0], rule.left, output)
     return _Reader(tape, output, layers, heads).term(known)
+
+
+def last_features(tape: Tape, output: Tensor, known: Resamplings) -> HeadTerm | None:
+    """The features of a tape's last linear layer, whatever other weights the tape has.
+
+    A log-softmax after the layer is ignored, since it changes no difference between two logits.
+    """
+    backwards = reversed(list(enumerate(tape.ops)))
+    last = next((at for at, op in backwards if _head_of(_own(op), len(output))), None)
+    if last is None:
+        return None
+    ops = [_own(tape.ops[last])]
+    reached = set(ops[0].outputs)
+    for op in tape.ops[last + 1 :]:
+        if slots := [at for at, s in enumerate(op.inputs) if isinstance(s, int) and s in reached]:
+            ops.append(op.keeping(slots))
+            reached.update(op.outputs)
+    end = tape.output
+    if ops[-1].name == "LogSoftmax0" and isinstance(logits := ops[-1].inputs[0], int):
+        ops, end = ops[:-1], logits
+    return (
+        as_features(replace(tape, ops=ops, output=end), output, known) if end in reached else None
+    )
+
+
+def _own(op: Op) -> Op:
+    """A step with only its weights varying."""
+    return op.keeping([at for at, source in enumerate(op.inputs) if isinstance(source, Weight)])
 
 
 class _Reader:

@@ -11,6 +11,7 @@ from .tasks import (
     Estimate,
     Gaussian,
     Likelihood,
+    Logits,
     Loss,
     Task,
     TaskLikelihood,

@@ -70,10 +70,13 @@ class BoundModel:
         self.binding = binding._replace(parameters=columns.names)
         dtype = getattr(torch, binding.dtype)
         settings = dtype, self.memory, ranks, self.readout, binding.head_only
-        linearizer = Linearizer(model, columns, *settings)
-        linearizer.trust(binding.fingerprint)
+        self.adopt(Linearizer(model, columns, *settings))
+        return self.linearizer
+
+    def adopt(self, linearizer: Linearizer) -> None:
+        """Go on with a `linearizer` of these parameters, and keep the checks that it has made."""
+        linearizer.trust(self.binding.fingerprint)
         self._linearizer = linearizer
-        return linearizer
 
     def batches(self, data: Any, batch_size: int | None, *, targets: bool | None = None) -> Batches:
         """Open `data` for one pass. Unless `targets` is None, check its values first."""

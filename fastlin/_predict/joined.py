@@ -29,20 +29,20 @@ def joined(parts: list[Moments]) -> Moments:
     return Moments(**values)
 
 
-def _padded(values: Tensor, shape: Sequence[int]) -> Tensor:
+def _padded(values: Tensor, shape: Sequence[int], fill: float) -> Tensor:
     if values.shape == tuple(shape):
         return values
     ends = (end for have, want in zip(values.shape, shape, strict=True) for end in (want - have, 0))
-    return torch.nn.functional.pad(values, list(ends)[::-1])
+    return torch.nn.functional.pad(values, list(ends)[::-1], value=fill)
 
 
-def _cat(parts: Sequence[Tensor | None], axis: int = 0) -> Any:
+def padded_cat(parts: Sequence[Tensor | None], axis: int = 0, fill: float = 0) -> Any:
     """`torch.cat`, with the other axes padded to the longest; or None if any part is."""
     if len(given := [part for part in parts if part is not None]) < len(parts):
         return None
     shape = [max(lengths) for lengths in zip(*(part.shape for part in given), strict=True)]
     return torch.cat(
-        [_padded(p, [*shape[:axis], p.shape[axis], *shape[axis + 1 :]]) for p in given], axis
+        [_padded(p, [*shape[:axis], p.shape[axis], *shape[axis + 1 :]], fill) for p in given], axis
     )
 
 
@@ -60,11 +60,11 @@ def _masks(parts: list[Moments]) -> Tensor | None:
         own = (n if vary else 1 for n, vary in zip(output.shape[1:], varies, strict=True))
         real = output.new_ones((), dtype=torch.bool) if part.real is None else part.real
         masks.append(real.expand(len(output), *own))
-    return _cat(masks)
+    return padded_cat(masks)
 
 
 def _field(name: str) -> Any:
-    return property(lambda self: _cat([getattr(part, name) for part in counted(self.parts)]))
+    return property(lambda self: padded_cat([getattr(part, name) for part in counted(self.parts)]))
 
 
 class _Joined(Moments):
@@ -72,8 +72,8 @@ class _Joined(Moments):
 
     def __init__(self, parts: list[Moments]) -> None:
         self.parts, self.samples = parts, parts[0].samples
-        self.output, self.real = _cat([part.output for part in parts]), _masks(parts)
-        self.noise = _cat([part.noise for part in parts])
+        self.output, self.real = padded_cat([part.output for part in parts]), _masks(parts)
+        self.noise = padded_cat([part.noise for part in parts])
         self._alike = len({part.output.shape[1:] for part in parts}) == 1
         self.independent = self._alike and all(part.independent for part in parts)
         self.classes = min(part.classes for part in parts)
@@ -82,11 +82,11 @@ class _Joined(Moments):
         if any(part.sampled is not None for part in parts):
             exact = [torch.zeros_like(part.output, dtype=torch.bool) for part in parts]
             pairs = zip(parts, exact, strict=True)
-            self.sampled = _cat(
+            self.sampled = padded_cat(
                 [no if part.sampled is None else part.sampled for part, no in pairs]
             )
         if all(held := [part.summaries or {} for part in parts]):
-            self.summaries = {name: _cat([one[name] for one in held]) for name in held[0]}
+            self.summaries = {name: padded_cat([one[name] for one in held]) for name in held[0]}
         elif parts[0].summaries is not None:
             self.summaries = {}
 
@@ -96,11 +96,11 @@ class _Joined(Moments):
     def deviations(self) -> Tensor | None:  # type: ignore[override]
         needed = 2 * self.samples * self.output.nbytes * (self.summaries is None)
         require_free(needed, self.output.device, "Sampling", "Predict fewer inputs at a time")
-        return _cat([part.deviations for part in counted(self.parts)], 1)
+        return padded_cat([part.deviations for part in counted(self.parts)], 1)
 
     @property
     def blocks(self) -> Tensor | None:  # type: ignore[override]
-        return _cat([part.blocks for part in self.parts]) if self._alike else None
+        return padded_cat([part.blocks for part in self.parts]) if self._alike else None
 
     @property
     def factor(self) -> Factor | None:  # type: ignore[override]
@@ -112,7 +112,7 @@ class _Joined(Moments):
                 return None
             rows.append(factor.rows.unflatten(0, part.output.shape))
             groups.append(factor.groups.view(part.output.shape))
-        return Factor(_cat(rows).flatten(0, -2), _cat(groups).flatten())
+        return Factor(padded_cat(rows).flatten(0, -2), padded_cat(groups).flatten())
 
     def covariances(self, size: int) -> Tensor | None:
         rows = [part for part in self.parts if isinstance(part, RowMoments)]
@@ -121,4 +121,4 @@ class _Joined(Moments):
 
     def over_logits(self, link: Link, names: Sequence[str]) -> dict[str, Tensor]:
         found = [part.over_logits(link, names) for part in counted(self.parts)]
-        return {name: _cat([one[name] for one in found]) for name in names}
+        return {name: padded_cat([one[name] for one in found]) for name in names}

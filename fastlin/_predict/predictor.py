@@ -1,4 +1,4 @@
-"""The one loop that predicts, for `predict`, `calibrate`, `module()` and the integrations."""
+"""The one loop that predicts, for `predict`, `calibrate`, `module()`, guards and integrations."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -44,13 +44,21 @@ class Predictor:
         linearizer = self.bound.checked()
         if (device := linearizer.adapter.device) != self._device:
             with torch.inference_mode(False):
-                self.form, self._device = self.form.to(device), device
+                self._move(device)
+            self._device = device
         return linearizer
+
+    def _move(self, device: torch.device) -> None:
+        self.form = self.form.to(device)
 
     @property
     def dividing(self) -> Ranks:
         """The ranks that divide the batches. Those that each hold a part of the samples cannot."""
         return self.bound.ranks if self.form.shard.split == "examples" else _ALONE
+
+    def workload(self) -> Workload:
+        """After `bind`, return what each batch's Jacobian is wanted for."""
+        return self.form.workload(self.bound.linearizer)
 
     def predict(
         self, inputs: Any, batch_size: int | None = None, keep_samples: bool | None = None
@@ -144,7 +152,7 @@ class Predictor:
 
     def _planned(self, batches: Batches, *, resize: bool = True, enlarge: bool = True) -> Workload:
         """Settle the size of the batches, and return the workload of one."""
-        workload = self.form.workload(self.bound.linearizer)
+        workload = self.workload()
         if self.form.shard.by_columns:  # half of the budget is for the rows that arrive
             workload = replace(workload, purpose="rows", budget=workload.budget // 2)
         if resize and batches.count != 1 and batches.resizable:

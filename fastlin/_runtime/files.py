@@ -111,7 +111,7 @@ def remove_unfinished(target: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def read(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read(path: PathLike, *kinds: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The header and the tensors, on the CPU. They may be mapped from the file."""
     check_type(path)
     try:
@@ -136,10 +136,10 @@ def read(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise FastlinError(
             f"{path} is damaged: its contents fail their checksum. Copy or save it again."
         )
-    if header["kind"] != kind:
+    if header["kind"] not in kinds:
         raise FastlinError(
-            f"{path} holds a {header['kind']}, not a {kind}. A checkpoint goes to "
-            "fit(checkpoint=...), and a posterior to fastlin.load."
+            f"{path} holds a {header['kind']}, not a {kinds[0]}. A checkpoint goes to "
+            "fit(checkpoint=...), and a posterior or a guard to fastlin.load."
         )
     return header, tensors
 

@@ -61,6 +61,16 @@ def spectral_of(form: Form) -> Spectral:
     return form.distribution
 
 
+def no_data(J: TaskJacobian, subspace: Subspace, prior: Prior, like: Tensor) -> Form:
+    """Return the posterior of no data, in the dtype and on the device of `like`."""
+    provisional = Scales(prior.std or 1.0, 1.0 if prior.noise_std is None else prior.noise_std)
+    nothing = Spectral(
+        **scales.distribution_fields(J, prior, provisional, subspace.size),
+        spectrum=Spectrum.empty(subspace.blocks, subspace.width, like, J.likelihood.has_targets),
+    )
+    return Form(subspace, nothing)
+
+
 def least_ridge(posterior: Spectral) -> float:
     """Return the least ridge that a sketch resolves, or 0 if it is known to resolve its own."""
     resolution, spectrum = posterior.resolution, posterior.spectrum
@@ -91,13 +101,10 @@ class Accumulator:
         cls, J: TaskJacobian, subspace: Subspace, solver: Solver, prior: Prior, budget: int
     ) -> "Accumulator":
         """Start a fit, from the posterior of no data."""
-        like, has_targets = torch.empty(0, dtype=J.dtype, device=J.device), J.likelihood.has_targets
-        provisional = Scales(prior.std or 1.0, 1.0 if prior.noise_std is None else prior.noise_std)
-        nothing = Spectral(
-            **scales.distribution_fields(J, prior, provisional, subspace.size),
-            spectrum=Spectrum.empty(subspace.blocks, subspace.width, like, has_targets),
+        like = torch.empty(0, dtype=J.dtype, device=J.device)
+        return cls(
+            J, subspace, no_data(J, subspace, prior, like), Settings.of(solver, prior), budget
         )
-        return cls(J, subspace, Form(subspace, nothing), Settings.of(solver, prior), budget)
 
     def clear(self) -> None:
         """Forget the rows that have been added."""

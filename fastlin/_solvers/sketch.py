@@ -111,12 +111,17 @@ def _buckets(J: TaskJacobian, head: Head | None) -> int:
 
 
 def widest(
-    J: TaskJacobian, head: Head | None, width: int | None, seed: int, spread: bool = True
+    J: TaskJacobian,
+    head: Head | None,
+    width: int | None,
+    seed: int,
+    spread: bool = True,
+    unit: bool = False,
 ) -> Hashed:
     """Return a sketch of a `head`'s features, or of whole rows, that folds to `width`."""
     inner, buckets = Full.of(J.n_params, head), max(width or 0, _WIDTHS[0][1])
     if head is None:
-        matrix = J.sketch_matrix(buckets, seed, spread)
+        matrix = J.sketch_matrix(buckets, seed, spread, unit)
     else:
         matrix = SketchMatrix.of([(inner.width,)], buckets, seed, spread=spread)
     # The matrix depends on the first batch's schedule, which one rank may have had to give up.

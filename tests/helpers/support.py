@@ -31,6 +31,9 @@ def choices(source):
         for stage in source._record.choices.values():
             found |= copy.deepcopy(stage)
         source = source._predictor.bound
+    if isinstance(source, fastlin.Guard):
+        found |= copy.deepcopy(source._choices) | source._state.explain().choices()
+        source = source._state.scorer.bound
     if (linearizer := getattr(source, "_linearizer", source)) is not None:
         for name, values in linearizer.log.choices().items():
             found[name] += values

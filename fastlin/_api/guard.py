@@ -1,0 +1,176 @@
+"""Building a guard, and checking inputs with it."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._data import pad_of
+from .._guard import Verdict
+from .._guard import files as guard_files
+from .._guard.own_class import own_class_of
+from .._guard.state import State, built, first_pass, updated
+from .._likelihood import Task
+from .._model import Params, Readout, Selector, locked
+from .._runtime import files
+from .._runtime.arguments import integer
+from .._runtime.errors import FastlinError
+from .._runtime.log import Choices, Log, listed
+from .._runtime.threads import claim
+from .opening import Opened
+
+
+class Guard:
+    """Says when not to trust a model. `guard` and `load` return one.
+
+    The model is not copied, so it must keep the weights that the guard was built at. Changes are
+    noticed as they are for a `Posterior`. With a `group`, every rank must make the same calls.
+    Threads may share a guard: their calls take turns with the model.
+    """
+
+    def __init__(self, state: State, explanation: str, choices: Choices) -> None:
+        self._state, self._explanation, self._choices = state, explanation, choices
+
+    def __repr__(self) -> str:
+        state = self._state
+        sizes = f"{state.counts.training:,} training and {state.thresholds.examples:,} held-out"
+        return f"Guard({state.scorer.likelihood.task}, {sizes} examples)"
+
+    def check(self, inputs: Any, *, batch_size: int | None = None) -> Verdict:
+        """Return a `Verdict` on `inputs`, on the model's device.
+
+        It takes one forward pass, and one backward pass unless the guard is on a last linear
+        layer. Inputs or outputs that are NaN or infinite are an error.
+
+        Args:
+            inputs: In any form that `fit` takes for its data. Labels are not used.
+            batch_size: For tensors, arrays or a Dataset. Left out, it is chosen from the model and
+                `memory`.
+        """
+        state = self._state
+        scores = state.scorer.scores(inputs, batch_size)
+        return Verdict(state.thresholds, scores.logits, scores.novelty, scores.real)
+
+    def update(self, data: Any, *, batch_size: int | None = None) -> "Guard":
+        """Make `data` familiar too, in place, as building on all of it would. Returns the guard.
+
+        The held-out set is scored again from rows that the guard keeps, less any examples that
+        `data` repeats. So the guarantees still hold, for inputs like the held-out ones. If it
+        fails, the guard is left as it was.
+
+        Args:
+            data: The new data alone, in any form that `fit` takes. It needs no labels.
+            batch_size: For tensors, arrays or a Dataset. Left out, it is the training data's.
+        """
+        # The model may be lent while the data is read, but another update must not come between.
+        with claim({id(self)}), locked(self._state.scorer.bound.model):
+            self._state = updated(self._state, data, batch_size)
+        return self
+
+    def explain(self) -> str:
+        """Say what the novelty rests on, which held-out examples count, and what ran and why."""
+        state = self._state
+        text, since = (
+            f"{state.explain().text({})}\n{self._explanation}",
+            state.scorer.bound.explain(),
+        )
+        return f"{text}\n\nSince it was built\n{since}" if since else text
+
+    def save(self, path: files.PathLike) -> None:
+        """Write the guard, without the model, to a safetensors file that `load` reads.
+
+        The file has the features and labels of the held-out set, and the features of a sample of
+        the training data. `module()` has neither.
+        """
+        bound = self._state.scorer.bound
+        with locked(bound.model):
+            header, tensors = guard_files.state_dict(self._state)
+        header |= {"explanation": self._explanation, "choices": self._choices}
+        bound.ranks.on_rank0(lambda: files.write(path, "guard", header, tensors))
+
+
+def guard(
+    model: nn.Module,
+    train: Any,
+    held_out: Any,
+    task: Task = "classification",
+    params: Params = "last_layer",
+    *,
+    output: Selector | None = None,
+    class_axis: int | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    dtype: torch.dtype | None = None,
+    memory: float | str | None = None,
+    progress: bool = True,
+    group: Any = None,
+) -> Guard:
+    """Build a `Guard`, which flags inputs that `model` may get wrong or has not seen the like of.
+
+    It takes one pass over each data set. The model runs in eval mode, on its own device, and is
+    left as it was found. Padding, and positions whose label is -100, are left out.
+
+    Args:
+        model: The trained network. Its output has examples along the first axis.
+        train: The data that counts as familiar, usually the training data, in any form that `fit`
+            takes. It needs no labels.
+        held_out: Data like that to come, which the model was not trained on. The guarantees are
+            for inputs like these. Without labels there is no `probs`, `prediction_set` or
+            `accepted`. Examples whose inputs repeat those of `train`, or each other's, are
+            dropped, unless three quarters of `train` are repeats.
+        task: "classification"; or "regression" or "multilabel", which have only `novelty`,
+            `p_value` and `unfamiliar`.
+        params: The weights that the novelty rests on, as for `fit`. "last_layer" needs no backward
+            pass. "all" needs one, and is better at inputs that are far from the training data.
+        output: Picks the output from what the model returns, as for `fit`.
+        class_axis: The output's axis of classes, where it has three axes or more and neither the
+            labels nor the last layer show which.
+        seed: Fixes the hashes and the random directions.
+        batch_size: For data that is not in batches already. Left out, 32; or fewer, if a forward
+            pass would hold too much memory.
+        dtype: As for `fit`. Left out, the model's.
+        memory: The most to allocate beyond the model and its forward pass, in bytes or as a size
+            such as "8GB". Left out, three quarters of what is free. With too little, the guard
+            keeps fewer directions and held-out examples, and `explain()` says so.
+        progress: Whether work that takes more than a moment shows a progress bar.
+        group: A torch.distributed process group to divide the batches among. Each of its ranks
+            makes the same call, with the same model and all of the data.
+
+    Raises:
+        FastlinError: For bad input, or a job that does not fit in memory.
+    """
+    likelihood, seed = own_class_of(task), integer("seed", seed, 0, 2**64)
+    if held_out is None or held_out is train:
+        raise FastlinError(
+            f"held_out is {'None' if held_out is None else 'the training data'}. It must be other "
+            "data of the same kind, which the model was not trained on: on its own training data, "
+            "every threshold would be too strict."
+        )
+    with locked(model):
+        opened = Opened(
+            model,
+            train,
+            replace(likelihood, pad=pad_of(model)),
+            Readout(output, None),
+            params=params,
+            class_axis=class_axis,
+            batch_size=batch_size,
+            dtype=dtype,
+            memory=memory,
+            group=group,
+        )
+        linearizer, batches = opened.linearizer, opened.batches
+        opened.ranks.assert_same(opened.job() | {"seed": seed})
+        opened.assert_same_data()
+        batches.limit_logits(opened.device, linearizer.budget)
+        familiar = first_pass(linearizer, batches, opened.likelihood, seed, progress)
+        (bound := opened.bound(linearizer, progress)).adopt(linearizer)
+        state = built(bound, familiar, held_out, batch_size)
+        columns, log = linearizer.columns, linearizer.log
+        explanation = (
+            f"{'Weights':<12}{columns.n_params:,} ({listed(columns.names)}), "
+            f"{opened.dtype_name} on {opened.device}\n{linearizer.explain()}"
+        )
+        linearizer.log = Log()
+    return Guard(state, explanation, log.choices())

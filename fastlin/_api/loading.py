@@ -1,0 +1,54 @@
+"""Loading a posterior or a guard, whichever a file holds."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._guard import files as guard_files
+from .._model import Selector, device_of, locked
+from .._runtime import memory
+from .._runtime.errors import FastlinError
+from .._runtime.files import PathLike, check_type, read
+from .._runtime.ranks import Ranks
+from . import files
+from .guard import Guard
+from .posterior import Posterior
+
+
+def load(
+    path: PathLike,
+    model: nn.Module,
+    *,
+    output: Selector | None = None,
+    noise_std: Callable[[Any], Tensor] | None = None,
+    group: Any = None,
+) -> Any:
+    """Load a saved `Posterior` or `Guard`. `model` must have the weights that it was made at.
+
+    Functions are not saved, so pass `output` and `noise_std` again if `fit` or `guard` had
+    functions for them. With a torch.distributed `group`, each rank keeps its share, however many
+    ranks saved it. Every rank reads the whole file, to verify it.
+    """
+    check_type(path)
+    with locked(model):
+        ranks = Ranks(group, device := device_of(model))
+        (header, tensors), _ = ranks.run_each(lambda: read(path, "posterior", "guard"))
+        ranks.assert_same({"file": header})
+
+        def placed(saved: Tensor) -> Tensor:
+            free, what = memory.available(device), f"The {header['kind']} in {path}"
+            ranks.run_each(lambda: memory.require(saved.nbytes, free, what, "Free some memory"))
+            return memory.allocate_padded(saved.shape, saved.dtype, device, zero=False).copy_(saved)
+
+        if header["kind"] == "posterior":
+            found = files.load(header, tensors, model, output, noise_std, ranks, placed)
+            found[0].bind()
+            return Posterior(*found)
+        if noise_std is not None:
+            raise FastlinError(f"{path} holds a guard, which takes no noise_std.")
+        with torch.inference_mode(False):
+            state = guard_files.from_state_dict(header, tensors, model, output, ranks, placed)
+        state.scorer.bind()
+        return Guard(state, header["explanation"], header["choices"])

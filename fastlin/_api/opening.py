@@ -1,0 +1,72 @@
+"""The arguments that `fit` and `guard` share: the model, its training data, and how to run them."""
+
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import nn
+
+from .._data import Batches, Conventions, check_ahead, column_names
+from .._likelihood import TaskLikelihood
+from .._model import Params, Readout, device_of, fingerprint
+from .._planner import Linearizer
+from .._predict import Binding, BoundModel
+from .._runtime.arguments import integer
+from .._runtime.ranks import Ranks
+
+L = TypeVar("L", bound=TaskLikelihood)
+
+
+class Opened(Generic[L]):
+    """A `locked` model and its training data, checked and ready for a first pass."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Any,
+        likelihood: L,
+        readout: Readout,
+        *,
+        params: Params | None,
+        class_axis: int | None,
+        batch_size: int | None,
+        dtype: torch.dtype | None,
+        memory: float | str | None,
+        group: Any,
+    ) -> None:
+        class_axis = None if class_axis is None else integer("class_axis", class_axis, -64)
+        self._model, self._data, self._readout = model, data, readout
+        self._dtype, self._memory, self.device = dtype, memory, device_of(model)
+        self.ranks = Ranks(group, self.device)
+        conventions = Conventions.of(model, readout.output)
+        self.likelihood = replace(likelihood, class_axis=class_axis, conventions=conventions)
+        self.batches = Batches(data, batch_size, conventions=conventions)
+        self.batches.share(self.ranks)
+        self.ranks.run_each(lambda: check_ahead(self.batches, targets=likelihood.has_targets))
+        self.linearizer = self.linearizer_of(params)
+        if self.linearizer.adapter.uses_batch_statistics:
+            self.batches.warn_of_default_size()
+        self.weights = fingerprint(model)
+        self.dtype_name = str(self.linearizer.adapter.dtype).split(".")[1]
+
+    def linearizer_of(self, params: Params | None, head_only: bool | None = None) -> Linearizer:
+        """Return a new linearizer in `params`, which are the last layer's if None."""
+        settings = self._dtype, self._memory, self.ranks, self._readout, head_only
+        return Linearizer(self._model, "last_layer" if params is None else params, *settings)
+
+    def job(self) -> dict[str, Any]:
+        """The facts that every rank, and any checkpoint, must agree on."""
+        job: dict[str, Any] = {"weights": self.weights, "task": self.likelihood.task}
+        job |= {"dtype": self.dtype_name, "params": self.linearizer.columns.names or None}
+        return job | {"class_axis": self.likelihood.class_axis} | self._readout.describe()
+
+    def assert_same_data(self) -> None:
+        if self.ranks.size > 1:
+            self.ranks.assert_same({"data": self.batches.identity()})
+
+    def bound(self, linearizer: Linearizer, progress: bool) -> BoundModel:
+        """Bind the model to the parameters of a `linearizer` that has seen a batch."""
+        names, size = linearizer.columns.names, self.batches.typical_size()
+        facts = self.weights, self.dtype_name, linearizer.head_only, size, column_names(self._data)
+        settings = self._readout, self.ranks, self._memory, progress
+        return BoundModel(self._model, Binding(names, *facts), *settings)

@@ -1,0 +1,160 @@
+"""A last layer's novelty: a posterior for each class, on the features of the inputs that it got.
+
+A matrix for each class would take too much memory, and a rare class could not fill one. So the
+classes share their scatter about their means, and each adds its mean and a few directions of its
+own. With Z a class's rows and O a fixed random matrix, those are the directions of Z projected on
+the columns of P = [1, Z O]. That needs only the sums P'Z, so it takes one pass in any order.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._forms import Spectrum
+from .._runtime.ranks import Ranks
+from .._runtime.scratch import at_once
+
+#: The ridge on the rows' mean outer product, as a share of a column's mean square.
+RIDGE = 1e-4
+#: A class's own scatter has at most this weight, and half of that at this many rows.
+_OWN_WEIGHT, _HALF_AT = 0.8, 100
+#: Entries of the classes' directions that are worked on at once.
+_AT_ONCE = 1 << 22
+#: Eigenvalues below this share of their scale are rounding.
+_FLOOR = 1e-13
+
+
+def augmented(features: Tensor) -> Tensor:
+    """Append a constant to a last layer's inputs: (M, W + 1)."""
+    return F.pad(features, (0, 1), value=1.0)
+
+
+def unit(rows: Tensor) -> Tensor:
+    """Scale `rows` to unit length. The squares of even the largest finite ones do not overflow."""
+    rows = rows / rows.abs().amax(-1, keepdim=True)
+    return rows * rows.square().sum(-1, keepdim=True).rsqrt()
+
+
+def _whitened(rows: Tensor, gram: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
+    """Multiply `rows` by the inverse root of `gram`. Also returns its eigenvalues above `floor`."""
+    values, vectors = torch.linalg.eigh(gram)
+    inverse = values.rsqrt().where(values > floor, 0)
+    return (vectors.mT * inverse[..., None]) @ rows, values.where(values > floor, 0)
+
+
+class ClassSums(NamedTuple):
+    """For each of G classes, the number of its rows (G,) and the sums P'Z (G, R, W), in float64."""
+
+    counts: Tensor
+    sums: Tensor
+    #: O, (W, R - 1).
+    mixing: Tensor
+
+    @classmethod
+    def empty(cls, classes: int, rank: int, width: int, seed: int) -> "ClassSums":
+        generator = torch.Generator().manual_seed(seed)
+        drawn = torch.randn(width, rank - 1, generator=generator, dtype=torch.float64, device="cpu")
+        mixing = torch.linalg.qr(drawn).Q
+        sums = mixing.new_zeros(()).expand(classes, rank, width)
+        return cls(mixing.new_zeros(classes), sums, mixing)
+
+    def to(self, device: torch.device) -> "ClassSums":
+        return ClassSums(*(part.to(device) for part in self))
+
+    def zeros(self, device: torch.device) -> "ClassSums":
+        """Return sums like these, of no rows."""
+        counts, sums = (part.new_zeros(part.shape, device=device) for part in self[:2])
+        return ClassSums(counts, sums, self.mixing.to(device))
+
+    def add_(self, rows: Tensor, classes: Tensor) -> None:
+        order, counts = classes.argsort(stable=True), classes.bincount(minlength=len(self.counts))
+        rows = rows[order]
+        mixed = F.pad(rows @ self.mixing, (1, 0), value=1.0)
+        self.counts.add_(counts)
+        sizes = {number: size for number, size in enumerate(counts.tolist()) if size}
+        parts = (tensor.split(list(sizes.values())) for tensor in (mixed, rows))
+        for number, left, right in zip(sizes, *parts, strict=True):
+            self.sums[number].addmm_(left.T, right)
+
+    def plus(self, earlier: "ClassSums", ranks: Ranks) -> "ClassSums":
+        """Return every rank's sums, and the `earlier` ones. These are overwritten."""
+        pairs = zip(self[:2], earlier[:2], strict=True)
+        counts, sums = (ranks.all_reduce(new).add_(old.to(new.device)) for new, old in pairs)
+        return ClassSums(counts, sums, self.mixing)
+
+    def means(self) -> Tensor:
+        return self.sums[:, 0] / self.counts.clamp_min(1)[:, None]
+
+    def scatter(self, at: Tensor) -> Tensor:
+        """For the classes `at`, a root (g, r, W) of their covariance on their own directions."""
+        sums = self.sums[at] / self.counts[at, None, None]
+        means, moments = sums[:, :1], sums[:, 1:]
+        moments = moments - (means @ self.mixing).mT * means
+        # n rows have at most n - 1 directions about their mean, and any n - 1 columns span them.
+        rank = min(moments.shape[1], int(self.counts[at].max()) + 3)
+        moments = moments[:, :rank]
+        return _whitened(moments, moments @ self.mixing[:, :rank], sums.new_tensor(_FLOOR / 100))[0]
+
+
+class ClassTables(NamedTuple):
+    """What gives the novelty of a row of unit length, given its class."""
+
+    #: (W, W): whitens by the shared scatter and the ridge.
+    whitening: Tensor
+    #: After that, each class's orthonormal directions (G, R, W), the share of a row that is left
+    #: along each (G, R), and a factor on the total (G,).
+    bases: Tensor
+    shares: Tensor
+    gains: Tensor
+    #: The weight (G, W) and the bias of a layer whose largest output is the nearest class mean.
+    centres: Tensor
+    offsets: Tensor
+
+    @classmethod
+    def of(cls, sums: ClassSums, total: Spectrum, like: Tensor) -> "ClassTables":
+        """`total` is the spectrum of all the classes' rows. The tables are as `like`."""
+        (classes, rank, width), counts, means = sums.sums.shape, sums.counts, sums.means()
+        ridge, identity = RIDGE / width, torch.eye(width, dtype=means.dtype, device=means.device)
+        shared = -sums.sums[:, 0].T @ means
+        for rows, _ in total.equivalent_rows():
+            shared.addmm_(rows.T, rows)
+        lower = torch.linalg.cholesky(shared.div_(total.height * ridge).add_(identity))
+        whitening = torch.linalg.solve_triangular(lower, identity, upper=False).T
+        weights = _OWN_WEIGHT * counts / (counts + _HALF_AT)
+        rank = min(rank, int(counts.max()) + 4)
+        bases, shares = like.new_zeros(classes, rank, width), like.new_ones(classes, rank)
+        step = at_once(max(1, _AT_ONCE // (rank * width)), 40 * rank * width)
+        for at in counts.argsort()[classes - int(counts.count_nonzero()) :].split(step):
+            weight = weights[at, None, None]
+            rows = torch.cat((means[at, None], sums.scatter(at) * weight.sqrt()), 1)
+            rows = rows @ whitening / (ridge * (1 - weight)).sqrt()
+            gram = rows @ rows.mT
+            rows, values = _whitened(rows, gram, _FLOOR * gram[:, :1, 0].clamp_min(1))
+            bases[at, : values.shape[1]] = rows.to(like)
+            shares[at, : values.shape[1]] = (1 / (1 + values)).to(like)
+        white = means @ whitening
+        middle = counts @ white / total.height  # a common part would only cost digits
+        offsets = (middle.square().sum() - white.square().sum(1)) / 2
+        offsets = offsets.masked_fill(counts == 0, -1e30)
+        parts = whitening, bases, shares, 1 / (1 - weights), white - middle, offsets
+        return cls(*(part.to(like).contiguous() for part in parts))
+
+    def novelty(self, rows: Tensor, classes: Tensor) -> Tensor:
+        """The share of the prior that `rows` (M, W) keep, under their class or the nearest one.
+
+        The nearest serves a class that has few rows or none. No step branches, so it exports.
+        """
+        white = rows @ self.whitening
+        nearest = torch.addmm(self.offsets, white, self.centres.T).argmax(1)
+        both = torch.stack((classes, nearest), 1)
+        white, bases = white[:, None, None], F.embedding(both, self.bases.flatten(1))
+        bases = bases.unflatten(2, self.bases.shape[1:])
+        inside = white @ bases.mT
+        outside = (white - inside @ bases).square().sum((2, 3))  # so that no squares cancel
+        left = outside + (inside[:, :, 0].square() * self.shares[both]).sum(2)
+        return (left * self.gains[both]).amin(1)
+
+    def to(self, device: torch.device) -> "ClassTables":
+        return ClassTables(*(part.to(device) for part in self))

@@ -1,0 +1,131 @@
+"""A guard's pass over new inputs, which gives their logits and their novelty."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._data import IGNORED, Batch, has_usable_inputs
+from .._jacobian import Jacobian
+from .._model import locked
+from .._planner import Linearizer, Workload
+from .._predict import BoundModel, Predictor, padded_cat
+from .._runtime.errors import FastlinError
+from .novelty import Novelty
+from .own_class import ABSENT, OwnClass
+from .rows import Reader, Rows
+
+#: These would write out a row for each output, and keep no tape that shows the last layer.
+_BY_OUTPUT = {"rows", "factored"}
+
+
+class Scores(NamedTuple):
+    """What a pass finds at each of N inputs' positions, on the model's device."""
+
+    #: (N, *positions, C), or None if the model is not a classifier.
+    logits: Tensor | None
+    #: The rest begin with the axes (N, *positions). `real` is False at padding.
+    novelty: Tensor
+    real: Tensor | None
+    #: If they were asked for: labels, which are -100 where they do not count; and the last layer's
+    #: inputs, or else the hashed gradients.
+    labels: Tensor | None
+    features: Tensor | None
+    #: With the labels, (N,): each example's hash, as in `Rows`.
+    keys: Tensor | None
+
+
+def workload_of(linearizer: Linearizer, sketches: bool) -> Workload:
+    """The workload of hashing one gradient for each example, or else of reading the last layer."""
+    if sketches:
+        return linearizer.workload(1, 1, purpose="sketch")
+    workload = linearizer.workload(1, 1)
+    return replace(workload, schedules=workload.schedules - _BY_OUTPUT)
+
+
+@dataclass
+class Scorer(Predictor):
+    """The `Predictor` of a guard. It reads one row for each position, not one for each logit."""
+
+    likelihood: OwnClass
+    reader: Reader
+    novelty: Novelty
+
+    @classmethod
+    def of(cls, bound: BoundModel, reader: Reader, novelty: Novelty) -> "Scorer":
+        return cls(bound, novelty.form, reader.likelihood, reader, novelty)
+
+    def _move(self, device: torch.device) -> None:
+        self.novelty = self.novelty.to(device)
+        self.form = self.novelty.form
+
+    def workload(self) -> Workload:
+        return workload_of(self.bound.linearizer, self.reader.sketch is not None)
+
+    def scores(
+        self, data: Any, batch_size: int | None = None, labels: bool = False, features: bool = False
+    ) -> Scores:
+        """Score `data` in one pass. Its `labels` and `features` are kept only if asked for."""
+        with locked(self.bound.model):
+            self.bind()
+            batches = self.bound.batches(data, batch_size)
+            parts = self.each(batches, "checking", partial(self._scored, labels, features))
+        columns = list(zip(*parts, strict=True))
+        if (usable := columns.pop())[0] is not None and not all(
+            flags := torch.stack(usable).tolist()
+        ):
+            raise FastlinError(
+                f"The inputs or the model's output hold NaN or infinite values on batch "
+                f"{flags.index(False)}. Remove or impute them."
+            )
+        if len(parts) == 1:
+            return Scores(*parts[0][:-1])
+        logits, novelty, real, given, inputs, keys = columns
+        if len({part.shape[1:] for part in novelty}) > 1 or any(r is not None for r in real):
+            everywhere = (torch.ones_like(part, dtype=torch.bool) for part in novelty)
+            real = tuple(a if r is None else r for r, a in zip(real, everywhere, strict=True))
+        if any(part is not None for part in given):
+            nowhere = (torch.full_like(part, IGNORED, dtype=torch.long) for part in novelty)
+            given = tuple(a if g is None else g for g, a in zip(given, nowhere, strict=True))
+        fills = (logits, ABSENT), (novelty, 0), (real, 0), (given, IGNORED), (inputs, 0), (keys, 0)
+        return Scores(*(padded_cat(column, fill=fill) for column, fill in fills))
+
+    def _scored(self, labels: bool, features: bool, batch: Batch, jacobian: Jacobian) -> list[Any]:
+        """A batch's `Scores`; and off the CPU, where nothing has looked yet, if it is finite."""
+        reading, novelty = self.reader.read(batch, jacobian), self.novelty
+        shape, (classes, rows) = reading.logits.shape[:-1], reading.chosen()
+        whole = novelty.of_sketches(reading.sketches)
+        whole = None if whole is None else whole.repeat_interleave(reading.positions)
+        step, found = novelty.rows_at_once, []
+        for at in (slice(start, start + step) for start in range(0, len(classes), step)):
+            own = None if whole is None else whole[at]
+            found.append(novelty.of_rows(reading.features(rows, at), classes[at], own))
+        scores = (torch.cat(found) if found[1:] else found[0]).view(shape)
+        given = inputs = keys = usable = None
+        if labels:
+            keys = reading.keys(reading.input_keys(batch))
+            batch = self.likelihood.for_held_out().read(batch)
+            if (given := reading.labels(batch)) is not None:
+                given = given.to(scores.device).view(shape)
+        if features and reading.term is None:
+            inputs = reading.sketches.repeat_interleave(reading.positions, 0).view(*shape, -1)
+        elif features:
+            inputs = reading.features(rows, slice(None)).reshape(*shape, -1)
+        if not scores.is_cpu:
+            usable = has_usable_inputs(batch, scores.device) & reading.output.isfinite().all()
+        logits = reading.logits if self.likelihood.has_classes else None
+        return [logits, scores, reading.mask, given, inputs, keys, usable]
+
+    def of_rows(self, rows: Rows) -> Tensor:
+        """After `bind`, the novelty of rows that were kept on the CPU."""
+        novelty, device, found = self.novelty, self.bound.linearizer.adapter.device, []
+        step = min(novelty.rows_at_once, 1024)
+        for start in range(0, rows.height, step):
+            features, classes, sketches = (
+                part[start : start + step].to(device)
+                for part in (rows.features, rows.classes, rows.sketches)
+            )
+            found.append(novelty.of_rows(features, classes, novelty.of_sketches(sketches)))
+        return torch.cat(found).cpu()

@@ -1,0 +1,150 @@
+"""All that a guard knows, and how it is built and updated."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._data import Batches
+from .._planner import Linearizer
+from .._predict import BoundModel
+from .._runtime.errors import FastlinError
+from .._runtime.log import Log
+from .familiar import Familiar, learnt, nothing_yet
+from .own_class import OwnClass
+from .passes import Sample, each_rows, opened
+from .rows import Rows
+from .scorer import Scorer
+from .thresholds import Thresholds
+
+#: The most entries that are kept of the held-out rows, which an update scores again.
+_HELD_OUT_ENTRIES = 1 << 27
+
+
+class Counts(NamedTuple):
+    """How many examples a guard has met, and what became of them."""
+
+    training: int
+    updates: int = 0
+    #: Held-out examples that were dropped: copies of training ones, and of each other.
+    familiar: int = 0
+    repeated: int = 0
+    #: Held-out rows that there was no room for.
+    unsampled: int = 0
+
+
+class State(NamedTuple):
+    scorer: Scorer
+    thresholds: Thresholds
+    #: The held-out rows, less any repeats; and some of the training rows. Both are on the CPU.
+    held_out: Rows
+    sample: Rows
+    #: The training examples' distinct hashes, sorted.
+    keys: Tensor
+    counts: Counts
+
+    def explain(self) -> Log:
+        log, counts, thresholds = Log(), self.counts, self.thresholds
+        updates = "one update" if counts.updates == 1 else f"{counts.updates:,} updates"
+        remark = f"{counts.training:,} examples" + f", after {updates}" * bool(counts.updates)
+        log.add("Training", remark, training=counts.training, updates=counts.updates)
+        remark = f"{thresholds.examples:,} examples, {thresholds.labelled:,} of them labelled"
+        log.add("Held out", remark, held_out=thresholds.examples)
+        if _repeats_by_nature(self.keys, counts):
+            log.add("Held out", "repeats are kept, since most of the training inputs repeat too")
+        for name, why in (
+            ("familiar", "examples were dropped, as they repeat training ones"),
+            ("repeated", "examples were dropped, as they repeat other held-out ones"),
+            ("unsampled", "rows were left out at random, to save memory"),
+        ):
+            if count := getattr(counts, name):
+                log.add("Held out", f"{count:,} {why}", **{name: count})
+        return log
+
+
+def _repeats_by_nature(keys: Tensor, counts: Counts) -> bool:
+    """Whether inputs take so few values that new ones will repeat the training data too."""
+    return 4 * len(keys) <= counts.training
+
+
+def first_pass(
+    linearizer: Linearizer, batches: Batches, likelihood: OwnClass, seed: int, progress: bool
+) -> Familiar:
+    """Learn a new guard's training data. The model is `locked`."""
+
+    def work() -> Familiar:
+        with opened(linearizer, batches, likelihood, progress) as J:
+            found = learnt(J, linearizer, nothing_yet(J, linearizer, seed))
+            own, shape = found.reader.likelihood, J.output_shape
+            own = replace(own, output_kind=J.tally.range.kind(linearizer.ranks))
+        if own.has_classes:
+            own.link(shape)  # it raises if the outputs are probabilities
+        return found._replace(reader=replace(found.reader, likelihood=own))
+
+    return linearizer.run(work, batches)
+
+
+def built(bound: BoundModel, familiar: Familiar, data: Any, batch_size: int | None) -> State:
+    """Finish a new guard with a pass over its held-out `data`. The model is `locked`."""
+    scorer = Scorer.of(bound, familiar.reader, familiar.novelty)
+    linearizer, batches = scorer.bind(), bound.batches(data, batch_size, targets=False)
+    likelihood = scorer.likelihood.for_held_out()
+
+    def work() -> tuple[Rows | None, int]:
+        sample = Sample(min(_HELD_OUT_ENTRIES, linearizer.budget // 64))
+        with opened(linearizer, batches, likelihood, bound.progress) as J:
+            each_rows(J, familiar.reader, scorer.workload(), True, sample.add)
+        return sample.finish(bound.ranks), sample.offered
+
+    rows, offered = linearizer.run(work, batches)
+    if rows is None:
+        raise FastlinError("held_out is all padding. Pass some inputs that count.")
+    counts = Counts(familiar.examples, unsampled=offered - rows.height)
+    return _with_thresholds(scorer, familiar, rows, counts)
+
+
+def updated(state: State, data: Any, batch_size: int | None) -> State:
+    """Return the state with more training `data`. The model is `locked`."""
+    scorer, bound = state.scorer, state.scorer.bound
+    linearizer, batches = scorer.bind(), bound.batches(data, batch_size, targets=False)
+    earlier = Familiar(
+        scorer.reader, scorer.novelty, state.sample, state.keys, state.counts.training
+    )
+
+    def work() -> Familiar:
+        with opened(linearizer, batches, scorer.likelihood, bound.progress) as J:
+            return learnt(J, linearizer, earlier)
+
+    familiar = linearizer.run(work, batches)
+    counts = state.counts._replace(training=familiar.examples, updates=state.counts.updates + 1)
+    scorer = Scorer.of(bound, familiar.reader, familiar.novelty)
+    return _with_thresholds(scorer, familiar, state.held_out, counts)
+
+
+def _with_thresholds(scorer: Scorer, familiar: Familiar, rows: Rows, counts: Counts) -> State:
+    """Drop the held-out `rows` that are not new, and learn the thresholds from the rest."""
+    first = rows.places() == 0
+    keys, own = rows.keys[first], first.cumsum(0) - 1
+    seen = torch.isin(keys, familiar.keys)
+    order = keys.argsort(stable=True)
+    again = torch.zeros_like(seen)
+    again[order[1:]] = keys[order[1:]] == keys[order[:-1]]
+    is_training_set = bool(seen.all()) and len(keys) == counts.training
+    if is_training_set or not _repeats_by_nature(familiar.keys, counts):
+        if seen.all():
+            raise FastlinError(
+                "Every held-out example repeats a training one, so none shows how new inputs "
+                "score. held_out must be data that neither the model nor the guard has learnt from."
+            )
+        counts = counts._replace(
+            familiar=counts.familiar + int(seen.sum()),
+            repeated=counts.repeated + int((again & ~seen).sum()),
+        )
+        rows = rows.at(~(seen | again)[own]) if (seen | again).any() else rows
+    novelty = scorer.bind().run(partial(scorer.of_rows, rows))
+    logits = rows.logits if scorer.likelihood.has_classes else None
+    thresholds = Thresholds.fit(logits, novelty, rows.labels, rows.examples)
+    assert familiar.sample is not None
+    return State(scorer, thresholds, rows, familiar.sample, familiar.keys, counts)
