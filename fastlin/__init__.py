@@ -6,12 +6,14 @@ from ._api.linearization import Linearization, linearize
 from ._api.loading import load
 from ._api.posterior import Posterior
 from ._guard import Verdict
+from ._guard.evaluation import Evaluation
 from ._predict import Prediction
 from ._runtime.errors import FastlinError
 from ._solvers import SGD, Exact, Projection, Sketch
 
 __all__ = [
     "SGD",
+    "Evaluation",
     "Exact",
     "FastlinError",
     "Guard",

@@ -26,12 +26,9 @@ def test_digits_runs_by_path_from_any_folder(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
-    softmax, last, full = (
-        [float(word) for word in line.split()[2:5]]
-        for line in done.stdout.splitlines()
-        if line.startswith(("softmax alone", "last layer", "full network"))
-    )
-    assert min(last[2], full[2]) > 0.95 and softmax[2] < 0.7
+    assert "on its side" in (tmp_path / "demo.html").read_text()
+    novelty, softmax = map(float, re.search(r"side +[\d.]+ +(\S+) +(\S+)", done.stdout).groups())
+    assert novelty > 0.95 and softmax < 0.7
 
 
 @pytest.fixture(scope="module")

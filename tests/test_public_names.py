@@ -17,7 +17,7 @@ from fastlin._solvers import Report
 PINNED = Path(__file__).with_name("public_names.txt")
 #: Classes that only fastlin makes, so that their constructors are private.
 RESULTS = {"Posterior", "Prediction", "Linearization", "Report", "Guard", "Verdict"}
-RESULTS |= {"Comparison", "FreeEnergy", "Kernel", "Thresholds", "Scores"}
+RESULTS |= {"Comparison", "FreeEnergy", "Kernel", "Thresholds", "Scores", "Evaluation"}
 
 
 def modules(package):

@@ -1,5 +1,6 @@
 """Building a guard, and checking inputs with it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 from .._data import pad_of
 from .._guard import Verdict
 from .._guard import files as guard_files
+from .._guard.evaluation import Evaluation, evaluate
 from .._guard.own_class import own_class_of
 from .._guard.state import State, built, first_pass, updated
 from .._likelihood import Task
@@ -51,6 +53,35 @@ class Guard:
         state = self._state
         scores = state.scorer.scores(inputs, batch_size)
         return Verdict(state.thresholds, scores.logits, scores.novelty, scores.real)
+
+    def evaluate(
+        self,
+        test: Any,
+        unfamiliar: Mapping[str, Any] | None = None,
+        *,
+        false_alarms: float = 0.05,
+        error_rate: float = 0.02,
+        level: float = 0.9,
+        class_names: Sequence[str] | Mapping[int, str] | None = None,
+        batch_size: int | None = None,
+    ) -> Evaluation:
+        """Compare the guard with the softmax, a temperature, kNN and Mahalanobis on your data.
+
+        It takes one pass over each data set. Print the `Evaluation`, `plot` it or `save` it.
+
+        Args:
+            test: Familiar data that neither the model nor the guard has seen, in any form that
+                `fit` takes. Without labels, nothing about mistakes is measured. Examples that
+                repeat training or held-out ones are left out, with a warning.
+            unfamiliar: Sets of inputs that ought to be flagged, by name.
+            false_alarms: As for `Verdict.unfamiliar`.
+            error_rate: As for `Verdict.accepted`.
+            level: As for `Verdict.prediction_set`.
+            class_names: A name for each class, in order or by its number.
+            batch_size: As for `check`.
+        """
+        levels = {"false_alarms": false_alarms, "error_rate": error_rate, "level": level}
+        return evaluate(self._state, test, unfamiliar, class_names, batch_size, **levels)
 
     def update(self, data: Any, *, batch_size: int | None = None) -> "Guard":
         """Make `data` familiar too, in place, as building on all of it would. Returns the guard.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.arguments import real
+from .._runtime.arguments import share
 from .._runtime.errors import FastlinError
 from .._tuning import best_temperature
 from . import softmax
@@ -121,21 +121,21 @@ class Thresholds:
 
     def p_value_limit(self, false_alarms: float) -> float:
         """The p-value at or below which an input is unfamiliar."""
-        share = _share("false_alarms", false_alarms)
-        if self.examples < (needed := _to_rank(share)):
-            raise _too_few(f"false_alarms={share:g}", f"{needed:,}", self.examples)
-        return share
+        limit = share("false_alarms", false_alarms)
+        if self.examples < (needed := _to_rank(limit)):
+            raise _too_few(f"false_alarms={limit:g}", f"{needed:,}", self.examples)
+        return limit
 
     def misfit_limit(self, level: float, size: Tensor) -> Tensor:
         """The largest misfit of a class in the set, for examples of `size` rows."""
-        level, (misfit, _) = _share("level", level), self.require_labels("prediction_set")
+        level, (misfit, _) = share("level", level), self.require_labels("prediction_set")
         if self.labelled < (needed := _to_rank(1 - level)):
             raise _too_few(f"level={level:g}", f"{needed:,} labelled", self.labelled)
         return misfit.limit(1 - level, size)
 
     def risk_limit(self, error_rate: float) -> float:
         """The largest risk that is accepted, or minus infinity if none can be."""
-        rate, (_, acceptance) = _share("error_rate", error_rate), self.require_labels("accepted")
+        rate, (_, acceptance) = share("error_rate", error_rate), self.require_labels("accepted")
         limit = acceptance.limit(rate)
         if limit == -math.inf and self.tested < (needed := acceptance.examples_needed(rate)):
             needed += min(math.ceil(needed / (_SHAPING - 1)), _MOST_SHAPING)
@@ -197,17 +197,18 @@ def _temperature(logits: Tensor, labels: Tensor, counted: Tensor) -> float:
     """The best temperature for the `counted` rows, or 1 if there are none."""
     if not len(rows := counted.nonzero()[:, 0]):
         return 1.0
-    rows = rows[_shuffled(len(rows))[: max(1, _MOST_TEMPERED // logits.shape[1])]]
+    rows = rows[shuffled(len(rows))[: max(1, _MOST_TEMPERED // logits.shape[1])]]
     kept = softmax.by_class(logits[rows.to(logits.device)])
     return best_temperature(kept.cpu(), labels[rows])
 
 
 def _shaping(count: int) -> Tensor:
     """Choose at random which of `count` examples shape the risk."""
-    return _shuffled(count) < max(1, min(count // _SHAPING, _MOST_SHAPING))
+    return shuffled(count) < max(1, min(count // _SHAPING, _MOST_SHAPING))
 
 
-def _shuffled(count: int) -> Tensor:
+def shuffled(count: int) -> Tensor:
+    """The numbers below `count`, in a random order that is always the same."""
     return torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
@@ -219,15 +220,9 @@ def _require_finite(finite: Tensor) -> None:
         )
 
 
-def _share(name: str, value: float) -> float:
-    if not (share := real(name, value, fraction=True)):
-        raise FastlinError(f"{name} must be above 0 and below 1, not {value!r}.")
-    return share
-
-
-def _to_rank(share: float) -> int:
-    """The fewest examples among which a p-value can be as small as `share`."""
-    return math.ceil((1 - 1e-9) / share) - 1
+def _to_rank(p_value: float) -> int:
+    """The fewest examples among which a p-value can be this small."""
+    return math.ceil((1 - 1e-9) / p_value) - 1
 
 
 def _too_few(wanted: str, needed: str, present: int) -> FastlinError:

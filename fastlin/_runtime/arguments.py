@@ -31,6 +31,13 @@ def real(name: str, value: object, *, fraction: bool = False, zero: bool = False
     raise FastlinError(f"{name} must be a number that is {wanted}, not {value!r}.")
 
 
+def share(name: str, value: object) -> float:
+    """A number between 0 and 1, and neither of them."""
+    if isinstance(value, numbers.Real) and 0 < float(value) < 1:
+        return float(value)
+    raise FastlinError(f"{name} must be a number above 0 and below 1, not {value!r}.")
+
+
 def one_of(
     name: str, value: object, options: Collection[str], error: type[Exception] = FastlinError
 ) -> None:

@@ -1,0 +1,71 @@
+"""An evaluation's conclusions, in sentences."""
+
+import math
+
+from .figures import Figures
+from .statistics import Lead
+
+#: A promise is reported as missed if it is by this many standard errors.
+_MISSED = 3.0
+_NAMES = {"softmax": "the softmax", "temperature": "the softmax with a temperature"}
+
+
+def comparison(task: str, own: str, aurocs: dict[str, float], leads: dict[str, Lead]) -> str:
+    """Say whether the guard's score `own` beats every free score at `task`, beyond chance."""
+    better = [name for name, lead in leads.items() if lead.gap < -lead.margin]
+    equal = [name for name, lead in leads.items() if lead.gap <= lead.margin]
+    rival = max(better or equal or list(leads), key=aurocs.__getitem__)
+    name, (gap, margin) = _NAMES.get(rival, rival), leads[rival]
+    if better:
+        outcome = f"{name} is better than the guard's {own}"
+    elif not equal:
+        outcome = f"the guard's {own} beats every free score, of which the best is {name}"
+    elif margin > 0.1:
+        outcome = f"there are too few to tell {name} from the guard's {own}"
+    else:
+        outcome = f"{name} is as good as the guard's {own}, within sampling error"
+    first, second = (own, rival) if not equal else (rival, own)
+    spread = f"; gap {abs(gap):.3f} ± {margin:.3f}" if math.isfinite(margin) else ""
+    return f"{task}: {outcome} (AUROC {aurocs[first]:.3f} against {aurocs[second]:.3f}{spread})."
+
+
+def probabilities(nll: dict[str, float]) -> str:
+    return (
+        f"Probabilities: the guard's are a temperature's, so that is as good (NLL "
+        f"{nll['guard']:.3f}, and {nll['softmax']:.3f} without it)."
+    )
+
+
+def exceeds(share: float | None, promised: float, *counts: float) -> bool:
+    """Whether `share` is above `promised` by more than samples of these sizes can explain."""
+    variance = promised * (1 - promised) * sum(1 / max(1, count) for count in counts)
+    return share is not None and share > promised + _MISSED * math.sqrt(variance) + 1 / min(counts)
+
+
+def missed(what: str, share: float | None, promised: float, *counts: float) -> list[str]:
+    """A sentence if a promise about the share of `what` `exceeds` its allowance."""
+    if not exceeds(share, promised, *counts):
+        return []
+    return [
+        f"Missed: {what} are {share:.1%}, where at most {100 * promised:g}% was asked for. That is "
+        "beyond chance, so the test data is probably unlike the held-out data."
+    ]
+
+
+def classes_left_behind(figures: Figures, rows_in_example: float) -> list[str]:
+    """A sentence if the sets clearly cover some classes less often than their level."""
+    level = figures.levels.level
+    behind = [
+        (row.coverage, row.name, row.inputs)
+        for row in figures.by_class
+        if row.coverage is not None
+        and exceeds(1 - row.coverage, 1 - level, max(1, row.inputs / rows_in_example))
+    ]
+    if not behind:
+        return []
+    coverage, name, count = min(behind)
+    return [
+        f"Classes: the sets' {100 * level:g}% is over all classes together, and {len(behind):,} "
+        f'clearly get{"s" * (len(behind) == 1)} less. The lowest is "{name}", at {coverage:.1%} of '
+        f"{count:,} {figures.unit}."
+    ]

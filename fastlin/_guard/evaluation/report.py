@@ -1,0 +1,74 @@
+"""The report that `Guard.evaluate` returns."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import TYPE_CHECKING
+
+from ..._runtime.files import PathLike, replacing
+from .drawing import draw
+from .figures import Figures
+from .page import page
+from .tables import aligned, heading, printable, tables
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+#: The most classes that are printed, and the width of a printed sentence.
+_PRINTED, _WIDTH = 10, 100
+
+
+class Evaluation(Figures):
+    """A guard against the free scores. Print it, `plot` it, `save` it, or read its figures.
+
+    A score is the guard's "risk" or "novelty", or the free "softmax", "temperature", "kNN" or
+    "Mahalanobis". A method is "guard", "softmax" or "temperature". What could not be measured is
+    None or left out, and `notes` says why.
+
+    Attributes:
+        findings: Sentences that say which score is best at each task, and any promise missed.
+        notes: Sentences about what was left out.
+        inputs, unit: How many test "inputs" or "tokens" were measured.
+        levels: The `false_alarms`, `error_rate` and `level` that were asked for.
+        accuracy: The model's.
+        mistakes: Each score's AUROC for wrong predictions against right ones.
+        mean_error: Each score's area under its curve of risk against coverage.
+        unfamiliar: For each unfamiliar set, each score's AUROC against all the test inputs.
+        leads: For each unfamiliar set, and under None for mistakes, the guard's AUROC less each
+            free score's: its `gap`, and the `margin` of a paired 95% interval. The guard's score
+            is the novelty for the former, and the risk for the latter.
+        nll, calibration_error: Each method's mean loss in nats, and `metrics.classification_ece`.
+        coverage, set_size: Each method's share of sets with the true class, and their mean size.
+        false_alarms, accepted: The shares of test inputs that are flagged, and accepted.
+        error_rate: The share of mistakes among the accepted.
+        unfamiliar_flagged, unfamiliar_accepted: Those shares of each unfamiliar set.
+        by_class: For each class in the test data: its `name`, `inputs`, `accuracy`, `coverage`,
+            `set_size`, `false_alarms` and `accepted`.
+        charts: What `plot` draws. Each has a `title`, and `curves` of the form {name: (x, y)}.
+    """
+
+    def plot(self) -> Figure:
+        """Draw the `charts` on a new figure. It needs matplotlib: `pip install fastlin[plot]`."""
+        return draw(self.charts)
+
+    def save(self, path: PathLike) -> None:
+        """Write one HTML page that has no scripts and fetches nothing. It needs no matplotlib."""
+        with replacing(path) as partial:
+            partial.write_text(page(self), encoding="utf-8")
+
+    def __repr__(self) -> str:
+        blocks = [f"Guard evaluation: {heading(self)}", _bullets(self.findings)]
+        for table in tables(self):
+            rows = table.rows[: _PRINTED + 1] if table.title == "Classes" else table.rows
+            lines = [f"{table.title}. {table.caption}", *(f"  {line}" for line in aligned(rows))]
+            if more := len(table.rows) - len(rows):
+                lines.append(f"  and {more:,} more, in `by_class`")
+            blocks.append("\n".join(lines))
+        return "\n\n".join(filter(None, [*blocks, _bullets(self.notes)]))
+
+
+def _bullets(sentences: list[str]) -> str:
+    return "\n".join(
+        textwrap.fill(printable(sentence), _WIDTH, initial_indent="- ", subsequent_indent="  ")
+        for sentence in sentences
+    )

@@ -1,0 +1,74 @@
+"""Comparisons of scores, of which a higher one is stranger."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from scipy.special import stdtrit
+from torch import Tensor
+
+#: The shares at which a curve is drawn.
+SHARES = torch.linspace(0, 1, 101, dtype=torch.float64, device="cpu")
+
+
+class Lead(NamedTuple):
+    """One score's AUROC less another's, and half of that difference's 95% interval."""
+
+    gap: float
+    margin: float
+
+
+def leads(
+    own: Tensor, others: dict[str, Tensor], positive: Tensor, examples: Tensor
+) -> dict[str, Lead]:
+    """Compare `own` with each of the `others` at finding the `positive` rows.
+
+    This is DeLong's paired test, with each example's rows taken together, as Obuchowski does.
+    """
+    examples = examples.unique(return_inverse=True)[1]
+    sides = positive, ~positive
+    fewest = min(len(examples[side].unique()) for side in sides)
+    mine, found = _wins(own, positive), {}
+    for name, other in others.items():
+        gaps = mine - _wins(other, positive)
+        gap, margin = float(gaps[positive].mean()), math.inf
+        if fewest > 1:
+            influence = (gaps - gap) / torch.where(positive, positive.sum(), (~positive).sum())
+            variance = float(examples.bincount(influence).square().sum()) * fewest / (fewest - 1)
+            margin = float(stdtrit(fewest - 1, 0.975)) * math.sqrt(variance)
+        found[name] = Lead(gap, margin)
+    return found
+
+
+def _wins(scores: Tensor, positive: Tensor) -> Tensor:
+    """The share of each row's pairs with the other side in which the positive one is higher."""
+
+    def above(side: Tensor) -> Tensor:
+        ordered = scores[side].sort().values
+        ranks = sum(torch.searchsorted(ordered, scores, right=right) for right in (False, True))
+        return torch.as_tensor(ranks).double() / (2 * len(ordered))
+
+    return torch.where(positive, above(~positive), 1 - above(positive))
+
+
+def found_among_lowest(scores: Tensor, found: Tensor, counts: Tensor) -> Tensor:
+    """How many of the `counts` lowest scores are `found`. Ties are shared evenly."""
+    _, group, sizes = scores.unique(return_inverse=True, return_counts=True)
+    each = (group.bincount(found.double()) / sizes).repeat_interleave(sizes)
+    return each.cumsum(0)[counts - 1]
+
+
+def error_curve(scores: Tensor, wrong: Tensor) -> tuple[Tensor, Tensor]:
+    """The share of rows that is kept, lowest score first, and the share of mistakes in it."""
+    counts = (SHARES[1:] * len(scores)).ceil().long().clamp_max(len(scores))
+    return SHARES[1:], found_among_lowest(scores, wrong, counts) / counts
+
+
+def roc_curve(positives: Tensor, negatives: Tensor) -> tuple[Tensor, Tensor]:
+    """The shares of `negatives` and of `positives` that are above a falling threshold."""
+    scores = torch.cat((positives, negatives))
+    counts = (SHARES[1:] * len(scores)).ceil().long().clamp_max(len(scores))
+    positive = torch.arange(len(scores), device="cpu") < len(positives)
+    hits, zero = found_among_lowest(-scores, positive, counts), SHARES[:1]
+    alarms = (counts - hits) / len(negatives)
+    return torch.cat((zero, alarms)), torch.cat((zero, hits / len(positives)))
