@@ -35,6 +35,7 @@ class Part(NamedTuple):
 PAGES = {
     "benchmarks.md": {
         "sketch": Part(("cpu-sketch",), studies.sketch),
+        "guard-cost": Part(("cpu-guard-cost",), studies.guard_cost),
         "closeness": Part(
             ("cpu-closeness",), studies.closeness, charts.closeness, "Cost against error"
         ),

@@ -20,6 +20,15 @@ def sketch(results: Results) -> str:
     return markdown(rows)
 
 
+def guard_cost(results: Results) -> str:
+    rows = [["model and data", "`params`", "building", "`check`"]]
+    for record in results.values():
+        for params, own in record["params"].items():
+            figures = own["build_passes"], own["check_passes"]
+            rows.append([record["title"], f'`"{params}"`', *map(rounded, figures)])
+    return markdown(rows)
+
+
 def closeness(results: Results) -> str:
     """The default, and the closest setting of each other method."""
     default, best = results["methods"][0], {}

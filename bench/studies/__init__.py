@@ -3,9 +3,10 @@
 import argparse
 import importlib
 
-#: Each study's summary. Its module has the same name, with "." for "-", and a `main(argv)`.
+#: Each study's summary. Its module is named alike, or is in `paper`, and has a `main(argv)`.
 STUDIES = {
     "sketch": "default fits and predictions of whole networks, in forward passes",
+    "guard-cost": "building a guard and checking with it, in forward passes",
     "closeness": "time and memory against closeness to the exact posterior",
     "intervals": "coverage without held-out data, beside laplace-torch",
     "tokens": "language models: the cost of a fit and a score, and what the scores find",
@@ -46,4 +47,5 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("name", choices=STUDIES, metavar="NAME", help="one of the studies below")
     name = parser.parse_args(argv[:1]).name
-    return importlib.import_module(f".{name.replace('-', '.')}", __name__).main(argv[1:]) or 0
+    module = name.replace("paper-", "paper.").replace("-", "_")
+    return importlib.import_module(f".{module}", __name__).main(argv[1:]) or 0

@@ -3,6 +3,7 @@
 import statistics
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,7 +37,7 @@ NETWORKS = {
 }
 
 
-def _model_and_data(case: Network, device: torch.device, small: bool) -> tuple[nn.Module, Tensor]:
+def model_and_data(case: Network, device: torch.device, small: bool) -> tuple[nn.Module, Tensor]:
     torch.manual_seed(0)
     if not case.tokens:
         model = models.resnet((2, 2, 2, 2), False, 100, small)
@@ -46,27 +47,28 @@ def _model_and_data(case: Network, device: torch.device, small: bool) -> tuple[n
     return gpt2.to(device).eval(), ids
 
 
+def forward_seconds(case: Network, model: nn.Module, x: Tensor, batches: int = 16) -> float:
+    """The time of a plain pass for each example, over that many `batches` of the best size."""
+    sizes = (32, 128) if x.is_cuda else case.batches
+    x = x[: batches * max(sizes)]
+
+    @torch.no_grad()
+    def forward(size: int, count: int) -> None:
+        for part in x[:count].split(size):
+            model(part)
+
+    for size in sizes:
+        forward(size, size)
+    return min(seconds(partial(forward, size, len(x)), x.device) for size in sizes) / len(x)
+
+
 def sketch_job(case: Network, device: torch.device, small: bool) -> Iterator[dict[str, Any]]:
     """A job that times a process's first fit, set-up included, between plain forward passes.
 
     On a GPU, the first fit compiles kernels, so the second counts.
     """
     prepare(device)
-    model, x = _model_and_data(case, device, small)
-
-    @torch.no_grad()
-    def forward(batch: int, count: int) -> None:
-        for part in x[:count].split(batch):
-            model(part)
-
-    def per_example() -> float:
-        sizes = (32, 128) if device.type == "cuda" else case.batches
-        count = min(len(x), 16 * max(sizes))
-        for size in sizes:
-            forward(size, size)
-        return (
-            min(seconds(lambda size=size: forward(size, count), device) for size in sizes) / count
-        )
+    model, x = model_and_data(case, device, small)
 
     fits: list[fastlin.Posterior] = []
 
@@ -76,15 +78,15 @@ def sketch_job(case: Network, device: torch.device, small: bool) -> Iterator[dic
     figures: dict[str, Any] = {"title": case.title}
     if device.type == "cuda":
         figures["first_fit_seconds"] = seconds(fit, device)
-    passes = [per_example()]
+    passes = [forward_seconds(case, model, x)]
     took = seconds(fit, device)
     figures |= {"fit_seconds": took, "fit_peak_memory": peak_memory(device)}
-    passes.append(per_example())
+    passes.append(forward_seconds(case, model, x))
     figures["fit_passes"] = took / (statistics.fmean(passes) * len(x))
     if new := len(x[: case.predicted]):
         took = seconds(lambda: fits[0].predict(x[:new]).variance, device)
         figures |= {"predicted": new, "predict_seconds": took, "peak_memory": peak_memory(device)}
-        passes.append(per_example())
+        passes.append(forward_seconds(case, model, x))
         figures["predict_passes"] = took / (statistics.fmean(passes[1:]) * new)
     with tempfile.TemporaryDirectory() as folder:
         fits[0].save(path := Path(folder, "posterior"))
