@@ -6,6 +6,7 @@ with the cotangents while it is still in registers.
 
 from typing import NamedTuple
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -22,8 +23,10 @@ class Tile(NamedTuple):
     num_stages: int
 
 
-def _tile(alignment: int) -> Tile:
-    return Tile(64, 32, 32, 4, 3) if alignment == 1 else Tile(128, 64, 32, 8, 3)
+def _tile(dtype: torch.dtype, alignment: int) -> Tile:
+    if alignment == 1:
+        return Tile(64, 32, 32, 4, 3)
+    return Tile(64, 128 if dtype == torch.bfloat16 else 64, 32, 4, 3)
 
 
 @kernel
@@ -71,7 +74,7 @@ def _factored_products(
 def factored_products(weights: Tensor, left: Tensor, right: Tensor) -> Tensor:
     (samples, height, width), (outputs, examples, length, _) = weights.shape, left.shape
     along_a, stride, alignment = layout(weights)
-    tile = _tile(alignment)
+    tile = _tile(right.dtype, alignment)
     strips = cdiv(height, tile.BLOCK_A)
     partial = weights.new_empty(samples, strips, outputs, examples, length)
     launch(

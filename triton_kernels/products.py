@@ -31,6 +31,8 @@ def _tile(samples: int, rows: Tensor, alignment: int, blocked: bool) -> Tile:
     if rows.dtype == torch.float64:
         return Tile(16, 16, 16, 2, 3)
     depth = 16 if alignment == 1 else 32
+    if not blocked and alignment > 1 and on_hopper(rows):
+        return Tile(16, 16, 64, 1, 3) if min(samples, len(rows)) <= 16 else Tile(64, 64, 32, 4, 3)
     if len(rows) <= 16 or (samples <= 16 and not blocked):
         return Tile(16, 16, depth if blocked else 32, 2, 4)
     if blocked and not on_hopper(rows):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -18,11 +19,15 @@ class Tile(NamedTuple):
     num_stages: int
 
 
-def _tile(samples: int, count: int, alignment: int) -> Tile:
-    """Each block of samples reads the rows again from the L2 cache, which many rows would choke."""
+def _tile(rows: Tensor, alignment: int) -> Tile:
+    """Small tiles are the fastest, however many samples there are: more of them are in flight."""
     if alignment == 1:
         return Tile(16, 16, 64, 4, 2)
-    return Tile(16, 16, 128, 4, 3) if min(samples, count) <= 16 else Tile(32, 16, 64, 4, 3)
+    if rows.dtype == torch.float32:
+        return Tile(16, 16, 64, 2, 2)
+    if rows.dtype == torch.bfloat16 and len(rows) > 16:
+        return Tile(16, 64, 64, 4, 3)
+    return Tile(16, 16, 128, 4, 3)
 
 
 @kernel
@@ -101,7 +106,7 @@ def _sweep(
 ) -> None:
     samples, count = coefficients[0].shape
     for table, alignment in columns.launches(*states, rows):
-        tile = _tile(samples, count, alignment)
+        tile = _tile(rows, alignment)
         launch(
             _update,
             table.shape[0] * (TILE // tile.BLOCK_K) * cdiv(samples, tile.BLOCK_T),

@@ -170,9 +170,9 @@ _CPU = [
 _IMDB = Case("imdb", "gpt2", 2, 4, 80, 16, slow=_BOTH, slow_sizes=(8, 16))
 # In the short job too, its commoner shapes come often enough to be captured as CUDA graphs.
 _IMDB_64 = replace(_IMDB, name="imdb-64", pad_to=64, count=384, short=192)
-_RESNET50 = Case("resnet50-10", "resnet50", 10, 32, 24, 8, slow=("expert",), slow_sizes=(2, 8))
+_RESNET50 = Case("resnet50-10", "resnet50", 10, 32, 64, 24, slow=_BOTH, slow_sizes=(2, 6))
 _FIRST = [
-    replace(_GPT2, name="gpt2-256", count=32, short=8, slow_sizes=(2, 8)),
+    replace(_GPT2, name="gpt2-256", count=128, short=32, slow=_BOTH, slow_sizes=(2, 8)),
     _IMDB,
     replace(_IMDB, name="imdb-predict", kind="predict"),
     _IMDB_64,
@@ -181,9 +181,9 @@ _FIRST = [
 _GPU = [
     *_FIRST,
     *(replace(case, name=f"{case.name}-bfloat16", dtype="bfloat16") for case in _FIRST),
-    replace(_RESNET50, name="resnet50-100", outputs=100),
+    replace(_RESNET50, name="resnet50-100", outputs=100, slow_sizes=(1, 2)),
     replace(_LAST, name="imdb-last", tokens=None, count=32),
-    replace(_RESNET50, name="resnet50-10-t100", samples=100, slow=_BOTH),
+    replace(_RESNET50, name="resnet50-10-t100", samples=100, count=12, short=6),
 ]
 
 #: Each suite's cases, the most important first, since a time budget drops the last ones.

@@ -1,7 +1,7 @@
 """The Triton back end: which calls its kernels serve.
 
-Sizes are declined where the reference's cuBLAS calls should be the faster. The limits come from
-an H100's published bandwidth and arithmetic rates, not from timings.
+Sizes are declined where the reference's cuBLAS calls should be the faster. The limits, and the
+tiles of the sweeps and the factored kernels, come from timings on an H100.
 
 A call can be captured in a CUDA graph once one like it has run: the small tables that it needs are
 copied to the device the first time, and are never freed.
@@ -107,13 +107,13 @@ def _edges(bounds: tuple[int, ...], device: torch.device) -> Tensor:
     return _upload(torch.tensor(bounds, dtype=torch.int64, device="cpu"), device)
 
 
-def _bandwidth_bound(height: int, rows: Tensor) -> bool:
+def _bandwidth_bound(height: int, rows: Tensor, writes: bool = False) -> bool:
     """Whether a product of `rows` with `height` others is skinny enough for a sweep.
 
     The reference has to convert bfloat16 rows piece by piece, so it takes over later from those.
     """
-    limit = {torch.float64: 32, torch.float32: 256, torch.bfloat16: 1024}[rows.dtype]
-    return min(height, rows.shape[0]) <= limit
+    limits = {torch.float64: 32, torch.float32: 64 if writes else 256, torch.bfloat16: 1024}
+    return min(height, rows.shape[0]) <= limits[rows.dtype]
 
 
 def _sweeps(
@@ -125,7 +125,7 @@ def _sweeps(
         and rows.shape[1:] == (segments.width,)
         and _unit_stride(rows, 1)
         and all(t.shape == (states[0].shape[0], rows.shape[0]) for t in coefficients)
-        and _bandwidth_bound(states[0].shape[0], rows)
+        and _bandwidth_bound(states[0].shape[0], rows, writes=bool(coefficients))
     )
 
 
@@ -231,9 +231,7 @@ def factored_accumulate(weights: Tensor, coefficients: Tensor, left: Tensor, rig
         return NotImplemented
     outputs, positions, width = left.shape[0], right.shape[0] * right.shape[1], right.shape[2]
     # Every tile of the weights mixes the cotangents again, and sums over all positions by itself.
-    remixing = outputs * positions > 1024 and outputs * width > 2048
-    few_tiles = positions > 4096 and weights.numel() < 2**19
-    if remixing or few_tiles:
+    if positions > 256 or (outputs * positions > 1024 and outputs * width > 2048):
         return NotImplemented
     _factored_accumulate.factored_accumulate(weights, coefficients, left, right)
 
@@ -243,10 +241,9 @@ def factored_cross(out: Tensor, mine: Sequence[Tensor], theirs: Sequence[Tensor]
     widths, read = [t.shape[1] for t in mine], [t for t in (*mine, *theirs) if t.shape[1]]
     shaped = [t.shape for t in (*mine, *theirs)] == [(n, k) for n in out.shape for k in widths]
     # A wide layer's arithmetic dwarfs the traffic that fusing saves.
-    if (
-        not (shaped and read and _typed(read, [out, *read]) and _unit_stride(out, 1))
-        or max(widths) > 1024
-    ):
+    if not (shaped and read and _typed(read, [out, *read]) and _unit_stride(out, 1)) or max(
+        widths
+    ) > (256 if out.dtype == torch.float64 or out.numel() < 2**22 else 128):
         return NotImplemented
     edges = _edges(tuple(accumulate(widths, initial=0)), out.device)
     _factored_cross.factored_cross(out, torch.cat(list(mine), 1), torch.cat(list(theirs), 1), edges)

@@ -91,6 +91,7 @@ def test_layouts_and_sizes_that_are_left_to_the_reference(device):
     assert_declined("row_products", ones(8, 3).T, ones(5, 8), segments)
     assert_declined("row_products", ones(257, 8), ones(257, 8), segments)
     assert_declined("block_products", ones(3, 8), ones(3, 8), ones(257, 8), segments)
+    assert_declined("row_accumulate", ones(65, 8), ones(65, 65), ones(65, 8), segments)
     assert_declined("advance", ones(3, 8), ones(3, 8), Segments([]), 0.1, 0.9)
     assert_declined("fill_normal", ones(3, 8), 0, 1.0, 2**32 - 2)
 
@@ -103,6 +104,9 @@ def test_layouts_and_sizes_that_are_left_to_the_reference(device):
     assert_declined("factored_products", ones(1, 8, 8), ones(33, 1, 1, 8), ones(1, 1, 8))
     factors = ones(10, 2, 64, 8), ones(2, 64, 256)
     assert_declined("factored_accumulate", ones(1, 8, 256), ones(1, 2, 10), *factors)
+    factors = ones(1, 1, 257, 8), ones(1, 257, 8)
+    assert_declined("factored_accumulate", ones(1, 8, 8), ones(1, 1, 1), *factors)
+    assert_declined("factored_cross", ones(2, 2), [ones(2, 257)] * 2, [ones(2, 257)] * 2)
 
     for rows, width, bounds in (1, 4098, [0, 2]), (1, 8, [0, 0, 2]), (1024, 1024, [0, 128]):
         state = ones(rows, width), ones(rows, width)

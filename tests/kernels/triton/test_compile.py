@@ -20,7 +20,7 @@ SHARED_MEMORY = {90: 227 * 1024, 80: 163 * 1024}
 COUNTS = {
     "attention": 24,
     "products": 31,
-    "update": 30,
+    "update": 24,
     "factored": 24,
     "cross": 3,
     "features": 8,
