@@ -103,7 +103,7 @@ def main(argv: list[str] | None = None) -> int:
     for name in options.cases:
         case = CASES[name]
         if options.small:
-            case = case.shrunk()._replace(examples=96, predicted=4)
+            case = case.shrunk()._replace(examples=256, predicted=4)
         outcome = isolator.run(cost_job, case, options.params, device, options.small, limit=_LIMIT)
         record = records.setdefault(name, {"params": {}})
         record |= {"title": case.title, "checked": case.predicted, "small": options.small}

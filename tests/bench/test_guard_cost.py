@@ -13,5 +13,5 @@ def test_each_model_is_timed_for_the_last_layer_and_for_all_weights(tmp_path, in
     for record in records.values():
         last, whole = record["params"].values()
         assert "of a gradient" in whole["plan"] and "of a gradient" not in last["plan"]
-        assert "84 examples" in last["plan"]
+        assert "224 examples" in last["plan"]
     assert len(guard_cost(records).splitlines()) == 2 + 4
