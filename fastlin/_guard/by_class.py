@@ -16,8 +16,11 @@ from .._forms import Spectrum
 from .._runtime.ranks import Ranks
 from .._runtime.scratch import at_once
 
-#: The ridge on the rows' mean outer product, as a share of a column's mean square.
-RIDGE = 1e-4
+#: The ridge on the rows' mean outer product is `_RIDGE` of a column's mean square, plus `_FEW` of
+#: their total scatter over their number. Few rows underrate the scatter's smallest directions.
+_RIDGE, _FEW = 1e-4, 0.03
+#: Features are raised to this power, so that faint ones, which are mostly noise, count for less.
+_POWER = 1.25
 #: A class's own scatter has at most this weight, and half of that at this many rows.
 _OWN_WEIGHT, _HALF_AT = 0.8, 100
 #: Entries of the classes' directions that are worked on at once.
@@ -29,6 +32,12 @@ _FLOOR = 1e-13
 def augmented(features: Tensor) -> Tensor:
     """Append a constant to a last layer's inputs: (M, W + 1)."""
     return F.pad(features, (0, 1), value=1.0)
+
+
+def sharpened(rows: Tensor) -> Tensor:
+    """Raise each entry's share of its row's largest to `_POWER`, and keep its sign."""
+    sizes = rows.abs()
+    return rows.sign() * (sizes / sizes.amax(-1, keepdim=True)) ** _POWER
 
 
 def unit(rows: Tensor) -> Tensor:
@@ -116,10 +125,11 @@ class ClassTables(NamedTuple):
     def of(cls, sums: ClassSums, total: Spectrum, like: Tensor) -> "ClassTables":
         """`total` is the spectrum of all the classes' rows. The tables are as `like`."""
         (classes, rank, width), counts, means = sums.sums.shape, sums.counts, sums.means()
-        ridge, identity = RIDGE / width, torch.eye(width, dtype=means.dtype, device=means.device)
+        identity = torch.eye(width, dtype=means.dtype, device=means.device)
         shared = -sums.sums[:, 0].T @ means
         for rows, _ in total.equivalent_rows():
             shared.addmm_(rows.T, rows)
+        ridge = _RIDGE / width + _FEW * shared.trace() / total.height**2
         lower = torch.linalg.cholesky(shared.div_(total.height * ridge).add_(identity))
         whitening = torch.linalg.solve_triangular(lower, identity, upper=False).T
         weights = _OWN_WEIGHT * counts / (counts + _HALF_AT)
@@ -138,7 +148,8 @@ class ClassTables(NamedTuple):
         middle = counts @ white / total.height  # a common part would only cost digits
         offsets = (middle.square().sum() - white.square().sum(1)) / 2
         offsets = offsets.masked_fill(counts == 0, -1e30)
-        parts = whitening, bases, shares, 1 / (1 - weights), white - middle, offsets
+        gains = (1 - weights.max()) / (1 - weights)  # at most 1, and so is the novelty
+        parts = whitening, bases, shares, gains, white - middle, offsets
         return cls(*(part.to(like).contiguous() for part in parts))
 
     def novelty(self, rows: Tensor, classes: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from .rows import Reader, Rows, head_term, scrambled
 from .scorer import workload_of
 
 #: The width of the hashed gradients, and their ridge as a share of their mean square.
-_WIDTH, _RIDGE = 1024, 0.1
+_WIDTH, _RIDGE = 1024, 0.03
 #: A last layer's features are hashed if they are more than this. No hash is below `_NARROWEST`.
 _MOST_FEATURES, _NARROWEST = 4097, 32
 #: The most directions for one class, and the most entries in those of all the classes.

@@ -9,10 +9,10 @@ from torch import Tensor
 from .._forms import Form, Hashed
 from .._runtime.scratch import at_once
 from .._solvers.accumulator import spectral_of
-from .by_class import ClassSums, ClassTables, augmented, unit
+from .by_class import ClassSums, ClassTables, augmented, sharpened, unit
 
 #: Where both are known, the last layer's part in the geometric mean of the two novelties.
-_HEAD_WEIGHT = 0.5
+_HEAD_WEIGHT = 0.25
 #: Entries of the classes' directions that are gathered at once.
 _GATHERED = 1 << 21
 
@@ -26,7 +26,7 @@ class ByClass(NamedTuple):
     tables: ClassTables
 
     def rows(self, features: Tensor) -> Tensor:
-        return unit(self.pooled.subspace.project_rows(augmented(features)))
+        return unit(self.pooled.subspace.project_rows(sharpened(augmented(features))))
 
     @property
     def rows_at_once(self) -> int:

@@ -9,7 +9,7 @@ from .softmax import doubt
 
 #: The log odds of being unfamiliar are 0 at a surprise of `_EVEN`, and rise `_STEEPNESS` times as
 #: fast as it does.
-_EVEN, _STEEPNESS = 2.75, 1.5
+_EVEN, _STEEPNESS = 3.0, 1.5
 #: The share of held-out scores, and the least number of them, that give the tail its slope.
 _TAIL, _FEWEST_IN_TAIL = 0.1, 10
 _KNOTS = 10

@@ -11,8 +11,6 @@ from torch import Tensor
 _AT_ONCE = 1 << 23
 #: k is the mean number of examples in a class over `_PER_NEIGHBOUR`, within these limits.
 _PER_NEIGHBOUR, _FEWEST, _MOST = 200, 3, 50
-#: A covariance's ridge is this share of its trace over the number of examples.
-_RIDGE = 0.05
 
 
 class Neighbours:
@@ -46,10 +44,12 @@ class Mahalanobis:
     """The distance to the nearest class's mean, under a covariance that the classes share.
 
     With normalised features this is Mahalanobis++ (arXiv:2505.18032). The arguments are those of
-    `Neighbours`.
+    `Neighbours`, and a `ridge`: a share of the covariance's trace over the number of examples.
     """
 
-    def __init__(self, features: Tensor, classes: Tensor | None, normalise: bool = True) -> None:
+    def __init__(
+        self, features: Tensor, classes: Tensor | None, normalise: bool = True, ridge: float = 0.05
+    ) -> None:
         self.normalise = normalise
         features = _prepared(features, normalise)
         count, width = features.shape
@@ -62,9 +62,9 @@ class Mahalanobis:
             values, axes = roots.square() / count, axes.T
         else:
             values, axes = torch.linalg.eigh(spread.T @ spread / count)
-        ridge = (_RIDGE * values.sum() / count).clamp_min(1e-12 * features.square().mean() + 1e-30)
+        added = (ridge * values.sum() / count).clamp_min(1e-12 * features.square().mean() + 1e-30)
         #: Whitening keeps every direction but the `axes`, which it shrinks by these shares.
-        self.axes, self.shrinking = axes, 1 - (ridge / (values.clamp_min(0) + ridge)).sqrt()
+        self.axes, self.shrinking = axes, 1 - (added / (values.clamp_min(0) + added)).sqrt()
         self.means = self._whitened(means)
 
     def __call__(self, features: Tensor) -> Tensor:

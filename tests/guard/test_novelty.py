@@ -69,6 +69,14 @@ def test_one_direction_for_each_class_is_its_mean(monkeypatch):
     assert_each_close(guard.check(test).novelty, expected(guard, model, train, test), 1e-3)
 
 
+def test_inputs_do_not_tie_when_features_outnumber_examples():
+    torch.manual_seed(0)
+    model, (train, held_out, test) = nn.Linear(1000, 2), data(200, 100, 100, shape=(1000,))
+    guard = fastlin.guard(model, train + 1, held_out + 1)
+    assert len(guard.check(test + 1).novelty.unique()) > 95
+    assert guard.check(test).unfamiliar().float().mean() > 0.9
+
+
 def test_features_that_are_hashed_rank_inputs_alike(monkeypatch):
     model, (train, held_out, test) = mlp(128, 3), data(600, 40, 200)
     test *= torch.linspace(0.5, 3, 200)[:, None]
@@ -168,7 +176,7 @@ def gradient_novelty(model, train, test, names):
         return torch.cat([F.normalize(torch.cat(parts), dim=0) for parts in layers.values()])
 
     known, rows = (torch.stack(list(map(row, x))) for x in (train, test))
-    ridge = 0.1 * known.square().sum(1).mean()
+    ridge = 0.03 * known.square().sum(1).mean()
     matrix = known.T @ known + ridge * torch.eye(known.shape[1])
     return ridge * (rows.T * torch.linalg.solve(matrix, rows.T)).sum(0) / rows.square().sum(1)
 
@@ -180,7 +188,7 @@ def test_all_weights_combine_the_gradients_with_the_last_layer(schedules):
         guard = fastlin.guard(model, train, held_out, params="all")
         novelty = guard.check(test).novelty
     whole = gradient_novelty(model, train, test, dict(model.named_parameters()))
-    assert_each_close(novelty, (whole * expected(guard, model, train, test)).sqrt(), 2e-3)
+    assert_each_close(novelty, whole**0.75 * expected(guard, model, train, test) ** 0.25, 2e-3)
 
 
 class Cosine(nn.Linear):

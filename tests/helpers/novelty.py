@@ -17,12 +17,15 @@ def inputs_of(model, layer, *args, **kwargs):
 
 def dense_novelty(train, train_classes, features, classes, mixing=None):
     """A last layer's. With `mixing`, each class keeps only the directions that it picks out."""
-    train, rows = (F.normalize(F.pad(f.double(), (0, 1), value=1.0)) for f in (train, features))
+    train, rows = (F.pad(f.double(), (0, 1), value=1.0) for f in (train, features))
+    train, rows = (F.normalize(f * f.abs() ** 0.25) for f in (train, rows))
     width = train.shape[1]
-    ridge, identity = 1e-4 / width, torch.eye(width, dtype=torch.float64)
+    identity = torch.eye(width, dtype=torch.float64)
     present = train_classes.unique().tolist()
     means = {c: train[train_classes == c].mean(0) for c in present}
     centred = train - torch.stack([means[c] for c in train_classes.tolist()])
+    ridge = 1e-4 / width + 0.03 * centred.square().sum() / len(train) ** 2
+    most = int(train_classes.bincount().max())
     shared = centred.T @ centred / len(train) + ridge * identity
     gaps = rows[:, None] - torch.stack(list(means.values()))
     distances = (gaps @ torch.linalg.inv(shared) * gaps).sum(2)
@@ -38,12 +41,13 @@ def dense_novelty(train, train_classes, features, classes, mixing=None):
                 own = columns @ torch.linalg.pinv(columns, atol=1e-9) @ own
             matrix = (1 - weight) * shared + weight * own.T @ own / count
             matrix = matrix + means[c].outer(means[c])
-        return ridge * (rows.T * torch.linalg.solve(matrix, rows.T)).sum(0)
+        least = (1 - 0.8 * most / (most + 100)) * ridge
+        return least * (rows.T * torch.linalg.solve(matrix, rows.T)).sum(0)
 
     both = torch.stack((classes, nearest))
     shares = {c: share(c) for c in both.unique().tolist()}
     found = [min(shares[a][at], shares[b][at]) for at, (a, b) in enumerate(both.T.tolist())]
-    return torch.stack(found).clamp_max(1)
+    return torch.stack(found)
 
 
 def assert_each_close(got, expected, tolerance):
