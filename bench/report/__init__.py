@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..harness.environment import CHECKOUT, RESULTS, is_clean
-from . import charts, studies, suite
+from . import charts, guard, studies, suite
 from .cells import duration
 from .suite import terminal_table
 
@@ -34,6 +34,8 @@ class Part(NamedTuple):
 
 PAGES = {
     "benchmarks.md": {
+        "guard-means": Part(("guard",), guard.means),
+        "guard-tasks": Part(("guard",), guard.tasks),
         "sketch": Part(("cpu-sketch",), studies.sketch),
         "guard-cost": Part(("cpu-guard-cost",), studies.guard_cost),
         "closeness": Part(
@@ -111,6 +113,7 @@ def _long_tables(results: dict[str, Any]) -> Iterator[str]:
 
     makers = {"paper-uci": tables.uci, "paper-lenet": tables.images, "paper-resnet9": tables.images}
     makers |= {"intervals": intervals.table, "optimisation": optimisation.table}
+    makers |= {"guard": guard.long_tables}
     for name in filter(results.__contains__, makers):
         yield f"## {name}\n\n{makers[name](results[name]['sets'])}"
 

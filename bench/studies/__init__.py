@@ -5,6 +5,7 @@ import importlib
 
 #: Each study's summary. Its module is named alike, or is in `paper`, and has a `main(argv)`.
 STUDIES = {
+    "guard": "twelve classifiers: finding mistakes and unfamiliar inputs, beside the free scores",
     "sketch": "default fits and predictions of whole networks, in forward passes",
     "guard-cost": "building a guard and checking with it, in forward passes",
     "closeness": "time and memory against closeness to the exact posterior",

@@ -20,16 +20,20 @@ class Neighbours:
         features: The training data's, (M, W).
         classes: Their classes (M,), true or predicted, or None if there are none.
         normalise: Whether to scale each example's features to unit length.
+        k: Left out, it grows with the examples in a class.
     """
 
-    def __init__(self, features: Tensor, classes: Tensor | None, normalise: bool = True) -> None:
+    def __init__(
+        self, features: Tensor, classes: Tensor | None, normalise: bool = True, k: int | None = None
+    ) -> None:
         self.normalise = normalise
         features = _prepared(features, normalise)
         # Distances come from products, which lose less to rounding about the mean.
         self.centre = features.mean(0)
         self.points = (features - self.centre).float()
         count = 1 if classes is None else len(classes.unique())
-        self.k = min(max(_FEWEST, len(features) // (_PER_NEIGHBOUR * count)), _MOST, len(features))
+        k = k or min(max(_FEWEST, len(features) // (_PER_NEIGHBOUR * count)), _MOST)
+        self.k = min(k, len(features))
 
     def __call__(self, features: Tensor) -> Tensor:
         centre, points = self.centre.to(features.device), self.points.to(features.device)
@@ -43,8 +47,8 @@ class Neighbours:
 class Mahalanobis:
     """The distance to the nearest class's mean, under a covariance that the classes share.
 
-    With normalised features this is Mahalanobis++ (arXiv:2505.18032). The arguments are those of
-    `Neighbours`, and a `ridge`: a share of the covariance's trace over the number of examples.
+    With normalised features this is Mahalanobis++ (arXiv:2505.18032). The arguments are as for
+    `Neighbours`. The `ridge` is a share of the covariance's trace over the number of examples.
     """
 
     def __init__(
