@@ -117,6 +117,16 @@ def test_taps_give_torch_s_convolution_and_its_transpose(
     assert_close(torch.einsum("nqcw,kcw->nkq", patches, filters), expected, tolerance)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_patches_of_an_image_with_its_channels_last(back_end, dtype):
+    torch.manual_seed(0)
+    for channels, window in (3, 9), (16, 1), (17, 3), (64, 9), (131, 16), (70, 49):
+        x = Arena(torch.device("cpu"), dtype).normal(2, 11, channels).mT
+        table = torch.randint(-1, 11, (5, window))
+        expected = (x[:, :, table] * (table >= 0)).transpose(1, 2)
+        assert torch.equal(back_end.gather_taps(x, table), expected)
+
+
 def test_a_tap_may_not_read_past_the_image():
     with pytest.raises(ValueError, match="reads past"):
         cpu.gather_taps(torch.ones(2, 3, 4), torch.tensor([[0, 4]]))
@@ -125,7 +135,15 @@ def test_a_tap_may_not_read_past_the_image():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_channels_last(back_end, set_threads, dtype):
     set_threads(3)
-    for shape in (1, 1, 1), (2, 16, 1), (2, 3, 3), (3, 43, 517), (5, 64, 258):
+    for shape in (
+        (1, 1, 1),
+        (2, 16, 1),
+        (2, 3, 3),
+        (2, 16, 16),
+        (2, 17, 275),
+        (3, 43, 517),
+        (5, 64, 258),
+    ):
         x = Arena(torch.device("cpu"), dtype).normal(*shape)
         got = back_end.channels_last(x)
         assert got.is_contiguous() and torch.equal(got, x.mT)

@@ -119,6 +119,32 @@ inline void transpose_4x4(const S* from, Index from_step, S* to, Index to_step) 
   FASTLIN_UNROLL for (int i = 0; i < 4; ++i) __builtin_memcpy(to + i * to_step, &v[i], sizeof v[i]);
 }
 
+// The lanes of `a` and `b` in turn, from lane First of each.
+template <class S, int First, int... Lanes>
+__attribute__((always_inline)) inline Vector<S> interleave(Vector<S> a, Vector<S> b) {
+  if constexpr (sizeof...(Lanes) < kLanes<S>) {
+    return interleave<S, First + 1, Lanes..., First, kLanes<S> + First>(a, b);
+  } else {
+    return FASTLIN_SHUFFLE(a, b, Lanes...);
+  }
+}
+
+// As transpose_4x4, for a block whose rows are whole vectors.
+template <class S>
+inline void transpose_square(const S* from, Index from_step, S* to, Index to_step) {
+  constexpr int kHalf = kLanes<S> / 2;
+  Vector<S> v[kLanes<S>], w[kLanes<S>];
+  FASTLIN_UNROLL for (int i = 0; i < kLanes<S>; ++i) v[i] = load(from + i * from_step);
+  FASTLIN_UNROLL for (int done = 1; done < kLanes<S>; done *= 2) {
+    FASTLIN_UNROLL for (int i = 0; i < kHalf; ++i) {
+      w[2 * i] = interleave<S, 0>(v[i], v[kHalf + i]);
+      w[2 * i + 1] = interleave<S, kHalf>(v[i], v[kHalf + i]);
+    }
+    FASTLIN_UNROLL for (int i = 0; i < kLanes<S>; ++i) v[i] = w[i];
+  }
+  FASTLIN_UNROLL for (int i = 0; i < kLanes<S>; ++i) store(to + i * to_step, v[i]);
+}
+
 inline Index block_count(Index items, Index most) { return (items + most - 1) / most; }
 
 template <int N>

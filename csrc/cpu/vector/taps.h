@@ -12,8 +12,39 @@ void channels_last(const S* x, Index channels, Index positions, Index start, Ind
   const Index blocks = block_count(positions, kTransposed);
   for (Index item = start; item < stop; ++item) {
     const Index image = item / blocks * channels * positions, first = item % blocks * kTransposed;
-    pack(x + image + first, 1, positions, smaller(kTransposed, positions - first), channels,
-         out + image + first * channels, channels, channels);
+    const Index count = smaller(kTransposed, positions - first);
+    const S* from = x + image + first;
+    S* to = out + image + first * channels;
+    if (smaller(count, channels) < kLanes<S>) {
+      pack(from, 1, positions, count, channels, to, channels, channels);
+      continue;
+    }
+    // The last square on either axis may overlap the one before.
+    for (Index c = 0; c < channels; c += kLanes<S>) {
+      for (Index s = 0; s < count; s += kLanes<S>) {
+        const Index i = smaller(c, channels - kLanes<S>), j = smaller(s, count - kLanes<S>);
+        transpose_square(from + i * positions + j, positions, to + j * channels + i, channels);
+      }
+    }
+  }
+}
+
+// One place's patch, from an image with its channels last. A few taps' pixels are transposed at once.
+template <class S>
+void gather_pixels(const Tapped<S>& c, const S* image, const Index* taps, S* to) {
+  constexpr Index kTaps = 16, kChannels = 64;
+  S pixels[kTaps * kChannels];
+  for (Index first = 0; first < c.inputs; first += kChannels) {
+    const Index channels = smaller(kChannels, c.inputs - first);
+    for (Index top = 0; top < c.window; top += kTaps) {
+      const Index count = smaller(kTaps, c.window - top);
+      for (Index w = 0; w < count; ++w) {
+        const Index tap = taps[top + w];
+        pack(image + (tap < 0 ? 0 : tap) * c.position_stride + first, 0, 1, 1,
+             tap < 0 ? 0 : channels, pixels + w * kChannels, kChannels, 0);
+      }
+      pack(pixels, 1, kChannels, channels, count, to + first * c.window + top, count, c.window);
+    }
   }
 }
 
@@ -25,6 +56,11 @@ void gather_taps(const Tapped<S>& c, Index start, Index stop) {
   for (Index image = start; image < stop; ++image) {
     for (Index place = 0; place < c.places; ++place) {
       const Index* __restrict taps = c.taps + place * window;
+      if (c.channel_stride == 1 && c.inputs >= kLanes<S>) {
+        gather_pixels(c, c.x + image * c.image_stride, taps, to);
+        to += c.inputs * window;
+        continue;
+      }
       for (Index channel = 0; channel < c.inputs; ++channel, to += window) {
         const S* __restrict plane = c.x + image * c.image_stride + channel * c.channel_stride;
         for (Index w = 0; w < window; ++w) to[w] = taps[w] < 0 ? S(0) : plane[taps[w] * step];

@@ -156,6 +156,9 @@ class Convolution(Rule):
         """(batch x positions, channels x window), in the order of the weight's entries."""
         x: Tensor = self.x.to(self.dtype)
         if self.tapped:
+            # With channels last it gathers whole vectors, which repays moving them if taps overlap.
+            overlap = size(self.shape[2:]) * size(self.windows.size) > size(x.shape[2:])
+            x = channels_last(x) if overlap and x.shape[1] >= _NARROW else x
             x = kernels.gather_taps(x.flatten(2), taps(self.windows, False))
             return x.flatten(2).flatten(0, 1)
         x = self.windows.unfolded(x)
