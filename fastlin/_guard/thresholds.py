@@ -12,7 +12,7 @@ from .._runtime.arguments import share
 from .._runtime.errors import FastlinError
 from .._tuning import best_temperature
 from . import softmax
-from .acceptance import Acceptance
+from .acceptance import Acceptance, Plan
 from .ranking import Ranking
 from .risk import Risk, Surprise
 
@@ -28,10 +28,13 @@ class Thresholds:
     """The temperature, the risk's shape, and the threshold of each decision at any level.
 
     No score depends on the examples that set its threshold, so each guarantee is exact.
+
+    Held-out examples that repeat others may have leaked in, or inputs may repeat by nature, as an
+    empty message does. The data cannot show which, so each threshold holds with them and without.
     """
 
     novelty: Ranking
-    #: The held-out examples; those with a label; and those of them that tested the risk's limits.
+    #: The new held-out examples; those with a label; and those that tested the risk's limits.
     examples: int
     labelled: int = 0
     tested: int = 0
@@ -49,8 +52,9 @@ class Thresholds:
         novelty: Tensor,
         labels: Tensor | None = None,
         examples: Tensor | None = None,
+        new: Tensor | None = None,
     ) -> "Thresholds":
-        """Learn from M held-out rows, none of them padding or seen in training.
+        """Learn from M held-out rows, none of them padding.
 
         Args:
             logits: (M, C), or (M, 1) for one logit. None if the model is not a classifier.
@@ -58,14 +62,18 @@ class Thresholds:
             labels: (M,) class numbers, negative where a row has none.
             examples: (M,) whole numbers, the same for the rows of one example. By default each
                 row is an example.
+            new: (M,), False for the rows of examples that repeat training or earlier held-out
+                ones. By default none does.
         """
         novelty = novelty.detach().float().cpu()
-        if not len(novelty):
+        new = torch.ones_like(novelty, dtype=torch.bool) if new is None else new.cpu()
+        if not new.any():
             raise FastlinError("held_out has no examples. Pass some that the model never saw.")
         examples = torch.arange(len(novelty), device="cpu") if examples is None else examples.cpu()
         examples = examples.unique(return_inverse=True)[1]
+        is_new = examples[new].bincount(minlength=int(examples.max()) + 1) > 0
         _require_finite(novelty.isfinite())
-        found = cls(Ranking.of(novelty), int(examples.max()) + 1)
+        found = cls(_ranking(novelty, new), int(is_new.sum()))
         if logits is None:
             return found
 
@@ -75,31 +83,33 @@ class Thresholds:
             raise FastlinError(f"The labels must be from 0 to {classes - 1}, not {largest}.")
         _require_finite(in_parts(softmax.usable, logits))
         known = labels >= 0
-        labels_in = examples[known].bincount(minlength=found.examples)
-        shapes = _shaping(found.examples) | (labels_in == 0)
-        shaping = shapes[examples]
+        labels_in = examples[known].bincount(minlength=len(is_new))
+        shapes = _shaping(is_new) | (labels_in == 0)
+        shaping, tested = shapes[examples] & new, known & ~shapes[examples]
         risk = Risk(Surprise.of(novelty[shaping]), _temperature(logits, labels, known & shaping))
-        if not known.any():
+        if not (known & new).any():
             return replace(found, risk=risk)
 
-        risks, tested = in_parts(risk.to(logits.device).of, logits, novelty), known & ~shaping
+        risks = in_parts(risk.to(logits.device).of, logits, novelty)
+        chances = in_parts(lambda part: softmax.doubt(part, risk.temperature).sigmoid(), logits)
         wrong = in_parts(lambda part: part.argmax(1), logits) != labels
         misfit = in_parts(
             lambda part, own: softmax.misfit(part).gather(1, own)[:, 0],
             logits,
             labels.clamp_min(0)[:, None],
         )
-        longest = int(labels_in[shapes].max()) or int(examples.bincount()[shapes].max())
+        sizes = examples[shaping & known if (shaping & known).any() else shaping].bincount()
+        count = int((is_new & ~shapes).sum())
+        plan = Plan.of(risks[shaping], chances[shaping], sizes[sizes > 0], count)
+        samples = [tested] if new.all() else [tested & new, tested]
         return replace(
             found,
-            labelled=int((labels_in > 0).sum()),
-            tested=int((labels_in[~shapes] > 0).sum()),
+            labelled=int((labels_in[is_new] > 0).sum()),
+            tested=count,
             risk=risk,
-            misfit=Ranking.of(misfit[known]),
-            acceptance=Acceptance.of(
-                risks[shaping], longest, risks[tested], wrong[tested], examples[tested]
-            ),
-            temperature=_temperature(logits, labels, known),
+            misfit=_ranking(misfit[known], new[known]),
+            acceptance=Acceptance.of(plan, risks, wrong, examples, samples),
+            temperature=_temperature(logits, labels, known & new),
         )
 
     def require_classes(self, wanted: str) -> Risk:
@@ -202,9 +212,22 @@ def _temperature(logits: Tensor, labels: Tensor, counted: Tensor) -> float:
     return best_temperature(kept.cpu(), labels[rows])
 
 
-def _shaping(count: int) -> Tensor:
-    """Choose at random which of `count` examples shape the risk."""
-    return shuffled(count) < max(1, min(count // _SHAPING, _MOST_SHAPING))
+def _ranking(scores: Tensor, new: Tensor) -> Ranking:
+    """Rank among the `new` scores, each raised to the same quantile of all, if that is higher."""
+    if not new.all():
+        own, every = (part.sort(descending=True).values for part in (scores[new], scores))
+        scores = own.maximum(every[torch.arange(len(own), device="cpu") * len(every) // len(own)])
+    return Ranking.of(scores)
+
+
+def _shaping(new: Tensor) -> Tensor:
+    """Choose at random which examples shape the risk: the same share of the `new` and the rest."""
+    count, chosen = int(new.sum()), torch.zeros_like(new)
+    wanted = max(1, min(count // _SHAPING, _MOST_SHAPING))
+    for kind in (new, ~new):
+        size = int(kind.sum())
+        chosen[kind] = shuffled(size) < wanted * size // count
+    return chosen
 
 
 def shuffled(count: int) -> Tensor:

@@ -23,7 +23,8 @@ class Verdict:
 
     Each decision has a guarantee that holds for any model and any amount of held-out data, if new
     examples are drawn independently from the same distribution as the held-out ones. It is for
-    those examples as a whole, not for each class.
+    those examples as a whole, not for each class. If some held-out examples repeat training ones
+    or each other, it holds whether or not new examples repeat too.
 
     For a tagger, read (N, tokens) for (N,), and "tokens" for "inputs". A sentence's tokens may
     depend on each other in any way. Padding has label -100, p-value 1 and zeros elsewhere, and
@@ -109,10 +110,13 @@ class Verdict:
         """Which inputs have a risk low enough to act on their `label`: boolean (N,).
 
         Guarantee: for at least 90% of held-out sets, at most a share `error_rate` of the familiar
-        inputs that are accepted are mistakes. That holds at every `error_rate` at once, so you may
-        try several. It takes at least about `6 / error_rate` labelled held-out examples, and more
-        for a tagger. There, a sentence that is longer than all of a random fifth of the held-out
-        ones has only the weight of the longest of those.
+        inputs that are accepted are mistakes. That is for an `error_rate` that you choose before
+        seeing how much it accepts. It takes about `5 / error_rate` labelled held-out examples if
+        the model makes few mistakes, and more if it makes many.
+
+        A tagger needs that many sentences, times the longest one's length over their mean. A
+        sentence that is longer than all of a random fifth of the held-out ones has only the weight
+        of the longest of those.
 
         If the held-out labels support no limit on the risk, it warns and accepts nothing.
         """

@@ -97,6 +97,73 @@ def test_accepted_bounds_the_error_and_accepts_most_of_what_it_could():
     assert (error > 0.1).float().mean() <= 0.15 and share.mean() > 0.8 * possible
 
 
+def test_accepted_makes_the_most_of_few_examples():
+    logits, novelty, labels = draw(20_000, sharpness=20)
+    found = []
+    for _ in range(100):
+        thresholds = Thresholds.fit(*draw(600, sharpness=20))
+        found.append(limit_error(thresholds, Verdict(thresholds, logits, novelty), labels, 0.02))
+    share, error = torch.tensor(found).T
+    assert (error > 0.02).float().mean() <= 0.1 and share.mean() > 0.48  # 0.86 could be accepted
+
+
+def with_blanks(count, share):
+    """A `share` of the inputs are one that is novel, and of which the model is wrongly sure."""
+    logits, novelty, labels = draw(count, sharpness=10)
+    blank = torch.rand(count) < share
+    logits[blank], novelty[blank] = torch.tensor([4.0, 0, 0, 0]), 0.95
+    return logits, novelty, labels.where(~blank, torch.randint(4, (count,))), ~blank
+
+
+def with_leaks(count, share):
+    """A `share` of the inputs are training ones, which are familiar and never wrong."""
+    logits, novelty, labels = draw(count, sharpness=10)
+    new = torch.rand(count) >= share
+    return logits, novelty * new, labels.where(new, logits.argmax(1)), new
+
+
+@pytest.mark.parametrize(
+    ("source", "later"), [(with_blanks, 0.3), (with_blanks, 0), (with_leaks, 0)]
+)
+def test_guarantees_hold_whether_or_not_repeats_recur(source, later):
+    logits, novelty, labels, _ = source(20_000, later)
+    found = []
+    for _ in range(20):
+        *held_out, new = source(3000, 0.3)
+        thresholds = Thresholds.fit(*held_out, new=new)
+        verdict = Verdict(thresholds, logits, novelty)
+        missed = ~covered(verdict.prediction_set(0.95), labels)
+        shares = verdict.unfamiliar(0.1).float().mean(), missed.float().mean()
+        found.append([*shares, *limit_error(thresholds, verdict, labels, 0.05)])
+    alarms, misses, share, error = torch.tensor(found).T
+    assert alarms.mean() < 0.105 and misses.mean() < 0.053
+    assert (error > 0.05).sum() <= 3 and share.mean() > 0.4
+
+
+def test_leaks_change_no_threshold():
+    logits, novelty, labels, new = with_leaks(3000, 0.5)
+    leaky = Thresholds.fit(logits, novelty, labels, new=new)
+    assert repr(leaky) == repr(Thresholds.fit(logits[new], novelty[new], labels[new]))
+
+
+def test_guarantees_hold_for_scores_that_take_few_values():
+    def coarse(count):
+        logits, novelty, labels = draw(count, 3, sharpness=6)
+        return (logits / 4).round(), (3 * novelty).round() / 3, labels
+
+    logits, novelty, labels = coarse(20_000)
+    found = []
+    for _ in range(40):
+        thresholds = Thresholds.fit(*coarse(1000))
+        verdict = Verdict(thresholds, logits, novelty)
+        missed = ~covered(verdict.prediction_set(0.95), labels)
+        shares = verdict.unfamiliar(0.2).float().mean(), missed.float().mean()
+        found.append([*shares, *limit_error(thresholds, verdict, labels, 0.05)])
+    alarms, misses, share, error = torch.tensor(found).T
+    assert 0.05 < alarms.mean() <= 0.2 and 0.01 < misses.mean() <= 0.05
+    assert (error > 0.05).sum() <= 5 and share.mean() > 0.5
+
+
 def test_accepted_seldom_passes_a_model_that_is_just_too_bad():
     """With mistakes that no score finds, every limit is unsound."""
     passed = 0
