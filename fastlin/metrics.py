@@ -84,8 +84,7 @@ def classification_ece(probs: Any, labels: Any, *, bins: int = 15) -> float:
         labels: N class numbers.
         bins: How many bins divide (0, 1].
     """
-    counts, confidence, accuracy = _binned(probs, labels, bins)
-    return float((counts * (accuracy - confidence).abs()).sum() / counts.sum())
+    return _calibration_error(*_binned(probs, labels, bins))
 
 
 def lppd(probs: Any, labels: Any) -> float:
@@ -222,12 +221,19 @@ def _binned(probs: Any, labels: Any, bins: int) -> tuple[Tensor, Tensor, Tensor]
     """For each bin of confidence that is not empty: its count, mean confidence and accuracy."""
     bins, table = integer("bins", bins), _probabilities(probs)
     confidence, predicted = table.max(1)
-    right = (predicted == _labels(labels, *table.shape)).double()
+    return _in_bins(confidence, (predicted == _labels(labels, *table.shape)).double(), bins)
+
+
+def _in_bins(confidence: Tensor, right: Tensor, bins: int) -> tuple[Tensor, Tensor, Tensor]:
     index = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
     counts = index.bincount()
     used = counts > 0
     counts = counts[used]
     return counts, index.bincount(confidence)[used] / counts, index.bincount(right)[used] / counts
+
+
+def _calibration_error(counts: Tensor, confidence: Tensor, accuracy: Tensor) -> float:
+    return float((counts * (accuracy - confidence).abs()).sum() / counts.sum())
 
 
 def _member(prediction: Any, name: str) -> Tensor:

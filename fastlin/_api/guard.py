@@ -71,8 +71,9 @@ class Guard:
 
         Args:
             test: Familiar data that neither the model nor the guard has seen, in any form that
-                `fit` takes. Without labels, nothing about mistakes is measured. Examples that
-                repeat training or held-out ones are left out, with a warning.
+                `fit` takes. Without labels, nothing about mistakes is measured. Positions whose
+                label is -100 are left out, and so, with a warning, are examples that repeat
+                training or held-out ones.
             unfamiliar: Sets of inputs that ought to be flagged, by name.
             false_alarms: As for `Verdict.unfamiliar`.
             error_rate: As for `Verdict.accepted`.

@@ -19,10 +19,10 @@ _COLUMNS = 3
 
 def draw(charts: list[Chart]) -> Figure:
     with needs("plot", "matplotlib"):
-        from matplotlib import pyplot, ticker
+        from matplotlib import pyplot
     columns = 2 if len(charts) == 4 else min(len(charts), _COLUMNS)
     rows = math.ceil(len(charts) / columns)
-    figure = pyplot.figure(figsize=(4 * columns, 3.3 * rows), layout="constrained")
+    figure = pyplot.figure(figsize=(4 * columns, 3.7 * rows), layout="constrained")
     for place, chart in enumerate(charts, 1):
         ax = figure.add_subplot(rows, columns, place)
         for at, (name, (x, y)) in enumerate(chart.curves.items()):
@@ -36,9 +36,10 @@ def draw(charts: list[Chart]) -> Figure:
         ax.set_title(title, loc="left", parse_math=False, usetex=False, fontfamily=fonts)
         ax.set(xlabel=chart.across, ylabel=chart.up)
         for axis in (ax.xaxis, ax.yaxis):
-            axis.set_major_formatter(ticker.PercentFormatter(1))
+            axis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
         ax.spines[["top", "right"]].set_visible(False)
-        ax.legend(frameon=False, fontsize="small")
+        below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "ncols": 3}
+        ax.legend(frameon=False, fontsize="small", columnspacing=1, **below)
     return figure
 
 

@@ -7,32 +7,36 @@ from .statistics import Lead
 
 #: A promise is reported as missed if it is by this many standard errors.
 _MISSED = 3.0
+#: In AUROC: a gap that does not matter, a margin that could hide one that does, and a poor score.
+_NEGLIGIBLE, _VAGUE, _NEAR_CHANCE = 0.005, 0.05, 0.6
 _NAMES = {"softmax": "the softmax", "temperature": "the softmax with a temperature"}
 
 
 def comparison(task: str, own: str, aurocs: dict[str, float], leads: dict[str, Lead]) -> str:
     """Say whether the guard's score `own` beats every free score at `task`, beyond chance."""
-    better = [name for name, lead in leads.items() if lead.gap < -lead.margin]
-    equal = [name for name, lead in leads.items() if lead.gap <= lead.margin]
+    better = [name for name, lead in leads.items() if -lead.gap > max(lead.margin, _NEGLIGIBLE)]
+    equal = [name for name, lead in leads.items() if lead.gap <= max(lead.margin, _NEGLIGIBLE)]
     rival = max(better or equal or list(leads), key=aurocs.__getitem__)
     name, (gap, margin) = _NAMES.get(rival, rival), leads[rival]
     if better:
         outcome = f"{name} is better than the guard's {own}"
     elif not equal:
         outcome = f"the guard's {own} beats every free score, of which the best is {name}"
-    elif margin > 0.1:
-        outcome = f"there are too few to tell {name} from the guard's {own}"
+    elif margin > _VAGUE:
+        outcome = f"there is too little data to tell {name} from the guard's {own}"
     else:
-        outcome = f"{name} is as good as the guard's {own}, within sampling error"
+        outcome = f"{name} is as good as the guard's {own}"
     first, second = (own, rival) if not equal else (rival, own)
     spread = f"; gap {abs(gap):.3f} ± {margin:.3f}" if math.isfinite(margin) else ""
-    return f"{task}: {outcome} (AUROC {aurocs[first]:.3f} against {aurocs[second]:.3f}{spread})."
+    figures = f"AUROC {aurocs[first]:.3f} against {aurocs[second]:.3f}{spread}"
+    useless = " No score is much better than chance." * (max(aurocs.values()) < _NEAR_CHANCE)
+    return f"{task}: {outcome} ({figures}).{useless}"
 
 
 def probabilities(nll: dict[str, float]) -> str:
     return (
-        f"Probabilities: the guard's are a temperature's, so that is as good (NLL "
-        f"{nll['guard']:.3f}, and {nll['softmax']:.3f} without it)."
+        "Probabilities: the guard's are the softmax with a temperature, so that is as good (NLL "
+        f"{nll['guard']:.3f} with it, and {nll['softmax']:.3f} without)."
     )
 
 

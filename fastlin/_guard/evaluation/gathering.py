@@ -25,12 +25,16 @@ def evaluate(
     """See `Guard.evaluate`. `asked` has the members of `Levels`."""
     levels = Levels(**{name: share(name, value) for name, value in asked.items()})
     sets, names = _named(unfamiliar), _class_names(class_names, state)
-    scored = state.scorer.scores(test, batch_size, labels=True, features=True)
-    scored, notes = _without_repeats(_nonempty("test", scored), state)
-    others = {
-        name: _nonempty(f"unfamiliar[{name!r}]", state.scorer.scores(x, batch_size, features=True))
-        for name, x in sets.items()
-    }
+
+    def scores(name: str, data: Any, labels: bool) -> Scores:
+        try:
+            scored = state.scorer.scores(data, batch_size, labels=labels, features=True)
+        except FastlinError as error:
+            raise FastlinError(f"While scoring {name}: {error}") from error
+        return _nonempty(name, scored)
+
+    scored, notes = _without_repeats(scores("test", test, True), state)
+    others = {name: scores(f"unfamiliar[{name!r}]", x, False) for name, x in sets.items()}
     training = state.sample.features, state.sample.classes
     report = measure(state.thresholds, training, scored, others, levels, names)
     report.notes[:0] = notes

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from ..._runtime.errors import FastlinError
-from ...metrics import _binned, auroc, classification_ece
+from ...metrics import _calibration_error, _in_bins, auroc
 from .. import softmax
 from ..rivals import Mahalanobis, Neighbours
 from ..scorer import Scores
@@ -23,20 +23,31 @@ _Rivals = dict[str, Callable[[Tensor], Tensor]]
 _UNDRAWN = "temperature"
 #: The false alarms up to which the share that is flagged is drawn.
 _DRAWN = 0.2
+#: The bins of confidence, and the fewest rows in one that is drawn.
+_BINS, _FEWEST_IN_BIN = 15, 10
 #: The most rows of a data set that are measured.
 _MOST_ROWS = 1 << 17
 
 
 class _Rows:
-    """The rows of some examples that are not padding, with every score, on the CPU."""
+    """The rows of some examples that are not padding, with every score, on the CPU.
+
+    If any have labels, the rest are left out, as they are of the held-out data.
+    """
 
     def __init__(self, scored: Scores, thresholds: Thresholds, rivals: _Rivals) -> None:
         self.verdict = verdict = Verdict(thresholds, scored.logits, scored.novelty, scored.real)
-        places = verdict.mask.nonzero()
+        counted, labels = verdict.mask, scored.labels
+        if labels is not None and (known := counted & (labels >= 0)).any():
+            counted = known
+        else:
+            labels = None
+        places = counted.nonzero()
         self.available = len(places)
         if self.available > _MOST_ROWS:
             places = places[shuffled(self.available)[:_MOST_ROWS].to(places.device)]
         self._places, self.examples = places.unbind(1), places[:, 0].cpu()
+        self.labels = None if labels is None else self.flat(labels)
         self.p_value = self.flat(verdict.p_value)
         scores = {"novelty": self.flat(verdict.novelty)}
         if scored.logits is not None:
@@ -81,38 +92,29 @@ def measure(
     flagged = _flag(report, thresholds, rows, others)
     if test.logits is None:
         return report
-    accepted = _accept(report, thresholds, rows, others)
-    labels = None if test.labels is None else rows.flat(test.labels)
-    if labels is None or not (labels >= 0).any():
+    if not thresholds.labelled:
+        report.notes.append(
+            "The held-out data had no labels, so there is no temperature, no prediction set and "
+            "no limit on the risk."
+        )
+    accepted = _accept(report, thresholds, rows, others) if thresholds.labelled else None
+    if (labels := rows.labels) is None:
         report.notes.append("The test data has no labels, so nothing about mistakes is measured.")
         return report
 
-    if not (known := labels >= 0).all():
-        report.notes.append(f"Only {int(known.sum()):,} of the test {report.unit} have labels.")
-    labels, examples = labels[known], rows.examples[known]
-    wrong = rows.flat(rows.verdict.label)[known] != labels
+    wrong, examples = rows.flat(rows.verdict.label) != labels, len(rows.examples.unique())
     report.accuracy = 1 - _mean(wrong)
-    _find_mistakes(report, {name: s[known] for name, s in rows.scores.items()}, wrong, examples)
-    if accepted is not None and (kept := accepted[known]).any():
-        report.error_rate = _mean(wrong[kept])
-        counts = len(examples[kept].unique()), thresholds.tested
+    _find_mistakes(report, rows.scores, wrong, rows.examples)
+    if accepted is not None and accepted.any():
+        report.error_rate = _mean(wrong[accepted])
+        counts = len(rows.examples[accepted].unique()), thresholds.tested
         what = "mistakes among the accepted"
         report.findings += findings.missed(what, report.error_rate, levels.error_rate, *counts)
 
-    logits = softmax.by_class(rows.logits.cpu()[known])
-    _probabilities(report, thresholds, logits, labels)
-    covered = sizes = None
-    if (sets := _attempt(report, lambda: rows.verdict.prediction_set(levels.level))) is not None:
-        sets = rows.flat(sets)[known]
-        covered, sizes = sets.gather(1, labels[:, None])[:, 0], sets.sum(1)
-        report.coverage = {"guard": _mean(covered), **report.coverage}
-        report.set_size = {"guard": _mean(sizes), **report.set_size}
-        counts = len(examples.unique()), thresholds.labelled
-        what = "sets without the true class"
-        report.findings += findings.missed(what, _mean(~covered), 1 - levels.level, *counts)
-    decided = (None if values is None else values[known] for values in (flagged, accepted))
-    report.by_class = _by_class(class_names, labels, ~wrong, covered, sizes, *decided)
-    report.findings += findings.classes_left_behind(report, len(labels) / len(examples.unique()))
+    _probabilities(report, thresholds, rows.logits, labels)
+    covered, sizes = _sets(report, thresholds, rows, labels)
+    report.by_class = _by_class(class_names, labels, ~wrong, covered, sizes, flagged, accepted)
+    report.findings += findings.classes_left_behind(report, len(labels) / examples)
     return report
 
 
@@ -136,7 +138,8 @@ def _find_unfamiliar(report: Evaluation, name: str, other: _Rows, test: _Rows) -
     scores = {score: torch.cat((s, test.scores[score])) for score, s in other.scores.items()}
     examples = torch.cat((-1 - other.examples, test.examples))
     report.unfamiliar[name] = _compare(report, name, scores, examples < 0, examples)
-    curves = {s: statistics.roc_curve(other.scores[s], test.scores[s]) for s in scores}
+    drawn = dict.fromkeys(("novelty", *scores))  # the first is on top
+    curves = {s: statistics.roc_curve(other.scores[s], test.scores[s]) for s in drawn}
     curves.pop(_UNDRAWN, None)
     axes = f"test {report.unit} flagged", f"unfamiliar {report.unit} flagged"
     report.charts.append(Chart(f"Finding: {name}", *axes, _listed(curves)))
@@ -153,6 +156,11 @@ def _find_mistakes(
     curves = {score: statistics.error_curve(s, wrong) for score, s in scores.items()}
     report.mean_error = {score: _mean(errors) for score, (_, errors) in curves.items()}
     curves.pop(_UNDRAWN, None)
+    # The first few rows alone would give shares of 0 or 1.
+    first = len(wrong) // 100
+    curves = {
+        s: statistics.thinned(*(v[first:] for v in (x, x, y))) for s, (x, y) in curves.items()
+    }
     axes = f"{report.unit} kept, lowest score first", "mistakes among those kept"
     report.charts.append(Chart("Risk against coverage", *axes, _listed(curves), diagonal=False))
 
@@ -193,6 +201,23 @@ def _accept(
     return accepted
 
 
+def _sets(
+    report: Evaluation, thresholds: Thresholds, test: _Rows, labels: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    """Measure `prediction_set`, and return whether each test row's covers, and its size."""
+    level = report.levels.level
+    decide = partial(test.verdict.prediction_set, level)
+    if not thresholds.labelled or (sets := _attempt(report, decide)) is None:
+        return None, None
+    sets = test.flat(sets)
+    covered, sizes = sets.gather(1, labels[:, None])[:, 0], sets.sum(1)
+    report.coverage = {"guard": _mean(covered), **report.coverage}
+    report.set_size = {"guard": _mean(sizes), **report.set_size}
+    what, counts = "sets without the true class", (len(test.examples.unique()), thresholds.labelled)
+    report.findings += findings.missed(what, _mean(~covered), 1 - level, *counts)
+    return covered, sizes
+
+
 def _probabilities(
     report: Evaluation, thresholds: Thresholds, logits: Tensor, labels: Tensor
 ) -> None:
@@ -201,22 +226,31 @@ def _probabilities(
     if thresholds.labelled:
         temperatures["temperature"] = thresholds.temperature
     for name, temperature in temperatures.items():
-        tempered = softmax.tempered(logits, temperature)
-        probs = tempered.softmax(1)
-        report.nll[name] = _mean(cross_entropy(tempered, labels, reduction="none"))
-        report.calibration_error[name] = classification_ece(probs, labels)
-        curves[name] = _binned(probs, labels, 10)[1:]
-        ordered, order = probs.sort(descending=True)
-        inside = ordered.cumsum(1) - ordered < report.levels.level
-        report.coverage[name] = _mean(inside[order == labels[:, None]])
-        report.set_size[name] = _mean(inside.sum(1))
+        each = in_parts(partial(_of_each, temperature, report.levels.level), logits, labels)
+        losses, confidence, right, covered, sizes = each.T
+        report.nll[name], report.coverage[name] = _mean(losses), _mean(covered)
+        report.set_size[name] = _mean(sizes)
+        bins = _in_bins(confidence, right, _BINS)
+        report.calibration_error[name] = _calibration_error(*bins)
+        curves[name] = bins[1][drawn := bins[0] >= _FEWEST_IN_BIN], bins[2][drawn]
     if thresholds.labelled:
         report.nll = {"guard": report.nll["temperature"], **report.nll}
         errors = report.calibration_error
         report.calibration_error = {"guard": errors["temperature"], **errors}
         curves = {"guard": curves["temperature"], "softmax": curves["softmax"]}
         report.findings.append(findings.probabilities(report.nll))
-    report.charts.append(Chart("Calibration", "confidence", "accuracy", _listed(curves)))
+    if any(len(confidence) for confidence, _ in curves.values()):
+        report.charts.append(Chart("Calibration", "confidence", "accuracy", _listed(curves)))
+
+
+def _of_each(temperature: float, level: float, logits: Tensor, labels: Tensor) -> Tensor:
+    """Each row's loss, confidence and rightness, and its set's coverage and size."""
+    log_probs, own = softmax.tempered(logits, temperature).log_softmax(1), labels[:, None]
+    ordered, order = log_probs.exp().sort(descending=True, stable=True)
+    inside = ordered.cumsum(1) - ordered < level
+    loss, right = -log_probs.gather(1, own)[:, 0], logits.argmax(1) == labels
+    columns = loss, ordered[:, 0], right, inside[order == own], inside.sum(1)
+    return torch.stack([column.cpu().double() for column in columns], 1)
 
 
 def _by_class(names: list[str], labels: Tensor, *columns: Tensor | None) -> list[ClassFigures]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from scipy.special import stdtrit
 from torch import Tensor
+from torch.nn.functional import pad
 
 #: The shares at which a curve is drawn.
 SHARES = torch.linspace(0, 1, 101, dtype=torch.float64, device="cpu")
@@ -51,24 +52,30 @@ def _wins(scores: Tensor, positive: Tensor) -> Tensor:
     return torch.where(positive, above(~positive), 1 - above(positive))
 
 
-def found_among_lowest(scores: Tensor, found: Tensor, counts: Tensor) -> Tensor:
-    """How many of the `counts` lowest scores are `found`. Ties are shared evenly."""
+def _found_among_lowest(scores: Tensor, found: Tensor) -> Tensor:
+    """How many of the lowest one, two, three... scores are `found`. Ties are shared evenly."""
     _, group, sizes = scores.unique(return_inverse=True, return_counts=True)
-    each = (group.bincount(found.double()) / sizes).repeat_interleave(sizes)
-    return each.cumsum(0)[counts - 1]
+    return (group.bincount(found.double()) / sizes).repeat_interleave(sizes).cumsum(0)
 
 
 def error_curve(scores: Tensor, wrong: Tensor) -> tuple[Tensor, Tensor]:
     """The share of rows that is kept, lowest score first, and the share of mistakes in it."""
-    counts = (SHARES[1:] * len(scores)).ceil().long().clamp_max(len(scores))
-    return SHARES[1:], found_among_lowest(scores, wrong, counts) / counts
+    counts = torch.arange(1, len(scores) + 1, dtype=torch.float64, device="cpu")
+    return counts / len(scores), _found_among_lowest(scores, wrong) / counts
 
 
 def roc_curve(positives: Tensor, negatives: Tensor) -> tuple[Tensor, Tensor]:
     """The shares of `negatives` and of `positives` that are above a falling threshold."""
-    scores = torch.cat((positives, negatives))
-    counts = (SHARES[1:] * len(scores)).ceil().long().clamp_max(len(scores))
+    scores = -torch.cat((positives, negatives))
     positive = torch.arange(len(scores), device="cpu") < len(positives)
-    hits, zero = found_among_lowest(-scores, positive, counts), SHARES[:1]
-    alarms = (counts - hits) / len(negatives)
-    return torch.cat((zero, alarms)), torch.cat((zero, hits / len(positives)))
+    alarms, hits = (
+        pad(_found_among_lowest(scores, side) / side.sum(), (1, 0))
+        for side in (~positive, positive)
+    )
+    return thinned(alarms + hits, alarms, hits)
+
+
+def thinned(along: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The points of a curve that are enough to draw it, evenly spaced `along` what rises on it."""
+    kept = torch.searchsorted(along, SHARES * along[-1]).unique()
+    return x[kept], y[kept]

@@ -3,7 +3,10 @@
 import unicodedata
 from typing import NamedTuple
 
-from .figures import OWN, Figures
+from .figures import OWN, ClassFigures, Figures
+
+#: The most characters of a name in a printed table.
+_LONGEST = 40
 
 
 class Table(NamedTuple):
@@ -35,6 +38,7 @@ def printable(name: str) -> str:
 def aligned(rows: list[list[str]]) -> list[str]:
     """The lines of a table, for a terminal."""
     rows = [[printable(cell) for cell in row] for row in rows]
+    rows = [[c if len(c) <= _LONGEST else f"{c[: _LONGEST - 3]}..." for c in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     lines = []
     for name, *cells in rows:
@@ -62,7 +66,7 @@ def _decisions(figures: Figures) -> Table:
         ("sets with the true class", f"at least {level}", figures.coverage.get("guard")),
     ]
     found = [[name, asked, _cell(share)] for name, asked, share in rows if share is not None]
-    caption = "What the guard's decisions did on the test data."
+    caption = "On the test data. A miss is within chance, unless it is named above."
     return Table("Decisions", caption, [["", "asked for", "achieved"], *found])
 
 
@@ -78,7 +82,7 @@ def _ranking(figures: Figures) -> Table:
         if c and x == max(row[1:])
     )
     own = " and ".join(score for score in scores if score in OWN)
-    caption = f"1 is perfect and 0.5 is chance. Beside the guard's {own} are the free scores."
+    caption = f"1 is perfect and 0.5 is chance. After the guard's {own} come the free scores."
     return Table("AUROC", caption, [["finding", *scores], *rows], best)
 
 
@@ -101,16 +105,19 @@ def _probabilities(figures: Figures) -> Table:
         ]
         for name, nll in figures.nll.items()
     ]
-    caption = (
-        f"A free set takes the likeliest classes up to {100 * figures.levels.level:g}% of the "
-        "probability, with no guarantee."
-    )
+    level = f"{100 * figures.levels.level:g}%"
+    caption = f"A free set has the likeliest classes up to {level}, and no guarantee."
     header = ["", "NLL", "calibration error", "coverage", "set size"]
     return Table("Probabilities and sets", caption, [header, *rows])
 
 
 def _classes(figures: Figures) -> Table:
-    ordered = sorted(figures.by_class, key=lambda c: (c.coverage or 0, c.accuracy, -c.inputs))
+    def surplus(c: ClassFigures) -> float:
+        """Weighted so that the many classes of one or two inputs do not come first."""
+        share = c.accuracy if c.coverage is None else c.coverage
+        return (share - figures.levels.level) * c.inputs**0.5
+
+    ordered = sorted(figures.by_class, key=surplus)
     rows = [
         [
             c.name,
@@ -122,4 +129,6 @@ def _classes(figures: Figures) -> Table:
         for c in ordered
     ]
     header = ["class", figures.unit, "accuracy", "coverage", "set size", "flagged", "accepted"]
-    return Table("Classes", "By true class, the least covered first.", [header, *rows])
+    return Table(
+        "Classes", "By true class, from the one that is most clearly left behind.", [header, *rows]
+    )
