@@ -38,8 +38,8 @@ def draw(charts: list[Chart]) -> Figure:
         for axis in (ax.xaxis, ax.yaxis):
             axis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
         ax.spines[["top", "right"]].set_visible(False)
-        below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "ncols": 3}
-        ax.legend(frameon=False, fontsize="small", columnspacing=1, **below)
+        below = 0.5, -0.2
+        ax.legend(loc="upper center", bbox_to_anchor=below, ncols=3, frameon=False, fontsize=8)
     return figure
 
 

@@ -21,7 +21,7 @@ MARKED = 20
 #: The rows of a table that show before it is unfolded.
 _SHOWN = 12
 #: On a phone, a table of more columns than this has its headers on their side.
-_UPRIGHT = 5
+_UPRIGHT = 4
 #: The edges of a chart's plotting area, in a picture of 340 by 250.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 322, 8, 208
 _CSS = """
@@ -42,7 +42,7 @@ th,td{padding:.35em .7em;border-bottom:1px solid var(--line);text-align:right}
 td{white-space:nowrap}
 thead th{color:var(--soft);font-size:.88em;font-weight:600;vertical-align:bottom}
 tr>:first-child{text-align:left;position:sticky;left:0;background:var(--paper);padding-left:0}
-tbody th{font-weight:400;overflow-wrap:anywhere;min-width:7.6em;max-width:20em}
+tbody th{font-weight:400;overflow-wrap:anywhere;min-width:5em;max-width:20em}
 thead .own{color:var(--ink)}.own{background:var(--tint)}
 summary{cursor:pointer;margin:.6em 0;color:var(--soft)}
 .charts{display:grid;grid-template-columns:repeat(auto-fill,minmax(280px,1fr));gap:24px 20px;
@@ -52,7 +52,7 @@ svg text{font-size:12px;fill:var(--soft)}svg line{stroke:var(--line)}
 svg .diagonal{stroke:var(--soft);stroke-width:.6}
 .key{display:flex;flex-wrap:wrap;gap:0 .9em;justify-content:center;font-size:.82em}
 @media(max-width:560px){table{font-size:.84em}th,td{padding:.35em .4em}
-.many{font-size:.76em}.many th,.many td{padding:.4em .25em}
+.many{font-size:.74em}.many th,.many td{padding:.4em .25em}
 .many thead th+th span{writing-mode:vertical-rl;rotate:180deg;white-space:nowrap}}
 """
 
