@@ -11,6 +11,7 @@ from .._data import pad_of
 from .._guard import Verdict
 from .._guard import files as guard_files
 from .._guard.evaluation import Evaluation, evaluate
+from .._guard.module import GuardModule
 from .._guard.own_class import own_class_of
 from .._guard.state import State, built, first_pass, updated
 from .._likelihood import Task
@@ -99,6 +100,43 @@ class Guard:
         with claim({id(self)}), locked(self._state.scorer.bound.model):
             self._state = updated(self._state, data, batch_size)
         return self
+
+    def module(
+        self,
+        *,
+        false_alarms: float | None = 0.05,
+        level: float | None = 0.9,
+        error_rate: float | None = 0.02,
+    ) -> GuardModule:
+        """Return an `nn.Module` that takes the model's arguments, and returns a named tuple.
+
+        The tuple has `label`, `probs`, `novelty`, `p_value`, `risk`, `unfamiliar`, `prediction_set`
+        and `accepted`, less those that need labels which the held-out data lacked. For other tasks
+        than classification it has the model's `output`, `novelty`, `p_value` and `unfamiliar`. The
+        module's `output_names` lists them.
+
+        For a last layer the module is plain tensor operations, which torch can compile and export.
+        An example whose inputs or outputs are NaN or infinite is then unfamiliar and not accepted.
+        Otherwise it runs `check`; its own `explain()` says which. The first call down each path is
+        compared with `check`, so call the module once before you export it.
+
+        It holds a copy of the model and of the guard, which a later `update` does not change. It
+        does not split batches.
+
+        Args:
+            false_alarms: As for `Verdict.unfamiliar`. None leaves that decision out.
+            level: As for `Verdict.prediction_set`, or None.
+            error_rate: As for `Verdict.accepted`, or None.
+
+        Raises:
+            FastlinError: If there are too few held-out examples for one of the levels.
+        """
+        state = self._state
+        levels = {"unfamiliar": false_alarms}
+        if state.thresholds.labelled:
+            levels |= {"prediction_set": level, "accepted": error_rate}
+        wanted = {name: share for name, share in levels.items() if share is not None}
+        return GuardModule.of(state.scorer, state.thresholds, wanted)
 
     def explain(self) -> str:
         """Say what the novelty rests on, which held-out examples count, and what ran and why."""

@@ -10,7 +10,7 @@ from .._predict import Prediction, Predictor
 from .._runtime.errors import FastlinError
 from .._runtime.files import PathLike
 from .._runtime.threads import claim
-from .._serving import module_of
+from .._serving import PosteriorModule
 from .._solvers import Report
 from .._tuning import Metric, calibrate
 from . import files, updating
@@ -183,7 +183,7 @@ class Posterior:
         `load_state_dict`, then calling, moving or exporting it is an error. Edits through `.data`,
         or after compiling, go unnoticed.
         """
-        return module_of(self._predictor)
+        return PosteriorModule.of(self._predictor)
 
     def explain(self) -> str:
         """Which schedules, solver and kernels ran, and why: for the fit, and for any prediction."""

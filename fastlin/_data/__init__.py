@@ -6,6 +6,13 @@ from .containers import mapped
 from .frames import check_columns, column_names
 from .graphs import is_edge_index, is_graph_layer, outside_split
 from .keys import Keys, example_keys, full_keys, is_sliceable, mixed
-from .prefetch import check_ahead, check_targets, has_usable_inputs, is_finite, prefetched
+from .prefetch import (
+    check_ahead,
+    check_targets,
+    has_usable_inputs,
+    is_finite,
+    prefetched,
+    usable_examples,
+)
 from .replay import generator_states, set_generator_states
 from .tokens import IGNORED, Conventions, pad_of, refuse_cache

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from .._runtime.errors import FastlinError
-from .batch import Batch
+from .._runtime.lengths import same
+from .batch import Batch, Inputs
 from .batches import Batches
 from .containers import found
 from .graphs import is_graph, labels_of_graph
@@ -34,7 +36,26 @@ def _is_excused(tensor: Tensor, batch: Batch) -> Tensor:
     graphs, values = found(batch.inputs[:2], is_graph), stored(tensor)[-1]
     if any(tensor is labels for graph in graphs for labels in labels_of_graph(graph)):
         return torch.ones((), dtype=torch.bool, device=values.device)
+    return _is_additive_mask(values)
+
+
+def _is_additive_mask(values: Tensor) -> Tensor:
     return ((values == 0) | (values == -torch.inf)).all()
+
+
+def usable_examples(inputs: Inputs, output: Tensor) -> Tensor:
+    """Which of the `output`'s examples have only finite inputs, (N,), by operations that export."""
+    usable = torch.ones(output.shape[0], dtype=torch.bool, device=output.device)
+    for tensor in tree_leaves((inputs.args, inputs.kwargs)):
+        if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.itemsize > 1:
+            values = tensor if tensor.layout == torch.strided else stored(tensor)[-1]
+            finite = values.isfinite()
+            if values is tensor and tensor.ndim and same(tensor.shape[0], output.shape[0]):
+                finite = finite[..., None].flatten(1).all(1)
+            else:
+                finite = finite.all()
+            usable = usable & (finite | _is_additive_mask(values))
+    return usable
 
 
 def has_usable_inputs(batch: Batch, device: torch.device) -> Tensor:

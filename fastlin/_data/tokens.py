@@ -203,7 +203,7 @@ class Conventions:
         """The mask (N, S) of the output's positions, as the inputs have it. It may be additive."""
         named = self._named(inputs)
         mask = named.get("attention_mask")
-        if self.seq2seq or not named.keys().isdisjoint(_DECODER_INPUTS):
+        if self.seq2seq or any(name in named for name in _DECODER_INPUTS):
             mask = named.get("decoder_attention_mask")
             if mask is None and "labels" in named:  # only those at the end pad the decoder's input
                 mask = (named["labels"] != IGNORED).flip(1).cumsum(1).flip(1)
@@ -213,6 +213,8 @@ class Conventions:
         """Which positions of the output are not padding, (N, S), if the inputs say."""
         if (mask := self.token_mask(inputs)) is None:
             return None
+        if torch.compiler.is_compiling():  # which allows no branch on the values
+            return (mask != 0) | (mask < 0).any()
         return None if mask.is_floating_point() and (mask < 0).any() else mask != 0
 
     def unpadded(self, inputs: Inputs, pad: int | None) -> list[Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._data import Batch, Inputs
-from .._jacobian import Jacobian
+from .._jacobian import Jacobian, OutputInfo
 from .._jacobian.features import Head
 from .._likelihood import Logits, Task, Weights, check_unused_labels, likelihood_of
 
@@ -63,9 +63,9 @@ class OwnClass(Logits):
             return values.reshape(values.shape[0], -1)
         return values[..., None] if self.class_axis is None else values.movedim(self.class_axis, -1)
 
-    def real(self, batch: Batch, jacobian: Jacobian) -> Tensor | None:
-        real = super().real(batch, jacobian)
-        return self.not_pads(batch.inputs, jacobian.output) if real is None else real
+    def unpadded(self, inputs: Inputs, output: Tensor, info: OutputInfo) -> Tensor | None:
+        real = super().unpadded(inputs, output, info)
+        return self.not_pads(inputs, output) if real is None else real
 
     def not_pads(self, inputs: Inputs, output: Tensor) -> Tensor | None:
         """Which outputs are not at a `pad`, broadcast; or None if the inputs have no such ids."""

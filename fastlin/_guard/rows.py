@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._data import IGNORED, Batch, Inputs, full_keys, mixed
+from .._data import IGNORED, Batch, Inputs, full_keys, has_usable_inputs, mixed
 from .._forms import Hashed
 from .._jacobian import Jacobian
 from .._jacobian.features import Head, HeadTerm
@@ -15,6 +15,7 @@ from .._jacobian.head_reading import Resamplings, last_features
 from .._jacobian.streamed import Streamed
 from .._predict import padded_cat
 from .._runtime.errors import FastlinError
+from .._runtime.lengths import same
 from .by_class import augmented, unit
 from .own_class import ABSENT, OwnClass
 from .ranking import MOST_ROWS
@@ -70,6 +71,15 @@ def scrambled(keys: Tensor) -> Tensor:
     return torch.from_numpy(mixed(keys.cpu().numpy().view("uint64")).view("int64")).to(keys.device)
 
 
+def require_usable(usable: Tensor | bool | None, number: int) -> None:
+    """Raise if `Reading.usable` was false on the batch of this `number`."""
+    if usable is not None and not usable:
+        raise FastlinError(
+            f"The inputs or the model's output hold NaN or infinite values on batch {number}. "
+            "Remove or impute them."
+        )
+
+
 def head_term(jacobian: Jacobian, known: Resamplings) -> HeadTerm | None:
     """The last linear layer's share of a Jacobian, if its schedule shows that."""
     if jacobian.head_term is not None or len(jacobian.terms) != 1:
@@ -84,6 +94,35 @@ def without_bias(features: Tensor, has_bias: bool) -> Tensor:
         return features
     slope = features[..., -1:]
     return features[..., :-1] / slope.masked_fill(slope == 0, 1)
+
+
+def chosen_rows(
+    likelihood: OwnClass,
+    output: Tensor,
+    logits: Tensor,
+    classes: int | None,
+    positions: int,
+    places: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Each position's class; and its row of the features, or None if that is its own number.
+
+    The features give a tensor of shape (-1, `classes`, `positions`), and `places` has each output's
+    place in that, unless it is its own. Without a last layer, `classes` is None.
+    """
+    own, rows = likelihood.chosen(logits), None
+    last = likelihood.class_axis in (None, output.ndim - 1)
+    in_order = places is None and last and same(positions, 1)
+    if classes is not None and not (in_order and same(classes, logits.shape[-1])):
+        if places is None:
+            places = torch.arange(output.numel(), device=logits.device).view(output.shape)
+        places = likelihood.arranged(places).gather(-1, own[..., None]).flatten()
+        example, within = places // positions, places % positions
+        own, rows = example % classes, example // classes * positions + within
+    if not likelihood.has_classes:
+        own = torch.zeros_like(own)
+    elif same(logits.shape[-1], 1):
+        own = (logits > 0).long()
+    return own.flatten(), rows
 
 
 @dataclass(frozen=True)
@@ -151,21 +190,9 @@ class Reading(NamedTuple):
 
     def chosen(self) -> tuple[Tensor, Tensor | None]:
         """Each position's class, and its row of the term, or None if that is its own number."""
-        likelihood, logits, term = self.likelihood, self.logits, self.term
-        classes, rows = likelihood.chosen(logits), None
-        last = likelihood.class_axis in (None, self.output.ndim - 1)
-        if term and not (last and (term.positions, term.classes) == (1, logits.shape[-1])):
-            places = torch.arange(self.output.numel(), device=logits.device)
-            places = likelihood.arranged(places.view(self.output.shape))
-            places = places.gather(-1, classes[..., None]).flatten()
-            example, within = places // term.positions, places % term.positions
-            classes = example % term.classes
-            rows = example // term.classes * term.positions + within
-        if not likelihood.has_classes:
-            classes = torch.zeros_like(classes)
-        elif logits.shape[-1] == 1:
-            classes = (logits > 0).long()
-        return classes.flatten(), rows
+        term, logits = self.term, self.logits
+        layout = (term.classes, term.positions) if term else (None, 1)
+        return chosen_rows(self.likelihood, self.output, logits, *layout)
 
     def features(self, rows: Tensor | None, at: Tensor | slice) -> Tensor:
         """The last layer's inputs `at` some positions, given their `chosen` rows."""
@@ -177,6 +204,12 @@ class Reading(NamedTuple):
             rows = torch.arange(term.height, device=self.output.device) if rows is None else rows
             features = term.written(rows[at]).features
         return without_bias(features, term.head.bias is not None)
+
+    def usable(self, batch: Batch) -> Tensor | None:
+        """Whether the inputs and the output are finite. None on the CPU, where that is known."""
+        if (output := self.output).is_cpu:
+            return None
+        return has_usable_inputs(batch, output.device) & output.isfinite().all()
 
     def input_keys(self, batch: Batch) -> Tensor | None:
         """A hash of each example's inputs, if they are dense tensors with a row for each."""
@@ -220,6 +253,7 @@ class Waiting(NamedTuple):
     #: Which positions count, and each example's hash if its inputs give one.
     counted: Tensor | None
     keys: Tensor | None
+    usable: Tensor | None
 
     @classmethod
     def of(cls, reader: Reader, batch: Batch, jacobian: Jacobian) -> "Waiting":
@@ -229,11 +263,12 @@ class Waiting(NamedTuple):
         if batch.masked is not None and (seen := likelihood.observed(batch, jacobian)) is not None:
             counted = likelihood.arranged(seen.expand(output.shape)).any(-1)
         labels = batch._replace(inputs=Inputs((), {})).copy()  # a loader may fill them again
-        return cls(reading, labels, counted, reading.input_keys(batch))
+        return cls(reading, labels, counted, reading.input_keys(batch), reading.usable(batch))
 
     def rows(self, held_out: bool) -> Rows:
         """The positions that count. Only those that are `held_out` have logits and labels."""
         reading = self.reading
+        require_usable(self.usable, self.batch.number)
         (classes, rows), each = reading.chosen(), reading.positions
         at = torch.arange(len(classes), device=classes.device)
         keys = reading.keys(self.keys)

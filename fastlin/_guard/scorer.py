@@ -1,5 +1,6 @@
 """A guard's pass over new inputs, which gives their logits and their novelty."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,15 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._data import IGNORED, Batch, has_usable_inputs
+from .._data import IGNORED, Batch
 from .._jacobian import Jacobian
 from .._model import locked
 from .._planner import Linearizer, Workload
 from .._predict import BoundModel, Predictor, padded_cat
-from .._runtime.errors import FastlinError
 from .novelty import Novelty
 from .own_class import ABSENT, OwnClass
-from .rows import Reader, Rows
+from .rows import Reader, Rows, require_usable
 
 #: These would write out a row for each output, and keep no tape that shows the last layer.
 _BY_OUTPUT = {"rows", "factored"}
@@ -35,14 +35,31 @@ class Scores(NamedTuple):
     features: Tensor | None
     #: With the labels, (N,): each example's hash, as in `Rows`.
     keys: Tensor | None
+    #: If it was asked for, the model's output.
+    output: Tensor | None = None
 
 
 def workload_of(linearizer: Linearizer, sketches: bool) -> Workload:
     """The workload of hashing one gradient for each example, or else of reading the last layer."""
     if sketches:
-        return linearizer.workload(1, 1, purpose="sketch")
-    workload = linearizer.workload(1, 1)
+        return linearizer.workload(1, 1, purpose="sketch", unscaled=True)
+    workload = linearizer.workload(1, 1, unscaled=True)
     return replace(workload, schedules=workload.schedules - _BY_OUTPUT)
+
+
+def of_positions(
+    novelty: Novelty, features: Callable[[slice], Tensor], classes: Tensor, whole: Tensor | None
+) -> Tensor:
+    """The novelty of M positions, whose `features` are read a few at a time, unless in a trace."""
+    if torch.compiler.is_compiling() or len(classes) <= (step := novelty.rows_at_once):
+        return novelty.of_rows(features(slice(None)), classes, whole)
+    parts = (slice(start, start + step) for start in range(0, len(classes), step))
+    return torch.cat(
+        [
+            novelty.of_rows(features(at), classes[at], whole if whole is None else whole[at])
+            for at in parts
+        ]
+    )
 
 
 @dataclass
@@ -65,24 +82,25 @@ class Scorer(Predictor):
         return workload_of(self.bound.linearizer, self.reader.sketch is not None)
 
     def scores(
-        self, data: Any, batch_size: int | None = None, labels: bool = False, features: bool = False
+        self,
+        data: Any,
+        batch_size: int | None = None,
+        labels: bool = False,
+        features: bool = False,
+        outputs: bool = False,
     ) -> Scores:
-        """Score `data` in one pass. Its `labels` and `features` are kept only if asked for."""
+        """Score `data` in one pass. Its `labels`, `features` and `outputs` are kept on request."""
         with locked(self.bound.model):
             self.bind()
             batches = self.bound.batches(data, batch_size)
-            parts = self.each(batches, "checking", partial(self._scored, labels, features))
+            parts = self.each(batches, "checking", partial(self._scored, labels, features, outputs))
         columns = list(zip(*parts, strict=True))
-        if (usable := columns.pop())[0] is not None and not all(
-            flags := torch.stack(usable).tolist()
-        ):
-            raise FastlinError(
-                f"The inputs or the model's output hold NaN or infinite values on batch "
-                f"{flags.index(False)}. Remove or impute them."
-            )
+        if (usable := columns.pop())[0] is not None:
+            for number, flag in enumerate(torch.stack(usable).tolist()):
+                require_usable(flag, number)
         if len(parts) == 1:
             return Scores(*parts[0][:-1])
-        logits, novelty, real, given, inputs, keys = columns
+        logits, novelty, real, given, inputs, keys, output = columns
         if len({part.shape[1:] for part in novelty}) > 1 or any(r is not None for r in real):
             everywhere = (torch.ones_like(part, dtype=torch.bool) for part in novelty)
             real = tuple(a if r is None else r for r, a in zip(real, everywhere, strict=True))
@@ -90,20 +108,18 @@ class Scorer(Predictor):
             nowhere = (torch.full_like(part, IGNORED, dtype=torch.long) for part in novelty)
             given = tuple(a if g is None else g for g, a in zip(given, nowhere, strict=True))
         fills = (logits, ABSENT), (novelty, 0), (real, 0), (given, IGNORED), (inputs, 0), (keys, 0)
-        return Scores(*(padded_cat(column, fill=fill) for column, fill in fills))
+        return Scores(*(padded_cat(column, fill=fill) for column, fill in (*fills, (output, 0))))
 
-    def _scored(self, labels: bool, features: bool, batch: Batch, jacobian: Jacobian) -> list[Any]:
+    def _scored(
+        self, labels: bool, features: bool, outputs: bool, batch: Batch, jacobian: Jacobian
+    ) -> list[Any]:
         """A batch's `Scores`; and off the CPU, where nothing has looked yet, if it is finite."""
         reading, novelty = self.reader.read(batch, jacobian), self.novelty
         shape, (classes, rows) = reading.logits.shape[:-1], reading.chosen()
         whole = novelty.of_sketches(reading.sketches)
         whole = None if whole is None else whole.repeat_interleave(reading.positions)
-        step, found = novelty.rows_at_once, []
-        for at in (slice(start, start + step) for start in range(0, len(classes), step)):
-            own = None if whole is None else whole[at]
-            found.append(novelty.of_rows(reading.features(rows, at), classes[at], own))
-        scores = (torch.cat(found) if found[1:] else found[0]).view(shape)
-        given = inputs = keys = usable = None
+        scores = of_positions(novelty, partial(reading.features, rows), classes, whole).view(shape)
+        given = inputs = keys = None
         if labels:
             keys = reading.keys(reading.input_keys(batch))
             batch = self.likelihood.for_held_out().read(batch)
@@ -113,10 +129,9 @@ class Scorer(Predictor):
             inputs = reading.sketches.repeat_interleave(reading.positions, 0).view(*shape, -1)
         elif features:
             inputs = reading.features(rows, slice(None)).reshape(*shape, -1)
-        if not scores.is_cpu:
-            usable = has_usable_inputs(batch, scores.device) & reading.output.isfinite().all()
         logits = reading.logits if self.likelihood.has_classes else None
-        return [logits, scores, reading.mask, given, inputs, keys, usable]
+        output = reading.output if outputs else None
+        return [logits, scores, reading.mask, given, inputs, keys, output, reading.usable(batch)]
 
     def of_rows(self, rows: Rows) -> Tensor:
         """After `bind`, the novelty of rows that were kept on the CPU."""

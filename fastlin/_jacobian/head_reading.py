@@ -85,12 +85,13 @@ def _head_of(op: Op, examples: int) -> Head | None:
     return Head(matrices[0], biases[0] if biases else None)
 
 
-def as_features(tape: Tape, output: Tensor, known: Resamplings) -> HeadTerm | None:
+def as_features(tape: Tape, output: Tensor, known: Resamplings, unscaled: bool) -> HeadTerm | None:
     """The Jacobian as features, if the weights are a linear layer's and what follows allows it.
 
     Parallel layers may be added up. What follows may reshape, pick, average or resample positions,
     pick a few of many classes, or act on each entry alone. Unless it plainly only reshapes, a few
-    probes show which, for every batch.
+    probes show which, for every batch. Unless `unscaled`, slopes that the classes share are
+    multiplied into the features.
     """
     layers, heads = [], []
     for op in tape.ops:
@@ -104,11 +105,11 @@ def as_features(tape: Tape, output: Tensor, known: Resamplings) -> HeadTerm | No
         return None
     if isinstance(rule := layers[0].rule, Matmul) and len(layers) == 1 and _only_reshapes(tape.ops):
         return plain_features(heads[0], rule.left, output)
-    return _Reader(tape, output, layers, heads).term(known)
+    return _Reader(tape, output, layers, heads, unscaled).term(known)
 
 
 def last_features(tape: Tape, output: Tensor, known: Resamplings) -> HeadTerm | None:
-    """The features of a tape's last linear layer, whatever other weights the tape has.
+    """The `unscaled` features of a tape's last linear layer, whatever other weights the tape has.
 
     A log-softmax after the layer is ignored, since it changes no difference between two logits.
     """
@@ -126,7 +127,9 @@ def last_features(tape: Tape, output: Tensor, known: Resamplings) -> HeadTerm | 
     if ops[-1].name == "LogSoftmax0" and isinstance(logits := ops[-1].inputs[0], int):
         ops, end = ops[:-1], logits
     return (
-        as_features(replace(tape, ops=ops, output=end), output, known) if end in reached else None
+        as_features(replace(tape, ops=ops, output=end), output, known, True)
+        if end in reached
+        else None
     )
 
 
@@ -138,7 +141,10 @@ def _own(op: Op) -> Op:
 class _Reader:
     """Probes the steps of a `tape` that follow the `layers`, which have these `heads`."""
 
-    def __init__(self, tape: Tape, output: Tensor, layers: list[Op], heads: list[Head]) -> None:
+    def __init__(
+        self, tape: Tape, output: Tensor, layers: list[Op], heads: list[Head], unscaled: bool
+    ) -> None:
+        self._unscaled = unscaled
         self._tape, self._output, self._layers, self._heads = tape, output, layers, heads
         others = tuple(weight for head in heads[1:] for weight in head.weights)
         self._head, self._examples = heads[0]._replace(others=others), len(output)
@@ -157,7 +163,7 @@ class _Reader:
             return self._pooled()
         if outputs == positions and (found := self._entrywise(self._at_layers)):
             rows, (slopes, order) = self._features(), found
-            if slopes.shape[1] == 1:  # no activation, or one such as a temperature
+            if slopes.shape[1] == 1 and not self._unscaled:  # as with a temperature
                 return Features(head, rows.mul_(slopes), None, order)
             return Features(head, rows, slopes, order)
         return None if head.picked else self._resampled(known, positions, outputs)
@@ -212,7 +218,11 @@ class _Reader:
         if not self._close(scaled, slopes * scales[:, :, None]):
             return None
         if self._close(slopes, slopes[..., :1]):
-            return Features(self._head, self._features(slopes[..., :1]), None, 1)
+            if not self._unscaled:
+                return Features(self._head, self._features(slopes[..., :1]), None, 1)
+            totals = slopes[..., :1].sum(1, keepdim=True)
+            totals.masked_fill_(totals == 0, 1)
+            return Features(self._head, self._features(slopes[..., :1] / totals), totals[:, 0], 1)
         totals = slopes.sum(1, keepdim=True)  # an activation after the pooling
         mixing = slopes.abs().sum(2, keepdim=True)
         mixing /= mixing.sum(1, keepdim=True).clamp_min(torch.finfo(mixing.dtype).tiny)

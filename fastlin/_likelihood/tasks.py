@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
-from .._data import IGNORED, Batch, Batches, Conventions, check_targets
+from .._data import IGNORED, Batch, Batches, Conventions, Inputs, check_targets
 from .._jacobian import Jacobian, OutputInfo
 from .._jacobian.features import Features
 from .._runtime.arguments import one_of
@@ -170,11 +170,14 @@ class TaskLikelihood(Likelihood, ABC):
 
     def real(self, batch: Batch, jacobian: Jacobian) -> Tensor | None:
         """Which outputs are not at padding, broadcast; or None if the inputs do not say."""
-        output, conventions = jacobian.output, self.conventions
-        if (tokens := conventions.real_tokens(batch.inputs)) is None:
+        return self.unpadded(batch.inputs, jacobian.output, jacobian.info)
+
+    def unpadded(self, inputs: Inputs, output: Tensor, info: OutputInfo) -> Tensor | None:
+        """`real`, for a module, which has no Jacobian."""
+        if (tokens := self.conventions.real_tokens(inputs)) is None:
             return None
         tokens = tokens.to(output.device)
-        return unobserved.real_positions(tokens, output.shape, jacobian.info, conventions.causal)
+        return unobserved.real_positions(tokens, output.shape, info, self.conventions.causal)
 
     def observed(self, batch: Batch, jacobian: Jacobian) -> Tensor | None:
         """Which outputs are real and have labels, broadcast; or None if all are."""

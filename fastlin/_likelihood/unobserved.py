@@ -63,7 +63,7 @@ def real_positions(
 
     A `causal` model's output may have virtual tokens before the first, or only the last few.
     """
-    if len(shape) < 2 or len(tokens) != shape[0] or info.class_axis == 1:
+    if len(shape) < 2 or tokens.shape[0] != shape[0] or info.class_axis == 1:
         return None
     if len(shape) == 2 and info.features > shape[1] <= FEW_CLASSES:
         return None

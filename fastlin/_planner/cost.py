@@ -74,6 +74,8 @@ class Workload:
     most_sketched: float = math.inf
     #: The multiply-adds in one entry of a kernel, beyond which sketches are wanted in its place.
     most_paired: float = math.inf
+    #: Whether a last layer's features must be its own inputs, with any slopes held apart.
+    unscaled: bool = False
 
     def less(self, nbytes: int) -> "Workload":
         """This workload, with `nbytes` of its budget set aside."""

@@ -71,7 +71,7 @@ class PlanCache:
         """
         output, n_params = blank.output, blank.n_params
         if name == "features":
-            features = as_features(tape, output, self._resamplings)
+            features = as_features(tape, output, self._resamplings, workload.unscaled)
             return Jacobian.of(output, n_params, None, features) if features else None
         if name in ("streamed", "sketched"):
             remedy = "Use a smaller batch, or raise `memory`"

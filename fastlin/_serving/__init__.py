@@ -1,3 +1,3 @@
-"""`Posterior.module()`. Export cannot call autograd, so it has a forward-mode tracer of its own."""
+"""`module()`. Export cannot call autograd, so it has a forward-mode tracer of its own."""
 
-from .module import module_of
+from .module import PosteriorModule

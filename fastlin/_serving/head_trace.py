@@ -156,6 +156,7 @@ class HeadTrace(TorchFunctionMode):
             return
         if writes and first is not None:
             value.memory = first.memory
+        value.step = name
         self._add(value)
 
     def _layer(self, call: Call, followed: list[Value]) -> Value | None:

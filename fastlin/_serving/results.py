@@ -1,4 +1,4 @@
-"""What a posterior's module returns."""
+"""What a module returns."""
 
 from typing import Any, NamedTuple
 
@@ -45,13 +45,19 @@ def _saved_as_tuple(named: Any) -> Any:
             [(pytree.SequenceKey(at), part) for at, part in enumerate(result)],
             None,
         ),
-        serialized_type_name=f"{__name__}.{named.__name__}",
+        serialized_type_name=".".join((__name__, named.__name__, *named._fields)),
     )
     pytree.SUPPORTED_SERIALIZED_TYPES[kind] = pytree.SUPPORTED_SERIALIZED_TYPES[tuple]
     return kind
 
 
 _EXPORTED = {named: _saved_as_tuple(named) for named in (Regression, Classification, Outputs)}
+
+
+def exportable(named: Any) -> Any:
+    """Let `result` take another kind of named tuple, and return that kind."""
+    _EXPORTED[named] = _saved_as_tuple(named)
+    return named
 
 
 def result(named: Any, *parts: Tensor) -> Any:

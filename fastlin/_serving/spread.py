@@ -119,10 +119,6 @@ class Spread(nn.Module):
 
     def obstacle(self, value: Value) -> str | None:
         """Why `moments` would not be right for this output."""
-        if value.obstacle is not None:
-            return value.obstacle
-        if not value.has_layer:
-            return NOT_LAST_LAYER
         if self._most_exact is not None and math.prod(value.tensor.shape[1:]) > self._most_exact:
             return "this sketch takes some of these outputs' variances from its samples"
         if not self._shared:

@@ -30,7 +30,7 @@ class SharedRoot(NamedTuple):
     scale: float = 1.0
 
 
-def _identity(size: int, like: Tensor) -> Iterator[Tensor]:
+def identity(size: int, like: Tensor) -> Iterator[Tensor]:
     """An identity matrix, a few rows at a time."""
     for start in range(0, size, _ROWS):
         rows = like.new_zeros(min(_ROWS, size - start), size)
@@ -74,7 +74,7 @@ def shared_root(form: Form, like: Tensor) -> SharedRoot:
         "Use predict, or a narrower last layer",
     )
     require_free(needed, like.device, "This module", remedy)
-    return SharedRoot(torch.cat([shrunk(rows).T for rows in _identity(size, like)], 1))
+    return SharedRoot(torch.cat([shrunk(rows).T for rows in identity(size, like)], 1))
 
 
 def class_roots(form: Form, like: Tensor) -> Tensor:
@@ -92,5 +92,5 @@ def root(form: Form, like: Tensor) -> Tensor:
         draws = form.draws()
         return (draws - draws.mean(0)) / math.sqrt(len(draws) - 1)
     size = form.subspace.n_params
-    rows = torch.cat([form.root(some).T for some in _identity(size, like)], 1)
+    rows = torch.cat([form.root(some).T for some in identity(size, like)], 1)
     return torch.linalg.qr(rows, mode="r").R.contiguous() if len(rows) > 2 * size else rows

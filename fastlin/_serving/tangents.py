@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._runtime.lengths import same
 from .slopes import Call, widened
 
 #: From the tangents of a step's operands to that of its result.
@@ -26,6 +27,8 @@ class Value:
         #: Indices in the trace: of this value, of the value whose entries it depends on one for
         #: one, and that of the value whose memory it may share.
         self.number = self.origin = self.memory = -1
+        #: The name of the function that made it.
+        self.step = ""
         #: For a parameter, its place among the chosen ones.
         self.parameter: int | None = None
         #: For a layer's result: the layer's input, and whether it is `F.linear` of parameters.
@@ -68,15 +71,6 @@ def pushed(
             tangent = at_layer(value, tangent)
         done[value.number] = tangent
     return done[value.number]
-
-
-def same(a: Any, b: Any) -> bool:
-    """Whether two lengths are known to be equal, without tying an exported graph to them."""
-    if not torch.compiler.is_compiling():
-        return bool(a == b)
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
-
-    return statically_known_true(a == b)
 
 
 def _lifted(tangent: Tensor, ndim: int) -> Tensor:

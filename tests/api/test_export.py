@@ -6,11 +6,12 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torch.export import Dim, ShapesCollection
+from torch.export import Dim
 
 import fastlin
 from fastlin import FastlinError
 from tests.helpers import heads
+from tests.helpers.exporting import exported, in_onnx
 from tests.helpers.heads import VECTORS, assert_as_predicted, fitted
 from tests.helpers.oracle import ANY_PROGRESS
 from tests.helpers.support import assert_close, choices, dense_jacobian
@@ -21,28 +22,6 @@ pytestmark = [ANY_PROGRESS, pytest.mark.filterwarnings("ignore:fastlin.*(sketch|
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-
-
-def any_batch(x):
-    shapes = ShapesCollection()
-    shapes[x] = {0: Dim("batch")}
-    return shapes
-
-
-def exported(module, x):
-    return torch.export.export(module, (x,), dynamic_shapes=any_batch(x))
-
-
-def in_onnx(program):
-    """A function that runs `program` in ONNX Runtime, on tensors."""
-    pytest.importorskip("onnxscript")
-    runtime = pytest.importorskip("onnxruntime")
-    proto = torch.onnx.export(program, verbose=False).model_proto
-    session = runtime.InferenceSession(proto.SerializeToString())
-    names = [given.name for given in session.get_inputs()]
-    return lambda *inputs: session.run(
-        None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
-    )
 
 
 @pytest.mark.parametrize("name", ["squeezed", "image", "tied", "dueling", "noise function"])
