@@ -113,6 +113,62 @@ def loader_with_workers(place):
     return {"variance": posterior.predict(x[:8] + 1).variance}
 
 
+def guarded(place, model, train, held_out, more, new, task="classification", **settings):
+    """What `check` gives after each of guard, update and load, and what `module` does."""
+    model, found = place(model), {}
+
+    def record(stage, verdict):
+        names = ["novelty", "p_value"] + ["probs", "risk"] * (task == "classification")
+        found.update({f"{stage} {name}": getattr(verdict, name).double() for name in names})
+        found[f"{stage} log novelty"] = verdict.novelty[verdict.novelty > 0].double().log()
+
+    def decided(stage, *decisions):
+        """Rounding may move a few inputs across a threshold, so it takes the share of them."""
+        found[f"{stage} decisions"] = 1 + torch.stack([d.double().mean() for d in decisions])
+
+    guard = fastlin.guard(model, train, held_out, task, **settings)
+    record("guard", guard.check(new))
+    record("update", verdict := guard.update(more).check(new))
+    assert verdict.novelty.device == next(model.parameters()).device
+    with tempfile.TemporaryDirectory() as folder:
+        guard.save(path := Path(folder, "guard"))
+        record("load", fastlin.load(path, model).check(new))
+        record("load on the CPU", fastlin.load(path, copy.deepcopy(model).cpu()).check(new))
+    module, device = guard.module(false_alarms=0.2, error_rate=0.4), verdict.novelty.device
+    for stage, at in ("module", device), ("module on the CPU", "cpu"):
+        module.to(at)
+        for _ in range(2):  # the second call takes a quicker way
+            if isinstance(new, dict):
+                served = module(**{name: values.to(at) for name, values in new.items()})
+            else:
+                served = module(new.to(at))
+        record(stage, served)
+    decided("module", served.unfamiliar)
+    decided("check", verdict.unfamiliar(0.2))
+    if task == "classification":
+        decided("labelled module", served.prediction_set, served.accepted)
+        decided("labelled check", verdict.prediction_set(0.9), verdict.accepted(0.4))
+    return found
+
+
+def guarded_images(place, classes=5, task="classification", **settings):
+    model, x = cnn(classes).eval(), torch.randn(1300, 3, 8, 8)
+    y = torch.multinomial((1000 * model(x[500:900])).softmax(1), 1)[:, 0]
+    train, held_out = DataLoader(TensorDataset(x[:400]), 48), (x[500:900], y)
+    new = x[900:] * torch.linspace(0.8, 2, 400)[:, None, None, None]
+    held_out = held_out if task == "classification" else held_out[0]
+    return guarded(place, model, train, held_out, x[400:500], new, task, **settings)
+
+
+def guarded_text(place, kind, **settings):
+    model, held_out = language_model(kind).eval(), texts(300)
+    labels = model(**held_out).logits.argmax(-1)
+    if kind != "bert":  # a causal model's labels are shifted
+        labels = labels.roll(1, 1).masked_fill(held_out["attention_mask"] == 0, -100)
+    held_out["labels"] = labels
+    return guarded(place, model, texts(200), held_out, texts(40), texts(200), **settings)
+
+
 SKETCH = fastlin.Sketch(1024)
 JOBS = {
     "regression": regression,
@@ -133,6 +189,14 @@ JOBS = {
     "scored Llama, all weights": lambda p: scored_text(p, "llama", params="all", solver=SKETCH),
     "input gradients": input_gradients,
     "loader with workers": loader_with_workers,
+    "guard": guarded_images,
+    "guard, 300 classes": lambda p: guarded_images(p, 300),
+    "guard, all weights": lambda p: guarded_images(p, params="all"),
+    "guard, regression": lambda p: guarded_images(p, 2, "regression"),
+    "guard, padded text": lambda p: guarded_text(p, "bert"),
+    "guard, padded text, all weights": lambda p: guarded_text(p, "bert", params="all"),
+    "guard, GPT-2": lambda p: guarded_text(p, "gpt2"),
+    "guard, Llama, all weights": lambda p: guarded_text(p, "llama", params="all"),
 }
 
 
@@ -148,6 +212,19 @@ def test_a_job_gives_what_the_cpu_does(name, dtype, tolerance):
     expected, got = run("cpu", torch.float64), run("cuda", dtype)
     errors = {key: ((got[key].cpu() - e).norm() / e.norm()).item() for key, e in expected.items()}
     assert {key: error for key, error in errors.items() if not error < tolerance} == {}
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_guard_refuses_inputs_that_are_not_finite(device):
+    model, x = mlp(3).cuda(), torch.randn(300, 4, device=device)
+    guard = fastlin.guard(model, x[:100], x[100:200])
+    x[250, 0] = torch.inf  # which tanh hides
+    for bad in (x[200:], x[250:251], DataLoader(TensorDataset(x[200:]), 16)):
+        with pytest.raises(fastlin.FastlinError, match="NaN or infinite"):
+            guard.check(bad)
+        with pytest.raises(fastlin.FastlinError, match="NaN or infinite"):
+            guard.update(bad)
+    assert guard.module()(x[250:251].cuda()).unfamiliar.all()
 
 
 @pytest.mark.parametrize("params", ["last_layer", "all"])
