@@ -17,6 +17,7 @@ import fastlin
 from fastlin import FastlinError
 from fastlin._guard import rivals
 from fastlin._guard.evaluation import findings, measuring, statistics
+from fastlin._guard.evaluation.figures import ClassFigures, Figures, Levels
 
 matplotlib.use("Agg")
 WIDTH = 12
@@ -240,6 +241,13 @@ def test_a_rare_class_that_is_never_predicted_is_pointed_out(tmp_path):
     report = guard.evaluate(with_rare(500), class_names=dict(enumerate(["a", "b", "c", "rare"])))
     assert report.by_class[3][:4] == ("rare", 10, 0, 0)
     assert 'The lowest is "rare", at 0.0% of 10 inputs' in " ".join(shown(report, tmp_path).split())
+
+
+def test_among_many_classes_none_is_pointed_out_by_chance():
+    hits = torch.rand(3000, 10) < 0.9
+    rows = [ClassFigures("a", 10, 1, share, 1, 0, 1) for share in hits.double().mean(1).tolist()]
+    figures = Figures(Levels(0.05, 0.02, 0.9), 30_000, by_class=rows)
+    assert min(row.coverage for row in rows) <= 0.5 and not findings.classes_left_behind(figures, 1)
 
 
 def test_a_tagger_counts_the_tokens_that_have_labels(tmp_path, monkeypatch):

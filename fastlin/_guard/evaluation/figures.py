@@ -65,5 +65,5 @@ class Figures:
     notes: list[str] = field(default_factory=list)
     #: The guard's lead over each free score: on each unfamiliar set, and under None on mistakes.
     leads: dict[str | None, dict[str, Lead]] = field(default_factory=dict)
-    #: What is counted: "inputs", or a tagger's "tokens".
+    #: What is counted: "inputs", a tagger's "tokens", or an image's "positions".
     unit: str = "inputs"

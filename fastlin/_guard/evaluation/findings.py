@@ -2,11 +2,15 @@
 
 import math
 
+from scipy.special import betainc
+
 from .figures import Figures
 from .statistics import Lead
 
 #: A promise is reported as missed if it is by this many standard errors.
 _MISSED = 3.0
+#: The chance that any class is said to be left behind, if none is.
+_BY_CHANCE = 0.01
 #: In AUROC: a gap that does not matter, a margin that could hide one that does, and a poor score.
 _NEGLIGIBLE, _VAGUE, _NEAR_CHANCE = 0.005, 0.05, 0.6
 _NAMES = {"softmax": "the softmax", "temperature": "the softmax with a temperature"}
@@ -40,15 +44,10 @@ def probabilities(nll: dict[str, float]) -> str:
     )
 
 
-def exceeds(share: float | None, promised: float, *counts: float) -> bool:
-    """Whether `share` is above `promised` by more than samples of these sizes can explain."""
-    variance = promised * (1 - promised) * sum(1 / max(1, count) for count in counts)
-    return share is not None and share > promised + _MISSED * math.sqrt(variance) + 1 / min(counts)
-
-
-def missed(what: str, share: float | None, promised: float, *counts: float) -> list[str]:
-    """A sentence if a promise about the share of `what` `exceeds` its allowance."""
-    if not exceeds(share, promised, *counts):
+def missed(what: str, share: float, promised: float, *counts: int) -> list[str]:
+    """A sentence if `share` is above `promised` by more than samples of these sizes can explain."""
+    variance = promised * (1 - promised) * sum(1 / count for count in counts)
+    if share <= promised + _MISSED * math.sqrt(variance) + 1 / min(counts):
         return []
     return [
         f"Missed: {what} are {share:.1%}, where at most {100 * promised:g}% was asked for. That is "
@@ -59,12 +58,13 @@ def missed(what: str, share: float | None, promised: float, *counts: float) -> l
 def classes_left_behind(figures: Figures, rows_in_example: float) -> list[str]:
     """A sentence if the sets clearly cover some classes less often than their level."""
     level = figures.levels.level
-    behind = [
-        (row.coverage, row.name, row.inputs)
-        for row in figures.by_class
-        if row.coverage is not None
-        and exceeds(1 - row.coverage, 1 - level, max(1, row.inputs / rows_in_example))
-    ]
+    behind = []
+    for row in figures.by_class:
+        if row.coverage is not None and row.coverage < level:
+            count = max(1, row.inputs / rows_in_example)
+            chance = betainc((1 - row.coverage) * count, row.coverage * count + 1, 1 - level)
+            if chance * len(figures.by_class) < _BY_CHANCE:
+                behind.append((row.coverage, row.name, row.inputs))
     if not behind:
         return []
     coverage, name, count = min(behind)

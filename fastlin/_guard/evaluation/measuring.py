@@ -80,7 +80,7 @@ def measure(
         rivals["raw Mahalanobis"] = Mahalanobis(*training, normalise=False)
     rows = _Rows(test, thresholds, rivals)
     report = Evaluation(levels, len(rows.examples))
-    report.unit = "tokens" if test.novelty.ndim > 1 else "inputs"
+    report.unit = {1: "inputs", 2: "tokens"}.get(test.novelty.ndim, "positions")
     if rows.available > report.inputs:
         report.notes.append(f"The test {report.unit} are a random sample of {rows.available:,}.")
     others = {name: _Rows(scored, thresholds, rivals) for name, scored in unfamiliar.items()}

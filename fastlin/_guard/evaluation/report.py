@@ -23,12 +23,13 @@ class Evaluation(Figures):
 
     A score is the guard's "risk" or "novelty", or the free "softmax", "temperature", "kNN" or
     "Mahalanobis". A method is "guard", "softmax" or "temperature". What could not be measured is
-    None or left out, and `notes` says why.
+    None or left out, and `notes` says why. kNN and Mahalanobis work on the normalised features of
+    up to 20,000 training examples, with the classes that the model predicts.
 
     Attributes:
         findings: Sentences that say which score is best at each task, and any promise missed.
         notes: Sentences about what was left out.
-        inputs, unit: How many test "inputs" or "tokens" were measured.
+        inputs, unit: How many test "inputs", "tokens" or "positions" were measured.
         levels: The `false_alarms`, `error_rate` and `level` that were asked for.
         accuracy: The model's.
         mistakes: Each score's AUROC for wrong predictions against right ones.
