@@ -1,8 +1,8 @@
 """Generated text, coloured by how unsure the model is of each token.
 
 Fits a language model's last layer on text of the kind that you want it judged against, one passage
-to a line, and then continues each prompt. The background of a new token is redder where the weights
-are less certain, as measured by the mutual information. For example:
+to a line, and then continues each prompt. The background of a new token is redder where its
+novelty is higher: where the fit explains less of the prior's variance. For example:
 
     python examples/coloured_text.py reviews.txt "This film was" "def main():"
 """
@@ -62,16 +62,16 @@ def main(argv: list[str] | None = None) -> None:
 
     # White is the median of familiar text that the fit has not seen, and red its 99th percentile.
     familiar = score(posterior, **tokenizer(passages[:held], **settings))
-    usual = familiar.mutual_information[familiar.mask]
+    usual = familiar.novelty[familiar.mask]
     low, high = usual.quantile(0.5), usual.quantile(0.99)
-    print(f"familiar text scores {familiar.sequence_score.mean():.2g}")
+    print(f"familiar text scores {familiar.mean('novelty').mean():.2g}")
     for prompt in options.prompts:
         made = generate(
             posterior, **tokenizer([prompt], **settings), max_new_tokens=options.new_tokens
         )
-        doubts = ((made.mutual_information[0] - low) / (high - low)).clamp(0, 1).tolist()
+        doubts = ((made.novelty[0] - low) / (high - low)).clamp(0, 1).tolist()
         line = "".join(map(painted, pieces(tokenizer, made.tokens[0]), doubts))
-        print(f"{made.sequence_score[0]:<9.2g}{line}")
+        print(f"{made.mean('novelty')[0]:<9.2g}{line}")
 
 
 if __name__ == "__main__":

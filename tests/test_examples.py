@@ -85,6 +85,7 @@ def test_the_study_of_tokens_runs(tiny, tmp_path):
     record = json.loads(output.read_text())["lora"]
     assert record["fit_passes"] > 1 and record["auroc"]["wrong tokens"]["log_prob"] > 0.5
     assert set(record["auroc"]) == {"wrong tokens", "manual", "code", "shuffled"}
+    assert "novelty" in record["auroc"]["code"]
 
 
 def test_imdb_scores_variance_and_confidence_apart():

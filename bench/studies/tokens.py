@@ -1,8 +1,9 @@
 """Language models: what a fit and a score cost, and what each score finds.
 
-The fit is on IMDB reviews of up to 128 tokens. LoRA's adapters have rank 8, and are small and
-random. Other kinds of text are set against held-out reviews by their mean score. log_prob and
-variance see the true token, so they are no fair rivals at finding wrong ones.
+The fit is on IMDB reviews, and all is at the defaults. LoRA's adapters have rank 8, and are small
+and random. Its texts are fewer and shorter, since each draw costs a pass. Other kinds of text are
+set against held-out reviews by their mean score. log_prob and variance see the true token, so they
+are no fair rivals at finding wrong ones. Costs are in processor time.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import random
 import statistics
 import sysconfig
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -27,26 +29,28 @@ from fastlin.integrations.transformers import score
 
 from ..harness.environment import RESULTS, collect_environment
 from ..harness.isolation import OK, Isolator
-from ..harness.measure import peak_memory, prepare, seconds
+from ..harness.measure import peak_memory, prepare
 
-#: Seconds for one job, and the tokens of a review and of the text whose scoring is timed.
-_LIMIT, _TOKENS, _TIMED = 1800, 128, 512
+#: Seconds for one job, and the texts on which a plain pass is timed.
+_LIMIT, _TIMED = 1800, 8
 _CPU = torch.device("cpu")
 #: Each score, with the sign that makes it larger for doubt.
 SIGNS = {"max_prob": -1, "entropy": 1, "mutual_information": 1, "log_prob": -1, "variance": 1}
+SIGNS |= {"novelty": 1}
 
 
 class Case(NamedTuple):
     model: str
     lora: bool
-    #: Reviews in the fit, and texts of each kind that are scored.
+    #: Reviews in the fit, texts of each kind that are scored, and the most tokens in any.
     fitted: int
     scored: int
+    tokens: int
 
 
 CASES = {
-    "head": Case("distilbert/distilgpt2", False, 256, 48),
-    "lora": Case("HuggingFaceTB/SmolLM2-135M-Instruct", True, 128, 16),
+    "head": Case("distilbert/distilgpt2", False, 256, 48, 128),
+    "lora": Case("HuggingFaceTB/SmolLM2-135M-Instruct", True, 128, 16, 48),
 }
 
 
@@ -67,74 +71,69 @@ def _load(case: Case) -> tuple[Any, Any]:
     return model.eval(), tokenizer
 
 
-def _encoded(tokenizer: Any, texts: list[str], tokens: int = _TOKENS) -> dict[str, torch.Tensor]:
+def _encoded(tokenizer: Any, texts: list[str], tokens: int) -> dict[str, torch.Tensor]:
     settings = {"padding": True, "truncation": True, "max_length": tokens, "return_tensors": "pt"}
     return dict(tokenizer(texts, **settings))
 
 
 @torch.no_grad()
-def _forward(model: Any, inputs: dict[str, torch.Tensor], size: int) -> None:
-    for start in range(0, len(inputs["input_ids"]), size):
-        model(**{name: value[start : start + size] for name, value in inputs.items()})
+def _pass_seconds(model: Any, data: dict[str, torch.Tensor]) -> float:
+    """The time of a plain pass over `data`, from its first texts at the better batch size."""
+    texts, times = len(data["input_ids"]), []
+    for size in 4, 8:
+        took = -time.process_time()
+        for start in range(0, min(texts, _TIMED), size):
+            model(**{name: value[start : start + size] for name, value in data.items()})
+        times.append(took + time.process_time())
+    return min(times) * max(1, texts / _TIMED)
 
 
 def fit_job(case: Case, reviews: list[str], path: Path) -> Iterator[dict[str, Any]]:
     """Times a process's first fit, set-up included, between plain passes over some of the data."""
     model, tokenizer = _load(case)
-    data, fits = _encoded(tokenizer, reviews[: case.fitted]), []
-    some = {name: value[:16] for name, value in data.items()}
-    _forward(model, some, 4)
+    data = _encoded(tokenizer, reviews[: case.fitted], case.tokens)
+    params = "trainable" if case.lora else None
+    before, took = _pass_seconds(model, data), -time.process_time()
+    posterior = fastlin.fit(model, data, "classification", params=params, progress=False)
+    took += time.process_time()
+    figures = {
+        "fit_seconds": took,
+        "fit_peak_memory": peak_memory(_CPU),
+        "plan": posterior.explain(),
+    }
+    posterior.save(path)
+    figures |= {
+        "fitted_tokens": int(data["attention_mask"].sum()),
+        "file_bytes": path.stat().st_size,
+    }
+    yield figures | {"fit_passes": took / statistics.fmean((before, _pass_seconds(model, data)))}
 
-    def whole_pass() -> float:
-        took = min(seconds(lambda size=size: _forward(model, some, size), _CPU) for size in (4, 8))
-        return took * len(data["input_ids"]) / len(some["input_ids"])
 
-    def fit() -> None:
-        params = "trainable" if case.lora else None
-        fits.append(fastlin.fit(model, data, "classification", params=params, progress=False))
-
-    before, took = whole_pass(), seconds(fit, _CPU)
-    figures = {"fit_seconds": took, "fit_peak_memory": peak_memory(_CPU), "plan": fits[0].explain()}
-    fits[0].save(path)
-    figures |= {"tokens": int(data["attention_mask"].sum()), "file_bytes": path.stat().st_size}
-    yield figures | {"fit_passes": took / statistics.fmean((before, whole_pass()))}
-
-
-def _unfamiliar(reviews: list[str], count: int) -> dict[str, list[str]]:
-    """Other kinds of text: Python's manual and source, and reviews with shuffled words."""
+def _kinds(reviews: list[str], count: int) -> dict[str, list[str]]:
+    """Texts of each kind: reviews, Python's manual and source, and reviews with shuffled words."""
     chance, library = random.Random(0), Path(sysconfig.get_path("stdlib"))
     sources = (path.read_text("utf-8") for path in sorted(library.glob("*.py")))
-    return {
-        "manual": [" ".join(text.split()) for text in topics.values() if len(text) > 900][:count],
-        "code": [text[len(text) // 2 :][:2000] for text in sources if len(text) > 8000][:count],
-        "shuffled": [
-            " ".join(chance.sample(w := text.split(), len(w))) for text in reviews[-count:]
-        ],
+    kinds = {
+        "familiar": reviews[:-count],
+        "manual": [" ".join(text.split()) for text in topics.values() if len(text) > 900],
+        "code": [text[len(text) // 2 :][:2000] for text in sources if len(text) > 8000],
+        "shuffled": [" ".join(chance.sample(w := text.split(), len(w))) for text in reviews],
     }
+    return {kind: texts[-count:] for kind, texts in kinds.items()}
 
 
 def score_job(case: Case, reviews: list[str], path: Path) -> Iterator[dict[str, Any]]:
-    """Times the scoring of one long text, and then finds each score's AUROC."""
+    """Scores each kind of text, beside a plain pass over it, and finds each score's AUROC."""
     model, tokenizer = _load(case)
-    posterior = fastlin.load(path, model)
-    long = _encoded(
-        tokenizer, [" ".join(reviews[:20])], min(_TIMED, model.config.max_position_embeddings)
-    )
-    _forward(model, long, 1)
-    plain = peak_memory(_CPU)
-    first = seconds(lambda: score(posterior, **long), _CPU)
-    pairs = [
-        (
-            seconds(lambda: score(posterior, **long), _CPU),
-            seconds(lambda: _forward(model, long, 1), _CPU),
-        )
-        for _ in range(3 if case.lora else 7)
-    ]
-    took, forward = map(statistics.median, zip(*pairs, strict=True))
-    figures = {"score_passes": took / forward, "first_score_passes": first / forward}
-    figures |= {"forward_seconds": forward, "score_extra_memory": peak_memory(_CPU) - plain}
+    posterior, scores, passes = fastlin.load(path, model), {}, []
+    for kind, texts in _kinds(reviews, case.scored).items():
+        data = _encoded(tokenizer, texts, case.tokens)
+        took = -time.process_time()
+        scores[kind] = score(posterior, **data)
+        passes.append((took + time.process_time()) / _pass_seconds(model, data))
+    figures = {"score_passes": statistics.median(passes), "first_score_passes": passes[0]}
 
-    familiar = score(posterior, **_encoded(tokenizer, reviews[: case.scored]))
+    familiar = scores.pop("familiar")
     wrong = (familiar.log_prob.exp() < familiar.max_prob * 0.9999)[familiar.mask]
     auroc = {
         "wrong tokens": {
@@ -142,9 +141,8 @@ def score_job(case: Case, reviews: list[str], path: Path) -> Iterator[dict[str, 
             for name, sign in SIGNS.items()
         }
     }
-    for kind, texts in _unfamiliar(reviews, case.scored).items():
-        other = score(posterior, **_encoded(tokenizer, texts))
-        labels = [0] * len(familiar.tokens) + [1] * len(texts)
+    for kind, other in scores.items():
+        labels = [0] * len(familiar.tokens) + [1] * len(other.tokens)
         auroc[kind] = {
             name: roc_auc_score(labels, sign * torch.cat((familiar.mean(name), other.mean(name))))
             for name, sign in SIGNS.items()
@@ -166,7 +164,7 @@ def main(argv: list[str] | None = None) -> int:
     splits = read_reviews(options.data, 0)
     train, test = ([text for text, _ in splits[name][:512]] for name in ("train", "test"))
     for name in options.cases:
-        case = Case(options.model, CASES[name].lora, 8, 4) if options.model else CASES[name]
+        case = Case(options.model, CASES[name].lora, 8, 4, 16) if options.model else CASES[name]
         record = case._asdict()
         with tempfile.TemporaryDirectory() as folder:
             for job, texts in (fit_job, train), (score_job, test):

@@ -87,9 +87,11 @@ def dense_rows(jacobian: Jacobian) -> Iterable[Tensor]:
     return [jacobian.rows.matrix] if whole and jacobian.rows else jacobian.dense_chunks()
 
 
-def prior_draws(distribution: "Distribution", like: Tensor, std: float) -> Iterator[Tensor]:
+def prior_draws(
+    distribution: "Distribution", like: Tensor, std: float, count: int | None = None
+) -> Iterator[Tensor]:
     """Yield the white noise behind a `distribution`'s samples, a few at a time, at this `std`."""
-    size, count = distribution.size, distribution.shard.samples
+    size, count = distribution.size, count or distribution.shard.samples
     what = f"One sample of {size:,} parameters"
     require_scratch(size * like.element_size(), what, "Choose fewer parameters")
     step = max(1, at_once(_DRAWN_AT_ONCE, 5 * like.element_size()) // size)

@@ -12,9 +12,9 @@ from .._jacobian import Jacobian
 from .._planner import Linearizer, Workload
 from .._runtime.files import Json, Placed, Tensors
 from .._runtime.ranks import Ranks, Shard
-from .distribution import Distribution, Scales
+from .distribution import Distribution, Scales, prior_draws
 from .empirical import require_spread
-from .subspace import Subspace
+from .subspace import Subspace, products
 
 #: Where rows take sweeps, an example gets them all if it has at most this many logits, or
 #: regression outputs.
@@ -100,6 +100,14 @@ class Form:
             return self.distribution.deviations(shared)
         pushes = (self.subspace.push(jacobian, some) for some in self.distribution.draws())
         return chain.from_iterable(pushes)
+
+    def prior_deviations(self, jacobian: Jacobian, count: int, like: Tensor) -> Iterator[Tensor]:
+        """As `deviations`, for the prior's draws behind the first `count`, in `like`'s dtype."""
+        shared = self.subspace.shared_rows(jacobian)
+        for white in prior_draws(self.distribution, like, self.scales.prior_std, count):
+            yield from (
+                self.subspace.push(jacobian, white) if shared is None else products(shared, white)
+            )
 
     def shared_variance(self, jacobian: Jacobian) -> Tensor | None:
         """Return each position's variance, if the last axis's classes independently share it."""

@@ -383,6 +383,54 @@ def test_scores_match_many_samples_where_most_tokens_are_lumped(
     assert ((found.variance[:, 1:] / variance)[mask] - 1).abs().max() < 0.1
 
 
+def dense_novelty(kind, model, params, data, new):
+    """The trace of the centred logits' covariance at each position, over the prior's."""
+    plain, parameters = reference(model, params)
+    J = torch.cat([rows(plain(**batch).logits[real(kind, batch)], parameters) for batch in data])
+    logits = plain(**new).logits
+    K = rows(logits - logits.mean(2, True), parameters).view(*logits.shape, -1)
+    share = (K @ covariance(J) * K).sum((2, 3)) / K.square().sum((2, 3)) / 0.3**2
+    return share if kind == "t5" else share.roll(1, 1)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+@pytest.mark.parametrize(
+    ("params", "solver", "samples", "factor"),
+    [
+        ("last_layer", None, 10, 1 + 1e-6),
+        ("last_layer", Sketch(), 10, 1 + 1e-6),
+        ("trainable", None, 10, 1.4),
+        ("trainable", None, 2000, 1.12),
+        ("all", Sketch(), 2000, 1.12),
+    ],
+)
+def test_the_novelty_is_the_share_of_the_prior_that_is_left(kind, params, solver, samples, factor):
+    model, data, new, posterior = scored(kind, params, solver, samples=samples)
+    found, expected = score(posterior, **new), dense_novelty(kind, model, params, data, new)
+    assert (found.novelty / expected)[found.mask].log().abs().max().exp() < factor
+    assert not found.novelty[~found.mask].any() and found.novelty.max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("params", "solver"), [("last_layer", None), ("trainable", None), ("trainable", SGD(epochs=60))]
+)
+def test_fitted_text_is_less_novel_than_new_text_whatever_the_prior_s_scale(params, solver):
+    model, (seen, _), _ = jobs("llama", params)
+    posteriors = [
+        fastlin.fit(model, seen, "classification", params=params, solver=solver, prior_std=std)
+        for std in (1, 0.01)
+    ]
+    own, new = (score(posteriors[0], **batch) for batch in (seen, text([9, 9], seed=5)))
+    assert own.mean("novelty").max() < 0.5 * new.mean("novelty").min()
+    assert_close(score(posteriors[1], **seen).novelty, own.novelty, 1e-6)
+
+
+def test_a_fit_that_learns_nothing_leaves_a_novelty_of_one():
+    *_, new, posterior = scored("gpt2", "trainable", noise_std=1e6)
+    found = score(posterior, **new)
+    assert_close(found.novelty[found.mask], torch.ones(5).double(), 1e-4)
+
+
 def test_the_likeliest_of_a_large_vocabulary():
     probs = torch.rand(5, 9001, generator=torch.Generator().manual_seed(0))
     probs[0, -3:] = probs[1, 100:140] = 2
@@ -435,6 +483,7 @@ def test_generating(kind, params):
     logs = torch.stack(own.logits, 1).double().log_softmax(2).gather(2, new[..., None])[..., 0]
     assert_close(found.log_prob[found.mask], logs[mask], 1e-5)
     assert (found.mutual_information[found.mask] > 0).all()
+    assert (found.novelty > 0).equal(found.mask)
 
 
 @pytest.mark.parametrize("how", ["config", "criteria", "float mask", "no mask"])

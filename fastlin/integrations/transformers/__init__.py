@@ -25,9 +25,10 @@ class Scores:
 
     Entry t is about token t, as it was predicted from those before it.
 
-    For a last layer, `variance` is exact unless the logits are soft-capped, as Gemma 2's are; the
-    noise is then on the logits before the cap. Otherwise it generally comes from 56 or more
-    draws, which put 95% of tokens within a factor of 1.5; or after `SGD`, from the samples.
+    For a last layer, `variance` and `novelty` are exact unless the logits are soft-capped, as
+    Gemma 2's are; the noise is then on the logits before the cap. Otherwise `variance` generally
+    comes from 56 or more draws, which put 95% of tokens within a factor of 1.5, and `novelty` from
+    16 or more. After `SGD`, both come from the samples.
     `mutual_information` follows the 32 likeliest tokens, and takes the rest as one class.
     All are of the model's own logits: `calibrate` scales their variance, but its temperature is
     not applied.
@@ -40,6 +41,8 @@ class Scores:
         entropy: That of the model's own distribution, in nats.
         mutual_information: What the token would tell about the weights, in nats.
         max_prob: The model's probability of its likeliest token.
+        novelty: The share of the prior's variance that the fit leaves in the position's logits,
+            about their mean, from 0 to 1. Its `mean` finds text unlike the training data.
     """
 
     tokens: Tensor
@@ -49,6 +52,7 @@ class Scores:
     entropy: Tensor
     mutual_information: Tensor
     max_prob: Tensor
+    novelty: Tensor
 
     def mean(self, name: str) -> Tensor:
         """The mean of the attribute `name` over each sequence's scored tokens, (N,)."""
@@ -59,7 +63,7 @@ class Scores:
 
     @property
     def sequence_score(self) -> Tensor:
-        """The mean mutual information, (N,). It is larger for text unlike the training data."""
+        """The mean mutual information, (N,). To find unfamiliar text, prefer `mean("novelty")`."""
         return self.mean("mutual_information")
 
 

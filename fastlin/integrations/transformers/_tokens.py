@@ -21,6 +21,8 @@ _PAIRS = 64
 _AT_ONCE = 1 << 20
 #: Multiply-adds up to which each position takes a backward pass of its own, for an exact variance.
 _MOST_WORK = 2e9
+#: The novelty compares draws with the prior's behind them: at least 16, and all but 40.
+_COMPARED, _UNCOMPARED = 16, 40
 
 
 class TokenScores(NamedTuple):
@@ -31,6 +33,7 @@ class TokenScores(NamedTuple):
     entropy: Tensor
     mutual_information: Tensor
     max_prob: Tensor
+    novelty: Tensor
 
 
 class _Softmax(NamedTuple):
@@ -127,14 +130,34 @@ def _in_closed_form(
     return softmax, of_log_prob, torch.cat(parts)
 
 
+def _squares(deviations: Tensor, logits: Tensor) -> Tensor:
+    """Sum the squares of t `deviations` of the `logits` (M, V), about each position's mean: (M,)."""
+    some = deviations.view(-1, *logits.shape)
+    parts = (some[:, at] for at in _pieces(logits, len(some) * logits.shape[1]))
+    return torch.cat([(part - part.mean(2, True)).square_().sum((0, 2)) for part in parts])
+
+
+def _share(left: Tensor, prior: Tensor) -> Tensor:
+    """The share of the `prior` variance that is `left`. If there was none, none was explained."""
+    return (left / prior).masked_fill(prior == 0, 1).clamp_max(1)
+
+
 def _from_samples(
     form: Form, jacobian: Jacobian, logits: Tensor, tokens: Tensor
-) -> tuple[_Softmax, Tensor, Tensor]:
-    """Score from the samples, reducing each one's logits before computing the next's."""
+) -> tuple[_Softmax, Tensor, Tensor, Tensor]:
+    """Score from the samples, reducing each one's logits before computing the next's.
+
+    The novelty sets the first few against the prior's draws that they came from, whose errors are
+    much the same.
+    """
     softmax = _softmax(logits, tokens, others := torch.empty_like(logits))
     followed, parts = torch.cat((softmax.likeliest, tokens[:, None]), 1), []
+    compared = wanted = min(form.shard.samples, max(_COMPARED, form.shard.samples - _UNCOMPARED))
+    left = prior = logits.new_zeros(())
     for some in form.deviations(jacobian):
         some, sums = some.view(-1, *logits.shape), []
+        if wanted > 0:
+            left, wanted = left + _squares(some[:wanted], logits), wanted - len(some)
         picked = some.gather(2, followed.expand(len(some), -1, -1))
         for at in _pieces(logits, len(some) * logits.shape[1]):
             centred = some[:, at].sub_(picked[:, at, :1])  # so that no squares cancel
@@ -144,11 +167,14 @@ def _from_samples(
             (picked - picked[..., :1], *torch.cat(sums, 2) / softmax.rest.clamp_min(1e-30))
         )
         del some, centred
+    for some in form.prior_deviations(jacobian, compared, left):
+        prior = prior + _squares(some, logits)
+        del some
     picked, mean, square = map(torch.cat, zip(*parts, strict=True))
     moved = picked[..., -1] - (picked[..., :-1] * softmax.probs).sum(2) - mean * softmax.rest
     deviations, spread = torch.cat((picked[..., :-1], mean[..., None]), 2), square - mean.square()
     information = _information(softmax, deviations, spread, logits.shape[1])
-    return softmax, moved.square().mean(0), information
+    return softmax, moved.square().mean(0), information, _share(left, prior)
 
 
 def _exact_variance(form: Form, jacobian: Jacobian, logits: Tensor, tokens: Tensor) -> Tensor:
@@ -171,13 +197,16 @@ def token_scores(form: Form, jacobian: Jacobian, tokens: Tensor) -> TokenScores:
     logits, tokens = jacobian.output.flatten(0, 1), tokens.flatten().to(jacobian.output.device)
     if (shared := form.shared_variance(jacobian)) is not None:
         softmax, variance, information = _in_closed_form(logits, tokens, shared)
+        assert jacobian.features is not None
+        prior = jacobian.features.features.to(shared).square().sum(1) * form.scales.prior_std**2
+        novelty = _share(shared, prior)
     else:
         drawn = form.with_samples(draws_for(form, logits)) if form.exact else form
-        softmax, variance, information = _from_samples(drawn, jacobian, logits, tokens)
+        softmax, variance, information, novelty = _from_samples(drawn, jacobian, logits, tokens)
         variance = pooled(variance, drawn.shard.samples) if form.exact else variance
         work = jacobian.work_per_sketch * len(jacobian.output) + jacobian.n_params
         if form.exact and len(logits) * work <= _MOST_WORK:
             variance = _exact_variance(form, jacobian, logits, tokens)
     return TokenScores(
-        softmax.log_prob, variance, softmax.entropy, information, softmax.probs[:, 0]
+        softmax.log_prob, variance, softmax.entropy, information, softmax.probs[:, 0], novelty
     )
