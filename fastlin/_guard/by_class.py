@@ -21,12 +21,16 @@ from .._runtime.scratch import at_once
 _RIDGE, _FEW = 1e-4, 0.03
 #: Features are raised to this power, so that faint ones, which are mostly noise, count for less.
 _POWER = 1.25
+#: Features are too long past this many deviations of their log length, each at least `_FINEST`.
+_USUAL, _FINEST = 2, 0.1
 #: A class's own scatter has at most this weight, and half of that at this many rows.
 _OWN_WEIGHT, _HALF_AT = 0.8, 100
 #: Entries of the classes' directions that are worked on at once.
 _AT_ONCE = 1 << 22
 #: Eigenvalues below this share of their scale are rounding.
 _FLOOR = 1e-13
+#: Stands for the log length of features whose sum overflows.
+_LONGEST = 100
 
 
 def augmented(features: Tensor) -> Tensor:
@@ -38,6 +42,10 @@ def sharpened(rows: Tensor) -> Tensor:
     """Raise each entry's share of its row's largest to `_POWER`, and keep its sign."""
     sizes = rows.abs()
     return rows.sign() * (sizes / sizes.amax(-1, keepdim=True)) ** _POWER
+
+
+def _log_lengths(features: Tensor) -> Tensor:
+    return (1 + features.abs().sum(-1)).log()
 
 
 def unit(rows: Tensor) -> Tensor:
@@ -58,6 +66,8 @@ class ClassSums(NamedTuple):
 
     counts: Tensor
     sums: Tensor
+    #: Over all the classes, the sums of the features' log lengths and of their squares, (2,).
+    lengths: Tensor
     #: O, (W, R - 1).
     mixing: Tensor
 
@@ -67,17 +77,20 @@ class ClassSums(NamedTuple):
         drawn = torch.randn(width, rank - 1, generator=generator, dtype=torch.float64, device="cpu")
         mixing = torch.linalg.qr(drawn).Q
         sums = mixing.new_zeros(()).expand(classes, rank, width)
-        return cls(mixing.new_zeros(classes), sums, mixing)
+        return cls(mixing.new_zeros(classes), sums, mixing.new_zeros(2), mixing)
 
     def to(self, device: torch.device) -> "ClassSums":
         return ClassSums(*(part.to(device) for part in self))
 
     def zeros(self, device: torch.device) -> "ClassSums":
         """Return sums like these, of no rows."""
-        counts, sums = (part.new_zeros(part.shape, device=device) for part in self[:2])
-        return ClassSums(counts, sums, self.mixing.to(device))
+        counts, sums, lengths = (part.new_zeros(part.shape, device=device) for part in self[:3])
+        return ClassSums(counts, sums, lengths, self.mixing.to(device))
 
-    def add_(self, rows: Tensor, classes: Tensor) -> None:
+    def add_(self, rows: Tensor, classes: Tensor, features: Tensor) -> None:
+        """Add `rows`, which were made from these `features`."""
+        logs = _log_lengths(features).clamp_max(_LONGEST).to(rows.device).double()
+        self.lengths.add_(torch.stack((logs.sum(), logs.square().sum())))
         order, counts = classes.argsort(stable=True), classes.bincount(minlength=len(self.counts))
         rows = rows[order]
         mixed = F.pad(rows @ self.mixing, (1, 0), value=1.0)
@@ -89,9 +102,9 @@ class ClassSums(NamedTuple):
 
     def plus(self, earlier: "ClassSums", ranks: Ranks) -> "ClassSums":
         """Return every rank's sums, and the `earlier` ones. These are overwritten."""
-        pairs = zip(self[:2], earlier[:2], strict=True)
-        counts, sums = (ranks.all_reduce(new).add_(old.to(new.device)) for new, old in pairs)
-        return ClassSums(counts, sums, self.mixing)
+        pairs = zip(self[:3], earlier[:3], strict=True)
+        counts, sums, lengths = (ranks.all_reduce(a).add_(b.to(a.device)) for a, b in pairs)
+        return ClassSums(counts, sums, lengths, self.mixing)
 
     def means(self) -> Tensor:
         return self.sums[:, 0] / self.counts.clamp_min(1)[:, None]
@@ -120,6 +133,8 @@ class ClassTables(NamedTuple):
     #: The weight (G, W) and the bias of a layer whose largest output is the nearest class mean.
     centres: Tensor
     offsets: Tensor
+    #: The mean and the deviation of the features' log lengths, (2,).
+    lengths: Tensor
 
     @classmethod
     def of(cls, sums: ClassSums, total: Spectrum, like: Tensor) -> "ClassTables":
@@ -149,7 +164,9 @@ class ClassTables(NamedTuple):
         offsets = (middle.square().sum() - white.square().sum(1)) / 2
         offsets = offsets.masked_fill(counts == 0, -1e30)
         gains = (1 - weights.max()) / (1 - weights)  # at most 1, and so is the novelty
-        parts = whitening, bases, shares, gains, white - middle, offsets
+        mean, square = sums.lengths / total.height
+        lengths = torch.stack((mean, (square - mean**2).clamp_min(_FINEST**2).sqrt()))
+        parts = whitening, bases, shares, gains, white - middle, offsets, lengths
         return cls(*(part.to(like).contiguous() for part in parts))
 
     def novelty(self, rows: Tensor, classes: Tensor) -> Tensor:
@@ -166,6 +183,11 @@ class ClassTables(NamedTuple):
         outside = (white - inside @ bases).square().sum((2, 3))  # so that no squares cancel
         left = outside + (inside[:, :, 0].square() * self.shares[both]).sum(2)
         return (left * self.gains[both]).amin(1)
+
+    def raised(self, novelty: Tensor, features: Tensor) -> Tensor:
+        """Raise the odds of a `novelty` where `features` are too long, which unit rows hide."""
+        excess = ((_log_lengths(features) - self.lengths[0]) / self.lengths[1] - _USUAL).relu()
+        return novelty / (novelty + (1 - novelty) / (1 + excess.square()))
 
     def to(self, device: torch.device) -> "ClassTables":
         return ClassTables(*(part.to(device) for part in self))

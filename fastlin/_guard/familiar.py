@@ -75,7 +75,7 @@ def _no_classes(J: Data, head: Head, classes: int, prior: Prior, budget: int) ->
     J.log.add("Novelty", remark, features=width, directions=rank, short_of_memory=short)
     like = torch.empty(0, dtype=torch.float64, device="cpu")
     sums = ClassSums.empty(classes, rank, width, prior.seed)
-    return ByClass(no_data(J, subspace, prior, like), sums, ClassTables(*[like] * 6))
+    return ByClass(no_data(J, subspace, prior, like), sums, ClassTables(*[like] * 7))
 
 
 def _no_gradients(J: Data, prior: Prior, budget: int) -> Form:
@@ -153,7 +153,7 @@ def learnt(J: Data, linearizer: Linearizer, earlier: Familiar) -> Familiar:
         if by_class and pooled and sums:
             own = by_class.rows(rows.features).to(precise).double()
             pooled.sums.add(own, None)
-            sums.add_(own, rows.classes.to(precise))
+            sums.add_(own, rows.classes.to(precise), rows.features)
         if gradients:
             gradients.sums.add(rows.sketches[places == 0], None)
         features = rows.features if by_class else rows.sketches

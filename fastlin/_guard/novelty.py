@@ -68,7 +68,7 @@ class Novelty:
             return whole.clamp_max(1)
         own = by_class.tables.novelty(by_class.rows(features), classes)
         own = own if whole is None else own**_HEAD_WEIGHT * whole ** (1 - _HEAD_WEIGHT)
-        return own.clamp_max(1)
+        return by_class.tables.raised(own.clamp_max(1), features)
 
     def to(self, device: torch.device) -> "Novelty":
         by_class = self.by_class and self.by_class._replace(tables=self.by_class.tables.to(device))

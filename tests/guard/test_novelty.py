@@ -28,13 +28,13 @@ def own_class(output):
     return output.argmax(-1) if output.shape[-1] > 1 else (output[..., 0] > 0).long()
 
 
-def expected(guard, model, train, test, layer="2", classes=own_class):
+def expected(guard, model, train, test, layer="2", classes=own_class, whole=None):
     """The dense novelty of every position, with all of each class's directions if it has them."""
     (known, output), (features, new) = (inputs_of(model, layer, x) for x in (train, test))
     mixing = guard._state.scorer.novelty.by_class.sums.mixing
     flat = known.flatten(0, -2), classes(output).flatten(), features.flatten(0, -2)
     mixing = mixing if mixing.shape[1] < mixing.shape[0] else None
-    return dense_novelty(*flat, classes(new).flatten(), mixing).view(features.shape[:-1])
+    return dense_novelty(*flat, classes(new).flatten(), mixing, whole).view(features.shape[:-1])
 
 
 @pytest.mark.parametrize(
@@ -75,6 +75,20 @@ def test_inputs_do_not_tie_when_features_outnumber_examples():
     guard = fastlin.guard(model, train + 1, held_out + 1)
     assert len(guard.check(test + 1).novelty.unique()) > 95
     assert guard.check(test).unfamiliar().float().mean() > 0.9
+
+
+@pytest.mark.parametrize("params", ["last_layer", "all"])
+def test_inputs_in_the_wrong_units_are_flagged(params):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 64, bias=False), nn.ReLU(), nn.Linear(64, 3))
+    train, held_out, test = data(500, 200, 100)
+    guard = fastlin.guard(model, train, held_out, params=params)
+    for scale in 20, 1e30:
+        verdict = guard.check(scale * test)
+        assert verdict.unfamiliar().all() and verdict.novelty.max() <= 1
+    if params == "last_layer":
+        long = 4 * test
+        assert_each_close(guard.check(long).novelty, expected(guard, model, train, long), 2e-3)
 
 
 def test_features_that_are_hashed_rank_inputs_alike(monkeypatch):
@@ -188,7 +202,7 @@ def test_all_weights_combine_the_gradients_with_the_last_layer(schedules):
         guard = fastlin.guard(model, train, held_out, params="all")
         novelty = guard.check(test).novelty
     whole = gradient_novelty(model, train, test, dict(model.named_parameters()))
-    assert_each_close(novelty, whole**0.75 * expected(guard, model, train, test) ** 0.25, 2e-3)
+    assert_each_close(novelty, expected(guard, model, train, test, whole=whole), 2e-3)
 
 
 class Cosine(nn.Linear):

@@ -15,8 +15,13 @@ def inputs_of(model, layer, *args, **kwargs):
     return seen[-1], getattr(output, "logits", output)
 
 
-def dense_novelty(train, train_classes, features, classes, mixing=None):
-    """A last layer's. With `mixing`, each class keeps only the directions that it picks out."""
+def dense_novelty(train, train_classes, features, classes, mixing=None, whole=None):
+    """A last layer's. With `mixing`, each class keeps only the directions that it picks out.
+
+    `whole` is the novelty of the gradients, for a guard on all the weights.
+    """
+    usual, lengths = (f.double().norm(p=1, dim=1).log1p() for f in (train, features))
+    excess = ((lengths - usual.mean()) / usual.std(correction=0).clamp_min(0.1) - 2).clamp_min(0)
     train, rows = (F.pad(f.double(), (0, 1), value=1.0) for f in (train, features))
     train, rows = (F.normalize(f * f.abs() ** 0.25) for f in (train, rows))
     width = train.shape[1]
@@ -47,7 +52,8 @@ def dense_novelty(train, train_classes, features, classes, mixing=None):
     both = torch.stack((classes, nearest))
     shares = {c: share(c) for c in both.unique().tolist()}
     found = [min(shares[a][at], shares[b][at]) for at, (a, b) in enumerate(both.T.tolist())]
-    return torch.stack(found)
+    found = torch.stack(found) if whole is None else torch.stack(found) ** 0.25 * whole**0.75
+    return (found.logit() + excess.square().log1p()).sigmoid()
 
 
 def assert_each_close(got, expected, tolerance):
