@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from .._data import pad_of
-from .._guard import Verdict
+from .._guard import Thresholds, Verdict
 from .._guard import files as guard_files
 from .._guard.evaluation import Evaluation, evaluate
 from .._guard.module import GuardModule
@@ -34,6 +34,8 @@ class Guard:
 
     def __init__(self, state: State, explanation: str, choices: Choices) -> None:
         self._state, self._explanation, self._choices = state, explanation, choices
+        #: The thresholds and a device; and a copy of them there, which spares each call its own.
+        self._placed: tuple[object, Thresholds] | None = None
 
     def __repr__(self) -> str:
         state = self._state
@@ -44,7 +46,8 @@ class Guard:
         """Return a `Verdict` on `inputs`, on the model's device.
 
         It takes one forward pass, and one backward pass unless the guard is on a last linear
-        layer. Inputs or outputs that are NaN or infinite are an error.
+        layer. Further passes test a new path through the model, and any step that might mix the
+        examples. Inputs or outputs that are NaN or infinite are an error.
 
         Args:
             inputs: In any form that `fit` takes for its data. Labels are not used.
@@ -53,7 +56,10 @@ class Guard:
         """
         state = self._state
         scores = state.scorer.scores(inputs, batch_size)
-        return Verdict(state.thresholds, scores.logits, scores.novelty, scores.real)
+        key, placed = (state.thresholds, scores.novelty.device), self._placed
+        if placed is None or placed[0] != key:
+            self._placed = placed = key, state.thresholds.to(key[1])
+        return Verdict(placed[1], scores.logits, scores.novelty, scores.real)
 
     def evaluate(
         self,
@@ -88,9 +94,9 @@ class Guard:
     def update(self, data: Any, *, batch_size: int | None = None) -> "Guard":
         """Make `data` familiar too, in place, as building on all of it would. Returns the guard.
 
-        The held-out set is scored again from rows that the guard keeps, less any examples that
-        `data` repeats. So the guarantees still hold, for inputs like the held-out ones. If it
-        fails, the guard is left as it was.
+        The held-out set is scored again from rows that the guard keeps. So the guarantees still
+        hold, for inputs like the held-out ones, unless `data` was picked from those by their
+        scores. If it fails, the guard is left as it was.
 
         Args:
             data: The new data alone, in any form that `fit` takes. It needs no labels.
@@ -179,7 +185,9 @@ def guard(
     """Build a `Guard`, which flags inputs that `model` may get wrong or has not seen the like of.
 
     It takes one pass over each data set. The model runs in eval mode, on its own device, and is
-    left as it was found. Padding, and positions whose label is -100, are left out.
+    left as it was found. Padding is left out. A label of -100 marks an input or a token that has
+    none, and that still counts for the novelty. One graph may be both data sets, if it has a
+    `train_mask` and a `val_mask`.
 
     Args:
         model: The trained network. Its output has examples along the first axis.
@@ -187,8 +195,9 @@ def guard(
             takes. It needs no labels.
         held_out: Data like that to come, which the model was not trained on. The guarantees are
             for inputs like these. Without labels there is no `probs`, `prediction_set` or
-            `accepted`. Examples whose inputs repeat those of `train`, or each other's, are
-            dropped, unless three quarters of `train` are repeats.
+            `accepted`. Examples whose inputs repeat those of `train`, or each other's, count
+            only where they make a threshold stricter. If three quarters of `train` are repeats,
+            they count as any others do.
         task: "classification"; or "regression" or "multilabel", which have only `novelty`,
             `p_value` and `unfamiliar`.
         params: The weights that the novelty rests on, as for `fit`. "last_layer" needs no backward
@@ -211,7 +220,7 @@ def guard(
         FastlinError: For bad input, or a job that does not fit in memory.
     """
     likelihood, seed = own_class_of(task), integer("seed", seed, 0, 2**64)
-    if held_out is None or held_out is train:
+    if held_out is None or (held_out is train and not hasattr(train, "val_mask")):
         raise FastlinError(
             f"held_out is {'None' if held_out is None else 'the training data'}. It must be other "
             "data of the same kind, which the model was not trained on: on its own training data, "
@@ -236,7 +245,10 @@ def guard(
         batches.limit_logits(opened.device, linearizer.budget)
         familiar = first_pass(linearizer, batches, opened.likelihood, seed, progress)
         (bound := opened.bound(linearizer, progress)).adopt(linearizer)
-        state = built(bound, familiar, held_out, batch_size)
+        try:
+            state = built(bound, familiar, held_out, batch_size)
+        except FastlinError as error:
+            raise FastlinError(f"In held_out: {error}") from error
         columns, log = linearizer.columns, linearizer.log
         explanation = (
             f"{'Weights':<12}{columns.n_params:,} ({listed(columns.names)}), "

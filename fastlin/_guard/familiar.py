@@ -117,7 +117,8 @@ def nothing_yet(J: Data, linearizer: Linearizer, seed: int) -> Familiar:
     sketch = whole and whole.subspace
     assert sketch is None or isinstance(sketch, Hashed)
     keys = torch.empty(0, dtype=torch.int64, device="cpu")
-    return Familiar(Reader(likelihood, head, sketch), Novelty(by_class, whole), None, keys, 0)
+    reader = Reader(likelihood, head, sketch, first.jacobian.output.ndim)
+    return Familiar(reader, Novelty(by_class, whole), None, keys, 0)
 
 
 def _at_ridge(accumulator: Accumulator, ridge: float, J: Data) -> Form:

@@ -2,7 +2,7 @@
 
 | JSON | tensors | holds |
 |---|---|---|
-| `binding`, `readout`, `likelihood`, `head` | | the model, and how its output is read |
+| `binding`, `readout`, `likelihood`, `head`, `axes` | | the model, and how its output is read |
 | `pooled` | `pooled.*`, `sums.*`, `tables.*` | the last layer's part of the novelty |
 | `whole` | `whole.*` | the gradients' part |
 | | `thresholds.*` | what the decisions go by |
@@ -39,6 +39,7 @@ def state_dict(state: State) -> tuple[Json, Tensors]:
     header: Json = {"binding": bound.binding._asdict(), "readout": bound.readout.describe()}
     header["likelihood"] = {name: getattr(likelihood, name) for name in ("task", *_LAYOUT)}
     header |= {"head": head and head.describe(), "counts": state.counts._asdict()}
+    header["axes"] = scorer.reader.axes
     groups = {"thresholds": state.thresholds.state_dict()}
     groups |= {"held_out": state.held_out._asdict(), "sample": state.sample._asdict()}
     if by_class := scorer.novelty.by_class:
@@ -83,7 +84,8 @@ def from_state_dict(
         pad=pad_of(model),
         **{name: saved[name] for name in _LAYOUT},
     )
-    reader = Reader(likelihood, header["head"] and Head.described(header["head"]), sketch)
+    head = header["head"] and Head.described(header["head"])
+    reader = Reader(likelihood, head, sketch, header["axes"])
     return State(
         Scorer.of(bound, reader, Novelty(by_class, whole)),
         Thresholds.from_state_dict(group("thresholds")),

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime.lengths import same
@@ -31,8 +32,10 @@ class Followed(NamedTuple):
         while value.inputs is None and (_keeps_places(value) or _moves(value)):
             steps.append(value)
             value = value.operands[0]
-        if (axis := value.class_axis) is None or len(layers := _layers(value)) != 1:
-            return "its output is not one layer's"
+        layers = _layers(value)
+        summed = len(layers) > 1 and all(one.inputs is not None for one in value.operands)
+        if (axis := value.class_axis) is None or not (summed or len(layers) == 1):
+            return "its output is not one layer's, or a plain sum of several"
         shape, places = value.tensor.shape, None
         if not all(step.is_view or _keeps_shape(step) for step in steps):
             places = torch.arange(math.prod(shape), device=value.tensor.device).view(shape)
@@ -41,7 +44,10 @@ class Followed(NamedTuple):
                 kept = _keeps_places(step)
                 places = places.expand(step.tensor.shape) if kept else step.linear(places[None])[0]
         positions = math.prod(shape[len(shape) + axis + 1 :])
-        return cls(_features(value, layers[0], axis), shape[axis], positions, places)
+        parts = [_features(layer if summed else value, layer, axis) for layer in layers]
+        for at in range(1, len(layers)):  # as in a `Head`, the later layers' biases have columns
+            parts[at] = F.pad(parts[at], (0, len(layers[at].operands) - 1), value=1.0)
+        return cls(torch.cat(parts, 1) if summed else parts[0], shape[axis], positions, places)
 
 
 def _keeps_places(value: Value) -> bool:
@@ -59,8 +65,8 @@ def _moves(value: Value) -> bool:
 def _layers(value: Value) -> list[Value]:
     if value.inputs is not None:
         return [value]
-    found = [layer for operand in value.operands for layer in _layers(operand)]
-    return [layer for at, layer in enumerate(found) if all(layer is not one for one in found[:at])]
+    found = {layer.number: layer for operand in value.operands for layer in _layers(operand)}
+    return [found[number] for number in sorted(found)]
 
 
 def _features(value: Value, layer: Value, axis: int) -> Tensor:

@@ -80,8 +80,6 @@ class GuardModule(TracedModule):
         self._decided(like, like.new_zeros(0, 2), like, None)
         if head is None or novelty.whole is not None:
             return NOT_LAST_LAYER
-        if head.others:
-            return "its output is the sum of several layers'"
         self._plain_novelty = _without_kernels(novelty, like)
         return None
 
@@ -112,6 +110,7 @@ class GuardModule(TracedModule):
 
     def _judged(self, output: Tensor, followed: Followed, inputs: Inputs) -> Any:
         likelihood, output = self._reader.likelihood, output.to(self._wide)
+        self._reader.require_layout(output, 0)
         fitting = [
             axis for axis in range(1, output.ndim) if same(output.shape[axis], followed.classes)
         ]

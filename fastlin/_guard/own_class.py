@@ -31,6 +31,8 @@ class OwnClass(Logits):
     pad: int | None = None
     #: Whether an example has several positions, along the axes other than `class_axis`.
     by_position: bool = False
+    #: An input counts even if its label is missing, since `check` will meet such inputs too.
+    ignores: bool = False
 
     def read(self, batch: Batch) -> Batch:
         if self.split == "val_mask" and self.by_position:

@@ -13,6 +13,8 @@ MOST_ROWS = 4096
 _MOST = 1 << 14
 #: Scores are raised by this share, so that rounding cannot lift a new score above one that it ties.
 _ROUNDING = 1e-5
+#: The bits of an index that each step of a search finds.
+_BITS = 5
 
 
 class Ranking(NamedTuple):
@@ -46,12 +48,16 @@ class Ranking(NamedTuple):
 
     def p_value(self, scores: Tensor, size: Tensor) -> Tensor:
         """The share of rows, held-out or of the same example, that may be at least as strange."""
-        return self._share(self._last(lambda at: self.scores[at] < scores, scores), size)
+        if torch.compiler.is_compiling():  # ONNX has no `searchsorted`
+            below = self._last(lambda at: self.scores[at] < scores[..., None], scores)
+        else:
+            below = torch.searchsorted(self.scores[1:], scores.contiguous())
+        return self._share(below, size)
 
     def limit(self, share: float, size: Tensor) -> Tensor:
         """The largest score whose p-value is above `share`. It is infinite if every one's is."""
         scores = torch.cat((self.scores[1:], torch.full_like(self.scores[:1], torch.inf)))
-        return scores[self._last(lambda at: self._share(at, size) > share, size)]
+        return scores[self._last(lambda at: self._share(at, size[..., None]) > share, size)]
 
     def to(self, device: torch.device) -> "Ranking":
         return Ranking(self.scores.to(device), self.after.to(device))
@@ -60,10 +66,11 @@ class Ranking(NamedTuple):
         return (size + self.after[at]) / (size + self.after[:1])
 
     def _last(self, holds: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
-        """The last index at which `holds`, or 0. It bisects, as ONNX has no `searchsorted`."""
+        """The last index at which `holds`, or 0. It is given a last axis of indices to try."""
         last = self.scores.shape[0] - 1
         found = torch.zeros_like(like, dtype=torch.long)
-        for bit in reversed(range(last.bit_length())):
-            tried = (found + (1 << bit)).clamp_max(last)
-            found = torch.where(holds(tried), tried, found)
+        for bit in reversed(range(0, last.bit_length(), _BITS)):
+            steps = torch.arange(0, 1 << bit + _BITS, 1 << bit, device=like.device)
+            tried = (found[..., None] + steps).clamp_max(last)
+            found = torch.where(holds(tried), tried, 0).amax(-1)
         return found

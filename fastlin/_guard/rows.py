@@ -13,6 +13,7 @@ from .._jacobian import Jacobian
 from .._jacobian.features import Head, HeadTerm
 from .._jacobian.head_reading import Resamplings, last_features
 from .._jacobian.streamed import Streamed
+from .._likelihood.unobserved import marked
 from .._predict import padded_cat
 from .._runtime.errors import FastlinError
 from .._runtime.lengths import same
@@ -132,7 +133,18 @@ class Reader:
     likelihood: OwnClass
     head: Head | None
     sketch: Hashed | None
+    #: How many axes the output had on the training data.
+    axes: int
     _resamplings: Resamplings = field(default_factory=dict, init=False, repr=False)
+
+    def require_layout(self, output: Tensor, number: int) -> None:
+        """Raise unless the output on the batch of this `number` has the training data's axes."""
+        if max(output.ndim, 2) != max(self.axes, 2):
+            raise FastlinError(
+                f"The model's output on batch {number} has shape {tuple(output.shape)}, but it had "
+                f"{self.axes} axes on the training data. Pass inputs that are shaped as those "
+                "were, with examples along the first axis."
+            )
 
     def term_of(self, batch: Batch, jacobian: Jacobian) -> HeadTerm | None:
         if self.head is None:
@@ -141,19 +153,15 @@ class Reader:
         if term is None or term.head != self.head:
             raise FastlinError(
                 f"Batch {batch.number} does not reach the model's output through the same last "
-                "layer, in the same way, as the first batch of the training data did. Build a "
-                "guard for each path through the model."
+                "layer, in the same way, as the first batch of the training data did. Check that "
+                "its first axis has the examples, or build a guard for each path in the model."
             )
         return term
 
     def read(self, batch: Batch, jacobian: Jacobian) -> "Reading":
         """Take what is needed of a Jacobian, with at most one sweep back and no wait."""
         likelihood, output = self.likelihood, jacobian.output
-        if likelihood.by_position and output.ndim <= max(1, likelihood.class_axis or 0):
-            raise FastlinError(
-                f"The model's output on batch {batch.number} has shape {tuple(output.shape)}, "
-                "which has fewer axes than on the training data."
-            )
+        self.require_layout(output, batch.number)
         real = likelihood.real(batch, jacobian)
         logits, mask = likelihood.masked(output, real)
         sketches = output.new_empty(len(output), 0)
@@ -239,6 +247,7 @@ class Reading(NamedTuple):
         if batch.labels is None or not self.likelihood.has_classes:
             return None
         link = self.likelihood.link(self.output.shape)
+        batch = marked(batch, IGNORED, self.likelihood.for_held_out().split)
         places, given = link.labelled(batch, self.output.shape, self.real)
         labels = given.new_full((self.logits.shape[:-1].numel(),), IGNORED)
         return labels.index_copy_(0, places, given)
@@ -260,7 +269,9 @@ class Waiting(NamedTuple):
         likelihood, output = reader.likelihood, jacobian.output
         reading = reader.read(batch, jacobian)
         counted = reading.mask
-        if batch.masked is not None and (seen := likelihood.observed(batch, jacobian)) is not None:
+        # A missing label leaves nothing out, but a graph's split does.
+        split = marked(batch._replace(masked=None), None, likelihood.split)
+        if split.masked is not None and (seen := likelihood.observed(split, jacobian)) is not None:
             counted = likelihood.arranged(seen.expand(output.shape)).any(-1)
         labels = batch._replace(inputs=Inputs((), {})).copy()  # a loader may fill them again
         return cls(reading, labels, counted, reading.input_keys(batch), reading.usable(batch))

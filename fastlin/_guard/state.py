@@ -10,7 +10,7 @@ from torch import Tensor
 from .._data import Batches
 from .._planner import Linearizer
 from .._predict import BoundModel
-from .._runtime.errors import FastlinError
+from .._runtime.errors import FastlinError, warn
 from .._runtime.log import Log
 from .familiar import Familiar, learnt, nothing_yet
 from .own_class import OwnClass
@@ -21,6 +21,9 @@ from .thresholds import Thresholds
 
 #: The most entries that are kept of the held-out rows, which an update scores again.
 _HELD_OUT_ENTRIES = 1 << 27
+#: Held-out examples that are enough for the usual levels.
+_PLENTY = 1000
+_STRICTER = "and count only where they make a threshold stricter"
 
 
 class Counts(NamedTuple):
@@ -28,7 +31,7 @@ class Counts(NamedTuple):
 
     training: int
     updates: int = 0
-    #: Held-out examples that were dropped: copies of training ones, and of each other.
+    #: Held-out examples that are not new: copies of training ones, and of each other.
     familiar: int = 0
     repeated: int = 0
     #: Held-out rows that there was no room for.
@@ -38,12 +41,16 @@ class Counts(NamedTuple):
 class State(NamedTuple):
     scorer: Scorer
     thresholds: Thresholds
-    #: The held-out rows, less any repeats; and some of the training rows. Both are on the CPU.
+    #: The held-out rows, and some of the training rows. Both are on the CPU.
     held_out: Rows
     sample: Rows
     #: The training examples' distinct hashes, sorted.
     keys: Tensor
     counts: Counts
+
+    @property
+    def repeats_by_nature(self) -> bool:
+        return _repeats_by_nature(self.keys, self.counts)
 
     def explain(self) -> Log:
         log, counts, thresholds = Log(), self.counts, self.thresholds
@@ -52,11 +59,13 @@ class State(NamedTuple):
         log.add("Training", remark, training=counts.training, updates=counts.updates)
         remark = f"{thresholds.examples:,} examples, {thresholds.labelled:,} of them labelled"
         log.add("Held out", remark, held_out=thresholds.examples)
-        if _repeats_by_nature(self.keys, counts):
-            log.add("Held out", "repeats are kept, since most of the training inputs repeat too")
+        if self.repeats_by_nature:
+            log.add(
+                "Held out", "repeats count as new, since most of the training inputs repeat too"
+            )
         for name, why in (
-            ("familiar", "examples were dropped, as they repeat training ones"),
-            ("repeated", "examples were dropped, as they repeat other held-out ones"),
+            ("familiar", f"more repeat training examples, {_STRICTER}"),
+            ("repeated", f"more repeat other held-out examples, {_STRICTER}"),
             ("unsampled", "rows were left out at random, to save memory"),
         ):
             if count := getattr(counts, name):
@@ -90,19 +99,25 @@ def built(bound: BoundModel, familiar: Familiar, data: Any, batch_size: int | No
     """Finish a new guard with a pass over its held-out `data`. The model is `locked`."""
     scorer = Scorer.of(bound, familiar.reader, familiar.novelty)
     linearizer, batches = scorer.bind(), bound.batches(data, batch_size, targets=False)
-    likelihood = scorer.likelihood.for_held_out()
+    reader = replace(familiar.reader, likelihood=scorer.likelihood.for_held_out())
 
     def work() -> tuple[Rows | None, int]:
         sample = Sample(min(_HELD_OUT_ENTRIES, linearizer.budget // 64))
-        with opened(linearizer, batches, likelihood, bound.progress) as J:
-            each_rows(J, familiar.reader, scorer.workload(), True, sample.add)
+        with opened(linearizer, batches, reader.likelihood, bound.progress) as J:
+            each_rows(J, reader, scorer.workload(), True, sample.add)
         return sample.finish(bound.ranks), sample.offered
 
     rows, offered = linearizer.run(work, batches)
     if rows is None:
-        raise FastlinError("held_out is all padding. Pass some inputs that count.")
+        raise FastlinError("The data is all padding. Pass some inputs that count.")
     counts = Counts(familiar.examples, unsampled=offered - rows.height)
-    return _with_thresholds(scorer, familiar, rows, counts)
+    state = _with_thresholds(scorer, familiar, rows, counts)
+    if counts.unsampled and (kept := state.thresholds.examples) < _PLENTY:
+        warn(
+            f"there is room to keep only {kept:,} of the held-out examples, at {rows.width:,} "
+            "numbers for each input or token. The guarantees hold, but allow fewer levels."
+        )
+    return state
 
 
 def updated(state: State, data: Any, batch_size: int | None) -> State:
@@ -124,7 +139,7 @@ def updated(state: State, data: Any, batch_size: int | None) -> State:
 
 
 def _with_thresholds(scorer: Scorer, familiar: Familiar, rows: Rows, counts: Counts) -> State:
-    """Drop the held-out `rows` that are not new, and learn the thresholds from the rest."""
+    """Learn the thresholds from the held-out `rows`, and tell them which of those are new."""
     first = rows.places() == 0
     keys, own = rows.keys[first], first.cumsum(0) - 1
     seen = torch.isin(keys, familiar.keys)
@@ -132,19 +147,20 @@ def _with_thresholds(scorer: Scorer, familiar: Familiar, rows: Rows, counts: Cou
     again = torch.zeros_like(seen)
     again[order[1:]] = keys[order[1:]] == keys[order[:-1]]
     is_training_set = bool(seen.all()) and len(keys) == counts.training
-    if is_training_set or not _repeats_by_nature(familiar.keys, counts):
-        if seen.all():
-            raise FastlinError(
-                "Every held-out example repeats a training one, so none shows how new inputs "
-                "score. held_out must be data that neither the model nor the guard has learnt from."
-            )
-        counts = counts._replace(
-            familiar=counts.familiar + int(seen.sum()),
-            repeated=counts.repeated + int((again & ~seen).sum()),
+    if _repeats_by_nature(familiar.keys, counts) and not is_training_set:
+        seen = again = torch.zeros_like(seen)
+    if seen.all():
+        raise FastlinError(
+            "Every held-out example repeats a training one, so none shows how new inputs score. "
+            "held_out must be data that neither the model nor the guard has learnt from."
         )
-        rows = rows.at(~(seen | again)[own]) if (seen | again).any() else rows
+    counts = counts._replace(familiar=int(seen.sum()), repeated=int((again & ~seen).sum()))
     novelty = scorer.bind().run(partial(scorer.of_rows, rows))
     logits = rows.logits if scorer.likelihood.has_classes else None
-    thresholds = Thresholds.fit(logits, novelty, rows.labels, rows.examples)
+    # A user may act on all of a sentence's tokens, or only on those of a kind that has labels. So
+    # the others, like repeats, count only where they make a threshold stricter.
+    labelled = rows.labels >= 0
+    new = ~(seen | again)[own] & (labelled | ~torch.isin(own, own[labelled]))
+    thresholds = Thresholds.fit(logits, novelty, rows.labels, rows.examples, new)
     assert familiar.sample is not None
     return State(scorer, thresholds, rows, familiar.sample, familiar.keys, counts)

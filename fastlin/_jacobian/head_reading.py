@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -78,11 +79,25 @@ def _head_of(op: Op, examples: int) -> Head | None:
     matrices = [m for slot, weight in own.items() if (m := rule.matrix(slot, weight, _FIRST))]
     if len(matrices) != 1 or not _FIRST.fits(rule.shape, examples):
         return None
-    per_class = (1, matrices[0].shape[0], *[1] * (len(rule.shape) - 2))
+    classes, ones = matrices[0].shape[0], [1] * (len(rule.shape) - 2)
+    per_class = (1, *ones, classes) if isinstance(rule, Matmul) else (1, classes, *ones)
     biases = [weight for slot, weight in own.items() if rule.spread(slot) == per_class]
     if len(biases) + 1 < len(own) or any(isinstance(source, int) for source in op.inputs):
         return None
     return Head(matrices[0], biases[0] if biases else None)
+
+
+def _added_bias(ops: Sequence[Op]) -> int | None:
+    """The place of a step that adds a bias to the first, if that is a product without one.
+
+    Torch applies a linear layer in that way to inputs that are not contiguous, such as an LSTM's.
+    """
+    at = next((at for at, op in enumerate(ops) if at and op.name not in RESHAPES), 0)
+    rule, op = ops[0].rule, ops[at]
+    if not isinstance(rule, Matmul) or rule.biased or op.name != "Add0":
+        return None
+    per_class = (*[1] * (len(op.rule.shape) - 1), rule.channels)
+    return at if isinstance(op.inputs[1], Weight) and op.rule.spread(1) == per_class else None
 
 
 def as_features(tape: Tape, output: Tensor, known: Resamplings, unscaled: bool) -> HeadTerm | None:
@@ -91,15 +106,18 @@ def as_features(tape: Tape, output: Tensor, known: Resamplings, unscaled: bool) 
     Parallel layers may be added up. What follows may reshape, pick, average or resample positions,
     pick a few of many classes, or act on each entry alone. Unless it plainly only reshapes, a few
     probes show which, for every batch. Unless `unscaled`, slopes that the classes share are
-    multiplied into the features.
+    multiplied into the features, and a bias must be part of its layer's step.
     """
-    layers, heads = [], []
+    layers, heads, bias = list[Op](), list[Head](), None
+    if unscaled and (at := _added_bias(ops := tape.ops)):
+        tape = replace(tape, ops=[*ops[:at], ops[at].keeping([0]), *ops[at + 1 :]])
+        bias = cast(Weight, ops[at].inputs[1])
     for op in tape.ops:
         if any(isinstance(source, Weight) for source in op.inputs):
             if (head := _head_of(op, len(output))) is None:
                 return None
             layers.append(op)
-            heads.append(head)
+            heads.append(head if heads or bias is None else head._replace(bias=bias))
     shared = len({weight.columns for weight in tape.weights}) < len(tape.weights)
     if shared or len({op.rule.shape for op in layers}) != 1:
         return None
@@ -118,11 +136,14 @@ def last_features(tape: Tape, output: Tensor, known: Resamplings) -> HeadTerm | 
     if last is None:
         return None
     ops = [_own(tape.ops[last])]
-    reached = set(ops[0].outputs)
+    reached, whole = set(ops[0].outputs), ops.copy()
     for op in tape.ops[last + 1 :]:
         if slots := [at for at, s in enumerate(op.inputs) if isinstance(s, int) and s in reached]:
             ops.append(op.keeping(slots))
+            whole.append(op)
             reached.update(op.outputs)
+    if at := _added_bias(whole):
+        ops[at] = whole[at]
     end = tape.output
     if ops[-1].name == "LogSoftmax0" and isinstance(logits := ops[-1].inputs[0], int):
         ops, end = ops[:-1], logits

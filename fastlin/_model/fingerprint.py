@@ -49,5 +49,5 @@ def check_fingerprint(model: nn.Module, saved: str) -> None:
     if fingerprint(model) != saved:
         raise FastlinError(
             "The model's weights or buffers are not the ones that this posterior was fitted "
-            "around. Restore them, in the same dtype, or fit again."
+            "around, or this guard built at. Restore them, in the same dtype, or fit again."
         )

@@ -79,7 +79,7 @@ class Readout:
         for (name, needed), given in zip(functions.items(), (output, noise), strict=True):
             if needed and not callable(given):
                 raise FastlinError(
-                    f"This posterior was fitted with a function as `{name}`, and functions are not "
+                    f"This file's posterior or guard had a function as `{name}`, and those are not "
                     f"saved. Pass it again: fastlin.load(path, model, {name}=...)."
                 )
         if noise is not None and not functions["noise_std"]:

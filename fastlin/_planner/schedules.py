@@ -72,6 +72,8 @@ class PlanCache:
         output, n_params = blank.output, blank.n_params
         if name == "features":
             features = as_features(tape, output, self._resamplings, workload.unscaled)
+            if features is None and not workload.schedules & {"rows", "factored"}:
+                self.reasons["streamed"] = "the Jacobian is not one linear layer's features"
             return Jacobian.of(output, n_params, None, features) if features else None
         if name in ("streamed", "sketched"):
             remedy = "Use a smaller batch, or raise `memory`"

@@ -38,7 +38,9 @@ def choose_batch_size(
     if batches.whole and size >= (batches.examples or 0):
         batches.keep_whole()
     elif batches.whole or size != batches.size:
-        splits = bound.linearizer.adapter.splits((batches.whole or first).inputs, size)
+        adapter, inputs = bound.linearizer.adapter, (batches.whole or first).inputs
+        known = batches.is_batch_first and not adapter.uses_batch_statistics  # as in a fit
+        splits = known or adapter.splits(inputs, size)
         if all(ranks.all_gather_object(splits)):
             batches.resize(size)
         elif batches.whole:

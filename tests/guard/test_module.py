@@ -20,10 +20,16 @@ from tests.helpers.exporting import exported, in_onnx
 from tests.helpers.guards import hugging_face, texts, with_own_labels
 from tests.helpers.support import choices
 
+
+def two_bodies():
+    return heads.Net(lambda m, x: (m.a(x) + m.b(x)) / 2, a=heads.mlp(), b=heads.mlp())
+
+
 LEVELS = {"unfamiliar": 0.2, "prediction_set": 0.8, "accepted": 0.4}
 ALL = ("label", "probs", "novelty", "p_value", "risk", *LEVELS)
 CASES = heads.CASES | {
     "dead outputs": lambda: heads.Case(heads.mlp(1, nn.ReLU()), heads.VECTORS, "regression"),
+    "two layers' mean": lambda: heads.Case(two_bodies(), heads.VECTORS),
     "scaled, no bias": lambda: heads.Case(
         heads.Net(lambda m, x: m.net(x) / 7, net=heads.mlp(bias=False)), heads.VECTORS
     ),

@@ -8,7 +8,7 @@ import torch
 from ..._runtime.arguments import share
 from ..._runtime.errors import FastlinError, warn
 from ..scorer import Scores
-from ..state import State, _repeats_by_nature
+from ..state import State
 from .figures import Levels
 from .measuring import measure
 from .report import Evaluation
@@ -86,7 +86,7 @@ def _without_repeats(scored: Scores, state: State) -> tuple[Scores, list[str]]:
     if not found:
         return scored, []
     found = f"Of the {len(keys):,} test examples, {found}"
-    if _repeats_by_nature(state.keys, state.counts):
+    if state.repeats_by_nature:
         return scored, [f"{found}. They were kept, since most training inputs repeat too."]
     if (repeats := trained | held_out).all():
         raise FastlinError(f"{found}. Evaluate on data that neither model nor guard has seen.")

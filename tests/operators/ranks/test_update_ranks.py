@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import fastlin
+from tests.helpers import heads
 from tests.helpers.gaussian_process import small_job
 from tests.helpers.support import assert_close, distribution_of
 from tests.operators.ranks.driver import refusal
@@ -19,6 +20,7 @@ from tests.solvers import test_head
 
 CASES = [(solver, params) for solver in ("Exact", "Sketch") for params in ("all", "last_layer")]
 HEADS = "bilinear", "sigmoid", "scaled", "masks"
+GUARDS = "last_layer", "all"
 
 
 def fitted(solver, params, count, group=None):
@@ -32,6 +34,18 @@ def head_summary(name, group=None):
     model, (x, y), new = test_head.problem(name, 20)
     posterior = test_head.fit(model, (x[:11], y[:11]), group=group, **test_head.SCALES)
     return summary(posterior.update((x[11:], y[11:])), new)
+
+
+def guard_summary(params, folder, group=None):
+    """A guard that is built, updated, saved and loaded. Its data has 5, 1 and 3 batches."""
+    torch.manual_seed(0)
+    model, x = heads.mlp().double(), heads.VECTORS(400)
+    held_out, path = (x[150:240], model(x[150:240]).argmax(1)), folder / f"guard-{params}"
+    guard = fastlin.guard(model, x[:140], held_out, params=params, group=group)
+    refused = refusal(lambda: guard.update(iter([(x[:4],), (x[:4] * torch.nan,)])))
+    guard.update(x[140:160]).save(path)
+    verdict = fastlin.load(path, model, group=group).check(x[240:])
+    return refused, repr(guard), verdict.novelty, verdict.p_value, verdict.risk, verdict.probs
 
 
 def summary(posterior, x):
@@ -53,6 +67,7 @@ def run(rank, folder):
         seen[case] = summary(posterior.update(last), x)
         seen[case, "pending"] = distribution_of(posterior).spectrum.pending is not None
     seen |= {name: head_summary(name, dist.group.WORLD) for name in HEADS}
+    seen |= {params: guard_summary(params, folder, dist.group.WORLD) for params in GUARDS}
     torch.save(seen, folder / f"seen-{rank}")
     os._exit(0)
 
@@ -81,6 +96,15 @@ def test_ranks_share_a_head_with_something_after_it(name, seen):
     for view in seen:
         for got, expected in zip(view[name], head_summary(name), strict=True):
             assert_close(got, expected, 1e-9)
+
+
+@pytest.mark.parametrize("params", GUARDS)
+def test_ranks_make_the_guard_that_one_process_does(params, seen, tmp_path):
+    _, sizes, *scores = guard_summary(params, tmp_path)
+    for view in seen:
+        assert "NaN" in view[params][0] and view[params][1] == sizes
+        for got, expected in zip(view[params][2:], scores, strict=True):
+            assert_close(got, expected.double(), 1e-5)
 
 
 if __name__ == "__main__":
