@@ -62,8 +62,8 @@ class Thresholds:
             labels: (M,) class numbers, negative where a row has none.
             examples: (M,) whole numbers, the same for the rows of one example. By default each
                 row is an example.
-            new: (M,), False for the rows of examples that repeat training or earlier held-out
-                ones. By default none does.
+            new: (M,), False for rows that count only where they make a threshold stricter, such
+                as those that repeat training or earlier held-out ones. By default none is.
         """
         novelty = novelty.detach().float().cpu()
         new = torch.ones_like(novelty, dtype=torch.bool) if new is None else new.cpu()

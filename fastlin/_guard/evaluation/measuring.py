@@ -32,7 +32,7 @@ _MOST_ROWS = 1 << 17
 class _Rows:
     """The rows of some examples that are not padding, with every score, on the CPU.
 
-    If any have labels, the rest are left out, as they are of the held-out data.
+    If any have labels, the rest are left out.
     """
 
     def __init__(self, scored: Scores, thresholds: Thresholds, rivals: _Rivals) -> None:
