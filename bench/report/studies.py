@@ -256,12 +256,11 @@ def token_scores(results: Results) -> str:
         "code": "Python source",
         "shuffled": "shuffled reviews",
     }
-    rows = [["to find", *map(_TUNED.__getitem__, results)]]
-    for kind, title in kinds.items():
-        scores = (record["auroc"][kind] for record in results.values())
-        rows.append(
-            [title, *("{mutual_information:.2f}, {entropy:.2f}".format(**s) for s in scores)]
-        )
+    rows = [["posterior", "score", *kinds.values()]]
+    for name, record in results.items():
+        for score in "novelty", "mutual_information", "entropy":
+            figures = (f"{record['auroc'][kind][score]:.2f}" for kind in kinds)
+            rows.append([_TUNED[name], f"`{score}`", *figures])
     return markdown(rows)
 
 
