@@ -156,8 +156,8 @@ class Guard:
     def save(self, path: files.PathLike) -> None:
         """Write the guard, without the model, to a safetensors file that `load` reads.
 
-        The file has the features and labels of the held-out set, and the features of a sample of
-        the training data. `module()` has neither.
+        The file has the features, logits and labels of the held-out set, the features of a sample
+        of the training data, and a hash of every example. `module()` has none of those.
         """
         bound = self._state.scorer.bound
         with locked(bound.model):
