@@ -103,7 +103,7 @@ def _distilbert() -> nn.Module:
 _GREY, _TRIPLES = Sizes(6000, 1000, 2000, 1000), Sizes(6000, 1000, 1200, 800)
 _PHOTOGRAPHS = Sizes(1200, 400, 700, 500)
 
-#: The division was fixed before any score was computed. Tune nothing on the second half.
+#: Tune nothing on the second half, which is for reporting.
 TASKS = {
     "mlp-digits": Task(
         "MLP, MNIST", True, partial(data.grey, "mnist"), _GREY, partial(_mlp, 784, 256, 128, 6)
