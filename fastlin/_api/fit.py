@@ -22,13 +22,15 @@ from .._runtime.files import PathLike
 from .._runtime.log import listed
 from .._runtime.memory import watch_peak
 from .._runtime.ranks import Shard
-from .._solvers import SGD, Auto, Checkpoint, Driver, Prior, Projection, Report, Solver
+from .._solvers import SGD, Auto, Checkpoint, Descents, Driver, Prior, Projection, Report, Solver
 from .._solvers.accumulator import Settings
 from .._solvers.scales import noise_moments
+from .._solvers.sgd import SGDRun
 from .._tuning import head_suffices, trained_names, with_estimates
 from .files import Record
 from .opening import Opened
 from .posterior import Posterior
+from .rerunning import Kept
 from .updating import History
 from .upgrade import as_begun, upgrade
 
@@ -41,6 +43,7 @@ class Fitted(NamedTuple):
     likelihood: TaskLikelihood
     examples: Tensor | None
     report: Report
+    descents: Descents | None
 
 
 def fit(
@@ -156,6 +159,7 @@ def fit(
         relative = likelihood.scales.noise
         job["noise for each output"] = None if relative is None else relative.tolist()
         job |= {"solver": solver and type(solver).__name__} | (vars(solver) if solver else {})
+        job.pop("keep_rows", None)  # which changes no result
         ranks.assert_same(job | {"checkpoint": checkpoint is None})
         update = partial(upgrade, model=model)
         saving = None if checkpoint is None else Checkpoint(checkpoint, job, update, batches, ranks)
@@ -174,18 +178,17 @@ def fit(
             ) as J:
                 run = (solver or Auto())._start(J, prior, linearizer.workload(samples, 2), saving)
                 form = (driver := Driver(run, J, saving)).solve()
+                descents = run.kept() if isinstance(run, SGDRun) else None
             if likelihood.scales.limits is not None and (wild := tally.outliers.warning(ranks))[0]:
                 J.log.warn(wild[1], "Data", outliers=wild[0])
-            report = Report(
-                lr=run.state.lr or None,
-                residuals=tuple(run.state.residuals),
-                passes=J.passes,
-                steps=run.state.steps,
-                seconds=time.perf_counter() - began,
-                step_seconds=tuple(driver.step_seconds),
-                peak_memory=peak(),
+            return Fitted(
+                linearizer,
+                form,
+                _as_found(J),
+                tally.labels.keys(),
+                driver.report(began, peak()),
+                descents,
             )
-            return Fitted(linearizer, form, _as_found(J), tally.labels.keys(), report)
 
         def attempt(linearizer: Linearizer, must_estimate: bool = False) -> Fitted:
             own, failure = likelihood, ""
@@ -219,7 +222,7 @@ def fit(
                     if not batches.can_start_again():
                         raise
                     fault = error
-        linearizer, form, found, examples, report = fitted or attempt(linearizer)
+        linearizer, form, found, examples, report, descents = fitted or attempt(linearizer)
         if fault is not None:
             linearizer.log.warn(
                 f"only the last layer is used, as the whole network failed. {fault}"
@@ -235,7 +238,9 @@ def fit(
     choices = {"fit": linearizer.log.choices()}
     record = Record(explanation, "", settings._asdict(), history._asdict(), examples, choices)
     found = replace(found, conventions=conventions, ignores=True, estimate=None, outliers="new")
-    return Posterior(Predictor(bound, form, found), record, report)
+    return Posterior(
+        Predictor(bound, form, found), record, report, descents and Kept(descents, found)
+    )
 
 
 def _noise(noise_std: Any) -> tuple[float | None, OutputScales]:

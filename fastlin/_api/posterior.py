@@ -13,8 +13,9 @@ from .._runtime.threads import claim
 from .._serving import PosteriorModule
 from .._solvers import Report
 from .._tuning import Metric, calibrate
-from . import files, updating
+from . import files, rerunning, updating
 from .files import Record
+from .rerunning import Kept
 
 
 class Posterior:
@@ -33,8 +34,15 @@ class Posterior:
         report: The fit's time, peak memory, passes, steps and residuals.
     """
 
-    def __init__(self, predictor: Predictor, record: Record, report: Report) -> None:
-        self._predictor, self._record, self.report = predictor, record, report
+    _kept: Kept | None = None
+
+    def __init__(
+        self, predictor: Predictor, record: Record, report: Report, kept: Kept | None = None
+    ) -> None:
+        self._predictor, self._record, self.report, self._kept = predictor, record, report, kept
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": None}
 
     def __repr__(self) -> str:
         form, task = self._predictor.form, self._predictor.likelihood.task
@@ -162,6 +170,28 @@ class Posterior:
             # In one step, which Ctrl-C cannot divide.
             vars(self).update(_predictor=predictor, _record=record, report=report)
         return self
+
+    def rerun(
+        self, *, lr: float | None = None, momentum: float | None = None, epochs: int | None = None
+    ) -> "Posterior":
+        """Return a new posterior, from another descent on the rows that this one's fit kept.
+
+        Fit with `SGD(width=..., keep_rows=True)` first. The model does not run, and the data is not
+        read again: the result is that of a fit at the same width, on the data as it was then. It
+        starts from the same draws of the prior, is not calibrated, and can itself be rerun.
+
+        The rows, and a reference to the data, are held until the last of these posteriors is
+        dropped. They are not saved, pickled or copied.
+
+        Args:
+            lr: The learning rate. Left out, this posterior's if it was given, or else it is found.
+            momentum: Left out, this posterior's.
+            epochs: Left out, this posterior's.
+        """
+        given = {"lr": lr, "momentum": momentum, "epochs": epochs}
+        changes = {name: value for name, value in given.items() if value is not None}
+        with locked(self._predictor.bound.model):
+            return Posterior(*rerunning.rerun(self._predictor, self._record, self._kept, changes))
 
     def module(self) -> nn.Module:
         """Return an `nn.Module` that takes the model's arguments, and returns a named tuple.

@@ -14,7 +14,7 @@ from .._runtime.files import Json, Placed, Tensors
 from .._runtime.ranks import Ranks, Shard
 from .distribution import Distribution, Scales, prior_draws
 from .empirical import require_spread
-from .subspace import Subspace, products
+from .subspace import Hashed, Subspace, products
 
 #: Where rows take sweeps, an example gets them all if it has at most this many logits, or
 #: regression outputs.
@@ -68,6 +68,8 @@ class Form:
         vectors = self.shard.most_rows + (distribution.centred and distribution.has_targets)
         if self.exact and (most := self.most_projected):
             return linearizer.workload(vectors, 1, purpose="sketch", most_sketched=most)
+        if isinstance(self.subspace, Hashed) and self.subspace.takes_sweeps:
+            return self.subspace.workload(linearizer, vectors)
         purpose = self.subspace.purpose if self.exact else "products"
         return linearizer.workload(vectors, 1, purpose=purpose)
 

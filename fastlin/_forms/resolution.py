@@ -18,6 +18,11 @@ from .spectrum import Spectrum
 FREE, FREE_FOR_MEAN = 1 / 16, 1 / 2
 
 
+def share_left(freedom: float, kept: int, whole: int) -> float:
+    """Return the correction for `kept` numbers that stand for `whole`, at this `freedom`."""
+    return 1.0 if kept >= whole else (1 - freedom / kept) / (1 - freedom / whole)
+
+
 class Shares(NamedTuple):
     """A sketch's degrees of freedom d, its column correction c and its row correction h."""
 
@@ -47,11 +52,8 @@ class Resolution(NamedTuple):
     def shares(self, spectrum: Spectrum, ridge: float) -> Shares:
         """Return the degrees of freedom and both corrections, at the sketch's own `ridge`."""
         freedom = spectrum.freedom(ridge)
-
-        def share(kept: int, whole: int) -> float:
-            return 1.0 if kept >= whole else (1 - freedom / kept) / (1 - freedom / whole)
-
-        return Shares(freedom, share(self.width, self.columns), share(self.rows, self.outputs))
+        columns = share_left(freedom, self.width, self.columns)
+        return Shares(freedom, columns, share_left(freedom, self.rows, self.outputs))
 
     def own_ridge(self, spectrum: Spectrum, wanted: float, free: float = FREE) -> float:
         """Find the ridge to solve at, so that with what sketching adds it comes to `wanted`.

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._jacobian import Jacobian, SketchMatrix
 from .._jacobian.features import Head
+from .._planner import Linearizer, Workload
 from .._runtime.files import Json, Placed, Tensors
 from .._runtime.log import counted
 from .._runtime.memory import allocate_padded
@@ -20,6 +21,8 @@ from .._runtime.scratch import at_once
 _PRODUCTS, _ROWS = 1 << 22, 1 << 24
 #: Temporaries the size of those rows, on the way to their variance.
 _COPIES = 8
+#: Pushing a sample through the model costs as much as sketching this many rows of each example.
+_ROWS_FOR_PUSH = 2
 
 
 class Projected(NamedTuple):
@@ -269,9 +272,33 @@ class Hashed(Subspace):
             else:
                 yield Projected(at.flatten(), Jacobian.of_matrix(output.flatten()[at], rows))
 
+    def _mapped(self, jacobian: Jacobian, use: Callable[[Tensor], Tensor]) -> Tensor:
+        """`use` of the projected rows (m, size), a piece at a time, in the order of the outputs."""
+        out = None
+        for at, rows in self.project(jacobian):
+            found = use(rows.dense("Use a smaller batch"))
+            if at is None:
+                return found
+            out = found.new_empty(jacobian.n_rows, found.shape[1]) if out is None else out
+            out[at] = found
+        assert out is not None
+        return out
+
+    def rows_of(self, jacobian: Jacobian) -> Tensor:
+        """Return all of the projected rows, (M, size)."""
+        return self._mapped(jacobian, lambda rows: rows)
+
+    def workload(self, linearizer: Linearizer, vectors: int) -> Workload:
+        """Return the workload that suits a `push` of this many `vectors`, without a head."""
+        most = _ROWS_FOR_PUSH * vectors
+        return linearizer.workload(vectors, 1, purpose="sketch", most_sketched=most)
+
     def push(self, jacobian: Jacobian, coordinates: Tensor) -> Iterator[Tensor]:
+        """Where an example has few outputs, it is quicker to sketch their rows."""
         if self.head is not None:
             return super().push(jacobian, coordinates)
+        if jacobian.sketcher and jacobian.output[0].numel() <= _ROWS_FOR_PUSH * len(coordinates):
+            return iter([self._mapped(jacobian, lambda rows: rows @ coordinates.T).T.contiguous()])
         return jacobian.sketched_jvps(self.matrix, coordinates)
 
     def state_dict(self) -> tuple[Json, Tensors]:

@@ -3,8 +3,10 @@
 import io
 import pickle
 import tempfile
+import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import IO, Any, NamedTuple, TypeVar
 
@@ -80,7 +82,10 @@ class Cache:
     """
 
     def __init__(self, store: "Store", n_params: int) -> None:
-        self.store, self._n_params = store, n_params
+        self.store, self.n_params = store, n_params
+        #: Whether it outlasts its `DatasetJacobian`. Its file then closes when it is dropped.
+        self.shared = False
+        weakref.finalize(self, store.close)
         self._entries: list[Callable[[], Block | Chunk]] = []
         self._firsts = [0]  # the number of each entry's first batch
         self._waiting: list[tuple[Tensor, Tensor | None]] = []
@@ -99,12 +104,8 @@ class Cache:
         """Keep the next batch's block. Returns whether that could be done."""
         term = block.jacobian.features
         if term and term.slopes is None and self._head in (None, term.head):
-            self._head = term.head
             targets = None if block.target is None else term.by_feature(block.target[None])[0]
-            self._waiting.append((term.features, targets))
-            self._waiting_bytes += term.features.nbytes
-            if self._waiting_bytes >= min(_CHUNK_BYTES, self.store.budget // 4):
-                self.flush()
+            self.add_features(term.head, term.features, targets)
             return True
         self.flush()
         self._only_features = False
@@ -114,6 +115,20 @@ class Cache:
             ),
             1,
         )
+
+    def add_features(self, head: Head, features: Tensor, targets: Tensor | None) -> None:
+        """Keep the next batch as a `head`'s `features` (N, B), with any `targets` (N, K)."""
+        self._head = head
+        self._waiting.append((features, targets))
+        self._waiting_bytes += features.nbytes
+        if self._waiting_bytes >= min(_CHUNK_BYTES, self.store.budget // 4):
+            self.flush()
+
+    def add_chunk(self, head: Head, chunk: Chunk) -> None:
+        """Keep several batches of a `head`'s features, as `chunks` gave them."""
+        self.flush()
+        self._head = head
+        self._append(chunk, len(chunk.bounds) - 1)
 
     def _append(self, entry: Block | Chunk, batches: int) -> bool:
         if load := self.store.keep(entry):
@@ -139,7 +154,7 @@ class Cache:
         term = Features(self._head, entry.features[start:stop], None, 1)
         unknown = term.features.new_full((), torch.nan).expand(stop - start, term.classes)
         target = None if entry.targets is None else entry.targets[start:stop].flatten()
-        return Block(Jacobian.of(unknown, self._n_params, None, term), [0, unknown.numel()], target)
+        return Block(Jacobian.of(unknown, self.n_params, None, term), [0, unknown.numel()], target)
 
     def chunks(self, start: int = 0) -> Iterator[Chunk]:
         """The features from batch `start` on, for a cache with a `head`."""
@@ -158,10 +173,20 @@ class Store:
         self.budget, self.device = budget, device
         self.resident = self.spilled = 0
         self._file: IO[bytes] | None = None
+        self._mapping: np.memmap[Any, Any] | None = None
 
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
+
+    @contextmanager
+    def mapped(self) -> Iterator[None]:
+        """Inside this, what is on disk comes back on the CPU, as views of one mapping."""
+        self._mapping = None if self._file is None else np.memmap(self._file, np.uint8, "r+")
+        try:
+            yield
+        finally:
+            self._mapping = None
 
     def keep(self, value: T) -> Callable[[], T] | None:
         """A function that gives `value` back, or None if it holds a graph and does not fit."""
@@ -197,6 +222,7 @@ class Store:
         if not fits:
             return load
         kept = load()
+        loaders.clear()  # a class is freed only by the garbage collector
         return lambda: kept
 
     @staticmethod
@@ -227,13 +253,15 @@ class Store:
             self._file.flush()
         except OSError as error:
             raise FastlinError(
-                "Features past the memory budget could not be written to a temporary file: "
-                f"{error}. Point TMPDIR at a larger disk, or raise `memory`."
+                "Features or sketched rows past the memory budget could not be written to a "
+                f"temporary file: {error}. Point TMPDIR at a larger disk, or raise `memory`."
             ) from error
         self.spilled = offset + size
         file = self._file
 
         def load() -> Tensor:  # mapped only while in use, so the pages do not stay resident
+            if self._mapping is not None:
+                return torch.from_numpy(self._mapping[offset:][:size]).view(dtype).view(shape)
             raw = torch.from_numpy(np.memmap(file, np.uint8, "r+", offset, (size,)))
             return raw.view(dtype).view(shape).to(self.device)
 

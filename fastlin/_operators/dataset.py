@@ -107,14 +107,26 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
 
     def forget(self) -> None:
         """Free every Jacobian that is held, so that the model runs again."""
-        if self.cache is not None:
+        if self.cache is not None and not self.cache.shared:
             self.cache.store.close()
         self.cache, self._first, self._buffer = None, None, RowBuffer()
 
+    def use(self, cache: Cache) -> None:
+        """Take every block from `cache`, which may be in other coordinates, and leave it open."""
+        cache.shared = True
+        self.forget()
+        self.cache = cache
+        self._say_kept(cache.store)
+
     @property
     def n_params(self) -> int:
-        """P. It is 0 until `first` has found the last layer."""
-        return self._linearizer.columns.n_params
+        """P, or the width of sketched rows. It is 0 until `first` has found the last layer."""
+        return (self._linearizer.columns if self.cache is None else self.cache).n_params
+
+    @property
+    def mixes_examples(self) -> bool:
+        """Whether an example's output is known to depend on the rest of its batch."""
+        return self._linearizer.adapter.uses_batch_statistics
 
     @property
     def tally(self) -> Tally:
@@ -228,19 +240,21 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         batch = self.likelihood.read(self.batches.peek(1)[0])
         return self._linearizer.adapter.forward(batch.inputs).shape
 
-    def probes(self, workload: Workload, *, spread: bool) -> Iterator[Block]:
-        """A few batches' blocks: the first ones and the last, or else `spread` over the data."""
+    def probes(
+        self, workload: Workload, *, spread: bool, count: int = _PROBES_OF_DATA
+    ) -> Iterator[Block]:
+        """A few batches' blocks: the first `count` and the last, or else `spread` over the data."""
         if self.cache is not None:
             labelled = [n for n in range(len(self.cache)) if n not in self._unlabelled]
             last = len(labelled) - 1
             evenly = np.linspace(0, last, _PROBES_OF_CACHE).round()
-            numbers = evenly if spread else [*range(_PROBES_OF_DATA), last]
+            numbers = evenly if spread else [*range(count), last]
             for number in sorted({min(int(n), last) for n in numbers}):
                 yield self.cache[labelled[number]]
             return
-        head, tail = self.batches.peek(_PROBES_OF_DATA), self.batches.last()
-        if spread and self.batches.fixed and (count := self.count or 0) > _PROBES_OF_DATA + 1:
-            numbers = [count * i // _PROBES_OF_DATA for i in range(_PROBES_OF_DATA)]
+        head, tail = self.batches.peek(count), self.batches.last()
+        if spread and self.batches.fixed and (total := self.count or 0) > count + 1:
+            numbers = [total * i // count for i in range(count)]
             head = [batch for batch in self.batches.at_hand() if batch.number in numbers]
         chosen = head + ([tail] if tail and not 0 <= tail.number < len(head) else [])
         for batch in self._labelled(chosen):
@@ -257,6 +271,8 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
 
     def keep(self, workload: Workload, passes: int) -> None:
         """Fill the cache, if that is possible and pays over `passes` passes."""
+        if self.cache is not None:
+            return
         first, budget = self.first(workload).jacobian, workload.budget // 2
         count, features = self.count or 0, first.features is not None
         size = first.nbytes * count
@@ -295,6 +311,9 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         finally:
             if self.cache is None:
                 store.close()
+        self._say_kept(store)
+
+    def _say_kept(self, store: Store) -> None:
         on_disk = f" and {format_bytes(store.spilled)} on disk" if store.spilled else ""
         remark = f"one pass, kept as {format_bytes(store.resident)} in memory{on_disk}"
         self.log.add("Data", remark, cache="disk" if store.spilled else "memory")

@@ -78,7 +78,7 @@ def _quickest(linearizer: Linearizer, form: Form, first: Batch, workload: Worklo
             return size
         if size > 3 and pair + written(4) > 2 * written(3):  # as when it pairs all the examples
             return size
-        entries = form.subspace.entries(jacobian) if form.exact else 0
+        entries = form.subspace.entries(jacobian) if form.exact or sweeps else 0
         if not form.projects(jacobian):  # every batch makes the draws anew, and writes few rows
             entries /= output[0].numel()
         entries += 2 * workload.vectors * output.numel()  # for the samples, if they are read

@@ -93,8 +93,11 @@ class Solver(ABC):
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name in _CHECKS and not (value is None and getattr(type(self), name, 0) is None):
-                object.__setattr__(self, name, _CHECKS[name](name, value))
+            if not (value is None and getattr(type(self), name, 0) is None):
+                object.__setattr__(self, name, self._checked(name, value))
+
+    def _checked(self, name: str, value: object) -> object:
+        return _CHECKS[name](name, value) if name in _CHECKS else value
 
     @abstractmethod
     def _start(
@@ -152,6 +155,19 @@ class Driver(Generic[R]):
                 if not self._run.epochs:
                     raise
             self._run.restart()
+
+    def report(self, began: float, peak_memory: int) -> Report:
+        """The figures of a finished solve, for a job that `began` at this `perf_counter`."""
+        state = self._run.state
+        return Report(
+            lr=state.lr or None,
+            residuals=tuple(state.residuals),
+            passes=self._J.passes,
+            steps=state.steps,
+            seconds=time.perf_counter() - began,
+            step_seconds=tuple(self.step_seconds),
+            peak_memory=peak_memory,
+        )
 
     def _run_epochs(self) -> None:
         run, state, count = self._run, self._run.state, self._J.count

@@ -60,10 +60,11 @@ def safe_rate(J: AnyJacobian, workload: Workload, momentum: float, ridge: float)
     curvatures = [_steepness(b.jacobian, ridge) for b in J.probes(workload, spread=J.last_layer)]
     if not all(map(math.isfinite, curvatures)) or max(curvatures) <= 0:
         raise bad_gradient("the batches tried for a learning rate", or_zero=True)
-    return _rate(J, momentum, max(curvatures))
+    return rate_for(J, momentum, max(curvatures))
 
 
-def _rate(J: AnyJacobian, momentum: float, steepest: float) -> float:
+def rate_for(J: AnyJacobian, momentum: float, steepest: float) -> float:
+    """The `safe_rate` where the `steepest` batch has this curvature."""
     return float(f"{(1 if J.count == 1 else 1 - momentum) / steepest:.2g}")
 
 
@@ -76,5 +77,5 @@ def rate_after_divergence(
         for number, block in enumerate(J.blocks(workload)):
             if not math.isfinite(steepness := _steepness(block.jacobian, ridge)):
                 raise bad_gradient(f"batch {number}")
-            rate = min(rate, _rate(J, momentum, steepness)) if steepness > 0 else rate
+            rate = min(rate, rate_for(J, momentum, steepness)) if steepness > 0 else rate
     return min(rate, float(f"{lr / 4:.2g}"))

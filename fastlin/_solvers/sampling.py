@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from torch import Tensor
 
 from .. import _kernels as kernels
-from .._forms import Empirical, Form, Full, Scales
+from .._forms import Empirical, Form, Full, Scales, Subspace
 from .._planner import Workload
 from .._runtime.memory import allocate_padded, require
 from . import health, scales
@@ -79,4 +79,7 @@ class SamplingRun(Run[Form], Generic[S]):
         health.warn_if_doubtful(self.state, end, J, J.first(self._workload), self.tolerance)
         scales.check_typical(prior, self._scales.noise_std, J)
         fields = scales.distribution_fields(J, prior, result, J.n_params)
-        return Form(Full(J.n_params), Empirical(**fields, offsets=self._rows, centred=centred))
+        return Form(self._subspace(), Empirical(**fields, offsets=self._rows, centred=centred))
+
+    def _subspace(self) -> Subspace:
+        return Full(self._J.n_params)

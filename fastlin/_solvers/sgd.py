@@ -1,11 +1,15 @@
 """Algorithm 1 of Wilson et al. (arXiv:2605.30741)."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from .._forms import Form
+from .. import _kernels as kernels
+from .._forms import Form, Scales, Subspace
 from .._planner import Workload
 from .._runtime.errors import FastlinError
 from . import health
@@ -13,9 +17,11 @@ from .checkpoint import Checkpoint
 from .descent import Descent
 from .driver import Diverged, Epochs, Run, Solver, Steps
 from .learning_rate import rate_after_divergence, safe_rate
+from .rows import SketchedRows, saved_width, spread_of
 from .sampling import SamplingRun
 from .scales import Prior
 from .state import State, TaskJacobian, divide, reserve
+from .width import Effort, Width, checked_width, choose_width, suggest_width
 
 _RESTARTS = 4
 
@@ -32,6 +38,11 @@ class SGD(Solver):
         momentum: At least 0 and below 1. Zero halves the memory that the samples take.
         epochs: The most passes over the data.
         tolerance: Stop after the first pass whose residual is at most this share of the prior's.
+        width: With a number or "auto", one pass hashes each row of the Jacobian to this many
+            numbers, and every epoch runs on those rows, with the first epoch's batches. That takes
+            far less time and memory, and gives nearly the same variances. "auto" chooses the width,
+            and takes the exact descent where that is the quicker. A last layer always takes it.
+        keep_rows: With a `width`, keep the rows, so that `Posterior.rerun` can use them.
     """
 
     lr: float | None = None
@@ -39,24 +50,71 @@ class SGD(Solver):
     epochs: int = 10
     _: KW_ONLY
     tolerance: float | None = None
+    width: Width = None
+    keep_rows: bool = False
+
+    def _checked(self, name: str, value: object) -> object:
+        if name == "keep_rows" and (not isinstance(value, bool) or (value and self.width is None)):
+            raise FastlinError("keep_rows must be True or False, and True needs a width.")
+        return checked_width(value) if name == "width" else super()._checked(name, value)
 
     def _start(
         self, J: TaskJacobian, prior: Prior, workload: Workload, checkpoint: Checkpoint | None
     ) -> Run[Form]:
-        paper = Prior(prior.std or 0.01, prior.noise_std or 0.0, prior.seed)
-        return SGDRun(self, J, paper, workload, checkpoint)
+        scales = Scales(prior.std or 0.01, prior.noise_std or 0.0)
+        paper, effort = (
+            Prior(*scales, prior.seed),
+            Effort(self.epochs, self.lr, self.momentum, scales),
+        )
+        width = self.width
+        if width == "auto" and checkpoint and checkpoint.saved_run():  # it goes on as it began
+            width = saved_width(checkpoint)
+        chosen = choose_width(J, workload, width, effort, self.keep_rows)
+        rows = SketchedRows.of(J, workload, chosen, prior.seed, checkpoint) if chosen else None
+        run = Descents(self, J, paper, workload, rows).start(checkpoint)
+        if self.width is None:
+            suggest_width(J, workload, effort, 'SGD(width="auto")')
+        return run
 
 
+class Descents(NamedTuple):
+    """All that a descent starts from. It runs on the `rows`, if there are any."""
+
+    solver: SGD
+    J: TaskJacobian
+    prior: Prior
+    workload: Workload
+    rows: SketchedRows | None
+
+    def start(self, checkpoint: Checkpoint | None) -> "SGDRun":
+        return SGDRun(self.solver, self.J, self.prior, self.workload, checkpoint, self.rows)
+
+
+@dataclass(eq=False, repr=False)
 class SGDRun(SamplingRun[SGD]):
     """A descent from the prior, which starts again at a lower rate if one that it found fails."""
+
+    #: The rows that `J` has in place of its own, if any.
+    _sketched: SketchedRows | None = None
 
     def __post_init__(self) -> None:
         sgd, self._restarts = self._solver, _RESTARTS
         self.epochs, self.tolerance, self._lr = sgd.epochs, sgd.tolerance, sgd.lr
         self._descent: Descent | None = None
-        workload = divide(self._J, self._workload, may_split_columns=True)
+        workload = self._whole = self._workload
+        if self._J.cache is None:  # or else the ranks have shared the pass
+            workload = divide(self._J, workload, may_split_columns=True)
+        else:
+            workload = replace(workload, vectors=self._J.shard.most_rows)
         self._workload = reserve(self._J, workload, 2 if sgd.momentum else 1)
         self._begin("SGD", 2 * workload.vectors)
+
+    def kept(self) -> Descents | None:
+        """With `keep_rows`, what starts another descent on this one's rows or features."""
+        if not self._solver.keep_rows or self._J.cache is None:
+            return None
+        self._J.cache.shared = True
+        return Descents(self._solver, copy.copy(self._J), self._prior, self._whole, self._sketched)
 
     def _drawn(self, offsets: Tensor) -> State:
         momentum = self._solver.momentum
@@ -74,6 +132,11 @@ class SGDRun(SamplingRun[SGD]):
     def sync(self) -> None:
         if self._descent is not None:
             self._descent.sync()
+        if self._sketched and self._checkpoint and self.state.epoch < self.epochs:
+            self.state.sums = self._sketched.state_dict()
+
+    def _subspace(self) -> Subspace:
+        return self._sketched.subspace if self._sketched else super()._subspace()
 
     def finish(self) -> Form:
         state, J, sgd, result = self.state, self._J, self._solver, self._scales
@@ -87,6 +150,10 @@ class SGDRun(SamplingRun[SGD]):
         origin = "given" if sgd.lr else "from the largest eigenvalue of the batch operator"
         settings = f"{state.epoch} epochs, momentum {sgd.momentum:g}, lr {state.lr:g}"
         J.log.add("Solver", f"SGD, {settings} ({origin})", solver="SGD")
+        if self._sketched:
+            drawn = torch.empty_like(state.offsets)
+            kernels.fill_normal(drawn, self._prior.seed, result.prior_std)
+            self._sketched.correct(state.offsets, spread_of(drawn), J.log)
         return self._form(end, result, centred=False)
 
     def restart(self) -> None:

@@ -22,7 +22,7 @@ from .accumulator import Accumulator, least_ridge, spectral_of
 from .checkpoint import Checkpoint
 from .driver import Diverged, Run, Solver, Steps
 from .scales import Prior
-from .state import State, TaskJacobian
+from .state import AnyJacobian, State, TaskJacobian
 
 #: Pairs of (most rows, width). Each width divides the one before, so rows in hand can be folded.
 _WIDTHS = (1024, 16384), (4096, 8192), (math.inf, 4096)
@@ -111,7 +111,7 @@ def _buckets(J: TaskJacobian, head: Head | None) -> int:
 
 
 def widest(
-    J: TaskJacobian,
+    J: AnyJacobian,
     head: Head | None,
     width: int | None,
     seed: int,

@@ -20,10 +20,10 @@ from torch.utils.data import DataLoader
 import fastlin
 from fastlin import SGD, FastlinError, Projection
 from fastlin._data import generator_states
-from fastlin._operators import joining
+from fastlin._operators import Store, joining
 from fastlin._planner import cost
 from fastlin._runtime import files
-from fastlin._solvers import checkpoint, descent
+from fastlin._solvers import checkpoint, descent, rows, width
 from tests import saved
 from tests.helpers.oracle import ANY_PROGRESS, Examples
 from tests.helpers.support import assert_close, choices, offsets_of
@@ -153,6 +153,34 @@ def test_single_steps(data, momentum, path):
 )
 def test_noise_and_projection(data, settings, path):
     assert_resumes(fitter(data, **settings), path)
+
+
+@pytest.mark.parametrize(
+    ("data", "settings"),
+    [("list", {}), ("augmented", {}), ("iterator", {}), ("augmented", {"noise_std": 0.1})],
+)
+def test_sketched_rows_in_the_pass_and_in_the_descent(data, settings, path):
+    solver = SGD(epochs=2, width=32)
+    assert_resumes(fitter(data, solver=solver, prior_std=10.0, **settings), path)
+
+
+def test_sketched_rows_on_disk_are_saved_and_the_model_does_not_run_again(path, monkeypatch):
+    monkeypatch.setattr(rows, "Store", lambda _, device: Store(2000, device))
+    fit = fitter("list", solver=SGD(epochs=2, width=32), prior_std=10.0)
+    assert choices(assert_resumes(fit, path, stops=[4, 8]))["cache"] == ["disk"]
+    with mock.patch.object(rows._Pass, "_sketched", side_effect=AssertionError):
+        fit(path)
+
+
+@pytest.mark.parametrize("began", [None, 32])
+def test_an_automatic_width_resumes_as_it_began(began, path):
+    fit = fitter("list", solver=SGD(epochs=2, width="auto"), prior_std=10.0)
+    with mock.patch.object(width, "_automatic", return_value=(began, "so it is told")):
+        expected = fit(None)
+        with stopped_after(2):
+            fit(path)
+    with mock.patch.object(width, "_automatic", return_value=(16, "so it is told")):
+        assert_close(offsets_of(fit(path)), offsets_of(expected), 1e-11)
 
 
 def test_a_loader_with_workers(path):

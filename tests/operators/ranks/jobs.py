@@ -17,6 +17,7 @@ from tests.helpers.oracle import Examples
 from tests.helpers.support import choices, forced
 
 STEPS, NOISY = SGD(epochs=2), {"prior_std": 0.3, "noise_std": 0.5}
+WIDE = {"prior_std": 10.0}
 #: name: (how the ranks should divide it, the model, the allowed schedules, settings)
 JOBS = {
     "streamed": ("samples", "batch_statistics", None, {"solver": STEPS}),
@@ -46,6 +47,7 @@ JOBS = {
     "last layer, defaults": ("examples", "segmentation", None, {"params": "last_layer"}),
     "last layer, sigmoid": ("examples", "sigmoid_after", None, {"params": "last_layer"}),
     "two heads": ("samples", "two_heads", None, {"params": "last_layer", "solver": Projection()}),
+    "sketched rows": ("examples", "encoder", None, {"solver": SGD(epochs=2, width=200), **WIDE}),
     "exact": ("examples", "mlp", None, {"solver": Exact(), "samples": 2}),
     "sketch": ("examples", "encoder", None, {"solver": Sketch(200)}),
     "sketch, summed": ("examples", "cnn", None, {"solver": Sketch(16), "size": 1}),

@@ -1,0 +1,205 @@
+"""Whether a descent should run on sketched rows, and at what width."""
+
+import math
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._data import is_finite
+from .._forms import Scales
+from .._jacobian import Jacobian
+from .._planner import Workload
+from .._runtime.arguments import integer
+from .._runtime.errors import FastlinError, bad_gradient
+from .._runtime.scratch import at_once
+from .learning_rate import rate_for
+from .sketch import widest
+from .state import AnyJacobian
+
+Width = int | Literal["auto"] | None
+
+#: A width is enough at this many times the directions that the descent removes.
+MARGIN = 12
+#: The sketch's squared error in a mean, over the posterior's variance, is about this times the
+#: mean's squared length over a sample's. It is 1 for a converged descent, and more on the way.
+MEAN_ERROR = 2
+#: "auto" keeps between the first and the last. It goes on to the second where that costs little.
+_NARROWEST, _AMPLE, _WIDEST = 2048, 16384, 65536
+#: The examples that show how many directions there are: at least, and at most; and their width.
+_FEWEST_TRIED, _MOST_TRIED, _TRIAL_WIDTH = 128, 1024, 8192
+#: The batches that data of unknown length is taken to have.
+_UNKNOWN = 1024
+#: Seconds, by the cost model, of a job that is too short to hurry and of one that takes minutes.
+_MOMENT, _MINUTES = 1.0, 120.0
+#: How many times as quick a sketch must be, to be taken and to be suggested.
+_WORTH_TAKING, _WORTH_SAYING = 1.5, 5
+
+
+class Effort(NamedTuple):
+    """How far a descent goes. Without `lr` it is found, and without `scales` no mean is weighed."""
+
+    epochs: int
+    lr: float | None
+    momentum: float
+    scales: Scales | None = None
+
+
+def checked_width(width: object) -> Width:
+    if isinstance(width, str) and width != "auto":
+        raise FastlinError(f'width must be "auto" or a whole number, not {width!r}.')
+    return None if width is None else "auto" if isinstance(width, str) else integer("width", width)
+
+
+def power_of_two(least: float) -> int:
+    return 1 << math.ceil(math.log2(max(1, least)))
+
+
+class _Times:
+    """Rough seconds for the whole job, by each route, if every batch is like this `jacobian`'s."""
+
+    def __init__(
+        self, J: AnyJacobian, jacobian: Jacobian, workload: Workload, effort: Effort
+    ) -> None:
+        self._workload, self._itemsize, self._n_params = workload, J.dtype.itemsize, J.n_params
+        count, rows, examples = J.count or _UNKNOWN, jacobian.n_rows, len(jacobian.output)
+        self._steps, self._epochs, self.rows = effort.epochs * count, effort.epochs, count * rows
+        seconds, samples, outputs = workload.machine.seconds, workload.vectors, rows / examples
+        terms = [term for _, term in jacobian.terms]
+        work = max(1, rows * jacobian.fused.width + sum(term.work for term in terms))
+        sweep, calls = seconds(work), seconds(calls=20 + sum(term.calls for term in terms))
+        # A step streams each sample there and back, or else first writes out rows or factors.
+        sweeps = min(3 * samples, outputs + 2 * samples * min(1, rows * J.n_params / work))
+        state = samples * J.n_params * self._itemsize
+        self.exact = self._steps * ((1 + sweeps) * sweep + 2 * calls + seconds(traffic=5 * state))
+        if state * (2 if effort.momentum else 1) > workload.budget:
+            self.exact = math.inf
+        apart = jacobian.sketcher or (workload.purpose != "sketch" and not J.mixes_examples)
+        self.sweeping = count * ((1 + 1.5 * (outputs if apart else rows)) * sweep + 3 * calls)
+
+    def sketched(self, width: int) -> float:
+        ring = min(self._n_params, max(width, _AMPLE)) * self._itemsize
+        hashing = self._workload.machine.seconds(traffic=16 * self.rows * ring)
+        return self.sweeping + hashing + self.descending(width)
+
+    def descending(self, width: int) -> float:
+        entries = self._epochs * self.rows * min(width, self._n_params)
+        work, traffic = 2 * self._workload.vectors * entries, 2 * entries * self._itemsize
+        return self._workload.machine.seconds(work, traffic, 6 * self._steps)
+
+
+def choose_width(
+    J: AnyJacobian, workload: Workload, width: Width, effort: Effort, reused: bool = False
+) -> int | None:
+    """Return the width to sketch at, or None for the exact descent.
+
+    If the rows will be `reused`, "auto" sketches even where one exact descent is the quicker.
+    """
+    if width is None:
+        return None
+    if J.last_layer or (J.may_be_head and J.first(workload).jacobian.features):
+        found, why = None, "a last layer's features already take only one pass"
+    elif width == "auto":
+        sketching = replace(workload, purpose="sketch").less(workload.budget // 2)
+        found, why = J.shard.ranks.all_gather_object(_automatic(J, sketching, effort, reused))[0]
+    else:
+        found, why = width, "given"
+    if found is None:
+        J.forget()
+        J.log.add("Solver", f"the exact descent, as {why}", sketched=False)
+        return None
+    found = min(found, J.n_params)
+    why = "one for each parameter, so that nothing is lost" if found == J.n_params else why
+    remark = f"one pass, and then a descent on rows sketched to width {found:,} ({why})"
+    J.log.add("Solver", remark, sketched=True, width=found)
+    return found
+
+
+def _automatic(
+    J: AnyJacobian, workload: Workload, effort: Effort, reused: bool
+) -> tuple[int | None, str]:
+    """The width or None, and the reason. `workload` is the pass's, with half of the budget."""
+    first = J.first(workload)
+    times = _Times(J, first.jacobian, replace(workload, budget=2 * workload.budget), effort)
+    shape, has_mean = first.jacobian.output.shape, first.target is not None and bool(effort.scales)
+    del first
+    exact = math.inf if reused or not J.is_repeatable else times.exact
+    quicker = None, "that is the quicker"
+    if exact < max(_MOMENT, _WORTH_TAKING * times.sketched(_NARROWEST)):
+        return quicker
+    needed: float = MARGIN * times.rows
+    if J.n_params > _NARROWEST and (needed > _AMPLE or has_mean):
+        needed = MARGIN * _directions(J, workload, effort, shape, times.rows)
+    if min(needed, J.n_params) > _WIDEST and exact < _MINUTES:
+        return None, "no sketch is wide enough for it"
+    width = power_of_two(min(max(needed, _NARROWEST), _WIDEST))
+    while (
+        width < _AMPLE
+        and 4 * times.descending(2 * width) < times.sweeping
+        and 2 * width * times.rows * J.dtype.itemsize <= workload.budget
+    ):
+        width *= 2
+    if exact < _WORTH_TAKING * times.sketched(width):
+        return quicker
+    return width, f"for at most about {needed / MARGIN:,.0f} directions"
+
+
+def _trial(J: AnyJacobian, workload: Workload, examples: int) -> tuple[Tensor, Tensor]:
+    """The kernel and the targets of one random output from each of some batches' `examples`."""
+    most = at_once(_MOST_TRIED, 4 * _TRIAL_WIDTH * J.dtype.itemsize)
+    wanted = min(most, max(_FEWEST_TRIED, examples * (J.count or _UNKNOWN) // 8))
+    subspace = widest(J, None, _TRIAL_WIDTH, 0)
+    matrix = subspace.folded(min(_TRIAL_WIDTH, subspace.width)).matrix
+    generator, rows, targets = torch.Generator().manual_seed(0), [], []
+    for block in J.probes(workload, spread=True, count=-(-wanted // examples)):
+        output = block.jacobian.output
+        units = output.new_zeros(len(output), output[0].numel())
+        chosen = torch.randint(units.shape[1], (len(units), 1), generator=generator, device="cpu")
+        units.scatter_(1, chosen.to(J.device), 1)
+        if block.batch is not None and block.batch.number >= 0:  # or it repeats the first
+            rows.append(block.jacobian.sketch(matrix, units[None])[:wanted, 0].clone())
+            target = 0 if block.target is None else block.target.view_as(units)
+            targets.append((units * target).sum(1)[:wanted])
+        del block
+    if not is_finite(sketches := torch.cat(rows)[:wanted]):
+        raise bad_gradient("the batches tried for a width")
+    return (sketches @ sketches.T).cpu().double(), torch.cat(targets)[:wanted].cpu().double()
+
+
+def _directions(
+    J: AnyJacobian, workload: Workload, effort: Effort, shape: torch.Size, rows: int
+) -> float:
+    """Estimate from above how many directions the descent removes, or as many as its mean needs.
+
+    It shrinks the variance along a direction of curvature c by exp(-2 t c), where t is the sum of
+    its steps: much as a ridge of 1 / (2 t) would. That ridge's degrees of freedom are at most the
+    mean of h / (1 - h) over the leverages h of a sample of the rows, times the sample's size.
+    """
+    kernel, targets = _trial(J, workload, shape[0])
+    values, vectors = torch.linalg.eigh(kernel / len(kernel))
+    if not (steepest := max(float(values[-1]), float(values.sum()) / shape.numel())) > 0:
+        return 0.0
+    values, scales = values.clamp_min(0), effort.scales or Scales(math.inf, 0.0)
+    lr = effort.lr or rate_for(J, effort.momentum, steepest)
+    length = lr * effort.epochs * (J.count or _UNKNOWN) / (1 - effort.momentum)
+    ridge = max(0.5 / length, scales.ridge / rows)
+    unexplained = vectors.square() @ (ridge / (values + ridge))
+    removed = min(rows, float((1 / unexplained - 1).sum()))
+    moved = values * (targets @ vectors / (values + ridge)).square() / len(kernel)
+    return max(removed, MEAN_ERROR * float(moved.sum()) / scales.prior_std**2)
+
+
+def suggest_width(J: AnyJacobian, workload: Workload, effort: Effort, how: str) -> None:
+    """Warn if the exact descent will take minutes, and passing `how` would cut that fivefold."""
+    if J.cache is not None or J.last_layer or not J.count:
+        return
+    times = _Times(J, J.first(workload).jacobian, replace(workload, budget=1 << 62), effort)
+    gain = times.exact / times.sketched(min(_WIDEST, max(_AMPLE, MARGIN * times.rows)))
+    if times.exact >= _MINUTES and gain >= _WORTH_SAYING:
+        J.log.warn(
+            f"this descent will take minutes or more. With {how} it runs on sketched rows, about "
+            f"{float(f'{gain:.1g}'):.0f} times as fast, and gives nearly the same variances.",
+            "Solver",
+            suggested_width=True,
+        )
