@@ -21,7 +21,7 @@ from tests.helpers.support import offsets_of
 from tests.operators.ranks import jobs
 
 RESUMED = ["factored, noise", "rows, projection", "rows, blocks", "last layer"]
-RESUMED += ["sketch", "sketch, summed"]
+RESUMED += ["sketch", "sketch, summed", "sketched rows"]
 SAVED = [
     "factored, projection",
     "rows, projection",
