@@ -21,7 +21,7 @@ _MOVED = "; an update has since moved one of the scales"
 class History(NamedTuple):
     """What a posterior has been through."""
 
-    #: In the fit and since. Random rows take their signs from a batch's number.
+    #: In the fit and since. It gives each update's random rows signs of their own.
     batches: int
     updates: int = 0
     #: The last warning on each topic; only the first is issued. Saved files hold this name.

@@ -1,11 +1,12 @@
 """The user's data, in all its forms, as batches."""
 
-from .batch import Batch, Inputs, as_batch, as_inputs, one_argument
+from .batch import Batch, Inputs, as_batch, as_inputs, name_of, one_argument
 from .batches import Batches
 from .containers import mapped
 from .frames import check_columns, column_names
 from .graphs import is_edge_index, is_graph_layer, outside_split
 from .keys import Keys, example_keys, full_keys, is_sliceable, mixed
+from .padding import Padding, Trim
 from .prefetch import (
     check_ahead,
     check_targets,

@@ -1,7 +1,7 @@
 """A batch: the arguments of one call of the model, and its labels."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +15,14 @@ from .containers import fields_of, found, is_indivisible, mapped
 from .frames import aligned
 from .graphs import is_graph, is_list_of_graphs, labels_of_graph
 from .sparse import rows, stored
+
+if TYPE_CHECKING:
+    from .padding import Trim
+
+#: The most examples that a message names.
+_NAMED = 32
+#: More examples than any batch has.
+_IN_A_BATCH = 1 << 32
 
 
 def _are_plain(values: Iterable[object]) -> bool:
@@ -69,15 +77,35 @@ class Batch(NamedTuple):
     number: int = 0
     #: True where NumPy masked a label, which is then zero; or None if it masked none.
     masked: Tensor | None = None
+    #: Each example's place in the data, in order, if examples can be counted. It is a range unless
+    #: they were grouped by length.
+    places: Sequence[int] | None = None
+    #: The columns that the model is given, if some of the padding is left out.
+    trim: "Trim | None" = None
+
+    @property
+    def name(self) -> str:
+        return name_of(self.number, self.places)
+
+    @property
+    def trimmed(self) -> Inputs:
+        """The inputs as the model gets them."""
+        return self.inputs if self.trim is None else self.trim.of(self.inputs)
+
+    def numbered(self, rows: Tensor) -> Tensor:
+        """Numbers for the examples in these `rows`, which rise in the order of the user's data."""
+        if self.places is None or isinstance(self.places, range):
+            return rows + self.number * _IN_A_BATCH
+        return rows.new_tensor(self.places)[rows]
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         labels, masked = (None if t is None else function(t) for t in (self.labels, self.masked))
-        return Batch(self.inputs.map(function), labels, self.number, masked)
+        return Batch(self.inputs.map(function), labels, self.number, masked, self.places, self.trim)
 
     def required_labels(self, purpose: str, remedy: str = "") -> Tensor:
         if self.labels is None:
             raise FastlinError(
-                f"{purpose} needs labels, and batch {self.number} has none. Pass (x, y), or a "
+                f"{purpose} needs labels, and {self.name} has none. Pass (x, y), or a "
                 f"mapping with 'labels'.{remedy}"
             )
         return self.labels
@@ -104,6 +132,14 @@ class Batch(NamedTuple):
 
     def digest(self, by: Callable[[Iterable[object]], str] = digest) -> str:
         return by(self.contents())
+
+
+def name_of(number: int, places: Sequence[int] | None) -> str:
+    """What a message calls a batch: by its number, or by its examples if they were regrouped."""
+    if places is None or isinstance(places, range):
+        return f"batch {number}"
+    more = f" and {len(places) - _NAMED:,} more" * (len(places) > _NAMED)
+    return f"the batch of examples {', '.join(map(str, places[:_NAMED]))}{more}"
 
 
 def as_inputs(x: Any) -> Inputs:

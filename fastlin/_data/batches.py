@@ -1,6 +1,7 @@
 """The user's data, in any of its forms, as passes over numbered batches."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import cached_property
 from itertools import chain, islice
@@ -18,6 +19,7 @@ from .batch import Batch, as_batch, as_filled_batch
 from .collate import collated
 from .containers import fields_of, is_indivisible
 from .graphs import is_edge_index, is_list_of_graphs
+from .padding import Group, Padding
 from .replay import Loader
 from .sparse import in_row_order
 from .tokens import Conventions, is_of_examples
@@ -80,12 +82,16 @@ class Batches:
     ) -> None:
         """With `read`, `data` is another library's iterable, whose items it turns into batches."""
         self.size = default_size if batch_size is None else integer("batch_size", batch_size)
-        self._size_given, self._conventions = batch_size is not None, conventions or Conventions()
+        self._size_given, self.conventions = batch_size is not None, conventions or Conventions()
         #: All the examples at once, if that is how they came.
         self.whole: Batch | None = None
         self._examples = 0
         #: Whether cutting `whole` changes the model's output, or None until that has been tried.
         self.cut_matters: bool | None = None
+        #: Whether trimming its padding has been tried; and if that is done, how, and the batches.
+        self.padding_tried = self.regrouped = False
+        self.padding: Padding | None = None
+        self._worth, self._groups = math.inf, list[Group]()
         self._source: Iterable[Any] = ()
         #: Whether the batches are made here, rather than by the user.
         self._made_here = True
@@ -96,7 +102,7 @@ class Batches:
         elif is_numbers(data):
             self._hold(as_batch((data,), 0))
         elif type(data) is torch.Tensor or _is_whole(data):
-            self._hold(self._conventions.with_decoder_inputs(as_batch(data, 0)))
+            self._hold(self.conventions.with_decoder_inputs(as_batch(data, 0)))
         elif isinstance(data, Dataset) or is_list_of_graphs(data) or is_of_examples(data):
             self._source = self._loader_of(data)
         elif isinstance(data, str | bytes) or not isinstance(data, Iterable):
@@ -131,7 +137,7 @@ class Batches:
         if not isinstance(dataset, Sized | IterableDataset):
             raise FastlinError("The Dataset has no __len__. Give it one, or pass a DataLoader.")
         # Its own generator: a loader otherwise draws from the global one on every pass.
-        settings: Any = {"collate_fn": self._conventions.collated, "generator": torch.Generator()}
+        settings: Any = {"collate_fn": self.conventions.collated, "generator": torch.Generator()}
         return DataLoader(cast(Any, dataset), self.size, **settings)
 
     def _hold(self, whole: Batch) -> None:
@@ -187,8 +193,18 @@ class Batches:
 
     def keep_whole(self) -> None:
         """Make data that came all at once a single batch."""
-        self.size, self.count = self._examples, 1
-        self.restart()
+        self.resize(self._examples)
+
+    def trim(self, padding: Padding | None, regroup: bool = False, worth: float = math.inf) -> None:
+        """Trim the `padding` of data that came whole, or with None stop. See `Padding.groups`."""
+        self.padding, self.regrouped, self._worth = padding, regroup, worth
+        self.resize(self.size)
+
+    def untrim(self) -> None:
+        """Go back to the batches as they were before any trial of trimming."""
+        self.padding_tried = False
+        if self.padding:
+            self.trim(None)
 
     @cached_property
     def examples(self) -> int | None:
@@ -214,11 +230,15 @@ class Batches:
     @property
     def is_batch_first(self) -> bool:
         """Whether the model's library is known to take examples along the first axis."""
-        return self._conventions.native
+        return self.conventions.native
 
     def resize(self, size: int) -> None:
         """Make `resizable` batches of another size. The first pass has not gone beyond `peek`."""
         self.size, self.count = size, self.examples and -(-self.examples // size)
+        self._groups = (
+            self.padding.groups(size, self.regrouped, self._worth) if self.padding else []
+        )
+        self.count = len(self._groups) or self.count
         if self.loader and isinstance(self._source, DataLoader):
             generator, self._source = self._source.generator, self._loader_of(self._source.dataset)
             self._source.generator, self.loader.source = generator, self._source
@@ -226,30 +246,43 @@ class Batches:
 
     def limit_logits(self, device: torch.device, budget: int) -> None:
         """Make `resizable` batches small enough for a language model's output on `device`."""
-        if self._conventions.vocabulary and self.resizable:
-            size = self._conventions.batch_size(self.peek(1)[0].inputs, self.size, device, budget)
+        if self.conventions.vocabulary and self.resizable:
+            size = self.conventions.batch_size(self.peek(1)[0].inputs, self.size, device, budget)
             if size < self.size:
                 self.resize(size)
 
     def typical_size(self) -> int:
         return self.size if self._made_here else self.peek(1)[0].inputs.examples() or self.size
 
+    def order(self) -> list[int] | None:
+        """The examples' places, in the order in which a pass takes them, if that is another."""
+        return [at for g in self._groups for at in g.places.tolist()] if self.regrouped else None
+
     def _at(self, number: int) -> Batch:
-        if self.whole is not None:
-            if self.count == 1:
-                return self.whole
-            return self.whole.part(number * self.size, (number + 1) * self.size, number)
+        if (batch := self.whole) is not None:
+            places, trim = self._groups[number] if self._groups else (None, None)
+            if self.regrouped and places is not None:
+                at = torch.from_numpy(places)
+                batch = batch.map(lambda tensor: tensor[at] if tensor.ndim else tensor)
+                return batch._replace(number=number, places=places.tolist(), trim=trim)
+            own = range(number * self.size, min((number + 1) * self.size, self._examples))
+            batch = batch if self.count == 1 else batch.part(own.start, own.stop, number)
+            return batch._replace(places=own, trim=trim)
         assert isinstance(self._source, list)
-        return self._conventions.with_decoder_inputs(as_batch(self._source[number], number))
+        return self.conventions.with_decoder_inputs(as_batch(self._source[number], number))
 
     def at_hand(self) -> Iterator[Batch]:
         """Every batch if the data is `fixed`, and otherwise none."""
         return map(self._at, range((self.count or 0) if self.fixed else 0))
 
     def _fresh(self) -> Iterator[Batch]:
-        seen = 0
+        seen, done = 0, cast(int | None, 0)
         for batch in self.loader or self.at_hand():
-            batch = self._conventions.with_decoder_inputs(batch)
+            if self.whole is None:
+                count = batch.inputs.examples()
+                places = None if done is None or count is None else range(done, done + count)
+                batch, done = batch._replace(places=places), places.stop if places else None
+            batch = self.conventions.with_decoder_inputs(batch)
             self._check_repeats(seen, batch)
             seen += 1
             yield batch

@@ -71,8 +71,7 @@ def check_inputs(batch: Batch, *, anywhere: bool = False) -> None:
     for tensor in batch.inputs.tensors():
         if not _looks_finite(tensor, anywhere) and not _is_excused(tensor, batch):
             raise FastlinError(
-                f"The inputs of batch {batch.number} hold NaN or infinite values. "
-                "Remove or impute them."
+                f"The inputs of {batch.name} hold NaN or infinite values. Remove or impute them."
             )
 
 
@@ -82,7 +81,7 @@ def check_targets(batch: Batch, *, anywhere: bool = False, may_lack: bool = Fals
         return
     if not may_lack or labels.cpu().double().isinf().any():
         raise FastlinError(
-            f"The labels of batch {batch.number} hold NaN or infinite values. Remove those "
+            f"The labels of {batch.name} hold NaN or infinite values. Remove those "
             "examples. Only a regression's fit, update and calibrate take NaN, as a missing label; "
             "a classifier's is -100. No label may be infinite."
         )

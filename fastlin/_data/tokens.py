@@ -8,6 +8,7 @@ labels are shifted, unless they are the next tokens already.
 import inspect
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -199,11 +200,24 @@ class Conventions:
         labels = nn.functional.pad(labels[:, 1:].long(), (0, 1), value=IGNORED)
         return batch._replace(labels=labels, masked=None)
 
+    def by_name(self, inputs: Inputs) -> list[tuple[str, Any]]:
+        """Every argument in order, with its name if that is known."""
+        names = chain(self.arguments, repeat(""))
+        return [*zip(names, inputs.args, strict=False), *inputs.kwargs.items()]
+
+    def decodes(self, inputs: Inputs) -> bool:
+        """Whether the output's positions are a decoder's, which has inputs of its own."""
+        return self.seq2seq or not self._named(inputs).keys().isdisjoint(_DECODER_INPUTS)
+
     def token_mask(self, inputs: Inputs) -> Tensor | None:
         """The mask (N, S) of the output's positions, as the inputs have it. It may be additive."""
+        return self.mask(inputs, self.decodes(inputs))
+
+    def mask(self, inputs: Inputs, decoded: bool) -> Tensor | None:
+        """The mask (N, S) of the inputs' tokens, or of those that are `decoded`."""
         named = self._named(inputs)
         mask = named.get("attention_mask")
-        if self.seq2seq or any(name in named for name in _DECODER_INPUTS):
+        if decoded:
             mask = named.get("decoder_attention_mask")
             if mask is None and "labels" in named:  # only those at the end pad the decoder's input
                 mask = (named["labels"] != IGNORED).flip(1).cumsum(1).flip(1)

@@ -31,6 +31,7 @@ def opened(
     with DatasetJacobian(
         linearizer, batches, likelihood, tally=tally, shard=shard, progress=progress
     ) as J:
+        J.trim()
         yield J
 
 
@@ -45,6 +46,7 @@ def each_rows(
         nonlocal entries
         if waiting:
             rows = Rows.joined([one.rows(held_out) for one in waiting])
+            rows = rows.in_order() if J.batches.regrouped else rows
             waiting.clear()
             if not all(
                 part.isfinite().all() for part in (rows.logits, rows.features, rows.sketches)
@@ -113,5 +115,4 @@ class Sample:
             parts = ranks.interleaved([list(part) for part in self._parts])
             self._parts = [Rows(*part).to("cpu") for part in parts]
             self._reduce()
-            self._parts = [rows.at(rows.examples.argsort(stable=True)) for rows in self._parts]
-        return self._parts[0] if self._parts else None
+        return self._parts[0].in_order() if self._parts else None

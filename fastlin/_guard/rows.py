@@ -13,6 +13,7 @@ from .._jacobian import Jacobian
 from .._jacobian.features import Head, HeadTerm
 from .._jacobian.head_reading import Resamplings, last_features
 from .._jacobian.streamed import Streamed
+from .._jacobian.widened import Widened
 from .._likelihood.unobserved import marked
 from .._predict import padded_cat
 from .._runtime.errors import FastlinError
@@ -21,8 +22,6 @@ from .by_class import augmented, unit
 from .own_class import ABSENT, OwnClass
 from .ranking import MOST_ROWS
 
-#: More examples than any batch has.
-_IN_A_BATCH = 1 << 32
 #: An example that has no row of the inputs is known by this many numbers, rounded to this step.
 _PROJECTIONS, _STEP = 6, 2.0**-12
 
@@ -58,6 +57,11 @@ class Rows(NamedTuple):
     def at(self, kept: Tensor) -> "Rows":
         return Rows(*(part[kept.to(part.device)] for part in self))
 
+    def in_order(self) -> "Rows":
+        """The same rows, in the order of their examples."""
+        rising = bool((self.examples.diff() >= 0).all())
+        return self if rising else self.at(self.examples.argsort(stable=True))
+
     def to(self, device: torch.device | str) -> "Rows":
         return Rows(*(part.to(device) for part in self))
 
@@ -72,11 +76,11 @@ def scrambled(keys: Tensor) -> Tensor:
     return torch.from_numpy(mixed(keys.cpu().numpy().view("uint64")).view("int64")).to(keys.device)
 
 
-def require_usable(usable: Tensor | bool | None, number: int) -> None:
-    """Raise if `Reading.usable` was false on the batch of this `number`."""
+def require_usable(usable: Tensor | bool | None, batch: str) -> None:
+    """Raise if `Reading.usable` was false on the `batch` of this name."""
     if usable is not None and not usable:
         raise FastlinError(
-            f"The inputs or the model's output hold NaN or infinite values on batch {number}. "
+            f"The inputs or the model's output hold NaN or infinite values on {batch}. "
             "Remove or impute them."
         )
 
@@ -85,7 +89,9 @@ def head_term(jacobian: Jacobian, known: Resamplings) -> HeadTerm | None:
     """The last linear layer's share of a Jacobian, if its schedule shows that."""
     if jacobian.head_term is not None or len(jacobian.terms) != 1:
         return jacobian.head_term
-    term = jacobian.terms[0][1]
+    if isinstance(term := jacobian.terms[0][1], Widened):
+        found = head_term(term.narrow, known)
+        return found and term.features(found)
     return last_features(term.tape, jacobian.output, known) if isinstance(term, Streamed) else None
 
 
@@ -279,7 +285,7 @@ class Waiting(NamedTuple):
     def rows(self, held_out: bool) -> Rows:
         """The positions that count. Only those that are `held_out` have logits and labels."""
         reading = self.reading
-        require_usable(self.usable, self.batch.number)
+        require_usable(self.usable, self.batch.name)
         (classes, rows), each = reading.chosen(), reading.positions
         at = torch.arange(len(classes), device=classes.device)
         keys = reading.keys(self.keys)
@@ -293,7 +299,7 @@ class Waiting(NamedTuple):
             classes[at],
             reading.features(rows, at),
             reading.sketches[examples],
-            examples + self.batch.number * _IN_A_BATCH,
+            self.batch.numbered(examples),
             keys[examples],
         )
 

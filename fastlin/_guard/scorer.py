@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._data import IGNORED, Batch
+from .._data import IGNORED, Batch, name_of
 from .._jacobian import Jacobian
 from .._model import locked
 from .._planner import Linearizer, Workload
@@ -81,6 +81,9 @@ class Scorer(Predictor):
     def workload(self) -> Workload:
         return workload_of(self.bound.linearizer, self.reader.sketch is not None)
 
+    def _writes_whole_rows(self) -> bool:
+        return False
+
     def scores(
         self,
         data: Any,
@@ -93,13 +96,16 @@ class Scorer(Predictor):
         with locked(self.bound.model):
             self.bind()
             batches = self.bound.batches(data, batch_size)
-            parts = self.each(batches, "checking", partial(self._scored, labels, features, outputs))
+            scored = partial(self._scored, labels, features, outputs)
+            parts = self.each(batches, "checking", scored, trimmed=lambda _: None)
         columns = list(zip(*parts, strict=True))
+        own = columns.pop()
+        places = None if own[0] is None else [place for some in own for place in some]
         if (usable := columns.pop())[0] is not None:
             for number, flag in enumerate(torch.stack(usable).tolist()):
-                require_usable(flag, number)
+                require_usable(flag, name_of(number, own[number]))
         if len(parts) == 1:
-            return Scores(*parts[0][:-1])
+            return Scores(*parts[0][:-2])
         logits, novelty, real, given, inputs, keys, output = columns
         if len({part.shape[1:] for part in novelty}) > 1 or any(r is not None for r in real):
             everywhere = (torch.ones_like(part, dtype=torch.bool) for part in novelty)
@@ -108,12 +114,12 @@ class Scorer(Predictor):
             nowhere = (torch.full_like(part, IGNORED, dtype=torch.long) for part in novelty)
             given = tuple(a if g is None else g for g, a in zip(given, nowhere, strict=True))
         fills = (logits, ABSENT), (novelty, 0), (real, 0), (given, IGNORED), (inputs, 0), (keys, 0)
-        return Scores(*(padded_cat(column, fill=fill) for column, fill in (*fills, (output, 0))))
+        return Scores(*(padded_cat(one, 0, fill, places) for one, fill in (*fills, (output, 0))))
 
     def _scored(
         self, labels: bool, features: bool, outputs: bool, batch: Batch, jacobian: Jacobian
     ) -> list[Any]:
-        """A batch's `Scores`; and off the CPU, where nothing has looked yet, if it is finite."""
+        """A batch's `Scores`; off the CPU, if it is finite; and its places, if it was regrouped."""
         reading, novelty = self.reader.read(batch, jacobian), self.novelty
         shape, (classes, rows) = reading.logits.shape[:-1], reading.chosen()
         whole = novelty.of_sketches(reading.sketches)
@@ -131,7 +137,8 @@ class Scorer(Predictor):
             inputs = reading.features(rows, slice(None)).reshape(*shape, -1)
         logits = reading.logits if self.likelihood.has_classes else None
         output = reading.output if outputs else None
-        return [logits, scores, reading.mask, given, inputs, keys, output, reading.usable(batch)]
+        found = [logits, scores, reading.mask, given, inputs, keys, output, reading.usable(batch)]
+        return [*found, batch.places if isinstance(batch.places, list) else None]
 
     def of_rows(self, rows: Rows) -> Tensor:
         """After `bind`, the novelty of rows that were kept on the CPU."""

@@ -234,9 +234,11 @@ class Jacobian:
         groups = groups or examples
         assert groups >= examples or not matrix.layers  # unit blocks do not add
         if sketcher := self.sketcher:
-            if isinstance(term := self.terms[0][1], Weighted):
-                cotangents = term.scaled(cotangents)
-            each = sketcher.sketch(matrix, cotangents.reshape(width, *self.output.shape))
+            term, shape = self.terms[0][1], self.output.shape
+            while isinstance(term, Weighted):
+                shape, cotangents = term.shape, term.scaled(cotangents)
+                term = term.inner
+            each = sketcher.sketch(matrix, cotangents.reshape(width, *shape))
             return kernels.folded(each.movedim(0, -1), groups).movedim(-1, 0)
         group = torch.arange(examples, device=cotangents.device) % groups
         most = at_once(_GRAM_SCRATCH, self.output.element_size())

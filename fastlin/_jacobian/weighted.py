@@ -11,6 +11,8 @@ class Weighted(Term):
 
     def __init__(self, inner: Term, factors: Tensor) -> None:
         self.inner, self._factors = inner, factors
+        #: The shape of the output that `inner` has rows for.
+        self.shape = factors.shape
         self.weights, self.work, self.nbytes = inner.weights, inner.work, inner.nbytes
         self.calls, self.holds_graph, self.chunk = inner.calls + 1, inner.holds_graph, inner.chunk
 
@@ -37,4 +39,4 @@ class Weighted(Term):
 
 
 def unweighted(term: Term) -> Term:
-    return term.inner if isinstance(term, Weighted) else term
+    return unweighted(term.inner) if isinstance(term, Weighted) else term

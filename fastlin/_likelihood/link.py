@@ -112,7 +112,7 @@ class Link(NamedTuple):
                 f" One is {float(bad[0]):g}; mark a missing label with -100." if len(bad) else ""
             )
             raise FastlinError(
-                f"The labels of batch {batch.number}, of shape {tuple(given.shape)}, must be whole "
+                f"The labels of {batch.name}, of shape {tuple(given.shape)}, must be whole "
                 f"numbers from 0 to {classes - 1}, of shape {tuple(places)}.{example}"
             )
         return counted.flatten().nonzero()[:, 0], wanted.long()

@@ -1,6 +1,7 @@
 """A regression's outliers: labels so far from the network's output that they must be mistakes."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -103,7 +104,9 @@ class Outliers:
     """The outliers that a pass has met. Nothing is read from the device until `warning`."""
 
     def __init__(self, batches: Batches) -> None:
-        self._batches, self._seen = batches, dict[int, Tensor]()
+        self._seen = dict[int, Tensor]()
+        #: Where the data came whole, the places of the examples in each batch.
+        self._places: dict[int, Sequence[int] | None] | None = {} if batches.whole else None
 
     def add(self, batch: Batch, output: Tensor, wild: Tensor) -> None:
         """Count the `wild` ones among a batch's labels, in the shape of its `output`."""
@@ -112,18 +115,19 @@ class Outliers:
         counts = torch.stack((wild.sum(), (wild & (labels == IGNORED)).sum()))
         found = counts, distance, at // output[0].numel(), labels.take(at), output.take(at)
         self._seen[batch.number] = torch.cat([part.float() for part in found])
+        if self._places is not None:
+            self._places[batch.number] = batch.places
 
     def warning(self, ranks: Ranks) -> tuple[int, str]:
         """Return the number of outliers on all the ranks, and a message that names the worst."""
-        own = [(number, seen.tolist()) for number, seen in self._seen.items()]
-        seen = {n: _Seen(*s) for part in ranks.all_gather_object(own) for n, s in part if s[0]}
+        found = ((number, _Seen(*seen.tolist())) for number, seen in self._seen.items())
+        own = [(self._place(n, int(one.example)), [*one]) for n, one in found if one.outliers]
+        seen = {at: _Seen(*one) for part in ranks.all_gather_object(own) for at, one in part}
         if not (count := round(sum(one.outliers for one in seen.values()))):
             return 0, ""
         worst = sorted(seen.items(), key=lambda item: -item[1].distance)[:_NAMED]
         names = "; ".join(
-            f"{one.label:g} at {self._place(number, int(one.example))}, where the network gives "
-            f"{one.output:.3g}"
-            for number, one in worst
+            f"{one.label:g} at {at}, where the network gives {one.output:.3g}" for at, one in worst
         )
         words = f"{count:,} labels are outliers, and were left out. Among them: {names}."
         if count == 1:
@@ -133,6 +137,7 @@ class Outliers:
         return count, f"{words} To fit every label, pass both prior_std and noise_std."
 
     def _place(self, number: int, example: int) -> str:
-        if self._batches.whole is None:
+        places = self._places and self._places[number]
+        if not places or example >= len(places):
             return f"example {example:,} of batch {number:,}"
-        return f"example {number * self._batches.size + example:,}"
+        return f"example {places[example]:,}"

@@ -58,6 +58,10 @@ class Likelihood:
         """`batch` with its unobserved labels masked, while it is still on the host."""
         return batch
 
+    def leaves_out(self, shape: tuple[int, ...], labels: Tensor | None) -> bool:
+        """Whether outputs of this shape, whose second axis has tokens, are unused at padding."""
+        return False
+
     def target(self, batch: Batch, output: Tensor) -> Tensor | None:
         """What J D should come to, (M,), or None for zero."""
         return None
@@ -168,6 +172,12 @@ class TaskLikelihood(Likelihood, ABC):
             )
         return given % len(shape)
 
+    def leaves_out(self, shape: tuple[int, ...], labels: Tensor | None) -> bool:
+        """Not if the tokens are the classes, as a span's start is: padding's logits must be low."""
+        if len(shape) == 2:
+            return self.task != "classification"
+        return self.axis_of(shape, labels, OutputInfo()) != 1
+
     def real(self, batch: Batch, jacobian: Jacobian) -> Tensor | None:
         """Which outputs are not at padding, broadcast; or None if the inputs do not say."""
         return self.unpadded(batch.inputs, jacobian.output, jacobian.info)
@@ -204,7 +214,7 @@ class TaskLikelihood(Likelihood, ABC):
             noise = noise if seen is None else noise.where(seen, 1)
             weights = (1 if weights is None else weights) / noise
             if jacobian.noise is not None:
-                check_noise(noise, batch.number)
+                check_noise(noise, batch.name)
         seen = None if seen is None else seen.expand_as(output)
         if target is not None and weights is not None:
             target = (target.view_as(output) * weights).flatten()
@@ -225,10 +235,10 @@ class TaskLikelihood(Likelihood, ABC):
         """A noise_std and its source in words, given how much the prior lets an output vary."""
 
 
-def check_noise(noise: Tensor, number: int) -> None:
+def check_noise(noise: Tensor, batch: str) -> None:
     if not ((noise > 0) & noise.isfinite()).all():
         raise FastlinError(
-            f"`noise_std` gave a value that is not positive and finite on batch {number}. It "
+            f"`noise_std` gave a value that is not positive and finite on {batch}. It "
             "must give standard deviations: for a log variance v, (v / 2).exp()."
         )
 
@@ -251,7 +261,7 @@ class Gaussian(TaskLikelihood):
         flat = labels.shape == (output.numel(),) and batch.inputs.is_indivisible()
         if not flat and (labels.squeeze().shape != output.squeeze().shape or not aligned):
             raise FastlinError(
-                f"The labels of batch {batch.number} have shape {tuple(labels.shape)}, but the "
+                f"The labels of {batch.name} have shape {tuple(labels.shape)}, but the "
                 f"model's output has shape {tuple(output.shape)}. Reshape them to match, or "
                 "transpose them if their axes are in another order; for class labels, pass "
                 "task='classification'."
@@ -352,7 +362,7 @@ def check_unused_labels(batch: Batch, output: Tensor) -> None:
     sizes = {len(output), output.numel(), *(output.numel() // n for n in output.shape[1:])}
     if batch.labels.numel() not in sizes:
         raise FastlinError(
-            f"The labels of batch {batch.number} have shape {tuple(batch.labels.shape)}, which "
+            f"The labels of {batch.name} have shape {tuple(batch.labels.shape)}, which "
             f"does not suit the model's output of shape {tuple(output.shape)}. They are not needed "
             "here, and can be left out. A pair is read as (x, y): pass two inputs as "
             "((x1, x2), None), and two batches as a list."

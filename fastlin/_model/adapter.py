@@ -172,22 +172,32 @@ class ModelAdapter:
         tensors = parameters_of(modules) + buffers_of(modules)
         return [(id(t), t.data_ptr(), t._version) for t in tensors if t.layout == torch.strided]
 
+    def tolerance(self, output: Tensor) -> float:
+        """The share of an output's largest entry by which batching it otherwise may move it."""
+        return between_passes(output.dtype, self.device, self._convolves)
+
     @contextmanager
-    def trial(self, inputs: Inputs) -> Iterator[CutTrial]:
-        """A trial of cutting `inputs`. Its passes keep no graph, and none counts as the first."""
+    def untracked(self) -> Iterator[None]:
+        """For a trial, whose passes keep no graph. None of them counts as the first."""
         parameters, done = parameters_of(modules_of(self.model)), self._first_pass_done
         followed = [p for p in parameters if p.requires_grad]
         follow_only((), parameters)
         try:
+            yield
+        finally:
+            follow_only(followed, parameters)
+            self._first_pass_done = done
+
+    @contextmanager
+    def trial(self, inputs: Inputs) -> Iterator[CutTrial]:
+        """A trial of cutting `inputs`."""
+        with self.untracked():
             yield CutTrial(
                 self.model,
                 inputs,
                 lambda part, check: self.forward(part, "plain", check).detach(),
-                lambda output: between_passes(output.dtype, self.device, self._convolves),
+                self.tolerance,
             )
-        finally:
-            follow_only(followed, parameters)
-            self._first_pass_done = done
 
     def splits(self, inputs: Inputs, most: int = MOST_ROWS) -> bool:
         """Whether a trial on up to `most` rows shows that cutting `inputs` changes no output.

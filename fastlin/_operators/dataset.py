@@ -208,10 +208,50 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             size = self._linearizer.size_for_graph(inputs, batches.size, workload.budget)
             size = min(self._linearizer.ranks.all_gather_object(size))
         if size < batches.size:
-            self._first = None
             batches.resize(size)
-            self.tally.restart(batches)
+            self._rebatched()
             self.log.add("Data", f"batches of {size}, to keep autograd's graph small", batch=size)
+
+    def trim(self, regroup: bool | None = None, *, by_token: bool = True) -> None:
+        """Group texts by length and trim their padding, if that pays and changes no output.
+
+        It is for a solver whose result does not depend on the batches, before its first pass.
+        Blocks keep the user's shapes, and a batch's `places` name its examples. If `regroup` is
+        False, the batches are only trimmed; if True, they must be regrouped, as in a checkpoint.
+        Unless `by_token`, a model with an output for each token is left alone.
+        """
+        batches, before = self.batches, self.batches.padding
+        self._linearizer.trim(batches, self.likelihood.leaves_out if by_token else None, regroup)
+        if batches.padding is not before:
+            self._rebatched()
+        if regroup and not batches.regrouped:
+            raise FastlinError(
+                "The checkpoint grouped the texts by length, but here the model's output depends "
+                "on their padding. Resume it on the device that it began on, or use another path."
+            )
+
+    def keep_order(self) -> None:
+        """After `trim`, go back to the user's batches, which are still trimmed."""
+        if self.batches.regrouped:
+            self.batches.trim(self.batches.padding)
+            self._rebatched()
+
+    def untrim(self) -> None:
+        """Go back to the user's batches, with their padding."""
+        self._first = None if self.batches.padding else self._first
+        self.batches.untrim()
+
+    def padded_work(self, workload: Workload) -> int:
+        """After `trim`, the `work_per_sketch` of the user's first batch with all its padding."""
+        assert self.batches.whole is not None
+        self._first, batch = None, self.batches.whole.part(0, self.batches.size, 0)
+        return self._linearizer.jacobian(batch, workload, self._mode).work_per_sketch
+
+    def _rebatched(self) -> None:
+        """Forget what was read of the batches, before a first pass over others."""
+        self._first = None
+        if self._tally is not None:
+            self._tally.restart(self.batches)
 
     def flush_checks(self) -> None:
         """Read the checks that were put off, before the blocks so far are relied on."""

@@ -30,7 +30,9 @@ class _Joinable(NamedTuple):
 
 def _kind(batch: Batch) -> Hashable:
     """A key that batches share if they can be concatenated, or None for one that never can."""
-    args, kwargs, untyped = batch.inputs
+    if batch.trim is not None and batch.trim.padding.by_token:
+        return None
+    args, kwargs, untyped = batch.trimmed
     values = *args, *kwargs.values()
     for value in values:
         if type(value) is not Tensor or value.layout != torch.strided or not value.ndim:
@@ -43,7 +45,7 @@ def _kind(batch: Batch) -> Hashable:
 
 
 def _concatenated(batches: list[Batch]) -> Batch:
-    inputs = [batch.inputs for batch in batches]
+    inputs = [batch.trimmed for batch in batches]
     args = tuple(map(torch.cat, zip(*(one.args for one in inputs), strict=True)))
     kwargs = {key: torch.cat([one.kwargs[key] for one in inputs]) for key in inputs[0].kwargs}
     return Batch(Inputs(args, kwargs, inputs[0].untyped), None, batches[0].number)

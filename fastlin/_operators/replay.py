@@ -121,7 +121,7 @@ class _Graph:
         pairs = zip(self._inputs + self._operands, _tensors(_contents(batch)) + given, strict=True)
         for own, tensor in pairs:
             own.copy_(tensor)
-        self.batch = self.batch._replace(number=batch.number)
+        self.batch = self.batch._replace(number=batch.number, places=batch.places)
         self.recording.replay()
         for own, tensor in zip(self._operands, given, strict=True):
             tensor.copy_(own)
@@ -141,7 +141,7 @@ def _cloned(tree: Any) -> Any:
 
 
 def _contents(batch: Batch) -> tuple[Any, ...]:
-    return batch.inputs, batch.labels
+    return batch.inputs, batch.labels, batch.trim and batch.trim.spans
 
 
 def _key(tree: object, device: torch.device) -> Hashable:

@@ -17,6 +17,7 @@ from .._jacobian import Jacobian, OutputInfo
 from .._jacobian.autograd import Autograd
 from .._jacobian.features import Head, plain_features, plain_path
 from .._jacobian.rows import RowBuffer
+from .._jacobian.widened import widened
 from .._model import (
     Columns,
     IndependenceCheck,
@@ -48,6 +49,7 @@ from .output_info import describe_output
 from .quantised import QuantisationWatch, has_quantised_parts, refuse_quantised
 from .schedules import PlanCache
 from .selfcheck import disagreement, reproduces_output, rounding_unit, sketch_disagreement
+from .trimming import LeavesOut, settle_padding
 from .whole import settle_cut
 
 R = TypeVar("R")
@@ -244,10 +246,21 @@ class Linearizer:
         """In a session, make one batch of tensors whose rows affect each other."""
         settle_cut(self.adapter, batches, self.ranks, self.log)
 
+    def trim(
+        self,
+        batches: Batches,
+        leaves_out: LeavesOut | None,
+        regroup: bool | None = None,
+        uneven: bool = False,
+    ) -> None:
+        """Until `run` ends, spend nothing on the padding of `batches`. See `settle_padding`."""
+        settle_padding(self.adapter, batches, self.ranks, self.log, leaves_out, regroup, uneven)
+
     def run(self, work: Callable[[], R], batches: Batches | None = None) -> R:
         """Do `work`, which reads `batches`, in a session; and again if a deferred check fails."""
-        with self.session(), Job():
+        with self.session(), Job(), ExitStack() as stack:
             if batches is not None:
+                stack.callback(batches.untrim)
                 self.keep_graph_whole(batches)
             repeatable = batches is None or batches.repeatable
             self._pending_checks = [] if self._defers and repeatable else None
@@ -263,6 +276,7 @@ class Linearizer:
                     raise
             self._defers, self._pending_checks = False, None
             if batches is not None:
+                batches.untrim()
                 batches.restart()
             return work()
 
@@ -320,6 +334,12 @@ class Linearizer:
         check: IndependenceCheck | None = None,
     ) -> Jacobian:
         """The Jacobian at `batch`, with its rows in `buffer`. `check` follows the forward pass."""
+        if (trim := batch.trim) is not None:
+            narrow = batch._replace(inputs=batch.trimmed, trim=None)
+            found = self.jacobian(narrow, workload, mode, buffer, check)
+            if not (trim.padding.by_token and trim.padding.restores):
+                return found
+            return widened(found, trim.real(batch.inputs).to(self.adapter.device), trim.positions)
         self._heap.check()
         adapter, buffer = self.adapter, buffer or RowBuffer()
         if self._names is None:
@@ -388,7 +408,7 @@ class Linearizer:
             values = output.detach().to(dtype).contiguous()
         if (values.is_cpu or not self._plans) and not is_finite(values):
             raise FastlinError(
-                f"The model's output is NaN or infinite on batch {batch.number}. Check that "
+                f"The model's output is NaN or infinite on {batch.name}. Check that "
                 "batch's inputs, and the model's weights."
             )
         return Jacobian(values, self.columns.n_params, None, [], noise=self.adapter.noise)

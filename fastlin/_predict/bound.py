@@ -44,6 +44,8 @@ class BoundModel:
         self.model, self.binding, self.readout, self.ranks = model, binding, readout, ranks
         self.memory, self.progress = memory, progress
         self.conventions = Conventions.of(model, readout.output)
+        #: Whether a prediction may trim the padding of texts.
+        self.trims = True
         #: Built at the first use, which is when the weights are first read.
         self._linearizer: Linearizer | None = None
         self._batch_sizes: dict[object, int] = {}

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._data import Batch
+from .._data import Batch, name_of
 from .._forms import Factor, Form
 from .._jacobian import Jacobian
 from .._likelihood import Link, OutputRange, TaskLikelihood, check_noise, check_unused_labels
@@ -83,7 +83,7 @@ class Collector:
         if likelihood.has_targets:
             part.noise = likelihood.scales.own_noise(batch.inputs, output, jacobian.noise)
             if jacobian.noise is not None:
-                check_noise(jacobian.noise, batch.number)
+                check_noise(jacobian.noise, batch.name)
         sizes = part.sizes()  # on a CPU the output has been checked already
         self._sizes.append(sizes if output.is_cpu else sizes + 0 * output.abs().amax())
         if ahead > 1 and not self._parts:
@@ -138,8 +138,11 @@ class Collector:
         shaped = partial(tree_map_only, Tensor, lambda t: t.unflatten(0, output.shape[:-1]))
         return _with_mask(Moments(**shaped(vars(whole))), real)
 
-    def finish(self) -> tuple[Moments, TaskLikelihood]:
-        """Return the whole prediction, on every rank, and the likelihood that goes with it."""
+    def finish(self, places: list[int] | None) -> tuple[Moments, TaskLikelihood]:
+        """Return the whole prediction, on every rank, and the likelihood that goes with it.
+
+        `places` are those of the examples, in the order in which they came, if that was another.
+        """
         parts, sizes, ranks, likelihood = self._parts, self._sizes, self._ranks, self._likelihood
         if ranks.size > 1:
             parts, sizes = self._gathered()
@@ -150,10 +153,10 @@ class Collector:
                     f"cannot be joined to the first batch's {tuple(first.shape)}. Predict them "
                     "apart."
                 )
-        _check(sizes)
+        _check(sizes, places)
         if self._range is not None:
             likelihood = replace(likelihood, output_kind=self._range.kind(ranks))
-        whole = joined(parts)
+        whole = joined(parts, places)
         if not self._keep:
             whole.most_joint, whole.many = 0 if self._many else _JOINT_OUTPUTS, self._many
             whole.link = self._link(whole.output) if self._many else None
@@ -182,7 +185,7 @@ def _with_mask(part: Moments, real: Tensor | None) -> Moments:
     return part
 
 
-def _check(sizes: list[Tensor]) -> None:
+def _check(sizes: list[Tensor], places: list[int] | None) -> None:
     """Raise unless every batch's `Moments.sizes` are finite, and warn if some are zero."""
     every = torch.cat(sizes) if sizes[1:] else sizes[0]
     least, most = (
@@ -190,9 +193,10 @@ def _check(sizes: list[Tensor]) -> None:
     )
     if not math.isfinite(most):
         number = [bool(one.isfinite().all()) for one in sizes].index(False)
+        bad = places and sorted(places[at] for at in (~every.isfinite()).nonzero()[:, 0].tolist())
         raise FastlinError(
-            f"The model's output or its gradient is NaN or infinite on batch {number}. Check that "
-            "batch's inputs."
+            f"The model's output or its gradient is NaN or infinite on {name_of(number, bad)}. "
+            "Check that batch's inputs."
         )
     if least == 0 < most:
         warn(

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._data import Batch, Batches, prefetched
+from .._data import Batch, Batches, Padding, prefetched
 from .._forms import Form
 from .._jacobian import Jacobian
 from .._likelihood import Likelihood, TaskLikelihood
@@ -82,6 +82,8 @@ class Predictor:
 
             def collect(form: Form, enlarge: bool) -> tuple[Moments, TaskLikelihood]:
                 workload = self._planned(batches, enlarge=enlarge and not attaching)
+                if not attaching:
+                    self._trim(batches, uneven=batches.resizable)
                 keep, budget = attaching or keep_samples, workload.budget
                 collector = Collector(
                     form, self.likelihood, keep, batches.count, budget, self.dividing
@@ -96,7 +98,7 @@ class Predictor:
                     collector.add(batch, jacobian)
 
                 self._pass(batches, workload, "predicting", add)
-                return collector.finish()
+                return collector.finish(batches.order())
 
             moments, likelihood = self._run(partial(collect, form := self.form), batches)
             if attaching and moments.draws > moments.samples:  # autograd follows every draw
@@ -119,14 +121,21 @@ class Predictor:
         use: Callable[[Batch, Jacobian], R],
         *,
         products_only: bool = False,
+        trimmed: Callable[[Padding], None] | None = None,
     ) -> list[R]:
         """After `bind`, return what `use` makes of each batch and its Jacobian: plain containers.
 
         With `products_only`, `use` only pushes samples through the model, in `batches` as they are.
+        With `trimmed`, texts may be grouped by length, as each batch's `places` show. If so, it is
+        called before the pass, and may still change how.
         """
 
         def collect(enlarge: bool) -> list[R]:
             workload = self._planned(batches, resize=not products_only, enlarge=enlarge)
+            if trimmed is not None:
+                self._trim(batches, uneven=batches.resizable and not products_only)
+                if batches.padding is not None:
+                    trimmed(batches.padding)
             found = list[R]()
             if products_only and workload.purpose == "sketch":
                 workload = replace(workload, purpose="products")
@@ -158,6 +167,17 @@ class Predictor:
         if resize and batches.count != 1 and batches.resizable:
             choose_batch_size(self.bound, self.form if enlarge else None, batches, workload)
         return workload
+
+    def _trim(self, batches: Batches, *, uneven: bool) -> None:
+        """Spend nothing on padding. A small network's kernel pairs its rows as they are."""
+        if self.form.subspace.purpose != "kernel" and self.bound.trims:
+            leaves_out = None if self._writes_whole_rows() else self.likelihood.leaves_out
+            self.bound.linearizer.trim(batches, leaves_out, uneven=uneven)
+
+    def _writes_whole_rows(self) -> bool:
+        """Whether every output, even at padding, takes a row as long as the parameters."""
+        subspace = self.form.subspace
+        return self.form.exact and not (subspace.head or subspace.takes_sweeps)
 
     def _pass(
         self,

@@ -328,6 +328,7 @@ class TracedModule(nn.Module, ABC):
                 model = copied(self.model, share=True)
                 binding = self._binding._replace(fingerprint=fingerprint(model))
                 self._twin = BoundModel(model, binding, self._readout, Ranks(), progress=False)
+                self._twin.trims = False  # a module runs its inputs as the model would
             return self._twin
 
     def _examine(self, args: Arguments, kwargs: Keywords) -> None:

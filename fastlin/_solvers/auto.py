@@ -118,6 +118,8 @@ def _suits_kernel(J: TaskJacobian, workload: Workload) -> bool:
 def _suits_exact(J: TaskJacobian, workload: Workload) -> bool:
     """Whether to decompose J itself. Where that is plainly too large, no row is written out."""
     least = J.batches.examples or J.count or J.n_params
+    if J.may_be_head:
+        J.trim()
     if J.likelihood.conventions.has_many_tokens:  # each dense row would pass through all the logits
         quick = replace(workload, purpose="rows", schedules=frozenset({"features", "streamed"}))
         if not J.may_be_head or J.first(quick).jacobian.feature_matrix is None:

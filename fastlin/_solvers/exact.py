@@ -39,6 +39,7 @@ class Exact(Solver):
         self, J: TaskJacobian, prior: Prior, workload: Workload, checkpoint: Checkpoint | None
     ) -> Run[Form]:
         workload = divide(J, replace(workload, purpose="rows"), may_split_columns=False)
+        J.trim(by_token=J.may_be_head)  # other rows would be written out for the padding too
         first = J.first(workload).jacobian
         (height, width), plain = shape(first, J.count), first.feature_matrix is not None
         layer = first.head_term.head if first.head_term else None

@@ -160,6 +160,25 @@ class SketchPass:
         self.unlike = 0
         self.narrow(0)
         self._few = self._has_few_examples()
+        #: The multiply-adds for a row before any trimming, which must not change the rows.
+        self._work: int | None = None
+
+    def allow_for_trimming(self, workload: Workload) -> None:
+        """Before a pass over trimmed texts, see to it that they get the rows that padded ones do.
+
+        Their batches are not regrouped where an example's rows depend on the rest of its batch.
+        """
+        J, whole, padding = self._J, self._J.batches.whole, self._J.batches.padding
+        if whole is None or padding is None or self.head is not None:
+            return
+        apart, outputs = J.first(workload).jacobian.sketcher, math.prod(padding.output_shape)
+        if outputs > _FEW_OUTPUTS or not apart:
+            self._work = J.padded_work(workload)
+        masked = J.likelihood.read(whole).masked
+        unlabelled = masked is not None and bool(masked.reshape(len(masked), -1).all(1).any())
+        uneven = self._earlier.outputs and (padding.by_token or masked is not None)
+        if not apart or unlabelled or uneven:
+            J.keep_order()
 
     @property
     def matrix(self) -> SketchMatrix:
@@ -242,13 +261,24 @@ class SketchPass:
             remark = "only each example's likeliest classes are fitted, so the others' variances"
             J.log.add("Data", f"{remark} are too large", likeliest=_LIKELIEST)
         elif groups * count < n_rows:
-            number = self._batches + batch.number
-            kernels.fill_normal(signs, self.matrix.seed, 1.0, 0, number << 32, 2)
-            signs = torch.ones_like(signs).copysign_(signs)
+            signs = torch.ones_like(signs).copysign_(self._draw(signs, batch))
         self.accumulator.outputs += counted
         if observed is not None:
             signs.view(outline.shape).mul_(observed)
         return signs, groups, count, likeliest, self.matrix.width
+
+    def _draw(self, out: Tensor, batch: Batch) -> Tensor:
+        """Fill `out` (N, C) with normal draws that depend on each example's place, not its batch.
+
+        Where examples cannot be counted, and in format 2, they go by the batch's number.
+        """
+        places, number = batch.places, self._batches
+        if places is None or len(places) != len(out) or not self.matrix.spread:
+            places, number = range(len(out)), number + batch.number
+        parts = [out] if isinstance(places, range) else out.split(1)
+        for part, place in zip(parts, places, strict=False):
+            kernels.fill_normal(part, self.matrix.seed, 1.0, place, number << 32, 2)
+        return out
 
     def _whole_rows(
         self, block: Block, signs: Tensor, groups: int, count: int, likeliest: bool, _: int
@@ -306,7 +336,7 @@ class SketchPass:
         elif has_targets:
             rows = max(rows, granted)
         fall = ((_MANY_LABELS if has_targets else _MANY_LOGITS) / outputs) ** 2
-        affordable = min(_MOST_WORK, max(_LEAST_WORK, _MOST_WORK * fall)) / work
+        affordable = min(_MOST_WORK, max(_LEAST_WORK, _MOST_WORK * fall)) / (self._work or work)
         rows = min(rows, max(_FEWEST_ROWS, affordable, apart * granted))
         if (each := round(rows / total, 9)) < 0.5 and not apart:
             return math.ceil(each * examples), 1
@@ -337,7 +367,7 @@ class SketchPass:
             if rows is None:
                 continue
             if rows.is_cpu and not is_finite(rows):
-                raise bad_gradient(f"batch {batch.number}")
+                raise bad_gradient(batch.name)
             self.narrow(self.accumulator.sums.height + len(rows))
             self.accumulator.sums.add(kernels.folded(rows, self.matrix.width), targets)
 
@@ -373,6 +403,8 @@ class _SketchRun(Run[Form]):
         #: The memory that the width is chosen for. A resumed fit keeps it.
         self._budget: int = budget
         J.shrink_batches(workload, size)
+        if not saved or "regrouped" in saved:  # an earlier release's checkpoint has no such entry
+            J.trim(bool(saved["regrouped"]) if saved else None)
         self._begin(_head(J, workload) if by_features else None, saved)
         if checkpoint and (state := checkpoint.restore("Sketch", self.state.offsets, J)):
             self.state = state
@@ -396,6 +428,7 @@ class _SketchRun(Run[Form]):
             subspace = replace(subspace, matrix=replace(subspace.matrix, sides=sides))
         accumulator = Accumulator.empty(J, subspace, sketch, self._prior, 2 * budget)
         self._pass = SketchPass(J, accumulator, budget, start=start)
+        self._pass.allow_for_trimming(self._workload)
         self.state = State.without_samples("Sketch", J)
 
     def steps(self, epochs: int) -> Iterator[Steps]:
@@ -411,6 +444,7 @@ class _SketchRun(Run[Form]):
                 "settings": torch.tensor(settings, device="cpu"),
                 "counts": torch.tensor([accumulator.outputs, self._pass.unlike], device="cpu"),
                 "exact rhs": accumulator.exact_rhs,
+                "regrouped": torch.tensor([int(self._J.batches.regrouped)], device="cpu"),
             }
             if self._pass.matrix.spread:
                 self.state.sums["sides"] = torch.tensor(self._pass.matrix.sides, device="cpu")

@@ -67,6 +67,7 @@ def _spectral(
     outgrown: bool = False,
 ) -> Solution:
     form = Form(subspace, earlier)
+    J.trim(by_token=isinstance(subspace, Hashed) or subspace.head is not None)
     if not isinstance(subspace, Hashed):
         planned = divide(J, replace(workload, purpose="rows"), may_split_columns=False)
         if subspace.head and _is_more_than_features(J.first(planned).jacobian, subspace):
@@ -82,7 +83,8 @@ def _spectral(
         J, Accumulator(J, subspace, form, settings, 2 * budget), budget, batches
     )
     new.accumulator.sums.require(len(earlier.spectrum.basis) + 1)
-    done = J.each(new.step, sketch.sweeping(workload, subspace.head, budget), 0)
+    new.allow_for_trimming(workload := sketch.sweeping(workload, subspace.head, budget))
+    done = J.each(new.step, workload, 0)
     for _ in with_progress(done, J.count, "sketching"):
         pass
     new.reduce()
@@ -137,6 +139,7 @@ def _head(
     batches: int,
 ) -> Solution:
     workload = divide(J, replace(workload, purpose="rows"), may_split_columns=False)
+    J.trim()
     try:
         return head.extended(Form(subspace, earlier), J, workload, settings)
     except NotPlainFeatures:

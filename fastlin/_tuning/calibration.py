@@ -1,12 +1,13 @@
 """Calibration: one pass over held-out data, and then the scales that suit its labels."""
 
+import math
 from dataclasses import replace
 from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from .._data import Batch
+from .._data import Batch, Padding
 from .._forms import Form
 from .._jacobian import Jacobian
 from .._likelihood import TaskLikelihood
@@ -50,12 +51,17 @@ def calibrate(
     entries = min(_MOST_ENTRIES, max(_FEWEST_ENTRIES, budget // _BYTES_PER_ENTRY))
 
     def measure(batch: Batch, jacobian: Jacobian) -> tuple[list[Tensor], tuple[int, ...]]:
-        most = entries // (batches.count or _BATCHES_ASSUMED)
+        most = entries // (1 if batches.regrouped else batches.count or _BATCHES_ASSUMED)
         return held_out.measure(form, likelihood, fitted_on, most, batch, jacobian)
 
-    measured, shapes = zip(
-        *replace(predictor, form=form).each(batches, "calibrating", measure), strict=True
-    )
+    def trimmed(padding: Padding) -> None:
+        """Labels that stand for all are drawn from each batch, which must then stay as it is."""
+        most = entries // math.ceil(len(padding.lengths) / batches.size) // batches.size
+        if not held_out.keeps_all(form, math.prod(padding.output_shape), most):
+            batches.trim(padding)
+
+    parts = replace(predictor, form=form).each(batches, "calibrating", measure, trimmed=trimmed)
+    measured, shapes = zip(*parts, strict=True)
     seen = [torch.cat(values).cpu() for values in zip(*measured, strict=True)]
     with detached(linearizer.adapter.device):
         start = replace(predictor.likelihood, scales=scales)

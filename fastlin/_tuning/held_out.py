@@ -21,8 +21,6 @@ from .._runtime.scratch import at_once
 #: About the fewest entries that a regression's search holds for each label.
 _NOISES_TRIED = 16
 FEW_LABELS = 10
-#: More examples than any batch has.
-_IN_A_BATCH = 1 << 32
 #: The outputs of an example that are looked at, if it has too many for each to have a row.
 _CALIBRATED = 32
 
@@ -107,10 +105,19 @@ def measure(
         )
     if not all(values.isfinite().all() for values in seen):
         raise FastlinError(
-            f"The labels or the prediction are NaN or infinite on batch {batch.number}. Check "
-            "that batch."
+            f"The labels or the prediction are NaN or infinite on {batch.name}. Check that batch."
         )
     return seen, shape
+
+
+def keeps_all(form: Form, outputs: int, most: int) -> bool:
+    """Whether `measure` keeps all of an example's `outputs`, given `most` entries for it."""
+    if not form.distribution.has_targets:
+        return 2 * outputs <= most
+    tried = len(form.distribution.noises(1.0)) if form.exact else 1
+    return (
+        outputs <= (form.most_projected or outputs) and outputs * max(tried, _NOISES_TRIED) <= most
+    )
 
 
 def _some(count: int, most: int, batch: Batch) -> Tensor | slice:
@@ -175,7 +182,7 @@ def _errors(
 ) -> list[Tensor]:
     output, scales = jacobian.output, likelihood.scales
     if jacobian.noise is not None:
-        check_noise(jacobian.noise, batch.number)
+        check_noise(jacobian.noise, batch.name)
     outputs = torch.arange(math.prod(shape), device="cpu").view(shape).expand(output.shape)
     own = scales.own_noise(batch.inputs, output, jacobian.noise)
     factors = scales.noise_at(output, own), scales.gain_at(output)
@@ -194,7 +201,7 @@ def _errors(
     )
     errors = (residuals - means.cpu().double()) / gains
     found = errors.T, variances.T, residuals / gains, noises, gains, outputs.long(), repeats > 0
-    examples = entries // output[0].numel() + batch.number * _IN_A_BATCH
+    examples = batch.numbered(entries // output[0].numel())
     return [column[observed > 0] for column in (*found, examples, values)]
 
 

@@ -1,6 +1,6 @@
 """Uncertainty for each token of a Hugging Face language model's text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._api.posterior import Posterior, predictor_of
-from ..._data import IGNORED, Batch, Conventions, Inputs, as_batch
+from ..._data import IGNORED, Batch, Conventions, Inputs, Padding, as_batch
 from ..._jacobian import Jacobian
 from ..._model import locked
 from ..._predict import Predictor
@@ -129,24 +129,32 @@ def score(posterior: Posterior, /, *, batch_size: int | None = None, **inputs: A
             labels = conventions.without_padding(labels)
         tokens, mask = whole.labels, labels != IGNORED
 
+    def trimmed(padding: Padding) -> None:  # the padding's logits would cost as much to score
+        batches.trim(replace(padding, restores=False), regroup=True)
+
     def scored(batch: Batch, jacobian: Jacobian) -> list[Tensor]:
         assert batch.labels is not None
-        wanted, shape = batch.labels.clamp_min(0).long(), jacobian.output.shape
+        width, trim, shape = batch.labels.shape[1], batch.trim, jacobian.output.shape
+        kept = range(width)[trim.positions if trim and trim.padding.by_token else slice(None)]
+        wanted = batch.labels[:, kept.start : kept.stop].clamp_min(0).long()
         before = shape[1] - wanted.shape[1] if len(shape) == 3 else -1
         if before < 0 or int(wanted.max()) >= shape[2]:
             raise FastlinError(
                 f"The posterior's output, of shape {tuple(shape)}, is not the logits of these "
                 "tokens. Fit without `output=`, and use the model's own tokenizer."
             )
-        found = token_scores(predictor.form, jacobian, pad(wanted, (before, 0)))
-        return [values.view(shape[:2])[:, before:] for values in found]
+        found = token_scores(predictor.form, jacobian, pad(wanted, (before, 0)), width / len(kept))
+        ends = kept.start, width - kept.stop
+        own = batch.numbered(torch.arange(shape[0], device=jacobian.output.device))
+        return [own, *(pad(values.view(shape[:2])[:, before:], ends) for values in found)]
 
     with locked(predictor.bound.model):
         predictor.bind()
         predictor.form.require_variance()
         batches = predictor.bound.batches((inputs, labels), batch_size)
-        parts = predictor.each(batches, "scoring", scored, products_only=True)
-    found = [torch.cat(values) for values in zip(*parts, strict=True)]
+        parts = predictor.each(batches, "scoring", scored, products_only=True, trimmed=trimmed)
+    examples, *found = (torch.cat(values) for values in zip(*parts, strict=True))
+    found = [values[examples.argsort()] for values in found]
     assert tokens is not None
     tokens, mask = tokens.to(found[0].device), mask.to(found[0].device)
     found = [(values.roll(1, 1) if causal else values).where(mask, 0) for values in found]

@@ -192,8 +192,11 @@ def _exact_variance(form: Form, jacobian: Jacobian, logits: Tensor, tokens: Tens
     return torch.cat(parts)
 
 
-def token_scores(form: Form, jacobian: Jacobian, tokens: Tensor) -> TokenScores:
-    """The scores of `tokens` (N, S), under the logits (N, S, V) that `jacobian` is of."""
+def token_scores(form: Form, jacobian: Jacobian, tokens: Tensor, padded: float = 1) -> TokenScores:
+    """The scores of `tokens` (N, S), under the logits (N, S, V) that `jacobian` is of.
+
+    The texts were `padded` times as long before they were trimmed, and that length sets the method.
+    """
     logits, tokens = jacobian.output.flatten(0, 1), tokens.flatten().to(jacobian.output.device)
     if (shared := form.shared_variance(jacobian)) is not None:
         softmax, variance, information = _in_closed_form(logits, tokens, shared)
@@ -205,7 +208,7 @@ def token_scores(form: Form, jacobian: Jacobian, tokens: Tensor) -> TokenScores:
         softmax, variance, information, novelty = _from_samples(drawn, jacobian, logits, tokens)
         variance = pooled(variance, drawn.shard.samples) if form.exact else variance
         work = jacobian.work_per_sketch * len(jacobian.output) + jacobian.n_params
-        if form.exact and len(logits) * work <= _MOST_WORK:
+        if form.exact and len(logits) * work * padded**2 <= _MOST_WORK:
             variance = _exact_variance(form, jacobian, logits, tokens)
     return TokenScores(
         softmax.log_prob, variance, softmax.entropy, information, softmax.probs[:, 0], novelty

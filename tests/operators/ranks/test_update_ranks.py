@@ -12,9 +12,11 @@ import torch
 import torch.distributed as dist
 
 import fastlin
+from tests.data import test_trimming
 from tests.helpers import heads
 from tests.helpers.gaussian_process import small_job
-from tests.helpers.support import assert_close, distribution_of
+from tests.helpers.padding import texts, untrimmed
+from tests.helpers.support import assert_close, choices, distribution_of
 from tests.operators.ranks.driver import refusal
 from tests.solvers import test_head
 
@@ -48,6 +50,15 @@ def guard_summary(params, folder, group=None):
     return refused, repr(guard), verdict.novelty, verdict.p_value, verdict.risk, verdict.probs
 
 
+def trimmed_summary(params, group=None):
+    """Texts that are grouped by length: their samples and variances, and a guard's novelty."""
+    model, new = test_trimming.Pooling(), texts(seed=1)
+    posterior = fastlin.fit(model, texts(), "classification", params=params, group=group)
+    guard = fastlin.guard(model, texts(), texts(seed=2), params=params, group=group)
+    found = *summary(posterior, new), guard.check(new).novelty
+    return choices(posterior)["trimmed"] + choices(guard)["trimmed"], *found
+
+
 def summary(posterior, x):
     prediction = posterior.predict(x)
     return prediction.samples, prediction.variance
@@ -68,6 +79,7 @@ def run(rank, folder):
         seen[case, "pending"] = distribution_of(posterior).spectrum.pending is not None
     seen |= {name: head_summary(name, dist.group.WORLD) for name in HEADS}
     seen |= {params: guard_summary(params, folder, dist.group.WORLD) for params in GUARDS}
+    seen |= {("texts", params): trimmed_summary(params, dist.group.WORLD) for params in GUARDS}
     torch.save(seen, folder / f"seen-{rank}")
     os._exit(0)
 
@@ -105,6 +117,16 @@ def test_ranks_make_the_guard_that_one_process_does(params, seen, tmp_path):
         assert "NaN" in view[params][0] and view[params][1] == sizes
         for got, expected in zip(view[params][2:], scores, strict=True):
             assert_close(got, expected.double(), 1e-5)
+
+
+@pytest.mark.parametrize("params", GUARDS)
+def test_ranks_put_texts_that_were_grouped_by_length_back_in_order(params, seen):
+    with untrimmed():
+        _, *expected = trimmed_summary(params)
+    for trimmed, *found in (view["texts", params] for view in seen):
+        assert trimmed == [True] * 4
+        for got, wanted in zip(found, expected, strict=True):
+            assert_close(got, wanted, 1e-6)
 
 
 if __name__ == "__main__":
