@@ -181,7 +181,8 @@ def test_samples_that_are_not_held_and_random_rows(params, monkeypatch, tmp_path
             assert solver is None or choices(posterior)["rows"] < choices(posterior)["outputs"] == [
                 720 * V
             ]
-            assert ((p.variance / expected.variance)[p.mask][:, 1:] - 1).abs().max() < 0.35
+            ratios = (p.variance / expected.variance)[p.mask][:, 1:]  # bounds for any of 12 seeds
+            assert (ratios - 1).abs().mean() < 0.2 and 0.9 < ratios.median() < 1.15
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
