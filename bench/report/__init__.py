@@ -45,6 +45,7 @@ PAGES = {
         "jobs": Part(("cpu",), suite.job_table),
         "host": Part(("host",), studies.host),
         "tokens": Part(("cpu-tokens",), studies.token_costs),
+        "padding": Part(("cpu-padding",), studies.padding),
         "imdb": Part(("cpu-imdb",), studies.imdb),
         "compat": Part(("cpu-compat",), studies.compat),
         "precision": Part(("precision",), studies.precision),

@@ -29,6 +29,14 @@ def guard_cost(results: Results) -> str:
     return markdown(rows)
 
 
+def padding(results: Results) -> str:
+    rows = [["model and data", "the model, padded", "fit", "`predict`", "positions in a fit"]]
+    for record in results.values():
+        figures = (record[name] for name in ("padded", "fit", "predict", "fit_positions"))
+        rows.append([record["title"], *map(rounded, figures)])
+    return markdown(rows)
+
+
 def closeness(results: Results) -> str:
     """The default, and the closest setting of each other method."""
     default, best = results["methods"][0], {}

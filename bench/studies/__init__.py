@@ -11,6 +11,7 @@ STUDIES = {
     "closeness": "time and memory against closeness to the exact posterior",
     "intervals": "coverage without held-out data, beside laplace-torch",
     "tokens": "language models: the cost of a fit and a score, and what the scores find",
+    "padding": "sentences of mixed length, against batches that are sorted and trimmed by hand",
     "imdb": "a sentiment head on GPT-2: which scores find its mistakes",
     "prediction": "many predictions, a small regression and a wide head, against plain work",
     "serving": "one input through predict and through module(), in forward passes",
