@@ -53,6 +53,16 @@ def read_reviews(path: Path, seed: int) -> dict[str, list[Review]]:
     return splits
 
 
+def load(name: str) -> tuple[Any, Any]:
+    """A pretrained GPT-2 with an untrained head, and its tokenizer."""
+    model = GPT2ForSequenceClassification.from_pretrained(name, num_labels=2)
+    # A review's verdict tends to come last, so the start is what gets cut.
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left", truncation_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    model.config.pad_token_id = tokenizer.eos_token_id
+    return model.eval(), tokenizer
+
+
 def encode(reviews: list[Review], tokenizer: Any, options: argparse.Namespace) -> list[Batch]:
     """Batches padded on the left. Positions count real tokens, so padding changes no output."""
     batches = []
@@ -207,17 +217,12 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"there is no folder {options.json.parent} for the results")
     train, test = choose_reviews(parser, options)
     try:
-        model = GPT2ForSequenceClassification.from_pretrained(options.model, num_labels=2)
-        # A review's verdict tends to come last, so the start is what gets cut.
-        sides = {"padding_side": "left", "truncation_side": "left"}
-        tokenizer = AutoTokenizer.from_pretrained(options.model, **sides)
+        model, tokenizer = load(options.model)
     except (OSError, ValueError) as error:
         parser.error(f"cannot load the model {options.model}: {error}")
     if options.tokens > model.config.n_positions:
         parser.error(f"--tokens is over the model's limit of {model.config.n_positions}")
-    tokenizer.pad_token = tokenizer.eos_token
-    model.config.pad_token_id = tokenizer.eos_token_id
-    model.to(options.device).eval()
+    model.to(options.device)
 
     train_labels, labels = (torch.tensor([label for _, label in part]) for part in (train, test))
     train_batches, test_batches = (encode(part, tokenizer, options) for part in (train, test))

@@ -28,6 +28,7 @@ STUDIES = {
     "stable": "fastlin.stable against Gaussian processes",
     "paper-uci": "the paper's Table 1: regression on eight UCI sets",
     "paper-images": "the paper's Table 4: MNIST and FashionMNIST",
+    "paper-width": "the paper's LeNet and IMDB rows through the drop-in, with and without a width",
     "paper-projection": "Projection against tuned SGD, on the paper's LeNet",
     "paper-pictures": "the paper's toy problems",
 }
