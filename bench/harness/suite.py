@@ -10,6 +10,7 @@ import torch
 from ..workloads.cases import Case
 from ..workloads.defaults import NETWORKS, language_job, sketch_job
 from ..workloads.kernels import run_kernels
+from ..workloads.sketched import IMDB, IMDB_WIDTH, sketched_job
 from . import results, roofline
 from .comparison import COMPILED, DISAGREES, EAGER, Comparison
 from .environment import collect_environment
@@ -18,6 +19,7 @@ from .isolation import FAILED, OK, OUT_OF_MEMORY, OUT_OF_TIME, Isolator, Job
 
 #: Seconds for each stage of the GPU suite.
 _LIMITS = {"tests": 150, "sanitizer": 120, "kernels": 75, "sketch": 45, "language model": 30}
+_LIMITS |= {"sketched rows": 60}
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,8 @@ class Suite:
             self._stage("sanitizer", run_gpu_tests, True)
         self._stage("kernels", run_kernels, device, small)
         self._stage("sketch", sketch_job, network.shrunk() if small else network, device, small)
+        case, width = (IMDB.shrunk(), 256) if small else (IMDB, IMDB_WIDTH)
+        self._stage("sketched rows", sketched_job, case, width, device)
         self._stage("language model", language_job, device, small)
 
     def _stage(self, name: str, job: Job, *args: Any) -> None:

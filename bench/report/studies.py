@@ -1,7 +1,7 @@
 """The studies' headline figures, each from the contents of one results file."""
 
 from collections.abc import Iterator
-from statistics import fmean, median
+from statistics import fmean, median, stdev
 from typing import Any
 
 from ..studies.paper import published
@@ -18,6 +18,24 @@ def sketch(results: Results) -> str:
         predicting = rounded(record["predict_passes"]) if "predicted" in record else "-"
         rows.append([record["title"], *map(rounded, figures), predicting])
     return markdown(rows)
+
+
+def epochs(results: Results) -> str:
+    """The sketched job beside the exact ones, which are extrapolated from a few steps."""
+    ours, exact = results["sketched"], results["exact"]["sides"]
+    jobs = [(f"`SGD`, width {ours['width']:,}", "sketched", ours["fit_seconds"], ours)]
+    for title, side in ("`SGD`", "fastlin"), ("expert's torch.func", "expert"):
+        jobs.append((title, "exact", exact[side]["job_seconds"], exact[side]))
+    rows = [["job", "computation", "seconds", "speed-up", "GB"]]
+    for title, kind, seconds, record in jobs:
+        took = "~" * record.get("extrapolated", False) + rounded(seconds)
+        gain = "-" if record is exact["expert"] else "~" + ratio(jobs[-1][2] / seconds)
+        rows.append([title, kind, took, gain, rounded(record["peak_memory"] / 1e9)])
+    return (
+        f"{markdown(rows)}\n\nThe sketched fit takes {rounded(ours['fit_passes'])} forward passes, "
+        f"and its prediction {rounded(ours['predict_passes'])}. Its file has "
+        f"{rounded(ours['file_bytes'] / 1e6)} MB."
+    )
 
 
 def guard_cost(results: Results) -> str:
@@ -211,6 +229,7 @@ def images(*files: Results) -> str:
     titles = {
         "paper": "paper",
         "paper:all": "its settings",
+        "sketched:all": "its settings, on sketched rows",
         "defaults:all": "defaults",
         "paper:last_layer": "last layer: its settings",
         "defaults:last_layer": "last layer: defaults",
@@ -242,6 +261,28 @@ def images(*files: Results) -> str:
         f"{min(softmax):.3f} to {max(softmax):.3f}. By the logits' `variance` it is at least "
         f"{min(logits):.3f}."
     )
+
+
+def width(results: Results) -> str:
+    """Each descent's scores. Over several sets of samples, they are a mean and a deviation."""
+
+    def cell(sets: list[Results], key: str, form: str = ".3f") -> str:
+        if not (values := [each[key] for each in sets if key in each]):
+            return "-"
+        return f"{fmean(values):{form}}" + (f" ± {stdev(values):{form}}" if values[1:] else "")
+
+    titles = {"lenet": "LeNet, {train:,} images", "imdb": "GPT-2, {train:,} reviews"}
+    rows = [["job", "width", "VARROC-ID", "VARROC-OOD", "logit variance", "seconds", "speed-up"]]
+    for name, found in results["sets"].items():
+        sides = found["methods"]
+        for row in sides["exact"], sides["sketched"]:
+            scores = [cell(row["sets"], key) for key in ("varroc_id", "varroc_ood")]
+            scores.append(cell(row["sets"], "median_logit_variance", ".3g"))
+            gain = ratio(sides["exact"]["cpu_seconds"] / row["cpu_seconds"])
+            kind, gain = (f"{row['width']:,}", gain) if row.get("width") else ("exact", "-")
+            title = titles[name].format(**found["setup"])
+            rows.append([title, kind, *scores, rounded(row["cpu_seconds"]), gain])
+    return markdown(rows)
 
 
 def projection(results: Results) -> str:

@@ -13,7 +13,8 @@ from .cells import Rows, aligned, duration, markdown, ratio, rounded
 Record = dict[str, Any]
 STEP, JOB = "step_seconds", "job_seconds"
 #: The paper's GPT-2 job: ten epochs over 25,000 reviews in fours, then as many test reviews.
-_PAPER_STEPS, _PAPER_PREDICTIONS = 10 * 6250, 6250
+_PAPER_BATCHES = 6250
+_PAPER_STEPS = 10 * _PAPER_BATCHES
 
 #: The shortcuts by which fastlin reaches the rivals' samples by another algorithm.
 _ALGORITHMS = {
@@ -145,9 +146,16 @@ def paper_estimates(records: dict[str, Record]) -> Iterator[str]:
         for side in SIDES:
             if (step := figure(fit, side, STEP)) and (one := figure(predict, side, STEP)):
                 fitting = figure(fit, side, JOB) + (_PAPER_STEPS - fit["case"]["count"]) * step
-                hours.append(f"{side} {rounded((fitting + _PAPER_PREDICTIONS * one) / 3600)} h")
+                hours.append(f"{side} {rounded((fitting + _PAPER_BATCHES * one) / 3600)} h")
         if hours:
             yield f"{fit['title']}: {', '.join(hours)}"
+
+
+def sketched_estimate(record: Record) -> str:
+    """The hours of that job on sketched rows. It errs high, since it repeats the set-up."""
+    each = (record["fit_seconds"] + record["predict_seconds"]) / record["batches"]
+    hours = rounded(_PAPER_BATCHES * each / 3600)
+    return f"{record['title']} of width {record['width']:,}, a different computation: {hours} h"
 
 
 def _kernel_lines(records: list[dict[str, Any]]) -> Iterator[str]:
@@ -174,15 +182,16 @@ def terminal_table(results: dict[str, Any]) -> str:
         lines.append(f"{name}: {stage['status']}" + (stage["reason"] and f" ({stage['reason']})"))
     if "kernels" in stages:
         lines += ["", *_kernel_lines(stages["kernels"]["values"]), ""]
-    for name in "sketch", "language model":
+    for name in "sketch", "sketched rows", "language model":
         lines += map(describe, stages.get(name, {}).get("values", ()))
     lines += ["", *aligned(_step_rows(records)), "", *aligned(_job_rows(records))]
     lines += ["~ extrapolated, † compiled; outside is fastlin's time outside its steps, in steps"]
     lines += [*notes(records), *beaten_floors(records)]
-    if estimates := list(paper_estimates(records)):
+    sketched = stages.get("sketched rows", {}).get("values", ())
+    if estimates := [*paper_estimates(records), *map(sketched_estimate, sketched)]:
         lines += [
             "",
-            f"An estimate of the paper's job, {_PAPER_STEPS:,} steps and {_PAPER_PREDICTIONS:,} "
+            f"An estimate of the paper's job, {_PAPER_STEPS:,} steps and {_PAPER_BATCHES:,} "
             "predictions. It is not like for like with the paper's own time.",
             *estimates,
         ]

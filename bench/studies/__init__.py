@@ -7,6 +7,7 @@ import importlib
 STUDIES = {
     "guard": "twelve classifiers: finding mistakes and unfamiliar inputs, beside the free scores",
     "sketch": "default fits and predictions of whole networks, in forward passes",
+    "epochs": "ten epochs over GPT-2: on sketched rows, exactly, and by an expert's torch.func",
     "guard-cost": "building a guard and checking with it, in forward passes",
     "closeness": "time and memory against closeness to the exact posterior",
     "intervals": "coverage without held-out data, beside laplace-torch",

@@ -135,7 +135,7 @@ def language_job(device: torch.device, small: bool) -> Iterator[dict[str, Any]]:
 
 
 def describe(record: dict[str, Any]) -> str:
-    """One line for what either job yields."""
+    """One line for what a job of whole fits and predictions yields."""
     line = (
         f"{record['title']}: fit {record['fit_seconds']:.1f} s, {record['fit_passes']:.2f} passes"
     )
