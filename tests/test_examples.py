@@ -15,6 +15,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import GPT2Config, GPT2Model, PreTrainedTokenizerFast
 
 from bench.studies import tokens
+from bench.studies.paper import width
 from examples import coloured_text, imdb_gpt2
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -86,6 +87,18 @@ def test_the_study_of_tokens_runs(tiny, tmp_path):
     assert record["fit_passes"] > 1 and record["auroc"]["wrong tokens"]["log_prob"] > 0.5
     assert set(record["auroc"]) == {"wrong tokens", "manual", "code", "shuffled"}
     assert "novelty" in record["auroc"]["code"]
+
+
+def test_the_papers_imdb_row_runs_from_a_kept_head(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(width.SIDES, "sketched", 512)
+    (tmp_path / "imdb.csv.gz").write_bytes((tiny / "reviews.csv.gz").read_bytes())
+    output = tmp_path / "width.json"
+    for side in width.SIDES:
+        options = f"--sets=imdb --train=8 --sides={side} --model={tiny} --output={output}"
+        width.main([str(tmp_path), f"--cache={tmp_path}", *options.split()])
+        monkeypatch.setattr(imdb_gpt2, "train_head", None)
+    exact, sketched = json.loads(output.read_text())["sets"]["imdb"]["methods"].values()
+    assert exact["accuracy"] == sketched["accuracy"] > 0.7 and sketched["width"] == 512
 
 
 def test_imdb_scores_variance_and_confidence_apart():

@@ -1,9 +1,9 @@
 """Ten epochs of the paper's sampler over GPT-2 124M: ten samples, and 64 reviews of 256 tokens.
 
 The sketched job, `SGD(width="auto")`, is run whole, and then predicts as many reviews. fastlin's
-exact descent and the expert's torch.func take one step and then three, must agree on how every
-parameter moved, and are extrapolated to all 160. They need 17 to 19 GB. The sketched job is a
-different computation from those two. Each side has its own process. Weights and data are random.
+exact descent and the expert's torch.func are warmed up, take one step and then five, must agree on
+how every parameter moved, and are extrapolated to all 160. They need 15 to 19 GB. The sketched job
+is a different computation from those two. Each has its own process. Weights and data are random.
 """
 
 import argparse
@@ -61,7 +61,7 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     # An exact step costs the same in every epoch, so one epoch of as many steps stands for them.
     steps = replace(job, count=job.count * job.epochs, epochs=1)
-    steps = replace(steps, slow=tuple(_EXACT.values()), slow_sizes=(1, 3))
+    steps = replace(steps, slow=tuple(_EXACT.values()), slow_sizes=(1, 5), twin=False)
     folder = output.with_name(f".{output.stem}_cache")
     comparison = Comparison(steps, device, isolator, environment, folder)
     for side in sides:

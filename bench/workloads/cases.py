@@ -33,7 +33,8 @@ class Case:
     A job has a size. For "step" (one epoch of SGD) and "predict" that is its batches, and for "fit"
     its epochs. Each side runs the whole job and one of size `short`, `repeats` times; the rivals in
     `slow` run the two `slow_sizes` instead. Without `tokens`, GPT-2's texts have IMDB's lengths,
-    padded to a multiple of `pad_to`. Without `lr`, fastlin finds one beforehand.
+    padded to a multiple of `pad_to`. Without `lr`, fastlin finds one beforehand. With `twin`, a
+    slow case on a CPU may be warmed up on a tiny model.
     """
 
     name: str
@@ -55,6 +56,7 @@ class Case:
     prior_std: float = PRIOR_STD
     lr: float | None = None
     small: bool = False
+    twin: bool = True
 
     @property
     def task(self) -> str:

@@ -264,7 +264,8 @@ def measure(build: Callable[[Case], Side], case: Case, name: str, twin: bool) ->
         return took
 
     first = None
-    if twin and case.slow and case.repeats == 1 and side.device.type == "cpu" and not case.small:
+    twin = twin and case.twin and not case.small
+    if twin and case.slow and case.repeats == 1 and side.device.type == "cpu":
         build(case.shrunk()).run(2)
     else:
         first = timed(short)

@@ -14,13 +14,16 @@ from .._runtime.arguments import integer, real
 from .._runtime.errors import FastlinError
 from .._runtime.files import PathLike
 from .._runtime.memory import available
-from . import _display, _losses, _train, _tuning
+from .._solvers import Width, checked_width
+from . import _display, _losses, _tuning
+from ._call import Call
 from ._data import Data
 from ._errors import InvalidValue, one_of
 from ._losses import CROSS_ENTROPY, LOGITS, METRICS, REGRESSION
 from ._network import dtype_of
 from ._sampler import Pair, size_of
 from ._samples import Samples, network_digest
+from ._sketching import Sketching
 from ._train import History, Settings
 from ._weights_file import WeightsFile, last_weights
 from .KernelFunction import ConjugateKernelSampler, NeuralTangentKernelSampler
@@ -65,6 +68,7 @@ class LinearSamplingPosterior:
         #: The value of `scale_cal` that was tuned as a factor on the logits, if one was.
         self._logit_scale: float | None = None
         self._tested_whole = False
+        self._sketching = Sketching()
 
     def _set_kernel(
         self,
@@ -98,6 +102,11 @@ class LinearSamplingPosterior:
     def theta(self, value: Tensor | None) -> None:
         self._samples = None if value is None else Samples.assigned(self.kernel_function, value)
 
+    @property
+    def width(self) -> int | None:
+        """The width of the sketch that the samples were fitted on, or None if there was none."""
+        return self._samples.width if self._samples else None
+
     def _trained(self) -> Samples:
         if self._samples is None:
             raise FastlinError("There are no samples yet. Call train or pre_load first.")
@@ -122,6 +131,9 @@ class LinearSamplingPosterior:
         collate_fn: _Collate = None,
         average: str = "running",
         rank_restriction: int | None = None,
+        *,
+        width: Width = None,
+        keep_rows: bool = False,
     ) -> dict[str, float]:
         """Draw `S` samples afresh and fit them. Returns the last epoch's mean metrics.
 
@@ -140,12 +152,19 @@ class LinearSamplingPosterior:
             collate_fn: As for a DataLoader.
             average: "running" or "moving", for the bar over batches.
             rank_restriction: If `bs` covers the data set, the rank that the features are cut to.
+            width: With a number or "auto", one pass hashes each row of the Jacobian to this many
+                numbers, and every epoch runs on those rows, as in `fastlin.SGD`. "auto" takes the
+                exact descent where that is the quicker. "LL" always does, as it needs one pass.
+            keep_rows: With a `width`, keep the rows. The next call makes no pass if its network,
+                batches and width are the same.
         """
         if not hasattr(self, "kernel_function"):
             raise FastlinError("The base class has no loss. Make the posterior with Posterior().")
         if extra_verbose:
             one_of("average", average, ("running", "moving"))
-        samples = integer("S", S)
+        samples, width = integer("S", S), checked_width(width)
+        if keep_rows and width is None:
+            raise InvalidValue("keep_rows needs a width. Pass width='auto' as well.")
         settings = Settings(
             self.lossfunction,
             size_of("gamma", gamma),
@@ -154,6 +173,8 @@ class LinearSamplingPosterior:
             real("mu", mu, fraction=True),
             self.kernel == "ck",
             average if extra_verbose else None,
+            None if self.kernel == "ck" else width,
+            bool(keep_rows),
         )
         plot = None if plot_loss_dir is None else _display.plot_path(plot_loss_dir, self.methodname)
         file = None
@@ -169,9 +190,9 @@ class LinearSamplingPosterior:
         if self._samples and 4 * self._samples.nbytes > available(self.device):
             self._samples = None  # where memory allows, they outlive a call that fails
         sampler, data = self.kernel_function, partial(Data, train, bs, collate_fn, labelled=True)
-        offsets, metrics = _train.train(
-            sampler, data, samples, settings, rank_restriction, verbose, file, plot
-        )
+        reporting = verbose, file, plot
+        call = Call(sampler, self._sketching, data, samples, settings, rank_restriction, *reporting)
+        offsets, metrics = call.run()
         self._samples = Samples(sampler, offsets)
         return metrics
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .._data import Inputs, one_argument
+from .._forms import Hashed
 from .._jacobian import Jacobian
 from .._model import Columns, detached, device_of
 from .._planner import Linearizer
@@ -29,10 +30,18 @@ Pair = tuple[Tensor, Tensor]
 
 
 class Offsets(NamedTuple):
-    """`values` (S, Q) are the offsets of the parameters `names`, in the sampler's model."""
+    """`values` (S, Q) are the offsets of the parameters `names`, in the sampler's model.
+
+    With a `sketch`, they are (S, k), and are its coordinates.
+    """
 
     values: Tensor
     names: list[str]
+    sketch: Hashed | None = None
+
+    @property
+    def n_params(self) -> int:
+        return self.values.shape[1] if self.sketch is None else self.sketch.n_params
 
 
 def size_of(name: str, value: Any) -> float:
@@ -134,22 +143,31 @@ class Sampler(ABC):
             kept = self._kept = self._new_linearizer(names)
         return kept
 
-    def _prior(self, names: list[str], samples: int, std: float) -> Offsets:
-        shape = samples, self._columns(names).n_params
+    def _prior(
+        self, names: list[str], samples: int, std: float, sketch: Hashed | None = None
+    ) -> Offsets:
+        shape = samples, self._columns(names).n_params if sketch is None else sketch.size
         device = device_of(self.network)
         needed = math.prod(shape) * self._working.itemsize
         memory.require(needed, memory.available(device), f"S={samples}", "Use fewer samples")
         with detached(device):
-            offsets = Offsets(
-                memory.allocate_padded(shape, self._working, device, zero=False), names
-            )
-            self._draw(offsets, std)
+            values = memory.allocate_padded(shape, self._working, device, zero=False)
+            offsets = Offsets(values, names, sketch)
+            if sketch is None:
+                self._draw(offsets, std)
+            else:
+                values.normal_(0, std)
         return offsets
 
     def _weights(self, offsets: Offsets, centre: Tensor) -> Tensor:
         """(P, S), with each sample contiguous."""
         values, device = offsets.values, offsets.values.device
         with detached(device):
+            if offsets.sketch is not None:
+                needed = 2 * len(values) * len(centre) * values.itemsize
+                remedy = "Use test or eval, which do without it"
+                memory.require(needed, memory.available(device), "Writing out theta", remedy)
+                values = offsets.sketch.lift(values)
             if len(centre) == values.shape[1]:
                 return (values + centre.to(device)).to(self.dtype).T
             weights, every = centre.to(values).repeat(len(values), 1), self._columns()
@@ -172,6 +190,19 @@ class Sampler(ABC):
                 theta.shape[::-1], self._working, centre.device, zero=False
             )
             return values.copy_(theta.T).sub_(centre)
+
+    def _adopted(self, offsets: Offsets) -> Offsets:
+        """A copy of sketched `offsets` from a file, once they are seen to suit the network."""
+        known = all(name in self._names for name in offsets.names)
+        if not known or self._columns(offsets.names).n_params != offsets.n_params:
+            raise InvalidValue(
+                "The samples are of other parameters than this posterior's. Use the network that "
+                "they were made with, and glm_type='DNN'."
+            )
+        device, shape = device_of(self.network), offsets.values.shape
+        with detached(device):
+            values = memory.allocate_padded(shape, self._working, device, zero=False)
+            return offsets._replace(values=values.copy_(offsets.values))
 
     def _at(self, x: Any, samples: int, use: Callable[[Jacobian], R]) -> R:
         self._meet(inputs := one_argument(x))

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .._data import Batches
+from .._jacobian import Jacobian
 from .._likelihood import Likelihood
 from .._model import detached, device_of, locked, state_of
 from .._operators import DatasetJacobian
@@ -57,8 +58,10 @@ class Samples:
         return samples
 
     @classmethod
-    def loaded(cls, sampler: Sampler, weights: Tensor) -> "Samples":
+    def loaded(cls, sampler: Sampler, weights: Tensor | Offsets) -> "Samples":
         """The samples in a file's `weights`, whose centre may not be theta's."""
+        if isinstance(weights, Offsets):
+            return cls(sampler, sampler._adopted(weights))
         centre = sampler._file_centre(len(weights))
         samples = cls(sampler, Offsets(sampler._offsets(weights, centre), sampler._names))
         if torch.equal(centre, sampler._centre()):
@@ -70,6 +73,13 @@ class Samples:
     def nbytes(self) -> int:
         held = self._theta, self._offsets and self._offsets.values
         return sum(tensor.nbytes for tensor in held if isinstance(tensor, Tensor))
+
+    @property
+    def width(self) -> int | None:
+        """The width of the sketch that holds them, if one does."""
+        self._follow_changes()
+        sketch = self._offsets and self._offsets.sketch
+        return sketch.width if sketch else None
 
     def _hold(self, theta: Tensor) -> None:
         self._theta, self._seen, self._names = theta, digest([theta.T]), self._sampler._names
@@ -85,7 +95,7 @@ class Samples:
             self._offsets, self._seen = None, seen
         if self._offsets is not None and self._names != self._sampler._names:
             # A forward pass has since shown which layer is the last.
-            self._sampler._check_rows(self._offsets.values.shape[1])
+            self._sampler._check_rows(self._offsets.n_params)
             self._names, self._theta = self._sampler._names, None
             self._offsets = self._offsets._replace(names=self._names)
 
@@ -104,25 +114,32 @@ class Samples:
             assert self._theta is not None
             self._offsets = Offsets(sampler._offsets(self._theta), sampler._names)
             self._names = sampler._names
-        values, names = self._offsets
+        values, names, _ = self._offsets
         if names == sampler._names:
-            sampler._check_rows(values.shape[1])
+            sampler._check_rows(self._offsets.n_params)
         with detached(values.device):
-            self._offsets = Offsets(values.to(device_of(sampler.network)), names)
+            self._offsets = self._offsets._replace(values=values.to(device_of(sampler.network)))
         return self._offsets
 
     def predict(self, batches: Batches, rank: int | None, verbose: bool) -> tuple[Tensor, Tensor]:
         """The samples' outputs (S, N, C) and the network's (N, C), in the working dtype."""
         self._sampler._meet(batches.peek(1)[0].inputs)
-        offsets, names = self.offsets()
+        offsets, names, sketch = self.offsets()
         (linearizer := self._sampler._linearizer(names)).refresh()
+
+        def moved(jacobian: Jacobian) -> Tensor:
+            return torch.cat([*sketch.push(jacobian, offsets)]) if sketch else jacobian.jvp(offsets)
 
         def work() -> tuple[list[Tensor], list[Tensor]]:
             J = DatasetJacobian(linearizer, batches, Likelihood(), transform=truncation(rank))
-            sampled, outputs, blocks = [], [], J.blocks(linearizer.workload(len(offsets), 1))
+            count = len(offsets)
+            workload = (
+                sketch.workload(linearizer, count) if sketch else linearizer.workload(count, 1)
+            )
+            sampled, outputs, blocks = [], [], J.blocks(workload)
             for block in tqdm(blocks, total=J.count, unit="batch") if verbose else blocks:
                 outputs.append(f := block.jacobian.output.reshape(len(block.jacobian.output), -1))
-                sampled.append(block.jacobian.jvp(offsets).view(-1, *f.shape) + f)
+                sampled.append(moved(block.jacobian).view(-1, *f.shape) + f)
                 del block
             return sampled, outputs
 

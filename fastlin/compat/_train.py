@@ -1,40 +1,33 @@
-"""LinearSampling's `train`: the order of its draws, its descent, and its metrics.
+"""LinearSampling's descent, and its metrics.
 
 The core's descent takes every epoch that it can. Three kinds go a batch at a time through this one:
 the first, which has no momentum; those whose metrics are wanted; and those of cross-entropy.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import closing, nullcontext
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
-from .._data import Batch
 from .._forms import Scales
 from .._jacobian import Jacobian
-from .._likelihood import Gaussian, Likelihood
-from .._model import device_of
-from .._operators import Block, DatasetJacobian, Store
+from .._operators import Block, DatasetJacobian
 from .._planner import Workload, cost
-from .._runtime import memory
 from .._runtime.errors import warn
 from .._runtime.memory import allocate, row_stride
-from .._runtime.ranks import Shard
-from .._solvers import Diverged, Driver, Epochs, Residual, Run, State, Steps, health
+from .._solvers import Diverged, Effort, Epochs, Residual, Run, State, Steps, Width, health
 from .._solvers.descent import Descent
 from .._solvers.learning_rate import rate_after_divergence, safe_rate
 from .._solvers.state import reserve
 from . import _display, _losses
 from ._data import Data
 from ._errors import Divergence
-from ._losses import CROSS_ENTROPY, METRICS, REGRESSION, epoch_means
-from ._sampler import Offsets, Sampler, truncation
-from ._weights_file import WeightsFile
+from ._labels import Labels
+from ._losses import CROSS_ENTROPY, METRICS, REGRESSION
+from ._sampler import Offsets
 
 #: The most bytes of gradient that are written out at once.
 _SCRATCH = 1 << 28
@@ -56,38 +49,27 @@ class Settings:
     last_layer: bool
     #: How the bar over batches averages, or None for no such bar.
     average: str | None
+    width: Width = None
+    keep_rows: bool = False
 
     @property
     def states(self) -> int:
         """How many arrays like the offsets the descent holds."""
         return 2 if self.momentum and self.epochs > 1 else 1
 
+    def steepness(self, output_shape: Sequence[int]) -> float:
+        """The most that the loss's curvature can be, over that of the mean square."""
+        return math.prod(output_shape[1:]) / 2 if self.loss == CROSS_ENTROPY else 1
 
-class Labels(Likelihood):
-    """A loss's targets. For classification, it keeps by batch what the core's cache does not."""
-
-    def __init__(self, loss: str, budget: int, device: torch.device) -> None:
-        self._loss, self.store = loss, Store(budget, device)
-        self.labels: dict[int, Tensor] = {}
-        self.outputs: dict[int, Callable[[], Tensor] | None] = {}
-        self.keeps_outputs, self.replayable = True, loss == REGRESSION
-
-    def target(self, batch: Batch, output: Tensor) -> Tensor | None:
-        examples, labels = len(output), batch.labels
-        if self._loss == REGRESSION:
-            if labels is not None and labels.numel() == output.numel():
-                batch = batch._replace(labels=labels.reshape(output.shape))
-            return Gaussian().target(batch, output)
-        where, classes = f"batch {batch.number}", output.numel() // examples
-        labels = _losses.class_labels(labels, examples, classes, where)
-        self.labels[batch.number] = labels.to(output.device, copy=True)
-        if self.keeps_outputs:
-            self.outputs[batch.number] = self.store.keep(output)
-        return None
+    def effort(self, J: DatasetJacobian[Labels]) -> Effort:
+        """The descent on the mean square that goes at least as far."""
+        shape = J.output_shape or (J.first_shape() if self.loss == CROSS_ENTROPY else ())
+        scales = Scales(self.gamma, 0.0) if self.gamma else None
+        return Effort(self.epochs, self.lr * self.steepness(shape), self.momentum, scales)
 
 
 class Training(Run[History]):
-    """One descent of `offsets`, in place. Its result is the last epoch's metrics."""
+    """One descent of `samples`, in place. Its result is the last epoch's metrics."""
 
     def __init__(
         self,
@@ -95,7 +77,7 @@ class Training(Run[History]):
         J: DatasetJacobian[Labels],
         workload: Workload,
         data: Data,
-        offsets: Tensor,
+        samples: Offsets,
         after_epoch: Callable[[History], None] | None,
         after_leap: Callable[[int, float], None] | None,
     ) -> None:
@@ -103,7 +85,9 @@ class Training(Run[History]):
 
         With `after_leap` too, the core may take epochs unmeasured. It gets their count and loss.
         """
-        self._after_leap = after_leap
+        self._after_leap, offsets = after_leap, samples.values
+        #: Whether J's cache may be dropped for data that changes, as sketched rows may not.
+        self._rereads = samples.sketch is None
         self._settings, self._J, self._data, self._after_epoch = settings, J, data, after_epoch
         self.epochs = settings.epochs
         self._workload = reserve(J, workload, settings.states)
@@ -117,7 +101,12 @@ class Training(Run[History]):
 
     def steps(self, epochs: int) -> Iterator[Steps | Epochs]:
         settings, epoch = self._settings, self.state.epoch
-        if epoch == 1 and self._J.cache is not None and self._data.proves_random():
+        if (
+            epoch == 1
+            and self._rereads
+            and self._J.cache is not None
+            and self._data.proves_random()
+        ):
             self._J.forget()
         watched = self._after_epoch is not None or settings.average is not None
         if self._core and epoch and epochs > 1 and self._after_leap:
@@ -243,12 +232,6 @@ class Training(Run[History]):
         residual, _, level = self._residual(self._J.first(self._workload), offsets, 0, False)
         return Residual.of(residual, float(level))
 
-    def _steepness(self) -> float:
-        """The most that the loss's curvature can be, over that of the mean square."""
-        return (
-            math.prod(self._J.output_shape[1:]) / 2 if self._settings.loss == CROSS_ENTROPY else 1
-        )
-
     def finish(self) -> History:
         state, J, workload = self.state, self._J, self._workload
         state.velocity = self._scratch = None
@@ -260,7 +243,10 @@ class Training(Run[History]):
             diverged, suspect = health.diverged(state, end), health.suspect(state, end)
         if diverged or (
             suspect
-            and state.lr > 1.5 * safe_rate(J, workload, state.momentum, 0) / self._steepness()
+            and state.lr
+            > 1.5
+            * safe_rate(J, workload, state.momentum, 0)
+            / self._settings.steepness(J.output_shape)
         ):
             raise Diverged
         if len(state.offsets) < 2 or not start.variance:
@@ -280,71 +266,5 @@ class Training(Run[History]):
     def restart(self) -> None:
         lr, momentum = self.state.lr, self.state.momentum
         lower = rate_after_divergence(self._J, self._workload, momentum, 0, lr)
-        lower /= max(1, self._steepness())
+        lower /= max(1, self._settings.steepness(self._J.output_shape))
         raise Divergence(f"The descent diverged at lr={lr:g}. Use lr={lower:.2g} or less.")
-
-
-def train(
-    sampler: Sampler,
-    open_data: Callable[[], Data],
-    samples: int,
-    settings: Settings,
-    rank: int | None,
-    verbose: bool,
-    file: WeightsFile | None,
-    plot_path: Path | None,
-) -> tuple[Offsets, dict[str, float]]:
-    """The samples, and the last epoch's mean metrics."""
-    device, names = device_of(sampler.network), sampler._sampled()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    budget, width = memory.budget(None, device), sampler._columns(names).n_params
-    needed = settings.states * samples * width * sampler._working.itemsize
-    what = f"The state of {samples} samples of {width:,} parameters"
-    memory.require(needed, budget, what, "Use a smaller S, mu=0 or glm_type='LL'")
-
-    # The noise is drawn before the first batch is read, and so before the last layer is certain.
-    data = open_data()
-    offsets, batches = sampler._prior(names, samples, settings.gamma), data.batches()
-    sampler._meet(batches.peek(1)[0].inputs)
-    if settings.last_layer and sampler._columns().n_params != width:
-        offsets = sampler._prior(sampler._names, samples, settings.gamma)
-    elif settings.last_layer:
-        offsets = offsets._replace(names=sampler._names)
-    linearizer = sampler._new_linearizer(offsets.names)
-    history: History = {name: [] for name in METRICS[settings.loss]}
-
-    def after_epoch(epoch: History) -> None:
-        advance(means := epoch_means(epoch), device)
-        for name, values in epoch.items() if plot_path else ():
-            history[name] += values
-        if file is not None:
-            centre = sampler._file_centre(sampler._columns().n_params)
-            file.add(sampler._weights(offsets, centre), means)
-
-    def after_leap(epochs: int, loss: float) -> None:
-        advance({"mean_sq_loss": loss}, device, epochs)
-
-    only_shown = verbose and not (file or plot_path or settings.average)
-    leaps = only_shown and len(data) == 1 and settings.loss == REGRESSION
-    labels = Labels(settings.loss, budget // 8, device)
-    cut = truncation(rank if data.full else None)
-    shard, workload = Shard(linearizer.ranks, samples), linearizer.workload(samples, 2)
-    J = DatasetJacobian(
-        linearizer, batches, labels, shard=shard, last_layer=settings.last_layer, transform=cut
-    )
-    # No check is deferred: a second attempt would have to draw the same random numbers again.
-    with file or nullcontext(), linearizer.session(), J, closing(labels.store):
-        with _display.bar(settings.epochs, "epoch", verbose, leave=True) as advance:
-            report = after_epoch if verbose or file or plot_path else None
-            workload = replace(workload, budget=budget)
-            training = Training(
-                settings, J, workload, data, offsets.values, report, after_leap if leaps else None
-            )
-            metrics = epoch_means(Driver(training, J).solve())
-    data.finish(settings.epochs)
-    if plot_path is not None:
-        _display.plot(history, plot_path)
-    if verbose:
-        print("Training finished:", ", ".join(f"{k} {v:.4g}" for k, v in metrics.items()))
-    return offsets, metrics

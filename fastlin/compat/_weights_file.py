@@ -1,5 +1,10 @@
-"""LinearSampling's weight files: {"info": settings, "training": {"0": entry, "1": entry, ...}}."""
+"""LinearSampling's weight files: {"info": settings, "training": {"0": entry, "1": entry, ...}}.
 
+After a sketched descent, an entry has "coordinates" (k, S) in place of "weights" (P, S), and the
+settings describe the sketch.
+"""
+
+import json
 import os
 import pickle
 import time
@@ -11,14 +16,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._forms import Hashed
 from .._operators import Store
 from .._runtime.errors import warn
 from .._runtime.files import PathLike, check_writable, replacing
 from .._runtime.memory import available
 from ._errors import Divergence, InvalidValue, MissingFile
+from ._sampler import Offsets
 from ._samples import is_network_digest
 
 _CPU = torch.device("cpu")
+_DAMAGE = OSError, EOFError, RuntimeError, LookupError, TypeError, AttributeError, ValueError
 
 
 class WeightsFile(AbstractContextManager["WeightsFile"]):
@@ -28,13 +36,20 @@ class WeightsFile(AbstractContextManager["WeightsFile"]):
         self._path, self._info = check_writable(path), info
         self._store = Store(available(_CPU) // 8, _CPU)
         self._entries: list[tuple[Callable[[], Tensor] | None, dict[str, float]]] = []
-        self._written, self._due = 0, 0.0
+        self._written, self._due, self._key = 0, 0.0, "weights"
 
     def add(self, weights: Tensor, metrics: dict[str, float]) -> None:
         """Add an epoch. Each write holds them all, so writing is held to half of the time."""
         self._entries.append((self._store.keep(weights.T.cpu()), metrics))
         if time.monotonic() >= self._due:
             self._write()
+
+    def add_sketched(self, offsets: Offsets, metrics: dict[str, float]) -> None:
+        """As `add`, for the coordinates of a sketch."""
+        assert offsets.sketch is not None
+        self._info["sketch"] = json.dumps([offsets.names, offsets.sketch.state_dict()[0]])
+        self._key = "coordinates"
+        self.add(offsets.values.T, metrics)
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         if isinstance(error, Divergence):  # the metrics stay, but `last_weights` will refuse it
@@ -49,7 +64,7 @@ class WeightsFile(AbstractContextManager["WeightsFile"]):
         began = time.monotonic()
         with replacing(self._path, RuntimeError) as partial, open(partial, "wb") as file:
             training = {
-                str(epoch): {"weights": load().T, **metrics}
+                str(epoch): {self._key: load().T, **metrics}
                 for epoch, (load, metrics) in enumerate(self._entries)
                 if load is not None
             }
@@ -57,16 +72,20 @@ class WeightsFile(AbstractContextManager["WeightsFile"]):
         self._written, self._due = len(self._entries), 2 * time.monotonic() - began
 
 
-def last_weights(source: Any, network: nn.Module) -> Tensor:
-    """The last epoch's (P, S) weights, on the CPU. They may be mapped from the file.
+def last_weights(source: Any, network: nn.Module) -> Tensor | Offsets:
+    """The last epoch's (P, S) weights or sketched offsets, on the CPU. They may be memory-mapped.
 
     `network` must match the file's digest of its weights, which LinearSampling's own files lack.
     """
     try:
         mapped = isinstance(source, str | os.PathLike) and zipfile.is_zipfile(source)
         contents = torch.load(source, _CPU, weights_only=True, mmap=mapped)
-        weights = list(contents["training"].values())[-1]["weights"].detach()
         info, epochs = dict(contents.get("info", {})), len(contents["training"])
+        entry, sketched = list(contents["training"].values())[-1], None
+        weights = entry["coordinates" if "sketch" in info else "weights"].detach()
+        if "sketch" in info:
+            names, described = json.loads(info["sketch"])
+            sketched = Offsets(weights.T, list(names), _sketch(described, len(weights)))
     except FileNotFoundError as error:
         raise MissingFile(f"There is no file {source}. Check the path.") from error
     except pickle.UnpicklingError as error:
@@ -74,7 +93,7 @@ def last_weights(source: Any, network: nn.Module) -> Tensor:
             f"{source} is damaged, or holds more than tensors and numbers, which is unsafe to "
             "load. Pass a file that train(save_weights=...) wrote."
         ) from error
-    except (OSError, EOFError, RuntimeError, LookupError, TypeError, AttributeError) as error:
+    except _DAMAGE as error:
         raise InvalidValue(
             f"{source} is truncated or damaged, or was not written by train(save_weights=...) "
             f"({error!r}). Copy or save it again."
@@ -98,4 +117,11 @@ def last_weights(source: Any, network: nn.Module) -> Tensor:
             "train again with a lower lr."
         )
     assert isinstance(weights, Tensor)
-    return weights
+    return sketched or weights
+
+
+def _sketch(described: Any, size: int) -> Hashed:
+    sketch = Hashed.from_state_dict(described, {}, lambda tensor: tensor)
+    if (sketch.size, sketch.n_params) != (size, sketch.matrix.n_params):
+        raise ValueError("the sketch does not fit the coordinates")
+    return sketch

@@ -12,6 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
+from bench.report import studies
 from bench.studies.paper import (
     images,
     networks,
@@ -19,6 +20,7 @@ from bench.studies.paper import (
     projection,
     training,
     uci,
+    width,
 )
 
 
@@ -90,6 +92,17 @@ def test_images(data, tmp_path, network):
         assert 0 < rows[name]["varroc_id"] < 1 and -5 < rows[name]["lppd"] < 0
         assert name == "softmax" or 0 <= rows[name]["logit_ood"] <= 1
         assert name == "ensemble" or rows[name]["accuracy"] == rows["softmax"]["accuracy"]
+
+
+def test_the_drop_in_runs_with_and_without_a_width(data, tmp_path, monkeypatch):
+    monkeypatch.setitem(width.SIDES, "sketched", 2048)
+    sets = run(width, data, tmp_path, "--sets", "lenet")
+    (exact,), sketched = (sets["lenet"]["methods"][side]["sets"] for side in width.SIDES)
+    levels = [each["median_logit_variance"] for each in sketched]
+    assert len(set(levels)) == 5 and min(levels) / 3 < exact["median_logit_variance"] < 3 * max(
+        levels
+    )
+    assert "| LeNet, 12 images | 2,048 |" in studies.width({"sets": sets})
 
 
 @pytest.mark.filterwarnings("ignore:fastlin. the fit barely")  # the search tries poor rates

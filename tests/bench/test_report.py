@@ -97,6 +97,17 @@ def test_the_papers_job_is_estimated_from_a_fit_and_a_prediction():
     assert text.endswith("like for like with the paper's own time.\nGPT-2, IMDB: fastlin 0.75 h")
 
 
+def test_the_papers_job_on_sketched_rows_is_estimated_from_its_batches():
+    job = {
+        "title": "GPT-2",
+        "width": 4096,
+        "batches": 125,
+        "fit_seconds": 25,
+        "predict_seconds": 11,
+    }
+    assert suite.sketched_estimate(job) == "GPT-2 of width 4,096, a different computation: 0.50 h"
+
+
 @pytest.mark.parametrize("name", SUITES)
 def test_every_case_has_a_title_of_its_own(name):
     assert len({case.title for case in SUITES[name]}) == len(SUITES[name])

@@ -79,6 +79,8 @@ def test_the_gpu_suite_runs_small_on_the_cpu(tmp_path, in_process, monkeypatch, 
     assert {record["kernel"] for record in stages["kernels"]["values"]} == KERNELS.keys()
     assert {record["status"] for record in stages["kernels"]["values"]} == {"ok"}
     assert stages["sketch"]["values"][0]["solver"] == "Sketch"
+    (sketched,) = stages["sketched rows"]["values"]
+    assert sketched["width"] == 256 and "width 256, a different computation" in printed
     assert stages["language model"]["values"][0]["title"] in printed
     assert torch.__version__.startswith(results["environment"]["versions"]["torch"])
 

@@ -66,7 +66,7 @@ def specified(linearised, sizes, data, loss="regression", last_layer=False, **se
     else:
         draws = [torch.randn(size, dtype=torch.float64) for _ in range(S) for size in sizes]
         D = gamma * torch.cat(draws).view(S, -1)
-    D = D[:, settings.get("keep", slice(None))]
+    D = settings.get("start", D)[:, settings.get("keep", slice(None))]
     history, velocity = [], None
     for epoch in range(epochs):
         rows = []

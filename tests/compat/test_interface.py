@@ -56,7 +56,7 @@ def test_import_paths(monkeypatch):
             LinearSamplingPosterior.train,
             "self train bs gamma=1 S=10 epochs=100 lr=0.01 mu=0.9 verbose=False "
             "extra_verbose=False save_weights=None plot_loss_dir=None collate_fn=None "
-            "average=running rank_restriction=None",
+            "average=running rank_restriction=None width=None keep_rows=False",
         ),
         (
             LinearSamplingPosterior.test,
@@ -144,10 +144,10 @@ def test_moments_and_scale():
     assert_close(var, 9 * z.softmax(2).var(0), 1e-12)
 
 
-@pytest.mark.parametrize("glm_type", ["DNN", "LL"])
-def test_a_posterior_can_be_copied_and_pickled(glm_type):
+@pytest.mark.parametrize(("glm_type", "width"), [("DNN", None), ("LL", None), ("DNN", 71)])
+def test_a_posterior_can_be_copied_and_pickled(glm_type, width):
     data = examples()
-    made = trained(mlp(), data, glm_type)
+    made = trained(mlp(), data, glm_type, width=width, keep_rows=bool(width))
     expected = made.test(data, 5)
     for other in (copy.deepcopy(made), pickle.loads(pickle.dumps(made))):
         assert_close(other.test(data, 5), expected, 1e-12)

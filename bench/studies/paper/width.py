@@ -109,8 +109,7 @@ def run(task: Task, glm: images.Glm, width: str | None) -> Row:
 
     def train(samples: int) -> dict[str, float]:
         settings = glm.batch, glm.prior_std, samples, glm.epochs, glm.lr
-        more = {} if width is None else {"width": width}
-        return posterior.train(task.train, *settings, mu=0.9, collate_fn=task.collate, **more)
+        return posterior.train(task.train, *settings, mu=0.9, collate_fn=task.collate, width=width)
 
     torch.manual_seed(0)
     began = time.process_time(), time.perf_counter()
