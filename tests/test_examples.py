@@ -90,7 +90,7 @@ def test_the_study_of_tokens_runs(tiny, tmp_path):
 
 
 def test_the_papers_imdb_row_runs_from_a_kept_head(tiny, tmp_path, monkeypatch):
-    monkeypatch.setitem(width.SIDES, "sketched", 512)
+    monkeypatch.setitem(width.WIDTHS, "imdb", 512)
     (tmp_path / "imdb.csv.gz").write_bytes((tiny / "reviews.csv.gz").read_bytes())
     output = tmp_path / "width.json"
     for side in width.SIDES:

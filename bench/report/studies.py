@@ -229,7 +229,6 @@ def images(*files: Results) -> str:
     titles = {
         "paper": "paper",
         "paper:all": "its settings",
-        "sketched:all": "its settings, on sketched rows",
         "defaults:all": "defaults",
         "paper:last_layer": "last layer: its settings",
         "defaults:last_layer": "last layer: defaults",

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from .. import _kernels as kernels
 from .._data import Batches
 from .._model import device_of
 from .._operators import DatasetJacobian
@@ -88,7 +89,7 @@ class Call:
     def _sketched(self) -> tuple[Offsets, Means] | None:
         """The descent on sketched rows, or None if "auto" finds the exact one quicker."""
         sampler, settings, generator = self.sampler, self.settings, torch.get_rng_state()
-        # Drawn now, since a draw during the pass would make the data look random.
+        # The only draw from the global generator. One during the pass would look like the data's.
         seed, data = int(torch.randint(1 << 31, (), device="cpu")), self.open_data()
         batches, network = data.batches(), network_digest(sampler.network)
         source = network, self._device, self._names, self.rank, settings.width
@@ -100,8 +101,9 @@ class Call:
                 return None
             if settings.epochs > 1 and len(data) > 1 and data.proves_random():
                 sampler._differs("with a width, every epoch sees the first one's draw of the data.")
-            offsets = sampler._prior(self._names, self.samples, settings.gamma, rows.subspace)
-            spread = spread_of(offsets.values)
+            drawn = sampler._allocated(self.samples, rows.subspace.size)
+            kernels.fill_normal(drawn, seed, settings.gamma)
+            offsets, spread = Offsets(drawn, self._names, rows.subspace), spread_of(drawn)
 
             def save(file: WeightsFile, means: Means) -> None:
                 rows.correct(values := offsets.values.clone(), spread, Unsaid())

@@ -5,7 +5,6 @@ out parameters that stay where they are.
 """
 
 import copy
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -143,20 +142,17 @@ class Sampler(ABC):
             kept = self._kept = self._new_linearizer(names)
         return kept
 
-    def _prior(
-        self, names: list[str], samples: int, std: float, sketch: Hashed | None = None
-    ) -> Offsets:
-        shape = samples, self._columns(names).n_params if sketch is None else sketch.size
-        device = device_of(self.network)
-        needed = math.prod(shape) * self._working.itemsize
+    def _allocated(self, samples: int, size: int) -> Tensor:
+        """Room for offsets, (S, size), on the network's device."""
+        device, needed = device_of(self.network), samples * size * self._working.itemsize
         memory.require(needed, memory.available(device), f"S={samples}", "Use fewer samples")
         with detached(device):
-            values = memory.allocate_padded(shape, self._working, device, zero=False)
-            offsets = Offsets(values, names, sketch)
-            if sketch is None:
-                self._draw(offsets, std)
-            else:
-                values.normal_(0, std)
+            return memory.allocate_padded((samples, size), self._working, device, zero=False)
+
+    def _prior(self, names: list[str], samples: int, std: float) -> Offsets:
+        offsets = Offsets(self._allocated(samples, self._columns(names).n_params), names)
+        with detached(offsets.values.device):
+            self._draw(offsets, std)
         return offsets
 
     def _weights(self, offsets: Offsets, centre: Tensor) -> Tensor:
@@ -199,9 +195,8 @@ class Sampler(ABC):
                 "The samples are of other parameters than this posterior's. Use the network that "
                 "they were made with, and glm_type='DNN'."
             )
-        device, shape = device_of(self.network), offsets.values.shape
-        with detached(device):
-            values = memory.allocate_padded(shape, self._working, device, zero=False)
+        values = self._allocated(*offsets.values.shape)
+        with detached(values.device):
             return offsets._replace(values=values.copy_(offsets.values))
 
     def _at(self, x: Any, samples: int, use: Callable[[Jacobian], R]) -> R:

@@ -86,8 +86,7 @@ class Training(Run[History]):
         With `after_leap` too, the core may take epochs unmeasured. It gets their count and loss.
         """
         self._after_leap, offsets = after_leap, samples.values
-        #: Whether J's cache may be dropped for data that changes, as sketched rows may not.
-        self._rereads = samples.sketch is None
+        self._sketched, self._n_params = samples.sketch is not None, samples.n_params
         self._settings, self._J, self._data, self._after_epoch = settings, J, data, after_epoch
         self.epochs = settings.epochs
         self._workload = reserve(J, workload, settings.states)
@@ -101,12 +100,8 @@ class Training(Run[History]):
 
     def steps(self, epochs: int) -> Iterator[Steps | Epochs]:
         settings, epoch = self._settings, self.state.epoch
-        if (
-            epoch == 1
-            and self._rereads
-            and self._J.cache is not None
-            and self._data.proves_random()
-        ):
+        cached = self._J.cache is not None and not self._sketched
+        if epoch == 1 and cached and self._data.proves_random():
             self._J.forget()
         watched = self._after_epoch is not None or settings.average is not None
         if self._core and epoch and epochs > 1 and self._after_leap:
@@ -256,7 +251,7 @@ class Training(Run[History]):
                 f"training has not converged: on the first batch, {left:.0%} of the prior's "
                 "variance remains. Use more epochs, or another lr."
             )
-        elif health.collapsed(state, end, J, J.first(workload)):
+        elif J.n_params == self._n_params and health.collapsed(state, end, J, J.first(workload)):
             warn(
                 "the variance has collapsed to zero: the data determine the sampled parameters, "
                 "and training has converged. Use fewer epochs, a lower lr, or glm_type='DNN'."

@@ -95,7 +95,7 @@ def test_images(data, tmp_path, network):
 
 
 def test_the_drop_in_runs_with_and_without_a_width(data, tmp_path, monkeypatch):
-    monkeypatch.setitem(width.SIDES, "sketched", 2048)
+    monkeypatch.setitem(width.WIDTHS, "lenet", 2048)
     sets = run(width, data, tmp_path, "--sets", "lenet")
     (exact,), sketched = (sets["lenet"]["methods"][side]["sets"] for side in width.SIDES)
     levels = [each["median_logit_variance"] for each in sketched]

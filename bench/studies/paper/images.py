@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -163,8 +163,8 @@ class Job:
     cache: Path | None
     most_epochs: int | None
 
-    def paper(self, params: str, width: Literal["auto"] | None = None) -> Row:
-        """Scores fastlin at the paper's settings, on rows sketched to `width` if there is one.
+    def paper(self, params: str) -> Row:
+        """Scores fastlin at the paper's settings.
 
         As in the authors' programs, the tuned scale enters the probabilities, and not VARROC.
         """
@@ -178,7 +178,7 @@ class Job:
             params=params,
             samples=glm.samples,
             prior_std=glm.prior_std,
-            solver=fastlin.SGD(glm.lr, momentum=0.9, epochs=glm.epochs, width=width),
+            solver=fastlin.SGD(glm.lr, momentum=0.9, epochs=glm.epochs),
             batch_size=glm.batch,
             progress=False,
         )
@@ -196,14 +196,7 @@ class Job:
                 p.output, scaled, p.variance, p.softmax_variance, p.mutual_information
             )
 
-        return (
-            scores(predict, self.data.test)
-            | glm._asdict()
-            | {"scale": scale, "solver": solver_note(posterior)}
-        )
-
-    def sketched(self, params: str) -> Row:
-        return self.paper(params, "auto")
+        return scores(predict, self.data.test) | glm._asdict() | {"scale": scale}
 
     def defaults(self, params: str) -> Row:
         # Under batch statistics the batch size is part of the model, and fit asks for it.
@@ -255,7 +248,7 @@ class Job:
 
 
 METHODS = (
-    *("paper:last_layer", "defaults:last_layer", "paper:all", "sketched:all", "defaults:all"),
+    *("paper:last_layer", "defaults:last_layer", "paper:all", "defaults:all"),
     *("laplace", "dropout", "ensemble", "softmax"),
 )
 

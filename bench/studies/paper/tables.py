@@ -125,7 +125,6 @@ def images(sets: dict[str, Row]) -> str:
             paper = dict(zip(published.SCORES, theirs, strict=True))
             rows.append([f"{shown}: paper", *figures(paper), ""])
             rows += ours(f"{shown}: its settings", found["methods"].get(f"paper:{params}"))
-            rows += ours(f"{shown}: sketched rows", found["methods"].get(f"sketched:{params}"))
             rows += ours(f"{shown}: defaults", found["methods"].get(f"defaults:{params}"))
         for method, title in _BASELINES.items():
             rows += ours(title.format(**setup), found["methods"].get(method))

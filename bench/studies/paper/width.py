@@ -1,10 +1,11 @@
-"""The paper's LeNet and IMDB rows through `fastlin.compat`, exactly and with `width="auto"`.
+"""The paper's LeNet and IMDB rows through `fastlin.compat`, exactly and with a `width`.
 
 Both descents take the paper's batches, rate, momentum, prior and epochs, and are timed at its ten
 samples. The exact one scores those ten. The sketched one is run again with fifty, which are scored
 ten at a time to show how far the draws alone move a score. LeNet is that of paper-images. GPT-2 is
 pretrained and frozen under a head that is trained on 256 reviews, and reads their last 128 tokens.
-Its exact descent needs 16 GB.
+Its exact descent needs 16 GB. It takes the width "auto". On LeNet that would choose the exact
+descent, so the width is 4,096, whose rows take 10 GB of memory and disk.
 """
 
 import argparse
@@ -21,13 +22,15 @@ from torch.utils.data import TensorDataset
 
 import fastlin.compat as LinearSampling
 from fastlin import metrics
+from fastlin._solvers import Width
 
 from . import images
 from .results import Results, Row, argument_parser, measured
 
 #: Appendix H gives GPT-2's.
 GLMS = {"lenet": images.GLMS["lenet", "mnist", "all"], "imdb": images.Glm(1e-5, 10, 4, 10, 0.01)}
-SIDES = {"exact": None, "sketched": "auto"}
+WIDTHS: dict[str, Width] = {"lenet": 4096, "imdb": "auto"}
+SIDES = "exact", "sketched"
 #: The sets of the paper's number of samples that the sketched side scores.
 _SETS = 5
 _HEAD_REVIEWS, _TOKENS = 256, 128
@@ -80,7 +83,7 @@ def imdb(arguments: argparse.Namespace) -> Task:
             torch.save(model.score.state_dict(), kept)
     train, test = (
         reviews["train"][: arguments.train or 32],
-        reviews["test"][: arguments.test or 128],
+        reviews["test"][: arguments.test or 96],
     )
     return Task(model, train, test, labels(test), collate=collate)
 
@@ -103,17 +106,19 @@ def _scores(labels: Tensor, inside: Sampled, outside: Sampled | None = None) -> 
     return row | {"median_logit_variance": float(inside.samples.var(0).median())}
 
 
-def run(task: Task, glm: images.Glm, width: str | None) -> Row:
+def run(task: Task, glm: images.Glm, width: Width) -> Row:
     """Times `train`, in processor and in wall seconds, and scores the samples."""
     posterior = LinearSampling.Posterior(task.network, "DNN", "classification")
 
-    def train(samples: int) -> dict[str, float]:
+    def train(samples: int, keep_rows: bool = False) -> dict[str, float]:
         settings = glm.batch, glm.prior_std, samples, glm.epochs, glm.lr
-        return posterior.train(task.train, *settings, mu=0.9, collate_fn=task.collate, width=width)
+        return posterior.train(
+            task.train, *settings, mu=0.9, collate_fn=task.collate, width=width, keep_rows=keep_rows
+        )
 
     torch.manual_seed(0)
     began = time.process_time(), time.perf_counter()
-    row: Row = {"metrics": train(glm.samples)}
+    row: Row = {"metrics": train(glm.samples, keep_rows=width is not None)}
     row |= {
         "cpu_seconds": time.process_time() - began[0],
         "seconds": time.perf_counter() - began[1],
@@ -137,7 +142,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--sets", nargs="+", choices=GLMS, default=list(GLMS))
     add("--sides", nargs="*", choices=SIDES, default=list(SIDES))
     add("--train", type=int, metavar="N", help="examples to descend on; 60,000 and 32")
-    add("--test", type=int, metavar="N", help="examples to score; 8,000 and 128")
+    add("--test", type=int, metavar="N", help="examples to score; 8,000 and 96")
     add("--model", default="openai-community/gpt2", help="a GPT-2 on the Hub or in a folder")
     arguments = parser.parse_args(argv)
     results = Results("paper-width", arguments)
@@ -145,6 +150,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         task, glm = {"lenet": lenet, "imdb": imdb}[name](arguments), GLMS[name]
         setup = glm._asdict() | {"train": len(task.train), "test": len(task.test)}
         for side in arguments.sides:
-            row = measured(partial(run, task, glm, SIDES[side]))
+            row = measured(partial(run, task, glm, WIDTHS[name] if side == "sketched" else None))
             results.add(name, setup | {"small": arguments.small}, side, row)
             print(name, side, row, flush=True)
