@@ -274,7 +274,7 @@ def width(results: Results) -> str:
     rows = [["job", "width", "VARROC-ID", "VARROC-OOD", "logit variance", "seconds", "speed-up"]]
     for name, found in results["sets"].items():
         sides = found["methods"]
-        for row in sides["exact"], sides["sketched"]:
+        for _, row in sorted(sides.items()):
             scores = [cell(row["sets"], key) for key in ("varroc_id", "varroc_ood")]
             scores.append(cell(row["sets"], "median_logit_variance", ".3g"))
             gain = ratio(sides["exact"]["cpu_seconds"] / row["cpu_seconds"])
