@@ -68,6 +68,24 @@ def closeness(results: Results) -> str:
     return markdown(rows)
 
 
+def descent(results: Results) -> str:
+    rows = [["network", '`"auto"` width', "rank correlation", "median ratio"]]
+    cells = {"width": "d", "rank_correlation": ".3f", "median_ratio": ".2f"}
+    for record in results.values():
+        own = [row for row in record["rows"] if row["auto"]]
+        figures = (", ".join(format(row[key], spec) for row in own) for key, spec in cells.items())
+        rows.append([record["title"], *figures])
+    every = [row for record in results.values() for row in record["rows"]]
+    narrow = [row for row in every if not row["auto"]]
+    ratios = [row["median_ratio"] for row in narrow]
+    error = max(row["mean_error"] for row in every if row["auto"])
+    return (
+        f"{markdown(rows)}\n\nMeans differ by at most {error:.2f} standard deviations, in root "
+        f"mean square. At width {narrow[0]['width']:,} the ratios are {min(ratios):.2f} to "
+        f"{max(ratios):.2f}."
+    )
+
+
 def host(results: Results) -> str:
     """Each cell has fastlin's figure, then each rival's."""
     rows = [["step", "launches", "host, ms", "forward pass, ms"]]

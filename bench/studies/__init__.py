@@ -10,6 +10,7 @@ STUDIES = {
     "epochs": "ten epochs over GPT-2: on sketched rows, exactly, and by an expert's torch.func",
     "guard-cost": "building a guard and checking with it, in forward passes",
     "closeness": "time and memory against closeness to the exact posterior",
+    "descent": "SGD on sketched rows against the exact descent: variances and means",
     "intervals": "coverage without held-out data, beside laplace-torch",
     "tokens": "language models: the cost of a fit and a score, and what the scores find",
     "padding": "sentences of mixed length, against batches that are sorted and trimmed by hand",

@@ -3,8 +3,13 @@
 import json
 
 import numpy as np
+import torch
+from torch import nn
 
+import fastlin
 from bench import report, studies
+from bench.studies import descent
+from tests.helpers.support import assert_close, dense_descent, dense_jacobian
 
 
 def study(*arguments):
@@ -38,3 +43,20 @@ def test_closeness(tmp_path, in_process):
     study("closeness", tmp_path, "--output", tmp_path / "a.json")
     sketch, *others = json.loads((tmp_path / "a.json").read_text())["methods"]
     assert len(others) == 4 and sketch["factor"] < 1.2 < min(row["factor"] for row in others)
+
+
+def test_the_descent_study_s_reference_is_the_exact_descent(monkeypatch):
+    monkeypatch.setattr(descent, "EPOCHS", (3,))
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 40), nn.Tanh(), nn.Linear(40, 2)).double()
+    x, y, test = (torch.randn(n, width).double() for n, width in ((40, 3), (40, 2), (20, 3)))
+    problem, sgd = descent.Problem(model, x, test, y, prior_std=1.0), fastlin.SGD(0.01, epochs=3)
+    ((mean, variance),) = descent.exact_descent(problem, sgd.lr)
+    output, J = dense_jacobian(model, test)
+    start = torch.eye(J.shape[1] + 1, J.shape[1]).double()
+    batches = list(zip(x.split(16), y.split(16), strict=True))
+    moved = dense_descent(model, batches, start, sgd, regression=True)[0] @ J.T
+    assert_close(mean, output.flatten() + moved[-1], 1e-9)
+    assert_close(variance, (moved[:-1] - moved[-1]).square().sum(0), 1e-9)
+    rows = list(descent.measure(problem))
+    assert len(rows) == 2 and all(0.95 < row["median_ratio"] < 1.05 for row in rows)
