@@ -175,6 +175,20 @@ void steps(const MachineName& machine, const std::string& dtype, Strided offsets
   });
 }
 
+void batch_steps(const MachineName& machine, const std::string& dtype, Strided offsets,
+                 Strided velocity, Strided rows, Index samples, Index row_count,
+                 const Segments& segments, const std::vector<Index>& bounds, uintptr_t targets,
+                 Index outputs, Index targeted, double lr, double momentum, uintptr_t out) {
+  with_types(dtype, [&](auto s, auto) {
+    using S = decltype(s);
+    feature_steps<S>(find_machine(machine),
+                     {matrix<S>(offsets), matrix<S>(velocity), matrix<const S>(rows), samples,
+                      row_count, segments},
+                     {bounds, pointer<S>(targets), outputs, targeted, S(lr), S(momentum)},
+                     pointer<S>(out));
+  });
+}
+
 void tapped(const MachineName& machine, const std::string& dtype, uintptr_t out, Stack<3> x,
             uintptr_t taps, uintptr_t filters, std::array<Index, 6> sizes) {
   with_types(dtype, [&](auto s, auto) {
@@ -314,6 +328,7 @@ PYBIND11_MODULE(_cpu_ext, module) {
   module.def("factored_products", factored, without_gil);
   module.def("factored_cross", cross, without_gil);
   module.def("factored_steps", steps, without_gil);
+  module.def("feature_steps", batch_steps, without_gil);
   module.def("max_pool_vjp", unpool, without_gil);
   module.def("attention_jvp", attend<true>, without_gil);
   module.def("attention_vjp", attend<false>, without_gil);

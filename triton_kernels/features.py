@@ -1,7 +1,8 @@
 """Many momentum steps on last-layer features in one launch.
 
 A program keeps one row of the state in registers throughout and streams the features past it, so
-a step costs one read of its batch from the L2 cache, and no launch.
+a step costs one read of its batch from the L2 cache, and no launch. Rows too wide for the
+registers, as sketched ones are, stay in that cache too, and a step reads its small batch twice.
 """
 
 from typing import NamedTuple
@@ -31,10 +32,25 @@ _TILES = {
     ),
     torch.float64: (Tile(256, 8, 4), Tile(1024, 4, 8), Tile(4096, 1, 8)),
 }
+#: For wider rows, by increasing size of the batch, which one tile must hold.
+_WIDE_TILES = {
+    torch.float32: (Tile(1024, 8, 8), Tile(256, 32, 8)),
+    torch.float64: (Tile(512, 8, 8), Tile(128, 32, 8)),
+}
+#: The most bytes of such a batch. One program would take longer over more than torch's launches do.
+_WIDE_BATCH = 1 << 20
 
 
-def widest(dtype: torch.dtype) -> int:
-    return _TILES[dtype][-1].BLOCK_B + 1
+def _is_wide(width: int, dtype: torch.dtype) -> bool:
+    return width - 1 > _TILES[dtype][-1].BLOCK_B
+
+
+def tile_for(width: int, batch: int, dtype: torch.dtype) -> Tile | None:
+    """The tile for batches of up to `batch` rows, or None if they are too large."""
+    if not _is_wide(width, dtype):
+        return next(tile for tile in _TILES[dtype] if tile.BLOCK_B >= width - 1)
+    fitting = (tile for tile in _WIDE_TILES[dtype] if tile.BLOCK_N >= batch)
+    return next(fitting, None) if batch * width * dtype.itemsize <= _WIDE_BATCH else None
 
 
 @triton.jit
@@ -114,6 +130,54 @@ def _feature_steps(
     tl.store(velocity + width - 1, w_last)
 
 
+@kernel
+def _wide_steps(
+    offsets: tl.tensor,
+    velocity: tl.tensor,
+    features: tl.tensor,
+    targets: tl.tensor,
+    bounds: tl.tensor,
+    squares: tl.tensor,
+    width: tl.int32,
+    outputs: tl.int32,
+    targeted: tl.int32,
+    steps: tl.int32,
+    lr: tl.float64,
+    momentum: tl.float64,
+    BLOCK_B: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    row, dtype = tl.program_id(0).to(tl.int64), offsets.dtype.element_ty
+    b, lane = tl.arange(0, BLOCK_B)[None, :], tl.arange(0, BLOCK_N)
+    offsets, velocity = offsets + row * width + b, velocity + row * width + b
+    rate, decay = tl.full((), lr, dtype), tl.full((), momentum, dtype)
+    targets += row % outputs
+    squares += row
+    for step in range(steps):
+        start, stop = tl.load(bounds + step), tl.load(bounds + step + 1)
+        n = start + lane
+        batch, present = features + n[:, None] * width + b, (n < stop)[:, None]
+        products = tl.zeros((BLOCK_N, BLOCK_B), dtype)
+        for at in range(0, width, BLOCK_B):
+            inside = at + b < width
+            products += tl.load(batch + at, present & inside, 0.0) * tl.load(
+                offsets + at, inside, 0.0
+            )
+        y = tl.load(targets + n * outputs, (n < stop) & (row < targeted), 0.0)
+        residual = tl.sum(products, 1) - y
+        tl.store(squares, tl.sum(residual * residual))
+        squares += tl.num_programs(0)
+        residual = (residual / (stop - start).to(dtype))[:, None]
+        for at in range(0, width, BLOCK_B):
+            inside = at + b < width
+            d, w = tl.load(offsets + at, inside, 0.0), tl.load(velocity + at, inside, 0.0)
+            w += tl.sum(residual * tl.load(batch + at, present & inside, 0.0), 0, keep_dims=True)
+            tl.debug_barrier()  # several threads may hold an entry, and only one of them writes it
+            tl.store(offsets + at, d - rate * w, inside)
+            tl.store(velocity + at, decay * w, inside)
+        tl.debug_barrier()
+
+
 def feature_steps(
     offsets: Tensor,
     velocity: Tensor,
@@ -123,12 +187,12 @@ def feature_steps(
     bounds: Tensor,
     lr: float,
     momentum: float,
+    tile: Tile,
 ) -> Tensor:
     (rows, width), steps = offsets.shape, bounds.shape[0] - 1
-    tile = next(tile for tile in _TILES[offsets.dtype] if tile.BLOCK_B >= width - 1)
     squares = offsets.new_empty(steps, rows)
     launch(
-        _feature_steps,
+        _wide_steps if _is_wide(width, offsets.dtype) else _feature_steps,
         rows,
         offsets,
         velocity,

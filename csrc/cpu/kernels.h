@@ -85,6 +85,21 @@ struct Steps {
 template <class S>
 void factored_steps(Machine, const Operands<S, S>&, const Steps<S>&, S* squares);
 
+// Batch i is the rows from `bounds[i]` to `bounds[i + 1]`. Sample t < `targeted` fits the column
+// t mod `outputs` of `targets`, and the others fit zero.
+template <class S>
+struct Batches {
+  const std::vector<Index>& bounds;
+  const S* targets;
+  Index outputs, targeted;
+  S lr, momentum;
+};
+
+// The operands' rows are those of all the batches, and their count is the most that are taken at
+// once. Fills `squares` (batches, samples).
+template <class S>
+void feature_steps(Machine, const Operands<S, S>&, const Batches<S>&, S* squares);
+
 // With filters, fills `out` (images, outputs, places) with the convolution. Without, fills `out`
 // (images, places, inputs, window) with what each window reads.
 template <class S>

@@ -75,6 +75,47 @@ void factored_steps(Machine machine, const Operands<S, S>& operands, const Steps
   }
 }
 
+template <class S>
+void feature_steps(Machine machine, const Operands<S, S>& operands, const Batches<S>& p,
+                   S* squares) {
+  const Index T = operands.samples;
+  const Matrix<S> offsets = operands.offsets, velocity = operands.velocity;
+  std::vector<S> residual;
+  std::vector<double> totals;
+  for (size_t step = 0; step + 1 < p.bounds.size(); ++step) {
+    const Index start = p.bounds[step], stop = p.bounds[step + 1];
+    totals.assign(T, 0);
+    // A tall batch goes in pieces, so that each is still in the cache for its second use.
+    for (Index first = start; first < stop; first += operands.row_count) {
+      const Index M = std::min(operands.row_count, stop - first);
+      Matrix<const S> rows = operands.rows;
+      rows.data += first * rows.stride;
+      residual.assign(T * M, S(0));
+      sweep_products<S, S>(machine, {offsets, {}, rows, T, M, operands.segments}, residual.data());
+      for (Index t = 0; t < T; ++t) {
+        for (Index m = 0; m < M; ++m) {
+          S& value = residual[t * M + m];
+          if (t < p.targeted) value -= p.targets[(first + m) * p.outputs + t % p.outputs];
+          totals[t] += double(value) * value;
+          value /= S(stop - start);
+        }
+      }
+      const Update<S> update = {residual.data(), nullptr, -p.lr, p.momentum};
+      if (first + M < stop) {
+        sweep_update<S, S>(machine, {velocity, {}, rows, T, M, operands.segments},
+                           UpdateKind::kAccumulate, update);
+      } else {
+        sweep_update<S, S>(machine, {offsets, velocity, rows, T, M, operands.segments},
+                           UpdateKind::kStep, update);
+      }
+    }
+    for (Index t = 0; t < T; ++t) squares[step * T + t] = S(totals[t]);
+  }
+}
+
+template void feature_steps(Machine, const Operands<float, float>&, const Batches<float>&, float*);
+template void feature_steps(Machine, const Operands<double, double>&, const Batches<double>&,
+                            double*);
 template void factored_steps(Machine, const Operands<float, float>&, const Steps<float>&, float*);
 template void factored_steps(Machine, const Operands<double, double>&, const Steps<double>&,
                              double*);

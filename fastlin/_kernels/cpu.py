@@ -8,6 +8,7 @@ import functools
 import importlib
 import os
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from types import ModuleType, NotImplementedType
 
 import torch
@@ -27,6 +28,8 @@ _MOST_SUMS = 4096
 _MOST_ROWS = 512
 #: Past this many samples and rows both, D J' alone is a fat product: torch's is a quarter faster.
 _FAT_ABOVE = 64
+#: The rows of a batch of features that are multiplied at once.
+_PIECE_ROWS = 64
 
 _Sweep = tuple[object, ...]
 
@@ -409,6 +412,33 @@ def factored_steps(
     _extension().factored_steps(
         *sweep, rest.ranges, described, aim, sizes, lr, momentum, out.data_ptr()
     )
+    return out
+
+
+def feature_steps(
+    offsets: Tensor,
+    velocity: Tensor,
+    features: Tensor,
+    targets: Tensor | None,
+    targeted: int,
+    bounds: Sequence[int],
+    lr: float,
+    momentum: float,
+) -> Tensor | NotImplementedType:
+    (samples, width), data = offsets.shape, [features] if targets is None else [features, targets]
+    heights = [stop - start for start, stop in pairwise(bounds)]
+    if min(heights, default=0) < 1 or bounds[0] < 0 or bounds[-1] > min(map(len, data)):
+        raise ValueError(f"the bounds do not divide {len(features)} rows into batches")
+    if features.shape[1:] != (width,) or velocity.shape != offsets.shape:
+        raise ValueError(f"{features.shape} and {velocity.shape} do not fit {offsets.shape}")
+    if not _plain(offsets, *data) or not all(t.dim() == 2 and t.is_contiguous() for t in data):
+        return NotImplemented
+    sweep = _sweep(offsets, velocity, features[:_PIECE_ROWS], Segments([(0, width)]))
+    if sweep is None or samples > _FAT_ABOVE:
+        return NotImplemented
+    aim = (0, 1, 0) if targets is None else (targets.data_ptr(), targets.shape[1], targeted)
+    out = offsets.new_empty(len(heights), samples)
+    _extension().feature_steps(*sweep, list(bounds), *aim, lr, momentum, out.data_ptr())
     return out
 
 

@@ -266,7 +266,7 @@ def feature_steps(
         _typed(matrices, matrices)
         and all(t.dim() == 2 and t.is_contiguous() for t in matrices)
         and velocity.shape == offsets.shape
-        and features.shape[1] == offsets.shape[1] <= _features.widest(offsets.dtype)
+        and features.shape[1] == offsets.shape[1]
         and len(bounds) > 1
         and 0 <= bounds[0]
         and bounds[-1] <= min(len(t) for t in matrices[2:])
@@ -278,9 +278,12 @@ def feature_steps(
     batch = (bounds[-1] - bounds[0]) / (len(bounds) - 1)
     if max(len(offsets), 128) * batch * offsets.shape[1] * offsets.element_size() > 4e8:
         return NotImplemented
+    largest = max(stop - start for start, stop in pairwise(bounds))
+    if (tile := _features.tile_for(offsets.shape[1], largest, offsets.dtype)) is None:
+        return NotImplemented
     edges = _edges(tuple(bounds), offsets.device)
     return _features.feature_steps(
-        offsets, velocity, features, targets, targeted, edges, lr, momentum
+        offsets, velocity, features, targets, targeted, edges, lr, momentum, tile
     )
 
 

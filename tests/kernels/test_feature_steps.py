@@ -39,6 +39,25 @@ def test_matches_sgd(dtype, tolerance, targeted, momentum):
     torch.testing.assert_close(offsets.double(), weights.detach(), **close)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-13)])
+@pytest.mark.parametrize("width", [1, 37, 5001])
+@pytest.mark.parametrize("samples", [1, 10, 64, 65])
+def test_batches_of_several_pieces(dtype, tolerance, width, samples):
+    torch.manual_seed(0)
+    shapes = (samples, width), (samples, width), (331, width), (331, 1)
+    offsets, velocity, features, targets = given = [torch.randn(s, dtype=dtype) for s in shapes]
+    D, V, X, Y = (t.double().clone() for t in given)
+    bounds, lr, squares = [3, 67, 132, 133, 331], 0.3 / width, []
+    for start, stop in pairwise(bounds):
+        residual = D @ X[start:stop].T - Y[start:stop].T
+        squares.append(residual.square().sum(1))
+        stepped = V + residual @ X[start:stop] / (stop - start)
+        D, V = D - lr * stepped, 0.9 * stepped
+    got = feature_steps(offsets, velocity, features, targets, samples, bounds, lr, 0.9)
+    for found, expected in (got, torch.stack(squares)), (offsets, D), (velocity, V):
+        assert_close(found, expected, tolerance)
+
+
 def test_a_large_step_takes_the_faster_products():
     torch.manual_seed(0)
     offsets, velocity, features = (

@@ -145,6 +145,9 @@ def features(wide, working):
         state, x = empty(wide, 6, width), empty(wide, 16, width)
         for y in (None, empty(wide, 16, 2)):
             back_end.feature_steps(state, state, x, y, 4, range(steps + 1), 0.1, 0.9)
+    state, x = empty(wide, 6, 4100), empty(wide, 16, 4100)
+    for batch in (2, 16):
+        back_end.feature_steps(state, state, x, None, 0, [0, batch], 0.1, 0.9)
 
 
 def factored(wide, working):

@@ -108,7 +108,7 @@ def test_layouts_and_sizes_that_are_left_to_the_reference(device):
     assert_declined("factored_accumulate", ones(1, 8, 8), ones(1, 1, 1), *factors)
     assert_declined("factored_cross", ones(2, 2), [ones(2, 257)] * 2, [ones(2, 257)] * 2)
 
-    for rows, width, bounds in (1, 4098, [0, 2]), (1, 8, [0, 0, 2]), (1024, 1024, [0, 128]):
+    for rows, width, bounds in (1, 4098, [0, 33]), (1, 8, [0, 0, 2]), (1024, 1024, [0, 128]):
         state = ones(rows, width), ones(rows, width)
         assert_declined("feature_steps", *state, ones(128, width), None, 0, bounds, 0.1, 0.9)
 

@@ -45,3 +45,9 @@ def test_every_width(device, dtype, width):
 @pytest.mark.parametrize("bounds", [[0, 1], [5, 37, 53, 70, 71], range(0, 13, 4)], ids=str)
 def test_batches_and_targets(device, bounds, targeted):
     check(device, F32, 4, 21, bounds, targeted)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize(("bounds", "targeted"), [([2, 10, 11, 14], 2), ([0, 31, 40], 0)], ids=str)
+def test_rows_too_wide_for_the_registers(device, dtype, bounds, targeted):
+    check(device, dtype, 3, 4099, bounds, targeted)
