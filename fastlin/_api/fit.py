@@ -122,6 +122,7 @@ def fit(
         checkpoint: A file in which progress is saved every 30 seconds, or less often if writing is
             slow, and from which the same call resumes. It is left in place at the end. `Exact`
             writes none. `SGD` and `Projection` compute a last layer's features again on resuming.
+            With a `width`, `SGD` saves its sketched rows too.
         progress: Whether work that takes more than a moment shows a progress bar.
         group: A torch.distributed process group to divide the work and the samples among. Each of
             its ranks makes the same call, with the same model and all of the data.

@@ -81,8 +81,9 @@ class Cache:
     Features are kept without the model's outputs, which can be far larger.
     """
 
-    def __init__(self, store: "Store", n_params: int) -> None:
-        self.store, self.n_params = store, n_params
+    def __init__(self, store: "Store", n_params: int, written_out: bool = False) -> None:
+        """If `written_out`, the head has one class, and a block has its features as plain rows."""
+        self.store, self.n_params, self.written_out = store, n_params, written_out
         #: Whether it outlasts its `DatasetJacobian`. Its file then closes when it is dropped.
         self.shared = False
         weakref.finalize(self, store.close)
@@ -154,6 +155,8 @@ class Cache:
         term = Features(self._head, entry.features[start:stop], None, 1)
         unknown = term.features.new_full((), torch.nan).expand(stop - start, term.classes)
         target = None if entry.targets is None else entry.targets[start:stop].flatten()
+        if self.written_out:
+            return Block(Jacobian.of_matrix(unknown, term.features), [0, len(unknown)], target)
         return Block(Jacobian.of(unknown, self.n_params, None, term), [0, unknown.numel()], target)
 
     def chunks(self, start: int = 0) -> Iterator[Chunk]:

@@ -35,11 +35,13 @@ class Descent:
 
     def steps(self, epochs: int) -> Iterator[Steps | Epochs]:
         state, J = self._state, self._J
-        if not self._chosen and J.head is not None:
+        if not self._chosen and J.cache is not None and J.head is not None:
             self._chosen = True
-            self._features = FeatureDescent.fitting(
-                state, J, self._workload, epochs, self._synced_midway
-            )
+            self._block = self._whole(epochs) if J.cache.written_out and not state.batch else None
+            if self._block is None:
+                self._features = FeatureDescent.fitting(
+                    state, J, self._workload, epochs, self._synced_midway
+                )
         elif not self._chosen and state.batch == 0:
             self._chosen, self._block = True, self._whole(epochs)
         if self._features:

@@ -7,6 +7,7 @@ back. It leaves the variance of a slightly shorter descent, which errs wide.
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -111,7 +112,7 @@ class SketchedRows:
         moved *= MEAN_ERROR * (1 - width / n_params)
         gain = (1 + max(0.0, moved - 1 / MARGIN)) / left
         offsets.sub_(mean).mul_(gain**0.5).add_(mean)
-        remark = f"it removed {removed:,.0f} directions, and variances are multiplied by {gain:.3g}"
+        remark = f"it removed {removed:,.0f} directions, and variances are multiplied by {gain:.3f}"
         log.add("Solver", f"{remark} for the sketch", removed=removed, gain=gain)
         if moved > 1 / MARGIN**2:
             remark = f"the sketch moves a mean by about {moved**0.5:.2g} standard deviations"
@@ -150,11 +151,15 @@ class _Pass(Run[SketchedRows]):
     ) -> None:
         self._J, held = J, workload.budget // 2
         self._workload = replace(workload, purpose="sketch").less(held)
-        J.first(self._workload)
         saved = checkpoint.saved_sums() if checkpoint else {}
+        #: Whether the checkpoint is from the descent that followed the pass.
+        self.is_complete = bool(saved) and "regrouped" not in saved
+        if not self.is_complete:
+            J.trim(bool(saved["regrouped"]) if saved else None)
+        J.first(self._workload)
         subspace = _saved_subspace(saved) or widest(J, None, width, seed)
         subspace = subspace.folded(min(width, subspace.width))
-        cache = Cache(Store(held, J.device), subspace.size)
+        cache = Cache(Store(held, J.device), subspace.size, written_out=True)
         self.rows = SketchedRows(subspace, cache, J.output_shape)
         self._head = Head.plain(1, subspace.size)
         #: This rank's latest batches: the number, the rows (M, k) and any targets (M, 1) of each.
@@ -166,12 +171,8 @@ class _Pass(Run[SketchedRows]):
             chunk = Chunk(rows.to(J.device), targets, saved[f"bounds {number}"].tolist())
             cache.add_chunk(self._head, chunk)
         self.state = State.without_samples(_PASS, J)
-        #: Whether the checkpoint is from the descent that followed the pass.
-        self.is_complete = False
-        if checkpoint and saved:
-            self.is_complete = checkpoint.saved_run()["solver"] != _PASS
-            if not self.is_complete:
-                self.state = checkpoint.restore(_PASS, self.state.offsets, J) or self.state
+        if checkpoint and not self.is_complete:
+            self.state = checkpoint.restore(_PASS, self.state.offsets, J) or self.state
 
     def _sketched(self, block: Block) -> tuple[Tensor, Tensor | None]:
         jacobian, subspace = block.jacobian, self.rows.subspace
@@ -185,7 +186,7 @@ class _Pass(Run[SketchedRows]):
         assert batch is not None
         rows, targets = results
         if rows.is_cpu and not is_finite(rows):
-            raise bad_gradient(f"batch {batch.number}")
+            raise bad_gradient(batch.name)
         self._waiting.append((batch.number, rows, targets))
 
     def _file(self, batches: list[tuple[int, Tensor, Tensor | None]]) -> None:
@@ -207,8 +208,32 @@ class _Pass(Run[SketchedRows]):
 
     def sync(self) -> None:
         if self.state.epoch < self.epochs:
-            self.state.sums = self.rows.state_dict()
+            regrouped = torch.tensor([int(self._J.batches.regrouped)], device="cpu")
+            self.state.sums = self.rows.state_dict() | {"regrouped": regrouped}
 
     def finish(self) -> SketchedRows:
-        self._J.shard.ranks.run_each(self.rows.cache.flush)
+        J, order = self._J, self._J.batches.order()
+        J.shard.ranks.run_each(self.rows.cache.flush)
+        J.untrim()
+        if order is not None:
+            J.shard.ranks.run_each(partial(self._restore_order, order, J.batches.size))
         return self.rows
+
+    def _restore_order(self, order: list[int], size: int) -> None:
+        """Make the user's batches of this `size`, from those that took the examples in `order`."""
+        taken, device, shape = self.rows.cache, self._J.device, self.rows.output_shape[1:]
+        cache = Cache(Store(taken.store.budget, device), taken.n_params, written_out=True)
+        self.rows = replace(self.rows, cache=cache, output_shape=(min(size, len(order)), *shape))
+        with closing(taken.store), taken.store.mapped():
+            chunks = list(taken.chunks())
+            each = sum(chunk.bounds[-1] for chunk in chunks) // len(order)
+            turns = sorted(range(len(order)), key=order.__getitem__)
+            rows = [part for chunk in chunks for part in chunk.features.split(each)]
+            targets = [
+                part for c in chunks if c.targets is not None for part in c.targets.split(each)
+            ]
+            for start in range(0, len(turns), size):
+                own = turns[start : start + size]
+                aims = torch.cat([targets[at].to(device) for at in own]) if targets else None
+                cache.add_features(self._head, torch.cat([rows[at].to(device) for at in own]), aims)
+        cache.flush()

@@ -106,6 +106,8 @@ def choose_width(
     else:
         found, why = width, "given"
     if found is None:
+        J.keep_order()
+        J.untrim()
         J.forget()
         J.log.add("Solver", f"the exact descent, as {why}", sketched=False)
         return None
@@ -130,6 +132,7 @@ def _automatic(
         return quicker
     needed: float = MARGIN * times.rows
     if J.n_params > _NARROWEST and (needed > _AMPLE or has_mean):
+        J.trim()
         needed = MARGIN * _directions(J, workload, effort, shape, times.rows)
     if min(needed, J.n_params) > _WIDEST and exact < _MINUTES:
         return None, "no sketch is wide enough for it"

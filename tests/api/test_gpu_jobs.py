@@ -169,6 +169,17 @@ def guarded_text(place, kind, **settings):
     return guarded(place, model, texts(200), held_out, texts(40), texts(200), **settings)
 
 
+def sketched_text(place):
+    """Small batches of wide rows, as the paper's GPT-2 has; and those rows again, from a file."""
+    model, train, new = place(language_model("bert")), texts(400), texts(8)
+    solver = fastlin.SGD(lr=1e-3, epochs=2, width=16384, keep_rows=True)
+    settings = {"params": "all", "batch_size": 4, "solver": solver, "memory": "80MB"}
+    posterior = fastlin.fit(model, train, "classification", **settings)
+    rerun = posterior.rerun(epochs=4, momentum=0.5)
+    return {"variance": posterior.predict(new).variance, "rerun": rerun.predict(new).variance}
+
+
+ON_ROWS, WIDE_PRIOR = fastlin.SGD(lr=1e-3, width=1024), {"params": "all", "prior_std": 1.0}
 SKETCH = fastlin.Sketch(1024)
 JOBS = {
     "regression": regression,
@@ -177,6 +188,9 @@ JOBS = {
     "regression, exact": lambda p: regression(p, solver=fastlin.Exact()),
     "regression, sketch": lambda p: regression(p, 3, 1500, solver=SKETCH),
     "regression, descent": lambda p: regression(p, solver=fastlin.SGD(lr=1e-3), params="all"),
+    "regression, sketched rows": lambda p: regression(p, 3, solver=ON_ROWS, **WIDE_PRIOR),
+    "classifier, sketched rows": lambda p: classifier(p, 5, 900, solver=ON_ROWS, **WIDE_PRIOR),
+    "padded text, sketched rows": sketched_text,
     "classifier": classifier,
     "classifier, 300 classes": lambda p: classifier(p, 300),
     "classifier, all weights": lambda p: classifier(p, params="all"),

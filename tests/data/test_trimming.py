@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 import fastlin
 from fastlin import SGD, Exact, FastlinError, Sketch
+from fastlin._operators import Store
 from fastlin._solvers import checkpoint
 from fastlin.integrations.transformers import score
 from tests.helpers.graphs import like_a_gpu
@@ -370,3 +371,27 @@ def test_on_a_gpu_lengths_are_rounded_so_that_graphs_are_replayed():
         assert 1 <= len(graphs.made) <= 2 and graphs.replays > 25  # for eight lengths
     assert choices(posterior)["trimmed"] == choices(posterior)["replayed"] == [True]
     assert_same(posterior.predict(new), expected)
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_sketched_rows_go_back_to_the_users_batches(task, tmp_path, monkeypatch):
+    model, data = case("bert")
+    train, new = data(), data(seed=2)
+    if task == "regression":
+        train["labels"] = torch.randn_like(model(**train).logits)
+    solver = SGD(0.05, epochs=2, width=2048)
+    settings = {"params": "all", "solver": solver, "batch_size": 7, "prior_std": 1.0}
+    with untrimmed():
+        expected = fit(model, train, task, **settings)
+    with shapes_seen(model) as seen:
+        got = fit(model, train, task, **settings)
+    assert min(shape[1] for shape in seen) < WIDTH / 2
+    monkeypatch.setattr(checkpoint, "INTERVAL", 0)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    monkeypatch.setattr("fastlin._solvers.rows.Store", lambda _, device: Store(10**5, device))
+    for saves in 2, got.report.steps // 2:  # in the pass, and then in the descent
+        with stopped_after(saves):
+            fit(model, train, task, checkpoint=tmp_path / "fit", **settings)
+    for found in got, fit(model, train, task, checkpoint=tmp_path / "fit", **settings):
+        assert found.report.residuals == pytest.approx(expected.report.residuals, rel=CLOSE)
+        assert_same(found.predict(new), expected.predict(new), ("mean", "variance"))

@@ -18,6 +18,7 @@ JOBS = {
     "factored": ("all", SGD(epochs=2), "factored"),
     "streamed": ("all", SGD(epochs=2), "streamed"),
     "features": ("last_layer", SGD(epochs=2), "features"),
+    "sketched rows": ("all", SGD(epochs=2, width=10**4), "rows"),
     "projection": ("all", Projection(2), "rows"),
     "exact": ("all", Exact(), "rows"),
     "exact head": ("last_layer", Exact(), "features"),
