@@ -207,7 +207,8 @@ class Conventions:
 
     def decodes(self, inputs: Inputs) -> bool:
         """Whether the output's positions are a decoder's, which has inputs of its own."""
-        return self.seq2seq or not self._named(inputs).keys().isdisjoint(_DECODER_INPUTS)
+        named = self._named(inputs)
+        return self.seq2seq or any(name in named for name in _DECODER_INPUTS)
 
     def token_mask(self, inputs: Inputs) -> Tensor | None:
         """The mask (N, S) of the output's positions, as the inputs have it. It may be additive."""
