@@ -27,7 +27,7 @@ from .checkpoint import Checkpoint
 from .driver import Driver, Run, Steps
 from .sketch import widest
 from .state import AnyJacobian, State
-from .width import MARGIN, MEAN_ERROR, power_of_two
+from .width import MARGIN, MEAN_ERROR, power_of_two, require_room, sketching
 
 #: A correction that multiplies the variance by more than this is warned of.
 _DOUBTFUL = 4 / 3
@@ -98,7 +98,10 @@ class SketchedRows:
         the samples' own, they are widened by that as well.
         """
         width, n_params = self.subspace.width, self.subspace.n_params
-        if not before or width >= n_params:
+        if width >= n_params:
+            return
+        if not before:
+            log.add("Solver", "the sketch narrows a sample, and it takes two to correct for that")
             return
         after, mean = spread_of(offsets), offsets.mean(0)
         removed = width * max(0.0, 1 - after / before)
@@ -149,16 +152,17 @@ class _Pass(Run[SketchedRows]):
         seed: int,
         checkpoint: Checkpoint | None,
     ) -> None:
-        self._J, held = J, workload.budget // 2
-        self._workload = replace(workload, purpose="sketch").less(held)
+        self._J, (self._workload, held) = J, sketching(workload)
         saved = checkpoint.saved_sums() if checkpoint else {}
         #: Whether the checkpoint is from the descent that followed the pass.
         self.is_complete = bool(saved) and "regrouped" not in saved
         if not self.is_complete:
             J.trim(bool(saved["regrouped"]) if saved else None)
-        J.first(self._workload)
+        n_rows = J.first(self._workload).jacobian.n_rows * (J.count or 1)
         subspace = _saved_subspace(saved) or widest(J, None, width, seed)
         subspace = subspace.folded(min(width, subspace.width))
+        nbytes = n_rows * subspace.size * J.dtype.itemsize
+        J.shard.ranks.run_each(partial(require_room, nbytes, workload))
         cache = Cache(Store(held, J.device), subspace.size, written_out=True)
         self.rows = SketchedRows(subspace, cache, J.output_shape)
         self._head = Head.plain(1, subspace.size)

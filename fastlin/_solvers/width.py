@@ -1,6 +1,8 @@
 """Whether a descent should run on sketched rows, and at what width."""
 
 import math
+import shutil
+import tempfile
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -13,6 +15,7 @@ from .._jacobian import Jacobian
 from .._planner import Workload
 from .._runtime.arguments import integer
 from .._runtime.errors import FastlinError, bad_gradient
+from .._runtime.memory import format_bytes
 from .._runtime.scratch import at_once
 from .learning_rate import rate_for
 from .sketch import widest
@@ -33,6 +36,8 @@ _FEWEST_TRIED, _MOST_TRIED, _TRIAL_WIDTH = 128, 1024, 8192
 _UNKNOWN = 1024
 #: Seconds, by the cost model, of a job that is too short to hurry and of one that takes minutes.
 _MOMENT, _MINUTES = 1.0, 120.0
+#: Bytes a second at which rows come back from a file.
+_FROM_FILE = 3e9
 #: How many times as quick a sketch must be, to be taken and to be suggested.
 _WORTH_TAKING, _WORTH_SAYING = 1.5, 5
 
@@ -56,13 +61,38 @@ def power_of_two(least: float) -> int:
     return 1 << math.ceil(math.log2(max(1, least)))
 
 
+def sketching(workload: Workload) -> tuple[Workload, int]:
+    """Divide a `workload` into that of the pass, and the bytes of rows that stay in memory."""
+    return replace(workload, purpose="sketch").less(held := workload.budget // 2), held
+
+
+def _spare_disk() -> int:
+    try:
+        return shutil.disk_usage(tempfile.gettempdir()).free
+    except OSError:  # there is no folder to write in
+        return 0
+
+
+def require_room(nbytes: int, workload: Workload) -> None:
+    """Raise, before the pass, unless memory and the temporary folder hold this much of rows."""
+    if nbytes > (held := sketching(workload)[1]) and nbytes > (room := held + _spare_disk()):
+        raise FastlinError(
+            f"The sketched rows, one for each output, would take {format_bytes(nbytes)}, but "
+            f"memory and the temporary folder have room for {format_bytes(room)}. Use a smaller "
+            "width, point TMPDIR at a larger disk, or leave width out."
+        )
+
+
 class _Times:
     """Rough seconds for the whole job, by each route, if every batch is like this `jacobian`'s."""
 
     def __init__(
-        self, J: AnyJacobian, jacobian: Jacobian, workload: Workload, effort: Effort
+        self, J: AnyJacobian, jacobian: Jacobian, workload: Workload, effort: Effort, apart: bool
     ) -> None:
+        """`apart` says whether one sweep sketches a row of every example."""
         self._workload, self._itemsize, self._n_params = workload, J.dtype.itemsize, J.n_params
+        self._held = sketching(workload)[1]
+        self._disk = min(J.shard.ranks.all_gather_object(_spare_disk()))
         count, rows, examples = J.count or _UNKNOWN, jacobian.n_rows, len(jacobian.output)
         self._steps, self._epochs, self.rows = effort.epochs * count, effort.epochs, count * rows
         seconds, samples, outputs = workload.machine.seconds, workload.vectors, rows / examples
@@ -73,12 +103,15 @@ class _Times:
         sweeps = min(3 * samples, outputs + 2 * samples * min(1, rows * J.n_params / work))
         state = samples * J.n_params * self._itemsize
         self.exact = self._steps * ((1 + sweeps) * sweep + 2 * calls + seconds(traffic=5 * state))
-        if state * (2 if effort.momentum else 1) > workload.budget:
-            self.exact = math.inf
-        apart = jacobian.sketcher or (workload.purpose != "sketch" and not J.mixes_examples)
+        self.exact_fits = state * (2 if effort.momentum else 1) <= workload.budget
         self.sweeping = count * ((1 + 1.5 * (outputs if apart else rows)) * sweep + 3 * calls)
 
+    def spilled(self, width: int) -> int:
+        return max(0, self.rows * min(width, self._n_params) * self._itemsize - self._held)
+
     def sketched(self, width: int) -> float:
+        if self.spilled(width) > self._disk:
+            return math.inf
         ring = min(self._n_params, max(width, _AMPLE)) * self._itemsize
         hashing = self._workload.machine.seconds(traffic=16 * self.rows * ring)
         return self.sweeping + hashing + self.descending(width)
@@ -86,7 +119,8 @@ class _Times:
     def descending(self, width: int) -> float:
         entries = self._epochs * self.rows * min(width, self._n_params)
         work, traffic = 2 * self._workload.vectors * entries, 2 * entries * self._itemsize
-        return self._workload.machine.seconds(work, traffic, 6 * self._steps)
+        reading = self._epochs * self.spilled(width) / _FROM_FILE
+        return self._workload.machine.seconds(work, traffic, 6 * self._steps) + reading
 
 
 def choose_width(
@@ -101,8 +135,7 @@ def choose_width(
     if J.last_layer or (J.may_be_head and J.first(workload).jacobian.features):
         found, why = None, "a last layer's features already take only one pass"
     elif width == "auto":
-        sketching = replace(workload, purpose="sketch").less(workload.budget // 2)
-        found, why = J.shard.ranks.all_gather_object(_automatic(J, sketching, effort, reused))[0]
+        found, why = J.shard.ranks.all_gather_object(_automatic(J, workload, effort, reused))[0]
     else:
         found, why = width, "given"
     if found is None:
@@ -121,26 +154,27 @@ def choose_width(
 def _automatic(
     J: AnyJacobian, workload: Workload, effort: Effort, reused: bool
 ) -> tuple[int | None, str]:
-    """The width or None, and the reason. `workload` is the pass's, with half of the budget."""
-    first = J.first(workload)
-    times = _Times(J, first.jacobian, replace(workload, budget=2 * workload.budget), effort)
+    """The width or None, and the reason."""
+    first = J.first(passing := sketching(workload)[0])
+    times = _Times(J, first.jacobian, workload, effort, first.jacobian.sketcher is not None)
     shape, has_mean = first.jacobian.output.shape, first.target is not None and bool(effort.scales)
     del first
-    exact = math.inf if reused or not J.is_repeatable else times.exact
+    possible = times.exact_fits and (J.is_repeatable or effort.epochs == 1)
+    exact = times.exact if possible and not reused else math.inf
     quicker = None, "that is the quicker"
     if exact < max(_MOMENT, _WORTH_TAKING * times.sketched(_NARROWEST)):
         return quicker
     needed: float = MARGIN * times.rows
     if J.n_params > _NARROWEST and (needed > _AMPLE or has_mean):
         J.trim()
-        needed = MARGIN * _directions(J, workload, effort, shape, times.rows)
+        needed = MARGIN * _directions(J, passing, effort, shape, times.rows)
     if min(needed, J.n_params) > _WIDEST and exact < _MINUTES:
         return None, "no sketch is wide enough for it"
     width = power_of_two(min(max(needed, _NARROWEST), _WIDEST))
     while (
         width < _AMPLE
         and 4 * times.descending(2 * width) < times.sweeping
-        and 2 * width * times.rows * J.dtype.itemsize <= workload.budget
+        and not times.spilled(2 * width)
     ):
         width *= 2
     if exact < _WORTH_TAKING * times.sketched(width):
@@ -197,7 +231,7 @@ def suggest_width(J: AnyJacobian, workload: Workload, effort: Effort, how: str) 
     """Warn if the exact descent will take minutes, and passing `how` would cut that fivefold."""
     if J.cache is not None or J.last_layer or not J.count:
         return
-    times = _Times(J, J.first(workload).jacobian, replace(workload, budget=1 << 62), effort)
+    times = _Times(J, J.first(workload).jacobian, workload, effort, not J.mixes_examples)
     gain = times.exact / times.sketched(min(_WIDEST, max(_AMPLE, MARGIN * times.rows)))
     if times.exact >= _MINUTES and gain >= _WORTH_SAYING:
         J.log.warn(

@@ -5,6 +5,7 @@ import gc
 import pickle
 import warnings
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ import fastlin
 from fastlin import SGD, FastlinError
 from fastlin._operators import Store
 from fastlin._solvers import width as widths
+from tests.helpers.graphs import like_a_gpu
 from tests.helpers.oracle import ANY_PROGRESS
 from tests.helpers.support import (
     assert_close,
@@ -47,7 +49,9 @@ def subspace_of(posterior):
 
 @pytest.mark.parametrize("task", ["classification", "regression"])
 @pytest.mark.parametrize("momentum, size", [(0.9, 8), (0.0, 8), (0.9, 22)])
-def test_it_is_the_descent_on_the_hashed_jacobian(task, momentum, size):
+@pytest.mark.parametrize("one_block", [False, True])
+def test_it_is_the_descent_on_the_hashed_jacobian(task, momentum, size, one_block, monkeypatch):
+    monkeypatch.setattr("fastlin._planner.cost.one_block_serves", lambda *_: one_block)
     model, x, y = job()
     sgd = SGD(0.02, momentum, 4, width=128)
     data = (x, y) if task == "regression" else (x,)
@@ -61,7 +65,7 @@ def test_it_is_the_descent_on_the_hashed_jacobian(task, momentum, size):
             velocity = momentum * velocity + (offsets @ project(J).T - target) @ project(J) / len(J)
             offsets = offsets - 0.02 * velocity
     (gain,), mean = choices(posterior)["gain"], offsets.mean(0)
-    assert 1 < gain < 1.2
+    assert 1 < gain < 1.2 and ("one block" in choices(posterior)["shortcut"]) == one_block
     expected = mean + gain**0.5 * (offsets - mean)
     assert_close(offsets_of(posterior), expected, 1e-10)
     assert (posterior.report.passes, posterior.report.steps) == (1, 4 * len(x.split(size)))
@@ -139,6 +143,41 @@ def test_rows_past_the_memory_go_to_a_file_that_closes_with_the_fit(monkeypatch)
     assert (choices(held)["cache"], choices(spilled)["cache"]) == (["memory"], ["disk"])
     assert_close(offsets_of(spilled), offsets_of(held), 1e-11)
     assert stores[0]._file.closed
+
+
+def test_rows_that_no_disk_holds_are_refused_before_the_pass_and_never_chosen(monkeypatch):
+    model, x, _ = job(hidden=100, examples=600)
+    settings = {"memory": "40MB", "samples": 50}
+    monkeypatch.setattr(widths, "_MOMENT", 0.0)
+    monkeypatch.setattr(widths, "_WORTH_TAKING", 1e-3)
+    with mock.patch.object(widths, "_spare_disk", return_value=10**6):
+        with pytest.raises(FastlinError, match="would take 59 MB"):
+            fit(model, (x,), SGD(width=4096), **settings)
+        assert choices(fit(model, (x,), SGD(epochs=1, width="auto"), **settings))["sketched"] == [
+            False
+        ]
+    assert choices(fit(model, (x,), SGD(epochs=1, width="auto"), **settings))["cache"] == ["disk"]
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_a_pass_of_replayed_graphs_writes_the_same_rows(task):
+    model, x, y = job(examples=200)
+    given = model, (x, y) if task == "regression" else (x,), SGD(0.01, epochs=2, width=200), task
+    expected = fit(*given, prior_std=1.0)
+    with like_a_gpu() as graphs:
+        found = fit(*given, prior_std=1.0)
+        assert graphs.replays > 10
+    assert_close(offsets_of(found), offsets_of(expected), 1e-10)
+
+
+def test_a_model_that_mixes_its_examples():
+    model, x, _ = job()
+    model.insert(1, nn.BatchNorm1d(12, track_running_stats=False).double())
+    sgd = SGD(0.02, epochs=3, width=10**6)
+    subspace = subspace_of(posterior := fit(model, (x,), sgd, samples=4))
+    start = subspace.lift(prior(4, subspace.n_params))
+    expected, _ = dense_descent(model, [(part, None) for part in x.split(8)], start, sgd)
+    assert_close(subspace.lift(offsets_of(posterior)), expected, 1e-10)
 
 
 def test_data_that_changes_keeps_its_first_draw():
