@@ -67,11 +67,11 @@ class Padding:
     @classmethod
     def of(cls, inputs: Inputs, conventions: Conventions, rounded: bool) -> "Padding | None":
         """None unless `inputs` have a mask of ones and zeros, and can be taken in any order."""
-        named = conventions.by_name(inputs)
         masks = {decoded: conventions.mask(inputs, decoded) for decoded in (False, True)}
         given = {key: mask for key, mask in masks.items() if mask is not None}
         if sum(mask.numel() for mask in given.values()) < FEWEST_POSITIONS:
             return None
+        named = conventions.by_name(inputs)
         if any(t.layout != torch.strided for t in inputs.tensors()):
             return None
         if any(isinstance(v, list | tuple) and v and not is_array(v[0]) for _, v in named):

@@ -106,10 +106,10 @@ def as_features(tape: Tape, output: Tensor, known: Resamplings, unscaled: bool) 
     Parallel layers may be added up. What follows may reshape, pick, average or resample positions,
     pick a few of many classes, or act on each entry alone. Unless it plainly only reshapes, a few
     probes show which, for every batch. Unless `unscaled`, slopes that the classes share are
-    multiplied into the features, and a bias must be part of its layer's step.
+    multiplied into the features.
     """
     layers, heads, bias = list[Op](), list[Head](), None
-    if unscaled and (at := _added_bias(ops := tape.ops)):
+    if at := _added_bias(ops := tape.ops):
         tape = replace(tape, ops=[*ops[:at], ops[at].keeping([0]), *ops[at + 1 :]])
         bias = cast(Weight, ops[at].inputs[1])
     for op in tape.ops:

@@ -62,6 +62,8 @@ class Exact(Solver):
             except NotPlainFeatures:
                 if may_decline:
                     raise
+                if J.weighted and J.batches.repeatable:
+                    J.forget()  # kept features do not show which of their rows have no label
                 J.divide(replace(J.shard, split="samples"))
                 accumulator = empty(None)
         if solution is None:

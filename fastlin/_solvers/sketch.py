@@ -171,7 +171,7 @@ class SketchPass:
         J, whole, padding = self._J, self._J.batches.whole, self._J.batches.padding
         if whole is None or padding is None or self.head is not None:
             return
-        apart, outputs = J.first(workload).jacobian.sketcher, math.prod(padding.output_shape)
+        apart, outputs = bool(J.first(workload).jacobian.sketcher), math.prod(padding.output_shape)
         if outputs > _FEW_OUTPUTS or not apart:
             self._work = J.padded_work(workload)
         masked = J.likelihood.read(whole).masked

@@ -41,6 +41,8 @@ def left(**settings):
 CASES = {
     "bert": ("bert", "SequenceClassification", texts),
     "tagger": ("bert", "TokenClassification", texts),
+    # At some lengths its head's input is a slice, to which torch adds the bias in a second step.
+    "longformer": ("longformer", "TokenClassification", texts),
     "gpt2": ("gpt2", "SequenceClassification", texts),
     "gpt2 text": ("gpt2", "CausalLM", texts),
     "gpt2 left, with positions": ("gpt2", "CausalLM", lambda **s: with_positions(left(**s))),
@@ -273,6 +275,18 @@ def test_a_model_that_needs_its_padding_keeps_it(how):
         data["weights"][11, -5:] = 1
     posterior = assert_trimming_changes_nothing(predicting(model, data, data), False)
     assert "keep their padding" in posterior.explain()
+
+
+def test_a_head_that_is_plain_features_at_some_lengths_alone_counts_no_padding():
+    class Tagger(Pooling):
+        def forward(self, input_ids, attention_mask):
+            x = self.embed(input_ids)
+            if input_ids.shape[1] == WIDTH:
+                return self.head(x)
+            return (x[..., None, :] * self.head.weight).sum(-1) + self.head.bias
+
+    job = predicting(Tagger(), texts(), texts(2, width=10), solver=Exact(), params="head.*")
+    assert_trimming_changes_nothing(job, members=MEMBERS[:4])
 
 
 def test_examples_that_affect_each_other_stay_in_their_batches():

@@ -12,6 +12,7 @@ from fastlin._data import padding
 _BERT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _SIZES = {
     "bert": _BERT | {"intermediate_size": 16, "initializer_range": 0.3},
+    "longformer": _BERT | {"intermediate_size": 16, "attention_window": 8},
     "llama": _BERT | {"intermediate_size": 16, "initializer_range": 0.3},
     "gpt2": {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 64, "initializer_range": 0.3},
     "t5": {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2},
