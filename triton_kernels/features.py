@@ -147,7 +147,8 @@ def _wide_steps(
     BLOCK_B: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    row, dtype = tl.program_id(0).to(tl.int64), offsets.dtype.element_ty
+    dtype: tl.constexpr = offsets.dtype.element_ty
+    row = tl.program_id(0).to(tl.int64)
     b, lane = tl.arange(0, BLOCK_B)[None, :], tl.arange(0, BLOCK_N)
     offsets, velocity = offsets + row * width + b, velocity + row * width + b
     rate, decay = tl.full((), lr, dtype), tl.full((), momentum, dtype)

@@ -23,7 +23,7 @@ COUNTS = {
     "update": 24,
     "factored": 24,
     "cross": 3,
-    "features": 8,
+    "features": 12,
     "elementwise": 5,
     "sketch": 15,
 }
