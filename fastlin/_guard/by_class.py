@@ -27,6 +27,8 @@ _USUAL, _FINEST = 2, 0.1
 _OWN_WEIGHT, _HALF_AT = 0.8, 100
 #: Entries of the classes' directions that are worked on at once.
 _AT_ONCE = 1 << 22
+#: The most classes that are looped over, and the entries that take as long to copy as one turn.
+_LOOPED, _CALL = 128, 1 << 16
 #: Eigenvalues below this share of their scale are rounding.
 _FLOOR = 1e-13
 #: Stands for the log length of features whose sum overflows.
@@ -59,6 +61,13 @@ def _whitened(rows: Tensor, gram: Tensor, floor: Tensor) -> tuple[Tensor, Tensor
     values, vectors = torch.linalg.eigh(gram)
     inverse = values.rsqrt().where(values > floor, 0)
     return (vectors.mT * inverse[..., None]) @ rows, values.where(values > floor, 0)
+
+
+def _left(white: Tensor, bases: Tensor, shares: Tensor) -> Tensor:
+    """The squared length of rows (..., M, W), with only `shares` of it along the `bases`."""
+    inside = white @ bases.mT
+    outside = (white - inside @ bases).square().sum(-1)  # so that no squares cancel
+    return outside + (inside.square() * shares).sum(-1)
 
 
 class ClassSums(NamedTuple):
@@ -172,17 +181,27 @@ class ClassTables(NamedTuple):
     def novelty(self, rows: Tensor, classes: Tensor) -> Tensor:
         """The share of the prior that `rows` (M, W) keep, under their class or the nearest one.
 
-        The nearest serves a class that has few rows or none. No step branches, so it exports.
+        The nearest serves a class that has few rows or none. It exports.
         """
         white = rows @ self.whitening
         nearest = torch.addmm(self.offsets, white, self.centres.T).argmax(1)
         both = torch.stack((classes, nearest), 1)
-        white, bases = white[:, None, None], F.embedding(both, self.bases.flatten(1))
-        bases = bases.unflatten(2, self.bases.shape[1:])
-        inside = white @ bases.mT
-        outside = (white - inside @ bases).square().sum((2, 3))  # so that no squares cancel
-        left = outside + (inside[:, :, 0].square() * self.shares[both]).sum(2)
+        if self.by_class and len(rows) * self.bases[0].numel() > _CALL * len(self.bases):
+            found = torch.full_like(white[:, 0], torch.inf)
+            for own in both.unique().tolist():
+                at = (both == own).any(1).nonzero()[:, 0]
+                left = _left(white[at], self.bases[own], self.shares[own]) * self.gains[own]
+                found[at] = found[at].minimum(left)
+            return found
+        bases = F.embedding(both, self.bases.flatten(1)).unflatten(2, self.bases.shape[1:])
+        left = _left(white[:, None, None], bases, self.shares[both][:, :, None])[..., 0]
         return (left * self.gains[both]).amin(1)
+
+    @property
+    def by_class(self) -> bool:
+        """Whether many rows are taken class by class, which spares each a copy of its bases."""
+        few = len(self.bases) <= _LOOPED
+        return few and self.bases.is_cpu and not torch.compiler.is_compiling()
 
     def raised(self, novelty: Tensor, features: Tensor) -> Tensor:
         """Raise the odds of a `novelty` where `features` are too long, which unit rows hide."""

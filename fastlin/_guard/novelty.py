@@ -30,7 +30,8 @@ class ByClass(NamedTuple):
 
     @property
     def rows_at_once(self) -> int:
-        each = 2 * self.tables.bases.shape[1:].numel() + len(self.tables.bases)
+        classes, rank, width = self.tables.bases.shape
+        each = 2 * width * (2 if self.tables.by_class else rank) + classes
         most = _GATHERED * (1 if self.tables.bases.is_cpu else 32)
         subspace = self.pooled.subspace
         each += subspace.matrix.held * 3 if isinstance(subspace, Hashed) else 0
