@@ -1,10 +1,10 @@
 """Time building a guard and checking with it, in plain forward passes over the same data.
 
 Weights and inputs are random, the labels are the model's own, and the guard has its defaults. A
-pass is the model's own, without gradients and at its best batch size, timed before and after each
-job. Building includes set-up, the checks against autograd, the held-out eighth of the data and the
-thresholds. A check includes all three decisions, and its figure is the median of three. On a GPU,
-an untimed guard on a little of the data first compiles the kernels.
+pass is the model's own, without gradients, at its best batch size, and the quicker of two that are
+timed before and after each job. Building includes set-up, the checks against autograd, the held-out
+eighth of the data and the thresholds. A check includes all three decisions, and its figure is the
+median of three. On a GPU, an untimed guard on a little of the data first compiles the kernels.
 """
 
 import argparse
@@ -62,7 +62,7 @@ def cost_job(
         """The seconds that `work` takes, and the same in passes over that many examples."""
         took = seconds(work, device)
         passes.append(forward_seconds(case, model, new, 2 if case.tokens else 8))
-        return took, took / (statistics.fmean(passes[-2:]) * examples)
+        return took, took / (min(passes[-2:]) * examples)
 
     for name in params:
         if device.type == "cuda":
