@@ -39,7 +39,7 @@ class Guard:
 
     def __repr__(self) -> str:
         state = self._state
-        sizes = f"{state.counts.training:,} training and {state.thresholds.examples:,} held-out"
+        sizes = f"{state.training.examples:,} training and {state.thresholds.examples:,} held-out"
         return f"Guard({state.scorer.likelihood.task}, {sizes} examples)"
 
     def check(self, inputs: Any, *, batch_size: int | None = None) -> Verdict:
@@ -196,8 +196,9 @@ def guard(
         held_out: Data like that to come, which the model was not trained on. The guarantees are
             for inputs like these. Without labels there is no `probs`, `prediction_set` or
             `accepted`. Examples whose inputs repeat those of `train`, or each other's, count
-            only where they make a threshold stricter. If three quarters of `train` are repeats,
-            they count as any others do.
+            only where they make a threshold stricter. If three quarters of both sets are repeats,
+            as when inputs take few values, they count as any others do. So oversample `train` only
+            after `held_out` has been split off.
         task: "classification"; or "regression" or "multilabel", which have only `novelty`,
             `p_value` and `unfamiliar`.
         params: The weights that the novelty rests on, as for `fit`. "last_layer" needs no backward

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from .._forms import Decomposition, Form, Full, Hashed, Scales, Subspace
 from .._jacobian import SketchMatrix
@@ -19,6 +18,7 @@ from .._solvers.sketch import widest
 from .by_class import ClassSums, ClassTables
 from .novelty import ByClass, Novelty
 from .passes import Data, Sample, each_rows
+from .repeats import Hashes
 from .rows import Reader, Rows, head_term, scrambled
 from .scorer import workload_of
 
@@ -42,9 +42,7 @@ class Familiar(NamedTuple):
     novelty: Novelty
     #: Some rows, for the scores that `evaluate` compares. Their `keys` only choose them.
     sample: Rows | None
-    #: The examples' distinct hashes, sorted; and how many examples there were.
-    keys: Tensor
-    examples: int
+    hashes: Hashes
 
 
 def _fitting(width: int, budget: int, extra: int, what: str) -> int:
@@ -118,7 +116,7 @@ def nothing_yet(J: Data, linearizer: Linearizer, seed: int) -> Familiar:
     assert sketch is None or isinstance(sketch, Hashed)
     keys = torch.empty(0, dtype=torch.int64, device="cpu")
     reader = Reader(likelihood, head, sketch, first.jacobian.output.ndim)
-    return Familiar(reader, Novelty(by_class, whole), None, keys, 0)
+    return Familiar(reader, Novelty(by_class, whole), None, Hashes(keys))
 
 
 def _at_ridge(accumulator: Accumulator, ridge: float, J: Data) -> Form:
@@ -146,7 +144,7 @@ def learnt(J: Data, linearizer: Linearizer, earlier: Familiar) -> Familiar:
     if earlier.sample is not None and not ranks.rank:
         sample = Sample(max(sample.entries, earlier.sample.height * earlier.sample.width), _SAMPLED)
         sample.add(earlier.sample)
-    keys = [earlier.keys[:0]]
+    keys = [earlier.hashes.distinct[:0]]
 
     def add(rows: Rows) -> None:
         places = rows.places()
@@ -158,7 +156,7 @@ def learnt(J: Data, linearizer: Linearizer, earlier: Familiar) -> Familiar:
         if gradients:
             gradients.sums.add(rows.sketches[places == 0], None)
         features = rows.features if by_class else rows.sketches
-        order = scrambled(rows.keys + places)
+        order = scrambled(rows.keys + scrambled(rows.examples) + places)  # copies go one by one
         sample.add(rows._replace(features=features, sketches=features[:, :0], keys=order))
 
     each_rows(J, reader, workload_of(linearizer, whole is not None), False, add)
@@ -172,5 +170,4 @@ def learnt(J: Data, linearizer: Linearizer, earlier: Familiar) -> Familiar:
         tables = ClassTables.of(sums, spectral_of(form).spectrum, like)
         by_class = ByClass(form.to(cpu := torch.device("cpu")), sums.to(cpu), tables)
     novelty = Novelty(by_class, _at_ridge(gradients, _RIDGE, J) if gradients else None)
-    known = torch.cat((earlier.keys, seen)).unique()
-    return Familiar(reader, novelty, sample.finish(ranks), known, earlier.examples + len(seen))
+    return Familiar(reader, novelty, sample.finish(ranks), earlier.hashes.plus(seen))

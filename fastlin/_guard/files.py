@@ -6,7 +6,7 @@
 | `pooled` | `pooled.*`, `sums.*`, `tables.*` | the last layer's part of the novelty |
 | `whole` | `whole.*` | the gradients' part |
 | | `thresholds.*` | what the decisions go by |
-| `counts` | `held_out.*`, `sample.*`, `keys` | what `update` and `evaluate` need |
+| `counts`, `training` | `held_out.*`, `sample.*`, `keys` | what `update` and `evaluate` need |
 """
 
 from dataclasses import replace
@@ -25,6 +25,7 @@ from .._runtime.ranks import Ranks
 from .by_class import ClassSums, ClassTables
 from .novelty import ByClass, Novelty
 from .own_class import own_class_of
+from .repeats import Hashes
 from .rows import Reader, Rows
 from .scorer import Scorer
 from .state import Counts, State
@@ -39,7 +40,7 @@ def state_dict(state: State) -> tuple[Json, Tensors]:
     header: Json = {"binding": bound.binding._asdict(), "readout": bound.readout.describe()}
     header["likelihood"] = {name: getattr(likelihood, name) for name in ("task", *_LAYOUT)}
     header |= {"head": head and head.describe(), "counts": state.counts._asdict()}
-    header["axes"] = scorer.reader.axes
+    header |= {"axes": scorer.reader.axes, "training": state.training[1:]}
     groups = {"thresholds": state.thresholds.state_dict()}
     groups |= {"held_out": state.held_out._asdict(), "sample": state.sample._asdict()}
     if by_class := scorer.novelty.by_class:
@@ -48,7 +49,7 @@ def state_dict(state: State) -> tuple[Json, Tensors]:
     if whole := scorer.novelty.whole:
         header["whole"], groups["whole"] = whole.state_dict()
     tensors = {f"{g}.{name}": part for g, group in groups.items() for name, part in group.items()}
-    return header, tensors | {"keys": state.keys}
+    return header, tensors | {"keys": state.training.distinct}
 
 
 def from_state_dict(
@@ -91,6 +92,6 @@ def from_state_dict(
         Thresholds.from_state_dict(group("thresholds")),
         Rows(**group("held_out")),
         Rows(**group("sample")),
-        tensors["keys"].clone(),
+        Hashes(tensors["keys"].clone(), *header["training"]),
         Counts(**header["counts"]),
     )

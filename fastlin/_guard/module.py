@@ -66,7 +66,7 @@ class GuardModule(TracedModule):
         self, predictor: Scorer, columns: Columns, like: Tensor, *settings: Any
     ) -> str | None:
         thresholds: Thresholds = settings[0]
-        likelihood, head, novelty = predictor.likelihood, predictor.reader.head, predictor.novelty
+        likelihood, head = predictor.likelihood, predictor.reader.head
         #: Each of the verdict's decisions, with its level.
         self._levels: dict[str, float] = settings[1]
         self._reader, self._thresholds = replace(predictor.reader), thresholds.to(like.device)
@@ -75,7 +75,7 @@ class GuardModule(TracedModule):
             names = ["label", *["probs"] * bool(thresholds.labelled), *names[1:], "risk"]
         self.output_names = (*names, *self._levels)
         self._kind, self._wide = _kind(self.output_names), like.dtype
-        self._novelty = novelty
+        self._novelty = novelty = predictor.novelty.for_scoring()
         # A level that the held-out data cannot support fails now, and not in service.
         self._decided(like, like.new_zeros(0, 2), like, None)
         if head is None or novelty.whole is not None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._forms import Form, Hashed
+from .._forms import Form, Hashed, Spectrum
 from .._runtime.scratch import at_once
 from .._solvers.accumulator import spectral_of
 from .by_class import ClassSums, ClassTables, augmented, sharpened, unit
@@ -70,6 +70,15 @@ class Novelty:
         own = by_class.tables.novelty(by_class.rows(features), classes)
         own = own if whole is None else own**_HEAD_WEIGHT * whole ** (1 - _HEAD_WEIGHT)
         return by_class.tables.raised(own.clamp_max(1), features)
+
+    def for_scoring(self) -> "Novelty":
+        """Return it without the sums of the training data, which only an update needs."""
+        if (by_class := self.by_class) is None:
+            return self
+        pooled, nothing = by_class.pooled, torch.empty(0, dtype=torch.float64, device="cpu")
+        spectrum = Spectrum.empty(pooled.subspace.blocks, pooled.subspace.width, nothing, False)
+        pooled = Form(pooled.subspace, replace(spectral_of(pooled), spectrum=spectrum))
+        return replace(self, by_class=ByClass(pooled, ClassSums(*[nothing] * 4), by_class.tables))
 
     def to(self, device: torch.device) -> "Novelty":
         by_class = self.by_class and self.by_class._replace(tables=self.by_class.tables.to(device))

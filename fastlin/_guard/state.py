@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from .._data import Batches
 from .._planner import Linearizer
@@ -15,9 +14,11 @@ from .._runtime.log import Log
 from .familiar import Familiar, learnt, nothing_yet
 from .own_class import OwnClass
 from .passes import Sample, each_rows, opened
-from .rows import Rows
+from .repeats import Hashes, Repeats
+from .rows import Rows, scrambled
 from .scorer import Scorer
 from .thresholds import Thresholds
+from .ties import Ties
 
 #: The most entries that are kept of the held-out rows, which an update scores again.
 _HELD_OUT_ENTRIES = 1 << 27
@@ -27,13 +28,14 @@ _STRICTER = "and count only where they make a threshold stricter"
 
 
 class Counts(NamedTuple):
-    """How many examples a guard has met, and what became of them."""
+    """How often a guard was updated, and what became of its held-out examples."""
 
-    training: int
     updates: int = 0
     #: Held-out examples that are not new: copies of training ones, and of each other.
     familiar: int = 0
     repeated: int = 0
+    #: Whether repeats count as new, since inputs take few values.
+    by_nature: bool = False
     #: Held-out rows that there was no room for.
     unsampled: int = 0
 
@@ -44,22 +46,19 @@ class State(NamedTuple):
     #: The held-out rows, and some of the training rows. Both are on the CPU.
     held_out: Rows
     sample: Rows
-    #: The training examples' distinct hashes, sorted.
-    keys: Tensor
+    training: Hashes
     counts: Counts
-
-    @property
-    def repeats_by_nature(self) -> bool:
-        return _repeats_by_nature(self.keys, self.counts)
 
     def explain(self) -> Log:
         log, counts, thresholds = Log(), self.counts, self.thresholds
         updates = "one update" if counts.updates == 1 else f"{counts.updates:,} updates"
-        remark = f"{counts.training:,} examples" + f", after {updates}" * bool(counts.updates)
-        log.add("Training", remark, training=counts.training, updates=counts.updates)
+        remark = f"{self.training.examples:,} examples" + f", after {updates}" * bool(
+            counts.updates
+        )
+        log.add("Training", remark, training=self.training.examples, updates=counts.updates)
         remark = f"{thresholds.examples:,} examples, {thresholds.labelled:,} of them labelled"
         log.add("Held out", remark, held_out=thresholds.examples)
-        if self.repeats_by_nature:
+        if counts.by_nature:
             log.add(
                 "Held out", "repeats count as new, since most of the training inputs repeat too"
             )
@@ -71,11 +70,6 @@ class State(NamedTuple):
             if count := getattr(counts, name):
                 log.add("Held out", f"{count:,} {why}", **{name: count})
         return log
-
-
-def _repeats_by_nature(keys: Tensor, counts: Counts) -> bool:
-    """Whether inputs take so few values that new ones will repeat the training data too."""
-    return 4 * len(keys) <= counts.training
 
 
 def first_pass(
@@ -104,13 +98,16 @@ def built(bound: BoundModel, familiar: Familiar, data: Any, batch_size: int | No
     def work() -> tuple[Rows | None, int]:
         sample = Sample(min(_HELD_OUT_ENTRIES, linearizer.budget // 64))
         with opened(linearizer, batches, reader.likelihood, bound.progress) as J:
-            each_rows(J, reader, scorer.workload(), True, sample.add)
-        return sample.finish(bound.ranks), sample.offered
+            each_rows(J, reader, scorer.workload(), True, lambda rows: sample.add(_apart(rows)))
+        kept = sample.finish(bound.ranks)
+        if kept is not None and kept.height < sample.offered and kept.keys.ne(kept.keys[0]).any():
+            kept = kept.at(kept.keys < kept.keys.max())  # the last example may have been cut short
+        return kept and _apart(kept), sample.offered
 
     rows, offered = linearizer.run(work, batches)
     if rows is None:
         raise FastlinError("The data is all padding. Pass some inputs that count.")
-    counts = Counts(familiar.examples, unsampled=offered - rows.height)
+    counts = Counts(unsampled=offered - rows.height)
     state = _with_thresholds(scorer, familiar, rows, counts)
     if counts.unsampled and (kept := state.thresholds.examples) < _PLENTY:
         warn(
@@ -120,20 +117,23 @@ def built(bound: BoundModel, familiar: Familiar, data: Any, batch_size: int | No
     return state
 
 
+def _apart(rows: Rows) -> Rows:
+    """Give equal examples different keys, so that each is sampled by itself; or undo that."""
+    return rows._replace(keys=rows.keys ^ scrambled(rows.examples))
+
+
 def updated(state: State, data: Any, batch_size: int | None) -> State:
     """Return the state with more training `data`. The model is `locked`."""
     scorer, bound = state.scorer, state.scorer.bound
     linearizer, batches = scorer.bind(), bound.batches(data, batch_size, targets=False)
-    earlier = Familiar(
-        scorer.reader, scorer.novelty, state.sample, state.keys, state.counts.training
-    )
+    earlier = Familiar(scorer.reader, scorer.novelty, state.sample, state.training)
 
     def work() -> Familiar:
         with opened(linearizer, batches, scorer.likelihood, bound.progress) as J:
             return learnt(J, linearizer, earlier)
 
     familiar = linearizer.run(work, batches)
-    counts = state.counts._replace(training=familiar.examples, updates=state.counts.updates + 1)
+    counts = state.counts._replace(updates=state.counts.updates + 1)
     scorer = Scorer.of(bound, familiar.reader, familiar.novelty)
     return _with_thresholds(scorer, familiar, state.held_out, counts)
 
@@ -141,26 +141,24 @@ def updated(state: State, data: Any, batch_size: int | None) -> State:
 def _with_thresholds(scorer: Scorer, familiar: Familiar, rows: Rows, counts: Counts) -> State:
     """Learn the thresholds from the held-out `rows`, and tell them which of those are new."""
     first = rows.places() == 0
-    keys, own = rows.keys[first], first.cumsum(0) - 1
-    seen = torch.isin(keys, familiar.keys)
-    order = keys.argsort(stable=True)
-    again = torch.zeros_like(seen)
-    again[order[1:]] = keys[order[1:]] == keys[order[:-1]]
-    is_training_set = bool(seen.all()) and len(keys) == counts.training
-    if _repeats_by_nature(familiar.keys, counts) and not is_training_set:
-        seen = again = torch.zeros_like(seen)
+    own, repeats = first.cumsum(0) - 1, Repeats.of(rows.keys[first], familiar.hashes)
+    seen, again = (part & (not repeats.by_nature) for part in (repeats.seen, repeats.again))
     if seen.all():
         raise FastlinError(
             "Every held-out example repeats a training one, so none shows how new inputs score. "
             "held_out must be data that neither the model nor the guard has learnt from."
         )
-    counts = counts._replace(familiar=int(seen.sum()), repeated=int((again & ~seen).sum()))
+    counts = counts._replace(
+        familiar=int(seen.sum()), repeated=int((again & ~seen).sum()), by_nature=repeats.by_nature
+    )
     novelty = scorer.bind().run(partial(scorer.of_rows, rows))
     logits = rows.logits if scorer.likelihood.has_classes else None
     # A user may act on all of a sentence's tokens, or only on those of a kind that has labels. So
     # the others, like repeats, count only where they make a threshold stricter.
     labelled = rows.labels >= 0
     new = ~(seen | again)[own] & (labelled | ~torch.isin(own, own[labelled]))
-    thresholds = Thresholds.fit(logits, novelty, rows.labels, rows.examples, new)
+    eps = torch.finfo(getattr(torch, scorer.bound.binding.dtype)).eps
+    ties = Ties.of(eps, repeats.seen[own])
+    thresholds = Thresholds.fit(logits, novelty, rows.labels, rows.examples, new, ties)
     assert familiar.sample is not None
-    return State(scorer, thresholds, rows, familiar.sample, familiar.keys, counts)
+    return State(scorer, thresholds, rows, familiar.sample, familiar.hashes, counts)

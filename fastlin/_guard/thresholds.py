@@ -15,6 +15,7 @@ from . import softmax
 from .acceptance import Acceptance, Plan
 from .ranking import Ranking
 from .risk import Risk, Surprise
+from .ties import Ties
 
 #: One example in this many shapes the risk, up to `_MOST_SHAPING`, as do those without labels. The
 #: rest test its limits.
@@ -53,6 +54,7 @@ class Thresholds:
         labels: Tensor | None = None,
         examples: Tensor | None = None,
         new: Tensor | None = None,
+        ties: Ties | None = None,
     ) -> "Thresholds":
         """Learn from M held-out rows, none of them padding.
 
@@ -64,6 +66,7 @@ class Thresholds:
                 row is an example.
             new: (M,), False for rows that count only where they make a threshold stricter, such
                 as those that repeat training or earlier held-out ones. By default none is.
+            ties: The room for rounding in scores that recur. By default there is none.
         """
         novelty = novelty.detach().float().cpu()
         new = torch.ones_like(novelty, dtype=torch.bool) if new is None else new.cpu()
@@ -73,7 +76,8 @@ class Thresholds:
         examples = examples.unique(return_inverse=True)[1]
         is_new = examples[new].bincount(minlength=int(examples.max()) + 1) > 0
         _require_finite(novelty.isfinite())
-        found = cls(_ranking(novelty, new), int(is_new.sum()))
+        ranked = novelty if ties is None else ties.novelty(novelty)
+        found = cls(_ranking(ranked, new), int(is_new.sum()))
         if logits is None:
             return found
 
@@ -86,7 +90,7 @@ class Thresholds:
         labels_in = examples[known].bincount(minlength=len(is_new))
         shapes = _shaping(is_new) | (labels_in == 0)
         shaping, tested = shapes[examples] & new, known & ~shapes[examples]
-        risk = Risk(Surprise.of(novelty[shaping]), _temperature(logits, labels, known & shaping))
+        risk = Risk(Surprise.of(ranked[shaping]), _temperature(logits, labels, known & shaping))
         if not (known & new).any():
             return replace(found, risk=risk)
 
@@ -98,6 +102,8 @@ class Thresholds:
             logits,
             labels.clamp_min(0)[:, None],
         )
+        if ties is not None:
+            misfit = ties.misfit(misfit, in_parts(lambda part: part.amax(1), logits))
         sizes = examples[shaping & known if (shaping & known).any() else shaping].bincount()
         count = int((is_new & ~shapes).sum())
         plan = Plan.of(risks[shaping], chances[shaping], sizes[sizes > 0], count)

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fastlin
 from fastlin import FastlinError
+from fastlin._guard import familiar, state
 from fastlin._tape import Tape
 from tests.helpers import zoo
 from tests.helpers.guards import hugging_face, texts, with_own_labels
@@ -137,6 +138,50 @@ def test_inputs_that_take_few_values_need_not_be_new():
     guard = fastlin.guard(model, bits(200), bits(100))
     assert guard.check(bits(500)).unfamiliar(0.2).float().mean() < 0.3
     assert guard.check(3 * vectors(20)).unfamiliar(0.05).all()
+
+
+def test_few_values_may_fill_sets_of_one_size():
+    model, values = mlp(), vectors(6)
+    train, held_out = values[torch.randint(6, (2, 200))]
+    assert choices(fastlin.guard(model, train, held_out))["held_out"] == [200]
+
+
+def test_oversampled_training_data_does_not_hide_a_leak():
+    model, train = mlp(width=64), vectors(40)
+    guard = fastlin.guard(model, train.repeat(5, 1), torch.cat((vectors(300), train.repeat(8, 1))))
+    assert 0.06 < guard.check(vectors(2000)).unfamiliar(0.1).float().mean() < 0.14
+    for leaked in train, train.repeat(5, 1).flip(0):
+        with pytest.raises(FastlinError, match="Every held-out example repeats"):
+            fastlin.guard(model, train.repeat(5, 1), leaked)
+
+
+def test_an_input_that_recurs_keeps_its_share_of_a_sample(monkeypatch):
+    monkeypatch.setattr(state, "_HELD_OUT_ENTRIES", 1500 * (3 + 16 + 8))
+    monkeypatch.setattr(familiar, "_SAMPLED", 1000)
+    model, blank = mlp(), torch.arange(6000)[:, None] % 3 == 0
+    guard = fastlin.guard(model, vectors(6000) * ~blank, vectors(6000) * ~blank)
+    assert choices(guard)["unsampled"] == [4501] and choices(guard)["familiar"][0] > 400
+    for rows in guard._state.held_out, guard._state.sample:
+        blanks = (rows.features - model[:2](torch.zeros(8))).abs().amax(1) < 1e-5
+        assert 0.28 < blanks.float().mean() < 0.39
+
+
+def test_a_sample_of_the_held_out_set_has_whole_sentences(monkeypatch):
+    monkeypatch.setattr(state, "_HELD_OUT_ENTRIES", 100 * (4 + 8 + 8))
+    with pytest.warns(RuntimeWarning, match="only 14 of"):
+        guard = fastlin.guard(lstm_tagger(), *torch.randint(1, 40, (2, 50, 7)))
+    assert choices(guard)["unsampled"] == [36 * 7]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rounding_does_not_turn_inputs_that_recur_into_strangers(dtype):
+    """They are served in other batches than the held-out ones, or by other kernels."""
+    model, values, at = mlp(width=64).to(dtype), vectors(6), torch.arange(300) % 6
+    guard = fastlin.guard(model, values[at[:120]], (values[at], torch.arange(300) // 6 % 3))
+    moved = values.repeat(20, 1) * (1 + max(torch.finfo(dtype).eps, 1e-3) / 2 * vectors(120))
+    verdict = guard.check(moved)
+    assert not verdict.unfamiliar().any() and verdict.prediction_set(0.97).all()
+    assert guard.check(vectors(50)).unfamiliar().all()
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])

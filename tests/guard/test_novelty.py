@@ -9,7 +9,7 @@ from torch import nn
 
 import fastlin
 from fastlin import FastlinError
-from fastlin._guard import familiar
+from fastlin._guard import by_class, familiar
 from tests.helpers.novelty import assert_each_close, dense_novelty, inputs_of
 from tests.helpers.support import choices, forced
 
@@ -59,6 +59,20 @@ def test_a_last_layer_matches_the_dense_novelty(width, classes, count, direction
     assert torch.equal(verdict.label, own_class(model(test)))
     assert choices(guard)["directions"] == [directions]
     assert choices(guard)["schedule"] == ["features"]
+
+
+@pytest.mark.parametrize("classes", [5, 128, 129])
+def test_many_rows_match_the_dense_novelty_as_few_do(classes, monkeypatch):
+    """With up to 128 classes, many rows are taken class by class."""
+    monkeypatch.setattr(by_class, "_CALL", 30)
+    model, (train, held_out, test) = mlp(16, classes), data(400, 40, 300)
+    guard, shapes, left = fastlin.guard(model, train, held_out), set(), by_class._left
+    monkeypatch.setattr(by_class, "_left", lambda *a: shapes.add(a[0].ndim) or left(*a))
+    many = guard.check(test, batch_size=300).novelty
+    assert shapes == {2 if classes <= 128 else 4}
+    assert_each_close(many, expected(guard, model, train, test), 2e-3)
+    monkeypatch.setattr(by_class, "_LOOPED", 0)
+    assert_each_close(many, guard.check(test, batch_size=300).novelty.double(), 1e-4)
 
 
 def test_one_direction_for_each_class_is_its_mean(monkeypatch):

@@ -9,8 +9,10 @@ _SIZES = {
     "gpt2": {"n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 1, "eos_token_id": 1},
     "distilbert": {"dim": 16, "n_layers": 1, "n_heads": 2, "hidden_dim": 16},
     "llama": {
-        **{"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
-        **{"intermediate_size": 16},
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 16,
     },
 }
 

@@ -79,14 +79,14 @@ def _without_repeats(scored: Scores, state: State) -> tuple[Scores, list[str]]:
     """Mask the examples that the guard has met, which would flatter it; and note that."""
     assert scored.keys is not None
     keys = scored.keys.cpu()
-    trained = torch.isin(keys, state.keys)
+    trained = torch.isin(keys, state.training.distinct)
     held_out = torch.isin(keys, state.held_out.keys) & ~trained
     counts = {"training": int(trained.sum()), "held-out": int(held_out.sum())}
     found = " and ".join(f"{count:,} repeat {kind} ones" for kind, count in counts.items() if count)
     if not found:
         return scored, []
     found = f"Of the {len(keys):,} test examples, {found}"
-    if state.repeats_by_nature:
+    if state.counts.by_nature:
         return scored, [f"{found}. They were kept, since most training inputs repeat too."]
     if (repeats := trained | held_out).all():
         raise FastlinError(f"{found}. Evaluate on data that neither model nor guard has seen.")
