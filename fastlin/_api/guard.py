@@ -224,8 +224,8 @@ def guard(
     if held_out is None or (held_out is train and not hasattr(train, "val_mask")):
         raise FastlinError(
             f"held_out is {'None' if held_out is None else 'the training data'}. It must be other "
-            "data of the same kind, which the model was not trained on: on its own training data, "
-            "every threshold would be too strict."
+            "data of the same kind, which the model was not trained on. Its own training data "
+            "looks too familiar and too easy, so no guarantee would hold."
         )
     with locked(model):
         opened = Opened(

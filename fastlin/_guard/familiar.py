@@ -111,6 +111,9 @@ def nothing_yet(J: Data, linearizer: Linearizer, seed: int) -> Familiar:
         one_logit = likelihood.arranged(first.jacobian.output).shape[-1] == 1
         classes = max(head.classes, 2 * one_logit) if likelihood.has_classes else 1
         by_class = _no_classes(J, head, classes, prior, budget)
+    elif likelihood.by_position:
+        remark = "one for all of an example's positions, since no last linear layer shows theirs"
+        J.log.add("Novelty", remark, by_example=True)
     whole = _no_gradients(J, prior, budget) if sketches else None
     sketch = whole and whole.subspace
     assert sketch is None or isinstance(sketch, Hashed)

@@ -77,7 +77,7 @@ def each_rows(
 class Sample:
     """The rows that have the least `keys`, on the CPU: up to `most`, and a number of `entries`.
 
-    The keys are random, so it is a fair sample, and it does not depend on the data's order.
+    The keys are random, so it is a fair sample. Rows that share a key are taken together.
     """
 
     def __init__(self, entries: int, most: float = math.inf) -> None:

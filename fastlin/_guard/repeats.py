@@ -23,9 +23,11 @@ class Hashes(NamedTuple):
 
 
 class Repeats(NamedTuple):
-    #: For each held-out example: whether it is a training one, and an earlier held-out one.
+    #: For each held-out example: whether it is a training one, an earlier held-out one, and any
+    #: other held-out one.
     seen: Tensor
     again: Tensor
+    common: Tensor
     #: Whether inputs take so few values that most new ones will repeat the training data too.
     by_nature: bool
 
@@ -43,4 +45,6 @@ class Repeats(NamedTuple):
         few = 4 * values <= training.examples and 4 * count >= 3 * len(keys)
         all_of_it = (len(keys), int(keys.sum())) == (training.examples, training.total)
         once_each = count * (count - 1) > 2 * values * _SURE_PAIRS and not (seen & again).any()
-        return cls(seen, again, few and not all_of_it and not once_each)
+        return cls(
+            seen, again, torch.isin(keys, keys[again]), few and not all_of_it and not once_each
+        )

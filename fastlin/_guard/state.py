@@ -156,9 +156,10 @@ def _with_thresholds(scorer: Scorer, familiar: Familiar, rows: Rows, counts: Cou
     # A user may act on all of a sentence's tokens, or only on those of a kind that has labels. So
     # the others, like repeats, count only where they make a threshold stricter.
     labelled = rows.labels >= 0
-    new = ~(seen | again)[own] & (labelled | ~torch.isin(own, own[labelled]))
+    counted = labelled | ~torch.isin(own, own[labelled])
+    new, common = ~(seen | again)[own] & counted, repeats.common[own] & counted
     eps = torch.finfo(getattr(torch, scorer.bound.binding.dtype)).eps
     ties = Ties.of(eps, repeats.seen[own])
-    thresholds = Thresholds.fit(logits, novelty, rows.labels, rows.examples, new, ties)
+    thresholds = Thresholds.fit(logits, novelty, rows.labels, rows.examples, new, common, ties)
     assert familiar.sample is not None
     return State(scorer, thresholds, rows, familiar.sample, familiar.hashes, counts)

@@ -32,6 +32,7 @@ class Thresholds:
 
     Held-out examples that repeat others may have leaked in, or inputs may repeat by nature, as an
     empty message does. The data cannot show which, so each threshold holds with them and without.
+    Since both may happen at once, it also holds with only those that recur in the held-out set.
     """
 
     novelty: Ranking
@@ -54,6 +55,7 @@ class Thresholds:
         labels: Tensor | None = None,
         examples: Tensor | None = None,
         new: Tensor | None = None,
+        common: Tensor | None = None,
         ties: Ties | None = None,
     ) -> "Thresholds":
         """Learn from M held-out rows, none of them padding.
@@ -66,18 +68,23 @@ class Thresholds:
                 row is an example.
             new: (M,), False for rows that count only where they make a threshold stricter, such
                 as those that repeat training or earlier held-out ones. By default none is.
+            common: (M,), True for rows whose example is in the held-out set more than once.
             ties: The room for rounding in scores that recur. By default there is none.
         """
         novelty = novelty.detach().float().cpu()
         new = torch.ones_like(novelty, dtype=torch.bool) if new is None else new.cpu()
         if not new.any():
             raise FastlinError("held_out has no examples. Pass some that the model never saw.")
+        # The rows that may be like those to come. Each set holds the one before it.
+        samples = [new]
+        for rows in (new if common is None else new | common, torch.ones_like(new)):
+            samples += [rows] * (not rows.equal(samples[-1]))
         examples = torch.arange(len(novelty), device="cpu") if examples is None else examples.cpu()
         examples = examples.unique(return_inverse=True)[1]
         is_new = examples[new].bincount(minlength=int(examples.max()) + 1) > 0
         _require_finite(novelty.isfinite())
         ranked = novelty if ties is None else ties.novelty(novelty)
-        found = cls(_ranking(ranked, new), int(is_new.sum()))
+        found = cls(_ranking(ranked, samples), int(is_new.sum()))
         if logits is None:
             return found
 
@@ -107,14 +114,15 @@ class Thresholds:
         sizes = examples[shaping & known if (shaping & known).any() else shaping].bincount()
         count = int((is_new & ~shapes).sum())
         plan = Plan.of(risks[shaping], chances[shaping], sizes[sizes > 0], count)
-        samples = [tested] if new.all() else [tested & new, tested]
         return replace(
             found,
             labelled=int((labels_in[is_new] > 0).sum()),
             tested=count,
             risk=risk,
-            misfit=_ranking(misfit[known], new[known]),
-            acceptance=Acceptance.of(plan, risks, wrong, examples, samples),
+            misfit=_ranking(misfit, [known & rows for rows in samples]),
+            acceptance=Acceptance.of(
+                plan, risks, wrong, examples, [tested & rows for rows in samples]
+            ),
             temperature=_temperature(logits, labels, known & new),
         )
 
@@ -218,12 +226,12 @@ def _temperature(logits: Tensor, labels: Tensor, counted: Tensor) -> float:
     return best_temperature(kept.cpu(), labels[rows])
 
 
-def _ranking(scores: Tensor, new: Tensor) -> Ranking:
-    """Rank among the `new` scores, each raised to the same quantile of all, if that is higher."""
-    if not new.all():
-        own, every = (part.sort(descending=True).values for part in (scores[new], scores))
-        scores = own.maximum(every[torch.arange(len(own), device="cpu") * len(every) // len(own)])
-    return Ranking.of(scores)
+def _ranking(scores: Tensor, samples: list[Tensor]) -> Ranking:
+    """Rank among the first sample's scores, each raised to the same quantile of the others'."""
+    own, *others = (scores[rows].sort(descending=True).values for rows in samples)
+    for other in others:
+        own = own.maximum(other[torch.arange(len(own), device="cpu") * len(other) // len(own)])
+    return Ranking.of(own)
 
 
 def _shaping(new: Tensor) -> Tensor:

@@ -29,7 +29,8 @@ class Verdict:
     For a tagger, read (N, tokens) for (N,), and "tokens" for "inputs". A sentence's tokens may
     depend on each other in any way. Padding has label -100, p-value 1 and zeros elsewhere, and
     every decision on it is False. Sets and acceptance have no guarantee for kinds of token that
-    the held-out data labels -100, such as the later pieces of a word.
+    the held-out data labels -100, such as the later pieces of a word. A sentence's tokens share one
+    novelty unless `params` has a last linear layer whose input has the sentences first.
 
     An input whose logits or novelty are NaN or infinite has p-value 0 and infinite risk. It is
     unfamiliar, is never accepted, and has every class in its set.

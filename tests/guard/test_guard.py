@@ -120,7 +120,8 @@ def test_guarantees_survive_leaks_and_an_update(params):
     assert accepted.float().mean() > 0.3 and (verdict.label != y)[accepted].float().mean() < 0.05
 
 
-def test_an_input_that_recurs_by_nature_counts():
+@pytest.mark.parametrize("leaked", [0, 3000])
+def test_an_input_that_recurs_by_nature_counts(leaked):
     model = mlp()
 
     def drawn(count):
@@ -129,7 +130,10 @@ def test_an_input_that_recurs_by_nature_counts():
         return x * ~blank[:, None], y.where(~blank, torch.randint(3, (count,)))
 
     x, y = drawn(3000)
-    verdict = fastlin.guard(model, drawn(200), drawn(1500)).check(x)
+    copies = vectors(leaked)
+    held_out = zip(drawn(1500), (copies, model(copies).argmax(1)), strict=True)
+    train = torch.cat((drawn(200)[0], copies))
+    verdict = fastlin.guard(model, train, tuple(map(torch.cat, held_out))).check(x)
     assert verdict.prediction_set(0.9)[torch.arange(3000), y].float().mean() > 0.88
 
 
@@ -230,6 +234,15 @@ def test_a_tagger_has_a_verdict_for_each_token_however_it_is_padded(kind, params
     alone = [(given({name: t[[at], :n] for name, t in new.items()}), None) for at, n in lengths]
     ragged = guard.check(alone)
     assert_each_close(ragged.novelty[ragged.mask], verdict.novelty[real].double(), 1e-3)
+
+
+def test_a_sequence_first_head_has_one_novelty_for_a_sentence_and_says_so():
+    parts = {"words": nn.Embedding(40, 8, padding_idx=0), "head": nn.Linear(8, 4)}
+    model = zoo.Net(lambda m, ids: m.head(m.words(ids.T).cumsum(0)).transpose(0, 1), **parts)
+    train, held_out, new = (texts(count)["input_ids"] for count in (50, 300, 500))
+    verdict = (guard := fastlin.guard(model, train, held_out)).check(new)
+    assert choices(guard)["by_example"] == [True] and len(verdict.novelty[0, :3].unique()) == 1
+    assert 0.05 < verdict.unfamiliar(0.1)[verdict.mask].float().mean() < 0.15
 
 
 def test_a_hugging_face_data_set_and_lora():
