@@ -11,7 +11,7 @@ from .base import Call, Unary, rule
 
 
 @rule(
-    *("Relu0", "LeakyRelu0", "LeakyRelu1", "Elu0", "Elu1", "Celu0", "Celu1", "Gelu0", "Silu0"),
+    *("LeakyRelu0", "LeakyRelu1", "Elu0", "Elu1", "Celu0", "Celu1", "Gelu0", "Silu0"),
     *("Mish0", "Tanh0", "Sigmoid0", "LogSigmoid0", "Softplus0", "Threshold0", "Threshold1"),
     *("Hardtanh0", "Hardsigmoid0", "Hardswish0", "Clamp1", "ClampMin0", "ClampMax0", "Abs0"),
     *("Pow0", "Sqrt0", "Rsqrt0", "Reciprocal0", "Exp0", "Log0", "Log1P0", "Erf0", "Sin0", "Cos0"),
@@ -40,6 +40,25 @@ class Entrywise(Unary):
 
     def backward(self, g: Tensor) -> Tensor:
         return self.forward(g)
+
+
+@rule("Relu0")
+class Relu(Entrywise):
+    """A single sweep gates by the result itself, which spares it the pass that writes the slope."""
+
+    def read(self, call: Call) -> None:
+        super().read(call)
+        self.result = call.saved("result")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"result": None}
+
+    def forward(self, t: Tensor) -> Tensor:
+        if self._kept is not None:
+            return super().forward(t)
+        gate = self.derived("result", self.result.detach, t)
+        gated: Tensor = torch.ops.aten.threshold_backward.default(t, gate, 0)
+        return gated
 
 
 @rule("Softmax0", "SafeSoftmax0")

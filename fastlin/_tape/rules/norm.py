@@ -112,6 +112,13 @@ class BatchNorm(Norm):
             self.mean = call.saved("running_mean").clone()
             self.rstd = torch.rsqrt(call.saved("running_var") + eps)
 
+    def _normalised_input(self) -> Tensor:
+        if self.x.dtype != self.rstd.dtype or self.x.numel() == 0:
+            return super()._normalised_input()
+        # One pass, with `rstd` as the weight of a unit variance.
+        ones = torch.ones_like(self.rstd)
+        return torch.native_batch_norm(self.x, self.rstd, None, self.mean, ones, False, 0, 0)[0]
+
     def _primals_back(self, g: Tensor, to_weight: bool) -> Primals:
         """With running statistics only the weight's share reads the input, so `g` may stand in."""
         if self.flag or to_weight:
