@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._data import pad_of
+from .._data import column_names, pad_of
 from .._guard import Thresholds, Verdict
 from .._guard import files as guard_files
 from .._guard.evaluation import Evaluation, evaluate
@@ -246,6 +246,8 @@ def guard(
         batches.limit_logits(opened.device, linearizer.budget)
         familiar = first_pass(linearizer, batches, opened.likelihood, seed, progress)
         (bound := opened.bound(linearizer, progress)).adopt(linearizer)
+        if not bound.binding.columns:
+            bound.binding = bound.binding._replace(columns=column_names(held_out))
         try:
             state = built(bound, familiar, held_out, batch_size)
         except FastlinError as error:

@@ -140,7 +140,11 @@ class Batches:
             if inputs.is_indivisible() or any(map(is_edge_index, inputs.tensors())):
                 self._source, self._made_here = [whole], False
                 return
-            shapes = [tuple(tensor.shape) for tensor in whole.inputs.tensors()]
+            if not (shapes := [tuple(tensor.shape) for tensor in whole.inputs.tensors()]):
+                raise FastlinError(
+                    "The inputs hold no tensors. Pass tensors or arrays with one row for each "
+                    "example; from a tokenizer, ask for return_tensors='pt'."
+                )
             raise FastlinError(
                 f"The inputs, of shapes {shapes}, have no common first axis to take batches along. "
                 "Pass tensors or arrays with one row for each example, or a list of batches."

@@ -1,7 +1,7 @@
 """pandas' frames and series. The library is never imported here: whoever has one has done so.
 
 Those that index the same rows are matched by index, and others by position. A column of text or
-with missing values is an error, as are columns in another order than the fit's.
+with missing values is an error, as are columns in another order than the first data's.
 """
 
 import sys
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._runtime.errors import FastlinError
+from .._runtime.errors import FastlinError, warn
 from .containers import found, is_indivisible, mapped
 
 Array = np.ndarray[Any, Any]
@@ -21,9 +21,11 @@ def is_pandas(value: object) -> bool:
 
 
 def not_numeric(column: object, kind: object, what: str) -> FastlinError:
+    remedy = "Drop it, or encode or tokenise it as it was in training."
+    if "labels" in what:
+        remedy = "Map it to the numbers that the model was trained on."
     return FastlinError(
-        f"{what} have a column {column!r} of {kind}, which is not numeric. Drop it, or encode it "
-        "as it was in training."
+        f"{what} have a column {column!r} of {kind}, which is not numeric. {remedy}"
     )
 
 
@@ -85,10 +87,30 @@ def column_names(data: Any) -> list[list[str]]:
 
 
 def check_columns(data: Any, fitted: list[list[str]]) -> None:
-    """Raise if a frame in `data` has the columns of one that was `fitted`, in another order."""
-    for names in column_names(data) if fitted else ():
+    """Compare the columns of the frames in `data` with those that were `fitted`.
+
+    Another order is an error. Other names only warn, since a window may slide along its columns.
+    A series that is indexed by those names is taken for a row.
+    """
+    frames = column_names(data)
+    if is_pandas(data) and data.ndim == 1 and any(len(data) == len(known) for known in fitted):
+        frames = [list(data.index)] if data.index.inferred_type == "string" else []
+    for number, names in enumerate(frames):
         for known in fitted if names not in fitted else ():
-            if sorted(known) == sorted(names):
+            ours, theirs = ([name.strip().casefold() for name in side] for side in (known, names))
+            shared = set(ours) & set(theirs)
+            # Later frames may be labels, which can share some columns with the inputs.
+            if len(shared) < max(len(ours), len(theirs)) * (1 if number else 0.5):
+                continue
+            if [name for name in ours if name in shared] != [n for n in theirs if n in shared]:
                 raise FastlinError(
-                    f"A frame's columns are in another order than the fit's. Pass frame[{known}]."
+                    "A frame's columns are in another order than in the data that fastlin first "
+                    f"saw. Pass frame[{known}]."
+                )
+            if lacking := [
+                name for name, key in zip(known, ours, strict=True) if key not in shared
+            ]:
+                warn(
+                    f"a frame lacks the column {lacking[0]!r}, which the first data had. Columns "
+                    "go to the model by position."
                 )

@@ -48,9 +48,11 @@ class Plan(NamedTuple):
         """Plan for `tested` examples, from the `sizes` of some others.
 
         `risk`, and the model's own `chance` of a mistake, have an entry for each of their rows.
+        A row whose risk is infinite is never accepted.
         """
         centiles = np.arange(1, _LIMITS + 1) / _LIMITS
-        limits = (np.quantile(risk.numpy(), centiles) + _ROUNDING).astype(np.float32)
+        limits = np.quantile(risk[risk.isfinite()].numpy(), centiles) + _ROUNDING
+        limits = limits.astype(np.float32)
         fullness = float(sizes.double().mean() / sizes.max())
         cells, worth = np.searchsorted(limits, risk.numpy()), tested * fullness / len(risk)
         accepted, mistakes = (

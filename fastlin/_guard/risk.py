@@ -13,6 +13,8 @@ _EVEN, _STEEPNESS = 3.0, 1.5
 #: The share of held-out scores, and the least number of them, that give the tail its slope.
 _TAIL, _FEWEST_IN_TAIL = 0.1, 10
 _KNOTS = 10
+#: The share of held-out inputs, the least novel, that may be accepted.
+_FAMILIAR = 0.95
 #: Scores that differ by less than this share of their size may differ by rounding alone.
 _RESOLUTION = 1e-3
 
@@ -56,6 +58,13 @@ class Risk(NamedTuple):
     #: The logits' temperature. Unlike that of `probs`, it owes nothing to the examples on which
     #: the risk's limits are tested.
     temperature: float
+    #: The novelty past which no input is accepted.
+    most_novel: float
+
+    @classmethod
+    def shaped_by(cls, novelty: Tensor, temperature: float) -> "Risk":
+        most = float(novelty.sort().values[int(_FAMILIAR * len(novelty))])
+        return cls(Surprise.of(novelty), temperature, most + _RESOLUTION * abs(most))
 
     def of(self, logits: Tensor, novelty: Tensor) -> Tensor:
         wrong = doubt(logits, self.temperature)
@@ -63,5 +72,12 @@ class Risk(NamedTuple):
         # ONNX's translation of `logaddexp` overflows.
         return wrong.maximum(unfamiliar) + (1 + (-(wrong - unfamiliar).abs()).exp()).log()
 
+    def if_familiar(self, risk: Tensor, novelty: Tensor) -> Tensor:
+        """`risk`, or infinity for inputs that are more novel than nearly all the held-out ones.
+
+        The held-out labels say nothing of how often the model is right on such inputs.
+        """
+        return risk.masked_fill(novelty > self.most_novel, torch.inf)
+
     def to(self, device: torch.device) -> "Risk":
-        return Risk(Surprise(*[part.to(device) for part in self.surprise]), self.temperature)
+        return self._replace(surprise=Surprise(*[part.to(device) for part in self.surprise]))

@@ -57,6 +57,8 @@ class State(NamedTuple):
         )
         log.add("Training", remark, training=self.training.examples, updates=counts.updates)
         remark = f"{thresholds.examples:,} examples, {thresholds.labelled:,} of them labelled"
+        if thresholds.labelled:
+            remark += f"; the model agrees with {thresholds.accuracy:.1%} of the labels"
         log.add("Held out", remark, held_out=thresholds.examples)
         if counts.by_nature:
             log.add(

@@ -46,6 +46,7 @@ class Thresholds:
     misfit: Ranking | None = None
     acceptance: Acceptance | None = None
     temperature: float = 1.0
+    accuracy: float = math.nan
 
     @classmethod
     def fit(
@@ -97,11 +98,12 @@ class Thresholds:
         labels_in = examples[known].bincount(minlength=len(is_new))
         shapes = _shaping(is_new) | (labels_in == 0)
         shaping, tested = shapes[examples] & new, known & ~shapes[examples]
-        risk = Risk(Surprise.of(ranked[shaping]), _temperature(logits, labels, known & shaping))
+        risk = Risk.shaped_by(ranked[shaping], _temperature(logits, labels, known & shaping))
         if not (known & new).any():
             return replace(found, risk=risk)
 
         risks = in_parts(risk.to(logits.device).of, logits, novelty)
+        risks = risk.if_familiar(risks, novelty)
         chances = in_parts(lambda part: softmax.doubt(part, risk.temperature).sigmoid(), logits)
         wrong = in_parts(lambda part: part.argmax(1), logits) != labels
         misfit = in_parts(
@@ -124,6 +126,7 @@ class Thresholds:
                 plan, risks, wrong, examples, [tested & rows for rows in samples]
             ),
             temperature=_temperature(logits, labels, known & new),
+            accuracy=1 - float(wrong[known & new].double().mean()),
         )
 
     def require_classes(self, wanted: str) -> Risk:
@@ -139,7 +142,8 @@ class Thresholds:
         if self.misfit is None or self.acceptance is None:
             raise FastlinError(
                 f"`{wanted}` needs labels, and held_out had none. Build the guard with labelled "
-                "held-out data. `label`, `novelty`, `p_value`, `risk` and `unfamiliar` need none."
+                'held-out data: a pair (x, y), or mappings with the key "labels". `label`, '
+                "`novelty`, `p_value`, `risk` and `unfamiliar` need none."
             )
         return self.misfit, self.acceptance
 
@@ -157,6 +161,11 @@ class Thresholds:
             raise _too_few(f"level={level:g}", f"{needed:,} labelled", self.labelled)
         return misfit.limit(1 - level, size)
 
+    def accepts(self, error_rate: float, risk: Tensor, novelty: Tensor) -> Tensor:
+        """Which inputs are accepted, on the device of the thresholds."""
+        limit = self.risk_limit(error_rate)
+        return self.require_classes("accepted").if_familiar(risk, novelty) <= limit
+
     def risk_limit(self, error_rate: float) -> float:
         """The largest risk that is accepted, or minus infinity if none can be."""
         rate, (_, acceptance) = share("error_rate", error_rate), self.require_labels("accepted")
@@ -170,7 +179,9 @@ class Thresholds:
         least = math.ceil(min(self.require_labels("accepted")[1].error_rates) * 1e4) / 1e4
         return (
             f"Nothing is accepted at error_rate={error_rate:g}. The least that the held-out labels "
-            f"support is {least:g}. More of them may lower that."
+            f"support is {least:g}, and the model agrees with {self.accuracy:.0%} of them. More "
+            "labels may lower that. If the model should do better, check that they are in the "
+            "order of their inputs."
         )
 
     def to(self, device: torch.device) -> "Thresholds":
@@ -187,9 +198,10 @@ class Thresholds:
         if self.risk is not None:
             state["surprise"] = torch.stack(self.risk.surprise)
             numbers["temperatures"] = self.temperature, self.risk.temperature
+            numbers["most_novel"] = self.risk.most_novel
         if self.misfit is not None and self.acceptance is not None:
             state["misfit"] = torch.stack(self.misfit)
-            numbers |= self.acceptance._asdict()
+            numbers |= self.acceptance._asdict() | {"accuracy": self.accuracy}
         for name, values in numbers.items():
             state[name] = torch.tensor(values, dtype=torch.float64, device="cpu")
         return state
@@ -199,12 +211,13 @@ class Thresholds:
         found = cls(Ranking(*state["novelty"].clone()), *state["counts"].long().tolist())
         if "surprise" in state:
             temperature, for_risk = state["temperatures"].tolist()
-            risk = Risk(Surprise(*state["surprise"].clone()), for_risk)
+            risk = Risk(Surprise(*state["surprise"].clone()), for_risk, float(state["most_novel"]))
             found = replace(found, risk=risk, temperature=temperature)
         if "misfit" in state:
             limits, rates = (tuple(state[name].tolist()) for name in ("limits", "error_rates"))
             acceptance = Acceptance(limits, rates, float(state["fullness"]))
-            found = replace(found, misfit=Ranking(*state["misfit"].clone()), acceptance=acceptance)
+            misfit, accuracy = Ranking(*state["misfit"].clone()), float(state["accuracy"])
+            found = replace(found, misfit=misfit, acceptance=acceptance, accuracy=accuracy)
         return found
 
 
@@ -265,5 +278,5 @@ def _to_rank(p_value: float) -> int:
 def _too_few(wanted: str, needed: str, present: int) -> FastlinError:
     return FastlinError(
         f"{wanted} needs at least {needed} held-out examples, and this guard has {present:,}. "
-        "Hold out more, or ask for less."
+        "Hold out more, or ask for less. For a tagger, an example is a sentence."
     )

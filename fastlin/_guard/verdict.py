@@ -36,7 +36,8 @@ class Verdict:
     unfamiliar, is never accepted, and has every class in its set.
 
     Attributes:
-        novelty: (N,), from 0 to 1. Higher is less like the training data.
+        novelty: (N,), from 0 to 1. Higher is less like the training data. Only the order
+            matters: familiar and unfamiliar inputs may both be close to 0.
         p_value: (N,). The share of held-out inputs, and this one, that are at least as novel.
         mask: (N,). False at padding.
     """
@@ -109,7 +110,10 @@ class Verdict:
         return ((misfit <= limit[..., None]) | ~self._usable[..., None]) & self.mask[..., None]
 
     def accepted(self, error_rate: float = 0.02) -> Tensor:
-        """Which inputs have a risk low enough to act on their `label`: boolean (N,).
+        """Which inputs are familiar, and have a risk low enough to act on: boolean (N,).
+
+        At any `error_rate`, it refuses inputs that are more novel than about 95% of the held-out
+        ones, so it seldom accepts one that `unfamiliar(0.05)` flags.
 
         Guarantee: for at least 90% of held-out sets, at most a share `error_rate` of the familiar
         inputs that are accepted are mistakes. That is for an `error_rate` that you choose before
@@ -125,7 +129,7 @@ class Verdict:
         limit = self._thresholds.risk_limit(error_rate)
         if limit == -math.inf and not torch.compiler.is_compiling():
             warn(self._thresholds.why_none_accepted(error_rate))
-        return (self.risk <= limit) & self.mask
+        return self._thresholds.accepts(error_rate, self.risk, self.novelty) & self.mask
 
     def __len__(self) -> int:
         return len(self.novelty)

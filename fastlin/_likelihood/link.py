@@ -108,9 +108,7 @@ class Link(NamedTuple):
         wanted = labels.flatten()[counted.flatten()]
         bad = wanted[(wanted != wanted.round()) | (wanted < 0) | (wanted >= classes)]
         if fault or len(bad):
-            example = (
-                f" One is {float(bad[0]):g}; mark a missing label with -100." if len(bad) else ""
-            )
+            example = _why_no_class(bad, classes) if len(bad) else ""
             raise FastlinError(
                 f"The labels of batch {batch.number}, of shape {tuple(given.shape)}, must be whole "
                 f"numbers from 0 to {classes - 1}, of shape {tuple(places)}.{example}"
@@ -123,3 +121,11 @@ class Link(NamedTuple):
             return values.flatten()[places.to(values.device), None]
         values = values.movedim(self.axis, -1)
         return values.reshape(-1, values.shape[-1])[places.to(values.device)]
+
+
+def _why_no_class(bad: Tensor, classes: int) -> str:
+    """The likeliest remedy for `bad` labels, which are not class numbers."""
+    if len(fractions := bad[bad.isfinite() & (bad != bad.round())]):
+        return f' One is {float(fractions[0]):g}; for real-valued labels, pass task="regression".'
+    remedy = "number the classes from 0, and mark" if -1 in bad or classes in bad else "mark"
+    return f" One is {float(bad[0]):g}; {remedy} a missing label with -100."

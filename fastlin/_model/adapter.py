@@ -94,11 +94,17 @@ def _refusal(inputs: Inputs, error: Exception) -> FastlinError:
     shapes = [f"{'nested' if t.is_nested else tuple(t.shape)} {t.dtype}" for t in inputs.tensors()]
     shown = ", ".join(shapes[:4] + ["..."] * (len(shapes) > 4)) or "no tensors"
     words = str(error) if len(str(error)) < 400 else f"{str(error)[:200]} ... {str(error)[-200:]}"
-    return FastlinError(
-        f"The model failed on inputs of {shown}: {words}. Check that they have the shapes and "
-        "types it was trained on, with examples along the first axis. A mapping is passed to it "
-        "as keywords, a graph as its one argument, and every tensor on the model's device."
+    advice = (
+        "Check that they have the shapes and types it was trained on, with examples along the "
+        "first axis. A mapping is passed to it as keywords, a graph as its one argument, and "
+        "every tensor on the model's device."
     )
+    if not shapes:
+        advice = (
+            "Pass tensors: tokenise text with return_tensors='pt', and give a module() the "
+            "model's own arguments, as in module(**encoding)."
+        )
+    return FastlinError(f"The model failed on inputs of {shown}: {words}. {advice}")
 
 
 class ModelAdapter:

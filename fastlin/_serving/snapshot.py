@@ -16,6 +16,8 @@ def own_copy(value: Any, dtype: torch.dtype) -> Any:
     """An input for the model, which may write to it. Floating-point ones take its dtype."""
     if isinstance(value, Tensor):
         casts = value.dtype != dtype and value.is_floating_point()
+        if value.ndim == 2 and value.layout == torch.strided and torch.compiler.is_compiling():
+            value = value.contiguous()  # a copy of a slice of columns would tie an export to them
         return value.to(dtype) if casts else value.clone()
     if type(value) in (tuple, list):  # Dynamo cannot trace the copies that `mapped` makes
         return type(value)([own_copy(part, dtype) for part in value])

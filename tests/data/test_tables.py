@@ -230,6 +230,30 @@ def test_columns_in_another_order_are_refused(tmp_path):
     with pytest.raises(fastlin.FastlinError, match=r"another order.*\['u', 'v'\]"):
         posterior.calibrate((x[15:], y[15:][["v", "u"]]))
     assert posterior.predict(x).mean.equal(posterior.predict(x.to_numpy()).mean)
+    for other in x.iloc[0, ::-1], x.iloc[:, ::-1].rename(columns={"a": "A ", "b": "d"}):
+        with pytest.raises(fastlin.FastlinError, match="another order"):
+            posterior.predict(other)
+    with pytest.warns(RuntimeWarning, match="lacks the column 'c'"):
+        posterior.predict(x.rename(columns={"c": "target"}))
+    for renamed in x.rename(columns=str.upper), pd.DataFrame(x.to_numpy()):
+        assert posterior.predict(renamed).mean.equal(posterior.predict(x).mean)
+
+
+def test_a_guard_knows_the_columns_of_its_held_out_frame(tmp_path):
+    x, model = pd.DataFrame(torch.randn(60, 3).numpy(), columns=["a", "b", "c"]), nn.Linear(3, 2)
+    fastlin.guard(model, x[:30].to_numpy(), x[30:]).save(tmp_path / "g")
+    with pytest.raises(fastlin.FastlinError, match="another order"):
+        fastlin.load(tmp_path / "g", model).check(x[["c", "a", "b"]])
+
+
+@pytest.mark.parametrize(
+    ("labels", "remedy"),
+    [([0.5, 1], 'task="regression"'), ([-1, 1], "classes from 0"), ([1, 2], "classes from 0")],
+)
+def test_labels_that_are_no_classes_get_their_remedy(labels, remedy):
+    x = torch.randn(60, 3)
+    with pytest.raises(fastlin.FastlinError, match=remedy):
+        fastlin.guard(nn.Linear(3, 1), x[:30], (x[30:], pd.Series(labels * 15)))
 
 
 @pytest.mark.parametrize("dtype", [float, "Float64", object])

@@ -45,7 +45,7 @@ def covered(sets, labels):
 
 def limit_error(thresholds, verdict, labels, rate):
     """The share of inputs that are accepted, and the share of mistakes among them."""
-    accepted = (verdict.risk <= thresholds.risk_limit(rate)) & verdict.mask
+    accepted = thresholds.accepts(rate, verdict.risk, verdict.novelty) & verdict.mask
     mistakes = (verdict.label != labels)[accepted].sum()
     return float(accepted.sum() / verdict.mask.sum()), float(mistakes / accepted.sum().clamp_min(1))
 
@@ -95,6 +95,18 @@ def test_accepted_bounds_the_error_and_accepts_most_of_what_it_could():
     wrong = (verdict.label != labels)[verdict.risk.argsort()]
     possible = (wrong.cumsum(0) <= 0.1 * torch.arange(1, 20_001)).float().mean()
     assert (error > 0.1).float().mean() <= 0.15 and share.mean() > 0.8 * possible
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.3, 0.9])
+def test_a_generous_error_rate_does_not_accept_unfamiliar_inputs(rate):
+    logits, _, labels = draw(3000)
+    thresholds = Thresholds.fit(logits, torch.randn(3000).exp() / 100, labels)
+    sure, novelty = torch.tensor([[50.0, 0, 0, 0]]).expand(2000, 4), torch.randn(2000).exp() / 20
+    verdict = Verdict(thresholds, sure, novelty)
+    accepted, flagged = verdict.accepted(rate), verdict.unfamiliar(0.05)
+    assert flagged.float().mean() > 0.4 and accepted.float().mean() > 0.3
+    assert (accepted & flagged).float().mean() < 0.06
+    assert not (accepted & verdict.unfamiliar(0.03)).any()
 
 
 def test_accepted_makes_the_most_of_few_examples():
@@ -180,7 +192,7 @@ def test_accepted_survives_mistakes_among_the_safest():
     safest = Verdict(Thresholds.fit(logits, novelty), logits, novelty).risk.argsort()[:5]
     labels[safest] = (labels[safest] + 1) % 4
     verdict = Verdict(Thresholds.fit(logits, novelty, labels), logits, novelty)
-    assert verdict.accepted(0.02).float().mean() > 0.97
+    assert verdict.accepted(0.02).float().mean() > 0.92
 
 
 def test_accepted_holds_for_tokens_that_are_copies():

@@ -195,7 +195,7 @@ def test_leads_are_delongs_and_copies_add_no_evidence():
     [
         (0.9, 0.8, 0.02, "novelty beats every free score, of which the best is kNN"),
         (0.9, 0.89, 0.02, "kNN is as good as"),
-        (0.999, 0.998, 0.0001, "kNN is as good as"),
+        (0.999, 0.998, 0.0001, "kNN is about as good as"),
         (0.8, 0.9, 0.02, "kNN is better than"),
         (0.9, 0.8, 0.2, "too little data"),
         (0.55, 0.51, 0.02, "No score is much better than chance"),
@@ -240,7 +240,9 @@ def test_a_rare_class_that_is_never_predicted_is_pointed_out(tmp_path):
     guard = build(model, inputs(500), with_rare(500))
     report = guard.evaluate(with_rare(500), class_names=dict(enumerate(["a", "b", "c", "rare"])))
     assert report.by_class[3][:4] == ("rare", 10, 0, 0)
-    assert 'The lowest is "rare", at 0.0% of 10 inputs' in " ".join(shown(report, tmp_path).split())
+    assert 'lowest is class "rare", at 0.0% of 10 inputs' in " ".join(
+        shown(report, tmp_path).split()
+    )
 
 
 def test_among_many_classes_none_is_pointed_out_by_chance():
@@ -347,3 +349,11 @@ def test_names_stay_text(case, tmp_path):
 def test_bad_arguments(case, arguments, message):
     with pytest.raises(FastlinError, match=message):
         case.guard.evaluate(**{"test": case.x} | arguments)
+
+
+def test_it_is_not_saved_under_the_name_of_a_picture(tmp_path):
+    x = torch.randn(300, 3)
+    report = fastlin.guard(nn.Linear(3, 2), x[:100], x[100:200]).evaluate(x[200:])
+    with pytest.raises(FastlinError, match="savefig"):
+        report.save(tmp_path / "report.png")
+    assert not list(tmp_path.iterdir())

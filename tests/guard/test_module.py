@@ -109,6 +109,14 @@ def test_onnx_agrees_with_check_and_trusts_no_input_that_is_not_finite():
         assert found["prediction_set"][1:4].all()
 
 
+def test_it_exports_from_a_slice_of_a_column_major_table():
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3)), torch.randn(4, 300).T
+    guard = fastlin.guard(model, x[:100], x[100:])
+    (module := guard.module())(x[:4])
+    program = torch.export.export(module, (x[:4],), dynamic_shapes=[{0: Dim("batch")}])
+    assert_as_checked(program.module()(x[:9]), ("novelty",), guard.check(x[:9]))
+
+
 def test_a_tagger_exports_at_any_length():
     model, train = hugging_face("distilbert", "TokenClassification"), texts(60)
     guard = fastlin.guard(model, train, with_own_labels(model, train, texts(200)))

@@ -83,7 +83,8 @@ def test_soft_capped_logits_share_their_rows():
     expected = (K @ covariance(F) * K).sum(1, True) * slopes.square()
     assert slopes.min() < 0.5 and choices(posterior)["features"] == [True]
     assert_close(posterior.predict(new).variance[0], expected, 1e-6)
-    assert ((found := score(posterior, **new)).variance[0, 1:] > 0).all()
+    found = score(posterior, **new)
+    assert (found.variance[0, 1:] > 0).all()
     share = (K @ covariance(F) * K).sum(1) / K.square().sum(1) / 0.3**2
     assert_close(found.novelty[0, 1:], share[:-1], 0.03)
 

@@ -29,7 +29,7 @@ def comparison(task: str, own: str, aurocs: dict[str, float], leads: dict[str, L
     elif margin > _VAGUE:
         outcome = f"there is too little data to tell {name} from the guard's {own}"
     else:
-        outcome = f"{name} is as good as the guard's {own}"
+        outcome = f"{name} is {'about ' * (abs(gap) > margin)}as good as the guard's {own}"
     first, second = (own, rival) if not equal else (rival, own)
     spread = f"; gap {abs(gap):.3f} ± {margin:.3f}" if math.isfinite(margin) else ""
     figures = f"AUROC {aurocs[first]:.3f} against {aurocs[second]:.3f}{spread}"
@@ -68,8 +68,8 @@ def classes_left_behind(figures: Figures, rows_in_example: float) -> list[str]:
     if not behind:
         return []
     coverage, name, count = min(behind)
+    some = "one class gets" if len(behind) == 1 else f"{len(behind):,} classes get"
     return [
-        f"Classes: the sets' {100 * level:g}% is over all classes together, and {len(behind):,} "
-        f'clearly get{"s" * (len(behind) == 1)} less. The lowest is "{name}", at {coverage:.1%} of '
-        f"{count:,} {figures.unit}."
+        f"Classes: the sets' {100 * level:g}% is over all classes together, and {some} clearly "
+        f'less. The lowest is class "{name}", at {coverage:.1%} of {count:,} {figures.unit}.'
     ]

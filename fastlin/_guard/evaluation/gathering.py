@@ -47,6 +47,7 @@ def _named(unfamiliar: Any) -> dict[str, Any]:
     if not isinstance(unfamiliar, Mapping) or not all(isinstance(key, str) for key in unfamiliar):
         raise FastlinError(
             'unfamiliar must map names, as strings, to sets of inputs: unfamiliar={"name": inputs}.'
+            " Test inputs and their labels go together, as in evaluate((x, y))."
         )
     return dict(unfamiliar)
 

@@ -189,8 +189,8 @@ def _accept(
     """Measure `accepted`, and return which test rows it accepts."""
 
     def decide(rows: _Rows) -> Tensor:
-        limit = thresholds.risk_limit(report.levels.error_rate)
-        return rows.flat(rows.verdict.risk <= limit)
+        scores = rows.verdict.risk, rows.verdict.novelty
+        return rows.flat(thresholds.to(scores[0].device).accepts(report.levels.error_rate, *scores))
 
     if (accepted := _attempt(report, lambda: decide(test))) is None:
         return None

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import textwrap
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..._runtime.errors import FastlinError
 from ..._runtime.files import PathLike, replacing
 from .drawing import draw
 from .figures import Figures
@@ -54,6 +56,11 @@ class Evaluation(Figures):
 
     def save(self, path: PathLike) -> None:
         """Write one HTML page that has no scripts and fetches nothing. It needs no matplotlib."""
+        if (suffix := Path(path).suffix).lower() not in ("", ".html", ".htm"):
+            raise FastlinError(
+                f"The report is an HTML page, so its name must end in .html, not {suffix}. For a "
+                "picture use report.plot().savefig(path), and for text use str(report)."
+            )
         with replacing(path) as partial:
             partial.write_text(page(self), encoding="utf-8")
 

@@ -131,7 +131,7 @@ def _in_closed_form(
 
 
 def _squares(deviations: Tensor, logits: Tensor) -> Tensor:
-    """Sum the squares of t `deviations` of the `logits` (M, V), about each position's mean: (M,)."""
+    """Sum the squares of t `deviations` of the `logits` (M, V), about each row's mean: (M,)."""
     some = deviations.view(-1, *logits.shape)
     parts = (some[:, at] for at in _pieces(logits, len(some) * logits.shape[1]))
     return torch.cat([(part - part.mean(2, True)).square_().sum((0, 2)) for part in parts])
