@@ -114,7 +114,7 @@ def test_it_exports_from_a_slice_of_a_column_major_table():
     guard = fastlin.guard(model, x[:100], x[100:])
     (module := guard.module())(x[:4])
     program = torch.export.export(module, (x[:4],), dynamic_shapes=[{0: Dim("batch")}])
-    assert_as_checked(program.module()(x[:9]), ("novelty",), guard.check(x[:9]))
+    assert_as_checked(program.module()(x[:9])[:4], module.output_names[:4], guard.check(x[:9]))
 
 
 def test_a_tagger_exports_at_any_length():
