@@ -16,6 +16,8 @@ import numpy as np
 from scipy.special import betaincinv, logsumexp
 from torch import Tensor
 
+from .ties import Bands
+
 CONFIDENCE = 0.9
 _LIMITS = 100
 #: The parts of the allowance for chance that the early, the main and the late run bring.
@@ -44,15 +46,17 @@ class Plan(NamedTuple):
     fullness: float
 
     @classmethod
-    def of(cls, risk: Tensor, chance: Tensor, sizes: Tensor, tested: int) -> "Plan":
+    def of(cls, risk: Tensor, chance: Tensor, sizes: Tensor, tested: int, bands: Bands) -> "Plan":
         """Plan for `tested` examples, from the `sizes` of some others.
 
         `risk`, and the model's own `chance` of a mistake, have an entry for each of their rows.
-        A row whose risk is infinite is never accepted.
+        A row whose risk is infinite is never accepted. No limit falls inside one of the `bands`.
         """
         centiles = np.arange(1, _LIMITS + 1) / _LIMITS
         limits = np.quantile(risk[risk.isfinite()].numpy(), centiles) + _ROUNDING
         limits = limits.astype(np.float32)
+        for low, high in bands:
+            limits[(low < limits) & (limits < high)] = high
         fullness = float(sizes.double().mean() / sizes.max())
         cells, worth = np.searchsorted(limits, risk.numpy()), tested * fullness / len(risk)
         accepted, mistakes = (

@@ -115,6 +115,8 @@ def built(bound: BoundModel, familiar: Familiar, data: Any, batch_size: int | No
         warn(
             f"there is room to keep only {kept:,} of the held-out examples, at {rows.width:,} "
             "numbers for each input or token. The guarantees hold, but allow fewer levels."
+            + " Shorter sequences would leave room for more."
+            * scorer.likelihood.by_position
         )
     return state
 

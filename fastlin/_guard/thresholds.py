@@ -111,11 +111,14 @@ class Thresholds:
             logits,
             labels.clamp_min(0)[:, None],
         )
+        bands = []
         if ties is not None:
-            misfit = ties.misfit(misfit, in_parts(lambda part: part.amax(1), logits))
+            tops = in_parts(lambda part: part.amax(1), logits)
+            misfit = ties.misfit(misfit, tops)
+            bands = ties.risk(risks[shaping], tops[shaping], risk.temperature)
         sizes = examples[shaping & known if (shaping & known).any() else shaping].bincount()
         count = int((is_new & ~shapes).sum())
-        plan = Plan.of(risks[shaping], chances[shaping], sizes[sizes > 0], count)
+        plan = Plan.of(risks[shaping], chances[shaping], sizes[sizes > 0], count, bands)
         return replace(
             found,
             labelled=int((labels_in[is_new] > 0).sum()),

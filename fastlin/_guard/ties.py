@@ -13,6 +13,11 @@ from .._runtime.precision import TF32_EPS
 
 #: How many rounding units a model's features and logits may move by.
 _UNITS = 2
+#: A risk is common if more than this share of the rows have it.
+_COMMON = 0.01
+
+#: Intervals, each as its two ends, in the order of their lower ones.
+Bands = list[list[float]]
 
 
 class Ties(NamedTuple):
@@ -35,6 +40,14 @@ class Ties(NamedTuple):
         """Raise the misfits that tie, given each row's `largest` logit. One of 0 is exact."""
         raised = scores + self.rounding * (1 + largest.abs() + scores).float()
         return torch.where(_tied(scores) & (scores > 0), raised, scores)
+
+    def risk(self, risks: Tensor, largest: Tensor, temperature: float) -> Bands:
+        """The bands in which common risks may move with their logits."""
+        values, own, counts = risks.unique(return_inverse=True, return_counts=True)
+        moves = 2 * self.rounding * (1 + largest.abs().float()) / temperature
+        room = torch.zeros_like(values).scatter_reduce(0, own, moves, "amax")
+        common = counts > max(1, _COMMON * len(risks))
+        return sorted(torch.stack((values - room, values + room), 1)[common].tolist())
 
 
 def _tied(scores: Tensor) -> Tensor:

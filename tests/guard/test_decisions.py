@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from fastlin import FastlinError
 from fastlin._guard import Thresholds, Verdict
+from fastlin._guard.ties import Ties
 
 
 @pytest.fixture(autouse=True)
@@ -281,6 +282,19 @@ def test_rounding_does_not_break_ties():
     thresholds = Thresholds.fit(logits, novelty, torch.zeros(500))
     verdict = Verdict(thresholds, logits * (1 - 2e-7), novelty * (1 + 2e-7))
     assert not verdict.unfamiliar().any() and verdict.accepted().all()
+
+
+def test_rounding_does_not_get_a_common_input_accepted():
+    """It is a third of the data, and the model is sure of it but only guesses."""
+    logits, novelty, labels = draw(3000, 2, sharpness=8)
+    logits, blank = logits - logits.mean(1, keepdim=True), torch.arange(3000) % 3 == 0
+    novelty[blank], labels[blank] = 0.1, torch.randint(2, (1000,))
+    ties = Ties.of(eps := torch.finfo(torch.bfloat16).eps, torch.zeros_like(blank))
+    for size in torch.linspace(4, 6, 15):
+        logits[blank] = size * torch.tensor([1.0, -1])
+        thresholds = Thresholds.fit(logits, novelty, labels, ties=ties)
+        accepted = Verdict(thresholds, logits * (1 + 2 * eps), novelty).accepted(0.05)
+        assert accepted.any() and not accepted[blank].any()
 
 
 def test_classes_that_are_masked_or_never_predicted():

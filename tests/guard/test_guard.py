@@ -144,10 +144,15 @@ def test_inputs_that_take_few_values_need_not_be_new():
     assert guard.check(3 * vectors(20)).unfamiliar(0.05).all()
 
 
-def test_few_values_may_fill_sets_of_one_size():
-    model, values = mlp(), vectors(6)
-    train, held_out = values[torch.randint(6, (2, 200))]
-    assert choices(fastlin.guard(model, train, held_out))["held_out"] == [200]
+def test_few_values_in_sets_of_one_size_are_accepted_where_they_are_right():
+    model, values = nn.Linear(8, 2), torch.eye(8)
+    model.load_state_dict({"weight": torch.arange(8) * torch.eye(2)[:, :1], "bias": torch.zeros(2)})
+    train, held_out = torch.randint(8, (2, 1000))
+    labels = torch.randint(2, (1000,)) * (held_out < 3)
+    accepted = (
+        fastlin.guard(model, values[train], (values[held_out], labels)).check(values).accepted()
+    )
+    assert accepted.tolist() == [False] * 3 + [True] * 5
 
 
 def test_oversampled_training_data_does_not_hide_a_leak():
