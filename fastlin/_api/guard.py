@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._data import pad_of
+from .._data import column_names, pad_of
 from .._guard import Thresholds, Verdict
 from .._guard import files as guard_files
 from .._guard.evaluation import Evaluation, evaluate
@@ -39,7 +39,7 @@ class Guard:
 
     def __repr__(self) -> str:
         state = self._state
-        sizes = f"{state.counts.training:,} training and {state.thresholds.examples:,} held-out"
+        sizes = f"{state.training.examples:,} training and {state.thresholds.examples:,} held-out"
         return f"Guard({state.scorer.likelihood.task}, {sizes} examples)"
 
     def check(self, inputs: Any, *, batch_size: int | None = None) -> Verdict:
@@ -196,8 +196,9 @@ def guard(
         held_out: Data like that to come, which the model was not trained on. The guarantees are
             for inputs like these. Without labels there is no `probs`, `prediction_set` or
             `accepted`. Examples whose inputs repeat those of `train`, or each other's, count
-            only where they make a threshold stricter. If three quarters of `train` are repeats,
-            they count as any others do.
+            only where they make a threshold stricter. If three quarters of both sets are repeats,
+            as when inputs take few values, they count as any others do. So oversample `train` only
+            after `held_out` has been split off.
         task: "classification"; or "regression" or "multilabel", which have only `novelty`,
             `p_value` and `unfamiliar`.
         params: The weights that the novelty rests on, as for `fit`. "last_layer" needs no backward
@@ -223,8 +224,8 @@ def guard(
     if held_out is None or (held_out is train and not hasattr(train, "val_mask")):
         raise FastlinError(
             f"held_out is {'None' if held_out is None else 'the training data'}. It must be other "
-            "data of the same kind, which the model was not trained on: on its own training data, "
-            "every threshold would be too strict."
+            "data of the same kind, which the model was not trained on. Its own training data "
+            "looks too familiar and too easy, so no guarantee would hold."
         )
     with locked(model):
         opened = Opened(
@@ -245,6 +246,8 @@ def guard(
         batches.limit_logits(opened.device, linearizer.budget)
         familiar = first_pass(linearizer, batches, opened.likelihood, seed, progress)
         (bound := opened.bound(linearizer, progress)).adopt(linearizer)
+        if not bound.binding.columns:
+            bound.binding = bound.binding._replace(columns=column_names(held_out))
         try:
             state = built(bound, familiar, held_out, batch_size)
         except FastlinError as error:

@@ -15,6 +15,7 @@ from . import softmax
 from .acceptance import Acceptance, Plan
 from .ranking import Ranking
 from .risk import Risk, Surprise
+from .ties import Ties
 
 #: One example in this many shapes the risk, up to `_MOST_SHAPING`, as do those without labels. The
 #: rest test its limits.
@@ -31,6 +32,7 @@ class Thresholds:
 
     Held-out examples that repeat others may have leaked in, or inputs may repeat by nature, as an
     empty message does. The data cannot show which, so each threshold holds with them and without.
+    Since both may happen at once, it also holds with only those that recur in the held-out set.
     """
 
     novelty: Ranking
@@ -44,6 +46,7 @@ class Thresholds:
     misfit: Ranking | None = None
     acceptance: Acceptance | None = None
     temperature: float = 1.0
+    accuracy: float = math.nan
 
     @classmethod
     def fit(
@@ -53,6 +56,8 @@ class Thresholds:
         labels: Tensor | None = None,
         examples: Tensor | None = None,
         new: Tensor | None = None,
+        common: Tensor | None = None,
+        ties: Ties | None = None,
     ) -> "Thresholds":
         """Learn from M held-out rows, none of them padding.
 
@@ -64,16 +69,23 @@ class Thresholds:
                 row is an example.
             new: (M,), False for rows that count only where they make a threshold stricter, such
                 as those that repeat training or earlier held-out ones. By default none is.
+            common: (M,), True for rows whose example is in the held-out set more than once.
+            ties: The room for rounding in scores that recur. By default there is none.
         """
         novelty = novelty.detach().float().cpu()
         new = torch.ones_like(novelty, dtype=torch.bool) if new is None else new.cpu()
         if not new.any():
             raise FastlinError("held_out has no examples. Pass some that the model never saw.")
+        # The rows that may be like those to come. Each set holds the one before it.
+        samples = [new]
+        for rows in (new if common is None else new | common, torch.ones_like(new)):
+            samples += [rows] * (not rows.equal(samples[-1]))
         examples = torch.arange(len(novelty), device="cpu") if examples is None else examples.cpu()
         examples = examples.unique(return_inverse=True)[1]
         is_new = examples[new].bincount(minlength=int(examples.max()) + 1) > 0
         _require_finite(novelty.isfinite())
-        found = cls(_ranking(novelty, new), int(is_new.sum()))
+        ranked = novelty if ties is None else ties.novelty(novelty)
+        found = cls(_ranking(ranked, samples), int(is_new.sum()))
         if logits is None:
             return found
 
@@ -86,11 +98,12 @@ class Thresholds:
         labels_in = examples[known].bincount(minlength=len(is_new))
         shapes = _shaping(is_new) | (labels_in == 0)
         shaping, tested = shapes[examples] & new, known & ~shapes[examples]
-        risk = Risk(Surprise.of(novelty[shaping]), _temperature(logits, labels, known & shaping))
+        risk = Risk.shaped_by(ranked[shaping], _temperature(logits, labels, known & shaping))
         if not (known & new).any():
             return replace(found, risk=risk)
 
         risks = in_parts(risk.to(logits.device).of, logits, novelty)
+        risks = risk.if_familiar(risks, novelty)
         chances = in_parts(lambda part: softmax.doubt(part, risk.temperature).sigmoid(), logits)
         wrong = in_parts(lambda part: part.argmax(1), logits) != labels
         misfit = in_parts(
@@ -98,18 +111,25 @@ class Thresholds:
             logits,
             labels.clamp_min(0)[:, None],
         )
+        bands = []
+        if ties is not None:
+            tops = in_parts(lambda part: part.amax(1), logits)
+            misfit = ties.misfit(misfit, tops)
+            bands = ties.risk(risks[shaping], tops[shaping], risk.temperature)
         sizes = examples[shaping & known if (shaping & known).any() else shaping].bincount()
         count = int((is_new & ~shapes).sum())
-        plan = Plan.of(risks[shaping], chances[shaping], sizes[sizes > 0], count)
-        samples = [tested] if new.all() else [tested & new, tested]
+        plan = Plan.of(risks[shaping], chances[shaping], sizes[sizes > 0], count, bands)
         return replace(
             found,
             labelled=int((labels_in[is_new] > 0).sum()),
             tested=count,
             risk=risk,
-            misfit=_ranking(misfit[known], new[known]),
-            acceptance=Acceptance.of(plan, risks, wrong, examples, samples),
+            misfit=_ranking(misfit, [known & rows for rows in samples]),
+            acceptance=Acceptance.of(
+                plan, risks, wrong, examples, [tested & rows for rows in samples]
+            ),
             temperature=_temperature(logits, labels, known & new),
+            accuracy=1 - float(wrong[known & new].double().mean()),
         )
 
     def require_classes(self, wanted: str) -> Risk:
@@ -125,7 +145,8 @@ class Thresholds:
         if self.misfit is None or self.acceptance is None:
             raise FastlinError(
                 f"`{wanted}` needs labels, and held_out had none. Build the guard with labelled "
-                "held-out data. `label`, `novelty`, `p_value`, `risk` and `unfamiliar` need none."
+                'held-out data: a pair (x, y), or mappings with the key "labels". `label`, '
+                "`novelty`, `p_value`, `risk` and `unfamiliar` need none."
             )
         return self.misfit, self.acceptance
 
@@ -143,6 +164,11 @@ class Thresholds:
             raise _too_few(f"level={level:g}", f"{needed:,} labelled", self.labelled)
         return misfit.limit(1 - level, size)
 
+    def accepts(self, error_rate: float, risk: Tensor, novelty: Tensor) -> Tensor:
+        """Which inputs are accepted, on the device of the thresholds."""
+        limit = self.risk_limit(error_rate)
+        return self.require_classes("accepted").if_familiar(risk, novelty) <= limit
+
     def risk_limit(self, error_rate: float) -> float:
         """The largest risk that is accepted, or minus infinity if none can be."""
         rate, (_, acceptance) = share("error_rate", error_rate), self.require_labels("accepted")
@@ -156,7 +182,9 @@ class Thresholds:
         least = math.ceil(min(self.require_labels("accepted")[1].error_rates) * 1e4) / 1e4
         return (
             f"Nothing is accepted at error_rate={error_rate:g}. The least that the held-out labels "
-            f"support is {least:g}. More of them may lower that."
+            f"support is {least:g}, and the model agrees with {self.accuracy:.0%} of them. More "
+            "labels may lower that. If the model should do better, check that they are in the "
+            "order of their inputs."
         )
 
     def to(self, device: torch.device) -> "Thresholds":
@@ -173,9 +201,10 @@ class Thresholds:
         if self.risk is not None:
             state["surprise"] = torch.stack(self.risk.surprise)
             numbers["temperatures"] = self.temperature, self.risk.temperature
+            numbers["most_novel"] = self.risk.most_novel
         if self.misfit is not None and self.acceptance is not None:
             state["misfit"] = torch.stack(self.misfit)
-            numbers |= self.acceptance._asdict()
+            numbers |= self.acceptance._asdict() | {"accuracy": self.accuracy}
         for name, values in numbers.items():
             state[name] = torch.tensor(values, dtype=torch.float64, device="cpu")
         return state
@@ -185,12 +214,13 @@ class Thresholds:
         found = cls(Ranking(*state["novelty"].clone()), *state["counts"].long().tolist())
         if "surprise" in state:
             temperature, for_risk = state["temperatures"].tolist()
-            risk = Risk(Surprise(*state["surprise"].clone()), for_risk)
+            risk = Risk(Surprise(*state["surprise"].clone()), for_risk, float(state["most_novel"]))
             found = replace(found, risk=risk, temperature=temperature)
         if "misfit" in state:
             limits, rates = (tuple(state[name].tolist()) for name in ("limits", "error_rates"))
             acceptance = Acceptance(limits, rates, float(state["fullness"]))
-            found = replace(found, misfit=Ranking(*state["misfit"].clone()), acceptance=acceptance)
+            misfit, accuracy = Ranking(*state["misfit"].clone()), float(state["accuracy"])
+            found = replace(found, misfit=misfit, acceptance=acceptance, accuracy=accuracy)
         return found
 
 
@@ -212,12 +242,12 @@ def _temperature(logits: Tensor, labels: Tensor, counted: Tensor) -> float:
     return best_temperature(kept.cpu(), labels[rows])
 
 
-def _ranking(scores: Tensor, new: Tensor) -> Ranking:
-    """Rank among the `new` scores, each raised to the same quantile of all, if that is higher."""
-    if not new.all():
-        own, every = (part.sort(descending=True).values for part in (scores[new], scores))
-        scores = own.maximum(every[torch.arange(len(own), device="cpu") * len(every) // len(own)])
-    return Ranking.of(scores)
+def _ranking(scores: Tensor, samples: list[Tensor]) -> Ranking:
+    """Rank among the first sample's scores, each raised to the same quantile of the others'."""
+    own, *others = (scores[rows].sort(descending=True).values for rows in samples)
+    for other in others:
+        own = own.maximum(other[torch.arange(len(own), device="cpu") * len(other) // len(own)])
+    return Ranking.of(own)
 
 
 def _shaping(new: Tensor) -> Tensor:
@@ -251,5 +281,5 @@ def _to_rank(p_value: float) -> int:
 def _too_few(wanted: str, needed: str, present: int) -> FastlinError:
     return FastlinError(
         f"{wanted} needs at least {needed} held-out examples, and this guard has {present:,}. "
-        "Hold out more, or ask for less."
+        "Hold out more, or ask for less. For a tagger, an example is a sentence."
     )

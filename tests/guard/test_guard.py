@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fastlin
 from fastlin import FastlinError
+from fastlin._guard import familiar, state
 from fastlin._tape import Tape
 from tests.helpers import zoo
 from tests.helpers.guards import hugging_face, texts, with_own_labels
@@ -119,7 +120,8 @@ def test_guarantees_survive_leaks_and_an_update(params):
     assert accepted.float().mean() > 0.3 and (verdict.label != y)[accepted].float().mean() < 0.05
 
 
-def test_an_input_that_recurs_by_nature_counts():
+@pytest.mark.parametrize("leaked", [0, 3000])
+def test_an_input_that_recurs_by_nature_counts(leaked):
     model = mlp()
 
     def drawn(count):
@@ -128,7 +130,10 @@ def test_an_input_that_recurs_by_nature_counts():
         return x * ~blank[:, None], y.where(~blank, torch.randint(3, (count,)))
 
     x, y = drawn(3000)
-    verdict = fastlin.guard(model, drawn(200), drawn(1500)).check(x)
+    copies = vectors(leaked)
+    held_out = zip(drawn(1500), (copies, model(copies).argmax(1)), strict=True)
+    train = torch.cat((drawn(200)[0], copies))
+    verdict = fastlin.guard(model, train, tuple(map(torch.cat, held_out))).check(x)
     assert verdict.prediction_set(0.9)[torch.arange(3000), y].float().mean() > 0.88
 
 
@@ -137,6 +142,55 @@ def test_inputs_that_take_few_values_need_not_be_new():
     guard = fastlin.guard(model, bits(200), bits(100))
     assert guard.check(bits(500)).unfamiliar(0.2).float().mean() < 0.3
     assert guard.check(3 * vectors(20)).unfamiliar(0.05).all()
+
+
+def test_few_values_in_sets_of_one_size_are_accepted_where_they_are_right():
+    model, values = nn.Linear(8, 2), torch.eye(8)
+    model.load_state_dict({"weight": torch.arange(8) * torch.eye(2)[:, :1], "bias": torch.zeros(2)})
+    train, held_out = torch.randint(8, (2, 1000))
+    labels = torch.randint(2, (1000,)) * (held_out < 3)
+    accepted = (
+        fastlin.guard(model, values[train], (values[held_out], labels)).check(values).accepted()
+    )
+    assert accepted.tolist() == [False] * 3 + [True] * 5
+
+
+def test_oversampled_training_data_does_not_hide_a_leak():
+    model, train = mlp(width=64), vectors(40)
+    guard = fastlin.guard(model, train.repeat(5, 1), torch.cat((vectors(300), train.repeat(8, 1))))
+    assert 0.06 < guard.check(vectors(2000)).unfamiliar(0.1).float().mean() < 0.14
+    for leaked in train, train.repeat(5, 1).flip(0):
+        with pytest.raises(FastlinError, match="Every held-out example repeats"):
+            fastlin.guard(model, train.repeat(5, 1), leaked)
+
+
+def test_an_input_that_recurs_keeps_its_share_of_a_sample(monkeypatch):
+    monkeypatch.setattr(state, "_HELD_OUT_ENTRIES", 1500 * (3 + 16 + 8))
+    monkeypatch.setattr(familiar, "_SAMPLED", 1000)
+    model, blank = mlp(), torch.arange(6000)[:, None] % 3 == 0
+    guard = fastlin.guard(model, vectors(6000) * ~blank, vectors(6000) * ~blank)
+    assert choices(guard)["unsampled"] == [4501] and choices(guard)["familiar"][0] > 400
+    for rows in guard._state.held_out, guard._state.sample:
+        blanks = (rows.features - model[:2](torch.zeros(8))).abs().amax(1) < 1e-5
+        assert 0.28 < blanks.float().mean() < 0.39
+
+
+def test_a_sample_of_the_held_out_set_has_whole_sentences(monkeypatch):
+    monkeypatch.setattr(state, "_HELD_OUT_ENTRIES", 100 * (4 + 8 + 8))
+    with pytest.warns(RuntimeWarning, match="only 14 of"):
+        guard = fastlin.guard(lstm_tagger(), *torch.randint(1, 40, (2, 50, 7)))
+    assert choices(guard)["unsampled"] == [36 * 7]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rounding_does_not_turn_inputs_that_recur_into_strangers(dtype):
+    """They are served in other batches than the held-out ones, or by other kernels."""
+    model, values, at = mlp(width=64).to(dtype), vectors(6), torch.arange(300) % 6
+    guard = fastlin.guard(model, values[at[:120]], (values[at], torch.arange(300) // 6 % 3))
+    moved = values.repeat(20, 1) * (1 + max(torch.finfo(dtype).eps, 1e-3) / 2 * vectors(120))
+    verdict = guard.check(moved)
+    assert not verdict.unfamiliar().any() and verdict.prediction_set(0.97).all()
+    assert guard.check(vectors(50)).unfamiliar().all()
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])
@@ -185,6 +239,15 @@ def test_a_tagger_has_a_verdict_for_each_token_however_it_is_padded(kind, params
     alone = [(given({name: t[[at], :n] for name, t in new.items()}), None) for at, n in lengths]
     ragged = guard.check(alone)
     assert_each_close(ragged.novelty[ragged.mask], verdict.novelty[real].double(), 1e-3)
+
+
+def test_a_sequence_first_head_has_one_novelty_for_a_sentence_and_says_so():
+    parts = {"words": nn.Embedding(40, 8, padding_idx=0), "head": nn.Linear(8, 4)}
+    model = zoo.Net(lambda m, ids: m.head(m.words(ids.T).cumsum(0)).transpose(0, 1), **parts)
+    train, held_out, new = (texts(count)["input_ids"] for count in (50, 300, 500))
+    verdict = (guard := fastlin.guard(model, train, held_out)).check(new)
+    assert choices(guard)["by_example"] == [True] and len(verdict.novelty[0, :3].unique()) == 1
+    assert 0.05 < verdict.unfamiliar(0.1)[verdict.mask].float().mean() < 0.15
 
 
 def test_a_hugging_face_data_set_and_lora():

@@ -109,6 +109,14 @@ def test_onnx_agrees_with_check_and_trusts_no_input_that_is_not_finite():
         assert found["prediction_set"][1:4].all()
 
 
+def test_it_exports_from_a_slice_of_a_column_major_table():
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3)), torch.randn(4, 300).T
+    guard = fastlin.guard(model, x[:100], x[100:])
+    (module := guard.module())(x[:4])
+    program = torch.export.export(module, (x[:4],), dynamic_shapes=[{0: Dim("batch")}])
+    assert_as_checked(program.module()(x[:9])[:4], module.output_names[:4], guard.check(x[:9]))
+
+
 def test_a_tagger_exports_at_any_length():
     model, train = hugging_face("distilbert", "TokenClassification"), texts(60)
     guard = fastlin.guard(model, train, with_own_labels(model, train, texts(200)))
@@ -198,6 +206,18 @@ def test_it_is_a_snapshot_that_copies_and_converts():
     module.model[0].weight.mul_(2)
     with pytest.raises(FastlinError, match=r"guard.module\(\) again"):
         module(x)
+
+
+@pytest.mark.parametrize("params", ["last_layer", "all"])
+def test_it_holds_no_examples_and_none_of_the_sums_that_an_update_needs(params):
+    case, guard = guarded("classes", params=params)
+    (module := module_of(guard))(case.inputs(3))
+    torch.save(module, file := io.BytesIO())
+    state, own = guard._state, guard._state.scorer.novelty.by_class
+    held = [own.sums.sums, own.pooled.distribution.spectrum.basis, state.training.distinct]
+    held += [state.held_out.features, state.held_out.logits, state.sample.features]
+    assert own.tables.whitening[0].numpy().tobytes() in file.getvalue()
+    assert not any(part.flatten()[:2].numpy().tobytes() in file.getvalue() for part in held)
 
 
 def test_what_follows_the_layer_cannot_hide_its_inputs():
