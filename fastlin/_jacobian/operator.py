@@ -76,6 +76,8 @@ class Jacobian:
     budget: float = math.inf
     #: The standard deviation that the model's own variance head gives each output, (M,).
     noise: Tensor | None = None
+    #: Multiply-adds for a sweep through the model, where rows and factors have taken its place.
+    sweep_work: int = 0
 
     @classmethod
     def of(cls, output: Tensor, n_params: int, rows: Rows | None, *terms: Term) -> "Jacobian":

@@ -94,7 +94,9 @@ class PlanCache:
         rows, terms = separated(
             tape, separation, sites, plan.rows, plan.segments, plan.budget, output, buffer
         )
-        return Jacobian.of(output, n_params, rows, *terms)
+        jacobian = Jacobian.of(output, n_params, rows, *terms)
+        jacobian.sweep_work = sum(2 * op.rule.work for op in tape.ops)
+        return jacobian
 
     def _separate(
         self,

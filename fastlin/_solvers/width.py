@@ -97,7 +97,7 @@ class _Times:
         self._steps, self._epochs, self.rows = effort.epochs * count, effort.epochs, count * rows
         seconds, samples, outputs = workload.machine.seconds, workload.vectors, rows / examples
         terms = [term for _, term in jacobian.terms]
-        work = max(1, rows * jacobian.fused.width + sum(term.work for term in terms))
+        work = max(1, jacobian.sweep_work, rows * jacobian.fused.width + sum(t.work for t in terms))
         sweep, calls = seconds(work), seconds(calls=20 + sum(term.calls for term in terms))
         # A step streams each sample there and back, or else first writes out rows or factors.
         sweeps = min(3 * samples, outputs + 2 * samples * min(1, rows * J.n_params / work))

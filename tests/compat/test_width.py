@@ -27,7 +27,7 @@ from tests.compat.reference import (
     warns_once,
 )
 from tests.compat.test_training import Augmented, subset
-from tests.helpers.support import assert_close
+from tests.helpers.support import assert_close, forced
 
 pytestmark = short_runs
 LOSSES = ["regression", "logits", "cross_entropy"]
@@ -215,6 +215,42 @@ def test_a_rank_restriction_is_sketched_too():
     assert torch.linalg.matrix_rank(after - before, rtol=1e-9) == 2
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_gradient_modes_and_bars_change_nothing(mode, tmp_path, capsys):
+    network, data, path = wide(), examples(), tmp_path / "weights.pt"
+    expected = trained(network, data, width=WIDTH).theta
+    with mode(), warns_once("grows"):
+        shown = {"verbose": True, "extra_verbose": True, "save_weights": path}
+        assert_close(trained(network, data, width=WIDTH, **shown).theta, expected, 1e-10)
+        (loaded := posterior(network)).pre_load(path)
+    loaded.theta.mul_(1)
+    assert_close(loaded.theta, expected, 1e-10)
+    assert "Training finished" in capsys.readouterr().out
+
+
+def test_examples_that_share_batch_statistics_keep_their_batches():
+    network, data = mlp(), examples()
+    network.insert(1, nn.BatchNorm1d(6, track_running_stats=False).double())
+    centre = nn.utils.parameters_to_vector(network.parameters()).detach()
+    settings = {"bs": 4, "width": 1000}
+    start = trained(network, data, lr=0, **settings).theta.T - centre
+    D, _ = specified(by_autograd(network), [len(centre)], data, bs=4, start=start)
+    assert_close(trained(network, data, **settings).theta.T - centre, D, 1e-10)
+
+
+def test_a_float16_network_returns_float16():
+    data, results = TensorDataset(*(t.float() for t in examples().tensors)), []
+    for network, precision in (wide().float(), "single"), (wide().half(), "half"):
+        made = LinearSampling.Posterior(network, precision=precision)
+        torch.manual_seed(2)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*linearised in float32")
+            made.train(data, **SETTINGS, width=WIDTH)
+        results.append(made.test(data, 5))
+    assert results[1].dtype == made.theta.dtype == torch.float16
+    assert_close(results[1], results[0], 0.02)
+
+
 def test_a_long_exact_job_is_told_of_the_width_once():
     made, data = posterior(wide()), examples(count=40)
     slow = mock.patch.multiple(choosing, _MINUTES=0, _WORTH_SAYING=0)
@@ -222,6 +258,17 @@ def test_a_long_exact_job_is_told_of_the_width_once():
     with slow, uncached, warns_once(r'train\(\.\.\., width="auto"\)'):
         for epochs in 2, 20:
             made.train(data, 5, epochs=epochs, lr=0.01)
+
+
+@pytest.mark.parametrize("schedule", ["rows", "streamed"])
+def test_a_job_is_judged_by_the_networks_work_under_any_schedule(schedule):
+    """Its filters meet 1,024 pixels, so that a pass takes far longer than a product with rows."""
+    layers = nn.Conv2d(1, 32, 3, padding=1), nn.Tanh(), nn.Conv2d(32, 32, 3, padding=1), nn.Tanh()
+    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 2))
+    data = subset(examples(1, 32, 32, count=16))
+    stop = mock.patch.object(_call, "Driver", side_effect=InterruptedError)
+    with forced(schedule), stop, warns_once("minutes"), pytest.raises(InterruptedError):
+        trained(network.double(), data, bs=8, epochs=20_000)
 
 
 def test_a_width_that_the_descent_uses_up_is_refused_or_doubted():
