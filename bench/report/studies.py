@@ -283,18 +283,18 @@ def images(*files: Results) -> str:
 def width(results: Results) -> str:
     """Each descent's scores. Over several sets of samples, they are a mean and a deviation."""
 
-    def cell(sets: list[Results], key: str, form: str = ".3f") -> str:
-        if not (values := [each[key] for each in sets if key in each]):
+    def cell(sets: list[Results], key: str, form: str = ".3f", unit: float = 1) -> str:
+        if not (values := [each[key] / unit for each in sets if key in each]):
             return "-"
         return f"{fmean(values):{form}}" + (f" ± {stdev(values):{form}}" if values[1:] else "")
 
     titles = {"lenet": "LeNet, {train:,} images", "imdb": "GPT-2, {train:,} reviews"}
-    rows = [["job", "width", "VARROC-ID", "VARROC-OOD", "logit variance", "seconds", "speed-up"]]
+    rows = [["job", "width", "VARROC-ID", "VARROC-OOD", "variance ratio", "seconds", "speed-up"]]
     for name, found in results["sets"].items():
-        sides = found["methods"]
+        sides, level = found["methods"], "median_logit_variance"
         for _, row in sorted(sides.items()):
             scores = [cell(row["sets"], key) for key in ("varroc_id", "varroc_ood")]
-            scores.append(cell(row["sets"], "median_logit_variance", ".3g"))
+            scores.append(cell(row["sets"], level, ".2f", sides["exact"]["sets"][0][level]))
             gain = ratio(sides["exact"]["cpu_seconds"] / row["cpu_seconds"])
             kind, gain = (f"{row['width']:,}", gain) if row.get("width") else ("exact", "-")
             title = titles[name].format(**found["setup"])

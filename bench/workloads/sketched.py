@@ -16,7 +16,7 @@ from .cases import CASES, MOMENTUM, Case
 from .jobs import fit_case, set_up
 
 #: The paper's job on a GPU, and its width: that of a run too short to choose one for the whole.
-IMDB = replace(CASES["imdb-64"], name="imdb-sketched", count=128, epochs=10)
+IMDB = replace(CASES["imdb-64"], name="imdb-sketched", count=64, epochs=10)
 IMDB_WIDTH = 16384
 #: The batches that a CPU's plain forward pass is timed on.
 _TIMED = 4
