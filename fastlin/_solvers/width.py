@@ -179,7 +179,7 @@ def _automatic(
         width *= 2
     if exact < _WORTH_TAKING * times.sketched(width):
         return quicker
-    return width, f"for at most about {needed / MARGIN:,.0f} directions"
+    return width, f"for an estimate of {math.ceil(needed / MARGIN):,} directions"
 
 
 def _trial(J: AnyJacobian, workload: Workload, examples: int) -> tuple[Tensor, Tensor]:

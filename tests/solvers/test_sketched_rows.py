@@ -23,6 +23,7 @@ from tests.helpers.support import (
     choices,
     dense_descent,
     dense_jacobian,
+    forced,
     offsets_of,
     prior,
 )
@@ -268,6 +269,17 @@ def test_a_long_exact_descent_suggests_a_width_once(monkeypatch):
         warnings.simplefilter("always")
         fit(model, data, sgd)
     assert sum('SGD(width="auto")' in str(each.message) for each in said) == 1
+
+
+@pytest.mark.parametrize("schedule", ["rows", "factored", "streamed"])
+def test_the_estimates_count_the_model_s_work_under_any_schedule(schedule, monkeypatch):
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    found, times = [], widths._Times
+    monkeypatch.setattr(widths, "_Times", lambda *given: found.append(times(*given)) or found[-1])
+    with forced(schedule):
+        for positions in 2000, 20000:
+            fit(model, (torch.randn(2, positions, 64),), SGD(0.01, epochs=1), samples=2)
+    assert found[1].sweeping > 5 * found[0].sweeping
 
 
 @pytest.mark.parametrize("params", ["all", "last_layer"])
