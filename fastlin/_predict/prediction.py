@@ -73,6 +73,7 @@ class Prediction:
         """True where an output is real, and false where it is padding, the inputs' or fastlin's.
 
         It has the output's shape, less a last axis of classes if there are three axes or more.
+        Values at padding mean nothing, and are zero where fastlin trimmed it.
         """
         output, real = self.output, self._moments.real
         mask = output.new_ones((), dtype=torch.bool) if real is None else real

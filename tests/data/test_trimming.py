@@ -286,7 +286,10 @@ def test_a_head_that_is_plain_features_at_some_lengths_alone_counts_no_padding()
             return (x[..., None, :] * self.head.weight).sum(-1) + self.head.bias
 
     job = predicting(Tagger(), texts(), texts(2, width=10), solver=Exact(), params="head.*")
-    assert_trimming_changes_nothing(job, members=MEMBERS[:4])
+    (posterior, got), (plain, expected) = both(job)
+    assert choices(posterior)["trimmed"] == [True] and len(choices(posterior)["schedule"]) > 1
+    assert posterior.prior_std == pytest.approx(plain.prior_std)
+    assert_close(got.variance, expected.variance, CLOSE)
 
 
 def test_examples_that_affect_each_other_stay_in_their_batches():
