@@ -235,7 +235,7 @@ def fit(
         f"{opened.dtype_name} on {device}\n{linearizer.explain()}"
     )
     bound, conventions = opened.bound(linearizer, progress), opened.likelihood.conventions
-    settings, history = Settings.of(solver, prior), History(batches.count or 0)
+    settings, history = Settings.of(solver, prior), History(batches.numbered)
     choices = {"fit": linearizer.log.choices()}
     record = Record(explanation, "", settings._asdict(), history._asdict(), examples, choices)
     found = replace(found, conventions=conventions, ignores=True, estimate=None, outliers="new")

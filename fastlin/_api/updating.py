@@ -21,7 +21,8 @@ _MOVED = "; an update has since moved one of the scales"
 class History(NamedTuple):
     """What a posterior has been through."""
 
-    #: In the fit and since. It gives each update's random rows signs of their own.
+    #: `Batches.numbered`, in the fit and since, from which random rows take their signs. Saved
+    #: files hold this name.
     batches: int
     updates: int = 0
     #: The last warning on each topic; only the first is issued. Saved files hold this name.
@@ -66,7 +67,7 @@ def update(
     if limits is not None and (wild := tally.outliers.warning(bound.ranks))[0]:
         warn(wild[1])
     log, count, warnings = Log(), history.updates + 1, earlier | warnings
-    history = History(history.batches + (batches.count or 0), count, warnings)
+    history = History(history.batches + batches.numbered, count, warnings)
     times = "once" if count == 1 else f"{count:,} times"
     remark = f"{times} since the fit above, and is now {new.distribution}"
     log.add("Updated", remark, updates=count, **new.distribution.facts())

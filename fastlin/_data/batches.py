@@ -86,6 +86,7 @@ class Batches:
         #: All the examples at once, if that is how they came.
         self.whole: Batch | None = None
         self._examples = 0
+        self._counted: int | None = None
         #: Whether cutting `whole` changes the model's output, or None until that has been tried.
         self.cut_matters: bool | None = None
         #: Whether trimming its padding has been tried; and if that is done, how, and the batches.
@@ -255,6 +256,11 @@ class Batches:
             if size < self.size:
                 self.resize(size)
 
+    @property
+    def numbered(self) -> int:
+        """After a pass, how many examples it had; or batches, if examples could not be counted."""
+        return self._examples or self._counted or self.count or 0
+
     def typical_size(self) -> int:
         return self.size if self._made_here else self.peek(1)[0].inputs.examples() or self.size
 
@@ -301,7 +307,7 @@ class Batches:
                 "already been used, pass a list or a DataLoader."
             )
         self._check_repeats(seen, None)
-        self.count = seen
+        self.count, self._counted = seen, done
 
     def __iter__(self) -> Iterator[Batch]:
         rest, self._open = self._open, None

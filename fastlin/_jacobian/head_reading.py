@@ -100,16 +100,18 @@ def _added_bias(ops: Sequence[Op]) -> int | None:
     return at if isinstance(op.inputs[1], Weight) and op.rule.spread(1) == per_class else None
 
 
-def as_features(tape: Tape, output: Tensor, known: Resamplings, unscaled: bool) -> HeadTerm | None:
+def as_features(
+    tape: Tape, output: Tensor, known: Resamplings, unscaled: bool, adds_bias: bool = True
+) -> HeadTerm | None:
     """The Jacobian as features, if the weights are a linear layer's and what follows allows it.
 
     Parallel layers may be added up. What follows may reshape, pick, average or resample positions,
     pick a few of many classes, or act on each entry alone. Unless it plainly only reshapes, a few
     probes show which, for every batch. Unless `unscaled`, slopes that the classes share are
-    multiplied into the features.
+    multiplied into the features. Unless it `adds_bias`, a bias must be part of its layer's step.
     """
     layers, heads, bias = list[Op](), list[Head](), None
-    if at := _added_bias(ops := tape.ops):
+    if adds_bias and (at := _added_bias(ops := tape.ops)):
         tape = replace(tape, ops=[*ops[:at], ops[at].keeping([0]), *ops[at + 1 :]])
         bias = cast(Weight, ops[at].inputs[1])
     for op in tape.ops:

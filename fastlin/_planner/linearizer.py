@@ -417,7 +417,9 @@ class Linearizer:
         if path not in self._plans:
             if self._plans and self._quantised:  # the first path may have missed the layer
                 refuse_quantised(self.adapter, batch.inputs, self.last_layer)
-            self._plans[path] = PlanCache(describe_output(output))
+            layers = (m for m in self.adapter.model.modules() if isinstance(m, nn.Linear))
+            of_linear = any(id(m.bias) in self._weights for m in layers)
+            self._plans[path] = PlanCache(describe_output(output), of_linear)
         return self._plans[path]
 
     def _autograd(self, output: Tensor) -> Autograd:

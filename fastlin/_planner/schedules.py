@@ -25,7 +25,9 @@ _SIZES_CONFIRMED = 3
 class PlanCache:
     """What is known about one path through the model: its plans, and how its checks have gone."""
 
-    def __init__(self, info: OutputInfo) -> None:
+    def __init__(self, info: OutputInfo, of_linear: bool = False) -> None:
+        """`of_linear` says that a chosen bias is an `nn.Linear`'s, whichever step adds it."""
+        self._of_linear = of_linear
         self.info = info
         self.failed: set[str] = set()
         #: Each schedule that has agreed with autograd, with the variant of it that did.
@@ -71,7 +73,8 @@ class PlanCache:
         """
         output, n_params = blank.output, blank.n_params
         if name == "features":
-            features = as_features(tape, output, self._resamplings, workload.unscaled)
+            adds_bias = workload.unscaled or self._of_linear
+            features = as_features(tape, output, self._resamplings, workload.unscaled, adds_bias)
             if features is None and not workload.schedules & {"rows", "factored"}:
                 self.reasons["streamed"] = "the Jacobian is not one linear layer's features"
             return Jacobian.of(output, n_params, None, features) if features else None

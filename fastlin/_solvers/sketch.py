@@ -139,9 +139,11 @@ class SketchPass:
     """Adds a pass's sketched rows to an `accumulator`: a last layer's features, or whole rows.
 
     The sketch narrows as the rows grow, to suit them and the `budget`, unless its width was given.
-    The width and the random rows are chosen as if the earlier data, of this many `batches`, were
-    part of the pass. A sketch that still has a column for each parameter goes on to the halvings
-    of `start`, or else of the largest width.
+    The width and the random rows are chosen as if the earlier data were part of the pass. They
+    had this many examples, or `batches` of any that cannot be counted.
+
+    A sketch that still has a column for each parameter goes on to the halvings of `start`, or else
+    of the largest width.
     """
 
     def __init__(
@@ -272,12 +274,13 @@ class SketchPass:
 
         Where examples cannot be counted, and in format 2, they go by the batch's number.
         """
-        places, number = batch.places, self._batches
+        places, seed, earlier = batch.places, self.matrix.seed, self._batches
         if places is None or len(places) != len(out) or not self.matrix.spread:
-            places, number = range(len(out)), number + batch.number
+            kernels.fill_normal(out, seed, 1.0, 0, (earlier + batch.number) << 32, 2)
+            return out
         parts = [out] if isinstance(places, range) else out.split(1)
         for part, place in zip(parts, places, strict=False):
-            kernels.fill_normal(part, self.matrix.seed, 1.0, place, number << 32, 2)
+            kernels.fill_normal(part, seed, 1.0, earlier + place, 0, 2)
         return out
 
     def _whole_rows(

@@ -157,7 +157,7 @@ def test_ranks_send_only_what_is_small(monkeypatch, limit):
     sent = []
     monkeypatch.setattr(f"fastlin._predict.collector.{limit}", 1)
     monkeypatch.setattr(
-        Collector, "finish", lambda c: (sent.extend(c._gathered()[0]), finish(c))[1]
+        Collector, "finish", lambda c, at: (sent.extend(c._gathered()[0]), finish(c, at))[1]
     )
     posterior.predict(x)
     (part,) = sent

@@ -394,7 +394,7 @@ def test_random_rows_take_the_signs_that_a_refit_gives_them(task, added, monkeyp
     monkeypatch.setattr(sketch, "_FEW_OUTPUTS", 0)
     monkeypatch.setattr(sketch, "_ROWS", 1)
     model, batches, x = small_job(160, outputs=20, batch=2, hidden=8, inputs=3)
-    settings = {"params": "all", "solver": Sketch(96), "prior_std": 0.1, "noise_std": 0.5}
+    settings = {"params": "all", "solver": Sketch(96), "prior_std": 0.1, "noise_std": 0.6}
     posterior = fastlin.fit(model, batches[: -added - 1], task, **settings)
     posterior.update(batches[-added - 1]).save(tmp_path / "file")
     posterior = fastlin.load(tmp_path / "file", model).update(batches[-added:])
