@@ -3,7 +3,9 @@
 import math
 import shutil
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from .._data import is_finite
 from .._forms import Scales
 from .._jacobian import Jacobian
+from .._operators import Block
 from .._planner import Workload
 from .._runtime.arguments import integer
 from .._runtime.errors import FastlinError, bad_gradient
@@ -49,6 +52,8 @@ class Effort(NamedTuple):
     lr: float | None
     momentum: float
     scales: Scales | None = None
+    #: What the mean's J D is drawn towards on one batch's block, if anything but zero.
+    target: Callable[[Block], Tensor | None] = attrgetter("target")
 
 
 def checked_width(width: object) -> Width:
@@ -157,7 +162,8 @@ def _automatic(
     """The width or None, and the reason."""
     first = J.first(passing := sketching(workload)[0])
     times = _Times(J, first.jacobian, workload, effort, first.jacobian.sketcher is not None)
-    shape, has_mean = first.jacobian.output.shape, first.target is not None and bool(effort.scales)
+    shape = first.jacobian.output.shape
+    has_mean = bool(effort.scales) and effort.target(first) is not None
     del first
     possible = times.exact_fits and (J.is_repeatable or effort.epochs == 1)
     exact = times.exact if possible and not reused else math.inf
@@ -182,7 +188,9 @@ def _automatic(
     return width, f"for an estimate of {math.ceil(needed / MARGIN):,} directions"
 
 
-def _trial(J: AnyJacobian, workload: Workload, examples: int) -> tuple[Tensor, Tensor]:
+def _trial(
+    J: AnyJacobian, workload: Workload, effort: Effort, examples: int
+) -> tuple[Tensor, Tensor]:
     """The kernel and the targets of one random output from each of some batches' `examples`."""
     most = at_once(_MOST_TRIED, 4 * _TRIAL_WIDTH * J.dtype.itemsize)
     wanted = min(most, max(_FEWEST_TRIED, examples * (J.count or _UNKNOWN) // 8))
@@ -196,7 +204,7 @@ def _trial(J: AnyJacobian, workload: Workload, examples: int) -> tuple[Tensor, T
         units.scatter_(1, chosen.to(J.device), 1)
         if block.batch is not None and block.batch.number >= 0:  # or it repeats the first
             rows.append(block.jacobian.sketch(matrix, units[None])[:wanted, 0].clone())
-            target = 0 if block.target is None else block.target.view_as(units)
+            target = 0 if (aim := effort.target(block)) is None else aim.view_as(units)
             targets.append((units * target).sum(1)[:wanted])
         del block
     if not is_finite(sketches := torch.cat(rows)[:wanted]):
@@ -213,7 +221,7 @@ def _directions(
     its steps: much as a ridge of 1 / (2 t) would. That ridge's degrees of freedom are at most the
     mean of h / (1 - h) over the leverages h of a sample of the rows, times the sample's size.
     """
-    kernel, targets = _trial(J, workload, shape[0])
+    kernel, targets = _trial(J, workload, effort, shape[0])
     values, vectors = torch.linalg.eigh(kernel / len(kernel))
     if not (steepest := max(float(values[-1]), float(values.sum()) / shape.numel())) > 0:
         return 0.0

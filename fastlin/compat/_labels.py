@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._data import Batch
 from .._likelihood import Gaussian, Likelihood
-from .._operators import Store
+from .._operators import Block, Store
 from . import _losses
 from ._losses import REGRESSION
 
@@ -35,3 +35,9 @@ class Labels(Likelihood):
         if self.keeps_outputs:
             self.outputs[batch.number] = self.store.keep(output)
         return None
+
+    def pull(self, block: Block) -> Tensor:
+        """The target whose mean square has the cross-entropy's slope, at its greatest curvature."""
+        assert block.batch is not None
+        logits = block.jacobian.output.reshape(1, len(block.jacobian.output), -1)
+        return -2 * _losses.likelihood_residual(logits, self.labels[block.batch.number]).flatten()

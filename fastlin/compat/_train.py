@@ -65,7 +65,8 @@ class Settings:
         """The descent on the mean square that goes at least as far."""
         shape = J.output_shape or (J.first_shape() if self.loss == CROSS_ENTROPY else ())
         scales = Scales(self.gamma, 0.0) if self.gamma else None
-        return Effort(self.epochs, self.lr * self.steepness(shape), self.momentum, scales)
+        effort = Effort(self.epochs, self.lr * self.steepness(shape), self.momentum, scales)
+        return effort._replace(target=J.likelihood.pull) if self.loss == CROSS_ENTROPY else effort
 
 
 class Training(Run[History]):

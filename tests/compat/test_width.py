@@ -165,6 +165,17 @@ def test_auto_sketches_a_long_job_in_one_pass():
     assert made.width and 64 <= sum(seen) < 2 * 64
 
 
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_auto_widens_for_the_mean_that_a_cross_entropy_moves(outputs, monkeypatch):
+    monkeypatch.setattr(choosing, "_NARROWEST", 64)
+    monkeypatch.setattr(choosing, "_AMPLE", 64)
+    network, data, kind = wide(outputs), data_for(LOSSES[2], outputs), kind_of(LOSSES[2])
+    settings = kind | {"S": 100, "gamma": 1e-4}
+    exact = trained(network, data, **settings).test(data, 12)
+    found = trained(network, data, **settings, width="auto", keep_rows=True).test(data, 12)
+    assert 0.6 < (found.var(0) / exact.var(0)).median() < 1.6
+
+
 def test_kept_rows_serve_until_anything_they_came_from_changes():
     network, (x, y), calls = wide(), examples(classes=2).tensors, []
     network[0].register_forward_hook(lambda *_: calls.append(1))
