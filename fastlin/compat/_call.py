@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from .._model import device_of
 from .._operators import DatasetJacobian
 from .._planner import Linearizer, Workload
 from .._runtime import memory
+from .._runtime.digest import digest
 from .._runtime.ranks import Shard
 from .._solvers import Driver, spread_of
 from . import _display
@@ -81,7 +83,8 @@ class Call:
             centre = sampler._file_centre(sampler._columns().n_params)
             file.add(sampler._weights(offsets, centre), means)
 
-        linearizer, J, workload = self._jacobian(offsets.names, data, batches)
+        linearizer = sampler._new_linearizer(offsets.names)
+        J, workload = self._jacobian(linearizer, data, batches)
         # No check is deferred: a second attempt would have to draw the same random numbers again.
         with linearizer.session(), J:
             return offsets, self._descend(J, workload, data, offsets, save)
@@ -91,10 +94,9 @@ class Call:
         sampler, settings, generator = self.sampler, self.settings, torch.get_rng_state()
         # The only draw from the global generator. One during the pass would look like the data's.
         seed, data = int(torch.randint(1 << 31, (), device="cpu")), self.open_data()
-        batches, network = data.batches(), network_digest(sampler.network)
-        source = network, self._device, self._names, self.rank, settings.width
-        kept = self.sketching.recall(batches, source, settings.keep_rows)
-        linearizer, J, workload = self._jacobian(self._names, data, batches, kept)
+        batches, linearizer = data.batches(), sampler._new_linearizer(self._names)
+        kept = self.sketching.recall(partial(self._source, linearizer, batches), settings.keep_rows)
+        J, workload = self._jacobian(linearizer, data, batches, kept)
         with linearizer.session(), J:
             if not (rows := self.sketching.rows(J, workload, settings, seed, self.verbose)):
                 torch.set_rng_state(generator)  # for the same numbers as without a width
@@ -113,10 +115,16 @@ class Call:
             rows.correct(offsets.values, spread, J.log)
         return offsets, metrics
 
+    def _source(self, linearizer: Linearizer, batches: Batches) -> list[object]:
+        """All that sketched rows are made from. An output stands for what is not in the weights."""
+        with linearizer.session(), linearizer.adapter.untracked():
+            output = digest([linearizer.adapter.forward(batches.peek(1)[0].inputs)])
+        network = network_digest(self.sampler.network), output, self._device, self._names
+        return [network, self.rank, self.settings.width, *(batch.digest() for batch in batches)]
+
     def _jacobian(
-        self, names: list[str], data: Data, batches: Batches, labels: Labels | None = None
-    ) -> tuple[Linearizer, DatasetJacobian[Labels], Workload]:
-        linearizer = self.sampler._new_linearizer(names)
+        self, linearizer: Linearizer, data: Data, batches: Batches, labels: Labels | None = None
+    ) -> tuple[DatasetJacobian[Labels], Workload]:
         J = DatasetJacobian(
             linearizer,
             batches,
@@ -125,7 +133,7 @@ class Call:
             last_layer=self.settings.last_layer,
             transform=truncation(self.rank if data.full else None),
         )
-        return linearizer, J, replace(linearizer.workload(self.samples, 2), budget=self._budget)
+        return J, replace(linearizer.workload(self.samples, 2), budget=self._budget)
 
     def _descend(
         self,

@@ -1,9 +1,8 @@
 """The sketched rows of `train(width=...)`: making them, and keeping them for the next call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._data import Batches
 from .._operators import DatasetJacobian
 from .._planner import Workload
 from .._runtime.log import Job, Log, show_progress
@@ -40,10 +39,10 @@ class Sketching:
     def forget(self) -> None:
         self._kept = None
 
-    def recall(self, batches: Batches, others: Sequence[object], keep: bool) -> Labels | None:
-        """Drop any rows that were made from other `batches` or `others`, or return their labels."""
+    def recall(self, source: Callable[[], list[object]], keep: bool) -> Labels | None:
+        """Drop any rows that were made from another `source`, or return their labels."""
         if keep or self._kept:
-            self._source = [*others, *(batch.digest() for batch in batches)]
+            self._source = source()
         if self._kept and self._kept.source != self._source:
             self.forget()
         return self._kept.labels if self._kept else None

@@ -186,7 +186,7 @@ def test_kept_rows_serve_until_anything_they_came_from_changes():
         torch.manual_seed(2)
         settings = {"width": WIDTH} | settings
         made.train(subset(TensorDataset(x, y)), **SETTINGS | settings, keep_rows=keep_rows)
-        ran = bool(calls)
+        ran = len(calls) > 1  # one batch shows whether the network has changed
         fresh = trained(network, subset(TensorDataset(x, y)), **kind, **settings)
         assert_close(made.theta, fresh.theta, 1e-12)
         return ran
@@ -195,6 +195,8 @@ def test_kept_rows_serve_until_anything_they_came_from_changes():
     for changed in x[11], y[11:], network[2].bias.data:
         changed.copy_(1 - changed)
         assert ran_the_network() and not ran_the_network()
+    network[1] = nn.GELU()  # which changes no weight
+    assert ran_the_network() and not ran_the_network()
     assert ran_the_network(bs=4) and ran_the_network(bs=4, width=2 * WIDTH)
     assert not ran_the_network(False, bs=4, width=2 * WIDTH)
     assert ran_the_network(False, bs=4, width=2 * WIDTH)
