@@ -231,7 +231,7 @@ def test_a_guard_its_thresholds_and_its_hashes(name, params):
 
     (guard, got), (plain, expected) = both(job)
     assert set(choices(guard)["trimmed"]) == {True} and choices(guard)["familiar"][0] >= 9
-    assert torch.equal(guard._state.keys, plain._state.keys)
+    assert torch.equal(guard._state.training.distinct, plain._state.training.distinct)
     assert torch.equal(guard._state.held_out.keys, plain._state.held_out.keys)
     real = slice(None) if name == "bert" else new["attention_mask"] > 0
     assert torch.equal(got.label[real], expected.label[real])
