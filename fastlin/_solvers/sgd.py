@@ -73,7 +73,8 @@ class SGD(Solver):
         rows = SketchedRows.of(J, workload, chosen, prior.seed, checkpoint) if chosen else None
         run = Descents(self, J, paper, workload, rows).start(checkpoint)
         if self.width is None:
-            suggest_width(J, workload, effort, 'SGD(width="auto")')
+            certain = effort if self.tolerance is None else effort._replace(epochs=1)
+            suggest_width(J, workload, certain, 'SGD(width="auto")')
         return run
 
 

@@ -265,6 +265,7 @@ def test_a_long_exact_descent_suggests_a_width_once(monkeypatch):
     fit(model, data, sgd)
     monkeypatch.setattr(widths, "_MINUTES", 0.0)
     fit(model, data, replace(sgd, epochs=1), samples=2)  # which a sketch would not hurry
+    assert fit(model, data, replace(sgd, epochs=10**5, tolerance=0.9)).report.steps < 40
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         fit(model, data, sgd)
