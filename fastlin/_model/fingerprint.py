@@ -49,6 +49,6 @@ def check_fingerprint(model: nn.Module, saved: str) -> None:
     if fingerprint(model) != saved:
         raise FastlinError(
             "The model's weights or buffers are not the ones that this posterior was fitted "
-            "around, or this guard built at. Restore them, in the same dtype, or start again. Even "
+            "around, or this guard built at. Restore them, in the same dtype, or fit again. Even "
             "a forward pass changes a batch norm's buffers, unless the model is in eval mode."
         )
