@@ -15,6 +15,7 @@ from .._solvers import Descents, Driver, Report
 from .files import Record
 
 _HEADING = "Rerun"
+_REPLACED = f"{'First fit':<12}made the rows; the rerun at the end replaces its descent\n"
 
 
 class Kept(NamedTuple):
@@ -30,8 +31,9 @@ def rerun(
     """Return the parts of a posterior whose solver has these `changes`. The model is `locked`."""
     if kept is None:
         raise FastlinError(
-            'This posterior has no rows to run on. Fit with SGD(width="auto", keep_rows=True). '
-            "They are not saved, pickled or copied with it."
+            "This posterior has no rows to run on. Saving, pickling or copying one drops them, so "
+            'call rerun on the original, which must be fitted with SGD(width="auto", '
+            "keep_rows=True); or fit again."
         )
     began, linearizer, J = time.perf_counter(), predictor.bind(), copy.copy(kept.descents.J)
     if linearizer.adapter.device != J.device:
@@ -45,10 +47,11 @@ def rerun(
 
     form, report = linearizer.run(work)
     log = Log()
-    log.add(_HEADING, "on the same rows, in place of the descent above")
+    log.add(_HEADING, "the current descent, on the same rows")
     for (_, remark), facts in J.log.remarks.items():
         log.add(_HEADING, remark, **facts)
-    explanation = record.explanation.partition(f"\n{_HEADING} ")[0] + "\n" + log.text({})
+    first = record.explanation.removeprefix(_REPLACED).partition(f"\n\n{_HEADING} ")[0]
+    explanation = f"{_REPLACED}{first}\n\n{log.text({})}"
     choices = {"fit": record.choices["fit"], "rerun": log.choices()}
     record = record._replace(explanation=explanation, calibration="", choices=choices)
     predictor = Predictor(predictor.bound, form, kept.likelihood)

@@ -128,8 +128,9 @@ def read(path: PathLike, *kinds: str) -> tuple[dict[str, Any], dict[str, Tensor]
         raise FastlinError(f"Cannot read {path}: {error}. Check the path.") from error
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise FastlinError(
-            f"{path} is truncated or damaged, or is not a fastlin file ({error}). "
-            "Copy or save it again."
+            f"{path} cannot be read here ({error}). If train(save_weights=...) wrote it, pass it "
+            "to the drop-in's pre_load. Otherwise it is not a fastlin file, or is truncated or "
+            "damaged: copy or save it again."
         ) from error
     summary = _checksum if header["format"] == 1 else _digest
     if metadata.get("digest") != summary(metadata["fastlin"], tensors):

@@ -91,11 +91,11 @@ class SketchedRows:
                 saved |= {} if targets is None else {f"targets {number}": targets}
         return saved
 
-    def correct(self, offsets: Tensor, before: float, log: Log) -> None:
+    def correct(self, offsets: Tensor, before: float, log: Log, verb: str = "Fit") -> None:
         """Widen `offsets` (T, k) about their mean, given their `spread_of` `before` the descent.
 
         The sketch's error in that mean has nearly the shape of the posterior. If it is more than
-        the samples' own, they are widened by that as well.
+        the samples' own, they are widened by that as well. `verb` is how the user makes new rows.
         """
         width, n_params = self.subspace.width, self.subspace.n_params
         if width >= n_params:
@@ -108,8 +108,8 @@ class SketchedRows:
         if (left := share_left(removed, width, n_params)) < FREE:
             raise FastlinError(
                 f"The descent removed nearly all of the sketch's {width:,} directions, so its "
-                f"variances mean nothing. Use width={power_of_two(MARGIN * width)} or more, fewer "
-                "epochs, or leave width out."
+                f"variances mean nothing. {verb} again with width={power_of_two(MARGIN * width)} "
+                'or more, with width="auto" or with no width; or use fewer epochs.'
             )
         moved = max(0.0, float(mean.square().sum()) / after - 1 / len(offsets))
         moved *= MEAN_ERROR * (1 - width / n_params)
@@ -124,7 +124,8 @@ class SketchedRows:
             wanted = min(n_params, power_of_two(MARGIN * max(removed, moved * width)))
             log.warn(
                 f"a width of {width:,} is narrow for this descent, so variances may be up to "
-                f"{gain:.2g} times the exact descent's. Use width={wanted}, or leave width out."
+                f"{gain:.2g} times the exact descent's. {verb} again with width={wanted}, with "
+                'width="auto" or with no width.'
             )
 
 

@@ -41,8 +41,11 @@ class SGD(Solver):
         width: With a number or "auto", one pass hashes each row of the Jacobian to this many
             numbers, and every epoch runs on those rows, with the first epoch's batches. That takes
             far less time and memory, and gives nearly the same variances. "auto" chooses the width,
-            and takes the exact descent where that is the quicker. A last layer always takes it.
-        keep_rows: With a `width`, keep the rows, so that `Posterior.rerun` can use them.
+            and without `keep_rows` takes the exact descent where that is the quicker. A last layer
+            always takes it, so a width matters only with `params`, such as `params="all"`.
+        keep_rows: With a `width`, keep the rows, so that `Posterior.rerun` can use them. "auto"
+            then always sketches, as a rerun has only the rows, and warns if fitting again by the
+            exact descent would be as quick.
     """
 
     lr: float | None = None
@@ -54,8 +57,10 @@ class SGD(Solver):
     keep_rows: bool = False
 
     def _checked(self, name: str, value: object) -> object:
-        if name == "keep_rows" and (not isinstance(value, bool) or (value and self.width is None)):
-            raise FastlinError("keep_rows must be True or False, and True needs a width.")
+        if name == "keep_rows" and not isinstance(value, bool):
+            raise FastlinError(f"keep_rows must be True or False, not {value!r}.")
+        if name == "keep_rows" and value and self.width is None:
+            raise FastlinError("keep_rows needs a width. Pass width='auto' as well.")
         return checked_width(value) if name == "width" else super()._checked(name, value)
 
     def _start(
@@ -69,7 +74,8 @@ class SGD(Solver):
         width = self.width
         if width == "auto" and checkpoint and checkpoint.saved_run():  # it goes on as it began
             width = saved_width(checkpoint)
-        chosen = choose_width(J, workload, width, effort, self.keep_rows)
+        keep = self.keep_rows
+        chosen = choose_width(J, workload, width, effort, reused=keep, required=keep)
         rows = SketchedRows.of(J, workload, chosen, prior.seed, checkpoint) if chosen else None
         run = Descents(self, J, paper, workload, rows).start(checkpoint)
         if self.width is None:
@@ -163,8 +169,8 @@ class SGDRun(SamplingRun[SGD]):
         lower = rate_after_divergence(J, self._workload, sgd.momentum, self._scales.ridge, lr)
         if sgd.lr or not self._restarts or not J.is_repeatable:
             raise FastlinError(
-                f"The descent diverged at lr={lr:g}. Use lr={lower:g} or less"
-                + (", or leave lr out to have it found." if sgd.lr else ".")
+                f"The descent diverged at lr={lr:g}. A safe rate is lr={lower:g}, and one between "
+                "the two may work." + (" Leave lr out to have it found." if sgd.lr else "")
             )
         J.log.warn(
             f"the descent diverged at lr={lr:g}, which was found from a few batches, so it starts "

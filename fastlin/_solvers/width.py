@@ -43,6 +43,8 @@ _MOMENT, _MINUTES = 1.0, 120.0
 _FROM_FILE = 3e9
 #: How many times as quick a sketch must be, to be taken and to be suggested.
 _WORTH_TAKING, _WORTH_SAYING = 1.5, 5
+#: The descents that rows are taken to serve, if they are kept.
+_RUNS = 4
 
 
 class Effort(NamedTuple):
@@ -114,12 +116,13 @@ class _Times:
     def spilled(self, width: int) -> int:
         return max(0, self.rows * min(width, self._n_params) * self._itemsize - self._held)
 
-    def sketched(self, width: int) -> float:
+    def sketched(self, width: int, runs: int = 1) -> float:
+        """For each of the `runs` that share one pass."""
         if self.spilled(width) > self._disk:
             return math.inf
         ring = min(self._n_params, max(width, _AMPLE)) * self._itemsize
         hashing = self._workload.machine.seconds(traffic=16 * self.rows * ring)
-        return self.sweeping + hashing + self.descending(width)
+        return (self.sweeping + hashing) / runs + self.descending(width)
 
     def descending(self, width: int) -> float:
         entries = self._epochs * self.rows * min(width, self._n_params)
@@ -129,18 +132,33 @@ class _Times:
 
 
 def choose_width(
-    J: AnyJacobian, workload: Workload, width: Width, effort: Effort, reused: bool = False
+    J: AnyJacobian,
+    workload: Workload,
+    width: Width,
+    effort: Effort,
+    *,
+    reused: bool = False,
+    required: bool = False,
 ) -> int | None:
     """Return the width to sketch at, or None for the exact descent.
 
-    If the rows will be `reused`, "auto" sketches even where one exact descent is the quicker.
+    If the rows will be `reused`, "auto" compares a few runs. If they are `required`, as the later
+    runs will have no data, it always sketches, and warns where that does not pay.
     """
     if width is None:
         return None
     if J.last_layer or (J.may_be_head and J.first(workload).jacobian.features):
         found, why = None, "a last layer's features already take only one pass"
     elif width == "auto":
-        found, why = J.shard.ranks.all_gather_object(_automatic(J, workload, effort, reused))[0]
+        choice = _automatic(J, workload, effort, _RUNS if reused else 1, required)
+        found, why, wasteful = J.shard.ranks.all_gather_object(choice)[0]
+        if wasteful:
+            J.log.warn(
+                "keeping the rows does not pay here: an exact fit is about as quick as a rerun, or "
+                "quicker, and holds no rows. Leave keep_rows out, and call fit for each setting.",
+                "Solver",
+                wasteful_rows=True,
+            )
     else:
         found, why = width, "given"
     if found is None:
@@ -156,26 +174,32 @@ def choose_width(
     return found
 
 
+class _Choice(NamedTuple):
+    width: int | None
+    why: str
+    #: Whether the rows take noticeable time, and save none.
+    wasteful: bool = False
+
+
 def _automatic(
-    J: AnyJacobian, workload: Workload, effort: Effort, reused: bool
-) -> tuple[int | None, str]:
-    """The width or None, and the reason."""
+    J: AnyJacobian, workload: Workload, effort: Effort, runs: int, required: bool
+) -> _Choice:
     first = J.first(passing := sketching(workload)[0])
     times = _Times(J, first.jacobian, workload, effort, first.jacobian.sketcher is not None)
     shape = first.jacobian.output.shape
     has_mean = bool(effort.scales) and effort.target(first) is not None
     del first
     possible = times.exact_fits and (J.is_repeatable or effort.epochs == 1)
-    exact = times.exact if possible and not reused else math.inf
-    quicker = None, "that is the quicker"
-    if exact < max(_MOMENT, _WORTH_TAKING * times.sketched(_NARROWEST)):
+    exact = times.exact if possible and not required else math.inf
+    quicker = _Choice(None, "that is the quicker")
+    if exact < max(_MOMENT, _WORTH_TAKING * times.sketched(_NARROWEST, runs)):
         return quicker
     needed: float = MARGIN * times.rows
     if J.n_params > _NARROWEST and (needed > _AMPLE or has_mean):
         J.trim()
         needed = MARGIN * _directions(J, passing, effort, shape, times.rows)
     if min(needed, J.n_params) > _WIDEST and exact < _MINUTES:
-        return None, "no sketch is wide enough for it"
+        return _Choice(None, "no sketch is wide enough for it")
     width = power_of_two(min(max(needed, _NARROWEST), _WIDEST))
     while (
         width < _AMPLE
@@ -183,9 +207,12 @@ def _automatic(
         and not times.spilled(2 * width)
     ):
         width *= 2
-    if exact < _WORTH_TAKING * times.sketched(width):
+    sketched = times.sketched(width, runs)
+    pays = not possible or times.exact >= _WORTH_TAKING * sketched
+    if not pays and not required:
         return quicker
-    return width, f"for an estimate of {math.ceil(needed / MARGIN):,} directions"
+    why = f"for an estimate of {math.ceil(needed / MARGIN):,} directions"
+    return _Choice(width, why, wasteful=not pays and runs * sketched >= _MOMENT)
 
 
 def _trial(

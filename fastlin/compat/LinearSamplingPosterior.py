@@ -156,7 +156,8 @@ class LinearSamplingPosterior:
                 numbers, and every epoch runs on those rows, as in `fastlin.SGD`. "auto" takes the
                 exact descent where that is the quicker. "LL" always does, as it needs one pass.
             keep_rows: With a `width`, keep the rows. The next call makes no pass if its network,
-                batches and width are the same.
+                batches and width are the same. "auto" then compares the time of a few calls, and
+                keeps nothing if it takes the exact descent.
         """
         if not hasattr(self, "kernel_function"):
             raise FastlinError("The base class has no loss. Make the posterior with Posterior().")

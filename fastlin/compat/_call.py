@@ -108,11 +108,11 @@ class Call:
             offsets, spread = Offsets(drawn, self._names, rows.subspace), spread_of(drawn)
 
             def save(file: WeightsFile, means: Means) -> None:
-                rows.correct(values := offsets.values.clone(), spread, Unsaid())
+                rows.correct(values := offsets.values.clone(), spread, Unsaid(), "Train")
                 file.add_sketched(offsets._replace(values=values), means)
 
             metrics = self._descend(J, workload, data, offsets, save)
-            rows.correct(offsets.values, spread, J.log)
+            rows.correct(offsets.values, spread, J.log, "Train")
         return offsets, metrics
 
     def _source(self, linearizer: Linearizer, batches: Batches) -> list[object]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -19,6 +20,30 @@ from ._errors import InvalidValue
 
 def _draw(count: int) -> None:
     torch.empty(max(count, 0), dtype=torch.int64, device="cpu").random_()
+
+
+def _refuse_columns(dataset: Any, collated: bool) -> None:
+    """Raise for a tokenizer's output or a pair (x, y), whose items are not examples."""
+    stack = "torch.utils.data.StackDataset(**encoding, labels=y)"
+    if isinstance(dataset, Mapping) and all(isinstance(key, str) for key in dataset):
+        raise InvalidValue(
+            f"The data must be a data set of examples, not a {type(dataset).__name__} of columns. "
+            f"For a tokenizer's output, pass {stack}, leaving labels out if you have none."
+        )
+    if collated or type(dataset) not in (tuple, list) or len(dataset) != 2:
+        return
+    x, y = dataset  # which may also be two examples, if they are alike
+    if isinstance(x, Mapping) and not isinstance(y, Mapping):
+        remedy = stack
+    elif isinstance(y, Tensor | np.ndarray) and (
+        type(dataset) is tuple or getattr(x, "shape", None) != y.shape
+    ):
+        remedy = "torch.utils.data.TensorDataset(x, y)"
+    else:
+        return
+    raise InvalidValue(
+        f"The data must be a data set of examples, not a pair (x, y). Pass {remedy}."
+    )
 
 
 class Data:
@@ -34,6 +59,7 @@ class Data:
             )
         if not len(dataset):
             raise InvalidValue("The data set is empty. Pass at least one example.")
+        _refuse_columns(dataset, collate_fn is not None)
         self._size, self._labelled = integer("bs", bs), labelled
         self._loader: DataLoader[Any] = DataLoader(dataset, self._size, collate_fn=collate_fn)  # type: ignore[arg-type]
         self.full = self._size >= len(dataset)

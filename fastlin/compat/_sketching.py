@@ -59,7 +59,7 @@ class Sketching:
         keep = settings.keep_rows
         if self._kept:
             (rows := self._kept.rows).lend(J)
-        elif chosen := choose_width(J, workload, settings.width, settings.effort(J), keep):
+        elif chosen := choose_width(J, workload, settings.width, settings.effort(J), reused=keep):
             with Job():
                 if verbose:
                     show_progress()

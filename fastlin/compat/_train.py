@@ -263,4 +263,7 @@ class Training(Run[History]):
         lr, momentum = self.state.lr, self.state.momentum
         lower = rate_after_divergence(self._J, self._workload, momentum, 0, lr)
         lower /= max(1, self._settings.steepness(self._J.output_shape))
-        raise Divergence(f"The descent diverged at lr={lr:g}. Use lr={lower:.2g} or less.")
+        raise Divergence(
+            f"The descent diverged at lr={lr:g}. A safe rate is lr={lower:.2g}, and one between "
+            "the two may work."
+        )

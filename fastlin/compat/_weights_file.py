@@ -27,6 +27,7 @@ from ._samples import is_network_digest
 
 _CPU = torch.device("cpu")
 _DAMAGE = OSError, EOFError, RuntimeError, LookupError, TypeError, AttributeError, ValueError
+_OTHER_FILE = "If posterior.save wrote it, pass it to fastlin.load."
 
 
 class WeightsFile(AbstractContextManager["WeightsFile"]):
@@ -90,13 +91,14 @@ def last_weights(source: Any, network: nn.Module) -> Tensor | Offsets:
         raise MissingFile(f"There is no file {source}. Check the path.") from error
     except pickle.UnpicklingError as error:
         raise InvalidValue(
-            f"{source} is damaged, or holds more than tensors and numbers, which is unsafe to "
-            "load. Pass a file that train(save_weights=...) wrote."
+            f"{source} cannot be read here. {_OTHER_FILE} Otherwise it is damaged, or holds more "
+            "than tensors and numbers, which is unsafe to load. Pass a file that "
+            "train(save_weights=...) wrote."
         ) from error
     except _DAMAGE as error:
         raise InvalidValue(
-            f"{source} is truncated or damaged, or was not written by train(save_weights=...) "
-            f"({error!r}). Copy or save it again."
+            f"{source} cannot be read here ({error!r}). {_OTHER_FILE} Otherwise it was not "
+            "written by train(save_weights=...), or is truncated or damaged: copy or save it again."
         ) from error
     if info.get("diverged"):
         raise InvalidValue(

@@ -301,7 +301,7 @@ def test_divergence_names_a_rate_that_works(job, form, size, epochs, task, lr, p
     data = form(split(x, y, size))
     with refused("diverged") as caught:
         fastlin.fit(model, data, task, params=params, solver=SGD(lr, epochs=epochs))
-    offered = float(re.search(r"Use lr=(\S+)", str(caught.value))[1])
+    offered = float(re.search(r"safe rate is lr=(\S+),", str(caught.value))[1])
     posterior = fastlin.fit(model, data, task, params=params, solver=SGD(offered, epochs=epochs))
     assert not choices(posterior)["warning"]
 

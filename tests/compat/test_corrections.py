@@ -132,7 +132,12 @@ class TestWrongResults:
         with pytest.raises(FastlinError, match="diverged at lr=500") as caught:
             made.train(data, bs, lr=500, epochs=10)
         assert not hasattr(made, "theta")
-        made.train(data, bs, lr=float(re.search(r"Use lr=(\S+)", str(caught.value))[1]), epochs=10)
+        offered = float(re.search(r"safe rate is lr=(\S+),", str(caught.value))[1])
+        made.train(data, bs, lr=offered, epochs=10)
+        before = made.test(data)
+        with pytest.raises(FastlinError, match="diverged"):
+            made.train(data, bs, lr=500, epochs=10)
+        assert torch.equal(made.test(data), before)
 
     @pytest.mark.parametrize("part", [0, 1])
     def test_nan(self, part):

@@ -169,11 +169,23 @@ def test_auto_sketches_a_long_job_in_one_pass():
 def test_auto_widens_for_the_mean_that_a_cross_entropy_moves(outputs, monkeypatch):
     monkeypatch.setattr(choosing, "_NARROWEST", 64)
     monkeypatch.setattr(choosing, "_AMPLE", 64)
+    monkeypatch.setattr(choosing, "_MOMENT", 0)
+    monkeypatch.setattr(choosing, "_WORTH_TAKING", 0)
     network, data, kind = wide(outputs), data_for(LOSSES[2], outputs), kind_of(LOSSES[2])
     settings = kind | {"S": 100, "gamma": 1e-4}
     exact = trained(network, data, **settings).test(data, 12)
-    found = trained(network, data, **settings, width="auto", keep_rows=True).test(data, 12)
+    found = trained(network, data, **settings, width="auto").test(data, 12)
     assert 0.6 < (found.var(0) / exact.var(0)).median() < 1.6
+
+
+@pytest.mark.parametrize(("outputs", "samples", "sketched"), [(100, 2, False), (1, 50, True)])
+def test_auto_keeps_rows_only_where_they_are_the_quicker(outputs, samples, sketched, monkeypatch):
+    monkeypatch.setattr(choosing, "_MOMENT", 0)
+    network, data = wide(outputs), examples(classes=2, count=64)
+    settings = {"task": "classification", "bs": 32, "S": samples, "epochs": 10, "lr": 1e-3}
+    made = trained(network, data, width="auto", keep_rows=True, **settings)
+    assert (made.width is not None) == sketched
+    assert torch.equal(made.theta, trained(network, data, **settings).theta) != sketched
 
 
 def test_kept_rows_serve_until_anything_they_came_from_changes():
@@ -285,7 +297,7 @@ def test_a_job_is_judged_by_the_networks_work_under_any_schedule(schedule):
 
 
 def test_a_width_that_the_descent_uses_up_is_refused_or_doubted():
-    with pytest.raises(FastlinError, match=r"width=\d+"):
+    with pytest.raises(FastlinError, match=r"Train again with width=\d+.*auto"):
         trained(wide(), examples(classes=2), task="classification", width=2, epochs=200)
     with warns_once("is narrow"):
         trained(wide(), examples(classes=2), task="classification", width=12, epochs=30, S=50)

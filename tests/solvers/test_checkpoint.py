@@ -175,11 +175,11 @@ def test_sketched_rows_on_disk_are_saved_and_the_model_does_not_run_again(path, 
 @pytest.mark.parametrize("began", [None, 32])
 def test_an_automatic_width_resumes_as_it_began(began, path):
     fit = fitter("list", solver=SGD(epochs=2, width="auto"), prior_std=10.0)
-    with mock.patch.object(width, "_automatic", return_value=(began, "so it is told")):
+    with mock.patch.object(width, "_automatic", return_value=(began, "so it is told", False)):
         expected = fit(None)
         with stopped_after(2):
             fit(path)
-    with mock.patch.object(width, "_automatic", return_value=(16, "so it is told")):
+    with mock.patch.object(width, "_automatic", return_value=(16, "so it is told", False)):
         assert_close(offsets_of(fit(path)), offsets_of(expected), 1e-11)
 
 

@@ -92,7 +92,7 @@ def test_a_narrow_sketch_errs_wide_and_says_so():
     model, x, _ = job(hidden=60, examples=64, inputs=30)
     test, sgd = torch.randn(100, 30).double(), SGD(epochs=40)
     exact = fit(model, (x,), sgd, samples=200)
-    with pytest.warns(RuntimeWarning, match="narrow for this descent.*Use width=2048"):
+    with pytest.warns(RuntimeWarning, match="narrow for this descent.*again with width=2048.*auto"):
         narrow = fit(model, (x,), replace(sgd, width=256, lr=exact.report.lr), samples=200)
     ratio = (narrow.predict(test).variance / exact.predict(test).variance).median()
     assert 1 < ratio < choices(narrow)["gain"][0]
@@ -259,6 +259,19 @@ def test_auto_widens_with_the_directions_that_the_descent_removes(monkeypatch):
         assert 1 / 100 < each["removed"][0] / each["width"][0] < 1 / 12
 
 
+@pytest.mark.parametrize("pays", [False, True])
+def test_kept_rows_that_do_not_pay_are_warned_of(pays, monkeypatch):
+    """Many outputs make many rows, but add little to an exact step."""
+    monkeypatch.setattr(widths, "_MOMENT", 0.0)
+    model, x, _ = job(hidden=64, examples=64, outputs=1 if pays else 100)
+    sgd = SGD(0.001, width="auto", keep_rows=True)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        posterior = fit(model, (x,), sgd, batch_size=32, samples=50 if pays else 2)
+    assert sum("Leave keep_rows out" in str(each.message) for each in said) == (not pays)
+    assert posterior.rerun(epochs=2).report.passes == 0
+
+
 def test_a_long_exact_descent_suggests_a_width_once(monkeypatch):
     model, x, _ = job(hidden=300, examples=8)
     sgd, data = SGD(0.001), DataLoader(TensorDataset(x), 2)
@@ -302,7 +315,9 @@ def test_a_rerun_is_a_fresh_fit_without_the_model(params):
         assert torch.equal(posterior.predict(test).variance, expected.predict(test).variance)
         assert (posterior.report.lr, posterior.report.passes) == (expected.report.lr, 0)
     assert not calls and torch.equal(offsets_of(first), before)
-    assert posterior.explain().count("Rerun") == 1
+    replaced, current = posterior.explain().split("Rerun")
+    assert replaced.count("replaces its descent") == 1 and "2 epochs" in replaced
+    assert "the current descent" in current and "5 epochs, momentum 0," in current
 
 
 def test_a_rerun_refuses_rows_that_are_stale_or_missing():
@@ -310,7 +325,7 @@ def test_a_rerun_refuses_rows_that_are_stale_or_missing():
     posterior = fit(model, (x,), SGD(epochs=2, width=200, keep_rows=True))
     others = fit(model, (x,), SGD(epochs=2, width=200)), copy.deepcopy(posterior)
     for other in (*others, pickle.loads(pickle.dumps(posterior))):
-        with pytest.raises(FastlinError, match="keep_rows=True"):
+        with pytest.raises(FastlinError, match=r"Saving.*drops.*keep_rows=True"):
             other.rerun(epochs=3)
     with pytest.raises(FastlinError, match="momentum"):
         posterior.rerun(momentum=2)
