@@ -21,6 +21,8 @@ Places = np.ndarray[tuple[int, ...], np.dtype[np.int64]]
 FEWEST_POSITIONS = 1024
 #: The entries of an input that are compared at once.
 _AT_ONCE = 1 << 22
+#: The most padding on each side of a made-up text.
+_AROUND = 16
 
 
 class Axis(NamedTuple):
@@ -45,6 +47,12 @@ class Axis(NamedTuple):
         stop = min(self.width, start + length)
         return max(0, stop - length), stop
 
+    def stub(self, place: int) -> tuple[list[int], slice]:
+        """The columns of an example's last token twice, in its padding; and where the two are."""
+        start, stop = int(self.starts[place]), int(self.stops[place])
+        before, after = range(start)[-_AROUND:], range(stop, self.width)[:_AROUND]
+        return [*before, stop - 1, stop - 1, *after], slice(len(before), len(before) + 2)
+
 
 @dataclass(frozen=True, eq=False)
 class Padding:
@@ -66,7 +74,10 @@ class Padding:
 
     @classmethod
     def of(cls, inputs: Inputs, conventions: Conventions, rounded: bool) -> "Padding | None":
-        """None unless `inputs` have a mask of ones and zeros, and can be taken in any order."""
+        """None unless `inputs` have a mask of ones and zeros, and can be taken in any order.
+
+        Whole numbers for each example rule it out, since a few of them may point into the padding.
+        """
         masks = {decoded: conventions.mask(inputs, decoded) for decoded in (False, True)}
         given = {key: mask for key, mask in masks.items() if mask is not None}
         if sum(mask.numel() for mask in given.values()) < FEWEST_POSITIONS:
@@ -80,11 +91,15 @@ class Padding:
             return None
 
         def axis_of(name: str, tensor: Tensor) -> int | None:
-            mask = given.get(decoded := name == "labels" or name.startswith("decoder_"))
+            mask = given.get(decoded := _is_decoded(name))
             fits = mask is not None and tensor.shape[:2] == mask.shape
             return [*given].index(decoded) if fits else None
 
         held = tuple(axis_of(name, tensor) for name, value in named for tensor in found(value))
+        names = (name for name, value in named for _ in found(value))
+        for name, tensor, at in zip(names, inputs.tensors(), held, strict=True):
+            if at is None and _may_be_positions(tensor) and not _is_decoded(name):
+                return None
         decodes = conventions.decodes(inputs)
         outer = [*given].index(decodes) if decodes in given else None
         return cls(conventions, tuple(map(Axis.of, given.values())), held, outer, rounded)
@@ -136,6 +151,25 @@ class Padding:
                 chosen += [odd.argmax()] * bool(odd.any() and not odd[chosen].any())
         chosen += [order[-1]] * (len(set(self.lengths[chosen])) == 1)
         return list(dict.fromkeys(map(int, chosen)))
+
+    def stub(self, inputs: Inputs) -> tuple[Inputs, "Trim"]:
+        """A made-up text of one token twice, with padding, and the trim that removes it.
+
+        Padding that only now and then wins a maximum over the tokens is likeliest to win here.
+        """
+        place, held = int(self.lengths.argmin()), iter(self.held)
+        columns, kept = zip(*(axis.stub(place) for axis in self.axes), strict=True)
+        one = inputs.part(place, place + 1)
+        one = one.map(lambda t: t if (at := next(held)) is None else t[:, columns[at]])
+        return one, Trim(self, tuple((part.start, part.stop) for part in kept))
+
+
+def _is_decoded(name: str) -> bool:
+    return name == "labels" or name.startswith("decoder_")
+
+
+def _may_be_positions(tensor: Tensor) -> bool:
+    return tensor.ndim > 0 and tensor.dtype in (torch.int32, torch.int64)
 
 
 def _unlike(tensor: Tensor, axis: Axis, other: int) -> Iterator[Any]:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from .._data import Batches, Inputs, Padding, Trim
-from .._data.padding import FEWEST_POSITIONS
 from .._model import ModelAdapter, modules_of
 from .._runtime.capture import RECORDINGS
 from .._runtime.errors import FastlinError
@@ -53,10 +52,11 @@ def settle_padding(
     rounded = not on_cpu or adapter.device.type in RECORDINGS
     if (padding := Padding.of(whole.inputs, batches.conventions, rounded)) is None:
         return
-    worth = _WORTH_A_BATCH[not on_cpu] if uneven else np.inf
+    a_batch = _WORTH_A_BATCH[not on_cpu]
+    worth = a_batch if uneven else np.inf
     groups, given = padding.groups(batches.size, regroup is not False, worth), len(padding.lengths)
     saved = sum(len(places) * (padding.width - trim.length) for places, trim in groups)
-    least = max(FEWEST_POSITIONS / 2, padding.width * max(2 * _TRIAL, _LEAST_SAVED * given))
+    least = max(2 * a_batch, padding.width * max(2 * _TRIAL, _LEAST_SAVED * given))
     if saved < least and not regroup:
         return
     batches.padding_tried = True
@@ -115,6 +115,11 @@ def _compared(adapter: ModelAdapter, inputs: Inputs, padding: Padding) -> Paddin
                 wanted, found = wanted[:, 0, real], found[:, 0, real]
             gaps.append((wanted - found).abs().flatten(1).amax(1))
         extremes += wanted[..., None].flatten(2).aminmax(dim=1)
+    stub, trim = exact.stub(inputs)
+    wanted, found = run(stub), run(trim.of(stub))
+    if (wanted := wanted[:, :, trim.positions] if by_token else wanted).shape != found.shape:
+        return "the output's shape does not follow their length"
+    gaps.append((wanted - found).abs().flatten(1).amax(1))
     low, high = torch.stack(extremes).aminmax(dim=0)
     gap, size = torch.stack(gaps).amax(0), high.maximum(-low).amax(1)
     if not (gap <= max(_FINEST, adapter.tolerance(whole)) * size).all():

@@ -178,6 +178,8 @@ class SketchPass:
             self._work = J.padded_work(workload)
         masked = J.likelihood.read(whole).masked
         unlabelled = masked is not None and bool(masked.reshape(len(masked), -1).all(1).any())
+        if padding.by_token and (mask := padding.conventions.token_mask(whole.inputs)) is not None:
+            unlabelled = unlabelled or not mask.any(1).all()
         uneven = self._earlier.outputs and (padding.by_token or masked is not None)
         if not apart or unlabelled or uneven:
             J.keep_order()
