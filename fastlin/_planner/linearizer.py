@@ -254,7 +254,10 @@ class Linearizer:
         uneven: bool = False,
     ) -> None:
         """Until `run` ends, spend nothing on the padding of `batches`. See `settle_padding`."""
-        settle_padding(self.adapter, batches, self.ranks, self.log, leaves_out, regroup, uneven)
+        inner = [] if self.last_layer else self.columns.parameters
+        settle_padding(
+            self.adapter, inner, batches, self.ranks, self.log, leaves_out, regroup, uneven
+        )
 
     def run(self, work: Callable[[], R], batches: Batches | None = None) -> R:
         """Do `work`, which reads `batches`, in a session; and again if a deferred check fails."""

@@ -1,6 +1,6 @@
 """Choosing whether to trim the padding of texts, by a trial on a few of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -33,6 +33,7 @@ _FINEST = 1e-6
 
 def settle_padding(
     adapter: ModelAdapter,
+    inner: Sequence[Tensor],
     batches: Batches,
     ranks: Ranks,
     log: Log,
@@ -42,6 +43,7 @@ def settle_padding(
 ) -> None:
     """In a session, group `batches` by length and trim them, if that pays and changes no output.
 
+    Nor may it change the gradient in the `inner` parameters, those not known to be the last layer.
     Without `leaves_out`, an output for each token rules it out. If `regroup` is False, the batches
     keep their examples; if True, they are regrouped whether or not it pays. With `uneven`, they may
     be smaller than their size.
@@ -64,6 +66,10 @@ def settle_padding(
     if isinstance(found, Padding) and found.by_token:
         if not (leaves_out and leaves_out((given, *found.output_shape), whole.labels)):
             found = "the outputs at the padding are needed"
+    # A transformer of Hugging Face's masks its padding, whatever its weights are.
+    if isinstance(found, Padding) and inner and not batches.conventions.native:
+        if not _gradients_agree(adapter, inner, whole.inputs, found):
+            found = "trimming it changes the gradient"
     if why := max(ranks.all_gather_object(found if isinstance(found, str) else "")):
         log.add("Data", f"texts keep their padding, because {why}", trimmed=False)
         return
@@ -128,6 +134,29 @@ def _compared(adapter: ModelAdapter, inputs: Inputs, padding: Padding) -> Paddin
     if not gap[0] < _OF_SPREAD * (high - low)[0].max():
         return "the outputs are too alike to show whether it matters"
     return replace(padding, output_shape=tuple(whole.shape[2:]), by_token=bool(by_token))
+
+
+def _gradients_agree(
+    adapter: ModelAdapter, parameters: Sequence[Tensor], inputs: Inputs, padding: Padding
+) -> bool:
+    """Weights of zero, as in the padding's own embedding, hide it from the output alone."""
+
+    def sizes(output: Tensor) -> Tensor:
+        """The norm of each parameter's gradient, for one mixture of the outputs."""
+        mixture = torch.arange(output.numel(), device=output.device).cos().view(output.shape)
+        found = torch.autograd.grad(output, parameters, mixture.to(output), materialize_grads=True)
+        norms = (torch.linalg.vector_norm(gradient.to_dense()).float() for gradient in found)
+        return torch.stack([norm.to(output.device) for norm in norms])
+
+    stub, trim = padding.stub(inputs)
+    try:
+        with torch.enable_grad():
+            whole = adapter.forward(stub)
+            wanted = sizes(whole[:, trim.positions] if padding.by_token else whole)
+            found = sizes(adapter.forward(trim.of(stub)))
+    except (FastlinError, RuntimeError):  # the pass itself will say what is wrong
+        return False
+    return bool((wanted - found).norm() <= max(_FINEST, adapter.tolerance(whole)) * wanted.norm())
 
 
 def _has_positions(trim: Trim, whole: Tensor, trimmed: Tensor) -> bool:

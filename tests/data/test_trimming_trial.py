@@ -65,6 +65,13 @@ def test_positions_of_which_a_few_point_into_the_padding(absent):
     assert True not in verdicts(model, data)
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_padding_that_shows_in_the_gradient_alone(masked):
+    model = Reader(lambda _, x, mask: (x * mask if masked else x).sum(1) / mask.sum(1))
+    nn.init.zeros_(model.embed.weight[0])
+    assert verdicts(model, long_texts(0), params="all") == {masked}
+
+
 def test_a_text_that_is_all_padding_changes_no_random_row():
     data = long_texts(0)
     data["attention_mask"][5] = 0
