@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any, cast
 
@@ -272,8 +272,9 @@ class Batches:
         if (batch := self.whole) is not None:
             places, trim = self._groups[number] if self._groups else (None, None)
             if self.regrouped and places is not None:
-                at = torch.from_numpy(places)
-                batch = batch.map(lambda tensor: tensor[at] if tensor.ndim else tensor)
+                # Indexing by a tensor on the host would wait for the device.
+                at = partial(torch.from_numpy(places).to, non_blocking=True)
+                batch = batch.map(lambda t: t[at(t.device)] if t.ndim else t)
                 return batch._replace(number=number, places=places.tolist(), trim=trim)
             own = range(number * self.size, min((number + 1) * self.size, self._examples))
             batch = batch if self.count == 1 else batch.part(own.start, own.stop, number)

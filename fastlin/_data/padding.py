@@ -74,10 +74,7 @@ class Padding:
 
     @classmethod
     def of(cls, inputs: Inputs, conventions: Conventions, rounded: bool) -> "Padding | None":
-        """None unless `inputs` have a mask of ones and zeros, and can be taken in any order.
-
-        Whole numbers for each example rule it out, since a few of them may point into the padding.
-        """
+        """None unless `inputs` have a mask of ones and zeros, and can be taken in any order."""
         masks = {decoded: conventions.mask(inputs, decoded) for decoded in (False, True)}
         given = {key: mask for key, mask in masks.items() if mask is not None}
         if sum(mask.numel() for mask in given.values()) < FEWEST_POSITIONS:
@@ -96,10 +93,6 @@ class Padding:
             return [*given].index(decoded) if fits else None
 
         held = tuple(axis_of(name, tensor) for name, value in named for tensor in found(value))
-        names = (name for name, value in named for _ in found(value))
-        for name, tensor, at in zip(names, inputs.tensors(), held, strict=True):
-            if at is None and _may_be_positions(tensor) and not _is_decoded(name):
-                return None
         decodes = conventions.decodes(inputs)
         outer = [*given].index(decodes) if decodes in given else None
         return cls(conventions, tuple(map(Axis.of, given.values())), held, outer, rounded)
@@ -152,6 +145,14 @@ class Padding:
         chosen += [order[-1]] * (len(set(self.lengths[chosen])) == 1)
         return list(dict.fromkeys(map(int, chosen)))
 
+    def may_be_indexed(self, inputs: Inputs) -> bool:
+        """Whether an input has whole numbers for each example, which could point at its padding."""
+        names = (name for name, value in self.conventions.by_name(inputs) for _ in found(value))
+        return any(
+            at is None and t.ndim and t.dtype in (torch.int, torch.long) and not _is_decoded(name)
+            for name, t, at in zip(names, inputs.tensors(), self.held, strict=True)
+        )
+
     def stub(self, inputs: Inputs) -> tuple[Inputs, "Trim"]:
         """A made-up text of one token twice, with padding, and the trim that removes it.
 
@@ -166,10 +167,6 @@ class Padding:
 
 def _is_decoded(name: str) -> bool:
     return name == "labels" or name.startswith("decoder_")
-
-
-def _may_be_positions(tensor: Tensor) -> bool:
-    return tensor.ndim > 0 and tensor.dtype in (torch.int32, torch.int64)
 
 
 def _unlike(tensor: Tensor, axis: Axis, other: int) -> Iterator[Any]:

@@ -87,6 +87,8 @@ def _tried(adapter: ModelAdapter, batches: Batches, padding: Padding) -> Padding
     # Given one short text, BigBird changes its own kind of attention for good.
     if any(vars(m).get("attention_type") == "block_sparse" for m in modules_of(adapter.model)):
         return "the model's attention depends on their length"
+    if padding.may_be_indexed(inputs):
+        return "another input may hold positions in it"
     if adapter.uses_batch_statistics or not (batches.is_batch_first or adapter.splits(inputs)):
         return "they may affect each other"
     try:

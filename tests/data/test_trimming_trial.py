@@ -62,7 +62,7 @@ def test_positions_of_which_a_few_point_into_the_padding(absent):
     model = Reader(lambda _, x, mask, at: x[torch.arange(len(x)), at])
     data = long_texts(0) | {"at": torch.ones(COUNT, dtype=torch.long)}
     data["at"][17] = absent
-    assert True not in verdicts(model, data)
+    assert verdicts(model, data) == {False}
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -76,4 +76,4 @@ def test_a_text_that_is_all_padding_changes_no_random_row():
     data = long_texts(0)
     data["attention_mask"][5] = 0
     model = Reader(lambda _, x, mask: x)
-    assert verdicts(model, data, params="all", solver=Sketch(172)) == {True}
+    assert verdicts(model, data, params="all", solver=Sketch(172), batch_size=4) == {True}
