@@ -21,6 +21,8 @@ Places = np.ndarray[tuple[int, ...], np.dtype[np.int64]]
 FEWEST_POSITIONS = 1024
 #: The entries of an input that are compared at once.
 _AT_ONCE = 1 << 22
+#: The most padding on each side of a made-up text.
+_AROUND = 16
 
 
 class Axis(NamedTuple):
@@ -44,6 +46,12 @@ class Axis(NamedTuple):
             length += -length % max(8, 1 << max(0, (length - 1).bit_length() - 3))
         stop = min(self.width, start + length)
         return max(0, stop - length), stop
+
+    def stub(self, place: int) -> tuple[list[int], slice]:
+        """The columns of an example's last token twice, in its padding; and where the two are."""
+        start, stop = int(self.starts[place]), int(self.stops[place])
+        before, after = range(start)[-_AROUND:], range(stop, self.width)[:_AROUND]
+        return [*before, stop - 1, stop - 1, *after], slice(len(before), len(before) + 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +88,7 @@ class Padding:
             return None
 
         def axis_of(name: str, tensor: Tensor) -> int | None:
-            mask = given.get(decoded := name == "labels" or name.startswith("decoder_"))
+            mask = given.get(decoded := _is_decoded(name))
             fits = mask is not None and tensor.shape[:2] == mask.shape
             return [*given].index(decoded) if fits else None
 
@@ -136,6 +144,29 @@ class Padding:
                 chosen += [odd.argmax()] * bool(odd.any() and not odd[chosen].any())
         chosen += [order[-1]] * (len(set(self.lengths[chosen])) == 1)
         return list(dict.fromkeys(map(int, chosen)))
+
+    def may_be_indexed(self, inputs: Inputs) -> bool:
+        """Whether an input has whole numbers for each example, which could point at its padding."""
+        names = (name for name, value in self.conventions.by_name(inputs) for _ in found(value))
+        return any(
+            at is None and t.ndim and t.dtype in (torch.int, torch.long) and not _is_decoded(name)
+            for name, t, at in zip(names, inputs.tensors(), self.held, strict=True)
+        )
+
+    def stub(self, inputs: Inputs) -> tuple[Inputs, "Trim"]:
+        """A made-up text of one token twice, with padding, and the trim that removes it.
+
+        Padding that only now and then wins a maximum over the tokens is likeliest to win here.
+        """
+        place, held = int(self.lengths.argmin()), iter(self.held)
+        columns, kept = zip(*(axis.stub(place) for axis in self.axes), strict=True)
+        one = inputs.part(place, place + 1)
+        one = one.map(lambda t: t if (at := next(held)) is None else t[:, columns[at]])
+        return one, Trim(self, tuple((part.start, part.stop) for part in kept))
+
+
+def _is_decoded(name: str) -> bool:
+    return name == "labels" or name.startswith("decoder_")
 
 
 def _unlike(tensor: Tensor, axis: Axis, other: int) -> Iterator[Any]:

@@ -1,6 +1,6 @@
 """Choosing whether to trim the padding of texts, by a trial on a few of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from .._data import Batches, Inputs, Padding, Trim
-from .._data.padding import FEWEST_POSITIONS
 from .._model import ModelAdapter, modules_of
 from .._runtime.capture import RECORDINGS
 from .._runtime.errors import FastlinError
@@ -34,6 +33,7 @@ _FINEST = 1e-6
 
 def settle_padding(
     adapter: ModelAdapter,
+    inner: Sequence[Tensor],
     batches: Batches,
     ranks: Ranks,
     log: Log,
@@ -43,6 +43,7 @@ def settle_padding(
 ) -> None:
     """In a session, group `batches` by length and trim them, if that pays and changes no output.
 
+    Nor may it change the gradient in the `inner` parameters, those not known to be the last layer.
     Without `leaves_out`, an output for each token rules it out. If `regroup` is False, the batches
     keep their examples; if True, they are regrouped whether or not it pays. With `uneven`, they may
     be smaller than their size.
@@ -53,10 +54,11 @@ def settle_padding(
     rounded = not on_cpu or adapter.device.type in RECORDINGS
     if (padding := Padding.of(whole.inputs, batches.conventions, rounded)) is None:
         return
-    worth = _WORTH_A_BATCH[not on_cpu] if uneven else np.inf
+    a_batch = _WORTH_A_BATCH[not on_cpu]
+    worth = a_batch if uneven else np.inf
     groups, given = padding.groups(batches.size, regroup is not False, worth), len(padding.lengths)
     saved = sum(len(places) * (padding.width - trim.length) for places, trim in groups)
-    least = max(FEWEST_POSITIONS / 2, padding.width * max(2 * _TRIAL, _LEAST_SAVED * given))
+    least = max(2 * a_batch, padding.width * max(2 * _TRIAL, _LEAST_SAVED * given))
     if saved < least and not regroup:
         return
     batches.padding_tried = True
@@ -64,6 +66,10 @@ def settle_padding(
     if isinstance(found, Padding) and found.by_token:
         if not (leaves_out and leaves_out((given, *found.output_shape), whole.labels)):
             found = "the outputs at the padding are needed"
+    # A transformer of Hugging Face's masks its padding, whatever its weights are.
+    if isinstance(found, Padding) and inner and not batches.conventions.native:
+        if not _gradients_agree(adapter, inner, whole.inputs, found):
+            found = "trimming it changes the gradient"
     if why := max(ranks.all_gather_object(found if isinstance(found, str) else "")):
         log.add("Data", f"texts keep their padding, because {why}", trimmed=False)
         return
@@ -81,6 +87,8 @@ def _tried(adapter: ModelAdapter, batches: Batches, padding: Padding) -> Padding
     # Given one short text, BigBird changes its own kind of attention for good.
     if any(vars(m).get("attention_type") == "block_sparse" for m in modules_of(adapter.model)):
         return "the model's attention depends on their length"
+    if padding.may_be_indexed(inputs):
+        return "another input may hold positions in it"
     if adapter.uses_batch_statistics or not (batches.is_batch_first or adapter.splits(inputs)):
         return "they may affect each other"
     try:
@@ -115,6 +123,11 @@ def _compared(adapter: ModelAdapter, inputs: Inputs, padding: Padding) -> Paddin
                 wanted, found = wanted[:, 0, real], found[:, 0, real]
             gaps.append((wanted - found).abs().flatten(1).amax(1))
         extremes += wanted[..., None].flatten(2).aminmax(dim=1)
+    stub, trim = exact.stub(inputs)
+    wanted, found = run(stub), run(trim.of(stub))
+    if (wanted := wanted[:, :, trim.positions] if by_token else wanted).shape != found.shape:
+        return "the output's shape does not follow their length"
+    gaps.append((wanted - found).abs().flatten(1).amax(1))
     low, high = torch.stack(extremes).aminmax(dim=0)
     gap, size = torch.stack(gaps).amax(0), high.maximum(-low).amax(1)
     if not (gap <= max(_FINEST, adapter.tolerance(whole)) * size).all():
@@ -123,6 +136,29 @@ def _compared(adapter: ModelAdapter, inputs: Inputs, padding: Padding) -> Paddin
     if not gap[0] < _OF_SPREAD * (high - low)[0].max():
         return "the outputs are too alike to show whether it matters"
     return replace(padding, output_shape=tuple(whole.shape[2:]), by_token=bool(by_token))
+
+
+def _gradients_agree(
+    adapter: ModelAdapter, parameters: Sequence[Tensor], inputs: Inputs, padding: Padding
+) -> bool:
+    """Weights of zero, as in the padding's own embedding, hide it from the output alone."""
+
+    def sizes(output: Tensor) -> Tensor:
+        """The norm of each parameter's gradient, for one mixture of the outputs."""
+        mixture = torch.arange(output.numel(), device=output.device).cos().view(output.shape)
+        found = torch.autograd.grad(output, parameters, mixture.to(output), materialize_grads=True)
+        norms = (torch.linalg.vector_norm(gradient.to_dense()).float() for gradient in found)
+        return torch.stack([norm.to(output.device) for norm in norms])
+
+    stub, trim = padding.stub(inputs)
+    try:
+        with torch.enable_grad():
+            whole = adapter.forward(stub)
+            wanted = sizes(whole[:, trim.positions] if padding.by_token else whole)
+            found = sizes(adapter.forward(trim.of(stub)))
+    except (FastlinError, RuntimeError):  # the pass itself will say what is wrong
+        return False
+    return bool((wanted - found).norm() <= max(_FINEST, adapter.tolerance(whole)) * wanted.norm())
 
 
 def _has_positions(trim: Trim, whole: Tensor, trimmed: Tensor) -> bool:
