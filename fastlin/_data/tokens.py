@@ -123,8 +123,7 @@ class Conventions:
         return cls(names, takes_any, causal, seq2seq, native, *padding)
 
     def _named(self, inputs: Inputs) -> dict[str, Any]:
-        given = dict(zip(self.arguments, inputs.args, strict=False)) | inputs.kwargs
-        return {name: value for name, value in given.items() if value is not None}
+        return {name: value for name, value in self.by_name(inputs) if name and value is not None}
 
     def without_cache(self, inputs: Inputs) -> Inputs:
         """`inputs`, asking a Hugging Face model not to copy every layer's keys and values.

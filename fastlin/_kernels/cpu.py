@@ -434,7 +434,9 @@ def feature_steps(
     if not _plain(offsets, *data) or not all(t.dim() == 2 and t.is_contiguous() for t in data):
         return NotImplemented
     sweep = _sweep(offsets, velocity, features[:_PIECE_ROWS], Segments([(0, width)]))
-    if sweep is None or samples > _FAT_ABOVE:
+    # Torch's products are the faster on tall batches, and sooner if the rows are narrow.
+    residuals = samples * (bounds[-1] - bounds[0]) / len(heights)
+    if sweep is None or samples > _FAT_ABOVE or residuals > (24576 if width > 256 else 2048):
         return NotImplemented
     aim = (0, 1, 0) if targets is None else (targets.data_ptr(), targets.shape[1], targeted)
     out = offsets.new_empty(len(heights), samples)

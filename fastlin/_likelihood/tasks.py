@@ -53,6 +53,8 @@ class Likelihood:
     reads_output = True
     #: Whether a step may be replayed, in which case none of these methods is called.
     replayable = True
+    #: Whether it keeps something for each batch, so that texts must stay in the user's batches.
+    keeps_batches = False
 
     def read(self, batch: Batch) -> Batch:
         """`batch` with its unobserved labels masked, while it is still on the host."""

@@ -221,6 +221,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         Unless `by_token`, a model with an output for each token is left alone.
         """
         batches, before = self.batches, self.batches.padding
+        regroup = False if self.likelihood.keeps_batches else regroup
         self._linearizer.trim(batches, self.likelihood.leaves_out if by_token else None, regroup)
         if batches.padding is not before:
             self._rebatched()

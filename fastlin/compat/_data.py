@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, StackDataset, TensorDataset
 
-from .._data import Batch, Batches, as_batch, generator_states, one_argument
+from .._data import Batch, Batches, Conventions, Inputs, as_batch, generator_states, one_argument
 from .._runtime.arguments import integer
 from ._errors import InvalidValue
 
@@ -46,6 +46,23 @@ def _refuse_columns(dataset: Any, collated: bool) -> None:
     )
 
 
+def _columns(dataset: Any) -> Any:
+    """A data set's tensors, if its examples are just their rows."""
+    if type(dataset) is TensorDataset:
+        return dataset.tensors
+    if type(dataset) is StackDataset and isinstance(columns := dataset.datasets, dict):
+        return columns if all(isinstance(column, Tensor) for column in columns.values()) else None
+    return None
+
+
+class _OneMapping(Conventions):
+    """The network's one argument may be a mapping, whose keys then name its inputs."""
+
+    def by_name(self, inputs: Inputs) -> list[tuple[str, Any]]:
+        (argument,) = inputs.args if len(inputs.args) == 1 else (None,)
+        return [*argument.items()] if isinstance(argument, Mapping) else super().by_name(inputs)
+
+
 class Data:
     """A data set in batches of `bs`. If that covers it, its inputs are read once, here."""
 
@@ -71,8 +88,8 @@ class Data:
         self._first_contents: str | None = None
         self._tensors: Batch | None = None
         self._frozen: Batch | None = None
-        if type(dataset) is TensorDataset and collate_fn is None:
-            self._tensors = self._batch(dataset.tensors, 0)
+        if collate_fn is None and (columns := _columns(dataset)) is not None:
+            self._tensors = self._batch(columns, 0)
             _draw(int(self.full))
         elif self.full:
             (self._frozen,) = self._read()
@@ -115,7 +132,7 @@ class Data:
     def batches(self) -> Batches:
         """The data as the core takes it. Call this once, just before the first pass."""
         if self._tensors is not None:
-            return Batches(self._tensors, self._size)
+            return Batches(self._tensors, self._size, conventions=_OneMapping())
         if self._frozen is not None:
             self._opened = iter(list(self._read()))
             if not self._random:

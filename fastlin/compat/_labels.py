@@ -16,6 +16,8 @@ from ._losses import REGRESSION
 class Labels(Likelihood):
     """A loss's targets. For classification, it keeps by batch what the core's cache does not."""
 
+    keeps_batches = True
+
     def __init__(self, loss: str, budget: int, device: torch.device) -> None:
         self._loss, self.store = loss, Store(budget, device)
         weakref.finalize(self, self.store.close)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy.stats import spearmanr
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import StackDataset, Subset, TensorDataset
 
 import fastlin.compat as LinearSampling
 from fastlin import FastlinError
@@ -27,6 +27,8 @@ from tests.compat.reference import (
     warns_once,
 )
 from tests.compat.test_training import Augmented, subset
+from tests.helpers.padding import WIDTH as PADDED
+from tests.helpers.padding import shapes_seen, stock, texts
 from tests.helpers.support import assert_close, forced
 
 pytestmark = short_runs
@@ -317,3 +319,19 @@ def test_a_width_that_the_descent_uses_up_is_refused_or_doubted():
 def test_bad_settings(settings, text):
     with pytest.raises(FastlinError, match=text):
         trained(wide(), examples(), **settings)
+
+
+@pytest.mark.filterwarnings("ignore:fastlin")
+@pytest.mark.parametrize("width", [None, 8192])
+@pytest.mark.parametrize("loss", ["logits", "cross_entropy"])
+def test_stacked_texts_give_what_a_loader_does_and_a_width_trims_them(loss, width):
+    network = stock("bert", "SequenceClassification")
+    data = StackDataset(**texts(), labels=torch.arange(70) % 3)
+    settings = {"width": width, "lr": 1e-3, "epochs": 2, **kind_of(loss)}
+    with shapes_seen(network) as seen:
+        stacked = trained(network, data, **settings)
+    state = torch.get_rng_state()
+    loaded = trained(network, Subset(data, range(70)), **settings)
+    assert_close(stacked.theta, loaded.theta, 1e-8)
+    assert torch.equal(state, torch.get_rng_state())
+    assert (sum(shape[1] < PADDED for shape in seen) > 10) == (width is not None)
