@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._data import Roles, is_key
 from .._forms import Form
 from .._likelihood import OutputScales, Tally, Task, TaskLikelihood, given_noise, likelihood_of, rms
 from .._model import Params, Readout, Selector, device_of, locked
@@ -53,10 +54,12 @@ def fit(
     *,
     params: Params | None = None,
     output: Selector | None = None,
+    labels: str | None = None,
+    weights: str | int | None = None,
     class_axis: int | None = None,
     samples: int = 10,
     prior_std: float | None = None,
-    noise_std: float | Tensor | Callable[[Any], Tensor] | None = None,
+    noise_std: float | str | Tensor | Callable[[Any], Tensor] | None = None,
     seed: int = 0,
     solver: Solver | None = None,
     batch_size: int | None = None,
@@ -93,14 +96,22 @@ def fit(
             tied to the last layer stays fixed.
         output: Picks the output from what the model returns: a key, an attribute's name, an index
             or a function. Left out, it is "logits", "out" or the only floating-point tensor.
+        labels: The key of the labels in a mapping, or their column or attribute in a frame or a
+            graph. Left out, it is "labels"; or "label", "target", "targets" or "y", unless
+            `forward` takes that key. The posterior reads later data in the same way.
+        weights: The key or the position, in a batch, of each example's weight, such as 2 for
+            `(x, y, w)`. In a regression, a weight `w` gives the noise variance `noise_std^2 / w`;
+            in other tasks it multiplies the example's information. Zero leaves the example out.
+            Later data may come without weights, which are then 1.
         class_axis: The output's axis of classes, or of a regression's channels, where it has three
             axes or more and neither the labels nor the last layer show which.
         samples: The number of weight samples, which give `Prediction.samples`.
         prior_std: The prior's standard deviation for each parameter. Left out, it lets a logit
             vary by one, and is estimated in a regression; with `solver=SGD(...)` it is 0.01.
         noise_std: The standard deviation of the noise on a label: a number, which may be 0; a
-            tensor that broadcasts to one example's output; or a function that takes it from what
-            the model returns. Left out, it is estimated; with `solver=SGD(...)` it is 0. Outputs
+            tensor that broadcasts to one example's output; the key under which a batch has each
+            example's own; or a function that takes it from what the model returns.
+            Left out, it is estimated; with `solver=SGD(...)` it is 0. Outputs
             get their own estimates where those differ by more than chance, and with a last layer
             their priors are in proportion. A channel's positions share one. An estimate varies with
             the input where the evidence for that is clear. With noise and several epochs, `SGD` and
@@ -135,6 +146,7 @@ def fit(
     samples, seed = integer("samples", samples), integer("seed", seed, 0, 2**64)
     prior_std = None if prior_std is None else real("prior_std", prior_std)
     readout = Readout(output, noise_std if callable(noise_std) else None)
+    roles = Roles.given(labels, weights, noise_std)
     noise, scales = _noise(noise_std)
     prior = Prior(prior_std, noise, seed)
     if solver is not None and not isinstance(solver, Solver):
@@ -146,6 +158,7 @@ def fit(
             data,
             replace(likelihood, scales=scales),
             readout,
+            roles,
             params=params,
             class_axis=class_axis,
             batch_size=batch_size,
@@ -248,7 +261,7 @@ def _noise(noise_std: Any) -> tuple[float | None, OutputScales]:
     """The user's noise, as the number that a solver sees and each output's factor on that."""
     if noise_std is None:
         return None, OutputScales()
-    if callable(noise_std):
+    if callable(noise_std) or is_key(noise_std):
         return 1.0, OutputScales()
     if getattr(noise_std, "shape", None) in ((), (1,)):
         noise_std = noise_std.item()

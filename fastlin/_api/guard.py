@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._data import column_names, pad_of
+from .._data import Roles, column_names, pad_of
 from .._guard import Thresholds, Verdict
 from .._guard import files as guard_files
 from .._guard.evaluation import Evaluation, evaluate
@@ -174,6 +174,7 @@ def guard(
     params: Params = "last_layer",
     *,
     output: Selector | None = None,
+    labels: str | None = None,
     class_axis: int | None = None,
     seed: int = 0,
     batch_size: int | None = None,
@@ -204,6 +205,7 @@ def guard(
         params: The weights that the novelty rests on, as for `fit`. "last_layer" needs no backward
             pass. "all" needs one, and is better at inputs that are far from the training data.
         output: Picks the output from what the model returns, as for `fit`.
+        labels: The key of the labels in a mapping, as for `fit`.
         class_axis: The output's axis of classes, where it has three axes or more and neither the
             labels nor the last layer show which.
         seed: Fixes the hashes and the random directions.
@@ -221,6 +223,7 @@ def guard(
         FastlinError: For bad input, or a job that does not fit in memory.
     """
     likelihood, seed = own_class_of(task), integer("seed", seed, 0, 2**64)
+    roles = Roles.given(labels, None)
     if held_out is None or (held_out is train and not hasattr(train, "val_mask")):
         raise FastlinError(
             f"held_out is {'None' if held_out is None else 'the training data'}. It must be other "
@@ -233,6 +236,7 @@ def guard(
             train,
             replace(likelihood, pad=pad_of(model)),
             Readout(output, None),
+            roles,
             params=params,
             class_axis=class_axis,
             batch_size=batch_size,
@@ -247,7 +251,7 @@ def guard(
         familiar = first_pass(linearizer, batches, opened.likelihood, seed, progress)
         (bound := opened.bound(linearizer, progress)).adopt(linearizer)
         if not bound.binding.columns:
-            bound.binding = bound.binding._replace(columns=column_names(held_out))
+            bound.binding = bound.binding._replace(columns=column_names(held_out, roles.keys))
         try:
             state = built(bound, familiar, held_out, batch_size)
         except FastlinError as error:

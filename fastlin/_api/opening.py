@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import nn
 
-from .._data import Batches, Conventions, check_ahead, column_names
+from .._data import Batches, Conventions, Roles, check_ahead, column_names
 from .._likelihood import TaskLikelihood
 from .._model import Params, Readout, device_of, fingerprint
 from .._planner import Linearizer
@@ -26,6 +26,7 @@ class Opened(Generic[L]):
         data: Any,
         likelihood: L,
         readout: Readout,
+        roles: Roles,
         *,
         params: Params | None,
         class_axis: int | None,
@@ -38,7 +39,7 @@ class Opened(Generic[L]):
         self._model, self._data, self._readout = model, data, readout
         self._dtype, self._memory, self.device = dtype, memory, device_of(model)
         self.ranks = Ranks(group, self.device)
-        conventions = Conventions.of(model, readout.output)
+        conventions = Conventions.of(model, readout.output, roles)
         self.likelihood = replace(likelihood, class_axis=class_axis, conventions=conventions)
         self.batches = Batches(data, batch_size, conventions=conventions)
         self.batches.share(self.ranks)
@@ -67,6 +68,8 @@ class Opened(Generic[L]):
     def bound(self, linearizer: Linearizer, progress: bool) -> BoundModel:
         """Bind the model to the parameters of a `linearizer` that has seen a batch."""
         names, size = linearizer.columns.names, self.batches.typical_size()
-        facts = self.weights, self.dtype_name, linearizer.head_only, size, column_names(self._data)
+        roles = self.batches.conventions.roles
+        columns = column_names(self._data, roles.keys)
+        facts = self.weights, self.dtype_name, linearizer.head_only, size, columns, roles.describe()
         settings = self._readout, self.ranks, self._memory, progress
         return BoundModel(self._model, Binding(names, *facts), *settings)

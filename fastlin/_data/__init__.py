@@ -16,4 +16,5 @@ from .prefetch import (
     usable_examples,
 )
 from .replay import generator_states, set_generator_states
+from .roles import Roles, is_key
 from .tokens import IGNORED, Conventions, pad_of, refuse_cache

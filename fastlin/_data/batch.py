@@ -82,6 +82,8 @@ class Batch(NamedTuple):
     places: Sequence[int] | None = None
     #: The columns that the model is given, if some of the padding is left out.
     trim: "Trim | None" = None
+    #: Each example's weight, (N,), or each label's; or None if all are 1.
+    weights: Tensor | None = None
 
     @property
     def name(self) -> str:
@@ -99,14 +101,20 @@ class Batch(NamedTuple):
         return rows.new_tensor(self.places)[rows]
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
-        labels, masked = (None if t is None else function(t) for t in (self.labels, self.masked))
-        return Batch(self.inputs.map(function), labels, self.number, masked, self.places, self.trim)
+        return self._with(self.inputs.map(function), function)
+
+    def _with(self, inputs: Inputs, function: Callable[[Tensor], Tensor]) -> "Batch":
+        """The batch with these `inputs`, and with `function` applied to its other tensors."""
+        own = self.labels, self.masked, self.weights
+        labels, masked, weights = (None if t is None else function(t) for t in own)
+        return self._replace(inputs=inputs, labels=labels, masked=masked, weights=weights)
 
     def required_labels(self, purpose: str, remedy: str = "") -> Tensor:
         if self.labels is None:
             raise FastlinError(
                 f"{purpose} needs labels, and {self.name} has none. Pass (x, y), or a "
-                f"mapping with 'labels'.{remedy}"
+                "mapping with 'labels'. If they are under another key, or one that `forward` also "
+                f"takes, give that key as labels= to fit or guard.{remedy}"
             )
         return self.labels
 
@@ -115,8 +123,8 @@ class Batch(NamedTuple):
         return self.map(lambda tensor: tensor.detach().clone())
 
     def part(self, start: int, stop: int, number: int) -> "Batch":
-        labels, masked = (None if t is None else t[start:stop] for t in (self.labels, self.masked))
-        return Batch(self.inputs.part(start, stop), labels, number, masked)
+        part = self._with(self.inputs.part(start, stop), lambda tensor: tensor[start:stop])
+        return part._replace(number=number, places=None, trim=None)
 
     def is_empty(self) -> bool:
         """Whether the batch has no examples. Empty labels suffice, as inputs may be shared."""
@@ -128,7 +136,8 @@ class Batch(NamedTuple):
         """Dense tensors that together hold all its values."""
         parts = [part.resolve_conj() for tensor in self.inputs.tensors() for part in stored(tensor)]
         packed = found(self.inputs[:2], lambda value: isinstance(value, PackedSequence))
-        return [*parts, *(one.batch_sizes for one in packed), self.labels, self.masked]
+        weights = [] if self.weights is None else [self.weights]
+        return [*parts, *(one.batch_sizes for one in packed), self.labels, self.masked, *weights]
 
     def digest(self, by: Callable[[Iterable[object]], str] = digest) -> str:
         return by(self.contents())
@@ -196,8 +205,9 @@ def as_batch(item: Any, number: int) -> Batch:
     if len(parts) not in (1, 2):
         raise FastlinError(
             f"Batch {number} has {len(parts)} parts. A batch is (x, y), a bare x, or a mapping "
-            "with 'labels'. For a model with several inputs, use ((x1, x2), y); for several "
-            "batches, use a list and not a tuple."
+            "with 'labels'. If the third part is each example's weight, pass weights=2 to fit. For "
+            "a model with several inputs, use ((x1, x2), y); for several batches, use a list and "
+            "not a tuple."
         )
     x, y = parts[0], parts[1] if len(parts) == 2 else None
     if type(x) is not Tensor:
@@ -208,11 +218,3 @@ def as_batch(item: Any, number: int) -> Batch:
         x, y = aligned((x, y))
     labels, masked = (None, None) if y is None else label_tensors(y, number)
     return Batch(as_inputs(x), labels, number, masked)
-
-
-def as_filled_batch(item: Any, number: int) -> Batch | None:
-    """`item` as a batch, or None if it has no examples, as when a `collate_fn` dropped them all."""
-    if item is None or (type(item) in (tuple, list, dict) and not item):
-        return None
-    batch = as_batch(item, number)
-    return None if batch.is_empty() else batch

@@ -15,7 +15,7 @@ from .._runtime.digest import digest
 from .._runtime.errors import FastlinError, warn
 from .._runtime.ranks import Ranks
 from .arrays import is_array, is_numbers
-from .batch import Batch, as_batch, as_filled_batch
+from .batch import Batch
 from .collate import collated
 from .containers import fields_of, is_indivisible
 from .graphs import is_edge_index, is_list_of_graphs
@@ -96,14 +96,15 @@ class Batches:
         self._source: Iterable[Any] = ()
         #: Whether the batches are made here, rather than by the user.
         self._made_here = True
+        roles = self.conventions.roles
         if type(data) is TensorDataset and read is None:
             data = tuple(data.tensors)
         if read is not None:
             self._source = list(map(read, data)) if isinstance(data, list | tuple) else data
         elif is_numbers(data):
-            self._hold(as_batch((data,), 0))
+            self._hold(roles.batch((data,), 0))
         elif type(data) is torch.Tensor or _is_whole(data):
-            self._hold(self.conventions.with_decoder_inputs(as_batch(data, 0)))
+            self._hold(self.conventions.with_decoder_inputs(roles.batch(data, 0)))
         elif isinstance(data, Dataset) or is_list_of_graphs(data) or is_of_examples(data):
             self._source = self._loader_of(data)
         elif isinstance(data, str | bytes) or not isinstance(data, Iterable):
@@ -119,7 +120,7 @@ class Batches:
         else:
             self._source, self._made_here = _keeping_masks(data), False
         if isinstance(items := self._source, list):
-            self._source = [item for at, item in enumerate(items) if as_filled_batch(item, at)]
+            self._source = [item for at, item in enumerate(items) if roles.filled_batch(item, at)]
         #: Whether every pass gives the same batches.
         self.fixed = self.whole is not None or isinstance(self._source, list)
         #: Whether batches may be read early. Other iterables could change the model as they go.
@@ -129,7 +130,7 @@ class Batches:
         self._peeked: list[Batch] = []
         self._open: Iterator[Batch] | None = None
         #: Reads the data afresh in each pass. None if the batches are `fixed`.
-        self.loader = None if self.fixed else Loader(self._source, read)
+        self.loader = None if self.fixed else Loader(self._source, read, roles)
         #: Once every pass must be the same: the error if one is not, and the batches' digests.
         self._if_changed: str | None = None
         self._digests: list[str | None] = []
@@ -161,6 +162,11 @@ class Batches:
                 f"There are {examples} inputs, but the labels have shape "
                 f"{tuple(whole.labels.shape)}. Give one label for each input. If the model takes "
                 "the sequence first, pass a list of batches, such as [(x, y)]."
+            )
+        if whole.weights is not None and len(whole.weights) != examples:
+            raise FastlinError(
+                f"There are {examples} inputs, but the weights have shape "
+                f"{tuple(whole.weights.shape)}. Give one weight for each input."
             )
         for value in (*inputs.args, *inputs.kwargs.values()) if examples > self.size else ():
             if (
@@ -280,7 +286,8 @@ class Batches:
             batch = batch if self.count == 1 else batch.part(own.start, own.stop, number)
             return batch._replace(places=own, trim=trim)
         assert isinstance(self._source, list)
-        return self.conventions.with_decoder_inputs(as_batch(self._source[number], number))
+        batch = self.conventions.roles.batch(self._source[number], number)
+        return self.conventions.with_decoder_inputs(batch)
 
     def at_hand(self) -> Iterator[Batch]:
         """Every batch if the data is `fixed`, and otherwise none."""

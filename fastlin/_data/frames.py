@@ -5,6 +5,7 @@ with missing values is an error, as are columns in another order than the first 
 """
 
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -78,21 +79,21 @@ def aligned(parts: Any) -> Any:
     return mapped(reordered, parts, lambda value: is_pandas(value) or is_indivisible(value))
 
 
-def column_names(data: Any) -> list[list[str]]:
-    """The column names of each frame in `data`, or in its first batch if it is a list."""
+def column_names(data: Any, but: Collection[str] = ()) -> list[list[str]]:
+    """The column names, `but` those, of each frame in `data` or in a list's first batch."""
     if "pandas" not in sys.modules:
         return []
     tables = found(data[:2] if type(data) is list else data, is_pandas)
-    return [list(map(str, table.columns)) for table in tables if table.ndim == 2]
+    return [[str(n) for n in table.columns if n not in but] for table in tables if table.ndim == 2]
 
 
-def check_columns(data: Any, fitted: list[list[str]]) -> None:
+def check_columns(data: Any, fitted: list[list[str]], but: Collection[str] = ()) -> None:
     """Compare the columns of the frames in `data` with those that were `fitted`.
 
     Another order is an error. Other names only warn, since a window may slide along its columns.
     A series that is indexed by those names is taken for a row.
     """
-    frames = column_names(data)
+    frames = column_names(data, but)
     if is_pandas(data) and data.ndim == 1 and any(len(data) == len(known) for known in fitted):
         frames = [list(data.index)] if data.index.inferred_type == "string" else []
     for number, names in enumerate(frames):

@@ -13,7 +13,8 @@ import torch
 from .._runtime.digest import digest
 from .._runtime.errors import FastlinError
 from .._runtime.threads import GENERATORS, claim, waiting_for_data
-from .batch import Batch, as_filled_batch
+from .batch import Batch
+from .roles import Roles
 
 #: The states of random generators, in a form that JSON holds. Checkpoints hold them so.
 States = dict[str, Any]
@@ -57,9 +58,9 @@ class Loader:
     left rewound, and other calls do not disturb a replay.
     """
 
-    def __init__(self, source: Any, read: Callable[[Any], Any] | None) -> None:
-        """`read`, if given, makes a batch of each item."""
-        self.source, self._read = source, read
+    def __init__(self, source: Any, read: Callable[[Any], Any] | None, roles: Roles) -> None:
+        """`read`, if given, makes a batch of each item. Otherwise `roles` does."""
+        self.source, self._read, self._roles = source, read, roles
         #: How many passes have begun, and the generators as the first and the latest began.
         self.passes = 0
         self._at_first: States | None = None
@@ -131,7 +132,8 @@ class Loader:
                 item = next(items, _END)
             if item is _END:
                 break
-            if (batch := as_filled_batch(self._read(item) if self._read else item, number)) is None:
+            item = self._read(item) if self._read else item
+            if (batch := self._roles.filled_batch(item, number)) is None:
                 continue
             number += 1
             if digests is not None:

@@ -25,7 +25,8 @@ class Sample(NamedTuple):
 
 
 def _tensors(batch: Batch) -> list[Tensor]:
-    return [t for t in (*batch.inputs.tensors(), batch.labels, batch.masked) if t is not None]
+    own = batch.labels, batch.masked, batch.weights
+    return [t for t in (*batch.inputs.tensors(), *own) if t is not None]
 
 
 def _examples(batch: Batch) -> int:
@@ -43,9 +44,8 @@ def _concatenated(parts: list[Batch]) -> Batch:
 
     parts = list(map(with_mask, parts))
     joined = iter(map(torch.cat, zip(*map(_tensors, parts), strict=True)))
-    inputs = parts[0].inputs.map(lambda _: next(joined))
-    labels, masked = joined
-    return Batch(inputs, labels, 0, masked if masked.any() else None)
+    batch = parts[0].map(lambda _: next(joined))
+    return batch if batch.masked is not None and batch.masked.any() else batch._replace(masked=None)
 
 
 def _read(batches: Batches, budget: int) -> list[Batch]:

@@ -5,9 +5,8 @@ for a causal model with a function as `output`, on the left, with `position_ids`
 labels are shifted, unless they are the next tokens already.
 """
 
-import inspect
 from collections.abc import Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 from typing import Any
 
@@ -21,6 +20,8 @@ from .._runtime.errors import FastlinError
 from .batch import Batch, Inputs
 from .collate import collated_with_lists
 from .containers import found
+from .roles import Roles
+from .signature import Signature
 
 #: torch's label for a position that does not count.
 IGNORED = -100
@@ -91,28 +92,25 @@ class Conventions:
     own_pads: int | None = None
     #: Whether the output may be read at the last position, which must then be real.
     pads_left: bool = False
+    #: Where the user's batches have their inputs, labels and weights.
+    roles: Roles = field(default_factory=Roles)
 
     @property
     def has_many_tokens(self) -> bool:
         return self.vocabulary >= _MANY_TOKENS
 
     @classmethod
-    def of(cls, model: nn.Module, output: object = None) -> "Conventions":
+    def of(
+        cls, model: nn.Module, output: object = None, roles: Roles | None = None
+    ) -> "Conventions":
         """`output` is as for `fit`."""
         native = hasattr(model, "can_generate")
         inner: Any = next((m for m in model.modules() if "can_generate" in dir(type(m))), None)
-        try:
-            given = inspect.signature((inner if native and inner else model).forward).parameters
-        except (TypeError, ValueError):  # TorchScript's have none
-            return cls()
-        names = tuple(
-            name
-            for name, p in given.items()
-            if p.kind < p.VAR_POSITIONAL or p.kind == p.KEYWORD_ONLY
-        )
-        takes_any = any(p.kind == p.VAR_KEYWORD for p in given.values())
+        signature = Signature.of(inner if native and inner else model)
+        names, takes_any = signature.names, signature.takes_any
+        roles = replace(roles or Roles(), signature=signature)
         if inner is None:
-            return cls(names, takes_any)
+            return cls(names, takes_any, roles=roles)
         config, generates = inner.config, bool(inner.can_generate())
         seq2seq = generates and bool(getattr(config, "is_encoder_decoder", False))
         pad, ends = (getattr(config, f"{name}_token_id", None) for name in ("pad", "eos"))
@@ -120,7 +118,7 @@ class Conventions:
         vocabulary = getattr(inner.get_output_embeddings(), "out_features", 0)
         causal = generates and not seq2seq
         padding = max(0, pad or 0), vocabulary, own_pads, causal and native and callable(output)
-        return cls(names, takes_any, causal, seq2seq, native, *padding)
+        return cls(names, takes_any, causal, seq2seq, native, *padding, roles)
 
     def _named(self, inputs: Inputs) -> dict[str, Any]:
         return {name: value for name, value in self.by_name(inputs) if name and value is not None}
@@ -282,16 +280,22 @@ class Conventions:
         """
         if not isinstance(first := examples[0], Mapping):
             return collated_with_lists(examples)
+        roles = self.roles
         label = next((name for name in ("labels", "label", "label_ids") if name in first), None)
-        label = None if label != "labels" and label in self.arguments else label
-        names = [name for name in first if name != label and self._takes(name, first[name])]
-        if not names:
+        if roles.labels or label is None or (label != "labels" and label in self.arguments):
+            label = roles.label_key(first)
+        others = [name for name in first if name not in (label, *roles.keys)]
+        names = [name for name in others if self._takes(name, first[name])]
+        if roles.signature.unfilled({*names, *roles.keys}):  # one of the others may be the input
+            names = [name for name in others if name in names or not _is_text(first[name])]
+        if not names and roles.signature.unfilled(roles.keys):
             raise FastlinError(
                 f"The model takes none of the data set's columns, {', '.join(map(repr, first))}. "
                 "Tokenise it first, or name the columns after the arguments of `forward`."
             )
+        names += [name for name in roles.keys if name in first]
         rows = [{name: example[name] for name in names} for example in examples]
-        for row, example in zip(rows, examples, strict=True) if label else ():
+        for row, example in zip(rows, examples, strict=True) if label and not roles.labels else ():
             row["labels"] = example[label]
         return collated_with_lists(
             self._padded(rows) if self.native or "input_ids" in names else rows
@@ -316,14 +320,14 @@ class Conventions:
         if self.pads_left and "position_ids" in self.arguments and "input_ids" in rows[0]:
             for row in rows if is_ragged("input_ids") else ():
                 row.setdefault("position_ids", list(range(len(row["input_ids"]))))
-        side = "left" if self.pads_left else "right"
+        side, label = "left" if self.pads_left else "right", self.roles.labels or "labels"
         for name in filter(is_ragged, list(rows[0])):
-            fill = IGNORED if name == "labels" else self.pad_id if name.endswith("input_ids") else 0
+            fill = IGNORED if name == label else self.pad_id if name.endswith("input_ids") else 0
             padded = pad_sequence([torch.as_tensor(row[name]) for row in rows], True, fill, side)
             for row, value in zip(rows, padded, strict=True):
                 places, length = torch.arange(len(value)), len(row[name])
                 row[name] = value
-                if name == "labels" and not (self.causal or self.seq2seq):  # a regression's too
+                if name == label and not (self.causal or self.seq2seq):  # a regression's too
                     added = (places.flip(0) if self.pads_left else places) >= length
                     added = added.view(-1, *[1] * (value.ndim - 1)).expand_as(value)
                     row[name] = np.ma.array(value.numpy(force=True), mask=added.numpy())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._data import Batches, Conventions, check_ahead, check_columns
+from .._data import Batches, Conventions, Roles, check_ahead, check_columns
 from .._model import Columns, Readout, check_fingerprint, own_names
 from .._planner import Linearizer
 from .._runtime.ranks import Ranks
@@ -24,6 +24,8 @@ class Binding(NamedTuple):
     batch_size: int
     #: The columns of any frames that it was fitted on.
     columns: list[list[str]] | None
+    #: Where its batches have their labels and weights, as `Roles.describe` gives it.
+    roles: dict[str, Any] | None = None
 
 
 class BoundModel:
@@ -43,7 +45,7 @@ class BoundModel:
     ) -> None:
         self.model, self.binding, self.readout, self.ranks = model, binding, readout, ranks
         self.memory, self.progress = memory, progress
-        self.conventions = Conventions.of(model, readout.output)
+        self.conventions = Conventions.of(model, readout.output, Roles(**binding.roles or {}))
         #: Whether a prediction may trim the padding of texts.
         self.trims = True
         #: Built at the first use, which is when the weights are first read.
@@ -83,7 +85,7 @@ class BoundModel:
     def batches(self, data: Any, batch_size: int | None, *, targets: bool | None = None) -> Batches:
         """Open `data` for one pass. Unless `targets` is None, check its values first."""
         if self.binding.columns:
-            check_columns(data, self.binding.columns)
+            check_columns(data, self.binding.columns, self.conventions.roles.keys)
         batches = Batches(data, batch_size, self.binding.batch_size, conventions=self.conventions)
         linearizer = self.linearizer
         batches.limit_logits(linearizer.adapter.device, linearizer.budget)

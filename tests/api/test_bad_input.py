@@ -111,7 +111,7 @@ DATA = {
     r"model failed on inputs of \(\d+, \d\)": [
         lambda x, y: (x[:, :3], y),
         lambda x, y: (x.long(), y),
-        lambda x, y: {"features": x, "labels": y},
+        lambda x, y: {"features": x[:, :3], "labels": y},
     ],
 }
 

@@ -1,0 +1,200 @@
+"""Which parts of a user's batch are the model's inputs, the labels and the examples' weights."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+from .._runtime.errors import FastlinError
+from .arrays import is_array, is_keywords, is_numbers
+from .batch import Batch, as_batch
+from .containers import fields_of, found, is_indivisible
+from .frames import aligned, is_pandas
+from .graphs import is_graph, is_list_of_graphs
+from .signature import Signature
+from .weights import weight_tensor
+
+#: The keys under which a mapping's labels are looked for, unless it has "labels".
+_OTHER_LABEL_KEYS = "label", "target", "targets", "y"
+_SAVED = "labels", "weights", "of_noise"
+
+
+def is_key(value: object) -> bool:
+    """Whether `value` is a string, other than a number such as YAML makes of 1e-3."""
+    return isinstance(value, str) and not re.fullmatch(r"[\d.]+(e[-+]?\d+)?", value)
+
+
+def _listed(keys: Any) -> str:
+    return ", ".join(map(repr, keys))
+
+
+def _named_parts(x: Any) -> Mapping[Any, Any]:
+    """What a mapping, a frame, a graph or a dataclass holds under each name."""
+    if is_keywords(x) or (is_pandas(x) and x.ndim == 2):
+        return dict(x.items())
+    if is_graph(x):
+        return {name: value for store in x.stores for name, value in store.items()}
+    return fields_of(x)
+
+
+def _is_tensor(value: Any) -> bool:
+    return is_array(value) or is_indivisible(value)
+
+
+@dataclass(frozen=True)
+class Roles:
+    """How to read the user's batches. The default takes labels from "labels", and no weights."""
+
+    #: The key of the labels, if the user gave one.
+    labels: str | None = None
+    #: The key or the position of the examples' weights; or if `of_noise`, of their noise's size.
+    weights: str | int | None = None
+    of_noise: bool = False
+    #: Whether a batch that lacks those weights is an error, as it is in a fit.
+    needs_weights: bool = False
+    signature: Signature = field(default_factory=Signature)
+
+    @classmethod
+    def given(cls, labels: Any, weights: Any, noise_std: Any = None) -> "Roles":
+        """From `fit`'s arguments. `noise_std` counts only if it is a key."""
+        if not isinstance(labels, str | None):
+            raise FastlinError(
+                f"labels must be the key under which a batch has its labels, such as 'target', "
+                f"not a {type(labels).__name__}. Pass the labels themselves in the data, as (x, y)."
+            )
+        if isinstance(weights, bool) or not isinstance(weights, str | Integral | None):
+            raise FastlinError(
+                "weights must be the key or the position at which a batch has each example's "
+                f"weight, not a {type(weights).__name__}. Pass (x, y, w) as data, and weights=2."
+            )
+        if (of_noise := is_key(noise_std)) and weights is not None:
+            raise FastlinError(
+                f"noise_std={noise_std!r} and weights={weights!r} both set each example's noise. "
+                "Pass one of them."
+            )
+        key = noise_std if of_noise else int(weights) if isinstance(weights, Integral) else weights
+        return cls(labels, key, of_noise, needs_weights=key is not None)
+
+    def describe(self) -> dict[str, Any]:
+        """What a file keeps, as keywords for this class."""
+        return {name: getattr(self, name) for name in _SAVED}
+
+    @property
+    def keys(self) -> list[str]:
+        """The keys that the user named."""
+        return [key for key in (self.labels, self.weights) if isinstance(key, str)]
+
+    def batch(self, item: Any, number: int) -> Batch:
+        if isinstance(item, Batch):
+            return item._replace(number=number)
+        parts = list(item) if type(item) in (tuple, list) else [item]
+        weights = self._take_weights(parts, number)
+        if len(parts) in (1, 2):
+            x, y = self._split(parts[0], parts[1] if len(parts) == 2 else None, number)
+            if weights is not None:
+                x, y, weights = aligned((x, y, weights))
+            parts = [x] if y is None and len(parts) == 1 else [x, y]
+        batch = as_batch(parts, number)
+        if weights is None:
+            return batch
+        return batch._replace(weights=weight_tensor(weights, number, of_noise=self.of_noise))
+
+    def filled_batch(self, item: Any, number: int) -> Batch | None:
+        """`batch`, or None if it has no examples, as when a `collate_fn` dropped them all."""
+        if item is None or (type(item) in (tuple, list, dict) and not item):
+            return None
+        batch = self.batch(item, number)
+        return None if batch.is_empty() else batch
+
+    def label_key(self, mapping: Mapping[Any, Any]) -> Any:
+        """The key of a mapping's labels, or None. It is never guessed to be an input's."""
+        if self.labels is not None or "labels" in mapping:
+            return self.labels or "labels"
+        others = [key for key in mapping if key != self.weights]
+        keys = [k for k in _OTHER_LABEL_KEYS if k in others and not self.signature.may_read(k)]
+        if len(keys) > 1:
+            raise FastlinError(
+                f"A batch has the keys {_listed(keys)}, any of which may hold its labels. Say "
+                f"which, as in labels={keys[0]!r}."
+            )
+        return keys[0] if keys and len(others) > 1 else None
+
+    def _take_weights(self, parts: list[Any], number: int) -> Any:
+        """The weights that a batch's `parts` hold, if any. A part of their own is removed."""
+        if (key := self.weights) is None:
+            return None
+        if isinstance(key, int):
+            there = (
+                -len(parts) < key < len(parts) and key and (len(parts) > 2 or self.needs_weights)
+            )
+            weights, held = parts.pop(key) if there else None, f"{len(parts)} part(s)"
+        else:
+            named = {name: value for part in parts for name, value in _named_parts(part).items()}
+            weights, held = named.get(key), f"the keys {_listed(named)}" if named else "no keys"
+        if weights is None and self.needs_weights:
+            raise FastlinError(
+                f"{'noise_std' if self.of_noise else 'weights'}={key!r} names nothing in batch "
+                f"{number}, which has {held}. Pass batches (x, y, w) with weights=2, or mappings "
+                "with a key for each example's weight or noise."
+            )
+        return weights
+
+    def _split(self, x: Any, y: Any, number: int) -> tuple[Any, Any]:
+        """The inputs, as `as_batch` takes them, and the labels: `y`, or those that `x` holds."""
+        if type(x) in (tuple, list):
+            return (x,) if self._is_one_argument(x) else x, y
+        if is_keywords(x):
+            key = self.label_key(x)
+            # A key that the user named is an input as well, if `forward` cannot do without it.
+            taken = {"labels", key, self.weights} - ({*self.signature.required} - {"labels"})
+            inputs = {name: value for name, value in x.items() if name not in taken}
+            return self._arguments(inputs, number), x.get(key) if y is None else y
+        if not self.keys:
+            return x, y
+        y = _named_parts(x).get(self.labels) if y is None else y
+        return self.without_columns(x), self.without_columns(y)
+
+    def without_columns(self, table: Any) -> Any:
+        """A frame without the columns that the user named. Anything else stays as it is."""
+        is_frame = is_pandas(table) and table.ndim == 2
+        return table.drop(columns=self.keys, errors="ignore") if is_frame else table
+
+    def _is_one_argument(self, x: Any) -> bool:
+        """Whether a tuple or a list goes to `forward` whole, as it cannot take the items apart."""
+        most, required = self.signature.positional, self.signature.required
+        too_many = most is not None and 0 < most < len(x) and len(required) < 2
+        return too_many and not (is_numbers(x) or is_list_of_graphs(x))
+
+    def _arguments(self, inputs: dict[Any, Any], number: int) -> Any:
+        """A mapping's `inputs` as `forward` can take them, without metadata that it cannot."""
+        signature = self.signature
+        own = {key: value for key, value in inputs.items() if key in signature.names}
+        others = {key: value for key, value in inputs.items() if key not in own}
+        if not others or (signature.takes_any and not signature.unfilled(own)):
+            return inputs
+        tensors = [key for key, value in others.items() if _is_tensor(value)]
+        if not (unfilled := signature.unfilled(own)):
+            # A tensor may be a misnamed input, or weights that the user expects to count.
+            spare = len(own) == len(signature.names)
+            if all(spare and key != "w" and "weight" not in str(key) for key in tensors):
+                return own
+            raise self._ambiguous(tensors, number)
+        tensors = tensors or [k for k, v in others.items() if is_numbers(v) or found(v, _is_tensor)]
+        if not tensors:
+            return inputs
+        if len(tensors) > 1 or len(unfilled) > 1:
+            raise self._ambiguous(tensors, number)
+        lone = others[tensors[0]]
+        if own or signature.positional == 0:
+            return own | {unfilled[0]: lone}
+        return lone if is_numbers(lone) else (lone,)
+
+    def _ambiguous(self, keys: list[Any], number: int) -> FastlinError:
+        return FastlinError(
+            f"Batch {number} has tensors under {_listed(keys)}, but the model's forward takes "
+            f"{_listed(self.signature.names)}. If one holds the labels or the examples' weights, "
+            f"name it, as in labels={keys[-1]!r} or weights={keys[-1]!r}. Otherwise name the "
+            "inputs after those arguments, or pass batches (x, y). For a model that takes the "
+            "mapping as its one argument, pass ((mapping,), y)."
+        )

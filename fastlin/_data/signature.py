@@ -1,0 +1,75 @@
+"""The arguments that a model's `forward` takes."""
+
+import dis
+import inspect
+from typing import Any, NamedTuple
+
+from torch import nn
+
+#: The attributes under which `torch.compile` and activation checkpointing hold their module.
+_WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"
+_PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
+
+
+def _innermost(model: Any) -> Any:
+    """The module inside any wrappers that pass their calls on as they are."""
+    if isinstance(model, _PARALLEL):
+        return _innermost(model.module)
+    if hasattr(type(model), "get_base_model"):  # PEFT's
+        return _innermost(model.get_base_model())
+    inner = next((model._modules[name] for name in _WRAPPED if name in model._modules), None)
+    return model if inner is None else _innermost(inner)
+
+
+def _uses(forward: Any, name: str) -> bool:
+    """Whether the body of `forward`, or a decorator of it, may read its argument `name`."""
+    if hasattr(forward, "__wrapped__") or not hasattr(forward, "__code__"):
+        return True
+    values = (step.argval for step in dis.get_instructions(forward.__code__))
+    read = {one for value in values for one in (value if type(value) is tuple else (value,))}
+    return bool(read & {name, "locals", "vars"})
+
+
+class Signature(NamedTuple):
+    """The default is that of `forward(*args, **kwargs)`, of which nothing can be assumed."""
+
+    names: tuple[str, ...] = ()
+    #: The arguments that have no default.
+    required: tuple[str, ...] = ()
+    #: How many arguments may be given by position, or None for any number.
+    positional: int | None = None
+    #: Whether it accepts keywords other than `names`, and whether those may be its inputs.
+    takes_any: bool = True
+    reads_any: bool = True
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Signature":
+        forward = (inner := _innermost(model)).forward
+        if (schema := getattr(forward, "schema", None)) is not None:  # TorchScript's
+            arguments = [one for one in schema.arguments if one.name != "self"]
+            required = tuple(one.name for one in arguments if not one.has_default_value())
+            return cls(tuple(one.name for one in arguments), required, len(arguments), False, False)
+        try:
+            given = inspect.signature(forward).parameters.values()
+        except (TypeError, ValueError):
+            return cls()
+        named = [p for p in given if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        rest = next((p.name for p in given if p.kind == p.VAR_KEYWORD), None)
+        endless = any(p.kind == p.VAR_POSITIONAL for p in given)
+        return cls(
+            tuple(p.name for p in named),
+            tuple(p.name for p in named if p.default is p.empty),
+            None if endless else sum(p.kind != p.KEYWORD_ONLY for p in named),
+            rest is not None,
+            rest is not None and not hasattr(inner, "can_generate") and _uses(forward, rest),
+        )
+
+    def may_read(self, key: object) -> bool:
+        """Whether a keyword of this name may be one of the model's inputs."""
+        return self.reads_any or key in self.names
+
+    def unfilled(self, keys: Any) -> list[str]:
+        """The arguments that a call with these keywords would lack."""
+        if self.required or self.reads_any or any(name in keys for name in self.names):
+            return [name for name in self.required if name not in keys]
+        return list(self.names[:1])
