@@ -92,9 +92,19 @@ def _shared(array: Array) -> Tensor:
     return torch.from_numpy(array)
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """`tensor` without a subclass that only annotates it, such as MONAI's or torchvision's.
+
+    A subclass that computes its own values, as a jagged tensor does, stays.
+    """
+    kind = type(tensor)
+    annotates = kind is not Tensor and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    return Tensor.as_subclass(tensor, Tensor) if annotates else tensor
+
+
 def input_tensor(value: Any, what: str = "The inputs") -> Tensor:
     if isinstance(value, Tensor):
-        return value
+        return plain(value)
     if is_scipy(value):
         return from_scipy(value)
     if np.ma.is_masked(array := _array(value, what, may_lack=False)):
@@ -112,6 +122,11 @@ def label_tensors(value: Any, number: int) -> tuple[Tensor, Tensor | None]:
         array = _array(value, f"The labels of batch {number}", may_lack=True)
         masked = _shared(np.ma.getmaskarray(array)) if np.ma.is_masked(array) else None
         labels = _shared(array if masked is None else np.ma.filled(array, 0))
+    if type(labels := plain(labels)) is not Tensor and not labels.is_nested:
+        raise FastlinError(
+            f"The labels of batch {number} are a {type(labels).__name__}. Pass a plain tensor, "
+            "with NaN for any label that is missing."
+        )
     if labels.is_complex() or labels.is_nested:
         fault = "complex. Pass torch.view_as_real of them, and of the model's output"
         fault = "a nested tensor. Pad them to the output's shape" if labels.is_nested else fault

@@ -1,14 +1,15 @@
 """Joining a data set's examples into a batch: torch's default, and what that drops or refuses."""
 
+import copy
 import sys
 from abc import ABC
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from .._runtime.errors import FastlinError
@@ -66,6 +67,17 @@ def collated_with_lists(examples: list[Any]) -> Any:
     if not any(map(is_numbers, _parts(examples[0]))):
         return collated(examples)
     return collated([mapped(np.array, example, is_numbers) for example in examples])
+
+
+def with_batches(loader: DataLoader[Any], function: Callable[[Any], Any]) -> DataLoader[Any]:
+    """A copy of `loader` that yields `function` of each batch, called outside any worker."""
+
+    def batches(self: DataLoader[Any]) -> Iterator[Any]:
+        return map(function, kind.__iter__(self))
+
+    kind, changed = type(loader), copy.copy(loader)
+    changed.__class__ = type(kind.__name__, (kind,), {"__iter__": batches})
+    return changed
 
 
 def _parts(example: Any) -> Any:

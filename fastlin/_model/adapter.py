@@ -17,6 +17,7 @@ from .._data import (
     refuse_cache,
     set_generator_states,
 )
+from .._data.arrays import plain
 from .._kernels import state_dtype
 from .._runtime.errors import REFUSALS, FastlinError, warn
 from .._runtime.precision import between_passes, has_convolutions, rounding
@@ -25,7 +26,7 @@ from .columns import is_continuous
 from .copying import copied
 from .cutting import MOST_ROWS, CutTrial
 from .eval_context import follow_only, switched_off
-from .first_pass import hidden_parameters, model_generator_states, others_draw
+from .first_pass import hidden_parameters, model_generator_states, others_draw, outside_graph
 from .independence import IndependenceCheck
 from .inner_gradients import InnerGradients
 from .input_casts import Cast, alternatives, cast
@@ -97,12 +98,13 @@ def _refusal(inputs: Inputs, error: Exception) -> FastlinError:
     advice = (
         "Check that they have the shapes and types it was trained on, with examples along the "
         "first axis. A mapping is passed to it as keywords, a graph as its one argument, and "
-        "every tensor on the model's device."
+        "every tensor as a plain torch.Tensor on the model's device."
     )
     if not shapes:
         advice = (
-            "Pass tensors: tokenise text with return_tensors='pt', and give a module() the "
-            "model's own arguments, as in module(**encoding)."
+            "Pass tensors: tokenise text with return_tensors='pt', or pass a Hugging Face "
+            "pipeline as the model. A module() takes the model's own arguments, as in "
+            "module(**encoding)."
         )
     return FastlinError(f"The model failed on inputs of {shown}: {words}. {advice}")
 
@@ -307,11 +309,12 @@ class ModelAdapter:
                 "The model's output is random in eval mode, so it has no one Jacobian. Make "
                 "the noise depend on self.training, as in F.dropout(x, p, self.training)."
             )
-        if hidden and self._chosen and self.warns_of_hidden:
+        warns = self._chosen and self.warns_of_hidden
+        if warns and (hidden := outside_graph(self.model, hidden, output)):
             warn(
                 f"{len(hidden)} of the chosen parameters, such as {hidden[0]}, run under "
-                "torch.no_grad() or a reentrant checkpoint, so they add no uncertainty. Leave them "
-                "out of `params`, remove the no_grad, or pass use_reentrant=False."
+                "torch.no_grad(), so they add no uncertainty. Leave them out of `params`, or "
+                "remove the no_grad."
             )
         self._first_pass_done = True
         return output
@@ -379,7 +382,7 @@ class ModelAdapter:
 
     def _output(self, inputs: Inputs, mode: Mode) -> Tensor:
         returned = self.model(*inputs.args, **inputs.kwargs)
-        output = self._readout.output_of(returned)
+        output = plain(self._readout.output_of(returned))
         if output.is_nested:
             raise FastlinError(
                 "The model's output is a nested tensor. Pad it, as with `output=lambda out: "

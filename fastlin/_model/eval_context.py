@@ -14,6 +14,7 @@ from .._runtime.scratch import piece_on
 from .._runtime.threads import reference_counted, while_claimed
 from .columns import is_continuous
 from .parts import TABLES, Kinds, buffers_of, kinds_of, locked_modules, modules_of, parameters_of
+from .recomputation import keep_graphs
 
 _TRAINING, _BUFFERS = attrgetter("training"), attrgetter("_buffers")
 _HOOKS, _PRE_HOOKS = attrgetter("_backward_hooks"), attrgetter("_backward_pre_hooks")
@@ -148,6 +149,7 @@ def _joined(tensors: list[Tensor]) -> Tensor:
 
 def _run_step_by_step(modules: list[nn.Module], kinds: Kinds, undo: ExitStack) -> None:
     """Keep torch from fusing the pass into one step, in which no layer can be told from another."""
+    keep_graphs(undo)
     if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing it is slow
         undo.enter_context(_eager())
     for module in modules if kinds.scripted else ():

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._data import generator_states
 
@@ -59,3 +59,17 @@ def hidden_parameters(model: nn.Module) -> Iterator[list[str]]:
                 hooks.enter_context(module.register_forward_pre_hook(note))
         yield hidden
     hidden += [name for name, seen in followed.items() if not seen]
+
+
+def outside_graph(model: nn.Module, names: list[str], output: Tensor) -> list[str]:
+    """Those of the named parameters that `output`'s graph lacks.
+
+    A custom `autograd.Function` runs its layers without grad, and may still differentiate them.
+    """
+    seen, waiting = set[Any](), [output.grad_fn] if names and output.grad_fn else []
+    while waiting:
+        parents = {parent for parent, _ in waiting.pop().next_functions if parent} - seen
+        seen |= parents
+        waiting += parents
+    reached = {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return [name for name in names if id(model.get_parameter(name)) not in reached]

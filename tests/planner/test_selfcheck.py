@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd.function import once_differentiable
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import fastlin
@@ -284,11 +283,9 @@ def test_hooks_that_clip_gradients_do_not_change_the_jacobian():
             assert_close(fastlin.linearize(model, x).gram(), expected, 1e-12)
 
 
-@pytest.mark.parametrize(
-    "hide", [lambda f, x: torch.no_grad()(f)(x), lambda f, x: checkpoint(f, x, use_reentrant=True)]
-)
-def test_chosen_parameters_that_autograd_cannot_see_warn(hide):
-    model = Net(lambda m, x: m.head(hide(m.a, x)), a=nn.Linear(4, 3), head=nn.Linear(3, 2))
+def test_chosen_parameters_that_autograd_cannot_see_warn():
+    parts = {"a": nn.Linear(4, 3), "head": nn.Linear(3, 2)}
+    model = Net(lambda m, x: m.head(torch.no_grad()(m.a)(x)), **parts)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         J = fastlin.linearize(model, torch.randn(3, 4))

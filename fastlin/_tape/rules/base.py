@@ -12,8 +12,10 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ... import _kernels as kernels
+from ..._data.arrays import plain
 from ..layout import Layout
 from ..nodes import Node
 from ..weight import Weight
@@ -79,6 +81,7 @@ class Call(NamedTuple):
         value = getattr(self.node, "_saved_" + name)
         if not isinstance(value, Tensor):
             return value
+        value = value if type(value) in (Tensor, Parameter) else plain(value)
         if value.layout != torch.strided:
             if value.numel() > _MOST_DENSE:
                 raise NoRule
