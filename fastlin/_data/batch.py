@@ -14,6 +14,7 @@ from .collate import collated
 from .containers import fields_of, found, is_indivisible, mapped
 from .frames import aligned
 from .graphs import is_graph, is_list_of_graphs, labels_of_graph
+from .layout import Layout, joined_labels
 from .sparse import rows, stored
 
 if TYPE_CHECKING:
@@ -84,6 +85,8 @@ class Batch(NamedTuple):
     trim: "Trim | None" = None
     #: Each example's weight, (N,), or each label's; or None if all are 1.
     weights: Tensor | None = None
+    #: If the labels came as a mapping, where each name's lie in `labels`.
+    layout: Layout | None = None
 
     @property
     def name(self) -> str:
@@ -216,5 +219,8 @@ def as_batch(item: Any, number: int) -> Batch:
         elif len(parts) == 1:
             y = _own_labels(x)
         x, y = aligned((x, y))
+    if is_keywords(y):
+        labels, masked, layout = joined_labels(y, number)
+        return Batch(as_inputs(x), labels, number, masked, layout=layout)
     labels, masked = (None, None) if y is None else label_tensors(y, number)
     return Batch(as_inputs(x), labels, number, masked)

@@ -144,8 +144,9 @@ class Batches:
 
     def _hold(self, whole: Batch) -> None:
         inputs, examples = whole.inputs, whole.inputs.examples()
-        if examples is None:
-            if inputs.is_indivisible() or any(map(is_edge_index, inputs.tensors())):
+        ragged = whole.layout is not None and whole.layout.flat
+        if examples is None or ragged:
+            if ragged or inputs.is_indivisible() or any(map(is_edge_index, inputs.tensors())):
                 self._source, self._made_here = [whole], False
                 return
             if not (shapes := [tuple(tensor.shape) for tensor in whole.inputs.tensors()]):

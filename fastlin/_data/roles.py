@@ -12,6 +12,7 @@ from .batch import Batch, as_batch
 from .containers import fields_of, found, is_indivisible
 from .frames import aligned, is_pandas
 from .graphs import is_graph, is_list_of_graphs
+from .layout import is_names, quoted
 from .signature import Signature
 from .weights import weight_tensor
 
@@ -23,10 +24,6 @@ _SAVED = "labels", "weights", "of_noise"
 def is_key(value: object) -> bool:
     """Whether `value` is a string, other than a number such as YAML makes of 1e-3."""
     return isinstance(value, str) and not re.fullmatch(r"[\d.]+(e[-+]?\d+)?", value)
-
-
-def _listed(keys: Any) -> str:
-    return ", ".join(map(repr, keys))
 
 
 def _named_parts(x: Any) -> Mapping[Any, Any]:
@@ -46,8 +43,8 @@ def _is_tensor(value: Any) -> bool:
 class Roles:
     """How to read the user's batches. The default takes labels from "labels", and no weights."""
 
-    #: The key of the labels, if the user gave one.
-    labels: str | None = None
+    #: The key of the labels, if the user gave one; or the keys of several, which name outputs.
+    labels: str | list[str] | None = None
     #: The key or the position of the examples' weights; or if `of_noise`, of their noise's size.
     weights: str | int | None = None
     of_noise: bool = False
@@ -58,10 +55,13 @@ class Roles:
     @classmethod
     def given(cls, labels: Any, weights: Any, noise_std: Any = None) -> "Roles":
         """From `fit`'s arguments. `noise_std` counts only if it is a key."""
-        if not isinstance(labels, str | None):
+        if is_names(labels):
+            labels = sorted(set(labels))
+        elif not isinstance(labels, str | None):
             raise FastlinError(
-                f"labels must be the key under which a batch has its labels, such as 'target', "
-                f"not a {type(labels).__name__}. Pass the labels themselves in the data, as (x, y)."
+                f"labels must be the key under which a batch has its labels, such as 'target', or "
+                f"a list of keys, not a {type(labels).__name__}. Pass the labels themselves in the "
+                "data, as (x, y)."
             )
         if isinstance(weights, bool) or not isinstance(weights, str | Integral | None):
             raise FastlinError(
@@ -83,7 +83,12 @@ class Roles:
     @property
     def keys(self) -> list[str]:
         """The keys that the user named."""
-        return [key for key in (self.labels, self.weights) if isinstance(key, str)]
+        return [k for k in (self.labels, *self.label_names, self.weights) if isinstance(k, str)]
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        """The keys of the labels, if the user gave a list of them."""
+        return tuple(self.labels) if isinstance(self.labels, list) else ()
 
     def batch(self, item: Any, number: int) -> Batch:
         if isinstance(item, Batch):
@@ -109,13 +114,15 @@ class Roles:
 
     def label_key(self, mapping: Mapping[Any, Any]) -> Any:
         """The key of a mapping's labels, or None. It is never guessed to be an input's."""
+        if self.label_names:
+            return None
         if self.labels is not None or "labels" in mapping:
             return self.labels or "labels"
         others = [key for key in mapping if key != self.weights]
         keys = [k for k in _OTHER_LABEL_KEYS if k in others and not self.signature.may_read(k)]
         if len(keys) > 1:
             raise FastlinError(
-                f"A batch has the keys {_listed(keys)}, any of which may hold its labels. Say "
+                f"A batch has the keys {quoted(keys)}, any of which may hold its labels. Say "
                 f"which, as in labels={keys[0]!r}."
             )
         return keys[0] if keys and len(others) > 1 else None
@@ -131,7 +138,7 @@ class Roles:
             weights, held = parts.pop(key) if there else None, f"{len(parts)} part(s)"
         else:
             named = {name: value for part in parts for name, value in _named_parts(part).items()}
-            weights, held = named.get(key), f"the keys {_listed(named)}" if named else "no keys"
+            weights, held = named.get(key), f"the keys {quoted(named)}" if named else "no keys"
         if weights is None and self.needs_weights:
             raise FastlinError(
                 f"{'noise_std' if self.of_noise else 'weights'}={key!r} names nothing in batch "
@@ -142,18 +149,29 @@ class Roles:
 
     def _split(self, x: Any, y: Any, number: int) -> tuple[Any, Any]:
         """The inputs, as `as_batch` takes them, and the labels: `y`, or those that `x` holds."""
+        if is_keywords(y) and self.keys:
+            y = self._chosen(y) if self.labels else {k: y[k] for k in y if k != self.weights}
         if type(x) in (tuple, list):
             return (x,) if self._is_one_argument(x) else x, y
         if is_keywords(x):
             key = self.label_key(x)
             # A key that the user named is an input as well, if `forward` cannot do without it.
-            taken = {"labels", key, self.weights} - ({*self.signature.required} - {"labels"})
+            taken = {"labels", key, *self.keys} - ({*self.signature.required} - {"labels"})
             inputs = {name: value for name, value in x.items() if name not in taken}
-            return self._arguments(inputs, number), x.get(key) if y is None else y
+            if y is None:
+                y = self._chosen(x) if self.label_names else x.get(key)
+            return self._arguments(inputs, number), y
         if not self.keys:
             return x, y
-        y = _named_parts(x).get(self.labels) if y is None else y
+        if y is None or (self.label_names and is_pandas(y)):
+            y = self._chosen(_named_parts(x if y is None else y))
         return self.without_columns(x), self.without_columns(y)
+
+    def _chosen(self, parts: Mapping[Any, Any]) -> Any:
+        """The labels that the user named among `parts`: one, a mapping of several, or None."""
+        if not self.label_names:
+            return parts.get(self.labels)
+        return {name: parts[name] for name in self.label_names if name in parts} or None
 
     def without_columns(self, table: Any) -> Any:
         """A frame without the columns that the user named. Anything else stays as it is."""
@@ -192,8 +210,8 @@ class Roles:
 
     def _ambiguous(self, keys: list[Any], number: int) -> FastlinError:
         return FastlinError(
-            f"Batch {number} has tensors under {_listed(keys)}, but the model's forward takes "
-            f"{_listed(self.signature.names)}. If one holds the labels or the examples' weights, "
+            f"Batch {number} has tensors under {quoted(keys)}, but the model's forward takes "
+            f"{quoted(self.signature.names)}. If one holds the labels or the examples' weights, "
             f"name it, as in labels={keys[-1]!r} or weights={keys[-1]!r}. Otherwise name the "
             "inputs after those arguments, or pass batches (x, y). For a model that takes the "
             "mapping as its one argument, pass ((mapping,), y)."

@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .._data import Layout, is_names, quoted
 from .._runtime.errors import FastlinError
 
 #: A key or an attribute, an index, or a function of the model's return value.
@@ -54,20 +56,31 @@ class Readout:
     """`fit`'s `output`, and its `noise_std` if that is a function."""
 
     output: Selector | None = None
-    noise: Callable[[Any], Tensor] | None = None
+    noise: Callable[[Any], Any] | None = None
+    #: If several outputs are fitted by name, those names in order. `output` then picks their holder.
+    names: tuple[str, ...] = ()
+
+    @classmethod
+    def given(cls, output: Any, noise_std: Any) -> "Readout":
+        """From `fit`'s arguments, whose `output` may be a list of names."""
+        noise = noise_std if callable(noise_std) else None
+        if is_names(output):
+            return cls(None, noise, tuple(sorted(set(output))))
+        return cls(output, noise)
 
     def __post_init__(self) -> None:
         named = isinstance(self.output, str | int) and not isinstance(self.output, bool)
         if not (self.output is None or named or callable(self.output)):
             raise FastlinError(
                 "output must be a key, an attribute's name, an index, or a function of what the "
-                f"model returns, not {self.output!r}."
+                f"model returns, not {self.output!r}. Only `fit` also takes a list of names."
             )
 
     def describe(self) -> dict[str, Any]:
         """The readout as JSON, with True in place of a function. `described` reads it."""
         output = True if callable(self.output) else self.output
-        return {"output": output, "noise function": self.noise and True}
+        names = {"names": list(self.names)} if self.names else {}
+        return {"output": output, "noise function": self.noise and True} | names
 
     @classmethod
     def described(cls, saved: Mapping[str, Any], output: Selector | None, noise: Any) -> "Readout":
@@ -84,11 +97,13 @@ class Readout:
                 )
         if noise is not None and not functions["noise_std"]:
             raise FastlinError("This posterior's noise is saved with it. Leave noise_std out.")
+        names = tuple(saved.get("names", ()))
+        output = None if is_names(output) and cls.given(output, None).names == names else output
         if not functions["output"] and output not in (None, saved.get("output")):
             raise FastlinError(
                 f"This posterior's file has output={saved.get('output')!r}. Leave `output` out."
             )
-        return cls(output if functions["output"] else saved.get("output"), noise)
+        return cls(output if functions["output"] else saved.get("output"), noise, names)
 
     def _selected(self, returned: Any) -> Any:
         selector = self.output
@@ -121,19 +136,58 @@ class Readout:
             f"The model returned {_described(returned)}. {remedy} one floating-point tensor."
         )
 
-    def noise_of(self, returned: Any, output: Tensor) -> Tensor | None:
+    def joined(self, returned: Any, lone: bool) -> tuple[Tensor, Layout]:
+        """The named outputs as one tensor. With a `lone` example, `squeeze()` may take an axis."""
+        holder = returned if self.output is None else self._selected(returned)
+        parts = _by_name(holder, self.names)
+        if lacking := [name for name, part in parts.items() if not _is_dense(part)]:
+            source = "The model returned" if self.output is None else "`output` picks"
+            raise FastlinError(
+                f"{source} {'nothing' if holder is None else _described(holder)}, with no dense "
+                f"floating-point tensor named {quoted(lacking)}. Each key of the labels, or name "
+                "in `output`, must be an entry of a mapping, a dataclass or a named tuple. To "
+                "rename them, pass as `output` a function that returns a dict."
+            )
+        for name, part in parts.items():
+            if part.ndim == 0 or (lone and part.ndim == 1 < len(part)):
+                parts[name] = part[None]
+        return (layout := Layout.of(parts)).join(parts), layout
+
+    def noise_of(
+        self, returned: Any, output: Tensor, layout: Layout | None = None
+    ) -> Tensor | None:
         """The noise's standard deviation for each entry of `output`, (M,), if it is a function."""
         if self.noise is None:
             return None
         noise = _called(self.noise, returned, "noise_std")
-        if _is_output(noise):
-            # A value for each example, (N,), goes with the first axis and not with the last.
-            noise = noise.squeeze(-1) if noise.ndim > output.ndim else noise
-            shape = *noise.shape, *[1] * (output.ndim - noise.ndim)
-            pairs = zip(shape, output.shape, strict=False)
-            if len(shape) == output.ndim and all(mine in (1, whole) for mine, whole in pairs):
-                return noise.reshape(shape).expand_as(output).flatten().clone()
-        raise FastlinError(
-            f"`noise_std` gave {_described(noise)}. It must give a standard deviation for each "
-            f"example, or for each entry of the output, of shape {tuple(output.shape)}."
-        )
+        if layout is None:
+            return _expanded(noise, output, "").flatten().clone()
+        given, parts = _by_name(noise, self.names), layout.split(output)
+        each = {name: _expanded(given[name], parts[name], f" for {name!r}") for name in parts}
+        return layout.join(each).flatten().clone()
+
+
+def _by_name(holder: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: None if isinstance(holder, Tensor) else _named(holder, name) for name in names}
+
+
+def _is_dense(value: Any) -> bool:
+    return _is_output(value) and value.layout == torch.strided and not value.is_nested
+
+
+def _expanded(noise: Any, output: Tensor, of: str) -> Tensor:
+    """What a `noise_std` function gave, in the shape of the `output`."""
+    if of and isinstance(noise, float | int):
+        noise = output.new_full((), noise)
+    if _is_output(noise):
+        # A value for each example, (N,), goes with the first axis and not with the last.
+        noise = noise.squeeze(-1) if noise.ndim > output.ndim else noise
+        shape = *noise.shape, *[1] * (output.ndim - noise.ndim)
+        pairs = zip(shape, output.shape, strict=False)
+        if len(shape) == output.ndim and all(mine in (1, whole) for mine, whole in pairs):
+            return noise.reshape(shape).expand_as(output)  # type: ignore[no-any-return]
+    raise FastlinError(
+        f"`noise_std` gave {'nothing' if noise is None else _described(noise)}{of}. It must give a "
+        "standard deviation for each example, or for each entry of the output, of shape "
+        f"{tuple(output.shape)}."
+    )
