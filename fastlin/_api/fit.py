@@ -10,9 +10,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._data import Roles, is_key
+from .._data import Batches, Roles, is_key, prefetched
 from .._forms import Form
-from .._likelihood import OutputScales, Tally, Task, TaskLikelihood, given_noise, likelihood_of, rms
+from .._likelihood import (
+    FunctionTask,
+    OutputScales,
+    Tally,
+    Task,
+    TaskLikelihood,
+    function_task,
+    given_noise,
+    likelihood_of,
+    rms,
+)
 from .._model import Params, Readout, Selector, device_of, locked
 from .._operators import DatasetJacobian
 from .._planner import Linearizer
@@ -50,7 +60,7 @@ class Fitted(NamedTuple):
 def fit(
     model: nn.Module,
     data: Any,
-    task: Task,
+    task: Task | Callable[[Any], torch.distributions.Distribution],
     *,
     params: Params | None = None,
     output: Selector | None = None,
@@ -87,7 +97,12 @@ def fit(
             classifier, or with a NumPy mask. In a regression, -100 is an ordinary number. Empty
             batches are skipped. A loader may be read ahead: by up to 64 batches that share a
             forward pass, or by 256 MB while a regression estimates its scales.
-        task: "regression", "classification" or "multilabel".
+        task: "regression", "classification" or "multilabel"; or a function from the output to
+            the labels' distribution, such as `lambda out: Poisson(out.exp())`. That gives Laplace's
+            approximation with the distribution's Fisher information, centred on the trained
+            weights. It takes no `noise_std`, and reads labels only to see which are missing. Its
+            `params` default to a classifier's for Categorical and Bernoulli, and otherwise to a
+            regression's.
         params: The uncertain weights: "last_layer", "all", "trainable", or names, globs, modules or
             parameters. Left out, the last layer; but with any solver except `SGD`, a regression
             takes all that require grad (or all, if none does), unless the last layer is nearly the
@@ -142,13 +157,13 @@ def fit(
         FastlinError: For bad input, divergence, or a job that does not fit in memory.
     """
     began = time.perf_counter()
-    likelihood = likelihood_of(task)
+    likelihood = function_task(task, noise_std) if callable(task) else likelihood_of(task)
     samples, seed = integer("samples", samples), integer("seed", seed, 0, 2**64)
     prior_std = None if prior_std is None else real("prior_std", prior_std)
     readout = Readout(output, noise_std if callable(noise_std) else None)
     roles = Roles.given(labels, weights, noise_std)
     noise, scales = _noise(noise_std)
-    prior = Prior(prior_std, noise, seed)
+    prior = Prior(prior_std, 1.0 if callable(task) else noise, seed)
     if solver is not None and not isinstance(solver, Solver):
         raise FastlinError(f"solver must be a solver such as fastlin.Sketch(), not {solver!r}.")
     with locked(model):
@@ -169,6 +184,9 @@ def fit(
         device, ranks, batches = opened.device, opened.ranks, opened.batches
         likelihood, linearizer = opened.likelihood, opened.linearizer
         job = opened.job() | {"samples": samples, "seed": seed}
+        if isinstance(likelihood, FunctionTask):
+            likelihood = _begun(likelihood, linearizer, batches)
+            job["task"] = str(likelihood.signature)
         job |= {"prior_std": prior_std, "noise_std": noise}
         relative = likelihood.scales.noise
         job["noise for each output"] = None if relative is None else relative.tolist()
@@ -220,7 +238,8 @@ def fit(
             return fitted
 
         fitted, fault = None, None
-        if estimates and params is None:
+        regresses = isinstance(likelihood, FunctionTask) and not likelihood.classifies
+        if params is None and (estimates or (regresses and not isinstance(solver, SGD))):
             trained = trained_names(model)  # a last layer is far too sure away from the data
             if head_suffices(model, batches.peek(1)[0].labels):
                 why = "the last layer, which is nearly the whole network"
@@ -257,6 +276,17 @@ def fit(
     )
 
 
+def _begun(likelihood: FunctionTask, linearizer: Linearizer, batches: Batches) -> FunctionTask:
+    """The likelihood, once its function has been tried on the first batch's output."""
+
+    def first_output() -> Tensor:
+        adapter = linearizer.adapter
+        batch = next(prefetched(batches.peek(1), adapter.device))
+        return adapter.forward(batch.inputs).detach().to(adapter.state_dtype)
+
+    return likelihood.begun(linearizer.run(first_output, batches))
+
+
 def _noise(noise_std: Any) -> tuple[float | None, OutputScales]:
     """The user's noise, as the number that a solver sees and each output's factor on that."""
     if noise_std is None:
@@ -277,6 +307,7 @@ def _as_found(J: DatasetJacobian[TaskLikelihood]) -> TaskLikelihood:
     axis = likelihood.axis_of(J.output_shape, J.batches.peek(1)[0].labels, J.output_info)
     if J.tally.noise_sums:
         scales = replace(scales, head=noise_moments(J)[0] ** 0.5)
-    if not likelihood.has_targets and (kind := J.tally.range.kind(J.shard.ranks)) != "logits":
+    unknown = not (likelihood.has_targets or likelihood.output_kind)
+    if unknown and (kind := J.tally.range.kind(J.shard.ranks)) != "logits":
         J.log.add("Outputs", f"means and variances are of {kind}, not logits", output_kind=kind)
     return replace(likelihood, class_axis=axis, scales=scales, output_kind=kind)

@@ -21,6 +21,7 @@ from .autograd import Autograd
 from .expansion import Expansion
 from .factored import Linear
 from .features import Features, HeadTerm
+from .mixed import Root, mixed
 from .rows import Rows
 from .sketch_matrix import SketchMatrix
 from .sketched import Sketcher
@@ -137,6 +138,14 @@ class Jacobian:
         if features := self.head_term:
             return replace(self, terms=[(self.terms[0][0], features.weighted(factors))])
         return replace(self, terms=[(at, Weighted(term, factors)) for at, term in self.terms])
+
+    def mixed(self, root: Root) -> "Jacobian":
+        """L'J, for the `root` L. This one's `rows` are overwritten."""
+        if self.rows is not None:
+            root.mix_(self.rows.matrix)
+        return replace(
+            self, terms=[(at, mixed(term, root, self.output)) for at, term in self.terms]
+        )
 
     @property
     def n_rows(self) -> int:

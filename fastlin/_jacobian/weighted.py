@@ -29,7 +29,8 @@ class Weighted(Term):
         )
 
     def cross(self, other: Term) -> Tensor | None:
-        if (block := self.inner.cross(unweighted(other))) is None:
+        scales_rows = type(other) is Weighted  # a subclass does more than that
+        if (block := self.inner.cross(unweighted(other) if scales_rows else other)) is None:
             return None
         block = block * self._factors.reshape(-1, 1)
         return block * other._factors.flatten() if isinstance(other, Weighted) else block

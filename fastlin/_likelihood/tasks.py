@@ -11,6 +11,7 @@ from torch import Tensor
 from .._data import IGNORED, Batch, Batches, Conventions, Inputs, check_targets
 from .._jacobian import Jacobian, OutputInfo
 from .._jacobian.features import Features
+from .._jacobian.mixed import Root
 from .._runtime.arguments import one_of
 from .._runtime.errors import FastlinError
 from . import unobserved
@@ -44,6 +45,8 @@ class Weights(NamedTuple):
     noise: Tensor | None = None
     #: Which labels were left out as outliers, in the output's shape, if any can have been.
     outliers: Tensor | None = None
+    #: What mixes the rows before the factors apply, where one factor each cannot weigh them.
+    root: Root | None = None
 
 
 class Likelihood:
@@ -352,6 +355,10 @@ def likelihood_of(task: Task, class_axis: int | None = None) -> TaskLikelihood:
         raise FastlinError(
             f"task must be one of {', '.join(map(repr, kinds))}, not a {type(task).__name__}. Pass "
             "inputs and labels as one tuple, (x, y)."
+        )
+    if callable(task):
+        raise FastlinError(
+            f"Only `fit` takes a function as `task`. Pass one of {', '.join(map(repr, kinds))}."
         )
     one_of("task", task, kinds)
     return kinds[task](class_axis)

@@ -559,8 +559,10 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
                 self._linearizer.adapter.require_examples_first(batch.inputs, output)
             self.output_shape, self.output_info = tuple(output.shape), jacobian.info
         jacobian = likelihood.fitted_rows(jacobian)
-        factors, observed, target, *_ = self._weights(batch, jacobian)
+        factors, observed, target, *_ = weights = self._weights(batch, jacobian)
         hessian, bounds = likelihood.hessian(batch, output), [0, jacobian.n_rows]
+        if weights.root is not None:
+            self.weighted, jacobian = True, jacobian.mixed(weights.root)
         if factors is not None:
             self.weighted, jacobian = True, jacobian.weighted(factors)
         return Block(self._transform(jacobian), bounds, target, batch, hessian, observed=observed)
@@ -575,7 +577,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             for batch, output in zip(batches, joint.output.chunk(count), strict=True)
             if stack and not self.weighted
         ]
-        if not weights or any(each.factors is not None for each in weights):
+        if not weights or any(each.factors is not None or each.root for each in weights):
             yield from map(self._block, batches, joint.split(count, 1))
             return
         if (size := (count, joint.nbytes)) not in self._joint_lengths:

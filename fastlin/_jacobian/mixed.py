@@ -1,0 +1,130 @@
+"""Rows that are mixed within small groups: L'J, for a root L of a block-diagonal matrix L L'."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._runtime.scratch import at_once
+from .._tape import State
+from .factored import Factors
+from .term import Term
+from .weighted import Weighted
+
+#: Entries of rows that are mixed at a time.
+_ENTRIES = 1 << 22
+
+
+class Grouping(NamedTuple):
+    """Groups of `size` outputs, which lie `stride` apart in the flattened output."""
+
+    size: int
+    stride: int
+
+    def split(self, values: Tensor) -> Tensor:
+        """View `values` (..., M) as (..., A, stride, size), with each group along the last axis."""
+        return values.unflatten(-1, (-1, self.size, self.stride)).mT
+
+    def joined(self, values: Tensor) -> Tensor:
+        """The inverse of `split`."""
+        return values.mT.flatten(-3)
+
+
+@dataclass(frozen=True)
+class Root(ABC):
+    """L, of shape (M, M), which has a block for each group. It is never written out."""
+
+    grouping: Grouping
+
+    @abstractmethod
+    def times(self, vectors: Tensor) -> Tensor:
+        """L u for each row u of `vectors` (T, M)."""
+
+    @abstractmethod
+    def mixed(self, rows: Tensor) -> Tensor:
+        """L' times `rows` (M, X)."""
+
+    @abstractmethod
+    def is_used(self) -> Tensor:
+        """Which of the M mixed rows are not zero."""
+
+    def mix_(self, rows: Tensor) -> Tensor:
+        """`mixed` in place, a few columns at a time."""
+        step = max(1, at_once(_ENTRIES, 16) // len(rows))
+        for part in rows.split(step, 1):
+            part.copy_(self.mixed(part))
+        return rows
+
+
+@dataclass(frozen=True)
+class MatrixRoot(Root):
+    """A root that holds each group's block: `matrices` (A, stride, size, size)."""
+
+    matrices: Tensor
+
+    def times(self, vectors: Tensor) -> Tensor:
+        columns = self.grouping.split(vectors.to(self.matrices.dtype)).movedim(0, -1)
+        return self.grouping.joined((self.matrices @ columns).movedim(-1, 0))
+
+    def mixed(self, rows: Tensor) -> Tensor:
+        groups = rows.to(self.matrices.dtype).unflatten(0, (-1, *self.grouping)).transpose(1, 2)
+        return (self.matrices.mT @ groups).transpose(1, 2).reshape(rows.shape)
+
+    def is_used(self) -> Tensor:
+        return self.grouping.joined(self.matrices.any(-2))
+
+
+@dataclass(frozen=True)
+class SoftmaxRoot(Root):
+    """A root of a softmax's Fisher information, diag(p) - p p', in O(C) numbers for C classes.
+
+    Class c's row becomes `scales[c] * (s[c] J[c] - sum(p s J))`. Each field is (A, size, stride).
+    """
+
+    #: The probabilities p; and their roots, or zero where the label is missing.
+    probs: Tensor
+    scales: Tensor
+    #: The slope s of each logit in its own output, or None if all are 1.
+    slopes: Tensor | None = None
+
+    def times(self, vectors: Tensor) -> Tensor:
+        scaled = vectors.reshape(-1, *self.probs.shape) * self.scales
+        scaled = scaled.addcmul_(self.probs, scaled.sum(2, True), value=-1)
+        return (scaled if self.slopes is None else scaled.mul_(self.slopes)).flatten(1)
+
+    def mixed(self, rows: Tensor) -> Tensor:
+        groups = rows.to(self.probs.dtype).unflatten(0, self.probs.shape)
+        groups = groups if self.slopes is None else groups * self.slopes[..., None]
+        centred = groups - (groups * self.probs[..., None]).sum(1, True)
+        return centred.mul_(self.scales[..., None]).reshape(rows.shape)
+
+    def is_used(self) -> Tensor:
+        return (self.scales != 0).flatten()
+
+
+class Mixed(Weighted):
+    """`inner`, with its rows mixed by a `root`."""
+
+    def __init__(self, inner: Term, root: Root, output: Tensor) -> None:
+        super().__init__(inner, output.new_ones(()).expand(output.shape))
+        self.root = root
+
+    def jvp(self, state: State) -> Tensor:
+        return self.root.mixed(self.inner.jvp(state).T).T.contiguous()
+
+    def scaled(self, coefficients: Tensor) -> Tensor:
+        flat = coefficients.reshape(-1, self._factors.numel())
+        return self.root.times(flat).reshape(coefficients.shape)
+
+    def cross(self, other: Term) -> None:
+        return None
+
+
+def mixed(term: Term, root: Root, output: Tensor) -> Term:
+    """`term` with its rows mixed. A layer's factors stay factors, so they can still be paired."""
+    if not isinstance(term, Factors):
+        return Mixed(term, root, output)
+    left = term.left.transpose(0, 1)
+    rows = root.mix_(left.flatten(0, 1).flatten(1).clone())
+    return term.like(rows.view(left.shape).transpose(0, 1), term.right)
