@@ -14,6 +14,7 @@ from .batches import Batches
 from .containers import found
 from .graphs import is_graph, labels_of_graph
 from .sparse import stored
+from .weights import broadcast
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -79,11 +80,14 @@ def check_targets(batch: Batch, *, anywhere: bool = False, may_lack: bool = Fals
     """Raise for infinite labels; and for NaN, unless the batch `may_lack` some labels."""
     if (labels := batch.labels) is None or _looks_finite(labels, anywhere):
         return
-    if not may_lack or labels.cpu().double().isinf().any():
+    infinite = labels.cpu().double().isinf()
+    if batch.weights is not None and infinite.any():
+        infinite = infinite & (broadcast(batch, labels.shape, of_labels=True) > 0).cpu()
+    if not may_lack or infinite.any():
         raise FastlinError(
-            f"The labels of {batch.name} hold NaN or infinite values. Remove those "
-            "examples. Only a regression's fit, update and calibrate take NaN, as a missing label; "
-            "a classifier's is -100. No label may be infinite."
+            f"The labels of {batch.name} hold NaN or infinite values. Remove those examples. "
+            "In fit, update, calibrate and a guard, NaN marks a missing label, but no label may be "
+            "infinite."
         )
 
 

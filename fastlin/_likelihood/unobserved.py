@@ -1,6 +1,6 @@
 """Labels that are missing, and the outputs that they leave out of a fit.
 
-They are those that NumPy masks, a regression's that are NaN, and a classifier's that are -100.
+They are those that are NaN, that NumPy masks or whose weight is zero, and a classifier's of -100.
 """
 
 import math
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._data import Batch, outside_split
+from .._data.weights import broadcast
 from .._jacobian import OutputInfo
 from .._runtime.errors import FastlinError
 
@@ -17,17 +18,40 @@ FEW_CLASSES = 32
 
 
 def marked(batch: Batch, mark: float | None, split: str) -> Batch:
-    """`batch`, with labels masked outside a graph's `split`, and where they are the `mark`."""
+    """`batch`, with labels masked outside a graph's `split`, and where they are missing.
+
+    Those are NaN, or have the value of the `mark`. If that is None, no label is missing.
+    """
     if (labels := batch.labels) is None:
         return batch
     masks = [outside_split(one, split, labels) for one in batch.inputs.args[:1]]
     if mark is not None and labels.dtype.is_signed:
-        masks.append(labels.isnan() if math.isnan(mark) else labels == mark)
+        masks.append(labels.isnan() if math.isnan(mark) else labels.isnan() | (labels == mark))
     for mask in masks:
         if mask is not None and mask.any():
             masked = mask if batch.masked is None else mask | batch.masked
             batch = batch._replace(labels=labels.masked_fill(masked, 0), masked=masked)
     return batch
+
+
+def without_weightless(batch: Batch, *, needs_labels: bool) -> Batch:
+    """`batch`, with the labels whose weight is zero masked, whatever their values."""
+    if batch.weights is None or batch.weights.all():
+        return batch
+    if (labels := batch.labels) is None:
+        return batch._replace(masked=batch.weights == 0)
+    try:
+        masked = (
+            (broadcast(batch, labels.shape, of_labels=True) == 0)
+            .to(labels.device)
+            .reshape(labels.shape)
+        )
+    except FastlinError:
+        if needs_labels:
+            raise
+        return batch._replace(labels=None, layout=None, masked=batch.weights == 0)
+    masked = masked if batch.masked is None else masked | batch.masked
+    return batch._replace(labels=labels.masked_fill(masked, 0), masked=masked)
 
 
 def observed(masked: Tensor, shape: tuple[int, ...], class_axis: int | None) -> Tensor:

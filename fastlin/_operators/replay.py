@@ -141,7 +141,7 @@ def _cloned(tree: Any) -> Any:
 
 
 def _contents(batch: Batch) -> tuple[Any, ...]:
-    return batch.inputs, batch.labels, batch.trim and batch.trim.spans, batch.layout
+    return batch.inputs, batch.labels, batch.trim and batch.trim.spans, batch.layout, batch.weights
 
 
 def _key(tree: object, device: torch.device) -> Hashable:

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from .._data import IGNORED
+from .._data.weights import broadcast
 from .._jacobian import Jacobian, pairing
 from .._likelihood import scale_shape
+from .._likelihood.example_weights import evening, fixed_share, weighted_variance
 from .._likelihood.noise_profile import columns_of
 from .._likelihood.outliers import NEAREST, bulk, excess, first_outlier, inliers, without_ties
 from .._operators import Block
@@ -41,6 +43,8 @@ _LEAST_RIDGE = 1e-10
 _MOST_RESIDUALS = 1 << 21
 #: An output without a kernel has outliers only beyond this many of its labels' interquartile range.
 _PLAINLY_WILD = 3.0
+#: A label is left out of the `bulk` if it is so noisy that its factor for `evening` is below this.
+_NOISY = 0.3
 #: Where rows share their noise, this many count as one in a test of uneven noise.
 _SHARING = 20
 
@@ -77,6 +81,9 @@ class OutputEstimates(NamedTuple):
     spreads: list[float]
     #: Each output's median label, and then its labels' interquartile range.
     bulks: list[list[float]]
+    #: If the labels have weights: each output's mean weight, and then its `fixed_share`. The limits
+    #: are for a label of that weight, and the variances for one of weight 1.
+    scatter: list[list[float]] | None
 
 
 class Errors(NamedTuple):
@@ -132,8 +139,9 @@ def _validated(
         # An overfitted network's residuals are all smaller than its errors.
         limit = max(limit, NEAREST * found.variances.error**0.5, 1.01 * float(sizes[kept].max()))
         if not kept.all():
-            excused = _foreseen(kernel, data.residuals, kept, found.variances)
-            excused &= sizes < _PLAINLY_WILD**2 * data.labels[kept].std()
+            weighted = kernel * data.roots * data.roots[:, None]
+            excused = _foreseen(weighted, data.residuals, kept, found.variances)
+            excused &= sizes < _PLAINLY_WILD**2 * data.at(kept).variance().sqrt()
             limit = max(limit, 1.01 * float((sizes * excused).max()))
         if (sizes < limit).equal(kept):
             return found._replace(rows=rows[found.rows]), limit
@@ -172,7 +180,7 @@ class _Rows:
         #: Beside the rows: the first fields of `Labelled`, and then `Errors.columns`.
         self._known: list[list[Tensor]] = [[] for _ in self.measured]
         self.counts = torch.zeros(outputs, dtype=torch.float64, device="cpu")
-        #: Residuals and labels, (2, M, outputs), at every position or at evenly spaced ones.
+        #: Residuals, labels and weights, (3, M, outputs), at all positions or evenly spaced ones.
         self.residuals: list[Tensor] = []
         self._stride, self.examples = -(-labels // _MOST_RESIDUALS), 0
 
@@ -189,10 +197,12 @@ class _Rows:
         assert block.batch is not None
         about_zero = residual + jacobian.jvp(self._theta)[0]
         labels = block.batch.required_labels("Regression").detach().to(output).flatten()
-        known = torch.stack((residual, about_zero, labels, output.flatten()), 1).cpu().double()
+        known = torch.stack((residual, about_zero, labels, labels, output.flatten()), 1)
+        known, weighted = known.cpu().double(), block.batch.weights is not None
+        known[:, 3] = broadcast(block.batch, output.shape).flatten() if weighted else 1
         self.counts += which.bincount(observed, len(self.counts))
         by_output = which.argsort(stable=True).view(len(self.counts), -1).T[:: self._stride]
-        self.residuals.append(known[:, ::2].T.where(observed, math.nan)[:, by_output])
+        self.residuals.append(known[:, [0, 2, 3]].T.where(observed, math.nan)[:, by_output])
         self.examples += len(output)
         columns = columns_of(block.batch.inputs, output)[:, 1:].cpu().double()
         for at, chosen in enumerate(self.measured):
@@ -205,14 +215,16 @@ class _Rows:
                 examples = entries // own.shape[1]
                 self._known[at].append(torch.cat((known[entries], columns[examples]), 1))
 
-    def labelled(self, at: int) -> tuple[Labelled, Tensor]:
-        """One measured output's labels, and the columns that all their batches have."""
+    def labelled(self, at: int, unit: float) -> tuple[Labelled, Tensor]:
+        """One measured output's labels, weighted in this `unit`; and the columns that all have."""
         parts, fields = self._known[at], len(Labelled._fields) - 1
         if len({part.shape[1] for part in parts}) > 1:
             parts = [part[:, : fields + 1] for part in parts]
         known = torch.cat(parts)
-        residuals, targets, labels = known[:, :fields].T.contiguous()
-        return Labelled(residuals, targets, labels, known[:, fields + 1 :]), known[:, fields:]
+        residuals, targets, labels, weights = known[:, :fields].T.contiguous()
+        roots, inputs = (weights / unit).sqrt(), known[:, fields + 1 :]
+        data = Labelled(residuals * roots, targets * roots, labels, roots, inputs)
+        return data, known[:, fields:]
 
     def kernel(self, at: int) -> Tensor:
         """The dot products of one measured output's rows, in float64 on the CPU."""
@@ -287,22 +299,32 @@ def _estimate(
 def _by_outputs(
     found: _Rows, growth: float, given: Given, head: bool
 ) -> tuple[OutputEstimates, list[Errors]] | None:
-    counts, (residuals, labels) = found.counts, torch.cat(found.residuals, 1)
-    marks = labels == IGNORED
-    medians, widths = bulks = bulk(untied := without_ties(labels.masked_fill(marks, math.nan)))
+    counts, (residuals, labels, weights) = found.counts, torch.cat(found.residuals, 1)
+    # Until the end, each output's weights are in the unit of their mean.
+    units, weighted = weights.nanmean(0).nan_to_num(1.0), bool(((weights - 1).abs() > 0).any())
+    weights, noises = weights / units, (given.noise or 0) / units
+    fixed = fixed_share(residuals, weights) if weighted else torch.ones_like(units)
+    factors, marks = evening(weights, fixed), labels == IGNORED
+    untied = without_ties(labels.masked_fill(marks, math.nan))
+    medians, widths = bulks = bulk(untied.masked_fill(factors < _NOISY, math.nan))
     compared = untied.isfinite() | marks
-    sizes = excess(labels, labels - residuals, medians, widths).where(compared, math.nan)
-    first = 0.99 * first_outlier(residuals.where(compared, math.nan), widths, marks)
-    first = first.clamp_min(NEAREST * (given.noise or 0) ** 0.5)
+    sizes = excess(labels, labels - residuals, medians, widths).where(compared, math.nan) * factors
+    first = 0.99 * first_outlier((residuals * factors).where(compared, math.nan), widths, marks)
+    first = first.maximum(NEAREST * noises.sqrt())
     limits, levels = first.maximum(_PLAINLY_WILD * widths), torch.zeros_like(counts)
     fits, samples = dict[int, Validated](), list[Errors]()
     for place, at in enumerate(found.measured.tolist()):
         if not found.taken[place]:
             continue
         kernel, more = found.kernel(place), growth * float(counts[at]) / found.taken[place]
-        levels[at], (data, columns) = kernel.diagonal().mean(), found.labelled(place)
-        own = excess(data.labels, data.labels - data.residuals, *bulks[:, at]).nan_to_num()
-        fit, limits[at] = _validated(kernel, data, own, columns, float(first[at]), more, given)
+        data, columns = found.labelled(place, float(units[at]))
+        own = excess(data.labels, data.labels - data.residuals / data.roots, *bulks[:, at])
+        own = own.nan_to_num() * evening(data.roots.square(), fixed[at])
+        levels[at], fixes = (
+            data.level(kernel),
+            Given(given.prior, given.noise and float(noises[at])),
+        )
+        fit, limits[at] = _validated(kernel, data, own, columns, float(first[at]), more, fixes)
         if fit is not None:
             fits[at], columns = fit, columns[fit.rows]
             shared = _SHARING if fit.dependent else max(1, len(columns) / found.examples)
@@ -315,33 +337,32 @@ def _by_outputs(
     table = counts.new_tensor([fit.at_shift(shift) for fit in fits.values()]).clamp_min(1e-300)
     measured = torch.tensor(list(fits), device="cpu")
     # Other outputs are taken to be overfitted by as much as the typical one of these.
-    squares = residuals.where(~(sizes >= limits), math.nan).square().nanmean(0).nan_to_num()
+    squares = (residuals.where(~(sizes >= limits), math.nan).square() * weights).nanmean(0)
+    squares = squares.nan_to_num()
     squares = squares.clamp_min(1e-12 * table[:, 2].min())[:, None]
     variances = squares * (table[:, 1:] / squares[measured]).median(0).values
     variances[measured] = table[:, 1:]
     noise, error, typical = variances.T
 
-    least = (
-        NEAREST
-        * (4 * error).index_copy_(0, measured, table[:, 2]).clamp_min(given.noise or 0).sqrt()
-    )
+    least = NEAREST * (4 * error).index_copy_(0, measured, table[:, 2]).maximum(noises).sqrt()
     beyond = sizes >= limits.maximum(least)
     inside, wild = residuals.isfinite() & ~beyond, beyond.any(0)
     # Where the sample has no outlier, the rest of the data may reach further than it does.
     unseen = growth * counts / residuals.isfinite().sum(0).clamp_min(1)
-    largest = residuals.abs().where(inside, 0).amax(0)
+    largest = (residuals.abs() * factors).where(inside, 0).amax(0)
     limits = limits.where(wild, 2 * unseen.clamp_min(1) ** (1 / 3) * largest.maximum(least))
-    labels = labels.where(inside, math.nan)
-    spreads = (labels - labels.nanmean(0)).square().nanmean(0).sqrt().nan_to_num()
+    kept = inside.sum(0)
+    spreads = weighted_variance(labels.where(inside, math.nan), weights) * (1 - 1 / kept)
+    spreads = spreads.sqrt().nan_to_num()
     prior = float(table[:, 0].log().quantile(0.5).exp())
     estimates = OutputEstimates(
         shape=found.shape,
         prior_variance=prior,
-        noise=noise.tolist(),
-        error=error.tolist(),
-        residual=squares[:, 0].tolist(),
-        typical=float(typical[counts > 0].mean()),
-        resolved=(_LEAST_RIDGE * prior * levels).tolist(),
+        noise=(noise * units).tolist(),
+        error=(error * units).tolist(),
+        residual=(squares[:, 0] * units).tolist(),
+        typical=float((typical * units)[counts > 0].mean()),
+        resolved=(_LEAST_RIDGE * prior * levels * units).tolist(),
         counts=counts.tolist(),
         labels=max(found.taken),
         growth=growth,
@@ -352,5 +373,6 @@ def _by_outputs(
         has_outliers=bool(wild.any()),
         spreads=spreads.tolist(),
         bulks=bulks.nan_to_num().tolist(),
+        scatter=[units.tolist(), fixed.tolist()] if weighted else None,
     )
     return estimates, samples

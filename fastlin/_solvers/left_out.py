@@ -36,13 +36,20 @@ def distances(kernel: Tensor) -> Tensor:
 
 
 class LeftOut:
-    """The Gaussian process on a `kernel`, at a prior variance of one and any ridge."""
+    """The Gaussian process on a `kernel`, at a prior variance of one and any ridge.
 
-    def __init__(self, kernel: Tensor) -> None:
+    Where the rows have weights, each one's target and error are times the root of its weight. Which
+    rows are alike does not depend on those `roots`.
+    """
+
+    def __init__(self, kernel: Tensor, roots: Tensor | None = None) -> None:
+        self.roots = kernel.new_ones(len(kernel)) if roots is None else roots
         # The labels' mean has a flat prior: its direction becomes the last eigenvector, and goes.
-        means = kernel.mean(0)
-        centred = kernel - means - means[:, None] + means.mean()
-        values, vectors = eigh(centred.add_(2 * centred.trace() / len(kernel)))
+        self._level = level = normalize(self.roots, dim=0)
+        means = kernel @ (shares := level.square())
+        centred = (kernel - means - means[:, None]).add_(shares @ means)
+        centred.mul_(self.roots).mul_(self.roots[:, None])
+        values, vectors = eigh(centred.addr_(2 * centred.trace() * level, level))
         self.values, self.vectors = values[:-1].clamp_min_(0), vectors[:, :-1].contiguous()
         self.ridges = _RIDGES * self.values.mean().clamp_min(1e-100)
         self.kernel = kernel
@@ -55,7 +62,8 @@ class LeftOut:
 
     def _solved(self, targets: Tensor, ridges: Tensor) -> tuple[Tensor, Tensor]:
         inverses = 1 / (self.values + ridges[:, None])
-        return inverses, (inverses * ((targets - targets.mean()) @ self.vectors)) @ self.vectors.T
+        centred = targets - self._level * (targets @ self._level)
+        return inverses, (inverses * (centred @ self.vectors)) @ self.vectors.T
 
     def misfits(self, targets: Tensor, ridge: float) -> Tensor:
         """Return what the mean leaves of the `targets` that it was fitted to."""

@@ -7,6 +7,9 @@ another does not depend on how far the training went. Their mean has a flat prio
 Copies are dropped. The evidence of t, and its errors on single rows that are held out, then give
 the scales. But where the noise is shared within blocks of rows, single rows look easy to predict,
 so held-out blocks choose the scales. Blocks also decide how much of its move the mean keeps.
+
+Where the rows have weights, whose mean is one, every residual and error is times the root of its
+weight. The variances are then those of a row of weight one.
 """
 
 from typing import NamedTuple
@@ -16,6 +19,7 @@ import torch
 from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
+from .._likelihood.example_weights import weighted_variance
 from .left_out import LeftOut, originals, serial_order
 
 #: The fewest labels of which some can be held out.
@@ -54,13 +58,23 @@ _HARM, _DEPENDENT_HARM = 0.1, 0.01
 class Labelled(NamedTuple):
     """For each of M rows: the network's residual, the target t, the label and the input."""
 
+    #: These two are times the `roots` of the rows' weights.
     residuals: Tensor
     targets: Tensor
     labels: Tensor
+    roots: Tensor
     columns: Tensor
 
     def at(self, rows: Tensor) -> "Labelled":
         return Labelled(*(values[rows] for values in self))
+
+    def variance(self) -> Tensor:
+        """The labels' variance, by their weights."""
+        return weighted_variance(self.labels, self.roots.square())
+
+    def level(self, kernel: Tensor) -> Tensor:
+        """The mean of the rows' squared norms, by their weights."""
+        return kernel.diagonal() @ self.roots.square() / self.roots.square().sum()
 
 
 class Given(NamedTuple):
@@ -180,7 +194,8 @@ def _for_groups(
     Its kernel predicts the groups that it was trained on too well, but not from one row of each.
     """
     firsts = torch.stack([rows[0] for rows in process.members(count)])
-    error = _by_rows(LeftOut(process.kernel[firsts[:, None], firsts]), targets[firsts])[0].error
+    apart = LeftOut(process.kernel[firsts[:, None], firsts], process.roots[firsts])
+    error = _by_rows(apart, targets[firsts])[0].error
     if error < 4 * found.error:
         return found.prior, 0.0
     doubt = float(process.doubts(targets.new_tensor([found.noise / found.prior]), count))
@@ -214,18 +229,18 @@ def _shared_out(process: LeftOut, found: Variances, count: int, unseen: float = 
 def _from_spread(kernel: Tensor, data: Labelled) -> Validated | None:
     """With too few labels to hold any out, a new one may be as far off as they are apart."""
     labels, count = data.labels, len(data.labels)
-    spread = float(labels.var() if count > 1 else labels.square().sum())
+    spread = float(data.variance() if count > 1 else labels.square().sum())
     if not (count and (error := max(spread, float(data.residuals.square().mean())))):
         return None
     error *= _inflation(count) * (1 + 1 / count)
-    prior = max(_FEW_PRIOR * error, float(data.targets.square().mean())) / kernel.diagonal().mean()
+    prior = max(_FEW_PRIOR * error, float(data.targets.square().mean())) / data.level(kernel)
     found, none = Variances(float(prior), error / 4, error, 0.0), labels[:0]
     return Validated(found, 1.0, False, none.long(), none, none, data.residuals.expand(2, -1))
 
 
-def _learning(error: float, errors: Tensor, labels: Tensor) -> float:
+def _learning(error: float, errors: Tensor, data: Labelled) -> float:
     """The power at which the `error` falls with more labels, given their left-out `errors`."""
-    noiseless = float((2 - error / (_NOISELESS * labels.var())).clamp(0, 1))
+    noiseless = float((2 - error / (_NOISELESS * data.variance())).clamp(0, 1))
     return _LEARNING + _QUICKER * noiseless * max(0, 1 - mean_square(errors) / error)
 
 
@@ -245,12 +260,12 @@ def validate(kernel: Tensor, data: Labelled, growth: float, given: Given) -> Val
     own, distinct = kernel[rows[:, None], rows], data.at(rows)
     if len(rows) < _TOO_FEW:
         return _from_spread(own, distinct) if len(rows) > 1 or len(kernel) == 1 else None
-    if (own[0] == own[0, 0]).all() or not distinct.targets.var() > 0:
+    if (own[0] == own[0, 0]).all() or not (distinct.targets / distinct.roots).var() > 0:
         return None
     # The sample holds only one in `growth` of each row's copies.
     copies = int(kernel.diagonal().count_nonzero()) / len(rows)
     unseen = (1 + (copies - 1) * growth) / copies
-    process, residual = LeftOut(own), mean_square(distinct.residuals)
+    process, residual = LeftOut(own, distinct.roots), mean_square(distinct.residuals)
     found, errors, doubts = _by_rows(process, distinct.targets)
     count, by_rows = process.groups(), found
     subjects = count is not None and process.are_subjects(count, distinct.columns)
@@ -264,18 +279,18 @@ def validate(kernel: Tensor, data: Labelled, growth: float, given: Given) -> Val
     else:
         inputs = len(kernel.diagonal().log().round(decimals=5).unique())
         leak = _LEAK if copies < _MANY_COPIES else _LEAK_OF_JITTER * (inputs > 1.1 * len(rows))
-        left = (growth / unseen) ** -_learning(found.error, errors, distinct.labels)
+        left = (growth / unseen) ** -_learning(found.error, errors, distinct)
         found = _for_all(found, residual, len(rows), left, leak)
     if count and (subjects or residual < 0.7 * by_rows.error):
         prior, error = _for_groups(process, distinct.targets, by_rows, count)
         found = found if dependent else found._replace(prior=max(found.prior, prior))
         if subjects and error > found.error:
             found = _shared_out(process, found._replace(error=error), count)
-    least = _LEAST_SIGNAL * float(distinct.labels.var() / own.diagonal().mean())
+    least = _LEAST_SIGNAL * float(distinct.variance() / distinct.level(own))
     typical = found.typical * (copies * unseen < _MANY_COPIES)
     found, residuals = found._replace(prior=max(found.prior, least)), distinct.residuals
     if copies >= _MANY_COPIES:  # the fit takes them for new evidence, which the noise makes up for
-        blocked, residuals = LeftOut(kernel), data.residuals
+        blocked, residuals = LeftOut(kernel, data.roots), data.residuals
         found = _shared_out(blocked, found, len(rows), unseen)
 
     prior, noise, error, _ = found
