@@ -12,6 +12,7 @@ from .._data import as_inputs
 from .._jacobian import Jacobian
 from .._likelihood import Matrices
 from .._model import Params, Watch, detached, locked
+from .._model.parallel import unwrapped
 from .._planner import Linearizer
 from .._runtime.errors import FastlinError
 from .._runtime.memory import require_free, zeros
@@ -153,7 +154,7 @@ def linearize(
         dtype: As for `fit`.
         memory: As for `fit`.
     """
-    with locked(model):
+    with locked(model := unwrapped(model)):
         linearizer = Linearizer(model, params, dtype, memory)
         jacobian = linearizer.at(as_inputs(inputs), lambda jacobian: jacobian, _TYPICAL_VECTORS, 2)
         with detached(jacobian.output.device):

@@ -18,9 +18,11 @@ from .arrays import is_array, is_numbers
 from .batch import Batch
 from .collate import collated
 from .containers import fields_of, is_indivisible
+from .dealt import Dealt, Elsewhere
 from .graphs import is_edge_index, is_list_of_graphs
 from .padding import Group, Padding
 from .replay import Loader
+from .samplers import undivided, whole_of
 from .sparse import in_row_order
 from .tokens import Conventions, is_of_examples
 
@@ -97,6 +99,7 @@ class Batches:
         #: Whether the batches are made here, rather than by the user.
         self._made_here = True
         roles = self.conventions.roles
+        data = undivided(data)
         if type(data) is TensorDataset and read is None:
             data = tuple(data.tensors)
         if read is not None:
@@ -301,7 +304,8 @@ class Batches:
                 count = batch.inputs.examples()
                 places = None if done is None or count is None else range(done, done + count)
                 batch, done = batch._replace(places=places), places.stop if places else None
-            batch = self.conventions.with_decoder_inputs(batch)
+            if not isinstance(batch, Elsewhere):
+                batch = self.conventions.with_decoder_inputs(batch)
             self._check_repeats(seen, batch)
             seen += 1
             yield batch
@@ -392,11 +396,27 @@ class Batches:
             self.loader.restart()
 
     def share(self, ranks: Ranks) -> None:
-        """Shuffle as the first rank does, and compare each pass with the other ranks'."""
+        """Shuffle as the first rank does, and compare each pass with the other ranks'.
+
+        The batches of a loader that had a distributed sampler are dealt among the ranks.
+        """
         if ranks.size > 1:
+            if self.loader and (found := whole_of(self._source)) and found[0].replicas > 1:
+                self.loader = Dealt(self.loader, ranks)
+                self._source, self.count = self.loader.source, len(self.loader.source)
             states = ranks.all_gather_object(self.loader and self.loader.states())[0]
             if self.loader and states:
                 self.loader.track(states, lambda seen: ranks.assert_same({"data": seen}))
+
+    @property
+    def dealt(self) -> Dealt | None:
+        """The loader, if each of its batches is read by only one rank."""
+        return self.loader if isinstance(self.loader, Dealt) else None
+
+    def keep_shuffle(self) -> None:
+        """Before any batch is read: follow a distributed sampler's order, not its data set's."""
+        if found := whole_of(self._source):
+            found[0].shuffled = True
 
     def seek(self, position: dict[str, Any] | None) -> None:
         """Make the pass that `Loader.position` was taken in the present one, or else the next."""

@@ -118,6 +118,26 @@ class Loader:
                 self._private = generator_states(self.source)
                 set_generator_states(outer, self._private, self.source)
 
+    def _items(self, source: Any) -> Iterator[Any]:
+        with self._reading():
+            items = iter(source)
+        while True:
+            with self._reading():
+                item = next(items, _END)
+            if item is _END:
+                return
+            yield item
+
+    def _batch(self, item: Any, number: int) -> Batch | None:
+        return self._roles.filled_batch(self._read(item) if self._read else item, number)
+
+    def _batches(self) -> Iterator[Batch]:
+        number = 0
+        for item in self._items(self.source):
+            if (batch := self._batch(item, number)) is not None:
+                number += 1
+                yield batch
+
     def __iter__(self) -> Iterator[Batch]:
         self.passes += 1
         if self._replays and self._at_first:
@@ -125,17 +145,7 @@ class Loader:
         self._at_latest = self.states()
         self._at_first = self._at_first or self._at_latest
         digests = self._digests = None if self._digests is None else [""]
-        with self._reading():
-            items, number = iter(self.source), 0
-        while True:
-            with self._reading():
-                item = next(items, _END)
-            if item is _END:
-                break
-            item = self._read(item) if self._read else item
-            if (batch := self._roles.filled_batch(item, number)) is None:
-                continue
-            number += 1
+        for batch in self._batches():
             if digests is not None:
                 digests.append(_chained(digests[-1], batch.digest(self.digest)))
                 self._compare(ended=False)

@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -29,6 +29,18 @@ _WINDOW = 1 << 22
 _COLUMNS_SEEN = 4096
 
 
+class _Lost(FastlinError):
+    """A collective has failed, so no later one can be relied on."""
+
+
+class _Heard(Exception):
+    """Another rank has failed. It is no `FastlinError`, so that no fallback catches it."""
+
+
+def _words(error: Exception) -> str:
+    return str(error) if isinstance(error, FastlinError) else f"{type(error).__name__}: {error}"
+
+
 @contextmanager
 def _communicating() -> Iterator[None]:
     try:
@@ -36,7 +48,7 @@ def _communicating() -> Iterator[None]:
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
-        raise FastlinError(
+        raise _Lost(
             "Another rank has died, has timed out, or is not making the same call "
             f"({str(error).partition(chr(10))[0]}). Start every rank again; a fit with "
             "checkpoint= then resumes."
@@ -60,24 +72,68 @@ class Ranks:
     """A process group, or one process. Every rank must make the same calls in the same order."""
 
     def __init__(self, group: Any = None, device: torch.device | None = None) -> None:
+        #: Whether the user gave the group. If not, one may be joined for a call, unless an earlier
+        #: call found that its other ranks were not making the same calls.
+        self.given, self.stays_alone = group is not None, False
+        #: Whether every collective first asks if a rank has failed.
+        self._watches = False
+        self.leave()
+        if group is not None:
+            self.join(group, device)
+
+    def leave(self) -> None:
+        """Be one process."""
         self.rank, self.size = 0, 1
-        self._group, self._device, self._home = group, device, device
-        if group is None:
-            return
+        self._group: Any = None
+        self._device: torch.device | None = None
+        self._home: torch.device | None = None
+
+    def join(self, group: Any, device: torch.device | None) -> None:
+        """Be a rank of `group`, with a model on `device`."""
         if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
             raise FastlinError(
                 f"group must be a process group that this rank is in, not {group!r}. After "
                 "torch.distributed.init_process_group(), pass torch.distributed.group.WORLD."
             )
+        self._device = device and _carrier(dist.get_backend_config(group), device)
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        if device is not None:
-            self._device = _carrier(dist.get_backend_config(group), device)
+        self._group, self._home = group, device
+
+    @contextmanager
+    def watching(self, wanted: bool) -> Iterator[None]:
+        """Keep the ranks `in_step`, if that is `wanted`. Each collective takes a message more."""
+        before, self._watches = self._watches, wanted and self.size > 1
+        try:
+            with self.in_step():
+                yield
+        finally:
+            self._watches = before
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """While `watching`: if an error leaves this block on one rank, one does on them all."""
+        self._check_others()
+        try:
+            yield
+            self._check_others()
+        except _Heard as heard:
+            raise FastlinError(*heard.args) from None
+        except Exception as error:
+            if self._watches and not isinstance(error, _Lost):
+                with suppress(_Heard, _Lost):  # this answers whichever collective the others are in
+                    self._all_gather_bytes(f"On rank {self.rank}: {_words(error)}".encode(), True)
+            raise
+
+    def _check_others(self) -> None:
+        if self._watches:
+            self._all_gather_bytes(b"")
 
     def all_reduce(self, values: Tensor) -> Tensor:
         """The sum of `values` over the ranks. `values` may be overwritten."""
         if self.size == 1:
             return values
         total = values.to(self._device).contiguous()
+        self._check_others()
         with _communicating():
             dist.all_reduce(total, group=self._group)
         return total.to(values.device)
@@ -86,8 +142,12 @@ class Ranks:
         """Every rank's `values`, which have one shape, stacked along a new first axis."""
         if self.size == 1:
             return values[None]
+        return self._all_gather(values, self._check_others)
+
+    def _all_gather(self, values: Tensor, ready: Callable[[], None] = lambda: None) -> Tensor:
         mine = values.to(self._device).contiguous()
         out = mine.new_empty(self.size, *values.shape)
+        ready()
         with _communicating():
             dist.all_gather(list(out.unbind()), mine, group=self._group)
         return out.to(values.device)
@@ -96,6 +156,7 @@ class Ranks:
         """Send `parts[r]` to rank r, and return what each sent here."""
         sent = parts.to(self._device).contiguous()
         received = torch.empty_like(sent)
+        self._check_others()
         with _communicating():  # as bytes, since gloo knows few dtypes
             dist.all_to_all_single(
                 received.view(torch.uint8), sent.view(torch.uint8), group=self._group
@@ -109,11 +170,37 @@ class Ranks:
             return [json.loads(text)]
         return list(map(json.loads, self._all_gather_bytes(text)))
 
-    def _all_gather_bytes(self, mine: bytes) -> list[bytes]:
-        lengths = self.all_gather(torch.tensor(len(mine), device="cpu").view(1))[:, 0].tolist()
-        padded = torch.frombuffer(bytearray(mine.ljust(max(lengths))), dtype=torch.uint8)
-        rows = zip(self.all_gather(padded), lengths, strict=True)
-        return [row[:length].numpy().tobytes() for row, length in rows]
+    def _all_gather_bytes(self, mine: bytes, failed: bool = False) -> list[bytes]:
+        """A rank that has `failed` sends its error, and marks it by a negative length."""
+        signed = torch.tensor([-len(mine) if failed else len(mine)], device="cpu")
+        lengths = self._all_gather(signed)[:, 0].tolist()
+        if not (longest := max(map(abs, lengths))):
+            return [b""] * self.size
+        padded = torch.frombuffer(bytearray(mine.ljust(longest)), dtype=torch.uint8)
+        rows = zip(self._all_gather(padded), lengths, strict=True)
+        found = [row[: abs(length)].numpy().tobytes() for row, length in rows]
+        if errors := [text for text, length in zip(found, lengths, strict=True) if length < 0]:
+            raise _Heard(errors[0].decode())
+        return found
+
+    def broadcast(self, value: Any, sender: int) -> Any:
+        """The `sender`'s value, pickled. Tensors on its accelerator arrive on this rank's."""
+        buffer = io.BytesIO()
+        if self.rank == sender:
+            torch.save(value, buffer)
+        length = self.all_gather_object(buffer.tell())[sender]
+        sent = buffer.getbuffer() if self.rank == sender else bytearray(length)
+        carried = torch.frombuffer(sent, dtype=torch.uint8).to(self._device)
+        with _communicating():
+            dist.broadcast(carried, dist.get_global_rank(self._group, sender), group=self._group)
+        if self.rank == sender:
+            return value
+
+        def placed(storage: Any, place: str) -> Any:
+            home = "cpu" if place == "cpu" else str(self._home)
+            return torch.serialization.default_restore_location(storage, home)
+
+        return torch.load(io.BytesIO(carried.cpu().numpy().data), placed, weights_only=False)
 
     def interleaved(self, own: list[R]) -> list[R]:
         """Return every rank's items, the first of each and then the second, and so on.
@@ -137,8 +224,10 @@ class Ranks:
             return (result := work()), [summary(result)]
         try:
             result = work()
-        except FastlinError as error:
-            self.all_gather_object({"error": str(error)})
+        except (_Heard, _Lost):
+            raise
+        except Exception as error:
+            self.all_gather_object({"error": _words(error)})
             raise
         messages = self.all_gather_object({"summary": summary(result)})
         for rank, message in enumerate(messages):
@@ -158,8 +247,8 @@ class Ranks:
         if differing := [name for name in first if any(o.get(name) != first[name] for o in others)]:
             raise FastlinError(
                 f"The ranks differ in their {', '.join(differing)}. Give each the same model, the "
-                "same settings and all of the same data, without a DistributedSampler: fastlin "
-                "divides the work itself."
+                "same settings, and either all of the same data or a DataLoader with a "
+                "DistributedSampler over the same data set: fastlin divides the work itself."
             )
 
     def budget(self, memory: float | str | None, device: torch.device) -> int:

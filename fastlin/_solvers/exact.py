@@ -51,7 +51,8 @@ class Exact(Solver):
         accumulator, solution = empty(layer), None
         accumulator.sums.require(height or 0)
         needed = Decomposition.nbytes(height or width, width, J.dtype.itemsize)
-        if plain or layer is None or not J.batches.repeatable:
+        # Ranks that each read their own batches add up their sums, and exchange no features.
+        if (plain or layer is None or not J.batches.repeatable) and not J.batches.dealt:
             J.keep(workload.less(min(needed, workload.budget * 3 // 4)), 1)
         if layer is not None and J.head != layer:
             may_decline = self._widest < J.n_params and J.batches.repeatable
