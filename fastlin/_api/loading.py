@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._guard import files as guard_files
 from .._model import Selector, device_of, locked
+from .._model.parallel import share_buffers, unwrapped
 from .._runtime import memory
 from .._runtime.errors import FastlinError
 from .._runtime.files import PathLike, check_type, read
@@ -34,6 +35,8 @@ def load(
     check_type(path)
     with locked(model):
         ranks = Ranks(group, device := device_of(model))
+        share_buffers(model, ranks)
+        model = unwrapped(model)
         (header, tensors), _ = ranks.run_each(lambda: read(path, "posterior", "guard"))
         ranks.assert_same({"file": header})
 

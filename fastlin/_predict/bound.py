@@ -89,6 +89,8 @@ class BoundModel:
         batches = Batches(data, batch_size, self.binding.batch_size, conventions=self.conventions)
         linearizer = self.linearizer
         batches.limit_logits(linearizer.adapter.device, linearizer.budget)
+        if targets is not None and linearizer.adapter.uses_batch_statistics:
+            batches.keep_shuffle()
         batches.spare_global_generator()
         batches.share(ranks := self.ranks)
         if targets is not None:
