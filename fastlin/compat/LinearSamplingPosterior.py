@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._data import Batch, Batches, one_argument
 from .._kernels import norms
 from .._model import device_of, locked
+from .._model.parallel import unwrapped
 from .._runtime.arguments import integer, real
 from .._runtime.errors import FastlinError
 from .._runtime.files import PathLike
@@ -52,6 +53,7 @@ class LinearSamplingPosterior:
     methodname: str
 
     def __init__(self, network: nn.Module, precision: str = "double") -> None:
+        network = unwrapped(network)
         self.network, self.device = network, device_of(network)
         self.dtype = _PRECISIONS.get(precision, torch.float16)
         if self.dtype != dtype_of(network):

@@ -16,6 +16,7 @@ from .._data import Inputs, one_argument
 from .._forms import Hashed
 from .._jacobian import Jacobian
 from .._model import Columns, detached, device_of
+from .._model.parallel import unwrapped
 from .._planner import Linearizer
 from .._runtime import memory
 from .._runtime.arguments import integer, real
@@ -80,6 +81,7 @@ class Sampler(ABC):
     """LinearSampling's kernel function: theta's layout, its prior, and products with J."""
 
     def __init__(self, network: nn.Module, dtype: torch.dtype | None) -> None:
+        network = unwrapped(network)
         self.network, self.device = network, device_of(network)
         self.dtype = dtype_of(network)
         if dtype not in (None, self.dtype):
