@@ -1,7 +1,7 @@
 """What the model's outputs mean: their targets, their weights, and the link to probabilities."""
 
 from .conformal import Conformal, gaussian_width
-from .function import FunctionTask, function_task
+from .function import FunctionTask, Predictive, function_task, square_roots
 from .hessian import Matrices, OutputHessian, SoftmaxHessian, check_loss, labels_of
 from .link import Link, probit
 from .noise_profile import NoiseProfile

@@ -23,6 +23,13 @@ class Link(NamedTuple):
 
     axis: int | None
     temperature: float = 1.0
+    #: Whether the classes' logits move together, so that mean probabilities must come from draws.
+    drawn: bool = False
+
+    @property
+    def summaries(self) -> tuple[str, ...]:
+        """The statistics of drawn logits, each named as the method that computes it."""
+        return ("softmax_variance", "mutual_information", *["average"] * self.drawn)
 
     def tempered(self, logits: Tensor) -> Tensor:
         return logits if self.temperature == 1 else logits / self.temperature
@@ -71,6 +78,10 @@ class Link(NamedTuple):
         if real is None or self.axis is None or real.shape[self.axis] == 1:
             return logits
         return logits.masked_fill(~real, -1e30)
+
+    def average(self, samples: Tensor) -> Tensor:
+        """The mean of the probabilities, over `samples` of the logits, (T, N, ...)."""
+        return self.probabilities(samples).mean(0)
 
     def softmax_variance(self, samples: Tensor) -> Tensor:
         """The variance of the probabilities, over `samples` of the logits, (T, N, ...)."""

@@ -18,6 +18,21 @@ TASKS = {
 }
 
 
+class ZeroInflated(D.Distribution):
+    """A family of a user's own, which has only a log probability."""
+
+    arg_constraints = {"gate": D.constraints.unit_interval, "rate": D.constraints.positive}  # noqa: RUF012
+    support = D.constraints.nonnegative_integer
+
+    def __init__(self, gate, rate):
+        self.gate, self.rate = gate, rate
+        super().__init__(rate.shape)
+
+    def log_prob(self, value):
+        counted = (-self.gate).log1p() + D.Poisson(self.rate).log_prob(value)
+        return counted.logaddexp(self.gate.log()).where(value == 0, counted)
+
+
 def network(outputs, width=6, dtype=torch.float64):
     torch.manual_seed(outputs)
     inner = [nn.Linear(width, width), nn.Tanh()] * (width > 6)

@@ -54,7 +54,7 @@ def _location_scale(location: float, scale: float) -> Callable[[Any], Tensor]:
     return lambda d: _stack(location**0.5 * d.loc / _fixed(d.scale), scale**0.5 * _log(d.scale))
 
 
-def _logit(d: Any) -> tuple[Tensor, Tensor, Tensor]:
+def odds(d: Any) -> tuple[Tensor, Tensor, Tensor]:
     """What moves as the log odds do; the probability; and one less that."""
     if "logits" in parameters(d):
         logits = _fixed(d.logits)
@@ -64,13 +64,13 @@ def _logit(d: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _binomial(d: Any) -> Tensor:
-    logit, p, q = _logit(d)
+    logit, p, q = odds(d)
     count = _fixed(d.total_count) if isinstance(d, D.Binomial) else 1
     return _stack(logit * (count * p * q).sqrt())
 
 
 def _geometric(d: Any) -> Tensor:
-    logit, _, q = _logit(d)
+    logit, _, q = odds(d)
     return _stack(logit * q.sqrt())
 
 
@@ -81,16 +81,16 @@ def _categorical(d: Any) -> Tensor:
 
 def _negative_binomial(d: Any) -> Tensor:
     """The logarithms of the mean and of the count r are orthogonal."""
-    (logit, p, q), r = _logit(d), _fixed(d.total_count)
+    (logit, p, q), r = odds(d), _fixed(d.total_count)
     mean = (logit + _log(d.total_count)) * (r * p).sqrt()
     if not d.total_count.requires_grad:
         return _stack(mean)
     # The mean of trigamma(r) - trigamma(r + y) is an integral of y's generating function.
     s = torch.arange(_FIRST, _LAST, _STEP, dtype=r.dtype, device=r.device).exp()
-    odds, t = (p / q)[..., None], s / r[..., None]
+    ratio, t = (p / q)[..., None], s / r[..., None]
     gone = -(-t).expm1()
-    missed = -(-r[..., None] * (odds * gone).log1p()).expm1()
-    integral = ((t / gone * missed + (-odds * s).expm1()) * s * (-s).exp()).sum(-1) * _STEP
+    missed = -(-r[..., None] * (ratio * gone).log1p()).expm1()
+    integral = ((t / gone * missed + (-ratio * s).expm1()) * s * (-s).exp()).sum(-1) * _STEP
     return _stack(mean, _log(d.total_count) * (r * integral).clamp_min(0).sqrt())
 
 

@@ -28,7 +28,7 @@ def _pulled(values: Tensor, output: Tensor, cotangent: Tensor) -> Tensor:
     return torch.autograd.grad(values, output, cotangent.to(values), retain_graph=True)[0]
 
 
-def _gram(values: Tensor, output: Tensor) -> Product:
+def gram(values: Tensor, output: Tensor) -> Product:
     """The product with G'G, for the Jacobian G of `values` in `output`. Vectors are flat."""
     dual = torch.zeros_like(values, requires_grad=True)
     slope = None
@@ -97,7 +97,7 @@ def groupings(shape: torch.Size) -> Iterator[Grouping]:
     return iter(sorted(found))
 
 
-def _grouping(product: Product, output: Tensor) -> Grouping:
+def grouping_of(product: Product, output: Tensor) -> Grouping:
     """The smallest groups between which `product` has no entries.
 
     Each group is scaled by a power of two, which then comes through with no rounding.
@@ -121,12 +121,6 @@ def mixes_examples() -> FastlinError:
     )
 
 
-def dependence(distribution: D.Distribution, output: Tensor) -> Grouping:
-    """Groups of outputs such that each label's distribution depends on only one of them."""
-    values = coordinates(distribution, output)
-    return _grouping(_gram((values * irregular(values.shape, output)).sum(0), output), output)
-
-
 def root(
     distribution: D.Distribution, output: Tensor, counted: Tensor | None, like: Tensor
 ) -> Root | Tensor:
@@ -137,8 +131,8 @@ def root(
     if softmax := softmax_root(distribution, output, counted, like):
         return softmax
     values = coordinates(distribution, output)
-    product = _gram(values if counted is None else values.where(counted, 0), output)
-    grouping = _grouping(product, output)
+    product = gram(values if counted is None else values.where(counted, 0), output)
+    grouping = grouping_of(product, output)
     if (size := grouping.size) == 1:
         return product(torch.ones_like(output)).clamp_min_(0).sqrt_().view_as(output).to(like)
     if size > _MOST_MIXED:
@@ -157,16 +151,18 @@ def root(
 
 def square_roots(matrices: Tensor) -> Tensor:
     """L with L L' = each of `matrices`, which may be singular, or have entries of any size."""
-    sizes = matrices.diagonal(0, -2, -1).clamp_min(0).sqrt()[..., None]
-    inverse = sizes.reciprocal().where(sizes > torch.finfo(sizes.dtype).tiny ** 0.5, 0)
-    unit = widest(matrices * inverse * inverse.mT)
-    unit = (unit.cpu().double() if unit.is_mps else unit).nan_to_num(0, 0, 0)
-    unit.diagonal(0, -2, -1).fill_(1 + 16 * unit.shape[-1] * torch.finfo(unit.dtype).eps)
+    squares = matrices.diagonal(0, -2, -1)[..., None]
+    used = squares > torch.finfo(squares.dtype).tiny
+    sizes = squares.where(used, 1).sqrt()
+    unit = (matrices / sizes / sizes.mT).nan_to_num(0, 0, 0) * (used & used.mT)
+    unit = (unit.cpu() if unit.is_mps else unit).double()
+    unit.diagonal(0, -2, -1).fill_(1 + 16 * unit.shape[-1] * torch.finfo(matrices.dtype).eps)
     found, failed = torch.linalg.cholesky_ex(unit)
-    if (failed := failed > 0).any():
-        values, basis = torch.linalg.eigh(unit[failed])
-        found[failed] = basis * values.clamp_min(0).sqrt()[..., None, :]
-    return sizes * found.to(sizes) * (inverse.mT > 0).logical_or(failed[..., None, None].to(sizes))
+    if (failed := failed > 0).any():  # rounding has left some a little indefinite
+        values, basis = torch.linalg.eigh(unit[failed].detach())
+        root = basis * values.clamp_min(0).sqrt()[..., None, :] @ basis.mT
+        found = found.index_put((failed,), root)
+    return found.to(sizes) * sizes * (used & used.mT) + 0 * squares  # which keeps any NaN
 
 
 def softmax_root(

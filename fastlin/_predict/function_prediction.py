@@ -1,0 +1,46 @@
+"""A prediction whose labels follow the distribution that `task` gives."""
+
+import copy
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from .._forms.empirical import require_spread
+from .._likelihood import FunctionTask, Link, Predictive
+from .._runtime.arguments import real
+from .._runtime.errors import FastlinError
+from .label_roots import has_few, roots_of
+from .prediction import Prediction, own_precision
+
+
+class FunctionPrediction(Prediction):
+    """`mean`, `variance` and `samples` are of the network's outputs, and the rest of the labels."""
+
+    _likelihood: FunctionTask
+
+    def _predictive(self) -> Predictive:
+        self._likelihood.require_unchanged(self.output)
+        roots = self._read("variance", roots_of, self._moments, self._likelihood)
+        return Predictive(self._likelihood.function, self.output, roots)
+
+    @property
+    def predictive_mean(self) -> Tensor:
+        return self._predictive().moments()[0]
+
+    @property
+    def predictive_variance(self) -> Tensor:
+        return self._predictive().moments()[1]
+
+    def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        tail, predictive = (1 - real("level", level, fraction=True)) / 2, self._predictive()
+        return predictive.quantile(tail), predictive.quantile(1 - tail)
+
+    @property
+    def probs(self) -> Tensor:
+        likelihood = self._likelihood
+        likelihood.require_classes()
+        grouping, link = likelihood.grouping(self.output), likelihood.plain_link(self.output.shape)
+        if grouping.size == 1 or has_few(grouping) or link is None or link.axis is None:
+            return self._predictive().probs()
+        return self._over_logits("average").movedim(link.axis, -1)

@@ -1,0 +1,91 @@
+"""The covariance of the outputs that share a label, where `task` is a function."""
+
+import torch
+from torch import Tensor
+
+from .._forms import Form
+from .._forms.empirical import require_spread
+from .._forms.form import MOST_LOGITS
+from .._jacobian import Jacobian
+from .._jacobian.mixed import Grouping
+from .._likelihood import FunctionTask, square_roots
+from .._runtime.errors import FastlinError
+from . import estimates
+from .input_gradients import FollowedMoments
+from .moments import Moments, RowMoments
+
+
+def has_few(grouping: Grouping) -> bool:
+    """Whether a label's outputs are several, but few enough to have their whole covariance."""
+    return 1 < grouping.size <= MOST_LOGITS
+
+
+def measured(moments: Moments, grouping: Grouping, form: Form, jacobian: Jacobian) -> Tensor | None:
+    """`Moments.roots` for one batch, while its Jacobian is at hand: exact, or else from draws."""
+    output, size = moments.output, grouping.size
+    if (found := _from_blocks(moments, grouping)) is not None:
+        return found
+    if isinstance(moments, RowMoments):
+        term = moments.rows.head_term
+        if term and (term.classes, term.positions) == grouping:  # whose classes are independent
+            return _shaped(grouping.split(moments.variance.flatten()).diag_embed(), output)
+        rows, classes = (grouping.split(part.movedim(0, -1)) for part in moments.factor)
+        rows = rows.movedim(0, -1)
+        return _shaped(rows @ rows.mT * (classes[..., None] == classes[..., None, :]), output)
+    if not form.exact:
+        if moments.samples < 2 or moments.deviations is None:
+            return None
+        drawn = [moments.deviations.flatten(1) / (moments.samples - 1) ** 0.5]
+    else:
+        drawn = form.with_samples(estimates.draws_for(form, output)).deviations(jacobian)
+    total = output.new_zeros(size, size)
+    for some in drawn:
+        groups = grouping.split(some).movedim(0, -1)
+        total = total + groups @ groups.mT
+    if form.exact:  # whose variances are better known than the draws show
+        assert moments.variance is not None
+        scale = grouping.split(moments.variance.flatten()) / total.diagonal(0, -2, -1)
+        scale = scale.nan_to_num(0, 0, 0).sqrt()
+        total = total * scale[..., None] * scale[..., None, :]
+    return _shaped(total, output)
+
+
+def _shaped(covariances: Tensor, output: Tensor) -> Tensor:
+    """Roots of the groups' `covariances` (A, stride, size, size), as a row for each output."""
+    return square_roots(covariances).transpose(1, 2).reshape(*output.shape, -1).to(output)
+
+
+def _from_blocks(moments: Moments, grouping: Grouping) -> Tensor | None:
+    output = moments.output
+    if output[0].numel() > MOST_LOGITS or (blocks := moments.blocks) is None:
+        return None
+    places = grouping.split(torch.arange(blocks.shape[1], device=blocks.device))
+    return _shaped(blocks[:, places[..., None], places[..., None, :]].flatten(0, 1), output)
+
+
+def roots_of(moments: Moments, likelihood: FunctionTask) -> Tensor:
+    """What `Predictive` takes. Past a few outputs to a label, the samples give their correlations."""
+    output, grouping = moments.output, likelihood.grouping(moments.output)
+    if has_few(grouping) and moments.roots is not None:
+        if not isinstance(moments, FollowedMoments):
+            return moments.roots
+        found = _from_blocks(moments, grouping)
+        return moments.roots if found is None else found
+    if (variance := moments.variance) is None or grouping.size > 1:
+        require_spread(moments.samples)
+        if (deviations := moments.deviations) is None:
+            raise FastlinError(
+                f"`task` takes {grouping.size:,} outputs together, which needs their samples. Pass "
+                "keep_samples=True, or predict fewer inputs at a time."
+            )
+        if grouping.size > 1:
+            roots = deviations.movedim(0, -1) / (len(deviations) - (variance is None)) ** 0.5
+            if variance is None or likelihood.classifies:  # a softmax needs their differences
+                return roots
+            return torch.nn.functional.normalize(roots, dim=-1, eps=1e-37) * _std(variance)
+        variance = deviations.var(0)
+    return _std(variance)
+
+
+def _std(variance: Tensor) -> Tensor:
+    return variance.clamp_min(1e-37).sqrt()[..., None]

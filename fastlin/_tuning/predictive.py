@@ -1,0 +1,94 @@
+"""The scale of the variance at which held-out labels are likeliest, where `task` is a function."""
+
+import math
+from collections import defaultdict
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from .._data import Batch, Batches
+from .._forms import Form
+from .._jacobian import Jacobian
+from .._likelihood import FunctionTask, Predictive
+from .._predict import Predictor, moments_of
+from .._predict.label_roots import has_few, measured, roots_of
+from .._runtime.errors import FastlinError, warn
+from .._runtime.log import Log
+from .held_out import FEW_LABELS, level_of, some
+from .search import Metric, least
+
+#: Outputs that are kept. Past that, some of the examples stand for all.
+_MOST_OUTPUTS, _BATCHES_ASSUMED = 1 << 17, 64
+#: The range of the factor on the variance, as logarithms.
+_LOWEST, _HIGHEST = math.log(1e-4), math.log(1e4)
+#: What a factor of e must gain in log likelihood, down and up. Labels near the data say little of
+#: the variance far from it, which only widening is safe for.
+_NARROWING, _WIDENING = 2.0, 0.5
+#: The least log probability that a label counts with, so that a wild one does not set the scale.
+_WILD = 30.0
+
+
+def tuned(predictor: Predictor, batches: Batches, metric: Metric) -> tuple[Form, Log]:
+    """Return the `predictor`'s form, with its covariance times the best factor."""
+    form, likelihood = predictor.form, predictor.likelihood
+    assert isinstance(likelihood, FunctionTask)
+    if metric == "ece":
+        raise FastlinError("With a function as `task`, calibrate takes only 'nll' or 'lppd'.")
+
+    def measure(batch: Batch, jacobian: Jacobian) -> list[Tensor]:
+        output = jacobian.output
+        likelihood.require_unchanged(output)
+        labels, shares = likelihood.labelled(likelihood.read(batch), jacobian)
+        moments = moments_of(form, jacobian, jacobian.budget // 4)
+        if has_few(grouping := likelihood.grouping(output)):
+            moments.roots = measured(moments, grouping, form, jacobian)
+        most = _MOST_OUTPUTS // (batches.count or _BATCHES_ASSUMED) // output[0].numel()
+        kept = shares.any(1).nonzero()[:, 0]
+        kept = kept[some(len(kept), most, batch)]
+        return [values[kept] for values in (output, roots_of(moments, likelihood), labels, shares)]
+
+    by_shape = defaultdict(list)
+    for part in predictor.each(batches, "calibrating", measure):
+        by_shape[part[1].shape[1:]] += [part] * bool(len(part[0]))
+    device = predictor.bound.linearizer.adapter.device
+    seen = [
+        [torch.cat([values.to(device) for values in each]) for each in zip(*parts, strict=True)]
+        for parts in by_shape.values()
+        if parts
+    ]
+    if not (count := sum(int(shares.count_nonzero()) for *_, shares in seen)):
+        raise FastlinError("Every validation label is missing or ignored. Pass some that count.")
+    if count < FEW_LABELS:
+        warn(f"{count} labels are too few to calibrate on. Pass a few dozen or more.")
+    level_of(torch.stack([roots.square().mean() for _, roots, _, _ in seen]))
+    total = sum(float(shares.sum()) for *_, shares in seen)
+
+    @cache
+    def logs_at(power: float) -> Tensor:
+        found = (
+            Predictive(likelihood.function, output, roots * math.exp(power / 2)).log_probabilities(
+                y
+            )
+            for output, roots, y, _ in seen
+        )
+        return torch.cat([one[part[3] > 0] for one, part in zip(found, seen, strict=True)])
+
+    weights = torch.cat([shares[shares > 0] for *_, shares in seen]) / total
+    floor = float(logs_at(0.0).nanmedian()) - _WILD
+
+    def cost(power: float) -> float:
+        logs = logs_at(power).nan_to_num(floor).clamp_min(floor)
+        return max(-_NARROWING * power, _WIDENING * power) / count - float(logs @ weights.to(logs))
+
+    power = least(cost, _LOWEST, _HIGHEST, smooth=True, tolerance=0.02)
+    power = min(0.0, power, key=cost)
+    score = float(logs_at(power) @ weights.to(logs_at(power))) * (1 if metric == "lppd" else -1)
+    form = form.rescaled(
+        root := math.exp(power / 2), form.distribution.fitted_scales.noise_std * root
+    )
+    words = (
+        f"{metric} {score:.4g} on {count:,} labels, with {root**2:.3g} times the fit's covariance"
+    )
+    (log := Log()).add("Calibrated", words, score=score, labels=count, factor=root**2)
+    return form, log
