@@ -7,6 +7,7 @@ from .form import Form
 from .kernel import Factored, Kernel
 from .per_output import PerOutput
 from .resolution import Resolution
+from .softmax import Softmax
 from .spectral import Spectral
 from .spectrum import Spectrum
 from .subspace import Full, Hashed, LastLayer, Projected, Subspace

@@ -112,6 +112,8 @@ class Distribution(ABC):
     exact: ClassVar[bool] = True
     #: Whether the classes of a subspace's `head` all have the same covariance.
     shares_root: ClassVar[bool] = True
+    #: Whether those classes covary, so that `class_roots` does not give their variances.
+    couples_classes: ClassVar[bool] = False
 
     #: The number of coordinates.
     size: int
@@ -210,6 +212,10 @@ class Distribution(ABC):
         """Return the covariance of J D within each `size` consecutive rows, (B, size, size)."""
         roots = self.factor(jacobian).rows.unflatten(0, (-1, size))
         return roots @ roots.mT
+
+    def class_blocks(self, jacobian: Jacobian, chosen: Tensor) -> Tensor | None:
+        """Return the covariance of each example's `chosen` classes (N, L), if it takes no rows."""
+        return None
 
     def covariances(self, parts: Sequence[Jacobian], size: int) -> Tensor | None:
         """Return the stacked `parts`' `blocks` in float64, if that is cheaper than a `factor`."""

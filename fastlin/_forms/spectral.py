@@ -131,6 +131,10 @@ class Spectral(Distribution):
 
     # How well it fits its own data.
 
+    def freedom(self, ridge: float) -> float:
+        """Return the degrees of freedom at `ridge`. A sketch that cannot resolve it has too few."""
+        return self.spectrum.freedom(self.solved_at(ridge).ridge) * self.spectrum.classes
+
     def variance_left(self, ridge: float) -> float:
         """Return the training outputs' mean variance at its own `ridge`, for a prior_std of 1."""
         spectrum = self.spectrum

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import _kernels as kernels
 from .._data import Batch, Batches, prefetched
 from .._jacobian import Jacobian, OutputInfo, SketchMatrix
 from .._jacobian.features import Head
@@ -165,6 +166,11 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         """The parameters' present values, (1, P)."""
         parameters = self._linearizer.columns.parameters
         return torch.cat([as_real(p.detach()).flatten().to(self.dtype) for p in parameters])[None]
+
+    def squared_weights(self) -> float:
+        """The sum of the squares of `trained_weights`, which are not copied."""
+        rows = (as_real(p.detach()).reshape(1, -1) for p in self._linearizer.columns.parameters)
+        return float(torch.cat([kernels.norms(row.to(self.dtype)) for row in rows]).square().sum())
 
     @property
     def may_be_head(self) -> bool:

@@ -22,9 +22,13 @@ _MOST_ROOT, _MOST_TANGENTS = 1 << 27, 1 << 25
 _MOST_BARE_HEADS = 1024
 
 
+def _independent_head(form: Form) -> Head | None:
+    return None if form.distribution.couples_classes else form.subspace.head
+
+
 def obstacle_to(form: Form, columns: Columns, model: nn.Module) -> str | None:
     """Why this posterior cannot be a `Spread`, as far as that shows without a forward pass."""
-    head, parameters = form.subspace.head, columns.parameters
+    head, parameters = _independent_head(form), columns.parameters
     if any(p.is_complex() for p in parameters):
         return "the chosen parameters are complex"
     if head is not None:
@@ -76,7 +80,7 @@ class Spread(nn.Module):
     def __init__(self, form: Form, scales: OutputScales, columns: Columns, like: Tensor) -> None:
         """`like` has the form's dtype and device."""
         super().__init__()
-        head = form.subspace.head
+        head = _independent_head(form)
         self._shared, self._scale = head is not None, 1.0
         #: Outputs of one example, past which `predict` takes some variances from samples.
         self._most_exact = form.most_projected

@@ -17,6 +17,7 @@ from torch import Tensor
 from .. import _kernels as kernels
 from .._forms import Decomposition, Form, Hashed, Resolution, Scales, Spectral, Spectrum, Subspace
 from .._forms.resolution import FREE
+from .._likelihood import FunctionTask
 from .._planner import Workload
 from .._runtime.errors import bad_gradient
 from . import health, scales
@@ -223,7 +224,8 @@ class Accumulator:
         posterior = replace(before, **held, spectrum=spectrum, resolution=resolution)  # type: ignore[arg-type]
         if not old.height:
             prior = Prior(settings.prior_std, settings.noise_std, before.seed)
-            chosen = scales.from_sums(prior, J, spectrum.mean_sq_row_norm, posterior.noise_variance)
+            level, freedom = spectrum.mean_sq_row_norm, posterior.freedom
+            chosen = scales.from_sums(prior, J, level, posterior.noise_variance, freedom)
             posterior = replace(posterior, fitted_scales=chosen)
         return Form(subspace, posterior)
 
@@ -285,6 +287,11 @@ class Accumulator:
         if chosen.ridge >= least:
             return chosen, "", ""
         settings, has_targets = self.settings, self._J.likelihood.has_targets
+        if isinstance(self._J.likelihood, FunctionTask):
+            bound = f"the variance is that of {chosen.ridge / least:.2g} of the data, so errs wide"
+            if settings.prior_std is None:
+                return chosen, f"the sketch is full; {bound}", ""
+            return chosen, "", f"the sketch is full, and {bound}. Pass a wider fastlin.Sketch."
         noise_std = _rounded_up(chosen.prior_std * least**0.5)
         if settings.noise_std is None and not has_targets:
             remark = f"noise_std raised to {noise_std:g}, which the sketch resolves"

@@ -9,8 +9,10 @@ from .._forms import Decomposition, Form
 from .._forms.cholesky import Cholesky
 from .._forms.form import MOST_LOGITS
 from .._jacobian import Jacobian, pairing
+from .._jacobian.features import Head
+from .._likelihood import FunctionTask
 from .._planner import Workload
-from . import exact, kernel, scales
+from . import exact, kernel, scales, softmax
 from .checkpoint import Checkpoint
 from .driver import Run, Solver
 from .exact import Exact
@@ -22,6 +24,9 @@ from .state import TaskJacobian
 _WIDEST_FEATURES = 4100
 #: For other parameters: entries in the basis, by which every predicted output is multiplied.
 _LARGEST_BASIS = 1 << 23
+#: Under a softmax, the widest matrix of all a last layer's classes; and of two, which are exact
+#: either way.
+_WHOLE_SOFTMAX, _WHOLE_OF_TWO = 2100, 256
 #: Multiply-adds in the Gram matrix, unless it is so narrow that no other solver is quicker.
 _MOST_WORK, _NARROW = 2e11, 1024
 #: A basis with this many entries is as quick as the factored kernel.
@@ -57,8 +62,10 @@ class Auto(Solver):
                 why, fact = "later batches are larger", "later"
             J.forget()
             J.log.add("Choice", f"Sketch after all, as {why}", not_exact=fact)
-        elif _suits_exact(J, workload):
+        elif (layer := _softmax_layer(J, workload)) or _suits_exact(J, workload):
             try:
+                if layer is not None:
+                    return softmax.fitted(layer, J, prior, workload)
                 return _Exact()._start(J, prior, workload, checkpoint)
             except exact.NotPlainFeatures:
                 J.forget()
@@ -115,6 +122,25 @@ def _suits_kernel(J: TaskJacobian, workload: Workload) -> bool:
     return True
 
 
+def _softmax_layer(J: TaskJacobian, workload: Workload) -> Head | None:
+    """The last layer, if a softmax follows it and its classes are best decomposed one by one."""
+    if not (J.may_be_head and isinstance(J.likelihood, FunctionTask)):
+        return None
+    if J.likelihood.conventions.has_many_tokens:
+        return None
+    J.trim()
+    first = J.first(replace(workload, purpose="rows")).jacobian
+    if (term := softmax.by_class(first)) is None or term.head.width > _WIDEST_FEATURES:
+        return None
+    side = min(height_of(J, first) or J.n_params, J.n_params)
+    small = side <= (_WHOLE_OF_TWO if term.classes == 2 else _WHOLE_SOFTMAX)
+    small = small and side * J.n_params <= _LARGEST_BASIS
+    if small and Decomposition.nbytes(side, J.n_params, J.dtype.itemsize) <= workload.budget:
+        return None
+    J.log.add("Choice", f"class by class, because a matrix of side {side:,} costs far more")
+    return term.head
+
+
 def _suits_exact(J: TaskJacobian, workload: Workload) -> bool:
     """Whether to decompose J itself. Where that is plainly too large, no row is written out."""
     least = J.batches.examples or J.count or J.n_params
@@ -139,7 +165,8 @@ def _suits_exact(J: TaskJacobian, workload: Workload) -> bool:
     if first.head_term is not None:
         size, small = f"{size} features", side <= _WIDEST_FEATURES
     else:
-        soon = width <= _NARROW or (height and height * width * side <= _MOST_WORK)
+        softmaxed = side <= _WHOLE_SOFTMAX and softmax.by_class(first) is not None
+        soon = width <= _NARROW or softmaxed or (height and height * width * side <= _MOST_WORK)
         size, small = f"{size} parameters", bool(soon) and side * width <= _LARGEST_BASIS
     if small and Decomposition.nbytes(side, width, J.dtype.itemsize) <= workload.budget:
         J.log.add("Choice", f"Exact, because {size} are few enough to decompose")

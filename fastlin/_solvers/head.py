@@ -44,8 +44,8 @@ def extended(
         rows.read(workload.less(budget // 2))
         J.forget()
         if not (rows.is_alike and isinstance(old, Spectral)):
-            posterior = _per_output(old, rows, J, settings, budget, may_decline)
-            return _solution(replace(earlier, distribution=posterior), not old.labels, J, settings)
+            posterior = per_output(old, rows, J, settings, budget, may_decline)
+            return solution(replace(earlier, distribution=posterior), not old.labels, J, settings)
         sums = (accumulator := Accumulator(J, earlier.subspace, earlier, settings, budget)).sums
         for piece in rows:
             piece.add_to(sums, None)
@@ -56,13 +56,14 @@ def extended(
     return accumulator.finish()
 
 
-def _per_output(
+def per_output(
     old: Spectral | PerOutput,
     rows: HeadRows,
     J: TaskJacobian,
     settings: Settings,
     budget: int,
-    may_decline: bool,
+    may_decline: bool = False,
+    kind: type[PerOutput] = PerOutput,
 ) -> PerOutput:
     """The posterior of the `old` data and the `rows`. A fit's scales are chosen too."""
     head, like = rows.head, torch.empty(0, dtype=J.dtype, device=J.device)
@@ -90,10 +91,13 @@ def _per_output(
         "eigenvalues": values,
         "rhs": rhs if old.has_targets else None,
     }
-    posterior = PerOutput(**common | held, head=head, totals=totals)
+    posterior = kind(**common | held, head=head, totals=totals)
     if not before.labels:
         prior = Prior(settings.prior_std, settings.noise_std, old.seed)
-        chosen = scales.from_sums(prior, J, posterior.mean_sq_row_norm, posterior.noise_variance)
+        level, freedom = posterior.mean_sq_row_norm, posterior.freedom
+        chosen = scales.from_sums(
+            prior, J, level, posterior.noise_variance, lambda ridge: freedom(ridge) * labels
+        )
         posterior = replace(posterior, fitted_scales=chosen)
     return posterior
 
@@ -189,7 +193,7 @@ def _decomposed(
     return bases, values.contiguous(), rhs.contiguous(), trace
 
 
-def _solution(form: Form, is_fit: bool, J: TaskJacobian, settings: Settings) -> Solution:
+def solution(form: Form, is_fit: bool, J: TaskJacobian, settings: Settings) -> Solution:
     """Report a `PerOutput`'s scales, and find what to warn of."""
     posterior, warnings, (prior_std, noise_std) = form.distribution, {}, form.scales
     assert isinstance(posterior, PerOutput)

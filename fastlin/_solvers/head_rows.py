@@ -1,6 +1,7 @@
 """A last layer's rows, kept in little room until each output's turn comes to be decomposed."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from typing import NamedTuple
 
 import torch
@@ -184,6 +185,16 @@ class HeadRows:
         assert load is not None
         self._pieces.append(load)
 
+    def change(self, changed: Callable[[Plain], Plain]) -> None:
+        """Put what is `changed` of each piece in its place, if all are `Plain`."""
+        with closing(old := self._store):
+            waiting, self._pieces = self._pieces[::-1], []
+            self._store = Store(old.budget, old.device)
+            while waiting:
+                piece = waiting.pop()()
+                assert isinstance(piece, Plain)
+                self.keep(changed(piece))
+
     def sum_over_ranks(self, values: Tensor) -> Tensor:
         """Add up each rank's `values`, which are on the CPU."""
         alone = self.ranks.size == 1
@@ -192,10 +203,15 @@ class HeadRows:
     def __iter__(self) -> Iterator[Plain | Tiled]:
         return (load() for load in self._pieces)
 
-    def plain(self) -> Iterator[Plain]:
-        """Yield the pieces in float64, with a slope for every class, if all are `Plain`."""
+    def as_kept(self) -> Iterator[Plain]:
+        """Yield the pieces, if all are `Plain`."""
         for piece in self:
             assert isinstance(piece, Plain)
+            yield piece
+
+    def plain(self) -> Iterator[Plain]:
+        """Yield the pieces in float64, with a slope for every class, if all are `Plain`."""
+        for piece in self.as_kept():
             device = "cpu" if piece.features.is_mps else piece.features.device
             features, slopes, targets = (
                 t if t is None else t.to(device, torch.float64) for t in piece

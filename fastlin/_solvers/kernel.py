@@ -82,7 +82,11 @@ def fitted(J: TaskJacobian, prior: Prior, rows: Jacobian) -> Solution:
         free = at(ridge).cholesky.free / rows.n_rows
         return max(left_out * free, at(ridge).misfit() / max(free, 1 / rows.n_rows))
 
-    chosen = scales.from_sums(prior, J, float(pairing.squares(rows).mean()), noise_variance)
+    def freedom(ridge: float) -> float:
+        return rows.n_rows - at(ridge).cholesky.free
+
+    level = float(pairing.squares(rows).mean())
+    chosen = scales.from_sums(prior, J, level, noise_variance, freedom)
     scales.report(prior, chosen, J)
     posterior = replace(at(chosen.ridge), fitted_scales=chosen)
     J.log.add("Solver", str(posterior), **posterior.facts())

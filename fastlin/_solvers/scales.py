@@ -10,9 +10,11 @@ from torch import Tensor
 from .. import _kernels as kernels
 from .._forms import Scales
 from .._jacobian import Jacobian
+from .._likelihood import FunctionTask
 from .._operators import Block
 from .._planner import Workload
 from .._runtime.errors import bad_gradient
+from .laplace_prior import by_evidence
 from .state import TaskJacobian
 
 _ROWS_MEASURED, _NOISE_ITERATIONS = 8, 30
@@ -87,10 +89,17 @@ def from_sums(
     J: TaskJacobian,
     level: float,
     noise_variance: Callable[[float | None, float], float],
+    freedom: Callable[[float], float],
 ) -> Scales:
-    """Choose the scales at the fixed point of a `noise_variance` that depends on the ridge."""
+    """Choose the scales at the fixed point of a `noise_variance` that depends on the ridge.
+
+    A distribution has its own noise, and its prior comes from the degrees of `freedom` at a ridge.
+    """
     if given := prior.given():
         return given
+    if isinstance(J.likelihood, FunctionTask):
+        start, squares = choose(prior, J, level, 0.0), J.squared_weights()
+        return by_evidence(freedom, squares, start) if squares else start
     left_out, earlier = _left_out(J), None
     chosen = choose(prior, J, level, noise_variance(None, 0.0))
     for _ in range(_NOISE_ITERATIONS):

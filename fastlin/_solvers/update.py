@@ -12,6 +12,7 @@ from .._forms import (
     Hashed,
     Kernel,
     PerOutput,
+    Softmax,
     Spectral,
     Subspace,
 )
@@ -19,7 +20,7 @@ from .._jacobian import Jacobian, pairing
 from .._planner import Workload
 from .._runtime.errors import FastlinError
 from .._runtime.log import with_progress
-from . import auto, exact, head, kernel, sketch
+from . import auto, exact, head, kernel, sketch, softmax
 from .accumulator import Accumulator, Settings, Solution, spectral_of
 from .head_rows import NotPlainFeatures
 from .state import TaskJacobian, divide
@@ -140,8 +141,9 @@ def _head(
 ) -> Solution:
     workload = divide(J, replace(workload, purpose="rows"), may_split_columns=False)
     J.trim()
+    extended = softmax.extended if isinstance(earlier, Softmax) else head.extended
     try:
-        return head.extended(Form(subspace, earlier), J, workload, settings)
+        return extended(Form(subspace, earlier), J, workload, settings)
     except NotPlainFeatures:
         raise FastlinError(
             "Cannot update: on the new data, the model's last layer or what follows it is not as "

@@ -106,7 +106,8 @@ class FunctionTask(TaskLikelihood):
         raise FastlinError("This task has no class probabilities.")
 
     def default_prior(self, row_norm: float, signal: float) -> tuple[float, str]:
-        return 1 / row_norm, "so that the prior is worth one label"
+        """Where the search starts. Only weights that are all zero, and have no evidence, keep it."""
+        return 1 / row_norm, "by the Laplace evidence"
 
     def default_noise(
         self, spread: float, misfit: float, signal: float, last_layer: bool
