@@ -7,7 +7,7 @@ however much data it has had.
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,8 +18,10 @@ from .. import _kernels as kernels
 from .._forms import Decomposition, Form, Hashed, Resolution, Scales, Spectral, Spectrum, Subspace
 from .._forms.resolution import FREE
 from .._likelihood import FunctionTask
+from .._operators import Block, Step
 from .._planner import Workload
 from .._runtime.errors import bad_gradient
+from .._runtime.log import with_progress
 from . import health, scales
 from .driver import Solver
 from .scales import Prior
@@ -127,10 +129,21 @@ class Accumulator:
 
     def add_pass(self, workload: Workload) -> None:
         """Add a row for every labelled output of the data, or the features that stand for them."""
-        held = len(spectral_of(self.earlier).spectrum.basis)
-        for rows, targets in self._rows(workload):
-            self.sums.require(held + self.sums.height + len(rows))
-            self.sums.add(rows, targets)
+        J, held = self._J, len(spectral_of(self.earlier).spectrum.basis)
+
+        def add(_: object, __: object, found: Iterable[tuple[Tensor, Tensor | None]]) -> None:
+            for rows, targets in found:
+                self.sums.require(held + self.sums.height + len(rows))
+                self.sums.add(rows, targets)
+
+        if J.batches.dealt and J.cache is None:
+            step: Step[None] = Step(self._rows_of, lambda *_: (), add, replayable=False)
+            done = (n for count in J.each(step, workload, 0) for n in range(count))
+            for _ in with_progress(done, J.count, "summing"):
+                pass
+            self.sums.all_reduce(J.shard.ranks)
+        else:
+            add(None, None, self._rows(workload))
         self.outputs = self.sums.height
 
     def _rows(self, workload: Workload) -> Rows:
@@ -142,16 +155,17 @@ class Accumulator:
                 yield features[kept], None if targets is None else targets[kept]
             return
         for block in J.blocks(workload, title="summing"):
-            done, target, chosen = 0, block.target, None
-            if block.observed is not None:
-                chosen = block.observed.flatten().nonzero()[:, 0]
-                target = None if target is None else target[chosen]
-            for rows in (
-                block.jacobian.dense_chunks(chosen) if chosen is None or len(chosen) else ()
-            ):
-                own = None if target is None else target[done : (done := done + len(rows)), None]
-                yield self.subspace.project_rows(rows), own
+            yield from self._rows_of(block)
             del block
+
+    def _rows_of(self, block: Block) -> Rows:
+        done, target, chosen = 0, block.target, None
+        if block.observed is not None:
+            chosen = block.observed.flatten().nonzero()[:, 0]
+            target = None if target is None else target[chosen]
+        for rows in block.jacobian.dense_chunks(chosen) if chosen is None or len(chosen) else ():
+            own = None if target is None else target[done : (done := done + len(rows)), None]
+            yield self.subspace.project_rows(rows), own
 
     def _carried(self, rows: Tensor) -> Tensor:
         """Map rows of the earlier posterior's subspace to this one's."""

@@ -99,7 +99,7 @@ def outgrows_kernel(J: TaskJacobian, height: int, first: Jacobian, budget: int) 
 
 def _suits_kernel(J: TaskJacobian, workload: Workload) -> bool:
     """Whether the factored kernel is the cheapest exact method. It may run the first batch."""
-    plain = J.shard.ranks.size == 1 and J.device.type != "mps" and J.batches.repeatable
+    plain = J.device.type != "mps" and J.batches.repeatable
     if not plain or J.may_be_head or J.likelihood.conventions.has_many_tokens:
         return False
     least, width = J.batches.examples or J.count or math.inf, J.n_params

@@ -74,6 +74,8 @@ def _spectral(
         if subspace.head and _is_more_than_features(J.first(planned).jacobian, subspace):
             return _head(earlier, subspace, J, workload, settings, batches)
         if not (outgrown or (settings.automatic and _outgrows(form, J, planned))):
+            if subspace.head and J.batches.dealt:  # the ranks add up their sums
+                return _head(earlier, subspace, J, workload, settings, batches)
             return _exactly(form, J, planned, settings)
         J.forget()
         J.first(sketch.sweeping(workload, subspace.head, workload.budget // 2))
