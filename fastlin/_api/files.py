@@ -25,7 +25,7 @@ import torch
 from torch import Tensor, nn
 
 from .._forms import Form
-from .._likelihood import Conformal, OutputScales, likelihood_of
+from .._likelihood import Conformal, OutputScales, likelihood_of, named
 from .._model import Readout, Selector
 from .._predict import Binding, BoundModel, Predictor
 from .._runtime import files
@@ -95,4 +95,8 @@ def load(
     )
     series: dict[str, Any] = {name: tuple(tensors[name].tolist()) for name in _SERIES}
     record = Record._make(map(fitted.get, Record._fields))
-    return Predictor(bound, form, likelihood), record, Report(**header["report"], **series)
+    return (
+        Predictor(bound, form, named.with_names(likelihood)),
+        record,
+        Report(**header["report"], **series),
+    )

@@ -2,7 +2,7 @@
 
 import numbers
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -39,6 +39,7 @@ from .._solvers.scales import noise_moments
 from .._solvers.sgd import SGDRun
 from .._tuning import head_suffices, trained_names, with_estimates
 from .files import Record
+from .naming import with_noise_by_name
 from .opening import Opened
 from .posterior import Posterior
 from .rerunning import Kept
@@ -63,13 +64,13 @@ def fit(
     task: Task | Callable[[Any], torch.distributions.Distribution],
     *,
     params: Params | None = None,
-    output: Selector | None = None,
-    labels: str | None = None,
+    output: Selector | Sequence[str] | None = None,
+    labels: str | Sequence[str] | None = None,
     weights: str | int | None = None,
     class_axis: int | None = None,
     samples: int = 10,
     prior_std: float | None = None,
-    noise_std: float | str | Tensor | Callable[[Any], Tensor] | None = None,
+    noise_std: float | str | Tensor | Mapping[str, float] | Callable[[Any], Any] | None = None,
     seed: int = 0,
     solver: Solver | None = None,
     batch_size: int | None = None,
@@ -111,9 +112,14 @@ def fit(
             tied to the last layer stays fixed.
         output: Picks the output from what the model returns: a key, an attribute's name, an index
             or a function. Left out, it is "logits", "out" or the only floating-point tensor.
+            If a regression's labels are a mapping, its keys name the outputs: those entries of a
+            mapping, a dataclass or a named tuple, each with its own shape and noise, and read as
+            `prediction[name]`. A list of names does the same, in "multilabel" too. A name that
+            some batches lack is a missing label.
         labels: The key of the labels in a mapping, or their column or attribute in a frame or a
             graph. Left out, it is "labels"; or "label", "target", "targets" or "y", unless
-            `forward` takes that key. The posterior reads later data in the same way.
+            `forward` takes that key. A list of keys names several outputs. The posterior reads
+            later data in the same way.
         weights: The key or the position, in a batch, of each example's weight, such as 2 for
             `(x, y, w)`. In a regression, a weight `w` gives the noise variance `noise_std^2 / w`;
             in other tasks it multiplies the example's information. Zero leaves the example out.
@@ -125,13 +131,13 @@ def fit(
             vary by one, and is estimated in a regression; with `solver=SGD(...)` it is 0.01.
         noise_std: The standard deviation of the noise on a label: a number, which may be 0; a
             tensor that broadcasts to one example's output; the key under which a batch has each
-            example's own; or a function that takes it from what the model returns.
-            Left out, it is estimated; with `solver=SGD(...)` it is 0. Outputs
-            get their own estimates where those differ by more than chance, and with a last layer
-            their priors are in proportion. A channel's positions share one. An estimate varies with
-            the input where the evidence for that is clear. With noise and several epochs, `SGD` and
-            `Projection` keep a number for each sample and training output (`SGD` two), and every
-            epoch replays the first one's shuffle.
+            example's own; a mapping with a number for each named output; or a function that takes
+            it from what the model returns. Left out, it is estimated; with `solver=SGD(...)` it is
+            0. Each name gets its own estimate, and so do other outputs where those differ by more
+            than chance; with a last layer their priors are in proportion. A channel's positions
+            share one. An estimate varies with the input where the evidence for that is clear. With
+            noise and several epochs, `SGD` and `Projection` keep a number for each sample and
+            training output (`SGD` two), and every epoch replays the first one's shuffle.
         seed: Fixes the draws and a sketch's hash. A shuffling loader's order is its own.
         solver: `Exact`, `Sketch`, `Projection` or `SGD`. Left out, an exact method if one is
             cheap, such as a small network's factored kernel, and otherwise `Sketch`.
@@ -160,7 +166,7 @@ def fit(
     likelihood = function_task(task, noise_std) if callable(task) else likelihood_of(task)
     samples, seed = integer("samples", samples), integer("seed", seed, 0, 2**64)
     prior_std = None if prior_std is None else real("prior_std", prior_std)
-    readout = Readout(output, noise_std if callable(noise_std) else None)
+    readout = Readout.given(output, noise_std)
     roles = Roles.given(labels, weights, noise_std)
     noise, scales = _noise(noise_std)
     prior = Prior(prior_std, 1.0 if callable(task) else noise, seed)
@@ -182,7 +188,10 @@ def fit(
             group=group,
         )
         device, ranks, batches = opened.device, opened.ranks, opened.batches
-        likelihood, linearizer = opened.likelihood, opened.linearizer
+        likelihood, linearizer, readout = opened.likelihood, opened.linearizer, opened.readout
+        if isinstance(noise_std, Mapping):
+            likelihood, noise = with_noise_by_name(likelihood, noise_std)
+            prior = prior._replace(noise_std=noise)
         job = opened.job() | {"samples": samples, "seed": seed}
         if isinstance(likelihood, FunctionTask):
             likelihood = _begun(likelihood, linearizer, batches)
@@ -289,7 +298,7 @@ def _begun(likelihood: FunctionTask, linearizer: Linearizer, batches: Batches) -
 
 def _noise(noise_std: Any) -> tuple[float | None, OutputScales]:
     """The user's noise, as the number that a solver sees and each output's factor on that."""
-    if noise_std is None:
+    if noise_std is None or isinstance(noise_std, Mapping):  # which waits for the labels' names
         return None, OutputScales()
     if callable(noise_std) or is_key(noise_std):
         return 1.0, OutputScales()

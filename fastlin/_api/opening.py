@@ -13,6 +13,7 @@ from .._planner import Linearizer
 from .._predict import Binding, BoundModel
 from .._runtime.arguments import integer
 from .._runtime.ranks import Ranks
+from .naming import with_names
 
 L = TypeVar("L", bound=TaskLikelihood)
 
@@ -36,14 +37,15 @@ class Opened(Generic[L]):
         group: Any,
     ) -> None:
         class_axis = None if class_axis is None else integer("class_axis", class_axis, -64)
-        self._model, self._data, self._readout = model, data, readout
+        self._model, self._data = model, data
         self._dtype, self._memory, self.device = dtype, memory, device_of(model)
         self.ranks = Ranks(group, self.device)
         conventions = Conventions.of(model, readout.output, roles)
-        self.likelihood = replace(likelihood, class_axis=class_axis, conventions=conventions)
+        likelihood = replace(likelihood, class_axis=class_axis, conventions=conventions)
         self.batches = Batches(data, batch_size, conventions=conventions)
         self.batches.share(self.ranks)
         self.ranks.run_each(lambda: check_ahead(self.batches, targets=likelihood.has_targets))
+        self.likelihood, self.readout = with_names(likelihood, readout, self.batches, self.ranks)
         self.linearizer = self.linearizer_of(params)
         if self.linearizer.adapter.uses_batch_statistics:
             self.batches.warn_of_default_size()
@@ -52,14 +54,14 @@ class Opened(Generic[L]):
 
     def linearizer_of(self, params: Params | None, head_only: bool | None = None) -> Linearizer:
         """Return a new linearizer in `params`, which are the last layer's if None."""
-        settings = self._dtype, self._memory, self.ranks, self._readout, head_only
+        settings = self._dtype, self._memory, self.ranks, self.readout, head_only
         return Linearizer(self._model, "last_layer" if params is None else params, *settings)
 
     def job(self) -> dict[str, Any]:
         """The facts that every rank, and any checkpoint, must agree on."""
         job: dict[str, Any] = {"weights": self.weights, "task": self.likelihood.task}
         job |= {"dtype": self.dtype_name, "params": self.linearizer.columns.names or None}
-        return job | {"class_axis": self.likelihood.class_axis} | self._readout.describe()
+        return job | {"class_axis": self.likelihood.class_axis} | self.readout.describe()
 
     def assert_same_data(self) -> None:
         if self.ranks.size > 1:
@@ -71,5 +73,5 @@ class Opened(Generic[L]):
         roles = self.batches.conventions.roles
         columns = column_names(self._data, roles.keys)
         facts = self.weights, self.dtype_name, linearizer.head_only, size, columns, roles.describe()
-        settings = self._readout, self.ranks, self._memory, progress
+        settings = self.readout, self.ranks, self._memory, progress
         return BoundModel(self._model, Binding(names, *facts), *settings)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from .._likelihood import named
 from .._model import locked
 from .._predict import Prediction, Predictor
 from .._runtime.errors import FastlinError
@@ -197,8 +198,9 @@ class Posterior:
         """Return an `nn.Module` that takes the model's arguments, and returns a named tuple.
 
         The tuple has `mean` and `variance`, and `predictive_variance` in a regression, or `probs`
-        where the outputs are logits. For a last layer the module is plain tensor operations, which
-        torch can compile and export. Otherwise it runs `predict`; its own `explain()` says which.
+        where the outputs are logits. Named outputs give a dict of such tuples, through `predict`.
+        For one output's last layer, the module is plain tensor operations, which torch can compile
+        and export. Otherwise it runs `predict`; its own `explain()` says which.
 
         The module holds a copy of the model and of the posterior. Later training, `calibrate` or
         `update` does not change it.
@@ -220,6 +222,9 @@ class Posterior:
         text, since = self._record.explanation, self._predictor.bound.explain()
         if self._record.calibration:
             text += f"\n{'Calibrated':<12}{self._record.calibration}"
+        if (likelihood := self._predictor.likelihood).scales.names and likelihood.has_targets:
+            each = named.noise_in_words(likelihood.scales, self._predictor.form.scales.noise_std)
+            text += f"\n{'Noise':<12}{each}"
         return f"{text}\n\nIn prediction\n{since}" if since else text
 
     def save(self, path: PathLike) -> None:

@@ -74,7 +74,7 @@ class Layout(NamedTuple):
         return self.join(owners).flatten()
 
     def place(self, entry: int) -> tuple[str, int]:
-        """The name, and the row of its own first axis, that an entry of the flattened tensor has."""
+        """The name that an entry of the flattened tensor has, and its row in that part."""
         row, entry = divmod(entry, sum(self.sizes))
         for name, shape, size in zip(self.names, self.shapes, self.sizes, strict=True):
             if entry < size:
@@ -84,7 +84,7 @@ class Layout(NamedTuple):
 
 
 def joined_labels(given: Mapping[Any, Any], number: int) -> tuple[Tensor, Tensor | None, Layout]:
-    """Batch `number`'s labels as one tensor, where NumPy masked them if anywhere, and its layout."""
+    """Batch `number`'s labels as one tensor, where NumPy masked any, and their layout."""
     if odd := [key for key in given if not isinstance(key, str)]:
         raise FastlinError(
             f"The labels of batch {number} have the keys {quoted(odd)}. They must be strings: the "

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, zip_longest
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
+from .._data import Layout
 from .._kernels import Segments
 from .._runtime.log import counted
 from .._runtime.memory import zeros
@@ -50,6 +51,14 @@ class OutputInfo(NamedTuple):
     ending: Ending = "activation"
     #: How many features the last layer wrote, or 0 if that is not known.
     features: int = 0
+    #: Where each named output lies in this batch's joined one, if the outputs have names.
+    layout: Layout | None = None
+
+    @classmethod
+    def described(cls, saved: Sequence[Any]) -> "OutputInfo":
+        """Rebuild one that has been through JSON."""
+        info = cls(*saved)
+        return info._replace(layout=info.layout and Layout.described(info.layout))
 
 
 def _columns(matrix: Tensor, at: slice) -> Tensor:

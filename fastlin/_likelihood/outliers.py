@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from .._data import IGNORED, Batch, Batches
+from .._data import IGNORED, Batch, Batches, Layout
 from .._runtime.ranks import Ranks
 
 #: Outliers begin at a residual of `_FAR` times the root mean square of the smaller ones, or of
@@ -95,6 +95,7 @@ class _Seen(NamedTuple):
     outliers: int
     marks: int
     distance: float
+    #: Its example; or if the labels have names, its entry.
     example: int
     label: float
     output: float
@@ -105,6 +106,7 @@ class Outliers:
 
     def __init__(self, batches: Batches) -> None:
         self._seen = dict[int, Tensor]()
+        self._layouts: dict[int, Layout | None] = {}
         #: Where the data came whole, the places of the examples in each batch.
         self._places: dict[int, Sequence[int] | None] | None = {} if batches.whole else None
 
@@ -113,8 +115,10 @@ class Outliers:
         labels = batch.required_labels("Regression").to(output).reshape(output.shape)
         distance, at = ((labels - output).abs() * wild).flatten().max(0, keepdim=True)
         counts = torch.stack((wild.sum(), (wild & (labels == IGNORED)).sum()))
-        found = counts, distance, at // output[0].numel(), labels.take(at), output.take(at)
+        each = output[0].numel() if batch.layout is None else 1
+        found = counts, distance, at // each, labels.take(at), output.take(at)
         self._seen[batch.number] = torch.cat([part.float() for part in found])
+        self._layouts[batch.number] = batch.layout
         if self._places is not None:
             self._places[batch.number] = batch.places
 
@@ -136,7 +140,14 @@ class Outliers:
             words += " In a regression -100 is an ordinary number: mark a missing label with NaN."
         return count, f"{words} To fit every label, pass both prior_std and noise_std."
 
-    def _place(self, number: int, example: int) -> str:
+    def _place(self, number: int, at: int) -> str:
+        if (layout := self._layouts[number]) is None:
+            return self._example(number, at)
+        name, row = layout.place(at)
+        where = f"row {row:,} of batch {number:,}" if layout.flat else self._example(number, row)
+        return f"{where}, in {name!r}"
+
+    def _example(self, number: int, example: int) -> str:
         places = self._places and self._places[number]
         if not places or example >= len(places):
             return f"example {example:,} of batch {number:,}"

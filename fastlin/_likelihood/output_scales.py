@@ -5,13 +5,14 @@ Rows of J and their targets are divided by each output's noise before any solver
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._data import IGNORED, Inputs
+from .._data import IGNORED, Inputs, Layout
 from .._runtime.errors import FastlinError
 from .noise_profile import NoiseProfile
 from .outliers import NEAREST, excess
@@ -32,7 +33,7 @@ def rms(values: Tensor) -> float:
 
 def scale_shape(output: tuple[int, ...], class_axis: int | None) -> tuple[int, ...]:
     """The shape of the scales for one example. Positions in an image or a sequence share one."""
-    return tuple(n if class_axis in (None, axis) else 1 for axis, n in enumerate(output))[1:]
+    return OutputScales().shape_for(output, class_axis)
 
 
 def fits(scales: Tensor, output: tuple[int, ...]) -> bool:
@@ -76,6 +77,7 @@ class OutputScales:
     """Factors on a form's two scales. Tensors broadcast to one example's output; None is 1.
 
     An output's noise is the form's times `noise` and `gain`, and times what a variance head gives.
+    If the outputs have `names`, a tensor's last axis runs over each name's channels in turn.
     """
 
     #: The fit divided each row of J by this.
@@ -98,8 +100,60 @@ class OutputScales:
     #: The residuals beyond which labels are outliers: in the fit, and in `new` data unless the
     #: label is -100. Then the labels' median and interquartile range, to make (4, ...).
     limits: Tensor | None = None
+    #: The number of channels of each named output: a matrix's columns, or else one for it all.
+    names: dict[str, int] | None = None
+    #: Where the names lie in the batch at hand. See `on`.
+    layout: Layout | None = None
+
+    def on(self, layout: Layout | None) -> "OutputScales":
+        """Return the scales for a batch whose named outputs are joined in this `layout`."""
+        return self if layout is None else replace(self, layout=layout)
+
+    def by_name(self, scales: Tensor) -> dict[str, Tensor]:
+        assert self.names is not None
+        return dict(zip(self.names, scales.split([*self.names.values()], -1), strict=True))
+
+    def share_of(self, scales: Tensor, name: str, shape: Sequence[int]) -> Tensor:
+        """One name's `scales`, for its output of this `shape`. Other widths take the largest."""
+        own, row = self.by_name(scales)[name], tuple(shape[1:])
+        if own.shape[-1] == math.prod(row):
+            return own.reshape((*own.shape[:-1], *row))
+        return own.amax(-1)
+
+    def of_name(self, name: str, shape: Sequence[int]) -> "OutputScales":
+        """Return the scales with which a prediction of one named output is read."""
+        noise, gain = (
+            None if scales is None else self.share_of(scales, name, shape)
+            for scales in (self.noise, self.gain)
+        )
+        return OutputScales(noise=noise, gain=gain, shift=self.shift)
+
+    def _spread(self, scales: Tensor) -> Tensor:
+        """Named `scales`, with their last axis spread along the joined output's."""
+        layout = self.layout
+        assert layout is not None
+        parts, leading = [], scales.shape[:-1]
+        for name, shape, size in zip(layout.names, layout.shapes, layout.sizes, strict=True):
+            row = self.share_of(scales, name, shape if layout.flat else (1, *shape))
+            row = row.reshape(*leading, -1)
+            parts.append(row.tile(size // row.shape[-1]))
+        return torch.cat(parts, -1)
+
+    def shape_for(self, output: Sequence[int], class_axis: int | None) -> tuple[int, ...]:
+        """The shape of the scales. Positions in an image or a sequence share one."""
+        if self.names:
+            return (sum(self.names.values()),)
+        axis = class_axis if len(output) > 2 else None
+        return tuple(n if axis in (None, at) else 1 for at, n in enumerate(output))[1:]
+
+    def places(self, shape: tuple[int, ...], output: Sequence[int]) -> Tensor:
+        """For each entry of an `output`, its scale's place among those of this `shape`."""
+        places = torch.arange(math.prod(shape), device="cpu").view(shape)
+        return (places if self.layout is None else self._spread(places)).expand(output)
 
     def _at(self, scales: Tensor | None, output: Tensor) -> Tensor | None:
+        if scales is not None and self.layout is not None:
+            return self._spread(_like(scales, output)).expand_as(output)
         if scales is not None and fits(scales, output.shape):
             return _like(scales, output).expand_as(output)
         if scales is not None and scales is self.noise and self.given:
@@ -118,18 +172,24 @@ class OutputScales:
         """The `own` of `noise_at` for new labels: a variance `head`'s, or else the profile's."""
         if head is not None or self.profile is None:
             return None if head is None else head.to(output).view_as(output)
-        even = self._at(self.noise, output)
-        factor = self.profile.at(inputs, output) if fits(self.profile.least, output.shape) else None
+        even, profile = self._at(self.noise, output), self.profile
+        if self.layout is not None and profile.weights.ndim > 1:
+            profile = profile._replace(weights=self._spread(profile.weights.to(output.device).T).T)
+        factor = profile.at(inputs, output) if self._suit(profile.least, output) else None
         factor = torch.ones_like(output) if factor is None else factor
         return factor if even is None else factor * even
+
+    def _suit(self, scales: Tensor, output: Tensor) -> bool:
+        return self.layout is not None or fits(scales, output.shape)
 
     def outliers(
         self, labels: Tensor, output: Tensor, head: Tensor | None, *, new: bool
     ) -> Tensor | None:
         """Which `labels` are outliers, or None if none are. A variance `head` may excuse them."""
-        if self.limits is None or not fits(self.limits[0], output.shape):
+        if self.limits is None or not self._suit(self.limits[0], output):
             return None
-        near, far, *bulk = _like(self.limits, output)
+        limits = _like(self.limits, output)
+        near, far, *bulk = limits if self.layout is None else self._spread(limits)
         sizes = excess(labels, output, *bulk)
         if (wild := sizes > near).is_cpu and not wild.any():
             return None
@@ -172,7 +232,7 @@ class OutputScales:
         tensors = {_SAVED + k: v.clone() for k, v in vars(self).items() if isinstance(v, Tensor)}
         if self.profile is not None:
             tensors |= {_PROFILE + k: v.clone() for k, v in self.profile._asdict().items()}
-        return {k: v for k, v in vars(self).items() if isinstance(v, float | int)}, tensors
+        return {k: v for k, v in vars(self).items() if isinstance(v, float | int | dict)}, tensors
 
     @classmethod
     def from_state_dict(cls, header: dict[str, Any], tensors: dict[str, Tensor]) -> "OutputScales":
@@ -183,6 +243,8 @@ class OutputScales:
             tensors[k].clone() for f in NoiseProfile._fields if (k := _PROFILE + f) in tensors
         ]:
             own["profile"] = NoiseProfile(*parts)
+        if names := header.get("names"):
+            own["names"] = dict(sorted(names.items()))
         return cls(**header | own)
 
 
@@ -192,7 +254,7 @@ def given_noise(noise_std: Any) -> Tensor:
         noise = torch.as_tensor(noise_std).detach().to("cpu", torch.float64, copy=True)
     except (TypeError, ValueError, RuntimeError) as error:
         raise FastlinError(
-            f"noise_std must be a number, a tensor or a function, not {noise_std!r}."
+            f"noise_std must be a number, a tensor, a mapping or a function, not {noise_std!r}."
         ) from error
     if not (noise.numel() and (noise > 0).all() and noise.isfinite().all()):
         raise FastlinError("Every entry of a tensor noise_std must be positive and finite.")

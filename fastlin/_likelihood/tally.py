@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._data import Batch, Batches, Keys, example_keys, is_sliceable
 from .._jacobian import OutputInfo
+from .named import aligned
 from .outliers import Outliers
 from .output_range import OutputRange
 from .tasks import TaskLikelihood, Weights, read_ahead
@@ -130,6 +131,6 @@ class Tally:
         if weights.target is not None:
             self.labels.add(batch, weights.target, weights.observed)
             if weights.outliers is not None:
-                self.outliers.add(batch, output, weights.outliers)
+                self.outliers.add(aligned(batch, info.layout, output), output, weights.outliers)
         elif self._likelihood.output_kind is None:
             self.range.add(output, info.ending)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
-from .._data import IGNORED, Batch, Batches, Conventions, Inputs, check_targets
+from .._data import IGNORED, Batch, Batches, Conventions, Inputs, check_targets, quoted
 from .._jacobian import Jacobian, OutputInfo
 from .._jacobian.features import Features
 from .._jacobian.mixed import Root
@@ -117,6 +117,8 @@ class Estimate(NamedTuple):
     left_out: float = 0.0
     #: The share of the labels that are not among the estimate's `labels`.
     unsampled: float = 0.0
+    #: Whether `prior_std` is from the evidence, and not from the labels' spread.
+    by_evidence: bool = True
 
 
 @dataclass(frozen=True)
@@ -261,6 +263,11 @@ class Gaussian(TaskLikelihood):
     def target(self, batch: Batch, output: Tensor) -> Tensor:
         """y - f(x). Labels may differ from the output by axes of length one, and no more."""
         labels = batch.required_labels("Regression", _WITHOUT_LABELS)
+        if batch.layout is not None and not self.scales.names:
+            raise FastlinError(
+                f"The labels of {batch.name} have the keys {quoted(batch.layout.names)}, but the "
+                "fit began with labels that were one tensor. Pass them in the same form."
+            )
         aligned = labels.shape[:1] in (output.shape[:1], ())
         # Batching graphs puts their vectors of labels end to end.
         flat = labels.shape == (output.numel(),) and batch.inputs.is_indivisible()
@@ -278,9 +285,11 @@ class Gaussian(TaskLikelihood):
         raise FastlinError("A regression has no class probabilities. Use mean and variance.")
 
     def default_prior(self, row_norm: float, signal: float) -> tuple[float, str]:
-        if self.estimate and self.estimate.prior_std:
-            return self.estimate.prior_std, f"by the evidence of {self.estimate.labels:,} labels"
-        return signal / row_norm, "so that outputs vary as much as the labels do"
+        found, why = self.estimate, "so that outputs vary as much as the labels do"
+        if not (found and found.prior_std):
+            return signal / row_norm, why
+        evidence = f"by the evidence of {found.labels:,} labels"
+        return found.prior_std, evidence if found.by_evidence else why
 
     def default_noise(
         self, spread: float, misfit: float, signal: float, last_layer: bool

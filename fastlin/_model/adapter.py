@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .._data import (
     Conventions,
     Inputs,
+    Layout,
     generator_states,
     refuse_cache,
     set_generator_states,
@@ -122,6 +123,8 @@ class ModelAdapter:
         self.device, self._readout = device_of(model), readout or Readout()
         #: The noise that the latest pass's return value gave, if the readout takes one from it.
         self.noise: Tensor | None = None
+        #: Where each name lies in the latest pass's output, if the readout joins several.
+        self.layout: Layout | None = None
         if dtype not in (None, *_DTYPES):
             raise FastlinError(f"dtype must be torch.float32, float64 or bfloat16, not {dtype!r}.")
         floats = list(filter(is_continuous, model.parameters()))
@@ -382,7 +385,10 @@ class ModelAdapter:
 
     def _output(self, inputs: Inputs, mode: Mode) -> Tensor:
         returned = self.model(*inputs.args, **inputs.kwargs)
-        output = plain(self._readout.output_of(returned))
+        if self._readout.names:
+            output, self.layout = self._readout.joined(returned, inputs.examples() == 1)
+        else:
+            output = plain(self._readout.output_of(returned))
         if output.is_nested:
             raise FastlinError(
                 "The model's output is a nested tensor. Pad it, as with `output=lambda out: "
@@ -391,5 +397,5 @@ class ModelAdapter:
         output = output if output.layout == torch.strided else output.to_dense()
         if self._readout.noise is not None:
             with torch.set_grad_enabled(mode == "attached"):
-                self.noise = self._readout.noise_of(returned, output)
+                self.noise = self._readout.noise_of(returned, output, self.layout)
         return output

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._data import Layout, is_names, quoted
+from .._data.arrays import plain
 from .._runtime.errors import FastlinError
 
 #: A key or an attribute, an index, or a function of the model's return value.
@@ -57,7 +58,7 @@ class Readout:
 
     output: Selector | None = None
     noise: Callable[[Any], Any] | None = None
-    #: If several outputs are fitted by name, those names in order. `output` then picks their holder.
+    #: The outputs' names, sorted, if they are fitted by name. `output` then picks what holds them.
     names: tuple[str, ...] = ()
 
     @classmethod
@@ -149,8 +150,8 @@ class Readout:
                 "rename them, pass as `output` a function that returns a dict."
             )
         for name, part in parts.items():
-            if part.ndim == 0 or (lone and part.ndim == 1 < len(part)):
-                parts[name] = part[None]
+            squeezed = part.ndim == 0 or (lone and part.ndim == 1 < len(part))
+            parts[name] = plain(part[None] if squeezed else part)
         return (layout := Layout.of(parts)).join(parts), layout
 
     def noise_of(

@@ -63,7 +63,7 @@ def in_turns(
             jacobians = map(own, turn)
         del mine
         for batch, jacobian, summary in zip(turn, jacobians, summaries, strict=True):
-            jacobian.info = OutputInfo(*summary["info"])
+            jacobian.info = OutputInfo.described(summary["info"])
             jacobian.noise = summary["noise"] and jacobian.output.new_tensor(summary["noise"])
             yield batch, jacobian
         del jacobians, jacobian

@@ -343,8 +343,24 @@ class Linearizer:
             if not (trim.padding.by_token and trim.padding.restores):
                 return found
             return widened(found, trim.real(batch.inputs).to(self.adapter.device), trim.positions)
+        return self._laid_out(self._built(batch, workload, mode, buffer or RowBuffer(), check))
+
+    def _laid_out(self, jacobian: Jacobian) -> Jacobian:
+        """`jacobian`, with the layout of the latest pass's named outputs."""
+        if (layout := self.adapter.layout) is not None:
+            jacobian.info = jacobian.info._replace(layout=layout)
+        return jacobian
+
+    def _built(
+        self,
+        batch: Batch,
+        workload: Workload,
+        mode: Mode,
+        buffer: RowBuffer,
+        check: IndependenceCheck | None,
+    ) -> Jacobian:
         self._heap.check()
-        adapter, buffer = self.adapter, buffer or RowBuffer()
+        adapter = self.adapter
         if self._names is None:
             with QuantisationWatch() as watch:
                 columns, output = find_last_layer(adapter, batch.inputs, mode)
@@ -400,7 +416,9 @@ class Linearizer:
         jacobian = self._taped(output, batch, workload, RowBuffer(), count)
         if jacobian is None or not all(term.divisible for _, term in jacobian.terms):
             return "the schedule that suits them cannot be split by example"
-        return jacobian
+        if self.adapter.layout is not None and self.adapter.layout.flat:
+            return "its outputs differ in length"
+        return self._laid_out(jacobian)
 
     def _blank(self, output: Tensor, batch: Batch) -> Jacobian:
         """A Jacobian of zeros, with the output, checked."""

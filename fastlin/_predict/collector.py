@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._data import Batch, name_of
+from .._data import Batch, Layout, name_of
 from .._forms import Factor, Form
 from .._jacobian import Jacobian
 from .._likelihood import Link, OutputRange, TaskLikelihood, check_noise, check_unused_labels
@@ -22,6 +22,7 @@ from .._runtime.memory import require_free
 from .._runtime.ranks import Ranks
 from .joined import joined
 from .moments import Moments, RowMoments, by_positions, moments_of
+from .named import ByName
 
 #: Unless samples are asked for, the most bytes of them that are kept; and the most bytes of rows.
 _MOST_SAMPLES, _MOST_ROWS = 1 << 30, 1 << 28
@@ -48,6 +49,8 @@ class Collector:
         self._count, self._budget, self._ranks = count or 1, budget, ranks
         self._parts: list[Moments] = []
         self._sizes: list[Tensor] = []
+        #: Each batch's, if the outputs have names.
+        self._layouts: list[Layout] = []
         #: The outputs so far, and the bytes of their samples and of their rows, on all the ranks.
         self._outputs = self._sample_bytes = self._row_bytes = 0
         self._holds_rows, self._brief = keep is not False, keep is False
@@ -58,8 +61,11 @@ class Collector:
 
     def add(self, batch: Batch, jacobian: Jacobian) -> None:
         form, likelihood, output = self._form, self._likelihood, jacobian.output
-        copies = self._ranks.size
-        check_unused_labels(batch, output)
+        copies, layout = self._ranks.size, jacobian.info.layout
+        if layout is None:
+            check_unused_labels(batch, output)
+        else:
+            self._layouts.append(layout)
         if output.ndim <= (likelihood.class_axis or 0):
             raise FastlinError(
                 f"The model's output has shape {tuple(output.shape)}, with fewer axes than in the "
@@ -81,7 +87,9 @@ class Collector:
         else:
             part = _with_mask(moments_of(form, jacobian, room), real)
         if likelihood.has_targets:
-            part.noise = likelihood.scales.own_noise(batch.inputs, output, jacobian.noise)
+            part.noise = likelihood.scales.on(layout).own_noise(
+                batch.inputs, output, jacobian.noise
+            )
             if jacobian.noise is not None:
                 check_noise(jacobian.noise, batch.name)
         sizes = part.sizes()  # on a CPU the output has been checked already
@@ -138,7 +146,7 @@ class Collector:
         shaped = partial(tree_map_only, Tensor, lambda t: t.unflatten(0, output.shape[:-1]))
         return _with_mask(Moments(**shaped(vars(whole))), real)
 
-    def finish(self, places: list[int] | None) -> tuple[Moments, TaskLikelihood]:
+    def finish(self, places: list[int] | None) -> tuple[Moments | ByName, TaskLikelihood]:
         """Return the whole prediction, on every rank, and the likelihood that goes with it.
 
         `places` are those of the examples, in the order in which they came, if that was another.
@@ -146,7 +154,8 @@ class Collector:
         parts, sizes, ranks, likelihood = self._parts, self._sizes, self._ranks, self._likelihood
         if ranks.size > 1:
             parts, sizes = self._gathered()
-        for number, part in enumerate(parts):
+        layouts = self._every_layout() if likelihood.scales.names else None
+        for number, part in enumerate(() if layouts else parts):
             if part.output.ndim != (first := parts[0].output).ndim:
                 raise FastlinError(
                     f"Batch {number} gave an output of shape {tuple(part.output.shape)}, which "
@@ -156,11 +165,14 @@ class Collector:
         _check(sizes, places)
         if self._range is not None:
             likelihood = replace(likelihood, output_kind=self._range.kind(ranks))
-        whole = joined(parts, places)
+        whole = ByName(parts, layouts, places) if layouts else joined(parts, places)
         if not self._keep:
             whole.most_joint, whole.many = 0 if self._many else _JOINT_OUTPUTS, self._many
             whole.link = self._link(whole.output) if self._many else None
         return whole, likelihood
+
+    def _every_layout(self) -> list[Layout]:
+        return list(map(Layout.described, self._ranks.interleaved(list(map(tuple, self._layouts)))))
 
     def _gathered(self) -> tuple[list[Moments], list[Tensor]]:
         """Every rank's batches in order, each computed by the rank that ran it."""

@@ -22,7 +22,7 @@ def joined(parts: list[Moments], places: Sequence[int] | None = None) -> Moments
     """
     if len(parts) == 1:
         return parts[0]
-    whole = _Joined(parts, places)
+    whole = Joined(parts, places)
     if any(isinstance(part, RowMoments) for part in parts):
         return whole
     values = {}
@@ -84,7 +84,7 @@ def _field(name: str) -> Any:
     return property(lambda self: self._cat([getattr(part, name) for part in counted(self.parts)]))
 
 
-class _Joined(Moments):
+class Joined(Moments):
     """Joins each of its parts' fields when that is read."""
 
     def __init__(self, parts: list[Moments], places: Sequence[int] | None) -> None:

@@ -23,7 +23,7 @@ from . import estimates, logits
 _SAMPLED = 1 << 24
 
 
-class _Sent:
+class Sent:
     """What moments keep when they are pickled. A collector sets it for the whole prediction."""
 
     #: The most outputs whose exact covariance is kept.
@@ -34,7 +34,7 @@ class _Sent:
 
 
 @dataclass(repr=False, eq=False)
-class Moments(_Sent):
+class Moments(Sent):
     """Samples of outputs (N, ...), as `output` + `shift` + `deviations` (T, N, ...), and summaries.
 
     The three are held apart, to keep their digits.

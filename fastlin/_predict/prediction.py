@@ -34,6 +34,9 @@ class Prediction:
     Each statistic is computed when it is read, without the model. Later changes to the posterior or
     the model do not affect it.
 
+    If the outputs have names, `prediction[name]` is each one's own `Prediction`, in its own shape,
+    and `keys`, `values` and `items` work as a dict's. Their `samples` share the same weights.
+
     Attributes:
         output: The network's own output f(x), of shape (N, ...).
     """
@@ -52,6 +55,12 @@ class Prediction:
 
     def __repr__(self) -> str:
         return f"Prediction({self._moments.samples} samples of shape {tuple(self.output.shape)})"
+
+    def __getitem__(self, name: str) -> "Prediction":
+        raise FastlinError(
+            f"This prediction's output has no names, so it has no [{name!r}]. Index its `mean` or "
+            "`variance`; or to name the outputs, fit with labels that are a mapping."
+        )
 
     def _read(self, title: str, compute: Callable[..., R], *arguments: Any) -> R:
         """Run `compute`, with a progress bar if it proves slow."""

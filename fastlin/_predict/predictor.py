@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._data import Batch, Batches, Padding, prefetched
+from .._data import Batch, Batches, Layout, Padding, prefetched
 from .._forms import Form
 from .._jacobian import Jacobian
 from .._likelihood import Likelihood, TaskLikelihood
@@ -22,6 +22,7 @@ from .bound import BoundModel
 from .collector import Collector
 from .input_gradients import attach
 from .moments import Moments
+from .named import ByName, NamedPrediction
 from .prediction import Prediction
 
 R = TypeVar("R")
@@ -80,7 +81,7 @@ class Predictor:
                     "or load the posterior without a group."
                 )
 
-            def collect(form: Form, enlarge: bool) -> tuple[Moments, TaskLikelihood]:
+            def collect(form: Form, enlarge: bool) -> tuple[Moments | ByName, TaskLikelihood]:
                 workload = self._planned(batches, enlarge=enlarge and not attaching)
                 if not attaching:
                     self._trim(batches, uneven=batches.resizable)
@@ -107,12 +108,17 @@ class Predictor:
             if moments.sampled is not None:
                 remark = "some are estimated from draws, since a row for each output costs too much"
                 linearizer.log.add("Variances", remark, sampled_variances=True)
-        if attaching:
-            moments = attach(moments, batches, self.bound, form, self.form.shard.samples)
-            if likelihood.scales.profile is not None and batches.whole is not None:
-                given = batches.whole.inputs
-                moments.noise = likelihood.scales.own_noise(given, moments.output, None)
-        return Prediction(moments, self.form, likelihood, self.bound.progress)
+
+        def followed(plain: Moments, layout: Layout | None = None) -> Moments:
+            found = attach(plain, batches, self.bound, form, self.form.shard.samples)
+            if (scales := likelihood.scales.on(layout)).profile is not None and batches.whole:
+                found.noise = scales.own_noise(batches.whole.inputs, found.output, None)
+            return found
+
+        rest = self.form, likelihood, self.bound.progress
+        if isinstance(moments, ByName):
+            return NamedPrediction(moments.changed(followed) if attaching else moments, *rest)
+        return Prediction(followed(moments) if attaching else moments, *rest)
 
     def each(
         self,

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._data import Inputs
 from .._likelihood.unobserved import FEW_CLASSES
 from .._model import Columns
-from .._predict import BoundModel, Predictor
+from .._predict import BoundModel, Prediction, Predictor
 from .._runtime.errors import FastlinError
 from .._runtime.lengths import same
 from .results import Classification, Outputs, Regression, result
@@ -30,7 +30,8 @@ class PosteriorModule(TracedModule):
     def _hold(self, predictor: Predictor, columns: Columns, like: Tensor, *_: Any) -> str | None:
         self._form, self._likelihood = form, likelihood = predictor.form, predictor.likelihood
         form.require_variance()
-        obstacle = obstacle_to(form, columns, self.model)
+        named = "its outputs have names" if likelihood.scales.names else None
+        obstacle = named or obstacle_to(form, columns, self.model)
         self.spread = None if obstacle else Spread(form, likelihood.scales, columns, like)
         return obstacle
 
@@ -96,6 +97,11 @@ class PosteriorModule(TracedModule):
 
     def _by_method(self, twin: BoundModel, data: Any, batch_size: int | None) -> Any:
         prediction = Predictor(twin, self._form, self._likelihood).predict(data, batch_size)
+        if names := self._likelihood.scales.names:
+            return {name: self._read(prediction[name]) for name in names}
+        return self._read(prediction)
+
+    def _read(self, prediction: Prediction) -> Any:
         parts = [prediction.mean, prediction.variance]
         kind: Any = Outputs
         if self._likelihood.has_targets:

@@ -1,6 +1,5 @@
 """What calibration keeps of each batch of held-out data: a row for each label."""
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +11,8 @@ from .._forms import Form
 from .._forms.distribution import Candidates
 from .._forms.spectral import CANDIDATE_BYTES
 from .._jacobian import Jacobian
-from .._likelihood import Link, OutputRange, TaskLikelihood, check_noise, scale_shape
+from .._likelihood import Link, OutputRange, TaskLikelihood, check_noise
+from .._likelihood.named import aligned
 from .._predict import moments_of
 from .._runtime.errors import FastlinError
 from .._runtime.ranks import Ranks
@@ -84,11 +84,11 @@ def measure(
     output, shape = jacobian.output, tuple[int, ...]()
     if output.ndim == 3 and not likelihood.has_targets:
         batch = likelihood.conventions.with_own_labels(batch)
-    batch = likelihood.read(batch)
+    given = likelihood.read(batch)
+    batch = aligned(given, jacobian.info.layout, output)
     if likelihood.has_targets:
-        axis = likelihood.class_axis if output.ndim > 2 else None
-        shape = scale_shape(tuple(output.shape), axis)
-        seen = _errors(form, likelihood, batch, jacobian, shape, _repeats(batch, fitted_on, output))
+        shape = likelihood.scales.shape_for(output.shape, likelihood.class_axis)
+        seen = _errors(form, likelihood, batch, jacobian, shape, _repeats(given, fitted_on, output))
         kept = _some(len(seen[0]), most // max(seen[0].shape[1], _NOISES_TRIED), batch)
         seen = [values[kept] for values in seen]
     else:
@@ -162,6 +162,11 @@ def _candidates(form: Form, jacobian: Jacobian) -> Candidates:
             draws = torch.rand(
                 len(output), outputs, generator=torch.Generator().manual_seed(0), device="cpu"
             )
+            if (layout := jacobian.info.layout) is not None and not layout.flat:
+                sizes = torch.tensor(layout.sizes, device="cpu")
+                draws = draws.log() * sizes.repeat_interleave(
+                    sizes
+                )  # each name has an equal chance
             chosen = draws.topk(wanted).indices.to(output.device)
     found = []
     for at, rows in form.subspace.project(jacobian, chosen):
@@ -180,10 +185,11 @@ def _errors(
     shape: tuple[int, ...],
     repeats: Tensor,
 ) -> list[Tensor]:
-    output, scales = jacobian.output, likelihood.scales
+    output, layout = jacobian.output, jacobian.info.layout
+    scales = likelihood.scales.on(layout)
     if jacobian.noise is not None:
         check_noise(jacobian.noise, batch.name)
-    outputs = torch.arange(math.prod(shape), device="cpu").view(shape).expand(output.shape)
+    outputs = scales.places(shape, output.shape)
     own = scales.own_noise(batch.inputs, output, jacobian.noise)
     factors = scales.noise_at(output, own), scales.gain_at(output)
     target = likelihood.target(batch, output)
@@ -201,7 +207,8 @@ def _errors(
     )
     errors = (residuals - means.cpu().double()) / gains
     found = errors.T, variances.T, residuals / gains, noises, gains, outputs.long(), repeats > 0
-    examples = batch.numbered(entries // output[0].numel())
+    rows = entries // output[0].numel() if layout is None else layout.owners(output)[entries]
+    examples = batch.numbered(rows)
     return [column[observed > 0] for column in (*found, examples, values)]
 
 
