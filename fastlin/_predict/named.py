@@ -125,8 +125,8 @@ class ByName(Sent):
 def _by_name_only(statistic: str) -> Callable[..., NoReturn]:
     def refuse(self: "NamedPrediction", *_: object, **__: object) -> NoReturn:
         raise FastlinError(
-            f"This prediction has the named outputs {quoted(self)}, so it has no one `{statistic}`. "
-            f"Read prediction[{next(iter(self))!r}].{statistic}."
+            f"This prediction has the named outputs {quoted(self)}, so it has no one "
+            f"`{statistic}`. Read prediction[{next(iter(self))!r}].{statistic}."
         )
 
     return refuse

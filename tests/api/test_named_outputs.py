@@ -75,24 +75,33 @@ def test_the_factored_kernel_and_its_update():
 
 
 @pytest.mark.parametrize(
-    "solver",
+    ("kind", "solver"),
     [
-        fastlin.SGD(epochs=600, momentum=0.97),
-        fastlin.SGD(epochs=600, momentum=0.97, width=2048),
-        fastlin.Projection(),
+        ("heads", fastlin.SGD(epochs=600, momentum=0.97)),
+        *((kind, fastlin.SGD(epochs=600, momentum=0.97, width=2048)) for kind in KINDS),
+        *((kind, fastlin.Projection()) for kind in KINDS),
     ],
-    ids=["SGD", "SGD on a sketch", "Projection"],
 )
-@pytest.mark.parametrize("kind", KINDS)
 def test_samplers_give_the_dense_process(kind, solver):
     model, data, test, noise = job(kind, (4,))
     noise = {name: max(std, 0.1) for name, std in noise.items()}
-    params = "last_layer" if kind == "field" and not getattr(solver, "width", 1) else "all"
-    got = fitted(model, data, noise, params, solver=solver, samples=400).predict(unlabelled(test))
-    for name, (mean, covariance) in process(model, data, test, 0.5, noise, PREFIX[params]).items():
+    got = fitted(model, data, noise, solver=solver, samples=400).predict(unlabelled(test))
+    for name, (mean, covariance) in process(model, data, test, 0.5, noise).items():
         variance = covariance.diagonal()
         assert ((got[name].mean.flatten() - mean).abs() < 0.25 * variance.sqrt()).all()
         assert (got[name].variance.flatten() / variance).log().abs().max() < 0.3
+
+
+def test_descent_on_a_field_is_that_of_outputs_joined_by_hand():
+    def by_hand(out):
+        return torch.cat((out["energy"], out["forces"].flatten()))
+
+    model, data, test, _ = job("field")
+    settings = {"solver": fastlin.SGD(epochs=3), "samples": 3}
+    got = fitted(model, data, 0.1, **settings).predict(unlabelled(test[:1]))
+    plain = fitted(model, [(x, by_hand(y)) for x, y in data], 0.1, output=by_hand, **settings)
+    expected = plain.predict(unlabelled(test[:1])).variance
+    assert_close(by_hand({name: own.variance for name, own in got.items()}), expected, 1e-9)
 
 
 def test_heads_keep_the_schedules_of_independent_examples():
@@ -236,7 +245,7 @@ def test_gradients_in_the_inputs(kind):
 
 
 def test_mistakes_name_the_keys():
-    model, data, test, noise = job("heads")
+    model, data, _, noise = job("heads")
     (x, y), posterior = data[0], fitted(model, data, noise)
     for call, words in (
         (lambda: fitted(model, [(x, {"cost": y["price"]})], 1.0), "'size', 'h', 'price'.*'cost'"),
