@@ -39,7 +39,7 @@ from .._solvers.scales import noise_moments
 from .._solvers.sgd import SGDRun
 from .._tuning import head_suffices, trained_names, with_estimates
 from .files import Record
-from .naming import with_noise_by_name
+from .naming import noise_by_name, with_noise_by_name
 from .opening import Opened
 from .posterior import Posterior
 from .rerunning import Kept
@@ -168,7 +168,7 @@ def fit(
     prior_std = None if prior_std is None else real("prior_std", prior_std)
     readout = Readout.given(output, noise_std)
     roles = Roles.given(labels, weights, noise_std)
-    noise, scales = _noise(noise_std)
+    (noise, scales), by_name = _noise(noise_std), noise_by_name(noise_std)
     prior = Prior(prior_std, 1.0 if callable(task) else noise, seed)
     if solver is not None and not isinstance(solver, Solver):
         raise FastlinError(f"solver must be a solver such as fastlin.Sketch(), not {solver!r}.")
@@ -188,15 +188,13 @@ def fit(
             group=group,
         )
         device, ranks, batches = opened.device, opened.ranks, opened.batches
-        likelihood, linearizer, readout = opened.likelihood, opened.linearizer, opened.readout
-        if isinstance(noise_std, Mapping):
-            likelihood, noise = with_noise_by_name(likelihood, noise_std)
-            prior = prior._replace(noise_std=noise)
+        likelihood, linearizer = opened.likelihood, opened.linearizer
         job = opened.job() | {"samples": samples, "seed": seed}
         if isinstance(likelihood, FunctionTask):
+            opened.name_outputs(params)  # which it refuses
             likelihood = _begun(likelihood, linearizer, batches)
             job["task"] = str(likelihood.signature)
-        job |= {"prior_std": prior_std, "noise_std": noise}
+        job |= {"prior_std": prior_std, "noise_std": by_name or noise}
         relative = likelihood.scales.noise
         job["noise for each output"] = None if relative is None else relative.tolist()
         job |= {"solver": solver and type(solver).__name__} | (vars(solver) if solver else {})
@@ -205,6 +203,12 @@ def fit(
         update = partial(upgrade, model=model)
         saving = None if checkpoint is None else Checkpoint(checkpoint, job, update, batches, ranks)
         opened.assert_same_data()
+        if not isinstance(likelihood, FunctionTask):
+            opened.name_outputs(params)
+            likelihood, linearizer, readout = opened.likelihood, opened.linearizer, opened.readout
+        if by_name is not None:
+            likelihood, noise = with_noise_by_name(likelihood, by_name)
+            prior = prior._replace(noise_std=noise)
         if begun := saving and as_begun(saving, solver, likelihood):
             (solver, likelihood), linearizer = begun, opened.linearizer_of(params, head_only=False)
         elif not isinstance(solver, SGD | Projection):  # whose steps depend on the batches

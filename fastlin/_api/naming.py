@@ -8,6 +8,7 @@ from .._data import Batches, quoted
 from .._likelihood import Logits, TaskLikelihood, named, rms
 from .._likelihood.tasks import read_ahead
 from .._model import Readout
+from .._runtime.arguments import real
 from .._runtime.errors import FastlinError
 from .._runtime.ranks import Ranks
 
@@ -42,7 +43,14 @@ def with_names(
     return cast(L, result), replace(readout, names=names)
 
 
-def with_noise_by_name(likelihood: L, noise_std: Mapping[Any, Any]) -> tuple[L, float]:
+def noise_by_name(noise_std: Any) -> dict[str, float] | None:
+    """The user's `noise_std`, checked, if it is a mapping."""
+    if not isinstance(noise_std, Mapping):
+        return None
+    return {str(name): real(f"noise_std[{name!r}]", std) for name, std in noise_std.items()}
+
+
+def with_noise_by_name(likelihood: L, noise_std: Mapping[str, float]) -> tuple[L, float]:
     """Return `likelihood` with each name's factor on the noise, and the noise for a solver."""
     noise = named.given_by_name(noise_std, likelihood.scales.names)
     scales = replace(likelihood.scales, noise=noise / rms(noise), given=True)

@@ -37,20 +37,28 @@ class Opened(Generic[L]):
         group: Any,
     ) -> None:
         class_axis = None if class_axis is None else integer("class_axis", class_axis, -64)
-        self._model, self._data = model, data
+        self._model, self._data, self.readout = model, data, readout
         self._dtype, self._memory, self.device = dtype, memory, device_of(model)
         self.ranks = Ranks(group, self.device)
         conventions = Conventions.of(model, readout.output, roles)
-        likelihood = replace(likelihood, class_axis=class_axis, conventions=conventions)
+        self.likelihood = replace(likelihood, class_axis=class_axis, conventions=conventions)
         self.batches = Batches(data, batch_size, conventions=conventions)
         self.batches.share(self.ranks)
         self.ranks.run_each(lambda: check_ahead(self.batches, targets=likelihood.has_targets))
-        self.likelihood, self.readout = with_names(likelihood, readout, self.batches, self.ranks)
         self.linearizer = self.linearizer_of(params)
         if self.linearizer.adapter.uses_batch_statistics:
             self.batches.warn_of_default_size()
         self.weights = fingerprint(model)
         self.dtype_name = str(self.linearizer.adapter.dtype).split(".")[1]
+
+    def name_outputs(self, params: Params | None) -> None:
+        """Settle whether the outputs have names. That reads the data, so a checkpoint goes first."""
+        before = self.readout
+        self.likelihood, self.readout = with_names(
+            self.likelihood, before, self.batches, self.ranks
+        )
+        if self.readout != before:
+            self.linearizer = self.linearizer_of(params)
 
     def linearizer_of(self, params: Params | None, head_only: bool | None = None) -> Linearizer:
         """Return a new linearizer in `params`, which are the last layer's if None."""

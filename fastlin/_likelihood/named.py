@@ -3,14 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._data import Batch, Inputs, Layout, outside_split, quoted
 from .._jacobian import Jacobian, OutputInfo
-from .._runtime.arguments import real
 from .._runtime.errors import FastlinError
 from . import unobserved
 from .output_scales import OutputScales
@@ -27,7 +25,7 @@ def channels_in(batches: Iterable[Batch]) -> dict[str, list[int]]:
     return {name: sorted(widths) for name, widths in found.items()}
 
 
-def given_by_name(noise_std: Mapping[Any, Any], names: Mapping[str, int] | None) -> Tensor:
+def given_by_name(noise_std: Mapping[str, float], names: Mapping[str, int] | None) -> Tensor:
     """The user's standard deviation for each channel of each of the `names`, checked."""
     if names is None or set(noise_std) != set(names):
         outputs = "no names" if names is None else f"the names {quoted(names)}"
@@ -35,8 +33,8 @@ def given_by_name(noise_std: Mapping[Any, Any], names: Mapping[str, int] | None)
             f"noise_std has the keys {quoted(noise_std)}, but the outputs have {outputs}. Give a "
             "number for each key of the labels."
         )
-    each = [[real(f"noise_std[{name!r}]", noise_std[name])] * n for name, n in names.items()]
-    return torch.tensor([std for some in each for std in some], dtype=torch.float64, device="cpu")
+    each = [noise_std[name] for name, channels in names.items() for _ in range(channels)]
+    return torch.tensor(each, dtype=torch.float64, device="cpu")
 
 
 def noise_in_words(scales: OutputScales, noise_std: float) -> str:

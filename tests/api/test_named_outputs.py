@@ -64,7 +64,7 @@ def test_one_pass_solvers_give_the_dense_process(kind, params):
 
 
 def test_the_factored_kernel_and_its_update():
-    model, data, test, noise = job("heads", (70, 60), hidden=700)
+    model, data, test, noise = job("heads", (60, 50), hidden=1000)
     posterior = fitted(model, data, noise)
     assert choices(posterior)["paired"] == [True]
     expected = fitted(model, data + data[:1], noise, solver=fastlin.Exact())
