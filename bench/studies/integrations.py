@@ -141,7 +141,7 @@ def _posterior(small: bool) -> dict[str, Any]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "By default `link_approx`")
         ours.optimize_prior_precision(n_steps=steps)
-    full.prior_precision, tuning = ours.prior_precision, passes() - 1
+    full.prior_precision, tuning = ours.prior_precision, passes()
     evidence = [float(la.log_marginal_likelihood()) for la in (ours, full)]
     jacobians = full.backend.jacobians(x[1500:])[0]
     variances = [la.functional_variance(jacobians).diagonal(0, 1, 2) for la in (ours, full)]
@@ -149,7 +149,7 @@ def _posterior(small: bool) -> dict[str, Any]:
     return {
         "parameters": ours.n_params,
         "prior_precision": float(ours.prior_precision),
-        "passes": {"tuning": tuning, "sampling": passes() - tuning - 1},
+        "further_passes": {"tuning": tuning, "predicting": passes() - tuning},
         "log_marginal_likelihood": dict(zip(("fastlin", "full"), evidence, strict=True)),
         "variance_over_full": {"mean": float(ratios.mean()), "std": float(ratios.std())},
     }

@@ -72,7 +72,7 @@ class Softmax(PerOutput):
         return torch.cat(found, 1)
 
     def _parts(self, own: Tensor, prior: Tensor) -> tuple[Tensor, Tensor]:
-        """Given the classes' `own` covariances (..., K), and the features' products, return s and t.
+        """Return s and t, given the classes' `own` covariances (..., K) and the `prior`'s.
 
         Classes c and d then covary by s[c] + s[d] + t, plus `own` if they are the same.
         """

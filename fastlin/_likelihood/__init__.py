@@ -2,7 +2,7 @@
 
 from .conformal import Conformal, gaussian_width
 from .function import FunctionTask, Predictive, function_task, square_roots
-from .hessian import Matrices, OutputHessian, SoftmaxHessian, check_loss, labels_of
+from .hessian import Matrices, OutputHessian, check_loss, labels_of
 from .link import Link, probit
 from .noise_profile import NoiseProfile
 from .output_range import OutputRange, require_logits

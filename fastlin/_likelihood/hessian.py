@@ -35,23 +35,6 @@ class Matrices(OutputHessian):
         return Matrices(basis * values.clamp_min(0).sqrt().unsqueeze(-2) @ basis.mT).times(vectors)
 
 
-class SoftmaxHessian(OutputHessian):
-    """W = diag(p) - p p' for probabilities p (..., C). It is not formed, as C may be large."""
-
-    def __init__(self, probs: Tensor) -> None:
-        self._probs = probs
-
-    def _centred(self, values: Tensor) -> Tensor:
-        return values - self._probs * values.sum(-1, keepdim=True)
-
-    def times(self, vectors: Tensor) -> Tensor:
-        return self._centred(self._probs * vectors)
-
-    def sqrt_times(self, vectors: Tensor) -> Tensor:
-        """Multiply `vectors` by a matrix L with L L' = W."""
-        return self._centred(self._probs.sqrt() * vectors)
-
-
 def labels_of(batch: Batch, output: Tensor) -> Tensor:
     """A copy of the batch's labels, on the output's device and, if real, in its dtype."""
     labels = batch.required_labels("The loss").detach()

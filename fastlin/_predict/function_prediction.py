@@ -1,17 +1,12 @@
 """A prediction whose labels follow the distribution that `task` gives."""
 
-import copy
-from functools import cached_property
-from typing import Any
 
 from torch import Tensor
 
-from .._forms.empirical import require_spread
-from .._likelihood import FunctionTask, Link, Predictive
+from .._likelihood import FunctionTask, Predictive
 from .._runtime.arguments import real
-from .._runtime.errors import FastlinError
 from .label_roots import has_few, roots_of
-from .prediction import Prediction, own_precision
+from .prediction import Prediction
 
 
 class FunctionPrediction(Prediction):

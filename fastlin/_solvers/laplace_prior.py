@@ -1,8 +1,8 @@
 """The prior that maximises the Laplace approximation's evidence, which needs no held-out data.
 
-For trained weights w, the log evidence is a constant less (log det(I + G / ridge) + |w|^2 / s^2) / 2,
-where s is prior_std. It has one peak: where |w|^2 / s^2 equals the degrees of freedom, the sum of
-eigenvalue / (eigenvalue + ridge) over the Gauss-Newton matrix G (MacKay, 1992).
+For trained weights w, a prior_std s and the Gauss-Newton matrix G, the log evidence is a constant
+less (log det(I + s^2 G) + |w|^2 / s^2) / 2. It has one peak: where |w|^2 / s^2 equals the degrees
+of freedom, the sum of eigenvalue / (eigenvalue + 1 / s^2).
 """
 
 import math

@@ -38,7 +38,7 @@ _STREAM = 3
 
 
 def by_class(jacobian: Jacobian) -> Features | None:
-    """Return the rows of each class's own block, if `jacobian` is a last layer's under a softmax."""
+    """Return the rows of each class's block, if `jacobian` is a last layer's under a softmax."""
     term = jacobian.terms[0][1] if len(jacobian.terms) == 1 and jacobian.rows is None else None
     factors = None  # of examples' weights, or of padding
     if type(term) is Weighted:

@@ -13,9 +13,11 @@ from laplace.curvature import CurvlinopsEF
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from fastlin import FastlinError
+from fastlin import FastlinError, Sketch
 from fastlin._runtime.checksum import checksum
-from fastlin.integrations.laplace import FastlinGGN, FastlinLaplace
+from fastlin._solvers import auto
+from fastlin.integrations.laplace import FastlinGGN, FastlinLaplace, _one_pass
+from fastlin.integrations.laplace._one_pass import OnePass
 from tests.helpers.oracle import Loader
 from tests.helpers.support import assert_close, prior
 from tests.helpers.zoo import Net, build
@@ -36,6 +38,12 @@ def setting(likelihood, examples=16):
     return model, DataLoader(TensorDataset(x, y), 10, shuffle=True), inputs(4)
 
 
+@pytest.fixture
+def iterative(monkeypatch):
+    """As where a sketch cannot meet the tolerance."""
+    monkeypatch.setattr(OnePass, "serves", lambda *_: False)
+
+
 def both(likelihood, shared=None, **own):
     model, loader, x = setting(likelihood)
     ours = Laplace(model, likelihood, "all", "fastlin", **(shared or {}), **own)
@@ -48,7 +56,8 @@ def both(likelihood, shared=None, **own):
 def solved(ours, full):
     """The draws that an exact solver would give for the same noise."""
     noise = prior(ours.samples, ours.n_params, 1.0) * full.prior_precision_diag.sqrt()
-    return torch.linalg.solve(full.posterior_precision, (noise + full._H_factor**0.5 * ours.H).T).T
+    noise += full._H_factor**0.5 * ours._precision.sketch()
+    return torch.linalg.solve(full.posterior_precision, noise.T).T
 
 
 CASES = [
@@ -59,16 +68,74 @@ CASES = [
 ]
 
 
+def assert_same(ours, full, x, tolerance):
+    for joint in (False, True):
+        got, expected = (la._glm_predictive_distribution(x, joint) for la in (ours, full))
+        assert_close(got[0], expected[0], 1e-10)
+        assert_close(got[1], expected[1], tolerance)
+    assert_close(ours.log_det_ratio, full.log_det_ratio, tolerance)
+
+
+@pytest.mark.parametrize(("likelihood", "shared"), [CASES[0], ("classification", {}), *CASES[2:]])
+def test_one_pass_gives_the_full_posterior_at_any_scalar_prior(likelihood, shared):
+    ours, full, x = both(likelihood, shared)
+    assert (ours.n_data, ours.n_obs, ours.n_outputs) == (full.n_data, full.n_obs, full.n_outputs)
+    J = full.backend.jacobians(x)[0]
+    for scale in (1, 1e-3, 1e5):
+        ours.prior_precision = full.prior_precision = scale * full.prior_precision
+        assert_same(ours, full, x, 1e-7)
+        assert_close(ours.log_marginal_likelihood(), full.log_marginal_likelihood(), 1e-8)
+        assert_close(ours.functional_variance(J), full.functional_variance(J), 1e-7)
+    ours.prior_precision = full.prior_precision = torch.full((6,), 0.1)  # a scalar in all but shape
+    whitened = (ours.sample(1024) - full.mean) @ torch.linalg.cholesky(full.posterior_precision)
+    spectrum = torch.linalg.eigvalsh(whitened.T @ whitened / 1024)
+    assert 0.44 < spectrum[0] and spectrum[-1] < 1.8
+    assert "Passes      1\n" in ours.explain()
+
+
+@pytest.mark.parametrize("solver", ["factored kernel", "Sketch"])
+def test_larger_networks_take_one_pass_too(solver, monkeypatch):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(30, 48), nn.Tanh(), nn.Linear(48, 3))
+    x, y = torch.randn(204, 30), torch.randint(3, (200,))
+    loader, calls = DataLoader(TensorDataset(x[4:], y), 100), []
+    if solver == "Sketch":
+        monkeypatch.setattr(_one_pass, "Auto", lambda: Sketch(1024))
+    else:
+        monkeypatch.setattr(auto, "_TRIVIAL_BASIS", 1)
+    ours = FastlinLaplace(model, "classification")
+    full = Laplace(copy.deepcopy(model), "classification", "all", "full", backend=FastlinGGN)
+    ours.fit(loader)
+    full.fit(loader)
+    hook, slopes = model.register_forward_hook(lambda *_: calls.append(1)), []
+    for la in ours, full:
+        la.prior_precision = given = torch.tensor([5.0], requires_grad=True)
+        slopes += torch.autograd.grad(la.log_det_ratio, given)
+        la.prior_precision = 5.0
+    assert_close(*slopes, 0.02 if solver == "Sketch" else 1e-8)
+    assert_close(ours.log_det_ratio, full.log_det_ratio, 0.01)
+    hook.remove()
+    assert_same(ours, full, x[:4], 0.15 if solver == "Sketch" else 1e-7)
+    assert solver in ours.explain() and not calls
+
+    loaded = FastlinLaplace(copy.deepcopy(model), "classification")
+    torch.save(ours.state_dict(), file := io.BytesIO())
+    loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    loaded.prior_precision = ours.prior_precision = 20.0
+    assert_close(loaded(x[:4]), ours(x[:4]), 1e-10)
+    ours.tolerance = 0.01
+    ours(x[:4])
+    assert ("Passes      1\n" in ours.explain()) == (solver != "Sketch")
+
+
+@pytest.mark.usefixtures("iterative")
 @pytest.mark.parametrize(("likelihood", "shared"), CASES)
 def test_many_draws_give_the_full_posterior(likelihood, shared):
     """1024 draws leave a standard error of 4.4% in a variance."""
     ours, full, x = both(likelihood, shared, samples=1024)
     assert (ours.n_data, ours.n_obs, ours.n_outputs) == (full.n_data, full.n_obs, full.n_outputs)
     assert_close(ours.log_likelihood, full.log_likelihood, 1e-10)
-    for joint in (False, True):
-        got, expected = (la._glm_predictive_distribution(x, joint) for la in (ours, full))
-        assert_close(got[0], expected[0], 1e-10)
-        assert_close(got[1], expected[1], 0.15)
+    assert_same(ours, full, x, 0.15)
     whitened = ours._offsets() @ torch.linalg.cholesky(full.posterior_precision)
     spectrum = torch.linalg.eigvalsh(whitened.T @ whitened / 1024)  # (1 +- sqrt(93 / 1024))^2
     assert 0.44 < spectrum[0] and spectrum[-1] < 1.8
@@ -77,6 +144,7 @@ def test_many_draws_give_the_full_posterior(likelihood, shared):
 
 @pytest.mark.parametrize(("likelihood", "shared"), CASES[:2])
 @pytest.mark.parametrize("tolerance", [0.3, 1e-7])
+@pytest.mark.usefixtures("iterative")
 def test_the_tolerance_bounds_the_error_as_hyperparameters_change(likelihood, shared, tolerance):
     ours, full, _ = both(likelihood, shared, samples=5, tolerance=tolerance)
     for scale in (1, 0.1, 100):
@@ -87,6 +155,7 @@ def test_the_tolerance_bounds_the_error_as_hyperparameters_change(likelihood, sh
         assert torch.linalg.matrix_norm(error, 2) / 5**0.5 <= tolerance
 
 
+@pytest.mark.usefixtures("iterative")
 def test_float32_is_solved_as_well():
     model, loader, _ = setting("regression")
     full = Laplace(copy.deepcopy(model), "regression", "all", "full", sigma_noise=0.03)
@@ -103,6 +172,7 @@ def test_float32_is_solved_as_well():
 
 
 @pytest.mark.parametrize("tolerance", [0.3, 1e-3])
+@pytest.mark.usefixtures("iterative")
 def test_the_log_determinant_and_its_gradients_are_those_of_its_probes(tolerance):
     ours, full, _ = both("regression", samples=4, tolerance=tolerance)
     values, vectors = torch.linalg.eigh(full.H)
@@ -111,7 +181,7 @@ def test_the_log_determinant_and_its_gradients_are_those_of_its_probes(tolerance
         given = [torch.tensor(v, dtype=torch.float64, requires_grad=True) for v in (precision, 0.5)]
         ours.prior_precision, ours.sigma_noise = given
         logs = (values / (given[0] * given[1] ** 2)).log1p()
-        expected = ((ours.H @ vectors).square() * logs / values).sum(1).mean()
+        expected = ((ours._precision.sketch() @ vectors).square() * logs / values).sum(1).mean()
         got = ours.log_det_ratio
         assert_close(got.detach(), expected.detach(), tolerance**2)
         slopes = (torch.stack(torch.autograd.grad(value, given)) for value in (got, expected))
@@ -119,10 +189,10 @@ def test_the_log_determinant_and_its_gradients_are_those_of_its_probes(tolerance
 
 
 def test_tuning_the_prior():
-    ours, full, _ = both("classification", samples=128)
+    ours, full, _ = both("classification")
     for la in (ours, full):
         la.optimize_prior_precision(n_steps=30)
-    assert_close(ours.prior_precision, full.prior_precision, 0.1)
+    assert_close(ours.prior_precision, full.prior_precision, 1e-6)
     with pytest.raises(FastlinError, match="prior_structure='scalar'"):
         ours.optimize_prior_precision(prior_structure="layerwise")
     validation = setting("classification", 6)[1]
@@ -130,6 +200,7 @@ def test_tuning_the_prior():
     assert ours.prior_precision.log10().abs().item() == pytest.approx(4)
 
 
+@pytest.mark.usefixtures("iterative")
 def test_the_rest_of_the_interface_agrees_with_the_draws():
     ours, full, x = both("regression", samples=2, tolerance=1e-6)
     offsets, (J, f) = solved(ours, full), full.backend.jacobians(x)
@@ -150,15 +221,18 @@ def test_the_rest_of_the_interface_agrees_with_the_draws():
     assert_close(*(torch.autograd.grad(norm, value)[0] for norm in norms), 1e-10)
 
 
-def test_gradients_with_respect_to_the_inputs():
-    ours, _, x = both("regression", {"enable_backprop": True}, samples=3)
+@pytest.mark.parametrize("precision", [1.0, torch.linspace(1, 2, 6)])
+def test_gradients_with_respect_to_the_inputs(precision):
+    shared = {"enable_backprop": True, "prior_precision": precision}
+    ours, _, x = both("regression", shared, samples=3)
     assert torch.autograd.gradcheck(ours, x[:1].requires_grad_(), fast_mode=True)
     differentiable = ours(x)[1].detach()
     ours.enable_backprop = False
     assert_close(differentiable, ours(x)[1], 1e-10)
 
 
-def test_mappings_frozen_layers_and_a_predicted_variance():
+@pytest.mark.parametrize("joint", [False, True])
+def test_mappings_frozen_layers_and_a_predicted_variance(joint):
     inner, loader, x = setting("regression")
     inner[0].requires_grad_(False)
 
@@ -168,15 +242,16 @@ def test_mappings_frozen_layers_and_a_predicted_variance():
 
     examples = [{"input_ids": x, "labels": y[:2]} for x, y in loader.dataset]
     results = []
-    for structure, options in (("fastlin", {"samples": 1024}), ("full", {})):
+    for structure in ("fastlin", "full"):
         model = Net(forward, inner=copy.deepcopy(inner))
-        la = Laplace(model, "heteroscedastic_gaussian", "all", structure, **options)
+        la = Laplace(model, "heteroscedastic_gaussian", "all", structure)
         la.fit(DataLoader(examples, 12))
-        results.append((*la({"input_ids": x}), la.log_marginal_likelihood()))
-    for ours, theirs, tolerance in zip(*results, (1e-10, 1e-10, 0.15, 0.01), strict=True):
-        assert_close(ours, theirs, tolerance)
+        results.append((*la({"input_ids": x}, joint=joint), la.log_marginal_likelihood()))
+    for ours, theirs in zip(*results, strict=True):
+        assert_close(ours, theirs, 1e-8)
 
 
+@pytest.mark.usefixtures("iterative")
 def test_a_budget_far_below_the_jacobian():
     """The Jacobian takes 45 MB, and the covariance 1.2 GB."""
     torch.manual_seed(0)
@@ -194,9 +269,11 @@ def test_a_budget_far_below_the_jacobian():
         FastlinLaplace(model, "classification", memory=3_500_000).fit(loader)
 
 
+@pytest.mark.usefixtures("iterative")
 def test_a_state_with_the_checksum_of_format_1_loads():
     ours, _, x = both("regression", samples=4)
     state = ours.state_dict() | {"weights": checksum(ours.model.state_dict().values())}
+    del state["one pass"], state["tolerance"]
     loaded, other = (FastlinLaplace(copy.deepcopy(ours.model), "regression") for _ in range(2))
     loaded.load_state_dict(state)
     assert_close(loaded(x)[1], ours(x)[1], 1e-12)
@@ -207,15 +284,17 @@ def test_a_state_with_the_checksum_of_format_1_loads():
         other(x)
 
 
-def test_saving_copying_and_rebuilding():
-    ours, _, x = both("regression", {"sigma_noise": 0.5}, samples=4, seed=3)
+@pytest.mark.parametrize("precision", [1.0, torch.linspace(2, 3, 6)])
+def test_saving_copying_and_rebuilding(precision):
+    shared = {"sigma_noise": 0.5, "prior_precision": precision}
+    ours, _, x = both("regression", shared, samples=4, seed=3)
     expected, file = ours(x)[1], io.BytesIO()
     torch.save(ours.state_dict(), file)
     loaded = FastlinLaplace(copy.deepcopy(ours.model), "regression")
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     with torch.inference_mode():
         assert_close(loaded(x)[1], expected, 1e-12)
-    loaded.prior_precision = 2.0
+    loaded.prior_precision = torch.linspace(1, 2, 6)
     with pytest.raises(FastlinError, match="no training data"):
         loaded(x)
 
@@ -229,6 +308,7 @@ def test_saving_copying_and_rebuilding():
     assert (rebuilt.samples, rebuilt.seed, rebuilt.sigma_noise) == (4, 3, 0.5)
 
 
+@pytest.mark.usefixtures("iterative")
 def test_stopping_early_is_a_warning():
     ours, _, x = both("regression", {"sigma_noise": 0.01}, samples=2, max_passes=2)
     with pytest.warns(RuntimeWarning, match="after 2 passes, the samples may still be off"):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from fastlin._data import as_batch
-from fastlin._likelihood import Loss, Matrices, SoftmaxHessian
+from fastlin._likelihood import Loss, Matrices
 from tests.helpers.support import assert_close
 
 
@@ -20,9 +20,10 @@ def test_products_and_roots_match_the_dense_hessian(seed):
     dense = dense.reshape(output.numel(), -1)
     units = torch.eye(output.numel(), dtype=torch.float64).view(-1, examples, classes)
 
-    rooted = [Matrices(by_example), SoftmaxHessian(output.softmax(1))]
-    for hessian in (*rooted, Loss(loss).hessian(as_batch((output, labels), 0), output)):
+    for hessian in (
+        Matrices(by_example),
+        Loss(loss).hessian(as_batch((output, labels), 0), output),
+    ):
         assert_close(hessian.times(units).flatten(1), dense, 1e-12)
-    for hessian in rooted:
-        root = hessian.sqrt_times(units).flatten(1)
-        assert_close(root.T @ root, dense, 1e-12)
+    root = Matrices(by_example).sqrt_times(units).flatten(1)
+    assert_close(root.T @ root, dense, 1e-12)

@@ -1,30 +1,34 @@
-"""laplace-torch's full Gauss-Newton posterior, held as samples instead of a matrix."""
+"""laplace-torch's full Gauss-Newton posterior, without its matrix."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
 from laplace.baselaplace import ParametricLaplace
-from laplace.curvature import GGNInterface
-from laplace.likelihoods import CategoricalLikelihood, HeteroscedasticGaussianLikelihood, Likelihood
+from laplace.curvature import CurvlinopsGGN, GGNInterface
+from laplace.likelihoods import HeteroscedasticGaussianLikelihood, Likelihood
 from laplace.utils.heteroscedastic_utils import joins_outputs
 from torch import Tensor, nn
 
-from ... import _kernels as kernels
 from ..._api.upgrade import upgraded_fingerprint
-from ..._data import Batch, one_argument
+from ..._data import Batch, one_argument, prefetched
+from ..._forms import Form
 from ..._jacobian import VECTORS_AT_ONCE, Jacobian, vector_groups
-from ..._likelihood import Likelihood as CoreLikelihood
-from ..._likelihood import Matrices, SoftmaxHessian, check_loss, labels_of
+from ..._likelihood import Matrices
 from ..._model import check_fingerprint, detached, fingerprint, locked, twice_differentiable
-from ..._operators import Block, GaussNewton, repeatable_batches
+from ..._operators import GaussNewton, repeatable_batches
 from ..._planner import Linearizer
+from ..._predict.moments import moments_of
 from ..._runtime.arguments import integer, real
-from ..._runtime.errors import FastlinError, bad_gradient
+from ..._runtime.errors import FastlinError
 from ..._runtime.memory import require
+from ..._solvers import Prior
 from ._backend import FastlinGGN
-from ._precision import ARRAYS, DATA_STREAM, Precision
+from ._curvature import Curvature
+from ._one_pass import OnePass
+from ._precision import ARRAYS, Precision
 
 #: What `backend_kwargs` may hold, since any other value would ask for another matrix.
 _BACKEND_DEFAULTS = {"stochastic": False, "last_layer": False, "subnetwork_indices": None}
@@ -36,28 +40,6 @@ class _Drawn(NamedTuple):
     offsets: Tensor
     factor: float
     prior: Tensor
-
-
-class _Weights(CoreLikelihood):
-    """The Hessians of one of laplace-torch's likelihoods."""
-
-    def __init__(self, theirs: Likelihood) -> None:
-        self._theirs = theirs
-
-    def hessian(self, batch: Batch, output: Tensor) -> Matrices | SoftmaxHessian:
-        if output.ndim < 2:
-            raise FastlinError(
-                f"The model's output has shape {tuple(output.shape)}, but laplace-torch reads its "
-                "last axis as the outputs of one example. Return (N, 1), and labels of that shape."
-            )
-        theirs, labels = self._theirs, labels_of(batch, output)
-        check_loss(theirs.loss(output, labels), batch)
-        if type(theirs) is not CategoricalLikelihood or theirs.weight is not None:
-            return Matrices(theirs.output_hessian(output, labels))
-        probs = output.softmax(-1)
-        if not labels.is_floating_point():
-            probs *= (labels != theirs.ignore_index).unsqueeze(-1)
-        return SoftmaxHessian(probs)
 
 
 def _read(key: str, item: Any) -> Batch:
@@ -74,20 +56,23 @@ def _read(key: str, item: Any) -> Batch:
 class FastlinLaplace(ParametricLaplace):
     """The posterior of `FullLaplace`, without a stored Jacobian or a P x P matrix.
 
-    Its precision is the prior's plus the likelihood's Gauss-Newton matrix, which weights a
-    classifier's Jacobian by the softmax Hessian. `fastlin.fit` does not. Covariances are those of
-    `samples` draws, so a variance has a relative standard error of sqrt(2 / samples).
+    Its precision is the prior's plus the likelihood's Gauss-Newton matrix. `fit` finds it as
+    `fastlin.fit` does for a distribution, exactly or from a sketch, in one pass. That serves any
+    scalar prior precision and any noise, and its covariances have no sampling error.
 
-    `fit` takes one pass and keeps the loader. The draws are solved for, in further passes, when
-    they are first needed for a prior precision and a noise level.
+    It keeps the loader too. For a prior that differs between parameters, or where a sketch could
+    miss `tolerance`, conjugate gradients solve for `samples` draws in further passes. A variance
+    then has a relative standard error of sqrt(2 / samples), as it does where a sketch has over 32
+    outputs for each example, or `enable_backprop`.
 
     `backend_kwargs` may only repeat the back end's defaults. `asdl_fisher_kwargs` has no effect, as
     in `FullLaplace`. The other arguments are laplace-torch's, and:
         samples: How many draws. Memory holds up to six copies of the parameters for each.
         seed: Fixes the draws.
-        tolerance: Solving stops once no output's standard deviation can be off by more than this
-            share of the true one, and the log determinant by more than its square.
-        max_passes: The most passes for either. Stopping there gives a warning.
+        tolerance: The share by which an output's standard deviation may be off. A sketch is used if
+            twice its standard error is within that. Further passes stop once that is certain, and
+            the log determinant is within its square.
+        max_passes: The most further passes for either. Stopping there gives a warning.
         memory: As for `fastlin.fit`.
     """
 
@@ -151,8 +136,9 @@ class FastlinLaplace(ParametricLaplace):
         self._linearizer = Linearizer(model, self.params, memory=memory)
 
     def _init_H(self) -> None:
-        #: Draws from N(0, G), for the Gauss-Newton matrix G.
+        #: Empty once fitted, since no matrix is held.
         self.H: Tensor | None = None
+        self._one_pass: OnePass | None = None
         self._precision: Precision | None = None
         self._drawn: _Drawn | None = None
         self._fingerprint = ""
@@ -166,57 +152,52 @@ class FastlinLaplace(ParametricLaplace):
                 "Fit it to all the data at once."
             )
         self._init_H()
-        with locked(self.model):
-            self.model.eval()
         read, theirs = partial(_read, self.dict_key_y), cast(Likelihood, self.likelihood)
         batches = repeatable_batches(train_loader, ordered=False, read=read)
-        self._linearizer = Linearizer(self.model, self.params, memory=self.memory)
-        likelihood, reserved = _Weights(theirs.fit_likelihood), self._state_bytes()
-        G = GaussNewton(self._linearizer, batches, likelihood, cache=True, reserved=reserved)
-        sketch = G.sweep(partial(self._sketch, G), self.samples)
-        if not sketch.sum().isfinite():
-            raise bad_gradient("some of the training data")
-        self.H = sketch
-        self._precision = Precision(
-            G, self.H, self.seed, self.tolerance, self.max_passes, progress_bar
-        )
+        curvature, ridge = Curvature(theirs=theirs.fit_likelihood), self._ridge() or 1.0
+        prior = Prior(ridge**-0.5, 1.0, self.seed)
+        with locked(self.model):
+            self.model.eval()
+            linearizer = self._linearizer = Linearizer(self.model, self.params, memory=self.memory)
+            # Further passes need less memory. Any other fault comes again in the first of them.
+            with suppress(FastlinError):
+                self._one_pass = OnePass.fit(
+                    linearizer, batches, curvature, prior, self.samples, progress_bar
+                )
+        G = GaussNewton(linearizer, batches, curvature, cache=True, reserved=self._state_bytes())
+        settings = self.samples, self.seed, self.tolerance, self.max_passes, progress_bar
+        precision = Precision(G, *settings)
+        if not (self._one_pass and self._one_pass.serves(ridge, self.tolerance)):
+            self._require_memory()
+            precision.sketch()
+        loss, examples, observations, outputs, _ = zip(*curvature.counts.values(), strict=True)
+        self.loss, self.n_data, self.n_obs = sum(loss), sum(examples), sum(observations)
+        self.n_outputs, self._precision = outputs[-1], precision
         self._fingerprint = fingerprint(self.model)
         self.mean = torch.cat([p.detach().flatten() for p in self.params])
+        self.H = self.mean.new_empty(0)
         self.model.output_size = self.n_outputs  # type: ignore[assignment]
 
     def _state_bytes(self) -> int:
-        linearizer, n_params = self._linearizer, self._linearizer.columns.n_params
-        needed = ARRAYS * self.samples * n_params * linearizer.adapter.state_dtype.itemsize
-        what = f"The state of {self.samples} samples of {n_params:,} parameters"
-        remedy = "Use fewer samples, freeze some parameters, or raise `memory`"
-        require(needed, linearizer.workload(self.samples, 2).budget, what, remedy)
-        return needed
+        linearizer = self._linearizer
+        entries = ARRAYS * self.samples * linearizer.columns.n_params
+        return entries * linearizer.adapter.state_dtype.itemsize
 
-    def _sketch(self, G: GaussNewton, blocks: Iterable[Block]) -> Tensor:
-        """J' e for draws e from N(0, W). The same pass sums the loss and counts the data."""
-        sketch, top = G.zeros(self.samples, G.n_params), 0
-        likelihood = cast(Likelihood, self.likelihood).fit_likelihood
-        self.loss, self.n_data, self.n_obs = 0.0, 0, 0
-        for block in blocks:
-            jacobian, output = block.jacobian, block.jacobian.output
-            assert block.batch and isinstance(block.hessian, Matrices | SoftmaxHessian)
-            noise = output.new_empty(self.samples, jacobian.n_rows)
-            kernels.fill_normal(noise, self.seed, 1.0, 0, top, DATA_STREAM)
-            noise = block.hessian.sqrt_times(noise.view(-1, *output.shape)).flatten(1)
-            for group in vector_groups(self.samples):
-                jacobian.add_vjp_(sketch[group], noise[group])
-            top, labels = top + jacobian.n_rows, labels_of(block.batch, output)
-            self.loss += likelihood.loss_factor * likelihood.loss(output, labels)
-            self.n_data += len(output)
-            self.n_obs += likelihood.n_observations(output, labels)
-            self.n_outputs = output.shape[-1]
-        return sketch
+    def _require_memory(self) -> None:
+        """Raise unless conjugate gradients have room."""
+        what = f"The state of {self.samples} samples of {self.n_params:,} parameters"
+        remedy = "Use fewer samples, freeze some parameters, or raise `memory`"
+        require(self._state_bytes(), self._linearizer.budget, what, remedy)
 
     def explain(self) -> str:
-        """How many passes were taken, which schedules and kernels ran, and why."""
-        if self._precision is None:
-            return self._linearizer.explain()
-        return f"{'Passes':<12}{self._precision.G.sweeps}\n{self._precision.G.explain()}"
+        """How many passes were taken, which solver, schedules and kernels ran, and why."""
+        lines = [f"{'Solver':<12}{self._one_pass.form.distribution}"] if self._one_pass else []
+        if self._precision is not None:
+            G = self._precision.G
+            lines += [f"{'Passes':<12}{len(lines) + G.sweeps}"]
+            if G.sweeps:
+                return "\n".join([*lines, G.explain()])
+        return "\n".join([*lines, self._linearizer.explain()])
 
     def _check_weights(self) -> None:
         self._check_H_init()
@@ -226,10 +207,15 @@ class FastlinLaplace(ParametricLaplace):
     def _with_data(self) -> Precision:
         if self._precision is None:
             raise FastlinError(
-                "A loaded posterior has no training data, so it can predict only with the "
-                "hyperparameters that it was saved with. Call fit again."
+                "A loaded posterior has no training data, which this needs. Call fit again, or "
+                "keep the hyperparameters that it was saved with."
             )
         return self._precision
+
+    def _iterative(self) -> Precision:
+        precision = self._with_data()
+        self._require_memory()
+        return precision
 
     def _hyperparameters(self) -> tuple[Tensor, Tensor]:
         """The Gauss-Newton matrix's factor, and the prior's precision as (1,) or (P,)."""
@@ -241,15 +227,38 @@ class FastlinLaplace(ParametricLaplace):
             )
         return both
 
+    def _ridge(self) -> float | None:
+        """The prior's precision over that factor, if it is one valid number."""
+        prior = torch.as_tensor(self.prior_precision).detach().flatten()
+        ridge = float(prior[0] / self._H_factor.detach())
+        return ridge if 0 < ridge < torch.inf and (prior == prior[0]).all() else None
+
+    def _serving(self) -> OnePass | None:
+        """The fit's one pass, if that serves the present hyperparameters."""
+        self._check_weights()
+        held, ridge = self._one_pass, self._ridge()
+        return held if held and ridge and held.serves(ridge, self.tolerance) else None
+
+    def _form(self) -> Form | None:
+        """The posterior at the present hyperparameters, unless that takes further passes."""
+        if (held := self._serving()) is None:
+            return None
+        with detached(self._device):
+            factor, prior = self._hyperparameters()
+            return held.at(float(factor.detach()), float(prior.detach().flatten()[0]))
+
     @joins_outputs
     def _offsets(self) -> Tensor:
-        self._check_weights()
+        form = self._form()
         with detached(self._device):
             given, prior = self._hyperparameters()
             factor, drawn = float(given.detach()), self._drawn
             if drawn and drawn.factor == factor and torch.equal(drawn.prior, prior):
                 return drawn.offsets
-            precision, self._drawn = self._with_data(), None
+            if form is not None:
+                self._drawn = _Drawn(form.draws(), factor, prior.clone())
+                return self._drawn.offsets
+            precision, self._drawn = self._iterative(), None
             start = None if drawn is None else drawn.offsets * drawn.prior.sqrt()
             del drawn
             self._drawn = _Drawn(precision.draw(factor, prior, start), factor, prior.clone())
@@ -270,9 +279,46 @@ class FastlinLaplace(ParametricLaplace):
         else:
             vectors = min(len(offsets), VECTORS_AT_ONCE)
             output, deviations = self._linearizer.at(one_argument(X), use, vectors, 1)
-        if str(self.likelihood) == HeteroscedasticGaussianLikelihood.name:
-            output, deviations = output.chunk(2, -1)[0], deviations.chunk(2, -1)[0]
         return output, deviations
+
+    def _exact(self, X: Any, joint: bool) -> tuple[Tensor, Tensor] | None:
+        """The output, and the covariance of its last axis or all of it, if it takes no draws."""
+        if (form := self._form()) is None:
+            return None
+        if self.enable_backprop:
+            if form.distribution.approximate:
+                return None
+            with locked(self.model), twice_differentiable():
+                rows, output = CurvlinopsGGN.jacobians(self.backend, X, enable_backprop=True)
+            rows = rows.flatten(0, -2)[None] if joint else rows
+            return output, self.functional_variance(rows)
+        linearizer, inputs = self._linearizer, one_argument(X)
+
+        def use(jacobian: Jacobian) -> tuple[Tensor, Tensor] | None:
+            if not form.projects(jacobian):
+                return None
+            output, moments = jacobian.output, moments_of(form, jacobian, torch.inf)
+            size = output.numel() if joint else output.shape[-1]
+            if (found := moments.covariances(size)) is None:
+                assert moments.factor is not None
+                found = (roots := moments.factor.rows.unflatten(0, (-1, size))) @ roots.mT
+            return output, found.to(output)
+
+        if inputs.is_empty():
+            raise FastlinError("The inputs are empty. Pass at least one example.")
+        with locked(self.model):
+            linearizer.refresh()
+            batch = next(prefetched([Batch(inputs, None)], linearizer.adapter.device))
+            return linearizer.run(
+                lambda: use(linearizer.jacobian(batch, form.workload(linearizer)))
+            )
+
+    def _means(self, values: Tensor, *axes: int) -> Tensor:
+        """Leave out of these `axes` a heteroscedastic model's variances, which follow its means."""
+        if str(self.likelihood) == HeteroscedasticGaussianLikelihood.name:
+            for axis in axes:
+                values = values.chunk(2, axis)[0]
+        return values
 
     @torch.enable_grad()
     def _differentiable(self, X: Any, offsets: Tensor) -> tuple[Tensor, Tensor]:
@@ -301,15 +347,28 @@ class FastlinLaplace(ParametricLaplace):
         columns = deviations.movedim(0, -1)
         return columns @ columns.mT / len(deviations)
 
+    @joins_outputs
     def _glm_predictive_distribution(self, X: Any, joint: bool = False) -> tuple[Tensor, Tensor]:
-        output, deviations = self._deviations(X)
-        if joint:
-            output, deviations = output.flatten(), deviations.flatten(1)
-        return output, self._covariance(deviations)
+        if (exact := self._exact(X, joint)) is None:
+            output, deviations = (self._means(part, -1) for part in self._deviations(X))
+            if joint:
+                output, deviations = output.flatten(), deviations.flatten(1)
+            return output, self._covariance(deviations)
+        output, covariance = exact
+        if not joint:
+            return self._means(output, -1), self._means(covariance.view(*output.shape, -1), -1, -2)
+        covariance = self._means(covariance.view(*output.shape, *output.shape), output.ndim - 1, -1)
+        output = self._means(output, -1).flatten()
+        return output, covariance.reshape(len(output), -1)
 
+    @joins_outputs
     def _glm_predictive_marginals(self, x: Any) -> tuple[Tensor, Tensor]:
-        output, deviations = self._deviations(x)
-        return output, deviations.square().mean(0)
+        if (exact := self._exact(x, joint=False)) is None:
+            output, deviations = self._deviations(x)
+            variance = deviations.square().mean(0)
+        else:
+            output, variance = exact[0], exact[1].diagonal(0, -2, -1).reshape(exact[0].shape)
+        return self._means(output, -1), self._means(variance, -1)
 
     def _glm_functional_samples(
         self,
@@ -330,6 +389,10 @@ class FastlinLaplace(ParametricLaplace):
     def functional_variance(self, Js: Tensor) -> Tensor:
         """The covariance (B, ..., C, C) of each example's outputs, for Jacobians (B, ..., C, P)."""
         self._check_jacobians(Js)
+        if (form := self._form()) is not None:
+            rows = Js.flatten(0, -2).to(self._linearizer.adapter.state_dtype)
+            roots = form.root(rows).unflatten(0, Js.shape[:-1])
+            return (roots @ roots.mT).to(Js)
         return self._covariance((Js @ self._offsets().T.to(Js)).movedim(-1, 0))
 
     def functional_covariance(self, Js: Tensor) -> Tensor:
@@ -337,10 +400,16 @@ class FastlinLaplace(ParametricLaplace):
         return self.functional_variance(Js.flatten(0, -2)[None])[0]
 
     def sample(self, n_samples: int = 100, generator: torch.Generator | None = None) -> Tensor:
-        """Weights (n_samples, P), as Gaussian mixtures of the draws, whose covariance they have."""
+        """Weights (n_samples, P). After further passes, they are Gaussian mixtures of the draws."""
+        mean = torch.as_tensor(self.mean)
+        if self._form() is not None and self._one_pass is not None:
+            device = generator.device if generator else "cpu"
+            seed = int(torch.randint(2**62, (), generator=generator, device=device))
+            with detached(self._device):
+                offsets = self._one_pass.draws(n_samples, seed)
+            return mean + offsets.to(mean)
         offsets = self._offsets()
         mixing = offsets.new_empty(n_samples, len(offsets)).normal_(generator=generator)
-        mean = torch.as_tensor(self.mean)
         return torch.addmm(mean.to(offsets), mixing, offsets, alpha=len(offsets) ** -0.5).to(mean)
 
     @joins_outputs
@@ -355,27 +424,40 @@ class FastlinLaplace(ParametricLaplace):
     @property
     @joins_outputs
     def log_det_ratio(self) -> Tensor:
-        """An estimate, from as many probes as there are samples."""
-        self._check_weights()
+        """From the fit's spectrum; or after further passes, an estimate from `samples` probes."""
+        held = self._serving()
         factor, prior = self._hyperparameters()
         if prior.numel() > 1 and prior.requires_grad and torch.is_grad_enabled():
             raise FastlinError(
                 "This posterior's marginal likelihood can be differentiated only in a scalar prior "
                 "precision. Pass prior_structure='scalar', or detach the prior precision."
             )
-        return self._with_data().log_det_ratio(factor, prior)
+        if held is not None:
+            return held.log_det_ratio(prior.flatten()[0] / factor.squeeze())
+        return self._iterative().log_det_ratio(factor, prior)
 
     @property
     def log_det_posterior_precision(self) -> Tensor:
         return self.log_det_ratio + self.log_det_prior_precision
 
     def state_dict(self) -> dict[str, Any]:
-        """The state, with the draws for the present hyperparameters, and without the data."""
-        return super().state_dict() | {"offsets": self._offsets(), "weights": self._fingerprint}
+        """The state, without the data. It has draws if the present hyperparameters need them."""
+        own: dict[str, Any] = {"offsets": None if self._serving() else self._offsets()}
+        own |= {"one pass": self._one_pass and self._one_pass.state_dict()}
+        own |= {"tolerance": self.tolerance, "weights": self._fingerprint}
+        return super().state_dict() | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        factor, prior = self._hyperparameters()
-        offsets = state_dict["offsets"].to(self._device).contiguous()
-        self._drawn = _Drawn(offsets, float(factor.detach()), prior.detach().clone())
-        self._precision, self._fingerprint, self.samples = None, state_dict["weights"], len(offsets)
+        self._precision, self._drawn, self._fingerprint = None, None, state_dict["weights"]
+        saved, self.tolerance = (
+            state_dict.get("one pass"),
+            state_dict.get("tolerance", self.tolerance),
+        )
+        self._one_pass = OnePass.from_state_dict(saved, self._device) if saved else None
+        if self._one_pass is not None:
+            self.samples = self._one_pass.form.shard.samples
+        if (offsets := state_dict["offsets"]) is not None:
+            factor, prior = self._hyperparameters()
+            offsets, self.samples = offsets.to(self._device).contiguous(), len(offsets)
+            self._drawn = _Drawn(offsets, float(factor.detach()), prior.detach().clone())

@@ -16,30 +16,51 @@ from ... import _kernels as kernels
 from ..._jacobian import vector_groups
 from ..._kernels import norms
 from ..._model import detached
-from ..._operators import GaussNewton
-from ..._runtime.errors import FastlinError, warn
+from ..._operators import Block, GaussNewton
+from ..._runtime.errors import FastlinError, bad_gradient, warn
 from ..._runtime.log import progress_bar
 from ..._solvers import conjugate_gradients
 from ..._solvers.lanczos import Quadrature
 
 #: Of the counter-based noise: the prior's draws, and the likelihood's.
-_PRIOR_STREAM, DATA_STREAM = 0, 1
+_PRIOR_STREAM, _DATA_STREAM = 0, 1
 #: T x P arrays at the peak: the sketch, the samples, three of the solver's and a scaled operand.
 ARRAYS = 6
 
 
 @dataclass(eq=False, repr=False)
 class Precision:
-    """Draws and log determinants for that precision, given a `sketch` (T, P) of N(0, G) draws."""
+    """Draws and log determinants for that precision. Each product is a pass over the data."""
 
     G: GaussNewton
-    _sketch: Tensor
+    _samples: int
     _seed: int
     _tolerance: float
     _max_passes: int
     _progress: bool
     #: The quadrature of G scaled by these roots of the prior's variances, or by 1.
     _quadrature: tuple[Tensor, Quadrature] | None = None
+
+    _sketch: Tensor | None = None
+
+    def sketch(self) -> Tensor:
+        """Draws from N(0, G), (T, P), which take a pass when they are first needed."""
+
+        def summed(blocks: Iterable[Block]) -> Tensor:
+            total, top = self.G.zeros(self._samples, self.G.n_params), 0
+            for block in blocks:
+                noise = total.new_empty(self._samples, block.jacobian.n_rows)
+                kernels.fill_normal(noise, self._seed, 1.0, 0, top, _DATA_STREAM)
+                for group in vector_groups(self._samples):
+                    block.jacobian.add_vjp_(total[group], noise[group])
+                top += block.jacobian.n_rows
+            return total
+
+        if self._sketch is None:
+            if not (found := self.G.sweep(summed, self._samples)).sum().isfinite():
+                raise bad_gradient("some of the training data")
+            self._sketch = found
+        return self._sketch
 
     def _steps(self, title: str, taken: int = 0) -> Iterable[int]:
         steps = range(taken, self._max_passes)
@@ -59,16 +80,16 @@ class Precision:
         """
         self._quadrature = None  # its vectors would add to the peak
         with detached(self.G.device):
-            scales = (factor / prior).sqrt().to(self._sketch)
+            scales = (factor / prior).sqrt().to(sketch := self.sketch())
             product = partial(self._shifted, scales)
-            solutions = self.G.zeros(*self._sketch.shape) if start is None else start
+            solutions = self.G.zeros(*sketch.shape) if start is None else start
             error = 0.0
             for group in vector_groups(len(solutions)):
                 residuals = torch.empty_like(solutions[group])
                 kernels.fill_normal(residuals, self._seed, 1.0, group.start, 0, _PRIOR_STREAM)
                 if start is None:
                     solutions[group] = residuals
-                residuals.addcmul_(self._sketch[group], scales).sub_(product(solutions[group]))
+                residuals.addcmul_(sketch[group], scales).sub_(product(solutions[group]))
                 self._check_rounding(residuals)
                 reached = conjugate_gradients.solve(
                     product, solutions[group], residuals, self._tolerance, self._steps("sampling")
@@ -101,10 +122,11 @@ class Precision:
         scalar = prior.numel() == 1
         scale = factor / prior.squeeze() if scalar else factor
         with detached(self.G.device):
-            scales = self._sketch.new_ones(1) if scalar else prior.rsqrt().to(self._sketch)
+            sketch = self.sketch()
+            scales = sketch.new_ones(1) if scalar else prior.rsqrt().to(sketch)
             if self._quadrature is None or not torch.equal(self._quadrature[0], scales):
                 self._quadrature = None
-                self._quadrature = scales, Quadrature(self._sketch * scales)
+                self._quadrature = scales, Quadrature(sketch * scales)
             quadrature, wanted = self._quadrature[1], self._tolerance**2
             steps = self._steps("log determinant", quadrature.steps)
             error = quadrature.refine(
