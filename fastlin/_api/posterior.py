@@ -1,5 +1,6 @@
 """A fitted posterior: predicting with it, calibrating it, saving it and loading it."""
 
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from .._tuning import Metric, calibrate
 from . import files, rerunning, updating
 from .files import Record
 from .rerunning import Kept
+from .torchrun import going_on
 
 
 class Posterior:
@@ -68,6 +70,15 @@ class Posterior:
         """What a classifier's logits are divided by, to give probabilities. 1 until `calibrate`."""
         return self._predictor.likelihood.temperature
 
+    def _going_on(self, call: str, data: Any) -> AbstractContextManager[None]:
+        predictor = self._predictor
+
+        def state() -> object:
+            scales = predictor.likelihood.scales.state_dict(), predictor.likelihood.temperature
+            return predictor.bound.binding.fingerprint, predictor.form.state_dict(), scales
+
+        return going_on(call, predictor, state, data)
+
     def predict(
         self, inputs: Any, *, batch_size: int | None = None, keep_samples: bool | None = None
     ) -> Prediction:
@@ -91,7 +102,8 @@ class Posterior:
                 samples, or half of `memory`. The exact covariance is kept for at least 8,192
                 outputs that take up to 128 MB, or if True for 32,768 outputs.
         """
-        return self._predictor.predict(inputs, batch_size, keep_samples)
+        with self._going_on("predict", inputs):
+            return self._predictor.predict(inputs, batch_size, keep_samples)
 
     def calibrate(
         self, data: Any, metric: Metric = "nll", *, batch_size: int | None = None
@@ -126,7 +138,9 @@ class Posterior:
         """
         with claim({id(self)}), locked(self._predictor.bound.model):
             record = self._record
-            predictor, log = calibrate(self._predictor, data, batch_size, metric, record.examples)
+            with self._going_on("calibrate", data):
+                examples = record.examples
+                predictor, log = calibrate(self._predictor, data, batch_size, metric, examples)
             words = "; ".join(remark for _, remark in reversed(log.remarks))  # the score is last
             choices = record.choices | {"calibration": log.choices()}
             record = record._replace(calibration=words, choices=choices)
@@ -164,9 +178,10 @@ class Posterior:
         """
         # The model may be lent while the data is read, but another update must not come between.
         with claim({id(self)}), locked(self._predictor.bound.model):
-            predictor, record, residual = updating.update(
-                self._predictor, self._record, data, batch_size
-            )
+            with self._going_on("update", data):
+                predictor, record, residual = updating.update(
+                    self._predictor, self._record, data, batch_size
+                )
             report = replace(self.report, residuals=(residual,))
             # In one step, which Ctrl-C cannot divide.
             vars(self).update(_predictor=predictor, _record=record, report=report)

@@ -33,6 +33,7 @@ from .._model import (
     locked,
     locked_modules,
 )
+from .._model.parallel import refuse_data_parallel
 from .._runtime.capture import capturing
 from .._runtime.errors import FastlinError, summary
 from .._runtime.heap import Heap
@@ -113,6 +114,7 @@ class Linearizer:
         #: The results of checks that have been put off, or None while they are read at once.
         self._pending_checks: list[Tensor] | None = None
         with locked(model):
+            refuse_data_parallel(model)
             self._bind()
             self._adopt(params.names if isinstance(params, Columns) else choose(model, params))
             self._bound_to = self._identity()
@@ -127,9 +129,10 @@ class Linearizer:
         return vars(self) | {"_bound_to": None, "_plans": {}, "_readings": {}, "_plain": {}}
 
     def _identity(self, weights: str | None = None) -> object:
-        """The parameters, and if they had to be copied, their fingerprint `weights`."""
+        """The ranks, the parameters, and if those had to be copied, their fingerprint `weights`."""
         parameters = [(id(p), p.device, p.dtype, p.shape) for p in self.model.parameters()]
-        return parameters, self.adapter.model is self.model or weights or fingerprint(self.model)
+        values = self.adapter.model is self.model or weights or fingerprint(self.model)
+        return self.ranks.size, parameters, values
 
     def _bind(self) -> None:
         """Start afresh with the model as it is now. Ranks all plan as the first one does."""
