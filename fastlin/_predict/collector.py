@@ -16,10 +16,18 @@ from torch.utils._pytree import tree_map_only
 from .._data import Batch, Layout, name_of
 from .._forms import Factor, Form
 from .._jacobian import Jacobian
-from .._likelihood import Link, OutputRange, TaskLikelihood, check_noise, check_unused_labels
+from .._likelihood import (
+    FunctionTask,
+    Link,
+    OutputRange,
+    TaskLikelihood,
+    check_noise,
+    check_unused_labels,
+)
 from .._runtime.errors import FastlinError, warn
 from .._runtime.memory import require_free
 from .._runtime.ranks import Ranks
+from . import label_roots
 from .joined import joined
 from .moments import Moments, RowMoments, by_positions, moments_of
 from .named import ByName
@@ -62,10 +70,10 @@ class Collector:
     def add(self, batch: Batch, jacobian: Jacobian) -> None:
         form, likelihood, output = self._form, self._likelihood, jacobian.output
         copies, layout = self._ranks.size, jacobian.info.layout
-        if layout is None:
-            check_unused_labels(batch, output)
-        else:
+        if layout is not None:
             self._layouts.append(layout)
+        elif not isinstance(likelihood, FunctionTask):  # whose labels have a shape of their own
+            check_unused_labels(batch, output)
         if output.ndim <= (likelihood.class_axis or 0):
             raise FastlinError(
                 f"The model's output has shape {tuple(output.shape)}, with fewer axes than in the "
@@ -82,7 +90,10 @@ class Collector:
         if many and not self._brief and not (self._holds_rows and form.projects(jacobian)):
             self._reduce(brief=True)
         room, real = self._room(ahead, many), likelihood.real(batch, jacobian)
-        if self._brief:
+        if grouping := label_roots.few_together(likelihood, output):
+            part = _with_mask(label_roots.with_roots(form, jacobian, grouping, room), real)
+            part = self._summarised(part) if self._brief else part
+        elif self._brief:
             part = self._summary(jacobian, real)
         else:
             part = _with_mask(moments_of(form, jacobian, room), real)

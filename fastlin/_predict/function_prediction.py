@@ -1,11 +1,10 @@
 """A prediction whose labels follow the distribution that `task` gives."""
 
-
 from torch import Tensor
 
 from .._likelihood import FunctionTask, Predictive
 from .._runtime.arguments import real
-from .label_roots import has_few, roots_of
+from .label_roots import few_together, roots_of
 from .prediction import Prediction
 
 
@@ -35,7 +34,7 @@ class FunctionPrediction(Prediction):
     def probs(self) -> Tensor:
         likelihood = self._likelihood
         likelihood.require_classes()
-        grouping, link = likelihood.grouping(self.output), likelihood.plain_link(self.output.shape)
-        if grouping.size == 1 or has_few(grouping) or link is None or link.axis is None:
+        link = likelihood.plain_link
+        if link is None or link.axis is None or few_together(likelihood, self.output):
             return self._predictive().probs()
         return self._over_logits("average").movedim(link.axis, -1)

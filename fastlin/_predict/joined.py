@@ -92,6 +92,7 @@ class Joined(Moments):
         self.parts, self.samples = parts, parts[0].samples
         self.output, self.real = self._cat([part.output for part in parts]), _masks(parts, places)
         self.noise = self._cat([part.noise for part in parts])
+        self.roots = self._cat([part.roots for part in parts])
         self._alike = len({part.output.shape[1:] for part in parts}) == 1
         self.independent = self._alike and all(part.independent for part in parts)
         self.classes = min(part.classes for part in parts)

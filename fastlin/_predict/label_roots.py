@@ -8,20 +8,29 @@ from .._forms.empirical import require_spread
 from .._forms.form import MOST_LOGITS
 from .._jacobian import Jacobian
 from .._jacobian.mixed import Grouping
-from .._likelihood import FunctionTask, square_roots
+from .._likelihood import FunctionTask, TaskLikelihood, square_roots
 from .._runtime.errors import FastlinError
 from . import estimates
 from .input_gradients import FollowedMoments
-from .moments import Moments, RowMoments
+from .moments import Moments, RowMoments, moments_of
 
 
-def has_few(grouping: Grouping) -> bool:
-    """Whether a label's outputs are several, but few enough to have their whole covariance."""
-    return 1 < grouping.size <= MOST_LOGITS
+def few_together(likelihood: TaskLikelihood, output: Tensor) -> Grouping | None:
+    """The outputs that share a label, if several do, but few enough to have their covariance."""
+    grouping = likelihood.grouping(output) if isinstance(likelihood, FunctionTask) else None
+    return grouping if grouping and 1 < grouping.size <= MOST_LOGITS else None
 
 
-def measured(moments: Moments, grouping: Grouping, form: Form, jacobian: Jacobian) -> Tensor | None:
-    """`Moments.roots` for one batch, while its Jacobian is at hand: exact, or else from draws."""
+def with_roots(form: Form, jacobian: Jacobian, grouping: Grouping, room: float = 0) -> Moments:
+    """`moments_of` a batch, with their `roots`: exact if there are rows, and else from draws."""
+    moments = moments_of(form, jacobian, max(room, jacobian.budget / 4))
+    moments.roots = _measured(moments, grouping, form, jacobian)
+    return moments
+
+
+def _measured(
+    moments: Moments, grouping: Grouping, form: Form, jacobian: Jacobian
+) -> Tensor | None:
     output, size = moments.output, grouping.size
     if (found := _from_blocks(moments, grouping)) is not None:
         return found
@@ -66,7 +75,7 @@ def _from_blocks(moments: Moments, grouping: Grouping) -> Tensor | None:
 def roots_of(moments: Moments, likelihood: FunctionTask) -> Tensor:
     """What `Predictive` takes. Past a few outputs to a label, the samples give their correlations."""
     output, grouping = moments.output, likelihood.grouping(moments.output)
-    if has_few(grouping) and moments.roots is not None:
+    if few_together(likelihood, output) and moments.roots is not None:
         if not isinstance(moments, FollowedMoments):
             return moments.roots
         found = _from_blocks(moments, grouping)

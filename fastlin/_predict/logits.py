@@ -11,8 +11,6 @@ from .._likelihood import Link
 from .._runtime.log import counted
 from .._runtime.scratch import at_once, piece_on
 
-#: The statistics, each named as the `Link` method that computes it.
-SUMMARIES = "softmax_variance", "mutual_information"
 #: Entries of the drawn logits that a CPU converts to float64 at once.
 _PIECE = 1 << 18
 #: Where the logits' law is known: the most draws from it, and the most entries in an example's.

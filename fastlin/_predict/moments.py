@@ -58,7 +58,7 @@ class Moments(Sent):
     blocks: Tensor | None = None
     #: True where an exact variance would cost too much, and it is estimated from draws.
     sampled: Tensor | None = None
-    #: The `logits.SUMMARIES`, if the deviations were not kept.
+    #: The link's `summaries`, if the deviations were not kept.
     summaries: dict[str, Tensor] | None = None
     #: The standard deviation that a variance head gives each output.
     noise: Tensor | None = None
@@ -71,6 +71,8 @@ class Moments(Sent):
     class_axis: int | None = None
     #: The mean of `estimates.contrasts` over those draws, if there are positions.
     contrast: Tensor | None = None
+    #: Where `task` takes a few outputs together: each one's row of a root of their covariance.
+    roots: Tensor | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds values, and not the posterior that they come from."""
@@ -108,8 +110,8 @@ class Moments(Sent):
         if kept is None and self.samples > 1:
             if variance is None and (deviations := self.deviations) is not None:
                 variance = deviations.var(0)
-            kept = self.over_logits(link, logits.SUMMARIES) if link else {}
-        held = {name: getattr(self, name) for name in ("shift", "sampled", "noise", "real")}
+            kept = self.over_logits(link, link.summaries) if link else {}
+        held = {n: getattr(self, n) for n in ("shift", "sampled", "noise", "real", "roots")}
         return Moments(self.output, self.samples, variance=variance, summaries=kept or {}, **held)
 
     def over_logits(self, link: Link, names: Sequence[str]) -> dict[str, Tensor]:

@@ -179,22 +179,40 @@ class Prediction:
             )
         return Factor.of(rows)
 
-    @property
-    def predictive_variance(self) -> Tensor:
-        """A new label's variance in a regression: `variance`, plus the noise's at that input."""
+    def _require_regression(self) -> None:
         if not self._likelihood.has_targets:
             raise FastlinError(
                 "Only a regression has a predictive variance and intervals. Use probs, "
                 "softmax_variance or mutual_information; or variance, for the logits."
             )
+
+    @property
+    def predictive_mean(self) -> Tensor:
+        """A new label's mean. In a regression that is `mean`.
+
+        With a function as `task`, it is the distribution's mean, averaged over the posterior. It
+        then has the labels' shape, as do `predictive_variance` and `interval`.
+        """
+        self._require_regression()
+        return self.mean
+
+    @property
+    def predictive_variance(self) -> Tensor:
+        """A new label's variance. In a regression: `variance`, plus the noise's at that input."""
+        self._require_regression()
         return self._variance() + self._noise_std**2
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """Return the (low, high) ends of an interval for a new label, at `level`.
 
-        It is `mean`, plus or minus a multiple of the root of `predictive_variance`. The multiple is
-        a Gaussian's, until `calibrate` has had n >= 20 examples that were not in the training data.
-        It is then conformal: a quantile of their errors, each over its own deviation.
+        With a function as `task`, the ends are quantiles of its distribution, averaged over the
+        posterior, with at most (1 - `level`) / 2 beyond each. They lie in the support, belong to
+        the interval, and have no gradient. For counts they are whole, so they cover a little more.
+
+        In a regression it is `mean`, plus or minus a multiple of the root of `predictive_variance`.
+        The multiple is a Gaussian's, until `calibrate` has had n >= 20 examples that were not in
+        the training data. It is then conformal: a quantile of their errors, each over its own
+        deviation.
 
         If new examples are drawn like those n, the interval holds a new label with a probability
         of at least `level`, and about 1 / n more at most, whatever the shape of the noise. That is
@@ -221,7 +239,8 @@ class Prediction:
 
         The likeliest class is the network's own, and variance only lowers its probability. Adding a
         constant to every logit changes nothing. One logit, or the task "multilabel", gives a
-        sigmoid for each logit.
+        sigmoid for each logit. With a function as `task`, they are the mean `probs` of its
+        Categorical or Bernoulli, in that shape, and the likeliest class may change.
 
         Here, and in `softmax_variance` and `mutual_information`, the logits are divided by the
         posterior's `temperature`. `mean`, `variance` and `samples` are of the network's own logits.

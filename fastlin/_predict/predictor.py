@@ -10,7 +10,7 @@ import torch
 from .._data import Batch, Batches, Layout, Padding, prefetched
 from .._forms import Form
 from .._jacobian import Jacobian
-from .._likelihood import Likelihood, TaskLikelihood
+from .._likelihood import FunctionTask, Likelihood, TaskLikelihood
 from .._model import locked
 from .._operators import Block, DatasetJacobian, Step
 from .._planner import Linearizer, Workload
@@ -20,6 +20,7 @@ from .._runtime.ranks import Ranks
 from .batch_size import choose_batch_size
 from .bound import BoundModel
 from .collector import Collector
+from .function_prediction import FunctionPrediction
 from .input_gradients import attach
 from .moments import Moments
 from .named import ByName, NamedPrediction
@@ -118,7 +119,8 @@ class Predictor:
         rest = self.form, likelihood, self.bound.progress
         if isinstance(moments, ByName):
             return NamedPrediction(moments.changed(followed) if attaching else moments, *rest)
-        return Prediction(followed(moments) if attaching else moments, *rest)
+        kind = FunctionPrediction if isinstance(likelihood, FunctionTask) else Prediction
+        return kind(followed(moments) if attaching else moments, *rest)
 
     def each(
         self,

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from .._data import Inputs
+from .._likelihood import FunctionTask
 from .._likelihood.unobserved import FEW_CLASSES
 from .._model import Columns
 from .._predict import BoundModel, Prediction, Predictor
 from .._runtime.errors import FastlinError
 from .._runtime.lengths import same
-from .results import Classification, Outputs, Regression, result
+from .results import Classification, Labels, Outputs, Regression, result
 from .spread import Spread, obstacle_to
 from .tangents import Value
 from .traced import FromLayer, TracedModule
@@ -31,7 +32,8 @@ class PosteriorModule(TracedModule):
         self._form, self._likelihood = form, likelihood = predictor.form, predictor.likelihood
         form.require_variance()
         named = "its outputs have names" if likelihood.scales.names else None
-        obstacle = named or obstacle_to(form, columns, self.model)
+        averaged = "`task` is a function" if isinstance(likelihood, FunctionTask) else None
+        obstacle = named or averaged or obstacle_to(form, columns, self.model)
         self.spread = None if obstacle else Spread(form, likelihood.scales, columns, like)
         return obstacle
 
@@ -104,8 +106,14 @@ class PosteriorModule(TracedModule):
     def _read(self, prediction: Prediction) -> Any:
         parts = [prediction.mean, prediction.variance]
         kind: Any = Outputs
+        if isinstance(self._likelihood, FunctionTask):
+            self._likelihood.require_unchanged(prediction.output)
         if self._likelihood.has_targets:
             kind, parts = Regression, [*parts, prediction.predictive_variance]
+        elif isinstance(self._likelihood, FunctionTask) and not self._likelihood.classifies:
+            with suppress(FastlinError):
+                moments = prediction.predictive_mean, prediction.predictive_variance
+                kind, parts = Labels, [*parts, *moments]
         else:
             with suppress(FastlinError):
                 kind, parts = Classification, [*parts, prediction.probs]

@@ -26,6 +26,15 @@ class Outputs(NamedTuple):
     variance: Tensor
 
 
+class Labels(NamedTuple):
+    """The moments of the outputs and of the labels, where `task` is a function."""
+
+    mean: Tensor
+    variance: Tensor
+    predictive_mean: Tensor
+    predictive_variance: Tensor
+
+
 def _saved_as_tuple(named: Any) -> Any:
     """A tuple with the fields of `named`, which an exported file holds as a plain one.
 

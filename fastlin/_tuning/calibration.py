@@ -10,13 +10,13 @@ from torch import Tensor
 from .._data import Batch, Padding
 from .._forms import Form
 from .._jacobian import Jacobian
-from .._likelihood import TaskLikelihood
+from .._likelihood import FunctionTask, TaskLikelihood
 from .._model import detached
 from .._predict import Predictor
 from .._runtime.arguments import one_of
 from .._runtime.errors import FastlinError, warn
 from .._runtime.log import Log
-from . import held_out, intervals, probabilities
+from . import held_out, intervals, predictive, probabilities
 from .search import Metric
 
 #: Entries of float64 errors or logits that are kept. Past that, some of the labels stand for all.
@@ -45,6 +45,10 @@ def calibrate(
     likelihood = replace(predictor.likelihood, scales=scales, split="val_mask")
     # Starting from the fit's own scales makes the result independent of earlier calibration.
     form = form.rescaled(1.0, fitted.noise_std) if form.distribution.calibrated else form
+    if isinstance(likelihood, FunctionTask):
+        start = replace(predictor, form=form, likelihood=likelihood)
+        form, log = predictive.tuned(start, batches, metric)
+        return replace(predictor, form=form), log
     if likelihood.has_targets:  # many ridges are tried
         with linearizer.session():
             form = Form(form.subspace, form.distribution.for_calibration(budget))

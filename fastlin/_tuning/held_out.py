@@ -89,7 +89,7 @@ def measure(
     if likelihood.has_targets:
         shape = likelihood.scales.shape_for(output.shape, likelihood.class_axis)
         seen = _errors(form, likelihood, batch, jacobian, shape, _repeats(given, fitted_on, output))
-        kept = _some(len(seen[0]), most // max(seen[0].shape[1], _NOISES_TRIED), batch)
+        kept = some(len(seen[0]), most // max(seen[0].shape[1], _NOISES_TRIED), batch)
         seen = [values[kept] for values in seen]
     else:
         if likelihood.output_kind is None:
@@ -120,7 +120,7 @@ def keeps_all(form: Form, outputs: int, most: int) -> bool:
     )
 
 
-def _some(count: int, most: int, batch: Batch) -> Tensor | slice:
+def some(count: int, most: int, batch: Batch) -> Tensor | slice:
     """Index all `count` labels, or `most` of them at random if there are more."""
     if count <= max(1, most):
         return slice(None)
@@ -134,7 +134,7 @@ def _logits(
     """Logits and their variances, (labels, classes), and the labels."""
     output = jacobian.output
     places, labels = link.labelled(batch, output.shape, real)
-    kept = _some(len(places), most // (2 if link.axis is None else output.shape[link.axis]), batch)
+    kept = some(len(places), most // (2 if link.axis is None else output.shape[link.axis]), batch)
     if (shared := form.shared_variance(jacobian)) is not None:
         variance: Tensor | None = shared.view(*output.shape[:-1], 1).expand_as(output)
     else:  # only the variance is wanted, so further samples would be held for nothing

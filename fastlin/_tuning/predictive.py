@@ -12,7 +12,7 @@ from .._forms import Form
 from .._jacobian import Jacobian
 from .._likelihood import FunctionTask, Predictive
 from .._predict import Predictor, moments_of
-from .._predict.label_roots import has_few, measured, roots_of
+from .._predict.label_roots import few_together, roots_of, with_roots
 from .._runtime.errors import FastlinError, warn
 from .._runtime.log import Log
 from .held_out import FEW_LABELS, level_of, some
@@ -40,9 +40,8 @@ def tuned(predictor: Predictor, batches: Batches, metric: Metric) -> tuple[Form,
         output = jacobian.output
         likelihood.require_unchanged(output)
         labels, shares = likelihood.labelled(likelihood.read(batch), jacobian)
-        moments = moments_of(form, jacobian, jacobian.budget // 4)
-        if has_few(grouping := likelihood.grouping(output)):
-            moments.roots = measured(moments, grouping, form, jacobian)
+        grouping = few_together(likelihood, output)
+        moments = with_roots(form, jacobian, grouping) if grouping else moments_of(form, jacobian)
         most = _MOST_OUTPUTS // (batches.count or _BATCHES_ASSUMED) // output[0].numel()
         kept = shares.any(1).nonzero()[:, 0]
         kept = kept[some(len(kept), most, batch)]

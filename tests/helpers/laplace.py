@@ -33,6 +33,11 @@ class ZeroInflated(D.Distribution):
         return counted.logaddexp(self.gate.log()).where(value == 0, counted)
 
 
+def mixture(out):
+    weights, means, scales = out.chunk(3, 1)
+    return D.MixtureSameFamily(D.Categorical(logits=weights), D.Normal(means, scales.exp()))
+
+
 def network(outputs, width=6, dtype=torch.float64):
     torch.manual_seed(outputs)
     inner = [nn.Linear(width, width), nn.Tanh()] * (width > 6)

@@ -10,7 +10,7 @@ from fastlin import FastlinError
 from fastlin._jacobian.mixed import MatrixRoot, Root, SoftmaxRoot
 from fastlin._likelihood.function import fisher
 from fastlin._likelihood.function.calling import called, evaluating
-from tests.helpers.laplace import TASKS, ZeroInflated, information
+from tests.helpers.laplace import TASKS, ZeroInflated, information, mixture
 
 
 def root_of(function, output):
@@ -26,11 +26,6 @@ def dense(function, output):
     eye = torch.eye(output.numel(), dtype=output.dtype)
     torch.testing.assert_close(root.times(eye), root.mixed(eye))
     return root.times(eye).T @ root.times(eye)
-
-
-def mixture(out):
-    weights, means, scales = out.chunk(3, 1)
-    return D.MixtureSameFamily(D.Categorical(logits=weights), D.Normal(means, scales.exp()))
 
 
 def logistic(out):

@@ -122,16 +122,16 @@ def mixes_examples() -> FastlinError:
 
 
 def root(
-    distribution: D.Distribution, output: Tensor, counted: Tensor | None, like: Tensor
+    distribution: D.Distribution, output: Tensor, shares: Tensor | None, like: Tensor
 ) -> Root | Tensor:
     """L with L L' the information in `output`, in `like`'s dtype. If it is diagonal, that diagonal.
 
-    `counted` has the distribution's batch shape, and is False where a label is missing.
+    `shares` multiply each label's information, and have the distribution's batch shape.
     """
-    if softmax := softmax_root(distribution, output, counted, like):
+    if softmax := softmax_root(distribution, output, shares, like):
         return softmax
     values = coordinates(distribution, output)
-    product = gram(values if counted is None else values.where(counted, 0), output)
+    product = gram(values if shares is None else values * shares.sqrt(), output)
     grouping = grouping_of(product, output)
     if (size := grouping.size) == 1:
         return product(torch.ones_like(output)).clamp_min_(0).sqrt_().view_as(output).to(like)
@@ -166,7 +166,7 @@ def square_roots(matrices: Tensor) -> Tensor:
 
 
 def softmax_root(
-    distribution: D.Distribution, output: Tensor, counted: Tensor | None, like: Tensor
+    distribution: D.Distribution, output: Tensor, shares: Tensor | None, like: Tensor
 ) -> SoftmaxRoot | None:
     """The root, if each class's logit is a function of one output of its own."""
     if entry_for(COORDINATES, distribution) is not COORDINATES[D.Categorical]:
@@ -197,7 +197,7 @@ def softmax_root(
             if ((found - slope * wanted).abs() > slack * (1 + slope.abs())).any():
                 continue
         scales = (own * getattr(distribution, "total_count", 1)).sqrt()
-        scales = scales if counted is None else scales * counted.reshape(len(own), 1, -1)
+        scales = scales if shares is None else scales * shares.sqrt().reshape(len(own), 1, -1)
         held = (t if t is None else t.to(like).contiguous() for t in (own, scales, slope))
         return SoftmaxRoot(grouping, *held)  # type: ignore[arg-type]
     return None

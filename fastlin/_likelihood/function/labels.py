@@ -43,3 +43,26 @@ def matched(batch: Batch, distribution: D.Distribution, like: Tensor) -> tuple[T
 
 def _by_entry(holds: Tensor, support: D.constraints.Constraint) -> Tensor:
     return holds.flatten(-support.event_dim).all(-1) if support.event_dim else holds
+
+
+def shares_of(batch: Batch, distribution: D.Distribution, like: Tensor) -> Tensor | None:
+    """What each of the distribution's batch entries counts for: its weight, or 0 with no label.
+
+    None means that all count once. Any labels are checked.
+    """
+    shape, shares = distribution.batch_shape, None
+    if batch.labels is not None:
+        counted = matched(batch, distribution, like)[1]
+        shares = None if batch.masked is None else counted.to(like)
+    if batch.weights is None:
+        return shares
+    weights, entries = batch.weights.to(like), (shape + distribution.event_shape).numel()
+    if weights.numel() not in (len(like), shape.numel(), entries):
+        raise FastlinError(
+            f"The weights of {batch.name} have shape {tuple(weights.shape)}. Give one for each "
+            f"example, or for each entry of the distribution's batch shape, {tuple(shape)}."
+        )
+    if weights.numel() == len(like):
+        weights = weights.reshape(-1, 1).expand(-1, shape.numel() // len(like))
+    weights = weights.reshape(*shape, -1).mean(-1)
+    return weights if shares is None else weights * shares

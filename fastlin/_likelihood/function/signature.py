@@ -9,7 +9,7 @@ from torch import distributions as D
 
 from .calling import Function, called, evaluating, name_of, widest
 from .fisher import irregular, mixes_examples
-from .probes import log_probabilities, made_up
+from .probes import link_of, log_probabilities, made_up
 
 _TOLERANCE = 1e-4
 
@@ -36,19 +36,23 @@ class Signature(NamedTuple):
     classifies: bool
     shape: list[int]
     scores: list[float]
+    #: The fields of a `Link`, if the outputs are a classifier's logits.
+    link: list[Any] | None
 
     @classmethod
     def of(cls, function: Function, shape: Any, like: Tensor) -> "Signature":
         distribution, scores = _scores(function, made_up(shape, like))
         classifies = isinstance(distribution, D.Categorical | D.OneHotCategorical | D.Bernoulli)
-        return cls(name_of(distribution), classifies, list(shape), scores.flatten().tolist())
+        link = link_of(function, shape, like) if classifies else None
+        facts = list(shape), scores.flatten().tolist(), link and list(link)
+        return cls(name_of(distribution), classifies, *facts)
 
     def difference(self, function: Function, like: Tensor) -> str | None:
         """How `function` differs from the one that was fitted, in words, if it does."""
-        found = Signature.of(function, self.shape, like)
-        if found.family != self.family:
-            return f"gives a {found.family}, but gave a {self.family} in the fit"
-        pairs = zip(found.scores, self.scores, strict=True)
+        distribution, scores = _scores(function, made_up(tuple(self.shape), like))
+        if (family := name_of(distribution)) != self.family:
+            return f"gives a {family}, but gave a {self.family} in the fit"
+        pairs = zip(scores.flatten().tolist(), self.scores, strict=True)
         if all(math.isclose(*pair, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE) for pair in pairs):
             return None
         return f"gives a {self.family} with other parameters than in the fit"

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -10,14 +11,15 @@ from torch import distributions as D
 
 from ..._data import IGNORED, Batch
 from ..._jacobian import Jacobian
-from ..._jacobian.mixed import Root
+from ..._jacobian.mixed import Grouping, Root
 from ..._runtime.errors import FastlinError
 from .. import unobserved
 from ..link import Link
 from ..tasks import TaskLikelihood, Weights
 from . import fisher
 from .calling import Function, called, evaluating, name_of, valid, widest
-from .labels import matched
+from .labels import matched, shares_of
+from .probes import grouping_of
 from .signature import Signature, require_examplewise
 
 
@@ -61,10 +63,6 @@ class FunctionTask(TaskLikelihood):
                 "over must keep its value. For another likelihood, fit again."
             )
 
-    def distribution(self, output: Tensor) -> D.Distribution:
-        """Inside `evaluating`, the distribution of the labels at the model's `output`."""
-        return called(self.function, widest(output), output.dtype)
-
     def read(self, batch: Batch) -> Batch:
         if not self.classifies:
             return super().read(batch)
@@ -76,34 +74,75 @@ class FunctionTask(TaskLikelihood):
         return self.classifies and len(shape) > 2 and super().leaves_out(shape, labels)
 
     def weighted(self, batch: Batch, jacobian: Jacobian) -> Weights:
-        output, counted = jacobian.output, None
+        output = jacobian.output
         with evaluating(output.device, grad=True):
             wide = widest(output.detach()).clone().requires_grad_()
-            distribution = called(self.function, wide, output.dtype)
-            if batch.labels is not None:
-                counted = matched(batch, distribution, wide)[1]
-                counted = None if batch.masked is None else counted
-            if not (good := valid(distribution)).all():
-                raise invalid(distribution, good, batch.name)
-            root = fisher.root(distribution, wide, counted, output)
-        others = super().weighted(batch._replace(masked=None), jacobian)
-        factors, seen = others.factors, others.observed
-        if counted is not None:
+            distribution = self._checked(wide, output.dtype, batch)
+            shares = shares_of(batch, distribution, wide)
+            root = fisher.root(distribution, wide, shares, output)
+        seen = self.observed(batch._replace(masked=None), jacobian)  # which leaves out padding
+        factors = None if seen is None else seen.to(output)
+        if batch.masked is not None or (shares is not None and not shares.all()):
             used = root.is_used().view_as(output) if isinstance(root, Root) else root != 0
             seen = used if seen is None else seen & used
+        seen = None if seen is None else seen.expand_as(output)
         if isinstance(root, Root):
-            return others._replace(observed=seen, root=root)
-        return others._replace(factors=root if factors is None else root * factors, observed=seen)
+            return Weights(factors, seen, None, root=root)
+        return Weights(root if factors is None else root * factors, seen, None)
 
-    def log_likelihood(self, batch: Batch, output: Tensor) -> Tensor:
-        """The log probability of each label of a `batch` that has been `read`, or else 0."""
+    def _checked(self, wide: Tensor, own: torch.dtype, batch: Batch) -> D.Distribution:
+        distribution = called(self.function, wide, own)
+        if not (good := valid(distribution)).all():
+            raise FastlinError(
+                f"On {batch.name}, `task` gave {int((~good).sum()):,} {name_of(distribution)} "
+                "distributions whose parameters are NaN or out of range. Check the model's output, "
+                "and map it into range, as in `lambda out: Poisson(out.exp())`."
+            )
+        return distribution
+
+    def labelled(self, batch: Batch, jacobian: Jacobian) -> tuple[Tensor, Tensor]:
+        """Each example's labels, (N, S), and what each of its B distributions counts for, (N, B)."""
+        output, real = jacobian.output, self.real(batch, jacobian)
         with evaluating(output.device, grad=False):
-            distribution = self.distribution(output)
-            labels, counted = matched(batch, distribution, widest(output))
-            return distribution.log_prob(labels).where(counted, 0)
+            distribution = self._checked(wide := widest(output), output.dtype, batch)
+            labels, counted = matched(batch, distribution, wide)
+            shares = shares_of(batch, distribution, wide)
+        shares = (counted.to(wide) if shares is None else shares).reshape(len(output), -1)
+        if real is not None and shares.shape[1] % real.shape[1] == 0:
+            tokens = real.reshape(*real.shape[:2], 1)
+            shares = (shares.unflatten(1, (real.shape[1], -1)) * tokens).flatten(1)
+        return labels.reshape(len(output), -1), shares
+
+    @cached_property
+    def _groupings(self) -> dict[tuple[int, ...], Grouping]:
+        return {}
+
+    def grouping(self, output: Tensor) -> Grouping:
+        """Groups of the outputs, such that each label depends on only one group."""
+        if (shape := tuple(output.shape[1:])) not in self._groupings:
+            self._groupings[shape] = grouping_of(self.function, shape, output)
+        return self._groupings[shape]
+
+    @property
+    def plain_link(self) -> Link | None:
+        """The link, if the outputs over a temperature are a Categorical's or Bernoulli's logits."""
+        return Link(*self.signature.link) if self.signature and self.signature.link else None
+
+    def require_classes(self) -> None:
+        if self.signature and not self.classifies:
+            raise FastlinError(
+                f"A {self.signature.family} has no class probabilities. Use predictive_mean, "
+                "predictive_variance or interval."
+            )
 
     def link(self, shape: tuple[int, ...]) -> Link:
-        raise FastlinError("This task has no class probabilities.")
+        self.require_classes()
+        if (link := self.plain_link) is None:
+            raise FastlinError(
+                "This needs the outputs to be the logits, but `task` changes them by more than a "
+                "temperature. Use probs; or fit with that change in `output=`."
+            )
+        return link
 
     def default_prior(self, row_norm: float, signal: float) -> tuple[float, str]:
         """Where the search starts. Only weights that are all zero, and have no evidence, keep it."""
@@ -113,14 +152,6 @@ class FunctionTask(TaskLikelihood):
         self, spread: float, misfit: float, signal: float, last_layer: bool
     ) -> tuple[float, str]:
         return 1.0, "as the distribution sets the noise"
-
-
-def invalid(distribution: D.Distribution, good: Tensor, where: str) -> FastlinError:
-    return FastlinError(
-        f"On {where}, `task` gave {int((~good).sum()):,} {name_of(distribution)} distributions "
-        "whose parameters are NaN or out of range. Check the model's output, and map it into "
-        "range, as in `lambda out: Poisson(out.exp())`."
-    )
 
 
 def function_task(function: Function, noise_std: object) -> FunctionTask:
