@@ -41,6 +41,7 @@ PAGES = {
         "closeness": Part(
             ("cpu-closeness",), studies.closeness, charts.closeness, "Cost against error"
         ),
+        "laplace": Part(("cpu-laplace",), studies.laplace),
         "descent": Part(("descent",), studies.descent),
         "speed": Part(("cpu",), suite.step_table, charts.speed, "Speed-ups over each rival"),
         "jobs": Part(("cpu",), suite.job_table),

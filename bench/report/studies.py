@@ -47,6 +47,27 @@ def guard_cost(results: Results) -> str:
     return markdown(rows)
 
 
+def laplace(results: Results) -> str:
+    header = "model", "method", "seconds", "MB", "`prior_std`", "NLL", "variance error", "gap error"
+    rows = [list(header)]
+    for found in results["sets"].values():
+        setup, methods = found["setup"], dict(found["methods"])
+        title, exact = (
+            f"{setup['title']}, {setup['params'].replace('_', ' ')}",
+            methods.pop("exact"),
+        )
+        floor = rounded(exact["forward_seconds"])
+        rows.append([title, "the network", floor, "", "", f"{exact['network_nll']:.3f}", "", ""])
+        rows.append(
+            ["", "exact", "", "", rounded(exact["prior_std"]), f"{exact['nll']:.3f}", "", ""]
+        )
+        for method, own in methods.items():
+            figures = own["seconds"], own["peak_memory"] / 1e6, own["prior_std"]
+            errors = (f"{own[kind]['error']:.0%}" for kind in ("variances", "gaps"))
+            rows.append(["", method, *map(rounded, figures), f"{own['nll']:.3f}", *errors])
+    return markdown(rows)
+
+
 def padding(results: Results) -> str:
     rows = [["model and data", "the model, padded", "fit", "`predict`", "positions in a fit"]]
     for record in results.values():

@@ -10,6 +10,7 @@ STUDIES = {
     "epochs": "ten epochs over GPT-2: on sketched rows, exactly, and by an expert's torch.func",
     "guard-cost": "building a guard and checking with it, in forward passes",
     "closeness": "time and memory against closeness to the exact posterior",
+    "laplace": "a Categorical's posterior, beside laplace-torch's Kronecker one and the exact one",
     "descent": "SGD on sketched rows against the exact descent: variances and means",
     "intervals": "coverage without held-out data, beside laplace-torch",
     "tokens": "language models: the cost of a fit and a score, and what the scores find",

@@ -233,6 +233,10 @@ class Distribution(ABC):
         """Return the variance that a last layer's classes share, for each row of `features`."""
         return self.shared_root(features).square_().sum(1)
 
+    def for_softmax(self) -> "Distribution":
+        """Return one under which a softmax has the same law, with independent classes if it can."""
+        return self
+
     def for_calibration(self: D, budget: int) -> D:
         """Return the same posterior in a state that serves `candidates`, within `budget` bytes."""
         return self

@@ -7,7 +7,8 @@ confuses with which, so the variance of a gap between two logits errs wide.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,8 +26,36 @@ _ROUNDINGS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class Softmax(PerOutput):
-    """`PerOutput`'s K classes less their mean, plus a common part that has the prior."""
+class _Apart(PerOutput):
+    """The independent classes. They may be so many that a variance must take only one product."""
+
+    def _plain(self, jacobian: Jacobian) -> Features | None:
+        term = jacobian.features
+        return term if term and term.head == self.head else None
+
+    def _own_variances(self, features: Tensor) -> Tensor:
+        """Each class's variance, (M, K)."""
+        kept, whole = self._deviations[:, 0].square(), features.square().sum(1, True)
+        found = []
+        for at in self._runs(len(features) * self.bases.shape[1] // 2):
+            bases = self.bases if len(self.bases) == 1 else self.bases[at]
+            inside = kernels.matmul(features, bases.flatten(0, 1).T).square_()
+            inside = inside.unflatten(1, (len(bases), -1))
+            found.append(own := (inside * kept[at]).sum(2))
+            if not self.is_whole:
+                least = _ROUNDINGS * torch.finfo(whole.dtype).eps * whole
+                own += (whole - inside.sum(2)).maximum(least) * self.scales.prior_std**2
+        return torch.cat(found, 1)
+
+    def variance(self, jacobian: Jacobian) -> Tensor:
+        if (term := self._plain(jacobian)) is None:
+            return Distribution.variance(self, jacobian)
+        return term.per_output(self._own_variances(term.features), 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Softmax(_Apart):
+    """K independent classes less their mean, plus a common part that has the prior."""
 
     couples_classes = True
 
@@ -38,6 +67,13 @@ class Softmax(PerOutput):
 
     def freedom(self, ridge: float) -> float:
         return super().freedom(ridge) * (1 - 1 / self.head.classes)
+
+    @cached_property
+    def _apart(self) -> _Apart:
+        return _Apart(**{field.name: getattr(self, field.name) for field in fields(self)})
+
+    def for_softmax(self) -> Distribution:
+        return self._apart
 
     def root(self, rows: Tensor) -> Tensor:
         common = (blocks := self._blocks(rows)).mean(0)
@@ -52,24 +88,6 @@ class Softmax(PerOutput):
             blocks = self._root(self._blocks(own), symmetric=True)
             blocks += common * (self.scales.prior_std / classes**0.5) - blocks.mean(0)
             yield self._written(blocks, torch.empty_like(own))
-
-    def _plain(self, jacobian: Jacobian) -> Features | None:
-        term = jacobian.features
-        return term if term and term.head == self.head else None
-
-    def _own_variances(self, features: Tensor) -> Tensor:
-        """Each class's variance before the mean is taken off, (M, K)."""
-        kept, whole = self._deviations[:, 0].square(), features.square().sum(1, True)
-        found = []
-        for at in self._runs(len(features) * self.bases.shape[1] // 2):
-            bases = self.bases if len(self.bases) == 1 else self.bases[at]
-            inside = kernels.matmul(features, bases.flatten(0, 1).T).square_()
-            inside = inside.unflatten(1, (len(bases), -1))
-            found.append(own := (inside * kept[at]).sum(2))
-            if not self.is_whole:
-                least = _ROUNDINGS * torch.finfo(whole.dtype).eps * whole
-                own += (whole - inside.sum(2)).maximum(least) * self.scales.prior_std**2
-        return torch.cat(found, 1)
 
     def _parts(self, own: Tensor, prior: Tensor) -> tuple[Tensor, Tensor]:
         """Return s and t, given the classes' `own` covariances (..., K) and the `prior`'s.

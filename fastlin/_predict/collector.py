@@ -192,7 +192,9 @@ class Collector:
         brief, holds_rows, outputs = zip(*states, strict=True)
         total = sum(outputs) // self._ranks.size
         # A factor is written out to be sent, and may be far larger than the rows that it is from.
-        few = min(_JOINT_OUTPUTS, _JOINT_BYTES // (4 * self._form.subspace.width))
+        subspace, coupled = self._form.subspace, self._form.distribution.couples_classes
+        width = subspace.size if coupled else subspace.width
+        few = min(_JOINT_OUTPUTS, _JOINT_BYTES // (4 * width))
         joint = all(holds_rows) and total <= (_JOINT_ASKED if self._keep else few)
         own: list[tuple[Any, Tensor]] = []
         for part, sizes in zip(self._parts, self._sizes, strict=True):

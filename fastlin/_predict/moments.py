@@ -173,7 +173,7 @@ class RowMoments(Moments):
         """`axis` is that of a classifier's classes, if it is known."""
         self.rows, self._form, self._distribution = rows, form, form.distribution
         self.output, self.samples, self._budget = rows.output, form.shard.samples, budget
-        if (term := rows.head_term) is not None:
+        if (term := rows.head_term) is not None and not form.distribution.couples_classes:
             self.independent, self.classes = (
                 term.height == rows.output.shape[0],
                 term.classes,
@@ -210,8 +210,11 @@ class RowMoments(Moments):
     @_when_read
     def blocks(self) -> Tensor | None:
         rows, distribution, output = self.rows, self._distribution, self.output
-        if rows.head_term:
+        if rows.head_term and not distribution.couples_classes:
             return None
+        if output.ndim == 2 and distribution.couples_classes:
+            if (found := distribution.class_blocks(rows, logits.likeliest(output))) is not None:
+                return found
         if _has_blocks(distribution, output):
             return distribution.blocks(rows, output[0].numel())
         if output.ndim != 2 or not _draws_many_logits(distribution, output):
@@ -236,7 +239,15 @@ class RowMoments(Moments):
         norms, examples = self._distribution.row_norms(self.rows), self.output.shape[0]
         return norms if norms.numel() == examples else norms.view(examples, -1).amax(1)
 
+    def for_softmax(self) -> "RowMoments":
+        """Return moments that differ from these only by what is added to all of the classes."""
+        if (same := self._distribution.for_softmax()) is self._distribution:
+            return self
+        return RowMoments(self.rows, Form(self._form.subspace, same), self._budget)
+
     def over_logits(self, link: Link, names: Sequence[str]) -> dict[str, Tensor]:
+        if (same := self.for_softmax()) is not self:
+            return same.over_logits(link, names)
         with detached(self.output.device), scratch_within(self._budget):
             if (pieces := by_positions(self.rows, self.samples, link)) is None:
                 return super().over_logits(link, names)
