@@ -6,7 +6,7 @@ that and the tensors. Format 3 is written, and `upgrade` describes the earlier o
 | kind | JSON | tensors |
 |---|---|---|
 | posterior | `subspace` and `distribution`, each with its class as `kind` | theirs |
-| | `fitted`: the task, and the fields of `Binding` and `Record` | `examples` |
+| | `fitted`: the task or its `Signature`, and the fields of `Binding` and `Record` | `examples` |
 | | `outputs`: each output's factors on the noise and the deviations | `outputs.*` |
 | | | `conformal.*`, a calibrated regression's scores |
 | | `report` | `residuals`, `step_seconds` |
@@ -32,6 +32,7 @@ from .._runtime import files
 from .._runtime.log import Choices
 from .._runtime.ranks import Ranks
 from .._solvers import Report
+from . import function_tasks
 from .upgrade import upgrade
 
 _SERIES = ("residuals", "step_seconds")
@@ -61,6 +62,7 @@ def save(path: files.PathLike, predictor: Predictor, record: Record, report: Rep
     fitted |= {name: getattr(likelihood, name) for name in _OF_THE_TASK}
     tensors |= {} if record.examples is None else {"examples": record.examples}
     tensors |= {} if likelihood.conformal is None else likelihood.conformal.state_dict()
+    fitted |= function_tasks.described(likelihood)
     del fitted["examples"]
     outputs, more = likelihood.scales.state_dict()
     header |= {"fitted": fitted, "report": figures, "outputs": outputs}
@@ -73,6 +75,7 @@ def load(
     model: nn.Module,
     output: Selector | None,
     noise_std: Callable[[Any], Tensor] | None,
+    task: Any,
     ranks: Ranks,
     placed: files.Placed,
 ) -> tuple[Predictor, Record, Report]:
@@ -86,7 +89,8 @@ def load(
     readout = Readout.described(fitted["readout"], output, noise_std)
     bound = BoundModel(model, Binding._make(map(fitted.get, Binding._fields)), readout, ranks)
     likelihood = dataclasses.replace(
-        likelihood_of(fitted["task"], fitted["class_axis"]),
+        function_tasks.given_again(fitted, task, readout)
+        or likelihood_of(fitted["task"], fitted["class_axis"]),
         scales=OutputScales.from_state_dict(header["outputs"], tensors),
         conventions=bound.conventions,
         output_kind=fitted["output_kind"],

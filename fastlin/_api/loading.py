@@ -13,7 +13,7 @@ from .._runtime import memory
 from .._runtime.errors import FastlinError
 from .._runtime.files import PathLike, check_type, read
 from .._runtime.ranks import Ranks
-from . import files
+from . import files, function_tasks
 from .guard import Guard
 from .posterior import Posterior
 
@@ -24,12 +24,15 @@ def load(
     *,
     output: Selector | None = None,
     noise_std: Callable[[Any], Tensor] | None = None,
+    task: Callable[[Any], torch.distributions.Distribution] | None = None,
     group: Any = None,
 ) -> Any:
     """Load a saved `Posterior` or `Guard`. `model` must have the weights that it was made at.
 
-    Functions are not saved, so pass `output` and `noise_std` again if `fit` or `guard` had
-    functions for them. With a torch.distributed `group`, each rank keeps its share, however many
+    Functions are not saved, so pass `output`, `noise_std` and `task` again if `fit` or `guard` had
+    functions for them. A `task` that gives other distributions than in the fit is an error.
+
+    With a torch.distributed `group`, each rank keeps its share, however many
     ranks saved it. Every rank reads the whole file, to verify it.
     """
     check_type(path)
@@ -46,11 +49,11 @@ def load(
             return memory.allocate_padded(saved.shape, saved.dtype, device, zero=False).copy_(saved)
 
         if header["kind"] == "posterior":
-            found = files.load(header, tensors, model, output, noise_std, ranks, placed)
-            found[0].bind()
+            found = files.load(header, tensors, model, output, noise_std, task, ranks, placed)
+            function_tasks.require_unchanged(found[0].likelihood, found[0].bind())
             return Posterior(*found)
-        if noise_std is not None:
-            raise FastlinError(f"{path} holds a guard, which takes no noise_std.")
+        if noise_std is not None or task is not None:
+            raise FastlinError(f"{path} holds a guard, which takes no noise_std or task.")
         with torch.inference_mode(False):
             state = guard_files.from_state_dict(header, tensors, model, output, ranks, placed)
         state.scorer.bind()

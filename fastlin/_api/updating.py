@@ -13,6 +13,7 @@ from .._solvers import scales
 from .._solvers.accumulator import Settings, Solution
 from .._solvers.update import require_updatable, updated
 from .._tuning import are_mistakes
+from . import function_tasks
 from .files import Record
 
 _MOVED = "; an update has since moved one of the scales"
@@ -35,6 +36,7 @@ def update(
     """Return the posterior with `data` too, and its residual. The model is `locked`."""
     require_updatable(predictor.form.distribution)
     linearizer, form, bound = predictor.bind(), predictor.form, predictor.bound
+    function_tasks.require_unchanged(predictor.likelihood, linearizer)
     settings, history = Settings(**record.settings), History(**record.history)
     batches = bound.batches(data, batch_size, targets=predictor.likelihood.has_targets)
     likelihood = replace(predictor.likelihood, scales=predictor.likelihood.scales.for_update())

@@ -7,6 +7,7 @@ from .eval_context import detached, eval_context
 from .fingerprint import check_fingerprint, fingerprint, state_of
 from .hooks import Hooks
 from .independence import IndependenceCheck
+from .packing import Packing, Unpacking
 from .parts import locked, locked_modules, modules_of
 from .readout import Readout, Selector
 from .watch import Watch

@@ -70,8 +70,8 @@ class Packing:
             shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
             raise FastlinError(
                 f"The model returned tensors of shapes {shapes}, which cannot be joined for `task` "
-                f"({type(error).__name__}: {error}). Pass `output=` the names of those it needs, or "
-                "a function that stacks them, with the examples along the first axis."
+                f"({type(error).__name__}: {error}). Pass `output=` the names of those it needs, "
+                "or a function that stacks them, with the examples along the first axis."
             ) from error
         return torch.cat(pieces, -1)
 

@@ -1,7 +1,7 @@
 """Reading the output, and a variance head's noise, from whatever the model returns."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from .._data import Layout, is_names, quoted
 from .._data.arrays import plain
 from .._runtime.errors import FastlinError
+from .packing import Packing
 
 #: A key or an attribute, an index, or a function of the model's return value.
 Selector = str | int | Callable[[Any], Tensor]
@@ -60,6 +61,8 @@ class Readout:
     noise: Callable[[Any], Any] | None = None
     #: The outputs' names, sorted, if they are fitted by name. `output` then picks what holds them.
     names: tuple[str, ...] = ()
+    #: For a `task` function: how several tensors are joined, if no one of them is the output.
+    packing: Packing | None = None
 
     @classmethod
     def given(cls, output: Any, noise_std: Any) -> "Readout":
@@ -80,7 +83,8 @@ class Readout:
     def describe(self) -> dict[str, Any]:
         """The readout as JSON, with True in place of a function. `described` reads it."""
         output = True if callable(self.output) else self.output
-        names = {"names": list(self.names)} if self.names else {}
+        names: dict[str, Any] = {"names": list(self.names)} if self.names else {}
+        names |= {"packing": asdict(self.packing)} if self.packing and self.packing.parts else {}
         return {"output": output, "noise function": self.noise and True} | names
 
     @classmethod
@@ -99,12 +103,14 @@ class Readout:
         if noise is not None and not functions["noise_std"]:
             raise FastlinError("This posterior's noise is saved with it. Leave noise_std out.")
         names = tuple(saved.get("names", ()))
-        output = None if is_names(output) and cls.given(output, None).names == names else output
+        packing = Packing.described(saved["packing"]) if "packing" in saved else None
+        listed = packing.wanted if packing else names
+        output = None if is_names(output) and cls.given(output, None).names == listed else output
         if not functions["output"] and output not in (None, saved.get("output")):
             raise FastlinError(
                 f"This posterior's file has output={saved.get('output')!r}. Leave `output` out."
             )
-        return cls(output if functions["output"] else saved.get("output"), noise, names)
+        return cls(output if functions["output"] else saved.get("output"), noise, names, packing)
 
     def _selected(self, returned: Any) -> Any:
         selector = self.output
@@ -126,6 +132,13 @@ class Readout:
         """The one floating-point tensor that is linearised."""
         whole = self.output is None and isinstance(returned, Tensor)
         output = returned if whole else self._selected(returned)
+        if self.packing is not None and self.output is None:
+            if self.packing.wanted or (
+                output is None and any(map(_is_output, _parts(returned).values()))
+            ):
+                tensors = {key: part for key, part in _parts(returned).items() if _is_output(part)}
+                fields = [*_parts(returned)] if isinstance(returned, tuple | list) else None
+                output = self.packing.packed(tensors, fields)
         if _is_output(output) and output.numel():
             return output
         if self.output is None:

@@ -73,7 +73,7 @@ def _from_blocks(moments: Moments, grouping: Grouping) -> Tensor | None:
 
 
 def roots_of(moments: Moments, likelihood: FunctionTask) -> Tensor:
-    """What `Predictive` takes. Past a few outputs to a label, the samples give their correlations."""
+    """What `Predictive` takes. Past a few outputs to a label, their correlations are sampled."""
     output, grouping = moments.output, likelihood.grouping(moments.output)
     if few_together(likelihood, output) and moments.roots is not None:
         if not isinstance(moments, FollowedMoments):

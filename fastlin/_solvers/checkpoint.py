@@ -62,11 +62,17 @@ class Checkpoint:
         if batches.loader:
             batches.loader.digest = by
         self._first_pass = batches.loader and batches.loader.track(header.get("first pass"))
-        self._job = {**job, "data": batches.identity(by)}
-        if changed := [k for k, v in self._job.items() if header and header["job"].get(k) != v]:
+        self._job: dict[str, Any] = {}
+        self.add_to_job({**job, "data": batches.identity(by)})
+
+    def add_to_job(self, job: dict[str, Any]) -> None:
+        """Take more settings, which must be those of any saved fit."""
+        self._job |= job
+        header = self._saved and self._saved[0]
+        if changed := [k for k, v in job.items() if header and header["job"].get(k) != v]:
             raise FastlinError(
-                f"The checkpoint {path} is from a fit with different {', '.join(changed)}. Use the "
-                "same ones to resume it, or another path to start afresh."
+                f"The checkpoint {self._path} is from a fit with different {', '.join(changed)}. "
+                "Use the same ones to resume it, or another path to start afresh."
             )
 
     def saved_run(self) -> dict[str, Any]:

@@ -2,4 +2,5 @@
 
 from .fisher import square_roots
 from .predictive import Predictive
+from .signature import Signature
 from .task import FunctionTask, function_task

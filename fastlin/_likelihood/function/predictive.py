@@ -70,7 +70,7 @@ class Predictive:
         self._most = at_once(piece_on(output.device, _PIECE), 256)
 
     def _drawn(self, at: Tensor, rule: Rule) -> Iterator[tuple[D.Distribution, Tensor]]:
-        """Distributions at a few points at a time, and weights (q, n, B) for their B batch entries.
+        """Distributions at q points at a time, and weights (q, n, B) for their B batch entries.
 
         A point at which the parameters are out of range has no weight.
         """
@@ -85,7 +85,7 @@ class Predictive:
     def _averages(
         self, at: Tensor, rule: Rule, values: Callable[[D.Distribution, int], list[Tensor]]
     ) -> Tensor:
-        """The averages (R, n, S) of R `values` of the distribution at q points, each with S entries."""
+        """The averages (R, n, S) of R `values`, which take a distribution and its q points."""
         sums = mass = lost = self._output.new_zeros(())
         for distribution, weights in self._drawn(at, rule):
             found = torch.stack(values(distribution, len(weights)))

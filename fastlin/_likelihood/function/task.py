@@ -101,7 +101,7 @@ class FunctionTask(TaskLikelihood):
         return distribution
 
     def labelled(self, batch: Batch, jacobian: Jacobian) -> tuple[Tensor, Tensor]:
-        """Each example's labels, (N, S), and what each of its B distributions counts for, (N, B)."""
+        """Each example's labels, (N, S), and what its B distributions count for, (N, B)."""
         output, real = jacobian.output, self.real(batch, jacobian)
         with evaluating(output.device, grad=False):
             distribution = self._checked(wide := widest(output), output.dtype, batch)
@@ -145,7 +145,7 @@ class FunctionTask(TaskLikelihood):
         return link
 
     def default_prior(self, row_norm: float, signal: float) -> tuple[float, str]:
-        """Where the search starts. Only weights that are all zero, and have no evidence, keep it."""
+        """Where the search starts. Only weights that are all zero keep it."""
         return 1 / row_norm, "by the Laplace evidence"
 
     def default_noise(
