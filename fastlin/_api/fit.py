@@ -35,7 +35,7 @@ from .._runtime.memory import watch_peak
 from .._runtime.ranks import Shard
 from .._solvers import SGD, Auto, Checkpoint, Descents, Driver, Prior, Projection, Report, Solver
 from .._solvers.accumulator import Settings
-from .._solvers.scales import noise_moments
+from .._solvers.scales import noise_moments, weight_moments
 from .._solvers.sgd import SGDRun
 from .._tuning import head_suffices, trained_names, with_estimates
 from .files import Record
@@ -92,10 +92,12 @@ def fit(
     Args:
         model: The trained network. Its output has examples along the first axis.
         data: The training data: a DataLoader, a Dataset, a list of batches, or a tuple `(x, y)` of
-            tensors or arrays. A batch is `(x, y)`, a bare `x`, or a mapping with `labels`; a
-            mapping is passed to the model as keywords. Only regression needs labels. A missing
-            label leaves its output out: mark it with NaN in a regression, with -100 for a
-            classifier, or with a NumPy mask. In a regression, -100 is an ordinary number. Empty
+            tensors or arrays. A batch is `(x, y)`, a bare `x`, or a mapping. The model gets a
+            mapping as keywords, less its labels and any metadata that `forward` does not take; a
+            lone tensor goes to a `forward` of one argument, whatever its key. Only regression needs
+            labels, and a classifier ignores those that do not suit its output, such as boxes. A
+            missing label leaves its output out: mark it with NaN, with a NumPy mask, or for a
+            classifier with -100. In a regression, -100 is an ordinary number. Empty
             batches are skipped. A loader may be read ahead: by up to 64 batches that share a
             forward pass, or by 256 MB while a regression estimates its scales.
         task: "regression", "classification" or "multilabel"; or a function from the output to
@@ -123,7 +125,8 @@ def fit(
         weights: The key or the position, in a batch, of each example's weight, such as 2 for
             `(x, y, w)`. In a regression, a weight `w` gives the noise variance `noise_std^2 / w`;
             in other tasks it multiplies the example's information. Zero leaves the example out.
-            Later data may come without weights, which are then 1.
+            Later data may come without weights, which are then 1. A weight for each label serves
+            too. Scales that are left out suit an example of the mean weight.
         class_axis: The output's axis of classes, or of a regression's channels, where it has three
             axes or more and neither the labels nor the last layer show which.
         samples: The number of weight samples, which give `Prediction.samples`.
@@ -320,6 +323,8 @@ def _as_found(J: DatasetJacobian[TaskLikelihood]) -> TaskLikelihood:
     axis = likelihood.axis_of(J.output_shape, J.batches.peek(1)[0].labels, J.output_info)
     if J.tally.noise_sums:
         scales = replace(scales, head=noise_moments(J)[0] ** 0.5)
+    if (roles := likelihood.conventions.roles).weights is not None:
+        scales = replace(scales, plain_weight=1 / weight_moments(J)[1] if roles.of_noise else 1.0)
     unknown = not (likelihood.has_targets or likelihood.output_kind)
     if unknown and (kind := J.tally.range.kind(J.shard.ranks)) != "logits":
         J.log.add("Outputs", f"means and variances are of {kind}, not logits", output_kind=kind)

@@ -79,7 +79,7 @@ class Guard:
         Args:
             test: Familiar data that neither the model nor the guard has seen, in any form that
                 `fit` takes. Without labels, nothing about mistakes is measured. Positions whose
-                label is -100 are left out, and so, with a warning, are examples that repeat
+                label is NaN or -100 are left out, and so, with a warning, are examples that repeat
                 training or held-out ones.
             unfamiliar: Sets of inputs that ought to be flagged, by name.
             false_alarms: As for `Verdict.unfamiliar`.
@@ -175,6 +175,7 @@ def guard(
     *,
     output: Selector | None = None,
     labels: str | None = None,
+    weights: None = None,
     class_axis: int | None = None,
     seed: int = 0,
     batch_size: int | None = None,
@@ -186,8 +187,8 @@ def guard(
     """Build a `Guard`, which flags inputs that `model` may get wrong or has not seen the like of.
 
     It takes one pass over each data set. The model runs in eval mode, on its own device, and is
-    left as it was found. Padding is left out. A label of -100 marks an input or a token that has
-    none, and that still counts for the novelty. One graph may be both data sets, if it has a
+    left as it was found. Padding is left out. A label of NaN or -100 marks an input or a token that
+    has none, and that still counts for the novelty. One graph may be both data sets, if it has a
     `train_mask` and a `val_mask`.
 
     Args:
@@ -206,6 +207,7 @@ def guard(
             pass. "all" needs one, and is better at inputs that are far from the training data.
         output: Picks the output from what the model returns, as for `fit`.
         labels: The key of the labels in a mapping, as for `fit`.
+        weights: Refused. Unlike `fit`, a guard counts every example alike.
         class_axis: The output's axis of classes, where it has three axes or more and neither the
             labels nor the last layer show which.
         seed: Fixes the hashes and the random directions.
@@ -224,6 +226,11 @@ def guard(
     """
     likelihood, seed = own_class_of(task), integer("seed", seed, 0, 2**64)
     roles = Roles.given(labels, None)
+    if weights is not None:
+        raise FastlinError(
+            "A guard takes no weights: its guarantees count each held-out input once. Pass batches "
+            "without them, and drop any examples that should not count."
+        )
     if held_out is None or (held_out is train and not hasattr(train, "val_mask")):
         raise FastlinError(
             f"held_out is {'None' if held_out is None else 'the training data'}. It must be other "

@@ -55,6 +55,13 @@ def stack_masked(items: Sequence[Any]) -> Array:
     return stacked
 
 
+def _are_gaps(objects: Array) -> Array:
+    """Which of these `objects` are None or pandas' NA."""
+    absent = getattr(sys.modules.get("pandas"), "NA", None)
+    gaps: Array = np.vectorize(lambda one: one is None or one is absent, [bool])(objects)
+    return gaps
+
+
 def _array(value: Any, what: str, *, may_lack: bool) -> Array:
     """`value` as a numeric array, which is masked if `value` was."""
     try:
@@ -68,8 +75,10 @@ def _array(value: Any, what: str, *, may_lack: bool) -> Array:
             for at, name in enumerate(getattr(value, "columns", ())):
                 if np.array(array[:, at].tolist()).dtype.kind not in _NUMERIC:
                     raise not_numeric(name, type(array[0, at]).__name__, what)
-            array = np.array(array.tolist())
-    except (ValueError, TypeError, RuntimeError) as error:
+            array = np.array(
+                (np.where(_are_gaps(array), np.nan, array) if may_lack else array).tolist()
+            )
+    except (ValueError, TypeError, RuntimeError, KeyError) as error:
         raise FastlinError(
             f"{what} cannot be made into a tensor of numbers ({error}). Pass tensors or numeric "
             "arrays; from a tokenizer, ask for padding=True and return_tensors='pt'."

@@ -87,6 +87,10 @@ class Batch(NamedTuple):
     weights: Tensor | None = None
     #: If the labels came as a mapping, where each name's lie in `labels`.
     layout: Layout | None = None
+    #: If it came with labels that are no tensor, the error for a task that needs them.
+    unread: str = ""
+    #: Whether its labels were the second of a pair, and could have been meant as an input.
+    may_be_input: bool = False
 
     @property
     def name(self) -> str:
@@ -115,7 +119,8 @@ class Batch(NamedTuple):
     def required_labels(self, purpose: str, remedy: str = "") -> Tensor:
         if self.labels is None:
             raise FastlinError(
-                f"{purpose} needs labels, and {self.name} has none. Pass (x, y), or a "
+                self.unread
+                or f"{purpose} needs labels, and {self.name} has none. Pass (x, y), or a "
                 "mapping with 'labels'. If they are under another key, or one that `forward` also "
                 f"takes, give that key as labels= to fit or guard.{remedy}"
             )

@@ -69,6 +69,21 @@ def collated_with_lists(examples: list[Any]) -> Any:
     return collated([mapped(np.array, example, is_numbers) for example in examples])
 
 
+def collated_beside(examples: list[Any], key: Any) -> Any:
+    """`collated_with_lists`, but labels under `key` that cannot be stacked stay a list."""
+    try:
+        return collated_with_lists(examples)
+    except FastlinError:
+        keyed = isinstance(first := examples[0], Mapping)
+        if not (key in first if keyed else isinstance(first, tuple | list) and len(first) > 1):
+            raise
+    batch = collated_with_lists(
+        [{**one, key: 0} if keyed else (one[0], 0, *one[2:]) for one in examples]
+    )
+    batch[key] = [one[key] for one in examples]
+    return batch
+
+
 def with_batches(loader: DataLoader[Any], function: Callable[[Any], Any]) -> DataLoader[Any]:
     """A copy of `loader` that yields `function` of each batch, called outside any worker."""
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
+from torch import Tensor
+
 from .._runtime.errors import FastlinError
 from .arrays import is_array, is_keywords, is_numbers
 from .batch import Batch, as_batch
-from .containers import fields_of, found, is_indivisible
+from .containers import fields_of, found, is_indivisible, mapped
 from .frames import aligned, is_pandas
 from .graphs import is_graph, is_list_of_graphs
 from .layout import is_names, quoted
@@ -18,6 +20,9 @@ from .weights import weight_tensor
 
 #: The keys under which a mapping's labels are looked for, unless it has "labels".
 _OTHER_LABEL_KEYS = "label", "target", "targets", "y"
+#: The keys of tensors that only number the examples.
+_OF_NUMBERING = re.compile(r"(.*_)?(id|idx|index)")
+PAIRS = "A pair is read as (x, y): pass two inputs as ((x1, x2), None), and two batches as a list."
 _SAVED = "labels", "weights", "of_noise"
 
 
@@ -37,6 +42,30 @@ def _named_parts(x: Any) -> Mapping[Any, Any]:
 
 def _is_tensor(value: Any) -> bool:
     return is_array(value) or is_indivisible(value)
+
+
+def _without_gaps(x: Any, y: Any) -> Any:
+    """A graph or a dataclass, in which any labels `y` that it holds are finite, as inputs are."""
+    if y is None or type(x) is Tensor or not is_indivisible(x):
+        return x
+    labels = [id(tensor) for tensor in found(y) if tensor.is_floating_point()]
+    return mapped(Tensor.nan_to_num, x, lambda value: id(value) in labels) if labels else x
+
+
+def _are_alike(x: Any, y: Any) -> bool:
+    """Whether the array `x` and `y` could be two batches of inputs."""
+    same_type = str(getattr(x, "dtype", "")) == str(getattr(y, "dtype", ""))
+    return is_array(y) and same_type and tuple(x.shape[1:]) == tuple(y.shape[1:])
+
+
+def _without_numbering(tensors: dict[Any, Any]) -> list[Any]:
+    """The keys of `tensors`; or of the only real-valued table or images, if the rest are ids."""
+    rest = [
+        k for k, v in tensors.items() if not _OF_NUMBERING.fullmatch(str(k)) or len(v.shape) > 1
+    ]
+    lone = tensors[rest[0]] if len(rest) == 1 else None
+    plain = isinstance(lone, Tensor) and lone.is_floating_point() and lone.ndim > 1
+    return rest if plain else list(tensors)
 
 
 @dataclass(frozen=True)
@@ -95,15 +124,40 @@ class Roles:
             return item._replace(number=number)
         parts = list(item) if type(item) in (tuple, list) else [item]
         weights = self._take_weights(parts, number)
-        if len(parts) in (1, 2):
-            x, y = self._split(parts[0], parts[1] if len(parts) == 2 else None, number)
-            if weights is not None:
-                x, y, weights = aligned((x, y, weights))
-            parts = [x] if y is None and len(parts) == 1 else [x, y]
-        batch = as_batch(parts, number)
+        if len(parts) not in (1, 2):
+            return as_batch(parts, number)  # which says what is wrong
+        second = parts[1] if len(parts) == 2 else None
+        x, y = self._split(parts[0], second, number)
+        if type(x) is not Tensor or weights is not None:
+            x, y, weights = aligned((x, y, weights))
+        required = self.signature.required  # a sequence-to-sequence model is given its "labels"
+        if second is not None and len({*required} - {"labels"}) > 1 and is_array(x):
+            raise FastlinError(
+                f"The model's forward needs {quoted(required)}, but batch {number} "
+                f"has one input. {PAIRS}"
+            )
+        paired = second is not None and not is_keywords(x)
+        try:
+            batch = as_batch([x] if y is None and len(parts) == 1 else [x, y], number)
+        except FastlinError as error:  # if the inputs are at fault, it is raised again
+            batch = as_batch([x, None], number)._replace(unread=str(error))
+            if paired and self._reads_a_second(x):
+                raise FastlinError(f"{error} {PAIRS}") from error
+        if y is None and self.labels and is_keywords(parts[0]):
+            if len(parts[0]) > len(batch.inputs.args) + len(batch.inputs.kwargs):
+                fault = f"labels={self.labels!r} names nothing in batch {number}"
+                batch = batch._replace(unread=f"{fault}, which has the keys {quoted(parts[0])}.")
+        if paired and is_array(x) and (self.signature.takes_two or _are_alike(x, y)):
+            batch = batch._replace(may_be_input=True)
         if weights is None:
             return batch
         return batch._replace(weights=weight_tensor(weights, number, of_noise=self.of_noise))
+
+    def _reads_a_second(self, x: Any) -> bool:
+        """Whether `forward` names an input to follow `x`, and has no argument for labels."""
+        signature = self.signature
+        named = signature.takes_two and len(signature.names) > 1
+        return named and is_array(x) and not signature.takes_labels
 
     def filled_batch(self, item: Any, number: int) -> Batch | None:
         """`batch`, or None if it has no examples, as when a `collate_fn` dropped them all."""
@@ -152,7 +206,7 @@ class Roles:
         if is_keywords(y) and self.keys:
             y = self._chosen(y) if self.labels else {k: y[k] for k in y if k != self.weights}
         if type(x) in (tuple, list):
-            return (x,) if self._is_one_argument(x) else x, y
+            return (x,) if self._is_one_argument(x, y) else x, y
         if is_keywords(x):
             key = self.label_key(x)
             # A key that the user named is an input as well, if `forward` cannot do without it.
@@ -161,11 +215,13 @@ class Roles:
             if y is None:
                 y = self._chosen(x) if self.label_names else x.get(key)
             return self._arguments(inputs, number), y
+        if y is None and not self.labels and is_array(own := fields_of(x).get("labels")):
+            y = own
         if not self.keys:
-            return x, y
+            return _without_gaps(x, y), y
         if y is None or (self.label_names and is_pandas(y)):
             y = self._chosen(_named_parts(x if y is None else y))
-        return self.without_columns(x), self.without_columns(y)
+        return _without_gaps(self.without_columns(x), y), self.without_columns(y)
 
     def _chosen(self, parts: Mapping[Any, Any]) -> Any:
         """The labels that the user named among `parts`: one, a mapping of several, or None."""
@@ -178,9 +234,15 @@ class Roles:
         is_frame = is_pandas(table) and table.ndim == 2
         return table.drop(columns=self.keys, errors="ignore") if is_frame else table
 
-    def _is_one_argument(self, x: Any) -> bool:
-        """Whether a tuple or a list goes to `forward` whole, as it cannot take the items apart."""
+    def _is_one_argument(self, x: Any, y: Any) -> bool:
+        """Whether a tuple or a list goes to `forward` whole, as it cannot take the items apart.
+
+        So do a detector's images, however few, which each have a mapping as their labels.
+        """
         most, required = self.signature.positional, self.signature.required
+        if type(y) in (tuple, list) and len(y) == len(x) and all(map(is_keywords, y)):
+            if not self.signature.takes_two or (most is None and len(required) < 2):
+                return True
         too_many = most is not None and 0 < most < len(x) and len(required) < 2
         return too_many and not (is_numbers(x) or is_list_of_graphs(x))
 
@@ -198,6 +260,8 @@ class Roles:
             if all(spare and key != "w" and "weight" not in str(key) for key in tensors):
                 return own
             raise self._ambiguous(tensors, number)
+        if len(tensors) > 1 and all(is_array(others[key]) for key in tensors):
+            tensors = _without_numbering({key: others[key] for key in tensors})
         tensors = tensors or [k for k, v in others.items() if is_numbers(v) or found(v, _is_tensor)]
         if not tensors:
             return inputs

@@ -2,12 +2,15 @@
 
 import dis
 import inspect
+import re
 from typing import Any, NamedTuple
 
 from torch import nn
 
 #: The attributes under which `torch.compile` and activation checkpointing hold their module.
 _WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"
+#: The names of arguments that take labels, for a model to compute its own loss.
+_OF_LABELS = re.compile(r"gts?|gt_.*|.*(label|target|box|annotation).*")
 _PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
 
 
@@ -30,6 +33,19 @@ def _uses(forward: Any, name: str) -> bool:
     return bool(read & {name, "locals", "vars"})
 
 
+def _changes_calls(model: Any) -> bool:
+    """Whether code of the user's own gets the model's keywords before `forward` does."""
+    hooks = [model._forward_pre_hooks[at] for at in model._forward_pre_hooks_with_kwargs]
+    homes = (getattr(one, "__module__", None) or "" for one in (type(model).__call__, *hooks))
+    return not all(home.startswith("torch.") for home in homes)
+
+
+def _is_input(argument: inspect.Parameter) -> bool:
+    if argument.default is argument.empty:
+        return True
+    return not (isinstance(argument.default, bool | str) or _OF_LABELS.fullmatch(argument.name))
+
+
 class Signature(NamedTuple):
     """The default is that of `forward(*args, **kwargs)`, of which nothing can be assumed."""
 
@@ -41,6 +57,8 @@ class Signature(NamedTuple):
     #: Whether it accepts keywords other than `names`, and whether those may be its inputs.
     takes_any: bool = True
     reads_any: bool = True
+    #: Whether a second argument by position may be an input, and not labels or a switch.
+    takes_two: bool = True
 
     @classmethod
     def of(cls, model: nn.Module) -> "Signature":
@@ -48,21 +66,30 @@ class Signature(NamedTuple):
         if (schema := getattr(forward, "schema", None)) is not None:  # TorchScript's
             arguments = [one for one in schema.arguments if one.name != "self"]
             required = tuple(one.name for one in arguments if not one.has_default_value())
-            return cls(tuple(one.name for one in arguments), required, len(arguments), False, False)
+            names = tuple(one.name for one in arguments)
+            return cls(names, required, len(names), False, False, len(names) > 1)
         try:
             given = inspect.signature(forward).parameters.values()
         except (TypeError, ValueError):
             return cls()
         named = [p for p in given if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        if _changes_calls(inner):
+            return cls(tuple(p.name for p in named))
         rest = next((p.name for p in given if p.kind == p.VAR_KEYWORD), None)
         endless = any(p.kind == p.VAR_POSITIONAL for p in given)
+        placed = [p for p in named if p.kind != p.KEYWORD_ONLY]
         return cls(
             tuple(p.name for p in named),
             tuple(p.name for p in named if p.default is p.empty),
-            None if endless else sum(p.kind != p.KEYWORD_ONLY for p in named),
+            None if endless else len(placed),
             rest is not None,
             rest is not None and not hasattr(inner, "can_generate") and _uses(forward, rest),
+            any(map(_is_input, placed[1:2])) or endless,
         )
+
+    @property
+    def takes_labels(self) -> bool:
+        return any(map(_OF_LABELS.fullmatch, self.names))
 
     def may_read(self, key: object) -> bool:
         """Whether a keyword of this name may be one of the model's inputs."""

@@ -17,8 +17,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from .._runtime.errors import FastlinError
+from .arrays import is_array
 from .batch import Batch, Inputs
-from .collate import collated_with_lists
+from .collate import collated_beside
 from .containers import found
 from .roles import Roles
 from .signature import Signature
@@ -279,7 +280,7 @@ class Conventions:
         Mappings lose the columns that the model does not take, and are padded.
         """
         if not isinstance(first := examples[0], Mapping):
-            return collated_with_lists(examples)
+            return collated_beside(examples, 1)
         roles = self.roles
         label = next((name for name in ("labels", "label", "label_ids") if name in first), None)
         if roles.labels or label is None or (label != "labels" and label in self.arguments):
@@ -287,7 +288,8 @@ class Conventions:
         others = [name for name in first if name not in (label, *roles.keys)]
         names = [name for name in others if self._takes(name, first[name])]
         if roles.signature.unfilled({*names, *roles.keys}):  # one of the others may be the input
-            names = [name for name in others if name in names or not _is_text(first[name])]
+            arrays = [name for name in others if name not in names and is_array(first[name])]
+            names += arrays or [n for n in others if n not in names and not _is_text(first[n])]
         if not names and roles.signature.unfilled(roles.keys):
             raise FastlinError(
                 f"The model takes none of the data set's columns, {', '.join(map(repr, first))}. "
@@ -297,9 +299,8 @@ class Conventions:
         rows = [{name: example[name] for name in names} for example in examples]
         for row, example in zip(rows, examples, strict=True) if label and not roles.labels else ():
             row["labels"] = example[label]
-        return collated_with_lists(
-            self._padded(rows) if self.native or "input_ids" in names else rows
-        )
+        rows = self._padded(rows) if self.native or "input_ids" in names else rows
+        return collated_beside(rows, roles.labels if isinstance(roles.labels, str) else "labels")
 
     def _takes(self, name: str, value: Any) -> bool:
         return name in self.arguments or (self.takes_any and not (self.native or _is_text(value)))

@@ -1,5 +1,6 @@
 """The weight of each example, as a batch gives it."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -30,9 +31,15 @@ def broadcast(batch: "Batch", shape: tuple[int, ...], *, of_labels: bool = False
     """A batch's weights, expanded to the `shape` of its output, or else `of_labels`."""
     weights, shape = batch.weights, tuple(shape) or (1,)
     assert weights is not None
-    if (layout := batch.layout) is not None and layout.flat and shape == (sum(layout.sizes),):
+    if (
+        (layout := batch.layout) is not None
+        and layout.flat
+        and math.prod(shape) == sum(layout.sizes)
+    ):
         parts = zip(layout.names, layout.shapes, strict=True)
-        return layout.join({name: _expanded(weights, part, batch) for name, part in parts})
+        return layout.join({name: _expanded(weights, part, batch) for name, part in parts}).view(
+            shape
+        )
     # Batching graphs puts their vectors of labels end to end.
     flat = of_labels and len(shape) == 1 and not shape[0] % weights.numel()
     if flat and weights.shape != shape and _owners(batch, shape[0], len(weights)) is None:

@@ -250,7 +250,7 @@ class Reading(NamedTuple):
 
     def labels(self, batch: Batch) -> Tensor | None:
         """A classifier's labels for each position, on the CPU; -100 where they do not count."""
-        if batch.labels is None or not self.likelihood.has_classes:
+        if (batch.labels is None and not batch.unread) or not self.likelihood.has_classes:
             return None
         link = self.likelihood.link(self.output.shape)
         batch = marked(batch, IGNORED, self.likelihood.for_held_out().split)

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._data import IGNORED, Inputs, Layout
+from .._data import IGNORED, Batch, Inputs, Layout
+from .._data.weights import broadcast
 from .._runtime.errors import FastlinError
+from .example_weights import evening
 from .noise_profile import NoiseProfile
 from .outliers import NEAREST, excess
 
@@ -100,6 +102,10 @@ class OutputScales:
     #: The residuals beyond which labels are outliers: in the fit, and in `new` data unless the
     #: label is -100. Then the labels' median and interquartile range, to make (4, ...).
     limits: Tensor | None = None
+    #: If the examples have weights: the root of the weight that the limits are for, and the
+    #: `fixed_share`, (2, ...); and the weight of an example that comes without one.
+    scatter: Tensor | None = None
+    plain_weight: float | None = None
     #: The number of channels of each named output: a matrix's columns, or else one for it all.
     names: dict[str, int] | None = None
     #: Where the names lie in the batch at hand. See `on`.
@@ -160,7 +166,7 @@ class OutputScales:
             raise FastlinError(
                 f"noise_std has shape {tuple(scales.shape)}, which does not broadcast to one "
                 f"example's output, of shape {tuple(output.shape[1:])}. For a noise that differs "
-                "between examples, pass a function of what the model returns."
+                "between examples, put it in batches that are mappings, and pass its key."
             )
         return None
 
@@ -168,8 +174,30 @@ class OutputScales:
         """The factor on each output's noise, before `gain`. `own` is a variance head's output."""
         return self._at(self.noise, output) if own is None else own.to(output).view_as(output)
 
-    def own_noise(self, inputs: Inputs, output: Tensor, head: Tensor | None) -> Tensor | None:
-        """The `own` of `noise_at` for new labels: a variance `head`'s, or else the profile's."""
+    def roots_at(self, batch: Batch | None, output: Tensor) -> Tensor | None:
+        """The square root of each output's weight, or None if all are 1."""
+        if batch is not None and batch.weights is not None:
+            roots = batch._replace(weights=batch.weights.sqrt().to(output), layout=self.layout)
+            return broadcast(roots, output.shape)
+        if self.plain_weight is None or self.plain_weight == 1:
+            return None
+        return output.new_full((), self.plain_weight**0.5).expand_as(output)
+
+    def own_noise(
+        self, inputs: Inputs, output: Tensor, head: Tensor | None, batch: Batch | None = None
+    ) -> Tensor | None:
+        """The `own` of `noise_at` for new labels, at the weights that their `batch` gives."""
+        own = self._unweighted_noise(inputs, output, head)
+        if self.plain_weight is None:
+            return own
+        own, roots = self.noise_at(output, own), self.roots_at(batch, output)
+        own = torch.ones_like(output) if own is None else own
+        return own if roots is None else own / roots
+
+    def _unweighted_noise(
+        self, inputs: Inputs, output: Tensor, head: Tensor | None
+    ) -> Tensor | None:
+        """A variance `head`'s noise, or else the profile's."""
         if head is not None or self.profile is None:
             return None if head is None else head.to(output).view_as(output)
         even, profile = self._at(self.noise, output), self.profile
@@ -183,19 +211,34 @@ class OutputScales:
         return self.layout is not None or fits(scales, output.shape)
 
     def outliers(
-        self, labels: Tensor, output: Tensor, head: Tensor | None, *, new: bool
+        self, labels: Tensor, output: Tensor, head: Tensor | None, roots: Tensor | None, new: bool
     ) -> Tensor | None:
-        """Which `labels` are outliers, or None if none are. A variance `head` may excuse them."""
+        """Which `labels` are outliers, or None if none are.
+
+        A variance `head` may excuse them, and so may small weights, which have these `roots`.
+        """
         if self.limits is None or not self._suit(self.limits[0], output):
             return None
         limits = _like(self.limits, output)
         near, far, *bulk = limits if self.layout is None else self._spread(limits)
-        sizes = excess(labels, output, *bulk)
+        sizes = plain = excess(labels, output, *bulk)
+        if roots is not None or self.scatter is not None:
+            sizes = plain * self._evening(output, roots)
         if (wild := sizes > near).is_cpu and not wild.any():
             return None
         if head is not None:
-            wild &= sizes > NEAREST * head.to(output).view_as(output)
+            plain = plain if roots is None else plain * roots
+            wild &= plain > NEAREST * head.to(output).view_as(output)
         return wild & ((sizes > far) | (labels == IGNORED)) if new else wild
+
+    def _evening(self, output: Tensor, roots: Tensor | None) -> Tensor | float:
+        """The factors on the residuals, as `evening` has them, but never above a weight's own."""
+        if self.scatter is None:
+            return 1.0 if roots is None else roots.clamp_max(1)
+        scatter = _like(self.scatter, output)
+        unit, fixed = scatter if self.layout is None else self._spread(scatter)
+        relative = (1 if roots is None else roots) / unit
+        return evening(relative.square(), fixed).minimum(relative)
 
     def gain_at(self, output: Tensor) -> Tensor | None:
         """The factor on each output's deviations. Outputs of another shape share one."""
@@ -212,7 +255,10 @@ class OutputScales:
 
     @property
     def mean_noise(self) -> float:
-        """The root mean square of all the factors on the noise."""
+        """The root mean square of all the factors on the noise of an example without a weight."""
+        return self._mean_factor() / math.sqrt(self.plain_weight or 1.0)
+
+    def _mean_factor(self) -> float:
         if self.noise is None:
             return (self.head or 1.0) * self.mean_gain
         if self.gain is not None and fits(self.noise, (1, *self.gain.shape)):

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from .._data import Batch, Batches, Keys, example_keys, is_sliceable
+from .._data.weights import broadcast
 from .._jacobian import OutputInfo
+from .example_weights import WeightSums
 from .named import aligned
 from .outliers import Outliers
 from .output_range import OutputRange
@@ -33,7 +35,8 @@ class LabelStatistics:
         self._keys: list[Keys] = []
         self._residuals: Tensor | int = 0
         self._squares: Tensor | float = 0.0
-        # The count, and the sums of the labels and their squares, for all outputs and for each.
+        # The weights, the weighted labels and squares, and the squared weights, summed for all
+        # outputs and for each.
         self._pooled: Tensor | None = None
         self._each: Tensor | None = None
         for batch in ahead:
@@ -49,9 +52,14 @@ class LabelStatistics:
         labels = torch.atleast_1d(batch.labels.detach())
         labels = _wide(labels).reshape(len(labels), -1)
         counted = torch.ones_like(labels)
+        if batch.weights is not None:
+            counted *= (
+                broadcast(batch, batch.labels.shape, of_labels=True).reshape_as(labels).to(labels)
+            )
         if batch.masked is not None:
             counted.masked_fill_(batch.masked.to(labels.device).reshape(labels.shape), 0)
-        sums = torch.stack((counted.sum(0), labels.sum(0), labels.square().sum(0)))
+        weighted = counted * labels
+        sums = torch.stack([t.sum(0) for t in (counted, weighted, weighted * labels, counted**2)])
         if self._pooled is None:
             self._pooled, self._each = sums.sum(1, keepdim=True), sums
             return
@@ -88,9 +96,9 @@ class LabelStatistics:
         """The labels' standard deviation about each output's mean."""
         if (sums := self._pooled if self._each is None else self._each) is None:
             return 0.0
-        count, total, squares = sums.cpu()
-        spread = squares - total**2 / count.clamp_min(1)
-        variances = spread.where(spread > 1e-13 * squares, 0) / (count - 1).clamp_min(1)
+        count, total, squares, own = sums.cpu()
+        spread, freedom = squares - total**2 / count, count - own / count
+        variances = (spread / freedom).where((spread > 1e-13 * squares) & (freedom > 0), 0)
         deviation = float(variances[count > 0].mean()) ** 0.5
         return deviation if math.isfinite(deviation) else 0.0
 
@@ -113,13 +121,14 @@ class Tally:
         ahead = read_ahead(batches) if self._likelihood.has_targets else ()
         #: A regression's labels and residuals. A classifier's stay empty.
         self.labels = LabelStatistics(map(self._likelihood.read, ahead))
-        self.outliers = Outliers(batches)
+        self.outliers, self.weights = Outliers(batches), WeightSums()
         #: For each batch under a variance head: its observed outputs, and the sums of their
         #: noise's square and of the inverse of that.
         self.noise_sums: dict[int, Tensor] = {}
 
     def read(self, batch: Batch) -> None:
-        """Count a batch's labels, while it is still on the host."""
+        """Count a batch's labels and weights, while it is still on the host."""
+        self.weights.add(batch)
         if self._likelihood.has_targets:
             self.labels.add_labels(batch)
 

@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from torch import Tensor
 
 from .._data import IGNORED, Batch, Batches, Conventions, Inputs, check_targets, quoted
+from .._data.roles import PAIRS
+from .._data.weights import broadcast
 from .._jacobian import Jacobian, OutputInfo
 from .._jacobian.features import Features
 from .._jacobian.mixed import Root
@@ -154,17 +156,26 @@ class TaskLikelihood(Likelihood, ABC):
     def replayable(self) -> bool:  # type: ignore[override]
         return self.outliers != "masked"
 
-    def _outliers(self, batch: Batch, jacobian: Jacobian, seen: Tensor | None) -> Tensor | None:
+    def _outliers(
+        self, batch: Batch, jacobian: Jacobian, seen: Tensor | None, roots: Tensor | None
+    ) -> Tensor | None:
         """Which of the labels that are `seen` are outliers, or None if none are."""
         if self.scales.limits is None:
             return None
         output = jacobian.output
         labels = batch.required_labels("Regression").detach().to(output).reshape(output.shape)
         labels = labels if seen is None else labels.where(seen, output)
-        return self.scales.outliers(labels, output, jacobian.noise, new=self.outliers == "new")
+        return self.scales.outliers(labels, output, jacobian.noise, roots, self.outliers == "new")
 
     def read(self, batch: Batch) -> Batch:
-        return unobserved.marked(batch, self.missing if self.ignores else None, self.split)
+        weights = batch.weights
+        if self.conventions.causal and weights is not None and weights.numel() > len(weights):
+            raise FastlinError(
+                "A causal model's labels are moved by one token, so a weight for each token is "
+                "ambiguous. Give one for each text, and mark the tokens to leave out with -100."
+            )
+        batch = unobserved.marked(batch, self.missing if self.ignores else None, self.split)
+        return unobserved.without_weightless(batch, needs_labels=self.has_targets)
 
     def axis_of(
         self, shape: tuple[int, ...], labels: Tensor | None, info: OutputInfo
@@ -201,15 +212,21 @@ class TaskLikelihood(Likelihood, ABC):
         output, real = jacobian.output, self.real(batch, jacobian)
         if batch.masked is None:
             return None if real is None or real.all() else real
-        axis = self.axis_of(output.shape, batch.labels, jacobian.info)
-        labelled = unobserved.observed(batch.masked.to(output.device), output.shape, axis)
+        if batch.labels is not None and (self.has_targets or suits(batch.labels, output)):
+            axis = self.axis_of(output.shape, batch.labels, jacobian.info)
+            labelled = unobserved.observed(batch.masked.to(output.device), output.shape, axis)
+        elif batch.weights is not None:
+            labelled = broadcast(batch, output.shape).to(output.device) > 0
+        else:
+            return None if real is None or real.all() else real
         return labelled if real is None else labelled & real
 
     def weighted(self, batch: Batch, jacobian: Jacobian) -> Weights:
         output = jacobian.output
         self.axis_of(output.shape, None, jacobian.info)  # a wrong one fails on the first batch
         target, seen = self.target(batch, output), self.observed(batch, jacobian)
-        wild = self._outliers(batch, jacobian, seen)
+        roots = self.scales.roots_at(batch, output)
+        wild = self._outliers(batch, jacobian, seen, roots)
         if target is not None and wild is not None:
             target = target.masked_fill(wild.flatten(), 0)
             if self.outliers == "masked" and wild.any():
@@ -222,6 +239,8 @@ class TaskLikelihood(Likelihood, ABC):
             weights = (1 if weights is None else weights) / noise
             if jacobian.noise is not None:
                 check_noise(noise, batch.name)
+        if roots is not None:
+            weights = roots if weights is None else weights * roots
         seen = None if seen is None else seen.expand_as(output)
         if target is not None and weights is not None:
             target = (target.view_as(output) * weights).flatten()
@@ -308,6 +327,12 @@ class Logits(TaskLikelihood):
     has_targets = reads_output = False
 
     def read(self, batch: Batch) -> Batch:
+        if batch.layout is not None and not self.scales.names:
+            fault = f"The labels of {batch.name} have the keys {quoted(batch.layout.names)}."
+            remedy = "Pass the classes alone, or give their key as labels= to fit or guard."
+            batch = batch._replace(
+                labels=None, masked=None, layout=None, unread=f"{fault} {remedy}"
+            )
         return super().read(self.conventions.with_next_tokens(batch))
 
     def fitted_rows(self, jacobian: Jacobian) -> Jacobian:
@@ -373,17 +398,19 @@ def likelihood_of(task: Task, class_axis: int | None = None) -> TaskLikelihood:
     return kinds[task](class_axis)
 
 
-def check_unused_labels(batch: Batch, output: Tensor) -> None:
-    """Raise unless any labels suit the output's shape, since they may be a misplaced input."""
-    if batch.labels is None:
-        return
+def suits(labels: Tensor, output: Tensor) -> bool:
+    """Whether there are as many `labels` as this `output` could have."""
     sizes = {len(output), output.numel(), *(output.numel() // n for n in output.shape[1:])}
-    if batch.labels.numel() not in sizes:
+    return labels.numel() in sizes
+
+
+def check_unused_labels(batch: Batch, output: Tensor) -> None:
+    """Raise if labels that may be a misplaced input do not suit the output's shape."""
+    if batch.may_be_input and batch.labels is not None and not suits(batch.labels, output):
         raise FastlinError(
             f"The labels of {batch.name} have shape {tuple(batch.labels.shape)}, which "
             f"does not suit the model's output of shape {tuple(output.shape)}. They are not needed "
-            "here, and can be left out. A pair is read as (x, y): pass two inputs as "
-            "((x1, x2), None), and two batches as a list."
+            f"here, and can be left out. {PAIRS}"
         )
 
 

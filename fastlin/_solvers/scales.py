@@ -49,30 +49,40 @@ def noise_moments(J: TaskJacobian) -> tuple[float, float]:
     return (squares / count, inverses / count) if count else (1.0, 1.0)
 
 
-def _mean_square_weight(J: TaskJacobian) -> float:
-    """What weighting the rows by their noise has done to their mean square."""
+def weight_moments(J: TaskJacobian) -> tuple[float, float]:
+    """The mean of the examples' weights, and of their inverses, as far as they are known."""
+    weighted = J.likelihood.conventions.roles.weights is not None
+    return J.tally.weights.means(J.shard.ranks) if weighted else (1.0, 1.0)
+
+
+def _mean_square_weight(J: TaskJacobian, weight: float) -> float:
+    """What their noise and their mean `weight` have done to the rows' mean square."""
     if J.tally.noise_sums:
         return noise_moments(J)[1]
     noise = J.likelihood.scales.noise
-    return 1.0 if noise is None else float(noise.pow(-2).mean())
+    return weight if noise is None else weight * float(noise.pow(-2).mean())
 
 
 def choose(prior: Prior, J: TaskJacobian, mean_sq_row_norm: float, misfit: float) -> Scales:
     """The scales, from the size of J's rows and the mean square training residual.
 
     What is chosen has two digits, so that rounding, which differs between schedules, does not show.
+    Where the examples have weights, that is the noise of one that has their mean.
     """
     if not 0 < mean_sq_row_norm < math.inf:
         raise bad_gradient("the data", or_zero=True)
-    row_norm = math.sqrt(mean_sq_row_norm / _mean_square_weight(J))
+    root = math.sqrt(weight := weight_moments(J)[0])
+    row_norm = math.sqrt(mean_sq_row_norm / _mean_square_weight(J, weight))
     estimate = J.likelihood.estimate
     signal = (estimate and estimate.spread) or J.tally.labels.spread()
-    signal = max(signal, (estimate and estimate.noise_std) or 0.0) or math.sqrt(misfit) or 1.0
+    signal = max(signal, ((estimate and estimate.noise_std) or 0.0) / root)
+    signal = signal or math.sqrt(misfit / weight) or 1.0
     std = prior.std or float(f"{J.likelihood.default_prior(row_norm, signal)[0]:.2g}")
     if prior.noise_std is not None:
         return Scales(std, prior.noise_std)
-    noise_std, _ = J.likelihood.default_noise(std * row_norm, misfit, signal, J.last_layer)
-    return Scales(std, float(f"{noise_std:.2g}"))
+    spread = std * row_norm * root
+    noise_std, _ = J.likelihood.default_noise(spread, misfit, signal * root, J.last_layer)
+    return Scales(std, float(f"{noise_std / root:.2g}") * root)
 
 
 def _left_out(J: TaskJacobian) -> float:
@@ -170,7 +180,13 @@ def report(prior: Prior, scales: Scales, J: TaskJacobian) -> None:
     J.log.add("Scales", f"prior_std {scales.prior_std:g}{why}")
     why = "" if prior.noise_std is not None else f", {source}"
     why = " times the model's own" if J.tally.noise_sums else why
+    if (roles := J.likelihood.conventions.roles).of_noise:
+        J.log.add("Scales", f"noise_std is each example's own, under {roles.weights!r}")
+        return
     J.log.add("Scales", f"noise_std {scales.noise_std:g}{why}")
+    if roles.weights is not None:
+        remark = f"that is for a weight of 1, and the mean weight is {weight_moments(J)[0]:.3g}"
+        J.log.add("Scales", remark, weighted=True)
 
 
 def check_typical(prior: Prior, noise_std: float, J: TaskJacobian) -> None:
