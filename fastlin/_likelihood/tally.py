@@ -10,6 +10,7 @@ from torch import Tensor
 from .._data import Batch, Batches, Keys, example_keys, is_sliceable
 from .._data.weights import broadcast
 from .._jacobian import OutputInfo
+from .._runtime.ranks import Ranks
 from .example_weights import WeightSums
 from .named import aligned
 from .outliers import Outliers
@@ -39,14 +40,37 @@ class LabelStatistics:
         # outputs and for each.
         self._pooled: Tensor | None = None
         self._each: Tensor | None = None
+        #: The sums of the batches that only this rank has read, until they are gathered.
+        self._own: LabelStatistics | None = None
         for batch in ahead:
             self.add_labels(batch)
 
     def add_labels(self, batch: Batch) -> None:
-        if batch.number != self._next_labels or batch.labels is None or not batch.labels.numel():
-            return
-        self._next_labels += 1
-        if self._hashed < _MOST_KEYS and is_sliceable(batch):
+        if batch.number == self._next_labels:
+            self._next_labels += self._count(batch, self._hashed)
+
+    def add_own(self, batch: Batch) -> None:
+        """Count the labels of a batch that no other rank has. They show after `gather`."""
+        if batch.number >= self._next_labels:
+            own = self._own = self._own or LabelStatistics(())
+            own._count(batch, batch.places[0] if batch.places else own._hashed)
+
+    def gather(self, ranks: Ranks, batches: int) -> None:
+        """After a pass of this many `batches`, add what every rank has counted on its own."""
+        own, sent, self._own, self._next_labels = self._own, [], None, batches
+        if own is not None and own._pooled is not None:
+            keys = np.concatenate([np.empty(0, np.uint64), *own._keys]).view(np.int64)
+            sent.append((torch.from_numpy(keys), own._pooled, own._each))
+        for hashes, pooled, each in ranks.interleaved(sent):
+            self._keys.append(hashes.cpu().numpy().view(np.uint64))
+            self._hashed += len(hashes)
+            self._add_sums(pooled, each)
+
+    def _count(self, batch: Batch, hashed: int) -> bool:
+        """Count a batch that follows this many `hashed` examples. Returns whether it has labels."""
+        if batch.labels is None or not batch.labels.numel():
+            return False
+        if hashed < _MOST_KEYS and is_sliceable(batch):
             self._keys.append(example_keys(batch))
             self._hashed += len(batch.labels)
         labels = torch.atleast_1d(batch.labels.detach())
@@ -60,15 +84,18 @@ class LabelStatistics:
             counted.masked_fill_(batch.masked.to(labels.device).reshape(labels.shape), 0)
         weighted = counted * labels
         sums = torch.stack([t.sum(0) for t in (counted, weighted, weighted * labels, counted**2)])
+        self._add_sums(sums.sum(1, keepdim=True), sums)
+        return True
+
+    def _add_sums(self, pooled: Tensor, each: Tensor | None) -> None:
         if self._pooled is None:
-            self._pooled, self._each = sums.sum(1, keepdim=True), sums
+            self._pooled, self._each = pooled, each
             return
-        if sums.device != self._pooled.device:  # the data's batches need not share a device
-            self._pooled = self._pooled.to(sums.device)
-            self._each = None if self._each is None else self._each.to(sums.device)
-        self._pooled += sums.sum(1, keepdim=True)
-        alike = self._each is not None and self._each.shape == sums.shape
-        self._each = self._each + sums if alike and self._each is not None else None
+        self._pooled = self._pooled.to(pooled.device) + pooled  # batches need not share a device
+        if each is None or self._each is None or self._each.shape != each.shape:
+            self._each = None
+        else:
+            self._each = self._each.to(each.device) + each
 
     def add(self, batch: Batch, residual: Tensor, observed: Tensor | None) -> None:
         """`residual` is zero where it is not `observed`."""
@@ -131,6 +158,11 @@ class Tally:
         self.weights.add(batch)
         if self._likelihood.has_targets:
             self.labels.add_labels(batch)
+
+    def read_own(self, batch: Batch) -> None:
+        """As `read`, for a batch that no other rank has."""
+        if self._likelihood.has_targets:
+            self.labels.add_own(batch)
 
     def add(self, batch: Batch, output: Tensor, info: OutputInfo, weights: Weights) -> None:
         """Count a batch whose `weights` have been found, eagerly or by a replay."""

@@ -486,14 +486,32 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
                 step.take(block)
                 del block
 
-        mine = (
-            batch.copy() if batch.number % ranks.size == ranks.rank else None
-            for batch in self._batches_from(start)
-        )
+        mine = self._own_from(start)
         while turns := list(islice(mine, _TURNS * ranks.size)):
             ranks.run_each(partial(work, [batch for batch in turns if batch is not None]))
             yield len(turns)
         self.passes += 1
+
+    def _own_from(self, start: int) -> Iterator[Batch | None]:
+        """As `_batches_from`, but with None in place of each batch that another rank takes."""
+        ranks, tally, unlabelled = self.shard.ranks, self._tally, list[int]()
+        if (dealt := self.batches.dealt) is None:
+            for batch in self._batches_from(start):
+                yield batch.copy() if batch.number % ranks.size == ranks.rank else None
+            return
+        for batch in dealt.own_only(self.batches):
+            if own := batch.number % ranks.size == ranks.rank:
+                batch = self.likelihood.read(batch)
+                unlabelled += [batch.number] * (not _has_labels(batch))
+                if tally is not None:
+                    tally.read_own(batch)
+            if batch.number >= start:
+                yield batch if own else None
+        if tally is not None:
+            tally.labels.gather(ranks, self.count or 0)
+        self._unlabelled = set().union(*ranks.all_gather_object(unlabelled))
+        if len(self._unlabelled) == self.count:
+            raise _no_labels()
 
     def _batches_from(self, start: int) -> Iterator[Batch]:
         """A pass over the data. The labels of the batches before `start` count too."""
