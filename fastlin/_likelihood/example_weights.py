@@ -5,6 +5,7 @@ every weight by one number changes only the meaning of `noise_std`.
 """
 
 import math
+from collections import ChainMap
 from contextlib import suppress
 
 import torch
@@ -72,7 +73,7 @@ class WeightSums:
 
     def means(self, ranks: Ranks) -> tuple[float, float]:
         """The mean of the weights that are not zero, and of their inverses. Both are 1 if none."""
-        own = [sums.tolist() for sums in self._sums.values()]
-        every = [sums for part in ranks.all_gather_object(own) for sums in part]
+        own = {number: sums.tolist() for number, sums in self._sums.items()}
+        every = dict(ChainMap(*ranks.all_gather_object(own))).values()  # some are on several ranks
         count, total, inverses = map(math.fsum, zip((0, 0, 0), *every, strict=True))
         return (total / count, inverses / count) if count else (1.0, 1.0)

@@ -161,6 +161,7 @@ class Tally:
 
     def read_own(self, batch: Batch) -> None:
         """As `read`, for a batch that no other rank has."""
+        self.weights.add(batch)
         if self._likelihood.has_targets:
             self.labels.add_own(batch)
 
