@@ -2,7 +2,7 @@
 
 from .conformal import Conformal, gaussian_width
 from .function import FunctionTask, Predictive, function_task, square_roots
-from .hessian import Matrices, OutputHessian, check_loss, labels_of
+from .hessian import Loss, Matrices, OutputHessian, check_loss, labels_of
 from .link import Link, probit
 from .noise_profile import NoiseProfile
 from .output_range import OutputRange, require_logits
@@ -13,7 +13,6 @@ from .tasks import (
     Gaussian,
     Likelihood,
     Logits,
-    Loss,
     Task,
     TaskLikelihood,
     Weights,

@@ -1,5 +1,6 @@
 """A loss's Hessian with respect to one batch's outputs: the W of the Gauss-Newton matrix J'W J."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -77,3 +78,24 @@ class LossHessian(OutputHessian):
         return torch.autograd.grad(
             self._gradient, self._output, vectors, retain_graph=True, is_grads_batched=True
         )[0]
+
+
+class Loss:
+    """Any loss module. Its Hessian need have no root, so it serves products and never a solver."""
+
+    def __init__(self, loss: Any, size: Callable[[Any], int] | None = None) -> None:
+        """`size` gives the number of examples in the model's one argument."""
+        reduction = getattr(loss, "reduction", None)
+        if not callable(loss) or reduction not in ("sum", "mean"):
+            raise FastlinError(
+                "The loss must be a module whose `reduction` is 'sum' or 'mean', such as "
+                f"torch.nn.CrossEntropyLoss(), and not {loss!r} with reduction {reduction!r}."
+            )
+        self._loss, self._size, self.averages = loss, size, reduction == "mean"
+
+    def hessian(self, batch: Batch, output: Tensor) -> OutputHessian:
+        share = 1
+        if self.averages:
+            inputs = batch.inputs
+            share = self._size(*inputs.args) if self._size else inputs.examples() or len(output)
+        return LossHessian(self._loss, batch, output, share)

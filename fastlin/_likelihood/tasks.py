@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -18,7 +18,6 @@ from .._runtime.arguments import one_of
 from .._runtime.errors import FastlinError
 from . import unobserved
 from .conformal import Conformal
-from .hessian import LossHessian, OutputHessian
 from .link import Link
 from .output_range import require_logits
 from .output_scales import OutputScales
@@ -54,7 +53,7 @@ class Weights(NamedTuple):
 class Likelihood:
     """The targets and the weights of a batch's rows of J. Here, zero and the identity."""
 
-    #: Whether `target` or `hessian` reads the output's values, which must then not be rounded.
+    #: Whether `target` or `weighted` reads the output's values, which must then not be rounded.
     reads_output = True
     #: Whether a step may be replayed, in which case none of these methods is called.
     replayable = True
@@ -79,31 +78,6 @@ class Likelihood:
 
     def weighted(self, batch: Batch, jacobian: Jacobian) -> Weights:
         return Weights(None, None, self.target(batch, jacobian.output))
-
-    def hessian(self, batch: Batch, output: Tensor) -> OutputHessian | None:
-        """The W of the Gauss-Newton matrix J'W J, or None for the identity."""
-        return None
-
-
-class Loss(Likelihood):
-    """The likelihood of any loss module, weighted by its Hessian."""
-
-    def __init__(self, loss: Any, size: Callable[[Any], int] | None = None) -> None:
-        """`size` gives the number of examples in the model's one argument."""
-        reduction = getattr(loss, "reduction", None)
-        if not callable(loss) or reduction not in ("sum", "mean"):
-            raise FastlinError(
-                "The loss must be a module whose `reduction` is 'sum' or 'mean', such as "
-                f"torch.nn.CrossEntropyLoss(), and not {loss!r} with reduction {reduction!r}."
-            )
-        self._loss, self._size, self.averages = loss, size, reduction == "mean"
-
-    def hessian(self, batch: Batch, output: Tensor) -> OutputHessian:
-        share = 1
-        if self.averages:
-            inputs = batch.inputs
-            share = self._size(*inputs.args) if self._size else inputs.examples() or len(output)
-        return LossHessian(self._loss, batch, output, share)
 
 
 class Estimate(NamedTuple):

@@ -17,7 +17,6 @@ from torch import Tensor
 from .._data import Batch
 from .._jacobian import Jacobian
 from .._jacobian.features import Features, Head
-from .._likelihood import OutputHessian
 from .._runtime.errors import FastlinError
 from .._runtime.memory import allocate_padded, row_stride
 
@@ -33,9 +32,8 @@ class Block(NamedTuple):
     bounds: list[int]
     #: What J D should come to, (M,). None means zero.
     target: Tensor | None = None
-    #: For one batch: the batch, until the block is cached, and any weights on its rows.
+    #: For one batch: the batch, until the block is cached.
     batch: Batch | None = None
-    hessian: OutputHessian | None = None
     #: Whether the batches' steps are quickest one at a time, by `factored_steps`.
     stepwise: bool = False
     #: For one batch with missing labels: which outputs have one. The others are zero.

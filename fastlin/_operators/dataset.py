@@ -584,12 +584,12 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             self.output_shape, self.output_info = tuple(output.shape), jacobian.info
         jacobian = likelihood.fitted_rows(jacobian)
         factors, observed, target, *_ = weights = self._weights(batch, jacobian)
-        hessian, bounds = likelihood.hessian(batch, output), [0, jacobian.n_rows]
+        bounds = [0, jacobian.n_rows]
         if weights.root is not None:
             self.weighted, jacobian = True, jacobian.mixed(weights.root)
         if factors is not None:
             self.weighted, jacobian = True, jacobian.weighted(factors)
-        return Block(self._transform(jacobian), bounds, target, batch, hessian, observed=observed)
+        return Block(self._transform(jacobian), bounds, target, batch, observed=observed)
 
     def _parts(
         self, batches: list[Batch], joint: Jacobian, workload: Workload, stack: bool

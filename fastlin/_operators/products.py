@@ -5,7 +5,7 @@ Vectors are rows: (T, P) in parameter space, and (T, M) in the space of all the 
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._data import Batch, Batches, prefetched
 from .._jacobian import VECTORS_AT_ONCE, vector_groups
-from .._likelihood import Likelihood, OutputHessian
+from .._likelihood import Likelihood, Loss, OutputHessian
 from .._model import detached, fingerprint, locked
 from .._planner import Linearizer
 from .._runtime import memory
@@ -194,7 +194,28 @@ class JacobianProducts(Products):
 
 
 class GaussNewton(Products):
-    """The sum over the batches of J'W J, for the likelihood's W."""
+    """The sum over the batches of J'W J, for a likelihood's weighted rows or a loss's Hessian W."""
+
+    def __init__(
+        self, linearizer: Linearizer, batches: Batches, weights: Likelihood | Loss, **settings: Any
+    ) -> None:
+        likelihood = Likelihood() if isinstance(weights, Loss) else weights
+        super().__init__(linearizer, batches, likelihood, **settings)
+        self._loss = weights if isinstance(weights, Loss) else None
+        #: W for each of the blocks that are kept, which no longer have their labels.
+        self._hessians: dict[int, OutputHessian] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_hessians": {}}
+
+    def _hessian(self, number: int, block: Block) -> OutputHessian:
+        if self._loss is None:
+            return OutputHessian()
+        if not self._may_keep:
+            self._hessians.clear()
+        if block.batch is not None:
+            self._hessians[number] = self._loss.hessian(block.batch, block.jacobian.output)
+        return self._hessians[number]
 
     def product(self, vectors: Tensor, mean: bool = False, examples: int | None = None) -> Tensor:
         """The product with each row, in one sweep.
@@ -204,9 +225,9 @@ class GaussNewton(Products):
         vectors = self._operand(vectors)
 
         def work(blocks: Iterable[Block]) -> Tensor:
-            total, shares = self.zeros(len(vectors), self.n_params), 0
-            for block in blocks:
-                jacobian, hessian = block.jacobian, block.hessian or OutputHessian()
+            total, shares, numbers = self.zeros(len(vectors), self.n_params), 0, count()
+            for block in blocks:  # `enumerate` would hold each block while the next is built
+                jacobian, hessian = block.jacobian, self._hessian(next(numbers), block)
                 for group in vector_groups(len(vectors)):
                     moved = jacobian.jvp(vectors[group]).view(-1, *jacobian.output.shape)
                     jacobian.add_vjp_(total[group], hessian.times(moved).flatten(1))

@@ -115,8 +115,8 @@ def gauss_newton(
     J'J and needs no labels. The other arguments are those of `jacobian`, but a loader may shuffle
     and augment: its first draws are then used for every product.
     """
-    likelihood = Likelihood() if loss is None else Loss(loss)
+    weights = Likelihood() if loss is None else Loss(loss)
     batches = repeatable_batches(data, ordered=False, batch_size=batch_size)
-    G = GaussNewton(Linearizer(model, params, dtype, memory), batches, likelihood, cache=cache)
-    product = partial(G.product, mean=isinstance(likelihood, Loss) and likelihood.averages)
+    G = GaussNewton(Linearizer(model, params, dtype, memory), batches, weights, cache=cache)
+    product = partial(G.product, mean=isinstance(weights, Loss) and weights.averages)
     return _Operator(G, (G.n_params, G.n_params), product, product)
