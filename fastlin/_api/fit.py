@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._data import Batches, Roles, is_key, prefetched
+from .._data import Batches, Roles, is_key, prefetched, unpacked
 from .._forms import Form
 from .._likelihood import (
     FunctionTask,
@@ -59,7 +59,7 @@ class Fitted(NamedTuple):
 
 
 def fit(
-    model: nn.Module,
+    model: Any,
     data: Any,
     task: Task | Callable[[Any], torch.distributions.Distribution],
     *,
@@ -90,7 +90,8 @@ def fit(
     as held-out blocks of the data support.
 
     Args:
-        model: The trained network. Its output has examples along the first axis.
+        model: The trained network. Its output has examples along the first axis. It may be a
+            Hugging Face pipeline, and the data may then be strings.
         data: The training data: a DataLoader, a Dataset, a list of batches, or a tuple `(x, y)` of
             tensors or arrays. A batch is `(x, y)`, a bare `x`, or a mapping. The model gets a
             mapping as keywords, less its labels and any metadata that `forward` does not take; a
@@ -175,6 +176,7 @@ def fit(
     prior = Prior(prior_std, 1.0 if callable(task) else noise, seed)
     if solver is not None and not isinstance(solver, Solver):
         raise FastlinError(f"solver must be a solver such as fastlin.Sketch(), not {solver!r}.")
+    model, pipeline = unpacked(model)
     with locked(model):
         peak = watch_peak(device_of(model))
         opened = Opened(
@@ -189,6 +191,7 @@ def fit(
             dtype=dtype,
             memory=memory,
             group=group,
+            pipeline=pipeline,
         )
         device, ranks, batches = opened.device, opened.ranks, opened.batches
         likelihood, linearizer = opened.likelihood, opened.linearizer

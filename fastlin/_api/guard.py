@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
-from .._data import Roles, column_names, pad_of
+from .._data import Roles, column_names, is_data_module, pad_of, unpacked
 from .._guard import Thresholds, Verdict
 from .._guard import files as guard_files
 from .._guard.evaluation import Evaluation, evaluate
@@ -55,7 +54,7 @@ class Guard:
                 `memory`.
         """
         state = self._state
-        scores = state.scorer.scores(inputs, batch_size)
+        scores = state.scorer.scores(state.scorer.bound.intake(inputs, "predict"), batch_size)
         key, placed = (state.thresholds, scores.novelty.device), self._placed
         if placed is None or placed[0] != key:
             self._placed = placed = key, state.thresholds.to(key[1])
@@ -104,6 +103,7 @@ class Guard:
         """
         # The model may be lent while the data is read, but another update must not come between.
         with claim({id(self)}), locked(self._state.scorer.bound.model):
+            data = self._state.scorer.bound.intake(data, "train")
             self._state = updated(self._state, data, batch_size)
         return self
 
@@ -167,9 +167,9 @@ class Guard:
 
 
 def guard(
-    model: nn.Module,
+    model: Any,
     train: Any,
-    held_out: Any,
+    held_out: Any = None,
     task: Task = "classification",
     params: Params = "last_layer",
     *,
@@ -192,7 +192,8 @@ def guard(
     `train_mask` and a `val_mask`.
 
     Args:
-        model: The trained network. Its output has examples along the first axis.
+        model: The trained network. Its output has examples along the first axis. It may be a
+            Hugging Face pipeline, and the data may then be strings.
         train: The data that counts as familiar, usually the training data, in any form that `fit`
             takes. It needs no labels.
         held_out: Data like that to come, which the model was not trained on. The guarantees are
@@ -200,7 +201,8 @@ def guard(
             `accepted`. Examples whose inputs repeat those of `train`, or each other's, count
             only where they make a threshold stricter. If three quarters of both sets are repeats,
             as when inputs take few values, they count as any others do. So oversample `train` only
-            after `held_out` has been split off.
+            after `held_out` has been split off. Leave it out if `train` is a Lightning data module,
+            whose validation set it then is.
         task: "classification"; or "regression" or "multilabel", which have only `novelty`,
             `p_value` and `unfamiliar`.
         params: The weights that the novelty rests on, as for `fit`. "last_layer" needs no backward
@@ -231,12 +233,15 @@ def guard(
             "A guard takes no weights: its guarantees count each held-out input once. Pass batches "
             "without them, and drop any examples that should not count."
         )
-    if held_out is None or (held_out is train and not hasattr(train, "val_mask")):
+    if is_data_module(train):
+        held_out = train if held_out is None else held_out
+    elif held_out is None or (held_out is train and not hasattr(train, "val_mask")):
         raise FastlinError(
             f"held_out is {'None' if held_out is None else 'the training data'}. It must be other "
             "data of the same kind, which the model was not trained on. Its own training data "
             "looks too familiar and too easy, so no guarantee would hold."
         )
+    model, pipeline = unpacked(model)
     with locked(model):
         opened = Opened(
             model,
@@ -250,8 +255,10 @@ def guard(
             dtype=dtype,
             memory=memory,
             group=group,
+            pipeline=pipeline,
         )
         linearizer, batches = opened.linearizer, opened.batches
+        held_out = opened.intake(held_out, "val")
         opened.ranks.assert_same(opened.job() | {"seed": seed})
         opened.assert_same_data()
         batches.limit_logits(opened.device, linearizer.budget)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from .._data import unpacked
 from .._guard import files as guard_files
 from .._model import Selector, device_of, locked
 from .._model.parallel import share_buffers, unwrapped
@@ -20,7 +21,7 @@ from .posterior import Posterior
 
 def load(
     path: PathLike,
-    model: nn.Module,
+    model: Any,
     *,
     output: Selector | None = None,
     noise_std: Callable[[Any], Tensor] | None = None,
@@ -29,6 +30,8 @@ def load(
 ) -> Any:
     """Load a saved `Posterior` or `Guard`. `model` must have the weights that it was made at.
 
+    To go on passing strings, give a Hugging Face pipeline as `model`.
+
     Functions are not saved, so pass `output`, `noise_std` and `task` again if `fit` or `guard` had
     functions for them. A `task` that gives other distributions than in the fit is an error.
 
@@ -36,6 +39,7 @@ def load(
     ranks saved it. Every rank reads the whole file, to verify it.
     """
     check_type(path)
+    model, pipeline = unpacked(model)
     with locked(model):
         ranks = Ranks(group, device := device_of(model))
         share_buffers(model, ranks)
@@ -51,10 +55,12 @@ def load(
         if header["kind"] == "posterior":
             found = files.load(header, tensors, model, output, noise_std, task, ranks, placed)
             function_tasks.require_unchanged(found[0].likelihood, found[0].bind())
+            found[0].bound.pipeline = pipeline
             return Posterior(*found)
         if noise_std is not None or task is not None:
             raise FastlinError(f"{path} holds a guard, which takes no noise_std or task.")
         with torch.inference_mode(False):
             state = guard_files.from_state_dict(header, tensors, model, output, ranks, placed)
+        state.scorer.bound.pipeline = pipeline
         state.scorer.bind()
         return Guard(state, header["explanation"], header["choices"])

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import nn
 
-from .._data import Batches, Conventions, Roles, check_ahead, column_names
+from .._data import Batches, Conventions, Intake, Roles, check_ahead, column_names
 from .._likelihood import TaskLikelihood
 from .._model import Params, Readout, device_of, fingerprint
 from .._planner import Linearizer
@@ -35,12 +35,15 @@ class Opened(Generic[L]):
         dtype: torch.dtype | None,
         memory: float | str | None,
         group: Any,
+        pipeline: Any,
     ) -> None:
         class_axis = None if class_axis is None else integer("class_axis", class_axis, -64)
-        self._model, self._data, self.readout = model, data, readout
+        self._model, self.readout = model, readout
         self._dtype, self._memory, self.device = dtype, memory, device_of(model)
         self.ranks = Ranks(group, self.device)
         conventions = Conventions.of(model, readout.output, roles)
+        self.intake = Intake(model, pipeline, conventions)
+        self._data = data = self.intake(data, "train")
         self.likelihood = replace(likelihood, class_axis=class_axis, conventions=conventions)
         self.batches = Batches(data, batch_size, conventions=conventions)
         self.batches.share(self.ranks)
@@ -82,4 +85,6 @@ class Opened(Generic[L]):
         columns = column_names(self._data, roles.keys)
         facts = self.weights, self.dtype_name, linearizer.head_only, size, columns, roles.describe()
         settings = self.readout, self.ranks, self._memory, progress
-        return BoundModel(self._model, Binding(names, *facts), *settings)
+        bound = BoundModel(self._model, Binding(names, *facts), *settings)
+        bound.pipeline = self.intake.pipeline
+        return bound

@@ -103,7 +103,8 @@ class Posterior:
                 outputs that take up to 128 MB, or if True for 32,768 outputs.
         """
         with self._going_on("predict", inputs):
-            return self._predictor.predict(inputs, batch_size, keep_samples)
+            inputs = self._predictor.bound.intake(inputs, "predict")
+        return self._predictor.predict(inputs, batch_size, keep_samples)
 
     def calibrate(
         self, data: Any, metric: Metric = "nll", *, batch_size: int | None = None
@@ -137,7 +138,7 @@ class Posterior:
             batch_size: For tensors, arrays or a Dataset. Left out, it is chosen as in `predict`.
         """
         with claim({id(self)}), locked(self._predictor.bound.model):
-            record = self._record
+            record, data = self._record, self._predictor.bound.intake(data, "val")
             with self._going_on("calibrate", data):
                 examples = record.examples
                 predictor, log = calibrate(self._predictor, data, batch_size, metric, examples)
@@ -179,9 +180,10 @@ class Posterior:
         # The model may be lent while the data is read, but another update must not come between.
         with claim({id(self)}), locked(self._predictor.bound.model):
             with self._going_on("update", data):
-                predictor, record, residual = updating.update(
-                    self._predictor, self._record, data, batch_size
-                )
+                data = self._predictor.bound.intake(data, "train")
+            predictor, record, residual = updating.update(
+                self._predictor, self._record, data, batch_size
+            )
             report = replace(self.report, residuals=(residual,))
             # In one step, which Ctrl-C cannot divide.
             vars(self).update(_predictor=predictor, _record=record, report=report)

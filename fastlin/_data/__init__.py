@@ -1,10 +1,12 @@
 """The user's data, in all its forms, as batches."""
 
+from .arrays import plain
 from .batch import Batch, Inputs, as_batch, as_inputs, name_of, one_argument
 from .batches import Batches
 from .containers import mapped
 from .frames import check_columns, column_names
 from .graphs import is_edge_index, is_graph_layer, outside_split
+from .intake import Intake, is_data_module, unpacked
 from .keys import Keys, example_keys, full_keys, is_sliceable, mixed
 from .layout import Layout, is_names, label_counts, quoted
 from .padding import Padding, Trim

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from .._runtime.errors import REFUSALS, FastlinError, summary
+from .arrays import is_array, is_numbers
 from .collate import with_batches
 from .frames import aligned, is_pandas
 from .roles import OTHER_LABEL_KEYS
@@ -74,14 +75,20 @@ class Texts:
     def read(self, data: Any) -> Any:
         """`data`, with its texts tokenised and class names numbered. Other data is unchanged."""
         if isinstance(data, DataLoader):
-            return with_batches(data, self._batch)
+            return with_batches(data, self._collated)
         if isinstance(data, Iterator):
-            return map(self._batch, data)
-        if isinstance(data, IterableDataset) or hasattr(data, "_ex_iterable"):
-            return data
-        if type(data) is list and (columns := _columns(data)) is data and not _has_texts(data):
-            return list(map(self._batch, data))
-        return self._batch(columns if type(data) is list else data)
+            return map(self._collated, data)
+        if type(data) is not list or _has_texts(data):
+            return self._batch(data)
+        if len(data) == 2 and _has_texts(data[0]) and (is_array(data[1]) or is_numbers(data[1])):
+            return self._batch(tuple(data))
+        columns = _columns(data)
+        return list(map(self._collated, data)) if columns is data else self._batch(columns)
+
+    def _collated(self, batch: Any) -> Any:
+        """A loader makes a list of the parts of a batch, which is not one of examples."""
+        is_of_parts = type(batch) is list and not isinstance(_first(batch), str | Mapping)
+        return self._batch(tuple(batch) if is_of_parts else batch)
 
     def _batch(self, item: Any) -> Any:
         item = _columns([item] if isinstance(item, str) else item)

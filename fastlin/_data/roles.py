@@ -19,7 +19,7 @@ from .signature import Signature
 from .weights import weight_tensor
 
 #: The keys under which a mapping's labels are looked for, unless it has "labels".
-_OTHER_LABEL_KEYS = "label", "target", "targets", "y"
+OTHER_LABEL_KEYS = "label", "target", "targets", "y"
 #: The keys of tensors that only number the examples.
 _OF_NUMBERING = re.compile(r"(.*_)?(id|idx|index)")
 PAIRS = "A pair is read as (x, y): pass two inputs as ((x1, x2), None), and two batches as a list."
@@ -173,7 +173,7 @@ class Roles:
         if self.labels is not None or "labels" in mapping:
             return self.labels or "labels"
         others = [key for key in mapping if key != self.weights]
-        keys = [k for k in _OTHER_LABEL_KEYS if k in others and not self.signature.may_read(k)]
+        keys = [k for k in OTHER_LABEL_KEYS if k in others and not self.signature.may_read(k)]
         if len(keys) > 1:
             raise FastlinError(
                 f"A batch has the keys {quoted(keys)}, any of which may hold its labels. Say "

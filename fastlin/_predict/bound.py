@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._data import Batches, Conventions, Roles, check_ahead, check_columns
+from .._data import Batches, Conventions, Intake, Roles, check_ahead, check_columns
 from .._model import Columns, Readout, check_fingerprint, own_names
 from .._planner import Linearizer
 from .._runtime.ranks import Ranks
@@ -46,6 +46,8 @@ class BoundModel:
         self.model, self.binding, self.readout, self.ranks = model, binding, readout, ranks
         self.memory, self.progress = memory, progress
         self.conventions = Conventions.of(model, readout.output, Roles(**binding.roles or {}))
+        #: The Hugging Face pipeline that the model came in, which reads strings.
+        self.pipeline: Any = None
         #: Whether a prediction may trim the padding of texts.
         self.trims = True
         #: Built at the first use, which is when the weights are first read.
@@ -57,6 +59,10 @@ class BoundModel:
         """The linearizer that `checked` last returned."""
         assert self._linearizer is not None
         return self._linearizer
+
+    @property
+    def intake(self) -> Intake:
+        return Intake(self.model, self.pipeline, self.conventions)
 
     def explain(self) -> str:
         return "" if self._linearizer is None else self._linearizer.explain()

@@ -52,7 +52,9 @@ def test_each_call_reads_its_split():
     posterior = fastlin.fit(model, data, "classification", params="all", prior_std=1, noise_std=1)
     covariance = posterior_at(model, [data.train[:]], data.test[:][0], 1, 1, regression=False)[1]
     assert_close(posterior.predict(data).variance.flatten(), covariance.diag(), 1e-9)
-    twin = fastlin.fit(model, data.train[:], "classification", params="all", prior_std=1, noise_std=1)
+    twin = fastlin.fit(
+        model, data.train[:], "classification", params="all", prior_std=1, noise_std=1
+    )
     twin.update(data.train[:]).calibrate(data.val[:])
     posterior.update(data).calibrate(data)
     assert_close(posterior.predict(data).probs, twin.predict(data.test[:]).probs, 1e-5)
@@ -75,10 +77,10 @@ def test_hooks_on_batches_are_applied(owner, hook):
     own = {hook: lambda self, batch, index: (3 * batch[0], batch[1])}
     model = type("Model", (Classifier,), own if owner == "model" else {})()
     data = type("Data", (Splits,), own if owner == "data" else {})()
-    got = fastlin.fit(model, data, "classification").predict(data)
-    expected = fastlin.fit(model, 3 * data.train[:][0], "classification", prior_std=None)
+    got = fastlin.fit(model, data, "classification", prior_std=1, noise_std=1).predict(data)
+    expected = fastlin.fit(model, 3 * data.train[:][0], "classification", prior_std=1, noise_std=1)
     assert_close(got.output, model(3 * data.test[:][0]).detach(), 1e-12)
-    assert_close(got.variance, expected.predict(3 * data.test[:][0]).variance, 0.05)
+    assert_close(got.variance, expected.predict(3 * data.test[:][0]).variance, 1e-9)
 
 
 def test_data_sets_and_a_loader_to_predict_on():
@@ -98,7 +100,10 @@ def test_data_sets_and_a_loader_to_predict_on():
     "own, message",
     [
         ({"train_dataloader": lambda s: {k: DataLoader(s.train) for k in "ab"}}, "2 loaders"),
-        ({"on_after_batch_transfer": lambda s, b, i: s.trainer.training and b}, "outside a Trainer"),
+        (
+            {"on_after_batch_transfer": lambda s, b, i: s.trainer.training and b},
+            "outside a Trainer",
+        ),
     ],
 )
 def test_what_needs_a_trainer_is_refused(own, message):

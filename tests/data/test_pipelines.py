@@ -62,9 +62,13 @@ def named(labels):
 
 FORMS = {
     "lists": lambda x, y: (x, y),
+    "list of two": lambda x, y: [x, y],
     "names": lambda x, y: (tuple(x), named(y)),
     "arrays": lambda x, y: (np.array(x), np.array(named(y))),
-    "series": lambda x, y: (pd.Series(x, range(7, 7 + len(x))), pd.Series(y, range(7, 7 + len(x)))[::-1]),
+    "series": lambda x, y: (
+        pd.Series(x, range(7, 7 + len(x))),
+        pd.Series(y, range(7, 7 + len(x)))[::-1],
+    ),
     "frame": lambda x, y: pd.DataFrame({"id": range(len(x)), "review": x, "label": named(y)}),
     "mapping": lambda x, y: {"text": x, "url": ["u"] * len(x), "labels": y},
     "pairs": lambda x, y: list(zip(x, named(y), strict=True)),

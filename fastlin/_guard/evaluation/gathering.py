@@ -28,6 +28,7 @@ def evaluate(
 
     def scores(name: str, data: Any, labels: bool) -> Scores:
         try:
+            data = state.scorer.bound.intake(data, "test")
             scored = state.scorer.scores(data, batch_size, labels=labels, features=True)
         except FastlinError as error:
             raise FastlinError(f"While scoring {name}: {error}") from error

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ... import _kernels as kernels
-from ..._data.arrays import plain
+from ..._data import plain
 from ..layout import Layout
 from ..nodes import Node
 from ..weight import Weight
