@@ -217,16 +217,24 @@ def _labels(labels: Any, count: int, classes: int) -> Tensor:
     return values.long()
 
 
-def _binned(probs: Any, labels: Any, bins: int) -> tuple[Tensor, Tensor, Tensor]:
+def _binned(
+    probs: Any, labels: Any, bins: int, weights: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """For each bin of confidence that is not empty: its count, mean confidence and accuracy."""
     bins, table = integer("bins", bins), _probabilities(probs)
     confidence, predicted = table.max(1)
-    return _in_bins(confidence, (predicted == _labels(labels, *table.shape)).double(), bins)
+    return _in_bins(
+        confidence, (predicted == _labels(labels, *table.shape)).double(), bins, weights
+    )
 
 
-def _in_bins(confidence: Tensor, right: Tensor, bins: int) -> tuple[Tensor, Tensor, Tensor]:
+def _in_bins(
+    confidence: Tensor, right: Tensor, bins: int, weights: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     index = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
-    counts = index.bincount()
+    counts = index.bincount(weights)
+    if weights is not None:
+        confidence, right = confidence * weights, right * weights
     used = counts > 0
     counts = counts[used]
     return counts, index.bincount(confidence)[used] / counts, index.bincount(right)[used] / counts

@@ -9,6 +9,9 @@ from torch import Tensor
 from .._data import Batch, check_targets
 from .._runtime.errors import FastlinError
 
+#: The most by which a soft label's probabilities may miss a sum of one.
+_ROUNDED = 0.02
+
 
 def probit(output: Tensor, variance: Tensor) -> Tensor:
     """The logit whose sigmoid approximates the mean sigmoid of a Gaussian one."""
@@ -101,7 +104,7 @@ class Link(NamedTuple):
     ) -> tuple[Tensor, Tensor]:
         """The places of the labels that count, among the output's sets of classes; and the labels.
 
-        A sigmoid makes two classes.
+        A sigmoid makes two classes. A softmax's soft label gives its likeliest class.
         """
         check_targets(batch, anywhere=True)
         given = batch.required_labels("Calibration")
@@ -109,9 +112,9 @@ class Link(NamedTuple):
         counted = torch.ones_like(labels).bool() if batch.masked is None else ~batch.masked.cpu()
         places, classes = list(shape), 2
         if axis is not None:
-            one_hot = labels.shape == shape and bool(((labels == 0) | (labels == 1)).all())
-            if one_hot and (labels.sum(axis) == 1)[counted.all(axis)].all():
-                labels, counted = labels.argmax(axis), counted.all(axis)
+            if (shares := self.soft(batch, shape)) is not None:
+                counted = counted.all(axis)
+                labels = shares.argmax(-1).view(counted.shape).double()
             classes = places.pop(axis)
         fault = labels.squeeze().shape != tuple(n for n in places if n != 1)
         if real is not None and not fault:
@@ -126,6 +129,18 @@ class Link(NamedTuple):
             )
         return counted.flatten().nonzero()[:, 0], wanted.long()
 
+    def soft(self, batch: Batch, shape: tuple[int, ...]) -> Tensor | None:
+        """If the labels are probabilities, or one-hot: those of each place, (places, classes)."""
+        labels, axis = batch.required_labels("Calibration"), self.axis
+        if not (labels.is_floating_point() if axis is None else labels.shape == shape):
+            return None
+        labels = labels.detach().to("cpu", torch.float64)
+        shares = torch.stack((1 - labels, labels), -1) if axis is None else labels.movedim(axis, -1)
+        proper = (shares >= 0).all(-1) & ((shares.sum(-1) - 1).abs() < _ROUNDED)
+        if batch.masked is not None:
+            proper |= (batch.masked if axis is None else batch.masked.any(axis)).cpu()
+        return shares.reshape(-1, shares.shape[-1]) if proper.all() else None
+
     def at(self, values: Tensor, places: Tensor) -> Tensor:
         """The classes' `values` at some `places` that `labelled` gives, (labels, logits)."""
         if self.axis is None:
@@ -139,4 +154,4 @@ def _why_no_class(bad: Tensor, classes: int) -> str:
     if len(fractions := bad[bad.isfinite() & (bad != bad.round())]):
         return f' One is {float(fractions[0]):g}; for real-valued labels, pass task="regression".'
     remedy = "number the classes from 0, and mark" if -1 in bad or classes in bad else "mark"
-    return f" One is {float(bad[0]):g}; {remedy} a missing label with -100."
+    return f" One is {float(bad[0]):g}; {remedy} a missing label with -100 or NaN."

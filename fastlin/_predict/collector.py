@@ -99,7 +99,7 @@ class Collector:
             part = _with_mask(moments_of(form, jacobian, room), real)
         if likelihood.has_targets:
             part.noise = likelihood.scales.on(layout).own_noise(
-                batch.inputs, output, jacobian.noise
+                batch.inputs, output, jacobian.noise, batch
             )
             if jacobian.noise is not None:
                 check_noise(jacobian.noise, batch.name)

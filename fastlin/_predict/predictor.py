@@ -97,7 +97,8 @@ class Predictor:
                             "these batches require grad, but a prediction can be differentiated "
                             "only with respect to tensors that are passed whole."
                         )
-                    collector.add(batch, jacobian)
+                    # A gradient follows the noise before the weights divide it.
+                    collector.add(batch._replace(weights=None) if attaching else batch, jacobian)
 
                 self._pass(batches, workload, "predicting", add)
                 return collector.finish(batches.order())
@@ -112,8 +113,10 @@ class Predictor:
 
         def followed(plain: Moments, layout: Layout | None = None) -> Moments:
             found = attach(plain, batches, self.bound, form, self.form.shard.samples)
-            if (scales := likelihood.scales.on(layout)).profile is not None and batches.whole:
-                found.noise = scales.own_noise(batches.whole.inputs, found.output, None)
+            if likelihood.has_targets and (whole := batches.whole):
+                head = None if self.bound.readout.noise is None else found.noise
+                scales = likelihood.scales.on(layout)
+                found.noise = scales.own_noise(whole.inputs, found.output, head, whole)
             return found
 
         rest = self.form, likelihood, self.bound.progress

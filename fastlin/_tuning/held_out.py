@@ -17,6 +17,7 @@ from .._predict import moments_of
 from .._runtime.errors import FastlinError
 from .._runtime.ranks import Ranks
 from .._runtime.scratch import at_once
+from .soft_labels import plain_labels
 
 #: About the fewest entries that a regression's search holds for each label.
 _NOISES_TRIED = 16
@@ -53,6 +54,7 @@ class Logits(NamedTuple):
     output: Tensor
     variance: Tensor
     labels: Tensor
+    weights: Tensor
 
 
 def _repeats(batch: Batch, fitted_on: Tensor | None, output: Tensor) -> Tensor:
@@ -131,9 +133,9 @@ def some(count: int, most: int, batch: Batch) -> Tensor | slice:
 def _logits(
     form: Form, link: Link, batch: Batch, jacobian: Jacobian, real: Tensor | None, most: int
 ) -> list[Tensor]:
-    """Logits and their variances, (labels, classes), and the labels."""
+    """Logits and their variances, (labels, classes), and the labels and their weights."""
     output = jacobian.output
-    places, labels = link.labelled(batch, output.shape, real)
+    places, labels, weights = plain_labels(link, batch, output.shape, real)
     kept = some(len(places), most // (2 if link.axis is None else output.shape[link.axis]), batch)
     if (shared := form.shared_variance(jacobian)) is not None:
         variance: Tensor | None = shared.view(*output.shape[:-1], 1).expand_as(output)
@@ -142,7 +144,7 @@ def _logits(
         variance = moments_of(lean, jacobian).summarised(None).variance
     assert variance is not None
     found = (link.at(values, places[kept]) for values in (link.among(output, real), variance))
-    return [*(values.cpu() for values in found), labels[kept]]
+    return [*(values.cpu() for values in found), labels[kept], weights[kept]]
 
 
 def _candidates(form: Form, jacobian: Jacobian) -> Candidates:
@@ -190,7 +192,7 @@ def _errors(
     if jacobian.noise is not None:
         check_noise(jacobian.noise, batch.name)
     outputs = scales.places(shape, output.shape)
-    own = scales.own_noise(batch.inputs, output, jacobian.noise)
+    own = scales.own_noise(batch.inputs, output, jacobian.noise, batch)
     factors = scales.noise_at(output, own), scales.gain_at(output)
     target = likelihood.target(batch, output)
     assert target is not None

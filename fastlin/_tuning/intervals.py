@@ -65,7 +65,9 @@ def tuned(
     log: Log,
 ) -> tuple[Form, TaskLikelihood, float]:
     """Return the tuned form and likelihood, and their score. Each output in `shape` gets a gain."""
-    noises = form.distribution.noises(level_of(labels.variances))
+    weighted = likelihood.scales.plain_weight is not None
+    weight = float(labels.noises.pow(-2).mean()) if weighted else 1.0
+    noises = form.distribution.noises(level_of(labels.variances) * weight)
     ridges = (noises / form.distribution.fitted_scales.noise_std**2).log()
     if held_out := bool((~labels.repeats).sum() >= min(FEW_LABELS, len(labels.repeats))):
         if repeats := int(labels.repeats.sum()):

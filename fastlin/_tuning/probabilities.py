@@ -9,10 +9,10 @@ import torch
 from scipy.optimize import brentq, minimize
 from torch import Tensor
 
-from .. import metrics
 from .._likelihood import Link
 from .._runtime.errors import FastlinError, warn
 from .._runtime.log import Log
+from ..metrics import _binned, _calibration_error
 from .held_out import Logits, level_of
 from .search import Metric, least
 
@@ -34,12 +34,17 @@ _MASKED = 5e3
 _AT_ONCE = 1 << 17
 #: Up to this many classes, a CPU's vectors are better filled with labels than with classes.
 _FEW_CLASSES = 32
+#: The bins of confidence, as in `metrics.classification_ece`.
+_BINS = 15
 
 
 def tuned(seen: Logits, metric: Metric, log: Log) -> tuple[float, float, float]:
     """Return the factor on the logits' variance, the temperature, and their score."""
     seen = _arranged(_possible(seen))
-    level, count = level_of(seen.variance.amax(1)), len(seen.labels)
+    level, count = (
+        level_of(seen.variance.amax(1) * (seen.weights / seen.weights.mean())),
+        _count(seen),
+    )
     coldest, reach = _heats(seen)
     ceiling = min(_CEILING, math.log10(8 / math.pi * math.exp(2 * reach)))
 
@@ -74,14 +79,15 @@ def tuned(seen: Logits, metric: Metric, log: Log) -> tuple[float, float, float]:
 
 def best_temperature(logits: Tensor, labels: Tensor) -> float:
     """The temperature at which `logits` (M, C) give `labels` (M,) the greatest likelihood."""
-    seen = _arranged(_possible(Logits(logits, logits.new_zeros(len(logits), 1), labels)))
+    none, ones = logits.new_zeros(len(logits), 1), logits.new_ones(len(logits))
+    seen = _arranged(_possible(Logits(logits, none, labels, ones)))
     score = cache(lambda heat: _score(seen, math.exp(heat), 0, "nll"))
     return math.exp(least(score, *_heats(seen), smooth=True))
 
 
 def _heats(seen: Logits) -> tuple[float, float]:
     """The least and the greatest logarithm of a temperature that these labels can support."""
-    reach = math.log(min(1 + _REACH * len(seen.labels), _FARTHEST))
+    reach = math.log(min(1 + _REACH * _count(seen), _FARTHEST))
     if _mistakes(seen, -reach) >= _FEWEST_MISTAKES:
         return -reach, reach
     if _mistakes(seen, 0.0) <= _FEWEST_MISTAKES:
@@ -104,41 +110,52 @@ def _possible(seen: Logits) -> Logits:
 
 
 def _arranged(seen: Logits) -> Logits:
-    """`seen`, with a softmax's logits at most 0; and if they are few, with labels side by side."""
-    output, variance, labels = seen
+    """`seen`, with a softmax's logits at most 0; and if they are few, with labels side by side.
+
+    The weights sum to the number of equal ones that would tell as much.
+    """
+    output, variance, labels, weights = seen
+    weights = weights / weights.max()
+    weights = weights * (weights.sum() / weights.square().sum())
     if output.shape[1] > 1:
         output = output - output.amax(1, keepdim=True)
     if output.shape[1] <= _FEW_CLASSES:
         output, variance = output.T.contiguous().T, variance.T.contiguous().T
-    return Logits(output, variance, labels)
+    return Logits(output, variance, labels, weights)
 
 
-def _logits(seen: Logits, temperature: float, factor: float) -> Iterator[tuple[Tensor, Tensor]]:
-    """The logits of `probs` at `factor` times the variance, and the labels, a few at a time.
+def _count(seen: Logits) -> float:
+    """How many labels those that have been `_arranged` are worth."""
+    return float(seen.weights.sum())
 
-    The logits are (classes, labels), and each label's largest is 0.
+
+def _logits(seen: Logits, temperature: float, factor: float) -> Iterator[tuple[Tensor, ...]]:
+    """The logits of `probs` at `factor` times the variance, the labels and their weights.
+
+    They come a few at a time. The logits are (classes, labels), and each label's largest is 0.
     """
     link = Link(None if seen.output.shape[1] == 1 else 0, temperature)
     step = max(1, _AT_ONCE // seen.output.shape[1])
-    for output, variance, labels in zip(*(values.split(step) for values in seen), strict=True):
+    for output, variance, *rest in zip(*(values.split(step) for values in seen), strict=True):
         logits = link.averaged(output.T, factor * variance.T) if factor else link.tempered(output.T)
         if link.axis is None:
             logits = torch.cat((-logits, logits)).clamp_max_(0)
-        yield logits, labels
+        yield logits, *rest
 
 
 def _score(seen: Logits, temperature: float, factor: float, metric: Metric) -> float:
     parts = _logits(seen, temperature, factor)
     if metric == "ece":
-        probs = torch.cat([logits.softmax(0).T for logits, _ in parts])
-        return metrics.classification_ece(probs, seen.labels)
+        probs = torch.cat([logits.softmax(0).T for logits, *_ in parts])
+        return _calibration_error(*_binned(probs, seen.labels, _BINS, seen.weights))
     losses = (
-        logits.exp().sum(0).log() - logits.gather(0, labels[None]) for logits, labels in parts
+        (logits.exp().sum(0).log() - logits.gather(0, labels[None])[0]).double() @ weights.double()
+        for logits, labels, weights in parts
     )
-    return sum(float(part.double().sum()) for part in losses) / len(seen.labels)
+    return sum(map(float, losses)) / _count(seen)
 
 
 def _mistakes(seen: Logits, heat: float) -> float:
     """The number of mistakes that the network itself expects, at the temperature exp(`heat`)."""
     parts = _logits(seen, math.exp(heat), 0)
-    return sum(float((1 - 1 / logits.exp().sum(0)).sum()) for logits, _ in parts)
+    return sum(float(((1 - 1 / logits.exp().sum(0)) * w).sum()) for logits, _, w in parts)
