@@ -62,7 +62,10 @@ class Posterior:
 
     @property
     def noise_std(self) -> float:
-        """The noise's standard deviation: as given or chosen, and then as calibrated."""
+        """The noise's standard deviation: as given or chosen, and then as calibrated.
+
+        It is for an example of weight 1. Where each has its own, it is their root mean square.
+        """
         return self._predictor.form.scales.noise_std * self._predictor.likelihood.scales.mean_noise
 
     @property
@@ -93,7 +96,8 @@ class Posterior:
         estimated from draws, 95% of them within a factor of 1.5, and `explain()` says so.
 
         Args:
-            inputs: In any form that `fit` takes for its data. Labels are not used.
+            inputs: In any form that `fit` takes for its data. Labels are not used, and weights
+                only set the noise in `predictive_variance` and `interval`.
             batch_size: For tensors, arrays or a Dataset. Left out, it is chosen from the model and
                 `memory`. Tensors go through in one piece if a trial shows that splitting them
                 would change the output.

@@ -126,6 +126,11 @@ def input_tensor(value: Any, what: str = "The inputs") -> Tensor:
 
 def label_tensors(value: Any, number: int) -> tuple[Tensor, Tensor | None]:
     """Batch `number`'s labels, dense, and where NumPy masked them, if anywhere."""
+    if isinstance(value, list | tuple) and value and is_keywords(value[0]):
+        raise FastlinError(
+            f"The labels of batch {number} are a list of mappings, as a detector's are. Here they "
+            "must be a tensor, with a label for each output. A guard can also go without them."
+        )
     labels, masked = from_scipy(value) if is_scipy(value) else value, None
     if not isinstance(labels, Tensor):
         array = _array(value, f"The labels of batch {number}", may_lack=True)

@@ -103,8 +103,9 @@ class OutputScales:
     #: label is -100. Then the labels' median and interquartile range, to make (4, ...).
     limits: Tensor | None = None
     #: If the examples have weights: the root of the weight that the limits are for, and the
-    #: `fixed_share`, (2, ...); and the weight of an example that comes without one.
+    #: `fixed_share`, (2, ...).
     scatter: Tensor | None = None
+    #: The weight of an example that comes without one. If it is None, no batch's weights count.
     plain_weight: float | None = None
     #: The number of channels of each named output: a matrix's columns, or else one for it all.
     names: dict[str, int] | None = None
@@ -176,10 +177,12 @@ class OutputScales:
 
     def roots_at(self, batch: Batch | None, output: Tensor) -> Tensor | None:
         """The square root of each output's weight, or None if all are 1."""
+        if self.plain_weight is None:
+            return None
         if batch is not None and batch.weights is not None:
             roots = batch._replace(weights=batch.weights.sqrt().to(output), layout=self.layout)
             return broadcast(roots, output.shape)
-        if self.plain_weight is None or self.plain_weight == 1:
+        if self.plain_weight == 1:
             return None
         return output.new_full((), self.plain_weight**0.5).expand_as(output)
 

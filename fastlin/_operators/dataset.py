@@ -47,8 +47,8 @@ def _has_labels(batch: Batch) -> bool:
 
 def _no_labels() -> FastlinError:
     return FastlinError(
-        "Every label is masked or missing (NaN in a regression, -100 for a classifier), so all are "
-        "ignored. Pass some that count."
+        "Every label is masked or missing (NaN, or -100 for a classifier) or has a weight of zero, "
+        "so all are ignored. Pass some that count."
     )
 
 
