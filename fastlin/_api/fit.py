@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._data import Batches, Roles, is_key, prefetched, unpacked
+from .._data import Roles, is_key, unpacked
 from .._forms import Form
 from .._likelihood import (
     FunctionTask,
@@ -38,6 +38,7 @@ from .._solvers.accumulator import Settings
 from .._solvers.scales import noise_moments, weight_moments
 from .._solvers.sgd import SGDRun
 from .._tuning import head_suffices, trained_names, with_estimates
+from . import function_tasks
 from .files import Record
 from .naming import noise_by_name, with_noise_by_name
 from .opening import Opened
@@ -106,7 +107,8 @@ def fit(
             approximation with the distribution's Fisher information, centred on the trained
             weights. It takes no `noise_std`, and reads labels only to see which are missing. Its
             `params` default to a classifier's for Categorical and Bernoulli, and otherwise to a
-            regression's.
+            regression's. If the model returns several tensors, none of them "logits" or "out", the
+            function gets them all; or those that `output` lists.
         params: The uncertain weights: "last_layer", "all", "trainable", or names, globs, modules or
             parameters. Left out, the last layer; but with any solver except `SGD`, a regression
             takes all that require grad (or all, if none does), unless the last layer is nearly the
@@ -171,6 +173,7 @@ def fit(
     samples, seed = integer("samples", samples), integer("seed", seed, 0, 2**64)
     prior_std = None if prior_std is None else real("prior_std", prior_std)
     readout = Readout.given(output, noise_std)
+    readout = function_tasks.packing(readout) if callable(task) else readout
     roles = Roles.given(labels, weights, noise_std)
     (noise, scales), by_name = _noise(noise_std), noise_by_name(noise_std)
     prior = Prior(prior_std, 1.0 if callable(task) else noise, seed)
@@ -196,10 +199,6 @@ def fit(
         device, ranks, batches = opened.device, opened.ranks, opened.batches
         likelihood, linearizer = opened.likelihood, opened.linearizer
         job = opened.job() | {"samples": samples, "seed": seed}
-        if isinstance(likelihood, FunctionTask):
-            opened.name_outputs(params)  # which it refuses
-            likelihood = _begun(likelihood, linearizer, batches)
-            job["task"] = str(likelihood.signature)
         job |= {"prior_std": prior_std, "noise_std": by_name or noise}
         relative = likelihood.scales.noise
         job["noise for each output"] = None if relative is None else relative.tolist()
@@ -209,9 +208,12 @@ def fit(
         update = partial(upgrade, model=model)
         saving = None if checkpoint is None else Checkpoint(checkpoint, job, update, batches, ranks)
         opened.assert_same_data()
-        if not isinstance(likelihood, FunctionTask):
-            opened.name_outputs(params)
-            likelihood, linearizer, readout = opened.likelihood, opened.linearizer, opened.readout
+        opened.name_outputs(params)
+        likelihood, linearizer, readout = opened.likelihood, opened.linearizer, opened.readout
+        if isinstance(likelihood, FunctionTask):
+            likelihood = function_tasks.tried(likelihood, opened)
+            if saving:
+                saving.add_to_job({"distribution": str(likelihood.signature)})
         if by_name is not None:
             likelihood, noise = with_noise_by_name(likelihood, by_name)
             prior = prior._replace(noise_std=noise)
@@ -281,6 +283,7 @@ def fit(
             )
 
     names = linearizer.columns.names
+    function_tasks.explain(found, linearizer.log)
     explanation = (
         f"{'Samples':<12}{samples} of {form.subspace.n_params:,} parameters ({listed(names)}), "
         f"{opened.dtype_name} on {device}\n{linearizer.explain()}"
@@ -293,17 +296,6 @@ def fit(
     return Posterior(
         Predictor(bound, form, found), record, report, descents and Kept(descents, found)
     )
-
-
-def _begun(likelihood: FunctionTask, linearizer: Linearizer, batches: Batches) -> FunctionTask:
-    """The likelihood, once its function has been tried on the first batch's output."""
-
-    def first_output() -> Tensor:
-        adapter = linearizer.adapter
-        batch = next(prefetched(batches.peek(1), adapter.device))
-        return adapter.forward(batch.inputs).detach().to(adapter.state_dtype)
-
-    return likelihood.begun(linearizer.run(first_output, batches))
 
 
 def _noise(noise_std: Any) -> tuple[float | None, OutputScales]:
