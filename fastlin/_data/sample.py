@@ -1,6 +1,6 @@
 """A random sample of the examples that does not depend on their order or their batches."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ class Sample(NamedTuple):
     growth: float
     #: Whether it was drawn from all the data, and not from their start alone.
     of_all: bool
+    #: If the labels have names, about how many of each the whole data has.
+    totals: dict[str, float]
 
 
 def _tensors(batch: Batch) -> list[Tensor]:
@@ -30,6 +32,8 @@ def _tensors(batch: Batch) -> list[Tensor]:
 
 
 def _examples(batch: Batch) -> int:
+    if batch.labels is not None and batch.layout is not None:
+        return batch.layout.examples(batch.labels)
     return len(batch.labels) if batch.labels is not None and batch.labels.ndim else 1
 
 
@@ -68,7 +72,8 @@ def sample(
     """About `most` of the examples that have labels. `read` masks those that are missing.
 
     They are put in new batches, of the `batch_size` for the first one's inputs. If that is None,
-    as examples depend on each other, the sample is of whole batches, evenly spaced.
+    as examples depend on each other, the sample is of whole batches, evenly spaced. If the labels
+    have names, the sample has that many of each, however rare it is.
     """
     first = batches.peek(1)[0]
     size = batch_size(first.inputs) if is_sliceable(first) else None
@@ -77,22 +82,46 @@ def sample(
     unseen = 1.0 if batches.fixed else (batches.count or len(seen)) / len(seen)
     of_all = batches.fixed or len(seen) == batches.count or sum(map(_nbytes, seen)) < budget
     seen = [batch for batch in seen if batch.masked is None or not batch.masked.all()]
+    counts, totals = list(map(named_counts, seen)), Counter[str]()
+    for own in counts:
+        totals.update(own)
+    names, every = [*+totals] or [None], {name: unseen * n for name, n in totals.items()}
     if not (size and seen and all(map(is_sliceable, seen))):
-        chosen = seen[:: max(1, sum(map(_examples, seen)) // most)]
-        return Sample(chosen, unseen * len(seen) / max(1, len(chosen)), of_all)
+        numbers = set[int]()
+        for name in names:
+            having = [at for at, own in enumerate(counts) if name is None or own.get(name)]
+            numbers.update(having[:: max(1, sum(_examples(seen[at]) for at in having) // most)])
+        chosen = [seen[at] for at in sorted(numbers)]
+        return Sample(chosen, unseen * len(seen) / max(1, len(chosen)), of_all, every)
 
     keys = np.concatenate(list(map(example_keys, seen)))
-    labelled = np.concatenate([_labelled(batch) for batch in seen])
+    each = np.array([np.concatenate([_labelled(batch, name) for batch in seen]) for name in names])
+    labelled = each.any(0)
     order = np.flatnonzero(labelled)[keys[labelled].argsort(kind="stable")]
     repeats = np.arange(len(order)) - np.searchsorted(keys[order], keys[order])
-    drawn = order[mixed(keys[order] + repeats.astype(np.uint64)).argsort()[:most]]
-    return Sample(_gathered(seen, drawn, size), unseen * len(order) / len(drawn), of_all)
+    order = order[mixed(keys[order] + repeats.astype(np.uint64)).argsort()]
+    drawn = order[((each := each[:, order]) & (each.cumsum(1) <= most)).any(0)]
+    return Sample(_gathered(seen, drawn, size), unseen * len(order) / len(drawn), of_all, every)
 
 
-def _labelled(batch: Batch) -> np.ndarray:
+def named_counts(batch: Batch) -> dict[str, int]:
+    """How many labels a batch has of each name, if they have names."""
+    if batch.labels is None or batch.layout is None:
+        return {}
     if batch.masked is None:
+        return {name: part.numel() for name, part in batch.layout.split(batch.labels).items()}
+    return {name: int((~part).sum()) for name, part in batch.layout.split(batch.masked).items()}
+
+
+def _labelled(batch: Batch, name: str | None) -> np.ndarray:
+    """Which examples have a label: any, or one of this `name`."""
+    masked, layout = batch.masked, batch.layout
+    if layout is not None and name not in layout.names:
+        return np.zeros(_examples(batch), bool)
+    if masked is None:
         return np.ones(_examples(batch), bool)
-    return ~batch.masked.reshape(_examples(batch), -1).all(1).cpu().numpy()
+    masked = masked if layout is None or name is None else layout.split(masked)[name]
+    return ~masked.reshape(_examples(batch), -1).all(1).cpu().numpy()
 
 
 def _gathered(seen: list[Batch], drawn: np.ndarray, size: int) -> list[Batch]:
@@ -102,7 +131,7 @@ def _gathered(seen: list[Batch], drawn: np.ndarray, size: int) -> list[Batch]:
     for place, number in zip(drawn, np.searchsorted(starts, drawn, "right") - 1, strict=True):
         one = seen[number].part(at := int(place - starts[number]), at + 1, 0)
         shapes = [(t.shape, t.dtype, t.device) for t in _tensors(one._replace(masked=None))]
-        by_shape[(*one.inputs.kwargs, *shapes)].append(one)
+        by_shape[(one.layout, *one.inputs.kwargs, *shapes)].append(one)
     groups = by_shape.values()
     return [
         _concatenated(each[at : at + size]) for each in groups for at in range(0, len(each), size)

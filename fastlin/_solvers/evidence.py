@@ -5,6 +5,7 @@ reads, and the rest are judged by their residuals.
 """
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,19 +14,22 @@ import torch
 from torch import Tensor
 
 from .._data import IGNORED
+from .._data.sample import Sample, named_counts
 from .._data.weights import broadcast
 from .._jacobian import Jacobian, pairing
-from .._likelihood import scale_shape
+from .._likelihood import OutputScales
 from .._likelihood.example_weights import evening, fixed_share, weighted_variance
+from .._likelihood.named import aligned
 from .._likelihood.noise_profile import columns_of
 from .._likelihood.outliers import NEAREST, bulk, excess, first_outlier, inliers, without_ties
 from .._operators import Block
 from .._planner import Workload
 from .._runtime.errors import bad_gradient
 from .._runtime.memory import require
+from .jointly import MOST_ROWS, Output, shared_out, validated_jointly
 from .left_out import distances
 from .state import TaskJacobian
-from .validation import Given, Labelled, Validated, Variances, validate
+from .validation import Given, Labelled, Validated, Variances, mean_square, validate
 
 #: The most labels of one output in the sample, and the fewest that a large model is cut down to.
 _MOST_LABELS, _FEWEST_LABELS = 1024, 256
@@ -59,15 +63,15 @@ class OutputEstimates(NamedTuple):
     error: list[float]
     #: The network's mean square residual, without outliers.
     residual: list[float]
-    #: The harmonic mean of the leave-one-out variances, averaged over the outputs.
-    typical: float
+    #: The harmonic mean of the leave-one-out variances.
+    typical: list[float]
     #: The least noise at which an output's rows do not drown the others' in rounding.
     resolved: list[float]
     #: The labels behind each output's estimate, and those in the largest kernel.
     counts: list[float]
     labels: int
-    #: How many times as many examples the whole data has.
-    growth: float
+    #: About how many labels each output has in the whole data.
+    totals: list[float]
     #: Whether the parameters are a last layer's and no more.
     head: bool
     #: The share of the mean's move that every measured output supports.
@@ -148,6 +152,38 @@ def _validated(
         kept = sizes < limit
 
 
+def _in_turn(order: Tensor, scales: OutputScales, counts: Tensor) -> Tensor:
+    """Reorder named outputs so that each name comes up in turn, without those that lack labels."""
+    owners = torch.cat([torch.full((n,), at) for at, n in enumerate((scales.names or {}).values())])
+    order = order[counts[order] > 0]
+    return order[_ranks(owners.cpu()[order]).argsort(stable=True)]
+
+
+def _ranks(groups: Tensor) -> Tensor:
+    """How many earlier entries each has in its group."""
+    order, sizes = groups.argsort(stable=True), groups.bincount()
+    return order.argsort() - (sizes.cumsum(0) - sizes)[groups]
+
+
+def _expected(J: TaskJacobian, outputs: int) -> Tensor:
+    """About how many labels each output has in the sample. Outputs without names have as many."""
+    batches, names = list(J.batches.at_hand()), J.likelihood.scales.names
+    if names:
+        each = list(map(named_counts, batches))
+        return _by_channel(names, {n: sum(own.get(n, 0) for own in each) for n in names})
+    labels = sum(
+        b.required_labels("Regression").numel() if b.masked is None else int((~b.masked).sum())
+        for b in batches
+    )
+    return torch.full((outputs,), labels / outputs, dtype=torch.float64, device="cpu")
+
+
+def _by_channel(names: dict[str, int], totals: Mapping[str, float]) -> Tensor:
+    """Share each name's total among its channels."""
+    each = [totals.get(name, 0) / count for name, count in names.items() for _ in range(count)]
+    return torch.tensor(each, dtype=torch.float64, device="cpu")
+
+
 class _Rows:
     """Factored or sketched rows of a few outputs, with their residuals and targets."""
 
@@ -163,57 +199,69 @@ class _Rows:
         self.shape, outputs = shape, math.prod(shape)
         self._widest, paired = workload.most_paired, workload.purpose == "kernel"
         self._generator = torch.Generator().manual_seed(0)
-        self.measured = torch.randperm(outputs, generator=self._generator, device="cpu")[:MEASURED]
+        self.scales, self.expected = J.likelihood.scales, _expected(J, outputs)
+        order = torch.randperm(outputs, generator=self._generator, device="cpu")
+        order = _in_turn(order, self.scales, self.expected) if self.scales.names else order
+        self.measured = order[:MEASURED]
         self._theta = J.trained_weights()
         affordable = _MOST_WORK / len(self.measured) / (1 if paired else first.work_per_sketch)
         # A kernel is held about six times over, in float64.
         most = int(min(_MOST_LABELS, max(_FEWEST_LABELS, affordable), (budget / 96) ** 0.5))
         width = budget // (2 * J.dtype.itemsize * len(self.measured) * most)
         self._matrix = None if paired else J.sketch_matrix(min(_WIDTH, max(256, width)), seed)
-        labels = sum(
-            b.required_labels("Regression").numel() if b.masked is None else int((~b.masked).sum())
-            for b in J.batches.at_hand()
-        )
-        self._share = min(1.0, most * outputs / labels)
+        #: The most rows of a kernel of all the outputs.
+        self.most_joint = int(min(MOST_ROWS, (budget / 96) ** 0.5))
+        self._shares = (most / self.expected).clamp_max(1)
         self.taken = [0] * len(self.measured)
         self._rows: list[list[Any]] = [[] for _ in self.measured]
         #: Beside the rows: the first fields of `Labelled`, and then `Errors.columns`.
         self._known: list[list[Tensor]] = [[] for _ in self.measured]
+        #: And each row's example, if the outputs have names.
+        self.owners: list[list[Tensor]] = [[] for _ in self.measured]
         self.counts = torch.zeros(outputs, dtype=torch.float64, device="cpu")
         #: Residuals, labels and weights, (3, M, outputs), at all positions or evenly spaced ones.
         self.residuals: list[Tensor] = []
-        self._stride, self.examples = -(-labels // _MOST_RESIDUALS), 0
+        self._strides = (self.expected * outputs / _MOST_RESIDUALS).ceil().long().clamp_min(1)
+        self.examples = 0
 
     def add(self, block: Block) -> None:
         jacobian, output, residual = block.jacobian, block.jacobian.output, block.target
-        assert residual is not None
-        which = torch.arange(len(self.counts), device="cpu").view(self.shape)
-        which = which.expand(output.shape).flatten()
+        assert residual is not None and block.batch is not None
+        batch = aligned(block.batch, layout := jacobian.info.layout, output)
+        which = self.scales.on(layout).places(self.shape, output.shape).flatten()
         observed = (
             torch.ones_like(which).bool()
             if block.observed is None
             else block.observed.flatten().cpu()
         )
-        assert block.batch is not None
         about_zero = residual + jacobian.jvp(self._theta)[0]
-        labels = block.batch.required_labels("Regression").detach().to(output).flatten()
+        labels = batch.required_labels("Regression").detach().to(output).flatten()
         known = torch.stack((residual, about_zero, labels, labels, output.flatten()), 1)
-        known, weighted = known.cpu().double(), block.batch.weights is not None
-        known[:, 3] = broadcast(block.batch, output.shape).flatten() if weighted else 1
+        known, weighted = known.cpu().double(), batch.weights is not None
+        known[:, 3] = broadcast(batch, output.shape).flatten() if weighted else 1
         self.counts += which.bincount(observed, len(self.counts))
-        by_output = which.argsort(stable=True).view(len(self.counts), -1).T[:: self._stride]
-        self.residuals.append(known[:, [0, 2, 3]].T.where(observed, math.nan)[:, by_output])
-        self.examples += len(output)
-        columns = columns_of(block.batch.inputs, output)[:, 1:].cpu().double()
+        self._keep(known[:, [0, 2, 3]].T.where(observed, math.nan), which)
+        owners = None if layout is None else self.examples + layout.owners(output)
+        self.examples += len(output) if layout is None else layout.examples(output)
+        columns = columns_of(batch.inputs, output)[:, 1:].cpu().double()
         for at, chosen in enumerate(self.measured):
             own = (observed & (which == chosen)).view(len(output), -1)
-            due = math.ceil(self._share * float(self.counts[chosen])) - self.taken[at]
+            due = math.ceil(self._shares[chosen] * self.counts[chosen]) - self.taken[at]
             if count := min(due, int(own.sum())):
                 entries, rows = self._some(jacobian, own, count)
                 self.taken[at] += len(entries)
                 self._rows[at].append(rows)
+                self.owners[at] += [] if owners is None else [owners[entries]]
                 examples = entries // own.shape[1]
                 self._known[at].append(torch.cat((known[entries], columns[examples]), 1))
+
+    def _keep(self, values: Tensor, which: Tensor) -> None:
+        """Add `values` (3, M) to the `residuals`, each in the column `which` is its output's."""
+        ranks, strides = _ranks(which), self._strides[which]
+        kept, rows = ranks % strides == 0, ranks // strides
+        table = values.new_full((3, int(rows.max()) + 1, len(self.counts)), math.nan)
+        table[:, rows[kept], which[kept]] = values[:, kept]
+        self.residuals.append(table)
 
     def labelled(self, at: int, unit: float) -> tuple[Labelled, Tensor]:
         """One measured output's labels, weighted in this `unit`; and the columns that all have."""
@@ -226,13 +274,21 @@ class _Rows:
         data = Labelled(residuals * roots, targets * roots, labels, roots, inputs)
         return data, known[:, fields:]
 
-    def kernel(self, at: int) -> Tensor:
-        """The dot products of one measured output's rows, in float64 on the CPU."""
+    def kernel(self, chosen: Mapping[int, Tensor | None]) -> Tensor:
+        """The dot products of measured outputs' `chosen` rows, or all, in float64 on a CPU."""
         if self._matrix is None:
-            rows = pairing.joined(self._rows[at], self._widest)
+            each = ((pairing.joined(self._rows[at], self._widest), n) for at, n in chosen.items())
+            parts = [
+                own if n is None else pairing.flat(own, n.to(own.output.device)) for own, n in each
+            ]
+            rows = pairing.joined(parts, self._widest) if parts[1:] else parts[0]
             return pairing.cross(rows, rows).cpu()
-        kernel = torch.zeros(self.taken[at], self.taken[at], dtype=torch.float64, device="cpu")
-        for piece in map(Tensor.double, torch.cat(self._rows[at]).split(1024, 1)):
+        some = [
+            torch.cat(self._rows[at])[slice(None) if n is None else n] for at, n in chosen.items()
+        ]
+        sketches = torch.cat(some) if some[1:] else some[0]
+        kernel = torch.zeros(len(sketches), len(sketches), dtype=torch.float64, device="cpu")
+        for piece in map(Tensor.double, sketches.split(1024, 1)):
             kernel.addmm_(piece, piece.T)
         return kernel
 
@@ -257,34 +313,33 @@ class _Rows:
 
 
 def estimate(
-    J: TaskJacobian, workload: Workload, growth: float, given: Given, seed: int
+    J: TaskJacobian, workload: Workload, drawn: Sample, given: Given, seed: int
 ) -> tuple[OutputEstimates, list[Errors]] | None:
-    """The scales by the sample `J`, of data `growth` times as large; None if it says nothing."""
+    """The scales by `J`, which is of the sample that was `drawn`; None if it says nothing."""
     remedy = "Raise `memory`"
     require(2 * J.n_params * J.dtype.itemsize, workload.budget, "A copy of the weights", remedy)
     budget = workload.budget // 2
     workload = replace(workload.less(budget), purpose="sketch", most_sketched=0)
     labels = torch.atleast_1d(J.batches.peek(1)[0].required_labels("Regression"))
-    if labels[0].numel() <= _MOST_PAIRED and J.device.type != "mps":
-        widest = min(_WIDTH, budget // (16 * min(labels[0].numel(), MEASURED) * _MOST_LABELS))
+    outputs = max(labels[0].numel(), sum((J.likelihood.scales.names or {}).values()))
+    if outputs <= _MOST_PAIRED and J.device.type != "mps":
+        widest = min(_WIDTH, budget // (16 * min(outputs, MEASURED) * _MOST_LABELS))
         with suppress(pairing.TooLarge):
             paired = replace(workload, purpose="kernel", most_paired=widest)
-            return _estimate(J, paired, budget, growth, given, seed)
-    return _estimate(J, workload, budget, growth, given, seed)
+            return _estimate(J, paired, budget, drawn, given, seed)
+    return _estimate(J, workload, budget, drawn, given, seed)
 
 
 def _estimate(
-    J: TaskJacobian, workload: Workload, budget: int, growth: float, given: Given, seed: int
+    J: TaskJacobian, workload: Workload, budget: int, drawn: Sample, given: Given, seed: int
 ) -> tuple[OutputEstimates, list[Errors]] | None:
     first = J.first(workload).jacobian
     pairing.require(pairing.work(first), workload.most_paired)
     axis = J.likelihood.axis_of(first.output.shape, None, first.info)
     axis = axis if first.output.ndim > 2 else None
-    shape = scale_shape(tuple(first.output.shape), axis)
-    if (
-        axis is None
-        and len({b.required_labels("Regression").shape[1:] for b in J.batches.at_hand()}) > 1
-    ):
+    shape = (scales := J.likelihood.scales).shape_for(first.output.shape, axis)
+    shapes = {batch.required_labels("Regression").shape[1:] for batch in J.batches.at_hand()}
+    if axis is None and len(shapes) > 1 and not scales.names:
         shape = ()
     found, head = _Rows(J, first, shape, budget, seed, workload), first.features is not None
     del first
@@ -293,11 +348,32 @@ def _estimate(
         del block
     J.forget()
 
+    growth = torch.full_like(found.counts, drawn.growth)
+    if scales.names:
+        growth = (_by_channel(scales.names, drawn.totals) / found.expected).nan_to_num(1.0, 1.0)
     return _by_outputs(found, growth, given, head)
 
 
+def _jointly(
+    found: _Rows, fits: dict[int, Validated], units: Tensor, prior: float
+) -> dict[int, Validated]:
+    """Revise the `fits` of named outputs, by evenly spaced rows of them all."""
+    places = [found.measured.tolist().index(at) for at in fits]
+    usable = [
+        fit.rows if len(fit.rows) else torch.arange(found.taken[place], device="cpu")
+        for place, fit in zip(places, fits.values(), strict=True)
+    ]
+    counts, outputs, chosen = shared_out(list(map(len, usable)), found.most_joint), [], {}
+    for (at, fit), place, rows, count in zip(fits.items(), places, usable, counts, strict=True):
+        data, _ = found.labelled(place, float(units[at]))
+        chosen[place] = some = rows[torch.arange(count, device="cpu") * len(rows) // count]
+        owners, residual = torch.cat(found.owners[place]), mean_square(data.residuals[rows])
+        outputs.append(Output(data.at(some), owners[some], fit, residual))
+    return dict(zip(fits, validated_jointly(found.kernel(chosen), outputs, prior), strict=True))
+
+
 def _by_outputs(
-    found: _Rows, growth: float, given: Given, head: bool
+    found: _Rows, growth: Tensor, given: Given, head: bool
 ) -> tuple[OutputEstimates, list[Errors]] | None:
     counts, (residuals, labels, weights) = found.counts, torch.cat(found.residuals, 1)
     # Until the end, each output's weights are in the unit of their mean.
@@ -316,7 +392,10 @@ def _by_outputs(
     for place, at in enumerate(found.measured.tolist()):
         if not found.taken[place]:
             continue
-        kernel, more = found.kernel(place), growth * float(counts[at]) / found.taken[place]
+        kernel, more = (
+            found.kernel({place: None}),
+            float(growth[at] * counts[at]) / found.taken[place],
+        )
         data, columns = found.labelled(place, float(units[at]))
         own = excess(data.labels, data.labels - data.residuals / data.roots, *bulks[:, at])
         own = own.nan_to_num() * evening(data.roots.square(), fixed[at])
@@ -333,6 +412,11 @@ def _by_outputs(
             samples.append(Errors(at, fit.errors, fit.doubts, columns, shared, own, misfit))
     if not fits:
         return None
+    priors = counts.new_tensor([fit.variances.prior for fit in fits.values()]).clamp_min(1e-300)
+    prior = float(priors.log().quantile(0.5).exp())
+    if found.scales.names:
+        with suppress(torch.linalg.LinAlgError):  # the outputs' own estimates err wide
+            fits = _jointly(found, fits, units, given.prior or prior)
     shift = math.floor(100 * min(fit.shift for fit in fits.values())) / 100
     table = counts.new_tensor([fit.at_shift(shift) for fit in fits.values()]).clamp_min(1e-300)
     measured = torch.tensor(list(fits), device="cpu")
@@ -354,18 +438,17 @@ def _by_outputs(
     kept = inside.sum(0)
     spreads = weighted_variance(labels.where(inside, math.nan), weights) * (1 - 1 / kept)
     spreads = spreads.sqrt().nan_to_num()
-    prior = float(table[:, 0].log().quantile(0.5).exp())
     estimates = OutputEstimates(
         shape=found.shape,
         prior_variance=prior,
         noise=(noise * units).tolist(),
         error=(error * units).tolist(),
         residual=(squares[:, 0] * units).tolist(),
-        typical=float((typical * units)[counts > 0].mean()),
+        typical=(typical * units).tolist(),
         resolved=(_LEAST_RIDGE * prior * levels * units).tolist(),
         counts=counts.tolist(),
         labels=max(found.taken),
-        growth=growth,
+        totals=(growth * counts).tolist(),
         head=head,
         shift=shift,
         dependent=any(fit.dependent for fit in fits.values()),

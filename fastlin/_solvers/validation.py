@@ -106,6 +106,8 @@ class Validated(NamedTuple):
     doubts: Tensor
     #: What the network leaves of the fitted labels, and what the whole of the move would: (2, M).
     left: Tensor
+    #: Whether single rows chose the variances, which no copies, groups or shared noise have raised.
+    plain: bool = True
 
     def at_shift(self, shift: float) -> Variances:
         """The variances, with a noise that covers what this share of the mean's move leaves."""
@@ -202,16 +204,24 @@ def _for_groups(
     return max(found.prior, _ONE_OF_EACH * error / doubt), _ONE_OF_EACH * error
 
 
-def _inflation(labels: int) -> float:
+def inflation(labels: int) -> float:
     """The factor that makes a normal 90% interval as wide as Student's, for this many labels."""
     return float(stdtrit(max(2, labels - 2), 0.95) / ndtri(0.95)) ** 2
 
 
 def _supported(process: LeftOut, residuals: Tensor, ridge: float, harm: float, count: int) -> float:
     """The largest share of the move that adds at most `harm` to the error on held-out blocks."""
-    moves = residuals - process.blocks(residuals, residuals.new_tensor([ridge]), count)[0][0]
+    errors = process.blocks(residuals, residuals.new_tensor([ridge]), count)[0][0]
+    return supported_share(residuals, errors, harm)
+
+
+def supported_share(residuals: Tensor, errors: Tensor, harm: float) -> float:
+    """`_supported`, given the `errors` that the whole move leaves of held-out `residuals`."""
+    moves = residuals - errors
     gains, size = moves * residuals, float(moves.square().mean())
-    gain = float(gains.mean() - gains.std() / len(gains) ** 0.5)  # less what may be chance
+    gain = float(
+        gains.mean() - gains.std(correction=int(len(gains) > 1)) / len(gains) ** 0.5
+    )  # less what may be chance
     return min(1.0, (gain + (gain**2 + harm * size) ** 0.5) / size) if size else 1.0
 
 
@@ -232,7 +242,7 @@ def _from_spread(kernel: Tensor, data: Labelled) -> Validated | None:
     spread = float(data.variance() if count > 1 else labels.square().sum())
     if not (count and (error := max(spread, float(data.residuals.square().mean())))):
         return None
-    error *= _inflation(count) * (1 + 1 / count)
+    error *= inflation(count) * (1 + 1 / count)
     prior = max(_FEW_PRIOR * error, float(data.targets.square().mean())) / data.level(kernel)
     found, none = Variances(float(prior), error / 4, error, 0.0), labels[:0]
     return Validated(found, 1.0, False, none.long(), none, none, data.residuals.expand(2, -1))
@@ -244,13 +254,27 @@ def _learning(error: float, errors: Tensor, data: Labelled) -> float:
     return _LEARNING + _QUICKER * noiseless * max(0, 1 - mean_square(errors) / error)
 
 
+def leaked(residual: float, error: float, leak: float = _LEAK) -> float:
+    """The factor on a held-out `error`, for the network's having been trained on those labels."""
+    return 1 + leak * max(0, 1 - 2 * residual / error)
+
+
+def harmless(error: float, errors: Tensor, residuals: Tensor, share: float = _HARM) -> float:
+    """What the mean's move may add to a mean square `error`: a `share` of it.
+
+    Mistaken labels that are too small to be outliers must not add to that.
+    """
+    usual = float(torch.stack((errors, residuals)).abs().median(1).values.max() / ndtri(0.75))
+    return share * min(error, 2 * usual**2)
+
+
 def _for_all(found: Variances, residual: float, labels: int, left: float, leak: float) -> Variances:
     """Go from a sample of `labels` to all, whose error has `left` of its excess over `residual`."""
-    prior, noise, error, typical = (_inflation(labels) * value for value in found)
+    prior, noise, error, typical = (inflation(labels) * value for value in found)
     noise, least = max(noise, min(residual, _LEAST_SHARE * error)), min(residual, error)
     least *= min(1, error / max(residual, 1e-300))  # a network that underfits shows no floor
     change = (least + (error - least) * left) / error
-    change *= 1 + leak * max(0, 1 - 2 * residual / error)
+    change *= leaked(residual, error, leak)
     return Variances(prior, min(noise, change * error), change * error, change * typical)
 
 
@@ -296,11 +320,8 @@ def validate(kernel: Tensor, data: Labelled, growth: float, given: Given) -> Val
     prior, noise, error, _ = found
     ridge = (noise if given.noise is None else given.noise) / (given.prior or prior) / unseen
     ridge = max(ridge, float(process.ridges[0]))
-    # Mistaken labels that are too small to be outliers must not add to what the move may cost.
-    usual = float(
-        torch.stack((errors, distinct.residuals)).abs().median(1).values.max() / ndtri(0.75)
-    )
-    harm = (_DEPENDENT_HARM if dependent else _HARM) * min(max(error, residual), 2 * usual**2)
+    allowed = _DEPENDENT_HARM if dependent else _HARM
+    harm = harmless(max(error, residual), errors, distinct.residuals, allowed)
     counts = (_FINE, _COARSE, _TOO_FEW) if dependent else (_FINE,)
     shift = min(_supported(blocked, residuals, ridge, harm, min(n, len(rows))) for n in counts)
     if given.noise is not None:  # which cannot rise to cover what the mean leaves
@@ -310,4 +331,5 @@ def validate(kernel: Tensor, data: Labelled, growth: float, given: Given) -> Val
         errors, doubts = distinct.residuals.lerp(errors, share), doubts / growth
     found = found._replace(typical=min(error, typical))
     ends = torch.stack((residuals, blocked.misfits(residuals, ridge)))
-    return Validated(found, shift, bool(dependent), rows, errors, doubts, ends)
+    plain = not (dependent or subjects) and copies < _MANY_COPIES
+    return Validated(found, shift, bool(dependent), rows, errors, doubts, ends, plain)

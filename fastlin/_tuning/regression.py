@@ -8,7 +8,15 @@ import torch
 
 from .._data import Batches, Inputs
 from .._data.sample import sample
-from .._likelihood import Estimate, Gaussian, TaskLikelihood, relative_scales, rms
+from .._likelihood import (
+    Estimate,
+    Gaussian,
+    OutputScales,
+    TaskLikelihood,
+    named,
+    relative_scales,
+    rms,
+)
 from .._model import Columns, Readout
 from .._operators import DatasetJacobian
 from .._planner import Linearizer
@@ -16,6 +24,8 @@ from .._runtime.errors import FastlinError
 from .._runtime.log import Log
 from .._solvers import Prior, evidence
 from .._solvers.validation import Given
+from . import named_scales
+from .named_scales import Reach
 from .parameters import trained_names
 from .uneven_noise import Uneven, profile_of, uneven_noise
 
@@ -51,7 +61,8 @@ def with_estimates(
     model, dtype, budget = linearizer.adapter.model, linearizer.adapter.dtype, linearizer.budget
     names, head_only = trained + chosen, not trained and (linearizer.head_only or None)
     columns = Columns(model, names) if names else "last_layer"
-    wide = Linearizer(model, columns, dtype, budget, None, Readout(readout.output), head_only)
+    settings = dtype, budget, None, replace(readout, noise=None)
+    wide = Linearizer(model, columns, *settings, head_only)
     wide.adapter.warns_of_hidden = False
     with wide.session():
         wide.keep_graph_whole(batches)
@@ -61,22 +72,29 @@ def with_estimates(
 
     def work() -> tuple[evidence.OutputEstimates, Uneven | None] | None:
         plain = Gaussian(likelihood.class_axis, ignores=False, conventions=likelihood.conventions)
-        with DatasetJacobian(wide, data, plain, progress=progress) as J:
-            found = evidence.estimate(J, wide.workload(1, 1), drawn.growth, given, prior.seed)
+        plain = replace(plain, scales=OutputScales(names=likelihood.scales.names))
+        with DatasetJacobian(wide, data, named.with_names(plain), progress=progress) as J:
+            found = evidence.estimate(J, wide.workload(1, 1), drawn, given, prior.seed)
         if found is None or prior.noise_std is not None:
             return found and (found[0], None)
         return found[0], uneven_noise(*found, doubted=whole or found[0].head)
 
-    data, found, failure = Batches(drawn.batches, None), None, ""
+    data, found, reach, failure = Batches(drawn.batches, None), None, None, ""
     if drawn.batches and linearizer.ranks.rank == 0:
         try:
             found = wide.run(work, data)
+            if found and readout.names and not whole:
+                own = Columns(model, chosen) if chosen else "last_layer"
+                narrow = Linearizer(model, own, *settings, linearizer.head_only or None)
+                reach = named_scales.reach(narrow, drawn.batches)
         except FastlinError as error:  # if the data is at fault, the fit says so itself
             failure = str(error)
-    shared, failure = linearizer.ranks.all_gather_object([found, failure])[0]
+    shared, reach, failure = linearizer.ranks.all_gather_object([found, reach, failure])[0]
     if shared is not None:
         estimates = evidence.OutputEstimates(*shared[0])
-        likelihood = _adopt(estimates, likelihood, linearizer, prior, whole)
+        likelihood = _adopt(
+            estimates, likelihood, linearizer, prior, whole, reach and Reach(*reach)
+        )
         likelihood = _with_mean_and_noise(estimates, shared[1], likelihood, linearizer.log)
         likelihood = _with_limits(estimates, likelihood, linearizer, drawn.of_all)
     return likelihood, failure
@@ -137,26 +155,34 @@ def _adopt(
     linearizer: Linearizer,
     prior: Prior,
     whole: bool,
+    reach: Reach | None,
 ) -> TaskLikelihood:
+    # Fewer parameters cannot express the rest of the network's uncertainty, so it counts as noise.
+    each = found.noise if whole or found.head else found.error
+    if (
+        len(each) > 1 or reach
+    ) and not whole:  # nor can they mend an output that the network fits badly
+        each = list(map(max, each, found.residual))
+    variances, counts = torch.tensor([each, found.counts], dtype=torch.float64, device="cpu")
+    # Few labels hardly tell the noise from the rest of the error, and may put it near zero.
+    steadier = variances.maximum(variances.new_tensor(found.error) / _NOISE_TOLD)
+    worth = counts.square() / (counts + _FEW_LABELS)
+    if likelihood.scales.names:
+        known = variances, steadier, worth
+        return named_scales.adopted(found, known, reach, likelihood, prior, linearizer.log)
     prior_std = found.prior_variance**0.5 if whole else None
     spread = rms(torch.tensor(found.spreads, device="cpu")) if found.has_outliers else 0.0
     if prior.noise_std is not None:
         return replace(likelihood, estimate=Estimate(prior_std, None, found.labels, spread))
-    # Fewer parameters cannot express the rest of the network's uncertainty, so it counts as noise.
-    each = found.noise if whole or found.head else found.error
-    if len(each) > 1 and not whole:  # nor can they mend an output that the network fits badly
-        each = list(map(max, each, found.residual))
-    variances, counts = torch.tensor([each, found.counts], dtype=torch.float64, device="cpu")
     # All the labels and outputs together are surer than the sample, so the noise may have to rise.
-    left_out, unsampled = found.typical * whole, 1 - found.labels / sum(found.counts) / found.growth
+    left_out = float(counts.new_tensor(found.typical)[counts > 0].mean()) * whole
+    unsampled = 1 - found.labels / sum(found.totals)
     noise_std = float(variances[counts > 0].mean()) ** 0.5
     likelihood = replace(
         likelihood,
         estimate=Estimate(prior_std, noise_std, found.labels, spread, left_out, unsampled),
     )
-    # Few labels hardly tell the noise from the rest of the error, and may put it near zero.
-    steadier = variances.maximum(variances.new_tensor(found.error) / _NOISE_TOLD)
-    if (relative := relative_scales(steadier, counts.square() / (counts + _FEW_LABELS))) is None:
+    if (relative := relative_scales(steadier, worth)) is None:
         return likelihood
     relative, scales = relative.view(found.shape), likelihood.scales
     if linearizer.last_layer or found.head:  # with priors in proportion, all are fitted alike
