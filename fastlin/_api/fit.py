@@ -23,7 +23,8 @@ from .._likelihood import (
     likelihood_of,
     rms,
 )
-from .._model import Params, Readout, Selector, device_of, locked
+from .._model import Params, Readout, Selector, device_of
+from .._model.parallel import unwrapped
 from .._operators import DatasetJacobian
 from .._planner import Linearizer
 from .._predict import Predictor
@@ -44,6 +45,7 @@ from .naming import noise_by_name, with_noise_by_name
 from .opening import Opened
 from .posterior import Posterior
 from .rerunning import Kept
+from .torchrun import held_by_each, starting
 from .updating import History
 from .upgrade import as_begun, upgrade
 
@@ -163,7 +165,11 @@ def fit(
             With a `width`, `SGD` saves its sketched rows too.
         progress: Whether work that takes more than a moment shows a progress bar.
         group: A torch.distributed process group to divide the work and the samples among. Each of
-            its ranks makes the same call, with the same model and all of the data.
+            its ranks makes this call and every later one, with the same model, and with all of the
+            data or a loader with a `DistributedSampler`. Left out, such a loader or a
+            `DistributedDataParallel` model divides just this call among its ranks, and each gets a
+            posterior of its own. If some ranks do not come within 15 seconds, the others warn and
+            work alone. Either way, every example of the sampler's data set counts once.
 
     Raises:
         FastlinError: For bad input, divergence, or a job that does not fit in memory.
@@ -180,7 +186,8 @@ def fit(
     if solver is not None and not isinstance(solver, Solver):
         raise FastlinError(f"solver must be a solver such as fastlin.Sketch(), not {solver!r}.")
     model, pipeline = unpacked(model)
-    with locked(model):
+    with starting("fit", model, group, data) as ranks:
+        model = unwrapped(model)
         peak = watch_peak(device_of(model))
         opened = Opened(
             model,
@@ -193,10 +200,12 @@ def fit(
             batch_size=batch_size,
             dtype=dtype,
             memory=memory,
-            group=group,
+            ranks=ranks,
             pipeline=pipeline,
         )
-        device, ranks, batches = opened.device, opened.ranks, opened.batches
+        device, batches = opened.device, opened.batches
+        if isinstance(solver, SGD | Projection) or (likelihood.has_targets and not prior.given()):
+            batches.keep_shuffle()  # for the steps, or for scales that the first batches choose
         likelihood, linearizer = opened.likelihood, opened.linearizer
         job = opened.job() | {"samples": samples, "seed": seed}
         job |= {"prior_std": prior_std, "noise_std": by_name or noise}
@@ -271,12 +280,14 @@ def fit(
                 why = "every parameter that was trained; params='last_layer' is quicker"
                 whole.log.add("Choice", why, params="trainable")
                 try:
-                    fitted = attempt(whole, must_estimate=True)
+                    with ranks.in_step():
+                        fitted = attempt(whole, must_estimate=True)
                 except FastlinError as error:  # the last layer asks less of a model
                     if not batches.can_start_again():
                         raise
                     fault = error
         linearizer, form, found, examples, report, descents = fitted or attempt(linearizer)
+        form = held_by_each(form)
         if fault is not None:
             linearizer.log.warn(
                 f"only the last layer is used, as the whole network failed. {fault}"

@@ -1,6 +1,7 @@
 """Building a guard, and checking inputs with it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +16,14 @@ from .._guard.own_class import own_class_of
 from .._guard.state import State, built, first_pass, updated
 from .._likelihood import Task
 from .._model import Params, Readout, Selector, locked
+from .._model.parallel import unwrapped
 from .._runtime import files
 from .._runtime.arguments import integer
 from .._runtime.errors import FastlinError
 from .._runtime.log import Choices, Log, listed
 from .._runtime.threads import claim
 from .opening import Opened
+from .torchrun import going_on, starting
 
 
 class Guard:
@@ -41,6 +44,10 @@ class Guard:
         sizes = f"{state.training.examples:,} training and {state.thresholds.examples:,} held-out"
         return f"Guard({state.scorer.likelihood.task}, {sizes} examples)"
 
+    def _going_on(self, call: str, *data: Any) -> AbstractContextManager[None]:
+        state = self._state
+        return going_on(call, state.scorer, lambda: guard_files.state_dict(state), *data)
+
     def check(self, inputs: Any, *, batch_size: int | None = None) -> Verdict:
         """Return a `Verdict` on `inputs`, on the model's device.
 
@@ -49,12 +56,15 @@ class Guard:
         examples. Inputs or outputs that are NaN or infinite are an error.
 
         Args:
-            inputs: In any form that `fit` takes for its data. Labels are not used.
+            inputs: In any form that `fit` takes for its data. Labels are not used. A loader with
+                a `DistributedSampler` gives every rank all the verdicts, in the data set's order.
             batch_size: For tensors, arrays or a Dataset. Left out, it is chosen from the model and
                 `memory`.
         """
         state = self._state
-        scores = state.scorer.scores(state.scorer.bound.intake(inputs, "predict"), batch_size)
+        inputs = state.scorer.bound.intake(inputs, "predict")
+        with self._going_on("check", inputs):
+            scores = state.scorer.scores(inputs, batch_size)
         key, placed = (state.thresholds, scores.novelty.device), self._placed
         if placed is None or placed[0] != key:
             self._placed = placed = key, state.thresholds.to(key[1])
@@ -88,7 +98,9 @@ class Guard:
             batch_size: As for `check`.
         """
         levels = {"false_alarms": false_alarms, "error_rate": error_rate, "level": level}
-        return evaluate(self._state, test, unfamiliar, class_names, batch_size, **levels)
+        others = unfamiliar.values() if isinstance(unfamiliar, Mapping) else ()
+        with self._going_on("evaluate", test, *others):
+            return evaluate(self._state, test, unfamiliar, class_names, batch_size, **levels)
 
     def update(self, data: Any, *, batch_size: int | None = None) -> "Guard":
         """Make `data` familiar too, in place, as building on all of it would. Returns the guard.
@@ -104,7 +116,9 @@ class Guard:
         # The model may be lent while the data is read, but another update must not come between.
         with claim({id(self)}), locked(self._state.scorer.bound.model):
             data = self._state.scorer.bound.intake(data, "train")
-            self._state = updated(self._state, data, batch_size)
+            with self._going_on("update", data):
+                state = updated(self._state, data, batch_size)
+            self._state = state
         return self
 
     def module(
@@ -220,8 +234,8 @@ def guard(
             such as "8GB". Left out, three quarters of what is free. With too little, the guard
             keeps fewer directions and held-out examples, and `explain()` says so.
         progress: Whether work that takes more than a moment shows a progress bar.
-        group: A torch.distributed process group to divide the batches among. Each of its ranks
-            makes the same call, with the same model and all of the data.
+        group: A torch.distributed process group to divide the batches among. It is as for `fit`,
+            and so are a `DistributedSampler` and a `DistributedDataParallel` model without one.
 
     Raises:
         FastlinError: For bad input, or a job that does not fit in memory.
@@ -242,7 +256,8 @@ def guard(
             "looks too familiar and too easy, so no guarantee would hold."
         )
     model, pipeline = unpacked(model)
-    with locked(model):
+    with starting("guard", model, group, train, held_out) as ranks:
+        model = unwrapped(model)
         opened = Opened(
             model,
             train,
@@ -254,7 +269,7 @@ def guard(
             batch_size=batch_size,
             dtype=dtype,
             memory=memory,
-            group=group,
+            ranks=ranks,
             pipeline=pipeline,
         )
         linearizer, batches = opened.linearizer, opened.batches

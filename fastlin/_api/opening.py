@@ -34,13 +34,13 @@ class Opened(Generic[L]):
         batch_size: int | None,
         dtype: torch.dtype | None,
         memory: float | str | None,
-        group: Any,
+        ranks: Ranks,
         pipeline: Any,
     ) -> None:
         class_axis = None if class_axis is None else integer("class_axis", class_axis, -64)
         self._model, self.readout = model, readout
         self._dtype, self._memory, self.device = dtype, memory, device_of(model)
-        self.ranks = Ranks(group, self.device)
+        self.ranks = ranks
         conventions = Conventions.of(model, readout.output, roles)
         self.intake = Intake(model, pipeline, conventions)
         self._data = data = self.intake(data, "train")
@@ -53,11 +53,12 @@ class Opened(Generic[L]):
         self.linearizer = self.linearizer_of(params)
         if self.linearizer.adapter.uses_batch_statistics:
             self.batches.warn_of_default_size()
+            self.batches.keep_shuffle()
         self.weights = fingerprint(model)
         self.dtype_name = str(self.linearizer.adapter.dtype).split(".")[1]
 
     def name_outputs(self, params: Params | None) -> None:
-        """Settle whether the outputs have names. That reads the data, so a checkpoint goes first."""
+        """Settle whether the outputs have names. It reads the data, so a checkpoint goes first."""
         before = self.readout
         self.likelihood, self.readout = with_names(
             self.likelihood, before, self.batches, self.ranks
@@ -68,7 +69,11 @@ class Opened(Generic[L]):
     def linearizer_of(self, params: Params | None, head_only: bool | None = None) -> Linearizer:
         """Return a new linearizer in `params`, which are the last layer's if None."""
         settings = self._dtype, self._memory, self.ranks, self.readout, head_only
-        return Linearizer(self._model, "last_layer" if params is None else params, *settings)
+        linearizer = Linearizer(self._model, "last_layer" if params is None else params, *settings)
+        if self.batches.dealt:
+            remark = f"{self.ranks.size}: each reads some batches, without the sampler's repeats"
+            linearizer.log.add("Ranks", remark, dealt=True)
+        return linearizer
 
     def job(self) -> dict[str, Any]:
         """The facts that every rank, and any checkpoint, must agree on."""
