@@ -27,8 +27,11 @@ _SWEEPS, _WORK = 512, 1e12
 
 def affords_sweeps(jacobian: Jacobian, rows: int) -> bool:
     """Whether it is cheap enough to sketch this many `rows` of a batch."""
-    cheap = rows <= _SWEEPS or rows * jacobian.work_per_sketch <= _WORK
-    return cheap or jacobian.sketcher is not None
+    sweeps = (
+        rows if (term := jacobian.sketcher) is None else rows / len(jacobian.output) * term.turns
+    )
+    cheap = sweeps <= _SWEEPS or rows * jacobian.work_per_sketch <= _WORK
+    return cheap or (term is not None and term.turns == 1)
 
 
 @dataclass(frozen=True)

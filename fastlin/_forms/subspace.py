@@ -297,7 +297,8 @@ class Hashed(Subspace):
         """Where an example has few outputs, it is quicker to sketch their rows."""
         if self.head is not None:
             return super().push(jacobian, coordinates)
-        if jacobian.sketcher and jacobian.output[0].numel() <= _ROWS_FOR_PUSH * len(coordinates):
+        term, outputs = jacobian.sketcher, jacobian.output[0].numel()
+        if term and term.turns * outputs <= _ROWS_FOR_PUSH * len(coordinates):
             return iter([self._mapped(jacobian, lambda rows: rows @ coordinates.T).T.contiguous()])
         return jacobian.sketched_jvps(self.matrix, coordinates)
 

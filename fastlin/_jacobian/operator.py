@@ -22,6 +22,7 @@ from .autograd import Autograd
 from .expansion import Expansion
 from .factored import Linear
 from .features import Features, HeadTerm
+from .grouped import Grouped
 from .mixed import Root, mixed
 from .rows import Rows
 from .sketch_matrix import SketchMatrix
@@ -190,7 +191,7 @@ class Jacobian:
     def work_per_sketch(self) -> int:
         """Multiply-adds for a sketched row: a product, which a `sketcher` shares among examples."""
         work = self.n_rows * self.fused.width + sum(term.work for _, term in self.terms)
-        return max(1, work // len(self.output) if self.sketcher else work)
+        return max(1, work * term.turns // len(self.output) if (term := self.sketcher) else work)
 
     @property
     def feature_matrix(self) -> Tensor | None:
@@ -206,7 +207,8 @@ class Jacobian:
     @property
     def is_swept(self) -> bool:
         """Whether each product sweeps the whole model, as against a few of its layers."""
-        return any(type(unweighted(t)) in (Streamed, Sketcher, Autograd) for _, t in self.terms)
+        swept = Streamed, Sketcher, Grouped, Autograd
+        return any(type(unweighted(t)) in swept for _, t in self.terms)
 
     @cached_property
     def layers(self) -> list[kernels.Layer]:
@@ -254,11 +256,8 @@ class Jacobian:
         groups = groups or examples
         assert groups >= examples or not matrix.layers  # unit blocks do not add
         if sketcher := self.sketcher:
-            term, shape = self.terms[0][1], self.output.shape
-            while isinstance(term, Weighted):
-                shape, cotangents = term.shape, term.scaled(cotangents)
-                term = term.inner
-            each = sketcher.sketch(matrix, cotangents.reshape(width, *shape))
+            seeds = self._seeds(cotangents)
+            each = (sketcher.sums if groups == 1 else sketcher.sketch)(matrix, seeds)
             return kernels.folded(each.movedim(0, -1), groups).movedim(-1, 0)
         group = torch.arange(examples, device=cotangents.device) % groups
         most = at_once(_GRAM_SCRATCH, self.output.element_size())
@@ -274,6 +273,19 @@ class Jacobian:
             self.add_vjp_(gradients, (cotangents[rows % width] * own).flatten(1))
             sketches[rows] = matrix.apply(gradients)
         return sketches.unflatten(0, (groups, width))
+
+    def group_sketches(self, matrix: SketchMatrix, cotangents: Tensor) -> Tensor:
+        """`sketch`, summed over each of the `sketcher`'s independent groups: (G, R, k)."""
+        assert self.sketcher is not None
+        return self.sketcher.sums(matrix, self._seeds(cotangents))
+
+    def _seeds(self, cotangents: Tensor) -> Tensor:
+        """`cotangents` as the `sketcher` takes them, after any weights on its rows."""
+        term, shape = self.terms[0][1], self.output.shape
+        while isinstance(term, Weighted):
+            shape, cotangents = term.shape, term.scaled(cotangents)
+            term = term.inner
+        return cotangents.reshape(len(cotangents), *shape)
 
     def sketched_jvps(self, matrix: SketchMatrix, sketches: Tensor) -> Iterator[Tensor]:
         """J S'w for each row w of `sketches` (T, k), a few at a time, in new tensors (t, M)."""

@@ -130,6 +130,11 @@ class RowWriter:
         self._blank = set(self._starts)
         return self
 
+    def adding(self) -> "RowWriter":
+        """Have the writer add to what the matrix holds, and return it."""
+        self._blank = set()
+        return self
+
     def _clear(self, columns: range) -> None:
         self.matrix.narrow(1, self._starts[columns], len(columns)).zero_()
 

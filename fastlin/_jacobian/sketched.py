@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -12,7 +12,7 @@ from .. import _kernels as kernels
 from .._runtime.log import counted
 from .._runtime.scratch import require_scratch
 from .._runtime.threads import usual_backends
-from .._tape import Layout, Op, Scratch, Separation, Site, Tape, Weight, untracked
+from .._tape import Layout, Op, Scratch, Site, Tape, Weight, untracked
 from .._tape.rules.conv import Convolution
 from .factored import Linear, Lookup
 from .rows import RowWriter, has_rows
@@ -34,10 +34,15 @@ class Sketcher(Streamed):
     """A tape that keeps its examples apart, so that one sweep back gives a row for each."""
 
     reused = False
+    #: The sweeps that give a row for each example.
+    turns = 1
+    #: Each example's group, if the examples are apart only in groups.
+    owners: Tensor | None = None
 
-    def __init__(self, tape: Tape, separation: Separation, sites: list[Site], budget: int) -> None:
+    def __init__(self, tape: Tape, shared: Iterable[int], sites: list[Site], budget: int) -> None:
+        """`shared` are the positions of the steps that all the examples have in common."""
         super().__init__(tape, budget)
-        self._shared = [tape.ops[at] for at in sorted(separation.shared)]
+        self._shared = [tape.ops[at] for at in sorted(shared)]
         self._sites = {site.op.outputs.start: site for site in sites}
         self._spare = min(budget // 2, _CPU_GRADIENTS if tape.device.type == "cpu" else budget)
 
@@ -58,12 +63,25 @@ class Sketcher(Streamed):
 
     def sketch(self, matrix: SketchMatrix, cotangents: Tensor) -> Tensor:
         """S J'u for each example's share u of `cotangents` (R, N, ...): (N, R, k)."""
+        return self.sums(matrix, cotangents)
+
+    def count(self, examples: int) -> int:
+        """The number of groups in a batch of this many `examples`."""
+        return examples
+
+    def _row_bytes(self, matrix: SketchMatrix, cotangents: Tensor) -> int:
+        """The bytes that sketching one row takes. There must be room for one of each group."""
+        what = f"Sketching a batch of {(count := self.count(cotangents.shape[1])):,} examples"
+        each = (matrix.held + 2 * matrix.buckets) * cotangents.element_size()  # shuffled and folded
+        require_scratch(count * each, what, "Use a smaller batch")
+        return each
+
+    def sums(self, matrix: SketchMatrix, cotangents: Tensor) -> Tensor:
+        """`sketch`, summed over each group's examples. It takes a sweep for each of the R."""
+        self._row_bytes(matrix, cotangents)
 
         def some(part: Tensor) -> Tensor:
-            what = f"Sketching a batch of {part.shape[1]:,} examples"
-            each = (matrix.held + 2 * matrix.buckets) * part.element_size()  # shuffled, then folded
-            require_scratch(part.shape[1] * each, what, "Use a smaller batch")
-            out = matrix.blank(part, part.shape[1], len(part))
+            out = matrix.blank(part, self.count(part.shape[1]), len(part))
             with untracked():
                 self.write(matrix, part, functools.partial(matrix.own, out))
             return matrix.finished(out)
@@ -74,26 +92,41 @@ class Sketcher(Streamed):
     @usual_backends
     def write(self, matrix: SketchMatrix, cotangents: Tensor, buckets: Buckets) -> None:
         """Sketch `cotangents` in one sweep, writing each parameter's share to its `buckets`."""
-        tape, examples = self.tape, cotangents.shape[1]
+        for start, found in self._reached(cotangents):
+            self._hash(matrix, buckets, self._sites[start], found, cotangents.shape[:2])
+
+    def _reached(self, cotangents: Tensor) -> Iterator[tuple[int, Sequence[Tensor | None]]]:
+        """One sweep, which yields each site's first output, and the cotangents of them all."""
+        tape = self.tape
         assert tape.output is not None
-        hashes = matrix.hashes(tape.device, tape.dtype)
         apart = {v for op in tape.ops for v in op.outputs}
         apart -= {v for op in self._shared for v in op.outputs}
         for op, found in tape.pull(
             {tape.output: lambda: cotangents.to(tape.dtype)}, None, apart, self._sites
         ):
-            if (site := self._sites.get(op.outputs.start)) is None:
+            if op.outputs.start in self._sites:
+                yield op.outputs.start, found
+
+    def _hash(
+        self,
+        matrix: SketchMatrix,
+        buckets: Buckets,
+        site: Site,
+        found: Sequence[Tensor | None],
+        shape: torch.Size,
+    ) -> None:
+        """Add one site's share of R rows of N examples, where `shape` is (R, N)."""
+        hashes = matrix.hashes(self.tape.device, self.tape.dtype)
+        op, layout, examples, others = site.op, next(iter(site.layouts.values())), shape[1], []
+        for slot in site.slots:
+            if slot == 1 and _hash_filters(op, layout, found[0], examples, hashes, buckets):
                 continue
-            layout, others = next(iter(site.layouts.values())), []
-            for slot in site.slots:
-                if slot == 1 and _hash_filters(op, layout, found[0], examples, hashes, buckets):
-                    continue
-                term = factors(op, slot, layout, found[0], examples)
-                if term is None or not _hash_factors(term, hashes, buckets):
-                    others.append(slot)
-            for rows, gradients in self._gradients(site, others, found, cotangents.shape[:2]):
-                for columns, part in gradients.items():
-                    matrix.add(buckets(columns).flatten(0, 1)[rows], columns, part)
+            term = factors(op, slot, layout, found[0], examples)
+            if term is None or not _hash_factors(term, hashes, buckets):
+                others.append(slot)
+        for rows, gradients in self._gradients(site, others, found, shape):
+            for columns, part in gradients.items():
+                matrix.add(buckets(columns).flatten(0, 1)[rows], columns, part)
 
     def _gradients(
         self, site: Site, slots: list[int], found: Sequence[Tensor | None], shape: torch.Size
@@ -119,7 +152,7 @@ class Sketcher(Streamed):
             seeds = {
                 value: _masked(g, site.layouts[value], examples)
                 for value, g in zip(op.outputs, found, strict=True)
-                if g is not None
+                if g is not None and value in site.layouts
             }
             yield from self._pulled([*self._behind(op.inputs), op], seeds, count)
 
@@ -217,11 +250,7 @@ def _masked(g: Tensor, layout: Layout, examples: int) -> Callable[[slice], Tenso
     """For some of the N R rows, the cotangent `g` (R, ...) with all other examples set to zero."""
 
     def seed(rows: slice) -> Tensor:
-        out = g.new_zeros(rows.stop - rows.start, *g.shape[1:])
         numbers = torch.arange(rows.start, rows.stop, device=g.device)
-        example, row = numbers // len(g), numbers % len(g)
-        own = layout.split(g, examples)[row, example]
-        layout.split(out, examples)[numbers - rows.start, example] = own
-        return out
+        return layout.alone(g, examples, numbers % len(g), numbers // len(g))
 
     return seed

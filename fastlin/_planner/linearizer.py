@@ -65,6 +65,7 @@ _WORTH_SHARING = 1 << 22
 _TITLES = {
     "separated": "rows and factored",
     "sketched": "sketched rows",
+    "grouped": "a row of every group from each sweep",
     "features": "last-layer features",
     "autograd": "whole-model autograd",
     "dense": "dense rows, one backward pass each",
@@ -545,8 +546,8 @@ class Linearizer:
         """Whether the schedule `name` agrees with autograd. Each variant of it is compared once."""
         jacobian.info, jacobian.budget = plans.info, workload.budget
         jacobian.noise = self.adapter.noise
-        checks = [sketch_disagreement] if name == "sketched" else []
-        if not checks or output[0].numel() > workload.most_sketched:
+        checks = [sketch_disagreement] if jacobian.sketcher else []
+        if name != "sketched" or output[0].numel() > workload.most_sketched:
             checks.append(disagreement)
         features = jacobian.features
         variant = name, (features.positions if features else jacobian.fused, len(checks))

@@ -14,12 +14,23 @@ from .._jacobian.streamed import Streamed, sweep_bytes
 from .._runtime.memory import require
 from .._runtime.scratch import fits
 from .._tape import MOST_SIZES, Separation, Site, Tape, survey
+from .._tape.rules.indexing import IndexPut, OtherScatter, ScatterAdd
 from . import layers
 from .cost import Workload
+from .grouping import Grouping
 from .layers import Extent, Plan
 
 #: Every layout is confirmed at this many sizes of batch, lest the survey rest on a coincidence.
 _SIZES_CONFIRMED = 3
+_DEPENDENT = "examples depend on each other"
+
+
+def _pools(tape: Tape, known: Separation) -> bool:
+    """Whether values that the survey took for shared are added up by index, as a graph's are."""
+    steps = [tape.ops[at] for at in known.shared]
+    steps += [tape.ops[at].keeping(slots) for at, slots in known.slots.items()]
+    adding = (op for op in steps if isinstance(op.rule, IndexPut | ScatterAdd | OtherScatter))
+    return any(isinstance(op.inputs[-1], int) for op in adding)
 
 
 class PlanCache:
@@ -37,9 +48,13 @@ class PlanCache:
             "features": "the parameters are one linear layer's",
             "separated": "examples are independent and outputs few",
             "sketched": "examples are independent",
+            "grouped": "examples depend on each other only within their groups",
             "streamed": "the faster schedules failed",
         }
         self._separation: Separation | str | None = None
+        #: Whether the latest survey showed examples that depend on each other.
+        self._dependent = False
+        self._grouping = Grouping()
         self._resamplings: Resamplings = {}
         self._plans: dict[object, tuple[float, Plan]] = {}
         #: The first few sizes of batch, at which every layout has been confirmed.
@@ -50,10 +65,12 @@ class PlanCache:
         allowed = workload.schedules
         separable = "rows" in allowed or "factored" in allowed
         # Streaming needs every step's tangent, and may fail where a dearer separation would not.
-        names = "features", "separated", "streamed", "separated"
+        names = "features", "separated", "grouped", "streamed", "separated"
         first = {"sketch": ["sketched"], "kernel": ["separated", "sketched"]}
         for name in (*first.get(workload.purpose, ()), *names):
             usable = separable if name in ("separated", "sketched") else name in allowed
+            if name == "grouped":
+                usable = "rows" in allowed and self._dependent
             if usable and name not in self.failed:
                 yield name
 
@@ -88,7 +105,15 @@ class PlanCache:
             apart = self._apart(tape, output, workload, pending_checks, may_stream=True)
             if isinstance(apart, str):
                 return None
-            return Jacobian.of(output, n_params, None, Sketcher(tape, *apart, workload.budget))
+            sketcher = Sketcher(tape, apart[0].shared, apart[1], workload.budget)
+            return Jacobian.of(output, n_params, None, sketcher)
+        if name == "grouped":
+            if size.batches > 1:
+                return None
+            if isinstance(found := self._grouping.jacobian(tape, blank, workload, buffer), str):
+                self.reasons["streamed"] = f"{_DEPENDENT}, and {found}"
+                return None
+            return found
         chosen = self._separate(tape, output, size, workload, pending_checks)
         if isinstance(chosen, str):
             self.reasons["streamed"] = chosen
@@ -98,7 +123,7 @@ class PlanCache:
             tape, separation, sites, plan.rows, plan.segments, plan.budget, output, buffer
         )
         jacobian = Jacobian.of(output, n_params, rows, *terms)
-        jacobian.sweep_work = sum(2 * op.rule.work for op in tape.ops)
+        jacobian.sweep_work = 2 * tape.work
         return jacobian
 
     def _separate(
@@ -147,13 +172,18 @@ class PlanCache:
         sites = self._sites(tape, output, pending_checks, new and len(output) > 1)
         if len(self._sizes) < _SIZES_CONFIRMED:
             self._sizes.add(tape.shapes)
-        known = self._separation
+        known, self._dependent = self._separation, True
         if not isinstance(known, Separation) or not sites:
-            where = known if isinstance(known, str) else "the output"
-            return f"examples depend on each other (seen at {where})"
+            return f"{_DEPENDENT} (seen at {known if isinstance(known, str) else 'the output'})"
         shared_work = sum(tape.ops[at].rule.work for at in known.shared)
-        if may_stream and 2 * shared_work > sum(op.rule.work for op in tape.ops):
-            return "examples depend on each other"
+        if may_stream and 2 * shared_work > tape.work:
+            return _DEPENDENT
+        # Each row would pass through all of the shared steps, which here hold every group's work.
+        needs_rows = workload.purpose not in ("products", "gram") and "grouped" not in self.failed
+        if may_stream and needs_rows and known.shared and _pools(tape, known):
+            if not isinstance(self._grouping.groups(tape, output), str):
+                return _DEPENDENT
+        self._dependent = False
         return known, sites
 
     def _sites(

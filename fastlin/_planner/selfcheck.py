@@ -97,12 +97,13 @@ def sketch_disagreement(
 ) -> str | None:
     """How the sketched rows depart from autograd, parameter by parameter, if they do.
 
-    Each example's row is weighted afterwards, so that one which took another's share would show.
+    Each example's or group's row is weighted afterwards, so that one with another's share shows.
     """
     assert jacobian.sketcher is not None
     u = _cotangent(jacobian, plain)
-    weights = torch.linspace(0.5, 1.5, len(u)).to(u)
-    weighted = u * weights.view(-1, *[1] * (u.ndim - 1))
+    owners, count = jacobian.sketcher.owners, jacobian.sketcher.count(len(u))
+    weights = torch.linspace(0.5, 1.5, count).to(u)
+    weighted = u * (weights if owners is None else weights[owners]).view(-1, *[1] * (u.ndim - 1))
     # Hashing each parameter once shows a wrong gradient as well as many copies would.
     matrix = SketchMatrix.of((weight.shape for weight in plain.weights), _BUCKETS, 0, spread=False)
     expected = matrix.blank(u, len(names), 1)
@@ -114,9 +115,9 @@ def sketch_disagreement(
                 matrix.add(out, weight.columns, gradient.reshape(1, -1).to(u))
             del gradient
     scales = _scales(expected.flatten(1).norm(dim=1), names)
-    others, step = matrix.blank(u, len(u), 1), at_once(len(names), expected[0].nbytes * len(u))
+    others, step = matrix.blank(u, count, 1), at_once(len(names), expected[0].nbytes * count)
     for at in (slice(start, start + step) for start in range(0, len(names), step)):
-        got = matrix.blank(u, len(expected[at]), len(u), 1)
+        got = matrix.blank(u, len(expected[at]), count, 1)
         buckets: dict[range, Tensor] = defaultdict(lambda: others)
         buckets.update(zip((weight.columns for weight in plain.weights[at]), got, strict=True))
         jacobian.sketcher.write(matrix, u[None], buckets.__getitem__)

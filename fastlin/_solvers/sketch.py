@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from .._data import Batch, is_finite
 from .._forms import Decomposition, Form, Full, Hashed
 from .._jacobian import SketchMatrix
 from .._jacobian.features import Head
+from .._jacobian.grouped import Grouped
 from .._jacobian.sketch_matrix import Sides
 from .._operators import Block, Outline, Step
 from .._planner import Workload
@@ -294,23 +296,52 @@ class SketchPass:
         random = groups * count < jacobian.n_rows
         target = None if block.target is None else block.target.view(examples, outputs)
         dealt = torch.arange(outputs, device=signs.device) % count
+        sketch, summed = (
+            partial(jacobian.sketch, groups=groups),
+            partial(kernels.folded, length=groups),
+        )
+        grouped = jacobian.sketcher if isinstance(jacobian.sketcher, Grouped) else None
+        if grouped and not likeliest and (fewer := self._rows_of_groups(block, grouped, count)):
+            assert block.batch is not None
+            signs = signs.copysign(self._draw(torch.empty_like(signs), block.batch))
+            count, random, examples = fewer, True, grouped.count(examples)
+            dealt, sketch, summed = (
+                grouped.dealt(outputs, count),
+                jacobian.group_sketches,
+                grouped.summed,
+            )
+        else:
+            grouped = None
         if likeliest:
             top = jacobian.output.masked_fill(signs == 0, -math.inf).topk(count).indices
             dealt = torch.full_like(signs, -1).long().scatter_(1, top, dealt[:count].expand_as(top))
         step = max(1, self._buckets_at_once // (examples * max(self.matrix.buckets, outputs)))
         for some in counted(torch.arange(count, device=signs.device).split(step)):
             cotangents = signs * (some[:, None, None] == dealt)
-            rows = jacobian.sketch(self.matrix, cotangents, groups).flatten(0, 1)
+            rows = sketch(self.matrix, cotangents).flatten(0, 1)
             targets = rhs = None
             if target is not None:
-                targets = kernels.folded((cotangents * target).sum(2), groups).T.reshape(-1, 1)
+                targets = summed((cotangents * target).sum(2)).T.reshape(-1, 1)
                 rhs = None if random else targets.T @ rows
-            if block.observed is not None:
-                kept = kernels.folded(cotangents.abs().sum(2), groups).T.flatten() > 0
+            if block.observed is not None or grouped:
+                kept = summed(cotangents.abs().sum(2)).T.flatten() > 0
                 rows, targets = rows[kept], None if targets is None else targets[kept]
             yield rows, targets, rhs
         if random and target is not None:
             yield None, None, jacobian.sketch(self.matrix, target[None], 1)[0]
+
+    def _rows_of_groups(self, block: Block, grouped: Grouped, count: int) -> int:
+        """How many random rows stand for each molecule or other group, as they do for an example.
+
+        It is 0 if that would not halve the sweeps that `count` rows for each example take.
+        """
+        assert block.batch is not None
+        outline, groups = Outline.of(block), grouped.count(len(block.jacobian.output))
+        counted = outline.bounds[-1] if block.observed is None else int(block.observed.sum())
+        shape = groups, (outputs := math.ceil(counted / groups)), 1
+        outline = outline._replace(shape=shape, work_per_sketch=grouped.work // groups + 1)
+        fewer = self._rows_of(block.batch, outline._replace(observed=None))[1]
+        return fewer if fewer < outputs and 2 * fewer <= count * grouped.turns else 0
 
     def _rows_of(self, batch: Batch, outline: Outline) -> tuple[int, int]:
         """How many groups a batch's examples are put in, and how many rows stand for each group.

@@ -111,7 +111,10 @@ class _Times:
         state = samples * J.n_params * self._itemsize
         self.exact = self._steps * ((1 + sweeps) * sweep + 2 * calls + seconds(traffic=5 * state))
         self.exact_fits = state * (2 if effort.momentum else 1) <= workload.budget
-        self.sweeping = count * ((1 + 1.5 * (outputs if apart else rows)) * sweep + 3 * calls)
+        turns = jacobian.sketcher.turns if jacobian.sketcher else 1
+        self.sweeping = count * (
+            (1 + 1.5 * (turns * outputs if apart else rows)) * sweep + 3 * calls
+        )
 
     def spilled(self, width: int) -> int:
         return max(0, self.rows * min(width, self._n_params) * self._itemsize - self._held)

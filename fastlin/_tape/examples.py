@@ -7,8 +7,10 @@ example along some layout. Nothing is assumed of the model's structure.
 
 import functools
 import math
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -89,13 +91,9 @@ class Separation:
             for value, layout in site.layouts.items()
             if every or value in self.watched
         }
-        within, first = set(layouts), min(layouts, default=0)
-        for op in tape.ops:
-            if op.outputs.start > first and not within.isdisjoint(op.inputs):
-                within.update(op.outputs)
         verdicts = [
             holds(layouts[value])
-            for value, _, holds in _probe(tape, output, within)
+            for value, _, holds in _probe(tape, output, _following(tape, layouts))
             if value in layouts
         ]
         return torch.stack(verdicts).all()
@@ -119,13 +117,20 @@ _kept = functools.lru_cache(8)(_drawn)
 
 
 def _probe(
-    tape: Tape, output: Tensor, within: Container[int] | None = None
-) -> Iterator[tuple[int, Tensor, Callable[[Layout], Tensor]]]:
-    """Each value, with its cotangents and a test of a layout on them."""
+    tape: Tape, output: Tensor, within: Container[int] | None = None, owners: Tensor | None = None
+) -> Iterator[tuple[int, Tensor, Callable[..., Tensor]]]:
+    """Each value, with its cotangents and a test of a layout on them.
+
+    With `owners`, which give each example's group, the test is of the groups, or of `some`.
+    """
     assert tape.output is not None
-    examples, wide = len(output), state_dtype(tape.dtype)
+    wide = state_dtype(tape.dtype)
     draw = _kept if output.numel() <= _MOST_KEPT else _drawn
     seeds, scales = draw(output.shape, tape.dtype, output.device)
+    if owners is not None:
+        scales = _kept(torch.Size([int(owners.max()) + 1]), tape.dtype, output.device)[1]
+        scaled = seeds[0] * scales[:, owners].view(len(scales), -1, *[1] * (output.ndim - 1))
+        seeds = torch.cat((seeds[:1], scaled.to(seeds.dtype)))
     tolerance, floor = min(8 * tape.eps**0.75, 0.02), torch.finfo(wide).tiny ** 0.5
 
     cheaper = with_folded_products(tape) if output.is_cpu else tape
@@ -135,18 +140,45 @@ def _probe(
                 continue
             squares = functools.cache(g.to(wide).square)
 
-            def holds(layout: Layout, squares: Callable[[], Tensor] = squares) -> Tensor:
-                split = squares()
-                if layout.axis and split.is_cpu:  # torch may sum a split axis forty times slower
+            def holds(
+                layout: Layout, some: range | None = None, squares: Callable[[], Tensor] = squares
+            ) -> Tensor:
+                split, own = (
+                    squares(),
+                    scales if some is None else scales[:, some.start : some.stop],
+                )
+                # Torch may sum a split axis forty times slower, and splitting into groups copies.
+                if (layout.axis and split.is_cpu) or some is not None:
                     kept = [
                         n if at in (0, 1 + layout.axis) else 1 for at, n in enumerate(split.shape)
                     ]
                     split = split.sum_to_size(kept)
-                split = layout.split(split, examples)
+                split = layout.split(split, own.shape[1])
                 sizes = split.sum(tuple(range(2, split.ndim))).sqrt()
-                return ((sizes[1:] / scales - sizes[0]).abs() <= tolerance * sizes[0] + floor).all()
+                return ((sizes[1:] / own - sizes[0]).abs() <= tolerance * sizes[0] + floor).all()
 
             yield value, g, holds
+
+
+def keep_apart(
+    tape: Tape, output: Tensor, owners: Tensor, parts: Iterable[tuple[range, list[Site]]]
+) -> Tensor:
+    """Whether the examples' `owners` are apart at the sites, which are given for runs of them."""
+    layouts = defaultdict(list)
+    for some, sites in parts:
+        for value, layout in chain.from_iterable(site.layouts.items() for site in sites):
+            layouts[value].append((layout, some))
+    probed = _probe(tape, output, _following(tape, layouts), owners)
+    return torch.stack([holds(*one) for value, _, holds in probed for one in layouts[value]]).all()
+
+
+def _following(tape: Tape, values: Iterable[int]) -> set[int]:
+    """`values`, and those that depend on them."""
+    first = min(found := set(values), default=0)
+    for op in tape.ops:
+        if op.outputs.start > first and not found.isdisjoint(op.inputs):
+            found.update(op.outputs)
+    return found
 
 
 def _cut_off(tape: Tape) -> frozenset[int]:

@@ -1,12 +1,14 @@
 """Where the examples of a batch lie in a tensor."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True)
+class Layout:
     """Examples run along `axis`, perhaps merged with another axis: (N k), or (k N) if `minor`."""
 
     axis: int
@@ -44,3 +46,12 @@ class Layout(NamedTuple):
         """The inverse of `split`."""
         axis = self.axis + 1
         return t.movedim(1, axis + self.minor).flatten(axis, axis + 1)
+
+    def alone(self, t: Tensor, examples: int, taken: Tensor, example: Tensor) -> Tensor:
+        """`t[taken]`, each with zeros everywhere but in its own `example`."""
+        out, every = (
+            t.new_zeros(len(taken), *t.shape[1:]),
+            torch.arange(len(taken), device=t.device),
+        )
+        self.split(out, examples)[every, example] = self.split(t, examples)[taken, example]
+        return out

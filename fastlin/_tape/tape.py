@@ -67,6 +67,11 @@ class Tape:
     def weights(self) -> list[Weight]:
         return [source for op in self.ops for source in op.inputs if isinstance(source, Weight)]
 
+    @property
+    def work(self) -> int:
+        """The multiply-adds of its products, for one tangent of one operand of each."""
+        return sum(op.rule.work for op in self.ops)
+
     @cached_property
     def signature(self) -> tuple[object, ...]:
         """A key that passes share if they took the same path through the model, at any size."""

@@ -7,6 +7,8 @@ from . import (
     attention,
     conv,
     embedding,
+    gradients,
+    indexing,
     matmul,
     norm,
     pooling,

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from ... import _kernels as kernels
+from ..layout import Layout
 from .base import Call, NoRule, Rule, Tensors, rule
 from .generic import Generic
+from .indexing import table_shares
 
 
 @rule("Embedding0")
@@ -43,6 +45,10 @@ class Embedding(Rule):
             return
         rows = g.reshape(len(g), len(self.ids), -1)
         kernels.embedding_accumulate(total, rows, self.ids, self.padding)
+
+    def by_example(self, slot: int, g: Tensor, layout: Layout, examples: int) -> Tensor | None:
+        ids = self.ids.view(self.shape[:-1])
+        return table_shares(g, ids, self.in_shape(), layout, examples, self.padding)
 
 
 @rule("EmbeddingBag0")

@@ -9,6 +9,7 @@ from ... import _kernels as kernels
 from ..layout import Layout
 from ..weight import Weight
 from .base import Call, NoRule, Rule, Shape, Tensors, cast, lift, padded, reduce, rule
+from .generic import Generic
 
 
 @rule("Mm0", "Addmm0")
@@ -107,6 +108,13 @@ class Matmul(Rule):
             return g
         return layout.split(g, examples).flatten(2, -2)
 
+    def by_example(self, slot: int, g: Tensor, layout: Layout, examples: int) -> Tensor | None:
+        """A left operand that is applied to the examples' columns."""
+        if slot != len(self.in_shapes) - 2 or layout.axis != 1 or len(self.shape) != 2:
+            return None
+        right = layout.split(self.right, examples, 0)
+        return torch.einsum("wnrs,nbs->nwrb", layout.split(g, examples), right).flatten(0, 1)
+
 
 @rule("Bmm0")
 class BatchedMatmul(Rule):
@@ -139,3 +147,26 @@ class BatchedMatmul(Rule):
             self._times_right(g, right.mT) if wanted[0] and right is not None else None,
             self._times_right(g.mT, left).mT if wanted[1] and left is not None else None,
         ]
+
+    def by_example(self, slot: int, g: Tensor, layout: Layout, examples: int) -> Tensor | None:
+        """An operand that all the rows, or all the columns, of the other one meet."""
+        if layout.axis != 2 - slot or (other := (self.right, self.left)[slot]) is None:
+            return None
+        g, other = layout.split(g, examples), layout.split(other.to(self.dtype), examples, 0)
+        formula = "wnbij,nbik->nwbkj" if slot else "wnbij,nbkj->nwbik"
+        return torch.einsum(formula, g, other).flatten(0, 1)
+
+
+@rule("Mv0")
+class MatrixVector(Generic):
+    """Autograd differentiates it, but would take the whole batch for each row of the vector."""
+
+    def read(self, call: Call) -> None:
+        super().read(call)
+        self._matrix = None if self.in_shapes[1] is None else call.saved("self")
+
+    def by_example(self, slot: int, g: Tensor, layout: Layout, examples: int) -> Tensor | None:
+        if not slot or self._matrix is None:
+            return None
+        rows = layout.split(self._matrix.to(g.dtype), examples, 0)
+        return (layout.split(g, examples).transpose(0, 1) @ rows).flatten(0, 1)

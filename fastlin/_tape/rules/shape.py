@@ -209,24 +209,3 @@ class Pad(Unary):
 
     def backward(self, g: Tensor) -> Tensor:
         return F.pad(g, [-amount for amount in self.amounts])
-
-
-@rule("Index0")
-class Index(Unary):
-    routes = True
-
-    def read(self, call: Call) -> None:
-        self.indices = list(call.saved("indices"))
-
-    # With the tangents' axis last, advanced indexing treats the other axes as it did the value's.
-    def forward(self, t: Tensor) -> Tensor:
-        picked: Tensor = torch.ops.aten.index(t.movedim(0, -1), self.indices)
-        return picked.movedim(-1, 0)
-
-    def backward(self, g: Tensor) -> Tensor:
-        whole = g.new_zeros(len(g), *self.in_shape())
-        # Unchecked: the forward pass checked these indices, and a check would wait for the device.
-        torch.ops.aten._index_put_impl_(
-            whole.movedim(0, -1), self.indices, g.movedim(0, -1), True, True
-        )
-        return whole
