@@ -44,9 +44,9 @@ class Opened(Generic[L]):
         conventions = Conventions.of(model, readout.output, roles)
         self.intake = Intake(model, pipeline, conventions)
         self._data = data = self.intake(data, "train")
-        self.likelihood = replace(likelihood, class_axis=class_axis, conventions=conventions)
         if roles.weights is not None:
             likelihood = replace(likelihood, scales=replace(likelihood.scales, plain_weight=1.0))
+        self.likelihood = replace(likelihood, class_axis=class_axis, conventions=conventions)
         self.batches = Batches(data, batch_size, conventions=conventions)
         self.batches.share(self.ranks)
         self.ranks.run_each(lambda: check_ahead(self.batches, targets=likelihood.has_targets))

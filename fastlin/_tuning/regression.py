@@ -135,6 +135,9 @@ def _with_limits(
     scales = replace(
         likelihood.scales, limits=torch.stack((limits, later, *bulks)).view(4, *found.shape)
     )
+    if found.scatter is not None:
+        units, fixed = limits.new_tensor(found.scatter)
+        scales = replace(scales, scatter=torch.stack((units.sqrt(), fixed)).view(2, *found.shape))
     # Leaving out only some of an example's outputs would stop a last layer's sharing their rows.
     masks = found.has_outliers and not (linearizer.last_layer and len(limits) > 1)
     return replace(likelihood, scales=scales, outliers="masked" if masks else "rare")

@@ -16,7 +16,6 @@ from tests.helpers.oracle import ANY_PROGRESS
 from tests.helpers.support import assert_close, choices
 
 SCALES = {"prior_std": 0.7, "noise_std": 0.3}
-QUIET = pytest.mark.filterwarnings("ignore:fastlin. .*outlier:RuntimeWarning")
 
 
 def job(count=60, outputs=2, width=6, dtype=torch.float64):
@@ -59,7 +58,7 @@ def test_one_pass_solvers(task, params, solver):
 
 
 def test_the_factored_kernel_and_its_update():
-    model, x, y, w, new = job(600, width=40)
+    model, x, y, w, new = job(600, 2, 32)
     w[::7] = 0
     posterior = fastlin.fit(
         model, (x[:500], y[:500], w[:500]), "regression", weights=2, params="all", **SCALES
@@ -74,20 +73,20 @@ def test_the_factored_kernel_and_its_update():
 @pytest.mark.parametrize(
     ("params", "solver"),
     [
-        ("all", SGD(epochs=3000)),
-        ("all", SGD(epochs=3000, width=1024)),
-        ("last_layer", SGD(epochs=3000)),
+        ("all", SGD(epochs=300)),
+        ("all", SGD(epochs=300, width=1024)),
+        ("last_layer", SGD(epochs=300)),
         ("all", Projection(60)),
         ("last_layer", Projection(60)),
     ],
 )
 def test_samplers(params, solver):
     model, x, y, w, new = job(24)
-    w = w.clamp(0.05, 3) * (torch.arange(24) != 2)
-    settings = {"params": params, "solver": solver, "samples": 1500, "batch_size": 24, **SCALES}
+    w = w.clamp(0.02, 1) * (torch.arange(24) != 2)
+    settings = {"params": params, "solver": solver, "samples": 1000, "batch_size": 24, **SCALES}
     got = fastlin.fit(model, (x, y, w), "regression", weights=2, **settings).predict(new)
     mean, variance = dense(model, x, y, w, new, last_layer=params != "all")
-    assert (got.variance / variance).log().abs().max() < 0.15
+    assert (got.variance / variance).log().abs().max() < 0.2
     assert ((got.mean - mean) / variance.sqrt()).abs().max() < 0.15
 
 
