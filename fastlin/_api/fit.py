@@ -2,7 +2,7 @@
 
 import numbers
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -136,7 +136,9 @@ def fit(
             axes or more and neither the labels nor the last layer show which.
         samples: The number of weight samples, which give `Prediction.samples`.
         prior_std: The prior's standard deviation for each parameter. Left out, it lets a logit
-            vary by one, and is estimated in a regression; with `solver=SGD(...)` it is 0.01.
+            vary by one, and is estimated in a regression; with `solver=SGD(...)` it is 0.01. A
+            distribution's maximises the Laplace evidence, which takes `SGD` and `Projection` one
+            more pass.
         noise_std: The standard deviation of the noise on a label: a number, which may be 0; a
             tensor that broadcasts to one example's output; the key under which a batch has each
             example's own; a mapping with a number for each named output; or a function that takes
@@ -174,7 +176,7 @@ def fit(
     Raises:
         FastlinError: For bad input, divergence, or a job that does not fit in memory.
     """
-    began = time.perf_counter()
+    arguments, began = locals().copy(), time.perf_counter()
     likelihood = function_task(task, noise_std) if callable(task) else likelihood_of(task)
     samples, seed = integer("samples", samples), integer("seed", seed, 0, 2**64)
     prior_std = None if prior_std is None else real("prior_std", prior_std)
@@ -185,6 +187,8 @@ def fit(
     prior = Prior(prior_std, 1.0 if callable(task) else noise, seed)
     if solver is not None and not isinstance(solver, Solver):
         raise FastlinError(f"solver must be a solver such as fastlin.Sketch(), not {solver!r}.")
+    if piloted := callable(task) and prior_std is None and isinstance(solver, SGD | Projection):
+        prior = prior._replace(std=_prior_of_pilot(**arguments))
     model, pipeline = unpacked(model)
     with starting("fit", model, group, data) as ranks:
         model = unwrapped(model)
@@ -295,6 +299,8 @@ def fit(
 
     names = linearizer.columns.names
     function_tasks.explain(found, linearizer.log)
+    if piloted:
+        linearizer.log.add("Scales", "the prior is by the Laplace evidence, from one more pass")
     explanation = (
         f"{'Samples':<12}{samples} of {form.subspace.n_params:,} parameters ({listed(names)}), "
         f"{opened.dtype_name} on {device}\n{linearizer.explain()}"
@@ -307,6 +313,18 @@ def fit(
     return Posterior(
         Predictor(bound, form, found), record, report, descents and Kept(descents, found)
     )
+
+
+def _prior_of_pilot(**arguments: Any) -> float:
+    """A sampler has no spectrum, so a fit with the default solver finds its prior."""
+    if isinstance(arguments["data"], Iterator):
+        raise FastlinError(
+            "With SGD or Projection, a distribution's prior takes a pass of its own, but the data "
+            "can be read only once. Pass prior_std, or a list, a Dataset or a DataLoader."
+        )
+    if arguments["params"] is None and isinstance(arguments["solver"], SGD):
+        arguments["params"] = "last_layer"
+    return fit(**arguments | {"solver": None, "checkpoint": None}).prior_std
 
 
 def _noise(noise_std: Any) -> tuple[float | None, OutputScales]:

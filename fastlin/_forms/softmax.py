@@ -3,7 +3,8 @@
 A softmax cannot see what is added to every class's weights, so that common part keeps the prior.
 The rest is taken as independent classes, each with its own block of the Gauss-Newton matrix, less
 their mean. With two classes that is exact. With more it leaves out which classes the network
-confuses with which, so the variance of a gap between two logits errs wide.
+confuses with which: a gap between likely classes usually varies a little too much, and a logit by
+itself too little.
 """
 
 from collections.abc import Iterator, Sequence

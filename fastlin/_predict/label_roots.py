@@ -32,6 +32,7 @@ def _measured(
     moments: Moments, grouping: Grouping, form: Form, jacobian: Jacobian
 ) -> Tensor | None:
     output, size = moments.output, grouping.size
+    moments = moments.for_softmax() if isinstance(moments, RowMoments) else moments
     if (found := _from_blocks(moments, grouping)) is not None:
         return found
     if isinstance(moments, RowMoments):

@@ -88,3 +88,24 @@ def test_weights_that_are_all_zero_have_no_evidence():
     assert posterior.prior_std == pytest.approx(
         float(x.square().sum(1).mean() + 1) ** -0.5, rel=0.05
     )
+
+
+@pytest.mark.parametrize("solver", [fastlin.SGD(), fastlin.Projection()])
+def test_a_sampler_takes_it_from_one_more_pass(solver):
+    outputs, function = laplace.TASKS["poisson"]
+    model, x = laplace.network(outputs), torch.randn(30, 2).double()
+    posterior = fastlin.fit(model, x, function, solver=solver)
+    wanted = best_std(model, function, x, last_layer=isinstance(solver, fastlin.SGD))
+    assert posterior.prior_std == pytest.approx(wanted, rel=0.02)
+    with pytest.raises(fastlin.FastlinError, match="Pass prior_std"):
+        fastlin.fit(model, stream := iter([x]), function, solver=solver)
+    assert next(stream) is x
+
+
+def test_outputs_that_share_their_rows_each_count():
+    model, x = laplace.network(3), torch.randn(30, 2).double()
+    posterior = fastlin.fit(model, x, lambda out: D.Normal(out, 0.3), params="last_layer")
+    rows = laplace.jacobian(model, x, last_layer=True)[1].flatten(0, 1) / 0.3
+    squares = sum(float(p.detach().square().sum()) for p in model[-1].parameters())
+    wanted = peak(torch.linalg.svdvals(rows).square(), squares)
+    assert posterior.prior_std == pytest.approx(wanted, rel=0.006)

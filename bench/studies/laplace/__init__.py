@@ -1,4 +1,4 @@
-"""A Categorical's Laplace posterior by fastlin's defaults, and by laplace-torch's Kronecker factors.
+"""A Categorical's Laplace posterior by fastlin's defaults, and by laplace-torch's Kronecker one.
 
 The bodies are pretrained, and a last layer is trained on CIFAR-10 or on the ends of IMDB reviews.
 Each side runs in its own process, where it fits, chooses its prior by the evidence, and gives the
@@ -93,9 +93,10 @@ def prepare_job(case: Case, folder: Path, scratch: Path, small: bool) -> Iterato
     body, head = model
     with torch.no_grad():
         body(x[:_BATCH])
-        start = time.perf_counter()
+        start, used = time.perf_counter(), time.process_time()
         features = [torch.cat([*map(body, part.split(_BATCH))]) for part in (x, test)]
-        floor = time.perf_counter() - start
+        floor = {"forward_seconds": time.perf_counter() - start}
+        floor["forward_cpu_seconds"] = time.process_time() - used
     train(head, features[0], y, _HEAD)
     torch.save((head.state_dict(), x, y, test, labels), scratch / "problem")
     if case.params == "all":
@@ -106,9 +107,8 @@ def prepare_job(case: Case, folder: Path, scratch: Path, small: bool) -> Iterato
     torch.save((tuple(posterior), logits), scratch / "exact")
     roots = torch.linalg.cholesky(posterior.covariances(prior_std))
     drawn = logits[:, None] + torch.randn(_DRAWS, logits.shape[1]).double() @ roots.mT
-    yield {
+    yield floor | {
         "parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
-        "forward_seconds": floor,
         "prior_std": prior_std,
         "nll": _nll(drawn.softmax(2).mean(1), labels),
         "network_nll": _nll(logits.softmax(1), labels),
@@ -133,10 +133,11 @@ def side_job(case: Case, side: str, scratch: Path, small: bool) -> Iterator[Row]
     model[1].load_state_dict(head)
     for tensor in model.state_dict().values():  # which may be mapped, and not yet read
         tensor.sum()
-    before, start = held_memory(_CPU), time.perf_counter()
+    before, start, used = held_memory(_CPU), time.perf_counter(), time.process_time()
     next(steps := SIDES[side](case, model, x, y, test))
     fitted, found = time.perf_counter(), next(steps)
     row = {"seconds": time.perf_counter() - start, "fit_seconds": fitted - start}
+    row["cpu_seconds"] = time.process_time() - used
     row["peak_memory"] = max(0, peak_memory(_CPU) - before)
     parts, logits = torch.load(scratch / "exact")
     own, wanted = found.covariances().double(), exact.Exact(*parts).covariances(found.prior_std)

@@ -50,6 +50,10 @@ def _photographs(side: int, folder: Path, sizes: Sizes) -> Data:
     return data.photographs(side, tuple(range(10)), folder, sizes)
 
 
+def _reviews(folder: Path, sizes: Sizes) -> Data:
+    return data.reviews(_MINILM, folder, sizes._replace(unfamiliar=1))
+
+
 class Case(NamedTuple):
     title: str
     params: str
@@ -84,10 +88,9 @@ class Case(NamedTuple):
         return [x[:24], y[:24], x[24:], y[24:]]
 
 
-_REVIEWS = partial(data.reviews, _MINILM)
 CASES = {
     "resnet": Case("ResNet-18", "last_layer", _resnet, partial(_photographs, 96), 2000, 1000, 100),
-    "minilm": Case("MiniLM", "last_layer", _minilm, _REVIEWS, 2000, 1000, 100),
+    "minilm": Case("MiniLM", "last_layer", _minilm, _reviews, 2000, 1000, 100),
     "resnet-all": Case("ResNet-18", "all", _resnet, partial(_photographs, 32), 200, 8, 1),
-    "minilm-all": Case("MiniLM", "all", _minilm, _REVIEWS, 200, 40, 2),
+    "minilm-all": Case("MiniLM", "all", _minilm, _reviews, 200, 40, 2),
 }
