@@ -58,7 +58,7 @@ def test_one_pass_solvers(task, params, solver):
 
 
 def test_the_factored_kernel_and_its_update():
-    model, x, y, w, new = job(600, 2, 32)
+    model, x, y, w, new = job(600, 2, 40)
     w[::7] = 0
     posterior = fastlin.fit(
         model, (x[:500], y[:500], w[:500]), "regression", weights=2, params="all", **SCALES
