@@ -26,6 +26,7 @@ class Posterior:
 
     The model is not copied, so it must keep the weights that the posterior was fitted at.
     If it was fitted or loaded with a `group`, every rank must make the same calls on it.
+    Otherwise, ranks share only a call whose data has a `DistributedSampler`.
     Threads may share it: their calls take turns with the model.
 
     The weights are checked at first use, and after any sign of change. If they differ, calls raise
@@ -97,7 +98,8 @@ class Posterior:
 
         Args:
             inputs: In any form that `fit` takes for its data. Labels are not used, and weights
-                only set the noise in `predictive_variance` and `interval`.
+                only set the noise in `predictive_variance` and `interval`. A loader with a
+                `DistributedSampler` gives every rank all the results, in the data set's order.
             batch_size: For tensors, arrays or a Dataset. Left out, it is chosen from the model and
                 `memory`. Tensors go through in one piece if a trial shows that splitting them
                 would change the output.
@@ -106,9 +108,9 @@ class Posterior:
                 samples, or half of `memory`. The exact covariance is kept for at least 8,192
                 outputs that take up to 128 MB, or if True for 32,768 outputs.
         """
+        inputs = self._predictor.bound.intake(inputs, "predict")
         with self._going_on("predict", inputs):
-            inputs = self._predictor.bound.intake(inputs, "predict")
-        return self._predictor.predict(inputs, batch_size, keep_samples)
+            return self._predictor.predict(inputs, batch_size, keep_samples)
 
     def calibrate(
         self, data: Any, metric: Metric = "nll", *, batch_size: int | None = None
@@ -183,11 +185,11 @@ class Posterior:
         """
         # The model may be lent while the data is read, but another update must not come between.
         with claim({id(self)}), locked(self._predictor.bound.model):
+            data = self._predictor.bound.intake(data, "train")
             with self._going_on("update", data):
-                data = self._predictor.bound.intake(data, "train")
-            predictor, record, residual = updating.update(
-                self._predictor, self._record, data, batch_size
-            )
+                predictor, record, residual = updating.update(
+                    self._predictor, self._record, data, batch_size
+                )
             report = replace(self.report, residuals=(residual,))
             # In one step, which Ctrl-C cannot divide.
             vars(self).update(_predictor=predictor, _record=record, report=report)
