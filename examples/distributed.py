@@ -1,4 +1,4 @@
-"""One fit over several ranks: torchrun --standalone --nproc-per-node=2 examples/distributed.py"""
+"""Train and fit over several ranks: torchrun --standalone --nproc-per-node=2 distributed.py"""
 
 import os
 from datetime import timedelta
@@ -6,8 +6,16 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import fastlin
+
+
+def loader_of(count: int) -> DataLoader:
+    x = torch.randn(count, 16)
+    data = TensorDataset(x, x[:, :4].argmax(1))
+    return DataLoader(data, 32, sampler=DistributedSampler(data))
 
 
 def main() -> None:
@@ -17,14 +25,23 @@ def main() -> None:
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=timedelta(minutes=10))
 
-    torch.manual_seed(0)  # every rank needs the same model, and all of the same data
-    model = nn.Sequential(nn.Linear(16, 256), nn.ReLU(), nn.Linear(256, 4)).to(device)
-    x, new = torch.randn(400, 16), 3 * torch.randn(4, 16)
+    torch.manual_seed(0)  # every rank needs the same data sets
+    train, held_out, test = loader_of(801), loader_of(201), loader_of(5)
+    network = nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 4))
+    model = DistributedDataParallel(network.to(device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for epoch in range(3):
+        train.sampler.set_epoch(epoch)
+        for x, y in train:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x.to(device)), y.to(device)).backward()
+            optimizer.step()
 
-    posterior = fastlin.fit(model, x, "classification", params="all", group=dist.group.WORLD)
-    prediction = posterior.predict(new)  # every rank gets all of it
+    posterior = fastlin.fit(model, train, "classification").calibrate(held_out)
+    prediction = posterior.predict(test)  # every rank gets all five, in the data set's order
+    verdict = fastlin.guard(model, train, held_out).check(test)
     if dist.get_rank() == 0:
-        print(posterior.explain(), prediction.variance, sep="\n")
+        print(posterior.explain(), prediction.variance, verdict.p_value, sep="\n")
     dist.destroy_process_group()
 
 

@@ -144,7 +144,7 @@ def test_the_example_under_torchrun():
     command = [sys.executable, *launch, "--local-addr=127.0.0.1", "examples/distributed.py"]
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=200)
-    assert "Ranks       2: " in done.stdout, done.stderr
+    assert "2: each reads some batches" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize("case", jobs.DIVIDED, ids="-".join)
