@@ -186,9 +186,7 @@ class Roles:
         if (key := self.weights) is None:
             return None
         if isinstance(key, int):
-            there = (
-                -len(parts) < key < len(parts) and key and (len(parts) > 2 or self.needs_weights)
-            )
+            there = len(parts) > 2 and 0 < abs(key) < len(parts)  # a pair is always (x, y)
             weights, held = parts.pop(key) if there else None, f"{len(parts)} part(s)"
         else:
             named = {name: value for part in parts for name, value in _named_parts(part).items()}
@@ -196,8 +194,8 @@ class Roles:
         if weights is None and self.needs_weights:
             raise FastlinError(
                 f"{'noise_std' if self.of_noise else 'weights'}={key!r} names nothing in batch "
-                f"{number}, which has {held}. Pass batches (x, y, w) with weights=2, or mappings "
-                "with a key for each example's weight or noise."
+                f"{number}, which has {held}. Pass batches (x, y, w) or (x, None, w) with "
+                "weights=2, or mappings with a key for each example's weight or noise."
             )
         return weights
 

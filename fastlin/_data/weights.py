@@ -12,6 +12,9 @@ from .arrays import input_tensor
 if TYPE_CHECKING:
     from .batch import Batch
 
+#: A smaller weight counts as zero, since float32 could not hold its root.
+_NEGLIGIBLE = 1e-70
+
 
 def weight_tensor(value: Any, number: int, *, of_noise: bool) -> Tensor:
     """Batch `number`'s weights, checked. If `of_noise`, `value` holds standard deviations."""
@@ -24,7 +27,7 @@ def weight_tensor(value: Any, number: int, *, of_noise: bool) -> Tensor:
     if not (usable := (given >= 0) & given.isfinite() & weights.isfinite()).all():
         rule = "positive." if of_noise else "not negative. A weight of zero leaves an example out."
         raise FastlinError(f"{what} include {given[~usable][0]:g}. They must be finite and {rule}")
-    return weights
+    return weights.where(weights > _NEGLIGIBLE, 0)
 
 
 def broadcast(batch: "Batch", shape: tuple[int, ...], *, of_labels: bool = False) -> Tensor:

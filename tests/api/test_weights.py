@@ -328,7 +328,7 @@ def test_a_checkpoint_knows_its_weights(tmp_path, monkeypatch):
         (lambda w: w - 1, {"weights": 2}, "include -0.*not negative"),
         (lambda w: w / 0, {"weights": 2}, "include inf"),
         (lambda w: w * math.nan, {"weights": 2}, "include nan"),
-        (lambda w: 0 * w, {"weights": 2}, "weight"),
+        (lambda w: 1e-99 * w, {"weights": 2}, "weight of zero"),
         (lambda w: w[1:], {"weights": 2}, "one weight for each"),
         (lambda w: w[:, None].expand(-1, 3), {"weights": 2}, "one weight for each"),
         (lambda w: w, {}, "weights=2"),
@@ -342,6 +342,50 @@ def test_bad_weights(spoil, settings, message):
     model, x, y, w, _ = job()
     with pytest.raises(FastlinError, match=message):
         fastlin.fit(model, (x, y, spoil(w)), "regression", **settings)
+
+
+def test_a_pair_is_never_inputs_and_weights():
+    model, x, _, w, _ = job()
+    with pytest.raises(FastlinError, match=r"\(x, None, w\)"):
+        fastlin.fit(model, (x, w), "classification", weights=1)
+
+
+def test_weights_are_copies_of_padded_texts():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.BertConfig(vocab_size=20, hidden_size=8, **sizes)
+    model, lengths = transformers.BertForTokenClassification(config), torch.randint(2, 8, (200, 1))
+    lengths[0], counts = 60, torch.randint(3, (200,))
+    mask = (torch.arange(60) < lengths).long()
+    texts = {"input_ids": torch.randint(1, 20, (200, 60)) * mask, "attention_mask": mask}
+    copies = {name: values.repeat_interleave(counts, 0) for name, values in texts.items()}
+    weighted = fastlin.fit(model, texts | {"w": counts}, "classification", weights="w", **SCALES)
+    assert choices(weighted)["trimmed"]
+    got, expected = (
+        posterior.predict(texts).variance[mask > 0].double()
+        for posterior in (weighted, fastlin.fit(model, copies, "classification", **SCALES))
+    )
+    assert_close(got, expected, 1e-3)
+
+
+class TwoNames(nn.Sequential):
+    def forward(self, x, molecule):
+        out = super().forward(x)
+        return {"energy": out.new_zeros(4).index_add(0, molecule, out[:, 0]), "charge": out[:, 1]}
+
+
+def test_a_molecules_weight_goes_to_its_atoms():
+    network, x, _, w, _ = job(360)
+    model, molecule, data = TwoNames(*network), torch.tensor([0, 0, 1, 2, 2, 2, 3, 3, 3]), []
+    for atoms, own in zip(x.split(9), w.split(4), strict=False):
+        energy, charge = (part.detach() for part in model(atoms, molecule).values())
+        labels = {"energy": energy + 0.02 * torch.randn(4) / own.sqrt()}
+        labels["charge"] = charge + 0.2 * torch.randn(9) / own[molecule].sqrt()
+        data.append(((atoms, molecule), labels, own))
+    got = fastlin.fit(model, data, "regression", weights=2).predict(data[:1])
+    for name, true, each in ("energy", 0.02, w[:4]), ("charge", 0.2, w[molecule]):
+        noise = ((got[name].predictive_variance - got[name].variance) * each).sqrt()
+        assert 0.85 * true < noise.min() <= noise.max() < 1.3 * true
 
 
 def test_a_guard_refuses_weights():
