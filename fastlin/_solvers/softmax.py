@@ -31,8 +31,9 @@ from .state import TaskJacobian
 _LARGEST = 1 << 28
 #: Past this many multiply-adds in the Gram matrices, rows are sampled.
 _MOST_WORK = 2e10
-#: The rows drawn for each degree of freedom. A variance grows by at most about the inverse.
-_OVERSAMPLING = 24
+#: The most and the fewest rows drawn for each degree of freedom; a variance grows by at most about
+#: the inverse. Between those, the number times the classes.
+_MOST_DRAWN, _FEWEST_DRAWN, _DRAWN = 24, 8, 4800
 #: Of the counter-based noise.
 _STREAM = 3
 
@@ -53,8 +54,9 @@ def by_class(jacobian: Jacobian) -> Features | None:
         return None
     top = root.probs.argmax(1, True)  # whose 1 - p would round to zero
     rest = (1 - root.probs).scatter_(1, top, root.probs.scatter(1, top, 0).sum(1, True))
-    # Two classes' rows are opposite, so each block holds half of the curvature along their gap.
-    slopes = root.scales * (rest * (2 if inner.classes == 2 else 1)).sqrt()
+    # Of two classes, each block holds half of the curvature along their gap. With more it soon
+    # holds nearly all that the other classes' own uncertainty leaves.
+    slopes = root.scales * (rest * (1 + max(1, inner.classes - 1) ** -2)).sqrt()
     if root.slopes is not None:  # as of a temperature; but a softmax must not see the common part
         slope = root.slopes.gather(1, top)
         if ((root.slopes - slope).abs() * root.probs > 1e-3 * slope.abs() * rest).any():
@@ -98,7 +100,8 @@ def _thin(rows: HeadRows, J: TaskJacobian, prior: Prior, ridge: float | None) ->
             prior, J, level, lambda *_: 0.0, lambda at: float((values / (values + at)).sum())
         )
         ridge = chosen.ridge
-    inverses, done = (_OVERSAMPLING / (values + ridge)).T.to(like), 0
+    each = max(_FEWEST_DRAWN, min(_MOST_DRAWN, _DRAWN / len(values)))
+    inverses, done = (each / (values + ridge)).T.to(like), 0
 
     def thinned(piece: Plain) -> Plain:
         nonlocal done

@@ -46,7 +46,7 @@ def dense(model, x, test, prior_std, weights=1.0, temperature=1.0):
     information = (p.diag_embed() - p[..., None] * p[:, None]) / temperature**2
     outer = x[..., None] * x[:, None] * torch.as_tensor(weights).view(-1, 1, 1)
     G = torch.tensordot(information, outer, ([0], [0])).transpose(1, 2)
-    precision = G.flatten(2).flatten(0, 1) + torch.eye(G[0, 0].numel()) / prior_std**2
+    precision = G.flatten(2).flatten(0, 1) + torch.eye(G[0, 0].numel()).double() / prior_std**2
     return torch.einsum("ni,cidj,mj->ncmd", test, precision.inverse().view(G.shape), test)
 
 
@@ -83,7 +83,7 @@ def test_more_classes_are_close_and_their_gaps_lean_wide(classes):
     assert posterior.prior_std == pytest.approx(exact.prior_std, rel=0.03)
     each, gaps = ratios(posterior, model, x, test)
     assert 0.8 < each.min() and each.max() < 1.1
-    assert 0.85 < gaps.min() and 1 < gaps.mean() < 1.3
+    assert 0.85 < gaps.min() and 1 < gaps.mean() < 1.2
     ours, theirs = posterior.predict(test), exact.predict(test)
     assert (ours.probs - theirs.probs).abs().max() < 0.02
     assert_close(ours.mutual_information, theirs.mutual_information, 0.35)
