@@ -266,11 +266,13 @@ class Hashed(Subspace):
         step = max(1, int(most) // (len(output) * self.matrix.held))
         for at in counted(places.split(step, 1)):
             units = output.new_zeros(at.shape[1], jacobian.n_rows).scatter_(1, at.T, 1)
-            rows = jacobian.sketch(self.matrix, units.unflatten(1, (len(output), -1))).flatten(0, 1)
-            if chosen is None and at.shape == places.shape:
-                yield Projected(None, Jacobian.of_matrix(output, rows))
-            else:
-                yield Projected(at.flatten(), Jacobian.of_matrix(output.flatten()[at], rows))
+            units = units.unflatten(1, (len(output), -1))
+            for some in jacobian.portions(len(units), int(most) // self.matrix.held):
+                rows, own = jacobian.sketch_at(self.matrix, units, some), at.flatten()[some]
+                if chosen is None and len(own) == jacobian.n_rows and isinstance(some, slice):
+                    yield Projected(None, Jacobian.of_matrix(output, rows))
+                else:
+                    yield Projected(own, Jacobian.of_matrix(output.flatten()[own], rows))
 
     def _mapped(self, jacobian: Jacobian, use: Callable[[Tensor], Tensor]) -> Tensor:
         """`use` of the projected rows (m, size), a piece at a time, in the order of the outputs."""

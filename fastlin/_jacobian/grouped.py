@@ -106,17 +106,30 @@ class Grouped(Sketcher):
         sink = functools.partial(self._hash, matrix, functools.partial(matrix.own, out))
         return sink, functools.partial(matrix.finished, out)
 
-    @usual_backends
     def sketch(self, matrix: SketchMatrix, cotangents: Tensor) -> Tensor:
-        """Examples whose cotangents are zero take no sweep."""
+        every = torch.arange(math.prod(cotangents.shape[:2]), device=cotangents.device)
+        return self.sketch_at(matrix, cotangents, every).unflatten(0, (-1, len(cotangents)))
+
+    @usual_backends
+    def sketch_at(self, matrix: SketchMatrix, cotangents: Tensor, places: Tensor) -> Tensor:
+        """The rows at these distinct `places` of the N R. Others take no sweep, nor do zeros."""
         width, examples = cotangents.shape[:2]
-        wanted = cotangents.reshape(width, examples, -1).any(2).cpu().numpy()
-        out = cotangents.new_zeros(examples, width, matrix.width)
+        numbers = places.new_full((examples * width,), -1)
+        numbers[places] = torch.arange(len(places), device=places.device)
+        numbers = numbers.view(examples, width).T
+        wanted = cotangents.reshape(width, examples, -1).any(2) & (numbers >= 0)
+        out = cotangents.new_zeros(len(places), matrix.width)
         begin = functools.partial(self._sketching, matrix, cotangents)
-        each = self._row_bytes(matrix, cotangents)
-        for seed, example, rows in self._pieces(cotangents, self._turns(wanted), each, begin):
-            out[example, seed] = rows.to(out.dtype)
+        turns, each = self._turns(wanted.cpu().numpy()), self._row_bytes(matrix, cotangents)
+        for seed, example, rows in self._pieces(cotangents, turns, each, begin):
+            out[numbers[seed, example]] = rows.to(out.dtype)
         return out
+
+    def portions(self, width: int, most: int) -> Sequence[Tensor]:
+        """Divide the places of N `width` rows, so that each part still fills its sweeps."""
+        turns = self._turns(np.ones((width, len(self.groups.owners)), bool))
+        order = self._placed(turns.T.ravel().argsort(kind="stable"))
+        return order.split(max(1, most // self.groups.number) * self.groups.number)
 
     @usual_backends
     def write(self, matrix: SketchMatrix, cotangents: Tensor, buckets: Buckets) -> None:

@@ -274,6 +274,18 @@ class Jacobian:
             sketches[rows] = matrix.apply(gradients)
         return sketches.unflatten(0, (groups, width))
 
+    def portions(self, width: int, most: int) -> Sequence[Tensor | slice]:
+        """Divide the N `width` rows of a `sketch` into parts of about `most`, if that is free."""
+        if isinstance(term := self.sketcher, Grouped) and len(self.output) * width > most:
+            return term.portions(width, most)
+        return [slice(None)]
+
+    def sketch_at(self, matrix: SketchMatrix, cotangents: Tensor, at: Tensor | slice) -> Tensor:
+        """The rows `at` of the N R that `sketch` gives."""
+        if isinstance(term := self.sketcher, Grouped) and isinstance(at, Tensor):
+            return term.sketch_at(matrix, self._seeds(cotangents), at.to(cotangents.device))
+        return self.sketch(matrix, cotangents).flatten(0, 1)[at]
+
     def group_sketches(self, matrix: SketchMatrix, cotangents: Tensor) -> Tensor:
         """`sketch`, summed over each of the `sketcher`'s independent groups: (G, R, k)."""
         assert self.sketcher is not None

@@ -35,7 +35,8 @@ class Grouping:
     ) -> Jacobian | str:
         """`blank`, filled in with rows or with what sketches them; or why it is better streamed."""
         output, n_params, purpose = blank.output, blank.n_params, workload.purpose
-        left = workload.budget - blank.n_rows * n_params * tape.dtype.itemsize
+        entries = blank.n_rows * n_params + output[0].numel() ** 2  # the rows, and their seeds
+        left = workload.budget - entries * tape.dtype.itemsize
         sweeps = (2 + math.ceil(math.log(len(output), 17))) * sweep_bytes(tape)
         too_wide = n_params > workload.most_paired or left < sweeps
         sketches = purpose == "sketch" or (purpose == "kernel" and too_wide)

@@ -309,7 +309,7 @@ class _Rows:
             chunks = jacobian.dense_chunks(entries.to(output.device))
             return entries, torch.cat(list(map(matrix.apply, chunks))).cpu()
         units = torch.zeros(sweeps, *own.shape, device="cpu").scatter_(2, places.T[..., None], 1)
-        return entries, jacobian.sketch(matrix, units.to(output)).flatten(0, 1)[taken].cpu()
+        return entries, jacobian.sketch_at(matrix, units.to(output), taken).cpu()
 
 
 def estimate(

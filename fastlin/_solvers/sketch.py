@@ -1,7 +1,7 @@
 """The posterior from one pass, solved exactly on rows of J hashed to a few thousand numbers."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -296,37 +296,35 @@ class SketchPass:
         random = groups * count < jacobian.n_rows
         target = None if block.target is None else block.target.view(examples, outputs)
         dealt = torch.arange(outputs, device=signs.device) % count
-        sketch, summed = (
-            partial(jacobian.sketch, groups=groups),
-            partial(kernels.folded, length=groups),
-        )
-        grouped = jacobian.sketcher if isinstance(jacobian.sketcher, Grouped) else None
-        if grouped and not likeliest and (fewer := self._rows_of_groups(block, grouped, count)):
-            assert block.batch is not None
-            signs = signs.copysign(self._draw(torch.empty_like(signs), block.batch))
-            count, random, examples = fewer, True, grouped.count(examples)
-            dealt, sketch, summed = (
-                grouped.dealt(outputs, count),
-                jacobian.group_sketches,
-                grouped.summed,
-            )
-        else:
-            grouped = None
+        summed: Callable[[Tensor], Tensor] = partial(kernels.folded, length=groups)
+        term, fewer = jacobian.sketcher, 0
+        if isinstance(term, Grouped) and not likeliest:
+            if fewer := self._rows_of_groups(block, term, count):
+                assert block.batch is not None
+                signs = signs.copysign(self._draw(torch.empty_like(signs), block.batch))
+                count, random, examples = fewer, True, term.count(examples)
+                dealt, summed = term.dealt(outputs, count), term.summed
         if likeliest:
             top = jacobian.output.masked_fill(signs == 0, -math.inf).topk(count).indices
             dealt = torch.full_like(signs, -1).long().scatter_(1, top, dealt[:count].expand_as(top))
-        step = max(1, self._buckets_at_once // (examples * max(self.matrix.buckets, outputs)))
-        for some in counted(torch.arange(count, device=signs.device).split(step)):
+        most = self._buckets_at_once // max(self.matrix.buckets, outputs)
+        for some in counted(torch.arange(count, device=signs.device).split(most // examples or 1)):
             cotangents = signs * (some[:, None, None] == dealt)
-            rows = sketch(self.matrix, cotangents).flatten(0, 1)
-            targets = rhs = None
-            if target is not None:
-                targets = summed((cotangents * target).sum(2)).T.reshape(-1, 1)
-                rhs = None if random else targets.T @ rows
-            if block.observed is not None or grouped:
-                kept = summed(cotangents.abs().sum(2)).T.flatten() > 0
-                rows, targets = rows[kept], None if targets is None else targets[kept]
-            yield rows, targets, rhs
+            for at in [slice(None)] if fewer else jacobian.portions(len(some), most):
+                if fewer:
+                    rows = jacobian.group_sketches(self.matrix, cotangents).flatten(0, 1)
+                elif isinstance(at, slice):
+                    rows = jacobian.sketch(self.matrix, cotangents, groups).flatten(0, 1)
+                else:
+                    rows = jacobian.sketch_at(self.matrix, cotangents, at)
+                targets = rhs = None
+                if target is not None:
+                    targets = summed((cotangents * target).sum(2)).T.reshape(-1, 1)[at]
+                    rhs = None if random else targets.T @ rows
+                if block.observed is not None or fewer:
+                    kept = summed(cotangents.abs().sum(2)).T.flatten()[at] > 0
+                    rows, targets = rows[kept], None if targets is None else targets[kept]
+                yield rows, targets, rhs
         if random and target is not None:
             yield None, None, jacobian.sketch(self.matrix, target[None], 1)[0]
 

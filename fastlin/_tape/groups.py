@@ -26,13 +26,13 @@ _UNEVEN, _WASTED = 1.5, 1 << 19
 _MOST_SHARES = 1 << 23
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Ragged(Layout):
     """Groups that each have some rows along `axis`, in any order. A split pads them with zeros."""
 
     #: The rows of each group, (G, S), and the flat places in that which are padding.
-    rows: Tensor = torch.empty(0)  # noqa: RUF009
-    padding: Tensor = torch.empty(0)  # noqa: RUF009
+    rows: Tensor
+    padding: Tensor
 
     def is_first(self, shape: tuple[int, ...], examples: int) -> bool:
         return False
@@ -111,8 +111,8 @@ class _Rows(NamedTuple):
         ranks = ranks_within(owners)
         rows = np.full((len(groups), ranks.max(initial=0) + 1), -1)
         rows[owners, ranks] = places
-        arrays = rows.clip(0), np.flatnonzero(rows < 0)
-        return Ragged(self.axis, False, *(torch.from_numpy(one).to(device) for one in arrays))
+        own, padding = map(torch.from_numpy, (rows.clip(0), np.flatnonzero(rows < 0)))
+        return Ragged(self.axis, rows=own.to(device), padding=padding.to(device))
 
 
 def _tiers(sizes: Labels, sweeps: Labels, most: int) -> list[range]:

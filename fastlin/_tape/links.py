@@ -10,14 +10,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
+from . import nodes
 from .rules.activation import Entrywise
 from .rules.arithmetic import Weighted
 from .rules.base import Rule, Shape, padded, size
+from .rules.generic import Generic
 from .rules.gradients import SliceGradient
 from .rules.indexing import Along, Gather, Index, IndexPut, Indices, is_mask
 from .rules.matmul import BatchedMatmul, Matmul
@@ -27,6 +30,12 @@ from .tape import Op, Tape
 #: An array with a value's rank, and length 1 along each axis where it does not vary. Examples
 #: are numbered from 1, and 0 marks an entry that none depends on.
 Labels = NDArray[np.int64]
+#: For a product and the slot of its right operand, where autograd keeps the left one.
+_SPARSE = {
+    ("Mm0", 1): "_saved_self",
+    ("Addmm0", 2): "_saved_mat1",
+    ("SparseAddmm0", 2): "_saved_mat1",
+}
 
 
 def _host(index: Tensor) -> NDArray[Any]:
@@ -170,6 +179,10 @@ class Links:
                 axis = rule.axis - 1
                 whole = _resized(labels.shape, axis, rule.shape[axis])
                 return np.take_along_axis(np.broadcast_to(labels, whole), _host(rule.index), axis)
+            case Generic() if (matrix := _sparse_factor(rule, slot)) is not None:
+                rows, columns = _host(matrix.detach().to_sparse_coo().coalesce().indices())
+                labels = np.broadcast_to(self._merged(labels, [1]), (rule.shape[0], 1))
+                return self._scattered(labels[rows, 0], columns, (shape[0], 1))
         return self._by_rows(labels, shape)
 
     def _factor(self, rule: Matmul | BatchedMatmul, slot: int, labels: Labels) -> Labels:
@@ -201,11 +214,25 @@ class Links:
     def _by_rows(self, labels: Labels, shape: Shape) -> Labels:
         """A guess for any other step: it keeps apart the first axis along which labels vary."""
         axes = _varying(labels)
-        for axis in (axes[0], axes[0] + len(shape) - labels.ndim, 0) if axes else ():
-            if 0 <= axis < len(shape) and shape[axis] == labels.shape[axes[0]]:
-                rows = self._merged(labels, axes[1:])
+        rows = self._merged(labels, axes[1:]).ravel()
+        near = [axes[0], axes[0] + len(shape) - labels.ndim] if axes else []
+        tried = [axis for axis in (*near, *range(len(shape))) if 0 <= axis < len(shape)]
+        for axis in tried if axes else ():
+            if shape[axis] == len(rows):
                 return rows.reshape(_resized((1,) * len(shape), axis, -1))
-        return self._merged(labels, axes).reshape([1] * len(shape))
+        first = next((axis for axis, length in enumerate(shape) if length > 1), 0)
+        length = shape[first] if axes and shape else 1
+        if max(length, len(rows)) % min(length, len(rows)):  # or else several rows make one
+            length = 1
+        rows = self._merged(rows.repeat(max(1, length // len(rows))).reshape(length, -1), [1])
+        return rows.reshape([length if axis == first else 1 for axis in range(len(shape))])
+
+
+def _sparse_factor(rule: Generic, slot: int) -> Tensor | None:
+    """The sparse matrix, such as a graph's adjacency, that multiplies the operand in `slot`."""
+    saved = _SPARSE.get((nodes.name(rule.node), slot))
+    matrix = getattr(rule.node, saved, None) if saved else None
+    return matrix if matrix is not None and matrix.layout != torch.strided else None
 
 
 def _key(indices: Indices) -> tuple[tuple[Any, ...], Sequence[int]]:

@@ -92,6 +92,19 @@ def test_samples_are_those_of_plain_backward_passes(solver, params, monkeypatch)
     assert_close(*found, 1e-7)
 
 
+def test_a_sketch_takes_a_large_batch_in_portions_within_its_memory():
+    model = field()
+    data, found = labelled(model, 300), []
+    for memory, solver in ((None, None), ("6MB", fastlin.Sketch())):
+        posterior = fastlin.fit(model, data, "regression", solver=solver, memory=memory, **SCALES)
+        with swept() as counts:
+            found.append((prediction := posterior.predict([(data[0][0], None)])).variance)
+        found.append(prediction.mean)
+        assert set(choices(posterior)["schedule"]) == {"grouped"} and counts["cotangents"] < 50
+    assert_close(found[2], found[0], 1e-7)
+    assert_close(found[3], found[1], 1e-7)
+
+
 def test_missing_labels_are_left_out():
     model = field()
     data, found = labelled(model, 5, 4), []

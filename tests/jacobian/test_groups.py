@@ -92,6 +92,16 @@ def _largest(h, owner):
     return top.scatter_reduce(0, index, h, "amax", include_self=False).gather(0, index)
 
 
+def _adjacency(owner):
+    return (owner[:, None] == owner).double().to_sparse()
+
+
+def _changed_in_place(model, h, owner):
+    h = model.extra(torch.stack((h, h.sin()), 1))
+    h[:, 0, :2] *= 2
+    return h.tanh().sum(1)
+
+
 def _masked_update(model, h, owner):
     h, some = h.clone(), owner % 2 == 0
     h[some] = model.extra(h[some])
@@ -101,7 +111,9 @@ def _masked_update(model, h, owner):
 WITHIN = {
     "a molecule's sum": lambda m, h, owner: h + m.extra(_pooled(h, owner)).tanh(),
     "a molecule's maximum": lambda m, h, owner: m.extra(h) * _largest(h, owner).sigmoid(),
-    "a dense adjacency": lambda m, h, owner: m.extra((owner[:, None] == owner).to(h) @ h).tanh(),
+    "a dense adjacency": lambda m, h, owner: m.extra(_adjacency(owner).to_dense() @ h).tanh(),
+    "a sparse adjacency": lambda m, h, owner: m.extra(torch.sparse.mm(_adjacency(owner), h)).tanh(),
+    "a change in place": _changed_in_place,
     "atoms last": lambda m, h, owner: (m.extra.weight @ h.T).tanh().T,
     "a mask": _masked_update,
     "vectors": lambda m, h, owner: m.extra(torch.stack((h, h.sin(), h * h), 1)).tanh().sum(1),
@@ -129,8 +141,14 @@ def with_step(between, output="both"):
 
 
 @pytest.mark.parametrize("name", WITHIN)
-def test_steps_within_a_molecule(name):
+def test_steps_within_a_molecule(name, monkeypatch):
+    monkeypatch.setattr(grouping.Ragged, "alone", None)  # which takes the whole batch for each row
     assert_grouped(with_step(WITHIN[name]), molecules(SIZES, shuffled=True), count=5)
+
+
+def test_a_weight_of_a_step_without_a_rule():
+    model = with_step(lambda m, h, owner: F.prelu(m.extra(h), m.extra.bias))
+    assert_grouped(model, molecules(SIZES, shuffled=True), count=5)
 
 
 @pytest.mark.parametrize("output", ["energy", "both"])

@@ -9,6 +9,9 @@ from .base import Call, NoRule, Unary, rule
 from .generic import Generic
 from .shape import Slice
 
+#: The slots of those operands in a layer norm's backward step.
+_WEIGHT, _BIAS = 4, 5
+
 
 @rule(
     *("SoftplusBackward0", "ThresholdBackward0", "TanhBackward0", "SigmoidBackward0"),
@@ -53,8 +56,10 @@ class LayerNormGradient(Generic):
         self._axes = tuple(range(-len(call.saved("normalized_shape")), 0))
 
     def by_example(self, slot: int, g: Tensor, layout: Layout, examples: int) -> Tensor | None:
-        if slot != 2 or layout.axis >= len(self.shape) - len(self._axes):
+        if slot not in (_WEIGHT, _BIAS) or layout.axis >= len(self.shape) - len(self._axes):
             return None
+        if slot == _BIAS:
+            return g.new_zeros(examples * len(g), *self.in_shape(slot))
         given, x, mean, rstd = (t.to(g.dtype) for t in self._saved)
         unit = (x - mean) * rstd
         moved = g - g.mean(self._axes, True) - unit * (g * unit).mean(self._axes, True)
