@@ -49,6 +49,7 @@ PAGES = {
         "host": Part(("host",), studies.host),
         "tokens": Part(("cpu-tokens",), studies.token_costs),
         "padding": Part(("cpu-padding",), studies.padding),
+        "molecules": Part(("cpu-molecules",), studies.molecules),
         "imdb": Part(("cpu-imdb",), studies.imdb),
         "compat": Part(("cpu-compat",), studies.compat),
         "precision": Part(("precision",), studies.precision),

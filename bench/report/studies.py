@@ -76,6 +76,17 @@ def padding(results: Results) -> str:
     return markdown(rows)
 
 
+def molecules(results: Results) -> str:
+    rows = [["model", "parameters", "molecules", "in a batch", "fit", "`predict`", "plain torch"]]
+    for record in results.values():
+        sizes = f"{record['parameters']:,}", str(record["molecules"])
+        for one in record["sizes"]:
+            times = one["fit_seconds"], one["predict_seconds"], min(record["plain"].values())
+            figures = (rounded(seconds / one["pass_seconds"]) for seconds in times)
+            rows.append([record["title"], *sizes, str(one["batch"]), *figures])
+    return markdown(rows)
+
+
 def closeness(results: Results) -> str:
     """The default, and the closest setting of each other method."""
     default, best = results["methods"][0], {}

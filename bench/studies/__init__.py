@@ -15,6 +15,7 @@ STUDIES = {
     "intervals": "coverage without held-out data, beside laplace-torch",
     "tokens": "language models: the cost of a fit and a score, and what the scores find",
     "padding": "sentences of mixed length, against batches that are sorted and trimmed by hand",
+    "molecules": "a force field at several sizes of batch, against jacrev for each molecule",
     "imdb": "a sentiment head on GPT-2: which scores find its mistakes",
     "prediction": "many predictions, a small regression and a wide head, against plain work",
     "serving": "one input through predict and through module(), in forward passes",
