@@ -97,7 +97,7 @@ class Predictive:
         return averages.where(lost <= _NEGLIGIBLE * mass, math.inf).flatten(2)
 
     def _refined(self, statistic: Statistic, rules: range = range(3)) -> Tensor:
-        """The `statistic` of every example, each by the coarsest of the `rules` that resolves it."""
+        """Each example's `statistic`, by the coarsest of the `rules` that resolves it."""
         size, device = self._roots.shape[-1], self._output.device
         at, found = torch.arange(len(self._output), device=device), None
         for fineness in rules:
@@ -163,7 +163,6 @@ class Predictive:
         span, typical = Range.of(self.typical), self.typical
         score = float(torch.special.ndtri(torch.tensor(level, dtype=torch.float64)))
         entries = (typical.batch_shape + typical.event_shape).numel() // 2
-        known = self._output.new_full((len(self._output), entries), math.nan)
 
         def statistic(at: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
             shares = self._output.new_zeros(len(at), entries)
@@ -185,6 +184,7 @@ class Predictive:
             return known[at], _largest(shares)
 
         with evaluating(self._like.device, grad=False):
+            known = self._output.new_full((len(self._output), entries), math.nan)
             found = self._as_labels(self._refined(statistic))
         # Rounding to the output's dtype must not reach an open end of the support.
         positive = span.low == 0 and not span.whole

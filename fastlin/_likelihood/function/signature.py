@@ -23,10 +23,13 @@ def _scores(function: Function, output: Tensor) -> tuple[D.Distribution, Tensor]
 
 
 def require_examplewise(function: Function, output: Tensor) -> None:
-    """Raise unless two of a batch's examples get the same distributions when they are apart."""
-    whole, apart = (_scores(function, some)[1] for some in (output, output[[-1, 0]]))
-    if not torch.allclose(whole[[-1, 0]], apart, _TOLERANCE, _TOLERANCE):
-        raise mixes_examples()
+    """Raise unless examples get the same distributions in a batch as beside their own copies."""
+    for batch in output, made_up(output.shape[1:], output):
+        whole = _scores(function, batch)[1]
+        for at in 0, -1:
+            apart = _scores(function, batch[[at, at]])[1]
+            if not torch.allclose(apart, whole[at], _TOLERANCE, _TOLERANCE):
+                raise mixes_examples()
 
 
 class Signature(NamedTuple):
