@@ -5,6 +5,7 @@ from collections import defaultdict
 from functools import cache
 
 import torch
+from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from .._data import Batch, Batches
@@ -16,12 +17,15 @@ from .._predict.label_roots import few_together, roots_of, with_roots
 from .._runtime.errors import FastlinError, warn
 from .._runtime.log import Log
 from .held_out import FEW_LABELS, level_of, some
-from .search import Metric, least
+from .search import Metric
 
 #: Outputs that are kept. Past that, some of the examples stand for all.
-_MOST_OUTPUTS, _BATCHES_ASSUMED = 1 << 17, 64
-#: The range of the factor on the variance, as logarithms.
-_LOWEST, _HIGHEST = math.log(1e-4), math.log(1e4)
+_MOST_OUTPUTS, _BATCHES_ASSUMED, _FEWEST_BATCHES = 1 << 15, 64, 4
+#: But this many examples are kept if each has one label, however many classes.
+_EXAMPLES = 2048
+#: The search steps by this factor on the variance, this many times either way. It turns back once
+#: the mean log likelihood is this far below the best.
+_STEP, _STEPS, _WORSE = math.log(4), 7, 0.02
 #: What a factor of e must gain in log likelihood, down and up. Labels near the data say little of
 #: the variance far from it, which only widening is safe for.
 _NARROWING, _WIDENING = 2.0, 0.5
@@ -42,19 +46,20 @@ def tuned(predictor: Predictor, batches: Batches, metric: Metric) -> tuple[Form,
         labels, shares = likelihood.labelled(likelihood.read(batch), jacobian)
         grouping = few_together(likelihood, output)
         moments = with_roots(form, jacobian, grouping) if grouping else moments_of(form, jacobian)
-        most = _MOST_OUTPUTS // (batches.count or _BATCHES_ASSUMED) // output[0].numel()
+        most = max(_MOST_OUTPUTS // output[0].numel(), _EXAMPLES * (shares.shape[1] == 1))
+        most //= batches.count or _BATCHES_ASSUMED
         kept = shares.any(1).nonzero()[:, 0]
         kept = kept[some(len(kept), most, batch)]
         return [values[kept] for values in (output, roots_of(moments, likelihood), labels, shares)]
 
-    by_shape = defaultdict(list)
-    for part in predictor.each(batches, "calibrating", measure):
-        by_shape[part[1].shape[1:]] += [part] * bool(len(part[0]))
+    kept = [part for part in predictor.each(batches, "calibrating", measure) if len(part[0])]
+    by_shape, labels = defaultdict(list), sum(part[3].numel() for part in kept)
+    for part in kept[:: max(1, min(labels // _MOST_OUTPUTS, len(kept) // _FEWEST_BATCHES))]:
+        by_shape[part[1].shape[1:]].append(part)
     device = predictor.bound.linearizer.adapter.device
     seen = [
         [torch.cat([values.to(device) for values in each]) for each in zip(*parts, strict=True)]
         for parts in by_shape.values()
-        if parts
     ]
     if not (count := sum(int(shares.count_nonzero()) for *_, shares in seen)):
         raise FastlinError("Every validation label is missing or ignored. Pass some that count.")
@@ -80,8 +85,14 @@ def tuned(predictor: Predictor, batches: Batches, metric: Metric) -> tuple[Form,
         logs = logs_at(power).nan_to_num(floor).clamp_min(floor)
         return max(-_NARROWING * power, _WIDENING * power) / count - float(logs @ weights.to(logs))
 
-    power = least(cost, _LOWEST, _HIGHEST, smooth=True, tolerance=0.02)
-    power = min(0.0, power, key=cost)
+    power = 0.0
+    for step in _STEP, -_STEP:
+        for tried in (step * number for number in range(1, _STEPS + 1)):
+            power = min(power, tried, key=cost)
+            if cost(tried) > cost(power) + _WORSE * (step > 0):
+                break
+    near = minimize_scalar(cost, bounds=(power - _STEP, power + _STEP), options={"xatol": 0.1})
+    power = min(power, float(near.x), key=cost)
     score = float(logs_at(power) @ weights.to(logs_at(power))) * (1 if metric == "lppd" else -1)
     form = form.rescaled(
         root := math.exp(power / 2), form.distribution.fitted_scales.noise_std * root

@@ -158,6 +158,16 @@ def test_the_series_for_large_parameters_join_the_closed_forms():
         assert below == pytest.approx(above, rel=1e-4)
 
 
+def test_zeros_may_be_inflated_by_a_rate_of_zero():
+    def inflated(out):
+        gate, rate = (torch.nn.functional.pad(t, (1, 0)) for t in (-out[:, :1], out[:, 1:].exp()))
+        return D.MixtureSameFamily(D.Categorical(logits=gate), D.Poisson(rate))
+
+    output = torch.tensor([[0.3, 1.0]]).double()
+    expected = information(lambda o: ZeroInflated(o[:, 0].sigmoid(), o[:, 1].exp()), output[0])
+    torch.testing.assert_close(dense(inflated, output), expected)
+
+
 def test_groups_are_as_small_as_they_can_be():
     softmax = root_of(lambda out: D.Categorical(logits=out), torch.randn(3, 5000))
     assert isinstance(softmax, SoftmaxRoot) and softmax.slopes is None

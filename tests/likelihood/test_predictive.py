@@ -111,8 +111,7 @@ def test_a_family_with_only_a_log_probability_has_intervals_if_it_counts():
     rate = column(0.5, 9)
     predictive = Predictive(lambda out: ZeroInflated(0.5 + 0 * out, out), rate, 0 * rate[..., None])
     assert predictive.quantile(0.95).flatten().tolist() == stats.poisson([0.5, 9]).ppf(0.9).tolist()
-    with pytest.raises(FastlinError, match="no mean or variance"):
-        predictive.moments()
+    torch.testing.assert_close(predictive.moments(), (rate / 2, rate / 2 + rate**2 / 4))
     with pytest.raises(FastlinError, match="`cdf` method"):
         Predictive(lambda out: D.VonMises(out, 1.0), rate, rate[..., None]).quantile(0.9)
 

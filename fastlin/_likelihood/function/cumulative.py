@@ -59,10 +59,9 @@ class Range(NamedTuple):
 
 def cdf(distribution: D.Distribution, values: Tensor) -> Tensor:
     """The probability that each entry of a label is at most its entry of `values`."""
-    if own := entry_for(_OWN, distribution):
-        return own(distribution, values)
+    own = entry_for(_OWN, distribution)
     try:
-        return distribution.cdf(values)
+        return own(distribution, values) if own else distribution.cdf(values)
     except NotImplementedError:
         return _summed(distribution, values)
 

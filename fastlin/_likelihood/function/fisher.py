@@ -61,6 +61,13 @@ def coordinates(distribution: D.Distribution, output: Tensor) -> Tensor:
     """Values (R, *batch_shape) whose Jacobian G in `output` gives the information, G'G."""
     if closed := entry_for(COORDINATES, distribution):
         return closed(distribution)
+    if (
+        type(distribution) is D.MixtureSameFamily
+        and type(parts := distribution.component_distribution) is D.Poisson
+    ):
+        # A rate of zero, which inflates the zeros, has no derivative.
+        inside = D.Poisson(parts.rate.clamp_min(torch.finfo(parts.rate.dtype).tiny ** 0.25))
+        distribution = D.MixtureSameFamily(distribution.mixture_distribution, inside)
     with torch.no_grad():
         labels, weights = nodes(distribution, output)
         usable = (weights > 0) & distribution.log_prob(labels).isfinite()
@@ -133,8 +140,13 @@ def root(
     values = coordinates(distribution, output)
     product = gram(values if shares is None else values * shares.sqrt(), output)
     grouping = grouping_of(product, output)
+    if not (sums := product(torch.ones_like(output))).isfinite().all():
+        raise FastlinError(
+            f"The Fisher information of this {name_of(distribution)} is NaN or infinite. Keep its "
+            "parameters finite, and off the ends of their ranges, as by adding 1e-6 to a scale."
+        )
     if (size := grouping.size) == 1:
-        return product(torch.ones_like(output)).clamp_min_(0).sqrt_().view_as(output).to(like)
+        return sums.clamp_min_(0).sqrt_().view_as(output).to(like)
     if size > _MOST_MIXED:
         raise FastlinError(
             f"`task` mixes {size:,} of an example's outputs, and fastlin takes up to "

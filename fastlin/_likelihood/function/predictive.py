@@ -15,9 +15,9 @@ from torch import distributions as D
 
 from ..._runtime.errors import FastlinError
 from ..._runtime.scratch import at_once, piece_on
-from .calling import Function, called, evaluating, name_of, stated, valid, widest
+from .calling import Function, called, evaluating, stated, valid, widest
 from .cumulative import Range, cdf
-from .quadrature import sobol_scores
+from .quadrature import moments, sobol_scores
 from .quantiles import quantiles
 
 #: For one output: each grid's step and half its points. For more: each rule's points.
@@ -26,6 +26,8 @@ _GRIDS, _POINTS = ((1.0, 5), (0.25, 24), (1 / 12, 114)), (32, 256, 1024)
 _RESOLVED = (0.1, 0.45), (0.03, 0.3)
 #: Entries of the outputs that are drawn at once.
 _PIECE = 1 << 19
+#: Past this many outputs, as in a segmentation, probabilities take the coarsest rule.
+_MANY = 1 << 12
 #: A moment that is undefined at points of less weight than this is left out there.
 _NEGLIGIBLE = 1e-4
 
@@ -67,7 +69,9 @@ class Predictive:
         self._shape, self._follows = output.shape, torch.is_grad_enabled() and roots.requires_grad
         with evaluating(output.device, grad=False):
             self.typical = called(function, widest(output[[0, 0]]), output.dtype)
-        self._most = at_once(piece_on(output.device, _PIECE), 256)
+            # Another family may take a hundred labels or more for each moment.
+            plain = stated(self.typical, "variance") is not None
+        self._most = at_once(piece_on(output.device, _PIECE), 256) // (1 if plain else 16)
 
     def _drawn(self, at: Tensor, rule: Rule) -> Iterator[tuple[D.Distribution, Tensor]]:
         """Distributions at q points at a time, and weights (q, n, B) for their B batch entries.
@@ -127,26 +131,25 @@ class Predictive:
 
         several, typical = self._roots.shape[-1] > 1, self.typical
         with evaluating(self._like.device, grad=self._follows):
-            found = self._refined(statistic, range(1, 2) if several else range(3))
+            fineness = int(self._output.shape[1] <= _MANY)
+            found = self._refined(statistic, range(fineness, fineness + 1) if several else range(3))
         return self._as_labels(
             found, *typical.param_shape[-1:] * isinstance(typical, D.Categorical)
         )  # type: ignore[attr-defined]
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """A new label's mean and variance. They are infinite if the distribution has none."""
-        with evaluating(self._like.device, grad=False):
-            unstated = any(stated(self.typical, name) is None for name in ("mean", "variance"))
-        if unstated or isinstance(self.typical, D.Categorical):
-            remedy = "probs" if isinstance(self.typical, D.Categorical) else "interval"
-            raise FastlinError(f"A {name_of(self.typical)} has no mean or variance. Use {remedy}.")
+        if isinstance(self.typical, D.Categorical):
+            raise FastlinError("A Categorical's classes have no mean or variance. Use probs.")
+        like = self._output.new_empty(0)
 
         def statistic(at: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
             origin = Rule(0 * rule.scores[:1], torch.ones_like(rule.weights[:1]))
-            centre = self._averages(at, origin, lambda d, _: [d.mean])[0].detach()
+            centre = self._averages(at, origin, lambda d, _: [moments(d, like)[0]])[0].detach()
             centre = centre.nan_to_num(0, 0, 0)
 
             def values(d: D.Distribution, points: int) -> list[Tensor]:
-                move, noise = (t.reshape(points, *centre.shape) for t in (d.mean, d.variance))
+                move, noise = (t.reshape(points, *centre.shape) for t in moments(d, like))
                 return [move - centre, (move - centre).square(), noise.to(centre), noise.square()]
 
             move, square, noise, fourth = self._averages(at, rule, values)
@@ -188,7 +191,7 @@ class Predictive:
             found = self._as_labels(self._refined(statistic))
         # Rounding to the output's dtype must not reach an open end of the support.
         positive = span.low == 0 and not span.whole
-        return found.clamp_min(torch.finfo(found.dtype).tiny) if positive else found
+        return found.clamp_min(torch.finfo(found.dtype).tiny) if positive else found + 0.0
 
     def _guess(self, at: Tensor, span: Range) -> tuple[Tensor, Tensor]:
         """Roughly where the labels lie and how widely, in the coordinate of `span.free`."""

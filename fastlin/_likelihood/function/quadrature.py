@@ -59,6 +59,18 @@ def nodes(distribution: D.Distribution, like: Tensor) -> tuple[Tensor, Tensor]:
     return labels.expand(-1, *shape, *event), weights.expand(len(labels), *shape)
 
 
+def moments(distribution: D.Distribution, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the variance: the family's own, or else those of its `nodes`."""
+    mean, variance = (stated(distribution, name) for name in ("mean", "variance"))
+    if mean is not None and variance is not None:
+        return mean, variance
+    labels, weights = nodes(distribution, like)
+    weights = weights.nan_to_num(0, 0, 0)[(..., *[None] * len(distribution.event_shape))]
+    labels = labels.where(weights > 0, 0)
+    mean = (weights * labels).sum(0) / weights.sum(0)
+    return mean, (weights * (labels - mean).square()).sum(0) / weights.sum(0)
+
+
 def _mixture(d: Any, like: Tensor) -> tuple[Tensor, Tensor]:
     labels, weights = nodes(d.component_distribution, like)
     axis, weights = len(d.batch_shape) + 1, weights * d.mixture_distribution.probs
