@@ -24,7 +24,9 @@ def with_names(
         return likelihood, readout
 
     def channels() -> dict[str, list[int]]:
-        return named.channels_in(read_ahead(batches) if names or batches.peek(1)[0].layout else ())
+        if (first := batches.peek(1)[0]).unread and likelihood.has_targets:
+            raise FastlinError(first.unread)  # they may be a mapping that was meant to give names
+        return named.channels_in(read_ahead(batches) if names or first.layout else ())
 
     _, found = ranks.run_each(channels, dict)
     seen = sorted(set().union(*found))

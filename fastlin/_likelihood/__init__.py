@@ -6,7 +6,7 @@ from .hessian import Loss, Matrices, OutputHessian, check_loss, labels_of
 from .link import Link, probit
 from .noise_profile import NoiseProfile
 from .output_range import OutputRange, require_logits
-from .output_scales import OutputScales, fits, given_noise, relative_scales, rms, scale_shape
+from .output_scales import OutputScales, fits, given_noise, relative_scales, rms
 from .tally import Tally
 from .tasks import (
     Estimate,

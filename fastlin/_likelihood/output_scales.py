@@ -33,11 +33,6 @@ def rms(values: Tensor) -> float:
     return float(values.square().mean()) ** 0.5
 
 
-def scale_shape(output: tuple[int, ...], class_axis: int | None) -> tuple[int, ...]:
-    """The shape of the scales for one example. Positions in an image or a sequence share one."""
-    return OutputScales().shape_for(output, class_axis)
-
-
 def fits(scales: Tensor, output: tuple[int, ...]) -> bool:
     """Whether `scales` broadcast to one example of an output of this shape."""
     pairs = zip(reversed(scales.shape), reversed(output[1:]), strict=False)
@@ -119,6 +114,29 @@ class OutputScales:
     def by_name(self, scales: Tensor) -> dict[str, Tensor]:
         assert self.names is not None
         return dict(zip(self.names, scales.split([*self.names.values()], -1), strict=True))
+
+    def pooled(self, values: Tensor, counts: Tensor) -> Tensor:
+        """For each channel, its name's mean of `values`, by their `counts`. NaN if it has none."""
+        pairs = zip(*(self.by_name(t).values() for t in (values * counts, counts)), strict=True)
+        return torch.cat([(own.sum() / seen.sum()).expand(len(own)) for own, seen in pairs])
+
+    def within_names(self, variances: Tensor, counts: Tensor) -> Tensor:
+        """The `relative_scales` of each name's channels, among themselves."""
+        pairs = zip(*(self.by_name(t).values() for t in (variances, counts)), strict=True)
+        found = ((own, relative_scales(own, seen)) for own, seen in pairs)
+        return torch.cat([torch.ones_like(own) if each is None else each for own, each in found])
+
+    def relative(self, variances: Tensor, counts: Tensor) -> Tensor | None:
+        """`relative_scales`; but a name is judged on its own labels, however many another has."""
+        if not self.names:
+            return relative_scales(variances, counts)
+        logs = self.pooled(variances, counts := counts.to(variances)).log()
+        labels = torch.cat([own.sum().expand(len(own)) for own in self.by_name(counts).values()])
+        known = logs.isfinite()
+        deviations = (logs - logs[known] @ counts[known] / counts[known].sum()).where(known, 0)
+        kept = (1 - _ERROR / (labels * deviations.square())).clamp_min(0)  # beyond chance
+        scales = (kept * deviations / 2).exp() * self.within_names(variances, counts)
+        return scales / float(scales.square() @ counts / counts.sum()) ** 0.5
 
     def share_of(self, scales: Tensor, name: str, shape: Sequence[int]) -> Tensor:
         """One name's `scales`, for its output of this `shape`. Other widths take the largest."""

@@ -378,7 +378,7 @@ def _by_outputs(
     counts, (residuals, labels, weights) = found.counts, torch.cat(found.residuals, 1)
     # Until the end, each output's weights are in the unit of their mean.
     units, weighted = weights.nanmean(0).nan_to_num(1.0), bool(((weights - 1).abs() > 0).any())
-    weights, noises = weights / units, (given.noise or 0) / units
+    weights, noises = weights / units, (given.noise or 0) * given.factors**2 / units
     fixed = fixed_share(residuals, weights) if weighted else torch.ones_like(units)
     factors, marks = evening(weights, fixed), labels == IGNORED
     untied = without_ties(labels.masked_fill(marks, math.nan))
@@ -414,7 +414,7 @@ def _by_outputs(
         return None
     priors = counts.new_tensor([fit.variances.prior for fit in fits.values()]).clamp_min(1e-300)
     prior = float(priors.log().quantile(0.5).exp())
-    if found.scales.names:
+    if found.scales.names and not given.noise:
         with suppress(torch.linalg.LinAlgError):  # the outputs' own estimates err wide
             fits = _jointly(found, fits, units, given.prior or prior)
     shift = math.floor(100 * min(fit.shift for fit in fits.values())) / 100

@@ -82,6 +82,8 @@ class Given(NamedTuple):
 
     prior: float | None = None
     noise: float | None = None
+    #: Each named output's factor on the noise's standard deviation.
+    factors: Tensor | float = 1.0
 
 
 class Variances(NamedTuple):

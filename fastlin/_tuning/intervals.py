@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import metrics
 from .._data import IGNORED
 from .._forms import Form
-from .._likelihood import Conformal, TaskLikelihood, fits, relative_scales
+from .._likelihood import Conformal, OutputScales, TaskLikelihood, fits
 from .._likelihood.conformal import FEWEST_EXAMPLES, has_own_row, largest_first
 from .._runtime.errors import FastlinError, warn
 from .._runtime.log import Log
@@ -67,7 +67,10 @@ def tuned(
     """Return the tuned form and likelihood, and their score. Each output in `shape` gets a gain."""
     weighted = likelihood.scales.plain_weight is not None
     weight = float(labels.noises.pow(-2).mean()) if weighted else 1.0
-    noises = form.distribution.noises(level_of(labels.variances) * weight)
+    level = level_of(labels.variances) * weight
+    if likelihood.scales.names:  # which may be in any units
+        level = level_of(labels.variances / labels.noises[:, None].square())
+    noises = form.distribution.noises(level)
     ridges = (noises / form.distribution.fitted_scales.noise_std**2).log()
     if held_out := bool((~labels.repeats).sum() >= min(FEW_LABELS, len(labels.repeats))):
         if repeats := int(labels.repeats.sum()):
@@ -80,7 +83,7 @@ def tuned(
         labels, shape = labels._replace(outputs=torch.zeros_like(labels.outputs)), ()
     outputs, fitted = math.prod(shape), likelihood.scales.fitted_shift
     shifts = {fitted, likelihood.scales.updated_shift if held_out else fitted}
-    choose = partial(_chosen, noises, ridges, outputs, held_out, sorted(shifts))
+    choose = partial(_chosen, noises, ridges, likelihood.scales, outputs, held_out, sorted(shifts))
     tame = _without_wild(labels, noises, ridges, outputs, fitted, log)
     if (choice := choose(tame)).shift < fitted:
         remark = f"the mean was worse than the network's, and keeps {choice.shift:.0%} of its move"
@@ -169,6 +172,7 @@ def _scores(
 def _chosen(
     noises: Tensor,
     ridges: Tensor,
+    scales: OutputScales,
     outputs: int,
     held_out: bool,
     shifts: list[float],
@@ -199,7 +203,7 @@ def _chosen(
         squares = labels.outputs.bincount(
             errors[candidate].square() / variances[candidate], outputs
         )
-        if (found := relative_scales(squares / counts.clamp_min(1), counts)) is None:
+        if (found := scales.relative(squares / counts.clamp_min(1), counts)) is None:
             break
         relative, before = found, candidate
         candidate, factor = _best(errors / relative[labels.outputs], variances, ridges, allowed)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._data import Batch, quoted
 from .._jacobian import Jacobian
-from .._likelihood import Estimate, OutputScales, TaskLikelihood, relative_scales, rms
+from .._likelihood import Estimate, TaskLikelihood, rms
 from .._planner import Linearizer
 from .._runtime.log import Log
 from .._solvers import Prior
@@ -51,22 +51,6 @@ def reach(linearizer: Linearizer, batches: list[Batch]) -> Reach:
     return Reach({name: float(own.sum()) for name, own in columns.items()}, bool(users.max() < 2))
 
 
-def _pooled(scales: OutputScales, values: Tensor, counts: Tensor) -> Tensor:
-    """Each name's mean of `values`, over its channels that have labels, for every channel."""
-    pairs = zip(scales.by_name(values).values(), scales.by_name(counts).values(), strict=True)
-    return torch.cat([own[seen > 0].mean().expand(len(own)) for own, seen in pairs])
-
-
-def _noises(scales: OutputScales, variances: Tensor, steadier: Tensor, worth: Tensor) -> Tensor:
-    """Each channel's noise: its name's, unless the name's channels differ by more than chance."""
-    pairs = zip(scales.by_name(steadier).values(), scales.by_name(worth).values(), strict=True)
-    within = [
-        torch.ones_like(own) if (found := relative_scales(own, labels)) is None else found
-        for own, labels in pairs
-    ]
-    return _pooled(scales, variances, worth).sqrt() * torch.cat(within)
-
-
 def adopted(
     found: OutputEstimates,
     variances: tuple[Tensor, Tensor, Tensor],
@@ -85,7 +69,8 @@ def adopted(
         [found.totals, found.spreads, found.typical, found.resolved]
     )
     shares = totals / totals.sum()
-    noise = _noises(scales, *variances).maximum(_pooled(scales, resolved, totals).sqrt())
+    noise = scales.pooled(variances[0], totals).sqrt() * scales.within_names(*variances[1:])
+    noise = noise.maximum(scales.pooled(resolved, totals).sqrt())
     unknown = [name for name, own in scales.by_name(noise).items() if own.isnan().any()]
     noise = noise.nan_to_num(rms(noise[noise.isfinite()]))
     prior_std, gain = found.prior_variance**0.5, None
@@ -105,7 +90,7 @@ def adopted(
     if unknown:
         log.warn(
             f"there are no labels for {quoted(unknown)}, so that noise is unknown, and is taken to "
-            "be the others'. `variance` holds, but for intervals pass noise_std or calibrate."
+            "be the others'. `variance` holds, but for intervals pass noise_std."
         )
     noise_std = float(shares @ noise.square()) ** 0.5
     relative = noise / noise_std / (1 if gain is None else gain)

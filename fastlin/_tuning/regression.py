@@ -45,18 +45,24 @@ def with_estimates(
     prior: Prior,
     readout: Readout,
     progress: bool,
+    alone: bool = False,
 ) -> tuple[TaskLikelihood, str]:
-    """Return `likelihood` with an estimate of the scales left out, and why that failed, if so."""
+    """Return `likelihood` with an estimate of the scales left out, and why that failed, if so.
+
+    With `alone`, it looks at the chosen parameters alone, and not at the whole network.
+    """
     chosen, trained = linearizer.columns.names, trained_names(linearizer.model)
     whole = set(trained) <= set(chosen)
     if prior.given() or batches.peek(1)[0].labels is None:  # the fit says what is missing
         return likelihood, ""
-    if prior.noise_std is not None:  # only the noise needs the whole network
+    if prior.noise_std is not None or alone:  # only the noise needs the whole network
         trained = []
-    plain_noise = readout.noise is None and likelihood.scales.noise is None
+    factors = likelihood.scales.noise
+    plain_noise = readout.noise is None and (factors is None or readout.names)
     given = Given(
         prior.std**2 if prior.std and (whole or not trained) else None,
         prior.noise_std**2 if prior.noise_std is not None and plain_noise else None,
+        1.0 if factors is None or not readout.names else factors,
     )
     model, dtype, budget = linearizer.adapter.model, linearizer.adapter.dtype, linearizer.budget
     names, head_only = trained + chosen, not trained and (linearizer.head_only or None)
@@ -90,6 +96,9 @@ def with_estimates(
         except FastlinError as error:  # if the data is at fault, the fit says so itself
             failure = str(error)
     shared, reach, failure = linearizer.ranks.all_gather_object([found, reach, failure])[0]
+    if failure and readout.names and trained and not whole:  # one noise would not suit them all
+        known = likelihood, linearizer, batches, prior, readout, progress
+        return with_estimates(*known, alone=True)[0], failure
     if shared is not None:
         estimates = evidence.OutputEstimates(*shared[0])
         likelihood = _adopt(

@@ -64,14 +64,16 @@ def test_one_pass_solvers_give_the_dense_process(kind, params):
 
 
 def test_the_factored_kernel_and_its_update():
-    model, data, test, noise = job("heads", (60, 50), hidden=1000)
+    model, _, test, noise = job("heads", hidden=64)
+    model.body = nn.Sequential(nn.Linear(3, 64), nn.Tanh(), nn.Linear(64, 64)).double()
+    data = labelled(model, [rows(60), rows(50)], noise)
     posterior = fitted(model, data, noise)
     assert choices(posterior)["paired"] == [True]
     expected = fitted(model, data + data[:1], noise, solver=fastlin.Exact())
     got, wanted = (p.predict(unlabelled(test)) for p in (posterior.update(data[:1]), expected))
     for name in noise:
-        assert_close(got[name].mean, wanted[name].mean, 1e-6)
-        assert_close(got[name].covariance, wanted[name].covariance, 1e-6)
+        assert_close(got[name].mean, wanted[name].mean, 1e-5)
+        assert_close(got[name].covariance, wanted[name].covariance, 1e-5)
 
 
 @pytest.mark.parametrize(

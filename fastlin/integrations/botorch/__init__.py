@@ -64,6 +64,8 @@ class FastlinModel(Model, FantasizeMixin):
             )
         if (task := (predictor := predictor_of(posterior)).likelihood.task) != "regression":
             raise FastlinError(f"BoTorch needs a regression's posterior, and this is for {task}.")
+        if predictor.likelihood.scales.names:
+            raise FastlinError("BoTorch takes no named outputs. Join them in `output`, as (N, m).")
         if predictor.bound.ranks.size > 1:
             raise FastlinError("BoTorch runs in one process. Load the posterior without a group.")
         with locked(predictor.bound.model):
