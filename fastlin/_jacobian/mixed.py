@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._runtime.scratch import at_once
@@ -25,6 +26,14 @@ class Grouping(NamedTuple):
     def split(self, values: Tensor) -> Tensor:
         """View `values` (..., M) as (..., A, stride, size), with each group along the last axis."""
         return values.unflatten(-1, (-1, self.size, self.stride)).mT
+
+    def located(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The indices of these `rows` along the three axes of `split`."""
+        return (
+            rows // (self.size * self.stride),
+            rows % self.stride,
+            rows // self.stride % self.size,
+        )
 
     def joined(self, values: Tensor) -> Tensor:
         """The inverse of `split`."""
@@ -48,6 +57,16 @@ class Root(ABC):
     @abstractmethod
     def is_used(self) -> Tensor:
         """Which of the M mixed rows are not zero."""
+
+    @abstractmethod
+    def _column(self, first: Tensor, second: Tensor, member: Tensor) -> Tensor:
+        """One column (R, size) from each of R groups' blocks, as `Grouping.located` has them."""
+
+    def columns(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows of J that each of these mixed `rows` sums, and their factors: (R, size)."""
+        first, second, member = self.grouping.located(rows)
+        steps = torch.arange(self.grouping.size, device=rows.device) - member[:, None]
+        return rows[:, None] + steps * self.grouping.stride, self._column(first, second, member)
 
     def mix_(self, rows: Tensor) -> Tensor:
         """`mixed` in place, a few columns at a time."""
@@ -73,6 +92,9 @@ class MatrixRoot(Root):
 
     def is_used(self) -> Tensor:
         return self.grouping.joined(self.matrices.any(-2))
+
+    def _column(self, first: Tensor, second: Tensor, member: Tensor) -> Tensor:
+        return self.matrices[first, second, :, member]
 
 
 @dataclass(frozen=True)
@@ -101,6 +123,12 @@ class SoftmaxRoot(Root):
 
     def is_used(self) -> Tensor:
         return (self.scales != 0).flatten()
+
+    def _column(self, first: Tensor, second: Tensor, member: Tensor) -> Tensor:
+        probs = self.probs[first, :, second]
+        column = torch.zeros_like(probs).scatter_(1, member[:, None], 1).sub_(probs)
+        column = column if self.slopes is None else column * self.slopes[first, :, second]
+        return column * self.scales[first, member, second, None]
 
 
 class Mixed(Weighted):

@@ -24,6 +24,7 @@ from .factored import Linear
 from .features import Features, HeadTerm
 from .grouped import Grouped
 from .mixed import Root, mixed
+from .picked_rows import add_head_rows_
 from .rows import Rows
 from .sketch_matrix import SketchMatrix
 from .sketched import Sketcher
@@ -35,6 +36,8 @@ from .weighted import Weighted, unweighted
 _GRAM_SCRATCH = 1 << 24
 #: Terms are written out this many rows at a time, each row counting as a sample.
 _ROWS_AT_ONCE = 64
+#: A last layer's rows need no samples, and are written this many at a time.
+_HEAD_ROWS = 512
 #: Up to this many rows, a product is memory-bound, and is best fused with the Gram matrix.
 _FEW_ROWS = 16
 #: Entries of the rows that are weighted at a time, few enough to stay in cache.
@@ -231,6 +234,11 @@ class Jacobian:
         shape, like = (self.n_rows, self.n_params), self.output
         dense = zeros(shape, like.dtype, like.device, "This batch's Jacobian", remedy)
         self._copy_rows(dense, slice(None))
+        if (head := self.features) and head.positions > 1:  # else each row takes a product
+            rows = torch.arange(self.n_rows, device=like.device)
+            for part, some in zip(dense.split(_HEAD_ROWS), rows.split(_HEAD_ROWS), strict=True):
+                add_head_rows_(head, part, some)
+            return dense
         for at, term in self.terms:
             term.add_rows_(dense[at])
         return dense
@@ -343,7 +351,8 @@ class Jacobian:
 
     def _write_terms(self, out: State, rows: Tensor) -> None:
         """Add the terms' share of the `rows` of J to `out`."""
-        if self.terms:
+        whole = len(self.terms) == 1 and self.terms[0][0] == slice(0, self.n_rows) and len(rows)
+        if self.terms and not (whole and add_head_rows_(self.terms[0][1], out, rows)):
             units = self.output.new_zeros(len(rows), self.n_rows).scatter_(1, rows[:, None], 1)
             self._add_term_vjps(out, units)
 

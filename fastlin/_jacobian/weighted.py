@@ -28,6 +28,9 @@ class Weighted(Term):
             coefficients.shape
         )
 
+    def factors_at(self, rows: Tensor) -> Tensor:
+        return self._factors.take(rows)
+
     def cross(self, other: Term) -> Tensor | None:
         scales_rows = type(other) is Weighted  # a subclass does more than that
         if (block := self.inner.cross(unweighted(other) if scales_rows else other)) is None:
