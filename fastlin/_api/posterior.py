@@ -132,6 +132,9 @@ class Posterior:
         can only rise. The mean's error never ends above the network's by two standard errors, or by
         18% in RMSE.
 
+        With a function as `task`, one factor on the covariance is tuned, for the labels' predictive
+        log likelihood. It multiplies the squares of `prior_std` and of `noise_std`, which was 1.
+
         Each call starts from the fit, so an earlier calibration has no effect.
 
         Past 16 million outputs, or 400,000 in a regression by `Exact` or `Sketch`, only a random
@@ -224,6 +227,8 @@ class Posterior:
         where the outputs are logits. Named outputs give a dict of such tuples, through `predict`.
         For one output's last layer, the module is plain tensor operations, which torch can compile
         and export. Otherwise it runs `predict`; its own `explain()` says which.
+        With a function as `task` it runs `predict`, and gives `probs`, or else `predictive_mean`
+        and `predictive_variance`.
 
         The module holds a copy of the model and of the posterior. Later training, `calibrate` or
         `update` does not change it.

@@ -14,6 +14,9 @@ from . import estimates
 from .input_gradients import FollowedMoments
 from .moments import Moments, RowMoments, moments_of
 
+#: The most bytes of a batch's rows that are held, to find its covariances exactly.
+_MOST_ROWS = 1 << 28
+
 
 def few_together(likelihood: TaskLikelihood, output: Tensor) -> Grouping | None:
     """The outputs that share a label, if several do, but few enough to have their covariance."""
@@ -23,7 +26,7 @@ def few_together(likelihood: TaskLikelihood, output: Tensor) -> Grouping | None:
 
 def with_roots(form: Form, jacobian: Jacobian, grouping: Grouping, room: float = 0) -> Moments:
     """`moments_of` a batch, with their `roots`: exact if there are rows, and else from draws."""
-    moments = moments_of(form, jacobian, max(room, jacobian.budget / 4))
+    moments = moments_of(form, jacobian, max(room, min(_MOST_ROWS, jacobian.budget / 4)))
     moments.roots = _measured(moments, grouping, form, jacobian)
     return moments
 
