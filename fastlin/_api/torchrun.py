@@ -31,7 +31,7 @@ def _suggested(model: nn.Module, replicas: int) -> Any:
     if not (dist.is_available() and dist.is_initialized()):
         return None
     if (wrapper := data_parallel(model)) is not None:
-        group = wrapper.process_group
+        group: Any = wrapper.process_group
     else:
         group = dist.group.WORLD if replicas == dist.get_world_size() else None
     return group if group is not None and dist.get_world_size(group) > 1 else None

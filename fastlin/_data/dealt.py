@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from .samplers import Whole, whole_of, with_sampler
 
 #: Batches that a rank reads before it reports on them, in a pass that needs none of the others'.
 _AHEAD = 4
+#: In any pass, it works up to this many small batches, of these bytes in all.
+_MOST, _BYTES = 32, 1 << 20
 
 
 class Elsewhere(Batch):
@@ -29,6 +31,10 @@ class Elsewhere(Batch):
 
     def digest(self, by: Callable[[Iterable[object]], str] = digest) -> str:
         return str(self.inputs.args[1])
+
+
+def _nbytes(batch: Batch) -> int:
+    return sum(tensor.nbytes for tensor in batch.contents() if tensor is not None)
 
 
 def _seed(seed: int) -> None:
@@ -94,23 +100,28 @@ class Dealt(Loader):
             return [batch and batch.copy() for batch in found]
 
         def notes(own: list[Batch | None]) -> list[Any]:
-            return [b and (b.inputs.examples(), b.digest(self.digest)) for b in own]
+            return [b and (b.inputs.examples(), b.digest(self.digest), _nbytes(b)) for b in own]
 
+        count = 1
         while True:
-            own, heard = ranks.run_each(partial(read, 1 if self._sends else _AHEAD), notes)
+            own, heard = ranks.run_each(partial(read, count), notes)
             if not any(heard):
                 break
-            for turn in range(len(heard[0])):
-                mine = own.pop(0) if own else None
-                for reader, told in enumerate(heard):
-                    if turn >= len(told) or told[turn] is None:
-                        continue
-                    # After an empty batch, the rank that reads one is not the one that takes it.
-                    if self._sends or reader != number % ranks.size:
-                        batch = ranks.broadcast(mine, reader)
-                    else:
-                        batch = mine if reader == ranks.rank else Elsewhere.of(*told[turn])
-                    yield batch._replace(number=number)
-                    number += 1
+            sent: dict[int, list[Batch | None]] = {}
+            for turn, reader in product(range(len(heard[0])), range(ranks.size)):
+                if turn >= len(heard[reader]) or (note := heard[reader][turn]) is None:
+                    continue
+                # After an empty batch, the rank that reads one is not the one that takes it.
+                if reader not in sent and (self._sends or reader != number % ranks.size):
+                    sent[reader] = ranks.broadcast(own, reader)
+                held = own if reader == ranks.rank else sent.get(reader)
+                batch = held[turn] if held else None
+                yield (batch or Elsewhere.of(*note[:2]))._replace(number=number)
+                number += 1
+            del own, sent
+            largest = max((note[2] for told in heard for note in told if note), default=0)
+            count = max(
+                1 if self._sends else _AHEAD, min(2 * count, _BYTES // (largest + 1), _MOST)
+            )
         with self._reading():
             _seed(seed)

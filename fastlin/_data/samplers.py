@@ -2,7 +2,7 @@
 
 import copy
 import numbers
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -93,7 +93,7 @@ def _apart(sampler: Any) -> Any:
 
 def _drawn(sampler: Any) -> list[Any]:
     """What a distributed `sampler` would give if there were one rank."""
-    if not (isinstance(getattr(sampler, "dataset", None), Sized) and isinstance(sampler, Sized)):
+    if not (hasattr(getattr(sampler, "dataset", None), "__len__") and hasattr(sampler, "__len__")):
         raise _refusal(sampler)
     total, alone = len(sampler.dataset), _apart(sampler)
     vars(alone).update(num_replicas=1, rank=0, num_samples=total, total_size=total)
