@@ -11,6 +11,8 @@ from collections.abc import Callable
 from .._forms import Scales
 
 _STEPS = 40
+#: A large network has this many weights. Its prior is suspect at this many times their own size.
+_LARGE, _SUSPECT = 100_000, 30
 
 
 def by_evidence(freedom: Callable[[float], float], squares: float, start: Scales) -> Scales:
@@ -29,3 +31,15 @@ def by_evidence(freedom: Callable[[float], float], squares: float, start: Scales
             slope = min(4, max(2, (excess - earlier) / math.log(rounded / before)))
         tried[rounded], std = excess, rounded * math.exp(-max(-40, min(40, excess)) / slope)
     return start._replace(prior_std=min(tried, key=lambda one: abs(tried[one])))
+
+
+def too_wide(prior_std: float, squares: float, count: int) -> str:
+    """A warning if the data explain very few of the `count` weights, as after pretraining."""
+    size = math.sqrt(squares / count)
+    if count < _LARGE or not 0 < _SUSPECT * size < prior_std:
+        return ""
+    return (
+        f"the evidence chose prior_std={prior_std:g}, though the weights' own size is {size:.2g}. "
+        "The data determine too few of them, as in a pretrained network, so the variance is likely "
+        'far too large. Call calibrate, or pass params="last_layer" or a prior_std.'
+    )

@@ -14,7 +14,7 @@ from .._likelihood import FunctionTask
 from .._operators import Block
 from .._planner import Workload
 from .._runtime.errors import bad_gradient
-from .laplace_prior import by_evidence
+from .laplace_prior import by_evidence, too_wide
 from .state import TaskJacobian
 
 _ROWS_MEASURED, _NOISE_ITERATIONS = 8, 30
@@ -178,6 +178,9 @@ def report(prior: Prior, scales: Scales, J: TaskJacobian) -> None:
     _, source = J.likelihood.default_noise(1.0, 0.0, 1.0, J.last_layer)
     why = "" if prior.std is not None else f", {J.likelihood.default_prior(1.0, 0.0)[1]}"
     J.log.add("Scales", f"prior_std {scales.prior_std:g}{why}")
+    if prior.std is None and isinstance(J.likelihood, FunctionTask):
+        if doubt := too_wide(scales.prior_std, J.squared_weights(), J.n_params):
+            J.log.warn(doubt, "Scales")
     why = "" if prior.noise_std is not None else f", {source}"
     why = " times the model's own" if J.tally.noise_sums else why
     if (roles := J.likelihood.conventions.roles).of_noise:

@@ -65,7 +65,7 @@ def tuned(predictor: Predictor, batches: Batches, metric: Metric) -> tuple[Form,
         raise FastlinError("Every validation label is missing or ignored. Pass some that count.")
     if count < FEW_LABELS:
         warn(f"{count} labels are too few to calibrate on. Pass a few dozen or more.")
-    level_of(torch.stack([roots.square().mean() for _, roots, _, _ in seen]))
+    level = level_of(torch.stack([roots.square().mean() for _, roots, _, _ in seen]))
     total = sum(float(shares.sum()) for *_, shares in seen)
 
     @cache
@@ -85,9 +85,10 @@ def tuned(predictor: Predictor, batches: Batches, metric: Metric) -> tuple[Form,
         logs = logs_at(power).nan_to_num(floor).clamp_min(floor)
         return max(-_NARROWING * power, _WIDENING * power) / count - float(logs @ weights.to(logs))
 
-    power = 0.0
+    # Far too wide a posterior gives a plateau, so the search may start where outputs vary by one.
+    start = power = min(0.0, -math.log(max(1.0, level)), key=cost)
     for step in _STEP, -_STEP:
-        for tried in (step * number for number in range(1, _STEPS + 1)):
+        for tried in (start + step * number for number in range(1, _STEPS + 1)):
             power = min(power, tried, key=cost)
             if cost(tried) > cost(power) + _WORSE * (step > 0):
                 break

@@ -109,3 +109,16 @@ def test_outputs_that_share_their_rows_each_count():
     squares = sum(float(p.detach().square().sum()) for p in model[-1].parameters())
     wanted = peak(torch.linalg.svdvals(rows).square(), squares)
     assert posterior.prior_std == pytest.approx(wanted, rel=0.006)
+
+
+def test_far_more_weights_than_the_data_determine_get_a_warning_and_calibrate_repairs_them():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(300, 400), nn.Tanh(), nn.Linear(400, 2))
+    model[2].weight.data *= 10
+    x, function = 10 * torch.randn(320, 300), lambda out: D.Categorical(logits=out)
+    own = function(model(x[20:]).detach())
+    with pytest.warns(RuntimeWarning, match="the weights' own size"):
+        posterior = fastlin.fit(model, x[:20], function, params="all")
+    before, y = posterior.predict(x[20:]).probs, own.sample()
+    after = posterior.calibrate((x[20:], y)).predict(x[20:]).probs
+    assert (after - own.probs).abs().mean() < 0.05 < 0.2 < (before - own.probs).abs().mean()
