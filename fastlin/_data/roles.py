@@ -238,7 +238,7 @@ class Roles:
         So do a detector's images, however few, which each have a mapping as their labels.
         """
         most, required = self.signature.positional, self.signature.required
-        if type(y) in (tuple, list) and len(y) == len(x) and all(map(is_keywords, y)):
+        if type(y) in (tuple, list) and 0 < len(y) == len(x) and all(map(is_keywords, y)):
             if not self.signature.takes_two or (most is None and len(required) < 2):
                 return True
         too_many = most is not None and 0 < most < len(x) and len(required) < 2

@@ -310,3 +310,16 @@ def test_a_misplaced_input_is_not_ignored(job, kind, second):
     net, x, _ = job
     with pytest.raises(FastlinError, match=r"two inputs as \(\(x1, x2\), None\)"):
         fastlin.fit(kind(net), (x, second(x)), "classification")
+
+
+def test_a_hugging_face_detectors_batches():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    sizes |= {"image_size": [16, 16], "patch_size": 8, "num_detection_tokens": 4}
+    model = transformers.YolosForObjectDetection(transformers.YolosConfig(hidden_size=8, **sizes))
+    images, boxes = torch.randn(9, 3, 16, 16), map(transformers.BatchFeature, UNUSED["mappings"](9))
+    data = examples(pixel_values=images, labels=list(boxes))
+    posterior, plain = (fastlin.fit(model, one, "classification") for one in (data, images))
+    assert_close(posterior.predict(data).variance, plain.predict(images).variance.double(), 1e-5)
+    with pytest.raises(FastlinError, match="list of mappings"):
+        posterior.calibrate(data)
