@@ -48,7 +48,7 @@ def _measured(
     if not form.exact:
         if moments.samples < 2 or moments.deviations is None:
             return None
-        drawn = [moments.deviations.flatten(1) / (moments.samples - 1) ** 0.5]
+        drawn = iter([moments.deviations.flatten(1) / (moments.samples - 1) ** 0.5])
     else:
         drawn = form.with_samples(estimates.draws_for(form, output)).deviations(jacobian)
     total = output.new_zeros(size, size)

@@ -51,7 +51,8 @@ def information(function, output):
     if distribution.has_enumerate_support:
         labels, widths = distribution.enumerate_support(), 1.0
     elif distribution.support.is_discrete:
-        labels, widths = torch.arange(600.0).double(), 1.0
+        rate = -distribution.log_prob(output.new_zeros(())).min()  # if it were a Poisson
+        labels, widths = torch.arange(600 + 2 * int(rate)).double(), 1.0
     else:
         free = torch.arange(-9, 9, 0.02).double()
         labels, widths = free.sinh(), 0.02 * free.cosh()

@@ -57,3 +57,32 @@ def test_samplers_converge_to_it(name, last_layer, solver):
     _, prediction, expected = fitted(name, last_layer, solver=solver, samples=1000)
     ratio = prediction.variance.flatten() / expected.diagonal()
     assert 0.85 < ratio.min() and ratio.max() < 1.15
+
+
+@pytest.mark.parametrize("name", ["poisson", "student", "categorical"])
+def test_a_sketch_narrower_than_the_weights_is_close(name):
+    _, prediction, expected = fitted(name, width=40, solver=fastlin.Sketch(width=512))
+    ratio = prediction.variance.flatten() / expected.diagonal()
+    assert 0.75 < ratio.min() and ratio.max() < 1.3 and abs(ratio.mean() - 1) < 0.15
+
+
+@pytest.mark.parametrize(
+    ("name", "bias"), [("poisson", 9.0), ("bernoulli", 14.0), ("categorical", 14.0)]
+)
+def test_float32_holds_at_high_rates_and_saturated_logits(name, bias):
+    outputs, function = laplace.TASKS[name]
+    model, x = laplace.network(outputs, dtype=torch.float32), torch.randn(40, 2)
+    model[2].bias.data[0] = bias
+    prior = 0.3 if name == "poisson" else 300.0
+    found = fastlin.fit(model, x, function, params="all", prior_std=prior).predict(x[:4]).variance
+    expected = laplace.covariance(model, function, x, x[:4], prior).diagonal()
+    torch.testing.assert_close(found.flatten().double(), expected, rtol=0.01, atol=0)
+
+
+def test_examples_that_interact_in_the_model_are_streamed():
+    model, function, x, _, _ = problem("gamma")
+    norm = torch.nn.BatchNorm1d(6, affine=False, track_running_stats=False)
+    model = torch.nn.Sequential(model[0], norm, *model[1:])
+    posterior = fastlin.fit(model, [(x, None)], function, params="all", prior_std=PRIOR)
+    expected = laplace.covariance(model, function, x, x, PRIOR)
+    torch.testing.assert_close(posterior.predict([(x, None)]).covariance, expected)

@@ -133,9 +133,8 @@ class Predictive:
         with evaluating(self._like.device, grad=self._follows):
             fineness = int(self._output.shape[1] <= _MANY)
             found = self._refined(statistic, range(fineness, fineness + 1) if several else range(3))
-        return self._as_labels(
-            found, *typical.param_shape[-1:] * isinstance(typical, D.Categorical)
-        )  # type: ignore[attr-defined]
+        classes = typical.param_shape[-1:] if isinstance(typical, D.Categorical) else ()
+        return self._as_labels(found, *classes)
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """A new label's mean and variance. They are infinite if the distribution has none."""
