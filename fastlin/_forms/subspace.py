@@ -234,7 +234,7 @@ class Hashed(Subspace):
 
     def lift(self, coordinates: Tensor) -> Tensor:
         head, shape = self.head, (len(coordinates), self.n_params)
-        partial = bool(head and head.picked)
+        partial = bool(head and any(layer.picked for layer in head.layers))
         out = allocate_padded(shape, coordinates.dtype, coordinates.device, zero=partial)
         if head is None:
             return self.matrix.expand(coordinates, out)

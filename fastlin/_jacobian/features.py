@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,8 @@ class Head(NamedTuple):
     #: The weights and biases of layers whose outputs are added to this one's. Their features come
     #: between the two.
     others: tuple[Weight, ...] = ()
+    #: Further layers on the same features, as named outputs have, whose classes follow this one's.
+    below: tuple["Head", ...] = ()
 
     @classmethod
     def plain(cls, classes: int, features: int) -> "Head":
@@ -35,10 +37,17 @@ class Head(NamedTuple):
 
     @property
     def classes(self) -> int:
-        return len(self.picked) if self.picked else self.weight.shape[0]
+        own = len(self.picked) if self.picked else self.weight.shape[0]
+        return own + sum(head.classes for head in self.below) if self.below else own
+
+    @property
+    def layers(self) -> list["Head"]:
+        """This layer alone, and then each that is `below`."""
+        return [self._replace(below=()), *self.below] if self.below else [self]
 
     @property
     def weights(self) -> list[Weight]:
+        """This layer's own, without those `below`."""
         return [self.weight, *self.others, *([] if self.bias is None else [self.bias])]
 
     @property
@@ -54,6 +63,8 @@ class Head(NamedTuple):
     def describe(self) -> list[Any]:
         """The head as JSON, which `described` reads. It is part of the file format."""
         weights = self.weight, self.bias, *self.others
+        if self.below:
+            return [None, *(head.describe() for head in self.layers)]
         parts: list[Any] = [w and [w.columns.start, w.columns.stop, *w[1:]] for w in weights]
         later = [list(self.picked or ()), *parts[2:]]
         return parts[:2] + later if any(later) else parts
@@ -63,6 +74,9 @@ class Head(NamedTuple):
         def weight(start: int, stop: int, shape: Any, stride: Any, offset: int) -> Weight:
             return Weight(range(start, stop), tuple(shape), tuple(stride), offset)
 
+        if parts[0] is None:
+            first, *below = map(cls.described, parts[1:])
+            return first._replace(below=tuple(below))
         picked = tuple(parts[2]) if any(parts[2:3]) else None
         others = tuple(weight(*part) for part in parts[3:])
         return cls(weight(*parts[0]), parts[1] and weight(*parts[1]), picked, others)
@@ -78,13 +92,22 @@ class Head(NamedTuple):
 
     def gather(self, state: State) -> Tensor:
         """A copy of the head's entries, one row for each sample and class: (T K, B [+ 1])."""
-        return torch.cat([view[:, self.at] for view in self.views(state)], 2).flatten(0, 1)
+        each = [torch.cat([view[:, h.at] for view in h.views(state)], 2) for h in self.layers]
+        return (torch.cat(each, 1) if self.below else each[0]).flatten(0, 1)
 
     def scatter(self, state: State, rows: Tensor) -> None:
         """The inverse of `gather`."""
-        parts = rows.unflatten(0, (len(state), -1)).split(self.widths, 2)
-        for view, part in zip(self.views(state), parts, strict=True):
-            view[:, self.at] = part.to(view)
+        for view, at, part in self.paired(state, rows.unflatten(0, (len(state), -1))):
+            view[:, at] = part.to(view)
+
+    def paired(
+        self, state: State, blocks: Tensor
+    ) -> Iterator[tuple[Tensor, list[int] | slice, Tensor]]:
+        """Each weight's view of `state`, its classes there, and its part of `blocks` (T, K, W)."""
+        layers = self.layers
+        for head, own in zip(layers, blocks.split([h.classes for h in layers], 1), strict=True):
+            for view, part in zip(head.views(state), own.split(head.widths, 2), strict=True):
+                yield view, head.at, part
 
 
 class HeadTerm(Term):
@@ -96,7 +119,8 @@ class HeadTerm(Term):
 
     def __init__(self, head: Head, features: Tensor, slopes: Tensor | None, positions: int) -> None:
         self.head, self.features, self.slopes, self.positions = head, features, slopes, positions
-        self.weights, self.classes = head.weights, head.classes
+        self.weights = [weight for layer in head.layers for weight in layer.weights]
+        self.classes = head.classes
         self.work = features.numel() * self.classes
         self.nbytes = features.nbytes + (0 if slopes is None else slopes.nbytes)
 
@@ -191,8 +215,8 @@ class Features(HeadTerm):
 
     def jvp(self, state: State) -> Tensor:
         weight, *bias = (view[:, self.head.at] for view in self.head.views(state))
-        if self.head.others:
-            weight, bias = torch.cat((weight, *bias), 2), []
+        if self.head.others or self.head.below:
+            weight, bias = self.head.gather(state).unflatten(0, (len(state), -1)), []
         out = kernels.shared_right(self.features[:, : weight.shape[2]], weight.mT)
         if bias:
             out.addcmul_(self.features[:, -1:], bias[0].mT)
@@ -204,7 +228,7 @@ class Features(HeadTerm):
         g, inputs = self.by_feature(coefficients), self.head.weight.shape[1]
         if self.slopes is not None:
             g = g * self.slopes
-        if self.head.picked or self.head.others:
+        if self.head.picked or self.head.others or self.head.below:
             added = (g.mT @ self.features).flatten(0, 1)
             return self.head.scatter(state, self.head.gather(state).add_(added))
         kernels.add_products(self.head.weight.view(state), g, self.features[:, :inputs])
@@ -214,7 +238,7 @@ class Features(HeadTerm):
 
     def add_rows_(self, dense: Tensor) -> None:
         """Add J to `dense`: each class's row holds the features, in that class's columns."""
-        if self.positions > 1 or self.head.picked:
+        if self.positions > 1 or self.head.picked or self.head.below:
             return super().add_rows_(dense)
         slopes = 1 if self.slopes is None else self.slopes[:, None]
         parts = self.features.split(self.head.widths, 1)

@@ -128,6 +128,25 @@ def as_features(
     return _Reader(tape, output, layers, heads, unscaled).term(known)
 
 
+def stacked_features(tape: Tape, output: Tensor) -> Features | None:
+    """The Jacobian as features, if linear layers on one input give the output's columns in turn.
+
+    Named outputs are joined in that way. What follows the layers may act on each entry alone.
+    """
+    layers = [op for op in tape.ops if any(isinstance(source, Weight) for source in op.inputs)]
+    heads = [head for op in layers if (head := _head_of(op, len(output)))]
+    rules = [op.rule for op in layers if isinstance(op.rule, Matmul)]
+    shared = len({weight.columns for weight in tape.weights}) < len(tape.weights)
+    if shared or output.ndim != 2 or not len(layers) == len(heads) == len(rules):
+        return None
+    inputs = {(rule.left.data_ptr(), rule.left.shape, rule.left.stride()) for rule in rules}
+    if len(inputs) != 1 or len(rules[0].left) != len(output):
+        return None
+    if len({head.bias is None for head in heads}) > 1:
+        return None
+    return _Stack(tape, output, layers, heads, True).stacked()
+
+
 def last_features(tape: Tape, output: Tensor, known: Resamplings) -> HeadTerm | None:
     """The `unscaled` features of a tape's last linear layer, whatever other weights the tape has.
 
@@ -341,6 +360,53 @@ class _Reader:
             if op is last:
                 break
         return values.get(last.outputs.start)
+
+
+class _Stack(_Reader):
+    """Probes layers that have the same input, and that each give some of the output's columns."""
+
+    def stacked(self) -> Features | None:
+        ones = _probes(self._output, self._tape.dtype)[:1]
+        places = torch.arange(1, ones.shape[-1] + 1).to(ones)
+        if (pulled := self._at_each(torch.cat((ones, ones * places)))) is None:
+            return None
+        every = sum(head.classes for head in self._heads) == len(places)
+        found = []
+        for op, head, g in zip(self._layers, self._heads, pulled, strict=True):
+            plain, numbered = g.abs().sum((1, 2))
+            if not len(used := plain.nonzero()[:, 0]):
+                return None
+            columns, order = (numbered[used] / plain[used]).sort()
+            # A class whose slopes are all zero in this batch does not show its column.
+            whole = (every or len(used) == head.classes) and order.diff().gt(0).all()
+            picked = None if whole else tuple(used[order].tolist())
+            found.append((float(columns[0]), op, head._replace(picked=picked)))
+        found.sort(key=lambda one: one[0])
+        self._layers, self._heads = [one[1] for one in found], [one[2] for one in found]
+        head = self._heads[0]._replace(below=tuple(self._heads[1:]))
+        if head.classes != len(places) or not (entrywise := self._entrywise(self._in_turn)):
+            return None
+        inputs = self._layers[0].rule.inputs(_FIRST, self._examples)[:, 0]
+        slopes = None if (entrywise[0] == 1).all() else entrywise[0]
+        return Features(head, plain_features(head, inputs, self._output).features, slopes, 1)
+
+    def _at_each(self, cotangents: Tensor) -> list[Tensor] | None:
+        """At each layer's output, (W, N, 1, K)."""
+        assert self._tape.output is not None
+        found = {
+            id(op): g for op, (g, *_) in self._tape.pull({self._tape.output: cotangents.clone})
+        }
+        each = [
+            op.rule.by_position(g, _FIRST, self._examples).to(self._output.dtype)
+            for op in self._layers
+            if (g := found.get(id(op))) is not None
+        ]
+        return each if len(each) == len(self._layers) else None
+
+    def _in_turn(self, cotangents: Tensor) -> Tensor | None:
+        if (each := self._at_each(cotangents)) is None:
+            return None
+        return torch.cat([g[..., head.at] for g, head in zip(each, self._heads, strict=True)], -1)
 
 
 def _resamples(op: Op) -> bool:

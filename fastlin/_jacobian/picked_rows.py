@@ -30,6 +30,6 @@ def add_head_rows_(term: Term, out: State, rows: Tensor) -> bool:
     blocks = features.new_zeros(len(rows), term.classes, head.width)
     owners = torch.arange(len(rows), device=rows.device).repeat_interleave(len(places) // len(rows))
     blocks.index_put_((owners, classes), features, accumulate=True)
-    for view, part in zip(head.views(out), blocks.split(head.widths, 2), strict=True):
-        view[:, head.at] += part.to(view)
+    for view, at, part in head.paired(out, blocks):
+        view[:, at] += part.to(view)
     return True

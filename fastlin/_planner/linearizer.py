@@ -444,7 +444,8 @@ class Linearizer:
                 refuse_quantised(self.adapter, batch.inputs, self.last_layer)
             layers = (m for m in self.adapter.model.modules() if isinstance(m, nn.Linear))
             of_linear = any(id(m.bias) in self._weights for m in layers)
-            self._plans[path] = PlanCache(describe_output(output), of_linear)
+            named = self.adapter.layout is not None
+            self._plans[path] = PlanCache(describe_output(output), of_linear, named)
         return self._plans[path]
 
     def _autograd(self, output: Tensor) -> Autograd:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from .._jacobian import Jacobian, OutputInfo
-from .._jacobian.head_reading import Resamplings, as_features
+from .._jacobian.head_reading import Resamplings, as_features, stacked_features
 from .._jacobian.rows import RowBuffer
 from .._jacobian.separated import separated
 from .._jacobian.sketched import Sketcher
@@ -36,9 +36,12 @@ def _pools(tape: Tape, known: Separation) -> bool:
 class PlanCache:
     """What is known about one path through the model: its plans, and how its checks have gone."""
 
-    def __init__(self, info: OutputInfo, of_linear: bool = False) -> None:
-        """`of_linear` says that a chosen bias is an `nn.Linear`'s, whichever step adds it."""
-        self._of_linear = of_linear
+    def __init__(self, info: OutputInfo, of_linear: bool = False, named: bool = False) -> None:
+        """`of_linear` says that a chosen bias is an `nn.Linear`'s, whichever step adds it.
+
+        `named` says that the output is several, joined.
+        """
+        self._of_linear, self._named = of_linear, named
         self.info = info
         self.failed: set[str] = set()
         #: Each schedule that has agreed with autograd, with the variant of it that did.
@@ -91,7 +94,9 @@ class PlanCache:
         output, n_params = blank.output, blank.n_params
         if name == "features":
             adds_bias = workload.unscaled or self._of_linear
-            features = as_features(tape, output, self._resamplings, workload.unscaled, adds_bias)
+            features = (stacked_features(tape, output) if self._named else None) or as_features(
+                tape, output, self._resamplings, workload.unscaled, adds_bias
+            )
             if features is None and not workload.schedules & {"rows", "factored"}:
                 self.reasons["streamed"] = "the Jacobian is not one linear layer's features"
             return Jacobian.of(output, n_params, None, features) if features else None

@@ -82,6 +82,8 @@ def reproduces_output(jacobian: Jacobian, parameters: Sequence[Tensor], eps: flo
     term = jacobian.features
     if jacobian.n_params < _WIDE_HEAD or term is None or term.slopes is not None:
         return False
+    if term.head.below:
+        return False
     weight = term.head.weight
     own = next(p for p in parameters if p.numel() == len(weight.columns)).detach().reshape(1, -1)
     some = slice(None, None, -(-term.classes // _CLASSES_CHECKED))

@@ -45,6 +45,14 @@ def assert_matches(prediction, expected, tolerance=1e-7):
         assert_close(prediction[name].variance.flatten(), covariance.diagonal(), tolerance)
 
 
+def assert_near(got, expected):
+    """To within the error of 400 samples."""
+    for name, (mean, covariance) in expected.items():
+        variance = covariance.diagonal()
+        assert ((got[name].mean.flatten() - mean).abs() < 0.25 * variance.sqrt()).all()
+        assert (got[name].variance.flatten() / variance).log().abs().max() < 0.3
+
+
 @pytest.mark.parametrize("params", PREFIX)
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_pass_solvers_give_the_dense_process(kind, params):
@@ -88,10 +96,7 @@ def test_samplers_give_the_dense_process(kind, solver):
     model, data, test, noise = job(kind, (4,))
     noise = {name: max(std, 0.1) for name, std in noise.items()}
     got = fitted(model, data, noise, solver=solver, samples=400).predict(unlabelled(test))
-    for name, (mean, covariance) in process(model, data, test, 0.5, noise).items():
-        variance = covariance.diagonal()
-        assert ((got[name].mean.flatten() - mean).abs() < 0.25 * variance.sqrt()).all()
-        assert (got[name].variance.flatten() / variance).log().abs().max() < 0.3
+    assert_near(got, process(model, data, test, 0.5, noise))
 
 
 def test_descent_on_a_field_is_that_of_outputs_joined_by_hand():
@@ -108,12 +113,55 @@ def test_descent_on_a_field_is_that_of_outputs_joined_by_hand():
 
 def test_heads_keep_the_schedules_of_independent_examples():
     model, data, test, noise = job("heads", (4,) * 12)
-    posterior = fitted(model, data, noise, "last_layer", solver=fastlin.Exact())
-    assert choices(posterior)["schedule"] == ["separated"]
+    assert choices(fitted(model, data, noise))["schedule"] == ["separated"]
+    posterior = fitted(model, data, noise, "last_layer")
+    assert choices(posterior)["schedule"] == ["features"]
     assert choices(posterior)["shared_passes"] == [True]
     assert_matches(
         posterior.predict(unlabelled(test)), process(model, data, test, 0.5, noise, "head")
     )
+
+
+#: From both heads' outputs, a (N, 1) and b (N, 2), and whether those are still plain features.
+ENDINGS = {
+    "swapped": (lambda a, b: {"price": b, "size": a}, True),
+    "activated": (lambda a, b: {"price": a.exp(), "size": 3 * b.tanh()}, True),
+    "dead in some batches": (lambda a, b: {"price": a, "size": b.relu()}, None),
+    "reversed": (lambda a, b: {"price": a, "size": b.flip(1)}, True),
+    "one column": (lambda a, b: {"price": a, "size": b[:, 1]}, True),
+    "interleaved": (lambda a, b: {"price": b[:, 0], "size": torch.cat((a, b[:, 1:]), 1)}, False),
+    "added": (lambda a, b: {"price": a, "size": a + b}, False),
+    "normalised": (lambda a, b: {"price": a, "size": b.softmax(1)}, False),
+    "across examples": (lambda a, b: {"price": a - a.mean(), "size": b}, False),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_heads_on_the_same_features(ending, tmp_path):
+    heads, _, test, noise = job("heads")
+    end, plain = ENDINGS[ending]
+    heads.register_forward_hook(lambda _, __, out: end(out["price"][:, None], out["size"]))
+    data = labelled(heads, [rows(6), rows(5), rows(7)], noise)
+    del data[2][1]["size"]
+    for each in noise, dict.fromkeys(noise, 0.1):
+        expected = process(heads, data, test, 0.5, each, "head")
+        for solver in None, fastlin.Sketch():
+            fitted(heads, data[:2], each, "last_layer", solver=solver).save(tmp_path / "file")
+            posterior = fastlin.load(tmp_path / "file", heads)
+            assert plain in (None, "features" in choices(posterior)["schedule"])
+            if solver is None or each is noise:  # a sketch of features takes whole examples only
+                prediction = posterior.update(data[2:]).predict(unlabelled(test))
+                assert_matches(prediction, expected, 1e-6)
+                assert_close(prediction["size"].covariance, expected["size"][1], 1e-6)
+
+
+@pytest.mark.parametrize("solver", [fastlin.SGD(epochs=600, momentum=0.97), fastlin.Projection()])
+@pytest.mark.parametrize("stds", [(0.2, 0.2), (0.1, 0.3)])
+def test_samplers_on_the_heads_features(solver, stds):
+    model, data, test, noise = job("heads", (4,))
+    noise = dict(zip(noise, stds, strict=True))
+    posterior = fitted(model, data, noise, "last_layer", solver=solver, samples=400)
+    assert_near(posterior.predict(unlabelled(test)), process(model, data, test, 0.5, noise, "head"))
 
 
 def test_every_form_of_the_data_is_read_alike():
