@@ -4,7 +4,6 @@
 One sweep back can then give a row of the Jacobian for every group.
 """
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from .._runtime.capture import NeedsHost, capturing
 from .examples import Site, keep_apart
 from .layout import Layout
 from .links import Labels, Links
+from .rules.base import size
 from .tape import Tape
 from .weight import Weight
 
@@ -118,9 +118,9 @@ class _Rows(NamedTuple):
 def _tiers(sizes: Labels, sweeps: Labels, most: int) -> list[range]:
     """Cut groups into runs of up to `most`, given their falling `sizes` and their `sweeps`."""
     starts, later = [0], sweeps[::-1].cumsum()[::-1]
-    for at, (size, rest) in enumerate(zip(sizes.tolist(), later.tolist(), strict=True)):
+    for at, (own, rest) in enumerate(zip(sizes.tolist(), later.tolist(), strict=True)):
         first = sizes[starts[-1]]
-        wasteful = first > _UNEVEN * size and (first - size) * rest > _WASTED
+        wasteful = first > _UNEVEN * own and (first - own) * rest > _WASTED
         if wasteful or at - starts[-1] >= most:
             starts.append(at)
     return list(map(range, starts, [*starts[1:], len(sizes)]))
@@ -154,11 +154,11 @@ def find_groups(tape: Tape, output: Tensor) -> Groups | str:
             shared_values.update(op.outputs)
             continue
         for value, shape in zip(op.outputs, op.rule.out_shapes, strict=True) if entering else ():
-            if value in links.labels and math.prod(shape):
+            if value in links.labels and size(shape):
                 if (found := _Rows.of(components[links.labels[value]], shape, count)) is None:
                     return f"{op.name} has no axis of groups"
                 slots[at], rows[value] = entering, found
-                each = math.prod(shape) // shape[found.axis]
+                each = size(shape) // shape[found.axis]
                 sizes += each * np.bincount(found.owners, minlength=count)
     if not rows or 2 * sum(tape.ops[at].rule.work for at in shared) > tape.work:
         return "most of the model serves all their groups"
@@ -169,7 +169,7 @@ def find_groups(tape: Tape, output: Tensor) -> Groups | str:
     rows = {value: one._replace(owners=numbers[one.owners]) for value, one in rows.items()}
     operands = ((tape.ops[at], slot) for at, entering in slots.items() for slot in entering)
     derived = (op.rule.in_shape(slot) for op, slot in operands if type(op.inputs[slot]) is int)
-    widest, tiers = max([1, *map(math.prod, derived)]), []
+    widest, tiers = max([1, *map(size, derived)]), []
     sweeps = np.bincount(owners) * output[0].numel()
     for groups in _tiers(sizes[order], sweeps, max(1, _MOST_SHARES // widest)):
         made: dict[tuple[int, bytes], Ragged] = {}  # most sites have the atoms' rows, or the edges'

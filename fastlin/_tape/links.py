@@ -154,10 +154,7 @@ class Links:
                 part = rule.indices[slot]
                 return labels[part[1:]] if part and labels.shape[rule.axis - 1] > 1 else labels
             case SliceGradient():
-                *before, part = rule.slice.index[1:]
-                if labels.shape[len(before)] == 1:
-                    part = slice(None) if isinstance(part, slice) else 0
-                return np.asarray(labels[(*before, part)])
+                return _cut(rule.slice, labels)
             case Stack():
                 return np.asarray(labels.take(slot, rule.axis - 1, mode="clip"))
             case Matmul() | BatchedMatmul():
@@ -177,8 +174,8 @@ class Links:
                 return self._scattered(labels, places, kept)
             case Along():
                 axis = rule.axis - 1
-                whole = _resized(labels.shape, axis, rule.shape[axis])
-                return np.take_along_axis(np.broadcast_to(labels, whole), _host(rule.index), axis)
+                labels = np.broadcast_to(labels, _resized(labels.shape, axis, rule.shape[axis]))
+                return np.take_along_axis(labels, _host(rule.index), axis)
             case Generic() if (matrix := _sparse_factor(rule, slot)) is not None:
                 rows, columns = _host(matrix.detach().to_sparse_coo().coalesce().indices())
                 labels = np.broadcast_to(self._merged(labels, [1]), (rule.shape[0], 1))
@@ -250,6 +247,14 @@ def _key(indices: Indices) -> tuple[tuple[Any, ...], Sequence[int]]:
             axes += range(at, at + rank)
         at += rank
     return tuple(key), axes
+
+
+def _cut(rule: Slice, labels: Labels) -> Labels:
+    """The labels of a part of a value."""
+    key: list[Any] = [*rule.index[1:]]
+    if labels.shape[len(key) - 1] == 1:
+        key[-1] = slice(None) if isinstance(key[-1], slice) else 0
+    return np.asarray(labels[tuple(key)])
 
 
 def _uncut(rule: Slice | Split, result: int, labels: Labels) -> Labels:

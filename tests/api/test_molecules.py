@@ -7,6 +7,7 @@ import fastlin
 from fastlin._planner import grouping
 from fastlin._solvers import auto, sketch
 from tests.helpers.gaussian_process import posterior_at
+from tests.helpers.graphs import like_a_gpu
 from tests.helpers.molecules import field, molecules, sizes_of, swept
 from tests.helpers.support import assert_close, choices, forced
 from tests.helpers.zoo import Net
@@ -103,6 +104,16 @@ def test_a_sketch_takes_a_large_batch_in_portions_within_its_memory():
         assert set(choices(posterior)["schedule"]) == {"grouped"} and counts["cotangents"] < 50
     assert_close(found[2], found[0], 1e-7)
     assert_close(found[3], found[1], 1e-7)
+
+
+def test_batches_of_one_shape_and_other_groups_are_not_replayed():
+    model = field("forces")
+    inputs = [molecules([3, 2, 4], seed, shuffled=True) for seed in range(12)]
+    data = [(x, model(*x).detach() + 0.1) for x in inputs]
+    with like_a_gpu() as recordings:
+        posterior = fastlin.fit(model, data, "regression", solver=fastlin.Sketch(), **SCALES)
+    assert not recordings.replays and choices(posterior)["not_replayed"]
+    assert_exact(posterior, model, data)
 
 
 def test_missing_labels_are_left_out():
