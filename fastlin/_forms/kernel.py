@@ -101,6 +101,11 @@ class Kernel(Distribution):
         """The rows' weights in the mean, (1, n)."""
         return self.cholesky.solve(self.rows.output[None])
 
+    def eigenvalues(self) -> Tensor:
+        """Return those of K, on the CPU. They take a decomposition."""
+        values: Tensor = torch.linalg.eigvalsh(pairing.cross(self.rows, self.rows))
+        return values.clamp_min(0).cpu()
+
     def misfit(self) -> float:
         """Return the mean square training residual of the posterior's mean."""
         return float((self._weights * self._noises**2).square().mean())

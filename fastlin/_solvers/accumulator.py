@@ -271,7 +271,7 @@ class Accumulator:
             and spectrum.height >= subspace.width
         ):
             warnings["collapse"] = health.NO_NOISE
-        elif is_fit and (left := left / spectrum.mean_sq_row_norm) > health.BARELY:
+        elif is_fit and health.is_barely_reduced(left := left / spectrum.mean_sq_row_norm, J):
             warnings["barely"] = health.barely_reduced(left)
         if before.spectrum.truncated:
             warnings["rank"] = (

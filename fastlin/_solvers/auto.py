@@ -132,7 +132,9 @@ def _softmax_layer(J: TaskJacobian, workload: Workload) -> Head | None:
     first = J.first(replace(workload, purpose="rows")).jacobian
     if (term := softmax.by_class(first)) is None or term.head.width > _WIDEST_FEATURES:
         return None
-    side = min(height_of(J, first) or J.n_params, J.n_params)
+    side, width = min(height_of(J, first) or J.n_params, J.n_params), term.head.width
+    if Decomposition.nbytes(-(-side // term.classes), width, J.dtype.itemsize) > workload.budget:
+        return None
     small = side <= (_WHOLE_OF_TWO if term.classes == 2 else _WHOLE_SOFTMAX)
     small = small and side * J.n_params <= _LARGEST_BASIS
     if small and Decomposition.nbytes(side, J.n_params, J.dtype.itemsize) <= workload.budget:

@@ -203,6 +203,6 @@ def solution(form: Form, is_fit: bool, J: TaskJacobian, settings: Settings) -> S
         scales.report(prior, form.scales, J)
     if not noise_std and posterior.is_whole:
         warnings["collapse"] = health.NO_NOISE
-    elif is_fit and left / posterior.mean_sq_row_norm > health.BARELY:
+    elif is_fit and health.is_barely_reduced(left / posterior.mean_sq_row_norm, J):
         warnings["barely"] = health.barely_reduced(left / posterior.mean_sq_row_norm)
     return Solution(form, left * prior_std**2 + posterior.misfit(form.scales.ridge), warnings)

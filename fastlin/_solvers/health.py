@@ -6,6 +6,7 @@ import torch
 from scipy.special import fdtri
 from torch import Tensor
 
+from .._likelihood import FunctionTask
 from .._operators import Block
 from .._runtime.precision import rounding
 from .state import AnyJacobian, Residual, State
@@ -129,6 +130,11 @@ def warn_if_doubtful(
             f"residual is {_ratio(state.residuals[-1], state.prior_residual):.2g} of the prior's. "
             "Use more epochs; or if the labels are noisy, a noise_std."
         )
+
+
+def is_barely_reduced(left: float, J: AnyJacobian) -> bool:
+    """Whether to warn of the share `left`. A distribution's own noise is never at fault."""
+    return left > BARELY and not isinstance(J.likelihood, FunctionTask)
 
 
 def barely_reduced(left: float) -> str:

@@ -57,10 +57,10 @@ def gathered(J: TaskJacobian, workload: Workload, parts: list[Jacobian]) -> Jaco
     return rows
 
 
-def _solution(posterior: Kernel, is_fit: bool) -> Solution:
+def _solution(posterior: Kernel, J: TaskJacobian, is_fit: bool) -> Solution:
     cholesky, level = posterior.cholesky, float(posterior.squares.mean())
     left = cholesky.ridge * max(0.0, 1 - cholesky.free / posterior.labels)
-    barely = is_fit and left / level > health.BARELY
+    barely = is_fit and health.is_barely_reduced(left / level, J)
     residual = left * posterior.scales.prior_std**2 + posterior.misfit()
     warnings = {"barely": health.barely_reduced(left / level)} if barely else {}
     return Solution(Form(Factored(posterior.size), posterior), residual, warnings)
@@ -90,14 +90,14 @@ def fitted(J: TaskJacobian, prior: Prior, rows: Jacobian) -> Solution:
     scales.report(prior, chosen, J)
     posterior = replace(at(chosen.ridge), fitted_scales=chosen)
     J.log.add("Solver", str(posterior), **posterior.facts())
-    return _solution(posterior, is_fit=True)
+    return _solution(posterior, J, is_fit=True)
 
 
 def extended(earlier: Kernel, J: TaskJacobian, workload: Workload) -> Solution:
     """Add the data of `J`, by adding rows to the factor."""
     rows = gathered(J, workload, [earlier.rows])
     cholesky = earlier.cholesky.extended(rows)
-    return _solution(replace(earlier, rows=rows, cholesky=cholesky), is_fit=False)
+    return _solution(replace(earlier, rows=rows, cholesky=cholesky), J, is_fit=False)
 
 
 @dataclass(frozen=True, kw_only=True)

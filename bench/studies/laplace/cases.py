@@ -91,6 +91,6 @@ class Case(NamedTuple):
 CASES = {
     "resnet": Case("ResNet-18", "last_layer", _resnet, partial(_photographs, 96), 2000, 1000, 100),
     "minilm": Case("MiniLM", "last_layer", _minilm, _reviews, 2000, 1000, 100),
-    "resnet-all": Case("ResNet-18", "all", _resnet, partial(_photographs, 32), 200, 8, 1),
-    "minilm-all": Case("MiniLM", "all", _minilm, _reviews, 200, 40, 2),
+    "resnet-all": Case("ResNet-18", "all", _resnet, partial(_photographs, 32), 128, 6, 1),
+    "minilm-all": Case("MiniLM", "all", _minilm, _reviews, 128, 24, 2),
 }

@@ -7,10 +7,8 @@ from laplace.likelihoods import CategoricalLikelihood, Likelihood
 from torch import Tensor
 
 from ..._data import Batch
-from ..._jacobian import Jacobian
-from ..._jacobian.mixed import Grouping, MatrixRoot, Root, SoftmaxRoot
-from ..._likelihood import Logits, Weights, check_loss, labels_of
-from ..._likelihood.function.fisher import square_roots
+from ..._jacobian import Grouping, Jacobian, MatrixRoot, Root, SoftmaxRoot
+from ..._likelihood import Logits, Weights, check_loss, labels_of, square_roots
 from ..._runtime.errors import FastlinError
 
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from ..._data import Batches
 from ..._forms import Form, Kernel, Resolution, Spectral
 from ..._forms.resolution import FREE
-from ..._jacobian import pairing
 from ..._likelihood import Tally
 from ..._operators import DatasetJacobian
 from ..._planner import Linearizer
@@ -88,7 +87,7 @@ class OnePass:
             return held.spectrum.eigenvalues
         assert isinstance(held, Kernel)
         with torch.inference_mode(False):
-            return torch.linalg.eigvalsh(pairing.cross(held.rows, held.rows)).clamp_min(0).cpu()
+            return held.eigenvalues()
 
     def log_det_ratio(self, ridge: Tensor) -> Tensor:
         """log det(I + G / ridge), which can be differentiated once."""
