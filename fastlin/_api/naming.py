@@ -49,6 +49,8 @@ def noise_by_name(noise_std: Any) -> dict[str, float] | None:
     """The user's `noise_std`, checked, if it is a mapping."""
     if not isinstance(noise_std, Mapping):
         return None
+    if not noise_std:
+        raise FastlinError("noise_std must be a number for each named output, and not empty.")
     return {str(name): real(f"noise_std[{name!r}]", std) for name, std in noise_std.items()}
 
 

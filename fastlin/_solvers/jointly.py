@@ -92,7 +92,7 @@ def _held_out(precision: Tensor, values: Tensor, examples: Tensor) -> tuple[Tens
 def validated_jointly(kernel: Tensor, outputs: list[Output], prior: float) -> list[Validated]:
     """Revise each output's own estimates, by the `kernel` of all their rows in turn.
 
-    None rises. An output whose labels share their noise, or are copies, keeps its variances.
+    An output whose labels share their noise, or are copies, is not judged again.
     """
     sizes = [len(one.examples) for one in outputs]
     rows = [slice(sum(sizes[:at]), sum(sizes[: at + 1])) for at in range(len(sizes))]
@@ -129,5 +129,7 @@ def validated_jointly(kernel: Tensor, outputs: list[Output], prior: float) -> li
             wider = inflation(len(one.examples)) * leaked(one.residual, error)
             joint = own.variances.prior, wider * noise, wider * error, wider * typical
             own = own._replace(variances=Variances(*map(min, own.variances, joint)))
-        revised.append(own)
+        # The fit covers every error in full, and would otherwise raise the others' noise to do so.
+        covering = max(own.variances.noise, float(own.left[1].square().mean()))
+        revised.append(own._replace(variances=own.variances._replace(noise=covering)))
     return revised

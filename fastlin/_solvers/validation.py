@@ -108,7 +108,7 @@ class Validated(NamedTuple):
     doubts: Tensor
     #: What the network leaves of the fitted labels, and what the whole of the move would: (2, M).
     left: Tensor
-    #: Whether single rows chose the variances, which no copies, groups or shared noise have raised.
+    #: Whether single rows can judge the noise, as there are no copies, subjects or shared noise.
     plain: bool = True
 
     def at_shift(self, shift: float) -> Variances:
@@ -333,5 +333,6 @@ def validate(kernel: Tensor, data: Labelled, growth: float, given: Given) -> Val
         errors, doubts = distinct.residuals.lerp(errors, share), doubts / growth
     found = found._replace(typical=min(error, typical))
     ends = torch.stack((residuals, blocked.misfits(residuals, ridge)))
-    plain = not (dependent or subjects) and copies < _MANY_COPIES
+    # Graphs have no columns, and their groups are mostly their sizes, which new ones will share.
+    plain = not (dependent or (subjects and distinct.columns.numel())) and copies < _MANY_COPIES
     return Validated(found, shift, bool(dependent), rows, errors, doubts, ends, plain)

@@ -83,6 +83,18 @@ def test_a_rare_label_is_sampled_and_judged_beside_the_others(kind, monkeypatch)
     assert all(coverage(prediction, test, name) > 0.83 for name in noise)
 
 
+def test_energies_whose_offsets_dwarf_their_noise():
+    model, _, _, noise = problem("field", (), new=())
+    model.register_forward_hook(
+        lambda _, x, out: out | {"energy": out["energy"] - 400 * x[2].bincount()}
+    )
+    data = labelled(model, [molecules(40, 2, 6) for _ in range(4)], noise)
+    assert_noises(fastlin.fit(model, data, "regression").predict(data[:1]), noise, 1.3)
+    data[0][1]["energy"][0] += 3  # which is too small, beside the offsets, to be an outlier
+    prediction = fastlin.fit(model, data, "regression").predict(data[:1])
+    assert noise_of(prediction["forces"]) == pytest.approx(0.1, rel=0.15)
+
+
 def test_a_trained_network_that_has_learnt_its_noise_still_covers():
     _, data, test, noise = problem("heads", (50,))
     model, ((x,), y) = Heads(hidden=40).double(), data[0]
