@@ -224,8 +224,8 @@ def as_batch(item: Any, number: int) -> Batch:
         elif len(parts) == 1:
             y = _own_labels(x)
         x, y = aligned((x, y))
-    if is_keywords(y):
-        labels, masked, layout = joined_labels(y, number)
-        return Batch(as_inputs(x), labels, number, masked, layout=layout)
+    if y is not None and is_keywords(y):
+        joined, masked, layout = joined_labels(y, number)
+        return Batch(as_inputs(x), joined, number, masked, layout=layout)
     labels, masked = (None, None) if y is None else label_tensors(y, number)
     return Batch(as_inputs(x), labels, number, masked)

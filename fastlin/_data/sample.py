@@ -85,7 +85,8 @@ def sample(
     counts, totals = list(map(named_counts, seen)), Counter[str]()
     for own in counts:
         totals.update(own)
-    names, every = [*+totals] or [None], {name: unseen * n for name, n in totals.items()}
+    names: list[str | None] = [name for name, count in totals.items() if count]
+    names, every = names or [None], {name: unseen * count for name, count in totals.items()}
     if not (size and seen and all(map(is_sliceable, seen))):
         numbers = set[int]()
         for name in names:

@@ -135,11 +135,11 @@ class Named(TaskLikelihood):
 
     def of_name(self, name: str, shape: tuple[int, ...]) -> TaskLikelihood:
         """The plain likelihood with which to read the prediction of one output, of this `shape`."""
-        own = {"scales": self.scales.of_name(name, shape), "conformal": self.conformal}
+        own = vars(self) | {"scales": self.scales.of_name(name, shape)}
         if self.conformal is not None:
             rows = self.scales.share_of(self.conformal.rows, name, shape)
             own["conformal"] = self.conformal._replace(rows=rows)
-        return type(likelihood_of(self.task))(**vars(self) | own)
+        return type(likelihood_of(self.task))(**own)
 
 
 class _NamedGaussian(Named, Gaussian):

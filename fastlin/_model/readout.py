@@ -199,7 +199,7 @@ def _expanded(noise: Any, output: Tensor, of: str) -> Tensor:
         shape = *noise.shape, *[1] * (output.ndim - noise.ndim)
         pairs = zip(shape, output.shape, strict=False)
         if len(shape) == output.ndim and all(mine in (1, whole) for mine, whole in pairs):
-            return noise.reshape(shape).expand_as(output)  # type: ignore[no-any-return]
+            return noise.reshape(shape).expand_as(output)
     raise FastlinError(
         f"`noise_std` gave {'nothing' if noise is None else _described(noise)}{of}. It must give a "
         "standard deviation for each example, or for each entry of the output, of shape "

@@ -49,21 +49,21 @@ class _Part(Moments):
 
     @property
     def shift(self) -> Tensor | None:  # type: ignore[override]
-        return self._own(self._batch.shift)  # type: ignore[no-any-return]
+        return self._own(self._batch.shift)
 
     @property
     def variance(self) -> Tensor | None:  # type: ignore[override]
-        return self._own(self._batch.variance)  # type: ignore[no-any-return]
+        return self._own(self._batch.variance)
 
     @property
     def deviations(self) -> Tensor | None:  # type: ignore[override]
-        return self._own(self._batch.moments.deviations, 1)  # type: ignore[no-any-return]
+        return self._own(self._batch.moments.deviations, 1)
 
     def _entries(self) -> Tensor:
         """The places of its entries among the batch's."""
         output = self._batch.moments.output
         every = torch.arange(output.numel(), device=output.device).view(output.shape)
-        return self._own(every).flatten()  # type: ignore[no-any-return]
+        return self._own(every).flatten()
 
     @property
     def factor(self) -> Factor | None:  # type: ignore[override]

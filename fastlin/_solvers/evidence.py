@@ -154,15 +154,16 @@ def _validated(
 
 def _in_turn(order: Tensor, scales: OutputScales, counts: Tensor) -> Tensor:
     """Reorder named outputs so that each name comes up in turn, without those that lack labels."""
-    owners = torch.cat([torch.full((n,), at) for at, n in enumerate((scales.names or {}).values())])
+    owners = torch.repeat_interleave(torch.tensor([*(scales.names or {}).values()], device="cpu"))
     order = order[counts[order] > 0]
-    return order[_ranks(owners.cpu()[order]).argsort(stable=True)]
+    return order[_ranks(owners[order]).argsort(stable=True)]
 
 
 def _ranks(groups: Tensor) -> Tensor:
     """How many earlier entries each has in its group."""
     order, sizes = groups.argsort(stable=True), groups.bincount()
-    return order.argsort() - (sizes.cumsum(0) - sizes)[groups]
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device="cpu"))
+    return places - (sizes.cumsum(0) - sizes)[groups]
 
 
 def _expected(J: TaskJacobian, outputs: int) -> Tensor:

@@ -51,6 +51,13 @@ def reach(linearizer: Linearizer, batches: list[Batch]) -> Reach:
     return Reach({name: float(own.sum()) for name, own in columns.items()}, bool(users.max() < 2))
 
 
+def _priors(chosen: Reach, names: dict[str, int], spreads: Tensor) -> Tensor:
+    """The prior at which each channel varies as much as its labels; or if unknown, the widest."""
+    levels = [chosen.levels.get(name, 0.0) for name, count in names.items() for _ in range(count)]
+    priors = (spreads / spreads.new_tensor(levels).sqrt()).nan_to_num(posinf=0)
+    return priors.where(priors > 0, priors.max())
+
+
 def adopted(
     found: OutputEstimates,
     variances: tuple[Tensor, Tensor, Tensor],
@@ -74,13 +81,9 @@ def adopted(
     unknown = [name for name, own in scales.by_name(noise).items() if own.isnan().any()]
     noise = noise.nan_to_num(rms(noise[noise.isfinite()]))
     prior_std, gain = found.prior_variance**0.5, None
-    if chosen is not None:  # each name's prior would let it vary as much as its labels do
-        levels = [
-            chosen.levels.get(name, 0) for name, n in (scales.names or {}).items() for _ in range(n)
-        ]
-        priors = (spreads.maximum(noise) / noise.new_tensor(levels).sqrt()).where(totals > 0, 0)
-        priors = priors.nan_to_num(posinf=0)
-        priors = priors.where(priors > 0, prior_std := float(priors.max()))
+    if chosen is not None:  # the widest suits them all, unless each can have its own
+        priors = _priors(chosen, scales.names or {}, spreads.maximum(noise).where(totals > 0, 0))
+        prior_std = float(priors.max())
         if prior_std and chosen.apart and prior.std is None and prior.noise_std is None:
             prior_std = float(shares @ priors.square()) ** 0.5
             gain = priors / prior_std
