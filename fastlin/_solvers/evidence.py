@@ -356,9 +356,9 @@ def _estimate(
 
 
 def _jointly(
-    found: _Rows, fits: dict[int, Validated], units: Tensor, prior: float
-) -> dict[int, Validated]:
-    """Revise the `fits` of named outputs, by evenly spaced rows of them all."""
+    found: _Rows, fits: dict[int, Validated], units: Tensor, prior: float, may_widen: bool
+) -> tuple[dict[int, Validated], float]:
+    """Revise the `fits` of named outputs and their `prior`, by evenly spaced rows of them all."""
     places = [found.measured.tolist().index(at) for at in fits]
     usable = [
         fit.rows if len(fit.rows) else torch.arange(found.taken[place], device="cpu")
@@ -370,7 +370,8 @@ def _jointly(
         chosen[place] = some = rows[torch.arange(count, device="cpu") * len(rows) // count]
         owners, residual = torch.cat(found.owners[place]), mean_square(data.residuals[rows])
         outputs.append(Output(data.at(some), owners[some], fit, residual))
-    return dict(zip(fits, validated_jointly(found.kernel(chosen), outputs, prior), strict=True))
+    revised, prior = validated_jointly(found.kernel(chosen), outputs, prior, may_widen)
+    return dict(zip(fits, revised, strict=True)), prior
 
 
 def _by_outputs(
@@ -417,7 +418,7 @@ def _by_outputs(
     prior = float(priors.log().quantile(0.5).exp())
     if found.scales.names and not given.noise:
         with suppress(torch.linalg.LinAlgError):  # the outputs' own estimates err wide
-            fits = _jointly(found, fits, units, given.prior or prior)
+            fits, prior = _jointly(found, fits, units, given.prior or prior, not given.prior)
     shift = math.floor(100 * min(fit.shift for fit in fits.values())) / 100
     table = counts.new_tensor([fit.at_shift(shift) for fit in fits.values()]).clamp_min(1e-300)
     measured = torch.tensor(list(fits), device="cpu")

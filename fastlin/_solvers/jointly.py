@@ -25,10 +25,12 @@ from .validation import (
 
 #: The most rows in all.
 MOST_ROWS = 1280
-#: What raising a noise's variance by a factor of e must gain, in twice the log likelihood.
+#: What raising a variance by a factor of e must gain, in twice the log likelihood.
 _RAISING = 2.0
-#: The noises that are tried, the rounds over the outputs, and the blocks that are held out.
-_TRIED, _ROUNDS, _BLOCKS = 96, 2, 24
+#: The noises that are tried, and the blocks that are held out.
+_TRIED, _BLOCKS = 96, 24
+#: The factors on the prior's variance that are tried.
+_WIDER = 2 ** torch.arange(0, 3.1, 0.5, device="cpu")
 #: No noise's variance is below this share of its output's prior variance.
 _LEAST = 1e-10
 
@@ -54,22 +56,27 @@ def shared_out(counts: list[int], most: int) -> list[int]:
     return [min(count, size) for count in counts]
 
 
-def _noise(precision: Tensor, weights: Tensor, now: float, low: float, high: float) -> float:
-    """One output's noise, from its block of the `precision` at its noise `now`, given the others.
+def _chosen(
+    precision: Tensor, weights: Tensor, now: float, bounds: tuple[float, float], wider: Tensor
+) -> tuple[float, float]:
+    """One output's noise within `bounds`, and which of the `wider` factors its prior needs.
 
-    It is the larger of what the evidence and leave-one-out choose, from `low` to `high`.
+    Its block of the `precision`, at its noise `now`, gives its labels' covariance given the others.
+    Each result is the larger of the evidence's and leave-one-out's.
     """
+    low, high = bounds
     if low >= high:
-        return high
+        return high, 1.0
     values, vectors = eigh(precision.clone())
     targets = (weights @ vectors) / values
     noises = low * (high / low) ** torch.linspace(0, 1, _TRIED, dtype=torch.float64, device="cpu")
-    inverses = 1 / ((1 / values - now).clamp_min(0) + noises[:, None])
+    factors, noises = torch.cartesian_prod(wider.to(noises), noises).T
+    inverses = 1 / (factors[:, None] * (1 / values - now).clamp_min(0) + noises[:, None])
     evident = (inverses * targets.square() - inverses.log()).sum(1)
     precisions = inverses @ vectors.square().T
     held_out = (((inverses * targets) @ vectors.T).square() / precisions - precisions.log()).sum(1)
-    costs = torch.stack((evident, held_out)) + _RAISING * noises.log()
-    return float(noises[costs.argmin(1).max()])
+    best = (torch.stack((evident, held_out)) + _RAISING * (noises * factors).log()).argmin(1)
+    return float(noises[best].max()), float(factors[best].max())
 
 
 def _blocks(examples: Tensor) -> Iterator[Tensor]:
@@ -89,8 +96,10 @@ def _held_out(precision: Tensor, values: Tensor, examples: Tensor) -> tuple[Tens
     return errors, variances
 
 
-def validated_jointly(kernel: Tensor, outputs: list[Output], prior: float) -> list[Validated]:
-    """Revise each output's own estimates, by the `kernel` of all their rows in turn.
+def validated_jointly(
+    kernel: Tensor, outputs: list[Output], prior: float, may_widen: bool
+) -> tuple[list[Validated], float]:
+    """Revise each output's own estimates and the `prior`, by the `kernel` of all their rows.
 
     An output whose labels share their noise, or are copies, is not judged again.
     """
@@ -108,14 +117,20 @@ def validated_jointly(kernel: Tensor, outputs: list[Output], prior: float) -> li
         return torch.cholesky_inverse(torch.linalg.cholesky(covariance + each.diag()))
 
     noises = alone = [max(o.alone.variances.noise, v) for o, v in zip(outputs, least, strict=True)]
-    for _ in range(_ROUNDS):
+    bounds = [
+        (max(one.residual, low) if one.alone.plain else high, high)
+        for one, low, high in zip(outputs, least, alone, strict=True)
+    ]
+    # A prior that is too narrow for one output would pass for its noise, so that is settled first.
+    for wider in _WIDER if may_widen else _WIDER[:1], _WIDER[:1]:
         weights = (precision := inverse(noises)) @ targets
-        noises = [
-            _noise(precision[at, at], weights[at], now, max(one.residual, low), high)
-            if one.alone.plain
-            else high
-            for one, at, now, low, high in zip(outputs, rows, noises, least, alone, strict=True)
+        found = [
+            _chosen(precision[at, at], weights[at], now, own, wider)
+            for at, now, own in zip(rows, noises, bounds, strict=True)
         ]
+        noises, factor = [noise for noise, _ in found], max(factor for _, factor in found)
+        prior *= factor
+        covariance.mul_(factor)
     precision, examples = inverse(noises), torch.cat([one.examples for one in outputs])
     errors, variances = _held_out(precision, torch.stack((targets, residuals), 1), examples)
     revised = []
@@ -132,4 +147,4 @@ def validated_jointly(kernel: Tensor, outputs: list[Output], prior: float) -> li
         # The fit covers every error in full, and would otherwise raise the others' noise to do so.
         covering = max(own.variances.noise, float(own.left[1].square().mean()))
         revised.append(own._replace(variances=own.variances._replace(noise=covering)))
-    return revised
+    return revised, prior
