@@ -1,7 +1,7 @@
 """Plain strings, tokenised as a Hugging Face pipeline would. The library is not imported."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,9 +28,10 @@ def _first(values: Any) -> Any:
     """The first entry, other than a missing one, of something that holds several; or None."""
     if isinstance(values, str | Tensor | Mapping | DataLoader | IterableDataset):
         return None
-    if not isinstance(values, Sized) or getattr(values, "ndim", 1) != 1:
+    indexed = hasattr(values, "__len__") and hasattr(values, "__getitem__")
+    if not indexed or getattr(values, "ndim", 1) != 1:
         return None
-    entries = values.array if is_pandas(values) else values  # type: ignore[attr-defined]
+    entries = values.array if is_pandas(values) else values
     present = (entries[at] for at in range(len(values)))
     return next((entry for entry in present if not _is_missing(entry)), None)
 
@@ -48,9 +49,9 @@ def _columns(data: Any) -> Any:
     """A table or a sequence of examples with texts, as a mapping or a tuple of columns."""
     if is_pandas(data) and data.ndim == 2:
         return dict(data.items())
-    if hasattr(data, "column_names") and isinstance(data, Sized):
+    if hasattr(data, "column_names") and hasattr(data, "__len__"):
         names = data.column_names
-        return data if "input_ids" in names else {name: list(data[name]) for name in names}  # type: ignore[index]
+        return data if "input_ids" in names else {name: list(data[name]) for name in names}
     if isinstance(data, tuple) and not isinstance(data[0] if data else None, Mapping):
         return data
     first = _first(data)
