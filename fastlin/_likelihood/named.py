@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -135,7 +136,7 @@ class Named(TaskLikelihood):
 
     def of_name(self, name: str, shape: tuple[int, ...]) -> TaskLikelihood:
         """The plain likelihood with which to read the prediction of one output, of this `shape`."""
-        own = vars(self) | {"scales": self.scales.of_name(name, shape)}
+        own: dict[str, Any] = vars(self) | {"scales": self.scales.of_name(name, shape)}
         if self.conformal is not None:
             rows = self.scales.share_of(self.conformal.rows, name, shape)
             own["conformal"] = self.conformal._replace(rows=rows)

@@ -122,10 +122,10 @@ def validated_jointly(
         for one, low, high in zip(outputs, least, alone, strict=True)
     ]
     # A prior that is too narrow for one output would pass for its noise, so that is settled first.
-    for wider in _WIDER if may_widen else _WIDER[:1], _WIDER[:1]:
+    for factors in _WIDER if may_widen else _WIDER[:1], _WIDER[:1]:
         weights = (precision := inverse(noises)) @ targets
         found = [
-            _chosen(precision[at, at], weights[at], now, own, wider)
+            _chosen(precision[at, at], weights[at], now, own, factors)
             for at, now, own in zip(rows, noises, bounds, strict=True)
         ]
         noises, factor = [noise for noise, _ in found], max(factor for _, factor in found)
