@@ -324,7 +324,8 @@ def _prior_of_pilot(**arguments: Any) -> float:
         )
     if arguments["params"] is None and isinstance(arguments["solver"], SGD):
         arguments["params"] = "last_layer"
-    return fit(**arguments | {"solver": None, "checkpoint": None}).prior_std
+    arguments.update(solver=None, checkpoint=None)
+    return fit(**arguments).prior_std
 
 
 def _noise(noise_std: Any) -> tuple[float | None, OutputScales]:

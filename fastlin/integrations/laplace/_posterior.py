@@ -176,7 +176,7 @@ class FastlinLaplace(ParametricLaplace):
         self._fingerprint = fingerprint(self.model)
         self.mean = torch.cat([p.detach().flatten() for p in self.params])
         self.H = self.mean.new_empty(0)
-        self.model.output_size = self.n_outputs  # type: ignore[assignment]
+        self.model.output_size = self.n_outputs
 
     def _state_bytes(self) -> int:
         linearizer = self._linearizer
