@@ -5,19 +5,16 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._data import Roles, is_key, unpacked
-from .._forms import Form
 from .._likelihood import (
     FunctionTask,
     OutputScales,
-    Tally,
     Task,
-    TaskLikelihood,
     function_task,
     given_noise,
     likelihood_of,
@@ -25,40 +22,24 @@ from .._likelihood import (
 )
 from .._model import Params, Readout, Selector, device_of
 from .._model.parallel import unwrapped
-from .._operators import DatasetJacobian
-from .._planner import Linearizer
 from .._predict import Predictor
 from .._runtime.arguments import integer, real
 from .._runtime.errors import FastlinError
 from .._runtime.files import PathLike
 from .._runtime.log import listed
 from .._runtime.memory import watch_peak
-from .._runtime.ranks import Shard
-from .._solvers import SGD, Auto, Checkpoint, Descents, Driver, Prior, Projection, Report, Solver
+from .._solvers import SGD, Checkpoint, Prior, Projection, Solver
 from .._solvers.accumulator import Settings
-from .._solvers.scales import noise_moments, weight_moments
-from .._solvers.sgd import SGDRun
-from .._tuning import head_suffices, trained_names, with_estimates
 from . import function_tasks
 from .files import Record
 from .naming import noise_by_name, with_noise_by_name
 from .opening import Opened
 from .posterior import Posterior
 from .rerunning import Kept
+from .solving import Solving
 from .torchrun import held_by_each, starting
 from .updating import History
 from .upgrade import as_begun, upgrade
-
-
-class Fitted(NamedTuple):
-    """A solve's result. The `likelihood` has what the data showed, and `examples` their hashes."""
-
-    linearizer: Linearizer
-    form: Form
-    likelihood: TaskLikelihood
-    examples: Tensor | None
-    report: Report
-    descents: Descents | None
 
 
 def fit(
@@ -222,7 +203,7 @@ def fit(
         saving = None if checkpoint is None else Checkpoint(checkpoint, job, update, batches, ranks)
         opened.assert_same_data()
         opened.name_outputs(params)
-        likelihood, linearizer, readout = opened.likelihood, opened.linearizer, opened.readout
+        likelihood, linearizer = opened.likelihood, opened.linearizer
         if isinstance(likelihood, FunctionTask):
             likelihood = function_tasks.tried(likelihood, opened)
             if saving:
@@ -236,66 +217,13 @@ def fit(
             # A checkpoint must meet the same batches, however much memory is free then.
             batches.limit_logits(device, 0 if saving else linearizer.budget)
         estimates = likelihood.has_targets and not (isinstance(solver, SGD) or begun)
-
-        def solve(linearizer: Linearizer, likelihood: TaskLikelihood) -> Fitted:
-            tally, shard = Tally(likelihood, batches), Shard(ranks, samples)
-            with DatasetJacobian(
-                linearizer, batches, likelihood, tally=tally, shard=shard, progress=progress
-            ) as J:
-                run = (solver or Auto())._start(J, prior, linearizer.workload(samples, 2), saving)
-                form = (driver := Driver(run, J, saving)).solve()
-                descents = run.kept() if isinstance(run, SGDRun) else None
-            if likelihood.scales.limits is not None and (wild := tally.outliers.warning(ranks))[0]:
-                J.log.warn(wild[1], "Data", outliers=wild[0])
-            return Fitted(
-                linearizer,
-                form,
-                _as_found(J),
-                tally.labels.keys(),
-                driver.report(began, peak()),
-                descents,
-            )
-
-        def attempt(linearizer: Linearizer, must_estimate: bool = False) -> Fitted:
-            own, failure = likelihood, ""
-            if estimates:
-                own, failure = with_estimates(own, linearizer, batches, prior, readout, progress)
-            if failure and must_estimate:
-                raise FastlinError(failure)
-            fitted = linearizer.run(partial(solve, linearizer, own), batches)
-            if failure and prior.noise_std is None:
-                linearizer.log.warn(
-                    "noise_std is only the training residual, which is too small if the network "
-                    "overfits, so call calibrate or pass noise_std. The whole network gave no "
-                    f"estimate. {failure}"
-                )
-            return fitted
-
-        fitted, fault = None, None
-        regresses = isinstance(likelihood, FunctionTask) and not likelihood.classifies
-        if params is None and (estimates or (regresses and not isinstance(solver, SGD))):
-            trained = trained_names(model)  # a last layer is far too sure away from the data
-            if head_suffices(model, batches.peek(1)[0].labels):
-                why = "the last layer, which is nearly the whole network"
-                linearizer.log.add("Choice", why, params="last_layer")
-            elif trained and (batches.repeatable or not isinstance(solver, Projection)):
-                whole = opened.linearizer_of(trained)
-                whole.adapter.warns_of_hidden, whole.needs_whole_gradient = False, True
-                why = "every parameter that was trained; params='last_layer' is quicker"
-                whole.log.add("Choice", why, params="trainable")
-                try:
-                    with ranks.in_step():
-                        fitted = attempt(whole, must_estimate=True)
-                except FastlinError as error:  # the last layer asks less of a model
-                    if not batches.can_start_again():
-                        raise
-                    fault = error
-        linearizer, form, found, examples, report, descents = fitted or attempt(linearizer)
+        settled = likelihood, prior, solver, samples, saving, estimates, progress
+        solving = Solving(opened, *settled, lambda driver: driver.report(began, peak()))
+        fitted = (
+            solving.by_default(model, linearizer) if params is None else solving.over(linearizer)
+        )
+        linearizer, form, found, examples, report, descents = fitted
         form = held_by_each(form)
-        if fault is not None:
-            linearizer.log.warn(
-                f"only the last layer is used, as the whole network failed. {fault}"
-            )
 
     names = linearizer.columns.names
     function_tasks.explain(found, linearizer.log)
@@ -340,17 +268,3 @@ def _noise(noise_std: Any) -> tuple[float | None, OutputScales]:
         return real("noise_std", noise_std, zero=True), OutputScales()
     noise = given_noise(noise_std)
     return rms(noise), OutputScales(noise=noise / rms(noise), given=True)
-
-
-def _as_found(J: DatasetJacobian[TaskLikelihood]) -> TaskLikelihood:
-    """The likelihood, with what the fit has shown of the outputs' class axis, kind and scales."""
-    likelihood, scales, kind = J.likelihood, J.likelihood.scales, "logits"
-    axis = likelihood.axis_of(J.output_shape, J.batches.peek(1)[0].labels, J.output_info)
-    if J.tally.noise_sums:
-        scales = replace(scales, head=noise_moments(J)[0] ** 0.5)
-    if (roles := likelihood.conventions.roles).weights is not None:
-        scales = replace(scales, plain_weight=1 / weight_moments(J)[1] if roles.of_noise else 1.0)
-    unknown = not (likelihood.has_targets or likelihood.output_kind)
-    if unknown and (kind := J.tally.range.kind(J.shard.ranks)) != "logits":
-        J.log.add("Outputs", f"means and variances are of {kind}, not logits", output_kind=kind)
-    return replace(likelihood, class_axis=axis, scales=scales, output_kind=kind)

@@ -85,8 +85,10 @@ class Packing:
         if self.fields is None:
             return found
         values = tuple(map(found.get, self.fields))
-        named = isinstance(self.fields[0], str)
-        return namedtuple("Output", self.fields)(*values) if named else values
+        if not isinstance(self.fields[0], str):
+            return values
+        kind: Any = namedtuple("Output", self.fields)  # type: ignore[misc]
+        return kind(*values)
 
 
 @dataclass(frozen=True)

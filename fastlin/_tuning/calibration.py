@@ -46,8 +46,8 @@ def calibrate(
     # Starting from the fit's own scales makes the result independent of earlier calibration.
     form = form.rescaled(1.0, fitted.noise_std) if form.distribution.calibrated else form
     if isinstance(likelihood, FunctionTask):
-        start = replace(predictor, form=form, likelihood=likelihood)
-        form, log = predictive.tuned(start, batches, metric)
+        as_fitted = replace(predictor, form=form, likelihood=likelihood)
+        form, log = predictive.tuned(as_fitted, batches, metric)
         return replace(predictor, form=form), log
     if likelihood.has_targets:  # many ridges are tried
         with linearizer.session():
