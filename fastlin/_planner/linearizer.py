@@ -507,7 +507,9 @@ class Linearizer:
             except _FAULTS as error:
                 self._step_down(plans, name, _fault(error))
                 continue
-            if jacobian and self._passes_check(plans, name, jacobian, output, tape, workload):
+            if jacobian and self._passes_check(
+                plans, name, jacobian, output, tape, workload, batch
+            ):
                 if path is not None and jacobian.features:
                     self._plain[path] = jacobian.features.head, plans.info
                 return jacobian
@@ -524,7 +526,7 @@ class Linearizer:
         values, shape = blank.output, (blank.n_rows, blank.n_params)
         if self._has_second_derivatives and "autograd" in set(workload.schedules) - plans.failed:
             jacobian = Jacobian.of(values, blank.n_params, None, term)
-            if self._passes_check(plans, "autograd", jacobian, output, None, workload):
+            if self._passes_check(plans, "autograd", jacobian, output, None, workload, batch):
                 return jacobian
         what, remedy = "This model's Jacobian, which must be dense,", "Use a smaller batch"
         require(values.nbytes * shape[1], workload.budget, what, f"{remedy}, or raise `memory`")
@@ -543,6 +545,7 @@ class Linearizer:
         output: Tensor,
         tape: Tape | None,
         workload: Workload,
+        batch: Batch,
     ) -> bool:
         """Whether the schedule `name` agrees with autograd. Each variant of it is compared once."""
         jacobian.info, jacobian.budget = plans.info, workload.budget
@@ -561,7 +564,7 @@ class Linearizer:
             if reproduces_output(jacobian, self.columns.parameters, eps):
                 checks = []
             with Stage("checking", 1):
-                faults = (check(jacobian, plain, names, eps) for check in checks)
+                faults = (check(jacobian, plain, names, eps, batch.name) for check in checks)
                 fault = next(filter(None, faults), None)
         except _FAULTS as error:
             fault = _fault(error)

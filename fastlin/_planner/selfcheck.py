@@ -58,13 +58,13 @@ def _groups(jacobian: Jacobian, plain: Autograd, held: int) -> list[slice]:
     return list(map(slice, starts, [*starts[1:], None]))
 
 
-def _scales(sizes: Tensor, names: Sequence[str]) -> Tensor:
+def _scales(sizes: Tensor, names: Sequence[str], where: str) -> Tensor:
     """What each parameter's error is measured against, given the norms of their gradients."""
     if not sizes.isfinite().all():
         raise FastlinError(
             f"The model's gradient with respect to {names[int(sizes.isfinite().int().argmin())]} "
-            "is NaN or infinite, although its output is finite. Look for a square root, a "
-            "logarithm or a norm taken at zero."
+            f"is NaN or infinite on {where}, although its output is finite. Look for a square "
+            "root, a logarithm or a norm taken at zero."
         )
     # A gradient that is zero in exact arithmetic is rounding noise here, and must not count.
     return sizes + (0.01 * sizes.max()).clamp_min(torch.finfo(sizes.dtype).tiny ** 0.25)
@@ -95,7 +95,7 @@ def reproduces_output(jacobian: Jacobian, parameters: Sequence[Tensor], eps: flo
 
 
 def sketch_disagreement(
-    jacobian: Jacobian, plain: Autograd, names: Sequence[str], eps: float
+    jacobian: Jacobian, plain: Autograd, names: Sequence[str], eps: float, where: str
 ) -> str | None:
     """How the sketched rows depart from autograd, parameter by parameter, if they do.
 
@@ -116,7 +116,7 @@ def sketch_disagreement(
             if (gradient := gradients.pop(0)) is not None:
                 matrix.add(out, weight.columns, gradient.reshape(1, -1).to(u))
             del gradient
-    scales = _scales(expected.flatten(1).norm(dim=1), names)
+    scales = _scales(expected.flatten(1).norm(dim=1), names, where)
     others, step = matrix.blank(u, count, 1), at_once(len(names), expected[0].nbytes * count)
     for at in (slice(start, start + step) for start in range(0, len(names), step)):
         got = matrix.blank(u, len(expected[at]), count, 1)
@@ -129,7 +129,7 @@ def sketch_disagreement(
 
 
 def disagreement(
-    jacobian: Jacobian, plain: Autograd, names: Sequence[str], eps: float
+    jacobian: Jacobian, plain: Autograd, names: Sequence[str], eps: float, where: str
 ) -> str | None:
     """How `jacobian` departs from autograd, if it does. `eps` is the pass's rounding unit.
 
@@ -148,7 +148,7 @@ def disagreement(
     expected = by_autograd(allocate((1, jacobian.n_params), output.dtype, output.device, zero=True))
     lengths = [len(weight.columns) for weight in plain.weights]
     sizes = torch.cat([kernels.norms(part) for part in expected.split(lengths, 1)])
-    scales = _scales(sizes, names)
+    scales = _scales(sizes, names, where)
 
     tight = 8 * expected.nbytes > jacobian.budget  # so it is overwritten, and found again
     gap = expected if tight else allocate(expected.shape, output.dtype, output.device, zero=False)
