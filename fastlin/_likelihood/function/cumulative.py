@@ -12,6 +12,7 @@ from torch.distributions import constraints
 
 from ..._runtime.errors import FastlinError
 from .calling import entry_for, name_of, support_of
+from .densities import log_prob
 from .families import odds
 from .quadrature import by_scipy
 
@@ -75,7 +76,7 @@ def _summed(d: D.Distribution, values: Tensor) -> Tensor:
         )
     total = torch.zeros_like(values)
     for count in range(int(span.low), int(most) + 1):
-        total += d.log_prob(torch.full_like(values, count)).exp().where(values >= count, 0)
+        total += log_prob(d, torch.full_like(values, count)).exp().where(values >= count, 0)
     return total
 
 
@@ -83,6 +84,15 @@ def _binomial(count: Tensor | int, failure: Tensor, y: Tensor) -> Tensor:
     return by_scipy(special.betainc, (count - y).clamp_min(1), y + 1, failure.to(y)).where(
         y < count, 1
     )
+
+
+def _negative_binomial(d: Any, y: Tensor) -> Tensor:
+    """From the smaller of the two probabilities, since the larger may round to 1."""
+    (_, p, q), count = odds(d), d.total_count.to(y)
+    rare = p < q
+    first, second = (y + 1).where(rare, count), count.where(rare, y + 1)
+    found = by_scipy(special.betainc, first, second, p.minimum(q).to(y))
+    return (1 - found).where(rare, found)
 
 
 def _categorical(d: Any, y: Tensor) -> Tensor:
@@ -129,9 +139,7 @@ _OWN: dict[type, Callable[[Any, Tensor], Tensor]] = {
     D.MixtureSameFamily: _mixture,
     D.Multinomial: lambda d, y: _binomial(d.total_count, 1 - d.probs, y),
     D.MultivariateNormal: _marginal_normal,
-    D.NegativeBinomial: lambda d, y: by_scipy(
-        special.betainc, d.total_count, y + 1, odds(d)[2].to(y)
-    ),
+    D.NegativeBinomial: _negative_binomial,
     D.OneHotCategorical: lambda d, y: (1 - d.probs).where(y < 1, 1),
     D.Poisson: lambda d, y: torch.special.gammaincc(y + 1, d.rate.to(y)),
     D.StudentT: lambda d, y: by_scipy(special.stdtr, d.df, (y - d.loc) / d.scale),

@@ -17,6 +17,7 @@ from ..._runtime.errors import FastlinError
 from ..._runtime.scratch import at_once, piece_on
 from .calling import Function, called, evaluating, stated, valid, widest
 from .cumulative import Range, cdf
+from .densities import log_prob
 from .quadrature import moments, sobol_scores
 from .quantiles import quantiles
 
@@ -227,7 +228,7 @@ class Predictive:
                 each = (
                     labels[at].expand(len(weights), -1, -1).reshape(d.batch_shape + d.event_shape)
                 )
-                logs = d.log_prob(each).reshape(weights.shape).nan_to_num(-1e300, -1e300, -1e300)
+                logs = log_prob(d, each).reshape(weights.shape).nan_to_num(-1e300, -1e300, -1e300)
                 sums.append(torch.stack([(n * logs + weights.log()).logsumexp(0) for n in (1, 2)]))
                 mass = mass + weights.sum(0)
             mean, square = torch.stack(sums).logsumexp(0) - mass.log()
