@@ -89,7 +89,8 @@ def aligned(batch: Batch, layout: Layout | None, output: Tensor) -> Batch:
         if not flat and [n for n in part.shape if n != 1] != [n for n in shape if n != 1]:
             raise FastlinError(
                 f"The labels {name!r} of {batch.name} have shape {tuple(part.shape)}, but the "
-                f"model's output of that name has shape {tuple(shape)}. Reshape them to match."
+                f"model's output of that name has shape {tuple(shape)}. Reshape them to match. "
+                "If they are classes, fit that output by itself, with task='classification'."
             )
 
     def laid_out(values: Tensor, fill: bool) -> Tensor:

@@ -14,7 +14,6 @@ from .._data.weights import broadcast
 from .._jacobian import Jacobian, OutputInfo
 from .._jacobian.features import Features
 from .._jacobian.mixed import Root
-from .._runtime.arguments import one_of
 from .._runtime.errors import FastlinError
 from . import unobserved
 from .conformal import Conformal
@@ -269,7 +268,8 @@ class Gaussian(TaskLikelihood):
                 f"The labels of {batch.name} have shape {tuple(labels.shape)}, but the "
                 f"model's output has shape {tuple(output.shape)}. Reshape them to match, or "
                 "transpose them if their axes are in another order; for class labels, pass "
-                "task='classification'."
+                "task='classification'. If the model also predicts its noise, pick the mean with "
+                "`output=`, or pass as `task` a function to a Normal."
             )
         check_targets(batch)
         return labels.detach().to(output).flatten() - output.flatten()
@@ -368,7 +368,11 @@ def likelihood_of(task: Task, class_axis: int | None = None) -> TaskLikelihood:
         raise FastlinError(
             f"Only `fit` takes a function as `task`. Pass one of {', '.join(map(repr, kinds))}."
         )
-    one_of("task", task, kinds)
+    if not isinstance(task, str) or task not in kinds:
+        raise FastlinError(
+            f"task must be one of {', '.join(map(repr, kinds))}, not {task!r}. For another "
+            "likelihood, give fit a function such as `lambda out: Poisson(out.exp())`."
+        )
     return kinds[task](class_axis)
 
 

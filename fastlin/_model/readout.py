@@ -146,8 +146,10 @@ class Readout:
         else:
             picked = "nothing" if output is None else _described(output)
             remedy = f"From that, `output` picks {picked}, but it must give"
+        several = " To fit several, list their names as `labels=`." * (self.output is None)
         raise FastlinError(
             f"The model returned {_described(returned)}. {remedy} one floating-point tensor."
+            f"{several}"
         )
 
     def joined(self, returned: Any, lone: bool) -> tuple[Tensor, Layout]:

@@ -186,6 +186,8 @@ def report(prior: Prior, scales: Scales, J: TaskJacobian) -> None:
     if (roles := J.likelihood.conventions.roles).of_noise:
         J.log.add("Scales", f"noise_std is each example's own, under {roles.weights!r}")
         return
+    if isinstance(J.likelihood, FunctionTask):
+        return
     J.log.add("Scales", f"noise_std {scales.noise_std:g}{why}")
     if roles.weights is not None:
         remark = f"that is for a weight of 1, and the mean weight is {weight_moments(J)[0]:.3g}"
