@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._data import Roles, is_key, unpacked
+from .._data import Roles, is_key, own_split, unpacked
+from .._data.weights import blaming_extremes
 from .._likelihood import (
     FunctionTask,
     OutputScales,
@@ -171,6 +172,7 @@ def fit(
     if piloted := callable(task) and prior_std is None and isinstance(solver, SGD | Projection):
         prior = prior._replace(std=_prior_of_pilot(**arguments))
     model, pipeline = unpacked(model)
+    data = own_split(data, "train", unwrapped(model))  # whose sampler may suggest the ranks
     with starting("fit", model, group, data) as ranks:
         model = unwrapped(model)
         peak = watch_peak(device_of(model))
@@ -219,9 +221,9 @@ def fit(
         estimates = likelihood.has_targets and not (isinstance(solver, SGD) or begun)
         settled = likelihood, prior, solver, samples, saving, estimates, progress
         solving = Solving(opened, *settled, lambda driver: driver.report(began, peak()))
-        fitted = (
-            solving.by_default(model, linearizer) if params is None else solving.over(linearizer)
-        )
+        with blaming_extremes(batches, linearizer.adapter.dtype):
+            solve = partial(solving.by_default, model) if params is None else solving.over
+            fitted = solve(linearizer)
         linearizer, form, found, examples, report, descents = fitted
         form = held_by_each(form)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._data import Roles, column_names, is_data_module, pad_of, unpacked
+from .._data import Roles, column_names, is_data_module, own_split, pad_of, unpacked
 from .._guard import Thresholds, Verdict
 from .._guard import files as guard_files
 from .._guard.evaluation import Evaluation, evaluate
@@ -98,6 +98,7 @@ class Guard:
             batch_size: As for `check`.
         """
         levels = {"false_alarms": false_alarms, "error_rate": error_rate, "level": level}
+        test = own_split(test, "test", self._state.scorer.bound.model)
         others = unfamiliar.values() if isinstance(unfamiliar, Mapping) else ()
         with self._going_on("evaluate", test, *others):
             return evaluate(self._state, test, unfamiliar, class_names, batch_size, **levels)
@@ -256,6 +257,8 @@ def guard(
             "looks too familiar and too easy, so no guarantee would hold."
         )
     model, pipeline = unpacked(model)
+    train = own_split(train, "train", unwrapped(model))  # whose sampler may suggest the ranks
+    held_out = own_split(held_out, "val", unwrapped(model))
     with starting("guard", model, group, train, held_out) as ranks:
         model = unwrapped(model)
         opened = Opened(

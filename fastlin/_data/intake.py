@@ -14,6 +14,11 @@ def unpacked(model: Any) -> tuple[nn.Module, Any]:
     return (model.model, model) if is_pipeline(model) else (model, None)
 
 
+def own_split(data: Any, split: Split, model: nn.Module) -> Any:
+    """`data`, or a data module's `split` of it."""
+    return loader_of(data, split, model) if is_data_module(data) else data
+
+
 class Intake(NamedTuple):
     """Takes the data that a user gives for `model`."""
 
@@ -23,6 +28,5 @@ class Intake(NamedTuple):
 
     def __call__(self, data: Any, split: Split) -> Any:
         """`data`, or a data module's `split` of it, with any texts tokenised by the pipeline."""
-        if is_data_module(data):
-            data = loader_of(data, split, self.model)
+        data = own_split(data, split, self.model)
         return data if self.pipeline is None else Texts(self.pipeline, self.conventions).read(data)

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from .._runtime.errors import FastlinError, summary
 from .collate import with_batches
+from .samplers import bare
 
 Split = Literal["train", "val", "test", "predict"]
 
@@ -68,7 +69,7 @@ def loader_of(module: Any, split: Split, model: torch.nn.Module) -> Any:
     if found is None:
         hooks = " or ".join(f"{name}_dataloader" for name in wanted)
         raise FastlinError(f"The data module has no {hooks}. Add one, or pass the data itself.")
-    loader = _loader(module, found)
+    loader = bare(_loader(module, found))
     owners = [
         model if _defines(model, hook) and not _defines(module, hook) else module
         for hook in _BATCH_HOOKS

@@ -1,19 +1,20 @@
 """Plain strings, tokenised as a Hugging Face pipeline would. The library is not imported."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .._runtime.errors import REFUSALS, FastlinError, summary
 from .arrays import is_array, is_numbers
 from .collate import with_batches
 from .frames import aligned, is_pandas
 from .roles import OTHER_LABEL_KEYS
+from .samplers import bare, replicas_of
 from .tokens import IGNORED, Conventions
 
 #: The names of a text and of its partner, for a tokenizer.
@@ -22,6 +23,24 @@ _PAIR = "text", "text_pair"
 
 def is_pipeline(model: object) -> bool:
     return hasattr(model, "_preprocess_params") and not isinstance(model, nn.Module)
+
+
+def _only_iterates(data: Any) -> bool:
+    """Whether `data` is a source of batches other than torch's, such as a user's own loader."""
+    return isinstance(data, Iterable) and not (
+        isinstance(data, Dataset) or hasattr(data, "__getitem__")
+    )
+
+
+@dataclass(frozen=True)
+class _Changed:
+    """A `function` of each batch of a `source`, which can be read as often as that can."""
+
+    function: Callable[[Any], Any]
+    source: Iterable[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.function, self.source)
 
 
 def _first(values: Any) -> Any:
@@ -49,7 +68,7 @@ def _columns(data: Any) -> Any:
     """A table or a sequence of examples with texts, as a mapping or a tuple of columns."""
     if is_pandas(data) and data.ndim == 2:
         return dict(data.items())
-    if hasattr(data, "column_names") and hasattr(data, "__len__"):
+    if hasattr(data, "column_names") and hasattr(data, "__len__") and not isinstance(data, Mapping):
         names = data.column_names
         return data if "input_ids" in names else {name: list(data[name]) for name in names}
     if isinstance(data, tuple) and not isinstance(data[0] if data else None, Mapping):
@@ -75,16 +94,25 @@ class Texts:
 
     def read(self, data: Any) -> Any:
         """`data`, with its texts tokenised and class names numbered. Other data is unchanged."""
-        if isinstance(data, DataLoader):
+        if isinstance(data := bare(data), DataLoader):
             return with_batches(data, self._collated)
         if isinstance(data, Iterator):
             return map(self._collated, data)
+        if _only_iterates(data) and not (replicas_of(data) or is_array(data)):
+            return _Changed(self._collated, data)
         if type(data) is not list or _has_texts(data):
             return self._batch(data)
-        if len(data) == 2 and _has_texts(data[0]) and (is_array(data[1]) or is_numbers(data[1])):
+        if len(data) == 2 and _has_texts(data[0]) and self._are_labels(data[1]):
             return self._batch(tuple(data))
         columns = _columns(data)
         return list(map(self._collated, data)) if columns is data else self._batch(columns)
+
+    def _are_labels(self, values: Any) -> bool:
+        """Whether the second of a list of two is the first's labels, and not a batch of texts."""
+        if is_array(values) or is_numbers(values):
+            return True
+        names = set(self.pipeline.model.config.id2label.values())
+        return _has_texts(values) and all(_is_missing(v) or v in names for v in _entries(values))
 
     def _collated(self, batch: Any) -> Any:
         """A loader makes a list of the parts of a batch, which is not one of examples."""

@@ -124,6 +124,11 @@ class Roles:
             return item._replace(number=number)
         parts = list(item) if type(item) in (tuple, list) else [item]
         weights = self._take_weights(parts, number)
+        if len(parts) > 2 and weights is not None:
+            raise FastlinError(
+                f"Batch {number} has {len(parts)} parts beside its weights. Pass just (x, y, w); "
+                "or for a model with several inputs, ((x1, x2), y, w)."
+            )
         if len(parts) not in (1, 2):
             return as_batch(parts, number)  # which says what is wrong
         second = parts[1] if len(parts) == 2 else None
@@ -174,6 +179,8 @@ class Roles:
             return self.labels or "labels"
         others = [key for key in mapping if key != self.weights]
         keys = [k for k in OTHER_LABEL_KEYS if k in others and not self.signature.may_read(k)]
+        if len(keys) > 1 and self.signature.takes_any:  # whose forward ignores them all
+            return None
         if len(keys) > 1:
             raise FastlinError(
                 f"A batch has the keys {quoted(keys)}, any of which may hold its labels. Say "

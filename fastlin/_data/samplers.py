@@ -36,7 +36,8 @@ class Whole(Sampler[int]):
         return len(self.indices)
 
 
-def _bare(data: Any) -> Any:
+def bare(data: Any) -> Any:
+    """The loader that `data` wraps, if it is Accelerate's or Fabric's; or else `data`."""
     held = getattr(data, "__dict__", {})
     return next((held[name] for name in _WRAPPED if isinstance(held.get(name), DataLoader)), data)
 
@@ -66,7 +67,7 @@ def replicas_of(data: Any) -> int:
         return 0
     if type(data).__name__ == "DataLoaderDispatcher" and _replicas(data.state) > 1:
         return _replicas(data.state)
-    dataset = loader.dataset if isinstance(loader := _bare(data), DataLoader) else data
+    dataset = loader.dataset if isinstance(loader := bare(data), DataLoader) else data
     parts = [dataset] * isinstance(dataset, IterableDataset) + _samplers(loader)
     return max(map(_replicas, parts), default=0)
 
@@ -120,7 +121,7 @@ def undivided(data: Any) -> Any:
 
 
 def _whole_loader(data: Any, replicas: int) -> Any:
-    if not isinstance(loader := _bare(data), DataLoader):
+    if not isinstance(loader := bare(data), DataLoader):
         raise _refusal(data)
     # Accelerate's shard and Lightning's record of the indices pass on another sampler's batches.
     passing = "BatchSamplerShard", "_IndexBatchSamplerWrapper"

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-#: The attributes under which `torch.compile` and activation checkpointing hold their module.
-_WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"
+#: Where `torch.compile`, activation checkpointing and Fabric hold their module.
+_WRAPPED = "_orig_mod", "_checkpoint_wrapped_module", "_forward_module"
 #: The names of arguments that take labels, for a model to compute its own loss.
 _OF_LABELS = re.compile(r"gts?|gt_.*|.*(label|target|box|annotation).*")
 _PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
@@ -33,11 +33,25 @@ def _uses(forward: Any, name: str) -> bool:
     return bool(read & {name, "locals", "vars"})
 
 
+def _are_torchs(*functions: Any) -> bool:
+    return all((getattr(one, "__module__", None) or "").startswith("torch.") for one in functions)
+
+
 def _changes_calls(model: Any) -> bool:
     """Whether code of the user's own gets the model's keywords before `forward` does."""
     hooks = [model._forward_pre_hooks[at] for at in model._forward_pre_hooks_with_kwargs]
-    homes = (getattr(one, "__module__", None) or "" for one in (type(model).__call__, *hooks))
-    return not all(home.startswith("torch.") for home in homes)
+    return not _are_torchs(type(model).__call__, *hooks)
+
+
+def _decorators_arguments(forward: Any) -> list[str]:
+    """The arguments that decorators of `forward` name, which need not be the ones they pass on."""
+    if not hasattr(forward, "__wrapped__"):
+        return []
+    own, code = [], getattr(forward, "__code__", None)
+    if code is not None:
+        placed = code.co_argcount
+        own = list(code.co_varnames[min(1, placed) : placed + code.co_kwonlyargcount])
+    return own + _decorators_arguments(forward.__wrapped__)
 
 
 def _is_input(argument: inspect.Parameter) -> bool:
@@ -73,14 +87,18 @@ class Signature(NamedTuple):
         except (TypeError, ValueError):
             return cls()
         named = [p for p in given if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        if _changes_calls(inner):
-            return cls(tuple(p.name for p in named))
+        names, outer = tuple(p.name for p in named), _decorators_arguments(forward)
+        if _changes_calls(inner) or (outer and tuple(outer) != names):
+            return cls(tuple(dict.fromkeys((*names, *outer))))
         rest = next((p.name for p in given if p.kind == p.VAR_KEYWORD), None)
         endless = any(p.kind == p.VAR_POSITIONAL for p in given)
         placed = [p for p in named if p.kind != p.KEYWORD_ONLY]
+        required = tuple(p.name for p in named if p.default is p.empty)
+        if not _are_torchs(*inner._forward_pre_hooks.values()):  # which may add or join arguments
+            required, endless = required[:1], True
         return cls(
-            tuple(p.name for p in named),
-            tuple(p.name for p in named if p.default is p.empty),
+            names,
+            required,
             None if endless else len(placed),
             rest is not None,
             rest is not None and not hasattr(inner, "can_generate") and _uses(forward, rest),

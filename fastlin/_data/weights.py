@@ -1,6 +1,8 @@
 """The weight of each example, as a batch gives it."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +13,7 @@ from .arrays import input_tensor
 
 if TYPE_CHECKING:
     from .batch import Batch
+    from .batches import Batches
 
 #: A smaller weight counts as zero, since float32 could not hold its root.
 _NEGLIGIBLE = 1e-70
@@ -28,6 +31,22 @@ def weight_tensor(value: Any, number: int, *, of_noise: bool) -> Tensor:
         rule = "positive." if of_noise else "not negative. A weight of zero leaves an example out."
         raise FastlinError(f"{what} include {given[~usable][0]:g}. They must be finite and {rule}")
     return weights.where(weights > _NEGLIGIBLE, 0)
+
+
+@contextmanager
+def blaming_extremes(batches: "Batches", dtype: torch.dtype) -> Iterator[None]:
+    """Explain a failure by the first batch's weights, if they are too extreme for `dtype`."""
+    weights = None if batches.conventions.roles.weights is None else batches.peek(1)[0].weights
+    try:
+        yield
+    except FastlinError as error:
+        largest = 0.0 if weights is None else float(weights.max())
+        if not largest or abs(math.log(largest)) < 0.8 * math.log(torch.finfo(dtype).max):
+            raise
+        raise FastlinError(
+            f"The largest weight, or 1 / noise_std^2, in the first batch is {largest:.2g}, "
+            f"too far from 1 for {dtype}. Rescale the weights, or pass dtype=torch.float64."
+        ) from error
 
 
 def broadcast(batch: "Batch", shape: tuple[int, ...], *, of_labels: bool = False) -> Tensor:

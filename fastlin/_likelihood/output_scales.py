@@ -100,6 +100,9 @@ class OutputScales:
     #: If the examples have weights: the root of the weight that the limits are for, and the
     #: `fixed_share`, (2, ...).
     scatter: Tensor | None = None
+    #: A new label of weight w has at least `floor[0] / w + floor[1]` times the noise's variance,
+    #: as the network's own error does not shrink with w. The fit does not weigh its rows by it.
+    floor: Tensor | None = None
     #: The weight of an example that comes without one. If it is None, no batch's weights count.
     plain_weight: float | None = None
     #: The number of channels of each named output: a matrix's columns, or else one for it all.
@@ -213,7 +216,14 @@ class OutputScales:
             return own
         own, roots = self.noise_at(output, own), self.roots_at(batch, output)
         own = torch.ones_like(output) if own is None else own
-        return own if roots is None else own / roots
+        roots = torch.ones_like(output) if roots is None else roots
+        if self.floor is None:
+            return own / roots
+        floor = _like(self.floor, output)
+        if self.layout is not None:
+            floor = self._spread(floor)
+        falling, staying = floor if self._suit(floor[0], output) else floor.flatten(1).amax(1)
+        return own * (falling.sqrt() / roots).hypot(staying.sqrt()).fmax(1 / roots)
 
     def _unweighted_noise(
         self, inputs: Inputs, output: Tensor, head: Tensor | None

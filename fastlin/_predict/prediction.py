@@ -201,8 +201,9 @@ class Prediction:
         """A new label's variance. In a regression: `variance`, plus the noise's at that input.
 
         After a fit with `weights`, the noise is that of the weight that the input came with, or
-        else of weight 1; at weight 0 it is infinite. If `noise_std` was a key, it is the input's
-        own, or else `Posterior.noise_std`.
+        else of weight 1; at weight 0 it is infinite. An estimated noise stays above the error that
+        heavy training examples had when held out. If `noise_std` was a key, the noise is the
+        input's own, or else `Posterior.noise_std`.
         """
         self._require_regression()
         return self._variance() + self._noise_std**2

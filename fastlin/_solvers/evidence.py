@@ -104,6 +104,11 @@ class Errors(NamedTuple):
     #: The network's own residuals, and their mean square over that of the errors on new data.
     residuals: Tensor
     misfit: float
+    #: The roots of the labels' weights, and the mean square of what the posterior leaves of them.
+    roots: Tensor
+    left: float
+    #: `Validated.unseen`.
+    unseen: Tensor | None = None
 
 
 def sample_size(n_params: int) -> int:
@@ -411,7 +416,8 @@ def _by_outputs(
             shared = _SHARING if fit.dependent else max(1, len(columns) / found.examples)
             own = data.residuals[fit.rows]
             misfit = float(own.square().mean()) / max(fit.variances.error, 1e-300)
-            samples.append(Errors(at, fit.errors, fit.doubts, columns, shared, own, misfit))
+            rest = data.roots[fit.rows], float(fit.left[1].square().mean()), fit.unseen
+            samples.append(Errors(at, fit.errors, fit.doubts, columns, shared, own, misfit, *rest))
     if not fits:
         return None
     priors = counts.new_tensor([fit.variances.prior for fit in fits.values()]).clamp_min(1e-300)

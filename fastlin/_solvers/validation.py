@@ -110,6 +110,8 @@ class Validated(NamedTuple):
     left: Tensor
     #: Whether single rows can judge the noise, as there are no copies, subjects or shared noise.
     plain: bool = True
+    #: Each row's error and doubt when it is left out, (2, M), however little the network overfits.
+    unseen: Tensor | None = None
 
     def at_shift(self, shift: float) -> Variances:
         """The variances, with a noise that covers what this share of the mean's move leaves."""
@@ -293,7 +295,7 @@ def validate(kernel: Tensor, data: Labelled, growth: float, given: Given) -> Val
     unseen = (1 + (copies - 1) * growth) / copies
     process, residual = LeftOut(own, distinct.roots), mean_square(distinct.residuals)
     found, errors, doubts = _by_rows(process, distinct.targets)
-    count, by_rows = process.groups(), found
+    count, by_rows, apart = process.groups(), found, torch.stack((errors, doubts))
     subjects = count is not None and process.are_subjects(count, distinct.columns)
     order, blocked = serial_order(distinct.residuals, distinct.columns), process
     if order is not None and not subjects:
@@ -335,4 +337,4 @@ def validate(kernel: Tensor, data: Labelled, growth: float, given: Given) -> Val
     ends = torch.stack((residuals, blocked.misfits(residuals, ridge)))
     # Graphs have no columns, and their groups are mostly their sizes, which new ones will share.
     plain = not (dependent or (subjects and distinct.columns.numel())) and copies < _MANY_COPIES
-    return Validated(found, shift, bool(dependent), rows, errors, doubts, ends, plain)
+    return Validated(found, shift, bool(dependent), rows, errors, doubts, ends, plain, apart)

@@ -26,6 +26,7 @@ from .._solvers import Prior, evidence
 from .._solvers.validation import Given
 from . import named_scales
 from .named_scales import Reach
+from .noise_floor import noise_floor
 from .parameters import trained_names
 from .uneven_noise import Uneven, profile_of, uneven_noise
 
@@ -76,14 +77,16 @@ def with_estimates(
         size = partial(_batch_size, wide, batches.typical_size())
         drawn = sample(batches, likelihood.read, size, most, min(_READ_AHEAD, budget // 8))
 
-    def work() -> tuple[evidence.OutputEstimates, Uneven | None] | None:
+    def work() -> tuple[evidence.OutputEstimates, Uneven | None, list[list[float]] | None] | None:
         plain = Gaussian(likelihood.class_axis, ignores=False, conventions=likelihood.conventions)
         plain = replace(plain, scales=OutputScales(names=likelihood.scales.names))
         with DatasetJacobian(wide, data, named.with_names(plain), progress=progress) as J:
             found = evidence.estimate(J, wide.workload(1, 1), drawn, given, prior.seed)
         if found is None or prior.noise_std is not None:
-            return found and (found[0], None)
-        return found[0], uneven_noise(*found, doubted=whole or found[0].head)
+            return found and (found[0], None, None)
+        doubted, weighted = whole or found[0].head, likelihood.scales.plain_weight is not None
+        floor = noise_floor(*found, doubted=doubted) if weighted else None
+        return found[0], uneven_noise(*found, doubted=doubted), floor
 
     data, found, reach, failure = Batches(drawn.batches, None), None, None, ""
     if drawn.batches and linearizer.ranks.rank == 0:
@@ -104,13 +107,19 @@ def with_estimates(
         likelihood = _adopt(
             estimates, likelihood, linearizer, prior, whole, reach and Reach(*reach)
         )
-        likelihood = _with_mean_and_noise(estimates, shared[1], likelihood, linearizer.log)
+        likelihood = _with_mean_and_noise(
+            estimates, shared[1], shared[2], likelihood, linearizer.log
+        )
         likelihood = _with_limits(estimates, likelihood, linearizer, drawn.of_all)
     return likelihood, failure
 
 
 def _with_mean_and_noise(
-    found: evidence.OutputEstimates, uneven: Uneven | None, likelihood: TaskLikelihood, log: Log
+    found: evidence.OutputEstimates,
+    uneven: Uneven | None,
+    floor: list[list[float]] | None,
+    likelihood: TaskLikelihood,
+    log: Log,
 ) -> TaskLikelihood:
     """Return `likelihood` with the share of its move that the mean keeps, and any uneven noise."""
     shift = found.shift
@@ -125,6 +134,11 @@ def _with_mean_and_noise(
         remark = f"the noise varies with the input, from {low:.2g} to {high:.2g} times its level"
         log.add("Scales", remark, uneven=True)
     scales = replace(likelihood.scales, fitted_shift=shift, shift=shift, profile=profile)
+    if floor is not None:
+        parts = torch.tensor(floor, dtype=torch.float64, device="cpu").view(2, *found.shape)
+        remark = f"at any weight, a new label keeps {parts[1].max().sqrt():.2g} times noise_std"
+        log.add("Scales", remark)
+        scales = replace(scales, floor=parts)
     return replace(likelihood, scales=scales)
 
 

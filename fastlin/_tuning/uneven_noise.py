@@ -23,9 +23,9 @@ _TERMS, _COLUMNS, _FEWEST = 6, 16, 60
 #: What a chi-square must have beyond the best by chance: for the first term, and for later ones.
 _FIRST, _LATER = 10.0, -3.0
 #: Student's degrees of freedom, and the precision of each weight's prior.
-_FREEDOM, _PRECISION = 6.0, 0.1
+FREEDOM, _PRECISION = 6.0, 0.1
 #: The variance of normal errors, over the square of the scale that Student's distribution finds.
-_VARIANCE = 1.25
+VARIANCE = 1.25
 #: The least noise variance, as a share of the mean.
 _QUIETEST = 1e-3
 
@@ -75,7 +75,7 @@ def _candidates(columns: Tensor, scores: Tensor) -> list[_Ramp]:
 def _scored(logs: Tensor, squares: Tensor, doubts: Tensor) -> tuple[Tensor, Tensor]:
     """Each label's score for its log variance, and the share of that variance that is noise."""
     total = (noise := logs.exp()) + doubts
-    return (_FREEDOM + 1) * squares / (_FREEDOM * total + squares) - 1, noise / total
+    return (FREEDOM + 1) * squares / (FREEDOM * total + squares) - 1, noise / total
 
 
 def _refitted(basis: Tensor, weights: Tensor, squares: Tensor, doubts: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def _refitted(basis: Tensor, weights: Tensor, squares: Tensor, doubts: Tensor) -
     for _ in range(30):
         scores, shares = _scored(basis @ weights, squares, doubts)
         slopes = basis * shares[:, None]
-        information = slopes.T @ slopes * (_FREEDOM / (_FREEDOM + 3)) + prior
+        information = slopes.T @ slopes * (FREEDOM / (FREEDOM + 3)) + prior
         step = torch.linalg.solve(information, scores @ slopes - prior @ weights)
         weights = weights + step / step.abs().max().clamp_min(1)
         if step.abs().max() < 1e-2:
@@ -127,7 +127,7 @@ def _terms_of(sample: Errors, *, doubted: bool) -> Terms | None:
     # The factors multiply the noise that the fit will find. That is at least the residual.
     residual = float(sample.residuals.square().mean() / level)
     even = max(mean_square(sample.errors) / float(level), min(1, residual))
-    weights[0] += math.log(_VARIANCE / max(even - float(doubts.median()), even / 3))
+    weights[0] += math.log(VARIANCE / max(even - float(doubts.median()), even / 3))
     # It also stands for errors that the sample cannot show, so on average it must not fall.
     weights[0] -= (basis @ weights).exp().mean().log().clamp_max(0)
     low, high = (basis @ weights).aminmax()
@@ -159,7 +159,8 @@ def uneven_noise(found: OutputEstimates, samples: list[Errors], *, doubted: bool
             scaled.append((sample.errors / unit**0.5, sample.doubts / unit, sample.columns))
         errors, doubts, columns = map(torch.cat, zip(*scaled, strict=True))
         shared = len(samples) * max(sample.shared for sample in samples)
-        each, shape, samples = [None], (), [Errors(0, errors, doubts, columns, shared, errors, 1.0)]
+        pooled = Errors(0, errors, doubts, columns, shared, errors, 1.0, errors**0, 0.0)
+        each, shape, samples = [None], (), [pooled]
     for sample in samples:
         each[sample.output] = _terms_of(sample, doubted=doubted)
     return (each, shape, width) if any(each) else None

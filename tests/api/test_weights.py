@@ -256,6 +256,36 @@ def test_the_estimated_noise_covers_heavy_and_light_examples(params):
         posterior.calibrate((x[400:800], y[400:800], w[400:800]))
 
 
+@pytest.mark.parametrize("params", [None, "last_layer"])
+@pytest.mark.parametrize("case", ["misfit", "importance", "normalised"])
+def test_a_heavy_examples_interval_keeps_the_error_that_no_weight_removes(case, params, tmp_path):
+    model, x, _, _, _ = job(3000, 1)
+    heavy = torch.arange(3000) % 15 == 0
+    w, errors = 1 + 299 * heavy.double(), 0.2 * torch.randn(3000).double()
+    if case == "misfit":  # which is too rough for the network to follow
+        errors = errors / w.sqrt() + 0.2 * (40 * x[:, 0]).sin()
+    w = (1 + x[:, 0].sigmoid()) / 900 if case == "normalised" else w
+    y, train, test = model(x).detach() + errors[:, None], slice(600), slice(600, None)
+    data = x[train], y[train], w[train]
+    fastlin.fit(model, data, "regression", weights=2, params=params).save(tmp_path / "p")
+    posterior = fastlin.load(tmp_path / "p", model)
+    got = posterior.predict(x[test] if case == "normalised" else (x[test], None, w[test]))
+    low, high = got.interval(0.9)
+    assert ((low < y[test]) & (y[test] < high))[heavy[test]].double().mean() > 0.85
+    assert (high - low)[heavy[test]].mean() < 1.2
+    served, plain = posterior.module()(x[:5]), posterior.predict(x[:5])
+    assert_close(served.predictive_variance, plain.predictive_variance, 1e-7)
+
+
+@pytest.mark.parametrize("unit", [1e-50, 1e50])
+def test_weights_beyond_the_precision_are_blamed(unit):
+    model, x, y, w, _ = job(dtype=torch.float32)
+    data = x, y, unit * w.double()
+    with pytest.raises(FastlinError, match="Rescale the weights"):
+        fastlin.fit(model, data, "regression", weights=2)
+    fastlin.fit(model, data, "regression", weights=2, dtype=torch.float64)
+
+
 def test_an_outlier_is_far_out_for_its_weight():
     model, x, _, _, _ = job(200, 1)
     w = torch.tensor([1, 1e-4]).double().repeat(100)
@@ -322,6 +352,29 @@ def test_a_checkpoint_knows_its_weights(tmp_path, monkeypatch):
         fastlin.fit(model, (x, y, w), "regression", **settings)
 
 
+@pytest.mark.parametrize("task", ["regression", "classification"])
+def test_a_weighted_fit_resumes_within_a_pass(task, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "INTERVAL", 0)
+    model, x, y, w, new = job()
+    w[:30] *= 100  # so the weights that were read before the stop decide the scales
+    data, save = DataLoader(TensorDataset(x, y, w), 10), checkpoint.Checkpoint.save
+    settings, saves = {"weights": 2, "solver": Sketch(), "params": "all"}, []
+
+    def stopping(self, *args):
+        saves.append(save(self, *args))
+        if len(saves) == 3:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(checkpoint.Checkpoint, "save", stopping)
+        fastlin.fit(model, data, task, checkpoint=tmp_path / "c", **settings)
+    resumed = fastlin.fit(model, data, task, checkpoint=tmp_path / "c", **settings)
+    whole = fastlin.fit(model, data, task, **settings)
+    assert 0 < len(resumed.report.step_seconds) < 6
+    assert resumed.noise_std == pytest.approx(whole.noise_std)
+    assert_is(resumed.predict(new), (whole.predict(new).mean, whole.predict(new).variance))
+
+
 @pytest.mark.parametrize(
     ("spoil", "settings", "message"),
     [
@@ -342,6 +395,12 @@ def test_bad_weights(spoil, settings, message):
     model, x, y, w, _ = job()
     with pytest.raises(FastlinError, match=message):
         fastlin.fit(model, (x, y, spoil(w)), "regression", **settings)
+
+
+def test_a_fourth_part_is_not_taken_for_the_weights():
+    model, x, y, w, _ = job()
+    with pytest.raises(FastlinError, match="beside its weights"):
+        fastlin.fit(model, (x, y, w, torch.arange(60)), "regression", weights=2)
 
 
 def test_a_pair_is_never_inputs_and_weights():

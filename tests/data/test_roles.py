@@ -1,5 +1,6 @@
 """Batches as other libraries make them: named parts, metadata, gaps and labels of no use."""
 
+import functools
 import math
 from pathlib import Path
 
@@ -140,6 +141,32 @@ def test_a_hook_may_take_keywords_that_forward_does_not(job):
     model, data = Calls(net), {"x": x / 4, "y": 3 * x / 4}
     model.register_forward_pre_hook(lambda _, __, k: ((k["x"] + k["y"],), {}), with_kwargs=True)
     assert_fitted(fastlin.fit(model, data, "classification", **SCALES).predict(data), net, x)
+
+
+def decorated(outer, inner):
+    return type("Decorated", (Calls,), {"forward": functools.wraps(inner)(outer)})
+
+
+@pytest.mark.parametrize("case", ["keyword", "adds", "joins", "hook adds", "hook joins", "ignores"])
+def test_what_comes_before_forward_may_change_its_arguments(job, case):
+    net, x, y = job
+    one, two, parts = Calls.forward, Pair.forward, (x / 4, 3 * x / 4)
+    kind, inputs = {
+        "keyword": (
+            decorated(lambda self, *a, gain=1, **k: one(self, gain * k["pixels"]), one),
+            {"pixels": x / 2, "gain": 2 + 0 * x},
+        ),
+        "adds": (decorated(lambda self, x: two(self, x, x), two), x / 2),
+        "joins": (decorated(lambda self, a, b: one(self, a + b), one), parts),
+        "hook adds": (Pair, x / 2),
+        "hook joins": (Calls, parts),
+        "ignores": (Tolerant, {"x": x, "label": x, "target": x}),
+    }[case]
+    model = kind(net)
+    if "hook" in case:
+        model.register_forward_pre_hook(lambda _, a: a * 2 if "adds" in case else (a[0] + a[1],))
+    posterior = fastlin.fit(model, (inputs, y), "regression", **SCALES)
+    assert_fitted(posterior.predict((inputs, None)), net, x, y)
 
 
 def test_named_labels_may_be_the_input_too():

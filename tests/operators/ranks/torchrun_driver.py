@@ -30,6 +30,7 @@ LOADERS = {
     "drop_last": partial(sampled, drop_last=True),
     "batch sampler": jobs.batched,
     "workers": partial(sampled, num_workers=1, persistent_workers=True),
+    "data module": lambda data: jobs.DataModule(sampled(data)),
     "unequal batches": lambda data: sampled(data, 4 + 3 * dist.get_rank()),
 }
 VARIED = "classification, all, default"

@@ -69,6 +69,19 @@ def batched(dataset):
     return DataLoader(dataset, batch_sampler=BatchSampler(DistributedSampler(dataset), SIZE, True))
 
 
+class DataModule:
+    """All that fastlin asks of Lightning's, which is slow to import."""
+
+    def __init__(self, loader):
+        self.loader = loader
+
+    def prepare_data(self):
+        pass
+
+    def train_dataloader(self):
+        return self.loader
+
+
 def summary(posterior, inputs=NEW):
     found = posterior.predict(inputs)
     scales = torch.tensor([posterior.prior_std, posterior.noise_std, posterior.temperature])
