@@ -17,6 +17,10 @@ from .rows import RowWriter, has_rows
 from .sketch_matrix import SketchMatrix
 from .sketched import Buckets, Sketcher
 
+#: Padded copies share a CPU's cache with the cotangents, so this many times fewer go at once. But
+#: each turn pads the layers' inputs again, which takes this many sweeps to repay.
+_COPIES, _FEWEST_SWEEPS = 4, 8
+
 #: Takes a site, the cotangents of its outputs, and the sweeps and groups that those have.
 _Sink = Callable[[Site, Sequence[Tensor | None], torch.Size], None]
 
@@ -28,6 +32,8 @@ class Grouped(Sketcher):
         super().__init__(tape, groups.shared, [*groups.tiers[0].sites.values()], budget)
         self.groups, self.turns = groups, groups.largest
         self.owners = self._placed(groups.owners)
+        if tape.device.type == "cpu":
+            self.chunk = max(min(self.chunk, _FEWEST_SWEEPS), self.chunk // _COPIES)
 
     def count(self, examples: int) -> int:
         return self.groups.number

@@ -14,7 +14,7 @@ from .._jacobian.streamed import Streamed, sweep_bytes
 from .._runtime.memory import require
 from .._runtime.scratch import fits
 from .._tape import MOST_SIZES, Separation, Site, Tape, survey
-from .._tape.rules.indexing import IndexPut, OtherScatter, ScatterAdd
+from .._tape.rules.indexing import IndexPut, OtherScatter, ScatterAdd, SegmentReduce
 from . import layers
 from .cost import Workload
 from .grouping import Grouping
@@ -29,7 +29,8 @@ def _pools(tape: Tape, known: Separation) -> bool:
     """Whether values that the survey took for shared are added up by index, as a graph's are."""
     steps = [tape.ops[at] for at in known.shared]
     steps += [tape.ops[at].keeping(slots) for at, slots in known.slots.items()]
-    adding = (op for op in steps if isinstance(op.rule, IndexPut | ScatterAdd | OtherScatter))
+    pooling = IndexPut | ScatterAdd | OtherScatter | SegmentReduce
+    adding = (op for op in steps if isinstance(op.rule, pooling))
     return any(isinstance(op.inputs[-1], int) for op in adding)
 
 

@@ -4,12 +4,13 @@
 One sweep back can then give a row of the Jacobian for every group.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._runtime.capture import NeedsHost, capturing
 from .examples import Site, keep_apart
@@ -21,7 +22,7 @@ from .weight import Weight
 
 #: A group starts a new tier if the tier's first is this many times as large, and padding it and
 #: the smaller ones would take this many entries, which is about what a tier's calls cost.
-_UNEVEN, _WASTED = 1.5, 1 << 19
+_UNEVEN, _WASTED = 1.5, 1 << 17
 #: The most entries in a tier's shares of one operand, for each sweep.
 _MOST_SHARES = 1 << 23
 
@@ -33,14 +34,20 @@ class Ragged(Layout):
     #: The rows of each group, (G, S), and the flat places in that which are padding.
     rows: Tensor
     padding: Tensor
+    #: The splits of the cotangents that are still in use. A layer's weight and bias both need one.
+    _splits: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary, repr=False)
 
     def is_first(self, shape: tuple[int, ...], examples: int) -> bool:
         return False
 
     def split(self, t: Tensor, examples: int, first: int = 1) -> Tensor:
         axis = self.axis + first
-        t = t.index_select(axis, self.rows.flatten()).index_fill_(axis, self.padding, 0)
-        return t.unflatten(axis, self.rows.shape).movedim(axis, first)
+        found: Tensor | None = self._splits.get(t) if first else None
+        if found is None:
+            found = t.index_select(axis, self.rows.flatten()).index_fill_(axis, self.padding, 0)
+            if first:
+                self._splits[t] = found
+        return found.unflatten(axis, self.rows.shape).movedim(axis, first)
 
     def alone(self, t: Tensor, examples: int, taken: Tensor, example: Tensor) -> Tensor:
         length = t.shape[self.axis + 1]

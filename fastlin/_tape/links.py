@@ -22,7 +22,7 @@ from .rules.arithmetic import Weighted
 from .rules.base import Rule, Shape, padded, size
 from .rules.generic import Generic
 from .rules.gradients import SliceGradient
-from .rules.indexing import Along, Gather, Index, IndexPut, Indices, is_mask
+from .rules.indexing import Along, Gather, Index, IndexPut, Indices, SegmentReduce, is_mask
 from .rules.matmul import BatchedMatmul, Matmul
 from .rules.shape import Cat, Expand, Permute, Reshape, Slice, Split, Stack, Sum
 from .tape import Op, Tape
@@ -167,6 +167,8 @@ class Links:
                 key, axes = _key(rule.indices)
                 whole = [rule.shape[at] if at in axes else n for at, n in enumerate(labels.shape)]
                 return self._reduced(np.asarray(np.broadcast_to(labels, whole)[key]), shape)
+            case SegmentReduce():
+                return labels.take(_host(rule.owners), 0) if len(labels) > 1 else labels
             case Gather():
                 index, axis = _host(rule.index), rule.axis - 1
                 kept = _resized(np.broadcast_shapes(index.shape, labels.shape), axis, shape[axis])

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch import nn
+from torch.distributions import Categorical
 
 import fastlin
 from fastlin._planner import grouping
@@ -183,3 +185,66 @@ def test_a_classifier_on_a_loader_of_graphs(pools):
             found.append(posterior.predict(graphs).variance)
         assert choices(posterior)["schedule"][0] == ("grouped" if schedules[1:] else "dense")
     assert_close(*found, 1e-7)
+
+
+def classifier(of_atoms):
+    def forward(m, positions, _, owner, edges):
+        h = m.first(positions).tanh()
+        h = m.second(h.index_add(0, edges[0], h[edges[1]])).tanh()
+        return m.head(h if of_atoms else h.new_zeros(int(owner[-1]) + 1, 5).index_add(0, owner, h))
+
+    torch.manual_seed(0)
+    model = Net(forward, first=nn.Linear(3, 5), second=nn.Linear(5, 5), head=nn.Linear(5, 3))
+    inputs = [molecules(sizes_of(30, seed), seed) for seed in range(3)]
+    return model, [(x, Categorical(logits=4 * model.double()(*x)).sample()) for x in inputs]
+
+
+def assert_as_streamed(job):
+    """`job` gives a posterior or a guard, and some of its results."""
+    grouped, found = job()
+    with forced("streamed"):
+        streamed, expected = job()
+    assert set(choices(grouped)["schedule"]) == {"grouped"}
+    assert set(choices(streamed)["schedule"]) == {"streamed"}
+    assert_close(found, expected, 1e-8)
+
+
+@pytest.mark.parametrize("of_atoms", [False, True])
+def test_a_categorical_task(of_atoms):
+    model, data = classifier(of_atoms)
+
+    def job():
+        posterior = fastlin.fit(model, data[:1], lambda o: Categorical(logits=o), params="all")
+        return posterior, posterior.calibrate(data[1:2]).predict(data[2:]).probs
+
+    assert_as_streamed(job)
+
+
+@pytest.mark.parametrize("of_atoms", [False, True])
+def test_the_guard(of_atoms):
+    model, data = classifier(of_atoms)
+
+    def job():
+        guard = fastlin.guard(model, data[:1], data[1:], params="all")
+        return guard, guard.check([(molecules([3, 2, 4], 9), None)]).novelty
+
+    assert_as_streamed(job)
+
+
+def test_named_energies_and_forces():
+    def forward(m, *inputs):
+        joined, count = m.field(*inputs), int(inputs[2].max()) + 1
+        return {"energy": joined[:count], "forces": joined[count:].view(-1, 3)}
+
+    model = Net(forward, field=field())
+    data = [
+        (x, {"energy": y[:12], "forces": y[12:].view(-1, 3)})
+        for x, y in labelled(model.field, 12, 12)
+    ]
+
+    def job():
+        found = (posterior := fastlin.fit(model, data, "regression")).predict([(NEW, None)])
+        names = "energy", "forces"
+        return posterior, torch.cat([found[name].predictive_variance.flatten() for name in names])
+
+    assert_as_streamed(job)

@@ -13,7 +13,13 @@ from fastlin._planner import Linearizer
 from fastlin._tape import groups as grouping
 from fastlin._tape import links
 from tests.helpers.molecules import field, molecules, sizes_of, swept
-from tests.helpers.support import assert_close, assert_matches_dense, choices, dense_jacobian
+from tests.helpers.support import (
+    assert_close,
+    assert_matches_dense,
+    choices,
+    dense_jacobian,
+    forced,
+)
 from tests.helpers.zoo import Net, shaken
 
 pytestmark = pytest.mark.filterwarnings("error:fastlin")
@@ -147,8 +153,32 @@ def test_steps_within_a_molecule(name, monkeypatch):
 
 
 def test_a_weight_of_a_step_without_a_rule():
-    model = with_step(lambda m, h, owner: F.prelu(m.extra(h), m.extra.bias))
+    model = with_step(lambda m, h, owner: torch.lerp(m.extra(h), h.sin(), m.extra.bias))
     assert_grouped(model, molecules(SIZES, shuffled=True), count=5)
+
+
+@pytest.mark.parametrize("given", ["lengths", "offsets"])
+@pytest.mark.parametrize("reduction", ["sum", "mean", "max", "prod"])
+def test_segments(reduction, given):
+    def between(model, h, owner):
+        h = h + torch.arange(len(h))[:, None] / 100  # at a tie, torch's backward is not linear
+        lengths = owner.bincount()
+        cuts = lengths if given == "lengths" else F.pad(lengths.cumsum(0), (1, 0))
+        return h + model.extra(torch.segment_reduce(h, reduction, **{given: cuts}))[owner].tanh()
+
+    model, inputs = with_step(between, "energy"), molecules(SIZES)
+    assert_grouped(model, inputs, count=5)
+    with forced("streamed"):
+        assert set(check(model, inputs)[0]["schedule"]) == {"streamed"}
+
+
+@pytest.mark.parametrize("slopes", [slice(None), slice(1)])
+def test_prelu_in_a_force_field(slopes, monkeypatch):
+    monkeypatch.setattr(grouping.Ragged, "alone", None)
+    model = with_step(lambda m, h, owner: F.prelu(m.extra(h), m.extra.bias[slopes]))
+    assert_grouped(model, molecules(SIZES, shuffled=True), count=5)
+    with forced("streamed"):
+        assert set(check(model, molecules(SIZES))[0]["schedule"]) == {"streamed"}
 
 
 @pytest.mark.parametrize("output", ["energy", "both"])

@@ -69,6 +69,13 @@ class Multiply(Weighted):
         ]
 
 
+@rule("PreluKernel0")
+class Prelu(Weighted):
+    def read(self, call: Call) -> None:
+        x = call.saved("self")
+        self.multipliers = call.saved("weight").where(x <= 0, 1), x.clamp_max(0)
+
+
 @rule("Div0", "Div1")
 class Divide(Weighted):
     def read(self, call: Call) -> None:

@@ -29,6 +29,15 @@ class ActivationGradient(Weighted):
         self.multipliers = [0.0 if slope is None else slope for slope in slopes]
 
 
+@rule("PreluKernelBackward0")
+class PreluGradient(Weighted):
+    """A cotangent times a slope that is itself a weight."""
+
+    def read(self, call: Call) -> None:
+        below, given = call.saved("self") <= 0, call.saved("grad_output")
+        self.multipliers = call.saved("weight").where(below, 1), 0.0, given.where(below, 0)
+
+
 @rule("SliceBackward0", "SelectBackward0")
 class SliceGradient(Unary):
     """A cotangent in its place among zeros: the transpose of a slice."""

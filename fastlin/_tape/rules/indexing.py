@@ -130,6 +130,30 @@ class IndexPut(Rule):
         ]
 
 
+@rule("SegmentReduce0")
+class SegmentReduce(Unary):
+    """Each row goes to one segment, so the node's backward of ones gives every slope."""
+
+    routes = True
+
+    def read(self, call: Call) -> None:
+        lengths, offsets = call.saved("lengths"), call.saved("offsets")
+        ends = lengths.cumsum(0) if offsets is None else offsets[1:]
+        if ends.ndim != 1 or not len(ends):
+            raise NoRule
+        rows = torch.arange(self.in_shape()[0], device=call.device)
+        self.owners = torch.searchsorted(ends, rows, right=True).clamp_max_(len(ends) - 1)
+        with torch.no_grad():
+            ones = torch.ones(self.shape, dtype=call.out_dtypes[0], device=call.device)
+            self._slope = call.node(ones).to(self.dtype)
+
+    def forward(self, t: Tensor) -> Tensor:
+        return _put_(t.new_zeros(len(t), *self.shape), [self.owners], t * self._slope)
+
+    def backward(self, g: Tensor) -> Tensor:
+        return _picked(g, [self.owners]).mul_(self._slope)
+
+
 class Along(Rule):
     """A step with an `index` for every entry, which gives a place along one `axis`."""
 
