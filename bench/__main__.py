@@ -106,7 +106,7 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     plan = parse(argv)
     suite = Suite(plan)
-    suite.run()
+    suite.run(lambda found: print(report.headline(found), end="\n\n", flush=True))
     print(f"{report.terminal_table(suite.results)}\n\nwritten to {plan.output}")
     return 0 if suite.passed else 1
 

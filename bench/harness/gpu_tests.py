@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -15,10 +16,21 @@ from .isolation import Skip
 _NO_TESTS_COLLECTED = 5
 #: Each worker holds a CUDA context.
 _MOST_WORKERS = 14
+#: The modules that the tests need beside fastlin's own, each with its package.
+_NEEDED = {"xdist": "pytest-xdist", "sklearn": "scikit-learn"}
+_NEEDED |= {name: name for name in ("pytest", "hypothesis", "scipy", "transformers", "triton")}
+
+
+def missing_packages() -> str | None:
+    """What to install before the tests can run, if anything."""
+    absent = [package for module, package in _NEEDED.items() if find_spec(module) is None]
+    return f"pip install {' '.join(absent)}" if absent else None
 
 
 def run_gpu_tests(sanitized: bool) -> Iterator[dict[str, int]]:
     """Yields pytest's counts, then raises if it failed. `sanitized` runs the CUDA tests only."""
+    if absent := missing_packages():
+        raise RuntimeError(f"packages are missing: {absent}")
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
     if sanitized:
         if not shutil.which("compute-sanitizer"):

@@ -1,25 +1,28 @@
 """Runs a suite: its stages, then its cases, saving the results after each side."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..workloads import guarding
 from ..workloads.cases import Case
 from ..workloads.defaults import NETWORKS, language_job, sketch_job
-from ..workloads.kernels import run_kernels
+from ..workloads.kernels import check_kernels, run_kernels
 from ..workloads.sketched import IMDB, IMDB_WIDTH, sketched_job
 from . import results, roofline
 from .comparison import COMPILED, DISAGREES, EAGER, Comparison
 from .environment import collect_environment
-from .gpu_tests import run_gpu_tests
+from .gpu_tests import missing_packages, run_gpu_tests
 from .isolation import FAILED, OK, OUT_OF_MEMORY, OUT_OF_TIME, Isolator, Job
 
 #: Seconds for each stage of the GPU suite.
 _LIMITS = {"tests": 150, "sanitizer": 120, "kernels": 75, "sketch": 45, "language model": 30}
-_LIMITS |= {"sketched rows": 60}
+_LIMITS |= {"kernel checks": 75, "guard": 45, "sketched rows": 60}
+_GUARDED = guarding.CASES["gpt2"], guarding.PARAMS
 
 
 @dataclass(frozen=True)
@@ -51,21 +54,24 @@ class Suite:
         if plan.resume and plan.output.exists():
             self.results["stages"] = results.read(plan.output)["stages"]
 
-    def run(self) -> None:
-        """Runs everything. Compiling is slow, so it comes last, for the faster rivals first."""
+    def run(self, show: Callable[[dict[str, Any]], None]) -> None:
+        """Runs everything. Compiling is slow, so it comes last, for the faster rivals first.
+
+        The GPU suite calls `show` with its results as soon as they have its headline.
+        """
         plan = self._plan
         self._record_environment()
-        if plan.gpu_stages:
-            self._gpu_stages()
-        else:
-            self._stage("peak", roofline.measure_peak)
         folder = plan.output.with_name(f".{plan.output.stem}_cache")
         context = plan.device, self._isolator, self.results["environment"], folder
         comparisons = [Comparison(case, *context) for case in plan.cases]
-        for comparison in comparisons:
-            self._find_floor(comparison)
-            for side in EAGER:
-                self._side(comparison, side, plan.limit)
+        if plan.gpu_stages:
+            self._headline(comparisons[0])
+            show(self.results)
+            self._later_stages()
+        else:
+            self._stage("peak", roofline.measure_peak)
+        for comparison in comparisons[1:] if plan.gpu_stages else comparisons:
+            self._eager(comparison)
         # In the GPU suite, a compilation may take all the time that is left.
         limit = plan.budget if plan.gpu_stages else plan.limit
         for place in range(len(COMPILED)):
@@ -100,16 +106,30 @@ class Suite:
             raise SystemExit(f"cannot run on {self._plan.device}: {outcome.reason}")
         self.results["environment"] = outcome.values[0]
 
-    def _gpu_stages(self) -> None:
+    def _headline(self, first: Comparison) -> None:
+        """What matters most, in case the card is soon gone. `first` times torch.func's step."""
         device, small, network = self._plan.device, self._plan.small, NETWORKS["gpt2"]
+        if absent := missing_packages():
+            print(f"The tests will fail without: {absent}", file=sys.stderr, flush=True)
+        self._stage("kernel checks", check_kernels, device)
+        self._stage("sketch", sketch_job, network.shrunk() if small else network, device, small)
+        self._stage("guard", guarding.cost_job, *_GUARDED, device, small)
+        case, width = (IMDB.shrunk(), 256) if small else (IMDB, IMDB_WIDTH)
+        self._stage("sketched rows", sketched_job, case, width, device)
+        self._eager(first)
+
+    def _later_stages(self) -> None:
+        device, small = self._plan.device, self._plan.small
         self._stage("tests", run_gpu_tests, False)
         if self._plan.sanitize:
             self._stage("sanitizer", run_gpu_tests, True)
         self._stage("kernels", run_kernels, device, small)
-        self._stage("sketch", sketch_job, network.shrunk() if small else network, device, small)
-        case, width = (IMDB.shrunk(), 256) if small else (IMDB, IMDB_WIDTH)
-        self._stage("sketched rows", sketched_job, case, width, device)
         self._stage("language model", language_job, device, small)
+
+    def _eager(self, comparison: Comparison) -> None:
+        self._find_floor(comparison)
+        for side in EAGER:
+            self._side(comparison, side, self._plan.limit)
 
     def _stage(self, name: str, job: Job, *args: Any) -> None:
         plan, stages = self._plan, self.results["stages"]

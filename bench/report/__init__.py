@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from ..harness.environment import CHECKOUT, RESULTS, is_clean
 from . import charts, guard, studies, suite
 from .cells import duration
-from .suite import terminal_table
+from .suite import headline, terminal_table
 
-__all__ = ["duration", "main", "terminal_table"]
+__all__ = ["duration", "headline", "main", "terminal_table"]
 
 DOCS = CHECKOUT / "docs"
 _MISSING = "No result is on record."

@@ -8,6 +8,7 @@ from ..harness.comparison import COMPILED, SIDES
 from ..harness.isolation import OK
 from ..workloads.baseline import RIVALS
 from ..workloads.defaults import describe
+from ..workloads.guarding import describe_guard
 from .cells import Rows, aligned, duration, markdown, ratio, rounded
 
 Record = dict[str, Any]
@@ -172,22 +173,49 @@ def _kernel_lines(records: list[dict[str, Any]]) -> Iterator[str]:
     yield from failed
 
 
-def terminal_table(results: dict[str, Any]) -> str:
-    machine, stages, records = results["environment"], results["stages"], results["cases"]
+def _beside_torch_func(sketched: Record, records: dict[str, Record]) -> Iterator[str]:
+    """The one-pass fit, against as many steps of each rival on texts of the same lengths."""
+    for rival in RIVALS if "imdb" in records else ():
+        if each := figure(records["imdb"], rival, JOB):
+            took = each / records["imdb"]["case"]["count"] * sketched["steps"]
+            yield (
+                f"  {rival} torch.func, on exact rows: ~{duration(took)} for those "
+                f"{sketched['steps']:,} steps, {ratio(took / sketched['fit_seconds'])} as long"
+            )
+
+
+def headline(results: dict[str, Any]) -> str:
+    """The machine, how each stage ended, and the figures of the GPU suite's first stages."""
+    machine, stages = results["environment"], results["stages"]
     where = machine["gpu"] or f"{machine['cpu']}, {machine['threads']} threads"
     lines = [f"{where}, torch {machine['versions']['torch']}"]
     if results["small"]:
         lines.append("A smoke test on tiny models: its times say nothing about real ones.")
     for name, stage in stages.items():
         lines.append(f"{name}: {stage['status']}" + (stage["reason"] and f" ({stage['reason']})"))
-    if "kernels" in stages:
-        lines += ["", *_kernel_lines(stages["kernels"]["values"]), ""]
-    for name in "sketch", "sketched rows", "language model":
-        lines += map(describe, stages.get(name, {}).get("values", ()))
+    for remarks in _values(results, "kernel checks"):
+        lines += (f"{label} kernels: {remark}" for label, remark in remarks.items())
+    lines += map(describe, _values(results, "sketch"))
+    lines += map(describe_guard, _values(results, "guard"))
+    for sketched in _values(results, "sketched rows"):
+        lines += [describe(sketched), *_beside_torch_func(sketched, results["cases"])]
+    return "\n".join(lines)
+
+
+def _values(results: dict[str, Any], stage: str) -> list[Record]:
+    values: list[Record] = results["stages"].get(stage, {}).get("values", [])
+    return values
+
+
+def terminal_table(results: dict[str, Any]) -> str:
+    records = results["cases"]
+    lines = [headline(results), *map(describe, _values(results, "language model"))]
+    if kernels := _values(results, "kernels"):
+        lines += ["", *_kernel_lines(kernels)]
     lines += ["", *aligned(_step_rows(records)), "", *aligned(_job_rows(records))]
     lines += ["~ extrapolated, † compiled; outside is fastlin's time outside its steps, in steps"]
     lines += [*notes(records), *beaten_floors(records)]
-    sketched = stages.get("sketched rows", {}).get("values", ())
+    sketched = _values(results, "sketched rows")
     if estimates := [*paper_estimates(records), *map(sketched_estimate, sketched)]:
         lines += [
             "",

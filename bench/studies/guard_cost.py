@@ -10,77 +10,16 @@ median of three. On a GPU, an untimed guard on a little of the data first compil
 import argparse
 import json
 import math
-import statistics
-from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-import fastlin
-
 from ..harness.environment import RESULTS, collect_environment
 from ..harness.isolation import OK, Isolator
-from ..harness.measure import peak_memory, prepare, seconds
-from ..workloads.defaults import Network, forward_seconds, model_and_data
+from ..workloads.guarding import CASES, PARAMS, cost_job, describe_guard
 
-CASES = {
-    "resnet": Network("ResNet-18, 100 classes, 8,192 images", 8192, 512, (32,)),
-    "gpt2": Network("GPT-2 124M, 512 reviews of 128 tokens", 512, 32, (4, 8), 128),
-}
-PARAMS = "last_layer", "all"
-#: Seconds for one case; the timed checks; and the examples that compile a GPU's kernels.
-_LIMIT, _CHECKS, _WARM_UP = 1800, 3, 64
-
-
-def cost_job(
-    case: Network, params: list[str], device: torch.device, small: bool
-) -> Iterator[dict[str, Any]]:
-    """A job that yields the figures for each of `params`, in turn."""
-    prepare(device)
-    sizes = [case.examples - case.examples // 8, case.examples // 8, case.predicted]
-    model, data = model_and_data(case._replace(examples=sum(sizes)), device, small)
-    train, held_out, new = data.split(sizes)
-    with torch.no_grad():
-        outputs = map(model, held_out.split(max(case.batches)))
-        labels = torch.cat([getattr(output, "logits", output).argmax(1) for output in outputs])
-    guards: list[fastlin.Guard] = []
-    passes: list[float] = []
-
-    def build(params: Any, most: int | None = None) -> None:
-        data = train[:most], (held_out[:most], labels[:most])
-        guards[:] = [fastlin.guard(model, *data, params=params, progress=False)]
-
-    def check() -> None:
-        verdict = guards[0].check(new)
-        decisions = verdict.unfamiliar(0.1), verdict.prediction_set(0.9), verdict.accepted(0.5)
-        if not all(values.isfinite().all() for values in (verdict.risk, verdict.probs, *decisions)):
-            raise RuntimeError("the verdict is not finite")
-
-    def timed(work: Callable[[], None], examples: int) -> tuple[float, float]:
-        """The seconds that `work` takes, and the same in passes over that many examples."""
-        took = seconds(work, device)
-        passes.append(forward_seconds(case, model, new, 2 if case.tokens else 8))
-        return took, took / (min(passes[-2:]) * examples)
-
-    for name in params:
-        if device.type == "cuda":
-            build(name, _WARM_UP)
-            check()
-        passes[:] = [forward_seconds(case, model, new)]
-        building = timed(partial(build, name), case.examples)
-        checks = [timed(check, len(new)) for _ in range(_CHECKS)]
-        yield {
-            "build_seconds": building[0],
-            "build_passes": building[1],
-            "check_seconds": statistics.median(took for took, _ in checks),
-            "check_passes": statistics.median(ratio for _, ratio in checks),
-            "first_check_passes": checks[0][1],
-            "forward_seconds_per_example": passes.copy(),
-            "peak_memory": peak_memory(device),
-            "plan": guards[0].explain(),
-        }
+#: Seconds for one case.
+_LIMIT = 1800
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -102,18 +41,12 @@ def main(argv: list[str] | None = None) -> int:
     records = json.loads(output.read_text()) if output.exists() else {}
     for name in options.cases:
         case = CASES[name]
-        if options.small:
-            case = case.shrunk()._replace(examples=256, predicted=4)
         outcome = isolator.run(cost_job, case, options.params, device, options.small, limit=_LIMIT)
         record = records.setdefault(name, {"params": {}})
         record |= {"title": case.title, "checked": case.predicted, "small": options.small}
         for params, figures in zip(options.params, outcome.values, strict=False):
             record["params"][params] = figures | {"environment": environment.values[0]}
-            print(
-                f"{case.title}, {params}: building {figures['build_passes']:.2f} passes "
-                f"({figures['build_seconds']:.1f} s), check {figures['check_passes']:.2f}",
-                flush=True,
-            )
+            print(describe_guard(figures), flush=True)
         output.write_text(json.dumps(records, indent=1) + "\n")
         if outcome.status != OK:
             print(f"{name}: {outcome.status}: {outcome.reason}")

@@ -174,8 +174,8 @@ _IMDB = Case("imdb", "gpt2", 2, 4, 80, 16, slow=_BOTH, slow_sizes=(8, 16))
 _IMDB_64 = replace(_IMDB, name="imdb-64", pad_to=64, count=384, short=192)
 _RESNET50 = Case("resnet50-10", "resnet50", 10, 32, 64, 24, slow=_BOTH, slow_sizes=(2, 6))
 _FIRST = [
-    replace(_GPT2, name="gpt2-256", count=128, short=32, slow=_BOTH, slow_sizes=(2, 8)),
     _IMDB,
+    replace(_GPT2, name="gpt2-256", count=128, short=32, slow=_BOTH, slow_sizes=(2, 8)),
     replace(_IMDB, name="imdb-predict", kind="predict"),
     _IMDB_64,
     _RESNET50,

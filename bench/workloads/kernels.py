@@ -5,6 +5,7 @@ The operands have the sizes that GPT-2 and ResNet-50 give each kernel with ten s
 
 import functools
 import statistics
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from fastlin import _kernels
 from fastlin._kernels import Layer, Segments, Window, state_dtype
-from fastlin._kernels.dispatch import KERNELS
+from fastlin._kernels.dispatch import KERNELS, missing, status
 
 from ..harness.isolation import FAILED, OK, describe_error
 from ..harness.measure import prepare, seconds
@@ -222,6 +223,20 @@ def measure_kernel(
         "copy_bytes_per_second": copy_rate,
         "share_of_copy": moved / took / copy_rate,
     }
+
+
+def check_kernels(device: torch.device) -> Iterator[dict[str, str]]:
+    """A job that runs every kernel's first-use check in float32, and so compiles it.
+
+    It yields how each back end's went, and then raises if any cannot run or has a wrong kernel.
+    """
+    prepare(device)
+    with warnings.catch_warnings(record=True) as faults:
+        warnings.filterwarnings("always", "fastlin")
+        yield status(device)
+    reasons = [f"{label}: {why}" for label, why in missing(device).items()]
+    if reasons := reasons + [str(f.message) for f in faults if " failed " in str(f.message)]:
+        raise RuntimeError("; ".join(reasons))
 
 
 def run_kernels(device: torch.device, small: bool) -> Iterator[dict[str, Any]]:

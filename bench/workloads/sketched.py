@@ -61,6 +61,7 @@ def sketched_job(case: Case, width: Any, device: torch.device) -> Iterator[dict[
     yield {
         "title": f"{case.title}, {case.epochs} epochs on sketched rows",
         "batches": len(batches),
+        "steps": len(batches) * case.epochs,
         "width": fits[0]._record.choices["fit"]["width"][0],
         "fit_seconds": took[0],
         "fit_passes": took[0] / statistics.fmean(passes[:2]),

@@ -16,12 +16,13 @@ import torch
 from bench.__main__ import main, parse
 from bench.harness import agreement, environment, roofline, suite
 from bench.harness.comparison import Comparison
+from bench.harness.gpu_tests import run_gpu_tests
 from bench.harness.isolation import Isolator, Skip, describe_error
 from bench.workloads import jobs, models, reviews
 from bench.workloads.baseline import RIVALS
 from bench.workloads.cases import CASES, SUITES
-from bench.workloads.kernels import Operands, measure_kernel, workloads
-from fastlin._kernels import fill_normal
+from bench.workloads.kernels import Operands, check_kernels, measure_kernel, workloads
+from fastlin._kernels import dispatch, fill_normal
 from fastlin._kernels.dispatch import KERNELS
 from fastlin._runtime.heap import Heap
 
@@ -55,11 +56,11 @@ def assert_compared(record):
 
 
 def test_the_gpu_suite_runs_small_on_the_cpu(tmp_path, in_process, monkeypatch, capsys):
-    """Its first stage is a run of pytest, which here collects one file in place of them all."""
+    """One stage is a run of pytest, which here collects one file in place of them all."""
     started = []
 
     def one_file(command, **settings):
-        started.append(command)
+        started.extend((command, capsys.readouterr().out))
         (file := tmp_path / "test_card.py").write_text(SKIPPED_TEST)
         kept = [*command[: command.index("-n")], command[-1], file]
         return subprocess.run(kept, env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
@@ -74,6 +75,9 @@ def test_the_gpu_suite_runs_small_on_the_cpu(tmp_path, in_process, monkeypatch, 
         assert_compared(record)
         assert record["title"] in printed
     stages = results["stages"]
+    assert list(stages)[:5] == ["kernel checks", "sketch", "guard", "sketched rows", "tests"]
+    before_the_tests = "kernels match", "tokens: fit", "building a guard", "expert torch.func"
+    assert all(words in started[1] for words in before_the_tests)
     assert stages["tests"]["status"] == "skipped" and "gpu" in started[0]
     assert any("kernels" in argument for argument in started[0])
     assert {record["kernel"] for record in stages["kernels"]["values"]} == KERNELS.keys()
@@ -83,6 +87,20 @@ def test_the_gpu_suite_runs_small_on_the_cpu(tmp_path, in_process, monkeypatch, 
     assert sketched["width"] == 256 and "width 256, a different computation" in printed
     assert stages["language model"]["values"][0]["title"] in printed
     assert torch.__version__.startswith(results["environment"]["versions"]["torch"])
+
+
+def test_the_gpu_tests_name_the_packages_that_they_lack(monkeypatch):
+    monkeypatch.setitem(sys.modules, "xdist", None)
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    with pytest.raises(RuntimeError, match=r"pip install pytest-xdist scikit-learn$"):
+        next(run_gpu_tests(False))
+
+
+def test_a_wrong_kernel_fails_the_first_stage(monkeypatch):
+    monkeypatch.setattr("fastlin._kernels.cpu.sketch_rows", lambda *_: None)
+    monkeypatch.setattr(dispatch, "choose", dispatch.choose.__wrapped__)
+    with pytest.raises(RuntimeError, match="sketch_rows failed its check"):
+        list(check_kernels(CPU))
 
 
 @pytest.mark.parametrize(
