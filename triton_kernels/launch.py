@@ -16,6 +16,10 @@ VECTOR = 8
 ALL_REGISTERS = 255
 
 
+class LaunchError(RuntimeError):
+    """A kernel did not compile, or did not start. Triton's own errors are no `RuntimeError`."""
+
+
 def kernel(function: Callable[..., None], unaligned: tuple[str, ...] = ()) -> Any:
     """`triton.jit` without specialisation on integers, which would recompile for new lengths.
 
@@ -36,7 +40,12 @@ def launch(compiled: Any, programs: int, first: Tensor, *args: Any, **constants:
     if first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
             return launch(compiled, programs, first, *args, **constants)
-    compiled.run(first, *args, grid=(programs,), warmup=False, **constants)
+    try:
+        compiled.run(first, *args, grid=(programs,), warmup=False, **constants)
+    except triton.OutOfResources:
+        raise
+    except (triton.TritonError, RuntimeError) as error:
+        raise LaunchError(f"{type(error).__name__}: {error}") from error
 
 
 def cdiv(a: int, b: int) -> int:

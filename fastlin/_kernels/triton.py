@@ -16,6 +16,7 @@ import torch
 import triton
 from torch import Tensor
 
+from .._runtime.errors import summary, warn
 from .._triton import advance as _advance
 from .._triton import attention, noise, products, sketch, update
 from .._triton import factored_accumulate as _factored_accumulate
@@ -25,7 +26,7 @@ from .._triton import features as _features
 from .._triton.columns import TILE, Columns
 from .._triton.dot import precision
 from .._triton.factors import layout
-from .._triton.launch import VECTOR, cdiv
+from .._triton.launch import VECTOR, LaunchError, cdiv
 from .segments import Segments
 from .sketching import products_fit, rows_fit, separate_rows, units_fit
 
@@ -58,6 +59,29 @@ def _if_it_fits(function: Callable[P, Any]) -> Callable[P, Any]:
         try:
             return function(*args, **kwargs)
         except triton.OutOfResources:
+            return NotImplemented
+
+    return call
+
+
+def _if_it_compiles(function: Callable[P, Any]) -> Callable[P, Any]:
+    """Decline every call from the first that cannot be launched, with one warning.
+
+    Only for a function whose operands are written by its last launch alone.
+    """
+    failed = False
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+        nonlocal failed
+        try:
+            return NotImplemented if failed else function(*args, **kwargs)
+        except LaunchError as error:
+            failed = True
+            warn(
+                f"the Triton kernel {function.__name__} failed ({summary(error)}). "
+                "Its slower PyTorch reference runs instead."
+            )
             return NotImplemented
 
     return call
@@ -319,6 +343,7 @@ def _serves_mask(mask: Tensor, q: Tensor, keys: int) -> bool:
     )
 
 
+@_if_it_compiles
 @_if_it_fits
 def attention_jvp(
     q: Tensor,
@@ -363,6 +388,7 @@ def _countable(x: Tensor, rows: int, length: int) -> bool:
     return max(x.shape) < 2**30 and rows * cdiv(min(length, x.shape[3]), 64) < 2**30
 
 
+@_if_it_compiles
 def sketch_rows(
     out: Tensor, rows: Tensor, row_signs: Tensor, signs: Tensor, shifts: Tensor, length: int
 ) -> Any:
@@ -375,6 +401,7 @@ def sketch_rows(
     sketch.sketch_rows(out, rows, row_signs, signs, shifts, length)
 
 
+@_if_it_compiles
 @_if_it_fits
 def sketch_products(
     out: Tensor,
@@ -395,6 +422,7 @@ def sketch_products(
     sketch.sketch_products(out, left, right, left_signs, right_signs, shifts, length)
 
 
+@_if_it_compiles
 def sketch_units(blocks: Tensor, size: int, floor: float) -> Any:
     if not (
         units_fit(blocks, size)

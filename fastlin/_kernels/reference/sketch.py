@@ -54,8 +54,10 @@ def sketch_rows(
 
 
 def _products_probe(draw: Draw) -> tuple[Any, ...]:
-    sides, signs = (draw(2, 3, 19, 37), draw(1, 3, 19, 45)), (draw(37).sign(), draw(45).sign())
-    return draw.state(3, 2, 70), *sides, *signs, draw.indices(50, 17), 20
+    left, right, height, length = draw.lengths(37, 45, 17, 20)
+    sides = draw(2, 3, 19, left), draw(1, 3, 19, right)
+    signs = draw(left).sign(), draw(right).sign()
+    return draw.state(3, 2, 50 + length), *sides, *signs, draw.indices(50, height), length
 
 
 @kernel(_products_probe)

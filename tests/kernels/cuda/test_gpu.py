@@ -9,10 +9,7 @@ from fastlin._kernels import cuda
 from .contract import CHECKS
 from .values import CASES, DTYPES, Inputs, assert_rounded, check_call, check_values, exact
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+pytestmark = [pytest.mark.gpu, pytest.mark.real_card(reason="it runs a CUDA kernel")]
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
 import pytest
-import torch
 
-GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+REAL_CARD = pytest.mark.real_card(reason="it runs a Triton kernel")
+GPU = [pytest.mark.gpu, REAL_CARD]

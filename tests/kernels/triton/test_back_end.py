@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fastlin._kernels import Segments, dispatch
-from fastlin._kernels.probe import Draw
+from fastlin._kernels.probe import Draw, mismatch
 from tests.kernels.triton.arena import (
     BF16,
     F32,
@@ -21,6 +21,7 @@ from tests.kernels.triton.arena import (
     exact,
     matmul_precision,
 )
+from tests.kernels.triton.marks import REAL_CARD
 
 SWEEPS = ["row_products", "block_products", "row_accumulate", "row_step", "block_update"]
 PRODUCTS = [*SWEEPS, "factored_products", "factored_accumulate", "attention_jvp"]
@@ -53,6 +54,38 @@ def test_first_use_checks_run_and_pass(device, dtype):
     for name in SERVED[dtype]:
         assert dispatch.choose(name, device, dtype)[0] == "Triton", name
         Arena(device, dtype).call(name, *probe(name, device, dtype))
+
+
+@pytest.mark.kernels
+def test_the_first_use_check_reaches_the_aligned_fold():
+    reference, operands = dispatch.KERNELS["sketch_products"]
+    aligned = []
+
+    def recorded(*args):
+        with mock.patch.object(back_end().sketch, "launch") as launch:
+            back_end().sketch_products(*args)
+        aligned.extend(c.kwargs["ALIGN"] for c in launch.call_args_list if "PAD" in c.kwargs)
+        reference(*args)
+
+    assert mismatch(recorded, reference, operands, torch.device("cpu"), F32) is None
+    assert aligned == [1, 1, 8, 8]
+
+
+@pytest.mark.kernels
+def test_a_kernel_that_does_not_compile_is_a_fault_and_a_sketch_goes_on_without_it():
+    import triton
+
+    args, kernels = probe("sketch_rows", torch.device("cpu")), back_end()
+    refusal = triton.CompilationError(None, None, "no such tile")
+    plain = kernels.sketch_rows.__wrapped__
+    with mock.patch.object(kernels.sketch._sketch_rows, "run", side_effect=refusal) as run:
+        with pytest.raises(RuntimeError, match="no such tile"):
+            plain(*args)
+        with mock.patch.object(kernels, "sketch_rows", kernels._if_it_compiles(plain)):
+            with pytest.warns(RuntimeWarning, match="sketch_rows failed"):
+                assert_declined("sketch_rows", *args)
+            assert_declined("sketch_rows", *args)
+    assert run.call_count == 2
 
 
 @pytest.mark.parametrize("name", [*PRODUCTS, "sketch_products"])
@@ -127,6 +160,7 @@ def test_a_second_call_copies_nothing_to_the_device(device, name):
 
 
 @pytest.mark.gpu
+@REAL_CARD
 @pytest.mark.parametrize("name", SERVED[F32])
 def test_a_second_call_can_be_captured_and_replayed(name):
     card, kernel = torch.device("cuda", 0), getattr(back_end(), name)
