@@ -97,9 +97,9 @@ class Decomposition:
 
     def trace(self) -> float:
         """The sum of the rows' squares so far."""
-        summed = 0.0 if self._gram is None else float(self._gram.trace())
+        summed = 0.0 if self._gram is None else self._gram.trace()
         lengths = (self._precise(kernels.norms(rows)) for rows in self._rows)
-        return summed + sum(float(each.square().sum()) for each in lengths)
+        return float(summed + sum(each.square().sum() for each in lengths))
 
     def _sum_rows(self) -> None:
         if self._gram is None:

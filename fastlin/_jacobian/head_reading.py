@@ -249,17 +249,19 @@ class _Reader:
         pulled = torch.cat([part for part in each if part is not None]) if each[1:] else each[0]
         return pulled[0], pulled[1:], probes[1:].reshape(len(probes) - 1, self._examples, -1)
 
-    def _close(self, a: Tensor, b: Tensor) -> bool:
-        return bool(((a - b).abs_() <= b.abs().mul_(8 * self._tape.eps)).all())
+    def _close(self, a: Tensor, b: Tensor) -> Tensor:
+        return ((a - b).abs_() <= b.abs().mul_(8 * self._tape.eps)).all()
 
     def _pooled(self) -> Features | None:
         """The term, if each output is an average of one class over an example's positions."""
         if (found := self._probed(self._at_layers)) is None:
             return None
         slopes, scaled, scales = found
-        if not self._close(scaled, slopes * scales[:, :, None]):
+        pairs = (scaled, slopes * scales[:, :, None]), (slopes, slopes[..., :1])
+        pools, shared = torch.stack([self._close(*pair) for pair in pairs]).tolist()  # one wait
+        if not pools:
             return None
-        if self._close(slopes, slopes[..., :1]):
+        if shared:
             if not self._unscaled:
                 return Features(self._head, self._features(slopes[..., :1]), None, 1)
             totals = slopes[..., :1].sum(1, keepdim=True)

@@ -135,6 +135,13 @@ class Report:
     peak_memory: int
 
 
+def _reached(moment: "float | torch.cuda.Event") -> "float | torch.cuda.Event":
+    """Return `moment` once the device has done all that came before it."""
+    if not isinstance(moment, float):
+        moment.synchronize()
+    return moment
+
+
 class Driver(Generic[R]):
     """Takes a run through its epochs."""
 
@@ -200,7 +207,7 @@ class Driver(Generic[R]):
                 self._read()
         else:
             residuals, steps = progress.residuals, len(progress.residuals) * progress.steps
-            self._time(self._now(), steps)
+            self._time(_reached(self._now()), steps)
             if shard.by_samples:
                 sums = torch.tensor(residuals, dtype=torch.float64, device="cpu") * len(shard.rows)
                 residuals = (shard.sum_samples(sums) / shard.samples).tolist()
@@ -230,7 +237,6 @@ class Driver(Generic[R]):
             seconds = now - self._then
         else:
             assert not isinstance(now, float) and not isinstance(self._then, float)
-            now.synchronize()
             seconds = self._then.elapsed_time(now) / 1000
         self.step_seconds += [seconds / steps] * steps
         self._then = now
@@ -239,10 +245,14 @@ class Driver(Generic[R]):
         """Bring the latest steps' residuals to the host, add them up, and check them."""
         state, unread, self._unread = self._run.state, self._unread, []
         batch = state.batch - sum(len(steps.bounds) - 1 for steps, _ in unread)
-        for (squares, bounds), now in unread:
+        if not unread:
+            return
+        _reached(unread[-1][1])  # and so all before it
+        totals = iter(torch.cat([steps.squares for steps, _ in unread]).tolist())
+        for (_, bounds), now in unread:
             self._time(now, len(bounds) - 1)
             batches = range(batch, batch := batch + len(bounds) - 1)
-            for total, (start, stop) in zip(squares.tolist(), pairwise(bounds), strict=True):
+            for (start, stop), total in zip(pairwise(bounds), totals, strict=False):
                 count = (stop - start) * state.shard.samples
                 self._check(total / count, batches if state.epoch == 0 else None)
                 state.squares, state.count = state.squares + total, state.count + count

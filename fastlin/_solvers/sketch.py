@@ -257,13 +257,13 @@ class SketchPass:
         """
         assert batch is not None
         J, observed, n_rows = self._J, outline.observed, outline.bounds[-1]
-        counted = n_rows if observed is None else int(observed.sum())
-        groups, count = self._rows_of(batch, outline) if counted else (0, 0)
+        seen = None if observed is None else observed.reshape(outline.shape[0], -1).sum(1).cpu()
+        counted = n_rows if seen is None else int(seen.sum())
+        groups, count = self._rows_of(batch, outline, seen) if counted else (0, 0)
         signs = torch.ones(n_rows, dtype=J.dtype, device=J.device).view(outline.shape[0], -1)
         likeliest = self._few and self._has_many_classes(outline.shape) and groups == len(signs)
         if likeliest:
-            each = None if observed is None else observed.sum(1).clamp_max(count)
-            counted = groups * count if each is None else int(each.sum())
+            counted = groups * count if seen is None else int(seen.clamp_max(count).sum())
             remark = "only each example's likeliest classes are fitted, so the others' variances"
             J.log.add("Data", f"{remark} are too large", likeliest=_LIKELIEST)
         elif groups * count < n_rows:
@@ -322,7 +322,7 @@ class SketchPass:
                     targets = summed((cotangents * target).sum(2)).T.reshape(-1, 1)[at]
                     rhs = None if random else targets.T @ rows
                 if block.observed is not None or fewer:
-                    kept = summed(cotangents.abs().sum(2)).T.flatten()[at] > 0
+                    kept = summed(cotangents.abs().sum(2)).T.flatten()[at].nonzero()[:, 0]
                     rows, targets = rows[kept], None if targets is None else targets[kept]
                 yield rows, targets, rhs
         if random and target is not None:
@@ -338,23 +338,24 @@ class SketchPass:
         counted = outline.bounds[-1] if block.observed is None else int(block.observed.sum())
         shape = groups, (outputs := math.ceil(counted / groups)), 1
         outline = outline._replace(shape=shape, work_per_sketch=grouped.work // groups + 1)
-        fewer = self._rows_of(block.batch, outline._replace(observed=None))[1]
+        fewer = self._rows_of(block.batch, outline, None)[1]
         return fewer if fewer < outputs and 2 * fewer <= count * grouped.turns else 0
 
-    def _rows_of(self, batch: Batch, outline: Outline) -> tuple[int, int]:
+    def _rows_of(self, batch: Batch, outline: Outline, seen: Tensor | None) -> tuple[int, int]:
         """How many groups a batch's examples are put in, and how many rows stand for each group.
 
         An example's outputs are dealt among its rows with random signs, which leaves Z'Z unbiased.
+        `seen` counts each example's observed outputs, on the host, unless all are observed.
         """
-        J, (shape, _, apart, work, observed) = self._J, outline
+        J, (shape, _, apart, work, _) = self._J, outline
         examples, outputs = shape[0], math.prod(shape[1:])
         total: float = examples * (J.count or batch.number + 1)  # or all so far, which errs high
         if (known := J.batches.examples) and (own := batch.inputs.examples()):
             total = known * examples / own
         counted: float = outputs
-        if observed is not None:
-            labelled = int(observed.reshape(examples, -1).any(1).sum())
-            total, counted = total * labelled / examples, int(observed.sum()) / labelled
+        if seen is not None:
+            labelled = int(seen.count_nonzero())
+            total, counted = total * labelled / examples, int(seen.sum()) / labelled
         likeliest = self._few and self._has_many_classes(outline.shape)
         total += self._earlier.outputs / (_LIKELIEST if likeliest else counted)
         has_targets = J.likelihood.has_targets
