@@ -22,17 +22,25 @@ SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # pip does not compile every module it installs, so Python must be free to cache those it uses.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup test test-kernels test-oldest test-package test-native demo lint bench bench-kernels
+# Only these files are collected, since the others' imports are slow.
+GPU_TESTS := $(shell grep -rlE --include='test_*.py' 'mark\.(gpu|stand_in)' tests)
+
+.PHONY: setup test test-kernels test-stand-in test-oldest test-package test-native demo lint bench bench-kernels
 .NOTPARALLEL:
 
 test: $(DEV)
-	$(PYTEST) tests -m "not kernels"
+	$(PYTEST) tests -m "not kernels and not stand_in"
 
 test-kernels: $(DEV)
 	$(PYTEST) tests -m kernels
 
+test-stand-in: $(DEV)
+	$(PYTEST) --stand-in -m "gpu or stand_in" $(GPU_TESTS)
+
 test-oldest: $(OLDEST)/torch.stamp build/cpu.stamp
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q -p no:benchmark -p no:cacheprovider $(OLDEST_TESTS)
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q -p no:benchmark -p no:cacheprovider \
+		--stand-in tests/runtime/test_stand_in.py
 
 setup: $(DEV)
 

@@ -180,9 +180,6 @@ def test_fused_attention_with_padding():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.GRUCell])
 def test_recurrent_layers(kind, device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-
     def forward(m, x):
         if kind is nn.GRUCell:
             return m.head(m.rnn(x[:, 1], m.rnn(x[:, 0])))

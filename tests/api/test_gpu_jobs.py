@@ -7,44 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import fastlin
+from tests.helpers import likelihood_jobs
+from tests.helpers.small_models import cnn, language_model, mlp, texts
+from tests.helpers.support import choices
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:fastlin. the data have outgrown")]
-
-
-def mlp(outputs, hidden=32):
-    return nn.Sequential(
-        nn.Linear(4, hidden), nn.Tanh(), nn.Linear(hidden, 32), nn.Tanh(), nn.Linear(32, outputs)
-    )
-
-
-def cnn(classes):
-    return nn.Sequential(
-        *(nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.SiLU(), nn.AvgPool2d(2)),
-        *(nn.Conv2d(16, 32, 3), nn.GELU(), nn.Flatten(), nn.Linear(128, classes)),
-    )
-
-
-def language_model(kind):
-    import transformers
-
-    sizes = {"vocab_size": 200, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
-    sizes |= {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    if kind == "bert":
-        config = transformers.BertConfig(intermediate_size=96, **sizes)
-        return transformers.BertForSequenceClassification(config)
-    if kind == "llama":
-        config = transformers.LlamaConfig(intermediate_size=96, num_key_value_heads=1, **sizes)
-        return transformers.LlamaForCausalLM(config)
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
-
-
-def texts(count):
-    mask = (torch.arange(12) < torch.randint(3, 13, (count, 1))).long()
-    return {"input_ids": torch.randint(2, 200, (count, 12)) * mask, "attention_mask": mask}
 
 
 def whole_life(place, model, x, y, task, **settings):
@@ -73,13 +43,13 @@ def whole_life(place, model, x, y, task, **settings):
     return found
 
 
-def regression(place, outputs=1, count=320, **settings):
+def regression(place, outputs=1, count=240, **settings):
     model, x = mlp(outputs), torch.randn(count, 4)
     noise = torch.logspace(-1, 0, outputs) * torch.randn(count, outputs)
     return whole_life(place, model, x, model(x).detach() + noise, "regression", **settings)
 
 
-def classifier(place, classes=5, count=320, **settings):
+def classifier(place, classes=5, count=240, **settings):
     model, x = cnn(classes), torch.randn(count, 3, 8, 8)
     y = torch.multinomial((8 * model.eval()(x)).softmax(1), 1)[:, 0]
     return whole_life(place, model, x, y, "classification", **settings)
@@ -94,7 +64,7 @@ def padded_text(place, **settings):
 def scored_text(place, kind, **settings):
     from fastlin.integrations.transformers import score
 
-    model, train, new = language_model(kind), texts(96), texts(8)
+    model, train, new = language_model(kind), texts(24), texts(4)
     scores = score(fastlin.fit(place(model), train, "classification", **settings), **new)
     return {name: getattr(scores, name)[scores.mask] for name in ("log_prob", "variance")}
 
@@ -107,7 +77,7 @@ def input_gradients(place):
 
 
 def loader_with_workers(place):
-    model, x = cnn(5), torch.randn(512, 3, 8, 8)
+    model, x = cnn(5), torch.randn(192, 3, 8, 8)
     loader = DataLoader(TensorDataset(x), 16, num_workers=2, pin_memory=True)
     posterior = fastlin.fit(place(model), loader, "classification", params="all", solver=SKETCH)
     return {"variance": posterior.predict(x[:8] + 1).variance}
@@ -152,49 +122,53 @@ def guarded(place, model, train, held_out, more, new, task="classification", **s
 
 
 def guarded_images(place, classes=5, task="classification", **settings):
-    model, x = cnn(classes).eval(), torch.randn(1300, 3, 8, 8)
-    y = torch.multinomial((1000 * model(x[500:900])).softmax(1), 1)[:, 0]
-    train, held_out = DataLoader(TensorDataset(x[:400]), 48), (x[500:900], y)
-    new = x[900:] * torch.linspace(0.8, 2, 400)[:, None, None, None]
+    model, x = cnn(classes).eval(), torch.randn(440, 3, 8, 8)
+    y = torch.multinomial((1000 * model(x[140:340])).softmax(1), 1)[:, 0]
+    train, held_out = DataLoader(TensorDataset(x[:100]), 48), (x[140:340], y)
+    new = x[340:] * torch.linspace(0.8, 2, 100)[:, None, None, None]
     held_out = held_out if task == "classification" else held_out[0]
-    return guarded(place, model, train, held_out, x[400:500], new, task, **settings)
+    return guarded(place, model, train, held_out, x[100:140], new, task, **settings)
 
 
 def guarded_text(place, kind, **settings):
-    model, held_out = language_model(kind).eval(), texts(300)
+    unit = 12 if kind == "bert" else 3  # a causal model is checked at each token
+    model, held_out = language_model(kind).eval(), texts(10 * unit)
     labels = model(**held_out).logits.argmax(-1)
     if kind != "bert":  # a causal model's labels are shifted
         labels = labels.roll(1, 1).masked_fill(held_out["attention_mask"] == 0, -100)
     held_out["labels"] = labels
-    return guarded(place, model, texts(200), held_out, texts(40), texts(200), **settings)
+    return guarded(
+        place, model, texts(5 * unit), held_out, texts(unit), texts(3 * unit), **settings
+    )
 
 
 def sketched_text(place):
     """Small batches of wide rows, as the paper's GPT-2 has; and those rows again, from a file."""
-    model, train, new = place(language_model("bert")), texts(400), texts(8)
+    model, train, new = place(language_model("bert")), texts(72), texts(8)
     solver = fastlin.SGD(lr=1e-3, epochs=2, width=16384, keep_rows=True)
-    settings = {"params": "all", "batch_size": 4, "solver": solver, "memory": "80MB"}
+    settings = {"params": "all", "batch_size": 4, "solver": solver, "memory": "16MB"}
     posterior = fastlin.fit(model, train, "classification", **settings)
+    assert choices(posterior)["cache"] == ["disk"]
     rerun = posterior.rerun(epochs=4, momentum=0.5)
     return {"variance": posterior.predict(new).variance, "rerun": rerun.predict(new).variance}
 
 
-ON_ROWS, WIDE_PRIOR = fastlin.SGD(lr=1e-3, width=1024), {"params": "all", "prior_std": 1.0}
-SKETCH = fastlin.Sketch(1024)
+ON_ROWS, WIDE_PRIOR = fastlin.SGD(lr=1e-3, width=256), {"params": "all", "prior_std": 1.0}
+SKETCH = fastlin.Sketch(256)
 JOBS = {
     "regression": regression,
     "regression, own noises": lambda p: regression(p, 3),
     "regression, last layer": lambda p: regression(p, 3, params="last_layer"),
     "regression, exact": lambda p: regression(p, solver=fastlin.Exact()),
-    "regression, sketch": lambda p: regression(p, 3, 1500, solver=SKETCH),
+    "regression, sketch": lambda p: regression(p, 3, 400, solver=SKETCH),
     "regression, descent": lambda p: regression(p, solver=fastlin.SGD(lr=1e-3), params="all"),
     "regression, sketched rows": lambda p: regression(p, 3, solver=ON_ROWS, **WIDE_PRIOR),
-    "classifier, sketched rows": lambda p: classifier(p, 5, 900, solver=ON_ROWS, **WIDE_PRIOR),
+    "classifier, sketched rows": lambda p: classifier(p, 5, 280, solver=ON_ROWS, **WIDE_PRIOR),
     "padded text, sketched rows": sketched_text,
     "classifier": classifier,
     "classifier, 300 classes": lambda p: classifier(p, 300),
-    "classifier, all weights": lambda p: classifier(p, params="all"),
-    "classifier, sketch": lambda p: classifier(p, 5, 900, params="all", solver=SKETCH),
+    "classifier, all weights": lambda p: classifier(p, 5, 160, params="all"),
+    "classifier, sketch": lambda p: classifier(p, 5, 280, params="all", solver=SKETCH),
     "classifier, projection": lambda p: classifier(p, params="all", solver=fastlin.Projection()),
     "padded text": padded_text,
     "padded text, all weights": lambda p: padded_text(p, params="all", solver=SKETCH),
@@ -214,18 +188,34 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("dtype, tolerance", [(torch.float64, 1e-4), (torch.float32, 2e-2)])
-@pytest.mark.parametrize("name", JOBS)
-def test_a_job_gives_what_the_cpu_does(name, dtype, tolerance):
-    """With torch's own settings, under which cuDNN's convolutions round to TF32."""
+def run(name, device, dtype):
+    torch.manual_seed(0)
+    return (JOBS | likelihood_jobs.JOBS)[name](lambda thing: thing.to(device, dtype))
 
-    def run(device, dtype):
-        torch.manual_seed(0)
-        return JOBS[name](lambda thing: thing.to(device, dtype))
 
-    expected, got = run("cpu", torch.float64), run("cuda", dtype)
+@pytest.fixture(scope="module")
+def job(request):
+    """A job's name, and what it gives on the CPU."""
+    return request.param, run(request.param, "cpu", torch.float64)
+
+
+def assert_as_on_the_cpu(job, dtype, tolerance):
+    name, expected = job
+    got = run(name, "cuda", dtype)
     errors = {key: ((got[key].cpu() - e).norm() / e.norm()).item() for key, e in expected.items()}
     assert {key: error for key, error in errors.items() if not error < tolerance} == {}
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float64, 1e-4), (torch.float32, 2e-2)])
+@pytest.mark.parametrize("job", JOBS, indirect=True, scope="module")
+def test_a_job_gives_what_the_cpu_does(job, dtype, tolerance):
+    """With torch's own settings, under which cuDNN's convolutions round to TF32."""
+    assert_as_on_the_cpu(job, dtype, tolerance)
+
+
+@pytest.mark.parametrize("job", likelihood_jobs.JOBS, indirect=True)
+def test_each_kind_of_likelihood_gives_what_the_cpu_does(job, without_tf32):
+    assert_as_on_the_cpu(job, torch.float32, 2e-3)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -39,7 +40,8 @@ class Operators(TorchDispatchMode):
         kwargs = kwargs or {}
         for address, storage in storages(written := written_by(op, args, kwargs or {})).items():
             if address not in self.made and address not in self.before:
-                self.before[address] = storage, storage.clone()
+                with no_dispatch():
+                    self.before[address] = storage, storage.clone()
         result = op(*args, **kwargs)
         new = {a: s for a, s in storages(result).items() if a not in storages((args, kwargs))}
         self.made |= new
@@ -63,9 +65,10 @@ class CpuRecording(capture.Recording):
             with telling, self.operators:
                 work()
         finally:
-            for storage, values in self.operators.before.values():
-                storage.copy_(values)
-            self.spoil()
+            with no_dispatch():
+                for storage, values in self.operators.before.values():
+                    storage.copy_(values)
+                self.spoil()
         self.sharing = beside.sharing if beside else []
         self.sharing.append(self)
         self.nbytes = 0 if beside else sum(s.nbytes() for s in self.operators.made.values())
@@ -81,7 +84,8 @@ class CpuRecording(capture.Recording):
             other.spoil()
         for op, args, kwargs, result in self.operators.calls:
             again = op(*args, **kwargs)
-            for own, new in zip(tree_leaves(result), tree_leaves(again), strict=False):
+            single = isinstance(result, torch.Tensor | None)
+            for own, new in [(result, again)] if single else zip(result, again, strict=True):
                 if isinstance(own, torch.Tensor):
                     own.untyped_storage().copy_(new.untyped_storage())
 

@@ -30,7 +30,7 @@ class Field(nn.Module):
     def forward(self, positions, kinds, molecule):
         positions = positions if positions.requires_grad else positions.detach().requires_grad_()
         i, j = (molecule[:, None] == molecule).fill_diagonal_(False).nonzero().T
-        gaps = (positions[i] - positions[j]).norm(dim=1, keepdim=True) - torch.arange(3)
+        gaps = (positions[i] - positions[j]).norm(dim=1, keepdim=True) - torch.arange(3).to(i)
         h = self.kind(kinds)
         h = h.index_add(0, i, h[j] * self.radial((-(gaps**2)).exp()))
         energy = h.new_zeros(int(molecule.max()) + 1).index_add(

@@ -508,7 +508,7 @@ def test_nothing_crosses_between_the_host_and_the_device(work):
 @pytest.mark.parametrize("name", ["cnn", "hand_written_attention"])
 def test_real_graphs_match_eager_steps(name, solver, monkeypatch):
     model, inputs = build(name)
-    model, data, new = model.float().cuda(), [inputs(3) for _ in range(24)], inputs(2)
+    model, data, new = model.float().cuda(), [inputs(3) for _ in range(14)], inputs(2)
     monkeypatch.setattr("fastlin._operators.joining._FEWEST", 1 << 30)
     monkeypatch.setattr("fastlin._operators.dataset.WORTH_KEEPING", 0)
     replayed = fitted(model, data, solver)
@@ -528,6 +528,7 @@ def test_a_regression_whose_outputs_have_their_own_noise_is_replayed():
 
 
 @pytest.mark.gpu
+@pytest.mark.real_card(reason="it is the driver that refuses")
 def test_torch_works_after_a_capture_that_the_driver_refuses():
     model, data = (
         Reading(lambda _: torch.cuda.synchronize() or 1.0).double().cuda(),

@@ -81,6 +81,7 @@ def test_the_peak_leaves_out_earlier_work(job, fragments, reported):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_card(reason="it reads the counts of CUDA's allocator")
 def test_memory_on_a_card():
     torch.empty(4 * GB, dtype=torch.uint8, device=CUDA)
     mark, before = torch.cuda.max_memory_allocated(CUDA), torch.cuda.memory_allocated(CUDA)

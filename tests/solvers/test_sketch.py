@@ -543,15 +543,16 @@ def test_bad_widths_and_gradients_are_named():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "within"), [(torch.float32, 0.02), (torch.bfloat16, 0.3)])
 @pytest.mark.parametrize("make", [cnn, mlp, transformer])
-def test_a_gpu_gives_the_cpu_s_posterior(make, dtype, within, tmp_path, without_tf32):
+def test_a_gpu_gives_the_cpu_s_posterior(make, tmp_path, without_tf32):
     job = Job(make)
-    on_cpu = job.fit()
+    fit = functools.partial(job.fit, (job.x[:256], None if job.y is None else job.y[:256]))
+    on_cpu = fit()
     expected = on_cpu.predict(job.new)
     on_cpu.save(tmp_path / "file")
     job.model.cuda()
-    for posterior in job.fit(dtype=dtype), fastlin.load(tmp_path / "file", job.model):
+    loaded = fastlin.load(tmp_path / "file", job.model)
+    for posterior, within in (fit(), 0.02), (fit(dtype=torch.bfloat16), 0.3), (loaded, 0.02):
         got = posterior.predict(job.new)
         assert (got.variance.cpu() / expected.variance - 1).abs().median() < within
         assert_close(got.mean, expected.mean.double(), within)
