@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._forms import Form
 from .._forms.empirical import require_spread
-from .._forms.form import MOST_LOGITS
+from .._forms.form import MOST_LOGITS, MOST_OUTPUTS
 from .._jacobian import Jacobian
 from .._jacobian.mixed import Grouping
 from .._likelihood import FunctionTask, TaskLikelihood, square_roots
@@ -20,8 +20,10 @@ _MOST_ROWS = 1 << 28
 
 def few_together(likelihood: TaskLikelihood, output: Tensor) -> Grouping | None:
     """The outputs that share a label, if several do, but few enough to have their covariance."""
-    grouping = likelihood.grouping(output) if isinstance(likelihood, FunctionTask) else None
-    return grouping if grouping and 1 < grouping.size <= MOST_LOGITS else None
+    if not isinstance(likelihood, FunctionTask):
+        return None
+    most = MOST_LOGITS if likelihood.classifies else MOST_OUTPUTS
+    return grouping if 1 < (grouping := likelihood.grouping(output)).size <= most else None
 
 
 def with_roots(form: Form, jacobian: Jacobian, grouping: Grouping, room: float = 0) -> Moments:

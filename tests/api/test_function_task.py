@@ -314,3 +314,27 @@ def test_what_does_not_apply_is_refused():
     ]:
         with pytest.raises(FastlinError, match=words):
             call()
+
+
+@pytest.mark.parametrize("params", ["all", "last_layer"])
+@pytest.mark.parametrize(
+    ("outputs", "location"),
+    [
+        (2, lambda out: out[:, 0].clamp(200, 400) - out[:, 1]),
+        (2, lambda out: (out[:, 0] - out[:, 1] - 20).relu()),
+        (40, lambda out: out.sum(1)),
+    ],
+)
+def test_outputs_that_share_a_label_keep_their_covariance(outputs, location, params):
+    """The first two are flat near zero, and the last has more outputs than a softmax's block."""
+    model = laplace.network(outputs)
+    model[2].bias.data[0] += 300
+
+    def function(out):
+        return D.Normal(location(out), 0.1)
+
+    data, new = drawn(model, function, 10), 3 * torch.randn(4, 2, dtype=torch.float64)
+    prediction = fastlin.fit(model, data, function, params=params, prior_std=0.5).predict(new)
+    slopes = torch.func.grad(lambda out: location(out).sum())(prediction.output)
+    expected = 0.01 + torch.einsum("ni,nij,nj->n", slopes, prediction.covariances(1), slopes)
+    torch.testing.assert_close(prediction.predictive_variance, expected, rtol=1e-5, atol=0)

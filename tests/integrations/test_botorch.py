@@ -293,6 +293,8 @@ def test_posteriors_that_are_refused():
         FastlinModel(model)
     with pytest.raises(FastlinError, match="for classification"):
         FastlinModel(fastlin.fit(model, batches[0][0], "classification"))
+    with pytest.raises(FastlinError, match="needs a regression's posterior"):
+        FastlinModel(fastlin.fit(model, batches, lambda out: torch.distributions.Normal(out, 1)))
     model.insert(1, nn.BatchNorm1d(24, track_running_stats=False).double())
     with pytest.raises(FastlinError, match="own statistics"):
         FastlinModel(fastlin.fit(model, batches, "regression", prior_std=1, noise_std=1))

@@ -534,6 +534,11 @@ def test_what_cannot_be_scored():
         (model, batch, "what fastlin.fit returned"),
         (fastlin.fit(build("bert"), batch, "classification"), batch, "causal or sequence"),
         (
+            fastlin.fit(model, batch, lambda out: torch.distributions.Categorical(logits=out)),
+            batch,
+            "fitted with task='classification'",
+        ),
+        (
             fastlin.fit(model, batch, "classification", output=last_answers),
             batch,
             "without `output=`",

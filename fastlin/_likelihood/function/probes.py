@@ -9,6 +9,9 @@ from ..link import Link
 from . import fisher
 from .calling import Function, called, evaluating, support_of, widest
 
+#: The most real examples that are tried.
+_REAL = 8
+
 
 def made_up(shape: tuple[int, ...], like: Tensor) -> Tensor:
     """Four examples' outputs of this `shape`. The first's are valid as nearly any parameter."""
@@ -31,11 +34,15 @@ def log_probabilities(distribution: D.Distribution, like: Tensor) -> Tensor:
     return widest(torch.stack(found)).nan_to_num(0, 0, 0).asinh()
 
 
-def grouping_of(function: Function, shape: tuple[int, ...], like: Tensor) -> Grouping:
-    """Groups of an example's outputs, such that each label depends on only one group."""
-    with evaluating(like.device, grad=True):
-        output = made_up(shape, widest(like)).requires_grad_()
-        logs = log_probabilities(called(function, output, like.dtype), output)
+def grouping_of(function: Function, real: Tensor) -> Grouping:
+    """Groups of an example's outputs, such that each label depends on only one group.
+
+    Some `real` outputs are tried too, since a clamp may be flat at all the made-up ones.
+    """
+    with evaluating(real.device, grad=True):
+        some = widest(real.detach()[:: len(real) // _REAL + 1])
+        output = torch.cat((made_up(real.shape[1:], some), some)).requires_grad_()
+        logs = log_probabilities(called(function, output, real.dtype), output)
         values = (logs * fisher.irregular(logs.shape, logs)).sum(0)
         return fisher.grouping_of(fisher.gram(values, output), output)
 

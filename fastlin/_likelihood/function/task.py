@@ -120,7 +120,7 @@ class FunctionTask(TaskLikelihood):
     def grouping(self, output: Tensor) -> Grouping:
         """Groups of the outputs, such that each label depends on only one group."""
         if (shape := tuple(output.shape[1:])) not in self._groupings:
-            self._groupings[shape] = grouping_of(self.function, shape, output)
+            self._groupings[shape] = grouping_of(self.function, output)
         return self._groupings[shape]
 
     @property
