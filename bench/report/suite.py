@@ -176,8 +176,9 @@ def _kernel_lines(records: list[dict[str, Any]]) -> Iterator[str]:
 def _beside_torch_func(sketched: Record, records: dict[str, Record]) -> Iterator[str]:
     """The one-pass fit, against as many steps of each rival on texts of the same lengths."""
     for rival in RIVALS if "imdb" in records else ():
-        if each := figure(records["imdb"], rival, JOB):
-            took = each / records["imdb"]["case"]["count"] * sketched["steps"]
+        if whole := figure(record := records["imdb"], rival, JOB):
+            step = figure(record, rival, STEP) or whole / record["case"]["count"]
+            took = step * sketched["steps"]
             yield (
                 f"  {rival} torch.func, on exact rows: ~{duration(took)} for those "
                 f"{sketched['steps']:,} steps, {ratio(took / sketched['fit_seconds'])} as long"
