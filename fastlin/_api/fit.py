@@ -112,8 +112,9 @@ def fit(
         weights: The key or the position, in a batch, of each example's weight, such as 2 for
             `(x, y, w)`. In a regression, a weight `w` gives the noise variance `noise_std^2 / w`;
             in other tasks it multiplies the example's information. Zero leaves the example out.
-            Later data may come without weights, which are then 1. A weight for each label serves
-            too. Scales that are left out suit an example of the mean weight.
+            A regression's `calibrate` and `update` need them too; elsewhere they default to 1. A
+            weight for each label serves too. Scales that are left out suit an example of the mean
+            weight.
         class_axis: The output's axis of classes, or of a regression's channels, where it has three
             axes or more and neither the labels nor the last layer show which.
         samples: The number of weight samples, which give `Prediction.samples`.

@@ -38,7 +38,8 @@ def update(
     linearizer, form, bound = predictor.bind(), predictor.form, predictor.bound
     function_tasks.require_unchanged(predictor.likelihood, linearizer)
     settings, history = Settings(**record.settings), History(**record.history)
-    batches = bound.batches(data, batch_size, targets=predictor.likelihood.has_targets)
+    regresses = predictor.likelihood.has_targets
+    batches = bound.batches(data, batch_size, targets=regresses, weighed=regresses)
     likelihood = replace(predictor.likelihood, scales=predictor.likelihood.scales.for_update())
 
     def work(likelihood: TaskLikelihood) -> tuple[Solution, Tally, OutputScales]:

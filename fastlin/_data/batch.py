@@ -213,9 +213,9 @@ def as_batch(item: Any, number: int) -> Batch:
     if len(parts) not in (1, 2):
         raise FastlinError(
             f"Batch {number} has {len(parts)} parts. A batch is (x, y), a bare x, or a mapping "
-            "with 'labels'. If the third part is each example's weight, pass weights=2 to fit. For "
-            "a model with several inputs, use ((x1, x2), y); for several batches, use a list and "
-            "not a tuple."
+            "with 'labels'. If the third part is each example's weight, pass weights=2 to fit; if "
+            "it is a noise sigma, first make it the weight 1 / sigma**2. For a model with several "
+            "inputs, use ((x1, x2), y); for several batches, use a list and not a tuple."
         )
     x, y = parts[0], parts[1] if len(parts) == 2 else None
     if type(x) is not Tensor:

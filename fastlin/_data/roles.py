@@ -31,6 +31,11 @@ def is_key(value: object) -> bool:
     return isinstance(value, str) and not re.fullmatch(r"[\d.]+(e[-+]?\d+)?", value)
 
 
+def _stem(key: object) -> str:
+    """A key without its case, its punctuation or its plural."""
+    return re.sub(r"[\W_]|s$", "", str(key).lower())
+
+
 def _named_parts(x: Any) -> Mapping[Any, Any]:
     """What a mapping, a frame, a graph or a dataclass holds under each name."""
     if is_keywords(x) or (is_pandas(x) and x.ndim == 2):
@@ -77,7 +82,7 @@ class Roles:
     #: The key or the position of the examples' weights; or if `of_noise`, of their noise's size.
     weights: str | int | None = None
     of_noise: bool = False
-    #: Whether a batch that lacks those weights is an error, as it is in a fit.
+    #: Whether a batch that lacks those weights is an error, as in a fit or a regression's update.
     needs_weights: bool = False
     signature: Signature = field(default_factory=Signature)
 
@@ -192,17 +197,21 @@ class Roles:
         """The weights that a batch's `parts` hold, if any. A part of their own is removed."""
         if (key := self.weights) is None:
             return None
+        misspelt = False
         if isinstance(key, int):
             there = len(parts) > 2 and 0 < abs(key) < len(parts)  # a pair is always (x, y)
             weights, held = parts.pop(key) if there else None, f"{len(parts)} part(s)"
         else:
             named = {name: value for part in parts for name, value in _named_parts(part).items()}
             weights, held = named.get(key), f"the keys {quoted(named)}" if named else "no keys"
-        if weights is None and self.needs_weights:
+            others = {*named} - {*self.keys, *self.signature.inputs}
+            misspelt = _stem(key) in map(_stem, others)
+        if weights is None and (self.needs_weights or misspelt):
             raise FastlinError(
                 f"{'noise_std' if self.of_noise else 'weights'}={key!r} names nothing in batch "
                 f"{number}, which has {held}. Pass batches (x, y, w) or (x, None, w) with "
-                "weights=2, or mappings with a key for each example's weight or noise."
+                "weights=2, or mappings with a key for each example's weight or noise. Where all "
+                "examples count alike, pass ones."
             )
         return weights
 
@@ -215,7 +224,8 @@ class Roles:
         if is_keywords(x):
             key = self.label_key(x)
             # A key that the user named is an input as well, if `forward` cannot do without it.
-            taken = {"labels", key, *self.keys} - ({*self.signature.required} - {"labels"})
+            needed = {*self.signature.required} - {"labels"} | {*(self.signature.entries or ())}
+            taken = {"labels", key, *self.keys} - needed
             inputs = {name: value for name, value in x.items() if name not in taken}
             if y is None:
                 y = self._chosen(x) if self.label_names else x.get(key)
@@ -254,6 +264,11 @@ class Roles:
     def _arguments(self, inputs: dict[Any, Any], number: int) -> Any:
         """A mapping's `inputs` as `forward` can take them, without metadata that it cannot."""
         signature = self.signature
+        if signature.entries is not None:
+            first, *rest = signature.names
+            if first not in inputs or is_array(inputs[first]):  # or else that is the mapping
+                keywords = {name: inputs[name] for name in rest if name in inputs}
+                return {first: inputs} | keywords if keywords else (inputs,)
         own = {key: value for key, value in inputs.items() if key in signature.names}
         others = {key: value for key, value in inputs.items() if key not in own}
         if not others or (signature.takes_any and not signature.unfilled(own)):
@@ -278,10 +293,12 @@ class Roles:
         return lone if is_numbers(lone) else (lone,)
 
     def _ambiguous(self, keys: list[Any], number: int) -> FastlinError:
+        named = f"weights={keys[-1]!r}"
+        named = named if self.labels else f"labels={keys[-1]!r} or {named}"
         return FastlinError(
             f"Batch {number} has tensors under {quoted(keys)}, but the model's forward takes "
             f"{quoted(self.signature.names)}. If one holds the labels or the examples' weights, "
-            f"name it, as in labels={keys[-1]!r} or weights={keys[-1]!r}. Otherwise name the "
-            "inputs after those arguments, or pass batches (x, y). For a model that takes the "
-            "mapping as its one argument, pass ((mapping,), y)."
+            f"name it, as in {named}. Otherwise give the inputs the names of those arguments, or "
+            "delete the other keys in the data set or the loader's collate_fn. If forward "
+            "takes the whole mapping, annotate its argument as a dict."
         )

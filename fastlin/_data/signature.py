@@ -11,6 +11,7 @@ from torch import nn
 _WRAPPED = "_orig_mod", "_checkpoint_wrapped_module", "_forward_module"
 #: The names of arguments that take labels, for a model to compute its own loss.
 _OF_LABELS = re.compile(r"gts?|gt_.*|.*(label|target|box|annotation).*")
+_OF_MAPPINGS = re.compile(r"(<class ')?[\w.]*(dict|mapping)\b", re.IGNORECASE)
 _PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
 
 
@@ -31,6 +32,23 @@ def _uses(forward: Any, name: str) -> bool:
     values = (step.argval for step in dis.get_instructions(forward.__code__))
     read = {one for value in values for one in (value if type(value) is tuple else (value,))}
     return bool(read & {name, "locals", "vars"})
+
+
+def _entries(forward: Any, argument: inspect.Parameter) -> tuple[str, ...] | None:
+    """The keys that `forward` is seen to read of an `argument`; or None if that is no mapping."""
+    code, keys = getattr(inspect.unwrap(forward), "__code__", None), []
+    steps = [
+        step for step in (dis.get_instructions(code) if code else ()) if "EXT" not in step.opname
+    ]
+    for load, second, third in zip(steps, steps[1:], steps[2:], strict=False):
+        name = load.argval[-1] if "_LOAD_FAST" in load.opname else load.argval
+        if name == argument.name and re.search("LOAD_(FAST|DEREF)", load.opname):
+            if third.opname == "BINARY_SUBSCR" or third.argrepr == "[]":
+                keys.append(second)
+            elif second.argval == "get":
+                keys.append(third)
+    found = tuple(k.argval for k in keys if k.opname == "LOAD_CONST" and isinstance(k.argval, str))
+    return found if found or _OF_MAPPINGS.match(str(argument.annotation)) else None
 
 
 def _are_torchs(*functions: Any) -> bool:
@@ -73,6 +91,8 @@ class Signature(NamedTuple):
     reads_any: bool = True
     #: Whether a second argument by position may be an input, and not labels or a switch.
     takes_two: bool = True
+    #: If its one input is a mapping, those of the keys that it is seen to read.
+    entries: tuple[str, ...] | None = None
 
     @classmethod
     def of(cls, model: nn.Module) -> "Signature":
@@ -103,15 +123,21 @@ class Signature(NamedTuple):
             rest is not None,
             rest is not None and not hasattr(inner, "can_generate") and _uses(forward, rest),
             any(map(_is_input, placed[1:2])) or endless,
+            _entries(forward, placed[0]) if placed and required == names[:1] else None,
         )
 
     @property
     def takes_labels(self) -> bool:
         return any(map(_OF_LABELS.fullmatch, self.names))
 
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The keys of a batch that are known to be for the model."""
+        return self.names + (self.entries or ())
+
     def may_read(self, key: object) -> bool:
         """Whether a keyword of this name may be one of the model's inputs."""
-        return self.reads_any or key in self.names
+        return self.reads_any or key in self.inputs
 
     def unfilled(self, keys: Any) -> list[str]:
         """The arguments that a call with these keywords would lack."""

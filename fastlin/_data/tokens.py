@@ -283,11 +283,12 @@ class Conventions:
             return collated_beside(examples, 1)
         roles = self.roles
         label = next((name for name in ("labels", "label", "label_ids") if name in first), None)
-        if roles.labels or label is None or (label != "labels" and label in self.arguments):
+        if roles.labels or label is None or (label != "labels" and label in roles.signature.inputs):
             label = roles.label_key(first)
         others = [name for name in first if name not in (label, *roles.keys)]
         names = [name for name in others if self._takes(name, first[name])]
-        if roles.signature.unfilled({*names, *roles.keys}):  # one of the others may be the input
+        whole = roles.signature.entries is not None  # then any of the others may be an input
+        if whole or roles.signature.unfilled({*names, *roles.keys}):
             arrays = [name for name in others if name not in names and is_array(first[name])]
             names += arrays or [n for n in others if n not in names and not _is_text(first[n])]
         if not names and roles.signature.unfilled(roles.keys):
@@ -303,7 +304,9 @@ class Conventions:
         return collated_beside(rows, roles.labels if isinstance(roles.labels, str) else "labels")
 
     def _takes(self, name: str, value: Any) -> bool:
-        return name in self.arguments or (self.takes_any and not (self.native or _is_text(value)))
+        return name in self.roles.signature.inputs or (
+            self.takes_any and not (self.native or _is_text(value))
+        )
 
     def _padded(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         def is_ragged(name: str) -> bool:

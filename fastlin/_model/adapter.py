@@ -99,7 +99,8 @@ def _refusal(inputs: Inputs, error: Exception) -> FastlinError:
     advice = (
         "Check that they have the shapes and types it was trained on, with examples along the "
         "first axis. A mapping is passed to it as keywords, a graph as its one argument, and "
-        "every tensor as a plain torch.Tensor on the model's device."
+        "every tensor as a plain torch.Tensor on the model's device. If forward takes a whole "
+        "mapping, annotate its argument as a dict."
     )
     if not shapes:
         advice = (

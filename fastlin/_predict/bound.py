@@ -1,6 +1,7 @@
 """A model, bound to the weights and the parameters that a posterior was fitted at."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -88,11 +89,24 @@ class BoundModel:
         linearizer.trust(self.binding.fingerprint)
         self._linearizer = linearizer
 
-    def batches(self, data: Any, batch_size: int | None, *, targets: bool | None = None) -> Batches:
-        """Open `data` for one pass. Unless `targets` is None, check its values first."""
+    def batches(
+        self,
+        data: Any,
+        batch_size: int | None,
+        *,
+        targets: bool | None = None,
+        weighed: bool = False,
+    ) -> Batches:
+        """Open `data` for one pass. Unless `targets` is None, check its values first.
+
+        If it must be `weighed`, every batch needs weights if the fit's had them.
+        """
+        conventions = self.conventions
+        if weighed:
+            conventions = replace(conventions, roles=replace(conventions.roles, needs_weights=True))
         if self.binding.columns:
             check_columns(data, self.binding.columns, self.conventions.roles.keys)
-        batches = Batches(data, batch_size, self.binding.batch_size, conventions=self.conventions)
+        batches = Batches(data, batch_size, self.binding.batch_size, conventions=conventions)
         linearizer = self.linearizer
         batches.limit_logits(linearizer.adapter.device, linearizer.budget)
         if targets is not None and linearizer.adapter.uses_batch_statistics:

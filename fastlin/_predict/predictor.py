@@ -82,6 +82,11 @@ class Predictor:
                     "or load the posterior without a group."
                 )
 
+            if self.likelihood.has_targets and isinstance(
+                self.bound.conventions.roles.weights, int
+            ):
+                _warn_of_a_pair(batches.peek(1)[0])
+
             def collect(form: Form, enlarge: bool) -> tuple[Moments | ByName, TaskLikelihood]:
                 workload = self._planned(batches, enlarge=enlarge and not attaching)
                 if not attaching:
@@ -225,6 +230,14 @@ class Predictor:
             steps = with_progress((n for c in counts for n in range(c)), J.count, title)
         for _ in steps:
             pass
+
+
+def _warn_of_a_pair(batch: Batch) -> None:
+    if batch.weights is None and batch.labels is not None:
+        warn(
+            "the fit had weights, but a pair is read as (x, y), so these inputs have weight 1. "
+            "Pass (x, None, w) for their own weights, or a bare x for weight 1."
+        )
 
 
 def _requires_grad(batch: Batch) -> bool:

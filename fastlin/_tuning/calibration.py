@@ -39,7 +39,8 @@ def calibrate(
     predictor.form.require_variance()
     one_of("metric", metric, get_args(Metric))
     linearizer = predictor.bind()
-    batches = predictor.bound.batches(data, batch_size, targets=True)
+    regresses = predictor.likelihood.has_targets
+    batches = predictor.bound.batches(data, batch_size, targets=True, weighed=regresses)
     form, budget = predictor.form, linearizer.budget
     fitted, scales = form.distribution.fitted_scales, predictor.likelihood.scales.as_fitted()
     likelihood = replace(predictor.likelihood, scales=scales, split="val_mask")

@@ -164,12 +164,17 @@ def test_a_graphs_weight_goes_to_its_nodes():
 
 
 @pytest.mark.parametrize("params", ["all", "last_layer"])
-def test_a_loaded_posterior_takes_data_with_weights_and_without(params, tmp_path):
+def test_a_loaded_posterior_needs_weights_except_to_predict(params, tmp_path):
     model, x, y, w, new = job()
     first = x[:20], y[:20], w[:20]
     fastlin.fit(model, first, "regression", weights=2, params=params, **SCALES).save(tmp_path / "p")
-    posterior, w[40:] = fastlin.load(tmp_path / "p", model), 1
-    posterior.update((x[20:40], y[20:40], w[20:40])).update((x[40:], y[40:]))
+    posterior = fastlin.load(tmp_path / "p", model)
+    for call in posterior.update, posterior.calibrate:
+        with pytest.raises(FastlinError, match="pass ones"):
+            call((x[20:], y[20:]))
+    with pytest.warns(RuntimeWarning, match=r"\(x, None, w\)"):
+        posterior.predict((new, w[:5]))
+    posterior.update((x[20:], y[20:], w[20:]))
     assert_is(posterior.predict(new), dense(model, x, y, w, new, last_layer=params != "all"))
 
     got = posterior.predict([(new[:3], None, torch.tensor([4, 0.25, 0])), (new[3:], None)])
@@ -189,6 +194,8 @@ def test_a_known_noise_for_each_example(tmp_path):
         assert one.noise_std == pytest.approx(float(sigma.square().mean().sqrt()))
         assert_close(plain.predictive_variance, plain.variance + one.noise_std**2, 1e-9)
         assert_close(one.module()(new).predictive_variance, plain.predictive_variance, 1e-7)
+        with pytest.raises(FastlinError, match=r"'sigma' names nothing.*'sigmas'"):
+            one.predict({"x": x, "sigmas": sigma})
         got = one.predict(data)
         assert_close(got.predictive_variance, got.variance + sigma[:, None] ** 2, 1e-9)
 
@@ -384,7 +391,7 @@ def test_a_weighted_fit_resumes_within_a_pass(task, tmp_path, monkeypatch):
         (lambda w: 1e-99 * w, {"weights": 2}, "weight of zero"),
         (lambda w: w[1:], {"weights": 2}, "one weight for each"),
         (lambda w: w[:, None].expand(-1, 3), {"weights": 2}, "one weight for each"),
-        (lambda w: w, {}, "weights=2"),
+        (lambda w: w, {}, r"weights=2.*1 / sigma"),
         (lambda w: w, {"weights": 3}, "weights=3 names nothing"),
         (lambda w: w, {"weights": "w"}, "weights='w' names nothing"),
         (lambda w: w, {"weights": torch.ones(60)}, "key or the position"),

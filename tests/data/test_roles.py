@@ -143,6 +143,32 @@ def test_a_hook_may_take_keywords_that_forward_does_not(job):
     assert_fitted(fastlin.fit(model, data, "classification", **SCALES).predict(data), net, x)
 
 
+class Subscripts(Calls):
+    def forward(self, batch):
+        return self.net(batch["left"] + batch["y"])
+
+
+class Gets(Calls):
+    def forward(self, batch, training=False):
+        return self.net(batch.get("left") + batch.get("y", 0))
+
+
+class Annotated(Calls):
+    def forward(self, data: dict[str, torch.Tensor]):
+        return self.net(sum(data[key] for key in ("left", "right")))
+
+
+@pytest.mark.parametrize("kind", [Subscripts, Gets, Annotated])
+@pytest.mark.parametrize("form", ["whole", "data set", "loader"])
+def test_a_forward_that_reads_a_mapping_gets_one(job, kind, form):
+    net, x, y = job
+    data = {"left": x / 4, "right" if kind is Annotated else "y": 3 * x / 4, "target": y}
+    data |= {"batch": torch.arange(41), "file": ["a.png"] * 41}
+    data = data if form == "whole" else examples(**data)
+    data = DataLoader(data, 16) if form == "loader" else data
+    assert_fitted(fastlin.fit(kind(net), data, "regression", **SCALES).predict(data), net, x, y)
+
+
 def decorated(outer, inner):
     return type("Decorated", (Calls,), {"forward": functools.wraps(inner)(outer)})
 
