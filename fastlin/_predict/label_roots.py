@@ -16,14 +16,20 @@ from .moments import Moments, RowMoments, moments_of
 
 #: The most bytes of a batch's rows that are held, to find its covariances exactly.
 _MOST_ROWS = 1 << 28
+#: With this many outputs for each entry of a label, its variance rests on their correlations, and
+#: the many points that those need are cheap.
+_POOLED = 8
 
 
 def few_together(likelihood: TaskLikelihood, output: Tensor) -> Grouping | None:
     """The outputs that share a label, if several do, but few enough to have their covariance."""
     if not isinstance(likelihood, FunctionTask):
         return None
-    most = MOST_LOGITS if likelihood.classifies else MOST_OUTPUTS
-    return grouping if 1 < (grouping := likelihood.grouping(output)).size <= most else None
+    if (grouping := likelihood.grouping(output)).size <= MOST_LOGITS:
+        return grouping if grouping.size > 1 else None
+    if likelihood.classifies or grouping.size > MOST_OUTPUTS:
+        return None
+    return grouping if _POOLED * likelihood.label_entries(output) <= output[0].numel() else None
 
 
 def with_roots(form: Form, jacobian: Jacobian, grouping: Grouping, room: float = 0) -> Moments:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._data import Batch, Batches
 from .._forms import Form
+from .._forms.form import MOST_LOGITS
 from .._jacobian import Jacobian
 from .._likelihood import FunctionTask, Predictive
 from .._predict import Predictor, moments_of
@@ -21,7 +22,8 @@ from .search import Metric
 
 #: Outputs that are kept. Past that, some of the examples stand for all.
 _MOST_OUTPUTS, _BATCHES_ASSUMED, _FEWEST_BATCHES = 1 << 15, 64, 4
-#: But this many examples are kept if each has one label, however many classes.
+#: But this many examples are kept if each has one label, however many classes; or fewer, if it
+#: has a large covariance.
 _EXAMPLES = 2048
 #: The search steps by this factor on the variance, this many times either way. It turns back once
 #: the mean log likelihood is this far below the best.
@@ -46,7 +48,8 @@ def tuned(predictor: Predictor, batches: Batches, metric: Metric) -> tuple[Form,
         labels, shares = likelihood.labelled(likelihood.read(batch), jacobian)
         grouping = few_together(likelihood, output)
         moments = with_roots(form, jacobian, grouping) if grouping else moments_of(form, jacobian)
-        most = max(_MOST_OUTPUTS // output[0].numel(), _EXAMPLES * (shares.shape[1] == 1))
+        examples = _EXAMPLES * MOST_LOGITS // max(MOST_LOGITS, grouping.size if grouping else 1)
+        most = max(_MOST_OUTPUTS // output[0].numel(), examples * (shares.shape[1] == 1))
         most //= batches.count or _BATCHES_ASSUMED
         kept = shares.any(1).nonzero()[:, 0]
         kept = kept[some(len(kept), most, batch)]

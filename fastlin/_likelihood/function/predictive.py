@@ -74,25 +74,36 @@ class Predictive:
             plain = stated(self.typical, "variance") is not None
         self._most = at_once(piece_on(output.device, _PIECE), 256) // (1 if plain else 16)
 
-    def _drawn(self, at: Tensor, rule: Rule) -> Iterator[tuple[D.Distribution, Tensor]]:
+    def _points(self, at: Tensor, scores: Tensor) -> Tensor:
+        """The outputs (q, n, M) at q `scores`."""
+        return self._output[at] + (self._roots[at] @ scores.to(self._output).T).movedim(-1, 0)
+
+    def _drawn(
+        self, at: Tensor, rule: Rule, points: Tensor | None = None
+    ) -> Iterator[tuple[D.Distribution, Tensor]]:
         """Distributions at q points at a time, and weights (q, n, B) for their B batch entries.
 
-        A point at which the parameters are out of range has no weight.
+        A point at which the parameters are out of range has no weight. The rule's `points` may be
+        given, if they are one piece.
         """
         step = max(1, int(self._most) // (len(at) * self._output.shape[1]))
-        output, roots = self._output[at], self._roots[at]
+        output = self._output
         for scores, weights in zip(*(part.to(output).split(step) for part in rule), strict=True):
-            drawn = (output + (roots @ scores.T).movedim(-1, 0)).reshape(-1, *self._shape[1:])
-            found = called(self._function, drawn, self._like.dtype)
+            drawn = self._points(at, scores) if points is None else points
+            found = called(self._function, drawn.reshape(-1, *self._shape[1:]), self._like.dtype)
             good = valid(found).to(output.device).reshape(len(scores), len(at), -1)
             yield found, weights[:, None, None] * good
 
     def _averages(
-        self, at: Tensor, rule: Rule, values: Callable[[D.Distribution, int], list[Tensor]]
+        self,
+        at: Tensor,
+        rule: Rule,
+        values: Callable[[D.Distribution, int], list[Tensor]],
+        points: Tensor | None = None,
     ) -> Tensor:
         """The averages (R, n, S) of R `values`, which take a distribution and its q points."""
         sums = mass = lost = self._output.new_zeros(())
-        for distribution, weights in self._drawn(at, rule):
+        for distribution, weights in self._drawn(at, rule, points):
             found = torch.stack(values(distribution, len(weights)))
             found, weights = found.reshape(len(found), *weights.shape, -1), weights[..., None]
             usable = found.isfinite()
@@ -111,7 +122,8 @@ class Predictive:
             parts = [statistic(some, rule) for some in at.split(step)]
             values, shares = (torch.cat(each) for each in zip(*parts, strict=True))
             found = values if found is None else found.index_copy(0, at, values)
-            if fineness == rules[-1] or not len(at := at[shares > _RESOLVED[size > 1][fineness]]):
+            finest = 2 * len(rule.weights) > len(_rule(size, rules[-1]).weights)
+            if finest or not len(at := at[shares > _RESOLVED[size > 1][fineness]]):
                 break
         assert found is not None
         return found
@@ -169,13 +181,16 @@ class Predictive:
 
         def statistic(at: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
             shares = self._output.new_zeros(len(at), entries)
+            one_piece = len(rule.weights) * len(at) * self._output.shape[1] <= self._most
+            kept = self._points(at, rule.scores) if one_piece else None
 
             def averaged(some: Tensor, labels: Tensor) -> Tensor:
                 def values(d: D.Distribution, points: int) -> list[Tensor]:
                     each = labels.expand(points, -1, -1).reshape(d.batch_shape + d.event_shape)
                     return [(below := cdf(d, each).to(each)), below.square()]
 
-                mean, square = self._averages(at[some], rule, values)
+                own = None if kept is None else kept[:, some]
+                mean, square = self._averages(at[some], rule, values, own)
                 share = (square - mean.square()) / (mean * (1 - mean)).clamp_min(1e-12)
                 shares[some] = share
                 return mean.where(mean.isfinite(), math.nan)

@@ -123,6 +123,12 @@ class FunctionTask(TaskLikelihood):
             self._groupings[shape] = grouping_of(self.function, output)
         return self._groupings[shape]
 
+    def label_entries(self, output: Tensor) -> int:
+        """The number of entries in each example's labels."""
+        with evaluating(output.device, grad=False):
+            found = called(self.function, widest(output.detach()[[0, 0]]), output.dtype)
+        return (found.batch_shape + found.event_shape).numel() // 2
+
     @property
     def plain_link(self) -> Link | None:
         """The link, if the outputs over a temperature are a Categorical's or Bernoulli's logits."""
