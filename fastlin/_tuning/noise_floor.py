@@ -51,7 +51,8 @@ def noise_floor(
     each = {}
     for one in samples:
         at, weights, unit = one.output, one.roots.square(), units[one.output]
-        held_out = [(one.errors, one.doubts), *([] if one.unseen is None else [one.unseen])]
+        held_out = [(one.errors, one.doubts)]
+        held_out += [] if one.unseen is None else [(one.unseen[0], one.unseen[1])]
         if doubted:
             tried = [(*pair, max(found.noise[at] / unit, one.left)) for pair in held_out]
         else:  # the mean stays near the network's output, whose residuals may show its errors

@@ -77,7 +77,7 @@ def results(seen):
         seen[name] = counted(jobs.JOBS[VARIED], load, bare)
     seen["all the data"] = jobs.JOBS[VARIED](jobs.plain, DistributedDataParallel)
     seen["compiled"] = jobs.JOBS[VARIED](
-        sampled, lambda m: torch.compile(DistributedDataParallel(m))
+        sampled, lambda m: torch.compile(DistributedDataParallel(m), backend="eager")
     )
     seen["drop-in"] = dropped_in(DistributedDataParallel), dropped_in(bare)
     pair = dist.new_group([1, 2])
