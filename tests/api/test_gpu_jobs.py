@@ -4,13 +4,15 @@ import copy
 import io
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import fastlin
-from tests.helpers import likelihood_jobs
+from fastlin._planner import trimming
+from tests.helpers import likelihood_jobs, padding
 from tests.helpers.small_models import cnn, language_model, mlp, texts
 from tests.helpers.support import choices
 
@@ -142,6 +144,15 @@ def guarded_text(place, kind, **settings):
     )
 
 
+def evaluated(place):
+    model, x = cnn(5).eval(), torch.randn(500, 3, 8, 8)
+    y = torch.multinomial((30 * model(x)).softmax(1), 1)[:, 0]
+    guard = fastlin.guard(place(model), x[:100], (x[100:300], y[100:300]))
+    report = guard.evaluate((x[300:], y[300:]), unfamiliar={"far": 2 * x[:60]})
+    found = {"unfamiliar": report.unfamiliar["far"], "nll": report.nll}
+    return {name: torch.tensor([*scores.values()]) for name, scores in found.items()}
+
+
 def sketched_text(place):
     """Small batches of wide rows, as the paper's GPT-2 has; and those rows again, from a file."""
     model, train, new = place(language_model("bert")), texts(72), texts(8)
@@ -151,6 +162,17 @@ def sketched_text(place):
     assert choices(posterior)["cache"] == ["disk"]
     rerun = posterior.rerun(epochs=4, momentum=0.5)
     return {"variance": posterior.predict(new).variance, "rerun": rerun.predict(new).variance}
+
+
+def trimmed_text(place, family, head, side="right", **settings):
+    """A card's texts are trimmed only where that saves more positions than these have."""
+    model = place(padding.stock(family, head))
+    train, new = (padding.texts(70, side=side, seed=seed) for seed in (0, 1))
+    with mock.patch.object(trimming, "_WORTH_A_BATCH", (16, 16)):
+        posterior = fastlin.fit(model, train, "classification", batch_size=16, **settings)
+        prediction = posterior.predict(new, batch_size=16)
+    assert choices(posterior)["trimmed"] == [True, True]
+    return {name: getattr(prediction, name)[prediction.mask] for name in ("variance", "probs")}
 
 
 ON_ROWS, WIDE_PRIOR = fastlin.SGD(lr=1e-3, width=256), {"params": "all", "prior_std": 1.0}
@@ -172,12 +194,18 @@ JOBS = {
     "classifier, projection": lambda p: classifier(p, params="all", solver=fastlin.Projection()),
     "padded text": padded_text,
     "padded text, all weights": lambda p: padded_text(p, params="all", solver=SKETCH),
+    "trimmed text, all weights": lambda p: trimmed_text(
+        p, "gpt2", "SequenceClassification", params="all", solver=SKETCH
+    ),
+    "trimmed tagger": lambda p: trimmed_text(p, "bert", "TokenClassification"),
+    "trimmed on the left": lambda p: trimmed_text(p, "llama", "CausalLM", "left"),
     "scored GPT-2": lambda p: scored_text(p, "gpt2"),
     "scored Llama": lambda p: scored_text(p, "llama"),
     "scored Llama, all weights": lambda p: scored_text(p, "llama", params="all", solver=SKETCH),
     "input gradients": input_gradients,
     "loader with workers": loader_with_workers,
     "guard": guarded_images,
+    "guard, evaluated": evaluated,
     "guard, 300 classes": lambda p: guarded_images(p, 300),
     "guard, all weights": lambda p: guarded_images(p, params="all"),
     "guard, regression": lambda p: guarded_images(p, 2, "regression"),

@@ -4,10 +4,13 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.distributions import Categorical, Poisson
 
 import fastlin
 from fastlin._data import Batch, prefetch
 from fastlin._operators import dataset, joining
+from fastlin._predict.named import NamedPrediction
+from tests.helpers import named
 from tests.helpers.small_models import cnn, language_model, mlp, texts
 from tests.helpers.stand_in import stand_in
 
@@ -42,6 +45,25 @@ def tokens():
     return language_model("gpt2", 5), lambda: texts(2, 5), "classification"
 
 
+def counts():
+    return mlp(1), lambda: (torch.randn(4, 4), torch.ones(4, 1)), lambda out: Poisson(out.exp())
+
+
+def categories():
+    return *images()[:2], lambda out: Categorical(logits=out)
+
+
+def weighted():
+    return mlp(2), lambda: (torch.randn(4, 4), torch.randn(4, 2), torch.rand(4)), "regression"
+
+
+def heads():
+    def batch():
+        return torch.randn(4, 3), {"price": torch.randn(4), "size": torch.randn(4, 2)}
+
+    return named.Heads(), batch, "regression"
+
+
 def per_batch(card, work, batch):
     """The waits that each further batch adds to `work(batches)`, by their source in fastlin."""
     batches, counts = [batch() for _ in range(MORE)], []
@@ -54,6 +76,10 @@ def per_batch(card, work, batch):
     return result, {source: count / (MORE - FEW) for source, count in added.items()}
 
 
+def variance(prediction):
+    return (prediction["price"] if isinstance(prediction, NamedPrediction) else prediction).variance
+
+
 def waits_of(job, **settings):
     """Those of a fit's step, and of a prediction's batch."""
     torch.manual_seed(0)
@@ -61,7 +87,12 @@ def waits_of(job, **settings):
     with stand_in() as card:
         model.cuda()
         fitted, step = per_batch(card, lambda b: fastlin.fit(model, b, task, **settings), batch)
-        return step, per_batch(card, lambda b: fitted.predict(b).variance, batch)[1]
+        return step, per_batch(card, lambda b: variance(fitted.predict(b)), batch)[1]
+
+
+def checks(*further):
+    """Each batch checks what a task's function gives, and its labels, and then the information."""
+    return {f"_likelihood.function.{f}": 1 for f in ("task._checked", "labels.matched", *further)}
 
 
 SKETCH = {"solver": fastlin.Sketch(256), **ALL}
@@ -70,6 +101,8 @@ ON_ROWS = {"solver": fastlin.SGD(lr=1e-4, epochs=1, width=256), **ALL}
 #: Whether the head reads one token of each text, whether any is padded, and which rows are kept.
 POOLING, PADDING = {"_jacobian.head_reading._pooled": 1}, {"_likelihood.tasks.observed": 1}
 KEPT_ROWS = {"_solvers.sketch._plan_random_rows": 1, "_solvers.sketch._whole_rows": 1}
+#: Whether any factorisation of the covariance between classes has failed.
+CLASS_ROOTS = {"_likelihood.function.fisher.square_roots": 1}
 #: For each job: its data, its settings, and the waits of a step and of a prediction's batch.
 PINNED = {
     "regression": (rows, SCALES, {}, {}),
@@ -84,6 +117,10 @@ PINNED = {
     "text classifier, sketch": (reviews, SKETCH, {}, {}),
     "text classifier, descent": (reviews, DESCENT, {}, {}),
     "text classifier, sketched rows": (reviews, ON_ROWS, {}, {}),
+    "Poisson": (counts, {}, checks("fisher.grouping_of", "fisher.root"), {}),
+    "Categorical": (categories, {}, checks("fisher.softmax_root"), CLASS_ROOTS),
+    "weights": (weighted, {"weights": 2, **SKETCH}, {}, {}),
+    "named outputs": (heads, SKETCH, {}, {}),
     "language model": (tokens, {}, PADDING, {}),
     "language model, sketch": (tokens, SKETCH, PADDING | KEPT_ROWS, {}),
 }
