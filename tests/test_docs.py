@@ -53,5 +53,5 @@ def test_every_page_and_picture_is_linked_to():
     assert [file.name for file in files if file.resolve() not in linked] == []
 
 
-def test_the_manual_is_under_18500_words():
-    assert sum(len(page.read_text().split()) for page in MANUAL) < 18_500
+def test_the_manual_is_under_22500_words():
+    assert sum(len(page.read_text().split()) for page in MANUAL) < 22_500

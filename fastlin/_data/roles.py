@@ -227,7 +227,7 @@ class Roles:
             needed = {*self.signature.required} - {"labels"} | {*(self.signature.entries or ())}
             taken = {"labels", key, *self.keys} - needed
             inputs = {name: value for name, value in x.items() if name not in taken}
-            if y is None:
+            if y is None and (self.label_names or key is not None):
                 y = self._chosen(x) if self.label_names else x.get(key)
             return self._arguments(inputs, number), y
         if y is None and not self.labels and is_array(own := fields_of(x).get("labels")):

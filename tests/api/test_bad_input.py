@@ -176,7 +176,7 @@ def test_bad_solver_settings(name, value):
 
 def test_remedies_for_settings(job):
     model, x, y = job
-    with refused("'regression' or 'classification' or 'multilabel', not 'regresion'"):
+    with refused("'classification', 'multilabel', not 'regresion'.*a function"):
         fastlin.fit(model, (x, y), "regresion")
     with refused(r"matches no parameter.*such as '0\.weight'"):
         fastlin.fit(model, (x, y), "regression", params="0.wieght")

@@ -122,3 +122,12 @@ def test_bad_texts_are_named(pipe, data, message):
 def test_strings_without_a_pipeline_get_advice(pipe):
     with pytest.raises(fastlin.FastlinError, match="pipeline"):
         fastlin.fit(pipe.model, TEXTS, "classification")
+
+
+def test_a_fast_tokenizers_own_mapping_needs_no_labels(pipe):
+    encoding = pipe.tokenizer(TEXTS[:9], padding=True, return_tensors="pt")
+    got, expected = (
+        fastlin.fit(pipe.model, data, "classification").predict(data).variance
+        for data in (encoding, dict(encoding))
+    )
+    assert torch.equal(got, expected)
