@@ -95,6 +95,10 @@ def joined_labels(given: Mapping[Any, Any], number: int) -> tuple[Tensor, Tensor
         return torch.empty(0, device="cpu"), None, Layout((), (), True)
     device = next(iter(read.values()))[0].device
     parts = {name: torch.atleast_1d(labels.to(device)) for name, (labels, _) in read.items()}
+    if not all(part.is_floating_point() for part in parts.values()):
+        # Joined to half precision, whole numbers would be rounded.
+        halves = torch.float16, torch.bfloat16
+        parts = {name: one.float() if one.dtype in halves else one for name, one in parts.items()}
     layout, masks = Layout.of(parts), {name: masked for name, (_, masked) in read.items()}
     if all(masked is None for masked in masks.values()):
         return layout.join(parts), None, layout

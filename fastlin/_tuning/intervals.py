@@ -89,9 +89,6 @@ def tuned(
         remark = f"the mean was worse than the network's, and keeps {choice.shift:.0%} of its move"
         log.add("Calibrated", remark, shift=choice.shift)
     scales, conformal = replace(likelihood.scales, shift=choice.shift), None
-    if choice.relative is not None:
-        before = scales.gain if scales.gain is not None and fits(scales.gain, (1, *shape)) else 1
-        scales = replace(scales, gain=before * choice.relative.view(shape))
 
     error, variance = choice.at(tame, noises)
     score = metrics.gaussian_nll(torch.zeros_like(error), variance, error)
@@ -106,8 +103,23 @@ def tuned(
         scores = _scores(labels, tame, choice, choose, noises, outputs)
         conformal = Conformal.of(scores, labels.outputs, labels.examples, shape)
         log.add("Calibrated", f"intervals are conformal, by {examples:,} examples", conformal=True)
+    if (relative := _sparing(choice, ridges, scales, tame)) is not None:
+        before = scales.gain if scales.gain is not None and fits(scales.gain, (1, *shape)) else 1
+        scales = replace(scales, gain=before * relative.view(shape))
     form = form.rescaled(choice.factor**0.5, float(choice.factor * noises[choice.candidate]) ** 0.5)
     return form, replace(likelihood, scales=scales, conformal=conformal), score
+
+
+def _sparing(
+    choice: _Choice, ridges: Tensor, scales: OutputScales, labels: Labels
+) -> Tensor | None:
+    """The `choice`'s relative factors, raised so that a name without `labels` keeps its noise."""
+    if not scales.names or (relative := choice.relative) is None:
+        return choice.relative
+    counts = labels.outputs.bincount(minlength=len(relative))
+    moved = choice.factor * ridges[choice.candidate].nan_to_num(posinf=0, neginf=0).exp()
+    unseen = scales.pooled(relative, counts).isnan()
+    return relative.where(~unseen, relative.maximum(moved.rsqrt()))
 
 
 def _without_wild(

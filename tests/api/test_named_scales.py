@@ -163,6 +163,32 @@ def test_calibration_gives_each_name_its_noise_and_width(kind, tmp_path):
     assert_noises(loaded.update(data[:1]).predict(test[8:9]), noise | {quiet: 0.5}, 1.2)
 
 
+@pytest.mark.parametrize("params", ["all", "last_layer"])
+def test_calibrating_one_name_does_not_lower_anothers_noise(params):
+    torch.manual_seed(0)
+    model = Heads(100.0).double()
+    data = labelled(model, [rows(200)], {"price": 5.0, "size": 0.1})
+    quieter, test = (labelled(model, [rows(400)], {"price": 5.0, "size": 0.01}) for _ in range(2))
+    posterior = fastlin.fit(model, data, "regression", params=params)
+    before = posterior.predict(test)["price"]
+    after = posterior.calibrate([(x, {"size": y["size"]}) for x, y in quieter]).predict(test)
+    assert noise_of(after["size"]) < 0.03
+    assert noise_of(after["price"]) == pytest.approx(noise_of(before), rel=1e-3)
+    assert coverage(after, test, "price") > 0.8
+
+
+def test_whole_labels_keep_their_digits_beside_half_precision():
+    torch.manual_seed(0)
+    model = Heads(1e5).double()
+    ((x, y),) = labelled(model, [rows(50)], {"price": 5.0, "size": 0.1})
+    price, size = y["price"].long(), y["size"].bfloat16()
+    means = [
+        fastlin.fit(model, [(x, own)], "regression", prior_std=1, noise_std=1).predict(*x)["price"]
+        for own in ({"price": price, "size": size}, {"price": price, "size": size.double()})
+    ]
+    assert (means[0].mean - means[1].mean).abs().max() < 1e-3
+
+
 def test_a_name_without_labels_has_no_known_noise():
     model, data, test, _ = problem("field")
     data = [(x, {"forces": labels["forces"]}) for x, labels in data]
@@ -198,7 +224,8 @@ def test_weights_apply_to_every_name(kind):
     del data[1][1][min(noise)]
     weighted = [(x, y, torch.full((size,), 4.0)) for (x, y), size in zip(data, (4, 3), strict=True)]
     scales = {"prior_std": 0.5, "noise_std": noise, "params": "all"}
-    got = fastlin.fit(model, weighted, "regression", weights=2, **scales).predict(test)
+    posterior = fastlin.fit(model, weighted, "regression", weights=2, **scales)
+    got = posterior.predict([(x, None) for x, _ in test])
     halved = {name: std / 2 for name, std in noise.items()}
     for name, (mean, covariance) in process(model, data, [test[0][0]], 0.5, halved).items():
         assert_close(got[name].mean.flatten(), mean, 1e-6)
