@@ -234,7 +234,7 @@ class Distribution(ABC):
         return self.shared_root(features).square_().sum(1)
 
     def for_softmax(self) -> "Distribution":
-        """Return one under which a softmax has the same law, with independent classes if it can."""
+        """Return one with independent classes if it can, whose softmax has nearly the same law."""
         return self
 
     def for_calibration(self: D, budget: int) -> D:

@@ -240,8 +240,9 @@ class RowMoments(Moments):
         return norms if norms.numel() == examples else norms.view(examples, -1).amax(1)
 
     def for_softmax(self) -> "RowMoments":
-        """Return moments that differ from these only by what is added to all of the classes."""
-        if (same := self._distribution.for_softmax()) is self._distribution:
+        """Return moments without what classes share, if they are too many to have their blocks."""
+        few = self.output.ndim == 2 and self.output.shape[1] <= logits.MOST_LOGITS
+        if few or (same := self._distribution.for_softmax()) is self._distribution:
             return self
         return RowMoments(self.rows, Form(self._form.subspace, same), self._budget)
 

@@ -63,7 +63,7 @@ def per_output(
     settings: Settings,
     budget: int,
     may_decline: bool = False,
-    kind: type[PerOutput] = PerOutput,
+    kind: Callable[..., PerOutput] = PerOutput,
 ) -> PerOutput:
     """The posterior of the `old` data and the `rows`. A fit's scales are chosen too."""
     head, like = rows.head, torch.empty(0, dtype=J.dtype, device=J.device)

@@ -8,8 +8,10 @@ example's classes, so a large fit gives each class only a sample of the rows, dr
 import math
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from .. import _kernels as kernels
 from .._forms import Form, Full, PerOutput, Softmax, Spectral
@@ -34,12 +36,19 @@ _MOST_WORK = 2e10
 #: The most and the fewest rows drawn for each degree of freedom; a variance grows by at most about
 #: the inverse. Between those, the number times the classes.
 _MOST_DRAWN, _FEWEST_DRAWN, _DRAWN = 24, 8, 4800
+#: An example that is this sure of its class has no confusions to speak of.
+_SURE = 1e-6
 #: Of the counter-based noise.
 _STREAM = 3
 
 
 def by_class(jacobian: Jacobian) -> Features | None:
     """Return the rows of each class's block, if `jacobian` is a last layer's under a softmax."""
+    return found[0] if (found := _with_probabilities(jacobian)) else None
+
+
+def _with_probabilities(jacobian: Jacobian) -> tuple[Features, Tensor] | None:
+    """`by_class`, and each row's probabilities, (M, K)."""
     term = jacobian.terms[0][1] if len(jacobian.terms) == 1 and jacobian.rows is None else None
     factors = None  # of examples' weights, or of padding
     if type(term) is Weighted:
@@ -65,13 +74,24 @@ def by_class(jacobian: Jacobian) -> Features | None:
     slopes = slopes if factors is None else slopes * factors.reshape(slopes.shape)
     slopes = inner.by_feature(slopes.reshape(1, -1))[0]
     slopes = slopes if inner.slopes is None else slopes * inner.slopes
-    return Features(inner.head, inner.features, slopes, inner.positions)
+    probs = inner.by_feature(root.probs.reshape(1, -1))[0]
+    return Features(inner.head, inner.features, slopes, inner.positions), probs
 
 
 class _Rows(HeadRows):
+    #: See `Softmax`. It is of this rank's rows.
+    confusions: Tensor | float = 0.0
+
     def _take(self, block: Block) -> tuple[()]:
         jacobian = block.jacobian
-        if term := by_class(jacobian):
+        if found := _with_probabilities(jacobian):
+            term, probs = found
+            assert term.slopes is not None
+            # The squared slopes are p (1 - p), times what the example counts for.
+            counts = term.slopes.square().sum(1) * term.features.square().sum(1)
+            others = 1 - probs.double().div_(probs.double().sum(1, True)).square().sum(1)
+            weighted = probs * (counts / others.clamp_min(_SURE)).to(probs)[:, None]
+            self.confusions = self.confusions + (weighted.T @ probs).double()
             jacobian = Jacobian.of(jacobian.output, jacobian.n_params, None, term)
         return super()._take(block._replace(jacobian=jacobian))
 
@@ -134,7 +154,11 @@ def extended(earlier: Form, J: TaskJacobian, workload: Workload, settings: Setti
         if layer.classes > 2 and rows.totals.labels * layer.width**2 / 2 > _MOST_WORK:
             _thin(rows, J, prior, old.scales.ridge if old.labels else None)
         limited = settings._replace(rank=rank if rank < layer.width else None)
-        posterior = head.per_output(old, rows, J, limited, budget, kind=Softmax)
+        own = torch.as_tensor(rows.confusions, dtype=torch.float64).cpu()
+        confusions = rows.sum_over_ranks(own.expand(layer.classes, layer.classes).clone())
+        confusions += old.confusions if isinstance(old, Softmax) else 0
+        kind = partial(Softmax, confusions=confusions)
+        posterior = head.per_output(old, rows, J, limited, budget, kind=kind)
     if posterior.bases.shape[1] == (limited.rank or math.inf):
         remark = f"each class keeps {rank:,} directions, and the prior in the others"
         J.log.add("Solver", remark, class_rank=rank)

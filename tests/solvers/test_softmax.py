@@ -82,8 +82,8 @@ def test_more_classes_are_close_and_their_gaps_lean_wide(classes):
     posterior, exact = (fastlin.fit(model, x, task, solver=s) for s in (None, fastlin.Exact()))
     assert posterior.prior_std == pytest.approx(exact.prior_std, rel=0.03)
     each, gaps = ratios(posterior, model, x, test)
-    assert 0.8 < each.min() and each.max() < 1.1
-    assert 0.85 < gaps.min() and 1 < gaps.mean() < 1.2
+    assert 0.9 < each.min() and 1 < each.mean() < 1.1
+    assert 1 < gaps.min() and gaps.mean() < 1.3
     ours, theirs = posterior.predict(test), exact.predict(test)
     assert (ours.probs - theirs.probs).abs().max() < 0.02
     assert_close(ours.mutual_information, theirs.mutual_information, 0.35)
@@ -95,7 +95,7 @@ def test_the_default_does_not_jump_where_it_changes(width, solver):
     posterior = fastlin.fit(model, x, task)
     assert choices(posterior)["solver"] == [solver]
     each, gaps = ratios(posterior, model, x, test)
-    assert 0.97 < each.mean() < 1.001 and 0.97 < gaps.mean() < 1.1
+    assert 0.995 < each.mean() < 1.05 and 0.97 < gaps.mean() < 1.1
 
 
 @pytest.mark.usefixtures("by_class")
@@ -139,7 +139,7 @@ def test_every_statistic_has_the_same_covariance(tmp_path):
 @pytest.mark.parametrize("classes_first", [False, True])
 def test_each_position_counts_as_an_example(classes_first):
     model, x, test, _ = trained(4)
-    flat = fastlin.fit(model, x, task).predict(test)
+    flat = fastlin.fit(model, x[:, None], task).predict(test[:, None])
     x, test, function = x.view(-1, 10, 12), test.view(-1, 10, 12), task
     if classes_first:
         conv = nn.Conv1d(12, 4, 1).double()
@@ -149,9 +149,9 @@ def test_each_position_counts_as_an_example(classes_first):
     prediction = posterior.predict(test)
     assert choices(posterior)["solver"] == ["by class"]
     variance = prediction.variance.mT if classes_first else prediction.variance
-    assert_close(variance.flatten(0, 1), flat.variance, 1e-8)
-    assert_close(prediction.probs.flatten(0, 1), flat.probs, 1e-8)
-    assert_close(prediction.mutual_information.flatten(), flat.mutual_information, 0.2)
+    assert_close(variance.flatten(0, 1), flat.variance[:, 0], 1e-8)
+    assert_close(prediction.probs.flatten(0, 1), flat.probs[:, 0], 1e-8)
+    assert_close(prediction.mutual_information.flatten(), flat.mutual_information.flatten(), 0.2)
 
 
 @pytest.mark.usefixtures("by_class")
@@ -159,3 +159,26 @@ def test_logits_that_are_not_the_outputs_take_the_whole_matrix():
     model, x, _, _ = trained(4)
     posterior = fastlin.fit(model, x, lambda out: task(3 * out.tanh()))
     assert choices(posterior)["solver"] == ["Exact"]
+
+
+@pytest.mark.usefixtures("by_class")
+def test_groups_that_are_never_confused_keep_their_prior():
+    torch.manual_seed(0)
+    centres = 2 * torch.randn(5, 30).repeat_interleave(2, 0) + 0.2 * torch.randn(10, 30)
+    y, model = torch.randint(10, (1540,)), nn.Linear(30, 10).double()
+    x = (centres[y] + torch.randn(len(y), 30)).double()
+    adam = torch.optim.Adam(model.parameters(), 0.05, weight_decay=1e-3)
+    for _ in range(100):
+        adam.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        adam.step()
+    x, test = x[:1500], torch.cat((x[1500:], (x[1500:] + x[:40]) / 2))
+    posterior, exact = (fastlin.fit(model, x, task, solver=s) for s in (None, fastlin.Exact()))
+    assert posterior.prior_std == pytest.approx(exact.prior_std, rel=0.1)
+    wanted = dense(model, x, test, posterior.prior_std).diagonal(0, 0, 2).permute(2, 0, 1)
+    prediction = posterior.predict(test)
+    gap = (torch.eye(10)[0] - torch.eye(10)[2]).double()
+    between = (gap @ prediction.covariances(1) @ gap) / (gap @ wanted @ gap)
+    each, within = ratios(posterior, model, x, test)
+    assert 1 < between.mean() < 1.5 and 1 < each.mean() < 1.5 and 1 < within.mean() < 1.9
+    assert (prediction.probs - exact.predict(test).probs).abs().max() < 0.1
