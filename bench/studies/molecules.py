@@ -39,7 +39,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "small": Case("a small field", 16, 1, 256, (16, 64, 256)),
+    "narrow": Case("a small field", 16, 1, 256, (16, 64, 256)),
     "schnet": Case("SchNet", 128, 3, 64, (4, 16, 64)),
 }
 _SMOKE = {"width": 4, "layers": 1, "molecules": 8, "batches": (2, 8)}

@@ -12,10 +12,10 @@ from tests.helpers.support import assert_close, dense_jacobian
 
 
 def test_every_size_of_batch_is_grouped_and_has_a_row(tmp_path, in_process):
-    options = "--small", "--cases", "small", "--output", str(tmp_path / "a.json")
+    options = "--small", "--cases", "narrow", "--output", str(tmp_path / "a.json")
     assert studies.main(["molecules", *options]) == 0
     records = json.loads((tmp_path / "a.json").read_text())
-    assert all("every group" in one["plan"] for one in records["small"]["sizes"])
+    assert all("every group" in one["plan"] for one in records["narrow"]["sizes"])
     assert len(molecules(records).splitlines()) == 2 + 2
 
 
