@@ -266,14 +266,15 @@ def test_averages_are_differentiable_in_the_inputs(name, read):
     )
 
 
-def test_the_callers_modes_change_nothing():
+@pytest.mark.parametrize("validates", [False, True])  # torch.compile turns that off for good
+def test_the_callers_modes_change_nothing(validates, monkeypatch):
     model, function, x, y = problem("negative binomial")
     expected = fastlin.fit(model, (x, y), function).predict(x[:1]).interval()
+    monkeypatch.setattr(D.Distribution, "_validate_args", validates)
     with torch.inference_mode():
         found = fastlin.fit(model, (x, y), function).predict(x[:1]).interval()
     torch.testing.assert_close(found, expected)
-    with pytest.raises(ValueError, match="constraint"):
-        D.Poisson(torch.tensor(-1.0))
+    assert D.Distribution._validate_args is validates
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,9 @@ def test_it_never_lowers_the_average_noise():
     errors = (0.5 + 4 * (x[:, 1] > 0.8)).sqrt() * torch.distributions.StudentT(4).sample(
         (1000,)
     ).double()
-    sample = Errors(0, errors, torch.full_like(errors, 0.4), x, 1, errors / 10, 0.01)
+    sample = Errors(
+        0, errors, torch.full_like(errors, 0.4), x, 1, errors / 10, 0.01, errors**0, 0.0
+    )
     profile = profile_of([_terms_of(sample, doubted=True)], (1,), 2)
     factors = profile.at(Inputs((x[:, 1:],), {}), x[:, :1])
     assert factors.square().mean() > 0.95 and factors.max() > 3 * factors.min()
