@@ -7,16 +7,11 @@ is a different computation from those two. Each has its own process. Weights and
 """
 
 import argparse
-import json
-import math
 from dataclasses import replace
-from pathlib import Path
-
-import torch
 
 from ..harness.comparison import Comparison
-from ..harness.environment import RESULTS, collect_environment
-from ..harness.isolation import OK, Isolator
+from ..harness.isolation import OK
+from ..harness.recording import Recording, parse
 from ..workloads.cases import CASES
 from ..workloads.defaults import describe
 from ..workloads.sketched import sketched_job
@@ -33,21 +28,11 @@ _LIMIT = 1800
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench study epochs", description=__doc__)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES, help="default: all")
-    parser.add_argument("--small", action="store_true", help="a smoke test, on a tiny model")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--output", type=Path, help="a JSON file to add to; in bench/results")
-    options = parser.parse_args(argv)
-    if options.small and not options.output:
-        parser.error("--small needs --output, so that it does not replace real results")
-    device = torch.device(options.device)
-    output = options.output or RESULTS / f"{device.type}-epochs.json"
-    isolator = Isolator([__name__, "transformers.models.gpt2.modeling_gpt2"], math.inf)
-    found = isolator.run(collect_environment, device, limit=120)
-    if found.status != OK:
-        raise SystemExit(f"cannot run on {device}: {found.reason}")
-    (environment,) = found.values
+    options = parse(parser, argv)
+    run = Recording("epochs", options, [__name__, "transformers.models.gpt2.modeling_gpt2"])
+    device, isolator, records = run.device, run.isolator, run.records
+    environment, output = run.environment, run.output
     job, width = (replace(JOB.shrunk(), lr=1e-3), 256) if options.small else (JOB, "auto")
-    records = json.loads(output.read_text()) if output.exists() else {}
 
     if "sketched" in options.sides:
         outcome = isolator.run(sketched_job, job, width, device, limit=_LIMIT)
@@ -56,7 +41,7 @@ def main(argv: list[str] | None = None) -> int:
             return 1
         records["sketched"] = outcome.values[0] | {"environment": environment}
         print(describe(records["sketched"]), flush=True)
-        output.write_text(json.dumps(records, indent=1) + "\n")
+        run.save()
     if not (sides := [_EXACT[side] for side in options.sides if side in _EXACT]):
         return 0
     # An exact step costs the same in every epoch, so one epoch of as many steps stands for them.
@@ -67,7 +52,7 @@ def main(argv: list[str] | None = None) -> int:
     for side in sides:
         comparison.run(side, _LIMIT, None, None)
     records["exact"] = comparison.record()
-    output.write_text(json.dumps(records, indent=1) + "\n")
+    run.save()
     for name, side in records["exact"]["sides"].items():
         print(name, side.get("job_seconds") or f"{side['status']}: {side.get('reason', 'no step')}")
     return int(any(side["status"] != OK for side in records["exact"]["sides"].values()))

@@ -8,14 +8,9 @@ median of three. On a GPU, an untimed guard on a little of the data first compil
 """
 
 import argparse
-import json
-import math
-from pathlib import Path
 
-import torch
-
-from ..harness.environment import RESULTS, collect_environment
-from ..harness.isolation import OK, Isolator
+from ..harness.isolation import OK
+from ..harness.recording import Recording, parse
 from ..workloads.guarding import CASES, PARAMS, cost_job, describe_guard
 
 #: Seconds for one case.
@@ -26,28 +21,18 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench study guard-cost", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--params", nargs="+", choices=PARAMS, default=list(PARAMS))
-    parser.add_argument("--small", action="store_true", help="a smoke test, on tiny models")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--output", type=Path, help="a JSON file to add to; in bench/results")
-    options = parser.parse_args(argv)
-    if options.small and not options.output:
-        parser.error("--small needs --output, so that it does not replace real results")
-    device = torch.device(options.device)
-    output = options.output or RESULTS / f"{device.type}-guard-cost.json"
-    isolator = Isolator([__name__], math.inf)
-    environment = isolator.run(collect_environment, device, limit=120)
-    if environment.status != OK:
-        raise SystemExit(f"cannot run on {device}: {environment.reason}")
-    records = json.loads(output.read_text()) if output.exists() else {}
+    options = parse(parser, argv)
+    run = Recording("guard-cost", options, [__name__])
+    device, isolator, records = run.device, run.isolator, run.records
     for name in options.cases:
         case = CASES[name]
         outcome = isolator.run(cost_job, case, options.params, device, options.small, limit=_LIMIT)
         record = records.setdefault(name, {"params": {}})
         record |= {"title": case.title, "checked": case.predicted, "small": options.small}
         for params, figures in zip(options.params, outcome.values, strict=False):
-            record["params"][params] = figures | {"environment": environment.values[0]}
+            record["params"][params] = figures | {"environment": run.environment}
             print(describe_guard(figures), flush=True)
-        output.write_text(json.dumps(records, indent=1) + "\n")
+        run.save()
         if outcome.status != OK:
             print(f"{name}: {outcome.status}: {outcome.reason}")
             return 1

@@ -8,12 +8,9 @@ a loop, or under `vmap` over molecules of one size, whichever is the quicker.
 """
 
 import argparse
-import json
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +19,9 @@ from torch import Tensor, func, nn
 
 import fastlin
 
-from ..harness.environment import RESULTS, collect_environment
-from ..harness.isolation import OK, Isolator
+from ..harness.isolation import OK
 from ..harness.measure import prepare, seconds
+from ..harness.recording import Recording, parse
 
 #: Positions and species; and for a batch, also each atom's molecule and the pairs of atoms.
 Atoms = tuple[Tensor, ...]
@@ -173,29 +170,19 @@ def molecules_job(case: Case, device: torch.device) -> Iterator[dict[str, Any]]:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench study molecules", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--small", action="store_true", help="a smoke test, on tiny models")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--output", type=Path, help="a JSON file to add to; in bench/results")
-    options = parser.parse_args(argv)
-    if options.small and not options.output:
-        parser.error("--small needs --output, so that it does not replace real results")
-    device = torch.device(options.device)
-    output = options.output or RESULTS / f"{device.type}-molecules.json"
-    isolator = Isolator([__name__], math.inf)
-    environment = isolator.run(collect_environment, device, limit=120)
-    if environment.status != OK:
-        raise SystemExit(f"cannot run on {device}: {environment.reason}")
-    records = json.loads(output.read_text()) if output.exists() else {}
+    options = parse(parser, argv)
+    run = Recording("molecules", options, [__name__])
+    device, isolator, records = run.device, run.isolator, run.records
     for name in options.cases:
         case = Case(CASES[name].title, **_SMOKE) if options.small else CASES[name]  # type: ignore[arg-type]
         outcome = isolator.run(molecules_job, case, device, limit=900)
         if outcome.status != OK:
             print(f"{name}: {outcome.status}: {outcome.reason}")
             return 1
-        facts = {"title": case.title, "small": options.small, "environment": environment.values[0]}
+        facts = {"title": case.title, "small": options.small, "environment": run.environment}
         records[name] = outcome.values[0] | facts
         for one in records[name]["sizes"]:
             took = f"fit {one['fit_seconds']:.2f} s, predict {one['predict_seconds']:.2f} s"
             print(f"{case.title}, batches of {one['batch']}: {took}", flush=True)
-        output.write_text(json.dumps(records, indent=1) + "\n")
+        run.save()
     return 0

@@ -8,11 +8,8 @@ reads `probs` and `variance`. The padded pass is timed on two batches, since all
 """
 
 import argparse
-import json
-import math
 import statistics
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -20,9 +17,9 @@ from torch import Tensor, nn
 
 import fastlin
 
-from ..harness.environment import RESULTS, collect_environment
-from ..harness.isolation import OK, Isolator
+from ..harness.isolation import OK
 from ..harness.measure import prepare, seconds
+from ..harness.recording import Recording, parse
 
 Texts = dict[str, Tensor]
 
@@ -109,26 +106,16 @@ def padding_job(case: Case, device: torch.device, small: bool) -> Iterator[dict[
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench study padding", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--small", action="store_true", help="a smoke test, on tiny models")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--output", type=Path, help="a JSON file to add to; in bench/results")
-    options = parser.parse_args(argv)
-    if options.small and not options.output:
-        parser.error("--small needs --output, so that it does not replace real results")
-    device = torch.device(options.device)
-    output = options.output or RESULTS / f"{device.type}-padding.json"
-    isolator = Isolator([__name__], math.inf)
-    environment = isolator.run(collect_environment, device, limit=120)
-    if environment.status != OK:
-        raise SystemExit(f"cannot run on {device}: {environment.reason}")
-    records = json.loads(output.read_text()) if output.exists() else {}
+    options = parse(parser, argv)
+    run = Recording("padding", options, [__name__])
+    device, isolator, records = run.device, run.isolator, run.records
     for name in options.cases:
         outcome = isolator.run(padding_job, case := CASES[name], device, options.small, limit=900)
         if outcome.status != OK:
             print(f"{name}: {outcome.status}: {outcome.reason}")
             return 1
-        facts = {"title": case.title, "small": options.small, "environment": environment.values[0]}
+        facts = {"title": case.title, "small": options.small, "environment": run.environment}
         records[name] = record = outcome.values[0] | facts
         print(f"{case.title}: fit {record['fit']:.2f}, predict {record['predict']:.2f}", flush=True)
-        output.write_text(json.dumps(records, indent=1) + "\n")
+        run.save()
     return 0

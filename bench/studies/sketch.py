@@ -6,14 +6,9 @@ model. The ResNet's prediction has eight exact rows and ten samples for each ima
 """
 
 import argparse
-import json
-import math
-from pathlib import Path
 
-import torch
-
-from ..harness.environment import RESULTS, collect_environment
-from ..harness.isolation import OK, Isolator
+from ..harness.isolation import OK
+from ..harness.recording import Recording, parse
 from ..workloads.defaults import NETWORKS, describe, sketch_job
 
 #: Seconds for one case.
@@ -23,28 +18,18 @@ _LIMIT = 1800
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench study sketch", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"default: all. Any of {', '.join(NETWORKS)}")
-    parser.add_argument("--small", action="store_true", help="a smoke test, on tiny models")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--output", type=Path, help="a JSON file to add to; in bench/results")
-    options = parser.parse_args(argv)
+    options = parse(parser, argv)
     if unknown := set(options.cases) - set(NETWORKS):
         parser.error(f"no case named {min(unknown)}")
-    if options.small and not options.output:
-        parser.error("--small needs --output, so that it does not replace real results")
-    device = torch.device(options.device)
-    output = options.output or RESULTS / f"{device.type}-sketch.json"
-    isolator = Isolator([__name__], math.inf)
-    environment = isolator.run(collect_environment, device, limit=120)
-    if environment.status != OK:
-        raise SystemExit(f"cannot run on {device}: {environment.reason}")
-    records = json.loads(output.read_text()) if output.exists() else {}
+    run = Recording("sketch", options, [__name__])
+    device, isolator, records = run.device, run.isolator, run.records
     for name in options.cases or NETWORKS:
         case = NETWORKS[name].shrunk() if options.small else NETWORKS[name]
         outcome = isolator.run(sketch_job, case, device, options.small, limit=_LIMIT)
         if outcome.status != OK:
             print(f"{name}: {outcome.status}: {outcome.reason}")
             return 1
-        records[name] = outcome.values[0] | {"environment": environment.values[0]}
+        records[name] = outcome.values[0] | {"environment": run.environment}
         print(describe(records[name]), flush=True)
-        output.write_text(json.dumps(records, indent=1) + "\n")
+        run.save()
     return 0
