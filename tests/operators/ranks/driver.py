@@ -1,6 +1,5 @@
 """Runs three gloo ranks on loopback, and leaves what each saw in the folder that it is given."""
 
-import multiprocessing
 import os
 import sys
 import time
@@ -18,7 +17,7 @@ from fastlin._runtime import ranks as core
 from fastlin._solvers import checkpoint
 from tests.helpers.accelerators import padded_rows
 from tests.helpers.support import offsets_of
-from tests.operators.ranks import jobs
+from tests.operators.ranks import forking, jobs
 
 RESUMED = ["factored, noise", "rows, projection", "rows, blocks", "last layer"]
 RESUMED += ["sketch", "sketch, summed", "sketched rows"]
@@ -119,19 +118,13 @@ def run(rank, folder, title, work, *more):
 
 
 def main(folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    torch.set_num_threads(1)
+    forking.prepare()
     checkpoint.INTERVAL, os.fsync = 0, lambda _: None
     dataset._TURNS = 1
     sharing._WINDOW, core._WINDOW = 1000, 300  # so that there are several windows
     stages = [(name, dying, name, "hangs" if name == RESUMED[0] else "exits") for name in RESUMED]
     for stage in [*stages, ("healthy", healthy)]:
-        context = multiprocessing.get_context("fork")
-        ranks = [context.Process(target=run, args=(r, folder, *stage)) for r in range(3)]
-        for process in ranks:
-            process.start()
-        for process in ranks:
-            process.join()
+        forking.run_ranks(3, run, folder, *stage)
 
 
 if __name__ == "__main__":

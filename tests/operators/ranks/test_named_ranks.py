@@ -1,6 +1,5 @@
 """Named outputs over two ranks give what one process does. As a script, it runs the ranks."""
 
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import fastlin
 from tests.api.test_named_outputs import job
 from tests.helpers.support import assert_close
+from tests.operators.ranks import forking
 
 SOLVERS = {"defaults": fastlin.Exact(), "sampler": fastlin.Sketch(), "descent": fastlin.SGD()}
 
@@ -56,11 +56,5 @@ def test_two_ranks_agree_with_one(tmp_path):
 
 
 if __name__ == "__main__":
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    torch.set_num_threads(1)
-    context = multiprocessing.get_context("fork")
-    ranks = [context.Process(target=run, args=(rank, Path(sys.argv[1]))) for rank in range(2)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join()
+    forking.prepare()
+    forking.run_ranks(2, run, Path(sys.argv[1]))

@@ -1,6 +1,5 @@
 """An update over two ranks gives what one process's refit does. As a script, it runs the ranks."""
 
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from tests.helpers import heads
 from tests.helpers.gaussian_process import small_job
 from tests.helpers.padding import texts, untrimmed
 from tests.helpers.support import assert_close, choices, distribution_of
+from tests.operators.ranks import forking
 from tests.operators.ranks.driver import refusal
 from tests.solvers import test_head
 
@@ -130,11 +130,5 @@ def test_ranks_put_texts_that_were_grouped_by_length_back_in_order(params, seen)
 
 
 if __name__ == "__main__":
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    torch.set_num_threads(1)
-    context = multiprocessing.get_context("fork")
-    ranks = [context.Process(target=run, args=(rank, Path(sys.argv[1]))) for rank in range(2)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join()
+    forking.prepare()
+    forking.run_ranks(2, run, Path(sys.argv[1]))

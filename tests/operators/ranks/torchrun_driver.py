@@ -1,7 +1,6 @@
 """Runs a torchrun script's calls on three gloo ranks on loopback, and saves what each saw."""
 
 import copy
-import multiprocessing
 import os
 import sys
 import warnings
@@ -20,6 +19,7 @@ from fastlin import compat
 from fastlin._operators import dataset
 from fastlin._runtime import roll_call
 from fastlin._solvers import checkpoint
+from tests.operators.ranks import forking
 from tests.operators.ranks import torchrun_jobs as jobs
 from tests.operators.ranks.torchrun_jobs import Counted, examples, network, sampled, summary
 
@@ -229,17 +229,11 @@ def run(rank, folder):
 
 
 def main(folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    torch.set_num_threads(1)
+    forking.prepare()
     checkpoint.INTERVAL, os.fsync, dataset._TURNS = 0, lambda _: None, 1
     roll_call.PATIENCE = 60  # the machine may be busy
     torch.optim.SGD(network().parameters())  # its slow imports, once for all the ranks
-    context = multiprocessing.get_context("fork")
-    ranks = [context.Process(target=run, args=(rank, folder)) for rank in range(RANKS)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join()
+    forking.run_ranks(RANKS, run, folder)
 
 
 if __name__ == "__main__":
