@@ -13,6 +13,7 @@ from .._runtime.errors import REFUSALS, FastlinError, summary
 from .arrays import is_array, is_numbers
 from .collate import with_batches
 from .frames import aligned, is_pandas
+from .layout import quoted
 from .roles import OTHER_LABEL_KEYS
 from .samplers import bare, replicas_of
 from .tokens import IGNORED, Conventions
@@ -142,7 +143,7 @@ class Texts:
             texts = [name for name in _PAIR if name in texts]
         elif len(texts) > 1:
             raise FastlinError(
-                f"The columns {', '.join(map(repr, texts))} all hold strings. Name the one to read "
+                f"The columns {quoted(texts)} all hold strings. Name the one to read "
                 "'text', and its partner in a pair 'text_pair'; or pass (texts, labels)."
             )
         encoding = self._encoded(*(table[name] for name in texts))
@@ -157,7 +158,7 @@ class Texts:
         if unknown := [name for name in labels if not _is_missing(name) and name not in numbers]:
             raise FastlinError(
                 f"The label {unknown[0]!r} is not among the model's classes, such as "
-                f"{', '.join(map(repr, list(numbers)[:8]))}. Use those names or their numbers. "
+                f"{quoted(list(numbers)[:8])}. Use those names or their numbers. "
                 "Pass a pair of texts as {'text': ..., 'text_pair': ...}."
             )
         return np.array([IGNORED if _is_missing(name) else numbers[name] for name in labels])

@@ -15,10 +15,10 @@ from .._data import (
     Inputs,
     Layout,
     generator_states,
+    plain,
     refuse_cache,
     set_generator_states,
 )
-from .._data.arrays import plain
 from .._kernels import state_dtype
 from .._runtime.errors import REFUSALS, FastlinError, warn
 from .._runtime.precision import between_passes, has_convolutions, rounding

@@ -89,7 +89,8 @@ class _Rows(HeadRows):
             assert term.slopes is not None
             # The squared slopes are p (1 - p), times what the example counts for.
             counts = term.slopes.square().sum(1) * term.features.square().sum(1)
-            others = 1 - probs.double().div_(probs.double().sum(1, True)).square().sum(1)
+            exact = probs.double()
+            others = 1 - (exact / exact.sum(1, True)).square().sum(1)
             weighted = probs * (counts / others.clamp_min(_SURE)).to(probs)[:, None]
             self.confusions = self.confusions + (weighted.T @ probs).double()
             jacobian = Jacobian.of(jacobian.output, jacobian.n_params, None, term)
