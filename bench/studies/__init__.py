@@ -5,6 +5,7 @@ import importlib
 
 #: Each study's summary. Its module is named alike, or is in `paper`, and has a `main(argv)`.
 STUDIES = {
+    "survey": "every public feature, beside the best plain way to get the same answer",
     "guard": "twelve classifiers: finding mistakes and unfamiliar inputs, beside the free scores",
     "sketch": "default fits and predictions of whole networks, in forward passes",
     "epochs": "ten epochs over GPT-2: on sketched rows, exactly, and by an expert's torch.func",
