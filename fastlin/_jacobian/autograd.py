@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from .._runtime.backward import pulled_back
 from .._runtime.log import with_progress
 from .._runtime.threads import usual_backends
 from .._tape import State, Weight, as_real
@@ -34,9 +35,7 @@ class Autograd(Term):
         return part
 
     def gradients(self, cotangent: Tensor, *, graph: bool = False) -> list[Tensor | None]:
-        found = torch.autograd.grad(
-            self.output, self._edges, cotangent, True, create_graph=graph, allow_unused=True
-        )
+        found = pulled_back([self.output], self._edges, [cotangent], create_graph=graph)
         return [None if gradient is None else as_real(gradient) for gradient in found]
 
     @usual_backends
@@ -53,7 +52,9 @@ class Autograd(Term):
         ]
         for t, row in enumerate(with_progress(out, len(out)) if pairs else ()):
             tangents = [view[t].to(g.dtype) for g, view in pairs]
-            (product,) = torch.autograd.grad([g for g, _ in pairs], dual, tangents, True)
+            (product,) = pulled_back([g for g, _ in pairs], [dual], tangents)
+            if product is None:
+                raise RuntimeError("the backward pass does not depend on its cotangent")
             row.copy_(product.flatten())
         return out
 

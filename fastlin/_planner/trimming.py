@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._data import Batches, Inputs, Padding, Trim
 from .._model import ModelAdapter, modules_of
+from .._runtime.backward import pulled_back
 from .._runtime.capture import RECORDINGS
 from .._runtime.errors import FastlinError
 from .._runtime.log import Log
@@ -146,8 +147,9 @@ def _gradients_agree(
     def sizes(output: Tensor) -> Tensor:
         """The norm of each parameter's gradient, for one mixture of the outputs."""
         mixture = torch.arange(output.numel(), device=output.device).cos().view(output.shape)
-        found = torch.autograd.grad(output, parameters, mixture.to(output), materialize_grads=True)
-        norms = (torch.linalg.vector_norm(gradient.to_dense()).float() for gradient in found)
+        found = pulled_back([output], parameters, [mixture.to(output)], retain_graph=False)
+        dense = (output.new_zeros(()) if g is None else g.to_dense() for g in found)
+        norms = (torch.linalg.vector_norm(gradient).float() for gradient in dense)
         return torch.stack([norm.to(output.device) for norm in norms])
 
     stub, trim = padding.stub(inputs)

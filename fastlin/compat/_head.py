@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._data import Inputs
 from .._model import Columns, ModelAdapter
 from .._planner.discovery import SavedTensorDropped, find_last_layer
+from .._runtime.backward import pulled_back
 from .._runtime.errors import FastlinError
 from .._runtime.precision import rounding
 from ._network import call, dtype_of, features_of
@@ -103,8 +104,10 @@ def _agree(output: Tensor, weights: Sequence[Tensor], features: Tensor) -> bool:
     generator = torch.Generator().manual_seed(0)
     mixture = torch.randn(output.shape, generator=generator, device="cpu").to(output)
     try:
-        (gradient,) = torch.autograd.grad(output, weights, mixture)
+        (gradient,) = pulled_back([output], weights, [mixture], retain_graph=False)
     except SavedTensorDropped:  # the weight is also used far back in the network
+        return False
+    if gradient is None:
         return False
     implied = mixture.reshape(-1, classes).T @ features.to(output)
     convolves = weights[0].ndim > 2

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch import distributions as D
 
 from ..._jacobian.mixed import Grouping, MatrixRoot, Root, SoftmaxRoot
+from ..._runtime.backward import pulled_back
 from ..._runtime.errors import FastlinError
 from ..._runtime.scratch import require_scratch
 from .calling import depends, entry_for, name_of, support_of, widest
@@ -24,16 +25,15 @@ _MARKS = 41
 Product = Callable[[Tensor], Tensor]
 
 
-def _pulled(values: Tensor, output: Tensor, cotangent: Tensor) -> Tensor:
-    return torch.autograd.grad(values, output, cotangent.to(values), retain_graph=True)[0]
+def _pulled(values: Tensor, output: Tensor, cotangent: Tensor, graph: bool = False) -> Tensor:
+    (found,) = pulled_back([values], [output], [cotangent.to(values)], create_graph=graph)
+    return torch.zeros_like(output) if found is None else found
 
 
 def gram(values: Tensor, output: Tensor) -> Product:
     """The product with G'G, for the Jacobian G of `values` in `output`. Vectors are flat."""
     dual = torch.zeros_like(values, requires_grad=True)
-    slope = None
-    if values.requires_grad:
-        (slope,) = torch.autograd.grad(values, output, dual, create_graph=True, allow_unused=True)
+    slope = _pulled(values, output, dual, graph=True) if values.requires_grad else None
     if slope is None or not slope.requires_grad:
         raise FastlinError(
             "The distribution that `task` returns does not depend on the model's output, as "
@@ -80,7 +80,7 @@ def coordinates(distribution: D.Distribution, output: Tensor) -> Tensor:
     probe = irregular(output.shape, output)
     dual = torch.zeros_like(found, requires_grad=True)
     if depends(found, output):
-        slope = torch.autograd.grad(found, output, dual, create_graph=True)[0]
+        slope = _pulled(found, output, dual, graph=True)
         scores = _pulled(slope, dual, probe)
         drift = (weights.sqrt() * scores).sum(0).abs() - _QUADRATURE_ERROR * scores.norm(dim=0)
         mass = weights.sum(0)
@@ -190,10 +190,7 @@ def softmax_root(
     top = p.argmax(-1, True)  # whose cotangent is zero, so that nothing cancels where it is sure
     probes = [irregular(p.shape, p, phase).scatter_(-1, top, 0) for phase in (0.0, 0.1372)]
     expected = torch.stack([p * (u - (p * u).sum(-1, True)) for u in probes]).flatten(1)
-    slopes = (
-        torch.autograd.grad(probs, output, u.to(probs), True, materialize_grads=True)[0]
-        for u in probes
-    )
+    slopes = (_pulled(probs, output, u) for u in probes)
     pulled, tolerance = torch.stack([*slopes]).flatten(1), 64 * torch.finfo(probs.dtype).eps ** 0.75
     for grouping in (each for each in groupings(output.shape) if each.size == classes):
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._runtime.backward import pulled_back
 from .. import nodes
 from ..layout import Layout
 from ..tracking import tracked
@@ -139,12 +140,10 @@ class Generic(Rule):
         if not pairs:
             return outputs
         each = [  # on copies, since a view at an odd offset cannot be read as complex
-            torch.autograd.grad(
+            pulled_back(
                 [share for share, _ in pairs],
                 list(duals.values()),
                 [tangent[t].to(share.dtype, copy=True) for share, tangent in pairs],
-                retain_graph=True,
-                allow_unused=True,
             )
             for t in range(len(pairs[0][1]))
         ]
