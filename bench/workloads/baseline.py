@@ -119,7 +119,7 @@ class Rival(ABC):
         with self._autocast():
             output = functional_call(self._model, weights | cast, args, kwargs)
         logits: Tensor = getattr(output, "logits", output)
-        return logits.float()
+        return logits.float() if self._dtype == torch.bfloat16 else logits
 
 
 class TorchFuncSampler(Rival):
