@@ -18,8 +18,6 @@ STUDIES = {
     "padding": "sentences of mixed length, against batches that are sorted and trimmed by hand",
     "molecules": "a force field at several sizes of batch, against jacrev for each molecule",
     "imdb": "a sentiment head on GPT-2: which scores find its mistakes",
-    "prediction": "many predictions, a small regression and a wide head, against plain work",
-    "serving": "one input through predict and through module(), in forward passes",
     "updating": "adding one point, against a refit",
     "optimisation": "Bayesian optimisation, beside random search and a Gaussian process",
     "host": "a GPU step's launches and host time, counted without a GPU",
