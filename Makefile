@@ -25,7 +25,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Only these files are collected, since the others' imports are slow.
 GPU_TESTS := $(shell grep -rlE --include='test_*.py' 'mark\.(gpu|stand_in)' tests)
 
-.PHONY: setup test test-kernels test-stand-in test-oldest test-package test-native demo lint bench bench-kernels
+.PHONY: setup test test-kernels test-stand-in test-oldest test-package test-native demo lint site bench bench-kernels
 .NOTPARALLEL:
 
 test: $(DEV)
@@ -60,6 +60,10 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Any warning fails it: a broken link, a page that is not listed, or a malformed docstring.
+site: $(VENV)/dev.stamp
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --doctree-dir build/doctrees docs build/site
 
 bench: $(DEV)
 	$(BIN)/python -m bench

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..harness.environment import CHECKOUT, RESULTS, is_clean
-from . import charts, guard, studies, suite
+from . import charts, experiments, guard, studies, suite, survey
 from .cells import duration
 from .suite import headline, terminal_table
 
@@ -34,6 +34,10 @@ class Part(NamedTuple):
 
 PAGES = {
     "benchmarks.md": {
+        "survey-summary": Part(("cpu-survey",), survey.summary),
+        "survey": Part(("cpu-survey",), survey.jobs),
+        "survey-misses": Part(("cpu-survey",), survey.misses),
+        "survey-extremes": Part(("cpu-survey",), survey.extremes),
         "guard-means": Part(("guard",), guard.means),
         "guard-tasks": Part(("guard",), guard.tasks),
         "sketch": Part(("cpu-sketch",), studies.sketch),
@@ -45,6 +49,7 @@ PAGES = {
         "descent": Part(("descent",), studies.descent),
         "speed": Part(("cpu",), suite.step_table, charts.speed, "Speed-ups over each rival"),
         "jobs": Part(("cpu",), suite.job_table),
+        "overheads": Part(("cpu",), suite.overhead_table),
         "epochs": Part(("cpu-epochs",), studies.epochs),
         "host": Part(("host",), studies.host),
         "tokens": Part(("cpu-tokens",), studies.token_costs),
@@ -55,21 +60,18 @@ PAGES = {
         "precision": Part(("precision",), studies.precision),
         "scaling": Part(("cpu-scaling",), studies.scaling),
         "ranks": Part(("cpu-ranks",), studies.ranks),
-        "prediction": Part(("cpu-prediction",), studies.prediction),
-        "serving": Part(("cpu-serving",), studies.serving),
         "updating": Part(("cpu-updating",), studies.updating),
-        "integrations": Part(("cpu-integrations",), studies.integrations),
     },
     "experiments.md": {
-        "intervals": Part(("intervals",), studies.intervals),
-        "awkward": Part(("intervals",), studies.awkward),
-        "uci": Part(("paper-uci",), studies.uci),
-        "images": Part(("paper-lenet", "paper-resnet9"), studies.images),
-        "width": Part(("paper-width",), studies.width),
-        "projection": Part(("paper-projection",), studies.projection),
-        "tokens": Part(("cpu-tokens",), studies.token_scores),
-        "optimisation": Part(("optimisation",), studies.optimisation),
-        "stable": Part(("stable",), studies.stable),
+        "intervals": Part(("intervals",), experiments.intervals),
+        "awkward": Part(("intervals",), experiments.awkward),
+        "uci": Part(("paper-uci",), experiments.uci),
+        "images": Part(("paper-lenet", "paper-resnet9"), experiments.images),
+        "width": Part(("paper-width",), experiments.width),
+        "projection": Part(("paper-projection",), experiments.projection),
+        "tokens": Part(("cpu-tokens",), experiments.token_scores),
+        "optimisation": Part(("optimisation",), experiments.optimisation),
+        "stable": Part(("stable",), experiments.stable),
     },
 }
 

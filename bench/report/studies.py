@@ -1,18 +1,16 @@
-"""The studies' headline figures, each from the contents of one results file."""
+"""The studies' tables in benchmarks.md, each from the contents of one results file."""
 
 from collections.abc import Iterator
-from statistics import fmean, median, stdev
 from typing import Any
 
-from ..studies.paper import published
 from .cells import duration, listed, markdown, ratio, rounded
 
 Results = dict[str, Any]
-_TUNED = {"head": "head", "lora": "LoRA"}
+TUNED = {"head": "head", "lora": "LoRA"}
 
 
 def sketch(results: Results) -> str:
-    rows = [["job", "seconds", "passes", "GB", "prediction, in passes"]]
+    rows = [["job", "fit, seconds", "fit, in passes", "peak GB", "prediction, in passes"]]
     for record in results.values():
         figures = record["fit_seconds"], record["fit_passes"], record["fit_peak_memory"] / 1e9
         predicting = rounded(record["predict_passes"]) if "predicted" in record else "-"
@@ -101,31 +99,30 @@ def closeness(results: Results) -> str:
 
 
 def descent(results: Results) -> str:
-    rows = [["network", '`"auto"` width', "rank correlation", "median ratio"]]
-    cells = {"width": "d", "rank_correlation": ".3f", "median_ratio": ".2f"}
+    rows = [["network", "epochs", '`"auto"` width', "rank correlation", "median ratio"]]
+    cells = {"epochs": "d", "width": ",d", "rank_correlation": ".3f", "median_ratio": ".2f"}
     for record in results.values():
         own = [row for row in record["rows"] if row["auto"]]
-        figures = (", ".join(format(row[key], spec) for row in own) for key, spec in cells.items())
-        rows.append([record["title"], *figures])
+        for row in own:
+            figures = (format(row[key], spec) for key, spec in cells.items())
+            rows.append([record["title"] if row is own[0] else "", *figures])
     every = [row for record in results.values() for row in record["rows"]]
     narrow = [row for row in every if not row["auto"]]
     ratios = [row["median_ratio"] for row in narrow]
     error = max(row["mean_error"] for row in every if row["auto"])
     return (
-        f"{markdown(rows)}\n\nMeans differ by at most {error:.2f} standard deviations, in root "
-        f"mean square. At width {narrow[0]['width']:,} the ratios are {min(ratios):.2f} to "
-        f"{max(ratios):.2f}."
+        f"{markdown(rows)}\n\nThe two descents' means differ by at most {error:.2f} standard "
+        f"deviations, in root mean square. With the width held at {narrow[0]['width']:,}, the "
+        f"median ratios run from {min(ratios):.2f} to {max(ratios):.2f}."
     )
 
 
 def host(results: Results) -> str:
-    """Each cell has fastlin's figure, then each rival's."""
-    rows = [["step", "launches", "host, ms", "forward pass, ms"]]
-    for job in dict.fromkeys(row["job"] for row in results["rows"]):
-        sides = [row for row in results["rows"] if row["job"] == job]
-        launches = ", ".join(str(side["launches"]) for side in sides)
-        times = ", ".join(rounded(1e3 * side["host_seconds"]) for side in sides)
-        rows.append([job, launches, times, rounded(1e3 * sides[0]["forward_seconds"])])
+    rows = [["step", "method", "launches", "host time, ms", "in forward passes"]]
+    for row in results["rows"]:
+        times = 1e3 * row["host_seconds"], row["host_seconds"] / row["forward_seconds"]
+        job = row["job"] if row["side"] == "fastlin" else ""
+        rows.append([job, row["side"], f"{row['launches']:,}", *map(rounded, times)])
     return markdown(rows)
 
 
@@ -142,7 +139,7 @@ def token_costs(results: Results) -> str:
     rows = [["model", "fit", "`score`", "GB"]]
     for name, record in results.items():
         figures = record["fit_passes"], record["score_passes"], record["fit_peak_memory"] / 1e9
-        rows.append([f"{record['model'].split('/')[-1]}, {_TUNED[name]}", *map(rounded, figures)])
+        rows.append([f"{record['model'].split('/')[-1]}, {TUNED[name]}", *map(rounded, figures)])
     return markdown(rows)
 
 
@@ -162,8 +159,9 @@ def precision(results: Results) -> str:
 
     most = max(row["largest"] for row in results["shifts"] if row["change"] == "bfloat16")
     return (
-        f"bfloat16 moves the variance by a median of {span('bfloat16')}, and at most {most:.0%}. "
-        f"Another seed moves it by {span('another seed')}."
+        f"Depending on the network, bfloat16 moves a typical variance by {span('bfloat16')}, "
+        f"and no variance by more than {most:.0%}. For comparison, another seed moves a typical "
+        f"variance by {span('another seed')}."
     )
 
 
@@ -182,23 +180,6 @@ def ranks(results: Results) -> str:
     )
 
 
-def prediction(results: Results) -> str:
-    rows = [["job", "time", "compared with", "its time", "ratio"]]
-    for job in results.values():
-        ours, theirs = duration(job["seconds"]), duration(job["rival_seconds"])
-        rows.append([job["title"], ours, job["against"], theirs, rounded(job["ratio"])])
-    return markdown(rows)
-
-
-def serving(results: Results) -> str:
-    names = {"mlp": "9-150-200-150-1 MLP", "tiny-mlp": "8-64-64-1 MLP", "distilbert": "DistilBERT"}
-    rows = [["model", "forward pass, ms", "`module()`, in passes", "`predict`, in passes"]]
-    for key, record in results.items():
-        figures = 1e3 * record["seconds"]["forward"], *record["passes"].values()
-        rows.append([names[key], *map(rounded, figures)])
-    return markdown(rows)
-
-
 def updating(results: Results) -> str:
     last, whole = results["last layer"], results["default"]
     return (
@@ -208,175 +189,6 @@ def updating(results: Results) -> str:
         f"{duration(whole['refit_seconds'])} to refit. For the last layer it is "
         f"{duration(last['update_seconds']['mean'])}, against {duration(last['refit_seconds'])}."
     )
-
-
-def integrations(results: Results) -> str:
-    def gain(case: str, side: str = "fastlin") -> str:
-        return ratio(results["cases"][case][side]["speed_up"])
-
-    product = "gauss-newton-transformer"
-    return (
-        f"laplace-torch's Jacobians of an MLP are {gain('jacobians-mlp-16')} as fast at batch 16, "
-        f"and {gain('jacobians-mlp-256')} at 256. curvlinops' Gauss-Newton product on a "
-        f"transformer is {gain(product)} as fast, or {gain(product, 'fastlin, cached')} cached."
-    )
-
-
-def intervals(results: Results) -> str:
-    sets = results["sets"]
-    rows = [["method", "random split", "worst network", "extrapolating", "seconds"]]
-    for method in next(iter(sets.values()))["methods"]:
-        random, beyond = (
-            [
-                network
-                for name, found in sets.items()
-                if name.endswith(kind)
-                for network in found["methods"][method]["networks"]
-            ]
-            for kind in ("random", "extrapolating")
-        )
-        covered = [network["coverage"] for network in random]
-        shares = fmean(covered), min(covered), fmean(network["coverage"] for network in beyond)
-        seconds = fmean(network["cpu_seconds"] for network in random)
-        rows.append([method, *(f"{share:.2f}" for share in shares), rounded(seconds)])
-    return markdown(rows)
-
-
-def awkward(results: Results) -> str:
-    """For each awkward problem, the range of coverage over its sizes, and the worst RMSE ratio."""
-    rows = [["problem", "rows", "coverage", "RMSE ratio", "last layer: coverage", "its RMSE ratio"]]
-    for name, found in results["sets"].items():
-        if sizes := found["setup"].get("rows"):
-            rows.append([name, " to ".join(f"{n:,}" for n in sorted({sizes[0], sizes[-1]}))])
-            for method in found["methods"].values():
-                covered = sorted(f"{row['coverage']:.2f}" for row in method["networks"])
-                ratio = max(row["rmse_ratio"] for row in method["networks"])
-                rows[-1] += [" to ".join(sorted({covered[0], covered[-1]})), f"{ratio:.2f}"]
-    return markdown(rows)
-
-
-def uci(results: Results) -> str:
-    """Mean NLLs, each over all the parameters and then for the last layer."""
-
-    def nll(methods: Results, method: str) -> str:
-        rows = methods.get(method, {}).get("splits")
-        return f"{fmean(row['nll'] for row in rows):.3f}" if rows else "-"
-
-    rows = [["set", "paper", "its settings", "defaults"]]
-    for name, theirs in published.UCI.items():
-        if methods := results["sets"].get(name, {}).get("methods"):
-            ours = (
-                ", ".join(nll(methods, f"{settings}:{params}") for params in theirs)
-                for settings in ("paper", "defaults")
-            )
-            rows.append([name, ", ".join(f"{row[2]:.3f}" for row in theirs.values()), *ours])
-    return markdown(rows)
-
-
-def images(*files: Results) -> str:
-    """VARROC-ID and VARROC-OOD, with a column for each network and set."""
-    columns = [(name, found) for results in files for name, found in results["sets"].items()]
-    titles = {
-        "paper": "paper",
-        "paper:all": "its settings",
-        "defaults:all": "defaults",
-        "paper:last_layer": "last layer: its settings",
-        "defaults:last_layer": "last layer: defaults",
-        "laplace": "last-layer Laplace",
-        "softmax": "greatest softmax",
-    }
-
-    def cell(method: str, name: str, found: Results) -> str:
-        if method == "paper":
-            return "{:.3f}, {:.3f}".format(
-                *published.IMAGES[found["setup"]["network"], name]["all"]
-            )
-        row = found["methods"].get(method)
-        return "{varroc_id:.3f}, {varroc_ood:.3f}".format(**row) if row else "-"
-
-    networks = {"lenet": "LeNet", "resnet9": "ResNet-9"}
-    sets = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST"}
-    rows = [["method", *(f"{networks[f['setup']['network']]}, {sets[n]}" for n, f in columns)]]
-    rows += [[title, *(cell(method, *c) for c in columns)] for method, title in titles.items()]
-    seeds = [
-        row
-        for _, found in columns
-        for method, row in found["methods"].items()
-        if method.startswith("defaults:all") and found["setup"]["network"] == "lenet"
-    ]
-    softmax, logits = ([row[key] for row in seeds] for key in ("varroc_ood", "logit_ood"))
-    return (
-        f"{markdown(rows)}\n\nOver {len(seeds)} LeNets, the defaults' VARROC-OOD runs from "
-        f"{min(softmax):.3f} to {max(softmax):.3f}. By the logits' `variance` it is at least "
-        f"{min(logits):.3f}."
-    )
-
-
-def width(results: Results) -> str:
-    """Each descent's scores. Over several sets of samples, they are a mean and a deviation."""
-
-    def cell(sets: list[Results], key: str, form: str = ".3f", unit: float = 1) -> str:
-        if not (values := [each[key] / unit for each in sets if key in each]):
-            return "-"
-        return f"{fmean(values):{form}}" + (f" ± {stdev(values):{form}}" if values[1:] else "")
-
-    titles = {"lenet": "LeNet, {train:,} images", "imdb": "GPT-2, {train:,} reviews"}
-    rows = [["job", "width", "VARROC-ID", "VARROC-OOD", "variance ratio", "seconds", "speed-up"]]
-    for name, found in results["sets"].items():
-        sides, level = found["methods"], "median_logit_variance"
-        for _, row in sorted(sides.items()):
-            scores = [cell(row["sets"], key) for key in ("varroc_id", "varroc_ood")]
-            scores.append(cell(row["sets"], level, ".2f", sides["exact"]["sets"][0][level]))
-            gain = ratio(sides["exact"]["cpu_seconds"] / row["cpu_seconds"])
-            kind, gain = (f"{row['width']:,}", gain) if row.get("width") else ("exact", "-")
-            title = titles[name].format(**found["setup"])
-            rows.append([title, kind, *scores, rounded(row["cpu_seconds"]), gain])
-    return markdown(rows)
-
-
-def projection(results: Results) -> str:
-    methods = results["sets"]["fashion_mnist"]["methods"]
-
-    def span(memory: str) -> str:
-        ratios = [row["seconds"]["ratio"] for name, row in methods.items() if memory in name]
-        return f"{min(ratios):.2f} to {max(ratios):.2f}"
-
-    return (
-        f"`Projection` matches ten epochs of tuned `SGD` in {span('300MB')} of the time, or "
-        f"{span('8GB')} where memory holds LeNet's Jacobian."
-    )
-
-
-def token_scores(results: Results) -> str:
-    kinds = {
-        "wrong tokens": "wrong tokens",
-        "manual": "Python's manual",
-        "code": "Python source",
-        "shuffled": "shuffled reviews",
-    }
-    rows = [["posterior", "score", *kinds.values()]]
-    for name, record in results.items():
-        for score in "novelty", "mutual_information", "entropy":
-            figures = (f"{record['auroc'][kind][score]:.2f}" for kind in kinds)
-            rows.append([_TUNED[name], f"`{score}`", *figures])
-    return markdown(rows)
-
-
-def optimisation(results: Results) -> str:
-    sets = results["sets"]
-    rows = [["problem", *next(iter(sets.values()))["methods"]]]
-    for name, found in sets.items():
-        runs = (found["methods"][method]["regrets"] for method in rows[0][1:])
-        rows.append([name, *(f"{median(run[-1] for run in own):.2g}" for own in runs)])
-    return markdown(rows)
-
-
-def stable(results: Results) -> str:
-    methods = {"deep": "deep", "shallow": "shallow", "gp": "Gaussian process"}
-    rows = [["problem", *methods.values()]]
-    for design, own in results["designs"].items():
-        rows.append([design, *(f"{own[m]['rmse']:.2f}" if m in own else "-" for m in methods)])
-    return markdown(rows)
 
 
 def machines(files: list[Results]) -> str:

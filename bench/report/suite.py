@@ -63,7 +63,7 @@ def _speed_up_cell(record: Record, key: str) -> str:
 
 def _step_rows(records: dict[str, Record]) -> Rows:
     sides = "fastlin", "usual", "usual-compiled", "expert", "expert-compiled"
-    names = ("compiled" if side in COMPILED else side for side in sides)
+    names = (side.replace("-", ", ") for side in sides)
     rows = [["step, ms", *names, "speed-up", "floor"]]
     for name, record in records.items():
         if record["case"]["kind"] != "fit":
@@ -75,9 +75,9 @@ def _step_rows(records: dict[str, Record]) -> Rows:
 
 
 def _job_rows(records: dict[str, Record]) -> Rows:
-    rows = [["job, seconds", "steps", "fastlin", *RIVALS, "speed-up", "outside", "compiling", "GB"]]
+    rows = [["job, seconds", "steps", "fastlin", *RIVALS, "speed-up"]]
     for record in records.values():
-        case = record["case"]
+        steps = record["case"]["count"] * record["case"]["epochs"]
         sides = ["fastlin", *(fastest(record, JOB, [rival]) or rival for rival in RIVALS)]
         times = (
             "~" * bool(figure(record, side, "extrapolated"))
@@ -85,18 +85,19 @@ def _job_rows(records: dict[str, Record]) -> Rows:
             + "†" * (side in COMPILED)
             for side in sides
         )
-        compiling = [figure(record, side, "start_up_seconds") for side in COMPILED]
+        rows.append([record["title"], f"{steps:,}", *times, _speed_up_cell(record, JOB)])
+    return rows
+
+
+def _overhead_rows(records: dict[str, Record]) -> Rows:
+    compiling = (f"compiling the {rival}, s" for rival in RIVALS)
+    rows = [["job", "fastlin's set-up, in steps", *compiling, "fastlin's GB", "rival's GB"]]
+    for record in records.values():
+        outside = _number(figure(record, "fastlin", "steps_outside"))
+        waits = (_number(figure(record, side, "start_up_seconds")) for side in COMPILED)
         best = "fastlin", fastest(record, JOB) or ""
         memory = (_number(figure(record, side, "peak_memory"), 1e9) for side in best)
-        rows.append(
-            [
-                *(record["title"], f"{case['count'] * case['epochs']:,}", *times),
-                _speed_up_cell(record, JOB),
-                _number(figure(record, "fastlin", "steps_outside")),
-                ", ".join(map(_number, compiling)) if any(compiling) else "-",
-                ", ".join(memory),
-            ]
-        )
+        rows.append([record["title"], outside, *waits, *memory])
     return rows
 
 
@@ -133,6 +134,10 @@ def step_table(results: dict[str, Any]) -> str:
 def job_table(results: dict[str, Any]) -> str:
     remarks = "".join(f"\n- {note}" for note in notes(results["cases"]))
     return markdown(_job_rows(results["cases"])) + "\n" * bool(remarks) + remarks
+
+
+def overhead_table(results: dict[str, Any]) -> str:
+    return markdown(_overhead_rows(results["cases"]))
 
 
 def paper_estimates(records: dict[str, Record]) -> Iterator[str]:
@@ -214,7 +219,7 @@ def terminal_table(results: dict[str, Any]) -> str:
     if kernels := _values(results, "kernels"):
         lines += ["", *_kernel_lines(kernels)]
     lines += ["", *aligned(_step_rows(records)), "", *aligned(_job_rows(records))]
-    lines += ["~ extrapolated, † compiled; outside is fastlin's time outside its steps, in steps"]
+    lines += ["~ extrapolated, † compiled", "", *aligned(_overhead_rows(records))]
     lines += [*notes(records), *beaten_floors(records)]
     sketched = _values(results, "sketched rows")
     if estimates := [*paper_estimates(records), *map(sketched_estimate, sketched)]:

@@ -188,7 +188,7 @@ def empirical_kernel(
 
     Tensors and indexable data sets are subsampled by example. Batches that you made, and those
     whose examples affect each other, are drawn whole. Time grows as the cube of `max_rows`, and
-    memory is about 64 `max_rows`^2 bytes besides the Jacobians.
+    memory is about `64 * max_rows**2` bytes besides the Jacobians.
 
     Args:
         model: As for `fastlin.fit`.

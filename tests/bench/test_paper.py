@@ -12,7 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
-from bench.report import studies
+from bench.report import experiments
 from bench.studies.paper import (
     images,
     networks,
@@ -102,7 +102,7 @@ def test_the_drop_in_runs_with_and_without_a_width(data, tmp_path, monkeypatch):
     assert len(set(levels)) == 5 and min(levels) / 3 < exact["median_logit_variance"] < 3 * max(
         levels
     )
-    assert "| LeNet, 12 images | 2,048 |" in studies.width({"sets": sets})
+    assert "| LeNet, 12 images | width | - | 2,048 |" in experiments.width({"sets": sets})
 
 
 @pytest.mark.filterwarnings("ignore:fastlin. the fit barely")  # the search tries poor rates

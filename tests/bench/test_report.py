@@ -79,15 +79,19 @@ def test_the_speed_up_is_against_the_fastest_rival():
 
 def test_whole_jobs_and_their_notes():
     assert suite.job_table(RUN).splitlines()[2:] == [
-        "| GPT-2 | 8 | 60.0 | ~540 | 90.0† | 1.50x | 2.00 | -, 200 | 2.00, 3.00 |",
-        "| ResNet-18, 100 classes | 6 | 30.0 | ~15.0 | - | ~0.50x | - | - | 2.00, 2.00 |",
-        "| Cubic | 5,000 | 0.01 | 1.00 | - | 100x | - | - | 2.00, 2.00 |",
+        "| GPT-2 | 8 | 60.0 | ~540 | 90.0† | 1.50x |",
+        "| ResNet-18, 100 classes | 6 | 30.0 | ~15.0 | - | ~0.50x |",
+        "| Cubic | 5,000 | 0.01 | 1.00 | - | 100x |",
         "",
         "- GPT-2: fastlin takes several steps in each sweep of the samples.",
         "- GPT-2: expert takes its examples in chunks.",
         "- GPT-2: usual-compiled, failed: no c++.",
         "- ResNet-18, 100 classes: expert, skipped: too many FLOPs.",
         "- Cubic: fastlin takes all epochs at once, from one Gram matrix.",
+    ]
+    assert suite.overhead_table(RUN).splitlines()[2:4] == [
+        "| GPT-2 | 2.00 | - | 200 | 2.00 | 3.00 |",
+        "| ResNet-18, 100 classes | - | - | - | 2.00 | 2.00 |",
     ]
 
 
@@ -136,7 +140,8 @@ def test_the_report_replaces_only_what_lies_between_the_markers(write, tmp_path)
     closeness = json.loads((RESULTS / "cpu-closeness.json").read_text())
     page = write(cpu=RUN, host=host, **{"cpu-closeness": closeness})
     assert f"<!--jobs-->\n\n{suite.job_table(RUN)}\n\n<!--/jobs-->" in page
-    assert "| GPT-2 | 1079, 3132 | 25.0, 100 | 8.00 |" in page and "Z80" in page
+    assert "| GPT-2 | fastlin | 1,079 | 25.0 | 3.12 |\n|  | usual | 3,132 | 100 | 12.5 |" in page
+    assert "Z80" in page
     assert "<!--sketch-->\n\nNo result is on record." in page
     before = (report.DOCS / "benchmarks.md").read_text("utf-8")
     assert report._MARKED.sub("", page) == report._MARKED.sub("", before)

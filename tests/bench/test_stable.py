@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 from scipy.optimize import approx_fprime
 
-from bench.report import studies
+from bench.report import experiments
 from bench.studies import stable
 
 
@@ -19,7 +19,7 @@ def test_smoke(tmp_path):
     for record in results["1-d"].values():
         assert 0.3 < record["rmse"] < 3 and 0.5 < record["coverage"] <= 1
     row = f"| 10-d | {results['10-d']['deep']['rmse']:.2f} | - |"
-    assert row in studies.stable({"designs": results})
+    assert row in experiments.stable({"designs": results})
     with Image.open(plot) as image:
         assert image.size == (900, 540)
 

@@ -18,8 +18,7 @@ from .timing import CLOCKS, Clock, features_of
 #: The modules that list features.
 AREAS = tuple(
     name
-    for name in ("fitting", "predicting", "updating", "guarding", "sampling", "dropin")
-    + ("backends", "texts", "processes")
+    for name in "starting fitting predicting updating guarding sampling dropin backends texts processes".split()  # noqa: E501
     if name in {module.name for module in pkgutil.iter_modules(__path__)}
 )
 _LIMIT = 300

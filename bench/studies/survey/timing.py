@@ -23,7 +23,8 @@ def features_of(area: str) -> Mapping[str, Feature]:
     return found
 
 
-def _race(area: str, name: str, size: int) -> Race:
+def race_at(area: str, name: str, size: int) -> Race:
+    """The feature's job at `size`, the same on every run."""
     torch.manual_seed(0)
     return features_of(area)[name].build(size)
 
@@ -47,21 +48,19 @@ def _medians(sides: Mapping[str, Callable[[], Any]], clock: Clock) -> dict[str, 
 
 def first_call(area: str, name: str, size: int, side: str, clock: Clock) -> Iterator[float]:
     """Yields the seconds of a side's first call in this process."""
-    yield _timed(getattr(_race(area, name, size), side), clock)[0]
+    yield _timed(getattr(race_at(area, name, size), side), clock)[0]
 
 
-def agreement(area: str, name: str, size: int) -> Iterator[tuple[Race, float]]:
-    """Yields the job at `size` and its error. Raises ValueError if the two answers differ."""
-    race = _race(area, name, size)
-    error = race.error(race.ours(), race.plain())
-    if not error <= race.tolerance:
-        raise ValueError(f"at size {size}, the error {error:.3g} is above {race.tolerance:g}")
-    yield race, error
+def error_of(race: Race) -> float:
+    """How far fastlin's answer is from the plain way's."""
+    return race.error(race.ours(), race.plain())
 
 
 def later_calls(area: str, name: str, size: int, clock: Clock) -> Iterator[dict[str, float]]:
     """Yields the seconds of each side once it is warm, after checking that the answers agree."""
-    race, error = next(agreement(area, name, size))
+    race = race_at(area, name, size)
+    if not (error := error_of(race)) <= race.tolerance:
+        raise ValueError(f"at size {size}, the error {error:.3g} is above {race.tolerance:g}")
     sides = {"ours": race.ours, "plain": race.plain, "floor": race.floor}
     yield {"size": size, "error": error} | _medians(sides, clock)
 
@@ -69,8 +68,8 @@ def later_calls(area: str, name: str, size: int, clock: Clock) -> Iterator[dict[
 def tenfold(area: str, name: str, clock: Clock) -> Iterator[float]:
     """Yields fastlin's seconds at ten times the large size, after one call at the small size."""
     small, large = features_of(area)[name].sizes
-    _race(area, name, small).ours()
-    yield _medians({"ours": _race(area, name, 10 * large).ours}, clock)["ours"]
+    race_at(area, name, small).ours()
+    yield _medians({"ours": race_at(area, name, 10 * large).ours}, clock)["ours"]
 
 
 CLOCKS: dict[str, Clock] = {"wall": time.perf_counter, "processor": time.process_time}

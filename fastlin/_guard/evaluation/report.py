@@ -31,20 +31,25 @@ class Evaluation(Figures):
     Attributes:
         findings: Sentences that say which score is best at each task, and any promise missed.
         notes: Sentences about what was left out.
-        inputs, unit: How many test "inputs", "tokens" or "positions" were measured.
+        inputs: How many test inputs were measured.
+        unit: What `inputs` counts: "inputs", a tagger's "tokens", or an image's "positions".
         levels: The `false_alarms`, `error_rate` and `level` that were asked for.
-        accuracy: The model's.
+        accuracy: The share of test inputs that the model gets right.
         mistakes: Each score's AUROC for wrong predictions against right ones.
         mean_error: Each score's area under its curve of risk against coverage.
         unfamiliar: For each unfamiliar set, each score's AUROC against all the test inputs.
         leads: For each unfamiliar set, and under None for mistakes, the guard's AUROC less each
             free score's: its `gap`, and the `margin` of a paired 95% interval. The guard's score
             is the novelty for the former, and the risk for the latter.
-        nll, calibration_error: Each method's mean loss in nats, and `metrics.classification_ece`.
-        coverage, set_size: Each method's share of sets with the true class, and their mean size.
-        false_alarms, accepted: The shares of test inputs that are flagged, and accepted.
+        nll: Each method's mean negative log likelihood, in nats.
+        calibration_error: Each method's `metrics.classification_ece`.
+        coverage: Each method's share of prediction sets that hold the true class.
+        set_size: The mean size of each method's prediction sets.
+        false_alarms: The share of test inputs that are flagged as unfamiliar.
+        accepted: The share of test inputs that are accepted.
         error_rate: The share of mistakes among the accepted.
-        unfamiliar_flagged, unfamiliar_accepted: Those shares of each unfamiliar set.
+        unfamiliar_flagged: The share of each unfamiliar set that is flagged.
+        unfamiliar_accepted: The share of each unfamiliar set that is accepted.
         by_class: For each class in the test data: its `name`, `inputs`, `accuracy`, `coverage`,
             `set_size`, `false_alarms` and `accepted`.
         charts: What `plot` draws. Each has a `title`, and `curves` of the form {name: (x, y)}.

@@ -66,7 +66,9 @@ class FastlinLaplace(ParametricLaplace):
     outputs for each example, or `enable_backprop`.
 
     `backend_kwargs` may only repeat the back end's defaults. `asdl_fisher_kwargs` has no effect, as
-    in `FullLaplace`. The other arguments are laplace-torch's, and:
+    in `FullLaplace`. The arguments are laplace-torch's, but for those below.
+
+    Args:
         samples: How many draws. Memory holds up to six copies of the parameters for each.
         seed: Fixes the draws.
         tolerance: The share by which an output's standard deviation may be off. A sketch is used if
