@@ -27,7 +27,6 @@ STUDIES = {
     "ranks": "one rank against several",
     "kernels": "each C++ kernel against its PyTorch reference",
     "compat": "fastlin.compat against fastlin.fit",
-    "integrations": "laplace-torch and curvlinops, with and without fastlin",
     "stable": "fastlin.stable against Gaussian processes",
     "paper-uci": "the paper's Table 1: regression on eight UCI sets",
     "paper-images": "the paper's Table 4: MNIST and FashionMNIST",
