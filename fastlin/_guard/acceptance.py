@@ -13,7 +13,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import betaincinv, logsumexp
+import scipy
 from torch import Tensor
 
 from .ties import Bands
@@ -121,7 +121,7 @@ class Acceptance(NamedTuple):
 def _binomial(mistakes: np.ndarray, accepted: np.ndarray, allowances: np.ndarray) -> np.ndarray:
     """Clopper and Pearson's upper bounds on the error rate."""
     right = accepted - mistakes
-    return np.where(right > 0, betaincinv(mistakes + 1, right, 1 - allowances), 1)
+    return np.where(right > 0, scipy.special.betaincinv(mistakes + 1, right, 1 - allowances), 1)
 
 
 def _betting(mistakes: np.ndarray, accepted: np.ndarray, allowances: np.ndarray) -> np.ndarray:
@@ -135,7 +135,7 @@ def _betting(mistakes: np.ndarray, accepted: np.ndarray, allowances: np.ndarray)
     for _ in range(16):
         rate = (low + high)[:, None, None] / 2
         returns = _STAKES[:, None] * (rate * pairs.imag - pairs.real) / (1 - rate)
-        wealth = logsumexp(np.log1p(returns) @ repeats + np.log(_WEALTH), axis=1)
+        wealth = scipy.special.logsumexp(np.log1p(returns) @ repeats + np.log(_WEALTH), axis=1)
         passes = np.exp(-wealth.clip(0)) <= allowances
         low, high = np.where(passes, low, rate[:, 0, 0]), np.where(passes, rate[:, 0, 0], high)
     return high

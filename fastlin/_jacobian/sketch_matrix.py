@@ -25,8 +25,8 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy.linalg import hadamard
 from torch import Tensor
 
 from .. import _kernels as kernels
@@ -281,7 +281,7 @@ class SketchMatrix:
         if not self.spread or self.buckets < _GROUP:
             return ring
         if (key := ("mixer", ring.device, ring.dtype)) not in self._made:
-            self._made[key] = ring.new_tensor(hadamard(_GROUP) / _GROUP**0.5)
+            self._made[key] = ring.new_tensor(scipy.linalg.hadamard(_GROUP) / _GROUP**0.5)
         left = self.buckets % _GROUP  # these join a last group, which overlaps the one before
         spans = [(0, self.buckets - left), (self.buckets - _GROUP, self.buckets)][: 1 + bool(left)]
         for a, b in reversed(spans) if back else spans:

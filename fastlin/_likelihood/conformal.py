@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
+import scipy
 import torch
-from scipy.special import ndtri
 from torch import Tensor
 
 from .output_scales import fits
@@ -20,7 +20,7 @@ _SAVED = "conformal."
 
 def gaussian_width(level: float) -> float:
     """Half of the central interval of a standard normal, at `level`."""
-    return float(ndtri((1 + level) / 2))
+    return float(scipy.special.ndtri((1 + level) / 2))
 
 
 def largest_first(values: Tensor, groups: Tensor, count: int) -> tuple[Tensor, Tensor]:

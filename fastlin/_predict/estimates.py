@@ -2,7 +2,7 @@
 
 import math
 
-from scipy.special import digamma, polygamma
+import scipy
 from torch import Tensor
 
 from .._forms import Form
@@ -52,9 +52,12 @@ def pooled(variance: Tensor, draws: int, axis: int | None = None) -> Tensor:
     logs, count = variance.where(varies, 1).log(), varies.sum(axis, True).clamp_min(1)
     centre = logs.sum(axis, True) / count
     logs = (logs - centre) * varies
-    chance, scatter = float(polygamma(1, draws / 2)), logs.square().sum(axis, True) / count
+    chance, scatter = (
+        float(scipy.special.polygamma(1, draws / 2)),
+        logs.square().sum(axis, True) / count,
+    )
     own = (1 - chance / scatter.clamp_min(chance)).clamp_min(_OWN)
-    low = math.log(draws / 2) - float(digamma(draws / 2))  # a logarithm's bias
+    low = math.log(draws / 2) - float(scipy.special.digamma(draws / 2))  # a logarithm's bias
     return (centre + low + own * logs).exp() * varies
 
 

@@ -2,8 +2,8 @@
 
 import math
 
+import scipy
 import torch
-from scipy.special import fdtri
 from torch import Tensor
 
 from .._likelihood import FunctionTask
@@ -46,7 +46,7 @@ def diverged(state: State, end: Residual) -> bool:
     if not math.isfinite(end.mean_square + spread + trend) or trend > _CERTAIN:
         return True
     freedom = max(1, state.shard.samples - 1)  # a ratio of two sample variances follows an F law
-    chance = max(fdtri(freedom, freedom, 0.999), _SUSPECT)
+    chance = max(scipy.special.fdtri(freedom, freedom, 0.999), _SUSPECT)
     widened = spread > chance and end.mean_square > state.start.mean_square and not _rounded(state)
     return bool(widened or (trend > _SUSPECT and spread > 1))
 

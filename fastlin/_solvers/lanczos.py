@@ -9,9 +9,9 @@ import math
 from collections.abc import Callable, Iterable
 
 import numpy as np
+import scipy
 import torch
 from numpy.typing import NDArray
-from scipy.linalg import eigh_tridiagonal
 from torch import Tensor
 
 from .. import _kernels as kernels
@@ -87,7 +87,7 @@ class Quadrature:
                 pairs = zip(
                     np.transpose(self._diagonal), np.transpose(self._off_diagonal), strict=True
                 )
-                rules = (eigh_tridiagonal(a, b[:-1]) for a, b in pairs)
+                rules = (scipy.linalg.eigh_tridiagonal(a, b[:-1]) for a, b in pairs)
                 nodes, firsts = map(np.array, zip(*((w, V[0]) for w, V in rules), strict=True))
                 nodes = nodes.clip(1e-100)
                 weights = self._squares[:, None] * firsts**2 / nodes

@@ -3,8 +3,8 @@
 import math
 
 import numpy as np
+import scipy
 import torch
-from scipy.sparse.linalg import LinearOperator, eigsh
 
 from .._jacobian import Jacobian
 from .._planner import Workload
@@ -39,8 +39,8 @@ def curvature(jacobian: Jacobian) -> float:
     start = product(np.random.default_rng(0).standard_normal(rows))
     if not 0 < (size := float(np.linalg.norm(start))) < math.inf:
         return size
-    operator = LinearOperator((rows, rows), product, dtype=np.float64)
-    top = eigsh(
+    operator = scipy.sparse.linalg.LinearOperator((rows, rows), product, dtype=np.float64)
+    top = scipy.sparse.linalg.eigsh(
         operator, 1, which="LA", v0=start / size, ncv=6, tol=3e-3, return_eigenvectors=False
     )
     return float(top[0]) / rows

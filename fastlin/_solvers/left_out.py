@@ -9,9 +9,8 @@ import copy
 import math
 from functools import cached_property
 
+import scipy
 import torch
-from scipy.cluster.hierarchy import fcluster, ward
-from scipy.spatial.distance import squareform
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -58,7 +57,9 @@ class LeftOut:
 
     @cached_property
     def _tree(self) -> object:
-        return ward(squareform(distances(self.kernel).sqrt_().numpy(), checks=False))
+        return scipy.cluster.hierarchy.ward(
+            scipy.spatial.distance.squareform(distances(self.kernel).sqrt_().numpy(), checks=False)
+        )
 
     def _solved(self, targets: Tensor, ridges: Tensor) -> tuple[Tensor, Tensor]:
         inverses = 1 / (self.values + ridges[:, None])
@@ -85,7 +86,7 @@ class LeftOut:
         """Divide the rows' numbers into at most `count` blocks of rows that are alike."""
         if self.order is not None:
             return self.order.tensor_split(count)
-        numbers = torch.from_numpy(fcluster(self._tree, count, "maxclust"))
+        numbers = torch.from_numpy(scipy.cluster.hierarchy.fcluster(self._tree, count, "maxclust"))
         if numbers.max() == 1:  # the rows are all equally far apart
             numbers = torch.arange(len(numbers), device="cpu") % count
         return numbers.argsort().split(numbers.unique(return_counts=True)[1].tolist())
@@ -121,7 +122,10 @@ class LeftOut:
 
     def _are_apart(self, apart: Tensor, count: int, factor: float) -> bool:
         """Whether most rows are far nearer their own block than any other, judged by some rows."""
-        numbers, step = torch.from_numpy(fcluster(self._tree, count, "maxclust")), len(apart) // 128
+        numbers, step = (
+            torch.from_numpy(scipy.cluster.hierarchy.fcluster(self._tree, count, "maxclust")),
+            len(apart) // 128,
+        )
         same, apart = numbers == numbers[:: step + 1, None], apart[:: step + 1]
         within = (apart * same).sum(1) / (same.sum(1) - 1)
         return bool((apart.where(~same, math.inf).amin(1) > factor * within).double().mean() > 0.5)

@@ -15,8 +15,8 @@ weight. The variances are then those of a row of weight one.
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from .._likelihood.example_weights import weighted_variance
@@ -128,7 +128,7 @@ def _costs(errors: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
 
 def mean_square(errors: Tensor) -> float:
     """The mean square, less what a few huge errors add, since no interval is meant to hold them."""
-    most = errors.abs().quantile(0.9, interpolation="higher") / float(ndtri(0.95))
+    most = errors.abs().quantile(0.9, interpolation="higher") / float(scipy.special.ndtri(0.95))
     return float(errors.square().mean().minimum(1.3 * most**2))
 
 
@@ -210,7 +210,7 @@ def _for_groups(
 
 def inflation(labels: int) -> float:
     """The factor that makes a normal 90% interval as wide as Student's, for this many labels."""
-    return float(stdtrit(max(2, labels - 2), 0.95) / ndtri(0.95)) ** 2
+    return float(scipy.special.stdtrit(max(2, labels - 2), 0.95) / scipy.special.ndtri(0.95)) ** 2
 
 
 def _supported(process: LeftOut, residuals: Tensor, ridge: float, harm: float, count: int) -> float:
@@ -268,7 +268,9 @@ def harmless(error: float, errors: Tensor, residuals: Tensor, share: float = _HA
 
     Mistaken labels that are too small to be outliers must not add to that.
     """
-    usual = float(torch.stack((errors, residuals)).abs().median(1).values.max() / ndtri(0.75))
+    usual = float(
+        torch.stack((errors, residuals)).abs().median(1).values.max() / scipy.special.ndtri(0.75)
+    )
     return share * min(error, 2 * usual**2)
 
 

@@ -10,10 +10,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
 from numpy.typing import NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from . import nodes
@@ -88,8 +87,12 @@ class Links:
     def components(self) -> Labels:
         """For each label, a number that those which were joined have in common; -1 for none."""
         ends = np.concatenate(self._pairs, 1) - 1
-        graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), (self._examples,) * 2)
-        return np.concatenate(([-1], connected_components(graph, directed=False)[1]))
+        graph = scipy.sparse.coo_array(
+            (np.ones(ends.shape[1], bool), tuple(ends)), (self._examples,) * 2
+        )
+        return np.concatenate(
+            ([-1], scipy.sparse.csgraph.connected_components(graph, directed=False)[1])
+        )
 
     def _pull(self, op: Op, slot: int, source: int) -> None:
         shape = op.rule.in_shape(slot)

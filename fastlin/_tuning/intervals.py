@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import scipy
 import torch
-from scipy.special import stdtrit
 from torch import Tensor
 
 from .. import metrics
@@ -137,7 +137,9 @@ def _without_wild(
         sums, smaller = squares.flip(1).cumsum(1).flip(1)[:, larger], counts - larger
         # Few labels tell little of the others' spread, as Student's distribution allows.
         freedom = torch.arange(1, 64, device="cpu").numpy()
-        chance = torch.from_numpy(stdtrit(freedom, _WILD_CHANCE / len(errors))).square()
+        chance = torch.from_numpy(
+            scipy.special.stdtrit(freedom, _WILD_CHANCE / len(errors))
+        ).square()
         ratio = chance[smaller.clamp(1, len(chance)) - 1].clamp_min(_WILD) / smaller
         far = squares[:, larger - 1] > sums * ratio.clamp_min(_WILD_SHARE)
         found = larger * (far & (larger <= most) & (sums > 0))

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from functools import cache
 
+import scipy
 import torch
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from .._data import Batch, Batches
@@ -95,7 +95,9 @@ def tuned(predictor: Predictor, batches: Batches, metric: Metric) -> tuple[Form,
             power = min(power, tried, key=cost)
             if cost(tried) > cost(power) + _WORSE * (step > 0):
                 break
-    near = minimize_scalar(cost, bounds=(power - _STEP, power + _STEP), options={"xatol": 0.1})
+    near = scipy.optimize.minimize_scalar(
+        cost, bounds=(power - _STEP, power + _STEP), options={"xatol": 0.1}
+    )
     power = min(power, float(near.x), key=cost)
     score = float(logs_at(power) @ weights.to(logs_at(power))) * (1 if metric == "lppd" else -1)
     form = form.rescaled(

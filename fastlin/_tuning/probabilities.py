@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import brentq, minimize
 from torch import Tensor
 
 from .._likelihood import Link
@@ -66,7 +66,9 @@ def tuned(seen: Logits, metric: Metric, log: Log) -> tuple[float, float, float]:
     options = {"xatol": 0.01, "fatol": 0.01 / count, "maxfev": 100}
     options["initial_simplex"] = np.vstack((start, start + np.diag(inward)))  # type: ignore[assignment]
     bounds = (coldest, reach), (_FLOOR, ceiling)
-    heat, power = minimize(cost, start, method="Nelder-Mead", bounds=bounds, options=options).x
+    heat, power = scipy.optimize.minimize(
+        cost, start, method="Nelder-Mead", bounds=bounds, options=options
+    ).x
     if score(heat, power) > allowed:
         heat, power = alone, _FLOOR
         while score(heat, power) > allowed and power > _LOWEST:
@@ -92,7 +94,9 @@ def _heats(seen: Logits) -> tuple[float, float]:
         return -reach, reach
     if _mistakes(seen, 0.0) <= _FEWEST_MISTAKES:
         return 0.0, reach
-    return brentq(lambda at: _mistakes(seen, at) - _FEWEST_MISTAKES, -reach, 0, xtol=1e-3), reach
+    return scipy.optimize.brentq(
+        lambda at: _mistakes(seen, at) - _FEWEST_MISTAKES, -reach, 0, xtol=1e-3
+    ), reach
 
 
 def _possible(seen: Logits) -> Logits:

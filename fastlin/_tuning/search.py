@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+import scipy
 
 Metric = Literal["nll", "ece", "lppd"]
 
@@ -16,5 +16,9 @@ def least(cost: Callable[[float], float], low: float, high: float, smooth: bool)
         grid = np.linspace(low, high, points).tolist()
         best, step = min([best, *grid], key=cost), grid[1] - grid[0]
         low, high = max(low, best - step), min(high, best + step)
-    near = minimize_scalar(cost, bounds=(low, high), options={"xatol": 1e-4}).x if smooth else best
+    near = (
+        scipy.optimize.minimize_scalar(cost, bounds=(low, high), options={"xatol": 1e-4}).x
+        if smooth
+        else best
+    )
     return float(min(best, near, key=cost))

@@ -212,6 +212,7 @@ def test_dataclasses(params):
 def test_plain_data_imports_no_other_library():
     program = (
         "import sys, torch, fastlin\n"
+        "assert 'scipy.special' not in sys.modules  # SciPy's parts load on their first use\n"
         "x = torch.ones(4, 2).numpy()\n"
         "fastlin.fit(torch.nn.Linear(2, 2), list(zip([x], [x])), 'regression').predict(x)\n"
         "assert not {'pandas', 'torch_geometric'} & set(sys.modules)"

@@ -2,7 +2,7 @@
 
 import math
 
-from scipy.special import betainc
+import scipy
 
 from .figures import Figures
 from .statistics import Lead
@@ -62,7 +62,9 @@ def classes_left_behind(figures: Figures, rows_in_example: float) -> list[str]:
     for row in figures.by_class:
         if row.coverage is not None and row.coverage < level:
             count = max(1, row.inputs / rows_in_example)
-            chance = betainc((1 - row.coverage) * count, row.coverage * count + 1, 1 - level)
+            chance = scipy.special.betainc(
+                (1 - row.coverage) * count, row.coverage * count + 1, 1 - level
+            )
             if chance * len(figures.by_class) < _BY_CHANCE:
                 behind.append((row.coverage, row.name, row.inputs))
     if not behind:

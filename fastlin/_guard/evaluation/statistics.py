@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
+import scipy
 import torch
-from scipy.special import stdtrit
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -36,7 +36,7 @@ def leads(
         if fewest > 1:
             influence = (gaps - gap) / torch.where(positive, positive.sum(), (~positive).sum())
             variance = float(examples.bincount(influence).square().sum()) * fewest / (fewest - 1)
-            margin = float(stdtrit(fewest - 1, 0.975)) * math.sqrt(variance)
+            margin = float(scipy.special.stdtrit(fewest - 1, 0.975)) * math.sqrt(variance)
         found[name] = Lead(gap, margin)
     return found
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import scipy
 import torch
-from scipy import special
 from torch import Tensor
 from torch import distributions as D
 from torch.distributions import constraints
@@ -81,7 +81,7 @@ def _summed(d: D.Distribution, values: Tensor) -> Tensor:
 
 
 def _binomial(count: Tensor | int, failure: Tensor, y: Tensor) -> Tensor:
-    return by_scipy(special.betainc, (count - y).clamp_min(1), y + 1, failure.to(y)).where(
+    return by_scipy(scipy.special.betainc, (count - y).clamp_min(1), y + 1, failure.to(y)).where(
         y < count, 1
     )
 
@@ -91,7 +91,7 @@ def _negative_binomial(d: Any, y: Tensor) -> Tensor:
     (_, p, q), count = odds(d), d.total_count.to(y)
     rare = p < q
     first, second = (y + 1).where(rare, count), count.where(rare, y + 1)
-    found = by_scipy(special.betainc, first, second, p.minimum(q).to(y))
+    found = by_scipy(scipy.special.betainc, first, second, p.minimum(q).to(y))
     return (1 - found).where(rare, found)
 
 
@@ -101,7 +101,7 @@ def _categorical(d: Any, y: Tensor) -> Tensor:
 
 def _dirichlet(d: Any, y: Tensor) -> Tensor:
     own = d.concentration
-    return by_scipy(special.betainc, own, own.sum(-1, True) - own, y)
+    return by_scipy(scipy.special.betainc, own, own.sum(-1, True) - own, y)
 
 
 def _marginal_normal(d: Any, y: Tensor) -> Tensor:
@@ -128,7 +128,7 @@ def _transformed(d: Any, y: Tensor) -> Tensor:
 
 _OWN: dict[type, Callable[[Any, Tensor], Tensor]] = {
     D.Bernoulli: lambda d, y: odds(d)[2].where(y < 1, 1),
-    D.Beta: lambda d, y: by_scipy(special.betainc, d.concentration1, d.concentration0, y),
+    D.Beta: lambda d, y: by_scipy(scipy.special.betainc, d.concentration1, d.concentration0, y),
     D.Binomial: lambda d, y: _binomial(d.total_count, odds(d)[2], y),
     D.Categorical: _categorical,
     D.Dirichlet: _dirichlet,
@@ -142,6 +142,6 @@ _OWN: dict[type, Callable[[Any, Tensor], Tensor]] = {
     D.NegativeBinomial: _negative_binomial,
     D.OneHotCategorical: lambda d, y: (1 - d.probs).where(y < 1, 1),
     D.Poisson: lambda d, y: torch.special.gammaincc(y + 1, d.rate.to(y)),
-    D.StudentT: lambda d, y: by_scipy(special.stdtr, d.df, (y - d.loc) / d.scale),
+    D.StudentT: lambda d, y: by_scipy(scipy.special.stdtr, d.df, (y - d.loc) / d.scale),
     D.TransformedDistribution: _transformed,
 }

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import scipy
 import torch
-from scipy import special
 from torch import Tensor
 from torch import distributions as D
 
@@ -33,9 +33,9 @@ def sobol_scores(count: int, size: int) -> Tensor:
 
 
 _QUANTILES: dict[type, Callable[[Any, Tensor], Tensor]] = {
-    D.Beta: lambda d, u: by_scipy(special.betaincinv, d.concentration1, d.concentration0, u),
-    D.Gamma: lambda d, u: by_scipy(special.gammaincinv, d.concentration, u) / d.rate,
-    D.StudentT: lambda d, u: d.loc + d.scale * by_scipy(special.stdtrit, d.df, u),
+    D.Beta: lambda d, u: by_scipy(scipy.special.betaincinv, d.concentration1, d.concentration0, u),
+    D.Gamma: lambda d, u: by_scipy(scipy.special.gammaincinv, d.concentration, u) / d.rate,
+    D.StudentT: lambda d, u: d.loc + d.scale * by_scipy(scipy.special.stdtrit, d.df, u),
 }
 
 
