@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -6,6 +8,12 @@ from tests.helpers.accelerators import tf32
 
 def pytest_addoption(parser):
     parser.addoption("--stand-in", action="store_true", help="run `gpu` tests on a stand-in")
+
+
+def pytest_collection_finish():
+    """Spares every later garbage collection the millions of objects that the imports made."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
