@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _kernels as kernels
 from .._data import as_inputs
 from .._jacobian import Jacobian
 from .._likelihood import Matrices
 from .._model import Params, Watch, detached, locked
 from .._model.parallel import unwrapped
+from .._operators.products import multiplying
 from .._planner import Linearizer
 from .._runtime.errors import FastlinError
 from .._runtime.memory import require_free, zeros
@@ -95,11 +95,8 @@ class Linearization:
                     "The model's weights or buffers have changed since linearize was called. "
                     "Call it again."
                 )
-            # A checkpointed graph runs parts of the model again, and must find it as it was.
-            reruns = self._jacobian.holds_graph
-            with linearizer.session() if reruns else detached(self.output.device):
-                with kernels.logged(linearizer.log.kernels):
-                    yield
+            with multiplying(linearizer, self._jacobian.holds_graph):
+                yield
 
     def _operand(self, given: Any, each: tuple[int, ...]) -> Tensor:
         if not isinstance(given, Tensor) or given.shape[1:] != each or not len(given):

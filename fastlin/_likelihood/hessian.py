@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._data import Batch
+from .._runtime.backward import pulled_back
 from .._runtime.errors import FastlinError
 
 
@@ -54,30 +55,58 @@ def check_loss(value: Tensor, batch: Batch) -> None:
         )
 
 
-class LossHessian(OutputHessian):
-    """W of `share` times any loss, by autograd. No C x C matrix is formed."""
+class Diagonal(OutputHessian):
+    """W as a number for each output, or one for them all."""
 
-    def __init__(self, loss: Any, batch: Batch, output: Tensor, share: int) -> None:
-        self.share, labels = share, labels_of(batch, output)
-        with torch.enable_grad():
-            self._output = output.detach().requires_grad_()
-            try:
-                value = loss(self._output, labels)
-            except (RuntimeError, ValueError, IndexError) as error:
-                raise FastlinError(
-                    f"The loss failed on batch {batch.number}, with an output of shape "
-                    f"{tuple(output.shape)} and labels of shape {tuple(labels.shape)}: {error}. "
-                    "Check that the labels suit the loss."
-                ) from error
-            check_loss(value, batch)
-            (self._gradient,) = torch.autograd.grad(share * value, self._output, create_graph=True)
+    def __init__(self, entries: Tensor | float) -> None:
+        self._entries = entries
+
+    def times(self, vectors: Tensor) -> Tensor:
+        return vectors * self._entries
+
+
+class Softmax(OutputHessian):
+    """W as s (diag(p) - p p') for each example and position, with classes on the second axis."""
+
+    def __init__(self, probs: Tensor, scales: Tensor) -> None:
+        self._probs, self._scaled = probs, probs * scales
+
+    def times(self, vectors: Tensor) -> Tensor:
+        return (vectors - (vectors * self._probs).sum(2, True)).mul_(self._scaled)
+
+
+class LossHessian(OutputHessian):
+    """W of any loss, by autograd. No C x C matrix is formed."""
+
+    def __init__(self, value: Tensor, output: Tensor) -> None:
+        self._output = output
+        (self._gradient,) = torch.autograd.grad(value, output, create_graph=True)
 
     def times(self, vectors: Tensor) -> Tensor:
         if not self._gradient.requires_grad:  # a loss that is linear in the output
             return torch.zeros_like(vectors)
+        if len(vectors) == 1:
+            (product,) = pulled_back([self._gradient], [self._output], [vectors[0]])
+            return torch.zeros_like(vectors) if product is None else product[None]
         return torch.autograd.grad(
             self._gradient, self._output, vectors, retain_graph=True, is_grads_batched=True
         )[0]
+
+
+def _closed_form(loss: Any, output: Tensor, labels: Tensor, share: int) -> OutputHessian | None:
+    """W of `share` times one of torch's usual losses, unless it has weights or has been altered."""
+    kind, averages = type(loss), loss.reduction == "mean"
+    if kind not in (nn.MSELoss, nn.CrossEntropyLoss) or "forward" in vars(loss):
+        return None
+    if loss._forward_hooks or loss._forward_pre_hooks:
+        return None
+    if kind is nn.MSELoss:
+        factor = 2 * share / (output.numel() if averages else 1)
+        return Diagonal(factor) if labels.shape == output.shape else None
+    if loss.weight is not None or labels.is_floating_point() or output.ndim < 2:
+        return None
+    counts = (labels != loss.ignore_index).unsqueeze(1).to(output)
+    return Softmax(output.softmax(1), counts * (share / counts.sum() if averages else share))
 
 
 class Loss:
@@ -98,4 +127,19 @@ class Loss:
         if self.averages:
             inputs = batch.inputs
             share = self._size(*inputs.args) if self._size else inputs.examples() or len(output)
-        return LossHessian(self._loss, batch, output, share)
+        labels = labels_of(batch, output)
+        with torch.enable_grad():
+            leaf = output.detach().requires_grad_()
+            try:
+                value = self._loss(leaf, labels)
+            except (RuntimeError, ValueError, IndexError) as error:
+                raise FastlinError(
+                    f"The loss failed on batch {batch.number}, with an output of shape "
+                    f"{tuple(output.shape)} and labels of shape {tuple(labels.shape)}: {error}. "
+                    "Check that the labels suit the loss."
+                ) from error
+            check_loss(value, batch)
+            found = _closed_form(self._loss, output.detach(), labels, share)
+            found = found or LossHessian(share * value, leaf)
+        found.share = share
+        return found

@@ -128,13 +128,14 @@ def _matching(model: nn.Module, pattern: str) -> list[Tensor]:
     return found
 
 
-def _selected(model: nn.Module, item: object) -> list[Tensor]:
+def _selected(model: nn.Module, item: object, own: set[int]) -> list[Tensor]:
+    """`own` has the `id` of each of the model's parameters."""
     if isinstance(item, str):
         return _matching(model, item)
     if not isinstance(item, nn.Module | Tensor):
         raise FastlinError(f"params takes names, modules or parameters, not {item!r}.")
     found: list[Tensor] = [item] if isinstance(item, Tensor) else list(item.parameters())
-    if not found or not set(map(id, found)) <= set(map(id, model.parameters())):
+    if not found or not set(map(id, found)) <= own:
         raise FastlinError(
             f"The {type(item).__name__} given in params has no parameters, or is not part of this "
             "model. Pass one of the model's own modules or parameters."
@@ -147,13 +148,15 @@ def choose(model: nn.Module, params: Params) -> list[str] | None:
     keyword = params if isinstance(params, str) else None
     if keyword == "last_layer":
         return None
+    named = dict(model.named_parameters())
     if keyword in ("all", "trainable"):
-        found: list[Tensor] = [p for p in model.parameters() if keyword == "all" or p.requires_grad]
+        found: list[Tensor] = [p for p in named.values() if keyword == "all" or p.requires_grad]
     else:
         several = isinstance(params, Iterable) and not isinstance(params, str | nn.Module | Tensor)
-        found = [p for item in (params if several else [params]) for p in _selected(model, item)]  # type: ignore[union-attr]
-    names = Columns.of(model, (p for p in found if is_continuous(p) and p.numel())).names
-    if not names:
+        items, own = params if several else [params], set(map(id, named.values()))
+        found = [p for item in items for p in _selected(model, item, own)]  # type: ignore[union-attr]
+    ids = {id(p) for p in found if is_continuous(p) and p.numel()}
+    if not (names := [name for name, p in named.items() if id(p) in ids]):
         raise FastlinError(
             f"params={params!r} selects no floating-point parameter. Use 'all', 'last_layer' or "
             "names; 'trainable' needs parameters with requires_grad=True."

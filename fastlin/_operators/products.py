@@ -5,25 +5,57 @@ Vectors are rows: (T, P) in parameter space, and (T, M) in the space of all the 
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate, count
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from .. import _kernels as kernels
 from .._data import Batch, Batches, prefetched
 from .._jacobian import VECTORS_AT_ONCE, vector_groups
 from .._likelihood import Likelihood, Loss, OutputHessian
 from .._model import detached, fingerprint, locked
+from .._model.parts import kinds_of, modules_of
 from .._planner import Linearizer
 from .._runtime import memory
 from .._runtime.errors import FastlinError
+from .._runtime.scratch import piece_on, scratch_within
 from .cache import Block
 from .dataset import WORTH_KEEPING, DatasetJacobian
 
 R = TypeVar("R")
 #: Jacobians that may be kept are planned for this many sweeps: a short run of an iterative solver.
 _SWEEPS_WHEN_KEPT = 20
+#: Tensors are cut into batches whose forward pass writes about this many bytes on a CPU, and which
+#: have at most this many examples, since the checks of the first take several passes over it.
+_BATCH_BYTES, _MOST_EXAMPLES = 1 << 22, 1024
+
+
+@contextmanager
+def multiplying(linearizer: Linearizer, holds_graph: bool) -> Iterator[None]:
+    """For products with Jacobians that were built earlier, of a `locked` model.
+
+    A checkpointed graph runs parts of the model again, and must find it as it was.
+    """
+    with linearizer.session() if holds_graph else detached(linearizer.adapter.device):
+        with kernels.logged(linearizer.log.kernels), scratch_within(linearizer.budget):
+            yield
+
+
+def _enlarge(batches: Batches, linearizer: Linearizer) -> None:
+    """Give tensors larger batches than a fit's, since every product pays Python for each batch."""
+    if batches.whole is None or batches.count == 1 or not batches.resizable:
+        return
+    adapter = linearizer.adapter
+    with linearizer.session():
+        with adapter.trial(batches.whole.inputs) as trial:
+            splits = not adapter.uses_batch_statistics and trial.changes_output(most=0) is False
+        if splits and not kinds_of(modules_of(adapter.model)).scripted:  # which hides its bytes
+            most = min(linearizer.budget // 256, piece_on(adapter.device, _BATCH_BYTES))
+            batches.resize(max(batches.size, min(int(most / trial.row_bytes), _MOST_EXAMPLES)))
+        linearizer.keep_graph_whole(batches)
 
 
 def repeatable_batches(
@@ -77,6 +109,7 @@ class Products:
         self._kept_at: object = None
         #: Sweeps made over all the batches, whether or not the model ran.
         self.sweeps = 0
+        _enlarge(batches, linearizer)
         if linearizer.last_layer:
             linearizer.at(next(iter(batches)).inputs, lambda jacobian: None, 1, 1)
         self.n_params = linearizer.columns.n_params
@@ -117,9 +150,13 @@ class Products:
             self.linearizer.refresh()
             if (weights := self._weights() if self._may_keep else None) != self._kept_at:
                 self._kept = []
-            result = self.linearizer.run(
-                lambda: work(self._kept or self._linearized(vectors, keeping)), self._batches
-            )
+            if self._kept and not any(block.jacobian.holds_graph for block in self._kept):
+                with multiplying(self.linearizer, holds_graph=False):
+                    result = work(self._kept)
+            else:
+                result = self.linearizer.run(
+                    lambda: work(self._kept or self._linearized(vectors, keeping)), self._batches
+                )
             self._kept, self._kept_at = self._kept or keeping, weights
             self.sweeps += 1
         return result
@@ -145,9 +182,9 @@ class Products:
             del block
 
     def _operand(self, vectors: Tensor) -> Tensor:
-        with detached(device := self.device):  # which has refreshed the adapter
-            dtype, copy = self.linearizer.adapter.state_dtype, vectors.is_inference()
-            return vectors.detach().to(device, dtype, copy=copy).contiguous()
+        """In a sweep, `vectors` as the Jacobians take them."""
+        adapter, copy = self.linearizer.adapter, vectors.is_inference()
+        return vectors.detach().to(adapter.device, adapter.state_dtype, copy=copy).contiguous()
 
 
 class JacobianProducts(Products):
@@ -167,13 +204,12 @@ class JacobianProducts(Products):
 
     def _each(self, step: Callable[..., object], vectors: Tensor, length: int) -> Tensor:
         """A row of `length` for each of `vectors`, to which `step` adds each batch's part."""
-        vectors = self._operand(vectors)
 
         def work(blocks: Iterable[Block]) -> Tensor:
-            total = self.zeros(len(vectors), length)
+            total, operand = self.zeros(len(vectors), length), self._operand(vectors)
             for block, rows in zip(blocks, self._rows, strict=True):
                 for group in vector_groups(len(vectors)):
-                    step(block.jacobian, rows, total[group], vectors[group])
+                    step(block.jacobian, rows, total[group], operand[group])
             return total
 
         return self.sweep(work, len(vectors))
@@ -222,14 +258,14 @@ class GaussNewton(Products):
 
         With `mean` it is divided by `examples`, or else by the number found in the data.
         """
-        vectors = self._operand(vectors)
 
         def work(blocks: Iterable[Block]) -> Tensor:
             total, shares, numbers = self.zeros(len(vectors), self.n_params), 0, count()
+            operand = self._operand(vectors)
             for block in blocks:  # `enumerate` would hold each block while the next is built
                 jacobian, hessian = block.jacobian, self._hessian(next(numbers), block)
                 for group in vector_groups(len(vectors)):
-                    moved = jacobian.jvp(vectors[group]).view(-1, *jacobian.output.shape)
+                    moved = jacobian.jvp(operand[group]).view(-1, *jacobian.output.shape)
                     jacobian.add_vjp_(total[group], hessian.times(moved).flatten(1))
                 shares += hessian.share
                 del block, jacobian

@@ -226,6 +226,11 @@ def _same_entries(a: Tensor, b: Tensor) -> bool:
     )
 
 
+def _is_zero(g: Tensor) -> bool:
+    """Torch finds the extremes many times as fast as it counts the entries that are not zero."""
+    return not (g.numel() and g.amax().maximum(-g.amin()))
+
+
 def survey(tape: Tape, output: Tensor) -> Separation | str:
     """How the examples on the first axis of `output` separate, or the step at which they do not."""
     examples = len(output)
@@ -244,7 +249,7 @@ def survey(tape: Tape, output: Tensor) -> Separation | str:
                 verdicts[period] = examples == 1 or bool(holds(one))
         passed = [one for one, period in zip(candidates, periods, strict=True) if verdicts[period]]
         layouts[value] = tuple(passed)
-        zero = examples > 1 and passed == candidates and not g.count_nonzero()
+        zero = examples > 1 and passed == candidates and _is_zero(g)
         if examples == 1 or zero:  # any layout serves, so nothing is learnt
             layouts[value] = tuple(passed[:1])
             silent.add(value)

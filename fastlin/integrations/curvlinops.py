@@ -114,7 +114,8 @@ class _Operator(PyTorchLinearOperator):
         return self._source.explain()
 
     def _matmat(self, X: list[Tensor]) -> list[Tensor]:
-        return self._image.tensors(self._forward(self._domain.rows(X)).to(self.dtype))
+        rows = self._forward(self._domain.rows(X))
+        return self._image.tensors(rows.to(self._source.linearizer.adapter.dtype))
 
     def _adjoint(self) -> "_Operator":
         if self.SELF_ADJOINT:  # curvlinops' inverses call this directly

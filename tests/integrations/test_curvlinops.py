@@ -43,6 +43,11 @@ def classes(output):
     return torch.tensor([0, 2, 1, -100, 2])[: len(output)]
 
 
+def doubled(loss):
+    loss.register_forward_hook(lambda _, __, value: 2 * value)
+    return loss
+
+
 WEIGHTS = torch.tensor([1, 2, 0.5], dtype=torch.float64)
 
 
@@ -50,6 +55,9 @@ WEIGHTS = torch.tensor([1, 2, 0.5], dtype=torch.float64)
     ("name", "loss", "labels"),
     [
         ("mlp", nn.CrossEntropyLoss(), classes),
+        ("mlp", nn.CrossEntropyLoss(reduction="sum", label_smoothing=0.2), classes),
+        ("mlp", nn.CrossEntropyLoss(), torch.rand_like),
+        ("mlp", doubled(nn.CrossEntropyLoss()), classes),
         ("mlp", nn.CrossEntropyLoss(WEIGHTS, reduction="sum", label_smoothing=0.1), classes),
         ("mlp", nn.BCEWithLogitsLoss(pos_weight=WEIGHTS), torch.rand_like),
         ("cnn", nn.MSELoss(reduction="sum"), torch.randn_like),

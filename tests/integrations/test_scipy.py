@@ -14,7 +14,7 @@ from fastlin import FastlinError
 from fastlin.integrations.scipy import gauss_newton, jacobian, kernel
 from tests.helpers.oracle import Examples, Loader
 from tests.helpers.support import assert_close, dense_jacobian, forced
-from tests.helpers.zoo import build
+from tests.helpers.zoo import Net, build
 
 
 def close(got, expected, tolerance=1e-10):
@@ -60,6 +60,20 @@ def test_more_columns_than_one_group():
     close(written_out(kernel(model, x)), J @ J.T)
     V = torch.randn(len(G), 130, dtype=torch.float64)
     close(gauss_newton(model, (x, y), nn.CrossEntropyLoss(reduction="sum")) @ V.numpy(), G @ V)
+
+
+@pytest.mark.parametrize(("settings", "batches"), [({}, 1), ({"batch_size": 20}, 4)])
+def test_tensors_come_in_large_batches_unless_their_size_is_given(settings, batches):
+    model, x, y, _, G = problem(examples=70)
+    operator = gauss_newton(model, (x, y), nn.CrossEntropyLoss(), **settings)
+    close(written_out(operator), G / len(x))
+    assert len(operator._source._kept) == batches
+
+
+def test_rows_that_affect_each_other_stay_in_one_batch():
+    inner, x, *_ = problem(examples=40)
+    model = Net(lambda self, x: self.inner(x - x.mean(0)), inner=inner)
+    close(written_out(jacobian(model, x)), dense_jacobian(model, x)[1])
 
 
 def test_scipys_solvers():
