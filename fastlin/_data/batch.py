@@ -195,7 +195,7 @@ def as_inputs(x: Any) -> Inputs:
 
 def one_argument(x: Any) -> Inputs:
     """`x` as the model's one argument, even if it is a mapping, as other libraries pass it."""
-    return as_inputs((x,))
+    return as_inputs(x if type(x) is Tensor else (x,))
 
 
 def _own_labels(x: Any) -> Any:

@@ -390,6 +390,20 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             blocks = self._linearized(self._joiner.groups(batches), workload, stack, lasting)
         yield from count(self._to_end(blocks, workload, stack), self.count)
 
+    def unsplit(self, workload: Workload) -> Iterator[tuple[int, Jacobian]]:
+        """A pass for products alone: each forward pass's number of batches, and their Jacobian.
+
+        Those batches are of one size. The likelihood and the `transform` are not applied.
+        """
+        for group in self._joiner.groups(self.batches):
+            if joint := self._joiner.joint(group, workload):
+                yield len(group), joint
+                del joint
+                continue
+            for batch in group:
+                self._buffer.rewind()
+                yield 1, self._joiner.single(batch, workload, self._buffer)
+
     def _to_end(self, blocks: Iterable[Block], workload: Workload, stack: bool) -> Iterator[Block]:
         """The `blocks` that complete a pass, each in the buffer that the one before has left."""
         if self._first is None:

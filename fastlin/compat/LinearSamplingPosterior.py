@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._data import Batch, Batches, one_argument
+from .._data import Batch, one_argument
 from .._kernels import norms
 from .._model import device_of, locked
 from .._model.parallel import unwrapped
@@ -208,8 +208,9 @@ class LinearSamplingPosterior:
         """The samples' outputs on one batch, (S, n, C)."""
         if self._tested_whole:
             self._differs("eval(x) uses x even after a test whose bs covered its data set.")
-        batches = Batches([Batch(one_argument(x), None)], None)
-        return self._trained().predict(batches, None, False)[0].to(self.dtype)
+        if (inputs := one_argument(x)).is_empty():
+            raise InvalidValue("The inputs are empty. Pass at least one example.")
+        return self._trained().predict(Batch(inputs, None), None, False)[0].to(self.dtype)
 
     def _predict(self, data: Data, verbose: bool, rank: int | None = None) -> tuple[Tensor, Tensor]:
         samples, rank = self._trained(), rank if data.full else None

@@ -87,7 +87,9 @@ class Call:
         J, workload = self._jacobian(linearizer, data, batches)
         # No check is deferred: a second attempt would have to draw the same random numbers again.
         with linearizer.session(), J:
-            return offsets, self._descend(J, workload, data, offsets, save)
+            metrics = self._descend(J, workload, data, offsets, save)
+        sampler._kept = linearizer  # predictions need not repeat its checks
+        return offsets, metrics
 
     def _sketched(self) -> tuple[Offsets, Means] | None:
         """The descent on sketched rows, or None if "auto" finds the exact one quicker."""

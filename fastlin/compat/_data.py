@@ -11,11 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, StackDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, StackDataset, Subset, TensorDataset
 
 from .._data import Batch, Batches, Conventions, Inputs, as_batch, generator_states, one_argument
+from .._data.containers import found, mapped
 from .._runtime.arguments import integer
 from ._errors import InvalidValue
+
+#: The most bytes of a `Subset` that are copied, to spare a loader that reads one row at a time.
+_MOST_COPIED = 1 << 28
 
 
 def _draw(count: int) -> None:
@@ -46,12 +50,26 @@ def _refuse_columns(dataset: Any, collated: bool) -> None:
     )
 
 
+def _rows_of(columns: Any, indices: Any) -> Any:
+    """A copy of some rows of `columns`, if it is small. Otherwise None, and a loader reads them."""
+    rows, tensors = torch.as_tensor(indices, device="cpu"), found(columns)
+    if rows.ndim != 1 or rows.dtype != torch.int64:
+        return None
+    if any(t.layout != torch.strided or t.is_nested for t in tensors):
+        return None
+    if len(rows) * sum(t[:1].nbytes for t in tensors) > _MOST_COPIED:
+        return None
+    return mapped(lambda t: t[rows.to(t.device, non_blocking=True)], columns)
+
+
 def _columns(dataset: Any) -> Any:
     """A data set's tensors, if its examples are just their rows."""
     if type(dataset) is TensorDataset:
         return dataset.tensors
     if type(dataset) is StackDataset and isinstance(columns := dataset.datasets, dict):
         return columns if all(isinstance(column, Tensor) for column in columns.values()) else None
+    if type(dataset) is Subset and (whole := _columns(dataset.dataset)) is not None:
+        return _rows_of(whole, dataset.indices)
     return None
 
 
@@ -78,7 +96,8 @@ class Data:
             raise InvalidValue("The data set is empty. Pass at least one example.")
         _refuse_columns(dataset, collate_fn is not None)
         self._size, self._labelled = integer("bs", bs), labelled
-        self._loader: DataLoader[Any] = DataLoader(dataset, self._size, collate_fn=collate_fn)  # type: ignore[arg-type]
+        self._dataset: Any = dataset
+        self._collate = collate_fn
         self.full = self._size >= len(dataset)
         self._count = -(-len(dataset) // self._size)
         self._passes = 0
@@ -118,7 +137,7 @@ class Data:
 
     def _read(self) -> Iterator[Batch]:
         self._passes += 1
-        items = iter(self._loader)
+        items = iter(DataLoader(self._dataset, self._size, collate_fn=self._collate))
         before = generator_states() if self._passes == 1 else None
         for number, item in enumerate(items):
             batch = self._batch(item, number)
@@ -132,13 +151,15 @@ class Data:
     def batches(self) -> Batches:
         """The data as the core takes it. Call this once, just before the first pass."""
         if self._tensors is not None:
-            return Batches(self._tensors, self._size, conventions=_OneMapping())
+            batches = Batches(self._tensors, self._size, conventions=_OneMapping())
+            batches.cut_matters = False  # a data set's rows are its examples, so no trial is needed
+            return batches
         if self._frozen is not None:
             self._opened = iter(list(self._read()))
             if not self._random:
                 return Batches([self._frozen], None)
         batches = Batches(self, None)
-        batches.may_read_ahead = not isinstance(self._loader.dataset, IterableDataset)
+        batches.may_read_ahead = not isinstance(self._dataset, IterableDataset)
         return batches
 
     def proves_random(self) -> bool:

@@ -16,7 +16,7 @@ from .._runtime.precision import rounding
 from ._network import call, dtype_of, features_of
 
 #: Examples enough to tell two sets of features apart.
-_TRIED = 16
+_TRIED = 4
 
 
 def _children(network: nn.Module) -> list[nn.Module]:

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from .._data import Inputs
+from .._model import modules_of
+from .._model.parts import parameters_of
 from .._runtime.errors import REFUSALS
 from ._errors import InvalidValue
 
 
 def dtype_of(network: nn.Module) -> torch.dtype:
-    return max((p for p in network.parameters() if p.is_floating_point()), key=Tensor.numel).dtype
+    floats = filter(Tensor.is_floating_point, parameters_of(modules_of(network)))
+    return max(floats, key=Tensor.numel).dtype
 
 
 def call(function: Callable[..., Any], x: Any, dtype: torch.dtype) -> Any:
@@ -64,6 +67,8 @@ class Called(nn.Module):
         self.network = network
 
     def forward(self, x: Any) -> Any:
+        if isinstance(x, Tensor) and x.is_floating_point():  # the adapter has already cast it
+            return self.network(x)
         return call(self.network, x, dtype_of(self.network))
 
 

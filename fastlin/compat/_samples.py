@@ -1,14 +1,19 @@
 """A posterior's samples: offsets for the core, and theta for whoever asks."""
 
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .._data import Batches
+from .._data import Batch, Batches, is_finite, prefetched
 from .._jacobian import Jacobian
 from .._likelihood import Likelihood
-from .._model import detached, device_of, locked, state_of
+from .._model import ModelAdapter, detached, device_of, locked, state_of
 from .._operators import DatasetJacobian
+from .._planner import Linearizer, Workload
 from .._runtime.checksum import checksum, is_checksum
 from .._runtime.digest import digest
 from .._runtime.errors import FastlinError
@@ -34,6 +39,14 @@ def is_network_digest(network: nn.Module, saved: str) -> bool:
         return saved == checksum(t.float() for t in values if isinstance(t, Tensor))
 
 
+class _Part(NamedTuple):
+    """The samples' outputs and the network's, on the `batches` that shared a forward pass."""
+
+    z: Tensor
+    f: Tensor
+    batches: int
+
+
 class Samples:
     """Adding a small offset to a weight loses digits, so theta is a copy, made on demand.
 
@@ -43,7 +56,10 @@ class Samples:
     def __init__(self, sampler: Sampler, offsets: Offsets | None = None) -> None:
         self._sampler, self._offsets = sampler, offsets
         self._theta: Tensor | None = None
-        self._seen = ""
+        #: Theta's digest, once someone else has theta and may write to it.
+        self._seen: str | None = None
+        #: The adapter whose parameters and device the offsets were last found to suit.
+        self._adapter: ModelAdapter | None = None
         self._network = network_digest(sampler.network)
         #: The parameters that theta was centred on when it was copied.
         self._names = sampler._names
@@ -55,6 +71,7 @@ class Samples:
         samples = cls(sampler)
         with detached(theta.device):  # an inference tensor cannot be written to
             samples._hold(theta.clone() if theta.is_inference() else theta)
+        samples._lend()
         return samples
 
     @classmethod
@@ -82,7 +99,18 @@ class Samples:
         return sketch.width if sketch else None
 
     def _hold(self, theta: Tensor) -> None:
-        self._theta, self._seen, self._names = theta, digest([theta.T]), self._sampler._names
+        self._theta, self._seen, self._names = theta, None, self._sampler._names
+
+    def _lend(self) -> Tensor:
+        assert self._theta is not None
+        self._seen = self._seen or digest([self._theta.T])
+        return self._theta
+
+    def _follow_theta(self) -> None:
+        """Compare theta by its values, since a write through `.data` or NumPy leaves no trace."""
+        if self._theta is not None and self._seen:
+            if (seen := digest([self._theta.T])) != self._seen:
+                self._offsets, self._seen = None, seen
 
     def _follow_changes(self) -> None:
         if network_digest(self._sampler.network) != self._network:
@@ -90,21 +118,18 @@ class Samples:
                 "The network's weights or buffers have changed since these samples were made. "
                 "Restore them, or train again."
             )
-        # By its values: a write through `.data` or NumPy leaves no other trace.
-        if self._theta is not None and (seen := digest([self._theta.T])) != self._seen:
-            self._offsets, self._seen = None, seen
+        self._follow_theta()
         if self._offsets is not None and self._names != self._sampler._names:
             # A forward pass has since shown which layer is the last.
             self._sampler._check_rows(self._offsets.n_params)
-            self._names, self._theta = self._sampler._names, None
+            self._names, self._theta, self._adapter = self._sampler._names, None, None
             self._offsets = self._offsets._replace(names=self._names)
 
     def theta(self) -> Tensor:
         self._follow_changes()
         if self._theta is None:
             self._hold(self._sampler._weights(self.offsets(), self._sampler.theta_t))
-        assert self._theta is not None
-        return self._theta
+        return self._lend()
 
     def offsets(self) -> Offsets:
         """The offsets, on the device where the network now is."""
@@ -113,7 +138,7 @@ class Samples:
         if self._offsets is None:
             assert self._theta is not None
             self._offsets = Offsets(sampler._offsets(self._theta), sampler._names)
-            self._names = sampler._names
+            self._names, self._adapter = sampler._names, None
         values, names, _ = self._offsets
         if names == sampler._names:
             sampler._check_rows(self._offsets.n_params)
@@ -121,33 +146,63 @@ class Samples:
             self._offsets = self._offsets._replace(values=values.to(device_of(sampler.network)))
         return self._offsets
 
-    def predict(self, batches: Batches, rank: int | None, verbose: bool) -> tuple[Tensor, Tensor]:
+    def _bound(self) -> tuple[Offsets, Linearizer]:
+        """The offsets, and the linearizer of the `locked` model, whose weights must be unchanged.
+
+        The weights are read in full only if the linearizer has seen a sign of change.
+        """
+        sampler = self._sampler
+        self._follow_theta()
+        if (offsets := self._offsets) is not None and self._names == sampler._names:
+            linearizer = sampler._linearizer(offsets.names)
+            if linearizer.adapter is self._adapter and linearizer.is_untouched(self._network):
+                return offsets, linearizer
+        offsets = self.offsets()
+        (linearizer := sampler._linearizer(offsets.names)).refresh()
+        linearizer.trust(self._network)
+        self._adapter = linearizer.adapter
+        return offsets, linearizer
+
+    def predict(
+        self, data: Batch | Batches, rank: int | None, verbose: bool
+    ) -> tuple[Tensor, Tensor]:
         """The samples' outputs (S, N, C) and the network's (N, C), in the working dtype."""
-        self._sampler._meet(batches.peek(1)[0].inputs)
-        offsets, names, sketch = self.offsets()
-        (linearizer := self._sampler._linearizer(names)).refresh()
+        batches = None if isinstance(data, Batch) else data
+        first = data if isinstance(data, Batch) else data.peek(1)[0]
+        self._sampler._meet(first.inputs)
+        truncated, total = truncation(rank), 1 if batches is None else batches.count
 
-        def moved(jacobian: Jacobian) -> Tensor:
-            return torch.cat([*sketch.push(jacobian, offsets)]) if sketch else jacobian.jvp(offsets)
+        def jacobians(workload: Workload) -> Iterator[tuple[int, Jacobian]]:
+            if batches is not None and not (total == 1 and batches.fixed):
+                return DatasetJacobian(linearizer, batches, Likelihood()).unsplit(workload)
+            checked = prefetched([first], linearizer.adapter.device)
+            return ((1, linearizer.jacobian(batch, workload)) for batch in checked)
 
-        def work() -> tuple[list[Tensor], list[Tensor]]:
-            J = DatasetJacobian(linearizer, batches, Likelihood(), transform=truncation(rank))
-            count = len(offsets)
+        def work() -> list[_Part]:
+            samples, parts = values.shape[0], []
             workload = (
-                sketch.workload(linearizer, count) if sketch else linearizer.workload(count, 1)
+                sketch.workload(linearizer, samples) if sketch else linearizer.workload(samples, 1)
             )
-            sampled, outputs, blocks = [], [], J.blocks(workload)
-            for block in tqdm(blocks, total=J.count, unit="batch") if verbose else blocks:
-                outputs.append(f := block.jacobian.output.reshape(len(block.jacobian.output), -1))
-                sampled.append(moved(block.jacobian).view(-1, *f.shape) + f)
-                del block
-            return sampled, outputs
+            with tqdm(total=total, unit="batch") if verbose else nullcontext() as bar:
+                for count, whole in jacobians(workload):
+                    J = truncated(whole)
+                    f = J.output.reshape(J.output.shape[0], -1)
+                    moved = torch.cat([*sketch.push(J, values)]) if sketch else J.jvp(values)
+                    parts.append(_Part(moved.view(-1, *f.shape) + f, f, count))
+                    del J, whole  # a swept one holds a whole forward pass
+                    if bar is not None:
+                        bar.update(count)
+            return parts
 
-        sampled, outputs = linearizer.run(work, batches)
-        if not (joined := torch.cat(sampled, 1)).isfinite().all():
-            finite = [bool(part.isfinite().all()) for part in sampled]
+        with locked(self._sampler._model):
+            (values, _, sketch), linearizer = self._bound()
+            parts = linearizer.run(work, batches)
+        sampled, plain, _ = zip(*parts, strict=True)
+        z, f = (torch.cat(sampled, 1), torch.cat(plain)) if parts[1:] else parts[0][:2]
+        if not is_finite(z):
+            finite = [is_finite(one) for part in parts for one in part.z.chunk(part.batches, 1)]
             raise FastlinError(
                 f"The samples' outputs are NaN or infinite on batch {finite.index(False)}. Check "
                 "that batch's inputs, and theta."
             )
-        return joined, torch.cat(outputs)
+        return z, f

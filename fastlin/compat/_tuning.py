@@ -1,15 +1,31 @@
 """Choosing the scale of the samples' spread on validation data."""
 
 from collections.abc import Callable
+from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ._errors import InvalidValue
 from ._losses import class_labels
-from .util import calibration_curve_r, multiclass_probit_probs
+from .util import multiclass_probit_probs
 
 _LEVELS = 11
+
+
+def _miscalibration(errors: Tensor, variance: Tensor) -> Callable[[float], float]:
+    """The mean squared gap of `calibration_curve_r` at a scale, from errors sorted once."""
+    nominal = torch.linspace(0, 1, _LEVELS, device="cpu")
+    widths = torch.special.ndtri((1 + nominal.double()) / 2).numpy()
+    ordered = np.sort((errors.cpu() / variance.cpu().double().sqrt()).numpy())
+
+    @cache
+    def gap(*covered: int) -> float:
+        observed = nominal.new_tensor([count / len(ordered) for count in covered])
+        return float((observed - nominal).square().mean())
+
+    return lambda scale: gap(*ordered.searchsorted(scale * widths).tolist())
 
 
 def objective(
@@ -26,13 +42,7 @@ def objective(
             )
         if not y.isfinite().all():
             raise InvalidValue("The validation targets hold NaN or infinite values. Remove them.")
-        values = y
-
-        def gap(scale: float) -> float:
-            observed, nominal = calibration_curve_r(values, mean, scale**2 * variance, _LEVELS)
-            return float((observed - nominal).square().mean())
-
-        return gap
+        return _miscalibration((y - mean.flatten()).abs(), variance.flatten())
 
     labels = class_labels(y, len(mean), mean.shape[1], "the validation data").long()[:, None]
     if mean.shape[1] == 1:

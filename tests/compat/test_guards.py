@@ -67,3 +67,46 @@ def test_a_refused_call_keeps_the_samples():
     with pytest.raises(FastlinError):
         posterior.train(TensorDataset(X * torch.nan, X[:, :1]), 6)
     assert torch.equal(posterior.eval(X), before)
+
+
+def test_a_later_prediction_reads_neither_the_weights_nor_an_unseen_theta(tmp_path):
+    trained(save_weights=tmp_path / "w.pt")
+    posterior = LinearSampling.Posterior(network())
+    posterior.pre_load(tmp_path / "w.pt")
+    before = posterior.eval(X)
+    with mock.patch("fastlin.compat._samples.digest", side_effect=AssertionError):
+        assert torch.equal(posterior.eval(X), before)
+    posterior.theta.data[-1, 2] += 1  # the output's bias
+    assert torch.allclose((posterior.eval(X) - before)[..., 0].mean(1), torch.eye(4)[2], atol=1e-5)
+
+
+def step(net):
+    net(X).sum().backward()
+    torch.optim.SGD(net.parameters(), 0.1).step()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        step,
+        lambda net: net[0].weight.data.mul_(2),
+        lambda net: net.load_state_dict(network(1).state_dict(), assign=True),
+    ],
+)
+def test_a_change_between_predictions_is_refused_until_it_is_undone(change):
+    posterior = trained()
+    before = posterior.eval(X)
+    change(posterior.network)
+    for _ in range(2):
+        with pytest.raises(FastlinError, match="have changed"):
+            posterior.eval(X)
+    posterior.network.load_state_dict(network().state_dict())
+    assert torch.equal(posterior.eval(X), before)
+
+
+def test_new_samples_are_checked_though_the_network_is_known():
+    posterior = trained()
+    posterior.eval(X)
+    posterior.theta = posterior.theta[1:]
+    with pytest.raises(FastlinError, match="rows"):
+        posterior.eval(X)
