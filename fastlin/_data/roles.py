@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._runtime.errors import FastlinError
 from .arrays import is_array, is_keywords, is_numbers
-from .batch import Batch, as_batch
+from .batch import Batch, Inputs, as_batch
 from .containers import fields_of, found, is_indivisible, mapped
 from .frames import aligned, is_pandas
 from .graphs import is_graph, is_list_of_graphs
@@ -127,6 +127,8 @@ class Roles:
     def batch(self, item: Any, number: int) -> Batch:
         if isinstance(item, Batch):
             return item._replace(number=number)
+        if type(item) is Tensor and self.weights is None:  # there is nothing to take apart
+            return Batch(Inputs((item,), {}), None, number)
         parts = list(item) if type(item) in (tuple, list) else [item]
         weights = self._take_weights(parts, number)
         if len(parts) > 2 and weights is not None:

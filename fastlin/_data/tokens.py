@@ -210,6 +210,8 @@ class Conventions:
 
     def token_mask(self, inputs: Inputs) -> Tensor | None:
         """The mask (N, S) of the output's positions, as the inputs have it. It may be additive."""
+        if len(inputs.args) < 2 and not inputs.kwargs:  # a mask goes with another argument
+            return None
         return self.mask(inputs, self.decodes(inputs))
 
     def mask(self, inputs: Inputs, decoded: bool) -> Tensor | None:

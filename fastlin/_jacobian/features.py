@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
-from .._tape import State, Weight, nodes
+from .._runtime import nodes
+from .._tape import State, Weight
 from .term import Term
 
 #: Steps that keep their first operand's entries in row-major order.

@@ -3,7 +3,7 @@
 from .adapter import Mode, ModelAdapter, device_of, twice_differentiable
 from .columns import Columns, Params, choose, is_continuous, is_quantised, own_names
 from .copying import copied
-from .eval_context import detached, eval_context
+from .eval_context import detached, enter_eval, eval_context
 from .fingerprint import check_fingerprint, fingerprint, state_of
 from .hooks import Hooks
 from .independence import IndependenceCheck

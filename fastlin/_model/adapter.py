@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -23,10 +23,11 @@ from .._kernels import state_dtype
 from .._runtime.errors import REFUSALS, FastlinError, warn
 from .._runtime.precision import between_passes, has_convolutions, rounding
 from .._runtime.threads import BACKEND_FLAGS, GENERATORS, claim
+from .._runtime.undo import Undo
 from .columns import is_continuous
 from .copying import copied
 from .cutting import MOST_ROWS, CutTrial
-from .eval_context import follow_only, switched_off
+from .eval_context import follow_only, switch_off
 from .first_pass import hidden_parameters, model_generator_states, others_draw, outside_graph
 from .independence import IndependenceCheck
 from .inner_gradients import InnerGradients
@@ -45,7 +46,8 @@ _DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 def _switched_off(backend: Any) -> Iterator[None]:
     """Turn off one of `torch.backends`, while no other thread is in a forward pass."""
     flag = partial(getattr, backend, "enabled"), partial(setattr, backend, "enabled")
-    with claim(BACKEND_FLAGS), switched_off(*flag):
+    with claim(BACKEND_FLAGS), Undo() as undo:
+        switch_off(*flag, undo)
         yield
 
 
@@ -59,7 +61,7 @@ def twice_differentiable() -> Iterator[None]:
 def device_of(model: nn.Module) -> torch.device:
     """The one device that the model's floating-point parameters are on."""
     with locked(model):
-        floats = list(filter(is_continuous, model.parameters()))
+        floats = list(filter(is_continuous, parameters_of(modules_of(model))))
     if not floats:
         raise FastlinError(
             "The model has no floating-point parameters to sample. If it is quantised, keep its "
@@ -128,7 +130,8 @@ class ModelAdapter:
         self.layout: Layout | None = None
         if dtype not in (None, *_DTYPES):
             raise FastlinError(f"dtype must be torch.float32, float64 or bfloat16, not {dtype!r}.")
-        floats = list(filter(is_continuous, model.parameters()))
+        modules = modules_of(model)
+        floats = list(filter(is_continuous, parameters_of(modules)))
         own = max(floats, key=lambda p: (p.is_floating_point(), p.numel())).dtype.to_real()
         if dtype is None and own not in _DTYPES:
             raise FastlinError(
@@ -139,10 +142,11 @@ class ModelAdapter:
         self.state_dtype = state_dtype(self.dtype)
         self.input_dtype = own if own == self.dtype else self.state_dtype
         self.model = model
-        tensors = *floats, *model.buffers()
+        tensors = *floats, *buffers_of(modules)
         if self.input_dtype != own or any(tensor.is_inference() for tensor in tensors):
             self.model = _converted(model, self.input_dtype)
-        complexes = (p.dtype for p in self.model.parameters() if p.is_complex())
+            modules = modules_of(self.model)
+        complexes = (p.dtype for p in parameters_of(modules) if p.is_complex())
         self._complex_dtype = next(complexes, _complex(self.input_dtype))
         #: How the inputs had to be changed for the model to accept them.
         self._casts: frozenset[Cast] = frozenset()
@@ -150,7 +154,7 @@ class ModelAdapter:
         self._differentiates = False
         self._inner: InnerGradients | None = None
         self._matrix = largest_matrix(self.model)
-        recurrent = any(isinstance(module, nn.RNNBase) for module in self.model.modules())
+        recurrent = any(isinstance(module, nn.RNNBase) for module in modules)
         self._convolves = has_convolutions(self.model)
         self._cudnn_recurrent = recurrent and self.device.type == "cuda"
         # An index or a function may depend on whether the cache is among what the model returns.
@@ -175,7 +179,9 @@ class ModelAdapter:
 
     @property
     def uses_batch_statistics(self) -> bool:
-        norms = (m for m in self.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
+        norms = (
+            m for m in modules_of(self.model) if isinstance(m, nn.modules.batchnorm._BatchNorm)
+        )
         return any(norm.running_mean is None for norm in norms)
 
     def versions(self) -> list[tuple[int, int, int]]:
@@ -348,11 +354,13 @@ class ModelAdapter:
     def _call_with(
         self, casts: frozenset[Cast], inputs: Inputs, mode: Mode, check: IndependenceCheck | None
     ) -> Tensor:
-        with torch.set_grad_enabled(mode == "attached"), ExitStack() as stack:
+        with Undo() as undo:
+            undo.append(partial(torch._C._set_grad_enabled, torch.is_grad_enabled()))
+            torch._C._set_grad_enabled(mode == "attached")
             inputs = inputs.map(self._own_copy)
             inputs = cast(inputs, casts, self.input_dtype) if casts else inputs
             torch._C._set_grad_enabled(True)
-            self._prepare(inputs, mode, stack)
+            self._prepare(inputs, mode, undo)
             try:
                 with claim(BACKEND_FLAGS, shared=True):
                     if check is None:
@@ -367,22 +375,22 @@ class ModelAdapter:
                 output = output[None]  # squeeze() took the axis of a batch of one
             return output if output.grad_fn is not None else output.clone()
 
-    def _prepare(self, inputs: Inputs, mode: Mode, stack: ExitStack) -> None:
+    def _prepare(self, inputs: Inputs, mode: Mode, undo: Undo) -> None:
         """Enter the contexts that this model's forward pass needs. Most need none."""
         if mode == "twice differentiable" or self._differentiates:
-            stack.enter_context(twice_differentiable())
+            undo.enter(twice_differentiable())
         for module in modules_of(self.model) if self.constant_lookups else ():
             if isinstance(module, nn.Embedding):
                 if any(module.weight is p for p in self.constant_lookups):
-                    stack.enter_context(module.register_forward_hook(lambda _, __, y: y.detach()))
+                    undo.enter(module.register_forward_hook(lambda _, __, y: y.detach()))
         if self._inner or self._differentiates:
-            stack.enter_context(self._inner or InnerGradients())
+            undo.enter(self._inner or InnerGradients())
         if self._cudnn_recurrent:  # which has no backward pass in eval mode
-            stack.enter_context(_switched_off(torch.backends.cudnn))
+            undo.enter(_switched_off(torch.backends.cudnn))
         if mode == "autocast" and self.dtype == torch.bfloat16:
-            stack.enter_context(torch.autocast(self.device.type, self.dtype, cache_enabled=False))
+            undo.enter(torch.autocast(self.device.type, self.dtype, cache_enabled=False))
         elif worth_swapping(self._matrix, inputs.examples() or 0):
-            stack.enter_context(FastProducts())
+            undo.enter(FastProducts())
 
     def _output(self, inputs: Inputs, mode: Mode) -> Tensor:
         returned = self.model(*inputs.args, **inputs.kwargs)

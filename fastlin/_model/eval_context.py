@@ -3,7 +3,8 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from operator import attrgetter
 
 import torch
@@ -12,31 +13,35 @@ from torch.backends import cuda, mha
 
 from .._runtime.scratch import piece_on
 from .._runtime.threads import reference_counted, while_claimed
+from .._runtime.undo import Undo
 from .columns import is_continuous
 from .parts import TABLES, Kinds, buffers_of, kinds_of, locked_modules, modules_of, parameters_of
 from .recomputation import keep_graphs
 
 _TRAINING, _BUFFERS = attrgetter("training"), attrgetter("_buffers")
 _HOOKS, _PRE_HOOKS = attrgetter("_backward_hooks"), attrgetter("_backward_pre_hooks")
+_REQUIRES_GRAD, _DATA = attrgetter("requires_grad"), attrgetter("data")
+_GRAD_ON = partial(torch._C._set_grad_enabled, True)
 #: On a CPU, a buffer with more entries than this is compared alone.
 _LARGE_BUFFER = 1 << 16
 
 
-def detached(device: torch.device) -> ExitStack:
+def detached(device: torch.device) -> Undo:
     """Shield fastlin's own arithmetic from the caller's gradient, inference and autocast modes.
 
     It takes effect at once, so call it only in a `with` statement.
     """
-    undo = ExitStack()
+    undo = Undo()
     if torch.is_inference_mode_enabled():
-        undo.enter_context(torch.inference_mode(False))
+        undo.enter(torch.inference_mode(False))
     if torch.is_grad_enabled():
-        undo.enter_context(torch.set_grad_enabled(False))
+        undo.append(_GRAD_ON)
+        torch._C._set_grad_enabled(False)
     # A device's one autograd thread may itself be waiting for a lock that this thread holds.
     if (kind := device.type) != "cpu":
-        undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+        undo.enter(torch.autograd.set_multithreading_enabled(False))
     if (kind == "cpu" or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind):
-        undo.enter_context(torch.autocast(kind, enabled=False))
+        undo.enter(torch.autocast(kind, enabled=False))
     return undo
 
 
@@ -48,48 +53,46 @@ def eval_context(
 
     If `followed` is given, only those parameters require grad.
     """
-    modules = locked_modules(model) or modules_of(model)
+    with detached(device) as undo:
+        enter_eval(locked_modules(model) or modules_of(model), device, followed, undo)
+        yield
+
+
+def enter_eval(
+    modules: list[nn.Module], device: torch.device, followed: Collection[Tensor] | None, undo: Undo
+) -> None:
+    """Add to `detached` the rest of `eval_context`, for the model that has these `modules`."""
     parameters, kinds = parameters_of(modules), kinds_of(modules)
 
-    @contextmanager
-    def prepared() -> Iterator[None]:
+    def restore(flags: list[bool], values: list[Tensor]) -> None:
         nonlocal followed
-        with ExitStack() as undo:
-            if switches := kinds.own_modes or any(map(_TRAINING, modules)):
-                _keep_modes(modules, undo)
-            if kinds.tables or any(map(_BUFFERS, modules)):
-                _keep_buffers(modules, undo)
-            # Hooks that clip or mask gradients belong to training, and would falsify the Jacobian.
-            tables = *map(_HOOKS, parameters), *map(_HOOKS, modules), *map(_PRE_HOOKS, modules)
-            for hooks in filter(None, tables):
-                undo.callback(hooks.update, dict(hooks))
-                hooks.clear()
-            before = [(p, p.requires_grad, p.data) for p in parameters]
-            try:
-                if switches:
-                    model.eval()
-                if followed is not None:
-                    follow_only(followed, parameters)
-                yield
-            finally:
-                followed = [p for p in parameters if p.requires_grad]  # if it is only being lent
-                for parameter, flag, data in before:
-                    if parameter.requires_grad != flag:
-                        parameter.requires_grad_(flag)
-                    if data.layout == torch.strided and parameter.data_ptr() != data.data_ptr():
-                        parameter.data = data  # a constraint was applied in forward
+        followed = list(filter(_REQUIRES_GRAD, parameters))  # in case it is only being lent
+        for parameter, flag, data in zip(parameters, flags, values, strict=True):
+            if parameter.requires_grad != flag:
+                parameter.requires_grad_(flag)
+            if data.layout == torch.strided and parameter.data_ptr() != data.data_ptr():
+                parameter.data = data  # a constraint was applied in forward
 
-    with detached(device) as undo:
-        _run_step_by_step(modules, kinds, undo)
-        if device.type == "cuda":
-            undo.enter_context(_no_cudnn_attention())
-        optimizes = torch._C._get_graph_executor_optimize()
-        try:
-            torch._C._set_graph_executor_optimize(False)  # TorchScript would fuse steps
-            while_claimed(prepared, undo)
-            yield
-        finally:
-            torch._C._set_graph_executor_optimize(optimizes)
+    def prepare(undo: Undo) -> None:
+        if switches := kinds.own_modes or any(map(_TRAINING, modules)):
+            _keep_modes(modules, undo)
+        if kinds.tables or any(map(_BUFFERS, modules)):
+            _keep_buffers(modules, undo)
+        # Hooks that clip or mask gradients belong to training, and would falsify the Jacobian.
+        tables = *map(_HOOKS, parameters), *map(_HOOKS, modules), *map(_PRE_HOOKS, modules)
+        for hooks in filter(None, tables):
+            undo.append(partial(hooks.update, dict(hooks)))
+            hooks.clear()
+        undo.append(partial(restore, [*map(_REQUIRES_GRAD, parameters)], [*map(_DATA, parameters)]))
+        if switches:
+            modules[0].eval()
+        if followed is not None:
+            follow_only(followed, parameters)
+
+    _run_step_by_step(modules, kinds, undo)
+    if device.type == "cuda":
+        _no_cudnn_attention(undo)
+    while_claimed(prepare, undo)
 
 
 def follow_only(followed: Collection[Tensor], parameters: list[nn.Parameter]) -> None:
@@ -101,10 +104,10 @@ def follow_only(followed: Collection[Tensor], parameters: list[nn.Parameter]) ->
             parameter.requires_grad_(wanted)
 
 
-def _keep_modes(modules: list[nn.Module], undo: ExitStack) -> None:
+def _keep_modes(modules: list[nn.Module], undo: Undo) -> None:
     modes = [(module, module.training) for module in modules]
 
-    @undo.callback
+    @undo.append
     def restore() -> None:
         for module, mode in modes:
             if module.training != mode:
@@ -114,7 +117,7 @@ def _keep_modes(modules: list[nn.Module], undo: ExitStack) -> None:
                 module.training = mode
 
 
-def _keep_buffers(modules: list[nn.Module], undo: ExitStack) -> None:
+def _keep_buffers(modules: list[nn.Module], undo: Undo) -> None:
     """Small buffers are copied and compared together, since each comparison stalls a GPU."""
     held = [(m._buffers, dict(m._buffers.items())) for m in modules if m._buffers]
     # An embedding with max_norm rescales its own weight as it is read.
@@ -128,7 +131,7 @@ def _keep_buffers(modules: list[nn.Module], undo: ExitStack) -> None:
     forms = attrgetter("shape", "dtype")
     copies = [(group, [*map(forms, group)], _joined(group).clone()) for group in groups.values()]
 
-    @undo.callback
+    @undo.append
     def restore() -> None:
         for buffers, before in held:
             for name, buffer in before.items():
@@ -147,36 +150,32 @@ def _joined(tensors: list[Tensor]) -> Tensor:
     return torch._C._nn.flatten_dense_tensors(tensors) if tensors[1:] else tensors[0].detach()
 
 
-def _run_step_by_step(modules: list[nn.Module], kinds: Kinds, undo: ExitStack) -> None:
+def _run_step_by_step(modules: list[nn.Module], kinds: Kinds, undo: Undo) -> None:
     """Keep torch from fusing the pass into one step, in which no layer can be told from another."""
     keep_graphs(undo)
     if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing it is slow
-        undo.enter_context(_eager())
+        _eager(undo)
+    switch_off(torch._C._get_graph_executor_optimize, torch._C._set_graph_executor_optimize, undo)
     for module in modules if kinds.scripted else ():
         if isinstance(module, torch.jit.ScriptModule):  # it would go on using a plan already fused
             with suppress(AttributeError, RuntimeError):
                 module.forward._debug_flush_compilation_cache()  # type: ignore[attr-defined]
     if kinds.attention:
-        undo.enter_context(_no_attention_fast_path())
+        _no_attention_fast_path(undo)
 
 
-@contextmanager
-def switched_off(get: Callable[[], bool], put: Callable[[bool], object]) -> Iterator[None]:
-    """Turn off the process-wide flag that `get` reads and `put` writes."""
-    enabled = get()
-    try:
-        put(False)
-        yield
-    finally:
-        put(enabled)
+def switch_off(get: Callable[[], bool], put: Callable[[bool], object], undo: Undo) -> None:
+    """Until `undo` ends, turn off the flag that `get` reads and `put` writes."""
+    undo.append(partial(put, get()))
+    put(False)
 
 
-_eager = reference_counted(lambda: torch.compiler.set_stance("force_eager"))
+_eager = reference_counted(lambda undo: undo.enter(torch.compiler.set_stance("force_eager")))
 #: The fast path zeroes padded positions, so the output would depend on what requires grad.
 _no_attention_fast_path = reference_counted(
-    lambda: switched_off(mha.get_fastpath_enabled, mha.set_fastpath_enabled)
+    partial(switch_off, mha.get_fastpath_enabled, mha.set_fastpath_enabled)
 )
 #: cuDNN builds a plan for each length of sequence, which takes far longer than a pass.
 _no_cudnn_attention = reference_counted(
-    lambda: switched_off(cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp)
+    partial(switch_off, cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp)
 )

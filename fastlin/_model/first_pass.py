@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from .._data import generator_states
+from .._runtime import nodes
+from .parts import modules_of
+
+_GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 
 
-def _state(holder: object) -> object:
+def _state(holder: Any) -> object:
     if isinstance(holder, torch.Generator):
         return holder.get_state().numpy().tobytes()
     if isinstance(holder, np.random.Generator):
@@ -22,7 +27,7 @@ def _state(holder: object) -> object:
     if isinstance(holder, np.random.RandomState):
         legacy: Any = holder.get_state()
         return legacy[1].tobytes(), *legacy[2:]
-    return holder.getstate() if isinstance(holder, random.Random) else None
+    return holder.getstate()
 
 
 def model_generator_states(model: nn.Module, device: torch.device) -> list[Any]:
@@ -30,8 +35,9 @@ def model_generator_states(model: nn.Module, device: torch.device) -> list[Any]:
     states: list[object] = [generator_states()]
     if device.type != "cpu":
         states.append(torch.get_device_module(device).get_rng_state(device).numpy().tobytes())
-    held = (_state(value) for module in model.modules() for value in vars(module).values())
-    return states + [state for state in held if state is not None]
+    values = list(chain.from_iterable(vars(module).values() for module in modules_of(model)))
+    holders = {kind for kind in set(map(type, values)) if issubclass(kind, _GENERATORS)}
+    return states + [_state(value) for value in values if type(value) in holders]
 
 
 def others_draw(seconds: float) -> bool:
@@ -48,8 +54,10 @@ def hidden_parameters(model: nn.Module) -> Iterator[list[str]]:
     hidden: list[str] = []
     with ExitStack() as hooks:
         for prefix, module in model.named_modules():
-            own = module.named_parameters(prefix, recurse=False)
-            names = [name for name, parameter in own if parameter.requires_grad]
+            own = (
+                name for name, p in module._parameters.items() if p is not None and p.requires_grad
+            )
+            names = [f"{prefix}.{name}" if prefix else name for name in own]
 
             def note(*_: object, names: list[str] = names) -> None:
                 for name in names:
@@ -66,10 +74,6 @@ def outside_graph(model: nn.Module, names: list[str], output: Tensor) -> list[st
 
     A custom `autograd.Function` runs its layers without grad, and may still differentiate them.
     """
-    seen, waiting = set[Any](), [output.grad_fn] if names and output.grad_fn else []
-    while waiting:
-        parents = {parent for parent, _ in waiting.pop().next_functions if parent} - seen
-        seen |= parents
-        waiting += parents
-    reached = {id(node.variable) for node in seen if hasattr(node, "variable")}
+    graph = nodes.ancestry(output.grad_fn) if names and output.grad_fn else ()
+    reached = {id(node.variable) for node in graph if nodes.is_leaf(node)}
     return [name for name in names if id(model.get_parameter(name)) not in reached]

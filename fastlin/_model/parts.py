@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._runtime.errors import FastlinError
-from .._runtime.threads import claim, claimed
+from .._runtime.threads import active_claims, claim
 
 TABLES = nn.Embedding, nn.EmbeddingBag
 _ATTENTION = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
@@ -39,22 +39,23 @@ def locked(model: nn.Module) -> AbstractContextManager[None]:
 
 def locked_modules(model: nn.Module) -> list[nn.Module] | None:
     """The modules that `locked(model)` found, if this thread is inside it. It spares a walk."""
-    for parts in claimed():
-        if isinstance(parts, _Identities) and parts.modules[0] is model:
+    for held in active_claims():
+        if isinstance(parts := held.resources, _Identities) and parts.modules[0] is model:
             return parts.modules
     return None
 
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
     """`model.modules()`, in the same order."""
-    return list(_gather(model, {}).values())
+    return list(_gather(model, {id(model): model}).values())
 
 
 def _gather(module: nn.Module, found: dict[int, nn.Module]) -> dict[int, nn.Module]:
-    found[id(module)] = module
     for child in module._modules.values():
         if child is not None and id(child) not in found:
-            _gather(child, found)
+            found[id(child)] = child
+            if child._modules:
+                _gather(child, found)
     return found
 
 

@@ -6,15 +6,15 @@ While fastlin runs a model, they compute the same values with an ordinary graph.
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch.utils.checkpoint  # noqa: F401
 
-from .._runtime.threads import Assigned, reference_counted
+from .._runtime.threads import reference_counted
+from .._runtime.undo import Undo
 
 #: Whether this thread is running a model for fastlin. Others keep their savings.
 _with_graph = ContextVar("with_graph", default=False)
@@ -31,20 +31,16 @@ def _adjoint(*args: Any) -> Any:
     return module.odeint(**{name: given[name] for name in names})
 
 
-@contextmanager
-def _replaced(module: str, name: str, plain: Callable[..., Any]) -> Iterator[None]:
+def _replace(module: str, name: str, plain: Callable[..., Any], undo: Undo) -> None:
     """Make the `autograd.Function` of that name run `plain` instead, in fastlin's threads."""
     function = getattr(sys.modules[module], name)
     usual = function.apply
     function.apply = lambda *args: (plain if _with_graph.get() else usual)(*args)
-    try:
-        yield
-    finally:
-        del function.apply  # which leaves the inherited one
+    undo.append(partial(delattr, function, "apply"))  # which leaves the inherited one
 
 
 _REPLACEMENTS = {
-    module: reference_counted(partial(_replaced, module, name, plain))
+    module: reference_counted(partial(_replace, module, name, plain))
     for module, name, plain in (
         ("torch.utils.checkpoint", "CheckpointFunction", _checkpoint),
         ("torchdiffeq._impl.adjoint", "OdeintAdjointMethod", _adjoint),
@@ -52,9 +48,13 @@ _REPLACEMENTS = {
 }
 
 
-def keep_graphs(undo: ExitStack) -> None:
-    """Until `undo` closes, give reentrant checkpoints and ODEs' adjoints an ordinary graph."""
-    undo.enter_context(Assigned(_with_graph, True))
-    for module, replacement in _REPLACEMENTS.items():
+def keep_graphs(undo: Undo) -> None:
+    """Until `undo` ends, give reentrant checkpoints and ODEs' adjoints an ordinary graph.
+
+    Every model needs this. Any pass may be the first to take a checkpoint, and one whose inputs
+    need no gradient leaves no trace in the graph.
+    """
+    undo.append(partial(_with_graph.reset, _with_graph.set(True)))
+    for module, replace in _REPLACEMENTS.items():
         if module in sys.modules:
-            undo.enter_context(replacement())
+            replace(undo)

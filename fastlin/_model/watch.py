@@ -21,6 +21,7 @@ from .parts import kinds_of, locked_modules, modules_of, parameters_of, saves_mo
 #: A tensor of up to `_WHOLE` entries is compared whole, and a larger one at `_PROBES` places.
 _WHOLE, _PROBES = 1024, 64
 _HEADER = attrgetter("_version", "shape", "dtype"), Tensor.stride, Tensor.data_ptr
+_VERSION, _BUFFERS = attrgetter("_version"), attrgetter("_buffers")
 
 #: Weak references to the watches that have remembered a state.
 _watches: set["weakref.ref[Watch]"] = set()
@@ -86,7 +87,7 @@ def _probed(tensors: list[Tensor]) -> list[bytes]:
 def _saved_buffers(modules: list[nn.Module]) -> list[Tensor]:
     return [
         buffer
-        for module in filter(attrgetter("_buffers"), modules)
+        for module in filter(_BUFFERS, modules)
         for name, buffer in module._buffers.items()
         if buffer is not None and name not in getattr(module, "_non_persistent_buffers_set", ())
     ]
@@ -148,16 +149,17 @@ class _Versions:
     digests = False
 
     def __init__(self, model: nn.Module) -> None:
-        modules = modules_of(model)
-        parameters = parameters_of(modules)
-        tensors = *parameters, *_saved_buffers(modules)
-        self.ids = list(map(id, tensors))
-        self.versions = [(weakref.ref(t), t._version) for t in tensors]
-        self._places = [t.data_ptr() for t in parameters if t.layout == torch.strided]
+        self._marks = self.ids, self.references, self.versions, _ = self._read(model)
+
+    @staticmethod
+    def _read(model: nn.Module) -> tuple[list[int], list[Any], list[int], list[int]]:
+        parameters = parameters_of(modules := modules_of(model))
+        tensors = parameters + _saved_buffers(modules)
+        places = [t.data_ptr() for t in parameters if t.layout == torch.strided]
+        return [*map(id, tensors)], [*map(weakref.ref, tensors)], [*map(_VERSION, tensors)], places
 
     def match(self, model: nn.Module) -> bool:
-        now = _Versions(model)
-        return (now.ids, now.versions, now._places) == (self.ids, self.versions, self._places)
+        return self._read(model) == self._marks
 
 
 class Watch:
@@ -194,7 +196,7 @@ class Watch:
         """Compare versions alone, for when torch has put stand-ins in the tensors' places."""
         if not isinstance(marks := self._marks, _Versions):
             return False
-        held = ((reference(), version) for reference, version in marks.versions)
+        held = zip((reference() for reference in marks.references), marks.versions, strict=True)
         return all(t is not None and t._version == version for t, version in held)
 
     def unchanged(self, model: nn.Module) -> bool:

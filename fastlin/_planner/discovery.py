@@ -10,8 +10,9 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from .._data import Inputs, is_graph_layer
 from .._model import Columns, Mode, ModelAdapter, modules_of
+from .._runtime import nodes
 from .._runtime.errors import FastlinError
-from .._tape import last_layer, nodes
+from .._tape import last_layer
 from .quantised import refuse_quantised
 
 #: Saved tensors kept from the end of the pass: the fewest, and the most while within `_ENTRIES`

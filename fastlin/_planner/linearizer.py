@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
@@ -28,12 +28,16 @@ from .._model import (
     Watch,
     check_fingerprint,
     choose,
-    eval_context,
+    detached,
+    enter_eval,
     fingerprint,
     locked,
     locked_modules,
+    modules_of,
 )
 from .._model.parallel import refuse_data_parallel
+from .._model.parts import parameters_of
+from .._runtime import nodes
 from .._runtime.capture import capturing
 from .._runtime.errors import FastlinError, summary
 from .._runtime.heap import Heap
@@ -42,7 +46,8 @@ from .._runtime.memory import heap_bound, require
 from .._runtime.ranks import Ranks
 from .._runtime.scratch import scratch_within
 from .._runtime.threads import usual_backends, while_claimed
-from .._tape import Readings, Tape, Unsupported, Weight, nodes, record
+from .._runtime.undo import Undo
+from .._tape import Readings, Tape, Unsupported, Weight, record
 from .cost import Machine, Workload
 from .discovery import SavedTensorDropped, find_last_layer, is_tied
 from .layers import Extent
@@ -131,7 +136,8 @@ class Linearizer:
 
     def _identity(self, weights: str | None = None) -> object:
         """The ranks, the parameters, and if those had to be copied, their fingerprint `weights`."""
-        parameters = [(id(p), p.device, p.dtype, p.shape) for p in self.model.parameters()]
+        held = parameters_of(modules_of(self.model))
+        parameters = [(id(p), p.device, p.dtype, p.shape) for p in held]
         values = self.adapter.model is self.model or weights or fingerprint(self.model)
         return self.ranks.size, parameters, values
 
@@ -166,7 +172,7 @@ class Linearizer:
 
     def refresh(self, weights: str | None = None) -> None:
         """Follow the model as it is now. If given, `weights` must be its fingerprint."""
-        with locked(self.model):
+        with nullcontext() if locked_modules(self.model) else locked(self.model):
             if weights is not None:
                 if (untouched := self.is_untouched(weights)) and self.ranks.size == 1:
                     return
@@ -205,34 +211,36 @@ class Linearizer:
         return self.log.text(kernels.missing(self.adapter.device))
 
     @contextmanager
-    def session(self) -> Iterator[None]:
+    def session(self) -> Iterator[Undo]:
         """The model in eval mode for this thread, with autograd following the chosen parameters."""
-        with nullcontext() if locked_modules(self.model) else locked(self.model):
+        with Undo() as undo:
+            if (modules := locked_modules(self.model)) is None:
+                undo.enter(locked(self.model))
             adapter, chosen = self.adapter, self.columns.parameters
-            with (
-                eval_context(adapter.model, adapter.device, chosen if self._names else None),
-                kernels.logged(self.log.kernels),
-                kernels.using_library(self._library) if self._library else nullcontext(),
-                scratch_within(self.budget),
-                Heap(adapter.device.type == "cpu", heap_bound(self._memory, self.budget)) as heap,
-                ExitStack() as stack,
-            ):
-                adapter.constant_lookups = chosen if self.head_only else []
-                own = heap, self._pending_checks
+            if modules is None or adapter.model is not self.model:
+                modules = modules_of(adapter.model)
+            undo += detached(adapter.device)
+            enter_eval(modules, adapter.device, chosen if self._names else None, undo)
+            undo.enter(kernels.logged(self.log.kernels))
+            if self._library:
+                undo.enter(kernels.using_library(self._library))
+            undo.enter(scratch_within(self.budget))
+            heap = undo.enter(
+                Heap(adapter.device.type == "cpu", heap_bound(self._memory, self.budget))
+            )
+            adapter.constant_lookups = chosen if self.head_only else []
+            held = heap, self._pending_checks
 
-                @contextmanager
-                def in_charge() -> Iterator[None]:  # other sessions may run while a loader is read
-                    nonlocal own
-                    outer = self._heap, self._pending_checks
-                    try:
-                        self._heap, self._pending_checks = own
-                        yield
-                    finally:
-                        own = self._heap, self._pending_checks
-                        self._heap, self._pending_checks = outer
+            def swap() -> None:
+                nonlocal held
+                held, (self._heap, self._pending_checks) = (self._heap, self._pending_checks), held
 
-                while_claimed(in_charge, stack)
-                yield
+            def take_charge(undo: Undo) -> None:  # other sessions may run while a loader is read
+                swap()
+                undo.append(swap)
+
+            while_claimed(take_charge, undo)
+            yield undo
 
     def size_for_graph(self, inputs: Inputs, size: int, budget: int) -> int:
         """In a session: `size`, or fewer if `size` examples like `inputs` keep a large graph."""
@@ -265,9 +273,10 @@ class Linearizer:
 
     def run(self, work: Callable[[], R], batches: Batches | None = None) -> R:
         """Do `work`, which reads `batches`, in a session; and again if a deferred check fails."""
-        with self.session(), Job(), ExitStack() as stack:
+        with self.session() as undo:
+            undo.enter(Job())
             if batches is not None:
-                stack.callback(batches.untrim)
+                undo.append(batches.untrim)
                 self.keep_graph_whole(batches)
             repeatable = batches is None or batches.repeatable
             self._pending_checks = [] if self._defers and repeatable else None
@@ -442,7 +451,7 @@ class Linearizer:
         if path not in self._plans:
             if self._plans and self._quantised:  # the first path may have missed the layer
                 refuse_quantised(self.adapter, batch.inputs, self.last_layer)
-            layers = (m for m in self.adapter.model.modules() if isinstance(m, nn.Linear))
+            layers = (m for m in modules_of(self.adapter.model) if isinstance(m, nn.Linear))
             of_linear = any(id(m.bias) in self._weights for m in layers)
             named = self.adapter.layout is not None
             self._plans[path] = PlanCache(describe_output(output), of_linear, named)

@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from .._jacobian import Ending, OutputInfo
-from .._tape import is_view, nodes
+from .._runtime import nodes
+from .._tape import is_view
 
 _PRODUCTS = "Mm0", "Addmm0", "Convolution0"
 _LAYERS = *_PRODUCTS, "Bmm0", "Baddbmm0", "Mv0", "Addmv0"

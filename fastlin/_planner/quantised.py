@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._data import Inputs
 from .._model import ModelAdapter, is_quantised, modules_of
+from .._runtime import nodes
 from .._runtime.errors import FastlinError
-from .._tape import nodes
 
 _ROUNDINGS = {name + end for name in ("round", "floor", "ceil", "trunc") for end in ("", "_")}
 _CASTS = {"to", "type", "char", "byte", "short", "int", "long"}

@@ -52,6 +52,8 @@ def settle_padding(
     whole, on_cpu = batches.whole, adapter.device.type == "cpu"
     if whole is None or batches.cut_matters or batches.padding_tried:
         return
+    if not regroup and (whole.inputs.examples() or 0) <= 2 * _TRIAL:  # too few to repay a trial
+        return
     rounded = not on_cpu or adapter.device.type in RECORDINGS
     if (padding := Padding.of(whole.inputs, batches.conventions, rounded)) is None:
         return

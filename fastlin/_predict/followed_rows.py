@@ -12,10 +12,11 @@ from torch.utils._pytree import tree_map
 from .._data import Inputs
 from .._model import IndependenceCheck
 from .._planner import Linearizer
+from .._runtime import nodes
 from .._runtime.errors import FastlinError
 from .._runtime.precision import between_passes, has_convolutions
 from .._runtime.scratch import at_once
-from .._tape import as_real, nodes
+from .._tape import as_real
 
 #: Entries of the rows that are held at once, and how often each is copied on the way.
 _ENTRIES, _COPIES = 1 << 22, 12

@@ -15,13 +15,12 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from mmap import PAGESIZE, mmap
 
 import psutil
 
 from .threads import reference_counted
+from .undo import Undo
 
 if sys.platform == "linux":
     import resource
@@ -64,23 +63,17 @@ def _faulted() -> int:
 
 
 @reference_counted
-@contextmanager
-def _usual_settings_afterwards() -> Iterator[None]:
+def _usual_settings_afterwards(undo: Undo) -> None:
     libc = _glibc()
     assert libc is not None
-    try:
-        yield
-    finally:
-        for setting in _USUAL.items():
-            libc.mallopt(*setting)
+    undo += (functools.partial(libc.mallopt, *setting) for setting in reversed(_USUAL.items()))
 
 
-class Heap(ExitStack):
+class Heap(Undo):
     """A job's use of the heap, as a context. The job calls `check` before each batch."""
 
     def __init__(self, on_cpu: bool, bound: float = math.inf) -> None:
         """With a `bound`, freed memory is held to a small part of it."""
-        super().__init__()
         self._bound, self._faulted_lately = bound, 0
         self._libc = _glibc() if on_cpu else None
         self._faulted_before = _faulted() if self._libc else 0
@@ -97,7 +90,7 @@ class Heap(ExitStack):
 
     def _set(self, settings: dict[int, int]) -> None:
         assert self._libc is not None
-        self.enter_context(_usual_settings_afterwards())
+        _usual_settings_afterwards(self)
         for setting in settings.items():
             self._libc.mallopt(*setting)
 
@@ -116,7 +109,7 @@ class Heap(ExitStack):
             affordable &= self._bound > _KEPT_PARTS * _NEGLIGIBLE
             if self._faulted_lately < _FAULTED_FIRST or not affordable or _tuned_by_user():
                 return
-            self.callback(self._libc.malloc_trim, 0)
+            self.append(functools.partial(self._libc.malloc_trim, 0))
             self._set(_KEEPING)
             self._bare = _resident()
         resident, self._checks = _resident(), self._checks + 1

@@ -4,12 +4,15 @@ import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Set
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from .errors import FastlinError
+from .undo import Undo
 
 #: Process-wide resources to `claim`: the global random generators, and `torch.backends`.
 GENERATORS, BACKEND_FLAGS = {"generators"}, {"flags"}
@@ -20,7 +23,9 @@ _PATIENCE = 5.0
 #: that want a claim which cannot be lent give up.
 _LENT_AFTER, _STUCK_AFTER = 0.5, 10.0
 
-Setting = Callable[[], AbstractContextManager[object]]
+#: Makes a change, and appends to its argument whatever takes that back.
+Setting = Callable[[Undo], object]
+_THREAD, _GRANTED = attrgetter("thread"), attrgetter("granted")
 
 
 @dataclass(eq=False, slots=True)
@@ -35,8 +40,8 @@ class _Claim:
     idle_since: float | None = None
     #: Whether it has ever been lent. If so, it is lent again without delay.
     was_lent: bool = False
-    #: What `while_claimed` has entered, and how to leave each.
-    settings: list[tuple[Setting, ExitStack]] = field(default_factory=list)
+    #: What `while_claimed` has set, and how to undo each.
+    settings: list[tuple[Setting, Undo]] = field(default_factory=list)
 
     def conflicts(self, other: "_Claim") -> bool:
         if self.thread == other.thread or (self.shared and other.shared):
@@ -79,8 +84,8 @@ def _borrow(mine: _Claim) -> None:
             for lent in reversed(lendable):
                 _claims.remove(lent)
                 lent.granted, lent.was_lent = False, True
-                for _, entered in reversed(lent.settings):
-                    entered.close()
+                for _, made in reversed(lent.settings):
+                    made.__exit__()
             _changed.notify_all()
         elif idle > _STUCK_AFTER and mine.patience is None:
             raise FastlinError(
@@ -92,7 +97,7 @@ def _borrow(mine: _Claim) -> None:
 def _acquire(mine: _Claim) -> None:
     with _lock:
         _claims.append(mine)
-        if {other.thread for other in _claims} != {mine.thread}:
+        if {*map(_THREAD, _claims)} != {mine.thread}:
             _changed.notify_all()
             began = time.monotonic()
             while mine.patience is None or time.monotonic() - began < mine.patience:
@@ -120,39 +125,34 @@ def claim(
         with _lock:
             if mine in _claims:
                 _claims.remove(mine)
-            if [other for other in _claims if not other.granted]:
+            if not all(map(_GRANTED, _claims)):
                 _changed.notify_all()
 
 
-def _active() -> list[_Claim]:
+def active_claims() -> list[_Claim]:
     """This thread's claims, the latest first, but for those of a call that is waiting for data."""
     thread = threading.get_ident()
     return [c for c in _claims[::-1] if c.thread == thread and c.idle_since is None]
 
 
-def claimed() -> list[Set[Hashable]]:
-    """The resources that this thread's present call has claimed, the latest first."""
-    return [claim.resources for claim in _active()]
+def while_claimed(setting: Setting, undo: Undo) -> None:
+    """Make `setting` until `undo` ends, except while this thread's latest claim is lent.
 
-
-def while_claimed(setting: Setting, stack: ExitStack) -> None:
-    """Enter `setting` until `stack` ends, except while this thread's latest claim is lent.
-
-    The borrower's thread leaves it, so it must change nothing that is local to a thread.
+    The borrower's thread undoes it, so it must change nothing that is local to a thread.
     """
-    stack.push(entered := ExitStack())
-    for held in _active():
+    undo.append((made := Undo()).__exit__)
+    for held in active_claims():
         if held.lendable:
-            held.settings.append((setting, entered))
-            stack.callback(held.settings.pop)
+            held.settings.append((setting, made))
+            undo.append(held.settings.pop)
             break
-    entered.enter_context(setting())
+    setting(made)
 
 
 @contextmanager
 def waiting_for_data() -> Iterator[None]:
     """Run the user's own code, which may wait for another thread's call on the same model."""
-    held = _active()[::-1]
+    held = active_claims()[::-1]
     try:
         with _lock:
             for mine in held:
@@ -167,8 +167,8 @@ def waiting_for_data() -> Iterator[None]:
         for mine in held:
             if not mine.granted:
                 _acquire(mine)
-                for setting, entered in mine.settings:
-                    entered.enter_context(setting())
+                for setting, made in mine.settings:
+                    setting(made)
 
 
 def _forget_other_threads() -> None:
@@ -182,28 +182,24 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_other_threads)
 
 
-def reference_counted(
-    setting: Setting,
-) -> Callable[[], AbstractContextManager[None]]:
-    """For a process-wide `setting`: the first user enters it, and the last to leave exits it."""
-    stack, users = ExitStack(), set[object]()
+def reference_counted(setting: Setting) -> Setting:
+    """For a process-wide `setting`: the first user makes it, and the last to leave undoes it."""
+    made, users = Undo(), set[object]()
 
-    @contextmanager
-    def counted() -> Iterator[None]:
-        me = object()
-        try:
-            with _lock:
-                users.add(me)
-                if len(users) == 1:
-                    stack.enter_context(setting())
-            yield
-        finally:
-            with _lock:
-                users.discard(me)
-                if not users:
-                    stack.close()
+    def leave(me: object) -> None:
+        with _lock:
+            users.discard(me)
+            if not users:
+                made.__exit__()
 
-    return counted
+    def join(undo: Undo) -> None:
+        undo.append(partial(leave, me := object()))
+        with _lock:
+            users.add(me)
+            if len(users) == 1:
+                setting(made)
+
+    return join
 
 
 class Assigned:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import nodes
+from .._runtime import nodes
 from .rules import Call, Rule
 from .rules.base import Shape
 from .tape import Op, Source

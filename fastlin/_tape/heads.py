@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 
 from torch import Tensor
 
-from .nodes import Node, is_leaf, name, parents
+from .._runtime.nodes import Node, is_leaf, name, parents
 from .rules import is_view
 
 _PRODUCTS = {"Addmm0", "Mm0", "Bmm0", "Baddbmm0", "Convolution0", "Embedding0"}

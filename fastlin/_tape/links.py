@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from . import nodes
+from .._runtime import nodes
 from .rules.activation import Entrywise
 from .rules.arithmetic import Weighted
 from .rules.base import Rule, Shape, padded, size

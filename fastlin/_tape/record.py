@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from . import nodes
+from .._runtime import nodes
 from .chains import fused
 from .graph import Binder, Graph, Place, Unbound, unbound
 from .rules import NoRule, Rule, rule_for

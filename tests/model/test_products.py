@@ -18,7 +18,7 @@ import fastlin
 from fastlin import _kernels
 from fastlin._kernels import cpu
 from fastlin._model import products
-from fastlin._tape import nodes
+from fastlin._runtime import nodes
 from tests.helpers.support import assert_close, assert_matches_dense
 from tests.helpers.zoo import ZOO, build
 

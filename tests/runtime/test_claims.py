@@ -10,6 +10,7 @@ import pytest
 
 from fastlin._runtime import threads
 from fastlin._runtime.threads import claim, reference_counted
+from fastlin._runtime.undo import Undo
 
 
 @contextmanager
@@ -96,14 +97,19 @@ def test_a_setting_lasts_from_the_first_user_to_the_last_in_any_order():
     log = []
 
     @reference_counted
-    @contextmanager
-    def setting():
+    def setting(undo):
         log.append("set")
-        yield
-        log.append("restored")
+        undo.append(lambda: log.append("restored"))
 
-    first, second = setting(), setting()
-    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    first, second = Undo(), Undo()
+    setting(first), setting(second), first.__exit__(None, None, None)
     assert log == ["set"]
     second.__exit__(None, None, None)
     assert log == ["set", "restored"]
+
+
+def test_every_change_is_undone_in_reverse_even_if_one_fails():
+    log = []
+    with pytest.raises(ZeroDivisionError), Undo() as undo:
+        undo += lambda: log.append("first"), lambda: 1 / 0, lambda: log.append("last")
+    assert log == ["last", "first"]

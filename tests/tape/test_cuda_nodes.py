@@ -16,7 +16,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastlin
-from fastlin._tape import Weight, nodes, record
+from fastlin._runtime import nodes
+from fastlin._tape import Weight, record
 from tests.helpers.support import (
     assert_close,
     assert_matches_dense,

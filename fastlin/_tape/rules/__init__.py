@@ -1,6 +1,6 @@
 """One rule for each family of operation, with its tangent and its transpose side by side."""
 
-from .. import nodes
+from ..._runtime import nodes
 from . import (
     activation,
     arithmetic,

@@ -16,8 +16,8 @@ from torch.nn import Parameter
 
 from ... import _kernels as kernels
 from ..._data import plain
+from ..._runtime.nodes import Node
 from ..layout import Layout
-from ..nodes import Node
 from ..weight import Weight
 
 Shape = tuple[int, ...]

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._runtime import nodes
 from ..._runtime.backward import pulled_back
-from .. import nodes
 from ..layout import Layout
 from ..tracking import tracked
 from .base import Call, Rule, Shape, Tensors, cast, reduce, size
