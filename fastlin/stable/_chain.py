@@ -70,13 +70,13 @@ class Chain(ABC):
             self.log_likelihood = log_likelihood
         return accepted
 
-    def update_noise(self) -> dict[str, Array]:
+    def update_noise(self) -> dict[str, Any]:
         if self.fixed_noise is not None:
             return {}
         noise = half_cauchy(self.rng)
         if accepted := self.accepts(self.likelihood_at(noise)):
             self.noise = noise
-        return {"noise_variance": np.array(float(accepted))}
+        return {"noise_variance": float(accepted)}
 
 
 class Model(Protocol):
@@ -134,7 +134,8 @@ def run_chains(
                 moves = chain.update_scales() if model.alpha < 2 else {}
                 moves |= chain.update_noise()
                 if iteration >= schedule.burn_in:
-                    accepted = {name: accepted.get(name, 0) + moves[name] for name in moves}
+                    for name, moved in moves.items():
+                        accepted[name] = accepted.get(name, 0) + moved
                 if iteration in kept:
                     states.append(chain.state())
                     shared = {"noise_variance": chain.noise, "log_likelihood": chain.log_likelihood}
@@ -164,5 +165,5 @@ def rhat(trace: Array) -> Array:
     half = trace.shape[1] // 2
     halves = np.concatenate([trace[:, :half], trace[:, -half:]])
     distances = np.abs(halves - np.median(halves, axis=(0, 1)))
-    worse = np.fmax(_of_ranks(halves), _of_ranks(distances))
+    worse = np.fmax.reduce(_of_ranks(np.stack([halves, distances], 2)))
     return np.where(np.isnan(worse), np.inf, worse)

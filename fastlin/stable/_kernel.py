@@ -1,5 +1,7 @@
 """The arc-cosine recursion, on any set of pairs of inputs."""
 
+import math
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -9,10 +11,14 @@ from numpy.typing import ArrayLike
 
 from ._arguments import Array, BadValue, degree, scales, two_sets
 
+#: NumPy's arccosine is vectorised only on Linux with AVX-512, where it is quicker than torch's.
+_BY_NUMPY = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == "AVX512"
 #: From this many entries torch's vectorised arccosine repays the cost of calling it.
-_VECTORISED = 512
+_VECTORISED = math.inf if _BY_NUMPY else 512
 #: With delta = 0 each layer takes the square root of any rounding in a cosine of 1.
 _ALIGNED = 1 - 64 * np.finfo(np.float64).eps
+#: NumPy converts a Python number at every call, which takes as long as a small array's arithmetic.
+_ONE, _LESS_ONE, _OVER_PI = map(np.array, (1.0, -1.0, 1 / np.pi))
 
 
 class Pairs(NamedTuple):
@@ -25,7 +31,7 @@ class Pairs(NamedTuple):
 
 def variances(below: Array, scale: float | Array, delta: int) -> tuple[Array, Array]:
     """One layer's diagonal: the deviations of its preactivations, and the kernel after them."""
-    g = 1 + scale * below
+    g = _ONE + scale * below
     return np.sqrt(g), np.ones_like(g) if delta == 0 else g if delta == 1 else 3 * g * g
 
 
@@ -33,9 +39,9 @@ def covariances(below: Array, scale: float | Array, norms: Array, delta: int) ->
     """One layer off the diagonal. `norms` holds the products of deviations, and is used up."""
     # With m = -cos(theta), pi - theta is arccos(m). The chain spends its time here: work in place.
     m = below * -scale
-    m -= 1
+    m -= _ONE
     m /= norms
-    m.clip(-1, 1, out=m)
+    np.minimum(np.maximum(m, _LESS_ONE, out=m), _ONE, out=m)
     if delta == 0:
         m[m < -_ALIGNED] = -1
     out = torch.from_numpy(m).acos().numpy() if m.size >= _VECTORISED else np.arccos(m)
@@ -45,7 +51,7 @@ def covariances(below: Array, scale: float | Array, norms: Array, delta: int) ->
     if delta == 1:
         out *= m
         m *= m
-        sine = np.sqrt(np.subtract(1, m, out=m), out=m)
+        sine = np.sqrt(np.subtract(_ONE, m, out=m), out=m)
         np.subtract(sine, out, out=out)
     else:
         square = m * m
@@ -53,7 +59,7 @@ def covariances(below: Array, scale: float | Array, norms: Array, delta: int) ->
         out -= 3 * m * np.sqrt(1 - square)
         norms *= norms
     out *= norms
-    out *= 1 / np.pi
+    out *= _OVER_PI
     return out
 
 

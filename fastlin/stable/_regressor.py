@@ -2,20 +2,20 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.linalg import solve_triangular
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import assert_all_finite, validate_data
-from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from .._runtime.errors import warn
 from . import _arguments as check
 from ._arguments import Array, BadValue, NotFitted, Seed
 from ._chain import FEWEST_DRAWS, Draws, Model, Schedule, State, rhat, run_chains
-from ._distributions import cholesky, mixture_quantile
+from ._distributions import mixture_quantile, whitened
 
 Self = TypeVar("Self", bound="StableRegressor")
 
@@ -26,6 +26,15 @@ _MOST_JOINT = 4000
 _WORST_RHAT = 1.1
 #: Past this ratio, rounding in a kernel's entries adds up to a noticeable part of the noise.
 _WORST_SIGNAL_TO_NOISE = 1e13
+
+
+@cache
+def _pools() -> Any:
+    """The thread pools of BLAS and torch, which on small matrices would spin against each other.
+
+    Finding them is slow, and those that this package uses were all loaded by its imports.
+    """
+    return ThreadpoolController()
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -66,8 +75,7 @@ class StableRegressor(RegressorMixin, BaseEstimator, ABC):
             self._y = np.array(targets, np.float64)
             assert_all_finite(self._y, input_name="y")  # A None has only now become NaN.
         self._model = self._prior(x, alpha)
-        # The matrices are small, and the pools of BLAS and torch would spin against each other.
-        with threadpool_limits(1):
+        with _pools().limit(limits=1):
             draws = run_chains(self._model, self._y, noise, schedule, rng, self.progress)
         self._states, self.trace_, self.acceptance_ = draws.states, draws.trace, draws.acceptance
         sampled = [*draws.acceptance, "log_likelihood"] if draws.acceptance else []
@@ -88,14 +96,13 @@ class StableRegressor(RegressorMixin, BaseEstimator, ABC):
         """The mean, and the variances or covariance, of the function at `x` in one state."""
         with np.errstate(all="ignore"):
             train, cross, test = self._model.blocks(state.scales, x, joint)
-            factor = cholesky(train + state.noise * np.eye(len(train)))
-            if factor is None:
+            covariance = train + state.noise * np.eye(len(train))
+            solved = whitened(covariance, np.column_stack([self._y, cross]))
+            if solved is None:
                 raise BadValue(
                     "The training covariance is singular in float64. Scale X and y to about 1, or "
                     "fix a larger noise_variance, and fit again."
                 )
-            sides = np.column_stack([self._y, cross])
-            solved = solve_triangular(factor, sides, lower=True, check_finite=False)
             white, cross = solved[:, 0], solved[:, 1:]
             spread = test - (cross.T @ cross if joint else np.einsum("ij,ij->j", cross, cross))
         if not np.isfinite(spread).all():
@@ -114,7 +121,7 @@ class StableRegressor(RegressorMixin, BaseEstimator, ABC):
         x, levels = self._inputs(X), check.probabilities("quantiles", quantiles)
         noises = np.array([[state.noise if noise else 0.0] for state in self._states])
         blocks = []
-        with threadpool_limits(1):
+        with _pools().limit(limits=1):
             for start in range(0, len(x), _BLOCK):
                 given = [self._given(s, x[start : start + _BLOCK], False) for s in self._states]
                 means, variances = np.stack(given, 1)

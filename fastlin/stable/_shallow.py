@@ -8,12 +8,13 @@ To predict, each unit is given a random line from among those that make its patt
 import math
 
 import numpy as np
-from scipy.linalg import blas, solve_triangular
+from numpy.typing import NDArray
+from scipy.linalg import blas
 from scipy.sparse import csr_array
 
 from ._arguments import Array, BadValue
 from ._chain import Chain, Model, State
-from ._distributions import cholesky, log_likelihood, log_stable
+from ._distributions import log_likelihood, log_stable, whitened
 from ._regressor import StableRegressor
 from ._splits import Splits, signs
 
@@ -22,6 +23,8 @@ _UNITS = 2048
 _FEWEST_UNITS = 4
 #: A rank-one step that changes the determinant by more than this factor loses too many digits.
 _LARGEST_STEP = 1e5
+#: Patterns that step on their own small matrix, between two factorisations of the kernel.
+_BLOCK = 64
 #: By the number of inputs. An iteration costs n^3 for one, and n^4 for two.
 _MOST_ROWS = {1: 500, 2: 150}
 
@@ -30,7 +33,7 @@ class ShallowModel:
     def __init__(self, x: Array, alpha: float) -> None:
         self.alpha, self.splits = alpha, Splits(x)
         q = self.splits.probabilities
-        counts = np.maximum(np.ceil(q * _UNITS).astype(int), _FEWEST_UNITS)
+        self.counts = counts = np.maximum(np.ceil(q * _UNITS).astype(int), _FEWEST_UNITS)
         #: Pattern k owns the units from `bounds[k]` to `bounds[k + 1]`.
         self.bounds = np.concatenate([[0], counts.cumsum()])
         self.pattern_of_unit = np.arange(len(q)).repeat(counts)
@@ -68,7 +71,12 @@ class ShallowChain(Chain):
     ) -> None:
         super().__init__(y, noise, rng)
         self._model, self._identity = model, np.eye(len(y))
-        self._padded = list(np.pad(model.splits.patterns, ((0, 0), (0, 1))))
+        patterns = model.splits.patterns
+        #: For each block, its patterns and then y, as columns.
+        self._sides = [
+            np.vstack([patterns[first : first + _BLOCK], y]).T
+            for first in range(0, len(patterns), _BLOCK)
+        ]
         self._lines = np.random.default_rng(rng.integers(2**63))
 
     def draw_scales(self) -> None:
@@ -76,53 +84,67 @@ class ShallowChain(Chain):
         self._weights = self._model.by_pattern(self._unit_weights)
         self._kernel = self._model.kernel(self._weights)
 
+    def _covariance(self, kernel: Array, noise: float) -> Array:
+        """Transposed, so that LAPACK need not copy it."""
+        return (kernel + noise * self._identity).T
+
     def _likelihood(self, kernel: Array, noise: float) -> float:
-        return log_likelihood(kernel + noise * self._identity, self.y)
+        return log_likelihood(self._covariance(kernel, noise), self.y)
 
     def likelihood_at(self, noise: float) -> float:
         return self._likelihood(self._kernel, noise)
 
-    def _inverse(self, kernel: Array) -> Array:
-        """[I y]' Q^-1 [I y], whose product with a padded pattern holds both h and h'y."""
-        factor = cholesky(kernel + self.noise * self._identity)
-        assert factor is not None, "only kernels with a likelihood are accepted"
-        sides = np.column_stack([self._identity, self.y])
-        white = solve_triangular(factor, sides, lower=True, check_finite=False)
-        return np.asfortranarray(white.T @ white)
+    def _products(self, kernel: Array, sides: Array) -> Array | None:
+        """sides' Q^-1 sides, for the covariance Q; or None if that is singular in float64."""
+        white = whitened(self._covariance(kernel, self.noise), sides)
+        return None if white is None else white.T.dot(white).T
+
+    def _accepted(self, proposed: Array) -> NDArray[np.bool_] | None:
+        """Which of the `proposed` weights are accepted, in turn. None if the kernel breaks down."""
+        model, weights, kernel = self._model, self._weights, self._kernel
+        changes, accepted = (proposed - weights).tolist(), np.zeros(len(weights), bool)
+        thresholds = (-2 * self.rng.standard_exponential(len(weights))).tolist()
+        counted = weights  # The weights that `kernel` is of.
+        for first, sides in zip(range(0, len(weights), _BLOCK), self._sides, strict=True):
+            if first:
+                at, now = slice(first - _BLOCK, first), np.where(accepted, proposed, weights)
+                patterns = model.splits.patterns[at]
+                kernel, counted = kernel + (patterns.T * (now - counted)[at]) @ patterns, now
+            products = self._products(kernel, sides)
+            for j, d in enumerate(changes[first : first + _BLOCK]):
+                if products is None:
+                    return None
+                k, e = first + j, 1 + d * products.item(j, j)
+                if 1 / _LARGEST_STEP < e < _LARGEST_STEP:
+                    fit = products.item(-1, j)
+                    if d * fit * fit / e - math.log(e) > thresholds[k]:
+                        h = products[:, j].copy()
+                        products = blas.dger(-d / e, h, h, 1, 1, products, 1, 1, 1)
+                        accepted[k] = True
+                    continue
+                trial = np.where(accepted, proposed, weights)
+                before = self._likelihood(model.kernel(trial), self.noise)
+                trial[k] = proposed[k]
+                tried = model.kernel(trial)
+                if 2 * (self._likelihood(tried, self.noise) - before) > thresholds[k]:
+                    kernel, counted, accepted[k] = tried, trial, True
+                    products = self._products(kernel, sides)
+        return accepted
 
     def update_scales(self) -> dict[str, Array]:
-        model, weights = self._model, self._weights
+        model = self._model
         proposed_units = model.draw_weights(self.rng)
         proposed = model.by_pattern(proposed_units)
-        changes = (proposed - weights).tolist()
-        thresholds = (-self.rng.standard_exponential(len(weights))).tolist()
-        accepted = np.zeros(len(weights), bool)
-        inverse = self._inverse(self._kernel)
-        for k, (z, d, threshold) in enumerate(zip(self._padded, changes, thresholds, strict=True)):
-            h = inverse.dot(z)
-            e = 1 + d * blas.ddot(z, h)
-            if 1 / _LARGEST_STEP < e < _LARGEST_STEP:
-                fit = h.item(-1)
-                if d * fit * fit / e - math.log(e) > 2 * threshold:
-                    inverse = blas.dger(-d / e, h, h, 1, 1, inverse, 1, 1, 1)
-                    accepted[k] = True
-                continue
-            trial = np.where(accepted, proposed, weights)
-            before = self._likelihood(model.kernel(trial), self.noise)
-            trial[k] = proposed[k]
-            kernel = model.kernel(trial)
-            if self._likelihood(kernel, self.noise) - before > threshold:
-                inverse, accepted[k] = self._inverse(kernel), True
-
-        weights = np.where(accepted, proposed, weights)
-        kernel = model.kernel(weights)
-        likelihood = self._likelihood(kernel, self.noise)
-        if likelihood == -math.inf:  # Small steps have added up to a kernel beyond float64.
-            return {"pattern_weights": np.zeros(len(weights))}
-        self._weights, self._kernel, self.log_likelihood = weights, kernel, likelihood
-        moved = accepted[model.pattern_of_unit]
-        self._unit_weights = np.where(moved, proposed_units, self._unit_weights)
-        return {"pattern_weights": accepted.astype(float)}
+        if (accepted := self._accepted(proposed)) is not None:
+            weights = np.where(accepted, proposed, self._weights)
+            kernel = model.kernel(weights)
+            if (likelihood := self._likelihood(kernel, self.noise)) > -math.inf:
+                self._weights, self._kernel, self.log_likelihood = weights, kernel, likelihood
+                moved = accepted.repeat(model.counts)
+                self._unit_weights = np.where(moved, proposed_units, self._unit_weights)
+                return {"pattern_weights": accepted.astype(float)}
+        # Small steps have added up to a kernel beyond float64.
+        return {"pattern_weights": np.zeros(len(proposed))}
 
     def state(self) -> State:
         scales = self._unit_weights, int(self._lines.integers(2**63))

@@ -18,10 +18,12 @@ from ._arguments import Array
 _SECTORS = 256
 #: A narrower sector comes from rounding in collinear points, and their order in it is arbitrary.
 _NARROWEST = 1e-12
+#: A distance that is as good as infinite, and can still be squared.
+_FAR = 1e100
 
 
 def _in_plane(x: Array) -> Array:
-    return np.pad(x, ((0, 0), (0, 2 - x.shape[1])))
+    return np.hstack([x, np.zeros((len(x), 2 - x.shape[1]))])
 
 
 def _directions(angles: Array) -> Array:
@@ -90,16 +92,18 @@ class Splits:
         piece = piece.clip(self._bounds[pattern], self._bounds[pattern + 1] - 1)
         n = len(self._points)
         sector, gap = np.divmod(self._pieces[piece], n + 1)
-        direction = _directions(self._starts[sector] * (1 - turn) + self._stops[sector] * turn)
+        angle = self._starts[sector] * (1 - turn) + self._stops[sector] * turn
+        direction = np.array([np.cos(angle), np.sin(angle)])
 
         def level(rank: NDArray[Any]) -> Array:
-            neighbour = self._points[self._order[sector, rank.clip(0, n - 1)]]
-            along = np.einsum("ij,ij->i", direction, neighbour)
-            return np.where(rank < 0, -1, np.where(rank == n, 1, along / np.hypot(1, along)))
+            neighbour = self._order.take(sector * n + rank, mode="clip")
+            along = (direction * self._points.T.take(neighbour, 1)).sum(0).clip(-_FAR, _FAR)
+            return along / np.sqrt(1 + along * along)
 
-        cut = level(gap - 1) * (1 - shift) + level(gap) * shift
-        units = np.column_stack([direction * np.sqrt((1 - cut * cut).clip(0))[:, None], -cut])
-        return units * np.where(self._first_rank[sector] >= gap, 1, -1)[:, None]
+        cut = np.where(gap == 0, -1, level(gap - 1)) * (1 - shift)
+        cut += np.where(gap == n, 1, level(gap)) * shift
+        units = np.vstack([direction * np.sqrt((1 - cut * cut).clip(0)), -cut])
+        return (units * np.where(self._first_rank[sector] >= gap, 1.0, -1.0)).T
 
 
 def signs(units: Array, x: Array) -> Array:

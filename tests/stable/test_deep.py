@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from fastlin.stable import DeepStableRegressor
 from fastlin.stable._chain import rhat
 from fastlin.stable._deep import DeepChain, DeepModel
-from fastlin.stable._distributions import half_cauchy, stable
+from fastlin.stable._distributions import half_cauchy, mixture_quantile, stable
 from tests.stable import dense
 
 short_chains = pytest.mark.filterwarnings("ignore:fastlin. the chains have not mixed")
@@ -114,6 +114,15 @@ def test_acceptance_rates_count_the_moves_after_the_burn_in():
         assert np.array_equal(fitted.trace_[name], whole.trace_[name][:, 20:])
         assert_allclose(rates, (np.diff(whole.trace_[name][:, 19:], axis=1) != 0).mean((0, 1)))
     assert len(set(fitted.trace_["log_likelihood"][:, -1])) == 3
+
+
+@pytest.mark.parametrize("width", [3, 1e-3, 1e-30])
+@pytest.mark.parametrize("level", [1e-6, 0.05, 0.5, 0.95])
+def test_quantiles_of_mixtures_with_gaps_and_spikes(width, level):
+    rng = np.random.default_rng(0)
+    means, deviations = rng.standard_cauchy((7, 4)), width * np.exp(2 * rng.normal(size=(7, 4)))
+    expected = [dense.quantile(*pair, level) for pair in zip(means.T, deviations.T**2, strict=True)]
+    assert_allclose(mixture_quantile(means, deviations, level), expected, atol=1e-8)
 
 
 def test_rhat_tells_mixed_chains_from_the_rest():

@@ -58,8 +58,10 @@ def test_units_have_the_prior_law_at_new_inputs(name):
     assert_allclose(outputs.T @ outputs / len(outputs), dense.sign_kernel(both), atol=0.012)
 
 
+@pytest.mark.parametrize("block", [64, 9])
 @pytest.mark.parametrize("alpha, largest_step", [(1, 1e5), (0.4, 1e5), (1, 1.05)])
-def test_rank_one_steps_are_metropolis_steps(alpha, largest_step, monkeypatch):
+def test_rank_one_steps_are_metropolis_steps(alpha, largest_step, block, monkeypatch):
+    monkeypatch.setattr(_shallow, "_BLOCK", block)
     monkeypatch.setattr(_shallow, "_LARGEST_STEP", largest_step)
     x = POINTS["scatter"]
     y, model, rng = 3.0 * (x[:, 0] > 0), ShallowModel(x, alpha), np.random.default_rng(0)
