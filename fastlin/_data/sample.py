@@ -127,6 +127,10 @@ def _labelled(batch: Batch, name: str | None) -> np.ndarray:
 
 def _gathered(seen: list[Batch], drawn: np.ndarray, size: int) -> list[Batch]:
     """The examples at the places `drawn`, in batches of `size` whose examples have one shape."""
+    if len(seen) == 1:
+        places = torch.from_numpy(drawn)
+        some = seen[0].map(lambda t: t[places.to(t.device, non_blocking=True)])
+        return [_concatenated([some.part(at, at + size, 0)]) for at in range(0, len(drawn), size)]
     starts = np.cumsum([0, *map(_examples, seen)])
     by_shape: dict[object, list[Batch]] = defaultdict(list)
     for place, number in zip(drawn, np.searchsorted(starts, drawn, "right") - 1, strict=True):

@@ -15,13 +15,6 @@ _LEAST_RIDGE = 1e-12
 _PANEL = 192
 
 
-def _add_product(out: Tensor, left: Tensor, right: Tensor) -> None:
-    if right.shape[1] < 8 or not left.numel():
-        out.addmm_(left, right)
-    else:  # on some processors, torch's float64 products take twice as long
-        kernels.outer_sums(out[None, None], left.T[None, None], right[None], True)
-
-
 class Cholesky(NamedTuple):
     """L, where L L' = J J' + `ridge`, in float64.
 
@@ -41,7 +34,7 @@ class Cholesky(NamedTuple):
         """Multiply `columns` (n, M) by L^-1 in place."""
         for panel in self.panels:
             start, stop = panel.shape[1] - len(panel), panel.shape[1]
-            _add_product(own := columns[start:stop], panel[:, :start], columns[:start])
+            kernels.add_product(own := columns[start:stop], panel[:, :start], columns[:start])
             torch.linalg.solve_triangular(panel[:, start:], own, upper=False, out=own)
         return columns
 
@@ -51,7 +44,7 @@ class Cholesky(NamedTuple):
             start, stop = panel.shape[1] - len(panel), panel.shape[1]
             own = columns[start:stop]
             torch.linalg.solve_triangular(panel[:, start:].T, own, upper=True, out=own)
-            _add_product(columns[:start], panel[:, :start].T, own)
+            kernels.add_product(columns[:start], panel[:, :start].T, own)
         return columns
 
     def solve(self, rows: Tensor) -> Tensor:

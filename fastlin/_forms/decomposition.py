@@ -111,7 +111,7 @@ class Decomposition:
         step = max(1, at_once(self._piece, 8) // self.width)
         for start in range(0, len(rows), step):
             piece = self._precise(rows[start : start + step])
-            _add_lower(self._gram, piece.T)
+            kernels.add_lower(self._gram, piece.T)
             if targets is not None:
                 self._rhs += targets[start : start + step].T @ piece
 
@@ -197,7 +197,7 @@ class Decomposition:
             pieces = rows.split(max(1, at_once(self._piece, 16) // len(rows)), 1)
             gram = self._precise(rows.new_zeros(len(rows), len(rows)))
             for piece in counted(pieces):
-                _add_lower(gram, self._precise(piece))
+                kernels.add_lower(gram, self._precise(piece))
         trace = float(gram.trace())
         if not 0 < trace < torch.inf:
             raise bad_gradient("the data", or_zero=True)
@@ -219,17 +219,9 @@ class Decomposition:
             values, vectors = values[:kept], vectors[:kept]
             mixing, basis = vectors / values.sqrt()[:, None], like.new_empty(kept, self.width)
             for piece, out in zip(counted(pieces), basis.split(pieces[0].shape[1], 1), strict=True):
-                out.copy_(mixing @ self._precise(piece))
+                out.copy_(kernels.product(mixing, self._precise(piece)))
             rhs = None if targets is None else (vectors @ targets).T * values.sqrt()
         rhs = None if rhs is None else rhs.cpu().contiguous()
         self.squares, self._gram = float(self.squares), None
         totals = trace / self.height, self.height, self.squares
         return Spectrum(head, basis, values.cpu(), rhs, *totals, truncated=kept < true)
-
-
-def _add_lower(gram: Tensor, rows: Tensor) -> None:
-    """Add `rows` times its transpose, at least to the lower triangle, which alone `eigh` reads."""
-    step = max(256, -(-len(rows) // 8))
-    for start in range(0, len(rows), step):
-        stop = start + step
-        gram[start:stop, :stop].addmm_(rows[start:stop], rows[:stop].T)

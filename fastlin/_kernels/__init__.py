@@ -12,6 +12,7 @@ from .matmul import (
     takes_onednn,
     using_library,
 )
+from .precise import add_lower, add_product, mirrored, product
 from .probe import state_dtype
 from .reference.activation import activation_product, softmax_product
 from .reference.attention import attention_jvp, attention_vjp

@@ -1,11 +1,12 @@
 """A regression's scales without held-out data, from the whole network's kernel on a sample.
 
 The rows are factored or else sketched. Up to eight outputs have a kernel each, which `validation`
-reads, and the rest are judged by their residuals.
+reads, and the rest are judged by their residuals. Outputs that have many labels, at the same places,
+share the mean of their kernels, and so one decomposition.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._data import IGNORED
+from .. import _kernels as kernels
+from .._data import IGNORED, is_finite
 from .._data.sample import Sample, named_counts
 from .._data.weights import broadcast
 from .._jacobian import Jacobian, pairing
@@ -27,7 +29,7 @@ from .._planner import Workload
 from .._runtime.errors import bad_gradient
 from .._runtime.memory import require
 from .jointly import MOST_ROWS, Output, shared_out, validated_jointly
-from .left_out import distances
+from .left_out import Processes, distances, submatrix
 from .state import TaskJacobian
 from .validation import Given, Labelled, Validated, Variances, mean_square, validate
 
@@ -42,6 +44,13 @@ _MOST_WORK = 2e12
 _WIDTH = 8192
 #: The most outputs of an example for which factors are used, since each takes a backward pass.
 _MOST_PAIRED = 16
+#: There may be up to this many, if those passes take no more multiply-adds than `_PAIRED_WORK`.
+_MOST_PAIRED_IF_SMALL, _PAIRED_WORK = 128, 2e10
+#: The rows of a panel of the kernel's lower triangle.
+_PANEL = 256
+#: Over this many outputs, with over this many labels each, share a kernel. With fewer labels, each
+#: output's own kernel gives clearly better scales, and costs little.
+_FEW_OUTPUTS, _FEW_LABELS = 2, 640
 _LEAST_RIDGE = 1e-10
 #: About the most residuals that are kept, among which outliers are sought.
 _MOST_RESIDUALS = 1 << 21
@@ -134,15 +143,16 @@ def _validated(
     limit: float,
     growth: float,
     given: Given,
+    processes: Processes,
 ) -> tuple[Validated | None, float]:
     """Validate without the outliers, whose `sizes` begin at `limit` or later; and return where."""
-    if not (kernel.isfinite().all() and all(values.isfinite().all() for values in data)):
+    if not (is_finite(kernel) and all(values.isfinite().all() for values in data)):
         raise bad_gradient("the data")
     if not (kept := sizes < limit).all():
         kept = inliers(sizes, data.labels, limit, distances(kernel), columns)
     while True:
         rows = kept.nonzero()[:, 0]
-        found = validate(kernel[rows[:, None], rows], data.at(rows), growth, given)
+        found = validate(submatrix(kernel, rows), data.at(rows), growth, given, processes)
         if found is None:
             return None, math.inf
         # An overfitted network's residuals are all smaller than its errors.
@@ -224,6 +234,8 @@ class _Rows:
         self._known: list[list[Tensor]] = [[] for _ in self.measured]
         #: And each row's example, if the outputs have names.
         self.owners: list[list[Tensor]] = [[] for _ in self.measured]
+        #: Whether the measured outputs' rows have all been at the same examples and positions.
+        self.aligned = len(self.measured) > 1 and not self.scales.names
         self.counts = torch.zeros(outputs, dtype=torch.float64, device="cpu")
         #: Residuals, labels and weights, (3, M, outputs), at all positions or evenly spaced ones.
         self.residuals: list[Tensor] = []
@@ -250,16 +262,22 @@ class _Rows:
         owners = None if layout is None else self.examples + layout.owners(output)
         self.examples += len(output) if layout is None else layout.examples(output)
         columns = columns_of(batch.inputs, output)[:, 1:].cpu().double()
+        ranks, state, places = _ranks(which), self._generator.get_state(), []
         for at, chosen in enumerate(self.measured):
             own = (observed & (which == chosen)).view(len(output), -1)
             due = math.ceil(self._shares[chosen] * self.counts[chosen]) - self.taken[at]
             if count := min(due, int(own.sum())):
-                entries, rows = self._some(jacobian, own, count)
+                if self.aligned:  # each output makes the same draws
+                    self._generator.set_state(state)
+                entries, rows = self._some(jacobian, own, count, ranks if self.aligned else None)
+                places.append(ranks[entries])
                 self.taken[at] += len(entries)
                 self._rows[at].append(rows)
                 self.owners[at] += [] if owners is None else [owners[entries]]
                 examples = entries // own.shape[1]
                 self._known[at].append(torch.cat((known[entries], columns[examples]), 1))
+        self.aligned &= len(places) in (0, len(self.measured))
+        self.aligned &= all(one.equal(places[0]) for one in places)
 
     def _keep(self, values: Tensor, which: Tensor) -> None:
         """Add `values` (3, M) to the `residuals`, each in the column `which` is its output's."""
@@ -288,21 +306,53 @@ class _Rows:
                 own if n is None else pairing.flat(own, n.to(own.output.device)) for own, n in each
             ]
             rows = pairing.joined(parts, self._widest) if parts[1:] else parts[0]
-            return pairing.cross(rows, rows).cpu()
+            lower = rows.output.new_empty(rows.n_rows, rows.n_rows)
+            for start in range(0, rows.n_rows, _PANEL):
+                stop = start + _PANEL
+                panel = pairing.part(rows, start, stop)
+                lower[start:stop, :stop] = pairing.cross(panel, pairing.part(rows, 0, stop))
+            return kernels.mirrored(lower.cpu())
         some = [
             torch.cat(self._rows[at])[slice(None) if n is None else n] for at, n in chosen.items()
         ]
         sketches = torch.cat(some) if some[1:] else some[0]
         kernel = torch.zeros(len(sketches), len(sketches), dtype=torch.float64, device="cpu")
         for piece in map(Tensor.double, sketches.split(1024, 1)):
-            kernel.addmm_(piece, piece.T)
-        return kernel
+            kernels.add_lower(kernel, piece)
+        return kernels.mirrored(kernel)
 
-    def _some(self, jacobian: Jacobian, own: Tensor, count: int) -> tuple[Tensor, Any]:
-        """Up to `count` of the entries that are `own` (N, C), over the examples, and their rows."""
+    def kernels(self) -> Iterator[tuple[int, Tensor, float]]:
+        """Yield the place of each measured output that has rows, a kernel, and a factor on that.
+
+        Outputs that share one get the mean of their own, which all count alike. An output's
+        factor gives that mean the trace of its own kernel.
+        """
+        places = [place for place, taken in enumerate(self.taken) if taken]
+        if not (self.aligned and len(places) > _FEW_OUTPUTS and self.taken[0] > _FEW_LABELS):
+            yield from ((place, self.kernel({place: None}), 1.0) for place in places)
+            return
+        size, traces = self.taken[0], []
+        total = torch.zeros(size, size, dtype=torch.float64, device="cpu")
+        for place in places:
+            own = self.kernel({place: None})
+            traces.append(float(own.trace()))
+            total.add_(own, alpha=1 / traces[-1] if traces[-1] else 0)
+        del own
+        for place, trace in zip(places, traces, strict=True):
+            if trace:  # an output that no weight moves says nothing
+                yield place, total, trace / float(total.trace())
+
+    def _some(
+        self, jacobian: Jacobian, own: Tensor, count: int, ranks: Tensor | None
+    ) -> tuple[Tensor, Any]:
+        """Up to `count` of the entries that are `own` (N, C), over the examples, and their rows.
+
+        Entries that have the same one of any `ranks` have the same draw.
+        """
         output, matrix = jacobian.output, self._matrix
         sweeps = min(-(-count // int(own.any(1).sum())), _SWEEPS // len(self.measured))
         draws = torch.rand(own.shape, generator=self._generator, device="cpu")
+        draws = draws if ranks is None else draws.take(ranks.view_as(own))
         values, places = draws.where(own, -1).topk(sweeps)
         taken = (values.flatten() >= 0).nonzero()[:, 0]
         order = torch.randperm(len(taken), generator=self._generator, device="cpu")
@@ -328,7 +378,8 @@ def estimate(
     workload = replace(workload.less(budget), purpose="sketch", most_sketched=0)
     labels = torch.atleast_1d(J.batches.peek(1)[0].required_labels("Regression"))
     outputs = max(labels[0].numel(), sum((J.likelihood.scales.names or {}).values()))
-    if outputs <= _MOST_PAIRED and J.device.type != "mps":
+    small = outputs * J.n_params * _MOST_LABELS <= _PAIRED_WORK
+    if outputs <= (_MOST_PAIRED_IF_SMALL if small else _MOST_PAIRED) and J.device.type != "mps":
         widest = min(_WIDTH, budget // (16 * min(outputs, MEASURED) * _MOST_LABELS))
         with suppress(pairing.TooLarge):
             paired = replace(workload, purpose="kernel", most_paired=widest)
@@ -396,28 +447,27 @@ def _by_outputs(
     first = first.maximum(NEAREST * noises.sqrt())
     limits, levels = first.maximum(_PLAINLY_WILD * widths), torch.zeros_like(counts)
     fits, samples = dict[int, Validated](), list[Errors]()
-    for place, at in enumerate(found.measured.tolist()):
-        if not found.taken[place]:
-            continue
-        kernel, more = (
-            found.kernel({place: None}),
-            float(growth[at] * counts[at]) / found.taken[place],
-        )
+    processes = Processes()
+    for place, kernel, size in found.kernels():
+        at = int(found.measured[place])
+        more = float(growth[at] * counts[at]) / found.taken[place]
+        processes = processes if found.aligned else Processes()  # which frees the last output's
         data, columns = found.labelled(place, float(units[at]))
         own = excess(data.labels, data.labels - data.residuals / data.roots, *bulks[:, at])
         own = own.nan_to_num() * evening(data.roots.square(), fixed[at])
-        levels[at], fixes = (
-            data.level(kernel),
-            Given(given.prior, given.noise and float(noises[at])),
-        )
-        fit, limits[at] = _validated(kernel, data, own, columns, float(first[at]), more, fixes)
+        levels[at] = size * data.level(kernel)
+        fixes = Given(given.prior and size * given.prior, given.noise and float(noises[at]))
+        start = float(first[at])
+        fit, limits[at] = _validated(kernel, data, own, columns, start, more, fixes, processes)
         if fit is not None:
+            fit = fit._replace(variances=fit.variances._replace(prior=fit.variances.prior / size))
             fits[at], columns = fit, columns[fit.rows]
             shared = _SHARING if fit.dependent else max(1, len(columns) / found.examples)
             own = data.residuals[fit.rows]
             misfit = float(own.square().mean()) / max(fit.variances.error, 1e-300)
             rest = data.roots[fit.rows], float(fit.left[1].square().mean()), fit.unseen
             samples.append(Errors(at, fit.errors, fit.doubts, columns, shared, own, misfit, *rest))
+    del processes
     if not fits:
         return None
     priors = counts.new_tensor([fit.variances.prior for fit in fits.values()]).clamp_min(1e-300)

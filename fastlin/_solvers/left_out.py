@@ -8,12 +8,15 @@ series, so the rows may come in any order.
 import copy
 import math
 from functools import cached_property
+from itertools import groupby
 
+import numpy as np
 import scipy
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from .. import _kernels as kernels
 from .._runtime.log import eigh
 
 #: The ridges that are tried, as multiples of the mean eigenvalue.
@@ -54,17 +57,29 @@ class LeftOut:
         self.kernel = kernel
         #: If it is set, blocks are runs of the rows in this order.
         self.order: Tensor | None = None
+        self._clusters: dict[int, Tensor] = {}
 
     @cached_property
     def _tree(self) -> object:
-        return scipy.cluster.hierarchy.ward(
-            scipy.spatial.distance.squareform(distances(self.kernel).sqrt_().numpy(), checks=False)
-        )
+        apart = distances(self.kernel).sqrt_().numpy()
+        return scipy.cluster.hierarchy.ward(scipy.spatial.distance.squareform(apart, checks=False))
+
+    def _numbers(self, count: int) -> Tensor:
+        """Each row's cluster, of at most `count`."""
+        if count not in self._clusters:
+            numbers = scipy.cluster.hierarchy.fcluster(self._tree, count, "maxclust")
+            self._clusters[count] = torch.from_numpy(numbers)
+        return self._clusters[count]
+
+    @cached_property
+    def _precisions(self) -> Tensor:
+        """The inverse of each row's variance when it is left out, (G, M), at all the ridges."""
+        return kernels.product(1 / (self.values + self.ridges[:, None]), self.vectors.square().T)
 
     def _solved(self, targets: Tensor, ridges: Tensor) -> tuple[Tensor, Tensor]:
         inverses = 1 / (self.values + ridges[:, None])
         centred = targets - self._level * (targets @ self._level)
-        return inverses, (inverses * (centred @ self.vectors)) @ self.vectors.T
+        return inverses, kernels.product(inverses * (centred @ self.vectors), self.vectors.T)
 
     def misfits(self, targets: Tensor, ridge: float) -> Tensor:
         """Return what the mean leaves of the `targets` that it was fitted to."""
@@ -78,15 +93,13 @@ class LeftOut:
 
     def rows(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return each row's error and variance when it is left out, (G, M), at all the ridges."""
-        inverses, weights = self._solved(targets, self.ridges)
-        precisions = inverses @ self.vectors.square().T
-        return weights / precisions, 1 / precisions
+        return self._solved(targets, self.ridges)[1] / self._precisions, 1 / self._precisions
 
     def members(self, count: int) -> tuple[Tensor, ...]:
         """Divide the rows' numbers into at most `count` blocks of rows that are alike."""
         if self.order is not None:
             return self.order.tensor_split(count)
-        numbers = torch.from_numpy(scipy.cluster.hierarchy.fcluster(self._tree, count, "maxclust"))
+        numbers = self._numbers(count)
         if numbers.max() == 1:  # the rows are all equally far apart
             numbers = torch.arange(len(numbers), device="cpu") % count
         return numbers.argsort().split(numbers.unique(return_counts=True)[1].tolist())
@@ -97,9 +110,12 @@ class LeftOut:
         other.order = order
         return other
 
+    @cached_property
     def groups(self) -> int | None:
-        """Return the fewest blocks that lie well apart from each other, if any number do."""
+        """The fewest blocks that lie well apart from each other, if any number do."""
         apart, count = distances(self.kernel), _FEWEST_GROUPS
+        if 3 * count > len(apart) or not (_has_gaps(apart) or self._numbers(count).max() == 1):
+            return None
         while 3 * count <= len(apart):
             if self._are_apart(apart, count, _SEPARATED):
                 return count
@@ -122,11 +138,8 @@ class LeftOut:
 
     def _are_apart(self, apart: Tensor, count: int, factor: float) -> bool:
         """Whether most rows are far nearer their own block than any other, judged by some rows."""
-        numbers, step = (
-            torch.from_numpy(scipy.cluster.hierarchy.fcluster(self._tree, count, "maxclust")),
-            len(apart) // 128,
-        )
-        same, apart = numbers == numbers[:: step + 1, None], apart[:: step + 1]
+        numbers = self._numbers(count)
+        same, apart = numbers == _judges(numbers)[:, None], _judges(apart)
         within = (apart * same).sum(1) / (same.sum(1) - 1)
         return bool((apart.where(~same, math.inf).amin(1) > factor * within).double().mean() > 0.5)
 
@@ -138,12 +151,47 @@ class LeftOut:
         """Return each row's error and variance when its block, of `count`, is left out."""
         inverses, weights = self._solved(targets, ridges)
         errors, variances = torch.empty_like(weights), torch.empty_like(weights)
-        for at in self.members(count):
-            own = self.vectors[at]
-            covariances = torch.linalg.inv(torch.stack([own * each @ own.T for each in inverses]))
+        for _, alike in groupby(sorted(self.members(count), key=len), len):
+            own = self.vectors[at := torch.stack(list(alike))]
+            covariances = torch.linalg.inv(torch.stack([own * each @ own.mT for each in inverses]))
             errors[:, at] = (covariances @ weights[:, at, None])[..., 0]
-            variances[:, at] = covariances.diagonal(0, 1, 2).abs()
+            variances[:, at] = covariances.diagonal(0, -2, -1).abs()
         return errors, variances
+
+
+class Processes:
+    """Makes `LeftOut`s. It keeps the latest, so outputs with one kernel decompose it once."""
+
+    def __init__(self) -> None:
+        self._known: list[LeftOut] = []
+
+    def of(self, kernel: Tensor, roots: Tensor) -> LeftOut:
+        for known in self._known:
+            if known.kernel.equal(kernel) and known.roots.equal(roots):
+                return known
+        del self._known[:-1]  # an output may need two: with its rows' copies, and without
+        self._known.append(LeftOut(kernel, roots))
+        return self._known[-1]
+
+
+def submatrix(kernel: Tensor, rows: Tensor) -> Tensor:
+    """The kernel of these `rows`, whose numbers rise. If they are all, it is not a copy."""
+    return kernel if len(rows) == len(kernel) else kernel[rows[:, None], rows]
+
+
+def _judges(rows: Tensor) -> Tensor:
+    """The rows by which blocks are judged to lie apart."""
+    return rows[:: len(rows) // 128 + 1]
+
+
+def _has_gaps(apart: Tensor) -> bool:
+    """Whether most rows have some neighbours that are far nearer than all the others.
+
+    Without that, no division into blocks can be `_SEPARATED`.
+    """
+    nearest = torch.from_numpy(np.sort(_judges(apart).numpy()))[:, 1:]
+    means = nearest.cumsum(1) / torch.arange(1, len(apart), device="cpu")
+    return bool((nearest[:, 1:] > _SEPARATED * means[:, :-1]).any(1).double().mean() > 0.5)
 
 
 def serial_order(residuals: Tensor, columns: Tensor) -> Tensor | None:
@@ -167,9 +215,11 @@ def originals(kernel: Tensor, labels: Tensor) -> Tensor:
     Off a grid, rows with one label are copies, unless it is as common as a cap or a zero is. On a
     grid they must also be close, and nearly all such close rows must agree.
     """
-    apart, squares, agree = distances(kernel), kernel.diagonal(), labels == labels[:, None]
-    if (twins := agree.sum(1)).max() == 1:
+    squares = kernel.diagonal()
+    if len(labels.unique()) == len(labels):
         return squares > 0
+    apart, agree = distances(kernel), labels == labels[:, None]
+    twins = agree.sum(1)
     same = (apart <= _SAME * squares).tril_(-1)
     copies = same if (same & agree).sum() >= 0.75 * same.sum() else torch.zeros_like(same)
     if not _on_a_grid(labels):

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from .._likelihood.example_weights import weighted_variance
-from .left_out import LeftOut, originals, serial_order
+from .left_out import LeftOut, Processes, originals, serial_order, submatrix
 
 #: The fewest labels of which some can be held out.
 _TOO_FEW = 4
@@ -284,10 +284,12 @@ def _for_all(found: Variances, residual: float, labels: int, left: float, leak: 
     return Variances(prior, min(noise, change * error), change * error, change * typical)
 
 
-def validate(kernel: Tensor, data: Labelled, growth: float, given: Given) -> Validated | None:
+def validate(
+    kernel: Tensor, data: Labelled, growth: float, given: Given, processes: Processes
+) -> Validated | None:
     """Choose the scales for `growth` times as many labels as these. None if these say nothing."""
     rows = originals(kernel, data.labels).nonzero()[:, 0]
-    own, distinct = kernel[rows[:, None], rows], data.at(rows)
+    own, distinct = submatrix(kernel, rows), data.at(rows)
     if len(rows) < _TOO_FEW:
         return _from_spread(own, distinct) if len(rows) > 1 or len(kernel) == 1 else None
     if (own[0] == own[0, 0]).all() or not (distinct.targets / distinct.roots).var() > 0:
@@ -295,9 +297,9 @@ def validate(kernel: Tensor, data: Labelled, growth: float, given: Given) -> Val
     # The sample holds only one in `growth` of each row's copies.
     copies = int(kernel.diagonal().count_nonzero()) / len(rows)
     unseen = (1 + (copies - 1) * growth) / copies
-    process, residual = LeftOut(own, distinct.roots), mean_square(distinct.residuals)
+    process, residual = processes.of(own, distinct.roots), mean_square(distinct.residuals)
     found, errors, doubts = _by_rows(process, distinct.targets)
-    count, by_rows, apart = process.groups(), found, torch.stack((errors, doubts))
+    count, by_rows, apart = process.groups, found, torch.stack((errors, doubts))
     subjects = count is not None and process.are_subjects(count, distinct.columns)
     order, blocked = serial_order(distinct.residuals, distinct.columns), process
     if order is not None and not subjects:
@@ -320,7 +322,7 @@ def validate(kernel: Tensor, data: Labelled, growth: float, given: Given) -> Val
     typical = found.typical * (copies * unseen < _MANY_COPIES)
     found, residuals = found._replace(prior=max(found.prior, least)), distinct.residuals
     if copies >= _MANY_COPIES:  # the fit takes them for new evidence, which the noise makes up for
-        blocked, residuals = LeftOut(kernel, data.roots), data.residuals
+        blocked, residuals = processes.of(kernel, data.roots), data.residuals
         found = _shared_out(blocked, found, len(rows), unseen)
 
     prior, noise, error, _ = found

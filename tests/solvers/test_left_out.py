@@ -85,9 +85,9 @@ def test_labels_that_agree_by_chance_are_not_copies(kind):
 def test_groups_are_found_only_where_rows_cluster():
     torch.manual_seed(0)
     x = torch.randn(300, 6)
-    assert LeftOut(rbf(x / 3)).groups() is None
+    assert LeftOut(rbf(x / 3)).groups is None
     visits = x[:30].repeat(10, 1) + 0.05 * torch.randn_like(x)
     process = LeftOut(rbf(visits / 3))
-    assert 20 <= (count := process.groups()) <= 31
+    assert 20 <= (count := process.groups) <= 31
     assert process.are_subjects(count, visits) and not process.are_subjects(count, x)
     assert not process.are_subjects(count, torch.cat((visits, torch.arange(300)[:, None] % 30), 1))

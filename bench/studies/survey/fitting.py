@@ -118,7 +118,7 @@ def _by_evidence(kernel: Tensor, targets: Tensor) -> tuple[float, float]:
     That noise may be near zero, so it is raised to the least leave-one-out error.
     """
     centred = kernel.double() - kernel.mean(0) - kernel.mean(1, True) + kernel.mean()
-    values, vectors = torch.linalg.eigh(centred)
+    values, vectors = (part[..., 1:] for part in torch.linalg.eigh(centred))  # less the mean's
     turned = (targets - targets.mean(0)).T.double() @ vectors
     ridges = values.mean() * torch.logspace(-5, 2, 57, dtype=torch.float64)
     spectra = values.clamp_min(0) + ridges[:, None]
@@ -293,7 +293,7 @@ FEATURES = {
         _many_outputs,
         (101, 2003),
         "rows",
-        f"the noise by evidence and leave-one-out on one kernel from `vmap(grad)`; then {_FEATURES}",
+        f"evidence and leave-one-out on one kernel from `vmap(grad)`; then {_FEATURES}",
         _FORWARD,
         f"The noise comes from the whole network's gradients of eight outputs. {_VALIDATES}",
     ),
