@@ -8,11 +8,12 @@ those that a refit would draw.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import ellipj, ellipkm1
 from torch import Tensor
 
 from .. import _kernels as kernels
@@ -90,12 +91,41 @@ def inverse_root_rule(largest: float, error: float) -> tuple[Tensor, Tensor]:
     """
     largest = 2.0 ** max(1, math.ceil(math.log2(largest)))  # so that 1 - 1 / largest is exact
     half = math.ceil(math.log(4 / error) * math.log(16 * largest) / (4 * math.pi**2))
-    step = ellipkm1(1 / largest) / (2 * half)
-    sn, cn, dn, _ = ellipj((np.arange(half) + 0.5) * step, 1 - 1 / largest)
+    step = scipy.special.ellipkm1(1 / largest) / (2 * half)
+    sn, cn, dn, _ = scipy.special.ellipj((np.arange(half) + 0.5) * step, 1 - 1 / largest)
     shifts, weights = (sn / cn) ** 2, 2 / math.pi * step * dn / cn**2
     both = [*shifts, *(largest / shifts)], [*weights, *(weights * largest**0.5 / shifts)]
     rule = torch.tensor(both, dtype=torch.float64, device="cpu")
     return rule[0], rule[1]
+
+
+class Downdate(NamedTuple):
+    """I - `left`' `right`, a root of (I + U'U)^-1 for a few rows U (..., M, R).
+
+    It is Andrews' form of the square-root Kalman update, in which no entry is large.
+    """
+
+    #: The Cholesky factor of I + U U'.
+    lower: Tensor
+    left: Tensor
+    right: Tensor
+
+    @classmethod
+    def of(cls, rows: Tensor) -> "Downdate":
+        units = torch.eye(rows.shape[-2], dtype=rows.dtype, device=rows.device)
+        lower = torch.linalg.cholesky(rows @ rows.mT + units)
+        solve = partial(torch.linalg.solve_triangular, upper=False)
+        return cls(lower, solve(lower, rows), solve(lower + units, rows))
+
+    def whitened(self, columns: Tensor) -> Tensor:
+        """`columns` (..., M, X), multiplied by the inverse of `lower`."""
+        solved: Tensor = torch.linalg.solve_triangular(self.lower, columns, upper=False)
+        return solved
+
+    def times(self, rows: Tensor, transposed: bool = False) -> Tensor:
+        """`rows` (..., N, R) times the root, or its transpose. Autograd follows it."""
+        left, right = (self.right, self.left) if transposed else (self.left, self.right)
+        return rows - rows @ left.to(rows).mT @ right.to(rows)
 
 
 class Correction:
@@ -104,7 +134,7 @@ class Correction:
     def __init__(self, eigenvalues: Tensor, coordinates: Tensor) -> None:
         self._values, self._rows = eigenvalues, coordinates
         self._freedoms: dict[float, float] = {}
-        self._directions: dict[float, tuple[Tensor, Tensor]] = {}
+        self._downdates: dict[float, Downdate] = {}
         self._rules: dict[float, tuple[Tensor, Tensor]] = {}
 
     def is_accurate(self, ridge: float) -> bool:
@@ -135,14 +165,11 @@ class Correction:
 
     def factor(self, before: Tensor, ridge: float) -> Tensor:
         """A covariance's factor (..., R), given that `before` the rows. Autograd follows it."""
-        if ridge not in self._directions:
+        if ridge not in self._downdates:
             with torch.inference_mode(False):
-                whitened = self._rows / (self._values + ridge).sqrt()
-                vectors, values, _ = torch.linalg.svd(whitened.T, full_matrices=False)
-                lost = 1 - (1 + values.square()).rsqrt()
-                self._directions[ridge] = vectors.to(before), lost.to(before)
-        vectors, lost = (part.to(before) for part in self._directions[ridge])
-        return before - (before @ vectors * lost) @ vectors.T
+                lower, left, right = Downdate.of(self._rows / (self._values + ridge).sqrt())
+                self._downdates[ridge] = Downdate(lower, left.to(before), right.to(before))
+        return self._downdates[ridge].times(before)
 
     def _rule(self, ridge: float, error: float) -> tuple[Tensor, Tensor]:
         """For each of N shifts: the shifted diagonal's inverse (N, 1, R), and a core (N, M, M)."""

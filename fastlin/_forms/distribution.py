@@ -222,7 +222,7 @@ class Distribution(ABC):
         return None
 
     def shared_root(self, features: Tensor) -> Tensor:
-        """Multiply a last layer's `features` by the symmetric root that all its classes share."""
+        """Multiply a last layer's `features` by the square root that all its classes share."""
         raise NotImplementedError
 
     def class_roots(self, features: Tensor) -> Iterable[Tensor]:

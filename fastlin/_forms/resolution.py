@@ -9,9 +9,10 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from scipy.optimize import brentq
+import scipy
 
 from .spectrum import Spectrum
+from .summed import Estimate
 
 #: The least share of the sketch that the data must leave free: for a variance, and for a mean,
 #: whose error grows as the inverse of that share.
@@ -49,13 +50,18 @@ class Resolution(NamedTuple):
     rows: int
     outputs: int
 
-    def shares(self, spectrum: Spectrum, ridge: float) -> Shares:
+    @property
+    def is_lossless(self) -> bool:
+        """Whether it keeps every column and every row, so that there is nothing to correct."""
+        return self.width >= self.columns and self.rows >= self.outputs
+
+    def shares(self, spectrum: Spectrum | Estimate, ridge: float) -> Shares:
         """Return the degrees of freedom and both corrections, at the sketch's own `ridge`."""
         freedom = spectrum.freedom(ridge)
         columns = share_left(freedom, self.width, self.columns)
         return Shares(freedom, columns, share_left(freedom, self.rows, self.outputs))
 
-    def own_ridge(self, spectrum: Spectrum, wanted: float, free: float = FREE) -> float:
+    def own_ridge(self, spectrum: Spectrum | Estimate, wanted: float, free: float = FREE) -> float:
         """Find the ridge to solve at, so that with what sketching adds it comes to `wanted`.
 
         If that would leave less than the share `free` of the sketch, it is the least that does not.
@@ -70,7 +76,9 @@ class Resolution(NamedTuple):
         low = max(high - 80, math.log(wanted * free) if wanted else -math.inf)
         if wanted and low < (middle := math.log(wanted)):
             low, high = (low, middle) if surplus(middle) >= 0 else (middle, high)
-        return math.exp(low if surplus(low) >= 0 else brentq(surplus, low, high, xtol=1e-11))
+        return math.exp(
+            low if surplus(low) >= 0 else scipy.optimize.brentq(surplus, low, high, xtol=1e-11)
+        )
 
     def least_ridge(self, spectrum: Spectrum, wanted: float = 0.0) -> float:
         """Return the least ridge whose posterior it can give, or 0 if that is below `wanted`."""

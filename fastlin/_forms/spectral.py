@@ -1,5 +1,7 @@
 """The exact Gaussian posterior of projected rows, held as the spectrum of their Gram matrix."""
 
+import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,6 +22,7 @@ from .distribution import Candidates, Distribution, Factor, dense_rows, prior_dr
 from .resolution import FREE_FOR_MEAN, Resolution
 from .spectrum import Spectrum
 from .subspace import products
+from .summed import Estimate
 
 #: The most entries of the samples that are kept.
 MOST_HELD = 1 << 24
@@ -27,6 +30,11 @@ MOST_HELD = 1 << 24
 RIDGES = 10 ** torch.arange(-8, 2.01, 0.25, dtype=torch.float64, device="cpu")
 #: Bytes that calibration holds of an error and a variance at one ridge, with their copies.
 CANDIDATE_BYTES = 32
+#: With summed rows, a sketch's ridge may be this share above a refit's: for the variance, which
+#: then errs wide by less than that share, and for a mean that has a ridge of its own.
+_SLACK, _SLACK_FOR_MEAN = 1 / 256, 1 / 64
+#: The factorisations that are tried for such ridges, before a decomposition.
+_ATTEMPTS = 3
 _UNMIXED = "unmixed.own", "unmixed.exact"
 
 
@@ -114,8 +122,18 @@ class Spectral(Distribution):
 
     def solved_at(self, ridge: float) -> Solved:
         """Return how to get the posterior at `ridge`, given what a sketch adds to that."""
-        resolution, spectrum = self.resolution, self.spectrum
-        if resolution is None:
+        if not (held := self._summed_ridges(ridge)):
+            return self._solved_by(self.spectrum, ridge)
+        left = self.resolution.shares(self.spectrum, held[0]).columns if self.resolution else 1
+        return Solved(held[0], held[1], 1 / left)
+
+    def _summed_ridges(self, ridge: float) -> tuple[float, ...]:
+        """The ridges that summed rows are solved at, if those stand for this `ridge`."""
+        summed = self.spectrum.summed
+        return summed.ridges if summed and math.isclose(ridge, self.scales.ridge) else ()
+
+    def _solved_by(self, spectrum: Spectrum | Estimate, ridge: float) -> Solved:
+        if (resolution := self.resolution) is None:
             return Solved(ridge, ridge, 1.0)
         own = for_mean = resolution.own_ridge(spectrum, ridge)
         shares = resolution.shares(spectrum, own)
@@ -128,6 +146,41 @@ class Spectral(Distribution):
         """`solved_at` the present scales, with the prior's variance in the gain."""
         solved = self.solved_at(self.scales.ridge)
         return solved._replace(gain=solved.gain * self.scales.prior_std**2)
+
+    def factorised(self, before: "Spectral", budget: int) -> "Spectral":
+        """Return it with any summed rows at ridges that serve. It is an update of `before`.
+
+        A sketch's own ridge moves a little with each row. So it is held until it is too far off.
+        """
+        spectrum, ridge = self.spectrum, self.scales.ridge
+        if spectrum.summed is None:
+            return self
+        if self.resolution is None or self.resolution.is_lossless:
+            serves = spectrum.summed.ridges and math.isclose(spectrum.summed.ridges[0], ridge)
+            return self if serves else replace(self, spectrum=spectrum.summed_up((ridge, ridge)))
+        if held := spectrum.summed.ridges:
+            estimate = spectrum.estimate(held)
+        else:
+            estimate = before.spectrum.estimate(before._solved[:2])
+            estimate = estimate._replace(diagonal=spectrum.diagonal)
+        for attempt in range(_ATTEMPTS + 1):
+            wanted = self._solved_by(estimate, ridge)[:2]
+            slacks = _SLACK, _SLACK if wanted[0] == wanted[1] else _SLACK_FOR_MEAN
+            limits = [(at, at * (1 + slack)) for at, slack in zip(wanted, slacks, strict=True)]
+            if held and all(
+                low <= at <= high for at, (low, high) in zip(held, limits, strict=True)
+            ):
+                return replace(self, spectrum=spectrum)
+            if attempt < _ATTEMPTS:
+                spectrum = spectrum.summed_up(held := tuple(sum(ends) / 2 for ends in limits))
+                estimate = spectrum.estimate(held)
+        return self.for_calibration(budget)
+
+    def rescaled(self, factor: float, noise_std: float) -> "Spectral":
+        new = super().rescaled(factor, noise_std)
+        if self.spectrum.summed is None or self._summed_ridges(new.scales.ridge):
+            return new
+        return self.for_calibration(sys.maxsize).rescaled(factor, noise_std)
 
     # How well it fits its own data.
 
@@ -178,7 +231,8 @@ class Spectral(Distribution):
         The first errs as much as the residual is large. The second errs as much as the fit is
         large, and is too long by the inverse of the row correction.
         """
-        spectrum, ridge = self.spectrum, self.solved_at(self.fitted_scales.ridge).ridge
+        spectrum = self.spectrum  # whose summed rows serve only the present scales
+        ridge = self.solved_at((self.scales if spectrum.summed else self.fitted_scales).ridge).ridge
         assert spectrum.projected_rhs is not None and self.resolution is not None
         weight = max(0.0, spectrum.squares - spectrum.explained(ridge)) / (spectrum.squares or 1)
         projected = (exact.to(spectrum.basis) @ spectrum.basis.T).cpu().double()
@@ -228,21 +282,24 @@ class Spectral(Distribution):
     def _white(self) -> Iterator[Tensor]:
         return prior_draws(self, self.spectrum.basis, self._solved.gain**0.5)
 
-    def _shrink(self, rows: Tensor) -> Tensor:
-        """Multiply `rows` (M, size) in place by the covariance's symmetric root, for prior 1."""
+    def _shrink(self, rows: Tensor, transposed: bool = False) -> Tensor:
+        """Multiply `rows` (M, size) in place by `Spectrum.shrunk`'s root, for prior 1."""
         blocks = rows if self.spectrum.head is None else self.spectrum.head.gather(rows)
-        return self._write(rows, self.spectrum.shrunk(blocks, self._solved.ridge))
+        return self._write(rows, self.spectrum.shrunk(blocks, self._solved.ridge, transposed))
+
+    def _drawn(self) -> Iterator[Tensor]:
+        return (self._shrink(white, transposed=True) for white in self._white())
 
     @cached_property
     def _held(self) -> Tensor | None:
         entries = self.shard.samples * self.size
         if entries > at_once(MOST_HELD, self.spectrum.basis.element_size() / 2):
             return None
-        drawn = stacked(map(self._shrink, self._white()), self.shard.samples)
+        drawn = stacked(self._drawn(), self.shard.samples)
         return padded(drawn, drawn.device)
 
     def draws(self) -> Iterator[Tensor]:
-        return map(self._shrink, self._white()) if self._held is None else iter([self._held])
+        return self._drawn() if self._held is None else iter([self._held])
 
     # A last layer's classes share their rows, and so the work on them.
 
@@ -290,7 +347,7 @@ class Spectral(Distribution):
     # Calibration, which tries many ridges at once.
 
     def for_calibration(self, budget: int) -> "Spectral":
-        if (old := self.own_spectrum()).pending is None:
+        if (old := self.own_spectrum()).is_decomposed:
             return self
         sums = Decomposition(old.basis.shape[1], old.basis, budget, "a new fit on all the data")
         for rows, targets in old.equivalent_rows():
@@ -312,7 +369,7 @@ class Spectral(Distribution):
     def candidates(self, jacobian: Jacobian) -> Candidates:
         """Return candidates for every output, or for a random few if memory is short."""
         spectrum, (ridges, for_mean, gains) = self.spectrum, self._tried[1]
-        assert spectrum.projected_rhs is not None and spectrum.pending is None
+        assert spectrum.projected_rhs is not None and spectrum.is_decomposed
         entries, rows, term = calibrated_rows(jacobian, self._shared(jacobian), len(ridges))
         shrinkage = spectrum.shrinkage(ridges).to(spectrum.basis)
         inverse = spectrum.inverse_eigenvalues(for_mean).to(spectrum.basis)

@@ -1,6 +1,6 @@
 """The eigenvectors of J'J, which give the posterior in closed form at any prior and any noise."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,6 +12,7 @@ from .._jacobian.features import Head
 from .._runtime.files import Json, Placed, Tensors
 from .._runtime.scratch import at_once
 from .correction import Correction, Pending, extended
+from .summed import AtRidge, Estimate, Summed
 
 #: Entries of the rows that stand for a spectrum, written out at once.
 _PIECE = 1 << 22
@@ -31,6 +32,9 @@ class Spectrum:
 
     Rows that are `pending` lie in the span of the basis, but are not in those two. The methods
     count them, except for `shrinkage` and `inverse_eigenvalues`.
+
+    Once rows have been `summed`, J'J is no longer diagonal in the basis, and `eigenvalues` is only
+    its diagonal. Those two methods then mean nothing, and each ridge takes a factorisation.
     """
 
     head: Head | None
@@ -44,6 +48,7 @@ class Spectrum:
     #: Whether eigenvalues were dropped for another reason than being zero.
     truncated: bool = False
     pending: Pending | None = None
+    summed: Summed | None = None
 
     @classmethod
     def empty(cls, head: Head | None, width: int, like: Tensor, has_targets: bool) -> "Spectrum":
@@ -65,6 +70,33 @@ class Spectrum:
     def _correction(self) -> Correction | None:
         return self.pending and Correction(self.eigenvalues, self.pending.coordinates)
 
+    @property
+    def is_decomposed(self) -> bool:
+        """Whether `eigenvalues` are those of all the rows."""
+        return self.pending is None and self.summed is None
+
+    @cached_property
+    def _at_ridges(self) -> dict[float, AtRidge]:
+        return {}
+
+    def _at(self, ridge: float) -> AtRidge:
+        assert self.summed is not None
+        if ridge not in self._at_ridges:
+            rows = self.pending.coordinates if self.pending else self.eigenvalues[None][:0]
+            factor = self.summed.factor(ridge, self.basis.dtype)
+            self._at_ridges[ridge] = AtRidge(factor, ridge, rows)
+        return self._at_ridges[ridge]
+
+    @cached_property
+    def diagonal(self) -> Tensor:
+        """The diagonal of J'J in the basis."""
+        added = 0 if self.pending is None else self.pending.coordinates.square().sum(0)
+        return self.eigenvalues + added
+
+    def estimate(self, ridges: Iterable[float]) -> Estimate:
+        """Return an estimate of `freedom` that is exact at these `ridges`."""
+        return Estimate.through(self.diagonal, {at: self.freedom(at) for at in ridges})
+
     @cached_property
     def trace(self) -> float:
         """The trace of J'J, less what was truncated."""
@@ -76,7 +108,14 @@ class Spectrum:
         return self._correction is None or self._correction.is_accurate(ridge)
 
     def freedom(self, ridge: float) -> float:
-        """The degrees of freedom: the sum of eigenvalue / (eigenvalue + ridge)."""
+        """The degrees of freedom: the sum of eigenvalue / (eigenvalue + ridge).
+
+        If `summed` rows have their own ridges, it is an estimate at any other.
+        """
+        if self.summed is not None:
+            if ridge in (own_ridges := self.summed.ridges) or not own_ridges:
+                return self._at(ridge).freedom
+            return self.estimate(own_ridges).freedom(ridge)
         own = float(self.eigenvalues @ self.inverse_eigenvalues(ridge))
         return own if self._correction is None else own + self._correction.freedom(ridge)
 
@@ -90,6 +129,8 @@ class Spectrum:
     def mean(self, ridge: float) -> Tensor:
         """The coordinates of the posterior's mean, (K, R)."""
         assert self.projected_rhs is not None
+        if self.summed is not None:
+            return self._at(ridge).mean(self.projected_rhs, self.pending and self.pending.targets)
         if self._correction is None:
             return self.projected_rhs * self.inverse_eigenvalues(ridge)
         assert self.pending is not None and self.pending.targets is not None
@@ -120,12 +161,43 @@ class Spectrum:
             pending=new if self.pending is None else self.pending.joined(new),
         )
 
+    def summed_up(self, ridges: tuple[float, ...] = ()) -> "Spectrum":
+        """Return it with any pending rows `summed`, to be solved at these `ridges`."""
+        summed, pending = self.summed, self.pending
+        if pending is None:
+            assert summed is not None
+            return replace(self, summed=Summed(summed.gram, ridges))
+        gram = pending.coordinates.T @ pending.coordinates
+        if summed is None:
+            gram.diagonal().add_(self.eigenvalues)
+        else:
+            gram[: len(summed.gram), : len(summed.gram)] += summed.gram
+        return replace(
+            self,
+            eigenvalues=gram.diagonal().clone(),
+            projected_rhs=None if self.projected_rhs is None else self.whole_rhs(),
+            pending=None,
+            summed=Summed(gram, ridges),
+        )
+
     def equivalent_rows(self, columns: int = 0) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Yield rows (M, W) and targets (M, K) that have the data's J'J and J'r.
 
         They come few enough at a time that each row may grow to this many `columns`.
         """
         step = max(1, at_once(_PIECE, 16) // max(columns, self.basis.shape[1]))
+        yield from self._diagonal_rows(step) if self.summed is None else self._summed_rows(step)
+        if self.pending is not None:
+            yield self.pending.rows.to(self.basis), self.pending.targets
+
+    def _summed_rows(self, step: int) -> Iterator[tuple[Tensor, Tensor | None]]:
+        assert self.summed is not None
+        root, targets = self.summed.root(self.projected_rhs)
+        for at in (slice(start, start + step) for start in range(0, len(root), step)):
+            rows = kernels.matmul(root[at].to(self.basis), self.basis[: len(root)])
+            yield rows, None if targets is None else targets[at]
+
+    def _diagonal_rows(self, step: int) -> Iterator[tuple[Tensor, Tensor | None]]:
         roots, rhs = self.eigenvalues.sqrt()[:, None], self.projected_rhs
         kept = torch.arange(len(roots), device="cpu")
         if self.height <= self.basis.shape[1]:  # with more, rows of zeros keep the basis whole
@@ -134,8 +206,6 @@ class Spectrum:
             rows = self.basis[some].mul_(roots[some].to(self.basis))
             targets = None if rhs is None else (rhs.T[some] / roots[some]).where(roots[some] > 0, 0)
             yield rows, targets
-        if self.pending is not None:
-            yield self.pending.rows.to(self.basis), self.pending.targets
 
     def to(self, device: torch.device) -> "Spectrum":
         if (basis := self.basis.to(device)) is self.basis:
@@ -172,14 +242,17 @@ class Spectrum:
     def root(self, rows: Tensor, ridge: float) -> Tensor:
         """Return F, where F F' is the covariance of `rows` (M, W). Autograd follows it."""
         inside, outside = self.split(rows)
-        inside = inside * self._kept(ridge)[0].sqrt()
-        if self._correction is not None:
-            inside = self._correction.factor(inside, ridge)
+        if self.summed is not None:
+            inside = self._at(ridge).root(inside)
+        else:
+            inside = inside * self._kept(ridge)[0].sqrt()
+            if self._correction is not None:
+                inside = self._correction.factor(inside, ridge)
         return torch.cat((inside, outside), 1) if outside.numel() else inside
 
     def variance(self, rows: Tensor, ridge: float) -> Tensor:
         """Return the variance of each of `rows` (M, W), from the directions the data determine."""
-        if self.pending is not None:
+        if not self.is_decomposed:
             return self.root(rows, ridge).square_().sum(1)
         kept, directions = self._kept(ridge)
         inside = kernels.matmul(rows, directions)
@@ -197,20 +270,32 @@ class Spectrum:
         )
         return variance.add_(outside)
 
-    def shrunk(self, rows: Tensor, ridge: float) -> Tensor:
-        """Return `rows` times the symmetric square root of the posterior's covariance."""
+    def shrunk(self, rows: Tensor, ridge: float, transposed: bool = False) -> Tensor:
+        """Return `rows` times a square F, or its transpose, where F F' is the covariance.
+
+        F is symmetric unless rows have been `summed`.
+        """
         inside, outside = self.split(rows)
-        less = None if self._correction is None else self._correction.off_root(inside, ridge)
-        inside.mul_(self._kept(ridge)[0].sqrt())
-        rows = kernels.matmul(inside if less is None else inside.sub_(less), self.basis)
+        if self.summed is not None:
+            inside = self._at(ridge).root(inside, transposed)
+        else:
+            less = None if self._correction is None else self._correction.off_root(inside, ridge)
+            inside.mul_(self._kept(ridge)[0].sqrt())
+            inside = inside if less is None else inside.sub_(less)
+        rows = kernels.matmul(inside, self.basis)
         return rows.add_(outside) if outside.numel() else rows
 
     def state_dict(self) -> tuple[Json, Tensors]:
         tensors = {"basis": self.basis, "eigenvalues": self.eigenvalues}
         tensors |= {} if self.projected_rhs is None else {"pull": self.projected_rhs}
         tensors |= {} if self.pending is None else self.pending.state_dict()
-        described = {"head": self.head and self.head.describe(), "level": self.mean_sq_row_norm}
+        described: Json = {
+            "head": self.head and self.head.describe(),
+            "level": self.mean_sq_row_norm,
+        }
         totals = {"height": self.height, "squares": self.squares, "truncated": self.truncated}
+        if self.summed is not None:
+            described["summed"], tensors["summed"] = self.summed.ridges, self.summed.gram
         return described | totals, tensors
 
     @classmethod
@@ -219,4 +304,7 @@ class Spectrum:
         rhs = tensors["pull"].clone() if "pull" in tensors else None
         basis, eigenvalues = placed(tensors["basis"]), tensors["eigenvalues"].clone()
         totals = saved["level"], saved["height"], saved["squares"], saved["truncated"]
-        return cls(head, basis, eigenvalues, rhs, *totals, Pending.from_state_dict(tensors))
+        summed = None
+        if "summed" in saved:
+            summed = Summed(tensors["summed"].clone(), tuple(saved["summed"]))
+        return cls(head, basis, eigenvalues, rhs, *totals, Pending.from_state_dict(tensors), summed)

@@ -1,8 +1,8 @@
 """From projected rows to a posterior. A fit adds its rows to an empty one, as an update does.
 
-A few new rows are left pending beside the spectrum. Once they are many, they are decomposed
-together with rows that stand for the spectrum, of which there are at most as many as columns,
-however much data it has had.
+A few new rows are left pending beside the spectrum. Once they are many, they are summed and
+factorised. Only a large update decomposes: its own rows, together with rows that stand for the
+spectrum, of which there are at most as many as columns, however much data it has had.
 """
 
 import copy
@@ -31,6 +31,15 @@ Rows = Iterator[tuple[Tensor, Tensor | None]]
 
 #: Rows stay pending until they are the basis's size over this. An update costs their square.
 _PENDING = 32
+#: An update is minor if it adds at most the earlier rows over this.
+_MINOR = 8
+#: A basis of at most this many rows is decomposed about as soon as the rest of an update is done.
+_QUICK = 256
+
+
+def is_minor(added: int, height: int, side: int) -> bool:
+    """Whether adding rows to `height` others, with a basis of this `side`, must not decompose."""
+    return side > _QUICK and added * _MINOR <= height
 
 
 class Settings(NamedTuple):
@@ -79,7 +88,7 @@ def least_ridge(posterior: Spectral) -> float:
     resolution, spectrum = posterior.resolution, posterior.spectrum
     if resolution is None:
         return 0.0
-    if spectrum.pending is not None:
+    if not spectrum.is_decomposed:
         ridge = min(posterior.scales.ridge, posterior.fitted_scales.ridge)
         return resolution.least_ridge(spectrum, ridge)
     least, values = resolution.least_ridge(spectrum), spectrum.eigenvalues
@@ -192,7 +201,7 @@ class Accumulator:
                 yield rows, None if targets is None else targets[:, number, None]
 
     def _left_pending(self, before: Spectral, old: Spectrum) -> Spectrum | None:
-        """`old` with the new rows pending, if they are few and that is accurate."""
+        """`old` with the new rows pending or summed, if they are few and that is accurate."""
         sums, settings, was, now = self.sums, self.settings, self.earlier.subspace, self.subspace
         if (type(was), was.width) != (type(now), now.width) or not old.height:
             return None
@@ -202,10 +211,14 @@ class Accumulator:
             return old
         ridge = min(before.scales.ridge, before.fitted_scales.ridge)
         held = 0 if old.pending is None else len(old.pending.rows)
-        if not ridge or (held + sums.height) * _PENDING > len(old.basis):
+        few = (held + sums.height) * _PENDING <= len(old.basis)
+        minor = is_minor(sums.height, old.height, len(old.basis)) and sums.height <= sums.width
+        if not (ridge and (few or minor)):
             return None
         spectrum = old.with_rows(*sums.held())
-        return spectrum if spectrum.is_accurate(ridge * FREE**before.approximate) else None
+        if not spectrum.is_accurate(ridge * FREE**before.approximate):
+            return None
+        return spectrum if few else spectrum.summed_up()
 
     def solve(self) -> Form:
         """Return the posterior of all the rows, at the earlier scales. A fit chooses them."""
@@ -250,7 +263,8 @@ class Accumulator:
         if is_fit:
             prior = Prior(self.settings.prior_std, self.settings.noise_std, posterior.seed)
             scales.report(prior, posterior.scales, J)
-        warnings, spectrum, least = {}, posterior.spectrum, least_ridge(posterior)
+        posterior = posterior.factorised(before, self._budget)
+        warnings, least = {}, least_ridge(posterior)
         fitted, _, _ = self._resolved(posterior.fitted_scales, least)
         present, remark, warnings["scales"] = self._resolved(posterior.scales, least)
         if remark and is_fit:
@@ -263,6 +277,7 @@ class Accumulator:
             )
         calibrated = posterior.calibrated and present
         posterior = replace(posterior, fitted_scales=fitted, calibrated=calibrated)
+        spectrum = (posterior := posterior.factorised(before, self._budget)).spectrum
         whole = not isinstance(subspace, Hashed) or subspace.width == subspace.inner.width
         left = posterior.variance_left(posterior.solved_at(present.ridge).ridge)
         if (

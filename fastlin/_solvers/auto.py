@@ -91,10 +91,15 @@ def height_of(J: TaskJacobian, first: Jacobian) -> int | None:
     return exact.shape(first, J.count)[0]
 
 
-def outgrows_kernel(J: TaskJacobian, height: int, first: Jacobian, budget: int) -> bool:
-    """Whether `height` rows like those of `first` are too many for the factored kernel."""
+def outgrows_kernel(
+    J: TaskJacobian, height: int, first: Jacobian, budget: int, times: int = 1
+) -> bool:
+    """Whether `height` rows like those of `first` are too many for the factored kernel.
+
+    It may have this many `times` the rows that a fit would give it, if they fit the `budget`.
+    """
     most = _KERNEL_LABELS if J.likelihood.has_targets else _KERNEL_LOGITS
-    return height > most or kernel.nbytes(height, kernel.width_of(first)) > budget
+    return height > most * times or kernel.nbytes(height, kernel.width_of(first)) > budget
 
 
 def _suits_kernel(J: TaskJacobian, workload: Workload) -> bool:

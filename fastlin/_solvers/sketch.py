@@ -20,7 +20,7 @@ from .._planner import Workload
 from .._runtime.errors import FastlinError, bad_gradient
 from .._runtime.log import counted
 from .._runtime.scratch import at_once
-from .accumulator import Accumulator, least_ridge, spectral_of
+from .accumulator import Accumulator, is_minor, least_ridge, spectral_of
 from .checkpoint import Checkpoint
 from .driver import Diverged, Run, Solver, Steps
 from .scales import Prior
@@ -48,6 +48,8 @@ _MANY_LABELS, _MANY_LOGITS, _LEAST_WORK = 256, 1 << 17, 1e12
 _AHEAD = 64
 #: Where an example would take more rows than this, only its likeliest classes have one.
 _LIKELIEST = 64
+#: Minor updates leave a sketch as wide as it is, until it has this many rows.
+_MOST_UNFOLDED = 6144
 #: Entries of the buckets that are filled at once.
 _BUCKETS_AT_ONCE = 1 << 24
 
@@ -219,8 +221,19 @@ class SketchPass:
 
     def narrow(self, rows: int) -> None:
         """Fold the sums, if this many `rows` in this pass call for a narrower sketch."""
-        if (width := self._width(self._earlier.spectrum.height + rows)) < self.matrix.width:
+        old, itemsize = self._earlier.spectrum, self._J.dtype.itemsize
+        if is_minor(rows, old.height, len(old.basis)) and self._is_earlier_width():
+            side = min(len(old.basis) + rows, self.matrix.width)
+            needed = Decomposition.nbytes(side, self.matrix.width, itemsize)
+            if side <= _MOST_UNFOLDED and needed <= self.budget:
+                return  # since folding would take a decomposition
+        if (width := self._width(old.height + rows)) < self.matrix.width:
             self.accumulator = self.accumulator.folded(width)
+
+    def _is_earlier_width(self) -> bool:
+        return (
+            self._earlier.approximate and self._earlier.spectrum.basis.shape[1] == self.matrix.width
+        )
 
     @property
     def _buckets_at_once(self) -> int:

@@ -21,12 +21,15 @@ from .._planner import Workload
 from .._runtime.errors import FastlinError
 from .._runtime.log import with_progress
 from . import auto, exact, head, kernel, sketch, softmax
-from .accumulator import Accumulator, Settings, Solution, spectral_of
+from .accumulator import Accumulator, Settings, Solution, is_minor, spectral_of
 from .head_rows import NotPlainFeatures
 from .state import TaskJacobian, divide
 
 #: An `Exact` that fastlin chose gives way to `Sketch` past the most that one of those would hold.
 _LARGEST_SIDE, _LARGEST_BASIS = 4100, 1 << 25
+#: That takes a decomposition. So minor updates go on to these multiples of the limits, where a step
+#: is still far quicker than a refit: the side, the basis, and the factored kernel's rows.
+_LATER_SIDE, _LATER_BASIS, _LATER_KERNEL = 1.5, 4, 2
 
 
 @singledispatch
@@ -118,7 +121,8 @@ def _kernel(
     batches: int,
 ) -> Solution:
     def too_many(height: int, first: Jacobian) -> bool:
-        return auto.outgrows_kernel(J, earlier.labels + height, first, workload.budget)
+        later = _LATER_KERNEL if is_minor(height, earlier.labels, earlier.labels) else 1
+        return auto.outgrows_kernel(J, earlier.labels + height, first, workload.budget, later)
 
     # If the first batch suggests that the rows fit, only a later one can show that they do not.
     if tried := not _passes(Form(subspace, earlier), J, kernel.planned(workload), too_many):
@@ -188,21 +192,22 @@ def _new_height(form: Form, J: TaskJacobian, first: Jacobian, count: int | None)
     return height * each // (exact.shape(first, 1)[0] or 1)
 
 
-def _too_large(height: int, width: int, J: TaskJacobian, budget: int) -> bool:
+def _too_large(height: int, width: int, J: TaskJacobian, budget: int, minor: bool = False) -> bool:
     side = min(height, width)
-    large = side > _LARGEST_SIDE or side * width > _LARGEST_BASIS
+    large = side > _LARGEST_SIDE * _LATER_SIDE**minor
+    large = large or side * width > _LARGEST_BASIS * _LATER_BASIS**minor
     return large or Decomposition.nbytes(height, width, J.dtype.itemsize) > budget
 
 
 def _outgrows(form: Form, J: TaskJacobian, workload: Workload) -> bool:
     """Whether the new data make a `Spectral` too large."""
     spectrum, width, budget = spectral_of(form).spectrum, form.subspace.width, workload.budget
-    return _too_large(width, width, J, budget) and _passes(
-        form,
-        J,
-        workload,
-        lambda new, _: _too_large((len(spectrum.basis) or spectrum.height) + new, width, J, budget),
-    )
+
+    def too_many(new: int, _: Jacobian) -> bool:
+        minor = is_minor(new, spectrum.height, len(spectrum.basis))
+        return _too_large((len(spectrum.basis) or spectrum.height) + new, width, J, budget, minor)
+
+    return _too_large(width, width, J, budget) and _passes(form, J, workload, too_many)
 
 
 def _passes(

@@ -1,0 +1,148 @@
+"""No small update decomposes, however many there have been, and the result is still a refit."""
+
+import pickle
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+import fastlin
+from fastlin import Exact, Sketch
+from fastlin._forms import Decomposition, Hashed, Kernel, spectral, summed
+from fastlin._solvers import accumulator, auto, sketch, update
+from tests.helpers.gaussian_process import NAMES, posterior_at, small_job
+from tests.helpers.support import assert_close, distribution_of
+
+SCALES = {"prior_std": 0.7, "noise_std": 0.3}
+
+
+@pytest.fixture(autouse=True)
+def small_jobs_count_as_large(monkeypatch):
+    monkeypatch.setattr(accumulator, "_QUICK", 8)
+    monkeypatch.setattr(accumulator, "_PENDING", 8)
+
+
+@contextmanager
+def no_decomposition():
+    with mock.patch.object(Decomposition, "finish", side_effect=AssertionError):
+        yield
+
+
+def one_by_one(posterior, batches, x):
+    with no_decomposition():
+        for batch in batches:
+            prediction = posterior.update(batch).predict(x)
+        assert prediction.samples.isfinite().all() and prediction.variance.isfinite().all()
+    return posterior
+
+
+def assert_dense(posterior, model, batches, x, names=None, tolerance=1e-9):
+    scales = posterior.prior_std, posterior.noise_std
+    mean, covariance = posterior_at(model, batches, x, *scales, names)
+    prediction = posterior.predict(x)
+    assert_close(prediction.mean.flatten(), mean, tolerance)
+    assert_close(prediction.variance.flatten(), covariance.diagonal(), tolerance)
+    assert_close(prediction.covariance, covariance, tolerance)
+
+
+def assert_samples_have_its_covariance(posterior):
+    """With the identity as the white noise, the draws' Gram matrix is the covariance."""
+    held = distribution_of(posterior)
+    units = torch.eye(held.size, dtype=torch.float64)
+    root = held.root(units)
+
+    def white(_, __, std):
+        return iter([units * std])
+
+    with mock.patch(f"{type(held).__module__}.prior_draws", white):
+        drawn = torch.cat(list(held._drawn()))
+    assert_close(drawn.T @ drawn, root @ root.T, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("params", "solver", "hidden"),
+    [("last_layer", Exact(), 20), ("all", Exact(), 30), ("all", Sketch(), 9)],
+    ids=["tall", "wide", "a lossless sketch"],
+)
+def test_summed_rows_give_the_dense_posterior(params, solver, hidden, tmp_path):
+    model, batches, x = small_job(110, batch=1, hidden=hidden, inputs=3)
+    settings = {"params": params, "solver": solver, **SCALES}
+    posterior = one_by_one(
+        fastlin.fit(model, batches[:40], "regression", **settings), batches[40:54], x
+    )
+    assert distribution_of(posterior).spectrum.summed is not None
+    posterior.save(tmp_path / "file")
+    loaded = fastlin.load(tmp_path / "file", model)
+    for other in loaded, pickle.loads(pickle.dumps(posterior)):
+        assert_close(other.predict(x).samples, posterior.predict(x).samples, 1e-12)
+    assert_dense(
+        one_by_one(loaded, [batches[54:59], batches[59]], x), model, batches[:60], x, NAMES[params]
+    )
+    assert_samples_have_its_covariance(loaded)
+
+    refitted = fastlin.fit(model, batches[:54], "regression", **settings)
+    assert posterior.report.residuals == pytest.approx(refitted.report.residuals, rel=1e-8)
+    for each in posterior, refitted:
+        each.calibrate(batches[80:])
+    assert_close(posterior.predict(x).samples, refitted.predict(x).samples, 1e-6)
+    assert distribution_of(loaded.update(batches[60:80])).spectrum.is_decomposed
+    assert_dense(loaded, model, batches[:80], x, NAMES[params])
+
+
+@pytest.mark.parametrize(("well_scaled", "dtype"), [(1e9, torch.float32), (0, torch.float64)])
+def test_float32_with_a_factor_in_either_precision(well_scaled, dtype, monkeypatch):
+    monkeypatch.setattr(summed, "_WELL_SCALED", well_scaled)
+    model, batches, x = small_job(80, outputs=1, batch=1, hidden=30, inputs=3)
+    settings = {"params": "last_layer", **SCALES}
+    narrow = pickle.loads(pickle.dumps(model)).float()
+    posterior = one_by_one(
+        fastlin.fit(narrow, batches[:60], "regression", **settings), batches[60:], x
+    )
+    (factor,) = distribution_of(posterior).spectrum.summed._factors.values()
+    assert factor._upper.dtype == dtype
+    assert_dense(posterior, model, batches, x, NAMES["last_layer"], 1e-4)
+    with torch.inference_mode():
+        posterior.predict(x)
+    gradients = []
+    for each in posterior, fastlin.fit(model, batches, "regression", **settings):
+        variance = each.predict(watched := x.clone().requires_grad_()).variance
+        gradients += torch.autograd.grad(variance.sum(), watched)
+    assert_close(*gradients, 1e-3)
+    assert_close(posterior.module()(x.float()).variance, variance.detach(), 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*sketch")
+@pytest.mark.parametrize("prior_std", [0.05, 0.4, 30], ids=["roomy", "half full", "outgrown"])
+def test_a_sketch_errs_wide_by_no_more_than_its_slack(prior_std):
+    model, batches, x = small_job(130, outputs=1, batch=1, hidden=80, inputs=6)
+    settings = {"params": "all", "solver": Sketch(48), "prior_std": prior_std, "noise_std": 0.3}
+    posterior = fastlin.fit(model, batches[:100], "regression", **settings)
+    for start, stop in (100, 109), (109, 120), (120, 130):
+        got = one_by_one(posterior, batches[start:stop], x).predict(x)
+        expected = fastlin.fit(model, batches[:stop], "regression", **settings).predict(x)
+        excess = got.variance / expected.variance - 1
+        assert -1e-9 < excess.min() and excess.max() < spectral._SLACK
+        assert ((got.mean - expected.mean).abs() < 0.02 * got.variance.sqrt()).all()
+    assert distribution_of(posterior).spectrum.summed is not None
+
+
+@pytest.mark.parametrize("form", ["kernel", "exact", "sketch"])
+def test_only_a_large_update_changes_the_form_at_a_limit(form, monkeypatch):
+    monkeypatch.setattr(update, "_LARGEST_SIDE", 40)
+    monkeypatch.setattr(auto, "_KERNEL_LABELS", 40)
+    monkeypatch.setattr(auto, "_TRIVIAL_BASIS", 0 if form == "kernel" else 1 << 30)
+    monkeypatch.setattr(sketch, "_WIDTHS", ((40, 256), (float("inf"), 128)))
+    model, batches, x = small_job(60, outputs=1, batch=1, hidden=300, inputs=12)
+    settings = {"params": "all", "solver": Sketch() if form == "sketch" else None}
+    settings |= {"prior_std": 0.05, "noise_std": 0.5}
+    posterior = fastlin.fit(model, batches[:39], "regression", **settings)
+    assert isinstance(distribution_of(posterior), Kernel) == (form == "kernel")
+    before = posterior._predictor.form.subspace
+    assert one_by_one(posterior, batches[39:46], x)._predictor.form.subspace.width == before.width
+    if form != "sketch":
+        assert_dense(posterior, model, batches[:46], x)
+    after = posterior.update(batches[46:])._predictor.form.subspace
+    assert isinstance(after, Hashed) and after.width == 128
+    refitted = fastlin.fit(model, batches, "regression", **settings | {"solver": Sketch()})
+    assert_close(posterior.predict(x).variance, refitted.predict(x).variance, 1e-8)
