@@ -1,11 +1,12 @@
 """Rows of the Jacobian that autograd can follow back to the inputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
@@ -13,6 +14,7 @@ from .._data import Inputs
 from .._model import IndependenceCheck
 from .._planner import Linearizer
 from .._runtime import nodes
+from .._runtime.backward import pulled_back
 from .._runtime.errors import FastlinError
 from .._runtime.precision import between_passes, has_convolutions
 from .._runtime.scratch import at_once
@@ -50,6 +52,62 @@ class _Substituted(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+class _LinearLayers(TorchFunctionMode):
+    """Notes the inputs and outputs of linear layers, and takes their `parameters` off the graph.
+
+    The model must act on each of its `examples` alone. Any other use leaves a parameter on it.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], examples: int) -> None:
+        super().__init__()
+        self._parameters, self._examples = parameters, examples
+        self._places = {id(p): at for at, p in enumerate(parameters)}
+        self.outputs: list[GradientEdge] = []
+        #: Each call's inputs, and the places among the parameters of its weight and its bias.
+        self._calls: list[tuple[Tensor, int | None, int | None]] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is not torch.nn.functional.linear or kwargs:
+            return function(*args, **(kwargs or {}))
+        x, weight, bias = (*args, None)[:3]
+        places = self._places.get(id(weight)), self._places.get(id(bias))
+        usual = weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])
+        # With the parameters detached, only what follows from the examples requires grad.
+        of_examples = x.requires_grad and x.ndim > 1 and len(x) == self._examples
+        if places == (None, None) or not (usual and of_examples):
+            return function(*args)
+        held = (
+            t if at is None else t.detach() for t, at in zip((weight, bias), places, strict=True)
+        )
+        output = function(x, *held)
+        output = output if output._base is None else output.clone()  # a view's edge may be replaced
+        self.outputs.append(get_gradient_edge(output))
+        self._calls.append((x.reshape(len(x), -1, x.shape[-1]).clone(), *places))
+        return output
+
+    def shares(self, cotangents: Sequence[Tensor | None]) -> list[Tensor]:
+        """Each parameter's gradient for each example, from the cotangents of the `outputs`."""
+        found: dict[int, Tensor] = {}
+
+        def add(at: int, share: Tensor) -> None:
+            found[at] = found[at] + share if at in found else share
+
+        for g, (x, weight, bias) in zip(cotangents, self._calls, strict=True):
+            if g is None:
+                continue
+            g = g.reshape(len(g), -1, g.shape[-1])
+            if weight is not None:
+                add(weight, torch.bmm(g.mT, x))
+            if bias is not None:
+                add(bias, g.sum(1))
+        return [
+            found[at] if at in found else p.new_zeros(self._examples, *p.shape)
+            for at, p in enumerate(self._parameters)
+        ]
+
+
 class Pass:
     """A forward pass, whose `output` is the part `at` of the prediction's first axis."""
 
@@ -59,14 +117,13 @@ class Pass:
     def _gradients(self, cotangent: Tensor, batched: bool = False) -> Tensor:
         """J'u, with a row for each of the cotangents if `batched`."""
         rows = len(cotangent) if batched else 1
-        parts = torch.autograd.grad(
-            self.output,
-            self._parameters,
-            cotangent.to(self.output),
-            create_graph=True,
-            allow_unused=True,
-            is_grads_batched=batched,
-        )
+        arguments = [self.output], self._parameters, [cotangent.to(self.output)]
+        if batched:
+            parts: Sequence[Tensor | None] = torch.autograd.grad(
+                *arguments, create_graph=True, allow_unused=True, is_grads_batched=True
+            )
+        else:
+            parts = pulled_back(*arguments, create_graph=True)
         flat = [
             as_real(p.new_zeros(rows, *p.shape) if part is None else part).reshape(rows, -1)
             for part, p in zip(parts, self._parameters, strict=True)
@@ -86,20 +143,26 @@ class Pass:
 
 
 class SeparatePass:
-    """A pass in which each example has its own view of the parameters, and so its own gradient."""
+    """A pass from which each example gets its own gradient."""
 
-    def __init__(self, at: slice, output: Tensor, views: Sequence[Tensor]) -> None:
-        self.at, self.output, self._views = at, output, views
+    def __init__(
+        self,
+        at: slice,
+        output: Tensor,
+        sources: Sequence[Tensor | GradientEdge],
+        shares: Callable[[Sequence[Tensor | None]], list[Tensor]],
+    ) -> None:
+        """`shares` turns the cotangents of `sources` into each parameter's gradients, (N, ...)."""
+        self.at, self.output, self._sources, self._shares = at, output, sources, shares
 
     def vjp(self, cotangents: Tensor) -> Tensor:
         """J'u for each example's share of `cotangents` (R, N, C), as (N, R, P)."""
         rows = []
         for cotangent in cotangents.to(self.output):
-            parts = torch.autograd.grad(
-                self.output, self._views, cotangent, create_graph=True, materialize_grads=True
-            )
-            rows.append(torch.cat([as_real(part).reshape(len(part), -1) for part in parts], 1))
-        return torch.stack(rows, 1)
+            found = pulled_back([self.output], self._sources, [cotangent], create_graph=True)
+            parts = [as_real(part).reshape(len(part), -1) for part in self._shares(found)]
+            rows.append(torch.cat(parts, 1))
+        return torch.stack(rows, 1) if rows[1:] else rows[0][:, None]
 
 
 class FollowedRows:
@@ -111,6 +174,10 @@ class FollowedRows:
         self._leaves, self._size, self._output = leaves, size, output
         self._examples = leaves.examples() or 0
         self._vmapped, self._largest, row = False, output.abs().max(), self._columns.n_params
+        #: Whether the parameters may all be those of linear layers.
+        self._linear = all(
+            p.ndim in (1, 2) and not p.is_complex() for p in self._columns.parameters
+        )
         #: How many rows to take at once.
         self.step = at_once(max(1, _ENTRIES // row), _COPIES * row * output.element_size())
 
@@ -141,7 +208,7 @@ class FollowedRows:
                 yield Pass(at, output, self._columns.parameters), self._adapter.noise
 
     def separate_passes(self, rows: int, multiple: int = 1) -> Iterator[SeparatePass]:
-        """Passes that have room for this many `rows` of each example, for as long as vmap works.
+        """Passes that have room for this many `rows` of each example, for as long as they work.
 
         Where it fits, each has a whole `multiple` of examples.
         """
@@ -149,16 +216,31 @@ class FollowedRows:
         if size == 0 or not self._independent:
             return
         size = size // multiple * multiple or size
-        self._vmapped = True
         for start in range(0, self._examples, size):
             if not (found := self._separate(slice(start, min(start + size, self._examples)))):
                 return
             yield found
 
     def _separate(self, at: slice) -> SeparatePass | None:
-        part, parameters = self._leaves.part(at.start, at.stop), self._columns.parameters
-        expected = self._output[at].flatten().view(at.stop - at.start, -1)
-        views = [p.detach().expand(len(expected), *p.shape).requires_grad_() for p in parameters]
+        """A pass through linear layers if those hold all of the parameters, or else under vmap."""
+        part = self._leaves.part(at.start, at.stop)
+        found = self._checked(self._by_layers, at, part) if self._linear else None
+        self._linear = found is not None
+        return found or self._checked(self._by_views, at, part)
+
+    def _by_layers(self, at: slice, part: Inputs) -> SeparatePass | None:
+        with _LinearLayers(self._columns.parameters, at.stop - at.start) as layers:
+            output = self._adapter.attached(part)
+        if not layers.outputs:
+            return None
+        return SeparatePass(at, output.reshape(len(output), -1), layers.outputs, layers.shares)
+
+    def _by_views(self, at: slice, part: Inputs) -> SeparatePass:
+        """Give each example its own view of the parameters."""
+        parameters, self._vmapped = self._columns.parameters, True
+        views = [
+            p.detach().expand(at.stop - at.start, *p.shape).requires_grad_() for p in parameters
+        ]
 
         def one(views: list[Tensor], tensors: list[Tensor]) -> Tensor:
             own = (tensor[None] for tensor in tensors)
@@ -166,20 +248,35 @@ class FollowedRows:
             with _Substituted(parameters, views):
                 return self._adapter.attached(example).flatten()
 
+        def shares(found: Sequence[Tensor | None]) -> list[Tensor]:
+            return [
+                torch.zeros_like(v) if g is None else g for v, g in zip(views, found, strict=True)
+            ]
+
+        output = torch.func.vmap(one)(views, [t for t in part.tensors() if t.ndim])
+        return SeparatePass(at, output, views, shares)
+
+    def _checked(
+        self, run: Callable[[slice, Inputs], SeparatePass | None], at: slice, part: Inputs
+    ) -> SeparatePass | None:
+        """The pass, if it runs, gives the prediction's output, and has stood in for each weight."""
         try:
-            with torch.autograd.graph.disable_saved_tensors_hooks("it would rerun outside vmap"):
-                output = torch.func.vmap(one)(views, [t for t in part.tensors() if t.ndim])
+            with torch.autograd.graph.disable_saved_tensors_hooks("it would rerun differently"):
+                found = run(at, part)
         except torch.OutOfMemoryError:
             raise
         except (FastlinError, RuntimeError):
             return None
+        if found is None:
+            return None
+        output, expected = found.output, self._output[at].reshape(at.stop - at.start, -1)
         reached = {id(node.variable) for node in _ancestry(output) if nodes.is_leaf(node)}
-        if not reached or reached & set(map(id, parameters)) or output.shape != expected.shape:
+        missed = reached & set(map(id, self._columns.parameters))
+        if not reached or missed or output.shape != expected.shape:
             return None
         convolves = has_convolutions(self._adapter.model)
         tolerance = between_passes(output.dtype, output.device, convolves) * self._largest
-        agrees = (output.detach() - expected).abs().max() <= tolerance
-        return SeparatePass(at, output, views) if agrees else None
+        return found if (output.detach() - expected).abs().max() <= tolerance else None
 
     def rows(self, wanted: Tensor, multiple: int) -> Iterator[tuple[Tensor, Tensor]]:
         """The rows of J for the outputs `wanted` (M,), in order: their numbers (R,), and (R, P).

@@ -1,7 +1,9 @@
 """Letting autograd follow a prediction back to its inputs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
+from dataclasses import fields
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from .._data import Batches
 from .._forms import Factor, Form
 from .._model import locked, twice_differentiable
+from .._runtime.backward import pulled_back
 from .._runtime.errors import FastlinError
 from . import estimates, logits
 from .bound import BoundModel
@@ -17,17 +20,56 @@ from .followed_rows import FollowedRows
 from .moments import Moments
 
 _FOLLOWED = ("output", "deviations", "shift", "variance", "blocks", "noise")
+#: The fields that are dear, and so are computed only if they are read.
+_LAZY = "deviations", "variance"
+
+
+@contextmanager
+def _following() -> Iterator[None]:
+    """Build a graph whatever modes the reader has set, since the result is kept for others."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 class FollowedMoments(Moments):
     """Moments that autograd follows, except for `factor`. It can `follow` what that gives."""
 
     def __init__(
-        self, plain: Moments, values: dict[str, Any], follow: Callable[[Tensor], Tensor]
+        self,
+        plain: Moments,
+        values: dict[str, Any],
+        zeros: dict[str, Tensor],
+        follow: Callable[[Tensor], Tensor],
     ) -> None:
-        """`follow` takes the covariances (B, n, n) of consecutive outputs."""
+        """Each of `zeros` is added to the `plain` field of its name, and takes its cotangent.
+
+        `follow` takes the covariances (B, n, n) of consecutive outputs.
+        """
         vars(self).update(values)
-        self._plain, self.follow = plain, follow
+        self._plain, self._zeros, self.follow = plain, zeros, follow
+
+    @cached_property
+    def drawn(self) -> Tensor:
+        """The deviations of all the draws."""
+        with _following():
+            return self._zeros["deviations"] + self._plain.deviations
+
+    @cached_property
+    def deviations(self) -> Tensor:  # type: ignore[override]
+        with _following():
+            return self.drawn[: self.samples]
+
+    @cached_property
+    def variance(self) -> Tensor | None:  # type: ignore[override]
+        if "variance" not in self._zeros:
+            return None
+        with _following():
+            variance = self._zeros["variance"] + self._plain.variance
+            if self.sampled is None:
+                return variance
+            drawn = self.drawn
+            spread = estimates.pooled(drawn.square().mean(0), len(drawn), self.class_axis)
+            return spread.where(self.sampled, variance)
 
     @property
     def factor(self) -> Factor | None:  # type: ignore[override]
@@ -44,9 +86,13 @@ def attach(plain: Moments, batches: Batches, bound: BoundModel, form: Form, coun
     provided that its weights are still the same, and leaves the model's own gradients alone.
     The `form`'s samples are all the draws behind any estimates, and the first `count` are kept.
     """
-    moments = plain.settled(False)
+    eager = (field.name for field in fields(Moments) if field.name not in ("factor", *_LAZY))
+    moments = Moments(**{name: getattr(plain, name) for name in eager})
     assert batches.whole is not None
     inputs, size, output = batches.whole.inputs, batches.size, moments.output
+    zero = output.new_zeros(())
+    moments.deviations = zero.expand(moments.samples, *output.shape)
+    moments.variance = zero.expand_as(output) if form.exact else None
     names = [name for name in _FOLLOWED if getattr(moments, name) is not None]
     independent = moments.independent
     watched = [tensor for tensor in inputs.tensors() if not tensor.is_inference()]
@@ -67,7 +113,7 @@ def attach(plain: Moments, batches: Batches, bound: BoundModel, form: Form, coun
                     gradients = _Gradients(rows, form.to(device), wanted)
                     with closing(rows):
                         add(gradients, *(cotangent.to(device) for cotangent in cotangents))
-            return tuple(leaf.grad for leaf in leaves.tensors())
+            return tuple(gradients.totals.get(id(leaf)) for leaf in leaves.tensors())
 
         return _Followed.apply(values, backward, *inputs.tensors())
 
@@ -88,15 +134,12 @@ def attach(plain: Moments, batches: Batches, bound: BoundModel, form: Form, coun
 
     values = followed([getattr(moments, name) for name in names], add_moments)
     found = vars(moments) | dict(zip(names, values, strict=True))
-    drawn, axis = found["deviations"], moments.class_axis
-    if moments.sampled is not None:
-        spread = estimates.pooled(drawn.square().mean(0), len(drawn), axis)
-        found["variance"] = spread.where(moments.sampled, found["variance"])
-    if moments.contrast is not None and axis is not None:
-        summed = estimates.contrasts(found["output"].softmax(axis), drawn, axis)
-        found["contrast"] = summed / len(drawn)
-    found |= {"deviations": drawn[:count], "samples": count}
-    return FollowedMoments(plain, found, follow)
+    zeros = {name: stand_in for name in _LAZY if (stand_in := found.pop(name)) is not None}
+    result = FollowedMoments(plain, found | {"samples": count}, zeros, follow)
+    if moments.contrast is not None and (axis := moments.class_axis) is not None:
+        summed = estimates.contrasts(result.output.softmax(axis), result.drawn, axis)
+        result.contrast = summed / moments.samples
+    return result
 
 
 class _Followed(torch.autograd.Function):
@@ -123,10 +166,17 @@ class _Gradients:
 
     def __init__(self, rows: FollowedRows, form: Form, leaves: list[Tensor]) -> None:
         self._rows, self._form, self._leaves = rows, form, leaves
+        #: The gradients so far, by the `id` of their leaf.
+        self.totals: dict[int, Tensor] = {}
 
-    def _add(self, total: Tensor) -> None:
-        if total.requires_grad:
-            torch.autograd.backward(total, retain_graph=True, inputs=self._leaves)
+    def _add(self, value: Tensor, cotangent: Tensor | None = None) -> None:
+        if not value.requires_grad:
+            return
+        cotangent = torch.ones_like(value) if cotangent is None else cotangent
+        shares = pulled_back([value], self._leaves, [cotangent])
+        for key, share in zip(map(id, self._leaves), shares, strict=True):
+            if share is not None:
+                self.totals[key] = self.totals[key] + share if key in self.totals else share
 
     def add_products(self, on: dict[str, Tensor]) -> None:
         """The output, the noise, and the products J D that make the mean and the samples."""
@@ -156,9 +206,11 @@ class _Gradients:
 
     def add_variances(self, weights: Tensor, independent: bool) -> None:
         """If an example's outputs are `independent`, as a last layer's are, two rows serve all."""
+        if not weights.any():
+            return
         weights = weights.reshape(len(weights), -1)
         left = weights.clone(memory_format=torch.contiguous_format)
-        if independent and weights.shape[1] > 2 and weights.any():
+        if independent and weights.shape[1] > 2:
             for again in self._rows.separate_passes(2):
                 own = weights[again.at]
                 rows = again.vjp(torch.stack((own, torch.ones_like(own)))).to(weights)
@@ -194,7 +246,7 @@ class _Gradients:
             if numbers[0] % count or len(numbers) % count:
                 divided.append((numbers, factor.detach()))
             else:
-                self._add((factor * pulled(numbers, factor)).sum())
+                self._add(factor, pulled(numbers, factor))
         if divided:
             waiting, factor = map(torch.cat, zip(*divided, strict=True))
             cotangent = pulled(waiting, factor)
@@ -202,4 +254,4 @@ class _Gradients:
             wanted = torch.zeros_like(wanted).index_fill_(0, waiting, True)
             for numbers, rows in rows_of(wanted):
                 own = cotangent[torch.searchsorted(waiting, numbers)]
-                self._add((self._form.root(rows) * own).sum())
+                self._add(self._form.root(rows), own)

@@ -130,8 +130,8 @@ MODELS = {
 @pytest.fixture
 def separate_passes(monkeypatch):
     """The passes in which each example had its own gradient."""
-    made, real = [], followed_rows.SeparatePass
-    monkeypatch.setattr(followed_rows, "SeparatePass", lambda *a: made.append(a) or real(*a))
+    made, real = [], followed_rows.SeparatePass.vjp
+    monkeypatch.setattr(followed_rows.SeparatePass, "vjp", lambda *a: made.append(a) or real(*a))
     return made
 
 
@@ -149,13 +149,52 @@ def test_other_models(name, params, separate_passes):
     assert MODELS[name] in (None, bool(separate_passes))
 
 
-def test_a_model_that_counts_its_examples_is_not_taken_one_at_a_time(separate_passes):
+def _per_position(m, x):
+    return m.head(m.a(x[:, None] * m.query).relu_().tanh().sum(1))
+
+
+#: Forward passes, and whether all that they do with their weights is to call a layer on the data.
+LINEAR = {
+    "twice": (lambda m, x: m.head(m.a(m.a(x).tanh()).sin()), True),
+    "unused": (lambda m, x: m.head(x.sin()), True),
+    "in place, at each position": (_per_position, True),
+    "in a product too": (lambda m, x: m.head(m.a(x).tanh() @ m.a.weight), False),
+    "on as many constants as examples": (
+        lambda m, x: m.head((x * m.a(m.query).sum(0)).sin()),
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_linear_layers_need_no_vmap(name, monkeypatch, separate_passes):
+    forward, only_layers = LINEAR[name]
+    model = Net(forward, a=nn.Linear(4, 4), head=nn.Linear(4, 2)).double()
+    model.query, calls, vmap = floats(4)(3), [], torch.func.vmap
+    batches, x = [(floats(4)(5), None)], floats(4)(3).requires_grad_()
+    p = fit(model, batches, "multilabel", params="all", solver=Exact()).predict(x)
+    monkeypatch.setattr(torch.func, "vmap", lambda f: calls.append(f) or vmap(f))
+    assert_same_gradient(p.covariance, dense_covariance(model, batches, x), x)
+    assert separate_passes and bool(calls) != only_layers
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_statistic_that_was_first_read_without_gradients_has_them_later(mode):
+    model, batches, x = small_job()
+    p = fit(model, batches, params="all").predict(x.requires_grad_())
+    with mode():
+        assert not p.variance.requires_grad
+    assert_same_gradient(p.variance.flatten(), dense_covariance(model, batches, x).diagonal(), x)
+
+
+@pytest.mark.parametrize("entries", [1 << 22, 62], ids=["at once", "two rows at a time"])
+def test_a_model_that_counts_its_examples_is_not_taken_in_parts(entries, monkeypatch):
+    monkeypatch.setattr(followed_rows, "_ENTRIES", entries)
     parts = {"a": nn.Linear(4, 5), "head": nn.Linear(5, 1)}
     model = Net(lambda m, x: m.head((m.a(x) / len(x)).tanh()), **parts).double()
     batches, x = [(floats(4)(3), None)], floats(4)(3).requires_grad_()
     p = fit(model, batches, "classification", params="all").predict(x)
     assert_same_gradient(p.covariance, dense_covariance(model, batches, x), x)
-    assert not separate_passes
 
 
 def test_a_pruned_model_is_left_usable(separate_passes):
