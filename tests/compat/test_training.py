@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
 from fastlin import FastlinError
 from fastlin._planner import Linearizer, cost
@@ -50,8 +50,8 @@ class Augmented(Dataset):
         return x + noise, y - noise
 
 
-def subset(data):
-    return Subset(data, range(len(data)))
+def by_loader(data):
+    return ConcatDataset([data])  # which only a loader can read
 
 
 @pytest.mark.parametrize("bs", [5, 12])
@@ -72,7 +72,7 @@ def test_every_loss(glm_type, head, loss, outputs, bs):
 )
 @pytest.mark.parametrize(("glm_type", "head"), KINDS)
 def test_edges_of_the_settings(glm_type, head, settings):
-    data = subset(examples(classes=2))
+    data = by_loader(examples(classes=2))
     assert_as_specified(mlp(), data, glm_type, "logits", head, **settings)
 
 
@@ -86,7 +86,7 @@ def test_gradient_norms_of_states_too_large_to_copy(schedule, gram):
 
 def test_last_epoch_follows_blocked_ones():
     with forced("rows"), mock.patch.object(cost, "block_length", return_value=2):
-        assert_as_specified(mlp(), subset(examples(classes=2)), loss="logits", bs=3)
+        assert_as_specified(mlp(), by_loader(examples(classes=2)), loss="logits", bs=3)
 
 
 @pytest.mark.parametrize("bs", [5, 12])
@@ -96,7 +96,7 @@ def test_random_data_is_read_in_every_epoch(glm_type, head, source, bs):
     assert_as_specified(mlp(), Augmented(source), glm_type, head=head, bs=bs)
 
 
-@pytest.mark.parametrize("wrap", [lambda data: data, subset])
+@pytest.mark.parametrize("wrap", [lambda data: data, by_loader])
 def test_backbone_passes_do_not_grow_with_epochs(wrap):
     counts = []
     for epochs in (2, 9):
@@ -132,7 +132,7 @@ def test_training_defers_no_check_on_an_accelerator():
 
 
 @pytest.mark.parametrize("bs", [5, 12])
-@pytest.mark.parametrize("wrap", [lambda data: data, subset])
+@pytest.mark.parametrize("wrap", [lambda data: data, by_loader])
 def test_draws_of_prediction_and_tuning(wrap, bs):
     data = wrap(examples())
     result = trained(mlp(), data)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy.stats import spearmanr
 from torch import nn
-from torch.utils.data import StackDataset, Subset, TensorDataset
+from torch.utils.data import StackDataset, TensorDataset
 
 import fastlin.compat as LinearSampling
 from fastlin import FastlinError
@@ -26,7 +26,7 @@ from tests.compat.reference import (
     trained,
     warns_once,
 )
-from tests.compat.test_training import Augmented, subset
+from tests.compat.test_training import Augmented, by_loader
 from tests.helpers.padding import WIDTH as PADDED
 from tests.helpers.padding import shapes_seen, stock, texts
 from tests.helpers.support import assert_close, forced
@@ -58,7 +58,7 @@ def data_for(loss, outputs=2, count=12):
     [("regression", 2), ("logits", 3), ("cross_entropy", 3), ("cross_entropy", 1)],
 )
 def test_a_sketch_as_wide_as_the_network_is_the_specified_descent(loss, outputs, bs):
-    network, data = mlp(outputs), subset(data_for(loss, outputs))
+    network, data = mlp(outputs), by_loader(data_for(loss, outputs))
     settings = {"bs": bs, "width": 1000, **kind_of(loss)}
     centre = nn.utils.parameters_to_vector(network.parameters()).detach()
     start = trained(network, data, lr=0, **settings).theta.T - centre
@@ -152,7 +152,7 @@ def test_unsuitable_files_are_refused(tmp_path):
 def test_where_the_exact_descent_is_quicker_the_numbers_are_its_own(glm_type, width, bs):
     results = []
     for asked in None, width:
-        made = trained(mlp(), subset(examples()), glm_type, bs=bs, width=asked)
+        made = trained(mlp(), by_loader(examples()), glm_type, bs=bs, width=asked)
         results.append((made.theta, torch.get_rng_state()))
     assert made.width is None and all(map(torch.equal, *results))
 
@@ -199,9 +199,9 @@ def test_kept_rows_serve_until_anything_they_came_from_changes():
         calls.clear()
         torch.manual_seed(2)
         settings = {"width": WIDTH} | settings
-        made.train(subset(TensorDataset(x, y)), **SETTINGS | settings, keep_rows=keep_rows)
+        made.train(by_loader(TensorDataset(x, y)), **SETTINGS | settings, keep_rows=keep_rows)
         ran = len(calls) > 1  # one batch shows whether the network has changed
-        fresh = trained(network, subset(TensorDataset(x, y)), **kind, **settings)
+        fresh = trained(network, by_loader(TensorDataset(x, y)), **kind, **settings)
         assert_close(made.theta, fresh.theta, 1e-12)
         return ran
 
@@ -233,7 +233,7 @@ def test_changing_data_keeps_its_first_draw_and_says_so():
         trained(wide(), Augmented("own"), width=WIDTH)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*first one's draw")
-        trained(wide(), subset(examples()), width=WIDTH)
+        trained(wide(), by_loader(examples()), width=WIDTH)
 
 
 def test_a_rank_restriction_is_sketched_too():
@@ -292,7 +292,7 @@ def test_a_job_is_judged_by_the_networks_work_under_any_schedule(schedule):
     """Its filters meet 1,024 pixels, so that a pass takes far longer than a product with rows."""
     layers = nn.Conv2d(1, 32, 3, padding=1), nn.Tanh(), nn.Conv2d(32, 32, 3, padding=1), nn.Tanh()
     network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 2))
-    data = subset(examples(1, 32, 32, count=16))
+    data = by_loader(examples(1, 32, 32, count=16))
     stop = mock.patch.object(_call, "Driver", side_effect=InterruptedError)
     with forced(schedule), stop, warns_once("minutes"), pytest.raises(InterruptedError):
         trained(network.double(), data, bs=8, epochs=20_000)
@@ -331,7 +331,7 @@ def test_stacked_texts_give_what_a_loader_does_and_a_width_trims_them(loss, widt
     with shapes_seen(network) as seen:
         stacked = trained(network, data, **settings)
     state = torch.get_rng_state()
-    loaded = trained(network, Subset(data, range(70)), **settings)
+    loaded = trained(network, by_loader(data), **settings)
     assert_close(stacked.theta, loaded.theta, 1e-8)
     assert torch.equal(state, torch.get_rng_state())
     assert (sum(shape[1] < PADDED for shape in seen) > 10) == (width is not None)
