@@ -144,12 +144,24 @@ def token_costs(results: Results) -> str:
 
 
 def compat(results: Results) -> str:
-    cases = results["cases"].values()
-    ratios = [case["ratio"] for case in cases]
-    text = f"`train` takes {min(ratios):.2f} to {max(ratios):.2f} times as long as `fit`."
-    if verbose := [case["verbose_ratio"] for case in cases if "verbose_ratio" in case]:
-        text += f" On a full batch, `verbose=True` multiplies that by at most {max(verbose):.1f}."
-    return text
+    def cells(record: Results, call: str, *sizes: int) -> list[str]:
+        usual, ours = record[call]["usual"], record[call]["compat"]
+        times = duration(usual), duration(ours), ratio(usual / ours)
+        return [record["title"], f'`"{record["glm_type"]}"`', *(f"{n:,}" for n in sizes), *times]
+
+    job, race = ["job", "`glm_type`"], ["usual torch.func", "drop-in", "speed-up"]
+    train = [[*job, "rows", "`bs`", "`S`", "`epochs`", *race, "`fit`"]]
+    test, one = [[*job, "rows", "`bs`", *race]], [[*job, *race]]
+    for record in results.values():
+        sizes = record["rows"], *(record["settings"][key] for key in ("bs", "S", "epochs"))
+        train.append([*cells(record, "train", *sizes), duration(record["train"]["fit"])])
+        test.append(cells(record, "test", record["tested"], record["test_bs"]))
+        one.append(cells(record, "eval"))
+    return (
+        f"Training, with `train`:\n\n{markdown(train)}\n\n"
+        f"Predicting a data set, with `test`:\n\n{markdown(test)}\n\n"
+        f"Predicting one input, with `eval`:\n\n{markdown(one)}"
+    )
 
 
 def precision(results: Results) -> str:

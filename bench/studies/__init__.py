@@ -26,7 +26,7 @@ STUDIES = {
     "precision": "how far bfloat16 moves the predictive variance",
     "ranks": "one rank against several",
     "kernels": "each C++ kernel against its PyTorch reference",
-    "compat": "fastlin.compat against fastlin.fit",
+    "compat": "the drop-in against what LinearSampling does, and against fit",
     "stable": "fastlin.stable against Gaussian processes",
     "paper-uci": "the paper's Table 1: regression on eight UCI sets",
     "paper-images": "the paper's Table 4: MNIST and FashionMNIST",
