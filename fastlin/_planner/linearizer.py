@@ -48,6 +48,7 @@ from .._runtime.scratch import scratch_within
 from .._runtime.threads import usual_backends, while_claimed
 from .._runtime.undo import Undo
 from .._tape import Readings, Tape, Unsupported, Weight, record
+from . import unread_logits
 from .cost import Machine, Workload
 from .discovery import SavedTensorDropped, find_last_layer, is_tied
 from .layers import Extent
@@ -374,6 +375,10 @@ class Linearizer:
     ) -> Jacobian:
         self._heap.check()
         adapter = self.adapter
+        # "autocast" is asked for only by fits that do not read the output.
+        unread = mode == "autocast" and self._may_skip_logits(workload)
+        if unread and self._names is None:
+            self._rehearse(batch, workload, mode)
         if self._names is None:
             with QuantisationWatch() as watch:
                 columns, output = find_last_layer(adapter, batch.inputs, mode)
@@ -392,17 +397,48 @@ class Linearizer:
                 self._plans.clear()
             del output
         if self._untaped_because is None:
+            made_up = False
             if self._quantised is None:
                 with QuantisationWatch() as watch:
                     output = adapter.forward(batch.inputs, mode, check)
                 self._check_quantised(batch, watch)
+            elif unread and self._plain:
+                output, made_up = self._without_logits(batch.inputs, mode, check)
             else:
                 output = adapter.forward(batch.inputs, mode, check)
-            if jacobian := self._taped(output, batch, workload, buffer):
+            if jacobian := self._taped(output, batch, workload, buffer, made_up=made_up):
                 return jacobian
             del output
         output = adapter.forward(batch.inputs, "twice differentiable")
         return self._untaped(output, batch, workload, buffer)
+
+    def _may_skip_logits(self, workload: Workload) -> bool:
+        """A sketch reads the likeliest classes, and a GPU checks its replays by their output."""
+        features = workload.purpose != "sketch" and "features" in workload.schedules
+        return features and self.adapter.device.type == "cpu" and self._readout in (None, Readout())
+
+    def _rehearse(self, batch: Batch, workload: Workload, mode: Mode) -> None:
+        """Find and check a language model's head on a few tokens, so that no batch needs logits."""
+        if (few := unread_logits.opening(self.adapter.model, batch.inputs)) is not None:
+            opening = batch._replace(inputs=few)
+            with suppress(FastlinError):  # the batch itself will show what is wrong
+                self._built(opening, workload, mode, RowBuffer(), None)
+                if not self._plain:  # that pass followed every weight, so its path was another
+                    self._built(opening, workload, mode, RowBuffer(), None)
+
+    def _without_logits(
+        self, inputs: Inputs, mode: Mode, check: IndependenceCheck | None
+    ) -> tuple[Tensor, bool]:
+        """A pass's output, and whether it is made up: a language model's, from a known head."""
+        adapter = self.adapter
+        if layer := unread_logits.vocabulary_layer(adapter.model, self.columns.parameters):
+            with unread_logits.skipping(layer) as skipped:
+                output = adapter.forward(inputs, mode, check)
+            known = plain_path(output, self._weights)[0] in self._plain
+            if not skipped or (known and len(skipped) == 1):
+                return output, bool(skipped)
+            del output
+        return adapter.forward(inputs, mode, check), False
 
     def _check_quantised(self, batch: Batch, watch: QuantisationWatch) -> None:
         """After the first pass, which `watch` followed, refuse a layer that hides a gradient."""
@@ -433,9 +469,11 @@ class Linearizer:
             return "its outputs differ in length"
         return self._laid_out(jacobian)
 
-    def _blank(self, output: Tensor, batch: Batch) -> Jacobian:
+    def _blank(self, output: Tensor, batch: Batch, made_up: bool = False) -> Jacobian:
         """A Jacobian of zeros, with the output, checked."""
-        dtype = self.adapter.state_dtype
+        dtype, shape = self.adapter.state_dtype, output.shape
+        if made_up:  # its entries are all the same, and would be slow to write out
+            output = output.detach()[(0,) * len(shape)]
         if output.dtype == dtype and output.numel() < _WORTH_SHARING:
             values = output.clone(memory_format=torch.contiguous_format)
         else:
@@ -445,6 +483,7 @@ class Linearizer:
                 f"The model's output is NaN or infinite on {batch.name}. Check that "
                 "batch's inputs, and the model's weights."
             )
+        values = values.expand(shape) if made_up else values
         return Jacobian(values, self.columns.n_params, None, [], noise=self.adapter.noise)
 
     def _plans_for(self, path: object, output: Tensor, batch: Batch) -> PlanCache:
@@ -469,9 +508,10 @@ class Linearizer:
         buffer: RowBuffer,
         batches: int = 1,
         discovered: bool = False,
+        made_up: bool = False,
     ) -> Jacobian | None:
         """The Jacobian from a tape, if any. A `discovered` pass had other parameters followed."""
-        blank = self._blank(output, batch)
+        blank = self._blank(output, batch, made_up)
         self._heap.anticipate()
         path, product = plain_path(output, self._weights)
         try:

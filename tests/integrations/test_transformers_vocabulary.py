@@ -1,5 +1,7 @@
 """Default fits at a vocabulary so large that no work may be done for each of its words."""
 
+import contextlib
+
 import datasets
 import pytest
 import torch
@@ -9,6 +11,7 @@ import fastlin
 from fastlin import SGD, Sketch
 from fastlin._data import Conventions, as_inputs
 from fastlin._forms import spectral
+from fastlin._planner import unread_logits
 from fastlin.integrations.transformers import score
 from tests.helpers.allocations import Allocations
 from tests.helpers.oracle import ANY_PROGRESS
@@ -70,6 +73,77 @@ def test_a_ragged_data_set_is_read_at_each_prompt_s_own_last_token():
     )
     assert_close(got.output, expected.output, 1e-10)
     assert_close(got.variance, expected.variance, 1e-6)
+
+
+def assert_exact_on(posterior, model, data):
+    F, new = hidden(model, data)[data["attention_mask"].bool()], text([4], seed=5)
+    K = hidden(model, new)[0]
+    expected = (K @ covariance(F) * K).sum(1)
+    assert_close(posterior.predict(new).variance[0, :, 0], expected, 1e-6)
+
+
+@pytest.fixture
+def skipped(monkeypatch):
+    """The rows of each product with the vocabulary that was skipped."""
+    rows, skipping = [], unread_logits.skipping
+
+    @contextlib.contextmanager
+    def noted(layer):
+        with skipping(layer) as found:
+            yield found
+        rows.extend(found)
+
+    monkeypatch.setattr(unread_logits, "skipping", noted)
+    return rows
+
+
+@pytest.mark.parametrize(
+    "kind, tied, lengths, side, expected",
+    [
+        ("gpt2", True, [20] * 8, "right", [80, 80]),
+        ("gpt2", False, [20, 3, 11, 20, 20, 7, 7, 20], "right", [80, 80]),
+        ("llama", True, [3, 4, 20, 20], "left", [80]),
+        ("gpt2", True, [9] * 8, "right", [36]),  # too short to try a few tokens first
+        ("gpt2", True, [20] * 5, "right", [80, 20]),  # a lone text is a new path, and runs again
+    ],
+)
+def test_a_fit_skips_the_logits(kind, tied, lengths, side, expected, skipped):
+    model, data = build(kind, vocab_size=WORDS), text(lengths, side)
+    if not tied:
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    posterior = fastlin.fit(model, data, "classification", batch_size=4, **SCALES)
+    assert skipped == expected
+    assert not (model.lm_head._forward_hooks or model.lm_head._forward_pre_hooks)
+    assert_exact_on(posterior, model, data)
+    assert_close(posterior.predict(data).output[-1], model(**data).logits[-1].detach(), 1e-10)
+
+
+def test_logits_that_the_model_reads_or_a_hook_sees_are_real(skipped):
+    class Twice(T.GPT2LMHeadModel):
+        def forward(self, input_ids, attention_mask):
+            guesses = super().forward(input_ids, attention_mask=attention_mask).logits.argmax(2)
+            return super().forward(guesses, attention_mask=attention_mask)
+
+    model, data, seen = build("gpt2", vocab_size=WORDS), text([20] * 4), []
+    with model.register_forward_hook(lambda _, __, out: seen.append(out.logits.detach())):
+        fastlin.fit(model, data, "classification", **SCALES)
+    assert not skipped
+    assert_close(seen[-1], model(**data).logits.detach(), 1e-10)
+
+    guessed = data | {"input_ids": seen[-1].argmax(2)}
+    model.__class__ = Twice
+    posterior = fastlin.fit(model, data, "classification", **SCALES)
+    assert skipped == [80, 80]
+    K = hidden(model, guessed).flatten(0, 1)
+    expected = (K @ covariance(K) * K).sum(1)
+    assert_close(posterior.predict(data).variance[..., 0].flatten(), expected, 1e-6)
+
+
+def test_a_nan_is_found_without_the_logits():
+    model, data = build("gpt2", vocab_size=WORDS), text([20] * 4)
+    model.transformer.wpe.weight.data[15, 0] = torch.nan
+    with pytest.raises(fastlin.FastlinError, match="output is NaN or infinite on batch 0"):
+        fastlin.fit(model, data, "classification")
 
 
 def test_soft_capped_logits_share_their_rows():
