@@ -82,7 +82,8 @@ class _LinearLayers(TorchFunctionMode):
             t if at is None else t.detach() for t, at in zip((weight, bias), places, strict=True)
         )
         output = function(x, *held)
-        output = output if output._base is None else output.clone()  # a view's edge may be replaced
+        if output.ndim > 2:  # it is a view, whose edge an operation in place would replace
+            output = output.clone()
         self.outputs.append(get_gradient_edge(output))
         self._calls.append((x.reshape(len(x), -1, x.shape[-1]).clone(), *places))
         return output

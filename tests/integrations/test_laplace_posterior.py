@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+import sys
 
 import pytest
 import torch
@@ -355,3 +356,15 @@ def test_bad_input():
     flat = nn.Sequential(nn.Linear(4, 1), nn.Flatten(0))
     with pytest.raises(FastlinError, match=r"Return \(N, 1\)"):
         FastlinLaplace(flat, "regression").fit([(x, x[:, 0])])
+
+
+def test_tuning_reads_the_weights_once_but_notices_a_change(monkeypatch):
+    ours, _, _ = both("classification")
+    module, reads = sys.modules["fastlin._model.fingerprint"], []
+    digest = module.digest
+    monkeypatch.setattr(module, "digest", lambda values: reads.append(1) or digest(values))
+    ours.optimize_prior_precision(n_steps=5)
+    assert len(reads) == 1
+    next(ours.model.parameters()).data += 1
+    with pytest.raises(FastlinError, match="not the ones"):
+        ours.log_marginal_likelihood()

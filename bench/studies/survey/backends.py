@@ -34,7 +34,7 @@ from ...workloads import models
 from .feature import Feature, Race
 
 Weights = dict[str, Tensor]
-_BATCH, _VECTORS = 128, 10
+_BATCH, _VECTORS, _TUNING_STEPS = 128, 10, 20
 
 
 def _mlp(inputs: int, width: int, outputs: int) -> nn.Module:
@@ -102,11 +102,11 @@ def _linearize(size: int) -> Race:
 def _laplace_jacobians(size: int) -> Race:
     model, x = _mlp(20, 50, 3), torch.randn(size, 20)
     backend, weights = FastlinGGN(model, "classification"), _weights(model)
-    columns = sum(p.numel() for p in weights.values())
+    result = torch.empty(size, 3, sum(p.numel() for p in weights.values()))
 
     def floor() -> Tensor:
         _gradient(model, x)
-        return torch.ones(size, 3, columns)
+        return result.fill_(1)
 
     return Race(lambda: backend.jacobians(x)[0], lambda: _rows(model, weights, x)[0], floor)
 
@@ -134,6 +134,7 @@ def _laplace_posterior(size: int) -> Race:
     def ours() -> Tensor:
         la = Laplace(model, "classification", "all", "fastlin")
         la.fit(_loader(x, y))
+        la.optimize_prior_precision(n_steps=_TUNING_STEPS)
         return la(new)
 
     def weighted(x: Tensor) -> Tensor:
@@ -142,17 +143,24 @@ def _laplace_posterior(size: int) -> Race:
         probs = output.softmax(1)[..., None]
         return ((rows - probs.mT @ rows) * probs.sqrt()).flatten(0, 1)
 
-    def whitened(gram: Tensor, columns: Tensor) -> Tensor:
-        gram.diagonal().add_(1)
-        return torch.linalg.solve_triangular(torch.linalg.cholesky(gram), columns, upper=False)
+    def tuned(eigenvalues: Tensor) -> Tensor:
+        """The prior's precision after laplace-torch's steps on the marginal likelihood."""
+        log, squares = torch.zeros(1, requires_grad=True), _joined(weights, 0).square().sum()
+        optimizer = torch.optim.Adam([log], 0.1)
+        for _ in range(_TUNING_STEPS):
+            optimizer.zero_grad()
+            ((eigenvalues / log.exp()).log1p().sum() + squares * log.exp()).backward()
+            optimizer.step()
+        return log.detach().exp()
 
     def plain() -> Tensor:
         rows, output = _rows(model, weights, new)
         rows, seen = rows.flatten(0, 1), torch.cat([weighted(x) for x, _ in _loader(x, y)])
-        if len(seen) < seen.shape[1]:
-            variance = rows.square().sum(1) - whitened(seen @ seen.T, seen @ rows.T).square().sum(0)
-        else:
-            variance = whitened(seen.T @ seen, rows.T).square().sum(0)
+        few = len(seen) < seen.shape[1]
+        values, vectors = torch.linalg.eigh(seen @ seen.T if few else seen.T @ seen)
+        prior = tuned(values := values.clamp_min(0))
+        variance = ((rows @ seen.T if few else rows) @ vectors).square() @ (1 / (values + prior))
+        variance = (rows.square().sum(1) - variance) / prior if few else variance
         return (output / (1 + torch.pi / 8 * variance.view_as(output)).sqrt()).softmax(1)
 
     def floor() -> None:
@@ -305,7 +313,7 @@ FEATURES = {
     "laplace-jacobians": Feature(
         "`FastlinGGN.jacobians`, MLP",
         _laplace_jacobians,
-        (16, 1500),
+        (16, 2300),
         "rows",
         "`vmap(jacrev)`, which beats laplace-torch's own",
         f"{_ONE_GRADIENT}, and writing the result",
@@ -321,11 +329,11 @@ FEATURES = {
         "Each class takes a backward pass, and the first batch is checked against autograd.",
     ),
     "laplace-posterior": Feature(
-        "`FastlinLaplace`: a fit and a prediction, MLP",
+        "`FastlinLaplace`: a fit, tuning its prior, and a prediction, MLP",
         _laplace_posterior,
         (70, 2900),
         "rows",
-        "`vmap(jacrev)`, and a Cholesky factor of the smaller Gram matrix",
+        "`vmap(jacrev)`, and a float32 `eigh` of the smaller Gram matrix",
         _ONE_GRADIENT,
         "It decomposes the matrix in float64, so that the one pass serves any prior.",
     ),

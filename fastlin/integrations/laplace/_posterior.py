@@ -201,10 +201,14 @@ class FastlinLaplace(ParametricLaplace):
                 return "\n".join([*lines, G.explain()])
         return "\n".join([*lines, self._linearizer.explain()])
 
-    def _check_weights(self) -> None:
+    def _check_weights(self, *, in_full: bool = True) -> None:
+        """Unless `in_full`, the weights are read only if they show signs of a change."""
         self._check_H_init()
         self._fingerprint = upgraded_fingerprint(self._fingerprint, self.model)
-        check_fingerprint(self.model, self._fingerprint)
+        if in_full:
+            check_fingerprint(self.model, self._fingerprint)
+        else:
+            self._linearizer.refresh(self._fingerprint)
 
     def _with_data(self) -> Precision:
         if self._precision is None:
@@ -235,11 +239,15 @@ class FastlinLaplace(ParametricLaplace):
         ridge = float(prior[0] / self._H_factor.detach())
         return ridge if 0 < ridge < torch.inf and (prior == prior[0]).all() else None
 
-    def _serving(self) -> OnePass | None:
-        """The fit's one pass, if that serves the present hyperparameters."""
-        self._check_weights()
+    def _serving(self, *, runs_model: bool = True) -> OnePass | None:
+        """The fit's one pass, if that serves the present hyperparameters.
+
+        It checks the weights: in full, if the caller `runs_model` or must take further passes.
+        """
         held, ridge = self._one_pass, self._ridge()
-        return held if held and ridge and held.serves(ridge, self.tolerance) else None
+        serving = held if held and ridge and held.serves(ridge, self.tolerance) else None
+        self._check_weights(in_full=runs_model or serving is None)
+        return serving
 
     def _form(self) -> Form | None:
         """The posterior at the present hyperparameters, unless that takes further passes."""
@@ -302,8 +310,9 @@ class FastlinLaplace(ParametricLaplace):
             output, moments = jacobian.output, moments_of(form, jacobian, torch.inf)
             size = output.numel() if joint else output.shape[-1]
             if (found := moments.covariances(size)) is None:
-                assert moments.factor is not None
-                found = (roots := moments.factor.rows.unflatten(0, (-1, size))) @ roots.mT
+                factor = moments.factor  # which is computed each time that it is read
+                assert factor is not None
+                found = (roots := factor.rows.unflatten(0, (-1, size))) @ roots.mT
             return output, found.to(output)
 
         if inputs.is_empty():
@@ -427,7 +436,7 @@ class FastlinLaplace(ParametricLaplace):
     @joins_outputs
     def log_det_ratio(self) -> Tensor:
         """From the fit's spectrum; or after further passes, an estimate from `samples` probes."""
-        held = self._serving()
+        held = self._serving(runs_model=False)  # tuning reads this at every step
         factor, prior = self._hyperparameters()
         if prior.numel() > 1 and prior.requires_grad and torch.is_grad_enabled():
             raise FastlinError(
