@@ -21,7 +21,7 @@ from .._runtime.files import Tensors
 from .._runtime.scratch import at_once
 
 #: The most that the new rows' variance may be over the ridge, and the most that J'J may be.
-_SURPRISE, _CONDITION = 1e10, 2.0**48
+SURPRISE, _CONDITION = 1e10, 2.0**48
 #: A row's remainder counts as rounding error below this many rounding units.
 _ROUNDING = 4
 #: Entries in float64 that are worked on at once, on the way to the square root.
@@ -142,7 +142,7 @@ class Correction:
         squares = self._rows.square().sum(0)
         if float(self._values.max() + squares.sum()) >= _CONDITION * ridge:
             return False
-        return float((squares / (self._values + ridge)).sum()) <= _SURPRISE
+        return float((squares / (self._values + ridge)).sum()) <= SURPRISE
 
     def _gain(self, ridge: Tensor | float) -> tuple[Tensor, Tensor]:
         """G = C (L + ridge)^-1, and the Cholesky factor of I + G C'. Ridges may be (N, 1, 1)."""

@@ -4,6 +4,7 @@ An activation after the layer does that, as do missing labels and a noise for ea
 outputs' weights are still independent, so each output has a small spectrum of its own.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,11 +18,15 @@ from .._jacobian import Jacobian
 from .._jacobian.features import Head
 from .._runtime.files import Json, Placed, Tensors
 from .._runtime.scratch import at_once
+from .correction import SURPRISE, Downdate
 from .distribution import Candidates, Distribution, Factor, prior_draws, stacked
+from .later import Later
 from .spectral import MOST_HELD, RIDGES, calibrated_rows
 
 #: Entries of the outputs' roots that are held at once.
 _PIECE = 1 << 22
+#: The most entries of `Later` rows, and of each of their factors on the roots.
+_LATER_ROWS, _LATER_FACTORS = 1 << 25, 1 << 28
 
 
 class Totals(NamedTuple):
@@ -38,7 +43,7 @@ class PerOutput(Distribution):
 
     Other directions keep the prior, and a shorter basis is filled up with zeros. One basis,
     (1, R, W), may serve all. `eigenvalues` and `rhs`, the coordinates of J'r, are (K, R), in
-    float64 on the CPU.
+    float64 on the CPU. Any `later` rows are not in those three, and tie it to its present ridge.
     """
 
     shares_root = False
@@ -48,6 +53,7 @@ class PerOutput(Distribution):
     eigenvalues: Tensor
     rhs: Tensor | None
     totals: Totals
+    later: Later | None = None
 
     def __str__(self) -> str:
         return f"Exact for each output, of {self.labels:,} rows"
@@ -76,14 +82,18 @@ class PerOutput(Distribution):
 
     def freedom(self, ridge: float) -> float:
         """Return the degrees of freedom, as a share of the labels."""
-        return float((1 - self._kept(ridge)).sum()) / self.labels
+        added = float(self.later.sums[0]) if self.later else 0.0
+        return (float((1 - self._kept(ridge)).sum()) + added) / self.labels
 
     def misfit(self, ridge: float | None) -> float:
         """Return the mean square training residual at `ridge`; for None, the network's."""
         explained = 0.0
         if ridge is not None and self.rhs is not None:
             mean = self.coordinates(ridge)
-            explained = float((mean * (self.rhs + ridge * mean)).sum())
+            explained = float((mean * self.rhs).sum())
+            if self.later:
+                explained, mean = explained + float(self.later.sums[1]), self._class_means.cpu()
+            explained += ridge * float(mean.double().square().sum())
         return max(0.0, self.totals.squares - explained) / self.labels
 
     def noise_variance(self, ridge: float | None, left_out: float) -> float:
@@ -92,6 +102,68 @@ class PerOutput(Distribution):
             return 0.0
         free = 1.0 if ridge is None else 1 - self.freedom(ridge)
         return max(left_out * free, self.misfit(ridge) / max(free, 1 / self.labels))
+
+    # More data.
+
+    @property
+    def diagonals(self) -> Tensor:
+        """The diagonal of each output's J'J in its basis: `eigenvalues`, with any later rows."""
+        return self.eigenvalues + self.later.diagonals if self.later else self.eigenvalues
+
+    def _none_later(self) -> Later:
+        like, classes, width = self.bases, self.head.classes, self.head.width
+        slopes, empty = like.new_zeros(0, classes), like.new_zeros(classes, 0, width)
+        rows = like.new_zeros(0, width), slopes, slopes if self.has_targets else None
+        sums = torch.zeros_like(self.eigenvalues), self.eigenvalues.new_zeros(2)
+        return Later(*rows, None, empty, empty, None, *sums)
+
+    def with_rows(
+        self, features: Tensor, slopes: Tensor, targets: Tensor | None, budget: int
+    ) -> "PerOutput | None":
+        """Return it with these rows `later` too, but not in its totals. See `Later` for shapes.
+
+        It is None if that would lose digits, or take more than `budget` bytes or too much room.
+        """
+        later, classes, width = self.later or self._none_later(), self.head.classes, self.head.width
+        most = min(_LATER_FACTORS, budget // (8 * self.bases.element_size()))
+        held = classes * width * (later.left.shape[1] + 4 * len(features))
+        rows = (len(later.features) + len(features)) * (width + 2 * classes)
+        if not self.scales.ridge or held > most or rows > min(_LATER_ROWS, most):
+            return None
+        prior_std, noise_std = self.scales
+        before = self if self.later else replace(self, later=later)
+        white = before._root(features[None]) * (slopes.T[..., None] / noise_std)
+        precise = white.cpu().double()
+        surprise = min(SURPRISE, 0.1 / torch.finfo(white.dtype).eps)
+        if not precise.square().sum((1, 2)).max() <= surprise:
+            return None
+        downdate = Downdate.of(precise)
+        gains = before._shaped(downdate.left.to(white))
+        sums = later.sums.clone()
+        sums[0] += gains.cpu().double().square().sum() / prior_std**2
+        means = all_targets = None
+        if targets is not None and later.targets is not None:
+            misses = targets - slopes * kernels.matmul(features, self._class_means.T)
+            misses = downdate.whitened(misses.T[..., None].cpu().double())
+            means = self._class_means + (misses.to(white).mT @ gains)[:, 0] / noise_std
+            sums[1] += targets.cpu().double().square().sum() - misses.square().sum()
+            all_targets = torch.cat((later.targets, targets))
+        inside = (features @ self.bases.mT).square_()
+        later = later._replace(
+            features=torch.cat((later.features, features)),
+            slopes=torch.cat((later.slopes, slopes)),
+            targets=all_targets,
+            means=means,
+            diagonals=later.diagonals + (slopes.T.square()[:, None] @ inside)[:, 0].cpu().double(),
+            sums=sums,
+        )
+        left, right = (part.to(white) for part in downdate[1:])
+        return replace(self, later=later.then(left, right, classes * width**2 <= most))
+
+    def rescaled(self, factor: float, noise_std: float) -> "PerOutput":
+        new = super().rescaled(factor, noise_std)
+        assert not self.later or math.isclose(new.scales.ridge, self.scales.ridge)
+        return new
 
     # The mean, the root and the samples.
 
@@ -110,6 +182,8 @@ class PerOutput(Distribution):
     @cached_property
     def _class_means(self) -> Tensor:
         """The mean of each output's weights, (K, W)."""
+        if self.later and self.later.means is not None:
+            return self.later.means
         return (self.coordinates(self.scales.ridge).to(self.bases)[:, None] @ self.bases)[:, 0]
 
     def _written(self, blocks: Tensor, coordinates: Tensor) -> Tensor:
@@ -132,8 +206,22 @@ class PerOutput(Distribution):
         inside = rows @ (bases[0] if len(bases) == 1 else bases).mT
         return inside, inside[..., :0] if self.is_whole else rows - inside @ bases
 
-    def _root(self, rows: Tensor, at: slice = slice(None), symmetric: bool = False) -> Tensor:
+    def _root(self, rows: Tensor, at: slice = slice(None)) -> Tensor:
         """`rows` (k or 1, M, W) times a root of the covariance of each of the outputs `at`."""
+        if self.later is None:
+            return self._decomposed_root(rows, at)
+        return self.later.times(self._decomposed_root(rows, at, not self.is_whole), at)
+
+    def _shaped(self, white: Tensor) -> Tensor:
+        """`white` (K, M, W) times the transpose of a square root; with `later`, of `_root`'s."""
+        if self.later is not None:
+            white = self.later.times(white, slice(None), transposed=True)
+            if self.is_whole:
+                return white * self._deviations @ self.bases
+        return self._decomposed_root(white, slice(None), symmetric=True)
+
+    def _decomposed_root(self, rows: Tensor, at: slice, symmetric: bool = False) -> Tensor:
+        """`_root`, without any later rows."""
         inside, outside = self._split(rows, at)
         inside, outside = inside * self._deviations[at], outside * self.scales.prior_std
         if symmetric:
@@ -162,7 +250,7 @@ class PerOutput(Distribution):
 
     def _drawn(self) -> Iterator[Tensor]:
         for white in prior_draws(self, self.bases, 1.0):
-            blocks = self._root(self._blocks(white), symmetric=True)
+            blocks = self._shaped(self._blocks(white))
             yield self._written(blocks, white.mul_(self.scales.prior_std))
 
     @cached_property
@@ -187,7 +275,7 @@ class PerOutput(Distribution):
     def variance(self, jacobian: Jacobian) -> Tensor:
         if (term := jacobian.head_term) is None:
             return super().variance(jacobian)
-        if len(self.bases) > 1 or not jacobian.features:
+        if len(self.bases) > 1 or self.later or not jacobian.features:
             return term.per_output(term.squares(self.class_roots), 2)
         inside, outside = (part[0].square() for part in self._split(term.features[None], slice(1)))
         prior = outside.sum(1, True) * self.scales.prior_std**2
@@ -203,6 +291,7 @@ class PerOutput(Distribution):
         return RIDGES * self.mean_sq_row_norm * self.fitted_scales.prior_std**2
 
     def candidates(self, jacobian: Jacobian) -> Candidates:
+        assert self.later is None
         entries, rows, term = calibrated_rows(jacobian, jacobian.head_term, len(RIDGES))
         ridges = (RIDGES * self.mean_sq_row_norm)[:, None, None]
         kept, solved = (
@@ -224,12 +313,13 @@ class PerOutput(Distribution):
         return Candidates(entries, torch.cat(means, 1), torch.cat(variances, 1))
 
     def to(self, device: torch.device) -> "PerOutput":
-        return (
-            self if (bases := self.bases.to(device)) is self.bases else replace(self, bases=bases)
-        )
+        if (bases := self.bases.to(device)) is self.bases:
+            return self
+        return replace(self, bases=bases, later=self.later and self.later.to(device))
 
     def state_dict(self) -> tuple[Json, Tensors]:
         tensors = {"bases": self.bases, "eigenvalues": self.eigenvalues}
+        tensors |= self.later.state_dict() if self.later else {}
         described = {"head": self.head.describe(), "totals": self.totals}
         return described, tensors | ({} if self.rhs is None else {"rhs": self.rhs})
 
@@ -244,4 +334,5 @@ class PerOutput(Distribution):
             eigenvalues=tensors["eigenvalues"].clone(),
             rhs=tensors["rhs"].clone() if "rhs" in tensors else None,
             totals=Totals(*saved["totals"]),
+            later=Later.from_state_dict(tensors, placed),
         )

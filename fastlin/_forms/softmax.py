@@ -42,6 +42,8 @@ class _Apart(PerOutput):
 
     def _own_variances(self, features: Tensor) -> Tensor:
         """Each class's variance, (M, K)."""
+        if self.later:
+            return torch.cat([some.square().sum(2) for some in self.class_roots(features)]).T
         kept, whole = self._deviations[:, 0].square(), features.square().sum(1, True)
         found = []
         for at in self._runs(len(features) * self.bases.shape[1] // 2):
@@ -86,11 +88,11 @@ class Softmax(_Apart):
     @cached_property
     def _kronecker(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The mean spectrum, of sum 1; the blocks' traces; the coupled classes' eigenpairs."""
-        own, links = self.eigenvalues.sum(1), self.confusions.clone().fill_diagonal_(0)
+        own, links = self.diagonals.sum(1), self.confusions.clone().fill_diagonal_(0)
         coupled = links.sum(1).diag() - links
         scale = own.sum() / (1 + (len(own) - 1) ** -2) / coupled.trace().clamp_min(1e-300)
         values, vectors = eigh(coupled * scale)
-        return self.eigenvalues.sum(0) / own.sum(), own, values.clamp_min(0), vectors
+        return self.diagonals.sum(0) / own.sum(), own, values.clamp_min(0), vectors
 
     @cached_property
     def _common(self) -> Tensor:
@@ -131,7 +133,7 @@ class Softmax(_Apart):
         longer = replace(self, size=self.size + shape[0] * shape[1])
         for white in prior_draws(longer, self.bases, 1.0):
             own, common = white[:, : self.size], white[:, self.size :].unflatten(1, shape)
-            blocks = self._root(self._blocks(own), symmetric=True)
+            blocks = self._shaped(self._blocks(own))
             blocks += torch.einsum("kg,tgw->ktw", self._common, common) - blocks.mean(0)
             yield self._written(blocks, torch.empty_like(own))
 

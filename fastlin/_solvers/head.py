@@ -17,9 +17,10 @@ from .._planner import Workload
 from .._runtime.errors import bad_gradient
 from .._runtime.log import with_progress
 from .._runtime.memory import require
+from .._runtime.ranks import Ranks
 from . import health, scales
-from .accumulator import Accumulator, Settings, Solution
-from .head_rows import HeadRows, NotPlainFeatures, Plain
+from .accumulator import Accumulator, Settings, Solution, is_minor
+from .head_rows import HeadRows, KeptRows, NotPlainFeatures, Plain
 from .scales import Prior
 from .state import TaskJacobian
 
@@ -44,7 +45,8 @@ def extended(
         rows.read(workload.less(budget // 2))
         J.forget()
         if not (rows.is_alike and isinstance(old, Spectral)):
-            posterior = per_output(old, rows, J, settings, budget, may_decline)
+            posterior = with_later(old, rows, settings, budget)
+            posterior = posterior or per_output(old, rows, J, settings, budget, may_decline)
             return solution(replace(earlier, distribution=posterior), not old.labels, J, settings)
         sums = (accumulator := Accumulator(J, earlier.subspace, earlier, settings, budget)).sums
         for piece in rows:
@@ -54,6 +56,98 @@ def extended(
     sums.stand_for(labels // head.classes, squares, head.classes * old.has_targets)
     accumulator.outputs = sums.height
     return accumulator.finish()
+
+
+def with_later(
+    old: Spectral | PerOutput, rows: KeptRows, settings: Settings, budget: int
+) -> PerOutput | None:
+    """The posterior of the `old` data and a few `rows`, if that needs no decomposition."""
+    head, labels = rows.head, rows.totals.labels
+    bases = old.bases if isinstance(old, PerOutput) else old.spectrum.basis[None]
+    few = (
+        is_minor(labels, old.labels, bases.shape[:2].numel())
+        and labels <= head.classes * head.width
+    )
+    if not (few and rows.is_plain) or settings.rank or settings.tolerance:
+        return None
+    pieces = [Plain(*p) for p in rows.ranks.interleaved([list(p) for p in rows.as_kept()])]
+    if isinstance(old, Spectral):
+        if old.spectrum.summed is not None:
+            return None
+        if pending := old.spectrum.pending:
+            pieces.insert(
+                0, Plain(pending.rows, bases.new_ones(len(pending.rows), 1), pending.targets)
+            )
+        old = _for_each_output(old, head)
+    like = old.bases
+    features = torch.cat([piece.features.to(like) for piece in pieces])
+    slopes = torch.cat([piece.slopes.to(like).expand(-1, head.classes) for piece in pieces])
+    known = [piece.targets.to(like) for piece in pieces if piece.targets is not None]
+    targets = torch.cat(known).where(slopes != 0, 0) if known else None
+    if len(features) > head.width or not math.isfinite(rows.totals.squares):
+        return None
+    if (new := old.with_rows(features, slopes, targets, budget)) is None:
+        return None
+    own = sum(float(p.features.square().sum(1) @ p.slopes.square().sum(1)) for p in rows.plain())
+    trace = sum(rows.ranks.all_gather_object(own))
+    before = old.totals
+    totals = Totals(
+        before.labels + labels, before.trace + trace, before.squares + rows.totals.squares
+    )
+    return replace(new, totals=totals)
+
+
+def _common_fields(old: Distribution) -> dict[str, Any]:
+    return {field.name: getattr(old, field.name) for field in fields(Distribution)}
+
+
+def _for_each_output(old: Spectral, head: Head) -> PerOutput:
+    """The same posterior, with any pending rows only in its totals."""
+    spectrum = old.spectrum
+    return PerOutput(
+        **_common_fields(old),
+        head=head,
+        bases=spectrum.basis[None],
+        eigenvalues=spectrum.eigenvalues.repeat(head.classes, 1),
+        rhs=spectrum.projected_rhs,
+        totals=_totals_of(old),
+    )
+
+
+def decomposed(form: Form, budget: int) -> Form:
+    """Return a regression's posterior with any `later` rows decomposed, to serve any ridge."""
+    if not (isinstance(old := form.distribution, PerOutput) and old.later):
+        return form
+    like = old.bases.new_empty(0)
+    with closing(KeptRows(old.head, budget // 4, like.device, Ranks())) as rows:
+        bases, values, rhs, _ = _spectra(old, rows, like, Settings(), 0, budget)
+    return Form(form.subspace, replace(old, bases=bases, eigenvalues=values, rhs=rhs, later=None))
+
+
+def _spectra(
+    old: Spectral | PerOutput,
+    rows: KeptRows,
+    like: Tensor,
+    settings: Settings,
+    rounding: float,
+    budget: int,
+    may_decline: bool = False,
+) -> tuple[Tensor, Tensor, Tensor | None, float]:
+    """What `_decomposed` gives for the `old` data and the `rows`, in one basis if that serves."""
+    new_sums = partial(Decomposition, rows.head.width, like, budget, "fastlin.Sketch()")
+    own = old if isinstance(old, PerOutput) and len(old.bases) > 1 else None
+    if not rows.ranks.rank:
+        for piece in [] if own else _equivalent_rows(old):
+            rows.keep(piece)
+        if isinstance(old, PerOutput) and old.later:
+            rows.keep(Plain(*old.later[:3]))
+    eps, dropped = max(rounding, torch.finfo(like.dtype).eps), 0 if old.scales.ridge else rounding
+    truncated = settings.rank or settings.tolerance
+    if not (own or truncated) and (shares := _shares(rows, eps)) is not None:
+        return _in_one_basis(rows, shares, new_sums(), dropped)
+    if may_decline and _nbytes(rows.head, old.labels + rows.totals.labels, like) > budget:
+        raise NotPlainFeatures
+    return _decomposed(own, rows, new_sums, settings, dropped, budget)
 
 
 def per_output(
@@ -67,25 +161,13 @@ def per_output(
 ) -> PerOutput:
     """The posterior of the `old` data and the `rows`. A fit's scales are chosen too."""
     head, like = rows.head, torch.empty(0, dtype=J.dtype, device=J.device)
-    new_sums = partial(Decomposition, head.width, like, budget, "fastlin.Sketch()")
     before = old.totals if isinstance(old, PerOutput) else _totals_of(old)
-    own = old if isinstance(old, PerOutput) and len(old.bases) > 1 else None
-    if not (own or rows.ranks.rank):
-        for piece in _equivalent_rows(old):
-            rows.keep(piece)
-    labels, rounding = before.labels + rows.totals.labels, 0 if old.scales.ridge else J.rounding
-    truncated = settings.rank or settings.tolerance
-    if not (own or truncated) and (shares := _shares(rows, J.rounding)) is not None:
-        bases, values, rhs, trace = _in_one_basis(rows, shares, new_sums(), rounding)
-    elif may_decline and _nbytes(head, labels, like) > budget:
-        raise NotPlainFeatures
-    else:
-        bases, values, rhs, trace = _decomposed(own, rows, new_sums, settings, rounding, budget)
+    labels = before.labels + rows.totals.labels
+    bases, values, rhs, trace = _spectra(old, rows, like, settings, J.rounding, budget, may_decline)
     totals = Totals(labels, trace, before.squares + rows.totals.squares)
     if not (trace > 0 and math.isfinite(trace + totals.squares)):
         raise bad_gradient("the new data" if before.labels else "the data", or_zero=True)
-    common = {field.name: getattr(old, field.name) for field in fields(Distribution)}
-    common["shard"] = J.shard
+    common = _common_fields(old) | {"shard": J.shard}
     held: dict[str, Any] = {
         "bases": bases,
         "eigenvalues": values,
@@ -123,7 +205,7 @@ def _equivalent_rows(old: Spectral | PerOutput, number: int | None = None) -> li
     return [Plain(basis, roots.to(basis), targets)]
 
 
-def _shares(rows: HeadRows, eps: float) -> Tensor | None:
+def _shares(rows: KeptRows, eps: float) -> Tensor | None:
     """Each class's share of the squared slopes, (K,), if every row has those, to rounding `eps`.
 
     That is so where each output is scaled by a constant, or has its own noise.
@@ -143,7 +225,7 @@ def _shares(rows: HeadRows, eps: float) -> Tensor | None:
 
 
 def _in_one_basis(
-    rows: HeadRows, shares: Tensor, sums: Decomposition, rounding: float
+    rows: KeptRows, shares: Tensor, sums: Decomposition, rounding: float
 ) -> tuple[Tensor, Tensor, Tensor | None, float]:
     """What `_decomposed` gives, where each class's J'J is its share of one matrix."""
     for features, slopes, targets in rows.plain():
@@ -159,7 +241,7 @@ def _in_one_basis(
 
 def _decomposed(
     old: PerOutput | None,
-    rows: HeadRows,
+    rows: KeptRows,
     new_sums: Callable[[], Decomposition],
     settings: Settings,
     rounding: float,

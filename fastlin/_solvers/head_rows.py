@@ -116,22 +116,69 @@ def _totals_of(block: Block) -> tuple[int, float]:
     return labels, 0.0 if block.target is None else float(block.target.norm().square())
 
 
-class HeadRows:
+class KeptRows:
     """The rows of a `head`, in memory up to a `budget` and then on disk. Close it afterwards."""
 
-    def __init__(self, J: TaskJacobian, head: Head, budget: int) -> None:
-        self._J, self.head, self._store = J, head, Store(budget, J.device)
+    def __init__(self, head: Head, budget: int, device: torch.device, ranks: Ranks) -> None:
+        self.head, self._store = head, Store(budget, device)
         self._pieces: list[Callable[[], Plain | Tiled]] = []
-        self._waiting: list[Plain] = []
         #: The ranks that each hold some of the rows.
-        self.ranks = Ranks() if J.cache is not None else J.shard.ranks
+        self.ranks = ranks
         #: Over all of those: the totals, but for the trace; and whether the classes' rows are
         #: alike, and all `Plain`.
         self.totals, self.is_alike, self.is_plain = Totals(), True, True
-        self._strays = 0
 
     def close(self) -> None:
         self._store.close()
+
+    def keep(self, piece: Plain | Tiled) -> None:
+        """Hold one more `piece`. It does not count in the `totals`."""
+        load = self._store.keep(piece)
+        assert load is not None
+        self._pieces.append(load)
+
+    def change(self, changed: Callable[[Plain], Plain]) -> None:
+        """Put what is `changed` of each piece in its place, if all are `Plain`."""
+        with closing(old := self._store):
+            waiting, self._pieces = self._pieces[::-1], []
+            self._store = Store(old.budget, old.device)
+            while waiting:
+                piece = waiting.pop()()
+                assert isinstance(piece, Plain)
+                self.keep(changed(piece))
+
+    def sum_over_ranks(self, values: Tensor) -> Tensor:
+        """Add up each rank's `values`, which are on the CPU."""
+        alone = self.ranks.size == 1
+        return values if alone else self.ranks.all_reduce(values.to(self._store.device)).cpu()
+
+    def __iter__(self) -> Iterator[Plain | Tiled]:
+        return (load() for load in self._pieces)
+
+    def as_kept(self) -> Iterator[Plain]:
+        """Yield the pieces, if all are `Plain`."""
+        for piece in self:
+            assert isinstance(piece, Plain)
+            yield piece
+
+    def plain(self) -> Iterator[Plain]:
+        """Yield the pieces in float64, with a slope for every class, if all are `Plain`."""
+        for piece in self.as_kept():
+            device = "cpu" if piece.features.is_mps else piece.features.device
+            features, slopes, targets = (
+                t if t is None else t.to(device, torch.float64) for t in piece
+            )
+            assert features is not None and slopes is not None
+            yield Plain(features, slopes.expand(-1, self.head.classes), targets)
+
+
+class HeadRows(KeptRows):
+    """The rows of a `head` on the data of `J`."""
+
+    def __init__(self, J: TaskJacobian, head: Head, budget: int) -> None:
+        super().__init__(head, budget, J.device, Ranks() if J.cache is not None else J.shard.ranks)
+        self._J, self._strays = J, 0
+        self._waiting: list[Plain] = []
 
     def read(self, workload: Workload) -> None:
         """Take a pass over the data."""
@@ -178,43 +225,3 @@ class HeadRows:
             joined = torch.cat(features), torch.cat([part.expand(-1, width) for part in slopes])
             self._waiting = []
             self.keep(Plain(*joined, None if targets[0] is None else torch.cat(targets)))
-
-    def keep(self, piece: Plain | Tiled) -> None:
-        """Hold one more `piece`. It does not count in the `totals`."""
-        load = self._store.keep(piece)
-        assert load is not None
-        self._pieces.append(load)
-
-    def change(self, changed: Callable[[Plain], Plain]) -> None:
-        """Put what is `changed` of each piece in its place, if all are `Plain`."""
-        with closing(old := self._store):
-            waiting, self._pieces = self._pieces[::-1], []
-            self._store = Store(old.budget, old.device)
-            while waiting:
-                piece = waiting.pop()()
-                assert isinstance(piece, Plain)
-                self.keep(changed(piece))
-
-    def sum_over_ranks(self, values: Tensor) -> Tensor:
-        """Add up each rank's `values`, which are on the CPU."""
-        alone = self.ranks.size == 1
-        return values if alone else self.ranks.all_reduce(values.to(self._J.device)).cpu()
-
-    def __iter__(self) -> Iterator[Plain | Tiled]:
-        return (load() for load in self._pieces)
-
-    def as_kept(self) -> Iterator[Plain]:
-        """Yield the pieces, if all are `Plain`."""
-        for piece in self:
-            assert isinstance(piece, Plain)
-            yield piece
-
-    def plain(self) -> Iterator[Plain]:
-        """Yield the pieces in float64, with a slope for every class, if all are `Plain`."""
-        for piece in self.as_kept():
-            device = "cpu" if piece.features.is_mps else piece.features.device
-            features, slopes, targets = (
-                t if t is None else t.to(device, torch.float64) for t in piece
-            )
-            assert features is not None and slopes is not None
-            yield Plain(features, slopes.expand(-1, self.head.classes), targets)

@@ -152,12 +152,15 @@ def extended(earlier: Form, J: TaskJacobian, workload: Workload, settings: Setti
     with closing(_Rows(J, layer, budget // 4)) as rows:
         rows.read(workload.less(budget // 2))
         J.forget()
-        if layer.classes > 2 and rows.totals.labels * layer.width**2 / 2 > _MOST_WORK:
-            _thin(rows, J, prior, old.scales.ridge if old.labels else None)
         limited = settings._replace(rank=rank if rank < layer.width else None)
         own = torch.as_tensor(rows.confusions, dtype=torch.float64).cpu()
         confusions = rows.sum_over_ranks(own.expand(layer.classes, layer.classes).clone())
         confusions += old.confusions if isinstance(old, Softmax) else 0
+        if isinstance(later := head.with_later(old, rows, settings, budget), Softmax):
+            form = replace(earlier, distribution=replace(later, confusions=confusions))
+            return head.solution(form, False, J, settings)
+        if layer.classes > 2 and rows.totals.labels * layer.width**2 / 2 > _MOST_WORK:
+            _thin(rows, J, prior, old.scales.ridge if old.labels else None)
         kind = partial(Softmax, confusions=confusions)
         posterior = head.per_output(old, rows, J, limited, budget, kind=kind)
     if posterior.bases.shape[1] == (limited.rank or math.inf):

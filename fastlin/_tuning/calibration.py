@@ -16,6 +16,7 @@ from .._predict import Predictor
 from .._runtime.arguments import one_of
 from .._runtime.errors import FastlinError, warn
 from .._runtime.log import Log
+from .._solvers.head import decomposed
 from . import held_out, intervals, predictive, probabilities
 from .search import Metric
 
@@ -42,6 +43,9 @@ def calibrate(
     regresses = predictor.likelihood.has_targets
     batches = predictor.bound.batches(data, batch_size, targets=True, weighed=regresses)
     form, budget = predictor.form, linearizer.budget
+    if regresses:
+        with linearizer.session():
+            form = decomposed(form, budget)
     fitted, scales = form.distribution.fitted_scales, predictor.likelihood.scales.as_fitted()
     likelihood = replace(predictor.likelihood, scales=scales, split="val_mask")
     # Starting from the fit's own scales makes the result independent of earlier calibration.

@@ -1,11 +1,14 @@
 """No small update decomposes, however many there have been, and the result is still a refit."""
 
+import copy
 import pickle
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
+from torch import nn
+from torch.distributions import Categorical
 
 import fastlin
 from fastlin import Exact, Sketch
@@ -49,11 +52,10 @@ def assert_dense(posterior, model, batches, x, names=None, tolerance=1e-9):
 def assert_samples_have_its_covariance(posterior):
     """With the identity as the white noise, the draws' Gram matrix is the covariance."""
     held = distribution_of(posterior)
-    units = torch.eye(held.size, dtype=torch.float64)
-    root = held.root(units)
+    root = held.root(torch.eye(held.size, dtype=torch.float64))
 
-    def white(_, __, std):
-        return iter([units * std])
+    def white(distribution, _, std):
+        return iter([torch.eye(distribution.size, dtype=torch.float64) * std])
 
     with mock.patch(f"{type(held).__module__}.prior_draws", white):
         drawn = torch.cat(list(held._drawn()))
@@ -146,3 +148,58 @@ def test_only_a_large_update_changes_the_form_at_a_limit(form, monkeypatch):
     assert isinstance(after, Hashed) and after.width == 128
     refitted = fastlin.fit(model, batches, "regression", **settings | {"solver": Sketch()})
     assert_close(posterior.predict(x).variance, refitted.predict(x).variance, 1e-8)
+
+
+def categorical(logits):
+    return Categorical(logits=logits)
+
+
+@pytest.mark.parametrize("width", [6, 40], ids=["tall", "wide"])
+@pytest.mark.parametrize("kind", ["sigmoid", "a noise for each", "a missing label"])
+def test_outputs_that_weigh_the_features_differently(kind, width, tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(width + 3, 3), *[nn.Sigmoid()] * (kind == "sigmoid")).double()
+    x, y = torch.randn(100, width + 3).double(), torch.randn(100, 3).double()
+    noise = torch.tensor([0.1, 0.3, 1]) if kind == "a noise for each" else 0.3
+    if kind == "a missing label":
+        y[[31, 35], 1] = torch.nan
+    settings = {"params": "last_layer", "prior_std": 0.7, "noise_std": noise}
+    first, refitted = (
+        fastlin.fit(model, (x[:count], y[:count]), "regression", **settings) for count in (30, 45)
+    )
+    batches, new = list(zip(x.split(1), y.split(1), strict=True)), x[-3:]
+    one_by_one(first, batches[30:41], new).save(tmp_path / "file")
+    posterior = fastlin.load(tmp_path / "file", model)
+    assert_close(posterior.predict(new).samples, first.predict(new).samples, 1e-12)
+    one_by_one(posterior, [batches[41:44], batches[44]], new)
+    assert distribution_of(posterior).later.dense is not None
+    assert posterior.report.residuals == pytest.approx(refitted.report.residuals, rel=1e-8)
+    assert_samples_have_its_covariance(posterior)
+    assert_close(posterior.module()(new).variance, refitted.predict(new).variance, 1e-8)
+
+    def assert_same(one, other, tolerance=1e-8):
+        for name in "mean", "variance", "covariance":
+            assert_close(*(getattr(p.predict(new), name) for p in (one, other)), tolerance)
+
+    assert_same(posterior, refitted)
+    assert_same(first.update(batches[41:70]), copy.copy(refitted).update(batches[45:70]))
+    assert distribution_of(first).later is None
+    assert_same(*(p.calibrate((x[70:], y[70:])) for p in (posterior, refitted)), 1e-6)
+    assert len(distribution_of(posterior).bases) == len(distribution_of(refitted).bases)
+
+
+@pytest.mark.parametrize(("classes", "tolerance"), [(2, 1e-8), (5, 0.01)])
+def test_a_softmax(classes, tolerance, monkeypatch):
+    """Past two classes, the share of the prior that groups of them keep is an estimate."""
+    monkeypatch.setattr(auto, "_WHOLE_SOFTMAX", 0)
+    monkeypatch.setattr(auto, "_WHOLE_OF_TWO", 0)
+    torch.manual_seed(0)
+    model, x = nn.Linear(9, classes).double(), 4 * torch.randn(133, 9).double()
+    posterior = one_by_one(fastlin.fit(model, x[:100], categorical), x[100:130].split(3), x[130:])
+    refitted = fastlin.fit(model, x[:130], categorical, prior_std=posterior.prior_std)
+    got, expected = posterior.predict(x[130:]), refitted.predict(x[130:])
+    for name in "variance", "covariance", "probs":
+        assert_close(getattr(got, name), getattr(expected, name), tolerance)
+    assert_samples_have_its_covariance(posterior)
+    posterior.calibrate((x[:100] + 1, model(x[:100]).argmax(1)))
+    assert distribution_of(posterior).later is not None
