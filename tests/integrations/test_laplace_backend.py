@@ -52,8 +52,9 @@ def test_a_frozen_backbone(name):
     assert_as_dense(model, inputs(3), names)
 
 
-def test_dependent_examples_with_more_rows_than_one_group():
-    model, inputs = build("centred_on_the_batch")
+@pytest.mark.parametrize("name", ["mlp", "centred_on_the_batch"])
+def test_more_rows_than_one_group(name):
+    model, inputs = build(name)
     assert_as_dense(model, inputs(70))
 
 

@@ -12,12 +12,14 @@ from ..._data import one_argument
 from ..._jacobian import Jacobian, vector_groups
 from ..._planner import Linearizer
 from ..._runtime.errors import FastlinError, warn
-from ..._runtime.memory import zeros
+from ..._runtime.memory import require_free, zeros
 
 R = TypeVar("R")
 #: Planning for this many vectors separates the examples wherever that is possible. Otherwise each
 #: row takes a sweep of the whole batch.
 _VECTORS = 1 << 16
+#: Up to this many rows, one product of them is quicker than many products with their factors.
+_FEW_ROWS = 64
 _REMEDY = 'Use smaller batches or fewer parameters, or hessian_structure="fastlin"'
 #: Multiplies a matrix with a row for each output by the loss's Hessian W.
 _Weighted = Callable[[Tensor], Tensor]
@@ -97,11 +99,12 @@ class FastlinGGN(CurvlinopsGGN):
         return self._curvature(x, y, self._full)
 
     def _full(self, J: Jacobian, weighted: _Weighted) -> Tensor:
-        if self.subnetwork_indices is not None:
+        what, like = "The full Gauss-Newton matrix", J.output
+        if self.subnetwork_indices is not None or J.n_rows <= _FEW_ROWS:
             part = self._chosen(J.dense(_REMEDY))
+            require_free(part.shape[1] ** 2 * like.itemsize, like.device, what, _REMEDY)
             return part.T @ weighted(part)
-        shape, what = (J.n_params, J.n_params), "The full Gauss-Newton matrix"
-        total = zeros(shape, J.output.dtype, J.output.device, what, _REMEDY)
+        total = zeros((J.n_params, J.n_params), like.dtype, like.device, what, _REMEDY)
         rows = weighted(J.dense(_REMEDY))
         for group in vector_groups(len(total)):  # a factored layer costs 1 / C of its rows' product
             J.add_vjp_(total[group], rows[:, group].T.contiguous())
