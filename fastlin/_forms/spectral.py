@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _kernels as kernels
 from .._jacobian import Jacobian
 from .._jacobian.features import Features, HeadTerm
 from .._jacobian.resampled import Resampled
@@ -377,13 +378,16 @@ class Spectral(Distribution):
         for some in [term.features] if term else jacobian.dense_chunks(rows):
             blocks, rest = (some, some[:, :0]) if term else self._by_class(some)
             inside, outside = (t.unflatten(0, (len(some), -1)) for t in spectrum.split(blocks))
-            means.append((inside * rhs) @ inverse.T)
+            means.append(kernels.matmul(inside * rhs, inverse.T))
             untouched = outside.square().sum((1, 2)) + rest.square().sum(1)
-            variances.append(inside.square().sum(1) @ shrinkage.T + untouched[:, None])
+            squares = inside.square_()[:, 0] if inside.shape[1] == 1 else inside.square_().sum(1)
+            variances.append(kernels.matmul(squares, shrinkage.T).add_(untouched[:, None]))
         mean, variance = torch.cat(means).permute(2, 0, 1), torch.cat(variances).T
         if term:
             mean, variance = term.per_output(mean, 1), term.per_output(variance[..., None], 2)
-        variance = variance.cpu().double() * gains * self.fitted_scales.prior_std**2
+        variance = variance.to("cpu", torch.float64, copy=True).mul_(
+            gains * self.fitted_scales.prior_std**2
+        )
         return Candidates(entries, mean if term else mean.sum(2), variance)
 
     def to(self, device: torch.device) -> "Spectral":

@@ -29,9 +29,10 @@ def largest_first(values: Tensor, groups: Tensor, count: int) -> tuple[Tensor, T
     Returns that table, and each value's column in it.
     """
     order = values.argsort(descending=True, stable=True)
-    order = order[groups[order].argsort(stable=True)]
+    order = order[groups[order].argsort(stable=True)] if count > 1 else order
     sizes = groups.bincount(minlength=count)
-    columns = order.argsort() - (sizes.cumsum(0) - sizes)[groups]
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device="cpu"))
+    columns = places - (sizes.cumsum(0) - sizes)[groups]
     return values.new_zeros(count, int(sizes.max())).index_put_((groups, columns), values), columns
 
 
@@ -99,5 +100,7 @@ def has_own_row(outputs: Tensor, examples: Tensor, count: int) -> Tensor:
 
 
 def _examples_in(groups: Tensor, examples: Tensor, count: int) -> Tensor:
+    if examples.diff().gt(0).all():  # each has one label, as is usual, so there is nothing to sort
+        return groups.bincount(minlength=count)
     distinct: Tensor = (examples.unique(return_inverse=True)[1] * count + groups).unique()
     return (distinct % count).bincount(minlength=count)

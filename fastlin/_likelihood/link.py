@@ -11,11 +11,41 @@ from .._runtime.errors import FastlinError
 
 #: The most by which a soft label's probabilities may miss a sum of one.
 _ROUNDED = 0.02
+#: Logits are raised to this before their exponentials are summed, as underflow is slow on a CPU.
+NEGLIGIBLE = -80.0
 
 
 def probit(output: Tensor, variance: Tensor) -> Tensor:
     """The logit whose sigmoid approximates the mean sigmoid of a Gaussian one."""
     return output / (1 + math.pi / 8 * variance).sqrt()
+
+
+def below_likeliest(output: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Each logit less the largest, and the largest's place, which is given a very low value."""
+    lowest = max(-1e30, torch.finfo(output.dtype).min)
+    top, place = output.max(axis, keepdim=True)
+    return (output - top).scatter_(axis, place, lowest).clamp_min_(lowest), place
+
+
+def narrowed(
+    gaps: Tensor, variance: Tensor, own: Tensor, axis: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The steps of `Link.averaged`, for `gaps` from `below_likeliest`, whose variance is `own`.
+
+    Returns the other classes' logits, the likeliest's, and the others' `logsumexp`. If all classes
+    have the same variance, pass `own` as the `variance` too.
+    """
+    one = variance.new_ones(())  # quicker than Python's 1, which each call would convert
+    spread = one.add(variance, alpha=math.pi / 8)
+    others = torch.minimum(gaps * spread.rsqrt(), gaps.add(variance, alpha=0.5))
+    second = others.amax(axis, keepdim=True)
+    weights = (others - second).clamp_min_(NEGLIGIBLE).exp_()
+    total = weights.sum(axis, keepdim=True)
+    gap = (together := total.log().add_(second)).clamp_max(0)
+    # The others' gaps have narrowed already, and the likeliest's deviation with them.
+    felt = one / spread if own is variance else (weights / spread).sum(axis, keepdim=True) / total
+    closer = gap * one.addcmul(own, felt, value=math.pi / 8).rsqrt()
+    return others, gap - torch.minimum(closer, gap.add(own, alpha=0.5)), together
 
 
 class Link(NamedTuple):
@@ -60,20 +90,10 @@ class Link(NamedTuple):
         variance = self.tempered(self.tempered(variance))
         if (axis := self.axis) is None:
             return probit(self.tempered(output), variance)
-        lowest = max(-1e30, torch.finfo(output.dtype).min)
-        top, place = output.max(axis, keepdim=True)
-        gaps = self.tempered(output - top).scatter_(axis, place, lowest).clamp_min_(lowest)
-        one = variance.new_ones(())  # quicker than Python's 1, which each call would convert
-        spread = one.add(variance, alpha=math.pi / 8)
-        others = torch.minimum(gaps * spread.rsqrt(), gaps.add(variance, alpha=0.5))
-        second = others.amax(axis, keepdim=True)
-        weights = (others - second).exp_()
-        total, own = weights.sum(axis, keepdim=True), variance.gather(axis, place)
-        gap = total.log().add_(second).clamp_max_(0)
-        # The others' gaps have narrowed already, and the likeliest's deviation with them.
-        felt = (weights / spread).sum(axis, keepdim=True) / total
-        narrowed = gap * one.addcmul(own, felt, value=math.pi / 8).rsqrt()
-        lead = gap - torch.minimum(narrowed, gap.add(own, alpha=0.5))
+        gaps, place = below_likeliest(output, axis)
+        others, lead, _ = narrowed(
+            self.tempered(gaps), variance, variance.gather(axis, place), axis
+        )
         return (others - lead).scatter_(axis, place, 0)
 
     def among(self, logits: Tensor, real: Tensor | None) -> Tensor:

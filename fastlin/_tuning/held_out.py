@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._data import Batch, example_keys, is_sliceable
+from .._data import Batch, example_keys, is_finite, is_sliceable
 from .._forms import Form
 from .._forms.distribution import Candidates
 from .._forms.spectral import CANDIDATE_BYTES
@@ -45,7 +45,9 @@ class Labels(NamedTuple):
     values: Tensor
 
     def at(self, kept: Tensor) -> "Labels":
-        return Labels(*(values[kept] for values in self))
+        """The labels at which `kept` (M,) is true."""
+        places = kept.nonzero()[:, 0]
+        return Labels(*(values.index_select(0, places) for values in self))
 
 
 class Logits(NamedTuple):
@@ -105,7 +107,7 @@ def measure(
             likelihood.real(batch, jacobian),
             most,
         )
-    if not all(values.isfinite().all() for values in seen):
+    if not all(is_finite(values) for values in seen if values.is_floating_point()):
         raise FastlinError(
             f"The labels or the prediction are NaN or infinite on {batch.name}. Check that batch."
         )
@@ -176,6 +178,8 @@ def _candidates(form: Form, jacobian: Jacobian) -> Candidates:
         found.append(
             ((entries if at is None else at[entries]).cpu(), means, variances.cpu().double())
         )
+    if len(found) == 1:
+        return Candidates(*found[0])
     return Candidates(*(torch.cat(parts, -1) for parts in zip(*found, strict=True)))
 
 
@@ -207,11 +211,12 @@ def _errors(
         .double()[entries]
         for t in (*each, values)
     )
-    errors = (residuals - means.cpu().double()) / gains
-    found = errors.T, variances.T, residuals / gains, noises, gains, outputs.long(), repeats > 0
+    errors = torch.sub(residuals[:, None], means.T.cpu()).div_(gains[:, None])
+    found = errors, variances.T, residuals / gains, noises, gains, outputs.long(), repeats > 0
     rows = entries // output[0].numel() if layout is None else layout.owners(output)[entries]
     examples = batch.numbered(rows)
-    return [column[observed > 0] for column in (*found, examples, values)]
+    kept = slice(None) if observed.all() else observed > 0
+    return [column[kept] for column in (*found, examples, values)]
 
 
 def level_of(variance: Tensor) -> float:

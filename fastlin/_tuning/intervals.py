@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import metrics
-from .._data import IGNORED
+from .._data import IGNORED, is_finite
 from .._forms import Form
 from .._likelihood import Conformal, OutputScales, TaskLikelihood, fits
 from .._likelihood.conformal import FEWEST_EXAMPLES, has_own_row, largest_first
@@ -26,6 +26,8 @@ _RAISING, _LOWERING, _LOWERING_EACH = 0.25, 2.0, 0.002
 #: The gain in log likelihood needed to move the noise's variance by a factor of e, either way.
 _MOVING_NOISE = 4.0
 _ROUNDS = 4
+#: The logarithms of the factors that are tried, beside that of the greatest likelihood.
+_STEPS = torch.linspace(-1, 1, 201, dtype=torch.float64, device="cpu")
 #: A mean square error is clearly worse than the network's if it is two standard errors larger.
 #: But always accept one that is 2% above the network's, and never one that is 40% above.
 _CHANCE, _WORSE = 2.0, (0.02, 0.4)
@@ -48,9 +50,7 @@ class _Choice(NamedTuple):
 
     def at(self, labels: Labels, noises: Tensor) -> tuple[Tensor, Tensor]:
         """The errors of `labels`, and their predictive variances, in the labels' own units."""
-        errors, variances = (
-            values.expand(-1, len(noises))[:, self.candidate] for values in labels[:2]
-        )
+        errors, variances = (t[:, min(self.candidate, t.shape[1] - 1)] for t in labels[:2])
         variances = self.factor * (variances + noises[self.candidate] * labels.noises.square())
         gains = labels.gains * (1 if self.relative is None else self.relative[labels.outputs])
         return labels.residuals.lerp(errors, self.shift) * labels.gains, variances * gains.square()
@@ -97,7 +97,7 @@ def tuned(
         def ece(power: float) -> float:
             return metrics.regression_ece(torch.zeros_like(error), variance * 10**power, error)
 
-        power = least(ece, -2 if held_out else 0, 2, smooth=False)
+        power = least(ece, -2 if held_out else 0, 2)
         choice, score = choice._replace(factor=choice.factor * 10**power), ece(power)
     if held_out and (examples := len(labels.examples.unique())) >= FEWEST_EXAMPLES:
         scores = _scores(labels, tame, choice, choose, noises, outputs)
@@ -129,33 +129,30 @@ def _without_wild(
     wild = torch.ones_like(labels.repeats)
     counts = labels.outputs.bincount(minlength=outputs)[:, None]
     marks = labels.outputs[labels.values == IGNORED].bincount(minlength=outputs)[:, None]
+    # Few labels tell little of the others' spread, as Student's distribution allows.
+    chance = torch.from_numpy(scipy.special.stdtrit(range(1, 64), _WILD_CHANCE / len(wild))) ** 2
     for candidate in int(ridges.abs().nan_to_num().argmin()), len(noises) - 1:
         errors, variances = _Choice(candidate, 1.0, shift, None).at(labels, noises)
         squares, ranks = largest_first(errors.square() / variances, labels.outputs, outputs)
         most = (_MOST_WILD * counts).ceil() + marks
         larger = torch.arange(1, min(int(most.max()) + 1, squares.shape[1]), device="cpu")
         sums, smaller = squares.flip(1).cumsum(1).flip(1)[:, larger], counts - larger
-        # Few labels tell little of the others' spread, as Student's distribution allows.
-        freedom = torch.arange(1, 64, device="cpu").numpy()
-        chance = torch.from_numpy(
-            scipy.special.stdtrit(freedom, _WILD_CHANCE / len(errors))
-        ).square()
         ratio = chance[smaller.clamp(1, len(chance)) - 1].clamp_min(_WILD) / smaller
         far = squares[:, larger - 1] > sums * ratio.clamp_min(_WILD_SHARE)
         found = larger * (far & (larger <= most) & (sums > 0))
         wild &= ranks < torch.nn.functional.pad(found, (1, 0)).amax(1)[labels.outputs]
-    if count := int(wild.sum()):
-        worst = float(labels.values[wild][labels.residuals[wild].abs().argmax()])
-        remark = (
-            f"{count:,} wild labels, such as {worst:.4g}, count toward intervals but not scales"
+        if not wild.any():
+            return labels
+    count = int(wild.sum())
+    worst = float(labels.values[wild][labels.residuals[wild].abs().argmax()])
+    remark = f"{count:,} wild labels, such as {worst:.4g}, count toward intervals but not scales"
+    log.add("Calibrated", remark, wild=count)
+    if (labels.values[wild] == IGNORED).any():
+        warn(
+            f"some validation labels are {IGNORED}, far from the others, and widen the "
+            "intervals. A regression reads that as a number: mark missing labels with NaN."
         )
-        log.add("Calibrated", remark, wild=count)
-        if (labels.values[wild] == IGNORED).any():
-            warn(
-                f"some validation labels are {IGNORED}, far from the others, and widen the "
-                "intervals. A regression reads that as a number: mark missing labels with NaN."
-            )
-    return labels.at(~wild) if count else labels
+    return labels.at(~wild)
 
 
 def _scores(
@@ -196,58 +193,70 @@ def _chosen(
 
     The mean keeps one of the `shifts` of its move, or less if all are worse than the network.
     """
-    residuals = labels.residuals
-    each = {shift: residuals.lerp(labels.errors.T, shift) for shift in shifts}
-    shift = min(each, key=lambda at: float((each[at] / labels.noises).square().mean(1).min()))
-    errors = each[shift]
-    variances = labels.variances.T + noises[:, None] * labels.noises.square()
-    if not (allowed := _unharmed(errors / labels.noises, residuals / labels.noises)).any():
-        misfits = (errors / labels.noises).square().mean(1)
+    residuals, weights = labels.residuals, labels.noises.pow(-2)
+
+    def squares_at(shift: float) -> Tensor:
+        if shift == 1:
+            return labels.errors.square()
+        return residuals[:, None].lerp(labels.errors, shift).square_()
+
+    each = {shift: squares_at(shift) for shift in shifts}
+    shift = min(each, key=lambda at: float((weights @ each[at]).min())) if shifts[1:] else shifts[0]
+    squares = each[shift]
+    if not (allowed := _unharmed(squares, residuals.square(), weights)).any():
+        misfits = weights @ squares
         allowed = misfits == misfits.min()
-        moved = (residuals - errors[allowed][0]) / labels.noises
-        share = float(((residuals / labels.noises) @ moved / moved.square().sum()).clamp(0, 1))
-        errors, shift = residuals.lerp(errors, share), shift * share
-    errors, relative = errors.expand_as(variances), None
+        moved = shift * (residuals - labels.errors[:, allowed][:, 0]) / labels.noises
+        shift *= float(((residuals / labels.noises) @ moved / moved.square().sum()).clamp(0, 1))
+        squares = squares_at(shift)
+    variances = labels.variances.addcmul(labels.noises.square()[:, None], noises)
+    ratios, relative = squares / variances, None
+    best = partial(_best, len(ratios), variances.log_().mean(0), ridges)
     if not held_out:
-        candidate, factor = _best(errors, variances, ridges, ridges >= ridges.max().clamp_max(0))
+        candidate, factor = best(ratios.mean(0), ridges >= ridges.max().clamp_max(0))
         return _Choice(candidate, max(factor, 1.0), shift, None)
-    candidate, factor = _best(errors, variances, ridges, allowed)
+    candidate, factor = best(ratios.mean(0), allowed)
+    if outputs == 1 and not scales.names:
+        return _Choice(candidate, factor, shift, None)
     counts = labels.outputs.bincount(minlength=outputs)
     for _ in range(_ROUNDS):  # the best noise and the outputs' scales affect each other
-        squares = labels.outputs.bincount(
-            errors[candidate].square() / variances[candidate], outputs
-        )
-        if (found := scales.relative(squares / counts.clamp_min(1), counts)) is None:
+        sums = labels.outputs.bincount(ratios[:, candidate], outputs)
+        if (found := scales.relative(sums / counts.clamp_min(1), counts)) is None:
             break
         relative, before = found, candidate
-        candidate, factor = _best(errors / relative[labels.outputs], variances, ridges, allowed)
+        shares = relative.double().pow(-2)[labels.outputs] / len(ratios)
+        candidate, factor = best(shares @ ratios, allowed)
         if candidate == before:
             break
     return _Choice(candidate, factor, shift, relative)
 
 
-def _unharmed(errors: Tensor, residuals: Tensor) -> Tensor:
-    """Which candidates' `errors` (G, M) are not clearly worse than the network's `residuals`."""
-    excess, own = errors.square() - residuals.square(), residuals.square().mean()
-    chance = _CHANCE * excess.std(1, correction=0) / len(residuals) ** 0.5
-    return excess.mean(1) <= chance.clamp(*(own * share for share in _WORSE))
+def _unharmed(squares: Tensor, own: Tensor, weights: Tensor) -> Tensor:
+    """Which candidates' squared errors (M, G) are not clearly worse than the network's `own`."""
+    excess, level = (squares - own[:, None]).mul_(weights[:, None]), float(own @ weights) / len(own)
+    mean = excess.mean(0)
+    chance = _CHANCE / len(own) * excess.sub_(mean).square_().sum(0).sqrt_()
+    return mean <= chance.clamp_(*(level * share for share in _WORSE))
 
 
-def _best(errors: Tensor, variances: Tensor, ridges: Tensor, allowed: Tensor) -> tuple[int, float]:
-    """The best `allowed` candidate, and the factor on its variances. The first two are (G, M).
+def _best(
+    count: int, logs: Tensor, ridges: Tensor, ratios: Tensor, allowed: Tensor
+) -> tuple[int, float]:
+    """The best `allowed` candidate, and the factor on its variances. The tensors are (G,).
 
-    The likelihood picks it, since coverage alone is blind to accuracy. `ridges` are the logarithms
-    of each one's over the fit's.
+    The likelihood picks it, since coverage alone is blind to accuracy. Over `count` labels, `logs`
+    is the mean log variance, and `ratios` the mean of the squared errors over the variances.
+    `ridges` are the logarithms of each one's over the fit's.
     """
-    best, count = (errors.square() / variances).mean(1, keepdim=True).log(), errors.shape[1]
-    if not best.isfinite().all():
+    if not is_finite(best := ratios.log()):
         raise FastlinError(
             "The validation labels are predicted exactly, so no scale suits them. Pass held-out "
             "data with its true labels."
         )
-    priors = best + torch.linspace(-1, 1, 201, dtype=torch.float64, device="cpu")
-    costs = count * (priors + (best - priors).exp() + variances.log().mean(1, keepdim=True)) / 2
-    costs += priors * torch.where(priors > 0, _RAISING, -_LOWERING - _LOWERING_EACH * count)
-    costs += _MOVING_NOISE * (priors + ridges[:, None]).abs().nan_to_num(posinf=0)
-    choice, place = divmod(int(costs.where(allowed[:, None], torch.inf).argmin()), costs.shape[1])
-    return choice, float(priors[choice, place].exp())
+    priors = best[:, None] + _STEPS
+    costs = (priors + _STEPS.neg().exp_()).add_(logs[:, None]).mul_(count / 2)
+    costs += torch.maximum(priors * _RAISING, priors * (-_LOWERING - _LOWERING_EACH * count))
+    costs.add_((priors + ridges[:, None]).abs_().nan_to_num_(posinf=0), alpha=_MOVING_NOISE)
+    costs.masked_fill_(~allowed[:, None], torch.inf)
+    choice, place = divmod(int(costs.argmin()), len(_STEPS))
+    return choice, math.exp(priors[choice, place])

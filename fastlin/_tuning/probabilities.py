@@ -1,20 +1,22 @@
 """The temperature and the variance at which a classifier scores best on held-out labels."""
 
 import math
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 
 import numpy as np
 import scipy
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from .._likelihood import Link
+from .._likelihood.link import NEGLIGIBLE, below_likeliest, narrowed
 from .._runtime.errors import FastlinError, warn
 from .._runtime.log import Log
 from ..metrics import _binned, _calibration_error
 from .held_out import Logits, level_of
-from .search import Metric, least
+from .search import Metric, least, least_of_unimodal
 
 #: The range, in powers of ten, of the logits' mean variance. The floor prevents a collapse.
 _FLOOR, _CEILING = -2.0, 4.0
@@ -36,6 +38,8 @@ _AT_ONCE = 1 << 17
 _FEW_CLASSES = 32
 #: The bins of confidence, as in `metrics.classification_ece`.
 _BINS = 15
+#: Gives some labels' losses, (1, labels), from a temperature and a factor on the variance.
+_Losses = Callable[[float, float], Tensor]
 
 
 def tuned(seen: Logits, metric: Metric, log: Log) -> tuple[float, float, float]:
@@ -48,12 +52,15 @@ def tuned(seen: Logits, metric: Metric, log: Log) -> tuple[float, float, float]:
     coldest, reach = _heats(seen)
     ceiling = min(_CEILING, math.log10(8 / math.pi * math.exp(2 * reach)))
 
+    scored = partial(_ece, seen) if metric == "ece" else _nll_of(seen)
+
     @cache
     def score(heat: float, power: float) -> float:
         """`heat` is the temperature's logarithm, and 10^`power` the mean variance."""
-        return _score(seen, math.exp(heat), 10**power / level, metric)
+        return scored(math.exp(heat), 10**power / level)
 
-    alone = least(lambda heat: score(heat, -math.inf), coldest, reach, smooth=metric != "ece")
+    search = least if metric == "ece" else least_of_unimodal
+    alone = search(lambda heat: score(heat, -math.inf), coldest, reach)
     allowed = score(alone, -math.inf) + _SLACK
 
     def cost(point: np.ndarray) -> float:
@@ -83,8 +90,8 @@ def best_temperature(logits: Tensor, labels: Tensor) -> float:
     """The temperature at which `logits` (M, C) give `labels` (M,) the greatest likelihood."""
     none, ones = logits.new_zeros(len(logits), 1), logits.new_ones(len(logits))
     seen = _arranged(_possible(Logits(logits, none, labels, ones)))
-    score = cache(lambda heat: _score(seen, math.exp(heat), 0, "nll"))
-    return math.exp(least(score, *_heats(seen), smooth=True))
+    nll = _nll_of(seen)
+    return math.exp(least_of_unimodal(lambda heat: nll(math.exp(heat), 0), *_heats(seen)))
 
 
 def _heats(seen: Logits) -> tuple[float, float]:
@@ -147,16 +154,53 @@ def _logits(seen: Logits, temperature: float, factor: float) -> Iterator[tuple[T
         yield logits, *rest
 
 
-def _score(seen: Logits, temperature: float, factor: float, metric: Metric) -> float:
-    parts = _logits(seen, temperature, factor)
-    if metric == "ece":
-        probs = torch.cat([logits.softmax(0).T for logits, *_ in parts])
-        return _calibration_error(*_binned(probs, seen.labels, _BINS, seen.weights))
-    losses = (
-        (logits.exp().sum(0).log() - logits.gather(0, labels[None])[0]).double() @ weights.double()
-        for logits, labels, weights in parts
+def _ece(seen: Logits, temperature: float, factor: float) -> float:
+    probs = torch.cat([logits.softmax(0).T for logits, *_ in _logits(seen, temperature, factor)])
+    return _calibration_error(*_binned(probs, seen.labels, _BINS, seen.weights))
+
+
+def _nll_of(seen: Logits) -> Callable[[float, float], float]:
+    """The negative log likelihood of `probs`, given a temperature and a factor on the variance."""
+    shares = seen.weights.double() / _count(seen)
+    step = max(1, _AT_ONCE // seen.output.shape[1])
+    pieces = zip(*(values.split(step) for values in (*seen[:3], shares)), strict=True)
+    losses = _sigmoid_losses if seen.output.shape[1] == 1 else _softmax_losses
+    parts = [(losses(output.T, var.T, labels[None]), own) for output, var, labels, own in pieces]
+    return lambda *scales: sum(float(loss(*scales).double().mv(own)) for loss, own in parts)
+
+
+def _sigmoid_losses(output: Tensor, variance: Tensor, labels: Tensor) -> _Losses:
+    against = output * (1 - 2 * labels)
+    return lambda temperature, factor: softplus(
+        Link(None, temperature).averaged(against, factor * variance)
     )
-    return sum(map(float, losses)) / _count(seen)
+
+
+def _log_total_(gaps: Tensor) -> Tensor:
+    """The `logsumexp` of a zero and each column of `gaps`, which are overwritten."""
+    odds = gaps.clamp_min_(NEGLIGIBLE).exp_()
+    return (odds.sum(0, True) if odds.shape[0] > 1 else odds).add_(1).log_()
+
+
+def _softmax_losses(output: Tensor, variance: Tensor, labels: Tensor) -> _Losses:
+    """Whatever no scale changes is found once: the likeliest class, and the gaps below it."""
+    gaps, place = below_likeliest(output, 0)
+    wrong = (labels != place).to(output.dtype)
+    shared = bool((variance == variance[:1]).all())  # as a last layer's classes have it
+    own = variance[:1].clone() if shared else variance.gather(0, place)
+    at_label = gaps.gather(0, labels) * wrong
+
+    def losses(temperature: float, factor: float) -> Tensor:
+        tempered, factor = gaps / temperature, factor / temperature**2
+        if not factor:
+            return _log_total_(tempered).sub_(at_label, alpha=1 / temperature)
+        scaled = own * factor
+        others, lead, together = narrowed(
+            tempered, scaled if shared else variance * factor, scaled, 0
+        )
+        return _log_total_(together.sub_(lead)).addcmul_(lead.sub_(others.gather(0, labels)), wrong)
+
+    return losses
 
 
 def _mistakes(seen: Logits, heat: float) -> float:

@@ -8,6 +8,8 @@ from torch import nn
 import fastlin
 from fastlin import FastlinError, metrics
 from fastlin._likelihood import Link
+from fastlin._tuning import probabilities
+from fastlin._tuning.held_out import Logits
 from tests.helpers.oracle import ANY_PROGRESS
 from tests.helpers.support import assert_close, choices
 from tests.helpers.zoo import Net
@@ -198,3 +200,20 @@ def test_labels_of_masked_classes_are_left_out():
         assert posterior.calibrate((x, y)).temperature == pytest.approx(expected, rel=0.02)
     with pytest.raises(FastlinError, match="classes that the model masks"):
         posterior.calibrate((x, 0 * y))
+
+
+@pytest.mark.parametrize("classes", [1, 2, 5, 40])
+@pytest.mark.parametrize("shared", [False, True])
+def test_calibration_scores_the_probabilities_that_a_prediction_gives(classes, shared, monkeypatch):
+    monkeypatch.setattr(probabilities, "_AT_ONCE", 64)
+    torch.manual_seed(0)
+    logits, variance = 4 * torch.randn(90, classes).double(), torch.rand(90, classes).double()
+    variance = variance[:, :1].expand_as(logits) if shared else variance
+    labels, weights = torch.randint(max(2, classes), (90,)), torch.rand(90).double()
+    nll = probabilities._nll_of(probabilities._arranged(Logits(logits, variance, labels, weights)))
+    for temperature, factor in (1, 0), (0.5, 0), (3, 0.1), (0.7, 50):
+        link = Link(None if classes == 1 else -1, temperature)
+        probs = link.mean_probabilities(logits, factor * variance, None)
+        probs = torch.cat((1 - probs, probs), 1) if classes == 1 else probs
+        expected = -probs[range(90), labels].log() @ weights / weights.sum()
+        assert nll(temperature, factor) == pytest.approx(float(expected), rel=1e-8)
