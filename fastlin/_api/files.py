@@ -56,7 +56,7 @@ class Record(NamedTuple):
 
 def save(path: files.PathLike, predictor: Predictor, record: Record, report: Report) -> None:
     bound, likelihood = predictor.bound, predictor.likelihood
-    figures, (header, tensors) = dataclasses.asdict(report), predictor.form.state_dict()
+    figures, (header, tensors) = dict(vars(report)), predictor.form.state_dict()
     tensors |= {name: torch.tensor(figures.pop(name), dtype=torch.float64) for name in _SERIES}
     fitted = bound.binding._asdict() | record._asdict() | {"readout": bound.readout.describe()}
     fitted |= {name: getattr(likelihood, name) for name in _OF_THE_TASK}

@@ -48,8 +48,10 @@ def load(
         ranks.assert_same({"file": header})
 
         def placed(saved: Tensor) -> Tensor:
-            free, what = memory.available(device), f"The {header['kind']} in {path}"
-            ranks.run_each(lambda: memory.require(saved.nbytes, free, what, "Free some memory"))
+            what = f"The {header['kind']} in {path}"
+            ranks.run_each(
+                lambda: memory.require_free(saved.nbytes, device, what, "Free some memory")
+            )
             return memory.allocate_padded(saved.shape, saved.dtype, device, zero=False).copy_(saved)
 
         if header["kind"] == "posterior":

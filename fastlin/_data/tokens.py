@@ -106,7 +106,7 @@ class Conventions:
     ) -> "Conventions":
         """`output` is as for `fit`."""
         native = hasattr(model, "can_generate")
-        inner: Any = next((m for m in model.modules() if "can_generate" in dir(type(m))), None)
+        inner: Any = next((m for m in model.modules() if hasattr(type(m), "can_generate")), None)
         signature = Signature.of(inner if native and inner else model)
         names, takes_any = signature.names, signature.takes_any
         roles = replace(roles or Roles(), signature=signature)

@@ -168,7 +168,8 @@ class Kernel(Distribution):
     def _crossed(self, jacobian: Jacobian, size: int = 1) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield in pieces the prior's covariance of each `size` rows, and J times those rows."""
         step = max(1, self._step(self.labels + size) // size) * size
-        for part in map(pairing.flat, counted(list(pairing.parts(jacobian, step)))):
+        parts = list(pairing.parts(jacobian, step)) if jacobian.n_rows > step else [jacobian]
+        for part in map(pairing.flat, counted(parts)):
             one = part.n_rows == size > 1  # a large set, which only `cross` takes in pieces
             prior = pairing.cross(part, part)[None] if one else pairing.grams(part, size)
             prior.diagonal(0, 1, 2).mul_(1 + _ROUNDING)

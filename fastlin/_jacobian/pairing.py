@@ -61,30 +61,48 @@ def flat(
 ) -> Jacobian:
     """A flat copy of the `rows` of `jacobian`, or of all, with the columns `written` as rows."""
     output, ranges = jacobian.output.flatten(), [*jacobian.fused.ranges, *written.ranges]
+    every = rows is None
     rows = torch.arange(len(output), device=output.device) if rows is None else rows
+
+    def taken(values: Tensor, at: Tensor) -> Tensor:
+        """A copy of `values` at the places `at`, which are all of them if `every` row has one."""
+        kind = dtype if values.is_floating_point() else values.dtype
+        if every and values.shape[0] == at.shape[0]:
+            return values.to(kind, memory_format=torch.contiguous_format, copy=True)
+        return values[at].to(kind)
+
     uses = Counter(weight.columns for _, term in jacobian.terms for weight in term.weights)
     kept, others = {}, []
     for at, term in jacobian.terms:
-        inner, scale, start = term, torch.ones_like(output), term.weights[0].columns.start
+        inner, scale, start = term, None, term.weights[0].columns.start
         while isinstance(inner, Weighted):
-            scale, inner = inner.scaled(scale), inner.inner
+            scale, inner = (
+                inner.scaled(torch.ones_like(output) if scale is None else scale),
+                inner.inner,
+            )
         alone = uses[term.weights[0].columns] == 1 and at == slice(0, len(output))
         if isinstance(inner, Factors) and alone and not any(a <= start < b for a, b in ranges):
-            outputs = len(inner.left)
-            left = inner.left[rows % outputs, rows // outputs] * scale[rows, None, None]
-            right = _cast(inner.right[rows // outputs], dtype)
-            kept[start] = inner.like(left[None].to(dtype), right)
+            outputs = inner.left.shape[0]
+            examples = rows if outputs == 1 else rows // outputs
+            if outputs == 1 and scale is None:
+                left = taken(inner.left[0], rows)
+            else:
+                left = inner.left[rows % outputs, examples]
+                left = (left if scale is None else left * scale[rows, None, None]).to(dtype)
+            kept[start] = inner.like(left[None], taken(inner.right, examples))
         else:
             others.append((at, term))
             ranges += [(weight.columns.start, weight.columns.stop) for weight in term.weights]
     segments = Segments(ranges)
     if segments == jacobian.fused and not others:
-        matrix = jacobian.rows.matrix[rows] if jacobian.rows else output.new_empty(len(rows), 0)
+        matrix = (
+            taken(jacobian.rows.matrix, rows) if jacobian.rows else output.new_empty(len(rows), 0)
+        )
     else:
         chunks = replace(jacobian, terms=others).dense_chunks(rows)
         matrix = torch.cat([torch.cat([c[:, at] for at, _ in segments], 1) for c in chunks])
     terms, held = map(kept.__getitem__, sorted(kept)), Rows(matrix.to(dtype), segments)
-    return Jacobian.of(output[rows].to(dtype), jacobian.n_params, held, *terms)
+    return Jacobian.of(taken(output, rows), jacobian.n_params, held, *terms)
 
 
 def part(jacobian: Jacobian, start: int, stop: int) -> Jacobian:
@@ -146,9 +164,15 @@ def cross(one: Jacobian, other: Jacobian) -> Tensor:
 def grams(jacobian: Jacobian, size: int) -> Tensor:
     """The dot products within each `size` consecutive rows of a flat Jacobian, (B, size, size)."""
     assert jacobian.rows is not None
-    rows = jacobian.rows.matrix.unflatten(0, (-1, size))
+    rows, terms = jacobian.rows.matrix, terms_of(jacobian)
+    if size == 1 and all(isinstance(term, Linear) and term.right.shape[1] == 1 for term in terms):
+        total = rows.square().sum(1)  # a batch of 1 x 1 products is several times slower
+        for term in terms:
+            total.addcmul_(term.left.square().sum((0, 2, 3)), term.right.square().sum((1, 2)))
+        return total.view(-1, 1, 1)
+    rows = rows.unflatten(0, (-1, size))
     total = rows @ rows.mT
-    for term in terms_of(jacobian):
+    for term in terms:
         left, right = (t.unflatten(0, (-1, size)).flatten(1, 2) for t in (term.left[0], term.right))
         pairs = (left @ left.mT).mul_(term.similarity(right, right))
         total += pairs.view(len(rows), size, -1, size, term.right.shape[1]).sum((2, 4))

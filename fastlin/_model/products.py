@@ -64,6 +64,9 @@ class FastProducts(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         plain = function in _CALLERS and all(kind is Tensor for kind in types)
+        if plain and function is F.linear and len(args) > 1 and args[1].ndim == 2:
+            columns, inner = args[1].shape  # most of a model's layers may be too small to gain
+            plain = kernels.takes_onednn(args[1], args[0].numel() // max(1, inner), inner, columns)
         if not plain or _get_current_dispatch_mode() is not None:  # it expects the usual operations
             return function(*args, **(kwargs or {}))
         with _Swap():

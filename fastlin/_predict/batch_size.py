@@ -2,12 +2,13 @@
 
 import math
 from contextlib import suppress
+from functools import partial
 
 import torch
 
 from .._data import Batch, Batches, prefetched
 from .._forms import Form
-from .._model import IndependenceCheck, modules_of
+from .._model import IndependenceCheck, ModelAdapter, modules_of
 from .._planner import Linearizer, Workload
 from .._runtime.errors import FastlinError
 from .._runtime.scratch import piece_on
@@ -15,6 +16,9 @@ from .bound import BoundModel
 
 #: The bytes that a batch may write on a CPU. A larger one is no quicker for each example.
 _BATCH_BYTES = 1 << 25
+#: The trial of a cut takes three passes, so data of up to this many batches gains by going whole,
+#: if it writes at most so many times `_BATCH_BYTES`.
+_UNCUT_BATCHES, _UNCUT_BYTES = 3, 8
 #: Batches are not made smaller than this.
 _FEWEST = 8
 
@@ -35,6 +39,17 @@ def choose_batch_size(
         key = shapes, type(form.subspace), form.subspace.width
         best = bound.batch_size(key, lambda: _quickest(bound.linearizer, form, first, workload))
         size = min(best, max(size, math.ceil((batches.examples or best) / ranks.size)))
+        examples, tried = batches.examples or 0, batches.whole and not batches.is_batch_first
+        if (
+            tried
+            and form.subspace.head
+            and ranks.size == 1
+            and 1 < examples / size <= _UNCUT_BATCHES
+        ):
+            fitting = bound.batch_size(
+                (key, "whole"), lambda: _most_uncut(bound.linearizer, first, workload)
+            )
+            size = examples if examples <= fitting else size
     if batches.whole and size >= (batches.examples or 0):
         batches.keep_whole()
     elif batches.whole or size != batches.size:
@@ -47,20 +62,36 @@ def choose_batch_size(
             batches.keep_whole()
 
 
+def _is_scripted(adapter: ModelAdapter) -> bool:
+    """Whether some of what the model writes cannot be seen."""
+    return any(isinstance(module, torch.jit.ScriptModule) for module in modules_of(adapter.model))
+
+
+def _written(adapter: ModelAdapter, first: Batch, count: int) -> int:
+    """The bytes that a pass writes for `count` of the `first` batch's examples."""
+    inputs, check = first.inputs.part(0, count), IndependenceCheck()
+    adapter.forward(inputs, "plain", check)
+    if not check.nbytes:  # a model's very first pass is not followed
+        adapter.forward(inputs, "plain", check)
+    return check.nbytes + sum(t.numel() * t.itemsize for t in inputs.tensors())
+
+
+def _most_uncut(linearizer: Linearizer, first: Batch, workload: Workload) -> int:
+    """The number of examples like those of the `first` batch that one pass can afford."""
+    adapter = linearizer.adapter
+    most = min(workload.budget // 8, _UNCUT_BYTES * piece_on(adapter.device, _BATCH_BYTES))
+    with suppress(FastlinError):
+        return 0 if _is_scripted(adapter) else most // max(1, _written(adapter, first, 2) // 2)
+    return 0
+
+
 def _quickest(linearizer: Linearizer, form: Form, first: Batch, workload: Workload) -> int:
     """The number of examples like those of the `first` batch that are best taken together."""
     adapter, size = linearizer.adapter, first.inputs.examples() or 0
     most = min(workload.budget // 8, piece_on(adapter.device, _BATCH_BYTES))
-    if any(isinstance(module, torch.jit.ScriptModule) for module in modules_of(adapter.model)):
-        return size  # what it writes cannot be seen
-
-    def written(count: int) -> int:
-        inputs, check = first.inputs.part(0, count), IndependenceCheck()
-        adapter.forward(inputs, "plain", check)
-        if not check.nbytes:  # a model's very first pass is not followed
-            adapter.forward(inputs, "plain", check)
-        return check.nbytes + sum(t.numel() * t.itemsize for t in inputs.tensors())
-
+    if _is_scripted(adapter):
+        return size
+    written = partial(_written, adapter, first)
     with suppress(FastlinError):  # the pass itself says what is wrong with the inputs
         each = (pair := written(2)) / min(2, size)
         large = 2 * size * each > most

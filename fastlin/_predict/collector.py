@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from .._data import Batch, Layout, name_of
 from .._forms import Factor, Form
 from .._jacobian import Jacobian
+from .._jacobian.rows import RowBuffer
 from .._likelihood import (
     FunctionTask,
     Link,
@@ -57,6 +58,7 @@ class Collector:
         self._count, self._budget, self._ranks = count or 1, budget, ranks
         self._parts: list[Moments] = []
         self._sizes: list[Tensor] = []
+        self._store = RowBuffer()
         #: Each batch's, if the outputs have names.
         self._layouts: list[Layout] = []
         #: The outputs so far, and the bytes of their samples and of their rows, on all the ranks.
@@ -114,6 +116,18 @@ class Collector:
             self._row_bytes += (nbytes := part.rows.nbytes * copies)
             if not self._holds_rows or nbytes > room:
                 self._reduce(brief=many)
+            elif self._count > copies and output.is_cpu and (term := part.rows.features):
+                term.features = self._stored(term.features, room / nbytes)
+
+    def _stored(self, features: Tensor, most: float) -> Tensor:
+        """A copy of a last layer's `features`, in a block for `most` batches like it at most.
+
+        One block can have huge pages. Faulting in small ones takes as long as a narrow network.
+        """
+        if not self._parts[1:]:
+            self._store.batches = int(min(math.ceil(self._count / self._ranks.size), most))
+        shape = len(features), features.shape[1]
+        return self._store.take(shape, features.dtype, features.device).copy_(features)
 
     def _room(self, ahead: float, many: bool) -> float:
         """The bytes of rows that may still be kept."""
@@ -131,6 +145,7 @@ class Collector:
         # Unless the policy changes, the earlier batches have been reduced already.
         start = 0 if self._holds_rows or brief > self._brief else len(self._parts) - 1
         self._holds_rows, self._brief = False, self._brief or brief
+        self._store = RowBuffer()
         for at in range(start, len(self._parts)):
             part = self._parts[at]
             self._parts[at] = self._summarised(part) if self._brief else part.settled(False)

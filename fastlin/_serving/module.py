@@ -58,7 +58,7 @@ class PosteriorModule(TracedModule):
         def from_layer(
             x: Tensor, own: Tensor, output: Tensor, returned: Any, inputs: Inputs
         ) -> Any:
-            moments: Any = tables.moments(x, own)
+            moments: Any = tables.moments(x, own, eager=True)
             moments = moments if output is own else [part.view(output.shape) for part in moments]
             return self._result(moments[0], moments[1], moments[2], returned, inputs, own.shape[-1])
 

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
+from .. import _kernels as kernels
 from .._forms import Form
 from .._jacobian.features import Head
 from .._likelihood import OutputScales, fits
@@ -50,6 +52,12 @@ def obstacle_to(form: Form, columns: Columns, model: nn.Module) -> str | None:
     return None
 
 
+def _is_constant(x: Tensor) -> bool:
+    """Whether `x` is an ordinary tensor, which neither mode of autograd follows."""
+    plain = type(x) is Tensor and x.layout == torch.strided and not x.requires_grad
+    return plain and forward_ad.unpack_dual(x).tangent is None
+
+
 class LinearTables(NamedTuple):
     """The weights and biases that give a linear layer's root, (Q, B), and its mean's shift."""
 
@@ -58,12 +66,20 @@ class LinearTables(NamedTuple):
     mean: Tensor | None
     mean_bias: Tensor | None
 
-    def moments(self, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the results of `Spread.moments`, given the layer's input `x` and `output`."""
+    def moments(
+        self, x: Tensor, output: Tensor, eager: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the results of `Spread.moments`, given the layer's input `x` and `output`.
+
+        An `eager` call is not being traced, so it may use whichever product is the faster.
+        """
         if x.dtype != self.root.dtype or output.dtype != self.root.dtype:
             x, output = x.to(self.root.dtype), output.to(self.root.dtype)
-        spread = F.linear(x, self.root, self.root_bias)
-        variance = (spread * spread).sum(-1, True)
+        if eager and x.numel() > self.root.numel() and _is_constant(x):  # a large product
+            spread = kernels.matmul(x, self.root.T, self.root_bias)
+        else:
+            spread = F.linear(x, self.root, self.root_bias)
+        variance = spread.square_().sum(-1, True)
         if output.shape[-1] > 1:
             variance = variance.expand(output.shape).contiguous()
         if self.mean is None:

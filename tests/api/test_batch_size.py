@@ -123,3 +123,27 @@ def test_a_model_that_refuses_large_batches_gets_the_fit_s(as_dataset):
     assert "larger ones failed" in posterior.explain()
     prior_std = copy.copy(posterior).calibrate(data, batch_size=32).prior_std
     assert posterior.calibrate(data).prior_std == prior_std
+
+
+@pytest.mark.parametrize(("count", "room", "largest"), [(96, 99, 96), (97, 99, 32), (96, 2, 32)])
+def test_a_few_batches_go_whole_if_they_fit_which_spares_the_trial(
+    count, room, largest, monkeypatch
+):
+    model = mlp(64)
+    posterior = fastlin.fit(model, X[:80], "classification")
+    expected = posterior.predict(X[:count], batch_size=8).variance
+    monkeypatch.setattr("fastlin._predict.batch_size._BATCH_BYTES", 32 * 1024)
+    monkeypatch.setattr("fastlin._predict.batch_size._UNCUT_BYTES", room)
+    assert_close(posterior.predict(X[:count]).variance, expected, 1e-10)
+    sizes = []
+    with model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0]))):
+        posterior.predict(X[:count])
+    assert sizes == [count] if largest == count else sizes[-4:].count(largest) == 3
+
+
+def test_features_that_are_kept_in_one_block_stay_each_batch_s_own():
+    posterior = fastlin.fit(mlp(), X[:64], "classification")
+    batches = list(X[:100].split([10, 30, 5, 40, 15]))  # the later ones outgrow the block
+    found, later = posterior.predict(batches), posterior.predict([-x for x in batches])
+    assert_close(found.covariance, posterior.predict(X[:100]).covariance, 1e-10)
+    assert_close(later.variance, posterior.predict(-X[:100]).variance, 1e-10)

@@ -2,14 +2,17 @@
 
 import copy
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 
 import fastlin
 from fastlin import FastlinError
@@ -355,3 +358,23 @@ def test_bad_input():
     assert "eager" not in choices(module)["module"]
     with pytest.raises(FastlinError, match="at least 2 samples"):
         fitted("classes", samples=1, solver=fastlin.Projection())[1].module()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_large_call_takes_the_faster_product_unless_autograd_follows_it(monkeypatch):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(3, 40), nn.Tanh(), nn.Linear(40, 2)), torch.randn(90, 3)
+    posterior = fastlin.fit(model, x, "classification", noise_std=1.0)
+    module, expected = posterior.module(), posterior.predict(x).variance
+    module(x)
+    products = sys.modules["fastlin._kernels.matmul"]
+    monkeypatch.setattr(products, "_ONEDNN_FROM", 1)
+    spy = mock.Mock(wraps=products._by_onednn)
+    with products.using_library("oneDNN"), mock.patch.object(products, "_by_onednn", spy):
+        assert_close(module(x).variance, expected, 1e-4)
+        assert_close(module(x[:9]).variance, expected[:9], 1e-4)
+        (slopes,) = torch.autograd.grad(module(own := x.clone().requires_grad_())[1].sum(), own)
+        with forward_ad.dual_level():
+            dual = module(forward_ad.make_dual(x, torch.ones_like(x))).variance
+            assert_close(forward_ad.unpack_dual(dual).tangent.sum(1), slopes.sum(1), 1e-3)
+    assert spy.call_count == 1
