@@ -299,6 +299,7 @@ def _botorch(size: int) -> Race:
 
 
 _ONE_GRADIENT = "one forward and backward pass"
+_CHECKS = "tests that the examples are independent, and compares its Jacobian with autograd's"
 
 FEATURES = {
     "linearize": Feature(
@@ -308,7 +309,7 @@ FEATURES = {
         "images",
         "`vmap` over `jvp` and `vjp`",
         _ONE_GRADIENT,
-        "Each call reads the model's graph, plans, and checks its Jacobian against autograd.",
+        f"Every call {_CHECKS}, which is most of a small one. Later products repeat none of that.",
     ),
     "laplace-jacobians": Feature(
         "`FastlinGGN.jacobians`, MLP",
@@ -317,7 +318,7 @@ FEATURES = {
         "rows",
         "`vmap(jacrev)`, which beats laplace-torch's own",
         f"{_ONE_GRADIENT}, and writing the result",
-        "Each call locks the model, and reads its graph.",
+        "A small batch is bound by Python: guarding the model's state, and reading its graph.",
     ),
     "laplace-diagonal": Feature(
         "laplace-torch's diagonal fit with `FastlinGGN`, LeNet",
@@ -326,7 +327,7 @@ FEATURES = {
         "images",
         "its fastest back end, `BackPackGGN`",
         _ONE_GRADIENT,
-        "Each class takes a backward pass, and the first batch is checked against autograd.",
+        f"Each class takes a backward pass, as in BackPACK. A new back end also {_CHECKS}.",
     ),
     "laplace-posterior": Feature(
         "`FastlinLaplace`: a fit, tuning its prior, and a prediction, MLP",
@@ -335,7 +336,8 @@ FEATURES = {
         "rows",
         "`vmap(jacrev)`, and a float32 `eigh` of the smaller Gram matrix",
         _ONE_GRADIENT,
-        "It decomposes the matrix in float64, so that the one pass serves any prior.",
+        "It sums and decomposes the matrix in float64. A small fit is mostly choosing a solver, "
+        "checking against autograd, and laplace-torch's own steps of tuning.",
     ),
     "curvlinops": Feature(
         "curvlinops: a new `GGNLinearOperator` times 10 columns, ResNet",
@@ -344,7 +346,7 @@ FEATURES = {
         "images",
         "curvlinops' own, with its check turned off",
         _ONE_GRADIENT,
-        "A new operator reads the model's graph, plans, and checks its Jacobian against autograd.",
+        f"A new operator {_CHECKS}. It also writes out the Jacobians, for later products.",
     ),
     "scipy": Feature(
         "SciPy: `eigsh` of a new `gauss_newton`, MLP",
@@ -353,7 +355,8 @@ FEATURES = {
         "rows",
         "a `LinearOperator` that keeps autograd's graph",
         _ONE_GRADIENT,
-        "Each product checks that the weights are unchanged, and goes through the batches in turn.",
+        "With one vector at a time, both sides do the same matrix products. fastlin also checks "
+        "the first batch against autograd, and the weights before every product.",
     ),
     "torch-uncertainty": Feature(
         "torch-uncertainty: `FastlinPostProcessing`, fitted and applied, MLP",
@@ -371,6 +374,7 @@ FEATURES = {
         "pairs of points",
         "a BoTorch model on `vmap(grad)`",
         "the same acquisition on the network's output, with a fixed covariance",
-        "The gradient runs the model again, since a prediction keeps no graph.",
+        "A prediction keeps no graph, so its gradient runs the model again. It also forms a root "
+        "of the covariance, which avoids cancellation but takes more matrix products.",
     ),
 }
