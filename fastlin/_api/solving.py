@@ -17,7 +17,18 @@ from .._operators import DatasetJacobian
 from .._planner import Linearizer
 from .._runtime.errors import FastlinError
 from .._runtime.ranks import Shard
-from .._solvers import SGD, Auto, Checkpoint, Descents, Driver, Prior, Projection, Report, Solver
+from .._solvers import (
+    SGD,
+    Auto,
+    Checkpoint,
+    Descents,
+    Driver,
+    Prior,
+    Projection,
+    Report,
+    Solver,
+    large_batches,
+)
 from .._solvers.scales import noise_moments, weight_moments
 from .._solvers.sgd import SGDRun
 from .._tuning import head_suffices, trained_names, with_estimates
@@ -87,7 +98,9 @@ class Solving:
             )
         if failure and must_estimate:
             raise FastlinError(failure)
-        fitted = linearizer.run(partial(self._solved, linearizer, likelihood), batches)
+        run = partial(linearizer.run, partial(self._solved, linearizer, likelihood), batches)
+        # A checkpoint must meet the same batches.
+        fitted = run() if self.saving else large_batches.allowing(batches, run)
         if failure and self.prior.noise_std is None:
             linearizer.log.warn(
                 "noise_std is only the training residual, which is too small if the network "
@@ -108,6 +121,8 @@ class Solving:
             descents = run.kept() if isinstance(run, SGDRun) else None
         if likelihood.scales.limits is not None and (wild := tally.outliers.warning(ranks))[0]:
             J.log.warn(wild[1], "Data", outliers=wild[0])
+        if batches.is_grown:  # back to the first batch whose shape J has
+            batches.resize(batches.usual_size or batches.size)
         found, examples = _as_found(J), tally.labels.keys()
         return Fitted(linearizer, form, found, examples, self.report_of(driver), descents)
 

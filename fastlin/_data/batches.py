@@ -81,8 +81,12 @@ class Batches:
         default_size: int = 32,
         read: Callable[[Any], Batch] | None = None,
         conventions: Conventions | None = None,
+        whole: Batch | None = None,
     ) -> None:
-        """With `read`, `data` is another library's iterable, whose items it turns into batches."""
+        """With `read`, `data` is another library's iterable, whose items it turns into batches.
+
+        A `whole` that has been read already takes the place of `data`.
+        """
         self.size = default_size if batch_size is None else integer("batch_size", batch_size)
         self._size_given, self.conventions = batch_size is not None, conventions or Conventions()
         #: All the examples at once, if that is how they came.
@@ -91,6 +95,10 @@ class Batches:
         self._counted: int | None = None
         #: Whether cutting `whole` changes the model's output, or None until that has been tried.
         self.cut_matters: bool | None = None
+        #: If it does not, the bytes that a forward pass writes for each example, or 0 if unknown.
+        self.row_bytes = 0.0
+        #: While a pass may take larger batches, the size to go back to.
+        self.usual_size: int | None = None
         #: Whether trimming its padding has been tried; and if that is done, how, and the batches.
         self.padding_tried = self.regrouped = False
         self.padding: Padding | None = None
@@ -102,7 +110,9 @@ class Batches:
         data = undivided(data)
         if type(data) is TensorDataset and read is None:
             data = tuple(data.tensors)
-        if read is not None:
+        if whole is not None:
+            self._hold(whole)
+        elif read is not None:
             self._source = list(map(read, data)) if isinstance(data, list | tuple) else data
         elif is_numbers(data):
             self._hold(roles.batch((data,), 0))
@@ -241,6 +251,11 @@ class Batches:
         source = self._source
         own = self.whole is not None or (self._made_here and isinstance(source, DataLoader))
         return own and not (self._size_given or self.cut_matters)
+
+    @property
+    def is_grown(self) -> bool:
+        """Whether the batches are larger than their `usual_size`."""
+        return self.usual_size is not None and self.size > self.usual_size
 
     @property
     def is_batch_first(self) -> bool:

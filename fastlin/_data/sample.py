@@ -41,14 +41,29 @@ def _nbytes(batch: Batch) -> int:
     return sum(t.nbytes + _OVERHEAD for t in batch.contents() if t is not None)
 
 
-def _concatenated(parts: list[Batch]) -> Batch:
+def concatenated(batches: list[Batch]) -> Batch | None:
+    """One batch with the examples of all these, or None unless their tensors are alike."""
+    each = list(map(_tensors, batches))
+    kinds = {
+        (batch.labels is None, batch.masked is None, *((t.shape, t.dtype, t.device) for t in own))
+        for batch, own in zip(batches, each, strict=True)
+    }
+    if len(kinds) > 1 or any(t.shape[:1] != (batches[0].inputs.examples(),) for t in each[0]):
+        return None
+    return _joined(batches)
+
+
+def _joined(parts: list[Batch]) -> Batch:
+    joined = iter(map(torch.cat, zip(*map(_tensors, parts), strict=True)))
+    return parts[0].map(lambda _: next(joined))._replace(places=None)
+
+
+def _with_masks(parts: list[Batch]) -> Batch:
     def with_mask(part: Batch) -> Batch:
         none = torch.zeros_like(part.required_labels("Regression"), dtype=torch.bool)
         return part._replace(masked=none) if part.masked is None else part
 
-    parts = list(map(with_mask, parts))
-    joined = iter(map(torch.cat, zip(*map(_tensors, parts), strict=True)))
-    batch = parts[0].map(lambda _: next(joined))
+    batch = _joined(list(map(with_mask, parts)))
     return batch if batch.masked is not None and batch.masked.any() else batch._replace(masked=None)
 
 
@@ -105,6 +120,16 @@ def sample(
     return Sample(_gathered(seen, drawn, size), unseen * len(order) / len(drawn), of_all, every)
 
 
+def as_batches(drawn: Sample, source: Batches) -> Batches:
+    """The sample's batches, whose size may change if it could in their `source`."""
+    parts = drawn.batches
+    if len(parts) < 2 or not (source.row_bytes and source.resizable and is_sliceable(parts[0])):
+        return Batches(parts, None)
+    found = Batches(None, None, _examples(parts[0]), whole=_with_masks(parts))
+    found.cut_matters, found.row_bytes = False, source.row_bytes
+    return found
+
+
 def named_counts(batch: Batch) -> dict[str, int]:
     """How many labels a batch has of each name, if they have names."""
     if batch.labels is None or batch.layout is None:
@@ -130,7 +155,7 @@ def _gathered(seen: list[Batch], drawn: np.ndarray, size: int) -> list[Batch]:
     if len(seen) == 1:
         places = torch.from_numpy(drawn)
         some = seen[0].map(lambda t: t[places.to(t.device, non_blocking=True)])
-        return [_concatenated([some.part(at, at + size, 0)]) for at in range(0, len(drawn), size)]
+        return [_with_masks([some.part(at, at + size, 0)]) for at in range(0, len(drawn), size)]
     starts = np.cumsum([0, *map(_examples, seen)])
     by_shape: dict[object, list[Batch]] = defaultdict(list)
     for place, number in zip(drawn, np.searchsorted(starts, drawn, "right") - 1, strict=True):
@@ -139,5 +164,5 @@ def _gathered(seen: list[Batch], drawn: np.ndarray, size: int) -> list[Batch]:
         by_shape[(one.layout, *one.inputs.kwargs, *shapes)].append(one)
     groups = by_shape.values()
     return [
-        _concatenated(each[at : at + size]) for each in groups for at in range(0, len(each), size)
+        _with_masks(each[at : at + size]) for each in groups for at in range(0, len(each), size)
     ]

@@ -70,6 +70,12 @@ class Decomposition:
         if self.height > self.width and self._waiting >= at_once(self._piece // 4, 16):
             self._sum_rows()
 
+    def add_gram(self, gram: Tensor, height: int) -> None:
+        """Take the J'J of `height` rows without targets. All must then outnumber the columns."""
+        self.height += height
+        assert self.height > self.width
+        self._gram = gram if self._gram is None else self._gram.add_(gram)
+
     def stand_for(self, height: int, squares: float = 0.0, classes: int = 0) -> None:
         """Add rows of zeros up to this `height`, with targets whose squares come to `squares`.
 

@@ -1,7 +1,7 @@
 """Rows that are mixed within small groups: L'J, for a root L of a block-diagonal matrix L L'."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 import torch
@@ -67,6 +67,12 @@ class Root(ABC):
         first, second, member = self.grouping.located(rows)
         steps = torch.arange(self.grouping.size, device=rows.device) - member[:, None]
         return rows[:, None] + steps * self.grouping.stride, self._column(first, second, member)
+
+    def split(self, count: int) -> list["Root"]:
+        """A root for each of `count` equal batches of the examples."""
+        held = {field.name: getattr(self, field.name) for field in fields(self)}
+        parts = {name: t.chunk(count) for name, t in held.items() if isinstance(t, Tensor)}
+        return [replace(self, **{k: v[at] for k, v in parts.items()}) for at in range(count)]
 
     def mix_(self, rows: Tensor) -> Tensor:
         """`mixed` in place, a few columns at a time."""

@@ -19,6 +19,8 @@ from .tasks import TaskLikelihood, Weights, read_ahead
 
 #: The examples that are hashed, so that calibration can leave out those that it meets again.
 _MOST_KEYS = 1 << 18
+#: The most examples and labels that are counted at once, of data that came whole.
+_EXAMPLES, _LABELS = 1 << 10, 1 << 15
 
 
 def _wide(values: Tensor) -> Tensor:
@@ -28,8 +30,11 @@ def _wide(values: Tensor) -> Tensor:
 class LabelStatistics:
     """Sums over the observed labels of the first pass, each counted once, left on their device."""
 
-    def __init__(self, ahead: Iterable[Batch]) -> None:
-        """`ahead` are the batches whose labels can be read before the pass."""
+    def __init__(self, ahead: Iterable[Batch], standing_for: int | None = None) -> None:
+        """`ahead` are the batches whose labels can be read before the pass.
+
+        They may be larger ones that are `standing_for` that many of the pass's.
+        """
         #: How many batches' residuals have been added.
         self.batches = 0
         self._next_labels = self._hashed = 0
@@ -44,6 +49,7 @@ class LabelStatistics:
         self._own: LabelStatistics | None = None
         for batch in ahead:
             self.add_labels(batch)
+        self._next_labels = standing_for or self._next_labels
 
     def add_labels(self, batch: Batch) -> None:
         if batch.number == self._next_labels:
@@ -145,9 +151,14 @@ class Tally:
 
     def restart(self, batches: Batches) -> None:
         """Forget what has been counted, before a first pass over `batches`."""
-        ahead = read_ahead(batches) if self._likelihood.has_targets else ()
+        ahead, whole = read_ahead(batches) if self._likelihood.has_targets else (), batches.whole
+        standing_for = None
+        if ahead and whole is not None and whole.labels is not None and whole.labels.numel():
+            step = max(batches.size, min(_EXAMPLES, _LABELS // whole.labels[0].numel()))
+            starts, standing_for = range(0, len(whole.labels), step), batches.count
+            ahead = (whole.part(at, at + step, number) for number, at in enumerate(starts))
         #: A regression's labels and residuals. A classifier's stay empty.
-        self.labels = LabelStatistics(map(self._likelihood.read, ahead))
+        self.labels = LabelStatistics(map(self._likelihood.read, ahead), standing_for)
         self.outliers, self.weights = Outliers(batches), WeightSums()
         #: For each batch under a variance head: its observed outputs, and the sums of their
         #: noise's square and of the inverse of that.

@@ -78,6 +78,10 @@ class Likelihood:
     def weighted(self, batch: Batch, jacobian: Jacobian) -> Weights:
         return Weights(None, None, self.target(batch, jacobian.output))
 
+    def weighted_together(self, batches: list[Batch], joint: Jacobian) -> list[Weights] | None:
+        """Each of `batches`' weights from their `joint` pass, if that is quicker than singly."""
+        return None
+
 
 class Estimate(NamedTuple):
     """What a sample of the data shows of a regression's scales, through the whole network."""

@@ -35,6 +35,11 @@ class CutTrial:
         #: The bytes that a pass writes for each row, once `changes_output` has run.
         self.row_bytes = 0.0
 
+    @property
+    def is_unseen(self) -> bool:
+        """Whether the model writes more than `row_bytes` can count, as TorchScript does."""
+        return bool(kinds_of(self._modules).scripted)
+
     def changes_output(self, size: int | None = None, most: int = MOST_ROWS) -> bool | None:
         """Whether a cut changes the output, or None if the model cannot run the trial.
 
@@ -47,7 +52,7 @@ class CutTrial:
         if changes is None and size is not None:
             return self._differs(0, min(2 * size, self.rows), IndependenceCheck())
         if changes is False and (most := min(most, self.rows)) > _FEW_ROWS:
-            most = min(most, _MOST_UNSEEN if kinds_of(self._modules).scripted else MOST_ROWS)
+            most = min(most, _MOST_UNSEEN if self.is_unseen else MOST_ROWS)
             count = max(_FEW_ROWS, at_once(min(most, int(_BYTES / self.row_bytes)), self.row_bytes))
             start = (self.rows - count) // 2
             return bool(self._differs(start, start + count))

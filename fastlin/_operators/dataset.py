@@ -140,8 +140,8 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             self._tally.read(batch)
         return batch
 
-    def _weights(self, batch: Batch, jacobian: Jacobian) -> Weights:
-        weights = self.likelihood.weighted(batch, jacobian)
+    def _weights(self, batch: Batch, jacobian: Jacobian, known: Weights | None = None) -> Weights:
+        weights = known or self.likelihood.weighted(batch, jacobian)
         if self._tally is not None and not capturing.get():
             self._tally.add(batch, jacobian.output, jacobian.info, weights)
         return weights
@@ -214,9 +214,13 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             size = self._linearizer.size_for_graph(inputs, batches.size, workload.budget)
             size = min(self._linearizer.ranks.all_gather_object(size))
         if size < batches.size:
-            batches.resize(size)
-            self._rebatched()
+            self.rebatch(size)
             self.log.add("Data", f"batches of {size}, to keep autograd's graph small", batch=size)
+
+    def rebatch(self, size: int) -> None:
+        """Start again, on `resizable` batches of another `size`."""
+        self.batches.resize(size)
+        self._rebatched()
 
     def trim(self, regroup: bool | None = None, *, by_token: bool = True) -> None:
         """Group texts by length and trim their padding, if that pays and changes no output.
@@ -590,14 +594,14 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
             jacobian = sharing.own_columns(jacobian, self.working_dtype, self.shard)
         return self._block(batch, jacobian)
 
-    def _block(self, batch: Batch, jacobian: Jacobian) -> Block:
+    def _block(self, batch: Batch, jacobian: Jacobian, known: Weights | None = None) -> Block:
         output, likelihood = jacobian.output, self.likelihood
         if not self.output_shape:
             if self.batches.whole is not None and (self.count or 0) > 1:
                 self._linearizer.adapter.require_examples_first(batch.inputs, output)
             self.output_shape, self.output_info = tuple(output.shape), jacobian.info
         jacobian = likelihood.fitted_rows(jacobian)
-        factors, observed, target, *_ = weights = self._weights(batch, jacobian)
+        factors, observed, target, *_ = weights = self._weights(batch, jacobian, known)
         bounds = [0, jacobian.n_rows]
         if weights.root is not None:
             self.weighted, jacobian = True, jacobian.mixed(weights.root)
@@ -610,6 +614,9 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
     ) -> Iterator[Block]:
         """The blocks of batches that shared a pass."""
         count = len(batches)
+        if together := self.likelihood.weighted_together(batches, joint):
+            yield from map(self._block, batches, joint.split(count, 1), together)
+            return
         weights = [
             self._weights(batch, replace(joint, output=output))
             for batch, output in zip(batches, joint.output.chunk(count), strict=True)

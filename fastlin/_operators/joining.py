@@ -69,7 +69,7 @@ class Joiner:
 
     def single(self, batch: Batch, workload: Workload, buffer: RowBuffer | None) -> Jacobian:
         """The Jacobian of one batch, from a pass of its own."""
-        if self._data.count == 1:
+        if self._data.count == 1 or self._data.is_grown:
             return self._linearizer.jacobian(batch, workload, self._mode, buffer)
         kind, limit = _kind(batch), min(_MOST_BYTES, workload.budget // 8)
         self._latest, self._streak = kind, self._streak + 1 if kind == self._latest else 1
@@ -108,7 +108,7 @@ class Joiner:
         held: list[Batch] = []
         held_kind: Hashable = None
         for batch in prefetched(batches, self._linearizer.adapter.device):
-            kind = None if self._data.count == 1 else _kind(batch)
+            kind = None if self._data.count == 1 or self._data.is_grown else _kind(batch)
             if held and kind != held_kind:
                 yield held
                 held = []

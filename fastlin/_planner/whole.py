@@ -34,6 +34,7 @@ def _tried(adapter: ModelAdapter, batches: Batches) -> tuple[bool, str]:
     with adapter.trial(inputs) as trial:
         if adapter.uses_batch_statistics or (changes := trial.changes_output(size)) is None:
             return free and trial.needs_all_rows(size), ""
+        batches.row_bytes = 0.0 if changes or trial.is_unseen else trial.row_bytes
         if not changes or (free and 2 * trial.rows * trial.row_bytes <= available(adapter.device)):
             return changes, ""
         if trial.has_examples_second():

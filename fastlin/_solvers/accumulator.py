@@ -7,7 +7,7 @@ spectrum, of which there are at most as many as columns, however much data it ha
 
 import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,17 @@ import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
-from .._forms import Decomposition, Form, Hashed, Resolution, Scales, Spectral, Spectrum, Subspace
+from .._forms import (
+    Decomposition,
+    Form,
+    Full,
+    Hashed,
+    Resolution,
+    Scales,
+    Spectral,
+    Spectrum,
+    Subspace,
+)
 from .._forms.resolution import FREE
 from .._likelihood import FunctionTask
 from .._operators import Block, Step
@@ -25,6 +35,7 @@ from .._runtime.log import with_progress
 from . import health, scales
 from .driver import Solver
 from .scales import Prior
+from .softmax_sums import SoftmaxSums
 from .state import TaskJacobian
 
 Rows = Iterator[tuple[Tensor, Tensor | None]]
@@ -145,17 +156,25 @@ class Accumulator:
                 self.sums.require(held + self.sums.height + len(rows))
                 self.sums.add(rows, targets)
 
+        softmax = SoftmaxSums(self.sums)
+
+        def rows_of(block: Block) -> Rows:
+            taken = type(self.subspace) is Full and softmax.take(block)
+            return iter(()) if taken else self._rows_of(block)
+
         if J.batches.dealt and J.cache is None:
-            step: Step[None] = Step(self._rows_of, lambda *_: (), add, replayable=False)
+            step: Step[None] = Step(rows_of, lambda *_: (), add, replayable=False)
             done = (n for count in J.each(step, workload, 0) for n in range(count))
             for _ in with_progress(done, J.count, "summing"):
                 pass
+            softmax.flush()
             self.sums.all_reduce(J.shard.ranks)
         else:
-            add(None, None, self._rows(workload))
+            add(None, None, self._rows(workload, rows_of))
+            softmax.flush()
         self.outputs = self.sums.height
 
-    def _rows(self, workload: Workload) -> Rows:
+    def _rows(self, workload: Workload, rows_of: Callable[[Block], Rows]) -> Rows:
         J = self._J
         if self.subspace.head is not None:
             assert J.cache is not None
@@ -164,7 +183,7 @@ class Accumulator:
                 yield features[kept], None if targets is None else targets[kept]
             return
         for block in J.blocks(workload, title="summing"):
-            yield from self._rows_of(block)
+            yield from rows_of(block)
             del block
 
     def _rows_of(self, block: Block) -> Rows:

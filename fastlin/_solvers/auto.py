@@ -12,7 +12,7 @@ from .._jacobian import Jacobian, pairing
 from .._jacobian.features import Head
 from .._likelihood import FunctionTask
 from .._planner import Workload
-from . import exact, kernel, scales, softmax
+from . import exact, kernel, large_batches, scales, softmax
 from .checkpoint import Checkpoint
 from .driver import Run, Solver
 from .exact import Exact
@@ -53,6 +53,7 @@ class Auto(Solver):
             J.log.add("Choice", "Sketch, as in the checkpoint")
         elif checkpoint is None and prior.noise_std != 0 and _suits_kernel(J, workload):
             try:
+                large_batches.grow(J, kernel.planned(workload))
                 rows = kernel.gathered(J, workload, [])
                 if rows.n_rows <= _KERNEL_ALWAYS or not _has_little_freedom(J, prior, rows):
                     return exact.Solved("Exact", J, kernel.fitted(J, prior, rows))
@@ -65,12 +66,14 @@ class Auto(Solver):
         elif (layer := _softmax_layer(J, workload)) or _suits_exact(J, workload):
             try:
                 if layer is not None:
+                    large_batches.grow(J, replace(workload, purpose="rows"))
                     return softmax.fitted(layer, J, prior, workload)
                 return _Exact()._start(J, prior, workload, checkpoint)
             except exact.NotPlainFeatures:
                 J.forget()
                 remark = "Sketch after all, as the classes do not share their rows"
                 J.log.add("Choice", remark, not_exact="unshared rows")
+        large_batches.shrink(J)
         return Sketch()._start(J, prior, workload, checkpoint)
 
 
@@ -111,8 +114,11 @@ def _suits_kernel(J: TaskJacobian, workload: Workload) -> bool:
     if least > _KERNEL_LABELS or not _TRIVIAL_BASIS**0.5 < width <= _KERNEL_PARAMS:
         return False
     J.shrink_batches(workload, None)
-    if math.prod(J.first_shape()[1:]) > MOST_LOGITS:
+    if math.prod((shape := J.first_shape())[1:]) > MOST_LOGITS:
         return False
+    examples, in_first = J.batches.examples, J.batches.peek(1)[0].inputs.examples()
+    if examples and in_first and shape.numel() * examples // in_first * width <= _TRIVIAL_BASIS:
+        return False  # as below, but without linearising a batch
     first = J.first(replace(kernel.planned(workload), most_paired=_KERNEL_WORK)).jacobian
     height, work = height_of(J, first) or 0, pairing.work(first)
     if work > _KERNEL_WORK:

@@ -1,7 +1,7 @@
 """A regression's scales without held-out data, from the whole network's kernel on a sample.
 
 The rows are factored or else sketched. Up to eight outputs have a kernel each, which `validation`
-reads, and the rest are judged by their residuals. Outputs that have many labels, at the same places,
+reads, and the rest are judged by their residuals. Outputs with many labels, at the same places,
 share the mean of their kernels, and so one decomposition.
 """
 
@@ -28,6 +28,7 @@ from .._operators import Block
 from .._planner import Workload
 from .._runtime.errors import bad_gradient
 from .._runtime.memory import require
+from . import large_batches
 from .jointly import MOST_ROWS, Output, shared_out, validated_jointly
 from .left_out import Processes, distances, submatrix
 from .state import TaskJacobian
@@ -300,18 +301,22 @@ class _Rows:
 
     def kernel(self, chosen: Mapping[int, Tensor | None]) -> Tensor:
         """The dot products of measured outputs' `chosen` rows, or all, in float64 on a CPU."""
+        return kernels.mirrored(self._lower(chosen))
+
+    def _lower(self, chosen: Mapping[int, Tensor | None]) -> Tensor:
+        """A matrix whose lower triangle is the `kernel`'s."""
         if self._matrix is None:
             each = ((pairing.joined(self._rows[at], self._widest), n) for at, n in chosen.items())
             parts = [
                 own if n is None else pairing.flat(own, n.to(own.output.device)) for own, n in each
             ]
             rows = pairing.joined(parts, self._widest) if parts[1:] else parts[0]
-            lower = rows.output.new_empty(rows.n_rows, rows.n_rows)
+            lower = rows.output.new_zeros(rows.n_rows, rows.n_rows)
             for start in range(0, rows.n_rows, _PANEL):
                 stop = start + _PANEL
                 panel = pairing.part(rows, start, stop)
                 lower[start:stop, :stop] = pairing.cross(panel, pairing.part(rows, 0, stop))
-            return kernels.mirrored(lower.cpu())
+            return lower.cpu()
         some = [
             torch.cat(self._rows[at])[slice(None) if n is None else n] for at, n in chosen.items()
         ]
@@ -319,9 +324,9 @@ class _Rows:
         kernel = torch.zeros(len(sketches), len(sketches), dtype=torch.float64, device="cpu")
         for piece in map(Tensor.double, sketches.split(1024, 1)):
             kernels.add_lower(kernel, piece)
-        return kernels.mirrored(kernel)
+        return kernel
 
-    def kernels(self) -> Iterator[tuple[int, Tensor, float]]:
+    def each_kernel(self) -> Iterator[tuple[int, Tensor, float]]:
         """Yield the place of each measured output that has rows, a kernel, and a factor on that.
 
         Outputs that share one get the mean of their own, which all count alike. An output's
@@ -334,10 +339,11 @@ class _Rows:
         size, traces = self.taken[0], []
         total = torch.zeros(size, size, dtype=torch.float64, device="cpu")
         for place in places:
-            own = self.kernel({place: None})
+            own = self._lower({place: None})
             traces.append(float(own.trace()))
             total.add_(own, alpha=1 / traces[-1] if traces[-1] else 0)
         del own
+        total = kernels.mirrored(total)
         for place, trace in zip(places, traces, strict=True):
             if trace:  # an output that no weight moves says nothing
                 yield place, total, trace / float(total.trace())
@@ -400,6 +406,7 @@ def _estimate(
         shape = ()
     found, head = _Rows(J, first, shape, budget, seed, workload), first.features is not None
     del first
+    large_batches.grow(J, workload)
     for block in J.blocks(workload, title="estimating the noise"):
         found.add(block)
         del block
@@ -448,7 +455,7 @@ def _by_outputs(
     limits, levels = first.maximum(_PLAINLY_WILD * widths), torch.zeros_like(counts)
     fits, samples = dict[int, Validated](), list[Errors]()
     processes = Processes()
-    for place, kernel, size in found.kernels():
+    for place, kernel, size in found.each_kernel():
         at = int(found.measured[place])
         more = float(growth[at] * counts[at]) / found.taken[place]
         processes = processes if found.aligned else Processes()  # which frees the last output's

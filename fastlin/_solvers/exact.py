@@ -8,7 +8,7 @@ from .._forms import Decomposition, Form, Full, PerOutput
 from .._jacobian import Jacobian
 from .._jacobian.features import Head
 from .._planner import Workload
-from . import head
+from . import head, large_batches
 from .accumulator import Accumulator, Solution, spectral_of
 from .checkpoint import Checkpoint
 from .driver import Run, Solver
@@ -44,6 +44,7 @@ class Exact(Solver):
         (height, width), plain = shape(first, J.count), first.feature_matrix is not None
         layer = first.head_term.head if first.head_term else None
         del first
+        large_batches.grow(J, workload)
 
         def empty(layer: Head | None) -> Accumulator:
             return Accumulator.empty(J, Full.of(J.n_params, layer), self, prior, workload.budget)

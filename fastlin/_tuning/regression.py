@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from .._data import Batches, Inputs
-from .._data.sample import sample
+from .._data.sample import as_batches, sample
 from .._likelihood import (
     Estimate,
     Gaussian,
@@ -22,7 +22,7 @@ from .._operators import DatasetJacobian
 from .._planner import Linearizer
 from .._runtime.errors import FastlinError
 from .._runtime.log import Log
-from .._solvers import Prior, evidence
+from .._solvers import Prior, evidence, large_batches
 from .._solvers.validation import Given
 from . import named_scales
 from .named_scales import Reach
@@ -74,7 +74,7 @@ def with_estimates(
     with wide.session():
         wide.keep_graph_whole(batches)
         most = evidence.sample_size(wide.columns.n_params or 1)
-        size = partial(_batch_size, wide, batches.typical_size())
+        size = partial(_batch_size, wide, batches)
         drawn = sample(batches, likelihood.read, size, most, min(_READ_AHEAD, budget // 8))
 
     def work() -> tuple[evidence.OutputEstimates, Uneven | None, list[list[float]] | None] | None:
@@ -88,10 +88,10 @@ def with_estimates(
         floor = noise_floor(*found, doubted=doubted) if weighted else None
         return found[0], uneven_noise(*found, doubted=doubted), floor
 
-    data, found, reach, failure = Batches(drawn.batches, None), None, None, ""
+    data, found, reach, failure = as_batches(drawn, batches), None, None, ""
     if drawn.batches and linearizer.ranks.rank == 0:
         try:
-            found = wide.run(work, data)
+            found = large_batches.allowing(data, partial(wide.run, work, data))
             if found and readout.names and not whole:
                 own = Columns(model, chosen) if chosen else "last_layer"
                 narrow = Linearizer(model, own, *settings, linearizer.head_only or None)
@@ -166,9 +166,10 @@ def _with_limits(
     return replace(likelihood, scales=scales, outliers="masked" if masks else "rare")
 
 
-def _batch_size(linearizer: Linearizer, size: int, inputs: Inputs) -> int | None:
+def _batch_size(linearizer: Linearizer, batches: Batches, inputs: Inputs) -> int | None:
     """A size for new batches of examples like `inputs`, or None if they depend on each other."""
-    if not linearizer.adapter.splits(inputs) and (
+    size, tried = batches.typical_size(), batches.row_bytes > 0
+    if not (tried or linearizer.adapter.splits(inputs)) and (
         size > 1 or linearizer.adapter.uses_batch_statistics
     ):
         return None

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch import distributions as D
 
 from ..._data import IGNORED, Batch
+from ..._data.sample import concatenated
 from ..._jacobian import Jacobian
 from ..._jacobian.mixed import Grouping, Root
 from ..._runtime.errors import FastlinError
@@ -89,6 +90,25 @@ class FunctionTask(TaskLikelihood):
         if isinstance(root, Root):
             return Weights(factors, seen, None, root=root)
         return Weights(root if factors is None else root * factors, seen, None)
+
+    def weighted_together(self, batches: list[Batch], joint: Jacobian) -> list[Weights] | None:
+        if any(batch.masked is not None or batch.trim or batch.layout for batch in batches):
+            return None
+        if (whole := concatenated(batches)) is None:
+            return None
+        try:
+            factors, seen, *_, root = self.weighted(whole, joint)
+        except FastlinError:  # the batch that is at fault will say so itself
+            return None
+        if seen is not None:
+            return None
+        if root is not None:
+            return [Weights(None, None, None, root=part) for part in root.split(len(batches))]
+        return (
+            None
+            if factors is None
+            else [Weights(f, None, None) for f in factors.chunk(len(batches))]
+        )
 
     def _checked(self, wide: Tensor, own: torch.dtype, batch: Batch) -> D.Distribution:
         distribution = called(self.function, wide, own)
