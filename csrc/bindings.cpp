@@ -209,6 +209,38 @@ void move_channels(const MachineName& machine, const std::string& dtype, uintptr
   });
 }
 
+void pool(const MachineName& machine, const std::string& dtype, uintptr_t x, Index planes,
+          std::array<Index, 5> down, std::array<Index, 5> across, uintptr_t out, uintptr_t winners) {
+  const auto axis = [](auto of) { return PooledAxis{of[0], of[1], of[2], of[3], of[4]}; };
+  with_types(dtype, [&](auto s, auto) {
+    using S = decltype(s);
+    max_pool(find_machine(machine), pointer<S>(x), planes, axis(down), axis(across),
+             pointer<S>(out), pointer<Index>(winners));
+  });
+}
+
+void squash(const MachineName& machine, uintptr_t x, Index count, uintptr_t out) {
+  hyperbolic_tangents(find_machine(machine), pointer<float>(x), count, pointer<float>(out));
+}
+
+void unnormalise(const MachineName& machine, const std::string& dtype, std::array<uintptr_t, 5> at,
+                 std::array<Index, 3> shape, bool centred) {
+  with_types(dtype, [&](auto s, auto) {
+    using S = decltype(s);
+    const auto of = pointer<S>;
+    layer_norm_vjp<S>(find_machine(machine), {of(at[0]), of(at[1]), of(at[2]), of(at[3]), of(at[4]),
+                                              shape[0], shape[1], shape[2], centred});
+  });
+}
+
+void find_live(const MachineName& machine, const std::string& dtype, Stack<4> g,
+               std::array<Index, 4> sizes, uintptr_t out) {
+  with_types(dtype, [&](auto s, auto) {
+    live_positions(find_machine(machine), factor<decltype(s)>(g), sizes[0], sizes[1], sizes[2],
+                   sizes[3], pointer<bool>(out));
+  });
+}
+
 void unpool(const MachineName& machine, const std::string& dtype, uintptr_t g, uintptr_t winners,
             uintptr_t out, std::array<Index, 4> sizes) {
   with_types(dtype, [&](auto s, auto) {
@@ -329,6 +361,10 @@ PYBIND11_MODULE(_cpu_ext, module) {
   module.def("factored_cross", cross, without_gil);
   module.def("factored_steps", steps, without_gil);
   module.def("feature_steps", batch_steps, without_gil);
+  module.def("tanh", squash, without_gil);
+  module.def("layer_norm_vjp", unnormalise, without_gil);
+  module.def("live_positions", find_live, without_gil);
+  module.def("max_pool", pool, without_gil);
   module.def("max_pool_vjp", unpool, without_gil);
   module.def("attention_jvp", attend<true>, without_gil);
   module.def("attention_vjp", attend<false>, without_gil);

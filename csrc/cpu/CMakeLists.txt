@@ -3,8 +3,8 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR MSVC)
   message(FATAL_ERROR "The CPU kernels need the vector extensions of GCC or Clang")
 endif()
 
-add_library(fastlin_cpu STATIC attention.cpp convolution.cpp layers.cpp noise.cpp pooling.cpp
-                               sketch.cpp steps.cpp sweeps.cpp variant.cpp)
+add_library(fastlin_cpu STATIC attention.cpp convolution.cpp entrywise.cpp layers.cpp noise.cpp
+                               pooling.cpp sketch.cpp steps.cpp sweeps.cpp variant.cpp)
 target_include_directories(fastlin_cpu PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}/..")
 target_compile_options(fastlin_cpu PRIVATE -Wall -Wextra)
 

@@ -26,13 +26,68 @@ void convolve_3x3(Machine machine, Convolution c, Index images) {
   }
 }
 
+namespace {
+
+// Gathers taps from images whose planes are dense. Along a window's row they read neighbours, so one
+// copy of kRun entries serves several, and the next copy overwrites what it wrote beyond them.
+template <class S>
+void gather_runs(Machine machine, int shares, const Tapped<S>& c) {
+  constexpr Index kRun = 8;
+  struct Run {
+    Index position, tap;
+  };
+  std::vector<Run> runs;
+  std::vector<size_t> firsts = {0};
+  for (const Index* taps = c.taps; taps < c.taps + c.places * c.window; taps += c.window) {
+    for (Index w = 0; w < c.window; ++w) {
+      const bool follows = w > 0 && w - runs.back().tap < kRun &&
+                           (taps[w - 1] < 0 ? taps[w] < 0 : taps[w] == taps[w - 1] + 1);
+      if (!follows) runs.push_back({taps[w] < 0 ? c.positions : taps[w], w});
+    }
+    firsts.push_back(runs.size());
+  }
+  // Each plane is copied with zeros after it, and the last patches of a share go through `spare`.
+  const Index plane = c.positions + kRun, patch = c.inputs * c.window;
+  const Scratch<S> scratch(shares, c.inputs * plane + patch + kRun);
+  for_each_share(machine, shares, c.images, [&](int share, Index start, Index stop) {
+    S *planes = scratch.of(share), *spare = planes + c.inputs * plane;
+    S *out = c.out + start * c.places * patch, *const end = c.out + stop * c.places * patch;
+    std::fill(planes, spare, S(0));
+    const Index inputs = c.inputs, window = c.window;
+    for (Index image = start; image < stop; ++image) {
+      for (Index channel = 0; channel < inputs; ++channel) {
+        std::copy_n(c.x + image * c.image_stride + channel * c.channel_stride, c.positions,
+                    planes + channel * plane);
+      }
+      for (Index place = 0; place < c.places; ++place, out += patch) {
+        const Run *first = runs.data() + firsts[place], *last = runs.data() + firsts[place + 1];
+        S* const to = end - out < patch + kRun ? spare : out;
+        for (Index channel = 0; channel < inputs; ++channel) {
+          for (const Run* run = first; run < last; ++run) {
+            __builtin_memcpy(to + channel * window + run->tap,
+                             planes + channel * plane + run->position, kRun * sizeof(S));
+          }
+        }
+        if (to == spare) std::copy_n(spare, patch, out);
+      }
+    }
+  });
+}
+
+}  // namespace
+
 template <class S>
 void apply_taps(Machine machine, const Tapped<S>& c) {
   const Index read = c.images * c.places * c.window * c.inputs;
   if (!c.filters) {
-    for_each_share(
-        machine, share_count(machine, c.images, read), c.images,
-        [&](int, Index start, Index stop) { loops_of<S>(machine).gather_taps(c, start, stop); });
+    const int shares = share_count(machine, c.images, read);
+    // Finding the runs takes as long as gathering a few planes without them.
+    if (c.position_stride == 1 && c.window > 1 && c.images * c.inputs >= 8) {
+      return gather_runs(machine, shares, c);
+    }
+    for_each_share(machine, shares, c.images, [&](int, Index start, Index stop) {
+      loops_of<S>(machine).gather_taps(c, start, stop);
+    });
     return;
   }
   constexpr Index kImages = kImageBytes / sizeof(S);

@@ -109,6 +109,27 @@ void apply_taps(Machine, const Tapped<S>&);
 template <class S>
 void channels_last(Machine, const S* x, Index images, Index channels, Index positions, S* out);
 
+// Windows of `size` along one axis of a plane, which is `length` long and has `places` of them.
+struct PooledAxis {
+  Index length, places, size, stride, padding;
+};
+
+// Fills `out` and `winners`, both (planes, places down, places across), with the greatest entry of
+// each window of the dense `x` and its position in its plane. Ties and NaN go as in torch.
+template <class S>
+void max_pool(Machine, const S* x, Index planes, PooledAxis down, PooledAxis across, S* out,
+              Index* winners);
+
+void hyperbolic_tangents(Machine, const float* x, Index count, float* out);
+
+template <class S>
+void layer_norm_vjp(Machine, const Normalised<S>&);
+
+// Fills `out` (examples, positions) with whether any copy of `g` has an entry there that is not 0.
+template <class S>
+void live_positions(Machine, Factor<S> g, Index examples, Index copies, Index positions,
+                    Index width, bool* out);
+
 // Sums `g` (copies, planes, places) into `out` (copies, planes, positions), at the positions
 // `winners` (planes, places). All are dense.
 template <class S>

@@ -32,9 +32,10 @@ inline int share_count(Machine machine, Index items, Index elements) {
 // many threads OpenMP grants, and `body` must not throw.
 template <class Body>
 void for_each_share([[maybe_unused]] Machine machine, int shares, Index items, Body body) {
+  if (shares == 1) return body(0, 0, items);
   // A team smaller than torch's would make libgomp end the spare threads and start them again.
 #ifdef _OPENMP
-#pragma omp parallel for schedule(static, 1) num_threads(machine.threads) if (shares > 1)
+#pragma omp parallel for schedule(static, 1) num_threads(machine.threads)
 #endif
   for (int share = 0; share < shares; ++share) {
     body(share, items * share / shares, items * (share + 1) / shares);

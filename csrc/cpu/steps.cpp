@@ -1,14 +1,43 @@
 // Whole momentum steps, made of the other kernels. On a small network, calling each of those from
 // Python takes as long as running it.
-#include <algorithm>
+#include <exception>
+#include <numeric>
 
-#include "kernels.h"
+#include "machine.h"
 
 namespace fastlin {
+namespace {
 
+// Samples do not affect each other, so each thread can take all the steps on its own few, and never
+// wait for another. Calls body(machine, operands, first sample) for groups of at least `fewest`; or
+// once, with all the threads, if equal groups would leave them idle for long.
+template <class S, class Body>
+void by_samples(Machine machine, const Operands<S, S>& all, Index fewest, Body body) {
+  const Index groups = machine.threads, largest = (all.samples + groups - 1) / groups;
+  if (all.samples < fewest * groups || 8 * all.samples < 7 * largest * groups) {
+    return body(machine, all, 0);
+  }
+  std::vector<std::exception_ptr> errors(groups);
+  for_each_share(machine, machine.threads, all.samples, [&](int share, Index start, Index stop) {
+    Operands<S, S> own = all;
+    own.offsets.data += start * own.offsets.stride;
+    own.velocity.data += start * own.velocity.stride;
+    own.samples = stop - start;
+    try {
+      body(Machine{machine.variant, 1}, own, start);
+    } catch (...) {
+      errors[share] = std::current_exception();
+    }
+  });
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
+}
+
+// Writes each sample's sum of squared residuals before each step to `squares`.
 template <class S>
-void factored_steps(Machine machine, const Operands<S, S>& operands, const Steps<S>& p,
-                    S* squares) {
+void take_factored_steps(Machine machine, const Operands<S, S>& operands, const Steps<S>& p,
+                         Matrix<double> squares) {
   const Index T = operands.samples, M = p.examples * p.outputs;
   const Matrix<S> offsets = operands.offsets, velocity = operands.velocity;
   std::vector<S> residual(T * M), share(T * M);
@@ -39,15 +68,16 @@ void factored_steps(Machine machine, const Operands<S, S>& operands, const Steps
       for (Index i = 0; i < T * M; ++i) residual[i] += share[i];
     }
 
-    double total = 0;
-    for (S* sample = residual.data(); sample < residual.data() + T * M; sample += M) {
+    for (Index t = 0; t < T; ++t) {
+      S* sample = residual.data() + t * M;
+      double total = 0;
       for (Index m = 0; m < M; ++m) {
         const S value = p.target ? sample[m] - p.target[step * M + m] : sample[m];
         total += double(value) * value;
         sample[m] = value / S(M);
       }
+      squares.data[step * squares.stride + t] = total;
     }
-    squares[step] = S(total);
 
     for (const Layer<S>& layer : p.layers) {
       const Factored<S> f = of_batch(layer);
@@ -75,12 +105,13 @@ void factored_steps(Machine machine, const Operands<S, S>& operands, const Steps
   }
 }
 
+// As take_factored_steps, for the samples from `first_sample` on.
 template <class S>
-void feature_steps(Machine machine, const Operands<S, S>& operands, const Batches<S>& p,
-                   S* squares) {
+void take_feature_steps(Machine machine, const Operands<S, S>& operands, const Batches<S>& p,
+                        Index first_sample, Matrix<S> squares) {
   const Index T = operands.samples;
   const Matrix<S> offsets = operands.offsets, velocity = operands.velocity;
-  std::vector<S> residual;
+  std::vector<S> residual(T * operands.row_count);
   std::vector<double> totals;
   for (size_t step = 0; step + 1 < p.bounds.size(); ++step) {
     const Index start = p.bounds[step], stop = p.bounds[step + 1];
@@ -90,15 +121,23 @@ void feature_steps(Machine machine, const Operands<S, S>& operands, const Batche
       const Index M = std::min(operands.row_count, stop - first);
       Matrix<const S> rows = operands.rows;
       rows.data += first * rows.stride;
-      residual.assign(T * M, S(0));
       sweep_products<S, S>(machine, {offsets, {}, rows, T, M, operands.segments}, residual.data());
       for (Index t = 0; t < T; ++t) {
-        for (Index m = 0; m < M; ++m) {
-          S& value = residual[t * M + m];
-          if (t < p.targeted) value -= p.targets[(first + m) * p.outputs + t % p.outputs];
-          totals[t] += double(value) * value;
-          value /= S(stop - start);
+        S* values = residual.data() + t * M;
+        if (first_sample + t < p.targeted) {
+          const S* targets = p.targets + first * p.outputs + (first_sample + t) % p.outputs;
+          for (Index m = 0; m < M; ++m) values[m] -= targets[m * p.outputs];
         }
+        const S share = 1 / S(stop - start);
+        S total = 0;
+#ifdef _OPENMP
+#pragma omp simd reduction(+ : total)
+#endif
+        for (Index m = 0; m < M; ++m) {
+          total += values[m] * values[m];
+          values[m] *= share;
+        }
+        totals[t] += total;
       }
       const Update<S> update = {residual.data(), nullptr, -p.lr, p.momentum};
       if (first + M < stop) {
@@ -109,8 +148,35 @@ void feature_steps(Machine machine, const Operands<S, S>& operands, const Batche
                            UpdateKind::kStep, update);
       }
     }
-    for (Index t = 0; t < T; ++t) squares[step * T + t] = S(totals[t]);
+    for (Index t = 0; t < T; ++t) squares.data[step * squares.stride + t] = S(totals[t]);
   }
+}
+
+}  // namespace
+
+template <class S>
+void factored_steps(Machine machine, const Operands<S, S>& operands, const Steps<S>& p,
+                    S* squares) {
+  const Index T = operands.samples;
+  std::vector<double> each(p.count * T);
+  const auto take = [&](Machine own, const Operands<S, S>& some, Index first) {
+    take_factored_steps(own, some, p, {each.data() + first, T});
+  };
+  // Batches come several at a time only if they are small, so that each thread can read them all.
+  p.count > 1 ? by_samples(machine, operands, 2, take) : take(machine, operands, 0);
+  for (Index step = 0; step < p.count; ++step) {
+    squares[step] = S(std::accumulate(each.data() + step * T, each.data() + (step + 1) * T, 0.0));
+  }
+}
+
+template <class S>
+void feature_steps(Machine machine, const Operands<S, S>& operands, const Batches<S>& p,
+                   S* squares) {
+  const auto take = [&](Machine own, const Operands<S, S>& some, Index first) {
+    take_feature_steps(own, some, p, first, {squares + first, operands.samples});
+  };
+  // Each thread then reads all the features, which takes this many samples to hide.
+  by_samples(machine, operands, 16, take);
 }
 
 template void feature_steps(Machine, const Operands<float, float>&, const Batches<float>&, float*);

@@ -119,6 +119,16 @@ struct Tapped {
   Index images, inputs, positions, places, window, outputs;
 };
 
+// Cotangents `g` (copies, rows, width) of a layer norm, whose normalised input is `unit` (rows,
+// width). `out` gets those of its input. All are dense, and `weight` may be null.
+template <class S>
+struct Normalised {
+  S* out;
+  const S *g, *unit, *rstd, *weight;
+  Index copies, rows, width;
+  bool centred;
+};
+
 // An array (copies, examples, heads, positions, entries), whose entries have unit stride.
 template <class T>
 struct Heads {
@@ -242,6 +252,8 @@ struct Loops {
   void (*factored_products)(const Factored<S>&, Index start, Index stop, S* scratch, double* sums);
   void (*factored_cross)(const Cross<S>&, Index start, Index stop, S* scratch);
   void (*entry_sums)(const OuterSums<S>&, Index start, Index stop);
+  bool (*is_zero)(const S* from, Index count, Index step);
+  void (*layer_norm_vjp)(const Normalised<S>&, Index start, Index stop);
   void (*channels_last)(const S* x, Index channels, Index positions, Index start, Index stop, S*);
   void (*gather_taps)(const Tapped<S>&, Index start, Index stop);
   void (*convolve_taps)(const Tapped<S>&, Index start, Index stop, S* scratch);
@@ -290,6 +302,7 @@ struct Variant {
   Loops<double> f64;
   SketchLoops<float, BFloat16> bf16_sketch;
   void (*widen)(const BFloat16* in, Index count, float* out);
+  void (*hyperbolic_tangents)(const float* x, Index count, float* out);
   // Transforms the filters of input channels [start, stop).
   void (*filter_planes)(const Convolution&, Index start, Index stop);
   // Computes the 4 x 4 patches of output [start, stop).

@@ -20,8 +20,6 @@ from .._tape.rules.base import channels_last
 _PIECE = 1 << 24
 #: The most terms in one float32 sum. A longer one loses digits.
 _SUMMED = 1 << 18
-#: With this many weights, a layer is worth a call for each example.
-_LARGE_LAYER = 1 << 18
 #: The most writers that a buffer keeps, each for one size of batch in one place.
 _MOST_WRITERS = 32
 
@@ -203,12 +201,9 @@ def _long_axis(spread: tuple[int, ...]) -> tuple[int | None, list[int]]:
 
 def _outer_sums(out: Tensor, add: bool, left: Tensor, right: Tensor) -> None:
     """Run the `outer_sums` kernel, skipping positions where an example's cotangents are zero."""
-    _, _, height, width = out.shape
-    if not out.is_cpu or height * width < _LARGE_LAYER:
+    if (live := kernels.occupied(left, out.shape[3])) is None:
         kernels.outer_sums(out, left, right, add)
         return
-    for n, inputs in enumerate(right):
-        cotangents = left[:, n]
-        if (live := kernels.occupied(cotangents, width)) is not None:
-            cotangents, inputs = cotangents[:, live], inputs[live]
-        kernels.outer_sums(out[n : n + 1], cotangents[:, None], inputs[None], add)
+    for n, own in enumerate(live):
+        at = own.nonzero()[:, 0]
+        kernels.outer_sums(out[n : n + 1], left[:, n : n + 1, at], right[n : n + 1, at], add)

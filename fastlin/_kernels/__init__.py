@@ -14,7 +14,7 @@ from .matmul import (
 )
 from .precise import add_lower, add_product, mirrored, product
 from .probe import state_dtype
-from .reference.activation import activation_product, softmax_product
+from .reference.activation import activation_product, softmax_product, tanh
 from .reference.attention import attention_jvp, attention_vjp
 from .reference.convolution import channels_last, convolve_3x3, convolve_taps, gather_taps
 from .reference.embedding import embedding_accumulate, embedding_jvp
@@ -30,7 +30,14 @@ from .reference.factored import (
 from .reference.features import feature_steps
 from .reference.noise import fill_normal
 from .reference.norm import batch_norm_jvp, batch_norm_vjp, layer_norm_jvp, layer_norm_vjp
-from .reference.pooling import Window, avg_pool_jvp, avg_pool_vjp, max_pool_jvp, max_pool_vjp
+from .reference.pooling import (
+    Window,
+    avg_pool_jvp,
+    avg_pool_vjp,
+    max_pool,
+    max_pool_jvp,
+    max_pool_vjp,
+)
 from .reference.sketch import (
     folded,
     sketch_filters,

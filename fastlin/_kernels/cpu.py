@@ -30,6 +30,8 @@ _MOST_ROWS = 512
 _FAT_ABOVE = 64
 #: The rows of a batch of features that are multiplied at once.
 _PIECE_ROWS = 64
+#: Below this many multiply-adds, a step on features is too short for calls from Python.
+_LARGE_STEP = 1 << 23
 
 _Sweep = tuple[object, ...]
 
@@ -278,6 +280,25 @@ def outer_sums(out: Tensor, left: Tensor, right: Tensor, add: bool) -> NotImplem
     return None
 
 
+def matrix_product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor | NotImplementedType:
+    out = a.new_empty(len(a), b.shape[1])
+    out = out if bias is None else out.copy_(bias)
+    served = outer_sums(out[None, None], a.T[None, None], b[None], bias is not None)
+    return NotImplemented if served is NotImplemented else out
+
+
+def live_positions(g: Tensor) -> Tensor | NotImplementedType:
+    copies, examples, positions, width = g.shape
+    if not _plain(g):
+        return NotImplemented
+    out, (by_copy, by_example, *within) = g.new_empty(g.shape[1:3], dtype=torch.bool), g.stride()
+    given, sizes = (g.data_ptr(), (by_example, by_copy, *within)), (examples, copies, positions)
+    _extension().live_positions(
+        _machine(), _DTYPES[g.dtype], given, (*sizes, width), out.data_ptr()
+    )
+    return out
+
+
 def entry_sums(
     out: Tensor, left: Tensor, right: Tensor | None, add: bool
 ) -> NotImplementedType | None:
@@ -436,7 +457,8 @@ def feature_steps(
     sweep = _sweep(offsets, velocity, features[:_PIECE_ROWS], Segments([(0, width)]))
     # Torch's products are the faster on tall batches, and sooner if the rows are narrow.
     residuals = samples * (bounds[-1] - bounds[0]) / len(heights)
-    if sweep is None or samples > _FAT_ABOVE or residuals > (24576 if width > 256 else 2048):
+    fat = samples > _FAT_ABOVE or residuals > (24576 if width > 256 else 2048)
+    if sweep is None or (fat and residuals * max(width, 64) >= _LARGE_STEP):
         return NotImplemented
     aim = (0, 1, 0) if targets is None else (targets.data_ptr(), targets.shape[1], targeted)
     out = offsets.new_empty(len(heights), samples)
@@ -482,6 +504,59 @@ def gather_taps(x: Tensor, taps: Tensor) -> Tensor | NotImplementedType:
 
 def convolve_taps(x: Tensor, taps: Tensor, filters: Tensor) -> Tensor | NotImplementedType:
     return _tapped(x, taps, filters)
+
+
+def tanh(x: Tensor) -> Tensor | NotImplementedType:
+    if not (_in_memory(x, torch.float32) and x.is_contiguous()):
+        return NotImplemented
+    out = torch.empty_like(x)
+    _extension().tanh(_machine(), x.data_ptr(), x.numel(), out.data_ptr())
+    return out
+
+
+def layer_norm_vjp(
+    g: Tensor,
+    unit: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    centred: bool,
+    wanted: tuple[bool, bool, bool],
+) -> tuple[Tensor | None, ...] | NotImplementedType:
+    copies, rows, width = g.shape
+    given = [g, unit, rstd] if weight is None else [g, unit, rstd, weight]
+    if [t.shape for t in given[1:]] != [(rows, width), (rows,), (width,)][: len(given) - 1]:
+        raise ValueError(f"{g.shape} are no cotangents of a norm of {unit.shape}")
+    if not _plain(*given):
+        return NotImplemented
+    g, unit, *_ = given = [t.contiguous() for t in given]
+    shapes = g.shape, (copies, width), (copies, width)
+    dx, dw, db = (g.new_empty(s) if want else None for s, want in zip(shapes, wanted, strict=True))
+    if dx is not None:
+        addresses = [dx.data_ptr(), *(t.data_ptr() for t in given), 0][:5]
+        _extension().layer_norm_vjp(_machine(), _DTYPES[g.dtype], addresses, g.shape, centred)
+    for out, by in (dw, unit[None]), (db, None):
+        if out is not None and entry_sums(out[None], g[:, None], by, False) is NotImplemented:
+            return NotImplemented
+    return dx, dw, db
+
+
+def max_pool(
+    x: Tensor, size: Sequence[int], stride: Sequence[int], padding: Sequence[int]
+) -> tuple[Tensor, Tensor] | NotImplementedType:
+    """Windows that torch refuses are left to the reference, for its error."""
+    axes = list(zip(x.shape[2:], size, stride, padding, strict=True))
+    if not all(s > 0 and 0 <= 2 * p <= k <= length + 2 * p and k > 0 for length, k, s, p in axes):
+        return NotImplemented
+    if not (_plain(x) and x.is_contiguous()) or x.shape[2] * x.shape[3] >= 1 << 31:
+        return NotImplemented
+    down, across = ((length, (length + 2 * p - k) // s + 1, k, s, p) for length, k, s, p in axes)
+    out = x.new_empty(*x.shape[:2], down[1], across[1])
+    winners, planes = torch.empty_like(out, dtype=torch.int64), x.shape[0] * x.shape[1]
+    results = out.data_ptr(), winners.data_ptr()
+    _extension().max_pool(
+        _machine(), _DTYPES[x.dtype], x.data_ptr(), planes, down, across, *results
+    )
+    return out, winners
 
 
 def max_pool_vjp(g: Tensor, winners: Tensor, positions: int) -> Tensor | NotImplementedType:

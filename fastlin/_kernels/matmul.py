@@ -10,11 +10,17 @@ import torch
 from torch import Tensor
 
 from .._runtime.threads import Assigned
+from .dispatch import is_compiled
+from .reference.matrices import live_positions, matrix_product
 
 #: Below this many multiply-adds, oneDNN's set-up costs more than it saves.
 _ONEDNN_FROM = 1 << 24
 #: oneDNN must be this many times as fast, so that noise does not decide between near equals.
 _MARGIN = 1.3
+#: oneDNN is slower on a row-major right operand. From this many rows, the C++ kernel then beats it.
+_OWN_FROM = 256 if torch.backends.cpu.get_cpu_capability().startswith("AVX") else math.inf
+#: The multiply-adds in one example's product from which leaving positions out repays the calls.
+_THINNED_FROM = 1 << 23
 _HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _imposed: ContextVar[str | None] = ContextVar("library", default=None)
 _measuring = threading.Lock()
@@ -70,23 +76,23 @@ def takes_onednn(like: Tensor, rows: int, inner: int, columns: int) -> bool:
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """`a` (..., K) times `b` (K, B), plus `bias` (B,), in one product. Autograd does not see it."""
-    if takes_onednn(a, a.numel() // max(1, b.shape[0]), *b.shape):
-        return _by_onednn(a, b, bias)
-    return a @ b if bias is None else (a @ b).add_(bias)
+    if not takes_onednn(a, rows := a.numel() // max(1, b.shape[0]), *b.shape):
+        return a @ b if bias is None else (a @ b).add_(bias)
+    if rows >= _OWN_FROM and b.is_contiguous() and is_compiled("matrix_product", a.device, a.dtype):
+        return matrix_product(a.reshape(rows, -1), b, bias).view(*a.shape[:-1], -1)
+    return _by_onednn(a, b, bias)
 
 
 def occupied(g: Tensor, columns: int) -> Tensor | None:
-    """The rows of `g` (W, R, K) that are not zero, if a product with `columns` columns gains by it.
+    """The `live_positions` of `g` (W, N, S, K), if a product with `columns` columns gains by them.
 
     Padding, and positions that a head does not read, have cotangents of exactly zero. Finding them
     would stall an accelerator, so this is for the CPU.
     """
-    if not g.is_cpu or columns < 128 or g.numel() * columns < _ONEDNN_FROM:
+    if not g.is_cpu or columns < 128 or g.numel() * columns < _THINNED_FROM * max(1, g.shape[1]):
         return None
-    if g[0, :, :: max(1, g.shape[2] // 8)].any(1).sum() > 0.85 * g.shape[1]:
-        return None
-    rows = g.abs().amax((0, 2)).ne(0).nonzero()[:, 0]
-    return rows if len(rows) <= 0.85 * g.shape[1] else None
+    live = live_positions(g)
+    return live if int(live.count_nonzero()) <= 0.85 * live.numel() else None
 
 
 def shared_right(a: Tensor, stack: Tensor) -> Tensor:

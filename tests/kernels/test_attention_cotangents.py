@@ -14,7 +14,7 @@ TOLERANCE = {torch.float32: 5e-6, torch.float64: 1e-13}
 SIZES = [(1, 2, 1, 1), (19, 41, 5, 7), (131, 67, 64, 33), (129, 200, 83, 130)]
 
 
-def problem(sizes, mask, causal, dtype):
+def problem(sizes, mask, causal, dtype, live=1):
     """The kernel's arguments, with heads interleaved as a layer leaves them, and its results."""
     queries, keys, width, value_width = sizes
     torch.manual_seed(0)
@@ -31,6 +31,7 @@ def problem(sizes, mask, causal, dtype):
     if causal:
         scores = scores + torch.full((queries, keys), -torch.inf).triu(1)
     out, g = scores.softmax(-1) @ v, torch.randn(3, 2, 3, queries, value_width, dtype=dtype)
+    g *= live
     expected = torch.autograd.grad(out, leaves, g.double(), is_grads_batched=True)
     saved = (t.detach().to(dtype) for t in (out, scores.logsumexp(-1)))
     return [g, *(t.detach() for t in given), *saved, mask, causal, 0.3], expected
@@ -46,6 +47,15 @@ def test_lengths_and_masks(back_end, set_threads, sizes, mask, dtype):
         shares = back_end.attention_vjp(*arguments)
         flat = (torch.cat([t.flatten() for t in parts]) for parts in (shares, expected))
         assert_close(*flat, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_queries_whose_cotangents_are_zero(compiled, causal):
+    live = torch.zeros(3, 2, 3, 129, 130)
+    live[:, 0, 0, -1] = live[2, 0, 1, 37:110, -1] = live[:, 1, 0, :3] = live[1, 1, 1, ::64] = 1
+    arguments, expected = problem(SIZES[3], None, causal, torch.float64, live)
+    for got, right in zip(compiled.attention_vjp(*arguments), expected, strict=True):
+        assert_close(got, right, 1e-13)
 
 
 def test_any_strides(compiled):

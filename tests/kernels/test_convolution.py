@@ -127,6 +127,18 @@ def test_patches_of_an_image_with_its_channels_last(back_end, dtype):
         assert torch.equal(back_end.gather_taps(x, table), expected)
 
 
+@pytest.mark.parametrize("images", [1, 2, 3, 301])
+def test_patches_whose_taps_read_neighbours(back_end, set_threads, images):
+    set_threads(3)
+    torch.manual_seed(0)
+    x = Arena(torch.device("cpu"), torch.float32).normal(images, 3, 29)
+    for window in 2, 8, 19:
+        table = torch.arange(-window, 30)[:, None] + torch.arange(window)
+        table[(table < 0) | (table > 28)] = -1
+        expected = (x[:, :, table] * (table >= 0)).transpose(1, 2)
+        assert torch.equal(back_end.gather_taps(x, table), expected)
+
+
 def test_a_tap_may_not_read_past_the_image():
     with pytest.raises(ValueError, match="reads past"):
         cpu.gather_taps(torch.ones(2, 3, 4), torch.tensor([[0, 4]]))

@@ -42,7 +42,8 @@ def test_matches_sgd(dtype, tolerance, targeted, momentum):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-13)])
 @pytest.mark.parametrize("width", [1, 37, 5001])
 @pytest.mark.parametrize("samples", [1, 10, 64, 65])
-def test_batches_of_several_pieces(dtype, tolerance, width, samples):
+def test_batches_of_several_pieces(set_threads, dtype, tolerance, width, samples):
+    set_threads(2)
     torch.manual_seed(0)
     shapes = (samples, width), (samples, width), (331, width), (331, 1)
     offsets, velocity, features, targets = given = [torch.randn(s, dtype=dtype) for s in shapes]
@@ -56,6 +57,17 @@ def test_batches_of_several_pieces(dtype, tolerance, width, samples):
     got = feature_steps(offsets, velocity, features, targets, samples, bounds, lr, 0.9)
     for found, expected in (got, torch.stack(squares)), (offsets, D), (velocity, V):
         assert_close(found, expected, tolerance)
+
+
+def test_threads_that_share_the_samples_keep_each_one_s_targets(set_threads):
+    torch.manual_seed(0)
+    given = [torch.randn(s).double() for s in ((55, 13), (55, 13), (23, 13), (23, 5))]
+    results = []
+    for threads, kernel in (3, feature_steps), (1, feature_steps.__wrapped__):
+        set_threads(threads)
+        offsets, velocity, *data = (t.clone() for t in given)
+        results.append((kernel(offsets, velocity, *data, 25, [0, 9, 23], 0.05, 0.9), offsets))
+    torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
 
 
 def test_a_large_step_takes_the_faster_products():

@@ -1,4 +1,4 @@
-"""The transpose of a max pool."""
+"""A max pool, and its transpose."""
 
 import pytest
 import torch
@@ -34,3 +34,27 @@ def test_what_is_not_served():
             cpu.max_pool_vjp(g, outside, 2)
     with pytest.raises(ValueError, match="no cotangents"):
         cpu.max_pool_vjp(g, winners[:2], 2)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize(
+    "window",
+    [((2, 2), (2, 2), (0, 0)), ((3, 2), (2, 1), (1, 1)), ((5, 19), (7, 3), (2, 0))],
+    ids=str,
+)
+def test_maxima_and_winners_are_torch_s(set_threads, window, dtype):
+    torch.manual_seed(0)
+    x = torch.randn(7, 31, 17, 19, dtype=dtype).relu()  # which has many ties
+    x[0], x[1, :, ::2], x[2, :, ::3, ::2] = -torch.inf, torch.inf, torch.nan
+    expected = F.max_pool2d_with_indices(x, *window)
+    for threads in 1, 3:
+        set_threads(threads)
+        found = cpu.max_pool(x, *window)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_windows_that_torch_refuses_are_left_to_it():
+    x = torch.ones(1, 2, 3, 3)
+    for size, stride, padding in (4, 1, 0), (2, 0, 0), (2, 1, 2), (0, 1, 0), (2, 1, -1):
+        assert cpu.max_pool(x, [size] * 2, [stride] * 2, [padding] * 2) is NotImplemented
+    assert cpu.max_pool(x.mT, [2, 2], [1, 1], [0, 0]) is NotImplemented

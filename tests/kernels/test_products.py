@@ -55,6 +55,17 @@ def test_matmul(dtype, layout):
     check(_kernels.matmul(a, b, bias), a.double() @ b.double() + bias.double(), dtype)
 
 
+@pytest.mark.parametrize("rows", [255, 259])
+def test_a_tall_product_with_a_row_major_matrix(dtype, rows):
+    a, b, bias = (torch.randn(s, dtype=dtype) for s in ((1, rows, 401), (401, 37), (74,)))
+    with _kernels.logged(usage := set()):
+        check(_kernels.matmul(a, b), a.double() @ b.double(), dtype)
+        found = _kernels.matmul(a.mT.contiguous().mT, b, bias[::2])
+    check(found, a.double() @ b.double() + bias[::2].double(), dtype)
+    own = _kernels.takes_onednn(a, rows, 401, 37) and rows >= matmul_module._OWN_FROM
+    assert usage == ({("C++", "matrix_product")} if own else set())
+
+
 @both_layouts
 def test_shared_right(dtype, transposed):
     a = torch.randn(33, 35, dtype=dtype)

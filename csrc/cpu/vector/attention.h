@@ -2,27 +2,11 @@
 // several of them, and stay in the cache.
 #pragma once
 
+#include "entrywise.h"
 #include "outer.h"
 
 namespace fastlin {
 namespace {
-
-// e^x, flushed to zero where its products could be subnormal, which is slow.
-inline Vector<float> exponential(Vector<float> x) {
-  constexpr float kRounder = 3 << 22;  // adding it leaves the nearest integer in the lowest bits
-  const Vector<float> zero = {}, bounded = x > 88.0f ? zero + 88.0f : x;
-  const Vector<float> shifted = bounded * 1.44269504f + kRounder, n = shifted - kRounder;
-  const Vector<float> r = bounded - n * 0.693145752f - n * 1.42860682e-6f;  // log 2, in two parts
-  Vector<float> series = zero + 1.0f;
-  FASTLIN_UNROLL for (int i = 7; i > 0; --i) series = series * r * (1.0f / i) + 1.0f;
-  const auto power = bit_cast<Vector<float>>((bit_cast<Vector<uint32_t>>(shifted) + 127) << 23);
-  return x < -60.0f ? zero : series * power;
-}
-
-inline Vector<double> exponential(Vector<double> x) {
-  for (int i = 0; i < kLanes<double>; ++i) x[i] = __builtin_exp(x[i]);
-  return x;
-}
 
 // A matrix that `pack_panels` has laid out.
 template <class S>
@@ -170,12 +154,22 @@ void attention_vjp(const Attention<S>& p, Index start, Index stop, S* scratch) {
 
   for (Index item = start; item < stop; ++item) {
     const Index n = item / p.heads, h = item % p.heads;
+    // Padding, and the positions that a head does not read, have cotangents of exactly zero.
+    const auto is_idle = [&](Index query) {
+      for (Index t = 0; t < p.copies; ++t) {
+        if (!is_zero<S>(rows_of(p.g, t, n, h, query).data, p.value_width, 1)) return false;
+      }
+      return true;
+    };
+    Index begin = 0, end = p.queries;
+    while (begin < end && is_idle(begin)) ++begin;
+    while (begin < end && is_idle(end - 1)) --end;
     keys.fill(rows_of(p.k, 0, n, h, 0), p.keys, p.width);
     keys_across.fill_transposed(rows_of(p.k, 0, n, h, 0), p.keys, p.width);
     values_across.fill_transposed(rows_of(p.v, 0, n, h, 0), p.keys, p.value_width);
-    for (Index first = 0; first < p.queries; first += kGroup) {
-      const Index count = smaller(kGroup, p.queries - first);
-      const Index most = p.causal ? smaller(first + kGroup, p.keys) : p.keys;
+    for (Index first = begin; first < end; first += kGroup) {
+      const Index count = smaller(kGroup, end - first);
+      const Index most = p.causal ? smaller(whole_groups(first + count), p.keys) : p.keys;
       const Matrix<const S> q = rows_of(p.q, 0, n, h, first), out = rows_of(p.out, 0, n, h, first);
       queries.fill(q, count, p.width);
       keys_across.multiply(q.data, q.stride, 1, count, p.width, most, {weights, stride}, false);

@@ -42,6 +42,11 @@ inline void pack(const S* from, Index down, Index across, Index depth, Index col
   for (Index first = 0; first < depth; first += kAtOnce) {
     const Index last = smaller(first + kAtOnce, depth);
     Index j = 0;
+    for (; down == 1 && depth >= kAtOnce && j + kLanes<S> <= columns; j += kLanes<S>) {
+      for (Index k = last - kAtOnce; k < last; k += kLanes<S>) {  // which may overlap, as below
+        transpose_square(from + k + j * across, across, to + k * step + j, step);
+      }
+    }
     for (; down == 1 && last - first >= 4 && j + 4 <= columns; j += 4) {
       for (Index k = first; k < last; k += 4) {
         const Index at = smaller(k, last - 4);  // the last block may overlap the one before

@@ -96,6 +96,24 @@ inline S sum_lanes(Vector<S, Bytes> v) {
   }
 }
 
+// Whether `count` entries, which are `step` apart, are all zero. NaN is not.
+template <class S>
+inline bool is_zero(const S* from, Index count, Index step) {
+  constexpr int kAtOnce = 64;
+  Index j = 0;
+  for (; step == 1 && j + kAtOnce <= count; j += kAtOnce) {
+    Vector<int64_t> found = {};
+    FASTLIN_UNROLL for (int i = 0; i < kAtOnce; i += kLanes<S>) {
+      found |= bit_cast<Vector<int64_t>>(load(from + j + i) != 0);
+    }
+    int64_t any = 0;
+    FASTLIN_UNROLL for (int i = 0; i < kLanes<int64_t>; ++i) any |= found[i];
+    if (any) return false;
+  }
+  while (j < count && from[j * step] == 0) ++j;
+  return j == count;
+}
+
 #ifdef __clang__
 #define FASTLIN_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else

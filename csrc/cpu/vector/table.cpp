@@ -1,6 +1,7 @@
 // The table FASTLIN_VARIANT, which is the only symbol that this object exports.
 #include "attention.h"
 #include "cross.h"
+#include "entrywise.h"
 #include "factored.h"
 #include "normal.h"
 #include "outer.h"
@@ -33,6 +34,8 @@ constexpr Loops<S> kLoops = {
     factored_products<S>,
     factored_cross<S>,
     entry_sums<S>,
+    is_zero<S>,
+    layer_norm_vjp<S>,
     channels_last<S>,
     gather_taps<S>,
     convolve_taps<S>,
@@ -46,6 +49,6 @@ constexpr Loops<S> kLoops = {
 
 const Variant variants::FASTLIN_VARIANT = {
     kName, kLoops<float>, kLoops<double>, kSketchLoops<float, BFloat16>,
-    widen, filter_planes, convolve_patches, sketch_patches};
+    widen, hyperbolic_tangents, filter_planes, convolve_patches, sketch_patches};
 
 }  // namespace fastlin

@@ -79,10 +79,14 @@ void advance(const Tile<S>& tile, const Update<S>& update) {
   for (Index t = 0; t < tile.samples; ++t) {
     S* d = tile.offsets.data + t * tile.offsets.stride;
     S* w = tile.velocity.data + t * tile.velocity.stride;
-    for (Index j = 0; j < columns; j += kLanes<S>) {
-      const Vector<S> velocity = load(w + j);
-      store(d + j, load(d + j) + a * velocity);
-      store(w + j, b * velocity);
+    for (Index group = 0; group < columns; group += kGroup) {
+      // Most of a large table has never been looked up, and so has no velocity.
+      if (w[group] == 0 && is_zero(w + group, kGroup, 1)) continue;
+      FASTLIN_UNROLL for (Index j = group; j < group + kGroup; j += kLanes<S>) {
+        const Vector<S> velocity = load(w + j);
+        store(d + j, load(d + j) + a * velocity);
+        store(w + j, b * velocity);
+      }
     }
   }
 }

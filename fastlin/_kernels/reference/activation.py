@@ -1,8 +1,14 @@
-"""T-wide products with the Jacobians of activations and of softmax."""
+"""An activation, and T-wide products with the Jacobians of activations and of softmax."""
 
 from torch import Tensor
 
 from ..dispatch import kernel
+
+
+@kernel(lambda draw: (3 * draw(5, 37),))
+def tanh(x: Tensor) -> Tensor:
+    """For the model's own forward pass. Autograd does not see it."""
+    return x.tanh()
 
 
 @kernel(lambda draw: (draw(3, 5, 37), draw(5, 37)))

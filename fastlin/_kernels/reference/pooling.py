@@ -1,5 +1,6 @@
-"""T-wide tangents and cotangents of pooling."""
+"""Max pooling, and T-wide tangents and cotangents of pooling."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,15 @@ class Window(NamedTuple):
 
 
 _WINDOW = Window((3, 2), (2, 1), (1, 0), False, False, None)
+
+
+@kernel(lambda draw: (draw(2, 3, 7, 9).relu(), *_WINDOW[:3]))
+def max_pool(
+    x: Tensor, size: Sequence[int], stride: Sequence[int], padding: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """The maxima of `x` (N, K, H, W) and their winners, for the model's own forward pass."""
+    pooled: tuple[Tensor, Tensor] = F.max_pool2d_with_indices(x, size, stride, padding)  # type: ignore[arg-type]
+    return pooled
 
 
 @kernel(lambda draw: (draw(3, 2, 5, 37), draw.indices(37, 2, 5, 11)))

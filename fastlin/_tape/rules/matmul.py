@@ -72,9 +72,9 @@ class Matmul(Rule):
 
     def _to_input(self, g: Tensor) -> Tensor:
         right = self.right.T
-        if (rows := kernels.occupied(g, right.shape[1])) is None:
+        if (live := kernels.occupied(g[:, None], right.shape[1])) is None:
             return kernels.matmul(g, right)
-        whole = g.new_zeros(*g.shape[:2], right.shape[1])
+        rows, whole = live.nonzero()[:, 1], g.new_zeros(*g.shape[:2], right.shape[1])
         return whole.index_copy_(1, rows, kernels.matmul(g[:, rows], right))
 
     def vjp(self, g: Tensor, wanted: Sequence[bool]) -> Tensors:
