@@ -2,11 +2,21 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+from numpy.polynomial import chebyshev
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
 
 _POINTS_PER_DECADE = 3
+#: A free energy is so smooth in a setting's logarithm that across two steps of the grid, the
+#: polynomial through these points matches it to rounding.
+_NODES = chebyshev.chebpts1(16)
+#: From the values at those points to the Chebyshev coefficients of that polynomial, and its slope.
+_TO_CURVE = np.linalg.inv(chebyshev.chebvander(_NODES, len(_NODES) - 1))
+_TO_SLOPE = chebyshev.chebder(_TO_CURVE)
 
 
 class FreeEnergy(float):
@@ -46,19 +56,29 @@ class FreeEnergy(float):
         return f"FreeEnergy({self:.6g}, {parts})"
 
 
-def least(family: Callable[[float], FreeEnergy], low: float, high: float) -> FreeEnergy:
-    """The least member between two positive bounds. There may be several local minima."""
+def _lowest(values: Array) -> tuple[float, float]:
+    """The least value in [-1, 1] of the polynomial with `values` at `_NODES`, and its place."""
+    level = values.min()
+    curve, slope = _TO_CURVE @ (values - level), _TO_SLOPE @ (values - level)
+    turns = chebyshev.chebroots(chebyshev.chebtrim(slope, 1e-14 * np.abs(slope).max()))
+    places = np.append(turns.real.clip(-1, 1), [-1, 1])
+    heights = np.cos(np.arccos(places)[:, None] * np.arange(len(curve))) @ curve
+    return level + heights.min(), places[heights.argmin()]
+
+
+def least(energies: Callable[[Array], Array], low: float, high: float) -> float:
+    """The setting between two positive bounds with the least of `energies`, which takes many.
+
+    There may be several local minima.
+    """
     ends = math.log(low), math.log(max(high, 10 * low))
     grid = np.linspace(*ends, math.ceil((ends[1] - ends[0]) / math.log(10) * _POINTS_PER_DECADE))
-
-    def at(logarithm: float) -> FreeEnergy:
-        return family(math.exp(logarithm))
-
-    def refined(index: int) -> FreeEnergy:
-        bounds = grid[max(index - 1, 0)], grid[min(index + 1, len(grid) - 1)]
-        return at(minimize_scalar(at, bounds=bounds, method="bounded", options={"xatol": 1e-9}).x)
-
-    values = np.array([math.inf, *map(at, grid), math.inf])
+    values = np.concatenate([[math.inf], energies(np.exp(grid)), [math.inf]])
     dips = np.flatnonzero((values[1:-1] <= values[:-2]) & (values[1:-1] <= values[2:]))
     # Rounding makes dips all along a plateau, so only the deepest few are followed.
-    return min(map(refined, sorted(dips.tolist(), key=lambda index: values[index + 1])[:3]))
+    dips = dips[values[dips + 1].argsort(kind="stable")[:3]]
+    left, right = grid.take([dips - 1, dips + 1], mode="clip")
+    middles, radii = (left + right) / 2, (right - left) / 2
+    near = energies(np.exp(middles[:, None] + radii[:, None] * _NODES).ravel())
+    heights, places = np.transpose([_lowest(some) for some in near.reshape(len(dips), -1)])
+    return math.exp((middles + radii * places)[heights.argmin()])

@@ -1,6 +1,8 @@
 """The free energy of given residuals under a given Gram matrix, from one eigendecomposition."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from .._runtime.arguments import real
 from .._runtime.errors import FastlinError, warn
-from ._energy import FreeEnergy, least
+from ._energy import Array, FreeEnergy, least
 
 #: Nats for each point by which rounding may move a free energy without a warning.
 _DOUBTFUL = 1e-3
@@ -16,6 +18,8 @@ _DOUBTFUL = 1e-3
 _TIE = 1e-9
 #: The ratio of the two variances below which the smaller is lost in rounding.
 _NEGLIGIBLE = 1e-9
+#: Random directions beyond a matrix's rank, which keep their images well conditioned.
+_SPARE = 16
 
 
 def check_settings(
@@ -31,27 +35,60 @@ def check_settings(
     return noise, precision
 
 
+def _spectrum(gram: Tensor, residuals: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """The rising eigenvalues of a matrix of at most this `rank`, and the squared residuals there.
+
+    A narrow last layer's is decomposed within its range, which random directions span.
+    """
+    if (zeros := len(gram) - rank - _SPARE) < len(gram) / 2:
+        values, vectors = torch.linalg.eigh(gram)
+        return values, (residuals @ vectors).square()
+    directions = np.random.default_rng(0).standard_normal((len(gram), rank + _SPARE))
+    basis = torch.linalg.qr(gram @ torch.from_numpy(directions)).Q
+    values, vectors = torch.linalg.eigh(basis.T @ gram @ basis)
+    inside = residuals @ basis
+    outside = (residuals - basis @ inside).square().sum() / zeros
+    values, order = torch.cat([values.new_zeros(zeros), values]).sort()
+    return values, torch.cat([outside.expand(zeros), (inside @ vectors).square()])[order]
+
+
 class Evidence:
     """Residuals, in the eigenvectors of a Gram matrix that was computed in `dtype`."""
 
-    def __init__(self, gram: Tensor, residuals: Tensor, dtype: torch.dtype) -> None:
-        values, vectors = torch.linalg.eigh(gram)
-        self.eigenvalues = values.clamp(min=0).numpy()
-        self._squares = (residuals @ vectors).square().numpy()
+    def __init__(self, gram: Tensor, residuals: Tensor, dtype: torch.dtype, n_params: int) -> None:
+        # Rounding in float32 would blur the range, and must show in the spectrum to be judged.
+        rank = n_params if dtype == torch.float64 else len(gram)
+        values, squares = _spectrum(gram, residuals, rank)
+        self.eigenvalues, self._squares = values.clamp(min=0).numpy(), squares.numpy()
         self._dtype, self._largest = dtype, values[-1].item()
         #: How far rounding may have moved an eigenvalue.
         self._rounding = max(-2 * values[0].item(), torch.finfo(dtype).eps * self._largest)
         self._invertible = values[0].item() > 10 * self._rounding
 
-    def _at(self, noise: float, precision: float) -> FreeEnergy:
+    def _terms(self, noise: Array | float, precision: Array | float) -> Array:
+        """The data's fit and the log determinant. Either setting may be a column of several."""
         variances = self.eigenvalues / precision + noise
-        fit, log_determinant = np.mean(self._squares / variances), np.mean(np.log(variances))
-        return FreeEnergy(fit / 2, log_determinant / 2, noise, precision)
+        return np.array([(self._squares / variances).mean(-1), np.log(variances).mean(-1)]) / 2
+
+    def _at(self, noise: float, precision: float) -> FreeEnergy:
+        fit, log_determinant = self._terms(noise, precision)
+        return FreeEnergy(fit, log_determinant, noise, precision)
+
+    def _of_shift(self, shift: Any) -> tuple[Any, Any]:
+        """The best noise and precision whose product is `shift`, which have a closed form."""
+        each = self._squares / (self.eigenvalues + shift)
+        scale = each.mean(-1, keepdims=each.ndim > 1)
+        return shift * scale, 1 / scale
 
     def _at_shift(self, shift: float) -> FreeEnergy:
-        """The best with noise * precision = `shift`, whose overall scale has a closed form."""
-        scale = float(np.mean(self._squares / (self.eigenvalues + shift)))
-        return self._at(shift * scale, 1 / scale)
+        return self._at(*self._of_shift(shift))
+
+    def _least(
+        self, settings: Callable[[Any], tuple[Any, Any]], low: float, high: float
+    ) -> FreeEnergy:
+        """The least over the `settings` of a number between `low` and `high`."""
+        best = least(lambda tried: self._terms(*settings(tried[:, None])).sum(0), low, high)
+        return self._at(*settings(best))
 
     def _candidates(self, noise: float | None, precision: float | None) -> list[FreeEnergy]:
         """The ends of the range first, and then the least inside it."""
@@ -63,7 +100,7 @@ class Evidence:
             # No minimum has every variance above its squared residual.
             scale = np.max(self._squares / self.eigenvalues.clip(self._rounding))
             high = self._largest / (_NEGLIGIBLE * noise)
-            inside = least(lambda p: self._at(noise, p), 1 / max(scale, 1 / high), high)
+            inside = self._least(lambda p: (noise, p), 1 / max(scale, 1 / high), high)
             return [self._at(noise, math.inf), inside]
         alone = self._at(float(self._squares.mean()), math.inf)
         if precision == math.inf:
@@ -71,9 +108,9 @@ class Evidence:
         if precision is not None:
             ends = [self._at(0, precision)] if self._invertible else []
             bounds = self._rounding / precision, self._squares.max()
-            return [*ends, least(lambda variance: self._at(variance, precision), *bounds)]
+            return [*ends, self._least(lambda variance: (variance, precision), *bounds)]
         ends = [alone, self._at_shift(0)] if self._invertible else [alone]
-        return [*ends, least(self._at_shift, self._rounding, self._largest / _NEGLIGIBLE)]
+        return [*ends, self._least(self._of_shift, self._rounding, self._largest / _NEGLIGIBLE)]
 
     def free_energy(self, noise: float | None, precision: float | None) -> FreeEnergy:
         """The least over whichever of the two settings are None."""

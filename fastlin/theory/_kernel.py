@@ -48,6 +48,7 @@ class Kernel:
     _residuals: Residuals | None
     _dtype: torch.dtype
     _explanation: str
+    _n_params: int
 
     def __repr__(self) -> str:
         note = ", subsampled" if self.subsampled else ""
@@ -66,7 +67,7 @@ class Kernel:
                 "task='regression', 'classification' or 'multilabel' to empirical_kernel."
             )
         with detached(_CPU):
-            return Evidence(*self._residuals.observed(self.gram), self._dtype)
+            return Evidence(*self._residuals.observed(self.gram), self._dtype, self._n_params)
 
     def free_energy(
         self, *, noise: float | None = None, precision: float | None = None
@@ -114,7 +115,8 @@ def measure(
         columns = ["last_layer" if chosen is None else Columns(model, chosen) for chosen in names]
         linearizers = [Linearizer(adapter.model, chosen, dtype, memory) for chosen in columns]
     try:
-        parts, total = draw(adapter, data, batch_size, max_rows, rng, progress)
+        budget = linearizers[0].budget
+        parts, total = draw(adapter, data, batch_size, max_rows, budget, rng, progress)
     except FastlinError as error:
         if adapter.model is model or not isinstance(error.__cause__, RuntimeError):
             raise
@@ -159,7 +161,9 @@ def measure(
                 seen.kind(Ranks()), task == "classification" and parts[0].output[0].numel() > 1
             )
         explanation = f"{'Data':<12}{extent}\n{linearizer.explain()}"
-        return Kernel(matrix, examples, subsampled, left, dtype, explanation)
+        return Kernel(
+            matrix, examples, subsampled, left, dtype, explanation, linearizer.columns.n_params
+        )
 
     return list(map(kernel, linearizers))
 
@@ -202,7 +206,8 @@ def empirical_kernel(
         max_rows: The most rows that the Gram matrix may have; each output of each example is one.
             Past it, a random subsample is used, with a warning.
         seed: Fixes the subsample.
-        batch_size: For data that is not in batches already; 32 if left out.
+        batch_size: For data that is not in batches already; if left out, 32, or more for a
+            small model whose examples do not affect each other.
         dtype: torch.float64, which keeps the small eigenvalues, or torch.float32. The model is
             copied if it is in another.
         memory: What the Jacobians may take, as for `fastlin.fit`. With less, it takes more passes.

@@ -9,8 +9,8 @@ from torch import Tensor
 from .._runtime.arguments import real
 from .._runtime.errors import FastlinError, warn
 from ._activation import Activation
-from ._energy import FreeEnergy, least
-from ._mixture import Array, KernelName, Mixture, mixture, transforms
+from ._energy import Array, FreeEnergy, least
+from ._mixture import KernelName, Mixture, mixture, transforms
 
 #: Stands for an infinite ratio beside finite ones.
 _NARROWEST = 1e30
@@ -67,20 +67,18 @@ def _flat(eigenvalue: float, noise: float, precision: float | None) -> FreeEnerg
 def _solved(
     kernel: Mixture, ratios: Array, inputs: Array, noise: float, precision: float | None
 ) -> FreeEnergy:
-    def at(precision: float) -> FreeEnergy:
-        trace, log_determinant = transforms(kernel, ratios, precision * noise, inputs)
-        return FreeEnergy(
-            precision * trace / 2, (log_determinant - math.log(precision)) / 2, noise, precision
-        )
+    def terms(precisions: Array) -> Array:
+        traces, log_determinants = transforms(kernel, ratios, precisions * noise, inputs)
+        return np.array([precisions * traces, log_determinants - np.log(precisions)]) / 2
 
-    if precision is not None:
-        return at(precision)
-    # At a minimum, precision * (1 - noise) is a weighted mean of the eigenvalues.
-    high = 10 * kernel.mean * (max(1, inputs.max()) + ratios.sum()) / (1 - noise)
-    low = 1e-2 * noise
-    while (best := least(at, low, high)).precision < 2 * low:
-        low, high = 1e-6 * low, 10 * low
-    return best
+    if precision is None:
+        # At a minimum, precision * (1 - noise) is a weighted mean of the eigenvalues.
+        high = 10 * kernel.mean * (max(1, inputs.max()) + ratios.sum()) / (1 - noise)
+        low = 1e-2 * noise
+        while (precision := least(lambda tried: terms(tried).sum(0), low, high)) < 2 * low:
+            low, high = 1e-6 * low, 10 * low
+    fit, log_determinant = terms(np.array([precision]))[:, 0]
+    return FreeEnergy(fit, log_determinant, noise, precision)
 
 
 def limiting_free_energy(

@@ -8,17 +8,16 @@ down to it from the solution for infinite widths.
 """
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._runtime.arguments import one_of
 from .._runtime.errors import FastlinError
 from ._activation import Activation, moments
+from ._energy import Array
 
 KernelName = Literal["ck", "ntk"]
-Array = NDArray[Any]
 
 _TOLERANCE, _MOST_STEPS = 1e-12, 500
 #: The relative size of the imaginary step that differentiates T.
@@ -54,8 +53,9 @@ def mixture(kernel: KernelName, activation: Activation, depth: int) -> Mixture:
 
 
 class _Sweep(NamedTuple):
-    """The results of one evaluation. Each array's last axis runs over the given points u."""
+    """The results of one evaluation at each of S shifts."""
 
+    #: T(u), as (layers, S, nudges).
     image: Array
     trace: Array
     #: For each layer, its ratio times its load. It is zero where the layer is infinitely wide.
@@ -64,41 +64,59 @@ class _Sweep(NamedTuple):
     levels: Array
 
 
-def _sweep(u: Array, mixture: Mixture, ratios: Array, shift: float, inputs: Array) -> _Sweep:
+def _sweep(u: Array, mixture: Mixture, ratios: Array, shifts: Array, inputs: Array) -> _Sweep:
+    """`u` is (layers, S, nudges), and its nudges differ only in their tiny imaginary parts."""
     linear = mixture.linear
-    carried = np.array(mixture.weights)[:, None] + linear * np.concatenate([u[1:], 0 * u[:1]])
-    levels = shift + mixture.ridge + (1 - linear) * u[1:].sum(0) + inputs[:, None] * u[0]
-    trace, load = (1 / levels).mean(0), (inputs[:, None] / levels).mean(0)
-    excess = np.empty_like(carried)
-    for layer, ratio in enumerate(ratios):
-        excess[layer] = ratio * carried[layer] * load
-        load = (1 - linear) * trace + linear * load / (1 + excess[layer])
-    return _Sweep(carried / (1 + excess), trace, excess, levels)
+    carried = np.array(mixture.weights, complex)[:, None, None] + np.zeros(u.shape)
+    carried[:-1] += linear * u[1:]
+    base = shifts[:, None] + mixture.ridge + (1 - linear) * u[1:].sum(0)
+    # There may be very many inputs, so their sums are real, and are nudged by their derivatives.
+    scaled = inputs * u[0, :, :1].real
+    levels = base[:, :1].real + scaled
+    shares = np.array([np.ones_like(levels), base[:, :1].real / levels, scaled / levels]) / levels
+    sums = shares @ (np.array([np.ones_like(inputs), inputs]).T / len(inputs))
+    plain, by_base, by_first = sums.transpose(0, 2, 1)[..., None]
+    nudge = by_base * (base.imag / base.real) + by_first * (u[0].imag / u[0].real)
+    trace, load = plain - 1j * nudge
+    excess, fresh = ratios[:, None, None] * carried, (1 - linear) * trace
+    for own in excess:
+        own *= load
+        load = fresh + linear * load / (1 + own)
+    return _Sweep(carried / (1 + excess), plain[0, :, 0], excess[..., 0].real, levels)
 
 
-def transforms(mixture: Mixture, ratios: Array, shift: float, inputs: Array) -> tuple[float, float]:
-    """The limits of tr (K + shift I)^-1 / n and ln det (K + shift I) / n.
+def _solve(matrices: Array, vectors: Array) -> Array:
+    try:
+        return np.linalg.solve(matrices, vectors[..., None])[..., 0]
+    except np.linalg.LinAlgError:  # Extreme ratios can round a slope to exactly 1.
+        return (np.linalg.pinv(matrices) @ vectors[..., None])[..., 0]
+
+
+def transforms(
+    mixture: Mixture, ratios: Array, shifts: Array, inputs: Array
+) -> tuple[Array, Array]:
+    """The limits of tr (K + shift I)^-1 / n and ln det (K + shift I) / n, for each of `shifts`.
 
     `inputs` are the eigenvalues of the inputs' covariance across examples, which `ratios[0]`
     samples. So Gaussian inputs have the one eigenvalue 1, and a given spectrum has a ratio of 0.
     """
-    size = len(ratios)
-    u = np.array(mixture.weights)
-    for layer in reversed(range(size - 1)):
+    identity, finite = np.eye(len(ratios)), ratios > 0
+    u = np.outer(mixture.weights, np.ones_like(shifts))
+    for layer in reversed(range(len(u) - 1)):
         u[layer] += mixture.linear * u[layer + 1]
-    nudges = 1 + 1j * _COMPLEX_STEP * np.eye(size)
+    nudges = 1 + 1j * _COMPLEX_STEP * identity[:, None]
     for _ in range(_MOST_STEPS):
-        sweep = _sweep(u[:, None] * nudges, mixture, ratios, shift, inputs)
-        image = sweep.image[:, 0].real
+        sweep = _sweep(u[..., None] * nudges, mixture, ratios, shifts, inputs)
+        image = sweep.image[..., 0].real
         gap = 1 - image / u
-        if np.abs(gap).max() < _TOLERANCE:
-            excess = sweep.excess[:, 0].real
-            costs = (np.log1p(excess) - excess / (1 + excess))[ratios > 0] / ratios[ratios > 0]
-            return sweep.trace[0].real, np.log(sweep.levels[:, 0].real).mean() + costs.sum()
-        slopes = sweep.image.imag / u[:, None] / _COMPLEX_STEP
-        factors = 1 - np.linalg.lstsq(np.eye(size) - slopes, gap, rcond=0)[0]
-        u = u * factors if factors.min() > 1e-8 else image
+        if (settled := np.abs(gap).max(0) < _TOLERANCE).all():
+            costs = np.log1p(sweep.excess) - sweep.excess / (1 + sweep.excess)
+            costs = (costs[finite] / ratios[finite, None]).sum(0)
+            return sweep.trace, np.log(sweep.levels).mean(1) + costs
+        slopes = sweep.image.imag / u[..., None] / _COMPLEX_STEP
+        factors = 1 - _solve(identity - slopes.swapaxes(0, 1), gap.T).T
+        u = np.where(settled, u, np.where(factors.min(0) > 1e-8, u * factors, image))
     raise FastlinError(
-        f"The limit's equations did not converge at noise * precision = {shift:.3g}. Use a less "
-        "extreme noise, precision or ratios."
+        f"The limit's equations did not converge at noise * precision = {shifts[~settled][0]:.3g}. "
+        "Use a less extreme noise, precision or ratios."
     )

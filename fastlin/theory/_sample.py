@@ -1,6 +1,7 @@
 """Drawing no more of the data than a Gram matrix has room for."""
 
 import heapq
+import math
 from collections.abc import Iterable, Sized
 from typing import Any, NamedTuple
 
@@ -13,6 +14,11 @@ from .._data import Batch, Batches, check_ahead, prefetched
 from .._model import ModelAdapter, eval_context, locked
 from .._runtime.errors import FastlinError
 from .._runtime.log import progress_bar
+
+#: The most bytes that a batch is enlarged to, and the most of the budget.
+_LARGEST, _SHARE = 1 << 28, 1 / 16
+#: Activations that are allowed for, for each entry of the inputs.
+_ACTIVATIONS = 1024
 
 
 class Evaluated(NamedTuple):
@@ -42,15 +48,27 @@ def _indexable(data: Any, batches: Batches) -> int | None:
     return len(data) if mapped and isinstance(data, Sized) else None
 
 
+def _size(adapter: ModelAdapter, first: Evaluated, count: int, budget: int) -> int:
+    """The size of the fewest equal batches for `count` examples that fit, even if held as rows.
+
+    Every two batches are multiplied apart, so a small model's time would go on the calls.
+    """
+    weights = sum(map(Tensor.numel, adapter.model.parameters()))
+    inputs = sum(map(Tensor.numel, first.batch.inputs.tensors()))
+    entries = (first.output.numel() * weights + _ACTIVATIONS * inputs) / len(first.output)
+    most = max(1, int(min(_LARGEST, _SHARE * budget) / (8 * max(1, entries))))
+    return math.ceil(count / math.ceil(count / most))
+
+
 def _of_examples(
-    adapter: ModelAdapter, data: Any, batches: Batches, chosen: Tensor
+    adapter: ModelAdapter, data: Any, batches: Batches, chosen: Tensor, size: int
 ) -> list[Evaluated]:
     subset: object = (
         Subset(data, chosen.tolist())
         if batches.whole is None
         else batches.whole.map(lambda tensor: tensor[chosen] if tensor.ndim else tensor)
     )
-    pairs = zip(Batches(subset, batches.size), chosen.split(batches.size), strict=True)
+    pairs = zip(Batches(subset, size), chosen.split(size), strict=True)
     return [Evaluated(batch, _output(adapter, batch), examples) for batch, examples in pairs]
 
 
@@ -92,6 +110,7 @@ def draw(
     data: Any,
     batch_size: int | None,
     rows: int,
+    budget: int,
     rng: np.random.Generator,
     progress: bool,
 ) -> tuple[list[Evaluated], int]:
@@ -107,10 +126,14 @@ def draw(
         batch = batches.peek(1)[0]
         output = _output(adapter, batch)
         wanted, total = max(1, rows // output[0].numel()), _indexable(data, batches)
-        if total and total > wanted and batches.count != 1 and adapter.splits(batch.inputs):
-            chosen = torch.from_numpy(np.sort(rng.choice(total, wanted, replace=False)))
-            return _of_examples(adapter, data, batches, chosen), total
         first = Evaluated(batch, output, torch.arange(len(output), device="cpu"))
+        if total and batches.count != 1:
+            size, count = batches.size, min(total, wanted)
+            if batches.resizable and batch.inputs.examples() == len(output):
+                size = max(size, _size(adapter, first, count, budget))
+            if (count < total or size > batches.size) and adapter.splits(batch.inputs):
+                chosen = torch.from_numpy(np.sort(rng.choice(total, count, replace=False)))
+                return _of_examples(adapter, data, batches, chosen, size), total
         once = iter(batches)  # tqdm asks for an iterator twice, which would begin a second pass
         reading = progress_bar(once, batches.count, "reading", "batch") if progress else once
         return _of_batches(adapter, reading, first, wanted, rng)

@@ -1,6 +1,7 @@
 """A model's free energy against a dense Gaussian density; its minima; and the comparison."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -230,3 +231,16 @@ def test_other_refusals():
     with pytest.raises(FastlinError, match="which axis"):
         labelled = torch.randn(2, 4, 3), torch.zeros(2, 3)
         compare_kernels(nn.Conv1d(4, 3, 1), labelled, "classification")
+
+
+@pytest.mark.parametrize("examples", [45, 46, 150])
+def test_a_narrow_kernel_is_decomposed_within_its_range(examples):
+    model, x = mlp(1), inputs(examples)
+    y = drawn(model, x, names := ["2.weight", "2.bias"], 0.1)
+    output, J = dense_jacobian(model, x, names)
+    with mock.patch("torch.linalg.eigh", wraps=torch.linalg.eigh) as eigh:
+        best = empirical_kernel(model, (x, y), "regression", params=names).free_energy()
+    assert len(eigh.call_args.args[0]) == (23 if examples > 45 else examples)
+    assert best == pytest.approx(dense_energy(J, y - output, best.noise, best.precision), abs=1e-10)
+    for a, b in (1.01, 1), (0.99, 1), (1, 1.01), (1, 0.99):
+        assert best < dense_energy(J, y - output, a * best.noise, b * best.precision)

@@ -225,3 +225,22 @@ def test_a_gradient_that_is_not_finite():
 def test_bad_input(small, changes, message):
     with pytest.raises(FastlinError, match=message):
         empirical_kernel(**{"model": small[0], "data": small[1]} | changes)
+
+
+@pytest.mark.parametrize(
+    "settings, mixes, expected",
+    [
+        ({}, False, [70]),
+        ({"batch_size": 32}, False, [32, 32, 6]),
+        ({"memory": 16e6}, False, [35, 35]),
+        ({}, True, [32, 32, 6]),
+    ],
+)
+def test_a_small_model_takes_larger_batches(small, settings, mixes, expected):
+    model, x = small[0].double(), torch.randn(70, 3).double()
+    if mixes:
+        model.insert(1, nn.Softmax(0))
+    with mock.patch("fastlin.theory._kernel.gram", wraps=gram.gram) as called:
+        kernel = empirical_kernel(model, x, **settings)
+    assert [batch.inputs.examples() for batch in called.call_args.args[1]] == expected
+    assert_close(kernel.gram, dense_gram(model, x.split(expected)), 1e-10)
