@@ -34,6 +34,7 @@ from .moments import Moments, RowMoments, by_positions, moments_of
 from .named import ByName
 
 #: Unless samples are asked for, the most bytes of them that are kept; and the most bytes of rows.
+#: Rows may take four times as much where their samples would be almost as large.
 _MOST_SAMPLES, _MOST_ROWS = 1 << 30, 1 << 28
 #: Whatever the budget, rows are kept for the covariance of this many outputs, in this many bytes.
 _JOINT_OUTPUTS, _JOINT_BYTES = 8192, 1 << 27
@@ -133,7 +134,9 @@ class Collector:
         """The bytes of rows that may still be kept."""
         if not self._holds_rows:
             return 0
-        most: float = min(_MOST_ROWS, self._budget // 4)
+        # Giving up rows means computing their samples, which is only worth a good saving.
+        samples = 0 if many else self._sample_bytes * ahead
+        most: float = min(max(_MOST_ROWS, 2 * samples), 4 * _MOST_ROWS, self._budget // 4)
         if self._keep and self._outputs <= _JOINT_ASKED:
             most = math.inf
         elif not many and self._outputs * ahead <= _JOINT_OUTPUTS:

@@ -163,3 +163,18 @@ def test_ranks_send_only_what_is_small(monkeypatch, limit):
     (part,) = sent
     assert part.factor is None and (part.deviations is None) == (limit == "_MOST_SAMPLES")
     assert_close(part.variance, expected.variance, 1e-10)
+
+
+@pytest.mark.parametrize(("samples", "kept"), [(2, False), (3, True)])
+def test_rows_may_pass_their_limit_if_samples_would_save_little(monkeypatch, samples, kept):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 2)), torch.randn(50, 4)
+    posterior = fastlin.fit(model, x, "classification", samples=samples)
+    expected = posterior.predict(x)
+    monkeypatch.setattr("fastlin._predict.collector._MOST_ROWS", 1000)  # half of these rows
+    monkeypatch.setattr("fastlin._predict.collector._JOINT_OUTPUTS", 1)
+    with mock.patch.object(Spectral, "deviations", autospec=True) as drawn:
+        drawn.side_effect = lambda _, rows: iter([torch.ones(samples, rows.n_rows)])
+        found = posterior.predict(x)
+    assert drawn.called != kept
+    assert_close(found.variance, expected.variance, 1e-6)
