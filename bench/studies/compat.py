@@ -172,11 +172,11 @@ def _measured(job: Job, device: torch.device) -> dict[str, Any]:
     ours, rival = found["compat"], found["usual"]
     record = {"train": times}
     calls = {
+        "eval": (partial(ours.eval, tested[:1]), partial(rival.eval, tested[:1])),
         "test": (
             partial(ours.test, TensorDataset(tested), job.test_bs),
             partial(rival.test, tested, job.test_bs),
         ),
-        "eval": (partial(ours.eval, tested[:1]), partial(rival.eval, tested[:1])),
     }
     for name, (compat, plain) in calls.items():
         times, found = timed({"compat": compat, "usual": plain})
@@ -190,8 +190,8 @@ def _measured(job: Job, device: torch.device) -> dict[str, Any]:
 def measure(job: Job, device: torch.device) -> Iterator[dict[str, Any]]:
     """Yields the seconds of `train`, `test` and one input's `eval` on each side, and the errors."""
     prepare(device)
-    with warnings.catch_warnings():  # the cut data sets give too few steps
-        warnings.filterwarnings("ignore", "fastlin: (the fit barely|training has not)")
+    with warnings.catch_warnings():  # cut data sets give too few steps; GPT-2's head has no bias
+        warnings.filterwarnings("ignore", "fastlin: (the fit barely|training has not|.*is centred)")
         if not job.small:
             _measured(job.shrunk(), device)  # so that neither side is timed on its imports
         record = _measured(job, device)

@@ -1,5 +1,7 @@
 """The three losses and their metrics. Outputs `z` are (S, n, C); one logit means two classes."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,8 @@ METRICS = {
     CROSS_ENTROPY: ("ce_loss", "accuracy", "grad_norm"),
 }
 _LEAST_PROBABILITY = 1e-32
+#: Fewer classes than this do not fill a vector register.
+_FEW_CLASSES = 16
 
 
 def class_labels(labels: Tensor | None, examples: int, classes: int, where: str) -> Tensor:
@@ -34,8 +38,17 @@ def class_labels(labels: Tensor | None, examples: int, classes: int, where: str)
     return used
 
 
+def has_few_classes(z: Tensor) -> bool:
+    """Whether the last axis is so short that torch's softmax is far quicker along another."""
+    return z.is_cpu and z.shape[-1] < _FEW_CLASSES
+
+
+def _over_classes(function: Callable[[Tensor, int], Tensor], z: Tensor) -> Tensor:
+    return function(z.mT, -2).mT if has_few_classes(z) else function(z, -1)
+
+
 def probabilities(z: Tensor) -> Tensor:
-    return z.sigmoid() if z.shape[-1] == 1 else z.softmax(-1)
+    return z.sigmoid() if z.shape[-1] == 1 else _over_classes(torch.softmax, z).contiguous()
 
 
 def likelihood_residual(z: Tensor, labels: Tensor) -> Tensor:
@@ -52,7 +65,7 @@ def cross_entropy(z: Tensor, labels: Tensor, *, floored: bool = True) -> Tensor:
         logs = torch.nn.functional.logsigmoid(torch.cat((-z, z), -1))
         weights = torch.stack((1 - labels, labels), -1).to(z)
     else:
-        logs = z.log_softmax(-1).gather(-1, labels[:, None].expand(len(z), -1, 1))
+        logs = _over_classes(torch.log_softmax, z).gather(-1, labels[:, None].expand(len(z), -1, 1))
         weights = z.new_ones(())
     if floored:
         logs = logs.clamp_min(z.new_tensor(torch.finfo(z.dtype).eps).log())

@@ -147,7 +147,7 @@ class Sampler(ABC):
     def _allocated(self, samples: int, size: int) -> Tensor:
         """Room for offsets, (S, size), on the network's device."""
         device, needed = device_of(self.network), samples * size * self._working.itemsize
-        memory.require(needed, memory.available(device), f"S={samples}", "Use fewer samples")
+        memory.require_free(needed, device, f"S={samples}", "Use fewer samples")
         with detached(device):
             return memory.allocate_padded((samples, size), self._working, device, zero=False)
 
@@ -164,7 +164,7 @@ class Sampler(ABC):
             if offsets.sketch is not None:
                 needed = 2 * len(values) * len(centre) * values.itemsize
                 remedy = "Use test or eval, which do without it"
-                memory.require(needed, memory.available(device), "Writing out theta", remedy)
+                memory.require_free(needed, device, "Writing out theta", remedy)
                 values = offsets.sketch.lift(values)
             if len(centre) == values.shape[1]:
                 return (values + centre.to(device)).to(self.dtype).T

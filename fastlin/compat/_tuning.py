@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._errors import InvalidValue
-from ._losses import class_labels
+from ._losses import class_labels, has_few_classes
 from .util import multiclass_probit_probs
 
 _LEVELS = 11
@@ -47,6 +47,8 @@ def objective(
     labels = class_labels(y, len(mean), mean.shape[1], "the validation data").long()[:, None]
     if mean.shape[1] == 1:
         mean, variance = (torch.cat((torch.zeros_like(t), t), 1) for t in (mean, variance))
+    if has_few_classes(mean):  # as (1, C, N)
+        mean, variance, labels = (t.T.contiguous()[None] for t in (mean, variance, labels))
 
     def surprise(scale: float) -> float:
         probabilities = multiclass_probit_probs(mean, scale**2 * variance)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._data import is_finite
 from .._forms import Hashed
 from .._operators import Store
 from .._runtime.errors import warn
@@ -113,7 +114,7 @@ def last_weights(source: Any, network: nn.Module) -> Tensor | Offsets:
         warn(
             f"{source} holds only {epochs} of {info['epochs']} epochs: its training was cut short."
         )
-    if weights.ndim != 2 or not all(sample.isfinite().all() for sample in weights.T):
+    if weights.ndim != 2 or not all(map(is_finite, weights.T)):
         raise InvalidValue(
             f"The weights in {source} are not a finite (P, S) matrix. If their descent diverged, "
             "train again with a lower lr."

@@ -8,8 +8,8 @@ from torch.utils.data import Subset, TensorDataset
 
 from fastlin import FastlinError
 from fastlin._model import ModelAdapter
-from fastlin.compat import _data, _tuning
-from fastlin.compat.util import calibration_curve_r
+from fastlin.compat import _data, _losses, _tuning
+from fastlin.compat.util import calibration_curve_r, multiclass_probit_probs
 from tests.compat.reference import (
     assert_as_specified,
     by_autograd,
@@ -62,3 +62,29 @@ def test_tuning_follows_the_calibration_curve():
     for scale in (1e-3, 0.3, 1.0, 2.7, 1e4):
         observed, nominal = calibration_curve_r(y, mean, scale**2 * variance, 11)
         assert gap(scale) == float((observed - nominal).square().mean())
+
+
+@pytest.mark.parametrize("classes", [15, 16])
+def test_few_classes_and_many_give_torchs_softmax(classes):
+    z = torch.randn(3, 7, classes, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    labels = torch.arange(7)
+    assert_close(_losses.probabilities(z), z.softmax(2), 1e-14)
+    expected = torch.nn.functional.cross_entropy(z.flatten(0, 1), labels.repeat(3))
+    assert_close(_losses.cross_entropy(z, labels), expected, 1e-14)
+    mean, variance = z.mean(0), z.var(0)
+    expected = -multiclass_probit_probs(mean, 4 * variance)[labels, labels].log().mean()
+    assert _tuning.objective("lppd", [labels], mean, variance)(2) == pytest.approx(float(expected))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("glm_type", ["DNN", "LL"])
+def test_samples_follow_their_network_to_a_gpu(glm_type):
+    data = Subset(examples(count=50), range(3, 48))
+    posterior, found = trained(mlp(), data, glm_type), []
+    for device in ("cpu", "cuda"):
+        posterior.network.to(device)
+        z = posterior.test(data, 4)
+        assert z.device.type == device
+        posterior.HyperparameterTuning(data, 4, 0.01, 100, 50, "ece")
+        found.append((z.cpu(), posterior.eval(data[0][0][None]).cpu(), posterior.scale_cal))
+    torch.testing.assert_close(*found)

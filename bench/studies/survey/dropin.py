@@ -121,6 +121,11 @@ def _tuning(rows: int) -> Race:
 
 
 _ONE_PASS = "one forward pass"
+_CALL = (
+    "Every call confirms that the weights are unchanged, guards the network's mode and gradients, "
+    "and checks for NaN"
+)
+_TAPE = f"{_CALL}. It also reads autograd's graph and visits each layer from Python."
 FEATURES = {
     "dropin-train": Feature(
         "the drop-in's `train`, all weights of an MLP",
@@ -129,7 +134,7 @@ FEATURES = {
         "rows",
         "`vmap` of `jvp` and `vjp`; on a full batch, products with the written-out Jacobian",
         _ONE_PASS,
-        "",
+        "The descent is a few matrix products. The rest is checking the Jacobian against autograd.",
     ),
     "dropin-train-last": Feature(
         "the drop-in's `train`, last layer of LeNet-5",
@@ -138,7 +143,9 @@ FEATURES = {
         "images",
         "features kept from one pass, then two matrix products for each step",
         _ONE_PASS,
-        "",
+        "A new posterior finds the last layer from a forward pass, compares it with "
+        "LinearSampling's, and checks it against autograd. The first and last epochs go a batch at "
+        "a time, and the last computes the metrics.",
     ),
     "dropin-eval": Feature(
         "the drop-in's `eval`, all weights of an MLP",
@@ -147,7 +154,7 @@ FEATURES = {
         "rows",
         "`vmap` of `jvp`",
         _ONE_PASS,
-        "",
+        _TAPE,
     ),
     "dropin-eval-last": Feature(
         "the drop-in's `eval`, last layer of an MLP",
@@ -156,7 +163,7 @@ FEATURES = {
         "rows",
         "a forward pass and a matrix product",
         _ONE_PASS,
-        "",
+        f"{_CALL}, which takes far longer than a small network's forward pass.",
     ),
     "dropin-uncertainty": Feature(
         "the drop-in's `UncertaintyPrediction`, all weights of LeNet-5",
@@ -165,7 +172,7 @@ FEATURES = {
         "images",
         "`vmap` of `jvp`, then a softmax",
         _ONE_PASS,
-        "",
+        f"{_TAPE} On many images, the time is that of the convolutions for each class or sample.",
     ),
     "dropin-tuning": Feature(
         "the drop-in's `HyperparameterTuning`, last layer of an MLP",
@@ -174,6 +181,7 @@ FEATURES = {
         "rows",
         "a forward pass and a matrix product, then the same search on standardised errors",
         _ONE_PASS,
-        "",
+        f"{_CALL}. Each batch is also cut out and checked on its own, and a few run alone to show "
+        "that the rest may share a forward pass.",
     ),
 }
