@@ -277,7 +277,8 @@ FEATURES = {
         "inputs",
         _BY_HAND,
         _FORWARD,
-        _GUARDED + "On many inputs, both sides do the same products.",
+        _GUARDED + "On many inputs, both sides do the same products, and fastlin also keeps the "
+        "features, so that `samples` and `covariance` can be read later.",
     ),
     "predict-narrow": Feature(
         "`predict`, last layer of a narrow classifier",
@@ -286,7 +287,8 @@ FEATURES = {
         "inputs",
         _BY_HAND,
         _FORWARD,
-        _GUARDED + "On many inputs, the variance's product is as large as the network's own.",
+        _GUARDED + "On many inputs, copying the features, checking them for NaN and keeping them "
+        "for `samples` and `covariance` is a large share of so narrow a network's work.",
     ),
     "predict-resnet": Feature(
         "`predict`, last layer of ResNet-18",
@@ -296,7 +298,7 @@ FEATURES = {
         _BY_HAND,
         _FORWARD,
         "Nearly all of either side's time is the forward pass. fastlin also checks that every "
-        "weight and batch norm is unchanged, and tries whether the images may be split.",
+        "weight and batch norm is unchanged.",
     ),
     "predict-all": Feature(
         "`predict`, all weights of a regression",
@@ -305,7 +307,9 @@ FEATURES = {
         "inputs",
         "`vmap(grad)`, times the stored whitened training rows",
         "a forward pass, a backward pass and a triangular solve in float32",
-        "The kernel and its solve are in float64, so that a small variance keeps its digits.",
+        "One input's time is mostly Python: the checks, reading autograd's graph, and the sweep "
+        "back through it. The kernel and its solve are in float64, so that a small variance "
+        "keeps its digits.",
     ),
     "module": Feature(
         "`module()`, last layer of an MLP",
@@ -334,8 +338,9 @@ FEATURES = {
         "labels",
         "L-BFGS on a temperature and a scale, in the probit approximation",
         _FORWARD,
-        "The time is the search. fastlin's probabilities take more operations than a probit, and "
-        "it also finds the best temperature alone, which it promises to match.",
+        "The time is the search. fastlin tries a grid before it descends, and also finds the best "
+        "temperature alone, which it promises to match. Its probabilities take more operations "
+        "than a probit.",
     ),
     "save-load": Feature(
         "`save` and `load`, samples of an MLP's weights",
