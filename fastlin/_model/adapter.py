@@ -33,7 +33,7 @@ from .independence import IndependenceCheck
 from .inner_gradients import InnerGradients
 from .input_casts import Cast, alternatives, cast
 from .parts import buffers_of, locked, locked_modules, modules_of, parameters_of
-from .products import FastProducts, largest_matrix, worth_swapping
+from .products import Swappable
 from .readout import Readout
 
 #: How a forward pass runs. With "autocast" it is in bfloat16, where that is the dtype.
@@ -153,7 +153,7 @@ class ModelAdapter:
         #: Whether the model was seen to call `autograd.grad`, and what watches for that, if given.
         self._differentiates = False
         self._inner: InnerGradients | None = None
-        self._matrix = largest_matrix(self.model)
+        self._swappable = Swappable.of(modules)
         recurrent = any(isinstance(module, nn.RNNBase) for module in modules)
         self._convolves = has_convolutions(self.model)
         self._cudnn_recurrent = recurrent and self.device.type == "cuda"
@@ -389,8 +389,8 @@ class ModelAdapter:
             undo.enter(_switched_off(torch.backends.cudnn))
         if mode == "autocast" and self.dtype == torch.bfloat16:
             undo.enter(torch.autocast(self.device.type, self.dtype, cache_enabled=False))
-        elif worth_swapping(self._matrix, inputs.examples() or 0):
-            undo.enter(FastProducts())
+        elif swaps := self._swappable.swaps(inputs):
+            undo.enter(swaps)
 
     def _output(self, inputs: Inputs, mode: Mode) -> Tensor:
         returned = self.model(*inputs.args, **inputs.kwargs)

@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fastlin
 from fastlin import _kernels
+from fastlin._data import Inputs
 from fastlin._kernels import cpu
 from fastlin._model import products
 from fastlin._runtime import nodes
@@ -73,17 +74,56 @@ def test_values_and_graph_are_the_plain_call_s(swapped, name):
     assert first == second and fast.stride() == plain.stride()
 
 
+ENTRYWISE = {
+    "tanh": (nn.Tanh(), "tanh"),
+    "small tanh": (lambda x: x[0].tanh(), None),
+    "float64 tanh": (lambda x: x.double().tanh(), None),
+    "pool": (nn.MaxPool2d(2), "max_pool"),
+    "padded pool": (lambda x: F.max_pool2d(x, (3, 2), (2,), (1, 0)), "max_pool"),
+    "pool along one axis": (lambda x: F.max_pool1d(x.flatten(2), 3), "max_pool"),
+    "one image": (lambda x: F.max_pool2d(x.flatten(0, 1), 2), None),
+    "dilated": (nn.MaxPool2d(2, dilation=2), None),
+    "rounded up": (nn.MaxPool2d(2, ceil_mode=True), None),
+    "channels last": (lambda x: F.max_pool2d(x.to(memory_format=torch.channels_last), 2), None),
+}
+
+
+@pytest.mark.parametrize("name", ENTRYWISE)
+def test_tanh_and_pooling_keep_their_values_and_gradients(name):
+    call, kernel = ENTRYWISE[name]
+    torch.manual_seed(0)
+    x = torch.randn(9, 5, 29, 27, requires_grad=True)
+    plain = call(x)
+    with products.FastProducts(), _kernels.logged(usage := set()):
+        fast = call(x)
+    assert {name for back_end, name in usage if back_end == "C++"} == {kernel} - {None}
+    assert fast.stride() == plain.stride()
+    found, expected = ((y, *torch.autograd.grad(y, x, plain.detach())) for y in (fast, plain))
+    torch.testing.assert_close(found, expected, rtol=0, atol=3e-7 * (kernel == "tanh"))
+
+
+def test_a_window_that_does_not_fit_gets_torch_s_error():
+    with pytest.raises(fastlin.FastlinError, match="too small"):
+        fastlin.linearize(
+            nn.Sequential(nn.Conv2d(1, 9, 1), nn.MaxPool2d(40)), torch.ones(9, 1, 32, 32)
+        )
+
+
 def test_shapes_that_do_not_fit_get_torch_s_error(swapped):
     with pytest.raises(fastlin.FastlinError, match="cannot be multiplied"):
         fastlin.linearize(nn.Linear(5, 7), torch.randn(6, 10))
 
 
 def test_only_large_products_are_worth_it(monkeypatch):
-    def worth(model, examples):
-        return products.worth_swapping(products.largest_matrix(model), examples)
+    def worth(model, *shape, dtype=torch.float32):
+        inputs = Inputs((torch.empty(shape, dtype=dtype),), {})
+        return products.Swappable.of([model]).swaps(inputs)
 
     monkeypatch.setattr(matmul_module, "_onednn_wins", lambda: True)
     assert worth(nn.Linear(512, 512), 1) and worth(nn.Linear(150, 200), 2000)
+    assert worth(nn.Linear(150, 200), 4, 500, dtype=torch.int64)
+    assert not worth(nn.Linear(150, 200), 4, 500)
+    assert worth(nn.MaxPool2d(2), 16, 1, 28, 28) and not worth(nn.MaxPool2d(2), 1, 1, 28, 28)
     for model in nn.Linear(150, 200), nn.Embedding(512, 512), nn.Linear(512, 512).double():
         assert not worth(model, 200)
     monkeypatch.setattr(matmul_module, "_onednn_wins", lambda: False)
