@@ -167,7 +167,7 @@ class Spectrum:
         if pending is None:
             assert summed is not None
             return replace(self, summed=Summed(summed.gram, ridges))
-        gram = pending.coordinates.T @ pending.coordinates
+        gram = kernels.product(pending.coordinates.T, pending.coordinates)
         if summed is None:
             gram.diagonal().add_(self.eigenvalues)
         else:

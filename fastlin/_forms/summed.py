@@ -21,19 +21,44 @@ from .correction import Downdate
 _WELL_SCALED = 64
 #: The most ridges whose factors are kept.
 _KEPT = 2
+#: The side of the largest triangle that is inverted by a solve.
+_SOLVED = 128
+#: From this side, SciPy's quicker routines repay the time that they take to import.
+_BY_SCIPY = 2000
+
+
+def _inverted(upper: Tensor) -> Tensor:
+    """Invert an `upper` triangle in place. A solve against the identity takes far longer."""
+    if len(upper) <= _SOLVED:
+        units = torch.eye(len(upper), dtype=upper.dtype, device=upper.device)
+        return upper.copy_(torch.linalg.solve_triangular(upper, units, upper=True))
+    half = len(upper) // 2
+    first, last = _inverted(upper[:half, :half]), _inverted(upper[half:, half:])
+    corner = upper[:half, half:]
+    corner.copy_(kernels.matmul(kernels.matmul(first, corner), last)).neg_()
+    return upper
+
+
+def inverse_root_(matrix: Tensor) -> Tensor | None:
+    """An upper triangular T with T T' = `matrix`^-1, or None if it is not positive definite.
+
+    `matrix` may be overwritten.
+    """
+    if matrix.is_cpu and len(matrix) >= _BY_SCIPY:
+        array = matrix.numpy().T
+        factorise, invert = scipy.linalg.get_lapack_funcs(("potrf", "trtri"), (array,))
+        lower, failed = factorise(array, lower=True, overwrite_a=True)
+        return None if failed else torch.from_numpy(invert(lower, True, overwrite_c=True)[0].T)
+    lower, failed = torch.linalg.cholesky_ex(matrix.T)
+    return None if failed else _inverted(lower.T)
 
 
 def _inverse_factor(gram: Tensor, ridge: float, dtype: torch.dtype) -> Tensor | None:
-    """An upper triangular T with T T' = (`gram` / `ridge` + I)^-1, if `dtype` has the digits."""
-    matrix = torch.div(gram, ridge, out=torch.empty_like(gram, dtype=dtype))
+    """`inverse_root_` of `gram` / `ridge` + I, if `dtype` has the digits."""
+    matrix = gram.to(dtype, copy=True).div_(ridge)
     diagonal = matrix.diagonal().add_(1).clone()
-    # torch cannot invert a triangle, and its solve against the identity takes four times as long.
-    array = matrix.numpy().T
-    factorise, invert = scipy.linalg.get_lapack_funcs(("potrf", "trtri"), (array,))
-    lower, failed = factorise(array, lower=True, overwrite_a=True)
-    if failed:
+    if (upper := inverse_root_(matrix)) is None:
         return None
-    upper = torch.from_numpy(invert(lower, lower=True, overwrite_c=True)[0].T)
     scaled = (diagonal * kernels.norms(upper).square()).max()
     return upper if dtype == torch.float64 or scaled <= _WELL_SCALED else None
 

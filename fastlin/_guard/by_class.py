@@ -12,15 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._forms import Spectrum
+from .. import _kernels as kernels
+from .._forms.summed import inverse_root_
 from .._runtime.ranks import Ranks
 from .._runtime.scratch import at_once
 
 #: The ridge on the rows' mean outer product is `_RIDGE` of a column's mean square, plus `_FEW` of
 #: their total scatter over their number. Few rows underrate the scatter's smallest directions.
 _RIDGE, _FEW = 1e-4, 0.03
-#: Features are raised to this power, so that faint ones, which are mostly noise, count for less.
-_POWER = 1.25
 #: Features are too long past this many deviations of their log length, each at least `_FINEST`.
 _USUAL, _FINEST = 2, 0.1
 #: A class's own scatter has at most this weight, and half of that at this many rows.
@@ -33,6 +32,8 @@ _LOOPED, _CALL = 128, 1 << 16
 _FLOOR = 1e-13
 #: Stands for the log length of features whose sum overflows.
 _LONGEST = 100
+#: Keeps the slope of a root finite.
+_FAINTEST = 1e-30
 
 
 def augmented(features: Tensor) -> Tensor:
@@ -41,9 +42,12 @@ def augmented(features: Tensor) -> Tensor:
 
 
 def sharpened(rows: Tensor) -> Tensor:
-    """Raise each entry's share of its row's largest to `_POWER`, and keep its sign."""
-    sizes = rows.abs()
-    return rows.sign() * (sizes / sizes.amax(-1, keepdim=True)) ** _POWER
+    """Raise each entry's share of its row's largest to the power 1.25, and keep its sign.
+
+    Faint features, which are mostly noise, then count for less. Two roots are quicker than `pow`.
+    """
+    shares = rows / rows.abs().amax(-1, keepdim=True)
+    return shares * shares.abs().clamp_min(_FAINTEST).sqrt().sqrt()
 
 
 def _log_lengths(features: Tensor) -> Tensor:
@@ -51,9 +55,14 @@ def _log_lengths(features: Tensor) -> Tensor:
 
 
 def unit(rows: Tensor) -> Tensor:
-    """Scale `rows` to unit length. The squares of even the largest finite ones do not overflow."""
-    rows = rows / rows.abs().amax(-1, keepdim=True)
-    return rows * rows.square().sum(-1, keepdim=True).rsqrt()
+    """Scale `rows` to unit length. Their squares must not overflow."""
+    return rows / torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+
+
+def _product(rows: Tensor, matrix: Tensor) -> Tensor:
+    """`rows` times `matrix`, by the quickest library unless autograd or a compiler must see it."""
+    seen = torch.compiler.is_compiling() or rows.requires_grad or matrix.ndim > 2
+    return rows @ matrix if seen else kernels.matmul(rows, matrix)
 
 
 def _whitened(rows: Tensor, gram: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,9 +74,9 @@ def _whitened(rows: Tensor, gram: Tensor, floor: Tensor) -> tuple[Tensor, Tensor
 
 def _left(white: Tensor, bases: Tensor, shares: Tensor) -> Tensor:
     """The squared length of rows (..., M, W), with only `shares` of it along the `bases`."""
-    inside = white @ bases.mT
-    outside = (white - inside @ bases).square().sum(-1)  # so that no squares cancel
-    return outside + (inside.square() * shares).sum(-1)
+    inside = _product(white, bases.mT)
+    outside = _product(inside, bases) - white  # so that no squares cancel
+    return torch.linalg.vector_norm(outside, dim=-1).square() + (inside.square() * shares).sum(-1)
 
 
 class ClassSums(NamedTuple):
@@ -77,6 +86,8 @@ class ClassSums(NamedTuple):
     sums: Tensor
     #: Over all the classes, the sums of the features' log lengths and of their squares, (2,).
     lengths: Tensor
+    #: The lower triangle of Z'Z over all the classes, (W, W).
+    gram: Tensor
     #: O, (W, R - 1).
     mixing: Tensor
 
@@ -85,16 +96,17 @@ class ClassSums(NamedTuple):
         generator = torch.Generator().manual_seed(seed)
         drawn = torch.randn(width, rank - 1, generator=generator, dtype=torch.float64, device="cpu")
         mixing = torch.linalg.qr(drawn).Q
-        sums = mixing.new_zeros(()).expand(classes, rank, width)
-        return cls(mixing.new_zeros(classes), sums, mixing.new_zeros(2), mixing)
+        zero = mixing.new_zeros(())
+        sums, gram = zero.expand(classes, rank, width), zero.expand(width, width)
+        return cls(mixing.new_zeros(classes), sums, mixing.new_zeros(2), gram, mixing)
 
     def to(self, device: torch.device) -> "ClassSums":
         return ClassSums(*(part.to(device) for part in self))
 
     def zeros(self, device: torch.device) -> "ClassSums":
         """Return sums like these, of no rows."""
-        counts, sums, lengths = (part.new_zeros(part.shape, device=device) for part in self[:3])
-        return ClassSums(counts, sums, lengths, self.mixing.to(device))
+        totals = (part.new_zeros(part.shape, device=device) for part in self[:-1])
+        return ClassSums._make((*totals, self.mixing.to(device)))
 
     def add_(self, rows: Tensor, classes: Tensor, features: Tensor) -> None:
         """Add `rows`, which were made from these `features`."""
@@ -102,7 +114,8 @@ class ClassSums(NamedTuple):
         self.lengths.add_(torch.stack((logs.sum(), logs.square().sum())))
         order, counts = classes.argsort(stable=True), classes.bincount(minlength=len(self.counts))
         rows = rows[order]
-        mixed = F.pad(rows @ self.mixing, (1, 0), value=1.0)
+        kernels.add_lower(self.gram, rows.T)
+        mixed = F.pad(kernels.product(rows, self.mixing), (1, 0), value=1.0)
         self.counts.add_(counts)
         sizes = {number: size for number, size in enumerate(counts.tolist()) if size}
         parts = (tensor.split(list(sizes.values())) for tensor in (mixed, rows))
@@ -111,9 +124,9 @@ class ClassSums(NamedTuple):
 
     def plus(self, earlier: "ClassSums", ranks: Ranks) -> "ClassSums":
         """Return every rank's sums, and the `earlier` ones. These are overwritten."""
-        pairs = zip(self[:3], earlier[:3], strict=True)
-        counts, sums, lengths = (ranks.all_reduce(a).add_(b.to(a.device)) for a, b in pairs)
-        return ClassSums(counts, sums, lengths, self.mixing)
+        pairs = zip(self[:-1], earlier[:-1], strict=True)
+        totals = (ranks.all_reduce(a).add_(b.to(a.device)) for a, b in pairs)
+        return ClassSums._make((*totals, self.mixing))
 
     def means(self) -> Tensor:
         return self.sums[:, 0] / self.counts.clamp_min(1)[:, None]
@@ -146,16 +159,17 @@ class ClassTables(NamedTuple):
     lengths: Tensor
 
     @classmethod
-    def of(cls, sums: ClassSums, total: Spectrum, like: Tensor) -> "ClassTables":
-        """`total` is the spectrum of all the classes' rows. The tables are as `like`."""
+    def of(cls, sums: ClassSums, like: Tensor) -> "ClassTables":
+        """Return the tables of these `sums`, in the dtype and on the device of `like`."""
         (classes, rank, width), counts, means = sums.sums.shape, sums.counts, sums.means()
-        identity = torch.eye(width, dtype=means.dtype, device=means.device)
-        shared = -sums.sums[:, 0].T @ means
-        for rows, _ in total.equivalent_rows():
-            shared.addmm_(rows.T, rows)
-        ridge = _RIDGE / width + _FEW * shared.trace() / total.height**2
-        lower = torch.linalg.cholesky(shared.div_(total.height * ridge).add_(identity))
-        whitening = torch.linalg.solve_triangular(lower, identity, upper=False).T
+        shared, height = (
+            kernels.mirrored(sums.gram).addmm_(sums.sums[:, 0].T, means, alpha=-1),
+            counts.sum(),
+        )
+        ridge = _RIDGE / width + _FEW * shared.trace() / height**2
+        shared.div_(height * ridge).diagonal().add_(1)
+        whitening = inverse_root_(shared)
+        assert whitening is not None  # the rows are finite, and the ridge outweighs rounding
         weights = _OWN_WEIGHT * counts / (counts + _HALF_AT)
         rank = min(rank, int(counts.max()) + 4)
         bases, shares = like.new_zeros(classes, rank, width), like.new_ones(classes, rank)
@@ -163,17 +177,18 @@ class ClassTables(NamedTuple):
         for at in counts.argsort()[classes - int(counts.count_nonzero()) :].split(step):
             weight = weights[at, None, None]
             rows = torch.cat((means[at, None], sums.scatter(at) * weight.sqrt()), 1)
-            rows = rows @ whitening / (ridge * (1 - weight)).sqrt()
+            rows = kernels.product(rows.flatten(0, 1), whitening).view_as(rows)
+            rows /= (ridge * (1 - weight)).sqrt()
             gram = rows @ rows.mT
             rows, values = _whitened(rows, gram, _FLOOR * gram[:, :1, 0].clamp_min(1))
             bases[at, : values.shape[1]] = rows.to(like)
             shares[at, : values.shape[1]] = (1 / (1 + values)).to(like)
         white = means @ whitening
-        middle = counts @ white / total.height  # a common part would only cost digits
+        middle = counts @ white / height  # a common part would only cost digits
         offsets = (middle.square().sum() - white.square().sum(1)) / 2
         offsets = offsets.masked_fill(counts == 0, -1e30)
         gains = (1 - weights.max()) / (1 - weights)  # at most 1, and so is the novelty
-        mean, square = sums.lengths / total.height
+        mean, square = sums.lengths / height
         lengths = torch.stack((mean, (square - mean**2).clamp_min(_FINEST**2).sqrt()))
         parts = whitening, bases, shares, gains, white - middle, offsets, lengths
         return cls(*(part.to(like).contiguous() for part in parts))
@@ -183,15 +198,15 @@ class ClassTables(NamedTuple):
 
         The nearest serves a class that has few rows or none. It exports.
         """
-        white = rows @ self.whitening
+        white = _product(rows, self.whitening)
         nearest = torch.addmm(self.offsets, white, self.centres.T).argmax(1)
         both = torch.stack((classes, nearest), 1)
         if self.by_class and len(rows) * self.bases[0].numel() > _CALL * len(self.bases):
             found = torch.full_like(white[:, 0], torch.inf)
-            for own in both.unique().tolist():
-                at = (both == own).any(1).nonzero()[:, 0]
-                left = _left(white[at], self.bases[own], self.shares[own]) * self.gains[own]
-                found[at] = found[at].minimum(left)
+            for own in both.flatten().bincount().nonzero()[:, 0].tolist():
+                at = ((classes == own) | (nearest == own)).nonzero()[:, 0]
+                left = _left(white.index_select(0, at), self.bases[own], self.shares[own])
+                found = found.scatter_reduce(0, at, left * self.gains[own], "amin")
             return found
         bases = F.embedding(both, self.bases.flatten(1)).unflatten(2, self.bases.shape[1:])
         left = _left(white[:, None, None], bases, self.shares[both][:, :, None])[..., 0]

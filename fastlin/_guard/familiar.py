@@ -137,12 +137,8 @@ def learnt(J: Data, linearizer: Linearizer, earlier: Familiar) -> Familiar:
     by_class, whole = earlier.novelty.by_class, earlier.novelty.whole
     precise = torch.device("cpu") if J.device.type == "mps" else J.device
 
-    def accumulator(form: Form, device: torch.device) -> Accumulator:
-        return Accumulator(J, form.subspace, form.to(device), _SETTINGS, budget)
-
-    pooled = by_class and accumulator(by_class.pooled, precise)
     sums = by_class and by_class.sums.zeros(precise)
-    gradients = whole and accumulator(whole, J.device)
+    gradients = whole and Accumulator(J, whole.subspace, whole.to(J.device), _SETTINGS, budget)
     sample = Sample(min(_SAMPLE_ENTRIES, budget // 128), _SAMPLED)
     if earlier.sample is not None and not ranks.rank:
         sample = Sample(max(sample.entries, earlier.sample.height * earlier.sample.width), _SAMPLED)
@@ -152,14 +148,14 @@ def learnt(J: Data, linearizer: Linearizer, earlier: Familiar) -> Familiar:
     def add(rows: Rows) -> None:
         places = rows.places()
         keys.append(rows.keys[places == 0].cpu())
-        if by_class and pooled and sums:
+        if by_class and sums:
             own = by_class.rows(rows.features).to(precise).double()
-            pooled.sums.add(own, None)
             sums.add_(own, rows.classes.to(precise), rows.features)
         if gradients:
             gradients.sums.add(rows.sketches[places == 0], None)
         features = rows.features if by_class else rows.sketches
         order = scrambled(rows.keys + scrambled(rows.examples) + places)  # copies go one by one
+        rows = rows._replace(examples=rows.examples + earlier.hashes.examples)  # so still in order
         sample.add(rows._replace(features=features, sketches=features[:, :0], keys=order))
 
     each_rows(J, reader, workload_of(linearizer, whole is not None), False, add)
@@ -167,10 +163,9 @@ def learnt(J: Data, linearizer: Linearizer, earlier: Familiar) -> Familiar:
     if not len(seen):
         raise FastlinError("The training data is all padding. Pass some inputs that count.")
     J.forget()
-    if by_class and pooled and sums:
-        form, like = _at_ridge(pooled, _RIDGE, J), torch.empty(0, dtype=J.dtype, device=J.device)
+    if by_class and sums:
         sums = sums.plus(by_class.sums, ranks)
-        tables = ClassTables.of(sums, spectral_of(form).spectrum, like)
-        by_class = ByClass(form.to(cpu := torch.device("cpu")), sums.to(cpu), tables)
+        tables = ClassTables.of(sums, torch.empty(0, dtype=J.dtype, device=J.device))
+        by_class = ByClass(by_class.pooled, sums.to(torch.device("cpu")), tables)
     novelty = Novelty(by_class, _at_ridge(gradients, _RIDGE, J) if gradients else None)
     return Familiar(reader, novelty, sample.finish(ranks), earlier.hashes.plus(seen))

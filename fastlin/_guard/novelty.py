@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._forms import Form, Hashed, Spectrum
+from .._forms import Form, Hashed
 from .._runtime.scratch import at_once
 from .._solvers.accumulator import spectral_of
 from .by_class import ClassSums, ClassTables, augmented, sharpened, unit
@@ -18,9 +18,9 @@ _GATHERED = 1 << 21
 
 
 class ByClass(NamedTuple):
-    """A last layer's part. Only `tables` give scores; an update goes on from the other two."""
+    """A last layer's part. The `tables` give scores, and an update goes on from the `sums`."""
 
-    #: The posterior of all the classes' rows together, on the CPU.
+    #: The prior, whose subspace maps the features to the rows' columns.
     pooled: Form
     sums: ClassSums
     tables: ClassTables
@@ -75,10 +75,8 @@ class Novelty:
         """Return it without the sums of the training data, which only an update needs."""
         if (by_class := self.by_class) is None:
             return self
-        pooled, nothing = by_class.pooled, torch.empty(0, dtype=torch.float64, device="cpu")
-        spectrum = Spectrum.empty(pooled.subspace.blocks, pooled.subspace.width, nothing, False)
-        pooled = Form(pooled.subspace, replace(spectral_of(pooled), spectrum=spectrum))
-        return replace(self, by_class=ByClass(pooled, ClassSums(*[nothing] * 4), by_class.tables))
+        nothing = torch.empty(0, dtype=torch.float64, device="cpu")
+        return replace(self, by_class=by_class._replace(sums=ClassSums(*[nothing] * 5)))
 
     def to(self, device: torch.device) -> "Novelty":
         by_class = self.by_class and self.by_class._replace(tables=self.by_class.tables.to(device))

@@ -53,9 +53,9 @@ class Verdict:
         self._thresholds = thresholds = thresholds.to(novelty.device)
         self.mask = torch.ones_like(novelty, dtype=torch.bool) if mask is None else mask.bool()
         self.novelty = novelty.float().masked_fill(~self.mask, 0)
-        self._size = self.mask.float()
+        self._size = self.novelty.new_ones(1)
         if novelty.ndim > 1:
-            self._size = self._size.sum(tuple(range(1, novelty.ndim)), keepdim=True)
+            self._size = self.mask.float().sum(tuple(range(1, novelty.ndim)), keepdim=True)
             self._size = self._size.clamp_max(MOST_ROWS)
         self._usable = self.novelty.isfinite()
         self._probs: Tensor | None = None

@@ -214,7 +214,7 @@ def test_it_holds_no_examples_and_none_of_the_sums_that_an_update_needs(params):
     (module := module_of(guard))(case.inputs(3))
     torch.save(module, file := io.BytesIO())
     state, own = guard._state, guard._state.scorer.novelty.by_class
-    held = [own.sums.sums, own.pooled.distribution.spectrum.basis, state.training.distinct]
+    held = [own.sums.sums, own.sums.gram, state.training.distinct]
     held += [state.held_out.features, state.held_out.logits, state.sample.features]
     assert own.tables.whitening[0].numpy().tobytes() in file.getvalue()
     assert not any(part.flatten()[:2].numpy().tobytes() in file.getvalue() for part in held)
