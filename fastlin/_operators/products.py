@@ -17,7 +17,6 @@ from .._data import Batch, Batches, prefetched
 from .._jacobian import VECTORS_AT_ONCE, vector_groups
 from .._likelihood import Likelihood, Loss, OutputHessian
 from .._model import detached, fingerprint, locked
-from .._model.parts import kinds_of, modules_of
 from .._planner import Linearizer
 from .._runtime import memory
 from .._runtime.errors import FastlinError
@@ -29,7 +28,7 @@ R = TypeVar("R")
 #: Jacobians that may be kept are planned for this many sweeps: a short run of an iterative solver.
 _SWEEPS_WHEN_KEPT = 20
 #: Tensors are cut into batches whose forward pass writes about this many bytes on a CPU, and which
-#: have at most this many examples, since the checks of the first take several passes over it.
+#: have at most this many examples, since checking one takes several passes over it.
 _BATCH_BYTES, _MOST_EXAMPLES = 1 << 22, 1024
 
 
@@ -45,17 +44,18 @@ def multiplying(linearizer: Linearizer, holds_graph: bool) -> Iterator[None]:
 
 
 def _enlarge(batches: Batches, linearizer: Linearizer) -> None:
-    """Give tensors larger batches than a fit's, since every product pays Python for each batch."""
+    """Give tensors large batches, since every product pays Python for each batch."""
     if batches.whole is None or batches.count == 1 or not batches.resizable:
         return
-    adapter = linearizer.adapter
     with linearizer.session():
-        with adapter.trial(batches.whole.inputs) as trial:
-            splits = not adapter.uses_batch_statistics and trial.changes_output(most=0) is False
-        if splits and not kinds_of(modules_of(adapter.model)).scripted:  # which hides its bytes
-            most = min(linearizer.budget // 256, piece_on(adapter.device, _BATCH_BYTES))
-            batches.resize(max(batches.size, min(int(most / trial.row_bytes), _MOST_EXAMPLES)))
         linearizer.keep_graph_whole(batches)
+    if not (batches.row_bytes and batches.resizable):
+        return
+    most = min(linearizer.budget // 256, piece_on(linearizer.adapter.device, _BATCH_BYTES))
+    if (size := min(int(most / batches.row_bytes), _MOST_EXAMPLES)) > batches.size:
+        linearizer.at(next(batches.at_hand()).inputs, lambda jacobian: None, 1, _SWEEPS_WHEN_KEPT)
+        if linearizer.is_taped:  # otherwise each row may take a pass over its whole batch
+            batches.resize(size)
 
 
 def repeatable_batches(
@@ -110,7 +110,7 @@ class Products:
         #: Sweeps made over all the batches, whether or not the model ran.
         self.sweeps = 0
         _enlarge(batches, linearizer)
-        if linearizer.last_layer:
+        if linearizer.last_layer and not linearizer.columns.n_params:
             linearizer.at(next(iter(batches)).inputs, lambda jacobian: None, 1, 1)
         self.n_params = linearizer.columns.n_params
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from fastlin import FastlinError
+from fastlin._tape import Unsupported
 from fastlin.integrations.scipy import gauss_newton, jacobian, kernel
 from tests.helpers.oracle import Examples, Loader
 from tests.helpers.support import assert_close, dense_jacobian, forced
@@ -68,6 +69,16 @@ def test_tensors_come_in_large_batches_unless_their_size_is_given(settings, batc
     operator = gauss_newton(model, (x, y), nn.CrossEntropyLoss(), **settings)
     close(written_out(operator), G / len(x))
     assert len(operator._source._kept) == batches
+
+
+def test_a_model_without_a_tape_keeps_small_batches(monkeypatch):
+    def refuse(*_):
+        raise Unsupported("it works on nested tensors")
+
+    monkeypatch.setattr("fastlin._planner.linearizer.record", refuse)
+    model, x, _, J, _ = problem(examples=40)
+    close(written_out(operator := jacobian(model, x)), J)
+    assert len(operator._source._kept) == 2
 
 
 def test_rows_that_affect_each_other_stay_in_one_batch():
