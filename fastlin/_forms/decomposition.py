@@ -17,6 +17,8 @@ from .spectrum import Spectrum
 
 #: Entries converted to float64 at once.
 _PIECE = 1 << 22
+#: On a CPU, narrow rows are summed in pieces that stay in the cache: entries, and the fewest rows.
+_CACHED, _CACHED_ROWS = 1 << 16, 512
 _SUMS = "gram", "rhs", "squares"
 
 
@@ -115,6 +117,8 @@ class Decomposition:
             return
         rows, targets = self._take()
         step = max(1, at_once(self._piece, 8) // self.width)
+        if self._gram.is_cpu:
+            step = min(step, max(_CACHED_ROWS, _CACHED // self.width))
         for start in range(0, len(rows), step):
             piece = self._precise(rows[start : start + step])
             kernels.add_lower(self._gram, piece.T)

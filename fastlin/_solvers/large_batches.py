@@ -58,7 +58,10 @@ def grow(J: TaskJacobian, workload: Workload) -> None:
     assert examples is not None
     if most >= 2 * size:
         J.rebatch(-(-examples // -(-examples // most)))  # all of about one size
-        if not _is_linear(J.first(workload).jacobian, workload):
+        if _is_linear(J.first(workload).jacobian, workload):
+            remark = f"batches of {batches.size:,}, as no output depends on the rest of its batch"
+            J.log.add("Data", remark, large_batch=batches.size)
+        else:
             shrink(J)
 
 

@@ -11,7 +11,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-from scipy.optimize import brentq
 from torch import Tensor, nn
 from torch.distributions import Categorical, Poisson
 from torch.func import functional_call, grad, vmap
@@ -246,12 +245,10 @@ def _categorical(rows: int) -> Race:
             gram += own.diag_embed().transpose(1, 2).flatten(2).flatten(0, 1) - spread.T @ spread
         values = torch.linalg.eigvalsh(gram).clamp_min(0)
         squares = float(sum(p.square().sum() for p in model[-1].parameters()))
-
-        def slope(log: float) -> float:
-            precision = math.exp(log)
-            return float((values / (values + precision)).sum()) - precision * squares
-
-        return _in_weights(gram, jacobian, math.exp(-brentq(slope, -20, 20, xtol=1e-3) / 2), 1.0)
+        precision = 1.0
+        for _ in range(30):  # MacKay's fixed point
+            precision = float((values / (values + precision)).sum()) / squares
+        return _in_weights(gram, jacobian, precision**-0.5, 1.0)
 
     ours = partial(fastlin.fit, model, (x, labels), lambda out: Categorical(logits=out))
     return _race(model, x, ours, plain, _forward)
@@ -273,7 +270,7 @@ FEATURES = {
     "fit-kernel": Feature(
         "`fit`, regression over all 6,545 weights of an MLP",
         partial(_regression, (7, 80, 72, 1), 2e-3),
-        (101, 701),
+        (101, 601),
         "rows",
         _KERNEL,
         _BACKWARD,
