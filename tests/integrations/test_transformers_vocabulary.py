@@ -183,3 +183,20 @@ def test_an_accelerator_s_budget_allows_more_logits_in_a_batch():
     assert size("cpu", 60 * 10**9) == size("cuda", 10**9) == size("cuda", 0) == 1
     assert size("cuda", 60 * 10**9) == size("cuda", 59 * 10**9) == 5
     assert size("cuda", 10**13) == 32
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("prompt, computed", [(25, 49), (26, 24), (45, 5)])
+@pytest.mark.parametrize(
+    "lengths, side", [([49] * 2, "left"), ([49] + [27] * 30, "left"), ([49, 47], "right")]
+)
+def test_long_prompts_take_no_logits(kind, prompt, computed, lengths, side):
+    model, new, seen = build(kind), text(lengths, side, labels=True), []
+    posterior = fastlin.fit(model, text([5, 5]), "classification", **SCALES)
+    whole = score(posterior, **new)
+    new["labels"][:, :prompt] = -100
+    with model.lm_head.register_forward_hook(lambda _, __, logits: seen.append(logits.shape[1])):
+        found = score(posterior, **new)
+    assert max(seen) == computed and not found.mask[:, :prompt].any()
+    for name in "log_prob", "variance", "mutual_information", "novelty":
+        assert_close(getattr(found, name), getattr(whole, name) * found.mask, 1e-6)

@@ -105,6 +105,19 @@ def _causal(
     return tokens, scored & (labels != IGNORED)
 
 
+def _after_prompts(predictor: Predictor, inputs: dict[str, Any], labels: Tensor) -> int | None:
+    """If prompts are most of the positions, ask for no logits there, and count the others."""
+    takes = "logits_to_keep" in predictor.bound.conventions.arguments
+    if not takes or "logits_to_keep" in inputs or predictor.form.subspace.head is None:
+        return None
+    needed = int((labels != IGNORED).any(0).cumsum(0).count_nonzero())
+    # Such logits do not line up with the tokens, so padding on the right could not be trimmed.
+    if not 0 < 2 * needed <= labels.shape[1]:
+        return None
+    inputs["logits_to_keep"] = needed
+    return needed
+
+
 def score(posterior: Posterior, /, *, batch_size: int | None = None, **inputs: Any) -> Scores:
     """How sure the model is of each token of given text.
 
@@ -119,9 +132,11 @@ def score(posterior: Posterior, /, *, batch_size: int | None = None, **inputs: A
     whole, causal = as_batch(inputs, 0), conventions.causal
     inputs, labels = dict(whole.inputs.kwargs), whole.labels
     tokens: Tensor | None
+    needed = None
     if causal:
         tokens, mask = _causal(conventions, inputs, labels)
         labels = pad(tokens[:, 1:].where(mask[:, 1:], IGNORED), (0, 1), value=IGNORED)
+        needed = _after_prompts(predictor, inputs, labels)
     elif labels is None or labels.ndim != 2:
         raise FastlinError("Pass the tokens to score as `labels`, of shape (N, S).")
     else:
@@ -136,6 +151,7 @@ def score(posterior: Posterior, /, *, batch_size: int | None = None, **inputs: A
         assert batch.labels is not None
         width, trim, shape = batch.labels.shape[1], batch.trim, jacobian.output.shape
         kept = range(width)[trim.positions if trim and trim.padding.by_token else slice(None)]
+        kept = kept[-needed:] if needed else kept
         wanted = batch.labels[:, kept.start : kept.stop].clamp_min(0).long()
         before = shape[1] - wanted.shape[1] if len(shape) == 3 else -1
         if before < 0 or int(wanted.max()) >= shape[2]:
