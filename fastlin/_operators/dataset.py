@@ -134,10 +134,10 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         assert self._tally is not None
         return self._tally
 
-    def _read(self, batch: Batch) -> Batch:
+    def _read(self, batch: Batch, own_only: bool = False) -> Batch:
         batch = self.likelihood.read(batch)
         if self._tally is not None:
-            self._tally.read(batch)
+            (self._tally.read_own if own_only else self._tally.read)(batch)
         return batch
 
     def _weights(self, batch: Batch, jacobian: Jacobian, known: Weights | None = None) -> Weights:
@@ -512,33 +512,30 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
 
     def _own_from(self, start: int) -> Iterator[Batch | None]:
         """As `_batches_from`, but with None in place of each batch that another rank takes."""
-        ranks, tally, unlabelled = self.shard.ranks, self._tally, list[int]()
-        if (dealt := self.batches.dealt) is None:
-            for batch in self._batches_from(start):
-                yield batch.copy() if batch.number % ranks.size == ranks.rank else None
-            return
-        for batch in dealt.own_only(self.batches):
-            if own := batch.number % ranks.size == ranks.rank:
-                batch = self.likelihood.read(batch)
-                unlabelled += [batch.number] * (not _has_labels(batch))
-                if tally is not None:
-                    tally.read_own(batch)
-            if batch.number >= start:
-                yield batch if own else None
-        if tally is not None:
-            tally.labels.gather(ranks, self.count or 0)
-        self._unlabelled = set().union(*ranks.all_gather_object(unlabelled))
-        if len(self._unlabelled) == self.count:
-            raise _no_labels()
+        ranks, dealt = self.shard.ranks, self.batches.dealt is not None
+        for batch in self._batches_from(start, own_only=dealt):
+            if batch.number % ranks.size != ranks.rank:
+                yield None
+            else:
+                yield batch if dealt else batch.copy()
 
-    def _batches_from(self, start: int) -> Iterator[Batch]:
-        """A pass over the data. The labels of the batches before `start` count too."""
+    def _batches_from(self, start: int, own_only: bool = False) -> Iterator[Batch]:
+        """A pass over the data. The labels of the batches before `start` count too.
+
+        With `own_only`, each rank reads only the batches dealt to it, and they pool their counts.
+        """
+        ranks, dealt = self.shard.ranks, self.batches.dealt if own_only else None
         self._unlabelled = set()
-        for batch in map(self._read, self.batches):
-            if not _has_labels(batch):
-                self._unlabelled.add(batch.number)
+        for batch in self.batches if dealt is None else dealt.own_only(self.batches):
+            if not own_only or batch.number % ranks.size == ranks.rank:
+                if not _has_labels(batch := self._read(batch, own_only)):
+                    self._unlabelled.add(batch.number)
             if batch.number >= start:
                 yield batch
+        if own_only:
+            if self._tally is not None:
+                self._tally.labels.gather(ranks, self.count or 0)
+            self._unlabelled = set().union(*ranks.all_gather_object([*self._unlabelled]))
         if len(self._unlabelled) == self.count:
             raise _no_labels()
 
