@@ -46,11 +46,6 @@ class Novelty:
     whole: Form | None
 
     @property
-    def form(self) -> Form:
-        """The form whose rows take the most work."""
-        return self.whole or self.by_class.pooled  # type: ignore[union-attr]
-
-    @property
     def rows_at_once(self) -> int:
         return self.by_class.rows_at_once if self.by_class else 1 << 20
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._data import IGNORED, Batch, name_of
+from .._forms import Form, Full
 from .._jacobian import Jacobian
 from .._model import locked
 from .._planner import Linearizer, Workload
@@ -42,7 +43,7 @@ class Scores(NamedTuple):
 def workload_of(linearizer: Linearizer, sketches: bool) -> Workload:
     """The workload of hashing one gradient for each example, or else of reading the last layer."""
     if sketches:
-        return linearizer.workload(1, 1, purpose="sketch", unscaled=True)
+        return linearizer.workload(1, 1, purpose="sketch", unscaled=True, one_row=True)
     workload = linearizer.workload(1, 1, unscaled=True)
     return replace(workload, schedules=workload.schedules - _BY_OUTPUT)
 
@@ -62,6 +63,15 @@ def of_positions(
     )
 
 
+def _form_of(reader: Reader, novelty: Novelty) -> Form:
+    """A form whose rows take the work that the guard's do. It sets the size of the batches."""
+    if novelty.whole is not None:
+        return novelty.whole
+    assert novelty.by_class is not None and reader.head is not None
+    size = sum(len(weight.columns) for weight in reader.head.weights)
+    return replace(novelty.by_class.pooled, subspace=Full.of(size, reader.head))
+
+
 @dataclass
 class Scorer(Predictor):
     """The `Predictor` of a guard. It reads one row for each position, not one for each logit."""
@@ -72,11 +82,11 @@ class Scorer(Predictor):
 
     @classmethod
     def of(cls, bound: BoundModel, reader: Reader, novelty: Novelty) -> "Scorer":
-        return cls(bound, novelty.form, reader.likelihood, reader, novelty)
+        return cls(bound, _form_of(reader, novelty), reader.likelihood, reader, novelty)
 
     def _move(self, device: torch.device) -> None:
         self.novelty = self.novelty.to(device)
-        self.form = self.novelty.form
+        self.form = _form_of(self.reader, self.novelty)
 
     def workload(self) -> Workload:
         return workload_of(self.bound.linearizer, self.reader.sketch is not None)

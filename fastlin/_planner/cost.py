@@ -76,6 +76,8 @@ class Workload:
     most_paired: float = math.inf
     #: Whether a last layer's features must be its own inputs, with any slopes held apart.
     unscaled: bool = False
+    #: Whether each example has one row, and not one for each output.
+    one_row: bool = False
 
     def less(self, nbytes: int) -> "Workload":
         """This workload, with `nbytes` of its budget set aside."""

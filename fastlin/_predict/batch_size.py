@@ -112,6 +112,8 @@ def _quickest(linearizer: Linearizer, form: Form, first: Batch, workload: Worklo
         entries = form.subspace.entries(jacobian) if form.exact or sweeps else 0
         if not form.projects(jacobian):  # every batch makes the draws anew, and writes few rows
             entries /= output[0].numel()
+        elif workload.one_row:
+            entries /= output[0].numel()
         entries += 2 * workload.vectors * output.numel()  # for the samples, if they are read
         each *= 1 if jacobian.head_term else 3
         return max(size, int(most / (each + entries * output.element_size() / size)))
