@@ -210,7 +210,8 @@ void move_channels(const MachineName& machine, const std::string& dtype, uintptr
 }
 
 void pool(const MachineName& machine, const std::string& dtype, uintptr_t x, Index planes,
-          std::array<Index, 5> down, std::array<Index, 5> across, uintptr_t out, uintptr_t winners) {
+          std::array<Index, 5> down, std::array<Index, 5> across, uintptr_t out,
+          uintptr_t winners) {
   const auto axis = [](auto of) { return PooledAxis{of[0], of[1], of[2], of[3], of[4]}; };
   with_types(dtype, [&](auto s, auto) {
     using S = decltype(s);
@@ -335,6 +336,17 @@ void add_units(const MachineName& machine, const std::string& dtype, uintptr_t b
   });
 }
 
+void fold_rings(const MachineName& machine, const std::string& dtype, Strided rows, uintptr_t mixer,
+                uintptr_t order, std::array<Index, 4> sizes, uintptr_t out) {
+  with_types(dtype, [&](auto s, auto) {
+    using S = decltype(s);
+    const auto [count, buckets, group, width] = sizes;
+    const Rings<S> rings = {
+        matrix<const S>(rows), pointer<S>(mixer), pointer<Index>(order), count, buckets, group};
+    sketch_rings(find_machine(machine), rings, width, pointer<S>(out));
+  });
+}
+
 std::vector<std::string> variant_names() {
   std::vector<std::string> names;
   for (const Variant* variant : supported_variants()) names.emplace_back(variant->name);
@@ -372,5 +384,6 @@ PYBIND11_MODULE(_cpu_ext, module) {
   module.def("sketch_rows", hash_rows, without_gil);
   module.def("sketch_filters", hash_filters, without_gil);
   module.def("sketch_products", hash_products, without_gil);
+  module.def("sketch_rings", fold_rings, without_gil);
   module.def("sketch_units", add_units, without_gil);
 }

@@ -28,8 +28,8 @@ void convolve_3x3(Machine machine, Convolution c, Index images) {
 
 namespace {
 
-// Gathers taps from images whose planes are dense. Along a window's row they read neighbours, so one
-// copy of kRun entries serves several, and the next copy overwrites what it wrote beyond them.
+// Gathers taps from images whose planes are dense. Along a window's row they read neighbours, so
+// one copy of kRun entries serves several, and the next copy overwrites what it wrote beyond them.
 template <class S>
 void gather_runs(Machine machine, int shares, const Tapped<S>& c) {
   constexpr Index kRun = 8;

@@ -162,6 +162,20 @@ bool sketch_filters(Machine, const Sketch<float>&, const FilterSketch&);
 template <class S>
 void sketch_units(Machine, const UnitBlocks<S>&, S* out);
 
+// Rows of `buckets` entries, which are multiplied in groups by the dense `mixer`, (group, group),
+// and then read in `order`. A group has at most kGroup entries, and at most `buckets`.
+template <class S>
+struct Rings {
+  Matrix<const S> rows;
+  const S* mixer;
+  const Index* order;
+  Index count, buckets, group;
+};
+
+// Fills the dense `out`, (count, width), with the sums of every `width`th entry that is read.
+template <class S>
+void sketch_rings(Machine, const Rings<S>&, Index width, S* out);
+
 // It sets the Convolution's `planes`, `first` and `count` itself.
 void convolve_3x3(Machine, Convolution, Index images);
 

@@ -129,6 +129,41 @@ void sketch_units(Machine machine, const UnitBlocks<S>& p, S* out) {
   });
 }
 
+template <class S>
+void sketch_rings(Machine machine, const Rings<S>& p, Index width, S* out) {
+  const Index group = p.group, left = p.buckets % group, packed = 2 * kGroup * kGroup;
+  const int shares = share_count(machine, p.count, p.count * p.buckets);
+  const Scratch<S> scratch(shares, packed + kGroup + p.buckets);
+  for_each_share(machine, shares, p.count, [&](int share, Index start, Index stop) {
+    S *const panels = scratch.of(share), *const last = panels + packed;
+    S* const mixed = last + kGroup;
+    const auto mix = [&](const S* from, Index groups, S* to) {
+      const Factor<S> given = {from, 0, 0, 1, group}, mixer = {p.mixer, 0, 0, group, 1};
+      const OuterSums<S> job = {to, 0, 0, group, given, mixer, 1, 1,
+                                groups, group, group, false, {}};
+      loops_of<S>(machine).outer_sums(job, {1, kGroup, group}, 0, 1, panels);
+    };
+    for (Index row = start; row < stop; ++row) {
+      const S* ring = p.rows.data + row * p.rows.stride;
+      mix(ring, p.buckets / group, mixed);
+      if (left) {
+        std::copy_n(mixed + p.buckets - group, group - left, last);
+        std::copy_n(ring + p.buckets - left, left, last + group - left);
+        mix(last, 1, mixed + p.buckets - group);
+      }
+      S* __restrict sums = out + row * width;
+      std::fill_n(sums, width, S(0));
+      for (Index lap = 0; lap < p.buckets; lap += width) {
+        const Index* order = p.order + lap;
+        const Index length = std::min(width, p.buckets - lap);
+        for (Index j = 0; j < length; ++j) sums[j] += mixed[order[j]];
+      }
+    }
+  });
+}
+
+template void sketch_rings(Machine, const Rings<float>&, Index, float*);
+template void sketch_rings(Machine, const Rings<double>&, Index, double*);
 template void sketch_units(Machine, const UnitBlocks<float>&, float*);
 template void sketch_units(Machine, const UnitBlocks<double>&, double*);
 template bool sketch_rows(Machine, const Sketch<float>&, const RowSketch<float>&);

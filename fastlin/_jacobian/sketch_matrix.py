@@ -54,8 +54,6 @@ _DENSE_SIDE = 512
 _LONG, _LOPSIDED = 4096, 16
 #: The buckets that are mixed with each other.
 _GROUP = 32
-#: On the CPU, the buckets that are mixed and shuffled at a time, so that they stay in the cache.
-_PIECE = 1 << 18
 #: A layer's block below this share of the row's longest may be only rounding error. It is scaled
 #: as if it had that length, and so stays short.
 _FAINT = 1e-4
@@ -276,18 +274,14 @@ class SketchMatrix:
                 yield columns, folded, signs, shifts[np.arange(height) % own]
                 place += rows * length
 
-    def _mixed(self, ring: Tensor, back: bool = False) -> Tensor:
-        """`ring` (M, buckets) times an orthogonal matrix, or going `back` its transpose."""
+    def _mixer(self, like: Tensor) -> Tensor | None:
+        """The symmetric, orthogonal matrix that mixes each group of buckets, if any does."""
         if not self.spread or self.buckets < _GROUP:
-            return ring
-        if (key := ("mixer", ring.device, ring.dtype)) not in self._made:
-            self._made[key] = ring.new_tensor(scipy.linalg.hadamard(_GROUP) / _GROUP**0.5)
-        left = self.buckets % _GROUP  # these join a last group, which overlaps the one before
-        spans = [(0, self.buckets - left), (self.buckets - _GROUP, self.buckets)][: 1 + bool(left)]
-        for a, b in reversed(spans) if back else spans:
-            part = (ring[:, a:b].reshape(-1, _GROUP) @ self._made[key]).view(len(ring), b - a)
-            ring = torch.cat((ring[:, :a], part, ring[:, b:]), 1) if left else part
-        return ring
+            return None
+        if (key := ("mixer", like.device, like.dtype)) not in self._made:
+            self._made[key] = like.new_tensor(scipy.linalg.hadamard(_GROUP) / _GROUP**0.5)
+        mixer: Tensor = self._made[key]
+        return mixer
 
     def _shuffle(self, device: torch.device) -> Tensor:
         if device not in self._made:
@@ -317,13 +311,9 @@ class SketchMatrix:
             ring = ring.unflatten(0, filled.shape[1:-1])
         else:
             ring = kernels.wrapped(filled, self.buckets)
-        order = self._shuffle(ring.device)
-        step = _PIECE // self.buckets if ring.is_cpu else ring.numel()
-        parts = [
-            kernels.folded(self._mixed(part).gather(1, order.expand_as(part)), self.width)
-            for part in ring.flatten(0, -2).split(max(1, step))
-        ]
-        return (torch.cat(parts) if parts[1:] else parts[0]).unflatten(0, ring.shape[:-1])
+        operands = ring.flatten(0, -2), self._mixer(ring), self._shuffle(ring.device), self.width
+        sketches: Tensor = _followed(kernels.sketch_rings, ring)(*operands)
+        return sketches.unflatten(0, ring.shape[:-1])
 
     def add(self, out: Tensor, columns: range, rows: Tensor) -> None:
         """Hash one parameter's `columns` of some `rows`, (M, Q), into the buckets `out` (M, W)."""
@@ -355,7 +345,9 @@ class SketchMatrix:
     def ring(self, sketches: Tensor) -> Tensor:
         """What each bucket reads of `sketches` (T, k), twice round the ring."""
         places = self._shuffle(sketches.device).argsort() % self.width
-        return self._mixed(sketches[:, places], back=True).repeat(1, 2)
+        return kernels.mixed_in_groups(sketches[:, places], self._mixer(sketches), True).repeat(
+            1, 2
+        )
 
     def rows(
         self, ring: Tensor, columns: range, ids: Tensor | None = None, total: Tensor | None = None

@@ -40,8 +40,10 @@ from .reference.pooling import (
 )
 from .reference.sketch import (
     folded,
+    mixed_in_groups,
     sketch_filters,
     sketch_products,
+    sketch_rings,
     sketch_rows,
     sketch_units,
     wrapped,

@@ -30,6 +30,8 @@ _MOST_ROWS = 512
 _FAT_ABOVE = 64
 #: The rows of a batch of features that are multiplied at once.
 _PIECE_ROWS = 64
+#: The most buckets that are mixed with each other.
+_LARGEST_GROUP = 64
 #: Below this many multiply-adds, a step on features is too short for calls from Python.
 _LARGE_STEP = 1 << 23
 
@@ -149,7 +151,25 @@ def _update(
     return None
 
 
+def _goes_in_pieces(
+    offsets: Tensor, velocity: Tensor | None, rows: Tensor, segments: Segments
+) -> bool:
+    """Whether there are too many `rows` for one sweep, and a sweep for each few is served."""
+    if rows.shape[0] <= _MOST_ROWS or offsets.shape[0] > _FAT_ABOVE:
+        return False
+    return _sweep(offsets, velocity, rows[:_MOST_ROWS], segments) is not None
+
+
+def _pieces(state: Tensor, coefficients: Tensor, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
+    if coefficients.shape != (shape := (len(state), len(rows))):
+        raise ValueError(f"the coefficients have shape {tuple(coefficients.shape)}, not {shape}")
+    return list(zip(coefficients.split(_MOST_ROWS, 1), rows.split(_MOST_ROWS), strict=True))
+
+
 def row_products(offsets: Tensor, rows: Tensor, segments: Segments) -> Tensor | NotImplementedType:
+    if _goes_in_pieces(offsets, None, rows, segments):
+        pieces = rows.split(_MOST_ROWS)
+        return torch.cat([row_products(offsets, piece, segments) for piece in pieces], 1)
     if (sweep := _sweep(offsets, None, rows, segments)) is None:
         return NotImplemented
     shape = offsets.shape[0], rows.shape[0]
@@ -175,6 +195,10 @@ def block_products(
 def row_accumulate(
     state: Tensor, coefficients: Tensor, rows: Tensor, segments: Segments
 ) -> NotImplementedType | None:
+    if _goes_in_pieces(state, None, rows, segments) and _in_memory(coefficients, state.dtype):
+        *others, (coefficients, rows) = _pieces(state, coefficients, rows)
+        for piece in others:
+            row_accumulate(state, *piece, segments)
     return _update("accumulate", state, None, (coefficients,), rows, segments)
 
 
@@ -187,6 +211,12 @@ def row_step(
     lr: float,
     momentum: float,
 ) -> NotImplementedType | None:
+    if _goes_in_pieces(offsets, velocity, rows, segments) and _in_memory(
+        coefficients, offsets.dtype
+    ):
+        *others, (coefficients, rows) = _pieces(offsets, coefficients, rows)
+        for piece in others:
+            row_accumulate(velocity, *piece, segments)
     return _update("step", offsets, velocity, (coefficients,), rows, segments, -lr, momentum)
 
 
@@ -702,6 +732,27 @@ def sketch_filters(
     sizes += inputs, rows, min(length, 9 * inputs)
     _extension().sketch_filters(sketch[0], sketch[2], [t.data_ptr() for t in dense], sizes)
     return None
+
+
+def sketch_rings(
+    rings: Tensor, mixer: Tensor | None, order: Tensor, width: int
+) -> Tensor | NotImplementedType:
+    if mixer is None or not (_plain(rings, mixer) and _addressable(rings, rings.dtype)):
+        return NotImplemented
+    (count, buckets), group = rings.shape, len(mixer)
+    if (mixer.shape, order.shape) != ((group, group), (buckets,)) or group > buckets or width < 1:
+        raise ValueError(f"{mixer.shape} and {order.shape} do not mix rings of {rings.shape}")
+    if group > _LARGEST_GROUP or not _in_memory(order, torch.int64):
+        return NotImplemented
+    least, most = map(int, order.aminmax())
+    if least < 0 or most >= buckets:
+        raise ValueError(f"the order reads outside the {buckets} buckets")
+    mixer, order = mixer.contiguous(), order.contiguous()
+    out = rings.new_empty(count, min(width, buckets))
+    operands = _strided(rings), mixer.data_ptr(), order.data_ptr()
+    sizes = count, buckets, group, out.shape[1]
+    _extension().sketch_rings(_machine(), _DTYPES[out.dtype], *operands, sizes, out.data_ptr())
+    return out
 
 
 def sketch_units(blocks: Tensor, size: int, floor: float) -> Tensor | NotImplementedType:

@@ -35,7 +35,7 @@ DECLINED = {
     "bfloat16 velocity": {"velocity": torch.ones(3, 100).bfloat16()},
     "bfloat16 coefficients": {"coefficients": torch.ones(3, 2).bfloat16()},
     "no rows": {"rows": torch.ones(0, 80), "coefficients": torch.ones(3, 0)},
-    "many rows": {"rows": torch.ones(600, 80), "coefficients": torch.ones(3, 600)},
+    "many rows": {"rows": torch.ones(600, 80), "coefficients": torch.ones(3, 600).double()},
     "no columns": {"segments": Segments([])},
 }
 

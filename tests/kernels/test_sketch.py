@@ -169,3 +169,20 @@ def test_units_that_are_refused_or_declined():
     for other in blocks.bfloat16(), blocks[:, ::2], blocks[:, :0]:
         assert cpu.sketch_units(other, 9, 0.1) is NotImplemented
     assert _kernels.sketch_units(blocks[:, :0], 9, 0.1).shape == (0, 9)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize(("buckets", "width"), [(32, 40), (33, 5), (352, 88), (413, 100)])
+def test_rings_are_mixed_shuffled_and_folded(back_end, set_threads, buckets, width, dtype):
+    set_threads(3)
+    torch.manual_seed(0)
+    rings, mixer = torch.randn(301, buckets + 9, dtype=dtype)[:, :-9], torch.randn(32, 32)
+    matrix, order = torch.eye(buckets, dtype=F64), torch.randperm(buckets)
+    for start in sorted({*range(0, buckets - 31, 32), buckets - 32}):
+        matrix[:, start : start + 32] = matrix[:, start : start + 32] @ mixer.double()
+    folding = torch.nn.functional.one_hot(torch.arange(buckets) % width).double()
+    expected = rings.double() @ matrix[:, order] @ folding
+    found = back_end.sketch_rings(rings, mixer.to(dtype), order, width)
+    assert (found - expected).norm() < 20 * torch.finfo(dtype).eps * expected.norm()
+    with pytest.raises(ValueError, match="reads outside"):
+        cpu.sketch_rings(rings, mixer.to(dtype), order + 1, width)

@@ -153,3 +153,12 @@ def test_a_non_finite_sample_stays_in_its_row(back_end):
     c.offsets[2, 99] = torch.inf
     finite = back_end.row_products(c.offsets, c.rows, c.segments).isfinite()
     assert torch.equal(finite, (torch.arange(7) != 2)[:, None].expand(7, 5))
+
+
+def test_more_rows_than_one_sweep_takes(compiled, dtype):
+    c = Case(3, 1025, 150, [(3, 70), (72, 149)], dtype)
+    c.check(compiled.row_products(c.offsets, c.rows, c.segments), c.D @ c.J.T)
+    compiled.row_accumulate(c.offsets, c.second, c.rows, c.segments)
+    compiled.row_step(c.offsets, c.velocity, c.first, c.rows, c.segments, 0.3, 0.9)
+    stepped = c.W + c.A @ c.J
+    c.check_state(c.D + c.B @ c.J - 0.3 * stepped, 0.9 * stepped)

@@ -18,6 +18,8 @@ from ..probe import Draw, state_dtype
 
 #: Entries of the temporaries, and the bytes that each takes with its copies and its index.
 _PIECE, _BYTES = 1 << 22, 32
+#: On the CPU, the buckets that are mixed and shuffled at a time, so that they stay in the cache.
+_CACHED = 1 << 18
 
 
 def folded(x: Tensor, length: int) -> Tensor:
@@ -104,6 +106,34 @@ def wrapped(filled: Tensor, size: int) -> Tensor:
     ring, overrun = filled[..., :size], filled[..., size:]
     ring[..., : overrun.shape[-1]] += overrun
     return ring
+
+
+def mixed_in_groups(rings: Tensor, mixer: Tensor | None, back: bool = False) -> Tensor:
+    """`rings` (M, B), with each G neighbours times `mixer` (G, G), unless that is None.
+
+    Any that are left over join a last group, which overlaps the one before. Going `back` takes that
+    group first, which for a symmetric `mixer` is the transpose.
+    """
+    if mixer is None:
+        return rings
+    group, buckets = len(mixer), rings.shape[1]
+    left = buckets % group
+    spans = [(0, buckets - left), (buckets - group, buckets)][: 1 + bool(left)]
+    for a, b in reversed(spans) if back else spans:
+        part = (rings[:, a:b].reshape(-1, group) @ mixer).view(len(rings), b - a)
+        rings = torch.cat((rings[:, :a], part, rings[:, b:]), 1) if left else part
+    return rings
+
+
+@kernel(lambda draw: (draw.state(3, 101), draw.state(32, 32), draw.indices(101, 101), 23))
+def sketch_rings(rings: Tensor, mixer: Tensor | None, order: Tensor, width: int) -> Tensor:
+    """`rings` (M, B), `mixed_in_groups`, read in `order` (B,), and `folded` to `width`."""
+    step = _CACHED // rings.shape[1] if rings.is_cpu else rings.numel()
+    parts = [
+        folded(mixed_in_groups(part, mixer).gather(1, order.expand_as(part)), width)
+        for part in rings.split(max(1, step))
+    ]
+    return torch.cat(parts) if parts[1:] else parts[0]
 
 
 def _units_probe(draw: Draw) -> tuple[Any, ...]:
