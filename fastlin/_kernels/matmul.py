@@ -15,6 +15,8 @@ from .reference.matrices import live_positions, matrix_product
 
 #: Below this many multiply-adds, oneDNN's set-up costs more than it saves.
 _ONEDNN_FROM = 1 << 24
+#: From this many entries, as in a vocabulary's, oneDNN reads a matrix sooner even for a few rows.
+_LARGE_MATRIX = 1 << 23
 #: oneDNN must be this many times as fast, so that noise does not decide between near equals.
 _MARGIN = 1.3
 #: oneDNN is slower on a row-major right operand. From this many rows, the C++ kernel then beats it.
@@ -66,7 +68,8 @@ def takes_onednn(like: Tensor, rows: int, inner: int, columns: int) -> bool:
     """Whether `matmul` sends a product of these sizes to oneDNN."""
     return (
         rows * inner * columns >= _ONEDNN_FROM
-        and min(rows, inner, columns) >= 32
+        and min(inner, columns) >= 32
+        and rows >= (2 if inner * columns >= _LARGE_MATRIX else 32)
         and like.dtype == torch.float32
         and like.device.type == "cpu"
         and bool(torch.backends.mkldnn.enabled)
@@ -128,7 +131,7 @@ def add_products(out: Tensor, stack: Tensor, b: Tensor) -> None:
     left, right = stack.mT, b.expand(len(stack), *b.shape)
     if out.stride(2) != 1:
         out, left, right = out.mT, right.mT, stack
-    if out.dtype == b.dtype and not takes_onednn(b, len(b), *out.shape[1:]):
+    if out.dtype == b.dtype and not takes_onednn(b, out.shape[1], len(b), out.shape[2]):
         out.baddbmm_(left, right)
     else:
         for total, x, y in zip(out, left, right, strict=True):

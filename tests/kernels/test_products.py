@@ -55,6 +55,15 @@ def test_matmul(dtype, layout):
     check(_kernels.matmul(a, b, bias), a.double() @ b.double() + bias.double(), dtype)
 
 
+@pytest.mark.parametrize("rows, columns, thin", [(1, 37, False), (2, 37, True), (9, 36, False)])
+def test_a_few_rows_times_a_large_matrix(dtype, rows, columns, thin, monkeypatch):
+    monkeypatch.setattr(matmul_module, "_LARGE_MATRIX", 35 * 37)
+    a, b = torch.randn(rows, 35, dtype=dtype), torch.randn(columns, 35, dtype=dtype).T
+    check(_kernels.matmul(a, b), a.double() @ b.double(), dtype)
+    has_library = _kernels.takes_onednn(a, 33, 35, 37)
+    assert _kernels.takes_onednn(a, rows, 35, columns) == (thin and has_library)
+
+
 @pytest.mark.parametrize("rows", [255, 259])
 def test_a_tall_product_with_a_row_major_matrix(dtype, rows):
     a, b, bias = (torch.randn(s, dtype=dtype) for s in ((1, rows, 401), (401, 37), (74,)))

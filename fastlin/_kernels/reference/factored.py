@@ -89,7 +89,7 @@ def outer_sums(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
         target, a, b = (target, a, right) if target.stride(2) == 1 else (target.mT, right, a)
         if not out.is_cpu:
             target.baddbmm_(a.mT, b, beta=int(add))
-        elif takes_onednn(a, a.shape[1], height, width):
+        elif takes_onednn(a, height, a.shape[1], width):
             for one, x, y in zip(target, a, b, strict=True):
                 put(one, matmul(x.T, y))
         else:  # where baddbmm_ would copy a strided target
