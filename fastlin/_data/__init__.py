@@ -8,7 +8,7 @@ from .frames import check_columns, column_names
 from .graphs import is_edge_index, is_graph_layer, outside_split
 from .intake import Intake, is_data_module, own_split, unpacked
 from .keys import Keys, example_keys, full_keys, is_sliceable, mixed
-from .layout import Layout, is_names, label_counts, quoted
+from .layout import NamedParts, is_names, label_counts, quoted
 from .padding import Padding, Trim
 from .prefetch import (
     check_ahead,

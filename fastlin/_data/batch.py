@@ -14,7 +14,7 @@ from .collate import collated
 from .containers import fields_of, found, is_indivisible, mapped
 from .frames import aligned
 from .graphs import is_graph, is_list_of_graphs, labels_of_graph
-from .layout import Layout, joined_labels
+from .layout import NamedParts, joined_labels
 from .sparse import rows, stored
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class Batch(NamedTuple):
     #: Each example's weight, (N,), or each label's; or None if all are 1.
     weights: Tensor | None = None
     #: If the labels came as a mapping, where each name's lie in `labels`.
-    layout: Layout | None = None
+    layout: NamedParts | None = None
     #: If it came with labels that are no tensor, the error for a task that needs them.
     unread: str = ""
     #: Whether its labels were the second of a pair, and could have been meant as an input.

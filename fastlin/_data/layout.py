@@ -21,7 +21,7 @@ def is_names(value: object) -> bool:
     return listed and all(isinstance(name, str) for name in cast(Iterable[object], value))
 
 
-class Layout(NamedTuple):
+class NamedParts(NamedTuple):
     """Where each name's entries lie along the last axis of a joined tensor.
 
     Parts that share their first axis lie side by side, as (N, C), and `shapes` are one example's.
@@ -34,13 +34,13 @@ class Layout(NamedTuple):
     flat: bool
 
     @classmethod
-    def of(cls, parts: Mapping[str, Tensor]) -> "Layout":
+    def of(cls, parts: Mapping[str, Tensor]) -> "NamedParts":
         """The layout of `parts`, each of which has a first axis."""
         names, flat = tuple(sorted(parts)), len({len(part) for part in parts.values()}) != 1
         return cls(names, tuple(tuple(parts[name].shape[not flat :]) for name in names), flat)
 
     @classmethod
-    def described(cls, saved: Sequence[Any]) -> "Layout":
+    def described(cls, saved: Sequence[Any]) -> "NamedParts":
         """Rebuild a layout that has been through JSON."""
         return cls(tuple(saved[0]), tuple(map(tuple, saved[1])), saved[2])
 
@@ -83,7 +83,9 @@ class Layout(NamedTuple):
         raise IndexError(entry)
 
 
-def joined_labels(given: Mapping[Any, Any], number: int) -> tuple[Tensor, Tensor | None, Layout]:
+def joined_labels(
+    given: Mapping[Any, Any], number: int
+) -> tuple[Tensor, Tensor | None, NamedParts]:
     """Batch `number`'s labels as one tensor, where NumPy masked any, and their layout."""
     if odd := [key for key in given if not isinstance(key, str)]:
         raise FastlinError(
@@ -92,14 +94,14 @@ def joined_labels(given: Mapping[Any, Any], number: int) -> tuple[Tensor, Tensor
         )
     read = {name: label_tensors(one, number) for name, one in given.items() if one is not None}
     if not read:
-        return torch.empty(0, device="cpu"), None, Layout((), (), True)
+        return torch.empty(0, device="cpu"), None, NamedParts((), (), True)
     device = next(iter(read.values()))[0].device
     parts = {name: torch.atleast_1d(labels.to(device)) for name, (labels, _) in read.items()}
     if not all(part.is_floating_point() for part in parts.values()):
         # Joined to half precision, whole numbers would be rounded.
         halves = torch.float16, torch.bfloat16
         parts = {name: one.float() if one.dtype in halves else one for name, one in parts.items()}
-    layout, masks = Layout.of(parts), {name: masked for name, (_, masked) in read.items()}
+    layout, masks = NamedParts.of(parts), {name: masked for name, (_, masked) in read.items()}
     if all(masked is None for masked in masks.values()):
         return layout.join(parts), None, layout
     every = {
@@ -113,7 +115,7 @@ def joined_labels(given: Mapping[Any, Any], number: int) -> tuple[Tensor, Tensor
     )
 
 
-def label_counts(labels: Tensor, masked: Tensor | None, layout: Layout) -> dict[str, int]:
+def label_counts(labels: Tensor, masked: Tensor | None, layout: NamedParts) -> dict[str, int]:
     """How many labels each name has that are not `masked`."""
     if masked is None:
         return {name: part.numel() for name, part in layout.split(labels).items()}

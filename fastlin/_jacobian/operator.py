@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _kernels as kernels
-from .._data import Layout
+from .._data import NamedParts
 from .._kernels import Segments
 from .._runtime.log import counted
 from .._runtime.memory import zeros
@@ -56,13 +56,13 @@ class OutputInfo(NamedTuple):
     #: How many features the last layer wrote, or 0 if that is not known.
     features: int = 0
     #: Where each named output lies in this batch's joined one, if the outputs have names.
-    layout: Layout | None = None
+    layout: NamedParts | None = None
 
     @classmethod
     def described(cls, saved: Sequence[Any]) -> "OutputInfo":
         """Rebuild one that has been through JSON."""
         info = cls(*saved)
-        return info._replace(layout=info.layout and Layout.described(info.layout))
+        return info._replace(layout=info.layout and NamedParts.described(info.layout))
 
 
 def _columns(matrix: Tensor, at: slice) -> Tensor:

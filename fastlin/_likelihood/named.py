@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._data import Batch, Inputs, Layout, outside_split, quoted
+from .._data import Batch, Inputs, NamedParts, outside_split, quoted
 from .._jacobian import Jacobian, OutputInfo
 from .._runtime.errors import FastlinError
 from . import unobserved
@@ -74,7 +74,7 @@ def _checked(batch: Batch, names: Sequence[str], split: str) -> Batch:
     return batch._replace(labels=labels, masked=masked)
 
 
-def aligned(batch: Batch, layout: Layout | None, output: Tensor) -> Batch:
+def aligned(batch: Batch, layout: NamedParts | None, output: Tensor) -> Batch:
     """`batch`, with its labels laid out as the `output` is. A name that it lacks is masked."""
     labels, own = batch.labels, batch.layout
     if labels is None or own is None or layout is None:

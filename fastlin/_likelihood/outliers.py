@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from .._data import IGNORED, Batch, Batches, Layout
+from .._data import IGNORED, Batch, Batches, NamedParts
 from .._runtime.ranks import Ranks
 
 #: Outliers begin at a residual of `_FAR` times the root mean square of the smaller ones, or of
@@ -106,7 +106,7 @@ class Outliers:
 
     def __init__(self, batches: Batches) -> None:
         self._seen = dict[int, Tensor]()
-        self._layouts: dict[int, Layout | None] = {}
+        self._layouts: dict[int, NamedParts | None] = {}
         #: Where the data came whole, the places of the examples in each batch.
         self._places: dict[int, Sequence[int] | None] | None = {} if batches.whole else None
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._data import IGNORED, Batch, Inputs, Layout
+from .._data import IGNORED, Batch, Inputs, NamedParts
 from .._data.weights import broadcast
 from .._runtime.errors import FastlinError
 from .example_weights import evening
@@ -108,9 +108,9 @@ class OutputScales:
     #: The number of channels of each named output: a matrix's columns, or else one for it all.
     names: dict[str, int] | None = None
     #: Where the names lie in the batch at hand. See `on`.
-    layout: Layout | None = None
+    layout: NamedParts | None = None
 
-    def on(self, layout: Layout | None) -> "OutputScales":
+    def on(self, layout: NamedParts | None) -> "OutputScales":
         """Return the scales for a batch whose named outputs are joined in this `layout`."""
         return self if layout is None else replace(self, layout=layout)
 

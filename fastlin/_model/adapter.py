@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .._data import (
     Conventions,
     Inputs,
-    Layout,
+    NamedParts,
     generator_states,
     plain,
     refuse_cache,
@@ -127,7 +127,7 @@ class ModelAdapter:
         #: The noise that the latest pass's return value gave, if the readout takes one from it.
         self.noise: Tensor | None = None
         #: Where each name lies in the latest pass's output, if the readout joins several.
-        self.layout: Layout | None = None
+        self.layout: NamedParts | None = None
         if dtype not in (None, *_DTYPES):
             raise FastlinError(f"dtype must be torch.float32, float64 or bfloat16, not {dtype!r}.")
         modules = modules_of(model)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._data import Layout, is_names, quoted
+from .._data import NamedParts, is_names, quoted
 from .._data.arrays import plain
 from .._runtime.errors import FastlinError
 from .packing import Packing
@@ -152,7 +152,7 @@ class Readout:
             f"{several}"
         )
 
-    def joined(self, returned: Any, lone: bool) -> tuple[Tensor, Layout]:
+    def joined(self, returned: Any, lone: bool) -> tuple[Tensor, NamedParts]:
         """The named outputs as one tensor. With a `lone` example, `squeeze()` may take an axis."""
         holder = returned if self.output is None else self._selected(returned)
         parts = _by_name(holder, self.names)
@@ -167,10 +167,10 @@ class Readout:
         for name, part in parts.items():
             squeezed = part.ndim == 0 or (lone and part.ndim == 1 < len(part))
             parts[name] = plain(part[None] if squeezed else part)
-        return (layout := Layout.of(parts)).join(parts), layout
+        return (layout := NamedParts.of(parts)).join(parts), layout
 
     def noise_of(
-        self, returned: Any, output: Tensor, layout: Layout | None = None
+        self, returned: Any, output: Tensor, layout: NamedParts | None = None
     ) -> Tensor | None:
         """The noise's standard deviation for each entry of `output`, (M,), if it is a function."""
         if self.noise is None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._data import Batch, Layout, name_of
+from .._data import Batch, NamedParts, name_of
 from .._forms import Factor, Form
 from .._jacobian import Jacobian
 from .._jacobian.rows import RowBuffer
@@ -61,7 +61,7 @@ class Collector:
         self._sizes: list[Tensor] = []
         self._store = RowBuffer()
         #: Each batch's, if the outputs have names.
-        self._layouts: list[Layout] = []
+        self._layouts: list[NamedParts] = []
         #: The outputs so far, and the bytes of their samples and of their rows, on all the ranks.
         self._outputs = self._sample_bytes = self._row_bytes = 0
         self._holds_rows, self._brief = keep is not False, keep is False
@@ -200,8 +200,10 @@ class Collector:
             whole.link = self._link(whole.output) if self._many else None
         return whole, likelihood
 
-    def _every_layout(self) -> list[Layout]:
-        return list(map(Layout.described, self._ranks.interleaved(list(map(tuple, self._layouts)))))
+    def _every_layout(self) -> list[NamedParts]:
+        return list(
+            map(NamedParts.described, self._ranks.interleaved(list(map(tuple, self._layouts))))
+        )
 
     def _gathered(self) -> tuple[list[Moments], list[Tensor]]:
         """Every rank's batches in order, each computed by the rank that ran it."""

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._data import Layout, quoted
+from .._data import NamedParts, quoted
 from .._forms import Factor, Form
 from .._likelihood import Link, TaskLikelihood
 from .._likelihood.named import Named
@@ -21,7 +21,7 @@ from .prediction import Prediction
 class _Batch:
     """One batch's moments, whose mean and variance are computed once for all the names."""
 
-    def __init__(self, moments: Moments, layout: Layout) -> None:
+    def __init__(self, moments: Moments, layout: NamedParts) -> None:
         self.moments, self.layout = moments, layout
 
     @cached_property
@@ -89,7 +89,7 @@ class ByName(Sent):
     """The moments of each batch of named outputs, which are joined one name at a time."""
 
     def __init__(
-        self, parts: list[Moments], layouts: list[Layout], places: list[int] | None = None
+        self, parts: list[Moments], layouts: list[NamedParts], places: list[int] | None = None
     ) -> None:
         """`places` are those of the examples, if they were regrouped."""
         self._batches, self._places = list(map(_Batch, parts, layouts)), places
@@ -111,7 +111,7 @@ class ByName(Sent):
         own.most_joint, own.many, own.link = self.most_joint, self.many, self.link
         return own
 
-    def changed(self, change: Callable[[Moments, Layout], Moments]) -> "ByName":
+    def changed(self, change: Callable[[Moments, NamedParts], Moments]) -> "ByName":
         """Return the `change` of all the batches as one. They were cut from the same tensors."""
         layout, *others = {batch.layout for batch in self._batches}
         if others or (layout.flat and self._batches[1:]):

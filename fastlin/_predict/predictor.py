@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._data import Batch, Batches, Layout, Padding, prefetched
+from .._data import Batch, Batches, NamedParts, Padding, prefetched
 from .._forms import Form
 from .._jacobian import Jacobian
 from .._likelihood import FunctionTask, Likelihood, TaskLikelihood
@@ -116,7 +116,7 @@ class Predictor:
                 remark = "some are estimated from draws, since a row for each output costs too much"
                 linearizer.log.add("Variances", remark, sampled_variances=True)
 
-        def followed(plain: Moments, layout: Layout | None = None) -> Moments:
+        def followed(plain: Moments, layout: NamedParts | None = None) -> Moments:
             found = attach(plain, batches, self.bound, form, self.form.shard.samples)
             if likelihood.has_targets and (whole := batches.whole):
                 head = None if self.bound.readout.noise is None else found.noise
