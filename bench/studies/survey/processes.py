@@ -240,7 +240,11 @@ FEATURES = {
         unit="rows",
         plain="`vmap(grad)`, an SVD for the last layer, `eigh` for the network, and SciPy's search",
         floor="a forward and a backward pass, and one matrix's eigenvalues",
-        reason="",
+        reason=(
+            "Each kernel has a fixed cost: reading the model's graph, testing that examples are"
+            " independent, and the check against autograd. On a few rows that is most of the "
+            "time."
+        ),
     ),
     "limiting-free-energy": Feature(
         title="`theory.limiting_free_energy`, at the best precision",
@@ -249,7 +253,10 @@ FEATURES = {
         unit="hidden layers",
         plain="the same equations, under SciPy's `root` and `minimize_scalar`",
         floor="solving the equations at one precision",
-        reason="",
+        reason=(
+            "fastlin scans the whole range of precisions, as there may be several minima, where"
+            " the plain way follows one. The time goes on NumPy's calls on small arrays."
+        ),
     ),
     "deep-stable": Feature(
         title=f"`DeepStableRegressor`, a fit of {_ITERATIONS} iterations and its quantiles",
@@ -258,7 +265,10 @@ FEATURES = {
         unit="rows",
         plain="the same chain in NumPy and LAPACK",
         floor="a Cholesky factor for each proposal",
-        reason="",
+        reason=(
+            "Each proposal depends on the last, and takes dozens of NumPy calls on small "
+            "arrays, as the plain way's does. fastlin also computes R-hat."
+        ),
     ),
     "shallow-stable": Feature(
         title=f"`ShallowStableRegressor`, a fit of {_ITERATIONS} iterations and its quantiles",
@@ -267,6 +277,10 @@ FEATURES = {
         unit="rows",
         plain="the same chain in NumPy and LAPACK, with rank-one steps",
         floor="two Cholesky factors for each iteration",
-        reason="",
+        reason=(
+            "Each pattern takes a step in Python, as in the plain way. fastlin also draws "
+            "thousands of hidden units in each iteration, so that it can predict at new inputs,"
+            " and computes R-hat."
+        ),
     ),
 }

@@ -136,7 +136,11 @@ FEATURES = {
         unit=f"texts of {_TOKENS} tokens",
         plain="the model's body, then a Cholesky factor of the features' Gram matrix",
         floor="the model's body, without its head",
-        reason="",
+        reason=(
+            "fastlin hashes every weight, and runs the whole model twice on a few tokens to "
+            "find and check its head. It takes an eigendecomposition, which `calibrate` needs, "
+            "where the plain way takes a Cholesky factor."
+        ),
     ),
     "score": Feature(
         title="`score`, head of a two-layer GPT-2",
@@ -145,7 +149,10 @@ FEATURES = {
         unit=f"texts of {_TOKENS} tokens",
         plain="a forward pass and the closed forms, without the mutual information",
         floor="a forward pass",
-        reason="",
+        reason=(
+            "Most of the time is the forward pass. The rest is the softmax over the vocabulary,"
+            " and the draws for the mutual information."
+        ),
     ),
     "generate": Feature(
         title="`generate`, head of a two-layer GPT-2",
@@ -154,6 +161,10 @@ FEATURES = {
         unit="new tokens",
         plain="the closed forms on the logits and features that the model's `generate` kept",
         floor="the model's own `generate`",
-        reason="",
+        reason=(
+            "fastlin scores the finished text in one more forward pass, which serves every "
+            "posterior and every way of decoding. The plain way keeps what greedy decoding "
+            "computed."
+        ),
     ),
 }
