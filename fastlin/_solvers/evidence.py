@@ -1,7 +1,7 @@
 """A regression's scales without held-out data, from the whole network's kernel on a sample.
 
 The rows are factored or else sketched. Up to eight outputs have a kernel each, which `validation`
-reads, and the rest are judged by their residuals. Outputs with many labels, at the same places,
+reads, and the rest are judged by their residuals. Many outputs with many labels at the same places
 share the mean of their kernels, and so one decomposition.
 """
 
@@ -49,9 +49,9 @@ _MOST_PAIRED = 16
 _MOST_PAIRED_IF_SMALL, _PAIRED_WORK = 128, 2e10
 #: The rows of a panel of the kernel's lower triangle.
 _PANEL = 256
-#: Over this many outputs, with over this many labels each, share a kernel. With fewer labels, each
-#: output's own kernel gives clearly better scales, and costs little.
-_FEW_OUTPUTS, _FEW_LABELS = 2, 640
+#: Outputs share a kernel if their number times the cube of their labels is above this. With fewer
+#: labels, a shared kernel overstates the error of a network that has overfitted.
+_MOST_DECOMPOSED = 4 * _MOST_LABELS**3
 _LEAST_RIDGE = 1e-10
 #: About the most residuals that are kept, among which outliers are sought.
 _MOST_RESIDUALS = 1 << 21
@@ -333,7 +333,7 @@ class _Rows:
         factor gives that mean the trace of its own kernel.
         """
         places = [place for place, taken in enumerate(self.taken) if taken]
-        if not (self.aligned and len(places) > _FEW_OUTPUTS and self.taken[0] > _FEW_LABELS):
+        if not (self.aligned and len(places) * self.taken[0] ** 3 > _MOST_DECOMPOSED):
             yield from ((place, self.kernel({place: None}), 1.0) for place in places)
             return
         size, traces = self.taken[0], []

@@ -13,9 +13,12 @@ from fastlin._solvers import evidence, left_out
 ROWS = 160
 
 
-def fitted(model, x, y, few_labels, monkeypatch):
-    """The noise that each output gets, and how many of the sample's kernels were decomposed."""
-    monkeypatch.setattr(evidence, "_FEW_LABELS", few_labels)
+def fitted(model, x, y, outputs, monkeypatch):
+    """The noise that each output gets, and how many of the sample's kernels were decomposed.
+
+    Up to this many `outputs` keep their own kernels.
+    """
+    monkeypatch.setattr(evidence, "_MOST_DECOMPOSED", outputs * ROWS**3)
     with mock.patch.object(left_out, "eigh", side_effect=left_out.eigh) as eigh:
         prediction = fastlin.fit(model, (x, y), "regression", params="last_layer").predict(x[:1])
     return (prediction.predictive_variance - prediction.variance).sqrt()[0], eigh.call_count
@@ -35,18 +38,17 @@ def job(outputs):
 
 def test_outputs_share_a_decomposition_and_keep_their_own_noise(monkeypatch):
     model, x, y, true = job(4)
-    (own, each), (shared, one) = (fitted(model, x, y, n, monkeypatch) for n in (ROWS, ROWS - 1))
+    (own, each), (shared, one) = (fitted(model, x, y, n, monkeypatch) for n in (4, 3))
     assert (each, one) == (4, 1)
     torch.testing.assert_close(shared, own, rtol=0.15, atol=0)
     torch.testing.assert_close(shared, true, rtol=0.25, atol=0)
 
 
-@pytest.mark.parametrize(("outputs", "missing"), [(2, 0), (3, 5)])
-def test_two_outputs_or_unlike_labels_keep_their_own_kernels(outputs, missing, monkeypatch):
-    model, x, y, true = job(outputs)
-    y[:missing, 1] = math.nan
-    noise, count = fitted(model, x, y, 10, monkeypatch)
-    assert count == outputs
+def test_outputs_with_labels_at_other_places_keep_their_own_kernels(monkeypatch):
+    model, x, y, true = job(3)
+    y[:5, 1] = math.nan
+    noise, count = fitted(model, x, y, 1, monkeypatch)
+    assert count == 3
     torch.testing.assert_close(noise, true, rtol=0.25, atol=0)
 
 
