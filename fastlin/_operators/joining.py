@@ -19,6 +19,9 @@ _MOST_ROW_BYTES = 1 << 26
 _FEWEST, _MOST = 4, 64
 #: Batches of one kind in a row, after which more are likely enough to repay a joint pass's checks.
 _PATIENCE = 3
+#: A descent's first joint passes are checked, at two sizes, which takes longer than the passes do.
+#: So on the CPU, if the later ones hold over `_SLOW_TO_CHECK` bytes, those two are this short.
+_TRIALS, _SLOW_TO_CHECK = (_FEWEST, _FEWEST + 1), 1 << 24
 
 
 class _Joinable(NamedTuple):
@@ -26,6 +29,8 @@ class _Joinable(NamedTuple):
 
     check: IndependenceCheck
     length: int
+    #: The lengths of the shorter passes that are still to come first.
+    trials: list[int]
 
 
 def _kind(batch: Batch) -> Hashable:
@@ -90,7 +95,13 @@ class Joiner:
             if min(lengths) >= _FEWEST and any(obstacles):
                 self._log_apart(max(obstacles))
             elif min(lengths) >= _FEWEST:
-                self._joinable[kind] = _Joinable(check, min(lengths))
+                length = min(lengths)
+                descends = workload.purpose == "products" and workload.products > 1
+                slow = length * check.nbytes * (1 + cotangents) > _SLOW_TO_CHECK
+                # Ranks must join alike, and need not measure the same bytes.
+                alone = self._linearizer.ranks.size == 1 and jacobian.output.is_cpu
+                tried = descends and slow and alone and cotangents and length > sum(_TRIALS)
+                self._joinable[kind] = _Joinable(check, length, [*_TRIALS] if tried else [])
         return jacobian
 
     def _obstacle(self, check: IndependenceCheck, before: IndependenceCheck) -> str:
@@ -117,7 +128,8 @@ class Joiner:
                 continue
             held.append(batch if self._data.fixed else batch.copy())
             held_kind = kind
-            if len(held) == joinable.length:
+            if len(held) == (joinable.trials or [joinable.length])[0]:
+                del joinable.trials[:1]
                 yield held
                 held = []
         if held:

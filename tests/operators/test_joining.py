@@ -109,6 +109,14 @@ def test_a_shared_pass_gives_its_steps_in_one_call(task, epochs):
     assert posterior.report.steps == len(posterior.report.step_seconds) == 14 * epochs
 
 
+@pytest.mark.parametrize(("slow", "lengths"), [(0, [4, 5, 12, 5]), (1 << 24, [12, 12, 2])])
+def test_a_descent_s_checks_fall_on_short_passes(slow, lengths):
+    model, batches = Around(), labelled(vectors, [2] * 26, 2)
+    with mock.patch.multiple(joining, _MOST=12, _SLOW_TO_CHECK=slow):
+        assert_fits_as_dense(model, batches, task="regression", solver=fastlin.SGD(epochs=1))
+    assert [size // 2 for size in model.sizes if size > 2][: len(lengths)] == lengths
+
+
 def test_a_loader_may_refill_its_tensors():
     batches = labelled(vectors, [2] * 12, 2)
     x, y = randn(2, 4), randn(2, 2)
