@@ -71,17 +71,14 @@ class _LinearLayers(TorchFunctionMode):
     ) -> Any:
         if function is not torch.nn.functional.linear or kwargs:
             return function(*args, **(kwargs or {}))
-        x, weight, bias = (*args, None)[:3]
+        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         places = self._places.get(id(weight)), self._places.get(id(bias))
         usual = weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])
         # With the parameters detached, only what follows from the examples requires grad.
         of_examples = x.requires_grad and x.ndim > 1 and len(x) == self._examples
         if places == (None, None) or not (usual and of_examples):
             return function(*args)
-        held = (
-            t if at is None else t.detach() for t, at in zip((weight, bias), places, strict=True)
-        )
-        output = function(x, *held)
+        output = function(x, *(t.detach() if id(t) in self._places else t for t in args[1:]))
         if output.ndim > 2:  # it is a view, whose edge an operation in place would replace
             output = output.clone()
         self.outputs.append(get_gradient_edge(output))
@@ -154,13 +151,13 @@ class SeparatePass:
         shares: Callable[[Sequence[Tensor | None]], list[Tensor]],
     ) -> None:
         """`shares` turns the cotangents of `sources` into each parameter's gradients, (N, ...)."""
-        self.at, self.output, self._sources, self._shares = at, output, sources, shares
+        self.at, self.output, self.sources, self._shares = at, output, sources, shares
 
     def vjp(self, cotangents: Tensor) -> Tensor:
         """J'u for each example's share of `cotangents` (R, N, C), as (N, R, P)."""
         rows = []
         for cotangent in cotangents.to(self.output):
-            found = pulled_back([self.output], self._sources, [cotangent], create_graph=True)
+            found = pulled_back([self.output], self.sources, [cotangent], create_graph=True)
             parts = [as_real(part).reshape(len(part), -1) for part in self._shares(found)]
             rows.append(torch.cat(parts, 1))
         return torch.stack(rows, 1) if rows[1:] else rows[0][:, None]
@@ -272,7 +269,7 @@ class FollowedRows:
             return None
         output, expected = found.output, self._output[at].reshape(at.stop - at.start, -1)
         reached = {id(node.variable) for node in _ancestry(output) if nodes.is_leaf(node)}
-        missed = reached & set(map(id, self._columns.parameters))
+        missed = reached - set(map(id, (*self._leaves.tensors(), *found.sources)))
         if not reached or missed or output.shape != expected.shape:
             return None
         convolves = has_convolutions(self._adapter.model)

@@ -48,11 +48,15 @@ class FollowedMoments(Moments):
         vars(self).update(values)
         self._plain, self._zeros, self.follow = plain, zeros, follow
 
+    def _joined(self, name: str) -> Tensor:
+        values: Tensor = getattr(self._plain, name)
+        with _following():
+            return self._zeros[name] + values
+
     @cached_property
     def drawn(self) -> Tensor:
         """The deviations of all the draws."""
-        with _following():
-            return self._zeros["deviations"] + self._plain.deviations
+        return self._joined("deviations")
 
     @cached_property
     def deviations(self) -> Tensor:  # type: ignore[override]
@@ -64,7 +68,7 @@ class FollowedMoments(Moments):
         if "variance" not in self._zeros:
             return None
         with _following():
-            variance = self._zeros["variance"] + self._plain.variance
+            variance = self._joined("variance")
             if self.sampled is None:
                 return variance
             drawn = self.drawn

@@ -150,7 +150,7 @@ def test_other_models(name, params, separate_passes):
 
 
 def _per_position(m, x):
-    return m.head(m.a(x[:, None] * m.query).relu_().tanh().sum(1))
+    return m.head(m.a(x[:, None] * m.query.detach()).relu_().tanh().sum(1))
 
 
 #: Forward passes, and whether all that they do with their weights is to call a layer on the data.
@@ -170,12 +170,12 @@ LINEAR = {
 def test_linear_layers_need_no_vmap(name, monkeypatch, separate_passes):
     forward, only_layers = LINEAR[name]
     model = Net(forward, a=nn.Linear(4, 4), head=nn.Linear(4, 2)).double()
-    model.query, calls, vmap = floats(4)(3), [], torch.func.vmap
+    model.query, calls, vmap = floats(4)(3).requires_grad_(), [], torch.func.vmap
     batches, x = [(floats(4)(5), None)], floats(4)(3).requires_grad_()
     p = fit(model, batches, "multilabel", params="all", solver=Exact()).predict(x)
     monkeypatch.setattr(torch.func, "vmap", lambda f: calls.append(f) or vmap(f))
     assert_same_gradient(p.covariance, dense_covariance(model, batches, x), x)
-    assert separate_passes and bool(calls) != only_layers
+    assert bool(separate_passes and not calls) == only_layers
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
