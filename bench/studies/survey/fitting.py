@@ -261,6 +261,8 @@ _SET_UP = (
     "A small fit is mostly set-up: trials that the data can be cut into batches, reading the "
     "model's graph, and the check against autograd."
 )
+_GRAM = "A large fit is mostly the float64 Gram matrix, either way."
+_TRIALS = "The user's function has trials too."
 _VALIDATES = (
     "fastlin also tests its scales on held-out blocks of rows, and looks for "
     "copies, outliers and uneven noise."
@@ -292,7 +294,8 @@ FEATURES = {
         "rows",
         f"evidence and leave-one-out on one kernel from `vmap(grad)`; then {_FEATURES}",
         _FORWARD,
-        f"The noise comes from the whole network's gradients of eight outputs. {_VALIDATES}",
+        "fastlin chooses a noise for each output, from the whole network's gradients of eight of "
+        f"them, where the plain way takes one gradient and one noise. {_VALIDATES}",
     ),
     "fit-classifier": Feature(
         "`fit`, last layer of an MLP classifier",
@@ -319,8 +322,7 @@ FEATURES = {
         "rows",
         "`vmap(grad)` and Cholesky",
         _BACKWARD,
-        "The sketch's eigendecomposition, which lets `calibrate` try other scales, costs several "
-        f"Cholesky factors. {_SET_UP}",
+        f"A large fit is hashing the rows, and the sketch's eigendecomposition. {_SET_UP}",
     ),
     "fit-poisson": Feature(
         "`fit` with `Exact` and a given prior, Poisson counts, all 609 weights of an MLP",
@@ -329,8 +331,7 @@ FEATURES = {
         "rows",
         "`vmap(grad)` times the root of the rate, and Cholesky",
         _BACKWARD,
-        "A small fit is mostly the eigendecomposition, which lets `calibrate` try other scales, "
-        "and trials of the user's function.",
+        f"{_GRAM} {_SET_UP} {_TRIALS}",
     ),
     "fit-categorical": Feature(
         "`fit` with a function to a `Categorical`, last layer of an MLP",
@@ -339,6 +340,6 @@ FEATURES = {
         "rows",
         "the softmax's Gauss-Newton matrix, the evidence from its eigenvalues, and Cholesky",
         _FORWARD,
-        "A small fit is mostly the eigendecomposition, and trials of the user's function.",
+        f"{_GRAM} {_SET_UP} {_TRIALS}",
     ),
 }
