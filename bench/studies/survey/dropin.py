@@ -3,6 +3,7 @@
 The settings are LinearSampling's defaults for a regression, and the paper's for images.
 """
 
+import warnings
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -44,7 +45,9 @@ class _Problem(NamedTuple):
         """Both sides after a short descent, since a prediction's time does not depend on it."""
         some = self.x[:50], self.y[:50], replace(self.settings, bs=25, epochs=3)
         short = _Problem(self.network, self.task, *some)
-        return short.ours(glm_type), short.plain(glm_type)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fastlin: training has not converged")
+            return short.ours(glm_type), short.plain(glm_type)
 
     @torch.no_grad()
     def forward(self, bs: int) -> list[Tensor]:
@@ -74,11 +77,15 @@ def _train(problem: _Problem, glm_type: str) -> Race:
 
 
 def _eval(glm_type: str, rows: int) -> Race:
+    """One input goes to `eval`, and many go to `test`."""
     problem = _tabular(max(rows, 50))
     ours, plain = problem.trained(glm_type)
-    x = problem.x[:rows]
-    floor = torch.no_grad()(partial(problem.network, x))
-    return Race(partial(ours.eval, x), partial(plain.eval, x), floor)
+    x, bs = problem.x[:rows], _TABULAR.bs
+    if rows == 1:
+        floor = torch.no_grad()(partial(problem.network, x))
+        return Race(partial(ours.eval, x), partial(plain.eval, x), floor)
+    test = partial(ours.test, TensorDataset(x), bs)
+    return Race(test, partial(plain.test, x, bs), partial(problem.forward, bs))
 
 
 def _uncertainty(count: int) -> Race:
@@ -126,6 +133,10 @@ _CALL = (
     "and checks for NaN"
 )
 _TAPE = f"{_CALL}. It also reads autograd's graph and visits each layer from Python."
+_BATCHES = (
+    f"{_CALL}, which takes far longer than a small network's pass on one input. Each batch is cut "
+    "out and checked on its own, and a few run alone to show that the rest may share a pass."
+)
 FEATURES = {
     "dropin-train": Feature(
         "the drop-in's `train`, all weights of an MLP",
@@ -148,7 +159,7 @@ FEATURES = {
         "a time, and the last computes the metrics.",
     ),
     "dropin-eval": Feature(
-        "the drop-in's `eval`, all weights of an MLP",
+        "the drop-in's `eval` and `test`, all weights of an MLP",
         partial(_eval, "DNN"),
         (1, 40_009),
         "rows",
@@ -157,13 +168,13 @@ FEATURES = {
         _TAPE,
     ),
     "dropin-eval-last": Feature(
-        "the drop-in's `eval`, last layer of an MLP",
+        "the drop-in's `eval` and `test`, last layer of an MLP",
         partial(_eval, "LL"),
         (1, 100_003),
         "rows",
         "a forward pass and a matrix product",
         _ONE_PASS,
-        f"{_CALL}, which takes far longer than a small network's forward pass.",
+        _BATCHES,
     ),
     "dropin-uncertainty": Feature(
         "the drop-in's `UncertaintyPrediction`, all weights of LeNet-5",
@@ -181,7 +192,6 @@ FEATURES = {
         "rows",
         "a forward pass and a matrix product, then the same search on standardised errors",
         _ONE_PASS,
-        f"{_CALL}. Each batch is also cut out and checked on its own, and a few run alone to show "
-        "that the rest may share a forward pass.",
+        _BATCHES,
     ),
 }
