@@ -193,14 +193,15 @@ def ranks(results: Results) -> str:
 
 
 def updating(results: Results) -> str:
-    last, whole = results["last layer"], results["default"]
-    return (
-        f"Adding a point to a regression on {whole['points']:,} takes "
-        f"{duration(whole['update_seconds']['mean'])} on average and "
-        f"{duration(whole['update_seconds']['most'])} at worst, against "
-        f"{duration(whole['refit_seconds'])} to refit. For the last layer it is "
-        f"{duration(last['update_seconds']['mean'])}, against {duration(last['refit_seconds'])}."
-    )
+    times = "refit", "mean update", "worst update", "worst, as a share of the refit"
+    rows = [["posterior", "points", "added", *times]]
+    for form, record in results.items():
+        if form != "environment":
+            updates = record["update_seconds"]
+            seconds = record["refit_seconds"], updates["mean"], updates["most"]
+            sizes = f"{record['points']:,}", f"{record['added']:,}"
+            rows.append([form, *sizes, *map(duration, seconds), f"{record['worst_share']:.1%}"])
+    return markdown(rows)
 
 
 def machines(files: list[Results]) -> str:
