@@ -65,99 +65,132 @@ def fit(
     progress: bool = True,
     group: Any = None,
 ) -> Posterior:
-    """Fit a Gaussian posterior over the weights of `model`, linearised around their values now.
+    """Linearise a trained `model`, and return a Gaussian `Posterior` over its weights.
 
-    The model runs in eval mode, on its own device, and is left as it was found. Calls from
-    several threads on one model take turns.
+    For example::
 
-    With both `prior_std` and `noise_std`, the result is that Gaussian process. Otherwise, except
-    under `SGD`, a regression leaves out its outliers with a warning, and moves its mean only as far
-    as held-out blocks of the data support.
+        posterior = fastlin.fit(model, (x_train, y_train), "regression")
+        prediction = posterior.predict(x_test)
+        low, high = prediction.interval(0.9)
+
+    The model is linearised around its current weights. It runs in eval mode, on its own device, and
+    is left as it was found. Threads that use the same model take turns.
+
+    By default, a regression leaves out outliers with a warning, and moves its mean away from the
+    network's output only as far as held-out blocks of the data support. `SGD` does neither. If you
+    give both `prior_std` and `noise_std`, you get the unadjusted Gaussian process.
 
     Args:
-        model: The trained network. Its output has examples along the first axis. It may be a
-            Hugging Face pipeline, and the data may then be strings.
+        model: The trained network, whose output has examples along the first axis. You can also
+            pass a Hugging Face pipeline, and the data may then be strings.
         data: The training data: a DataLoader, a Dataset, a list of batches, or a tuple `(x, y)` of
-            tensors or arrays. A batch is `(x, y)`, a bare `x`, or a mapping. The model gets a
-            mapping as keywords, less its labels and any metadata that `forward` does not take; a
-            lone tensor goes to a `forward` of one argument, whatever its key. Only regression needs
-            labels, and a classifier ignores those that do not suit its output, such as boxes. A
-            missing label leaves its output out: mark it with NaN, with a NumPy mask, or for a
-            classifier with -100. In a regression, -100 is an ordinary number. Empty
-            batches are skipped. A loader may be read ahead: by up to 64 batches that share a
-            forward pass, or by 256 MB while a regression estimates its scales.
-        task: "regression", "classification" or "multilabel"; or a function from the output to
-            the labels' distribution, such as `lambda out: Poisson(out.exp())`. That gives Laplace's
-            approximation with the distribution's Fisher information, centred on the trained
-            weights. It takes no `noise_std`, and reads labels only to see which are missing. Its
-            `params` default to a classifier's for Categorical and Bernoulli, and otherwise to a
-            regression's. If the model returns several tensors, none of them "logits" or "out", the
-            function gets them all; or those that `output` lists.
-        params: The uncertain weights: "last_layer", "all", "trainable", or names, globs, modules or
-            parameters. Left out, the last layer; but with any solver except `SGD`, a regression
-            takes all that require grad (or all, if none does), unless the last layer is nearly the
-            whole network. A complex entry counts as two reals. If `forward` calls `autograd.grad`,
-            as a force field does, the last layer is the one that gives the energy. An embedding
-            tied to the last layer stays fixed.
-        output: Picks the output from what the model returns: a key, an attribute's name, an index
-            or a function. Left out, it is "logits", "out" or the only floating-point tensor.
-            If a regression's labels are a mapping, its keys name the outputs: those entries of a
-            mapping, a dataclass or a named tuple, each with its own shape and noise, and read as
-            `prediction[name]`. A list of names does the same, in "multilabel" too. A name that
-            some batches lack is a missing label.
-        labels: The key of the labels in a mapping, or their column or attribute in a frame or a
-            graph. Left out, it is "labels"; or "label", "target", "targets" or "y", unless
-            `forward` takes that key. A list of keys names several outputs. The posterior reads
-            later data in the same way.
-        weights: The key or the position, in a batch, of each example's weight, such as 2 for
-            `(x, y, w)`. In a regression, a weight `w` gives the noise variance `noise_std^2 / w`;
-            in other tasks it multiplies the example's information. Zero leaves the example out.
-            A regression's `calibrate` and `update` need them too; elsewhere they default to 1. A
-            weight for each label serves too. Scales that are left out suit an example of the mean
+            tensors or arrays. A batch is `(x, y)`, a bare `x`, or a mapping. A mapping's entries go
+            to the model as keywords, except for the labels and any metadata that `forward` does not
+            take. If `forward` takes one argument, it gets the one input tensor, whatever its key.
+
+            Only a regression needs labels. A classifier ignores labels that do not suit its output,
+            such as boxes. To leave an output out of the fit, mark its label as missing with NaN or
+            a NumPy mask. A classifier also treats -100 as missing, but a regression does not.
+
+            Empty batches are skipped. A loader may be read ahead by up to 64 batches that share a
+            forward pass, or by 256 MB while a regression estimates its prior and noise.
+        task: "regression", "classification" or "multilabel".
+
+            For another likelihood, pass a function from the model's output to the labels'
+            distribution, such as `lambda out: Poisson(out.exp())`. The result is Laplace's
+            approximation with that distribution's Fisher information, centred on the trained
+            weights. Such a fit takes no `noise_std`, and reads the labels only to see which are
+            missing. If the model returns several tensors, and none is named "logits" or "out", the
+            function gets them all. To choose among them, list their names in `output`.
+        params: The weights to treat as uncertain: "last_layer", "all", "trainable", or your own
+            choice of names, globs, modules or parameters. A classifier defaults to the last layer.
+            A regression defaults to all the weights that require grad, or to all the weights if
+            none does. But a regression defaults to the last layer under `SGD`, or if that layer is
+            nearly the whole network. A function as `task` has a classifier's default if it returns
+            a Categorical or a Bernoulli, and otherwise a regression's.
+
+            An embedding that is tied to the last layer stays fixed. If `forward` calls
+            `autograd.grad`, as a force field does, the last layer is the one that gives the energy.
+            A complex weight counts as two real weights.
+        output: A key, an attribute's name, an index or a function that picks the output from what
+            the model returns. The default is "logits", "out" or the only floating-point tensor.
+
+            To fit several named outputs in a regression or a "multilabel" task, pass a list of
+            names. If a regression's labels are a mapping, their keys name the outputs instead. The
+            model must return those names in a mapping, a dataclass or a named tuple. Each output
+            has its own shape and noise, and you read its results as `prediction[name]`. If a batch
+            lacks a name, that label counts as missing.
+        labels: The labels' key in a mapping, column in a data frame, or attribute in a graph. The
+            default is "labels". fastlin also tries "label", "target", "targets" and "y", unless
+            `forward` takes an argument of that name. A list of keys names several outputs. The
+            posterior reads later data in the same way.
+        weights: The key or position at which a batch holds a weight for each example or each label,
+            such as 2 for `(x, y, w)`. By default all examples count alike. In a regression, a
+            weight `w` makes the noise variance `noise_std^2 / w`. In other tasks, `w` multiplies
+            the example's information. A weight of zero leaves the example out.
+
+            A regression's `calibrate` and `update` then need weights too, and other calls default
+            to a weight of 1. A prior or noise that fastlin chooses suits an example of the mean
             weight.
-        class_axis: The output's axis of classes, or of a regression's channels, where it has three
-            axes or more and neither the labels nor the last layer show which.
+        class_axis: The output's axis of classes, or of a regression's channels. You need it only if
+            the output has three or more axes, and neither the labels nor the last layer identify
+            the axis.
         samples: The number of weight samples, which give `Prediction.samples`.
-        prior_std: The prior's standard deviation for each parameter. Left out, it lets a logit
-            vary by one, and is estimated in a regression; with `solver=SGD(...)` it is 0.01. A
-            distribution's maximises the Laplace evidence, which takes `SGD` and `Projection` one
-            more pass.
-        noise_std: The standard deviation of the noise on a label: a number, which may be 0; a
-            tensor that broadcasts to one example's output; the key under which a batch has each
-            example's own; a mapping with a number for each named output; or a function that takes
-            it from what the model returns. Left out, it is estimated; with `solver=SGD(...)` it is
-            0. Each name gets its own estimate, and so do other outputs where those differ by more
-            than chance; with a last layer their priors are in proportion. A channel's positions
-            share one. An estimate varies with the input where the evidence for that is clear. With
-            noise and several epochs, `SGD` and `Projection` keep a number for each sample and
-            training output (`SGD` two), and every epoch replays the first one's shuffle.
-        seed: Fixes the draws and a sketch's hash. A shuffling loader's order is its own.
-        solver: `Exact`, `Sketch`, `Projection` or `SGD`. Left out, an exact method if one is
-            cheap, such as a small network's factored kernel, and otherwise `Sketch`.
-        batch_size: For data that is not in batches already. Left out, 32; or fewer, if `Sketch`
-            finds that a forward pass would hold too much memory. It changes the result where an
-            output depends on the rest of its batch, as under batch norm without running statistics.
-        dtype: torch.float32 or torch.float64, for which the model is copied if it is in another; or
-            torch.bfloat16, for products in bfloat16 beside a float32 state. Left out, the model's.
-        memory: The most to allocate beyond the model and its forward pass, in bytes or as a size
-            such as "8GB". Left out, three quarters of what is free. Below about 200 MB, fewer
-            labels are used to choose the scales. Except under `Sketch`, a last layer's features go
-            to a temporary file if they do not fit; but if it has many outputs, and an operation
-            without a rule follows it, the data is read again in each epoch, with a warning.
-        checkpoint: A file in which progress is saved every 30 seconds, or less often if writing is
-            slow, and from which the same call resumes. It is left in place at the end. `Exact`
-            writes none. `SGD` and `Projection` compute a last layer's features again on resuming.
-            With a `width`, `SGD` saves its sketched rows too.
-        progress: Whether work that takes more than a moment shows a progress bar.
-        group: A torch.distributed process group to divide the work and the samples among. Each of
-            its ranks makes this call and every later one, with the same model, and with all of the
-            data or a loader with a `DistributedSampler`. Left out, such a loader or a
-            `DistributedDataParallel` model divides just this call among its ranks, and each gets a
-            posterior of its own. If some ranks do not come within 15 seconds, the others warn and
-            work alone. Either way, every example of the sampler's data set counts once.
+        prior_std: The prior's standard deviation for each parameter. By default, a regression
+            estimates it, a classifier sets it so that a logit varies by one, and `SGD` uses 0.01.
+            With a function as `task`, the default maximises the Laplace evidence, which costs `SGD`
+            and `Projection` one more pass.
+        noise_std: The standard deviation of the noise on a label. By default it is estimated, but
+            `SGD` uses 0. To set it yourself, pass one of these:
+
+            - a number, which may be 0;
+            - a tensor that broadcasts to one example's output;
+            - the key under which a batch holds each example's noise;
+            - a mapping with a number for each named output;
+            - a function that takes the noise from what the model returns.
+
+            Each named output gets its own estimate. So do unnamed outputs whose noise differs by
+            more than chance. With a last layer, each output's prior is then in proportion to its
+            noise. All the positions in a channel share one estimate. An estimate varies with the
+            input if the evidence for that is clear.
+
+            With noise and several epochs, every epoch repeats the first epoch's shuffle.
+            `Projection` then stores one number, and `SGD` two, for each sample and training output.
+        seed: The seed of the random draws and of a sketch's hash. It does not fix a loader's
+            shuffle.
+        solver: An instance of `Exact`, `Sketch`, `Projection` or `SGD`. The default is an exact
+            method if one is cheap, such as a small network's factored kernel, and otherwise
+            `Sketch`.
+        batch_size: The batch size for data that is not in batches already. The default is 32, or
+            fewer if `Sketch` finds that a forward pass would take too much memory. The batch size
+            changes the result if an output depends on the rest of its batch, as under batch norm
+            without running statistics.
+        dtype: The dtype to compute in, by default the model's. With torch.float32 or torch.float64,
+            a model in another dtype is copied. With torch.bfloat16, the products are in bfloat16
+            and the solver's state is in float32.
+        memory: The most memory to allocate beyond the model and its forward pass, in bytes or as a
+            size such as "8GB". The default is three quarters of the free memory. Below about 200
+            MB, fewer labels are used to choose the prior and the noise.
+
+            If a last layer's features do not fit, every solver but `Sketch` moves them to a
+            temporary file. But if that layer has many outputs, and is followed by an operation that
+            fastlin has no rule for, the data is read again in each epoch, with a warning.
+        checkpoint: A file in which to save progress every 30 seconds, or less often if writing is
+            slow. To resume, make the same call again. The file remains when the fit ends. `Exact`
+            writes no checkpoint. On resuming, `SGD` and `Projection` compute a last layer's
+            features again. With a `width`, `SGD` saves its sketched rows too.
+        progress: Whether to show a progress bar for work that takes more than a moment.
+        group: A torch.distributed process group whose ranks divide the work and the samples. Every
+            rank must make this call and every later call on the posterior. Every rank passes the
+            same model, and either all the data or a loader with a `DistributedSampler`.
+
+            Without a `group`, such a loader or a `DistributedDataParallel` model makes the ranks
+            divide just this call, and each rank gets a whole posterior. If some ranks do not make
+            the call within 15 seconds, the others warn and work alone. With or without a `group`,
+            every example in the sampler's data set counts once.
 
     Raises:
-        FastlinError: For bad input, divergence, or a job that does not fit in memory.
+        FastlinError: If the input is bad, the solver diverges, or the job does not fit in memory.
     """
     arguments, began = locals().copy(), time.perf_counter()
     likelihood = function_task(task, noise_std) if callable(task) else likelihood_of(task)
