@@ -22,20 +22,21 @@ from .torchrun import going_on
 
 
 class Posterior:
-    """A linearised network's posterior over its weights, as returned by `fit` and `load`.
+    """A Gaussian posterior over a linearised network's weights, as returned by `fit` and `load`.
 
-    The model is not copied, so it must keep the weights that the posterior was fitted at.
-    If it was fitted or loaded with a `group`, every rank must make the same calls on it.
-    Otherwise, ranks share only a call whose data has a `DistributedSampler`.
-    Threads may share it: their calls take turns with the model.
+    The posterior does not copy the model, so the model must keep the weights that it had in the
+    fit. fastlin checks the weights at first use, and after any sign of change. If they differ,
+    calls raise `FastlinError` until you restore them. To notice training, fastlin registers a
+    global hook on optimiser steps. Every call reads quantised, sparse, scripted and extra state in
+    full. The model's code and its non-persistent buffers are never checked.
 
-    The weights are checked at first use, and after any sign of change. If they differ, calls raise
-    `FastlinError` until they are restored. To notice training, fastlin registers a global hook on
-    optimiser steps. Quantised, sparse, scripted and extra state is read in full at
-    every call. The model's code, and buffers that are not persistent, are never checked.
+    Threads may share a posterior, and their calls take turns with the model. If the posterior was
+    fitted or loaded with a `group`, every rank must make the same calls on it. Otherwise, the ranks
+    share a call only if its data has a `DistributedSampler`.
 
     Attributes:
-        report: The fit's time, peak memory, passes, steps and residuals.
+        report: Figures from the fit: `seconds`, `step_seconds`, `peak_memory` in bytes, `passes`
+            over the data, `steps`, each epoch's `residuals`, and `SGD`'s `lr`.
     """
 
     _kept: Kept | None = None
@@ -55,23 +56,24 @@ class Posterior:
 
     @property
     def prior_std(self) -> float:
-        """The prior's standard deviation: as given or chosen, and then as calibrated.
+        """The prior's standard deviation, including any change that `calibrate` made.
 
-        Where each output has its own, this is their root mean square. So is `noise_std`.
+        If each output has its own prior, this is the root mean square over the outputs.
         """
         return self._predictor.form.scales.prior_std * self._predictor.likelihood.scales.mean_gain
 
     @property
     def noise_std(self) -> float:
-        """The noise's standard deviation: as given or chosen, and then as calibrated.
+        """The standard deviation of the noise on a label, including any change by `calibrate`.
 
-        It is for an example of weight 1. Where each has its own, it is their root mean square.
+        The value is for an example of weight 1. If the noise differs between outputs or examples,
+        this is its root mean square.
         """
         return self._predictor.form.scales.noise_std * self._predictor.likelihood.scales.mean_noise
 
     @property
     def temperature(self) -> float:
-        """What a classifier's logits are divided by, to give probabilities. 1 until `calibrate`."""
+        """The number that divides a classifier's logits in `probs`. It is 1 until `calibrate`."""
         return self._predictor.likelihood.temperature
 
     def _going_on(self, call: str, data: Any) -> AbstractContextManager[None]:
@@ -86,27 +88,31 @@ class Posterior:
     def predict(
         self, inputs: Any, *, batch_size: int | None = None, keep_samples: bool | None = None
     ) -> Prediction:
-        """Return a `Prediction` at `inputs`, on the model's device.
+        """Return a `Prediction` for `inputs`, on the model's device.
 
-        If `inputs` are tensors that require grad, the result can be differentiated, once, with
-        respect to them, `covariance` included. That runs the model again through plain autograd,
-        and is refused for a model with a custom `autograd.Function`.
+        With `Exact`, variances have no sampling error. With `Sketch`, the same holds for a last
+        linear layer, and for up to 32 logits or 256 regression outputs per example. With more
+        outputs, some variances are estimated from random draws, and `explain()` says so. Of those
+        estimates, 95% are within a factor of 1.5.
 
-        With `Exact`, variances have no sampling error. Nor do they with `Sketch`, for a last linear
-        layer or up to 32 logits or 256 regression outputs per example. Beyond that, some are
-        estimated from draws, 95% of them within a factor of 1.5, and `explain()` says so.
+        If `inputs` are tensors that require grad, you can differentiate the result once with
+        respect to them, including its `covariance`. Differentiating runs the model again through
+        plain autograd, and is refused for a model with a custom `autograd.Function`.
 
         Args:
-            inputs: In any form that `fit` takes for its data. Labels are not used, and weights
-                only set the noise in `predictive_variance` and `interval`. A loader with a
-                `DistributedSampler` gives every rank all the results, in the data set's order.
-            batch_size: For tensors, arrays or a Dataset. Left out, it is chosen from the model and
-                `memory`. Tensors go through in one piece if a trial shows that splitting them
-                would change the output.
-            keep_samples: If False, each batch is reduced to its summaries as it goes by, and the
-                result has no `samples` or `covariance`. Left out, that may happen past 1 GB of
-                samples, or half of `memory`. The exact covariance is kept for at least 8,192
-                outputs that take up to 128 MB, or if True for 32,768 outputs.
+            inputs: The inputs, in any form that `fit` takes for its data. Labels are not used.
+                Examples' weights only set the noise in `predictive_variance` and `interval`. A
+                loader with a `DistributedSampler` gives every rank all the results, in the data
+                set's order.
+            batch_size: The batch size for tensors, arrays or a Dataset. By default it is chosen
+                from the model and the fit's `memory`. Tensors are not split if a trial shows that
+                splitting them would change the output.
+            keep_samples: Whether the result keeps `samples` and `covariance`. If False, only each
+                batch's summaries, such as the variance, are kept. By default, the samples may be
+                dropped if they would take over 1 GB, or over half of `memory`.
+
+                The exact covariance is kept for at least 8,192 outputs, provided that its factors
+                take at most 128 MB. If True, it is kept for up to 32,768 outputs.
         """
         inputs = self._predictor.bound.intake(inputs, "predict")
         with self._going_on("predict", inputs):
@@ -115,36 +121,42 @@ class Posterior:
     def calibrate(
         self, data: Any, metric: Metric = "nll", *, batch_size: int | None = None
     ) -> "Posterior":
-        """Tune the posterior in place, from one pass over held-out data. Returns the posterior.
+        """Tune the posterior in place from one pass over held-out data, and return the posterior.
 
-        A classifier gets a `temperature` and a scale for its variance, which are tuned together for
-        `probs`. On this data they score as well as the best temperature alone, to within 0.0001.
-        But n labels move the temperature by at most a factor of 1 + n / 4, and never sharpen the
-        network until it expects under half a mistake among them. The mean variance of a logit stops
-        at 0.01, unless that would cost more than the 0.0001.
+        Each call starts again from the fit, so an earlier calibration has no effect.
 
-        A regression gets the scale of the variance and each output's noise, and from 20 examples
-        on, conformal intervals: see `Prediction.interval`. After `Exact` or `Sketch`, the mean and
-        the shape of the variance follow the new noise; other solvers' samples are only scaled.
-        A scale moves only as far as the labels demand, and lowering `prior_std` takes the most
-        evidence, since it narrows the intervals far from the data. A few wild labels do not move
-        the scales. Copies of training examples are ignored; if nearly all are copies, the scales
-        can only rise. The mean's error never ends above the network's by two standard errors, or by
+        **For a classifier**, a `temperature` and a factor on the variance are tuned together to
+        improve `probs`. On this data they score as well as the best temperature alone, to within
+        0.0001. But n labels can change the temperature by at most a factor of 1 + n / 4. They also
+        cannot make the network so confident that it expects under half a mistake among them. A
+        logit's mean variance stays at 0.01 or more, unless that would worsen the score by more than
+        0.0001.
+
+        **For a regression**, the size of the variance and each output's noise are tuned. With 20 or
+        more examples, `Prediction.interval` also becomes conformal. After `Exact` or `Sketch`, the
+        mean and the variance are recomputed for the new noise. Other solvers' samples are only
+        rescaled. The mean's error never ends up above the network's by two standard errors, or by
         18% in RMSE.
 
-        With a function as `task`, one factor on the covariance is tuned, for the labels' predictive
-        log likelihood. It multiplies the squares of `prior_std` and of `noise_std`, which was 1.
+        A regression's prior and noise move only as far as the labels demand, and a few wild labels
+        do not move them. Lowering `prior_std` takes the most evidence, since it narrows the
+        intervals far from the data. Copies of training examples are ignored. If nearly all the
+        examples are copies, the prior and the noise can only rise.
 
-        Each call starts from the fit, so an earlier calibration has no effect.
+        **With a function as the task**, one factor on the covariance is tuned to maximise the
+        labels' predictive log likelihood. The factor multiplies the squares of `prior_std` and
+        `noise_std`. Before calibration, such a posterior's `noise_std` is 1.
 
-        Past 16 million outputs, or 400,000 in a regression by `Exact` or `Sketch`, only a random
-        subset of each batch may be used.
+        If the data has over 16 million outputs, only a random subset of each batch may be used. For
+        a regression by `Exact` or `Sketch`, that limit is 400,000 outputs.
 
         Args:
-            data: Labelled validation data, in any form that `fit` takes.
-            metric: "nll", the negative log likelihood; "lppd", its negative; or "ece", the
-                expected calibration error, of intervals or of the top class's probability.
-            batch_size: For tensors, arrays or a Dataset. Left out, it is chosen as in `predict`.
+            data: Labelled data that the model was not trained on, in any form that `fit` takes.
+            metric: The score to optimise. "nll" is the negative log likelihood, and "lppd" is the
+                log likelihood. "ece" is the expected calibration error of a regression's intervals,
+                or of the top class's probability.
+            batch_size: The batch size for tensors, arrays or a Dataset. The default is chosen as in
+                `predict`.
         """
         with claim({id(self)}), locked(self._predictor.bound.model):
             record, data = self._record, self._predictor.bound.intake(data, "val")
@@ -158,33 +170,36 @@ class Posterior:
         return self
 
     def update(self, data: Any, *, batch_size: int | None = None) -> "Posterior":
-        """Add training data in place, as a refit at the same scales would. Returns the posterior.
+        """Add training data to the posterior in place, and return the posterior.
 
-        The network's weights stay as they are. If it fails, the posterior is left as it was. Only
-        posteriors from `Exact` and `Sketch` can be updated.
+        The result is that of a new fit on all the data, at the same `prior_std` and `noise_std`.
+        The network's weights do not change, any calibration is kept, and in `report` only
+        `residuals` changes. A failed update leaves the posterior as it was. Only posteriors from
+        `Exact` and `Sketch` can be updated.
 
-        What `calibrate` found is kept. Of `report`, only `residuals` changes.
-        Empty data is an error.
+        Most updates store the Jacobian's new rows as a low-rank correction. The eigendecomposition
+        is repeated when those rows exceed 1/32 of the rank, or when a regression is calibrated.
+        Every update repeats it if there is almost no noise, or if `Exact` drops eigenvectors. The
+        old posterior is held until the new one is ready, and does not count against `memory`.
 
-        New rows are held as a low-rank correction, and are decomposed with the rest when they pass
-        1/32 of the rank, or when a regression is calibrated. Every update decomposes if there is
-        almost no noise, or if `Exact` truncates. The old posterior is held, outside `memory`, until
-        the new one is ready. The result differs from a refit in these ways:
+        The result differs from a new fit in these ways:
 
-        - If a regression's mean kept only part of its move, the new labels move it in full from
-          where it is. After a fit that chose a scale from 100 labels or more, new outliers
-          are left out with a warning: a few stray ones where the posterior is sure, if the data
-          can be read twice, and any that are 30 of the labels' standard deviations off.
-        - A sketch narrows as the rows grow, but never widens. If the data outgrow it, its
-          variance errs wide, with one warning.
-        - If fastlin chose `Exact`, it switches to `Sketch` once that is smaller. If you chose it,
-          an update that exceeds `memory` is an error.
-        - Directions that `rank` or `tolerance` dropped stay lost, with one warning.
+        - A regression's fit may have limited how far the mean moves toward the labels. The new
+          labels move the mean in full, from where the fit left it.
+        - If the fit chose the prior or the noise from 100 or more labels, new outliers are left out
+          with a warning. An outlier is any label that is off by 30 of the labels' standard
+          deviations. If the data can be read twice, a few stray labels at inputs where the
+          posterior is sure count as outliers too.
+        - A sketch narrows as the data grow, but never widens. If the data outgrow the sketch, the
+          variance tends to be too large, and you get one warning.
+        - If fastlin chose `Exact`, it switches to `Sketch` once that is smaller. If you chose
+          `Exact`, an update that exceeds `memory` is an error.
+        - Directions that `rank` or `tolerance` dropped are not recovered, and you get one warning.
         - A sketched last layer refuses an example that has only some of its labels.
 
         Args:
-            data: The new data alone, in any form that `fit` takes.
-            batch_size: For tensors, arrays or a Dataset. Left out, it is the fit's.
+            data: Only the new data, in any form that `fit` takes. Empty data is an error.
+            batch_size: The batch size for tensors, arrays or a Dataset. The default is the fit's.
         """
         # The model may be lent while the data is read, but another update must not come between.
         with claim({id(self)}), locked(self._predictor.bound.model):
@@ -201,19 +216,21 @@ class Posterior:
     def rerun(
         self, *, lr: float | None = None, momentum: float | None = None, epochs: int | None = None
     ) -> "Posterior":
-        """Return a new posterior, from another descent on the rows that this one's fit kept.
+        """Run `SGD` again with other settings, without the model, and return a new `Posterior`.
 
-        Fit with `SGD(width=..., keep_rows=True)` first. The model does not run, and the data is not
-        read again: the result is that of a fit at the same width, on the data as it was then. It
-        starts from the same draws of the prior, is not calibrated, and can itself be rerun.
+        First fit with `SGD(width=..., keep_rows=True)`, which keeps the Jacobian's sketched rows. A
+        rerun uses those rows, and does not read the data again. So its result is that of a fit at
+        the same width, on the data as it was in the first fit. The new posterior starts from the
+        same draws of the prior, is not calibrated, and can itself be rerun.
 
-        The rows, and a reference to the data, are held until the last of these posteriors is
-        dropped. They are not saved, pickled or copied.
+        The rows, and a reference to the data, are held until the last posterior that shares them is
+        deleted. They are not saved, pickled or copied.
 
         Args:
-            lr: The learning rate. Left out, this posterior's if it was given, or else it is found.
-            momentum: Left out, this posterior's.
-            epochs: Left out, this posterior's.
+            lr: The learning rate. The default is this posterior's rate if you gave one. Otherwise a
+                rate is found again.
+            momentum: The momentum, by default the same as for this posterior.
+            epochs: The most passes over the rows, by default the same as for this posterior.
         """
         given = {"lr": lr, "momentum": momentum, "epochs": epochs}
         changes = {name: value for name, value in given.items() if value is not None}
@@ -221,32 +238,36 @@ class Posterior:
             return Posterior(*rerunning.rerun(self._predictor, self._record, self._kept, changes))
 
     def module(self) -> nn.Module:
-        """Return an `nn.Module` that takes the model's arguments, and returns a named tuple.
+        """Return an `nn.Module` that takes the model's arguments, and predicts with error bars.
 
-        The tuple has `mean` and `variance`, and `predictive_variance` in a regression, or `probs`
-        where the outputs are logits. Named outputs give a dict of such tuples, through `predict`.
-        For one output's last layer, the module is plain tensor operations, which torch can compile
-        and export. Otherwise it runs `predict`; its own `explain()` says which.
-        With a function as `task` it runs `predict`, and gives `probs`, or else `predictive_mean`
-        and `predictive_variance`.
+        The module returns a named tuple of `mean`, `variance` and, in a regression,
+        `predictive_variance`. If the outputs are logits, the third field is `probs`. With a
+        function as `task`, the tuple has either `probs`, or `predictive_mean` and
+        `predictive_variance`. Named outputs give a dict of such tuples.
 
-        The module holds a copy of the model and of the posterior. Later training, `calibrate` or
-        `update` does not change it.
+        The module holds its own copy of the model and the posterior, so later training, `calibrate`
+        or `update` does not change it. It does not split batches or check for NaN.
 
-        The plain module moves with `.to()`, differentiates in its inputs, and compiles with
-        `fullgraph=True`. Its layer may be linear or convolutional, tied, or several in parallel,
-        but a large one whose classes do not share their rows may go through `predict`. The first
-        call down each path is compared with `predict`; export sees no values, so call the module
-        once beforehand. An exported file returns a plain tuple.
+        For a last layer's posterior, the module is plain tensor operations. You can move it with
+        `.to()`, differentiate it in its inputs, compile it with `fullgraph=True`, and export it.
+        The layer may be linear or convolutional, tied, or several layers in parallel. The first
+        call down each path through the model is compared with `predict`. An export cannot make that
+        check, so call the module once before you export it. An exported file returns a plain tuple.
 
-        The module does not split batches or check for NaN. If its own weights are changed, as by
-        `load_state_dict`, then calling, moving or exporting it is an error. Edits through `.data`,
-        or after compiling, go unnoticed.
+        For other parameters, for named outputs, and with a function as `task`, the module calls
+        `predict` instead. It may also do so for a large last layer whose classes do not share their
+        Jacobian rows. The module's own `explain()` says which way it works.
+
+        If you change the module's own weights, as by `load_state_dict`, then calling, moving or
+        exporting it is an error. Edits through `.data`, or after compiling, go unnoticed.
         """
         return PosteriorModule.of(self._predictor)
 
     def explain(self) -> str:
-        """Which schedules, solver and kernels ran, and why: for the fit, and for any prediction."""
+        """Return text that says which schedules, solver and kernels ran, and why.
+
+        The text covers the fit, and any predictions since.
+        """
         text, since = self._record.explanation, self._predictor.bound.explain()
         if self._record.calibration:
             text += f"\n{'Calibrated':<12}{self._record.calibration}"
@@ -258,8 +279,8 @@ class Posterior:
     def save(self, path: PathLike) -> None:
         """Write the posterior, without the model, to a safetensors file that `load` reads.
 
-        Over several ranks, the first gathers the samples in main memory, or in a temporary file if
-        memory is short, and writes the one file.
+        With several ranks, the first rank gathers the samples and writes the one file. It gathers
+        them in main memory, or in a temporary file if memory is short.
         """
         with locked(self._predictor.bound.model):
             held = self._predictor, self._record, self.report
