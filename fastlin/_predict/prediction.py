@@ -29,13 +29,14 @@ def own_precision(device: torch.device) -> AbstractContextManager[object]:
 
 
 class Prediction:
-    """Means, variances and probabilities at N inputs, as returned by `Posterior.predict`.
+    """Means, variances and probabilities for N inputs, as returned by `Posterior.predict`.
 
-    Each statistic is computed when it is read, without the model. Later changes to the posterior or
-    the model do not affect it.
+    Each statistic is computed when you read it, without running the model. Later changes to the
+    posterior or the model do not affect a prediction.
 
-    If the outputs have names, `prediction[name]` is each one's own `Prediction`, in its own shape,
-    and `keys`, `values` and `items` work as a dict's. Their `samples` share the same weights.
+    If the outputs have names, `prediction[name]` is that output's `Prediction`, in that output's
+    shape, and `keys`, `values` and `items` work as for a dict. All the outputs' `samples` come from
+    the same draws of the weights.
 
     Attributes:
         output: The network's own output f(x), of shape (N, ...).
@@ -79,10 +80,11 @@ class Prediction:
 
     @property
     def mask(self) -> Tensor:
-        """True where an output is real, and false where it is padding, the inputs' or fastlin's.
+        """A boolean tensor that is True at real outputs and False at padding.
 
-        It has the output's shape, less a last axis of classes if there are three axes or more.
-        Values at padding mean nothing, and are zero where fastlin trimmed it.
+        The mask has the shape of `output`, without a last axis of classes if `output` has three or
+        more axes. The padding may come from the inputs or from fastlin. Values at padding mean
+        nothing, and are zero where fastlin trimmed the padding.
         """
         output, real = self.output, self._moments.real
         mask = output.new_ones((), dtype=torch.bool) if real is None else real
@@ -96,19 +98,22 @@ class Prediction:
 
     @property
     def samples(self) -> Tensor:
-        """The linearised network's output under each of the T weight samples: (T, N, ...)."""
+        """The linearised network's output for each of T weight samples, of shape (T, N, ...)."""
         return self.mean + self._deviations("samples")
 
     @property
     def mean(self) -> Tensor:
-        """The posterior mean, of shape (N, ...). Only for SGD is it estimated from `samples`."""
+        """The posterior mean, of shape (N, ...). Only `SGD` estimates it from `samples`."""
         if (shift := self._kept("shift", "mean")) is None:
             return self.output.clone()
         return self.output.add(shift, alpha=self._likelihood.scales.shift)
 
     @property
     def variance(self) -> Tensor:
-        """The variance without noise, (N, ...). See `Posterior.predict` for when it is exact."""
+        """The posterior variance, without the labels' noise, of shape (N, ...).
+
+        `Posterior.predict` says when the variance is exact.
+        """
         return self._variance().clone(memory_format=torch.contiguous_format)
 
     def _variance(self) -> Tensor:
@@ -121,18 +126,24 @@ class Prediction:
 
     @property
     def covariance(self) -> Tensor:
-        """The covariance without noise of all M entries of `output`, in row-major order: (M, M).
+        """The covariance of all M entries of `output`, without the noise, of shape (M, M).
 
-        If `predict` did not keep it (see `keep_samples`), this raises with `Exact`. With `Sketch`
-        it warns, and combines the exact variances with the samples' correlations.
+        The entries are in row-major order. `predict` may not have kept the exact covariance: see
+        its `keep_samples`. With `Exact`, reading this property then raises `FastlinError`. With
+        `Sketch`, it warns, and combines the exact variances with the samples' correlations.
         """
         return self.covariances(len(self.output))[0]
 
     def covariances(self, size: int, *, dtype: torch.dtype | None = None) -> Tensor:
-        """The covariance within each set of `size` consecutive examples: (N / size, m, m).
+        """Return the covariance within each set of `size` consecutive examples.
 
-        These are the blocks on the diagonal of `covariance`, at a cost in proportion to their
-        number. Pass `dtype=torch.float64` to keep their small eigenvalues accurate.
+        The result has shape (N / size, m, m), where m is the number of outputs in a set. These are
+        the blocks on the diagonal of `covariance`, and their cost is in proportion to their number.
+
+        Args:
+            size: The number of examples in a set, which must divide N.
+            dtype: The result's dtype, by default that of `output`. Pass torch.float64 to keep small
+                eigenvalues accurate.
         """
         output, size = self.output, integer("size", size)
         if len(output) % size:
@@ -188,51 +199,58 @@ class Prediction:
 
     @property
     def predictive_mean(self) -> Tensor:
-        """A new label's mean. In a regression that is `mean`.
+        """The mean of a new label. In a regression, this is the same as `mean`.
 
-        With a function as `task`, it is the distribution's mean, averaged over the posterior. It
-        then has the labels' shape, as do `predictive_variance` and `interval`.
+        With a function as `task`, this is the mean of the labels' distribution, averaged over the
+        posterior. It then has the labels' shape, as do `predictive_variance` and `interval`.
         """
         self._require_regression()
         return self.mean
 
     @property
     def predictive_variance(self) -> Tensor:
-        """A new label's variance. In a regression: `variance`, plus the noise's at that input.
+        """The variance of a new label. In a regression, this is `variance` plus the noise variance.
 
-        After a fit with `weights`, the noise is that of the weight that the input came with, or
-        else of weight 1; at weight 0 it is infinite. An estimated noise stays above the error that
-        heavy training examples had when held out. If `noise_std` was a key, the noise is the
-        input's own, or else `Posterior.noise_std`.
+        After a fit with `weights`, the noise depends on the weight that came with the input, which
+        defaults to 1. At weight 0 the noise is infinite. However large the weight, an estimated
+        noise stays above the held-out error of the heavily weighted training examples.
+
+        If `noise_std` was a key, each input's noise is read from that key. Inputs without the key
+        get `Posterior.noise_std`.
         """
         self._require_regression()
         return self._variance() + self._noise_std**2
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
-        """Return the (low, high) ends of an interval for a new label, at `level`.
+        """Return `(low, high)`, an interval that holds a new label with probability `level`.
 
-        With a function as `task`, the ends are quantiles of its distribution, averaged over the
-        posterior, with at most (1 - `level`) / 2 beyond each. They lie in the support, belong to
-        the interval, and have no gradient. For counts they are whole, so they cover a little more.
+        Both ends have the shape of `predictive_mean`. In a regression, they are `mean` plus or
+        minus a multiple of `predictive_variance.sqrt()`. At first the multiple is that of a
+        Gaussian. Once `calibrate` has seen n >= 20 examples that were not in the training data, the
+        interval is conformal. The multiple is then a quantile of those examples' errors, each
+        divided by its predictive standard deviation.
 
-        In a regression it is `mean`, plus or minus a multiple of the root of `predictive_variance`.
-        The multiple is a Gaussian's, until `calibrate` has had n >= 20 examples that were not in
-        the training data. It is then conformal: a quantile of their errors, each over its own
-        deviation.
+        A conformal interval has a guarantee, whatever the shape of the noise. If new examples are
+        drawn like the n held-out ones, it covers a new label with a probability between `level` and
+        about `level + 1 / n`. The guarantee has these limits:
 
-        If new examples are drawn like those n, the interval holds a new label with a probability
-        of at least `level`, and about 1 / n more at most, whatever the shape of the noise. That is
-        an average over inputs and over held-out sets: for one set, coverage has a standard
-        deviation of sqrt(level (1 - level) / n), and nothing is promised at a particular input.
-        The scales are tuned on the same labels, which cross-validation allows for closely but not
-        exactly.
+        - It is an average over inputs and over held-out sets, and says nothing about a particular
+          input. For one held-out set, the coverage has a standard deviation of
+          `sqrt(level * (1 - level) / n)`.
+        - The prior and the noise are tuned on the same labels. Cross-validation corrects for that
+          closely, but not exactly.
+        - It holds separately for each output, or each channel with all its positions, that has
+          labels in 20 or more examples. For the other outputs it holds only on average, as it does
+          for all the outputs if there are over 4,000.
+        - It ends at a level of `n / (n + 1)`. Above that, the interval keeps widening as for an
+          exponential tail, and is at least as wide as the Gaussian interval.
+        - `update` keeps the multiples, but the guarantee is then approximate until you calibrate
+          again.
 
-        Each output, or each channel with its positions, has that promise alone if 20 examples have
-        its label. The others, or all if there are over 4,000, have it on average.
-
-        Nothing is promised at a level above n / (n + 1). There the interval keeps widening as for
-        an exponential tail, and is at least the Gaussian one. `update` keeps the multiples, but
-        the promise is only approximate until you calibrate again.
+        With a function as `task`, the ends are quantiles of the labels' distribution, averaged over
+        the posterior. At most `(1 - level) / 2` of the probability lies beyond each end. The ends
+        lie in the distribution's support, belong to the interval, and have no gradient. For counts
+        they are whole numbers, so the interval covers a little more than `level`.
         """
         level, conformal = real("level", level, fraction=True), self._likelihood.conformal
         width = gaussian_width(level) if conformal is None else conformal.widths(level, self.output)
@@ -241,15 +259,18 @@ class Prediction:
 
     @property
     def probs(self) -> Tensor:
-        """Class probabilities: nearly the mean softmax of logits that vary about `output`.
+        """The class probabilities, softened by the logits' variance, of shape (N, ...).
 
-        The likeliest class is the network's own, and variance only lowers its probability. Adding a
-        constant to every logit changes nothing. One logit, or the task "multilabel", gives a
-        sigmoid for each logit. With a function as `task`, they are the mean `probs` of its
-        Categorical or Bernoulli, in that shape, and the likeliest class may change.
+        They approximate the mean softmax of logits that vary about `output`. The likeliest class is
+        always the network's own, and variance only lowers its probability. Adding a constant to
+        every logit changes nothing. With one logit, or the task "multilabel", each logit gets a
+        sigmoid instead.
 
-        Here, and in `softmax_variance` and `mutual_information`, the logits are divided by the
-        posterior's `temperature`. `mean`, `variance` and `samples` are of the network's own logits.
+        With a function as `task`, the result is the mean `probs` of the function's Categorical or
+        Bernoulli, in that shape. The likeliest class may then differ from the network's.
+
+        `probs`, `softmax_variance` and `mutual_information` divide the logits by the posterior's
+        `temperature`. `mean`, `variance` and `samples` describe the network's own logits.
         """
         link = self._link()
         with own_precision(self.output.device):
@@ -259,17 +280,19 @@ class Prediction:
     def softmax_variance(self) -> Tensor:
         """The variance of each class's probability under the posterior, of shape (N, ...).
 
-        This and `mutual_information` come from fixed draws of the logits. Those have the logits'
-        exact covariance; or past 32 classes of a whole network, that of the likeliest classes.
-        After `SGD` and `Projection`, they are the samples.
+        This variance and `mutual_information` are estimated from fixed draws of the logits, which
+        have the logits' exact covariance. For a whole network with over 32 classes, only the
+        likeliest classes' covariance is exact. After `SGD` and `Projection`, the draws are
+        `samples`.
         """
         return self._over_logits("softmax_variance")
 
     @property
     def mutual_information(self) -> Tensor:
-        """The mutual information of the label and the weights, in nats, without the class axis.
+        """The mutual information between the label and the weights, in nats.
 
-        For one logit or several independent ones, there is a value for each logit.
+        The result has the shape of `output` without the class axis. With one logit, or several
+        independent logits, there is a value for each logit.
         """
         return self._over_logits("mutual_information")
 
