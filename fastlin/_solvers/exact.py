@@ -19,15 +19,19 @@ from .state import State, TaskJacobian, divide
 
 @dataclass(frozen=True)
 class Exact(Solver):
-    """A one-pass solver: a float64 eigendecomposition of J'J or J J', whichever is smaller.
+    """A solver that computes the exact posterior from one pass over the data.
 
-    Means and variances have no sampling error, and `calibrate` can tune the noise. For a last
-    layer, the matrix is at most as wide as the features, however many classes there are.
+    It takes a float64 eigendecomposition of J'J or J J', whichever is smaller, where J is the
+    Jacobian and J' is its transpose. For a last layer, that matrix is at most as wide as the
+    layer's input, however many classes there are. Means and variances have no sampling error, and
+    `calibrate` can tune the noise.
 
     Args:
-        rank: The most eigenvectors to keep; for a last layer, for each class. The other directions
-            keep the prior, which can only raise a variance.
-        tolerance: Eigenvalues below this share of the largest are dropped in the same way.
+        rank: The most eigenvectors to keep, by default all of them. For a last layer, the limit
+            applies to each class. Dropped directions keep the prior, which can only raise a
+            variance.
+        tolerance: If given, eigenvectors are also dropped if their eigenvalue is below this share
+            of the largest eigenvalue.
     """
 
     rank: int | None = None
