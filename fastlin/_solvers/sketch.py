@@ -64,15 +64,19 @@ _Piece = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 @dataclass(frozen=True)
 class Sketch(Solver):
-    """A one-pass solver: it hashes each Jacobian row to `width` numbers, and solves exactly.
+    """A solver that approximates the posterior from one pass over the data.
 
-    It holds nothing the size of the parameters. Means and variances have no sampling error, and
-    `calibrate` can tune the noise. Where the data have many more outputs than the width, a few
-    random rows stand for each example's. Only then does the result depend on the data's order.
+    It hashes each row of the Jacobian to `width` numbers, and solves that smaller problem exactly.
+    It stores nothing as large as the parameters. Means and variances have no sampling error, and
+    `calibrate` can tune the noise.
+
+    If the data have many more outputs than `width`, a few random combinations replace each
+    example's rows. Only then does the result depend on the order of the data.
 
     Args:
-        width: A wider sketch resolves a smaller noise. Its memory grows as the square of this, or
-            of the rows if they are fewer. If None, it is chosen by the data and `memory`.
+        width: The length of a hashed row. By default it is chosen from the data and `memory`. A
+            wider sketch resolves a smaller noise. Memory grows as the square of the width, or of
+            the number of rows if that is smaller.
     """
 
     width: int | None = None
