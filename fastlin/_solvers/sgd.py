@@ -28,24 +28,31 @@ _RESTARTS = 4
 
 @dataclass(frozen=True)
 class SGD(Solver):
-    """Gradient descent with momentum on the mean square residual, from draws of the prior.
+    """A solver that draws weight samples from the prior, and trains them by gradient descent.
 
-    Each batch gives one step: `V = momentum * V + gradient`, then `D -= lr * V`.
+    The loss is the linearised network's mean square residual. Each batch gives one step,
+    `V = momentum * V + gradient` and then `D -= lr * V`, where `D` is a sample's offset from the
+    trained weights and `V` is its velocity.
 
     Args:
-        lr: The learning rate. If None, it is found from the largest eigenvalue of the batches'
-            operators, and `posterior.report.lr` holds it.
-        momentum: At least 0 and below 1. Zero halves the memory that the samples take.
+        lr: The learning rate. By default it is found from the largest curvature in a few batches.
+            `posterior.report.lr` holds the rate that was used.
+        momentum: The momentum, at least 0 and below 1. Zero halves the memory that the samples
+            take.
         epochs: The most passes over the data.
-        tolerance: Stop after the first pass whose residual is at most this share of the prior's.
-        width: With a number or "auto", one pass hashes each row of the Jacobian to this many
-            numbers, and every epoch runs on those rows, with the first epoch's batches. That takes
-            far less time and memory, and gives nearly the same variances. "auto" chooses the width,
-            and without `keep_rows` takes the exact descent where that is the quicker. A last layer
-            always takes it, so a width matters only with `params`, such as `params="all"`.
-        keep_rows: With a `width`, keep the rows, so that `Posterior.rerun` can use them. "auto"
-            then always sketches, as a rerun has only the rows, and warns if fitting again by the
-            exact descent would be as quick.
+        tolerance: If given, stop after the first pass whose residual is at most this share of the
+            residual under the prior.
+        width: By default the model runs in every epoch, which is called the exact descent. With a
+            number, one pass hashes each row of the Jacobian to that many numbers. Every epoch then
+            runs on those rows, in the first epoch's batches. That takes far less time and memory,
+            and gives nearly the same variances.
+
+            "auto" chooses the width, or takes the exact descent if that is quicker. A last layer,
+            which is the default, always takes the exact descent. So a width matters only if you
+            also pass `params`, such as `params="all"`.
+        keep_rows: Whether to keep the hashed rows for `Posterior.rerun`. This needs a `width`.
+            "auto" then always hashes the rows, and warns if a new exact descent would be as quick
+            as a rerun.
     """
 
     lr: float | None = None
