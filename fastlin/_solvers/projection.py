@@ -27,14 +27,16 @@ _FACTORS_KEPT = 1 << 30
 
 @dataclass(frozen=True)
 class Projection(Solver):
-    """Moves each sample, batch by batch, to the nearest point that fits the batch.
+    """A solver that fits weight samples to the data by projecting them, one batch at a time.
 
-    It needs no learning rate and no velocity. Each step solves a system with a row for each output
-    of the batch, so it suits batches of up to about a thousand outputs.
+    Each step moves every sample to the nearest point that fits the batch, so the solver needs no
+    learning rate and stores no velocity. A step solves a linear system with a row for each output
+    in the batch. That suits batches of up to about a thousand outputs.
 
     Args:
-        epochs: The most passes over the data. A regression takes one more, for its mean.
-        tolerance: Stop after the first pass whose residual is at most this share of the prior's.
+        epochs: The most passes over the data. A regression takes one more pass for its mean.
+        tolerance: If given, stop after the first pass whose residual is at most this share of the
+            residual under the prior.
     """
 
     epochs: int = 1
