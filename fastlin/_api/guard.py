@@ -27,11 +27,13 @@ from .torchrun import going_on, starting
 
 
 class Guard:
-    """Says when not to trust a model. `guard` and `load` return one.
+    """A detector of a model's unfamiliar inputs and likely mistakes, from `guard` or `load`.
 
-    The model is not copied, so it must keep the weights that the guard was built at. Changes are
-    noticed as they are for a `Posterior`. With a `group`, every rank must make the same calls.
-    Threads may share a guard: their calls take turns with the model.
+    The guard does not copy the model, so the model must keep the weights that it had when the guard
+    was built. A guard notices changed weights as a `Posterior` does.
+
+    Threads may share a guard, and their calls take turns with the model. With a `group`, every rank
+    must make the same calls.
     """
 
     def __init__(self, state: State, explanation: str, choices: Choices) -> None:
@@ -51,15 +53,16 @@ class Guard:
     def check(self, inputs: Any, *, batch_size: int | None = None) -> Verdict:
         """Return a `Verdict` on `inputs`, on the model's device.
 
-        It takes one forward pass, and one backward pass unless the guard is on a last linear
-        layer. Further passes test a new path through the model, and any step that might mix the
-        examples. Inputs or outputs that are NaN or infinite are an error.
+        A check takes one forward pass. It also takes one backward pass, unless the guard is on a
+        last linear layer. Further passes test any new path through the model, and any operation
+        that might mix the examples. Inputs or outputs that are NaN or infinite are an error.
 
         Args:
-            inputs: In any form that `fit` takes for its data. Labels are not used. A loader with
-                a `DistributedSampler` gives every rank all the verdicts, in the data set's order.
-            batch_size: For tensors, arrays or a Dataset. Left out, it is chosen from the model and
-                `memory`.
+            inputs: The inputs, in any form that `fit` takes for its data. Labels are not used. A
+                loader with a `DistributedSampler` gives every rank all the verdicts, in the data
+                set's order.
+            batch_size: The batch size for tensors, arrays or a Dataset. By default it is chosen
+                from the model and the guard's `memory`.
         """
         state = self._state
         inputs = state.scorer.bound.intake(inputs, "predict")
@@ -81,21 +84,23 @@ class Guard:
         class_names: Sequence[str] | Mapping[int, str] | None = None,
         batch_size: int | None = None,
     ) -> Evaluation:
-        """Compare the guard with the softmax, a temperature, kNN and Mahalanobis on your data.
+        """Return an `Evaluation` that compares the guard with four simpler scores on your data.
 
-        It takes one pass over each data set. Print the `Evaluation`, `plot` it or `save` it.
+        Those scores are the softmax, the softmax with a temperature, and the kNN and Mahalanobis
+        distances. Evaluating takes one pass over each data set. You can print, `plot` or `save` the
+        result.
 
         Args:
             test: Familiar data that neither the model nor the guard has seen, in any form that
                 `fit` takes. Without labels, nothing about mistakes is measured. Positions whose
-                label is NaN or -100 are left out, and so, with a warning, are examples that repeat
-                training or held-out ones.
-            unfamiliar: Sets of inputs that ought to be flagged, by name.
-            false_alarms: As for `Verdict.unfamiliar`.
-            error_rate: As for `Verdict.accepted`.
-            level: As for `Verdict.prediction_set`.
-            class_names: A name for each class, in order or by its number.
-            batch_size: As for `check`.
+                label is NaN or -100 are left out. Examples that repeat training or held-out
+                examples are left out with a warning.
+            unfamiliar: A mapping from names to sets of inputs that ought to be flagged.
+            false_alarms: The rate to pass to `Verdict.unfamiliar`.
+            error_rate: The rate to pass to `Verdict.accepted`.
+            level: The level to pass to `Verdict.prediction_set`.
+            class_names: The classes' names, as a list or as a mapping from class numbers.
+            batch_size: The batch size, as for `check`.
         """
         levels = {"false_alarms": false_alarms, "error_rate": error_rate, "level": level}
         test = own_split(test, "test", self._state.scorer.bound.model)
@@ -104,15 +109,17 @@ class Guard:
             return evaluate(self._state, test, unfamiliar, class_names, batch_size, **levels)
 
     def update(self, data: Any, *, batch_size: int | None = None) -> "Guard":
-        """Make `data` familiar too, in place, as building on all of it would. Returns the guard.
+        """Add `data` to the familiar inputs in place, and return the guard.
 
-        The held-out set is scored again from rows that the guard keeps. So the guarantees still
-        hold, for inputs like the held-out ones, unless `data` was picked from those by their
-        scores. If it fails, the guard is left as it was.
+        The result is that of building a guard on all the data. The held-out set is scored again,
+        from Jacobian rows that the guard keeps. So the guarantees still hold for inputs like the
+        held-out ones, unless you picked `data` from the held-out set by its scores. A failed update
+        leaves the guard as it was.
 
         Args:
-            data: The new data alone, in any form that `fit` takes. It needs no labels.
-            batch_size: For tensors, arrays or a Dataset. Left out, it is the training data's.
+            data: Only the new data, in any form that `fit` takes. It needs no labels.
+            batch_size: The batch size for tensors, arrays or a Dataset. The default is the batch
+                size of the training data.
         """
         # The model may be lent while the data is read, but another update must not come between.
         with claim({id(self)}), locked(self._state.scorer.bound.model):
@@ -129,28 +136,30 @@ class Guard:
         level: float | None = 0.9,
         error_rate: float | None = 0.02,
     ) -> GuardModule:
-        """Return an `nn.Module` that takes the model's arguments, and returns a named tuple.
+        """Return an `nn.Module` that takes the model's arguments, and gives the guard's verdict.
 
-        The tuple has `label`, `probs`, `novelty`, `p_value`, `risk`, `unfamiliar`, `prediction_set`
-        and `accepted`, less those that need labels which the held-out data lacked. For other tasks
-        than classification it has the model's `output`, `novelty`, `p_value` and `unfamiliar`. The
-        module's `output_names` lists them.
+        The module returns a named tuple, whose fields are listed in the module's `output_names`.
+        For a classifier they are `label`, `probs`, `novelty`, `p_value`, `risk`, `unfamiliar`,
+        `prediction_set` and `accepted`. Fields that need held-out labels are left out if there were
+        none. For other tasks the fields are the model's `output`, `novelty`, `p_value` and
+        `unfamiliar`.
 
-        For a last layer the module is plain tensor operations, which torch can compile and export.
-        An example whose inputs or outputs are NaN or infinite is then unfamiliar and not accepted.
-        Otherwise it runs `check`; its own `explain()` says which. The first call down each path is
-        compared with `check`, so call the module once before you export it.
+        For a last layer's guard, the module is plain tensor operations, which torch can compile and
+        export. It then marks an example with NaN or infinite inputs or outputs as unfamiliar and
+        not accepted. The first call down each path through the model is compared with `check`, so
+        call the module once before you export it. For any other guard, the module calls `check`.
+        The module's own `explain()` says which way it works.
 
-        It holds a copy of the model and of the guard, which a later `update` does not change. It
-        does not split batches.
+        The module holds its own copy of the model and the guard, so a later `update` does not
+        change it. It does not split batches.
 
         Args:
-            false_alarms: As for `Verdict.unfamiliar`. None leaves that decision out.
-            level: As for `Verdict.prediction_set`, or None.
-            error_rate: As for `Verdict.accepted`, or None.
+            false_alarms: The rate for `Verdict.unfamiliar`, or None to leave that field out.
+            level: The level for `Verdict.prediction_set`, or None to leave that field out.
+            error_rate: The rate for `Verdict.accepted`, or None to leave that field out.
 
         Raises:
-            FastlinError: If there are too few held-out examples for one of the levels.
+            FastlinError: If there are too few held-out examples for one of these three arguments.
         """
         state = self._state
         levels = {"unfamiliar": false_alarms}
@@ -160,7 +169,7 @@ class Guard:
         return GuardModule.of(state.scorer, state.thresholds, wanted)
 
     def explain(self) -> str:
-        """Say what the novelty rests on, which held-out examples count, and what ran and why."""
+        """Return text that names the weights and held-out examples used, and what ran and why."""
         state = self._state
         text, since = (
             f"{state.explain().text({})}\n{self._explanation}",
@@ -171,8 +180,9 @@ class Guard:
     def save(self, path: files.PathLike) -> None:
         """Write the guard, without the model, to a safetensors file that `load` reads.
 
-        The file has the features, logits and labels of the held-out set, the features of a sample
-        of the training data, and a hash of every example. `module()` has none of those.
+        The file holds the held-out set's features, logits and labels, the features of a sample of
+        the training data, and a hash of every example. The module from `module()` holds none of
+        that data.
         """
         bound = self._state.scorer.bound
         with locked(bound.model):
@@ -199,47 +209,58 @@ def guard(
     progress: bool = True,
     group: Any = None,
 ) -> Guard:
-    """Build a `Guard`, which flags inputs that `model` may get wrong or has not seen the like of.
+    """Return a `Guard`, which flags inputs that are unfamiliar or that `model` may get wrong.
 
-    It takes one pass over each data set. The model runs in eval mode, on its own device, and is
-    left as it was found. Padding is left out. A label of NaN or -100 marks an input or a token that
-    has none, and that still counts for the novelty. One graph may be both data sets, if it has a
-    `train_mask` and a `val_mask`.
+    For example::
+
+        guard = fastlin.guard(model, x_train, (x_held_out, y_held_out))
+        verdict = guard.check(x_test)
+        flagged = verdict.unfamiliar(false_alarms=0.05)  # unlike the training data
+        safe = verdict.accepted(error_rate=0.02)  # safe to act on `verdict.label`
+
+    Building a guard takes one pass over each data set. The model runs in eval mode, on its own
+    device, and is left as it was found. Padding is left out. A label of NaN or -100 marks an input
+    or a token as unlabelled, but that input still counts for the novelty.
 
     Args:
-        model: The trained network. Its output has examples along the first axis. It may be a
-            Hugging Face pipeline, and the data may then be strings.
+        model: The trained network, whose output has examples along the first axis. You can also
+            pass a Hugging Face pipeline, and the data may then be strings.
         train: The data that counts as familiar, usually the training data, in any form that `fit`
             takes. It needs no labels.
-        held_out: Data like that to come, which the model was not trained on. The guarantees are
-            for inputs like these. Without labels there is no `probs`, `prediction_set` or
-            `accepted`. Examples whose inputs repeat those of `train`, or each other's, count
-            only where they make a threshold stricter. If three quarters of both sets are repeats,
-            as when inputs take few values, they count as any others do. So oversample `train` only
-            after `held_out` has been split off. Leave it out if `train` is a Lightning data module,
-            whose validation set it then is.
-        task: "classification"; or "regression" or "multilabel", which have only `novelty`,
-            `p_value` and `unfamiliar`.
-        params: The weights that the novelty rests on, as for `fit`. "last_layer" needs no backward
-            pass. "all" needs one, and is better at inputs that are far from the training data.
+        held_out: Data that the model was not trained on, and that is like the inputs you will
+            check. The guarantees hold for inputs like these. Without labels, a verdict has no
+            `probs`, `prediction_set` or `accepted`. If `train` is a Lightning data module, the
+            default is its validation set. One graph may be both `train` and `held_out`, if it has a
+            `train_mask` and a `val_mask`.
+
+            A held-out input that repeats a training input, or another held-out input, counts only
+            where it makes a threshold stricter. But if three quarters of both sets are repeats, as
+            when inputs take few values, repeats count like any other example. So split off
+            `held_out` before you oversample `train`.
+        task: "classification", "regression" or "multilabel". For the last two, a verdict has only
+            `novelty`, `p_value` and `unfamiliar`.
+        params: The weights from which the novelty is computed, in any form that `fit` takes.
+            "last_layer" needs no backward pass. "all" needs one, and is better at finding inputs
+            that are far from the training data.
         output: Picks the output from what the model returns, as for `fit`.
-        labels: The key of the labels in a mapping, as for `fit`.
-        weights: Refused. Unlike `fit`, a guard counts every example alike.
-        class_axis: The output's axis of classes, where it has three axes or more and neither the
-            labels nor the last layer show which.
-        seed: Fixes the hashes and the random directions.
-        batch_size: For data that is not in batches already. Left out, 32; or fewer, if a forward
-            pass would hold too much memory.
-        dtype: As for `fit`. Left out, the model's.
-        memory: The most to allocate beyond the model and its forward pass, in bytes or as a size
-            such as "8GB". Left out, three quarters of what is free. With too little, the guard
-            keeps fewer directions and held-out examples, and `explain()` says so.
-        progress: Whether work that takes more than a moment shows a progress bar.
-        group: A torch.distributed process group to divide the batches among. It is as for `fit`,
-            and so are a `DistributedSampler` and a `DistributedDataParallel` model without one.
+        labels: The labels' key in a mapping, as for `fit`.
+        weights: Must be None. Unlike `fit`, a guard counts every example alike.
+        class_axis: The output's axis of classes. You need it only if the output has three or more
+            axes, and neither the labels nor the last layer identify the axis.
+        seed: The seed of the hashes and the random directions.
+        batch_size: The batch size for data that is not in batches already. The default is 32, or
+            fewer if a forward pass would take too much memory.
+        dtype: The dtype to compute in, as for `fit`. The default is the model's dtype.
+        memory: The most memory to allocate beyond the model and its forward pass, in bytes or as a
+            size such as "8GB". The default is three quarters of the free memory. With too little,
+            the guard keeps fewer directions and held-out examples, and `explain()` says so.
+        progress: Whether to show a progress bar for work that takes more than a moment.
+        group: A torch.distributed process group whose ranks divide the batches, as for `fit`.
+            Without a `group`, a `DistributedSampler` or a `DistributedDataParallel` model also
+            works as for `fit`.
 
     Raises:
-        FastlinError: For bad input, or a job that does not fit in memory.
+        FastlinError: If the input is bad, or the job does not fit in memory.
     """
     likelihood, seed = own_class_of(task), integer("seed", seed, 0, 2**64)
     roles = Roles.given(labels, None)
