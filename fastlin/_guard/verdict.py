@@ -19,27 +19,33 @@ _IGNORED = -100
 
 
 class Verdict:
-    """A guard's scores for N inputs, and three decisions that follow from them.
+    """A guard's scores and decisions for N inputs, as returned by `Guard.check`.
 
-    Each decision has a guarantee that holds for any model and any amount of held-out data, if new
-    examples are drawn independently from the same distribution as the held-out ones. It is for
-    those examples as a whole, not for each class. If some held-out examples repeat training ones
-    or each other, it holds whether or not new examples repeat too.
-
-    For a tagger, read (N, tokens) for (N,), and "tokens" for "inputs". A sentence's tokens may
-    depend on each other in any way. Padding has label -100, p-value 1 and zeros elsewhere, and
-    every decision on it is False. Sets and acceptance have no guarantee for kinds of token that
-    the held-out data labels -100, such as the later pieces of a word. A sentence's tokens share one
-    novelty unless `params` has a last linear layer whose input has the sentences first.
+    The decisions are `unfamiliar`, `prediction_set` and `accepted`. Each has a guarantee that holds
+    for any model and any amount of held-out data. The guarantees are for familiar inputs, meaning
+    new examples that are drawn independently from the same distribution as the held-out set. They
+    cover those inputs as a whole, not each class separately. If some held-out examples repeat
+    training examples or each other, the guarantees hold whether or not new examples repeat too.
 
     An input whose logits or novelty are NaN or infinite has p-value 0 and infinite risk. It is
-    unfamiliar, is never accepted, and has every class in its set.
+    unfamiliar, is never accepted, and has every class in its prediction set.
+
+    A tagger, which classifies each token, gets a verdict for each token. So read (N, tokens) for
+    (N,) below, and "tokens" for "inputs". These points apply to a tagger:
+
+    - The guarantees hold however a sentence's tokens depend on each other.
+    - Padding has label -100, p-value 1, zero for the other scores, and False for every decision.
+    - `prediction_set` and `accepted` guarantee nothing for the kinds of token that the held-out
+      data labels -100, such as the later pieces of a word.
+    - Each token has its own novelty only if `params` includes a last linear layer whose input has
+      the sentences along its first axis. Otherwise a sentence's tokens share one novelty.
 
     Attributes:
-        novelty: (N,), from 0 to 1. Higher is less like the training data. Only the order
-            matters: familiar and unfamiliar inputs may both be close to 0.
-        p_value: (N,). The share of held-out inputs, and this one, that are at least as novel.
-        mask: (N,). False at padding.
+        novelty: How unlike the training data each input is, from 0 to 1, of shape (N,). Only the
+            order matters, since familiar and unfamiliar inputs may both be close to 0.
+        p_value: The share of held-out inputs that are at least as novel as each input, counting the
+            input itself among them, of shape (N,).
+        mask: A boolean tensor of shape (N,) that is False at padding.
     """
 
     def __init__(
@@ -69,14 +75,14 @@ class Verdict:
 
     @property
     def label(self) -> Tensor:
-        """(N,): the model's own class. With one logit, it is 1 where that is positive."""
+        """The class that the model predicts, of shape (N,). A lone logit gives 1 if positive."""
         return self._of_classifier("label", self._label)
 
     @property
     def probs(self) -> Tensor:
-        """(N, C): the softmax at the temperature that suits the held-out labels best.
+        """The class probabilities, of shape (N, C). A model with one logit gives two columns.
 
-        One logit gives two columns.
+        They are the model's softmax, at the temperature that best fits the held-out labels.
         """
         if self._probs is None:
             self._thresholds.require_labels("probs")
@@ -87,44 +93,50 @@ class Verdict:
 
     @property
     def risk(self) -> Tensor:
-        """(N,): one ranking for "wrong or unfamiliar". Higher is worse; 0 is about even odds."""
+        """A score for being either wrong or unfamiliar, of shape (N,).
+
+        Higher is worse, and 0 means about even odds.
+        """
         return self._of_classifier("risk", self._risk)
 
     def unfamiliar(self, false_alarms: float = 0.05) -> Tensor:
-        """Which inputs are unlike the training data: boolean (N,).
+        """Return a boolean tensor (N,) that is True for inputs unlike the training data.
 
-        Guarantee: on average over held-out sets, at most a share `false_alarms` of familiar inputs
-        is flagged. That takes at least `1 / false_alarms - 1` held-out examples, and no labels.
+        On average over held-out sets, at most the share `false_alarms` of familiar inputs is
+        flagged. This guarantee needs at least `1 / false_alarms - 1` held-out examples, and no
+        labels.
         """
         return (self.p_value <= self._thresholds.p_value_limit(false_alarms)) & self.mask
 
     def prediction_set(self, level: float = 0.9) -> Tensor:
-        """The classes that each input may have: boolean (N, C). A set always holds `label`.
+        """Return a boolean tensor (N, C) that is True for each class that an input may belong to.
 
-        Guarantee: on average over held-out sets, the true class is in the set for at least a share
-        `level` of familiar inputs. That takes at least `level / (1 - level)` labelled held-out
-        examples. If the model is right more often than `level`, a set is just its `label`.
+        On average over held-out sets, the set holds the true class for at least the share `level`
+        of familiar inputs. This guarantee needs at least `level / (1 - level)` labelled held-out
+        examples.
+
+        A set always holds `label`. If the model's accuracy is above `level`, a set holds only
+        `label`.
         """
         limit = self._thresholds.misfit_limit(level, self._size)
         misfit = softmax.misfit(self._of_classifier("prediction_set", self._logits))
         return ((misfit <= limit[..., None]) | ~self._usable[..., None]) & self.mask[..., None]
 
     def accepted(self, error_rate: float = 0.02) -> Tensor:
-        """Which inputs are familiar, and have a risk low enough to act on: boolean (N,).
+        """Return a boolean tensor (N,) that is True for familiar inputs with a low enough risk.
 
-        At any `error_rate`, it refuses inputs that are more novel than about 95% of the held-out
-        ones, so it seldom accepts one that `unfamiliar(0.05)` flags.
+        For at least 90% of held-out sets, at most the share `error_rate` of the accepted familiar
+        inputs are mistakes. This guarantee holds only if you choose `error_rate` before you see how
+        many inputs it accepts. It needs about `5 / error_rate` labelled held-out examples if the
+        model makes few mistakes, and more if it makes many. If the held-out labels support no limit
+        on the risk, this method warns and accepts nothing.
 
-        Guarantee: for at least 90% of held-out sets, at most a share `error_rate` of the familiar
-        inputs that are accepted are mistakes. That is for an `error_rate` that you choose before
-        seeing how much it accepts. It takes about `5 / error_rate` labelled held-out examples if
-        the model makes few mistakes, and more if it makes many.
+        At any `error_rate`, an input is refused if it is more novel than about 95% of the held-out
+        inputs. So an input that `unfamiliar(0.05)` flags is seldom accepted.
 
-        A tagger needs that many sentences, times the longest one's length over their mean. A
-        sentence that is longer than all of a random fifth of the held-out ones has only the weight
-        of the longest of those.
-
-        If the held-out labels support no limit on the risk, it warns and accepts nothing.
+        A tagger needs `5 / error_rate` sentences, times the ratio of the longest sentence's length
+        to the mean length. Its guarantee weights each sentence by its length, up to a cap. The cap
+        is the longest length in a random fifth of the held-out sentences.
         """
         limit = self._thresholds.risk_limit(error_rate)
         if limit == -math.inf and not torch.compiler.is_compiling():
