@@ -21,46 +21,57 @@ _PRINTED, _WIDTH = 10, 100
 
 
 class Evaluation(Figures):
-    """A guard against the free scores. Print it, `plot` it, `save` it, or read its figures.
+    """A comparison of a guard with simpler scores, as returned by `Guard.evaluate`.
 
-    A score is the guard's "risk" or "novelty", or the free "softmax", "temperature", "kNN" or
-    "Mahalanobis". A method is "guard", "softmax" or "temperature". What could not be measured is
-    None or left out, and `notes` says why. kNN and Mahalanobis work on the normalised features of
-    up to 20,000 training examples, with the classes that the model predicts.
+    You can print, `plot` or `save` an evaluation, or read its figures from the attributes. A figure
+    that could not be measured is None or left out, and `notes` says why.
+
+    Figures for each *score* are keyed by the guard's "risk" and "novelty", and by the baselines
+    "softmax", "temperature", "kNN" and "Mahalanobis". Figures for each *method* are keyed by
+    "guard", "softmax" and "temperature". kNN and Mahalanobis use the normalised features of up to
+    20,000 training examples, with the classes that the model predicts.
 
     Attributes:
-        findings: Sentences that say which score is best at each task, and any promise missed.
-        notes: Sentences about what was left out.
-        inputs: How many test inputs were measured.
+        findings: Sentences that say which score is best at each task, and whether a guarantee was
+            missed.
+        notes: Sentences that say what was left out.
+        inputs: The number of test inputs that were measured.
         unit: What `inputs` counts: "inputs", a tagger's "tokens", or an image's "positions".
         levels: The `false_alarms`, `error_rate` and `level` that were asked for.
         accuracy: The share of test inputs that the model gets right.
-        mistakes: Each score's AUROC for wrong predictions against right ones.
+        mistakes: Each score's AUROC for telling wrong predictions from right ones.
         mean_error: Each score's area under its curve of risk against coverage.
         unfamiliar: For each unfamiliar set, each score's AUROC against all the test inputs.
-        leads: For each unfamiliar set, and under None for mistakes, the guard's AUROC less each
-            free score's: its `gap`, and the `margin` of a paired 95% interval. The guard's score
-            is the novelty for the former, and the risk for the latter.
+        leads: The guard's AUROC minus each baseline's AUROC, as a `gap` and the `margin` of its
+            paired 95% interval. Under each unfamiliar set's name, the guard's score is the novelty.
+            Under the key None, which stands for finding mistakes, it is the risk.
         nll: Each method's mean negative log likelihood, in nats.
         calibration_error: Each method's `metrics.classification_ece`.
         coverage: Each method's share of prediction sets that hold the true class.
         set_size: The mean size of each method's prediction sets.
         false_alarms: The share of test inputs that are flagged as unfamiliar.
         accepted: The share of test inputs that are accepted.
-        error_rate: The share of mistakes among the accepted.
+        error_rate: The share of mistakes among the accepted inputs.
         unfamiliar_flagged: The share of each unfamiliar set that is flagged.
         unfamiliar_accepted: The share of each unfamiliar set that is accepted.
-        by_class: For each class in the test data: its `name`, `inputs`, `accuracy`, `coverage`,
-            `set_size`, `false_alarms` and `accepted`.
-        charts: What `plot` draws. Each has a `title`, and `curves` of the form {name: (x, y)}.
+        by_class: A named tuple for each class in the test data, with its `name`, `inputs`,
+            `accuracy`, `coverage`, `set_size`, `false_alarms` and `accepted`.
+        charts: The charts that `plot` draws. Each has a `title`, and `curves` of the form
+            `{name: (x, y)}`.
     """
 
     def plot(self) -> Figure:
-        """Draw the `charts` on a new figure. It needs matplotlib: `pip install fastlin[plot]`."""
+        """Draw the `charts` on a new matplotlib figure, and return the figure.
+
+        To get matplotlib, run `pip install fastlin[plot]`.
+        """
         return draw(self.charts)
 
     def save(self, path: PathLike) -> None:
-        """Write one HTML page that has no scripts and fetches nothing. It needs no matplotlib."""
+        """Write the evaluation to `path` as one HTML page.
+
+        The page has no scripts and fetches nothing. Writing it does not need matplotlib.
+        """
         if (suffix := Path(path).suffix).lower() not in ("", ".html", ".htm"):
             raise FastlinError(
                 f"The report is an HTML page, so its name must end in .html, not {suffix}. For a "
