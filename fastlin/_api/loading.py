@@ -28,15 +28,21 @@ def load(
     task: Callable[[Any], torch.distributions.Distribution] | None = None,
     group: Any = None,
 ) -> Any:
-    """Load a saved `Posterior` or `Guard`. `model` must have the weights that it was made at.
+    """Return the `Posterior` or `Guard` that was saved at `path`.
 
-    To go on passing strings, give a Hugging Face pipeline as `model`.
+    A file holds no functions. So if you passed `fit` or `guard` a function as `output`, `noise_std`
+    or `task`, pass the same function here.
 
-    Functions are not saved, so pass `output`, `noise_std` and `task` again if `fit` or `guard` had
-    functions for them. A `task` that gives other distributions than in the fit is an error.
-
-    With a torch.distributed `group`, each rank keeps its share, however many
-    ranks saved it. Every rank reads the whole file, to verify it.
+    Args:
+        path: The file that `save` wrote.
+        model: The network, with the same weights as when the posterior or guard was made. To go on
+            passing strings as data, give a Hugging Face pipeline.
+        output: The function that picks the output, if there was one.
+        noise_std: The function that gives the noise, if there was one.
+        task: The function that gives the labels' distribution, if there was one. It is an error if
+            the distributions differ from those in the fit.
+        group: A torch.distributed process group. Each rank keeps its own share, however many ranks
+            saved the file. Every rank reads the whole file to verify it.
     """
     check_type(path)
     model, pipeline = unpacked(model)
