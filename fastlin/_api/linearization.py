@@ -22,18 +22,20 @@ _TYPICAL_VECTORS = 10
 
 
 class Linearization:
-    """A model's Jacobian J at one batch, as an operator. `linearize` makes it.
+    """A model's Jacobian J at one batch, as returned by `linearize`.
 
-    J has a row for each entry of `output`, in row-major order, and P columns: the chosen parameters
-    in `named_parameters()` order, each row-major, tied ones once. A complex entry takes two, as in
-    `torch.view_as_real`. Results do not require grad.
+    J has a row for each entry of `output`, in row-major order. Its P columns are the chosen
+    parameters, in `named_parameters()` order, each flattened in row-major order. Tied parameters
+    appear once. A complex entry takes two columns, as in `torch.view_as_real`. Below, J' is the
+    transpose of J, and T is the number of vectors. Results do not require grad.
 
-    Using it after the model's weights have changed is an error. An edit through `.data` is noticed
-    as in `predict`: in a tensor of over 1,024 entries, only at 64 sampled ones.
+    Using a linearisation after the model's weights have changed is an error. As in `predict`, an
+    edit through `.data` to a tensor of over 1,024 entries is noticed only if it changes one of 64
+    sampled entries.
 
     Attributes:
         output: The model's output, of shape (N, ...).
-        shape: The numbers of rows and columns.
+        shape: The numbers of rows and columns of J.
     """
 
     def __init__(self, jacobian: Jacobian, linearizer: Linearizer) -> None:
@@ -46,26 +48,26 @@ class Linearization:
         return f"Linearization({self.shape[0]:,} x {self.shape[1]:,})"
 
     def jvp(self, V: Tensor) -> Tensor:
-        """J v for each row v of `V` (T, P): shape (T, N, ...)."""
+        """Return J v for each row v of `V` (T, P), as a tensor of shape (T, N, ...)."""
         with self._working():
             products = self._jacobian.jvp(self._operand(V, self.shape[1:]))
         return products.view(len(V), *self.output.shape)
 
     def vjp(self, U: Tensor) -> Tensor:
-        """J'u for each u in `U` (T, N, ...): shape (T, P)."""
+        """Return J'u for each u in `U` (T, N, ...), as a tensor of shape (T, P)."""
         with self._working():
             return self._transposed(self._operand(U, self.output.shape).view(len(U), -1))
 
     def jtj(self, V: Tensor, *, weights: Tensor | None = None) -> Tensor:
-        """J'W J v for each row v of `V` (T, P): shape (T, P).
+        """Return J'W J v for each row v of `V`, as a tensor of shape (T, P).
 
-        With a loss's Hessian in the outputs as W, this is the Gauss-Newton product.
+        If W is a loss's Hessian with respect to the outputs, this is the Gauss-Newton product.
 
         Args:
-            V: The vectors.
-            weights: W, the identity if left out. For an output of shape (N, ..., C), it is a number
-                for each example (N,), a number for each entry (N, ..., C), or a matrix for each
-                example and position (N, ..., C, C).
+            V: The vectors, of shape (T, P).
+            weights: The matrix W, by default the identity. For an output of shape (N, ..., C), pass
+                a number for each example (N,), a number for each entry (N, ..., C), or a matrix for
+                each example and position (N, ..., C, C).
         """
         with self._working():
             products = self._jacobian.jvp(self._operand(V, self.shape[1:]))
@@ -75,14 +77,14 @@ class Linearization:
             return self._transposed(products)
 
     def gram(self) -> Tensor:
-        """J J', the empirical tangent kernel, with a row and a column for each row of J."""
+        """Return the empirical tangent kernel J J', with a row and a column for each row of J."""
         needed = self.shape[0] * self.output.nbytes
         require_free(needed, self.output.device, "The Gram matrix", "Use fewer inputs")
         with self._working():
             return self._jacobian.gram()
 
     def explain(self) -> str:
-        """Which schedule and kernels ran, and why."""
+        """Return text that says which schedule and kernels ran, and why."""
         return self._linearizer.explain()
 
     @contextmanager
@@ -141,15 +143,17 @@ def linearize(
     dtype: torch.dtype | None = None,
     memory: float | str | None = None,
 ) -> Linearization:
-    """The Jacobian of `model`, in eval mode, at one batch. It has been checked against autograd.
+    """Return the Jacobian of `model` at one batch, as a `Linearization`.
+
+    The Jacobian is checked against autograd before it is returned.
 
     Args:
-        model: The network, which is left as it was found.
-        inputs: One batch's `x`, in any form that `fit` takes. A tuple is several arguments, and a
-            mapping is passed as keywords.
-        params: As for `fit`.
-        dtype: As for `fit`.
-        memory: As for `fit`.
+        model: The network. It runs in eval mode, and is left as it was found.
+        inputs: One batch's inputs, in any form that `fit` takes. A tuple is passed to the model as
+            several arguments, and a mapping as keywords.
+        params: The parameters to differentiate with respect to, in any form that `fit` takes.
+        dtype: The dtype to compute in, as for `fit`. The default is the model's dtype.
+        memory: The memory limit, as for `fit`. The default is three quarters of the free memory.
     """
     with locked(model := unwrapped(model)):
         linearizer = Linearizer(model, params, dtype, memory)
