@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,7 +71,9 @@ class Root(ABC):
     def split(self, count: int) -> list["Root"]:
         """A root for each of `count` equal batches of the examples."""
         held = {field.name: getattr(self, field.name) for field in fields(self)}
-        parts = {name: t.chunk(count) for name, t in held.items() if isinstance(t, Tensor)}
+        parts: dict[str, Any] = {
+            name: t.chunk(count) for name, t in held.items() if isinstance(t, Tensor)
+        }
         return [replace(self, **{k: v[at] for k, v in parts.items()}) for at in range(count)]
 
     def mix_(self, rows: Tensor) -> Tensor:

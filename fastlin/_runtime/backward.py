@@ -24,4 +24,4 @@ def pulled_back(
         if cotangent.shape != output.shape:  # the engine would sum a larger one
             raise RuntimeError(f"a cotangent of {cotangent.shape} for an output of {output.shape}")
     arguments = tuple(outputs), tuple(cotangents), retain_graph, create_graph, tuple(inputs)
-    return torch.autograd._engine_run_backward(*arguments, True, accumulate_grad=False)  # type: ignore[attr-defined]
+    return torch.autograd._engine_run_backward(*arguments, True, accumulate_grad=False)
