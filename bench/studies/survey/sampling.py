@@ -99,7 +99,7 @@ def _descent_on_transformer(size: int) -> Race:
     config: Any = GPT2Config()
     config.update({"n_layer": 3, "n_embd": 160, "n_head": 5, "n_positions": 64, "vocab_size": 997})
     config.pad_token_id = config.bos_token_id = config.eos_token_id = 996
-    model, lr = GPT2ForSequenceClassification(config).eval(), 2e-5
+    model, lr = GPT2ForSequenceClassification(config).eval(), 8e-5
     twin = GPT2ForSequenceClassification(GPT2Config(**config.to_dict())).eval()
     twin.load_state_dict(model.state_dict())  # the rival changes its model's attention
     texts = torch.randint(996, (size, 57))
@@ -172,7 +172,7 @@ class _Hasher(JacrevSampler):
 
 
 def _sketched_descent(size: int) -> Race:
-    model, batches, lr = _cnn(3), _unlabelled(_images(size), 24), 0.02
+    model, batches, lr = _cnn(3), _unlabelled(_images(size), 24), min(0.02, 16 / size)
     hasher, unseen = _rival(_Hasher, model, lr), _images(100)
 
     def plain() -> Tensor:
@@ -235,16 +235,19 @@ FEATURES = {
         "rows",
         "`vmap(jvp)`, then `vmap(vjp)`",
         _BOTH_PASSES,
-        "Each step takes two products with every sample.",
+        "A short job is set-up: reading the model's graph, and checking it against autograd. "
+        "A long one is two matrix products for each sample and step.",
     ),
     "sgd-transformer": Feature(
         "`fit` with `SGD`, all of a small GPT-2, 1 epoch",
         _descent_on_transformer,
-        (10, 35),
+        (10, 30),
         "texts",
         "rows from `vmap(jacrev)`",
         _BOTH_PASSES,
-        "The first batch is checked against autograd, and each step writes out its rows.",
+        "Both sides write out each batch's rows. fastlin also checks the first batch against "
+        "autograd, and linearises it again at the end to look for divergence. That is about two "
+        "steps more.",
     ),
     "sgd-last-layer": Feature(
         "`fit` with `SGD`, last layer of an MLP, 10 epochs",
@@ -253,16 +256,18 @@ FEATURES = {
         "rows",
         "the features once, then two products a step",
         "the backbone's forward pass",
-        "The call's checks take longer than a short descent.",
+        "A short job is set-up: finding the last layer, and checking it against autograd. In a "
+        "long one both sides take the same products, and fastlin also checks each batch.",
     ),
     "sgd-width": Feature(
         "`fit` with `SGD(width=4096)`, all of a CNN, 10 epochs",
         _sketched_descent,
-        (100, 1_100),
+        (100, 820),
         "images",
         "rows from `vmap(jacrev)`, hashed once",
         _BOTH_PASSES,
-        "Each class takes a backward pass, whose rows are then hashed.",
+        "So small a network's rows are nearly as quick to write out as to hash from their factors. "
+        "fastlin also mixes the buckets, and makes more calls from Python for each small batch.",
     ),
     "projection": Feature(
         "`fit` with `Projection`, all of a CNN",
@@ -271,7 +276,8 @@ FEATURES = {
         "images",
         "rows from `vmap(jacrev)`, and a Cholesky factor",
         _BOTH_PASSES,
-        "Each class takes a backward pass, and each batch a Gram matrix.",
+        "Each class takes a backward pass, and each batch a Gram matrix. In a short job, checking "
+        "the first batch against autograd takes much of the rest.",
     ),
     "predict-samples": Feature(
         "`predict` after `SGD`, all of a CNN",
@@ -280,6 +286,7 @@ FEATURES = {
         "images",
         "`vmap(jvp)`",
         "the forward pass",
-        "Each class takes a backward pass, and every sample a product.",
+        "For one image the time is Python's: checking that the weights are unchanged, binding the "
+        "graph to its rules, and the backward pass's many small calls.",
     ),
 }
