@@ -54,7 +54,7 @@ class _Skip(TorchDispatchMode):
     """Gives each product as one zero, expanded; or as NaN, if any feature is not finite."""
 
     def __init__(self, skipped: list[int]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._skipped = skipped
 
     @classmethod

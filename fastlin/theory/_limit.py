@@ -75,8 +75,9 @@ def _solved(
         # At a minimum, precision * (1 - noise) is a weighted mean of the eigenvalues.
         high = 10 * kernel.mean * (max(1, inputs.max()) + ratios.sum()) / (1 - noise)
         low = 1e-2 * noise
-        while (precision := least(lambda tried: terms(tried).sum(0), low, high)) < 2 * low:
+        while (best := least(lambda tried: terms(tried).sum(0), low, high)) < 2 * low:
             low, high = 1e-6 * low, 10 * low
+        precision = best
     fit, log_determinant = terms(np.array([precision]))[:, 0]
     return FreeEnergy(fit, log_determinant, noise, precision)
 

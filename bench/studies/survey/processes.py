@@ -236,7 +236,7 @@ FEATURES = {
     "compare-kernels": Feature(
         title="`theory.compare_kernels`, an MLP",
         build=_comparison,
-        sizes=(47, 293),
+        sizes=(47, 241),
         unit="rows",
         plain="`vmap(grad)`, an SVD for the last layer, `eigh` for the network, and SciPy's search",
         floor="a forward and a backward pass, and one matrix's eigenvalues",
@@ -273,7 +273,7 @@ FEATURES = {
     "shallow-stable": Feature(
         title=f"`ShallowStableRegressor`, a fit of {_ITERATIONS} iterations and its quantiles",
         build=partial(_regressor, ShallowStableRegressor, _shallow_chain, 2),
-        sizes=(13, 37),
+        sizes=(13, 31),
         unit="rows",
         plain="the same chain in NumPy and LAPACK, with rank-one steps",
         floor="two Cholesky factors for each iteration",
