@@ -1,7 +1,8 @@
 """The slowest update of each form, against a refit at the same scales.
 
 Points are added one at a time, and each is timed together with the prediction that follows it.
-Halfway, the posterior is saved and loaded again. The networks are MLPs with random weights.
+Halfway, the posterior is saved and loaded again. The networks are MLPs with random weights. The wide
+sketch passes 1,024 rows, where a refit halves its width, so the two differ by a sketch's error.
 """
 
 import argparse
@@ -41,6 +42,7 @@ class Case(NamedTuple):
 
 CASES = {
     "sketch": Case("regression", "all", 128, 1, 10_000, 300),
+    "wide sketch": Case("regression", "all", 600, 1, 1000, 100),
     "factored kernel": Case("regression", "all", 128, 1, 5000, 100),
     "exact": Case("regression", "all", 32, 1, 10_000, 200),
     "last layer": Case("regression", "last_layer", 512, 1, 10_000, 200),
@@ -80,7 +82,7 @@ def job(case: Case) -> Iterator[dict[str, Any]]:
             held_out = x[stop:-_COMPARED], y[stop:-_COMPARED]
             fits[:] = [fastlin.guard(model, x[:count], held_out, **settings)]
         else:
-            scales = {"prior_std": 0.5} | ({"noise_std": 0.1} if task == "regression" else {})
+            scales = {"prior_std": 0.15} | ({"noise_std": 0.1} if task == "regression" else {})
             fits[:] = [fastlin.fit(model, (x[:count], y[:count]), task, **settings | scales)]
 
     def answer(fitted: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -177,10 +177,10 @@ class Posterior:
         `residuals` changes. A failed update leaves the posterior as it was. Only posteriors from
         `Exact` and `Sketch` can be updated.
 
-        Most updates store the Jacobian's new rows as a low-rank correction. The eigendecomposition
-        is repeated when those rows exceed 1/32 of the rank, or when a regression is calibrated.
-        Every update repeats it if there is almost no noise, or if `Exact` drops eigenvectors. The
-        old posterior is held until the new one is ready, and does not count against `memory`.
+        A small update, which adds up to an eighth of the data so far, does not repeat a large
+        eigendecomposition. A larger update does, and so does calibrating a regression. Every update
+        repeats it if there is almost no noise, or if `Exact` drops eigenvectors. The old posterior
+        is held until the new one is ready, and does not count against `memory`.
 
         The result differs from a new fit in these ways:
 
@@ -190,6 +190,9 @@ class Posterior:
           with a warning. An outlier is any label that is off by 30 of the labels' standard
           deviations. If the data can be read twice, a few stray labels at inputs where the
           posterior is sure count as outliers too.
+        - After many small updates, the samples have the same distribution but are other draws, and
+          a sketch's variance may be up to 0.4% larger.
+        - Small updates put off a change of solver or of width, since that costs as much as a fit.
         - A sketch narrows as the data grow, but never widens. If the data outgrow the sketch, the
           variance tends to be too large, and you get one warning.
         - If fastlin chose `Exact`, it switches to `Sketch` once that is smaller. If you chose

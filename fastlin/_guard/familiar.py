@@ -143,6 +143,7 @@ def learnt(J: Data, linearizer: Linearizer, earlier: Familiar) -> Familiar:
     if earlier.sample is not None and not ranks.rank:
         sample = Sample(max(sample.entries, earlier.sample.height * earlier.sample.width), _SAMPLED)
         sample.add(earlier.sample)
+    first_number = 0 if earlier.sample is None else int(earlier.sample.examples.max()) + 1
     keys = [earlier.hashes.distinct[:0]]
 
     def add(rows: Rows) -> None:
@@ -155,7 +156,7 @@ def learnt(J: Data, linearizer: Linearizer, earlier: Familiar) -> Familiar:
             gradients.sums.add(rows.sketches[places == 0], None)
         features = rows.features if by_class else rows.sketches
         order = scrambled(rows.keys + scrambled(rows.examples) + places)  # copies go one by one
-        rows = rows._replace(examples=rows.examples + earlier.hashes.examples)  # so still in order
+        rows = rows._replace(examples=rows.examples + first_number)
         sample.add(rows._replace(features=features, sketches=features[:, :0], keys=order))
 
     each_rows(J, reader, workload_of(linearizer, whole is not None), False, add)

@@ -3,7 +3,11 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import torch
 
 from .._data import Batch, Batches
 from .._likelihood import Tally
@@ -13,13 +17,22 @@ from .._runtime.errors import FastlinError
 from .._runtime.log import with_progress
 from .._runtime.ranks import Ranks, Shard
 from .._runtime.scratch import at_once, piece_on
+from .._solvers import large_batches
 from .own_class import OwnClass
 from .rows import Reader, Rows, Waiting
 
 #: Entries that gather before they are used. An accelerator is waited for only then.
 _WAITING = 1 << 21
+#: The most rows that are dropped from a sample by slicing around them.
+_FEW_DROPPED = 64
 
 Data = DatasetJacobian[OwnClass]
+R = TypeVar("R")
+
+
+def run(linearizer: Linearizer, work: Callable[[], R], batches: Batches) -> R:
+    """`linearizer.run`, during which `each_rows` may enlarge the `batches`."""
+    return large_batches.allowing(batches, partial(linearizer.run, work, batches))
 
 
 @contextmanager
@@ -69,6 +82,8 @@ def each_rows(
         if (entries := entries + waiting[-1].reading.entries) >= most:
             flush()
 
+    if reader.sketch is None and not held_out:  # whose sample goes by its batches
+        large_batches.grow(J, workload)
     counts = J.each(Step(read, lambda *_: (), add, replayable=False), workload, 0)
     title = "holding out" if held_out else "learning"
     for _ in with_progress((n for count in counts for n in range(count)), J.count, title):
@@ -98,8 +113,24 @@ class Sample:
 
     def _reduce(self) -> None:
         if self._parts[1:]:
-            rows, self._parts = Rows.joined(self._parts), []
-            self._parts = [self._least(rows)]
+            parts, self._parts = self._without_few_greatest(), []
+            self._parts = [self._least(Rows.joined(parts))]
+
+    def _without_few_greatest(self) -> list[Rows]:
+        """The parts as views, less the rows past the limit if those are few. That spares a copy."""
+        keys = torch.cat([part.keys for part in self._parts])
+        limit = min(map(self._limit, self._parts))
+        if not 0 < len(keys) - limit <= _FEW_DROPPED:
+            return self._parts
+        dropped = torch.zeros_like(keys, dtype=torch.bool)
+        dropped[keys.argsort(stable=True)[limit:]] = True
+        views = []
+        for part, own in zip(
+            self._parts, dropped.split([p.height for p in self._parts]), strict=True
+        ):
+            for start, stop in pairwise([-1, *own.nonzero()[:, 0].tolist(), part.height]):
+                views.append(Rows(*(values[start + 1 : stop] for values in part)))
+        return views
 
     def add(self, rows: Rows) -> None:
         self.offered += rows.height

@@ -13,7 +13,7 @@ from .._runtime.errors import FastlinError, warn
 from .._runtime.log import Log
 from .familiar import Familiar, learnt, nothing_yet
 from .own_class import OwnClass
-from .passes import Sample, each_rows, opened
+from .passes import Sample, each_rows, opened, run
 from .repeats import Hashes, Repeats
 from .rows import Rows, scrambled
 from .scorer import Scorer
@@ -88,7 +88,7 @@ def first_pass(
             own.link(shape)  # it raises if the outputs are probabilities
         return found._replace(reader=replace(found.reader, likelihood=own))
 
-    return linearizer.run(work, batches)
+    return run(linearizer, work, batches)
 
 
 def built(bound: BoundModel, familiar: Familiar, data: Any, batch_size: int | None) -> State:
@@ -136,7 +136,7 @@ def updated(state: State, data: Any, batch_size: int | None) -> State:
         with opened(linearizer, batches, scorer.likelihood, bound.progress) as J:
             return learnt(J, linearizer, earlier)
 
-    familiar = linearizer.run(work, batches)
+    familiar = run(linearizer, work, batches)
     counts = state.counts._replace(updates=state.counts.updates + 1)
     scorer = Scorer.of(bound, familiar.reader, familiar.novelty)
     return _with_thresholds(scorer, familiar, state.held_out, counts)

@@ -11,7 +11,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fastlin
 from fastlin import FastlinError
-from fastlin._guard import familiar, state
+from fastlin._guard import familiar, passes, state
+from fastlin._guard.rows import Rows
+from fastlin._runtime.ranks import Ranks
 from fastlin._tape import Tape
 from tests.helpers import zoo
 from tests.helpers.guards import hugging_face, texts, with_own_labels
@@ -396,3 +398,15 @@ def test_bad_data_is_named():
     with pytest.raises(FastlinError, match="Every held-out example repeats"):
         guard.update(x)
     assert repr(guard) == "Guard(classification, 40 training and 30 held-out examples)"
+
+
+def test_a_sample_is_the_same_whether_few_rows_are_dropped_or_many(monkeypatch):
+    keys, found = torch.randperm(50), []
+    rows = Rows(keys[:, None], keys, keys, keys[:, None], keys[:, None], torch.arange(50), keys)
+    for few in 64, 0:
+        monkeypatch.setattr(passes, "_FEW_DROPPED", few)
+        sample = passes.Sample(1 << 20, 40)
+        for some in torch.arange(50).split(17):
+            sample.add(rows.at(some))
+        found.append(sample.finish(Ranks()))
+    assert all(map(torch.equal, found[0], rows.at(keys < 40))) and all(map(torch.equal, *found))
