@@ -1,10 +1,10 @@
 """Scores for predictions and their uncertainty.
 
-Each takes tensors on any device, arrays or lists, works in float64, and returns a float. Shapes
-must agree, apart from trailing axes of length one. Nothing is broadcast.
+Each function takes tensors on any device, arrays or lists, works in float64, and returns a float.
+The arguments' shapes must agree, apart from trailing axes of length one. Nothing is broadcast.
 
-A regression's `target` is left out where it is NaN or masked. Any other NaN is an error. For a
-multilabel task, flatten the probabilities and the labels. For tokens or pixels, reshape the
+Entries of a regression's `target` that are NaN or masked are left out. Any other NaN is an error.
+For a multilabel task, flatten the probabilities and the labels. For tokens or pixels, reshape the
 probabilities to (N, C).
 """
 
@@ -45,15 +45,15 @@ _MEMBERS = {
 
 
 def rmse(mean: Any, target: Any) -> float:
-    """The root mean square error, over every entry that has a target."""
+    """Return the root mean square error of `mean`, over every entry that has a target."""
     centre, y = _aligned(mean=mean, target=target)
     return float((y - centre).square().mean().sqrt())
 
 
 def gaussian_nll(mean: Any, variance: Any, target: Any) -> float:
-    """The mean negative log density of each target under its own Gaussian, in nats.
+    """Return the mean negative log density of the targets, each under its own Gaussian, in nats.
 
-    It includes ln(2 pi) / 2 = 0.919, which the tables of Wilson et al. leave out.
+    The result includes the constant ln(2 pi) / 2 = 0.919, which Wilson et al.'s tables leave out.
     """
     gap, std = _gaps(mean, variance, target)
     if not std.all():
@@ -65,39 +65,50 @@ def gaussian_nll(mean: Any, variance: Any, target: Any) -> float:
 
 
 def coverage(mean: Any, variance: Any, target: Any, level: float) -> float:
-    """The share of targets inside the central Gaussian interval of probability `level`."""
+    """Return the share of targets inside the central Gaussian interval of probability `level`."""
     levels = torch.tensor([real("level", level, fraction=True)], dtype=torch.float64, device="cpu")
     return float(_covered(*_gaps(mean, variance, target), levels))
 
 
 def regression_ece(mean: Any, variance: Any, target: Any) -> float:
-    """The mean squared gap between `coverage` and its level, at the levels 0, 0.1, ..., 1."""
+    """Return a regression's expected calibration error.
+
+    This is the mean squared gap between `coverage` and its level, at the levels 0, 0.1, ..., 1.
+    """
     levels = torch.linspace(0, 1, _LEVELS, dtype=torch.float64, device="cpu")
     return float((_covered(*_gaps(mean, variance, target), levels) - levels).square().mean())
 
 
 def classification_ece(probs: Any, labels: Any, *, bins: int = 15) -> float:
-    """The gap between confidence and accuracy in equal bins of confidence, weighted by count.
+    """Return a classifier's expected calibration error.
+
+    The predictions are put in equal bins by their confidence. The result is the mean gap between a
+    bin's confidence and its accuracy, weighted by the bin's count.
 
     Args:
-        probs: Class probabilities (N, C), or for two classes those of class 1, (N,) or (N, 1).
-        labels: N class numbers.
-        bins: How many bins divide (0, 1].
+        probs: The class probabilities, of shape (N, C). For two classes, you can pass the
+            probabilities of class 1 alone, of shape (N,) or (N, 1).
+        labels: The true class numbers, of shape (N,).
+        bins: The number of bins that divide (0, 1].
     """
     return _calibration_error(*_binned(probs, labels, bins))
 
 
 def lppd(probs: Any, labels: Any) -> float:
-    """The mean log probability of the true class, in nats; minus infinity if one is zero.
+    """Return the mean log probability of the true class, in nats.
 
-    `probs` and `labels` are as for `classification_ece`.
+    The result is minus infinity if any true class has probability zero. `probs` and `labels` are as
+    for `classification_ece`.
     """
     table = _probabilities(probs)
     return float(table.gather(1, _labels(labels, *table.shape)[:, None]).log().mean())
 
 
 def auroc(positives: Any, negatives: Any) -> float:
-    """The area under the ROC curve: how often a positive outscores a negative. Ties count half."""
+    """Return the area under the ROC curve, from the scores of the positives and the negatives.
+
+    This is how often a positive outscores a negative. A tie counts as half.
+    """
     above = _numbers("positives", positives, infinite=True).flatten()
     below = _numbers("negatives", negatives, infinite=True).flatten().sort().values
     ranks = torch.searchsorted(below, above) + torch.searchsorted(below, above, right=True)
@@ -105,16 +116,16 @@ def auroc(positives: Any, negatives: Any) -> float:
 
 
 def varroc_id(prediction: Any, labels: Any, *, score: _Score = "variance") -> float:
-    """How well uncertainty finds mistakes: the `auroc` of wrong predictions against right ones.
-
-    Any object with `output`, and the member that `score` reads, serves as the prediction.
+    """Return the `auroc` with which uncertainty tells wrong predictions from right ones.
 
     Args:
-        prediction: A classifier's `Prediction`, with outputs (N, C), or one logit for each input.
-            The predicted class is the network's own, from `output`.
-        labels: N class numbers.
-        score: "variance", of the predicted class's probability; "mutual_information"; or
-            "logit_variance", the variance of the logits, averaged over the classes.
+        prediction: A classifier's `Prediction`, whose `output` has shape (N, C) or one logit for
+            each input. The predicted class is the network's own, from `output`. Any other object
+            works if it has `output` and the member that `score` reads.
+        labels: The true class numbers, of shape (N,).
+        score: The measure of uncertainty. "variance" is the variance of the predicted class's
+            probability, "logit_variance" is the logits' variance averaged over the classes, and
+            "mutual_information" is the prediction's member of that name.
     """
     scores, right = _scored(prediction, score), _right(prediction, labels)
     if right.all():
@@ -123,9 +134,10 @@ def varroc_id(prediction: Any, labels: Any, *, score: _Score = "variance") -> fl
 
 
 def varroc_ood(prediction: Any, labels: Any, outside: Any, *, score: _Score = "variance") -> float:
-    """How well uncertainty finds unfamiliar inputs: their `auroc` against the right predictions.
+    """Return the `auroc` with which uncertainty tells unfamiliar inputs from right predictions.
 
-    `outside` is the prediction at the unfamiliar inputs. The rest is as for `varroc_id`.
+    `outside` is the `Prediction` for the unfamiliar inputs. The other arguments are as for
+    `varroc_id`.
     """
     scores, right = _scored(prediction, score), _right(prediction, labels)
     return auroc(_scored(outside, score), scores[right])
