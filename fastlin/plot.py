@@ -1,7 +1,7 @@
-"""Pictures of a posterior. They need matplotlib: `pip install fastlin[plot]`.
+"""Plots of a posterior, which need matplotlib: `pip install fastlin[plot]`.
 
-Each draws on `ax`, or on a new figure, and returns the axes. Call one several times on the same
-axes, with a `label` each time, to compare posteriors.
+Each function draws on the axes `ax`, or by default on a new figure, and returns the axes. To
+compare posteriors, call a function several times on the same axes, with a `label` each time.
 """
 
 from __future__ import annotations
@@ -45,13 +45,14 @@ def intervals(
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """One output's mean against one input, in its central Gaussian interval of probability `level`.
+    """Plot one output's mean against one input, with a band for its central Gaussian interval.
 
     Args:
-        x: N positions, in any order.
-        mean: N means.
-        variance: A prediction's `predictive_variance` for new observations, or its `variance` for
-            the function alone.
+        x: The N inputs, in any order.
+        mean: The N means.
+        variance: The N variances. Pass a prediction's `predictive_variance` for new observations,
+            or its `variance` for the function alone.
+        level: The probability that the interval covers.
     """
     level = real("level", level, fraction=True)
     if _numbers("x", x).ndim > 1:
@@ -79,16 +80,16 @@ def variance_map(
     resolution: int = 100,
     ax: Axes | None = None,
 ) -> Axes:
-    """The uncertainty of a model of two inputs, over the plane around the points `x`.
+    """Plot the uncertainty of a model with two inputs, as a map of the plane around `x`.
 
     Args:
-        posterior: Of a model that takes a tensor of shape (N, 2).
+        posterior: The posterior of a model that takes a tensor of shape (N, 2).
         x: The points to mark, usually the training inputs, of shape (N, 2).
-        labels: N class numbers, which colour the points.
-        quantity: The member of `Prediction` to show, at the output where it is greatest.
-            "variance" is drawn on a logarithmic scale.
+        labels: Optional class numbers, of shape (N,), which colour the points.
+        quantity: The member of `Prediction` to show. Each cell shows the greatest value among the
+            outputs. "variance" is drawn on a logarithmic scale.
         margin: How far the map extends past the points, as a share of their range.
-        resolution: Cells along each side.
+        resolution: The number of cells along each side.
     """
     one_of("quantity", quantity, get_args(_Quantity))
     margin, resolution = real("margin", margin), integer("resolution", resolution, 2)
@@ -125,7 +126,10 @@ def variance_map(
 def regression_calibration(
     mean: Any, variance: Any, target: Any, *, label: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """Observed against nominal coverage. Below the diagonal, the intervals are too narrow."""
+    """Plot the observed coverage of Gaussian intervals against their nominal level.
+
+    Where the curve is below the diagonal, the intervals are too narrow.
+    """
     levels = torch.linspace(0, 1, 21, dtype=torch.float64, device="cpu")
     observed = _covered(*_gaps(mean, variance, target), levels)
     ax = _with_diagonal(_axes(ax))
@@ -136,9 +140,10 @@ def regression_calibration(
 def classification_calibration(
     probs: Any, labels: Any, *, bins: int = 15, label: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """Accuracy against confidence, in the bins of `metrics.classification_ece`.
+    """Plot accuracy against confidence, in the bins of `metrics.classification_ece`.
 
-    Below the diagonal, the classifier is overconfident. A marker's area grows with its bin's count.
+    Where the curve is below the diagonal, the classifier is overconfident. A marker's area grows
+    with the number of predictions in its bin.
     """
     counts, confidence, accuracy = _binned(probs, labels, bins)
     ax = _with_diagonal(_axes(ax))
@@ -149,7 +154,7 @@ def classification_calibration(
 
 
 def convergence(posterior: Posterior, *, label: str | None = None, ax: Axes | None = None) -> Axes:
-    """The fit's `report.residuals`, one for each pass, on a logarithmic scale."""
+    """Plot `posterior.report.residuals`, one for each pass of the fit, on a logarithmic scale."""
     residuals = torch.tensor(_fitted(posterior).report.residuals, dtype=torch.float64, device="cpu")
     if not len(residuals):
         raise FastlinError("This fit has no residuals to plot. Use an iterative solver.")
@@ -170,13 +175,14 @@ def spectrum(
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The eigenvalues of J J' at one batch, largest first, as shares of the largest.
+    """Plot the eigenvalues of the kernel J J' at one batch, in descending order.
 
-    The curve ends at the numerical rank: eigenvalues that rounding could explain are left out.
-    `dtype=torch.float64` shows more of them. The arguments are those of `linearize`.
+    Each eigenvalue is shown as a share of the largest. Eigenvalues that rounding could explain are
+    left out, so the curve ends at the numerical rank. `dtype=torch.float64` shows more of them.
+    `model`, `inputs`, `params` and `dtype` are as for `linearize`.
 
-    It decomposes a matrix with a row for each output of each input, so keep those to a few
-    thousand.
+    The kernel has a row for each output of each input, and must be decomposed, so keep it to a few
+    thousand rows.
     """
     jacobian = linearize(model, inputs, params, dtype=dtype)
     gram = jacobian.gram()
