@@ -38,19 +38,22 @@ __all__ = ["FastlinModel"]
 
 
 class FastlinModel(Model, FantasizeMixin):
-    """A regression's posterior, for BoTorch's acquisition functions and `optimize_acqf`.
+    """A BoTorch model that wraps a regression's posterior.
 
-    It refers to the posterior, and so follows its `update` and `calibrate`. Results have the dtype
-    and the device of the points that they are for, whatever the network's.
+    It works with BoTorch's acquisition functions and `optimize_acqf`. The posterior is not copied,
+    so its `update` and `calibrate` affect this model too. Results have the dtype and device of the
+    points that you pass, whatever the network's are. For a float32 network,
+    `fit(..., dtype=torch.float64)` keeps rounding from ending a line search early.
 
-    Sample paths, as for `PathwiseThompsonSampling`, are refused after `condition_on_observations`
-    with batches or a given `noise`, or after any conditioning of a posterior from `SGD` or
-    `Projection`. For a float32 network, `fit(..., dtype=torch.float64)` keeps rounding from ending
-    a line search early.
+    Sample paths, which `PathwiseThompsonSampling` uses, are refused after a call of
+    `condition_on_observations` that had batch axes or a `noise`. For a posterior from `SGD` or
+    `Projection`, they are refused after any conditioning.
 
     Args:
-        posterior: From `fastlin.fit`, of a network that takes points (N, d) to (N,) or (N, m).
-        num_outputs: m. Left out, it is found by running the network on trial points.
+        posterior: The result of `fastlin.fit`, for a network that maps points of shape (N, d) to
+            outputs of shape (N,) or (N, m).
+        num_outputs: The number of outputs, m. By default it is found by running the network on
+            trial points.
     """
 
     #: `fantasize` looks here for a fixed noise of GPyTorch's.
@@ -85,11 +88,12 @@ class FastlinModel(Model, FantasizeMixin):
 
     @property
     def num_outputs(self) -> int:
+        """The number of outputs for each point, m."""
         return self._num_outputs
 
     @property
     def batch_shape(self) -> torch.Size:
-        """Empty, unless it was conditioned on a batch of observations."""
+        """The model's batch shape, which is empty unless it was conditioned on batches."""
         return torch.Size() if self._seen is None else batch_shape(*self._seen)
 
     def posterior(  # type: ignore[override]
@@ -99,14 +103,16 @@ class FastlinModel(Model, FantasizeMixin):
         observation_noise: bool | Tensor = False,
         posterior_transform: PosteriorTransform | None = None,
     ) -> GPyTorchPosterior:
-        """The joint Gaussian of each set of q points in `X` (..., q, d), differentiable once in X.
+        """Return the joint Gaussian distribution of the outputs at each set of q points.
+
+        You can differentiate the result once with respect to `X`.
 
         Args:
-            X: The sets of points.
-            output_indices: The m outputs that are wanted, if not all.
-            observation_noise: Whether to add the posterior's noise; or else variances to add, which
-                broadcast to (..., q, m).
-            posterior_transform: Applied to the result.
+            X: The sets of points, of shape (..., q, d).
+            output_indices: The indices of the m outputs to return, by default all of them.
+            observation_noise: Whether to add the posterior's noise. You can also pass a tensor of
+                variances to add, which must broadcast to (..., q, m).
+            posterior_transform: An optional transform to apply to the result.
         """
         mean, covariance, noise = self._joint(X)
         if output_indices is not None:
@@ -136,15 +142,17 @@ class FastlinModel(Model, FantasizeMixin):
     def condition_on_observations(
         self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **kwargs: Any
     ) -> "FastlinModel":
-        """A new model that has also seen `Y` (..., n, m) at `X` (..., n, d). This one is unchanged.
+        """Return a new model that has also observed `Y` at `X`. This model does not change.
 
-        The network is not trained again, and the scales stay. Batch axes give a batch of models.
+        The network is not trained again, and `prior_std` and `noise_std` stay the same. Batch axes
+        give a batch of models.
 
         Args:
-            X: The points.
-            Y: What was observed there.
-            noise: Variances that broadcast to `Y`, in place of the posterior's noise.
-            kwargs: BoTorch's signature has them, but none is accepted.
+            X: The points, of shape (..., n, d).
+            Y: The observations at those points, of shape (..., n, m).
+            noise: The observations' noise variances, which must broadcast to `Y`. The default is
+                the posterior's noise.
+            kwargs: Present only to match BoTorch's signature. No further keyword is accepted.
         """
         if kwargs:
             raise FastlinError(f"condition_on_observations does not take {', '.join(kwargs)}.")
