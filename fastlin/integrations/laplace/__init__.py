@@ -1,6 +1,7 @@
-"""fastlin under laplace-torch: a curvature backend, and a posterior that stores no matrix.
+"""A curvature backend for laplace-torch, and a Laplace posterior that stores no matrix.
 
 Importing this module registers the posterior as `Laplace(model, likelihood, "all", "fastlin")`.
+Below, B is the batch size, C the number of outputs, and P the number of parameters.
 """
 
 from ..._runtime import errors as _errors
