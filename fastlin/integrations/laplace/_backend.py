@@ -26,10 +26,11 @@ _Weighted = Callable[[Tensor], Tensor]
 
 
 class FastlinGGN(CurvlinopsGGN):
-    """A `backend=` for laplace-torch. It matches the default's results on a model in eval mode.
+    """A curvature backend to pass to laplace-torch as `backend=`.
 
-    fastlin computes Jacobians, gradients, and the full and diagonal Gauss-Newton matrices. The rest
-    is inherited: Kronecker factors, the last layer's Jacobians and the full sampled Fisher.
+    On a model in eval mode, its results match the default backend's. fastlin computes the
+    Jacobians, the gradients, and the full and diagonal Gauss-Newton matrices. laplace-torch's own
+    code still computes Kronecker factors, the last layer's Jacobians and the full sampled Fisher.
     """
 
     @cached_property
@@ -37,7 +38,7 @@ class FastlinGGN(CurvlinopsGGN):
         return Linearizer(self.model, self.params)
 
     def explain(self) -> str:
-        """Which schedules and kernels ran, and why."""
+        """Return text that says which schedules and kernels ran, and why."""
         return self._linearizer.explain()
 
     def _at(self, x: Any, use: Callable[[Jacobian], R]) -> R:
@@ -51,7 +52,7 @@ class FastlinGGN(CurvlinopsGGN):
         return values if self.subnetwork_indices is None else values[..., self.subnetwork_indices]
 
     def jacobians(self, x: Any, enable_backprop: bool = False) -> tuple[Tensor, Tensor]:
-        """The Jacobians (B, ..., C, P) and the output (B, ..., C)."""
+        """Return the Jacobians, of shape (B, ..., C, P), and the output, of shape (B, ..., C)."""
         if enable_backprop:
             warn(
                 "enable_backprop=True needs Jacobians that can be differentiated, so "
@@ -64,7 +65,10 @@ class FastlinGGN(CurvlinopsGGN):
     def selected_output_jacobians(
         self, x: Any, outputs: Tensor, enable_backprop: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The Jacobians (B, K, P) of the outputs numbered (B, K) or (B,), and the whole output."""
+        """Return the Jacobians of K chosen outputs, of shape (B, K, P), and the whole output.
+
+        `outputs` holds each example's chosen indices, and has shape (B, K) or (B,).
+        """
         jacobians, output = self.jacobians(x, enable_backprop)
         if outputs.ndim not in (1, 2) or len(outputs) != len(output):
             raise FastlinError(
@@ -75,7 +79,10 @@ class FastlinGGN(CurvlinopsGGN):
         return jacobians[examples, outputs.reshape(len(output), -1).to(examples)], output
 
     def gradients(self, x: Any, y: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss's gradient for each example and position, (B ..., P), and the summed loss."""
+        """Return the loss's gradient for each example and position, and the summed loss.
+
+        The gradients have a row for each example and position, and P columns.
+        """
         jacobians, output = self.jacobians(x)
         slopes, loss = torch.func.grad_and_value(self._loss)(output, y)
         return (slopes.unsqueeze(-2) @ jacobians).flatten(0, -2), loss
@@ -93,7 +100,7 @@ class FastlinGGN(CurvlinopsGGN):
         return self._cast(*self._at(x, use))
 
     def full(self, x: Any, y: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """The summed loss, and the Gauss-Newton matrix (P, P)."""
+        """Return the summed loss, and the Gauss-Newton matrix, of shape (P, P)."""
         if self.stochastic:
             return super().full(x, y, **kwargs)
         return self._curvature(x, y, self._full)
@@ -111,7 +118,7 @@ class FastlinGGN(CurvlinopsGGN):
         return total
 
     def diag(self, x: Any, y: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """The summed loss, and the diagonal of the Gauss-Newton matrix (P,)."""
+        """Return the summed loss, and the Gauss-Newton matrix's diagonal, of shape (P,)."""
         if self.stochastic or self.last_layer:
             return super().diag(x, y, **kwargs)
         return self._curvature(x, y, lambda J, W: self._chosen(J.ggn_diagonal(W, _REMEDY)))
