@@ -54,28 +54,30 @@ def _read(key: str, item: Any) -> Batch:
 
 
 class FastlinLaplace(ParametricLaplace):
-    """The posterior of `FullLaplace`, without a stored Jacobian or a P x P matrix.
+    """The same posterior as `FullLaplace`, without a stored Jacobian or a P x P matrix.
 
-    Its precision is the prior's plus the likelihood's Gauss-Newton matrix. `fit` finds it as
-    `fastlin.fit` does for a distribution, exactly or from a sketch, in one pass. That serves any
-    scalar prior precision and any noise, and its covariances have no sampling error.
+    The posterior's precision is the prior's precision plus the likelihood's Gauss-Newton matrix.
+    `fit` computes it in one pass, exactly or from a sketch, as `fastlin.fit` does for a function as
+    `task`. That one pass serves any scalar prior precision and any noise, and gives covariances
+    without sampling error.
 
-    It keeps the loader too. For a prior that differs between parameters, or where a sketch could
-    miss `tolerance`, conjugate gradients solve for `samples` draws in further passes. A variance
-    then has a relative standard error of sqrt(2 / samples), as it does where a sketch has over 32
-    outputs for each example, or `enable_backprop`.
+    The posterior also keeps the loader, for further passes. These are needed if the prior differs
+    between parameters, or if a sketch could miss `tolerance`. Conjugate gradients then solve for
+    `samples` draws, and a variance has a relative standard error of `sqrt(2 / samples)`. A sketch's
+    variances have the same error if an example has over 32 outputs, or with `enable_backprop`.
 
-    `backend_kwargs` may only repeat the back end's defaults. `asdl_fisher_kwargs` has no effect, as
-    in `FullLaplace`. The arguments are laplace-torch's, but for those below.
+    Arguments that are not listed below are the same as in laplace-torch. `backend_kwargs` may only
+    repeat the backend's defaults. As in `FullLaplace`, `asdl_fisher_kwargs` has no effect.
 
     Args:
-        samples: How many draws. Memory holds up to six copies of the parameters for each.
-        seed: Fixes the draws.
-        tolerance: The share by which an output's standard deviation may be off. A sketch is used if
-            twice its standard error is within that. Further passes stop once that is certain, and
-            the log determinant is within its square.
-        max_passes: The most further passes for either. Stopping there gives a warning.
-        memory: As for `fastlin.fit`.
+        samples: The number of draws. Each takes up to six copies of the parameters in memory.
+        seed: The seed of the draws.
+        tolerance: The relative error allowed in an output's standard deviation. A sketch is used if
+            twice its standard error is within `tolerance`. Further passes stop once the error is
+            certain to be within `tolerance`, and the log determinant is within its square.
+        max_passes: The most further passes for the draws, and also for the log determinant.
+            Reaching this limit gives a warning.
+        memory: The memory limit, as for `fastlin.fit`.
     """
 
     _key = ("all", "fastlin")
@@ -147,7 +149,10 @@ class FastlinLaplace(ParametricLaplace):
 
     @joins_outputs
     def fit(self, train_loader: Any, override: bool = True, progress_bar: bool = False) -> None:
-        """Take one pass over `train_loader`, whose shuffling and augmentation later ones repeat."""
+        """Fit the posterior in one pass over `train_loader`.
+
+        Any later passes repeat this pass's shuffling and augmentation. `override` must be True.
+        """
         if not override:
             raise FastlinError(
                 "This posterior stores no matrix to add to, so override=False is not supported. "
@@ -192,7 +197,10 @@ class FastlinLaplace(ParametricLaplace):
         require(self._state_bytes(), self._linearizer.budget, what, remedy)
 
     def explain(self) -> str:
-        """How many passes were taken, which solver, schedules and kernels ran, and why."""
+        """Return text that says how many passes were taken, and what ran and why.
+
+        The text names the solver, the schedules and the kernels.
+        """
         lines = [f"{'Solver':<12}{self._one_pass.form.distribution}"] if self._one_pass else []
         if self._precision is not None:
             G = self._precision.G
@@ -398,7 +406,10 @@ class FastlinLaplace(ParametricLaplace):
         return f_mu + Matrices(f_var).sqrt_times(noise)
 
     def functional_variance(self, Js: Tensor) -> Tensor:
-        """The covariance (B, ..., C, C) of each example's outputs, for Jacobians (B, ..., C, P)."""
+        """Return the covariance of each example's outputs, of shape (B, ..., C, C).
+
+        `Js` holds the Jacobians, of shape (B, ..., C, P).
+        """
         self._check_jacobians(Js)
         if (form := self._form()) is not None:
             rows = Js.flatten(0, -2).to(self._linearizer.adapter.state_dtype)
@@ -407,11 +418,15 @@ class FastlinLaplace(ParametricLaplace):
         return self._covariance((Js @ self._offsets().T.to(Js)).movedim(-1, 0))
 
     def functional_covariance(self, Js: Tensor) -> Tensor:
-        """The covariance of all the outputs, (B C, B C)."""
+        """Return the joint covariance of all the examples' outputs, of shape (B C, B C)."""
         return self.functional_variance(Js.flatten(0, -2)[None])[0]
 
     def sample(self, n_samples: int = 100, generator: torch.Generator | None = None) -> Tensor:
-        """Weights (n_samples, P). After further passes, they are Gaussian mixtures of the draws."""
+        """Return samples of the weights, of shape (n_samples, P).
+
+        If further passes were needed, each sample is a random combination of the `samples` stored
+        draws, with Gaussian coefficients.
+        """
         mean = torch.as_tensor(self.mean)
         if self._form() is not None and self._one_pass is not None:
             device = generator.device if generator else "cpu"
@@ -425,7 +440,10 @@ class FastlinLaplace(ParametricLaplace):
 
     @joins_outputs
     def square_norm(self, value: Tensor) -> Tensor:
-        """(value - mean)' precision (value - mean), in one pass. It can be differentiated once."""
+        """Return `(value - mean)' precision (value - mean)`, from one pass over the data.
+
+        You can differentiate the result once.
+        """
         self._check_weights()
         delta = value - self.mean
         pushed = self._with_data().G.product(delta[None])[0].to(delta)
@@ -435,7 +453,11 @@ class FastlinLaplace(ParametricLaplace):
     @property
     @joins_outputs
     def log_det_ratio(self) -> Tensor:
-        """From the fit's spectrum; or after further passes, an estimate from `samples` probes."""
+        """The log determinant of the posterior's precision, minus that of the prior's precision.
+
+        It comes from the fit's eigenvalues. If further passes are needed, it is estimated from
+        `samples` random probes.
+        """
         held = self._serving(runs_model=False)  # tuning reads this at every step
         factor, prior = self._hyperparameters()
         if prior.numel() > 1 and prior.requires_grad and torch.is_grad_enabled():
@@ -449,16 +471,21 @@ class FastlinLaplace(ParametricLaplace):
 
     @property
     def log_det_posterior_precision(self) -> Tensor:
+        """The log determinant of the posterior's precision, computed from `log_det_ratio`."""
         return self.log_det_ratio + self.log_det_prior_precision
 
     def state_dict(self) -> dict[str, Any]:
-        """The state, without the data. It has draws if the present hyperparameters need them."""
+        """Return the posterior's state, without the training data.
+
+        The state includes the draws if the current hyperparameters need them.
+        """
         own: dict[str, Any] = {"offsets": None if self._serving() else self._offsets()}
         own |= {"one pass": self._one_pass and self._one_pass.state_dict()}
         own |= {"tolerance": self.tolerance, "weights": self._fingerprint}
         return super().state_dict() | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the posterior from a state that `state_dict` returned."""
         super().load_state_dict(state_dict)
         self._precision, self._drawn, self._fingerprint = None, None, state_dict["weights"]
         saved, self.tolerance = (
