@@ -17,15 +17,17 @@ __all__ = ["FastlinPostProcessing"]
 
 
 class FastlinPostProcessing(PostProcessing):
-    """Class probabilities from a posterior, calibrated on the data that the routine holds out.
+    """A post-processing step that gives class probabilities from a calibrated posterior.
 
-    A model with one logit gives two columns, which the routine's binary metrics do not take.
+    The posterior is calibrated on the data that torch-uncertainty's routine holds out. A model with
+    one logit gives two columns, which the routine's binary metrics do not accept.
 
     Args:
-        model: The trained classifier. A routine sets it.
-        train_data: What the posterior is fitted to, in any form that `fastlin.fit` takes. The
-            routine's own loader cannot serve: the variance is too small where it was fitted.
-        options: Any keywords of `fastlin.fit`.
+        model: The trained classifier. You can leave it for the routine to set.
+        train_data: The data to fit the posterior to, in any form that `fastlin.fit` takes. It must
+            differ from the routine's held-out data, since the variance is too small on the data
+            that it was fitted to.
+        options: Any keyword arguments of `fastlin.fit`.
 
     Attributes:
         posterior: The calibrated posterior, once `fit` has run.
@@ -43,7 +45,7 @@ class FastlinPostProcessing(PostProcessing):
         self.posterior: Posterior | None = None
 
     def set_model(self, model: nn.Module) -> None:
-        """Attach a model. One other than the present must be fitted anew."""
+        """Attach a model. If it differs from the current model, `fit` must run again."""
         if model is not self.model:
             self.posterior, self.trained = None, False
         super().set_model(model)
@@ -57,7 +59,10 @@ class FastlinPostProcessing(PostProcessing):
         self.posterior, self.trained = posterior.calibrate(dataloader), True
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """Log-probabilities, since the routine applies a softmax. One logit gives two columns."""
+        """Return the classes' log-probabilities, since the routine applies a softmax to them.
+
+        A model with one logit gives two columns.
+        """
         if self.posterior is None:
             raise FastlinError("The posterior has not been fitted. Call fit(dataloader) first.")
         probs = self.posterior.predict(inputs).probs
