@@ -21,28 +21,30 @@ __all__ = ["Scores", "generate", "score"]
 
 @dataclass(frozen=True)
 class Scores:
-    """The scores of N sequences of S tokens. Each tensor is (N, S), and is 0 outside `mask`.
+    """The uncertainty of each token in N sequences of S tokens, from `score` or `generate`.
 
-    Entry t is about token t, as it was predicted from those before it.
+    Each attribute has shape (N, S), and the scores are 0 outside `mask`. Entry t describes token t,
+    as predicted from the tokens before it. All the scores describe the model's own logits:
+    `calibrate` scales their variance, but its temperature is not applied.
 
-    For a last layer, `variance` and `novelty` are exact unless the logits are soft-capped, as
-    Gemma 2's are; the noise is then on the logits before the cap. Otherwise `variance` generally
-    comes from 56 or more draws, which put 95% of tokens within a factor of 1.5, and `novelty` from
-    16 or more. After `SGD`, both come from the samples.
-    `mutual_information` follows the 32 likeliest tokens, and takes the rest as one class.
-    All are of the model's own logits: `calibrate` scales their variance, but its temperature is
-    not applied.
+    For a last layer, `variance` and `novelty` are exact, unless the logits are soft-capped, as in
+    Gemma 2. With a cap, the noise applies to the logits before the cap. Where they are not exact,
+    `variance` generally comes from 56 or more draws, and `novelty` from 16 or more. Such a variance
+    is within a factor of 1.5 for 95% of tokens. After `SGD`, both scores come from the samples.
 
     Attributes:
         tokens: The tokens' ids.
-        mask: Which were scored: not padding, a prompt, or a causal model's first token.
+        mask: True for the tokens that were scored. It is False for padding, for a prompt, and for a
+            causal model's first token.
         log_prob: The model's own log-probability of the token.
         variance: The variance of that log-probability under the posterior.
-        entropy: That of the model's own distribution, in nats.
-        mutual_information: What the token would tell about the weights, in nats.
-        max_prob: The model's probability of its likeliest token.
-        novelty: The share of the prior's variance that the fit leaves in the position's logits,
-            about their mean, from 0 to 1. Its `mean` finds text unlike the training data.
+        entropy: The entropy of the model's own distribution over tokens, in nats.
+        mutual_information: How much the token would tell about the weights, in nats. It treats the
+            32 likeliest tokens separately, and all the others as one class.
+        max_prob: The probability that the model gives its likeliest token.
+        novelty: The share of the prior's variance that remains after the fit, from 0 to 1. It is
+            measured on the position's logits, minus their mean. Use `mean("novelty")` to find text
+            that is unlike the training data.
     """
 
     tokens: Tensor
@@ -55,7 +57,7 @@ class Scores:
     novelty: Tensor
 
     def mean(self, name: str) -> Tensor:
-        """The mean of the attribute `name` over each sequence's scored tokens, (N,)."""
+        """Return the mean of attribute `name` over each sequence's scored tokens, of shape (N,)."""
         if name not in TokenScores._fields:
             raise FastlinError(f"name must be one of {TokenScores._fields}, not {name!r}.")
         values: Tensor = getattr(self, name)
@@ -63,7 +65,10 @@ class Scores:
 
     @property
     def sequence_score(self) -> Tensor:
-        """The mean mutual information, (N,). To find unfamiliar text, prefer `mean("novelty")`."""
+        """Each sequence's mean mutual information, of shape (N,).
+
+        To find unfamiliar text, use `mean("novelty")` instead.
+        """
         return self.mean("mutual_information")
 
 
@@ -119,14 +124,15 @@ def _after_prompts(predictor: Predictor, inputs: dict[str, Any], labels: Tensor)
 
 
 def score(posterior: Posterior, /, *, batch_size: int | None = None, **inputs: Any) -> Scores:
-    """How sure the model is of each token of given text.
+    """Return `Scores` that say how sure the model is of each token in the given text.
 
     Args:
-        posterior: That of a language model's logits.
-        batch_size: Sequences in a forward pass. Left out, the fit's, or fewer if they are long.
-        inputs: The model's own keywords, as a tokenizer gives them. A causal model's `input_ids`
-            are scored, except where any `labels` are -100. A sequence-to-sequence model's `labels`
-            are.
+        posterior: The posterior of a language model's logits.
+        batch_size: The number of sequences in a forward pass. The default is the fit's batch size,
+            or fewer if the sequences are long.
+        inputs: The model's own keyword arguments, as a tokenizer returns them. For a causal model,
+            the `input_ids` are scored, except where any `labels` are -100. For a
+            sequence-to-sequence model, the `labels` are scored.
     """
     conventions = (predictor := _language_model(posterior)).bound.conventions
     whole, causal = as_batch(inputs, 0), conventions.causal
@@ -180,15 +186,17 @@ def score(posterior: Posterior, /, *, batch_size: int | None = None, **inputs: A
 
 
 def generate(posterior: Posterior, /, *, batch_size: int | None = None, **arguments: Any) -> Scores:
-    """The model's own `generate`, in eval mode, and then `score` on what it wrote.
+    """Generate text with the model's own `generate`, in eval mode, and return the text's `Scores`.
 
-    `tokens` are its sequences, and `mask` is true at the new ones, up to the end of each text. The
-    scores are of the model's own logits, before any temperature or other processing.
+    In the result, `tokens` holds the generated sequences, and `mask` is True at the new tokens, up
+    to the end of each text. The scores describe the model's own logits, before any temperature or
+    other processing.
 
     Args:
-        posterior: That of a language model's logits.
-        batch_size: As for `score`.
-        arguments: Those of `model.generate`, such as a tokenizer's output and `max_new_tokens`.
+        posterior: The posterior of a language model's logits.
+        batch_size: The number of sequences in a forward pass, as for `score`.
+        arguments: The keyword arguments for `model.generate`, such as a tokenizer's output and
+            `max_new_tokens`.
     """
     model, conventions = (bound := _language_model(posterior).bound).model, bound.conventions
     if not conventions.native:
