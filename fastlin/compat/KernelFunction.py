@@ -19,7 +19,11 @@ __all__ = ["ConjugateKernelSampler", "NeuralTangentKernelSampler"]
 
 
 class NeuralTangentKernelSampler(Sampler):
-    """theta has a row for each entry of `named_parameters()`, tied ones once."""
+    """A sampler over all of a network's parameters.
+
+    `theta` has a row for each entry of each tensor in `named_parameters()`. Tied parameters appear
+    once.
+    """
 
     def __init__(self, network: nn.Module, dtype: torch.dtype | None = None) -> None:
         super().__init__(network, dtype)
@@ -57,10 +61,11 @@ class NeuralTangentKernelSampler(Sampler):
 
     @property
     def params(self) -> dict[str, Tensor]:
+        """The network's parameters, detached, as a dict by name."""
         return {name: p.detach() for name, p in self.network.named_parameters()}
 
     def fnet(self, params: Mapping[str, Tensor], x: Any) -> Any:
-        """The network's output with `params` in place of its own."""
+        """Return the network's output on `x`, with `params` in place of its own parameters."""
         # functional_call leaves the stand-ins behind in a module that is registered twice.
         held = [(module, dict(module._parameters)) for module in self.network.modules()]
         try:
@@ -70,18 +75,22 @@ class NeuralTangentKernelSampler(Sampler):
                 module._parameters.update(parameters)
 
     def vjp(self, x: Any, v: Tensor, J: Pair | None = None) -> Tensor:
-        """J' v, from (n, C, S) to (P, S)."""
+        """Return J'v, of shape (P, S), for `v` of shape (n, C, S)."""
         return self._vjp(x, v, J)
 
     def jvp_single(self, theta: Tensor, params: Mapping[str, Tensor], x: Any) -> Tensor:
-        """J (theta - theta_t) at `params`, (n, C), for one sample `theta` of shape (P,)."""
+        """Return J (theta - theta_t), of shape (n, C), for one sample `theta` of shape (P,).
+
+        The Jacobian is taken at `params`.
+        """
         return self._around(params)._jvp(x, self._offsets(theta[:, None]), None)[1][..., 0]
 
 
 class ConjugateKernelSampler(Sampler):
-    """theta has a row c D + d for each entry of the last layer's weight. The bias is not sampled.
+    """A sampler over the last layer's weight. The bias is not sampled.
 
-    The first batch shows which layer is the last. Until then it is taken to be the last registered.
+    Row `c * D + d` of `theta` is entry (c, d) of the weight. The first batch shows which layer runs
+    last. Until then, the sampler assumes that this is the layer that was registered last.
     """
 
     def __init__(
@@ -169,7 +178,7 @@ class ConjugateKernelSampler(Sampler):
 
     @property
     def theta_t(self) -> Tensor:
-        """The last layer's trained weight, (C D,)."""
+        """The last layer's trained weight, flattened to shape (C D,)."""
         centre = self._centre()
         if not torch.equal(centre, self._file_centre(len(centre))):
             self._differs(
@@ -180,23 +189,26 @@ class ConjugateKernelSampler(Sampler):
 
     @property
     def params(self) -> tuple[Tensor, ...]:
+        """All the network's parameters, detached, as a tuple."""
         return tuple(p.detach() for p in self.network.parameters())
 
     @property
     def num_output(self) -> int:
+        """The number of the last layer's outputs, C."""
         return len(self._columns().parameters[0])
 
     @property
     def llp(self) -> int:
+        """The number of the last layer's inputs, D."""
         return self._columns().n_params // self.num_output
 
     @property
     def features(self) -> Callable[[Any], Tensor]:
-        """The function from a batch to the last layer's input, (n, D)."""
+        """The function that maps a batch to the last layer's input, of shape (n, D)."""
         if self._extractor is not None:
             return self._extractor
         return lambda x: self.compute_full_jacobian(x)[0]
 
     def vjp(self, x: Any, V: Tensor, J: Pair | None = None) -> Tensor:
-        """J' V, from (n, C, S) to (C D, S)."""
+        """Return J'V, of shape (C D, S), for `V` of shape (n, C, S)."""
         return self._vjp(x, V, J)
