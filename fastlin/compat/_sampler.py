@@ -259,31 +259,37 @@ class Sampler(ABC):
 
     @property
     def theta_t(self) -> Tensor:
-        """The trained values of the rows of theta, (P,)."""
+        """The trained values of the sampled parameters, of shape (P,)."""
         return self._centre()
 
     def sample_theta(self, S: int, scale: float) -> Tensor:
-        """`theta_t` plus normal noise of standard deviation `scale`, (P, S)."""
+        """Return `theta_t` plus normal noise of standard deviation `scale`, of shape (P, S)."""
         offsets = self._prior(self._sampled(), integer("S", S), size_of("scale", scale))
         return self._weights(offsets, self.theta_t)
 
     def compute_full_jacobian(self, x: Any) -> Pair:
-        """J, as (n, C, P) or as last-layer features (n, D), and the network's output (n, C)."""
+        """Return the Jacobian on the batch `x`, and the network's output, of shape (n, C).
+
+        The Jacobian has shape (n, C, P). For a last layer, its features (n, D) take its place.
+        """
         return self._at(x, 1, lambda J: (self._written_out(J).to(self.dtype), self._output(J)))
 
     def jvp(self, x: Any, theta: Tensor, J: Pair | None = None) -> Pair:
-        """The output (n, C) and J (theta - theta_t), (n, C, S). A pair `J` stands in for `x`."""
+        """Return the network's output (n, C), and J (theta - theta_t), of shape (n, C, S).
+
+        If `J` is a pair from `compute_full_jacobian`, it is used in place of `x`.
+        """
         if J is None:
             self._meet(one_argument(x))
         return self._jvp(x, self._offsets(theta), J)
 
     def compute_flin(self, x: Any, theta: Tensor, J: Pair | None = None) -> Tensor:
-        """The linearised network's outputs, (n, C, S)."""
+        """Return the linearised network's outputs for the samples `theta`, of shape (n, C, S)."""
         f, u = self.jvp(x, theta, J)
         return f[..., None] + u
 
     def vjp_single(
         self, v: Tensor, params: Mapping[str, Tensor] | Iterable[Tensor], x: Any
     ) -> Tensor:
-        """J' v at `params`, (P,), for `v` of shape (n, C)."""
+        """Return J'v, of shape (P,), for `v` of shape (n, C). J is taken at `params`."""
         return self._around(params)._vjp(x, v[..., None], None)[:, 0]
