@@ -37,14 +37,15 @@ _Collate = Callable[[Any], Any] | None
 
 
 class LinearSamplingPosterior:
-    """Samples of a linearised network. Sample s predicts f(x) + J(x) (theta[:, s] - theta_t).
+    """The base class of the posteriors, which holds weight samples of a linearised network.
 
-    Shapes use N examples, n rows in a batch, C outputs, S samples and P sampled parameters.
+    Sample s predicts `f(x) + J(x) (theta[:, s] - theta_t)`. In the shapes, N counts a data set's
+    examples, n a batch's examples, C the outputs, S the samples and P the sampled parameters.
 
     Attributes:
-        scale_cal: The factor on the samples' spread, which `HyperparameterTuning` sets.
-        J: None, or a pair from `compute_full_jacobian` that stands in for `x` in `compute_flin`
-            and `compute_gradient`.
+        scale_cal: The factor on the samples' spread. It is 1 until `HyperparameterTuning` sets it.
+        J: None, or a pair from `compute_full_jacobian`, which `compute_flin` and `compute_gradient`
+            then use in place of `x`.
     """
 
     lossfunction: str
@@ -90,12 +91,12 @@ class LinearSamplingPosterior:
             self.kernel_function._extractor_is_new = self.lossfunction == REGRESSION
 
     def set_methodname(self, methodname: str) -> None:
-        """The name that the plot's file starts with."""
+        """Set the name with which the file from `plot_loss_metrics` starts."""
         self.methodname = methodname
 
     @property
     def theta(self) -> Tensor:
-        """The samples' weights, (P, S). It can be assigned, or written to in place."""
+        """The samples' weights, of shape (P, S). You can assign them, or edit them in place."""
         if self._samples is None:
             raise AttributeError("There is no theta before train or pre_load.")
         return self._samples.theta()
@@ -137,29 +138,32 @@ class LinearSamplingPosterior:
         width: Width = None,
         keep_rows: bool = False,
     ) -> dict[str, float]:
-        """Draw `S` samples afresh and fit them. Returns the last epoch's mean metrics.
+        """Draw `S` new samples, fit them to the data, and return the last epoch's mean metrics.
 
         Args:
-            train: A data set of (x, y), which is read in order.
-            bs: The batch size. If it covers the data set, the inputs are read once.
-            gamma: The standard deviation of the draws, which come from the global generator.
+            train: A data set of `(x, y)` pairs, which is read in order.
+            bs: The batch size. If one batch covers the data set, the inputs are read only once.
+            gamma: The standard deviation of the draws, which come from torch's global generator.
             S: The number of samples.
-            epochs: Passes over the data. The first has no momentum.
+            epochs: The number of passes over the data. The first pass has no momentum.
             lr: The learning rate.
             mu: The momentum.
-            verbose: Show a bar over epochs, and a closing line.
-            extra_verbose: Show a bar over batches.
-            save_weights: A file for each epoch's weights and metrics, which `pre_load` reads.
-            plot_loss_dir: A folder for a plot of the metrics.
-            collate_fn: As for a DataLoader.
-            average: "running" or "moving", for the bar over batches.
-            rank_restriction: If `bs` covers the data set, the rank that the features are cut to.
-            width: With a number or "auto", one pass hashes each row of the Jacobian to this many
-                numbers, and every epoch runs on those rows, as in `fastlin.SGD`. "auto" takes the
-                exact descent where that is the quicker. "LL" always does, as it needs one pass.
-            keep_rows: With a `width`, keep the rows. The next call makes no pass if its network,
-                batches and width are the same. "auto" then compares the time of a few calls, and
-                keeps nothing if it takes the exact descent.
+            verbose: Whether to show a progress bar over the epochs, and a closing line.
+            extra_verbose: Whether to show a progress bar over the batches.
+            save_weights: A file in which to save each epoch's weights and metrics, for `pre_load`.
+            plot_loss_dir: A folder in which to save a plot of the metrics.
+            collate_fn: The function that builds a batch, as for a DataLoader.
+            average: How the bar over the batches averages the metrics: "running" or "moving".
+            rank_restriction: The rank to truncate the features to. It applies only if one batch
+                covers the data set.
+            width: By default the network runs in every epoch, which is called the exact descent.
+                With a number, one pass hashes each row of the Jacobian to that many numbers, and
+                every epoch runs on those rows, as in `fastlin.SGD`. "auto" chooses the width, or
+                takes the exact descent if that is quicker. An "LL" posterior always takes the exact
+                descent, since it needs only one pass.
+            keep_rows: Whether to keep the hashed rows, given a `width`. The next call then makes no
+                pass if its network, batches and width are the same. "auto" then chooses by the
+                total time of a few calls, and keeps nothing if it takes the exact descent.
         """
         if not hasattr(self, "kernel_function"):
             raise FastlinError("The base class has no loss. Make the posterior with Posterior().")
@@ -200,12 +204,12 @@ class LinearSamplingPosterior:
         return metrics
 
     def pre_load(self, pre_load: Any) -> None:
-        """Take theta from the last epoch in a file that `save_weights` named."""
+        """Load `theta` from the last epoch in a file that `train(save_weights=...)` wrote."""
         weights = last_weights(pre_load, self.network)
         self._samples = Samples.loaded(self.kernel_function, weights)
 
     def eval(self, x: Any) -> Tensor:
-        """The samples' outputs on one batch, (S, n, C)."""
+        """Return the samples' outputs on the one batch `x`, of shape (S, n, C)."""
         if self._tested_whole:
             self._differs("eval(x) uses x even after a test whose bs covered its data set.")
         if (inputs := one_argument(x)).is_empty():
@@ -228,7 +232,10 @@ class LinearSamplingPosterior:
         verbose: bool = False,
         rank_restriction: int | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """The samples' raw outputs (S, N, C), and with `network_mean` the network's (N, C) too."""
+        """Return the samples' raw outputs on a data set, of shape (S, N, C).
+
+        With `network_mean`, return a pair whose second item is the network's output (N, C).
+        """
         data = Data(test, bs, collate_fn, labelled=False)
         z, f = (t.to(self.dtype) for t in self._predict(data, verbose, rank_restriction))
         return (z, f) if network_mean else z
@@ -250,10 +257,12 @@ class LinearSamplingPosterior:
         collate_fn: _Collate = None,
         verbose: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """The mean and the variance, each (N, C) on the CPU; for classification, of probabilities.
+        """Return the samples' mean and variance on a data set, each of shape (N, C), on the CPU.
 
-        With `network_mean`, the mean is the network's. With `scale`, the variance is multiplied by
-        `scale_cal` squared; but a scale that "lppd" tuned widens the logits, as it did in tuning.
+        For classification, these are the mean and variance of the probabilities. With
+        `network_mean`, the mean is the network's own prediction. With `scale`, the variance is
+        multiplied by `scale_cal` squared. But if "lppd" tuned `scale_cal`, it widens the logits
+        instead, as it did in tuning.
         """
         z, f = self._spread(Data(test, bs, collate_fn, labelled=False), verbose)
         classifying = self.lossfunction != REGRESSION
@@ -279,10 +288,10 @@ class LinearSamplingPosterior:
         verbose: bool = False,
         collate_fn: _Collate = None,
     ) -> None:
-        """Set `scale_cal` by at most `its` rounds of ternary search between `left` and `right`.
+        """Tune `scale_cal` on `validation`, by a ternary search between `left` and `right`.
 
-        `task` is "ece", for the coverage of Gaussian intervals, or "lppd", for the likelihood of
-        class labels.
+        The search takes at most `its` rounds. `task` must be "ece", to tune the coverage of
+        Gaussian intervals, or "lppd", to tune the likelihood of class labels.
         """
         one_of("task", task, ("ece", "lppd"))
         its, left, right = integer("its", its, 0), size_of("left", left), size_of("right", right)
@@ -299,15 +308,18 @@ class LinearSamplingPosterior:
         self._logit_scale = self.scale_cal if task == "lppd" else None
 
     def sample_theta(self, S: int, gamma: float) -> Tensor:
-        """Draws from the prior, (P, S)."""
+        """Return `S` draws from a prior of standard deviation `gamma`, of shape (P, S)."""
         return self.kernel_function.sample_theta(S, gamma)
 
     def compute_full_jacobian(self, x: Any) -> Pair:
-        """J, as (n, C, P) or as last-layer features (n, D), and the network's output (n, C)."""
+        """Return the Jacobian on the batch `x`, and the network's output, of shape (n, C).
+
+        The Jacobian has shape (n, C, P). For a last layer, its features (n, D) take its place.
+        """
         return self.kernel_function.compute_full_jacobian(x)
 
     def compute_flin(self, x: Any) -> Tensor:
-        """The samples' outputs on one batch, (n, C, S)."""
+        """Return the samples' outputs on the one batch `x`, of shape (n, C, S)."""
         if self.J is not None:
             return self.kernel_function.compute_flin(x, self.theta, self.J)
         return self.eval(x).permute(1, 2, 0)
@@ -315,9 +327,10 @@ class LinearSamplingPosterior:
     def compute_gradient(
         self, x: Any, y: Tensor, theta: Tensor
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The outputs (n, C, S), the gradient (P, S), and J (theta - theta_t), (n, C, S).
+        """Return the outputs (n, C, S), the gradient (P, S), and J (theta - theta_t) (n, C, S).
 
-        The cross-entropy loss uses the posterior's own theta, and gives None for the last.
+        The cross-entropy loss uses the posterior's own `theta` in place of the argument, and
+        returns None as the third item.
         """
         sampler = self.kernel_function
         if self.lossfunction == CROSS_ENTROPY:
@@ -332,7 +345,7 @@ class LinearSamplingPosterior:
     def compute_loss(
         self, f: Tensor, resid: Tensor | None, y: Tensor, g: Tensor
     ) -> dict[str, float]:
-        """One batch's metrics, from its labels and what `compute_gradient` gave."""
+        """Return one batch's metrics, from its labels `y` and the results of `compute_gradient`."""
         metrics = {}
         if self.lossfunction == REGRESSION:
             metrics["sq_loss"] = self.compute_squared_error(_misfit(f, y))
@@ -346,20 +359,23 @@ class LinearSamplingPosterior:
         return {**metrics, "grad_norm": float(norms(g.detach().reshape(1, -1)))}
 
     def compute_squared_error(self, residual: Tensor) -> float:
+        """Return the mean square of `residual`."""
         return float(residual.detach().square().mean())
 
     def compute_accuracy(self, f_lin: Tensor, y: Tensor) -> float:
+        """Return the samples' mean accuracy, from their logits `f_lin` (n, C, S) and labels `y`."""
         return float(_losses.accuracy(*_classified(f_lin, y)))
 
     def compute_cross_entropy(self, f_lin: Tensor, y: Tensor) -> float:
+        """Return the samples' mean cross-entropy, from their logits (n, C, S) and labels `y`."""
         return float(_losses.cross_entropy(*_classified(f_lin, y)))
 
     def instantiate_lossdict(self) -> History:
-        """An empty list for each metric."""
+        """Return a dict that has an empty list for each metric."""
         return {name: [] for name in METRICS[self.lossfunction]}
 
     def metric_reporting(self, loss_dict: History, average: str = "running") -> dict[str, float]:
-        """Each metric's mean over all its values, or if "moving" over the last 100."""
+        """Return each metric's mean over all its values, or with "moving" over the last 100."""
         return _display.averages(loss_dict, average)
 
     def plot_loss_metrics(self, loss_dict: History, plot_loss_dir: PathLike) -> None:
@@ -367,10 +383,10 @@ class LinearSamplingPosterior:
         _display.plot(loss_dict, _display.plot_path(plot_loss_dir, self.methodname))
 
     def jvp(self, x: Any, v: Any) -> None:
-        """Does nothing, as in LinearSampling. `kernel_function.jvp` gives the product."""
+        """Do nothing, as in LinearSampling. For the product, call `kernel_function.jvp`."""
 
     def vjp(self, x: Any, V: Any) -> None:
-        """Does nothing, as in LinearSampling. `kernel_function.vjp` gives the product."""
+        """Do nothing, as in LinearSampling. For the product, call `kernel_function.vjp`."""
 
 
 def _classified(z: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
