@@ -16,7 +16,10 @@ __all__ = [
 
 
 class LeastSquaresRegressionPosterior(LinearSamplingPosterior):
-    """Samples fit the targets."""
+    """A posterior whose samples are fitted to a regression's targets by least squares.
+
+    `kernel` is "ntk" to sample all the parameters, or "ck" to sample the last layer.
+    """
 
     lossfunction = REGRESSION
 
@@ -33,7 +36,11 @@ class LeastSquaresRegressionPosterior(LinearSamplingPosterior):
 
 
 class LeastSquaresLogitsPosterior(LinearSamplingPosterior):
-    """Samples fit the network's own logits. Labels feed only the metrics."""
+    """A posterior whose samples are fitted to the network's own logits by least squares.
+
+    The labels are used only for the metrics. `kernel` is "ntk" to sample all the parameters, or
+    "ck" to sample the last layer.
+    """
 
     lossfunction = LOGITS
 
@@ -51,7 +58,10 @@ class LeastSquaresLogitsPosterior(LinearSamplingPosterior):
 
 
 class CrossEntropyPosterior(LinearSamplingPosterior):
-    """Samples fit the class labels."""
+    """A posterior whose samples are fitted to the class labels by cross-entropy.
+
+    `kernel` is "ntk" to sample all the parameters, or "ck" to sample the last layer.
+    """
 
     lossfunction = CROSS_ENTROPY
 
