@@ -28,18 +28,19 @@ def Posterior(
     num_features: int | None = None,
     num_outputs: int | None = None,
 ) -> LinearSamplingPosterior:
-    """An untrained posterior over `network`, which is put in eval mode.
+    """Return an untrained posterior for `network`, and put the network in eval mode.
 
     Args:
-        network: The trained network, with an output of shape (n, C).
-        glm_type: "DNN" samples every parameter, and "LL" the last layer's weight.
+        network: The trained network, whose output has shape (n, C).
+        glm_type: "DNN" to sample every parameter, or "LL" to sample the last layer's weight.
         task: "regression" or "classification".
-        precision: "double", "single" or "half", whichever the network is in.
-        cross_entropy: For classification, fit the labels and not the network's own logits.
-        feature_extractor: For "LL", a function from a batch to the last layer's input. Left out,
-            that input is found from the forward pass.
+        precision: "double", "single" or "half". It must match the network's dtype.
+        cross_entropy: Whether a classifier's samples are fitted to the labels. By default they are
+            fitted to the network's own logits.
+        feature_extractor: For "LL", a function that maps a batch to the last layer's input. By
+            default that input is found from the forward pass.
         num_features: The width of the extractor's output.
-        num_outputs: The width of the network's output, beside an extractor.
+        num_outputs: The width of the network's output, for use with an extractor.
     """
     one_of("glm_type", glm_type, _KERNELS)
     one_of("task", task, ("regression", "classification"))
