@@ -27,12 +27,12 @@ _NARROW_ENOUGH = 0.01
 
 
 def flatten(lst: Iterable[Tensor]) -> Tensor:
-    """The tensors' entries as one vector."""
+    """Return all the tensors' entries as one vector."""
     return torch.cat([tensor.reshape(-1) for tensor in lst])
 
 
 def unflatten_like(vector: Tensor, likeTensorList: Iterable[Tensor]) -> tuple[Tensor, ...]:
-    """Views of `vector` in the shapes of the tensors."""
+    """Return views of consecutive parts of `vector`, in the shapes of the given tensors."""
     shapes = [tensor.shape for tensor in likeTensorList]
     sizes = [shape.numel() for shape in shapes]
     if vector.numel() < sum(sizes):
@@ -42,7 +42,11 @@ def unflatten_like(vector: Tensor, likeTensorList: Iterable[Tensor]) -> tuple[Te
 
 
 def calibration_curve_r(target: Any, mean: Any, variance: Any, c: int) -> tuple[Tensor, Tensor]:
-    """At `c` levels from 0 to 1: the share of targets in that Gaussian interval; the level."""
+    """Return the observed and the nominal coverage of Gaussian intervals, each of shape (c,).
+
+    The nominal levels run from 0 to 1. The observed coverage is the share of targets that lie
+    inside the interval at each level.
+    """
     y, centre, spread = (
         torch.as_tensor(t).detach().cpu().flatten() for t in (target, mean, variance)
     )
@@ -65,7 +69,11 @@ def ternary_search(
     input_name: str = "input",
     output_name: str = "function",
 ) -> float:
-    """Where `f` is least: the interval's midpoint after `its` rounds, or once it is 0.01 wide."""
+    """Return the point between `left` and `right` that minimises `f`, by ternary search.
+
+    The search stops after `its` rounds, or once its interval is 0.01 wide, and returns that
+    interval's midpoint.
+    """
     for _ in range(its):
         if right - left <= _NARROW_ENOUGH:
             break
@@ -81,23 +89,26 @@ def ternary_search(
 
 
 def multiclass_probit_probs(map_logits: Tensor, logit_var: Tensor, eps: float = 1e-8) -> Tensor:
-    """The probit approximation to the mean softmax of Gaussian logits, with classes along dim 1."""
+    """Return the probit approximation to the mean softmax, over dim 1, of Gaussian logits."""
     return probit(map_logits, logit_var.clamp_min(0)).softmax(1).clamp(eps, 1)
 
 
 def sort_preds_index(pi: Tensor, yi: Tensor) -> Tensor:
-    """Which rows of `pi` (N, C) are greatest at their label."""
+    """Return a boolean tensor (N,) that is True where a row of `pi` (N, C) peaks at its label."""
     return pi.argmax(1) == torch.as_tensor(yi, device=pi.device).flatten()
 
 
 def sort_preds(pi: Tensor, yi: Tensor) -> tuple[Tensor, Tensor]:
-    """Samples (S, N, C), split into the examples that their mean gets right and the rest."""
+    """Split the samples `pi` (S, N, C) by example, and return the right and the wrong examples.
+
+    An example is right if the samples' mean is greatest at its label in `yi`.
+    """
     correct = sort_preds_index(pi.mean(0), yi)
     return pi[:, correct], pi[:, ~correct]
 
 
 def aucroc(id_scores: Any, ood_scores: Any) -> float:
-    """The area under the ROC curve, with the first group as the positives."""
+    """Return the area under the ROC curve, with `id_scores` as the positives."""
     first, second = (
         torch.as_tensor(scores, dtype=torch.float64, device="cpu").detach().flatten()
         for scores in (id_scores, ood_scores)
@@ -113,9 +124,11 @@ def varroc(
     ood_test_dataloader: Iterable[Any],
     verbose: bool = False,
 ) -> tuple[float, float]:
-    """AUCs of the predicted class's variance: wrong against correct, and OOD against correct.
+    """Return two AUCs that say how well the predicted class's variance finds bad predictions.
 
-    `testing_function` takes a batch of inputs to samples (S, n, C).
+    The first compares wrong predictions with correct ones. The second compares out-of-distribution
+    inputs with correct predictions. `testing_function` maps a batch of inputs to samples of shape
+    (S, n, C).
     """
 
     def scored(loader: Iterable[Any], labelled: bool) -> tuple[Tensor, Tensor]:
