@@ -20,14 +20,16 @@ _DECISIVE = 3.0
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """Two kernels' free energies on the same data. Printed, it is a table and a verdict.
+    """Two kernels' free energies on the same data, as returned by `compare_kernels`.
+
+    Printing a comparison shows a table and a verdict.
 
     Attributes:
-        ck: The last layer's kernel.
-        ntk: The whole network's.
-        ck_energy: The first's free energy for each point.
-        ntk_energy: The second's.
-        noise_energy: The free energy with no kernel, of the noise alone.
+        ck: The last layer's `Kernel`.
+        ntk: The whole network's `Kernel`.
+        ck_energy: The free energy per point of `ck`.
+        ntk_energy: The free energy per point of `ntk`.
+        noise_energy: The free energy per point of the noise alone, with no kernel.
         points: The number of residuals.
     """
 
@@ -40,12 +42,15 @@ class Comparison:
 
     @property
     def log_bayes_factor(self) -> float:
-        """The evidence for the last layer over the whole network, in nats over all the points."""
+        """The evidence for the last layer over the whole network, in nats, summed over points."""
         return self.points * (self.ntk_energy - self.ck_energy)
 
     @property
     def preferred(self) -> KernelName | None:
-        """The kernel that is ahead by over 3 nats in all, or odds of 20 to 1, if either is."""
+        """The better kernel, "ck" or "ntk", or None if neither is clearly better.
+
+        A kernel must lead by over 3 nats in total, which is odds of 20 to 1.
+        """
         if abs(self.log_bayes_factor) <= _DECISIVE:
             return None
         return "ck" if self.log_bayes_factor > 0 else "ntk"
@@ -96,19 +101,21 @@ def compare_kernels(
     memory: float | str | None = None,
     progress: bool = True,
 ) -> Comparison:
-    """Whether the last layer's kernel explains `model`'s errors as well as the whole network's.
+    """Return a `Comparison` of how well the last layer and the whole network explain the errors.
 
-    Held-out data tells the most: training leaves residuals that neither kernel can explain.
+    Use held-out data if you can, since training leaves residuals that neither kernel can explain.
+    Both kernels see the same subsample. Arguments that are not listed below are as for
+    `empirical_kernel`.
 
     Args:
-        noise: The variance of the observation noise. Left out, each kernel takes its best.
-        precision: The prior's precision. Left out, each kernel takes its best.
-        params: What the last layer is compared with.
-
-    The other arguments are those of `empirical_kernel`. Both kernels see the same subsample.
+        noise: The variance of the observation noise. By default each kernel takes the value that
+            minimises its free energy.
+        precision: The prior's precision. By default each kernel takes the value that minimises its
+            free energy.
+        params: The parameters whose kernel is compared with the last layer's.
 
     Raises:
-        FastlinError: For bad input, or a job that does not fit in memory.
+        FastlinError: If the input is bad, or the job does not fit in memory.
     """
     likelihood_of(task)
     noise, precision = check_settings(noise, precision)
