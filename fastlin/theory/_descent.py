@@ -12,13 +12,17 @@ from ._mixture import KernelName, mixture
 
 
 class Thresholds(NamedTuple):
-    """Where descent sets in. Both are infinite if the noise is 1 or more.
+    """The two prior precisions that `descent_thresholds` returns, as a named tuple.
+
+    Descent means that a wider network has a lower free energy. Both thresholds are infinite if the
+    noise is 1 or more.
 
     Attributes:
-        strong: At this precision and above, no widths give a lower free energy than infinite ones.
-            That may also hold somewhat below it. At exactly this precision, infinite widths reach
-            the least free energy that there is, (1 + ln 2 pi) / 2.
-        weak: Above this precision, and only there, infinite widths do better than vanishing ones.
+        strong: At this precision and above, no widths give a lower free energy than infinite
+            widths. That may also hold somewhat below it. At exactly this precision, infinite widths
+            reach the least possible free energy, `(1 + ln 2 pi) / 2`.
+        weak: Infinite widths do better than vanishing widths if and only if the precision is above
+            this threshold.
     """
 
     strong: float
@@ -45,13 +49,14 @@ def _weak(wide: float, narrow: float, noise: float) -> float:
 def descent_thresholds(
     kernel: KernelName, *, activation: Activation, depth: int, noise: float
 ) -> Thresholds:
-    """The prior precisions past which the limiting free energy shows strong and weak descent.
+    """Return the prior precisions above which a wider network has a lower limiting free energy.
 
-    The inputs are Gaussian, and the network is that of `limiting_free_energy`.
+    The result is a `Thresholds`. The inputs are Gaussian, and the network is the one that
+    `limiting_free_energy` describes.
 
     Args:
-        kernel: "ck" or "ntk".
-        activation: As for `limiting_free_energy`.
+        kernel: "ck" for the last layer's kernel, or "ntk" for the whole network's.
+        activation: The activation, as for `limiting_free_energy`.
         depth: The number of hidden layers.
         noise: The variance of the observation noise, which may be 0.
     """
