@@ -20,16 +20,18 @@ _TO_SLOPE = chebyshev.chebder(_TO_CURVE)
 
 
 class FreeEnergy(float):
-    """The negative log marginal likelihood for each point, in nats. Lower is better.
+    """The negative log marginal likelihood per point, in nats. Lower is better.
 
-    It is a float, equal to `data_fit + log_determinant + ln(2 pi) / 2`. Below, r holds the n
-    residuals, and S = K / precision + noise I is their covariance.
+    A free energy is a float, equal to `data_fit + log_determinant + ln(2 pi) / 2`. Below, r holds
+    the n residuals, K is the kernel, and `S = K / precision + noise I` is the residuals'
+    covariance.
 
     Attributes:
-        data_fit: r' S^-1 r / (2 n).
-        log_determinant: ln det S / (2 n).
+        data_fit: The term `r' S^-1 r / (2 n)`.
+        log_determinant: The term `ln det S / (2 n)`.
         noise: The variance of the observation noise.
-        precision: The prior's precision. Infinity leaves the kernel out, and the noise alone.
+        precision: The prior's precision. If it is infinite, the kernel drops out, and only the
+            noise remains.
     """
 
     data_fit: float
