@@ -32,13 +32,15 @@ _CPU = torch.device("cpu")
 
 @dataclass(eq=False)
 class Kernel:
-    """A model's Gram matrix on some data. `empirical_kernel` and `compare_kernels` make it.
+    """A model's Gram matrix on some data, from `empirical_kernel` or `compare_kernels`.
 
-    Its tensors are on the CPU. It does not refer to the model, which may go on training.
+    A kernel's tensors are on the CPU. It holds no reference to the model, which may go on training.
 
     Attributes:
-        gram: J J' in float64, with a row for each entry of the output, example by example.
-        examples: For each row, its example's place in the data, in the order that it was read.
+        gram: The matrix J J' in float64. It has a row for each entry of the output, example by
+            example.
+        examples: The position in the data of each row's example, counted in the order that the data
+            was read.
         subsampled: Whether any of the data was left out.
     """
 
@@ -56,7 +58,7 @@ class Kernel:
 
     @cached_property
     def eigenvalues(self) -> Tensor:
-        """The spectrum of `gram`, from the least to the greatest. None is negative."""
+        """The eigenvalues of `gram`, in ascending order. They are never negative."""
         return torch.linalg.eigvalsh(self.gram).clamp(min=0)
 
     @cached_property
@@ -72,19 +74,20 @@ class Kernel:
     def free_energy(
         self, *, noise: float | None = None, precision: float | None = None
     ) -> FreeEnergy:
-        """The free energy of the residuals under a Gaussian process with this kernel.
+        """Return the `FreeEnergy` of the residuals under a Gaussian process with this kernel.
 
-        Whichever arguments are left out take the values that minimise it, and the result has them.
-        The first call decomposes the Gram matrix, and later ones cost next to nothing.
+        An argument that you leave out takes the value that minimises the free energy, and the
+        result holds that value. The first call decomposes the Gram matrix, and later calls cost
+        almost nothing.
 
         Args:
             noise: The variance of the observation noise. It may be 0 if the kernel is invertible.
-            precision: The prior's precision, which is 1 / prior_std^2. It may be infinite.
+            precision: The prior's precision, which is `1 / prior_std^2`. It may be infinite.
         """
         return self._evidence.free_energy(noise, precision)
 
     def explain(self) -> str:
-        """How much of the data was used, and which schedule and kernels ran."""
+        """Return text that says how much data was used, and which schedule and kernels ran."""
         return self._explanation
 
 
@@ -182,39 +185,42 @@ def empirical_kernel(
     memory: float | str | None = None,
     progress: bool = True,
 ) -> Kernel:
-    """The Gram matrix of `model`'s Jacobian on `data`, with its spectrum and its free energy.
+    """Return the Gram matrix of `model`'s Jacobian on `data`, as a `Kernel`.
 
-    The model runs in eval mode, on its own device, and is left as it was found.
+    The result also gives the matrix's eigenvalues and free energy. The model runs in eval mode, on
+    its own device, and is left as it was found.
 
-    Labels must line up with the outputs, so shift a language model's first; those of -100 are
-    skipped. A classifier's residuals are treated as Gaussian, so its best precision is not a
-    `prior_std` for `fastlin.fit`.
-
-    Tensors and indexable data sets are subsampled by example. Batches that you made, and those
-    whose examples affect each other, are drawn whole. Time grows as the cube of `max_rows`, and
-    memory is about `64 * max_rows**2` bytes besides the Jacobians.
+    The labels must line up with the outputs, so shift a language model's labels first. Labels of
+    -100 are skipped. A classifier's residuals are treated as Gaussian, so its best precision does
+    not give a `prior_std` for `fastlin.fit`.
 
     Args:
-        model: As for `fastlin.fit`.
-        data: In any form that `fastlin.fit` takes. It is read once.
-        task: How labels become residuals: y - f(x) for "regression", and the labels less the
-            predicted probabilities for "classification" and "multilabel". Left out, no labels are
-            needed, and there is no free energy.
-        params: As for `fastlin.fit`. "all" gives the neural tangent kernel, and "last_layer" the
-            conjugate kernel.
-        mean: The prior's mean: the "model", as in `fastlin.fit`, or an output of "zero".
-        max_rows: The most rows that the Gram matrix may have; each output of each example is one.
-            Past it, a random subsample is used, with a warning.
-        seed: Fixes the subsample.
-        batch_size: For data that is not in batches already; if left out, 32, or more for a
-            small model whose examples do not affect each other.
-        dtype: torch.float64, which keeps the small eigenvalues, or torch.float32. The model is
-            copied if it is in another.
-        memory: What the Jacobians may take, as for `fastlin.fit`. With less, it takes more passes.
-        progress: Whether work that takes more than a moment shows a progress bar.
+        model: The trained network, as for `fastlin.fit`.
+        data: The data, in any form that `fastlin.fit` takes. It is read once.
+        task: How labels become residuals. "regression" gives `y - f(x)`. "classification" and
+            "multilabel" give the labels minus the predicted probabilities. Without a task, the data
+            needs no labels, and the kernel has no free energy.
+        params: The parameters, as for `fastlin.fit`. "all" gives the neural tangent kernel, and
+            "last_layer" gives the conjugate kernel.
+        mean: The prior's mean: "model" for the model's output, as in `fastlin.fit`, or "zero".
+        max_rows: The most rows that the Gram matrix may have. Each output of each example is a row.
+            Time grows as the cube of `max_rows`, and memory is about `64 * max_rows**2` bytes
+            besides the Jacobians.
+
+            Larger data is subsampled at random, with a warning. Tensors and indexable data sets are
+            subsampled by example. Batches that you made, and batches whose examples affect each
+            other, are kept or dropped whole.
+        seed: The seed of the subsample.
+        batch_size: The batch size for data that is not in batches already. The default is 32, or
+            more for a small model whose examples do not affect each other.
+        dtype: torch.float64, which keeps the small eigenvalues, or torch.float32. A model in
+            another dtype is copied.
+        memory: The most memory for the Jacobians, as for `fastlin.fit`. A lower limit costs more
+            passes.
+        progress: Whether to show a progress bar for work that takes more than a moment.
 
     Raises:
-        FastlinError: For bad input, or a job that does not fit in memory.
+        FastlinError: If the input is bad, or the job does not fit in memory.
     """
     return measure(
         model, data, task, [params], mean, max_rows, seed, batch_size, dtype, memory, progress
