@@ -91,33 +91,37 @@ def limiting_free_energy(
     precision: float | None = None,
     spectrum: ArrayLike | None = None,
 ) -> FreeEnergy:
-    """The free energy for each point of a random network's kernel, on standard normal labels.
+    """Return the free energy per point of a random network's kernel, on standard normal labels.
 
     The network has one output, standard normal weights and no biases. Each layer's output is
     divided by the square root of its width, and the inputs have a norm of about 1.
 
-    The activation g enters through B = (E g')^2 and a = E g'^2. With Gaussian inputs and L hidden
-    layers, the kernel at either extreme of the ratios acts as s I, so the free energy is (h - ln h
-    + ln 2 pi) / 2, with h = precision / (s + precision noise). With all ratios 0, s is 1 for the
-    CK, and A = 1 + a + ... + a^L for the NTK. With all infinite, it is 0 for the CK, and r = A - (1
-    + B + ... + B^L) for the NTK. If noise < 1 and s > 0, the precision s / (1 - noise) gives the
-    least free energy that such labels allow, (1 + ln 2 pi) / 2.
+    With Gaussian inputs and L hidden layers, there is a closed form if the ratios are all 0 or all
+    infinite. The kernel then acts as `s I`, and the free energy is `(h - ln h + ln 2 pi) / 2`,
+    where `h = precision / (s + precision noise)`. The number s depends on the activation g through
+    `B = (E g')^2` and `a = E g'^2`:
+
+    - If all the ratios are 0, s is 1 for the CK, and `A = 1 + a + ... + a^L` for the NTK.
+    - If all are infinite, s is 0 for the CK, and `r = A - (1 + B + ... + B^L)` for the NTK.
+
+    If `noise < 1` and `s > 0`, the precision `s / (1 - noise)` gives the least free energy that
+    such labels allow, `(1 + ln 2 pi) / 2`.
 
     Args:
-        kernel: "ck" for the last layer's, or "ntk" for the whole network's.
+        kernel: "ck" for the last layer's kernel, or "ntk" for the whole network's.
         activation: "elu", "erf", "gelu", "identity", "leaky_relu", "relu", "sigmoid", "silu",
-            "softplus" or "tanh"; or a function of a tensor or of a number. It is shifted and scaled
-            to mean 0 and variance 1 under a standard normal.
-        ratios: The number of examples over the width, for the input and then each hidden layer.
-            They may be 0 or infinite, and all of either gives the closed form at that extreme.
+            "softplus" or "tanh". You can also pass a function of a tensor or of a number. The
+            activation is shifted and scaled to have mean 0 and variance 1 under a standard normal.
+        ratios: The number of examples divided by the width, first for the input and then for each
+            hidden layer. A ratio may be 0 or infinite.
         noise: The variance of the observation noise.
-        precision: The prior's precision. Left out, it is the one with the least free energy, which
-            is infinite if `noise` is 1 or more.
-        spectrum: The eigenvalues of the inputs' Gram matrix, one for each example, zeros included.
-            It takes the place of `ratios[0]`. Left out, the inputs are Gaussian.
+        precision: The prior's precision. The default is the precision with the least free energy,
+            which is infinite if `noise` is 1 or more.
+        spectrum: The eigenvalues of the inputs' Gram matrix, one for each example, including zeros.
+            They take the place of `ratios[0]`. By default the inputs are Gaussian.
 
     Raises:
-        FastlinError: For bad input, or an activation that is even or has jumps.
+        FastlinError: If the input is bad, or the activation is an even function or has jumps.
     """
     gammas, noise = _ratios(ratios), real("noise", noise)
     if precision is not None and precision != math.inf:
