@@ -155,34 +155,37 @@ class DeepChain(Chain):
 
 
 class DeepStableRegressor(StableRegressor):
-    """An infinitely wide deep network whose weights have infinite variance.
+    """A regressor based on an infinitely wide deep network with infinite-variance weights.
 
-    It is a Gaussian process with a random arc-cosine kernel, which has a positive stable scale for
-    each input and each hidden layer. The scales and the noise are sampled by Metropolis chains.
-    It takes at most 2,000 training rows. It can turn sharply only near the origin and across
-    planes through it, so put 0 where a jump is expected.
+    The model is a Gaussian process with a random arc-cosine kernel, which has a positive stable
+    scale for each input and each hidden layer. Metropolis chains sample the scales and the noise.
+    The function can turn sharply only near the origin and across planes through the origin. So
+    shift the inputs to put 0 where you expect a jump.
 
-    An iteration costs p n^3, for n rows of p inputs. The chains run one after another. `fit` also
-    warns if they are too short to judge, or if the kernel dwarfs the noise so far that rounding
-    matters.
+    `fit` takes at most 2,000 training rows. An iteration costs p n^3 for n rows of p inputs, and
+    the chains run one after another. `fit` warns if the chains are too short to judge, or if the
+    kernel is so much larger than the noise that rounding matters.
 
     Args:
-        alpha: the stability index, in (0, 2]. Lower has heavier tails; 2 is the NNGP.
-        delta: the activation is `max(z, 0) ** delta`, for 0, 1 or 2.
-        hidden_layers: their number, which is the paper's L less one.
-        noise_variance: a fixed value, or `None` to sample it under a half-Cauchy prior.
-        chains: independent chains, whose states are pooled.
-        iterations: the length of each chain. An iteration gives every scale one proposal.
-        burn_in: iterations to drop; `None` drops the first third.
-        thin: one state is kept in this many.
-        progress: show a bar for a fit that takes over two seconds.
-        random_state: a seed, `RandomState` or `Generator`. Prediction draws nothing more.
+        alpha: The stability index, in (0, 2]. A lower value gives heavier tails, and 2 gives the
+            neural network Gaussian process (NNGP).
+        delta: The exponent in the activation `max(z, 0) ** delta`: 0, 1 or 2.
+        hidden_layers: The number of hidden layers, which is the paper's L minus one.
+        noise_variance: A fixed noise variance. By default it is sampled under a half-Cauchy prior.
+        chains: The number of independent chains, whose states are pooled.
+        iterations: The length of each chain. An iteration makes one proposal for every scale.
+        burn_in: The number of iterations to drop at the start, by default a third of them.
+        thin: The number of iterations between the states that are kept.
+        progress: Whether to show a progress bar if a fit takes over two seconds.
+        random_state: A seed, `RandomState` or `Generator` for the fit. Predictions draw no further
+            random numbers.
 
     Attributes:
-        trace_: the kept "input_scales", "layer_scales", "noise_variance" and "log_likelihood",
-            each (chains, states, ...).
-        acceptance_: the acceptance rate, after the burn-in, of each of those that was sampled.
-        rhat_: their rank-normalised split R-hat, and the log likelihood's. Above 1.1, `fit` warns.
+        trace_: A dict of the kept "input_scales", "layer_scales", "noise_variance" and
+            "log_likelihood", each of shape (chains, states, ...).
+        acceptance_: The acceptance rate of each sampled quantity, after the burn-in.
+        rhat_: The rank-normalised split R-hat of each sampled quantity, and of the log likelihood.
+            `fit` warns if any is above 1.1.
     """
 
     def __init__(
