@@ -153,14 +153,15 @@ class ShallowChain(Chain):
 
 
 class ShallowStableRegressor(StableRegressor):
-    """One infinitely wide layer of sign units whose output weights have infinite variance.
+    """A regressor based on one infinitely wide layer of sign units, with heavy-tailed weights.
 
-    Each way in which a line splits the inputs has its own positive stable weight, so the function
-    can jump at one split and stay flat elsewhere. It takes one input and at most 500 training
-    rows, or two inputs and at most 150.
+    The output weights have infinite variance. Each way in which a line splits the inputs has its
+    own positive stable weight, so the function can jump at one split and stay flat elsewhere. `fit`
+    takes one input and at most 500 training rows, or two inputs and at most 150 rows.
 
-    The arguments are those of `DeepStableRegressor`, less `delta` and `hidden_layers`. So are the
-    attributes, with "pattern_weights", one for each split, in place of the two kinds of scale.
+    The arguments are as for `DeepStableRegressor`, without `delta` and `hidden_layers`. The
+    attributes are the same too, except that "pattern_weights", with a weight for each split,
+    replaces "input_scales" and "layer_scales".
     """
 
     def _prior(self, x: Array, alpha: float) -> Model:
