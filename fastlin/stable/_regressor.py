@@ -65,7 +65,10 @@ class StableRegressor(RegressorMixin, BaseEstimator, ABC):
         )
 
     def fit(self: Self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Run the chains on `X` (n, p) and `y` (n,). Neither is standardised."""
+        """Run the chains on inputs `X` (n, p) and targets `y` (n,), and return the estimator.
+
+        Neither `X` nor `y` is standardised.
+        """
         self._states: list[State] = []  # A fit that fails must not leave half of the last one.
         alpha, schedule, noise = check.stability(self.alpha), self._schedule(), self.noise_variance
         noise = None if noise is None else check.positive("noise_variance", noise)
@@ -110,13 +113,14 @@ class StableRegressor(RegressorMixin, BaseEstimator, ABC):
         return white @ cross, spread
 
     def predict(self, X: ArrayLike) -> Array:
-        """The predictive median, (n,). The process has no mean for `alpha < 2`."""
+        """Return the predictive median, of shape (n,). For `alpha < 2` there is no mean."""
         return self.predict_quantiles(X, 0.5)
 
     def predict_quantiles(self, X: ArrayLike, quantiles: ArrayLike, *, noise: bool = True) -> Array:
-        """Quantiles of a new observation, or with `noise=False` of the function itself.
+        """Return quantiles of a new observation, or with `noise=False` of the function itself.
 
-        The shape is (n,) for one number, and (n, len(quantiles)) for a sequence.
+        The result has shape (n,) if `quantiles` is one number, and (n, len(quantiles)) if it is a
+        sequence.
         """
         x, levels = self._inputs(X), check.probabilities("quantiles", quantiles)
         noises = np.array([[state.noise if noise else 0.0] for state in self._states])
@@ -133,7 +137,10 @@ class StableRegressor(RegressorMixin, BaseEstimator, ABC):
     def predict_interval(
         self, X: ArrayLike, level: float = 0.9, *, noise: bool = True
     ) -> tuple[Array, Array]:
-        """The lower and upper ends, each (n,), of the central interval of probability `level`."""
+        """Return the lower and upper ends, each of shape (n,), of the central interval at `level`.
+
+        The interval is for a new observation, or with `noise=False` for the function itself.
+        """
         if check.probabilities("level", level).ndim:
             raise BadValue("level must be one number. For several, use predict_quantiles.")
         ends = self.predict_quantiles(X, [(1 - level) / 2, (1 + level) / 2], noise=noise)
@@ -142,9 +149,9 @@ class StableRegressor(RegressorMixin, BaseEstimator, ABC):
     def sample_y(
         self, X: ArrayLike, n_samples: int = 1, *, noise: bool = True, random_state: Seed = None
     ) -> Array:
-        """Joint draws, (n, n_samples), of new observations, or with `noise=False` of the function.
+        """Return joint draws of new observations at `X`, of shape (n, n_samples).
 
-        `X` may have at most 4,000 rows.
+        With `noise=False`, the draws are of the function itself. `X` may have at most 4,000 rows.
         """
         x, rng = self._inputs(X), check.generator(random_state)
         if len(x) > _MOST_JOINT:
