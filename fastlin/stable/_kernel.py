@@ -95,14 +95,17 @@ def arccosine_kernel(
     input_scales: ArrayLike = 1.0,
     layer_scales: ArrayLike = (1.0, 1.0),
 ) -> Array:
-    """The deep arc-cosine kernel between the rows of `X` and of `Y`, which defaults to `X`.
+    """Return the deep arc-cosine kernel between the rows of `X` and the rows of `Y`.
 
-    Scales of 1 give the NNGP kernel, and scales from `positive_stable` a draw of the random one.
+    Scales of 1 give the NNGP kernel. Scales from `positive_stable` give a draw of the deep model's
+    random kernel.
 
     Args:
-        delta: the activation is `max(z, 0) ** delta`, for 0, 1 or 2.
-        input_scales: one for each column, or one number for all.
-        layer_scales: one for each hidden layer.
+        X: The first inputs, of shape (n, p).
+        Y: The second inputs, of shape (m, p), by default `X`. The result has shape (n, m).
+        delta: The exponent in the activation `max(z, 0) ** delta`: 0, 1 or 2.
+        input_scales: A scale for each column, or one number for all the columns.
+        layer_scales: A scale for each hidden layer.
     """
     x, other = two_sets(X, Y)
     inputs = scales("input_scales", input_scales, x.shape[1])
