@@ -29,17 +29,20 @@ def conditional_mutual_information(
     draws: int = 10_000,
     random_state: Seed = None,
 ) -> Array:
-    """The prior mean of `-log(1 - rho**2) / 2`, in nats, between the rows of `X` and of `Y`.
+    """Return the mutual information, in nats, between the outputs at the rows of `X` and of `Y`.
 
-    `rho` is the correlation under the random kernel. This measures dependence where there is no
-    covariance to do so. Without noise it is infinite between equal inputs.
+    The result is the prior mean of `-log(1 - rho**2) / 2`, where `rho` is two outputs' correlation
+    under the random kernel. It measures dependence even though the process has no covariance.
+    Without noise, it is infinite between equal inputs.
 
     Args:
-        Y: defaults to `X`.
-        alpha, delta, hidden_layers: as for `DeepStableRegressor`.
-        noise_variance: added to both variances.
-        input_scales: fixed values, one for each column or one for all; `None` draws them too.
-        draws: the size of the Monte Carlo sample. `alpha=2` is exact, and takes one.
+        X: The first inputs, of shape (n, p).
+        Y: The second inputs, of shape (m, p), by default `X`. The result has shape (n, m).
+        alpha, delta, hidden_layers: As for `DeepStableRegressor`.
+        noise_variance: A variance to add to both outputs' variances.
+        input_scales: A fixed scale for each column, or one number for all the columns. By default
+            these scales are drawn at random too.
+        draws: The size of the Monte Carlo sample. With `alpha=2`, one draw gives the exact result.
     """
     x, other = check.two_sets(X, Y)
     alpha, delta, rng = check.stability(alpha), check.degree(delta), check.generator(random_state)
