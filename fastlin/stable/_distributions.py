@@ -39,10 +39,11 @@ def half_cauchy(rng: np.random.Generator) -> float:
 def positive_stable(
     alpha: float, size: int | tuple[int, ...], *, random_state: Seed = None
 ) -> Array:
-    """Draw scales S with `E exp(-u S) = exp(-u ** (alpha / 2))`, for `0 < alpha <= 2`.
+    """Return an array of shape `size` with random positive stable scales, for `0 < alpha <= 2`.
 
-    `sqrt(S)` times a Gaussian is alpha-stable. S is exactly 1 at `alpha=2`. Below that it has no
-    mean, so summarise it by quantiles. A draw past the range of float64 is `inf`.
+    A scale S has `E exp(-u S) = exp(-u ** (alpha / 2))`, so `sqrt(S)` times a Gaussian is
+    alpha-stable. At `alpha=2`, S is exactly 1. Below 2, S has no mean, so summarise it by
+    quantiles. A draw beyond the range of float64 is `inf`.
     """
     shape = tuple(count("size", n, 0) for n in (size if isinstance(size, tuple) else (size,)))
     return stable(stability(alpha), shape, generator(random_state))
