@@ -161,10 +161,10 @@ def fit(
         solver: An instance of `Exact`, `Sketch`, `Projection` or `SGD`. The default is an exact
             method if one is cheap, such as a small network's factored kernel, and otherwise
             `Sketch`.
-        batch_size: The batch size for data that is not in batches already. The default is 32, or
-            fewer if `Sketch` finds that a forward pass would take too much memory. The batch size
-            changes the result if an output depends on the rest of its batch, as under batch norm
-            without running statistics.
+        batch_size: The batch size for data that is not in batches already. The default is 32. An
+            exact solver on a CPU takes more if that changes no output, and `Sketch` takes fewer if
+            a forward pass would hold too much memory. The batch size changes the result if an
+            output depends on the rest of its batch, as under batch norm without running statistics.
         dtype: The dtype to compute in, by default the model's. With torch.float32 or torch.float64,
             a model in another dtype is copied. With torch.bfloat16, the products are in bfloat16
             and the solver's state is in float32.
