@@ -37,6 +37,7 @@ class Posterior:
     Attributes:
         report: Figures from the fit: `seconds`, `step_seconds`, `peak_memory` in bytes, `passes`
             over the data, `steps`, each epoch's `residuals`, and `SGD`'s `lr`.
+            `help(posterior.report)` defines each figure.
     """
 
     _kept: Kept | None = None
