@@ -23,6 +23,11 @@ class NeuralTangentKernelSampler(Sampler):
 
     `theta` has a row for each entry of each tensor in `named_parameters()`. Tied parameters appear
     once.
+
+    Attributes:
+        network: The network that is sampled.
+        device: The network's device.
+        dtype: The dtype of the samples.
     """
 
     def __init__(self, network: nn.Module, dtype: torch.dtype | None = None) -> None:
@@ -91,6 +96,11 @@ class ConjugateKernelSampler(Sampler):
 
     Row `c * D + d` of `theta` is entry (c, d) of the weight. The first batch shows which layer runs
     last. Until then, the sampler assumes that this is the layer that was registered last.
+
+    Attributes:
+        network: The network that is sampled.
+        device: The network's device.
+        dtype: The dtype of the samples.
     """
 
     def __init__(
