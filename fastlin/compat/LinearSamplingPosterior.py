@@ -43,6 +43,13 @@ class LinearSamplingPosterior:
     examples, n a batch's examples, C the outputs, S the samples and P the sampled parameters.
 
     Attributes:
+        network: The network that is sampled.
+        device: The network's device.
+        dtype: The dtype that `precision` names.
+        kernel: "ntk" if all the parameters are sampled, or "ck" if the last layer is.
+        kernel_function: The sampler for that kernel, which computes the products with J.
+        lossfunction: The name of the loss that `train` minimises.
+        methodname: The name with which the plot's file starts, by default "DNN" or "LL".
         scale_cal: The factor on the samples' spread. It is 1 until `HyperparameterTuning` sets it.
         J: None, or a pair from `compute_full_jacobian`, which `compute_flin` and `compute_gradient`
             then use in place of `x`.
