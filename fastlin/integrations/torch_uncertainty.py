@@ -31,6 +31,7 @@ class FastlinPostProcessing(PostProcessing):
 
     Attributes:
         posterior: The calibrated posterior, once `fit` has run.
+        trained: Whether `fit` has run for the current model.
     """
 
     def __init__(self, model: nn.Module | None = None, *, train_data: Any, **options: Any) -> None:
