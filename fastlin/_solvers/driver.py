@@ -108,22 +108,23 @@ class Solver(ABC):
 
 @dataclass(frozen=True)
 class Report:
-    """Figures from a fit.
+    """Figures from a fit, as held in `Posterior.report`.
 
     Attributes:
-        lr: SGD's learning rate, and None for other solvers.
-        residuals: For each epoch, the mean square of `J D - r`, each batch's just before its step.
-            With noise, it is of what the noise leaves unexplained, and tends to zero. `Exact` and
-            `Sketch` give one value, the expected mean square of `J D - r` under the posterior,
-            with the whole of its mean's move.
-        passes: Passes that the model made over all the data.
-        steps: Steps that the solver took.
-        seconds: Wall time of the whole fit.
-        step_seconds: Wall time of each step, with its forward pass if it needed one. A pass that
-            several small batches share falls on the first of their steps.
-        peak_memory: In bytes, the high-water mark of the process's resident memory when the fit
-            ended. On a CUDA device, that of torch's allocations during the fit; or, if earlier work
-            set a higher mark, an upper bound on it from what torch reserved.
+        lr: The learning rate of `SGD`, or None for other solvers.
+        residuals: The mean square of `J D - r` in each epoch, measured on each batch just before
+            its step. `J` is the Jacobian, `D` is a sample's offset from the trained weights, and
+            `r` is its target. With noise, only the part that the noise leaves unexplained counts,
+            and that part tends to zero. `Exact` and `Sketch` give one value, which is the expected
+            mean square under the posterior, before any limit on the mean's move.
+        passes: The number of passes that the model made over all the data.
+        steps: The number of steps that the solver took.
+        seconds: The wall time of the whole fit.
+        step_seconds: The wall time of each step, including its forward pass if it needed one. If
+            several small batches share a forward pass, its time counts toward the first step.
+        peak_memory: The process's peak resident memory when the fit ended, in bytes. On a CUDA
+            device, it is the peak of torch's allocations during the fit. If earlier work set a
+            higher peak there, it is an upper bound, taken from the memory that torch reserved.
     """
 
     lr: float | None
