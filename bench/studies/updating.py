@@ -1,8 +1,7 @@
 """The slowest update of each form, against a refit at the same scales.
 
 Points are added one at a time, and each is timed together with the prediction that follows it.
-Halfway, the posterior is saved and loaded again. The networks are MLPs with random weights. The wide
-sketch passes 1,024 rows, where a refit halves its width, so the two differ by a sketch's error.
+Halfway, the posterior is saved and loaded again. The networks are MLPs with random weights.
 """
 
 import argparse
@@ -42,7 +41,7 @@ class Case(NamedTuple):
 
 CASES = {
     "sketch": Case("regression", "all", 128, 1, 10_000, 300),
-    "wide sketch": Case("regression", "all", 600, 1, 1000, 100),
+    "wide sketch": Case("regression", "all", 600, 1, 1100, 100),
     "factored kernel": Case("regression", "all", 128, 1, 5000, 100),
     "exact": Case("regression", "all", 32, 1, 10_000, 200),
     "last layer": Case("regression", "last_layer", 512, 1, 10_000, 200),

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fastlin
 from fastlin._planner import trimming
-from tests.helpers import likelihood_jobs, padding
+from tests.helpers import likelihood_jobs, padding, small_updates
 from tests.helpers.small_models import cnn, language_model, mlp, texts
 from tests.helpers.support import choices
 
@@ -202,6 +202,8 @@ JOBS = {
     "scored GPT-2": lambda p: scored_text(p, "gpt2"),
     "scored Llama": lambda p: scored_text(p, "llama"),
     "scored Llama, all weights": lambda p: scored_text(p, "llama", params="all", solver=SKETCH),
+    "small updates, sketch": lambda p: small_updates.job("sketch", p),
+    "small updates, each output": lambda p: small_updates.job("sigmoid", p),
     "input gradients": input_gradients,
     "loader with workers": loader_with_workers,
     "guard": guarded_images,

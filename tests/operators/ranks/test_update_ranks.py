@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import fastlin
 from tests.data import test_trimming
-from tests.helpers import heads
+from tests.helpers import heads, small_updates
 from tests.helpers.gaussian_process import small_job
 from tests.helpers.padding import texts, untrimmed
 from tests.helpers.support import assert_close, choices, distribution_of
@@ -80,6 +80,8 @@ def run(rank, folder):
     seen |= {name: head_summary(name, dist.group.WORLD) for name in HEADS}
     seen |= {params: guard_summary(params, folder, dist.group.WORLD) for params in GUARDS}
     seen |= {("texts", params): trimmed_summary(params, dist.group.WORLD) for params in GUARDS}
+    for kind in small_updates.KINDS:
+        seen["small", kind] = small_updates.job(kind, group=dist.group.WORLD)
     torch.save(seen, folder / f"seen-{rank}")
     os._exit(0)
 
@@ -132,3 +134,10 @@ def test_ranks_put_texts_that_were_grouped_by_length_back_in_order(params, seen)
 if __name__ == "__main__":
     forking.prepare()
     forking.run_ranks(2, run, Path(sys.argv[1]))
+
+
+@pytest.mark.parametrize("kind", small_updates.KINDS)
+def test_ranks_share_small_updates(kind, seen):
+    for name, expected in small_updates.job(kind).items():
+        for view in seen:
+            assert_close(view["small", kind][name], expected, 1e-6)
