@@ -1,17 +1,19 @@
 """The benchmarked architectures, with random weights. `small` shrinks one for a smoke test."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from torch import Tensor, nn
 
 
+def perceptron(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
+    """An MLP in eval mode, with `widths` from the input's to the output's."""
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), activation())]
+    return nn.Sequential(*layers[:-1]).eval()
+
+
 def mlp() -> nn.Module:
-    return nn.Sequential(
-        *(nn.Linear(9, 150), nn.Tanh()),
-        *(nn.Linear(150, 200), nn.Tanh()),
-        *(nn.Linear(200, 150), nn.Tanh()),
-        nn.Linear(150, 1),
-    )
+    return perceptron(9, 150, 200, 150, 1, activation=nn.Tanh)
 
 
 def toy() -> nn.Module:

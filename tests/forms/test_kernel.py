@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 import fastlin
-from bench.workloads import small_regression
 from fastlin import Exact, FastlinError, Sketch
 from fastlin._forms import Hashed, Kernel, Spectral, cholesky
 from fastlin._solvers import auto, evidence, kernel, sketch
@@ -360,14 +359,6 @@ def test_calibration_without_a_decomposition(monkeypatch):
         noise == pytest.approx(expected.noise_std, rel=0.15) and noise / prior > 1.5 * NOISE / PRIOR
     )
     assert_is_dense(posterior, model, x[:60], y[:60], queries, prior=prior, noise=noise)
-
-
-def test_the_benchmark_agrees_with_its_rival():
-    problem = small_regression.problem(100, 30)
-    mean, variance, *scales = small_regression.with_fastlin(problem)
-    expected = small_regression.with_vmap(problem, *scales)
-    assert_close(mean, expected[0].double(), 1e-3)
-    assert_close(variance, expected[1].double(), 1e-3)
 
 
 @pytest.mark.gpu

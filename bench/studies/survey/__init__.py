@@ -7,7 +7,6 @@ at ten times the large size. Models and data are random.
 """
 
 import argparse
-import pkgutil
 from typing import Any
 
 from ...harness import recording
@@ -16,10 +15,9 @@ from . import timing
 from .timing import CLOCKS, Clock, features_of
 
 #: The modules that list features.
-AREAS = tuple(
-    name
-    for name in "starting fitting predicting updating guarding sampling dropin backends texts processes".split()  # noqa: E501
-    if name in {module.name for module in pkgutil.iter_modules(__path__)}
+AREAS = (
+    *("starting", "fitting", "predicting", "updating", "guarding"),
+    *("sampling", "dropin", "backends", "texts", "processes"),
 )
 _LIMIT = 300
 _TEXTS = ("title", "unit", "plain", "floor", "reason")

@@ -18,7 +18,7 @@ from laplace.curvature import BackPackGGN
 from linear_operator.operators import DenseLinearOperator
 from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import Tensor, nn
-from torch.func import functional_call, grad_and_value, jacrev, jvp, vjp, vmap
+from torch.func import functional_call, jacrev, jvp, vjp, vmap
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 from torch_uncertainty.post_processing import LaplaceApprox
@@ -32,14 +32,14 @@ from fastlin.integrations.torch_uncertainty import FastlinPostProcessing
 
 from ...workloads import models
 from .feature import Feature, Race
+from .gradients import Weights, forward_and_backward, gradient_rows, weights_of
 
-Weights = dict[str, Tensor]
 _BATCH, _VECTORS, _TUNING_STEPS = 128, 10, 20
+_gradient = partial(forward_and_backward, batch=2 * _BATCH)
 
 
 def _mlp(inputs: int, width: int, outputs: int) -> nn.Module:
-    hidden = nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()
-    return nn.Sequential(*hidden, nn.Linear(width, outputs)).eval()
+    return models.perceptron(inputs, width, width, outputs, activation=nn.Tanh)
 
 
 def _labelled(model: nn.Module, count: int, *shape: int) -> tuple[Tensor, Tensor]:
@@ -55,10 +55,6 @@ def _batches(x: Tensor, y: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 def _loader(x: Tensor, y: Tensor) -> DataLoader:
     return DataLoader(TensorDataset(x, y), _BATCH)
-
-
-def _weights(model: nn.Module) -> Weights:
-    return {name: p.detach() for name, p in model.named_parameters()}
 
 
 def _joined(parts: Weights, axes: int) -> Tensor:
@@ -77,15 +73,9 @@ def _rows(model: nn.Module, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor
     return _joined(parts, 2), output
 
 
-def _gradient(model: nn.Module, x: Tensor) -> None:
-    """One forward and one backward pass over `x`."""
-    for part in x.split(2 * _BATCH):
-        torch.autograd.grad(model(part).sum(), list(model.parameters()))
-
-
 def _linearize(size: int) -> Race:
     model, x = models.lenet(10).eval(), torch.randn(size, 1, 28, 28)
-    weights = _weights(model)
+    weights = weights_of(model)
     sizes = [p.numel() for p in weights.values()]
     V = torch.randn(_VECTORS, sum(sizes))
 
@@ -101,7 +91,7 @@ def _linearize(size: int) -> Race:
 
 def _laplace_jacobians(size: int) -> Race:
     model, x = _mlp(20, 50, 3), torch.randn(size, 20)
-    backend, weights = FastlinGGN(model, "classification"), _weights(model)
+    backend, weights = FastlinGGN(model, "classification"), weights_of(model)
     result = torch.empty(size, 3, sum(p.numel() for p in weights.values()))
 
     def floor() -> Tensor:
@@ -129,7 +119,7 @@ def _laplace_diagonal(size: int) -> Race:
 
 def _laplace_posterior(size: int) -> Race:
     model = _mlp(13, 31, 3)
-    (x, y), new, weights = _labelled(model, size, 13), torch.randn(37, 13), _weights(model)
+    (x, y), new, weights = _labelled(model, size, 13), torch.randn(37, 13), weights_of(model)
 
     def ours() -> Tensor:
         la = Laplace(model, "classification", "all", "fastlin")
@@ -248,24 +238,19 @@ class _Surrogate(Model):
 
     def __init__(self, model: nn.Module, x: Tensor, y: Tensor, prior: float, noise: float) -> None:
         super().__init__()
-        self._forward, self._weights = partial(functional_call, model), _weights(model)
+        self._gradients = partial(gradient_rows, model, weights_of(model))
         rows, output = self._gradients(x)
         kernel = rows @ rows.T + (noise / prior) ** 2 * torch.eye(len(x))
-        both = torch.cat((rows, y - output[:, None]), 1)
+        both = torch.cat((rows, y - output), 1)
         white = torch.linalg.solve_triangular(torch.linalg.cholesky(kernel), both, upper=False)
         self._seen, self._prior = white[:, :-1].T.contiguous(), prior
         self._mean = self._seen @ white[:, -1]
-
-    def _gradients(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        one = grad_and_value(lambda weights, point: self._forward(weights, point)[0])
-        parts, output = vmap(one, (None, 0))(self._weights, x)
-        return _joined(parts, 1), output
 
     def posterior(self, X: Tensor, **_: Any) -> GPyTorchPosterior:
         rows, output = (t.unflatten(0, X.shape[:-1]) for t in self._gradients(X.flatten(0, -2)))
         seen = rows @ self._seen
         covariance = DenseLinearOperator(self._prior**2 * (rows @ rows.mT - seen @ seen.mT))
-        return GPyTorchPosterior(MultivariateNormal(output + rows @ self._mean, covariance))
+        return GPyTorchPosterior(MultivariateNormal(output[..., 0] + rows @ self._mean, covariance))
 
 
 def _botorch(size: int) -> Race:

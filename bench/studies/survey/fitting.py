@@ -7,24 +7,24 @@ close, and the variances are then compared at fastlin's scales.
 import math
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Poisson
-from torch.func import functional_call, grad, vmap
 
 import fastlin
 
-from ...workloads.models import lenet
+from ...workloads.models import lenet, perceptron
 from .feature import Feature, Race, relative_error
+from .gradients import forward_and_backward, gradient_rows, weights_of
 
 #: The factor by which the two ways' priors may differ. Their methods do.
 _PRIORS_APART = 1.5
 #: The labels that a regression's scales are chosen from, as in fastlin.
 _SAMPLED = 1024
 _QUERIES = 7
+_backward = partial(forward_and_backward, batch=2048)
 
 
 class Plain(NamedTuple):
@@ -33,11 +33,6 @@ class Plain(NamedTuple):
     prior_std: float
     noise_std: float
     variance: Callable[[Tensor, float, float], Tensor]
-
-
-def _mlp(*widths: int) -> nn.Sequential:
-    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(*layers[:-1]).eval()
 
 
 @torch.no_grad()
@@ -51,11 +46,6 @@ def _forward(model: nn.Module, x: Tensor, size: int = 2048) -> Tensor:
     return torch.cat([model(part) for part in x.split(size)])
 
 
-def _backward(model: nn.Module, x: Tensor) -> None:
-    for part in x.split(2048):
-        torch.autograd.grad(model(part).sum(), list(model.parameters()))
-
-
 def _features(model: nn.Sequential, x: Tensor, size: int = 2048) -> Tensor:
     """The last layer's inputs, and a one for its bias."""
     return nn.functional.pad(_forward(model[:-1], x, size), (0, 1), value=1.0)
@@ -64,13 +54,7 @@ def _features(model: nn.Sequential, x: Tensor, size: int = 2048) -> Tensor:
 @torch.no_grad()
 def _rows(model: nn.Module, x: Tensor) -> Tensor:
     """Each example's gradient of the sum of its outputs."""
-    weights = {name: p.detach() for name, p in model.named_parameters()}
-
-    def output(weights: dict[str, Tensor], x: Tensor) -> Tensor:
-        return functional_call(model, weights, (x[None],)).sum()
-
-    gradients = vmap(grad(output), in_dims=(None, 0))(weights, x)
-    return torch.cat([g.flatten(1) for g in gradients.values()], 1)
+    return gradient_rows(model, weights_of(model), x)[0]
 
 
 def _gram(rows: Tensor) -> Tensor:
@@ -154,7 +138,7 @@ def _race(
 
 
 def _regression(widths: tuple[int, ...], tolerance: float, rows: int) -> Race:
-    model, x = _mlp(*widths), torch.randn(rows, widths[0])
+    model, x = perceptron(*widths), torch.randn(rows, widths[0])
     y = _noisy(model, x)
 
     def plain() -> Plain:
@@ -169,7 +153,7 @@ def _regression(widths: tuple[int, ...], tolerance: float, rows: int) -> Race:
 
 
 def _many_outputs(rows: int) -> Race:
-    model, x = _mlp(12, 90, 110, 20), torch.randn(rows, 12)
+    model, x = perceptron(12, 90, 110, 20), torch.randn(rows, 12)
     y = _noisy(model, x)
 
     def plain() -> Plain:
@@ -201,7 +185,7 @@ def _classifier(
 
 
 def _sketch(rows: int) -> Race:
-    model, x = _mlp(7, 110, 90, 1), torch.randn(rows, 7)
+    model, x = perceptron(7, 110, 90, 1), torch.randn(rows, 7)
     y, scales = _noisy(model, x), {"prior_std": 0.05, "noise_std": 0.1}
 
     def plain() -> Plain:
@@ -213,7 +197,7 @@ def _sketch(rows: int) -> Race:
 
 
 def _poisson(rows: int) -> Race:
-    model, x, prior_std = _mlp(7, 22, 18, 1), torch.randn(rows, 7), 0.3
+    model, x, prior_std = perceptron(7, 22, 18, 1), torch.randn(rows, 7), 0.3
     y = torch.poisson(_forward(model, x).exp())
 
     def plain() -> Plain:
@@ -229,7 +213,7 @@ def _poisson(rows: int) -> Race:
 
 def _categorical(rows: int) -> Race:
     classes = 7
-    model, x = _mlp(30, 70, 50, classes), torch.randn(rows, 30)
+    model, x = perceptron(30, 70, 50, classes), torch.randn(rows, 30)
     labels = torch.randint(classes, (rows,))
 
     def jacobian(x: Tensor) -> Tensor:
@@ -299,7 +283,7 @@ FEATURES = {
     ),
     "fit-classifier": Feature(
         "`fit`, last layer of an MLP classifier",
-        partial(_classifier, partial(_mlp, 30, 200, 140, 10), (30,), 2048),
+        partial(_classifier, partial(perceptron, 30, 200, 140, 10), (30,), 2048),
         (257, 60_013),
         "rows",
         _FEATURES,

@@ -12,13 +12,13 @@ import torch
 import torch.nn.functional as F
 from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
-from torch.func import functional_call, grad, vmap
 from torchvision.models import resnet18
 
 import fastlin
 
 from ...workloads.models import lenet
 from .feature import Feature, Race
+from .gradients import gradient_blocks, weights_of
 
 _CLASSES, _HELD_OUT, _HASHED = 10, 330, 1024
 _TOLERANCE = 0.1
@@ -123,18 +123,15 @@ class _HashedGradients(_Mahalanobis):
     """The same distance, between count sketches of the gradient of the predicted logit."""
 
     def __init__(self, job: _Job) -> None:
-        self.weights = {name: value.detach() for name, value in job.model.named_parameters()}
+        self.weights = weights_of(job.model)
         size = sum(value.numel() for value in self.weights.values())
         self.signs = torch.randint(2, (-(-size // _HASHED), _HASHED)) * 2.0 - 1
         super().__init__(job._replace(batch=64))
 
-    def _top(self, weights: dict[str, Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
-        logits = functional_call(self.job.model, weights, x[None])[0]
-        return logits.amax() - logits.mean(), logits
-
     def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        gradients, logits = vmap(grad(self._top, has_aux=True), (None, 0))(self.weights, x)
-        parts = [part.flatten(1) for part in gradients.values()]
+        parts, logits = gradient_blocks(
+            self.job.model, self.weights, x, lambda z: z.amax() - z.mean()
+        )
         parts.append(x.new_zeros(len(x), self.signs.numel() - sum(p.shape[1] for p in parts)))
         rows = torch.cat(parts, 1).view(len(x), -1, _HASHED).mul_(self.signs).sum(1)
         return logits, F.normalize(rows)

@@ -8,7 +8,6 @@ import os
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +15,19 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.func import functional_call, grad, jvp, vmap
+from torch.func import functional_call, jvp
 from torchvision.models import resnet18
 
 import fastlin
 
+from ...workloads.models import perceptron
 from .feature import Feature, Race, relative_error
+from .gradients import gradient_rows, weights_of
 
 _PRIOR, _NOISE = 0.5, 0.2
 _SCALES: dict[str, Any] = {"prior_std": _PRIOR, "noise_std": _NOISE, "progress": False}
 #: The rows that a small network is given at a time. Much larger or smaller batches are slower.
 _BATCH = 4096
-
-
-def _mlp(*widths: int) -> nn.Sequential:
-    layers = [(nn.Linear(*pair), nn.ReLU()) for pair in pairwise(widths)]
-    return nn.Sequential(*[layer for pair in layers for layer in pair][:-1]).eval()
 
 
 def _noisy_labels(model: nn.Module, x: Tensor, noise: float) -> Tensor:
@@ -86,14 +82,14 @@ class _LastLayer:
 
 
 def _regression() -> tuple[nn.Sequential, fastlin.Posterior, _LastLayer]:
-    model, x = _mlp(11, 120, 90, 1), torch.randn(1100, 11)
+    model, x = perceptron(11, 120, 90, 1), torch.randn(1100, 11)
     y = _noisy_labels(model, x, _NOISE)
     posterior = fastlin.fit(model, (x, y), "regression", params="last_layer", **_SCALES)
     return model, posterior, _LastLayer(model[:-1], model[-1], x, y, posterior)
 
 
 def _classifier(*widths: int) -> tuple[nn.Sequential, fastlin.Posterior, _LastLayer]:
-    model, x = _mlp(*widths), torch.randn(1100, widths[0])
+    model, x = perceptron(*widths), torch.randn(1100, widths[0])
     posterior = fastlin.fit(model, x, "classification", progress=False)
     return model, posterior, _LastLayer(model[:-1], model[-1], x, None, posterior)
 
@@ -116,19 +112,10 @@ def _resnet(size: int) -> Race:
 
 
 def _all_weights(size: int) -> Race:
-    model, train, x = _mlp(7, 90, 70, 1), torch.randn(900, 7), torch.randn(size, 7)
+    model, train, x = perceptron(7, 90, 70, 1), torch.randn(900, 7), torch.randn(size, 7)
     y = _noisy_labels(model, train, _NOISE)
     posterior = fastlin.fit(model, (train, y), "regression", **_SCALES)
-    weights = {name: p.detach() for name, p in model.named_parameters()}
-
-    def output(weights: dict[str, Tensor], one: Tensor) -> tuple[Tensor, Tensor]:
-        value = functional_call(model, weights, (one,))
-        return value[0], value
-
-    def rows(some: Tensor) -> tuple[Tensor, Tensor]:
-        gradients, values = vmap(grad(output, has_aux=True), in_dims=(None, 0))(weights, some)
-        return torch.cat([g.flatten(1) for g in gradients.values()], 1), values
-
+    rows = partial(gradient_rows, model, weights_of(model))
     J, fitted = rows(train)
     kernel = J.double() @ J.double().T + (_NOISE / _PRIOR) ** 2 * torch.eye(len(J))
     factor = torch.linalg.cholesky(kernel)
@@ -227,7 +214,7 @@ def _calibrating_classifier(size: int) -> Race:
 
 
 def _saving(size: int) -> Race:
-    model, x = _mlp(37, 230, 210, 1), torch.randn(4, 37)
+    model, x = perceptron(37, 230, 210, 1), torch.randn(4, 37)
     settings = {"samples": size, "params": "all", "solver": fastlin.SGD(epochs=12)} | _SCALES
     posterior = fastlin.fit(model, (x, _noisy_labels(model, x, _NOISE)), "regression", **settings)
     folder = tempfile.TemporaryDirectory()
@@ -253,7 +240,7 @@ def _saving(size: int) -> Race:
 
     def error(loaded: fastlin.Posterior, offsets: Tensor) -> float:
         """Compare the first sample's outputs."""
-        weights = {name: p.detach() for name, p in model.named_parameters()}
+        weights = weights_of(model)
         parts = offsets[0].split([p.numel() for p in weights.values()])
         moves = {name: t.view_as(p) for (name, p), t in zip(weights.items(), parts, strict=True)}
         output, change = jvp(lambda at: functional_call(model, at, (x,)), (weights,), (moves,))

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from scipy import optimize, special
 from scipy.linalg import blas, lapack
-from torch import Tensor, func, nn
+from torch import Tensor, nn
 
 from fastlin import theory
 from fastlin.stable import DeepStableRegressor, ShallowStableRegressor
 
 from ...workloads.models import mlp
 from .feature import Feature, Race
+from .gradients import gradient_blocks, weights_of
 
 Array = np.typing.NDArray[np.float64]
 #: A state of a chain: its kernel, and its noise variance.
@@ -49,9 +50,8 @@ def _free_energy(values: Tensor, vectors: Tensor, residuals: Tensor) -> float:
 
 def _plain_comparison(model: nn.Module, x: Tensor, y: Tensor) -> list[float]:
     model, x = copy.deepcopy(model).double().requires_grad_(False), x.double()
-    weights, residuals = dict(model.named_parameters()), (y - model(x))[:, 0]
-    gradient = func.grad(lambda at, row: func.functional_call(model, at, row)[0])
-    blocks = [t.flatten(1) for t in func.vmap(gradient, (None, 0))(weights, x).values()]
+    blocks, output = gradient_blocks(model, weights_of(model), x)
+    residuals = (y - output)[:, 0]
     vectors, roots, _ = torch.linalg.svd(torch.cat(blocks[-2:], 1), full_matrices=False)
     whole = torch.linalg.eigh(sum(block @ block.T for block in blocks))
     return [_free_energy(roots.square(), vectors, residuals), _free_energy(*whole, residuals)]

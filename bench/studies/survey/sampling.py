@@ -18,15 +18,11 @@ from fastlin._kernels import fill_normal
 
 from ...workloads.baseline import Inputs, JacrevSampler, Rival, Tensors, TorchFuncSampler
 from ...workloads.cases import MOMENTUM, PRIOR_STD, SEED, Batch
+from ...workloads.models import perceptron
 from .feature import Feature, Race, relative_error
 
 _SAMPLES, _WIDTH = 10, 4096
 _BOTH_PASSES = "a forward and a backward pass"
-
-
-def _mlp(outputs: int) -> nn.Module:
-    layers = nn.Linear(13, 190), nn.ReLU(), nn.Linear(190, 170), nn.ReLU(), nn.Linear(170, outputs)
-    return nn.Sequential(*layers).eval()
 
 
 def _cnn(classes: int) -> nn.Module:
@@ -84,7 +80,7 @@ def _error_of_moves(rival: Rival, inputs: Inputs) -> Callable[[Any, Rival], floa
 
 
 def _descent_on_mlp(size: int) -> Race:
-    model, x, lr = _mlp(1), torch.randn(size, 13), 2e-3
+    model, x, lr = perceptron(13, 190, 170, 1), torch.randn(size, 13), 2e-3
     batches: list[Batch] = [(some, some[:, :1].sin()) for some in x.split(96)]
     rival = _rival(TorchFuncSampler, model, lr)
     return Race(
@@ -125,7 +121,7 @@ def _descend(offsets: Tensor, rows: list[Tensor], lr: float) -> Tensor:
 
 def _descent_on_last_layer(size: int) -> Race:
     classes, lr = 7, 0.1
-    model: Any = _mlp(classes)
+    model: Any = perceptron(13, 190, 170, classes)
     backbone, x = model[:-1], torch.randn(size, 13)
     batches = _unlabelled(x, 96)
 

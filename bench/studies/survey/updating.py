@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import fastlin
 
+from ...workloads.models import perceptron
 from .feature import Feature, Race, relative_error
 
 _PRIOR, _NOISE = 0.5, 0.2
@@ -102,8 +103,7 @@ def _growing_cholesky(model: nn.Sequential, x: Tensor, y: Tensor) -> Plain:
 
 
 def _race(rival: Callable[..., Plain], params: str, hidden: int, size: int) -> Race:
-    layers = nn.Linear(11, 90), nn.ReLU(), nn.Linear(90, hidden), nn.ReLU(), nn.Linear(hidden, 1)
-    model, x = nn.Sequential(*layers).eval(), torch.randn(1501 + size, 11)
+    model, x = perceptron(11, 90, hidden, 1), torch.randn(1501 + size, 11)
     with torch.no_grad():
         y = model(x) + 0.3 * x[:, :1].sin() + _NOISE * torch.randn(len(x), 1)
         plain = torch.no_grad()(rival(model, x[:1500], y[:1500]))
