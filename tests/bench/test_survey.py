@@ -18,7 +18,9 @@ def test_no_two_features_share_a_name_or_a_title():
     assert len(titles) == len({name for _, name in FEATURES}) == len(FEATURES)
 
 
-@pytest.mark.filterwarnings("ignore:fastlin. the chains have not mixed")  # they are short
+@pytest.mark.filterwarnings(
+    "ignore:fastlin. the chains have not", "ignore:fastlin. training has not"
+)
 @pytest.mark.parametrize(("area", "name"), FEATURES)
 def test_the_small_job_agrees_with_its_plain_way(area, name):
     race = timing.race_at(area, name, timing.features_of(area)[name].sizes[0])
