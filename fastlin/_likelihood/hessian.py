@@ -1,5 +1,6 @@
 """A loss's Hessian with respect to one batch's outputs: the W of the Gauss-Newton matrix J'W J."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ class OutputHessian:
     """W for one batch; here, the identity."""
 
     #: How much the batch counts for in a mean over the data.
-    share = 1
+    share: float = 1
 
     def times(self, vectors: Tensor) -> Tensor:
         """W times each of `vectors` (T, *output.shape)."""
@@ -109,11 +110,27 @@ def _closed_form(loss: Any, output: Tensor, labels: Tensor, share: int) -> Outpu
     return Softmax(output.softmax(1), counts * (share / counts.sum() if averages else share))
 
 
+def _is_torchs(loss: Any) -> bool:
+    """Whether the loss has the `forward` of one of torch's, so that its mean is known."""
+    return getattr(getattr(loss, "forward", None), "__module__", None) == nn.MSELoss.__module__
+
+
+def _class_weight(loss: Any, labels: Tensor) -> float:
+    """What a mean over class labels is divided by: the total weight of those that count."""
+    counted = labels[labels != loss.ignore_index]
+    return len(counted) if loss.weight is None else float(loss.weight[counted.long()].sum())
+
+
 class Loss:
     """Any loss module. Its Hessian need have no root, so it serves products and never a solver."""
 
-    def __init__(self, loss: Any, size: Callable[[Any], int] | None = None) -> None:
-        """`size` gives the number of examples in the model's one argument."""
+    def __init__(
+        self, loss: Any, size: Callable[[Any], int] | None = None, *, pooled: bool = False
+    ) -> None:
+        """A batch's mean counts for its examples, which `size` finds in the model's one argument.
+
+        If `pooled`, the mean of one of torch's losses is the one that a single batch would give.
+        """
         reduction = getattr(loss, "reduction", None)
         if not callable(loss) or reduction not in ("sum", "mean"):
             raise FastlinError(
@@ -121,17 +138,23 @@ class Loss:
                 f"torch.nn.CrossEntropyLoss(), and not {loss!r} with reduction {reduction!r}."
             )
         self._loss, self._size, self.averages = loss, size, reduction == "mean"
+        self._pooled = pooled and self.averages and _is_torchs(loss)
 
     def hessian(self, batch: Batch, output: Tensor) -> OutputHessian:
-        share = 1
-        if self.averages:
+        loss, share, labels = self._loss, 1, labels_of(batch, output)
+        takes_classes = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
+        if by_class := self._pooled and takes_classes and not labels.is_floating_point():
+            loss = copy.copy(loss)
+            loss.reduction = "sum"  # a batch in which no label counts has no mean
+        elif self._pooled:
+            share = output.numel()
+        elif self.averages:
             inputs = batch.inputs
             share = self._size(*inputs.args) if self._size else inputs.examples() or len(output)
-        labels = labels_of(batch, output)
         with torch.enable_grad():
             leaf = output.detach().requires_grad_()
             try:
-                value = self._loss(leaf, labels)
+                value = loss(leaf, labels)
             except (RuntimeError, ValueError, IndexError) as error:
                 raise FastlinError(
                     f"The loss failed on batch {batch.number}, with an output of shape "
@@ -139,7 +162,7 @@ class Loss:
                     "Check that the labels suit the loss."
                 ) from error
             check_loss(value, batch)
-            found = _closed_form(self._loss, output.detach(), labels, share)
+            found = _closed_form(loss, output.detach(), labels, share)
             found = found or LossHessian(share * value, leaf)
-        found.share = share
+        found.share = _class_weight(loss, labels) if by_class else share
         return found

@@ -45,7 +45,7 @@ def _has_labels(batch: Batch) -> bool:
     return batch.masked is None or not batch.masked.all()
 
 
-def _no_labels() -> FastlinError:
+def no_labels() -> FastlinError:
     return FastlinError(
         "Every label is masked or missing (NaN, or -100 for a classifier) or has a weight of zero, "
         "so all are ignored. Pass some that count."
@@ -316,7 +316,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
         found, ahead = [b for b in chosen if _has_labels(self._read(b))], 0
         while not found:
             if len(some := self.batches.peek(ahead := ahead + 1)) < ahead:
-                raise _no_labels()
+                raise no_labels()
             found = some[-1:] * _has_labels(self._read(some[-1]))
         return found
 
@@ -537,7 +537,7 @@ class DatasetJacobian(AbstractContextManager["DatasetJacobian[L]"], Generic[L]):
                 self._tally.labels.gather(ranks, self.count or 0)
             self._unlabelled = set().union(*ranks.all_gather_object([*self._unlabelled]))
         if len(self._unlabelled) == self.count:
-            raise _no_labels()
+            raise no_labels()
 
     def _linearized(
         self, groups: Iterable[list[Batch]], workload: Workload, stack: bool, lasting: bool = False

@@ -22,7 +22,7 @@ from .._runtime import memory
 from .._runtime.errors import FastlinError
 from .._runtime.scratch import piece_on, scratch_within
 from .cache import Block
-from .dataset import WORTH_KEEPING, DatasetJacobian
+from .dataset import WORTH_KEEPING, DatasetJacobian, no_labels
 
 R = TypeVar("R")
 #: Jacobians that may be kept are planned for this many sweeps: a short run of an iterative solver.
@@ -256,11 +256,11 @@ class GaussNewton(Products):
     def product(self, vectors: Tensor, mean: bool = False, examples: int | None = None) -> Tensor:
         """The product with each row, in one sweep.
 
-        With `mean` it is divided by `examples`, or else by the number found in the data.
+        With `mean` it is divided by `examples`, or else by the sum of the batches' shares.
         """
 
         def work(blocks: Iterable[Block]) -> Tensor:
-            total, shares, numbers = self.zeros(len(vectors), self.n_params), 0, count()
+            total, shares, numbers = self.zeros(len(vectors), self.n_params), 0.0, count()
             operand = self._operand(vectors)
             for block in blocks:  # `enumerate` would hold each block while the next is built
                 jacobian, hessian = block.jacobian, self._hessian(next(numbers), block)
@@ -269,6 +269,8 @@ class GaussNewton(Products):
                     jacobian.add_vjp_(total[group], hessian.times(moved).flatten(1))
                 shares += hessian.share
                 del block, jacobian
+            if mean and not (examples or shares):
+                raise no_labels()
             return total.div_(examples or shares) if mean else total
 
         return self.sweep(work, len(vectors))

@@ -111,11 +111,13 @@ def gauss_newton(
 ) -> LinearOperator:
     """J'W J, where W is the Hessian of `loss(output, labels)` in the outputs.
 
-    The loss's `reduction`, "sum" or "mean", extends over the whole data. Without a loss, this is
-    J'J and needs no labels. The other arguments are those of `jacobian`, but a loader may shuffle
-    and augment: its first draws are then used for every product.
+    The loss's `reduction`, "sum" or "mean", extends over the whole data. A mean is taken as torch
+    takes it, with any class weights and ignored labels; that of a loss with a `forward` of your own
+    must be over its examples. Without a loss, this is J'J and needs no labels. The other arguments
+    are those of `jacobian`, but a loader may shuffle and augment: its first draws are then used for
+    every product.
     """
-    weights = Likelihood() if loss is None else Loss(loss)
+    weights = Likelihood() if loss is None else Loss(loss, pooled=True)
     batches = repeatable_batches(data, ordered=False, batch_size=batch_size)
     G = GaussNewton(Linearizer(model, params, dtype, memory), batches, weights, cache=cache)
     product = partial(G.product, mean=isinstance(weights, Loss) and weights.averages)

@@ -71,6 +71,44 @@ def test_tensors_come_in_large_batches_unless_their_size_is_given(settings, batc
     assert len(operator._source._kept) == batches
 
 
+def of_one_batch(model, loss, batches):
+    """The matrix of the `loss` of all the `batches`' positions together."""
+    outputs, rows = zip(*(dense_jacobian(model, x) for x, _ in batches), strict=True)
+    output = torch.cat([part.flatten(0, -2) for part in outputs])
+    y = torch.cat([y.flatten(0, x.ndim - 2) for x, y in batches])
+    W = torch.autograd.functional.hessian(lambda z: loss(z.view_as(output), y), output.flatten())
+    return (J := torch.cat(rows)).T @ W @ J
+
+
+WEIGHTS = torch.tensor([1, 7, 0], dtype=torch.float64)
+
+
+@pytest.mark.parametrize("size", [2, 3, 11])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        nn.CrossEntropyLoss(),
+        nn.CrossEntropyLoss(WEIGHTS),
+        nn.CrossEntropyLoss(WEIGHTS, label_smoothing=0.2),
+    ],
+)
+def test_a_mean_with_class_weights_and_ignored_labels_is_over_the_whole_data(loss, size):
+    model, x, *_ = problem()
+    y = torch.tensor([0, 1, -100, -100, 2, 2, 1, 1, 0, -100, 0])
+    operator = gauss_newton(model, (x, y), loss, batch_size=size)
+    close(written_out(operator), of_one_batch(model, loss, [(x, y)]))
+    assert loss.reduction == "mean"
+    with pytest.raises(FastlinError, match="all are ignored"):
+        written_out(gauss_newton(model, (x, torch.full_like(y, -100)), loss, batch_size=size))
+
+
+@pytest.mark.parametrize("loss", [nn.MSELoss(), nn.BCEWithLogitsLoss()])
+def test_a_mean_is_over_all_the_positions_of_ragged_batches(loss):
+    model = nn.Linear(2, 2).double()
+    batches = [tuple(torch.rand(2, 3, length, 2).double()) for length in (1, 5)]
+    close(written_out(gauss_newton(model, batches, loss)), of_one_batch(model, loss, batches))
+
+
 def test_a_model_without_a_tape_keeps_small_batches(monkeypatch):
     def refuse(*_):
         raise Unsupported("it works on nested tensors")
