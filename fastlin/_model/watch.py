@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -59,8 +60,8 @@ def _places(
         return span, torch.tensor(places, device=device)
 
 
-def _reader(tensor: Tensor) -> Callable[[], bytes]:
-    """A function that reads a CPU tensor's probed entries without any torch call.
+def _reader(tensor: Tensor, in_full: bool) -> Callable[[], bytes]:
+    """A function that reads a CPU tensor's probed entries, or all, without any torch call.
 
     It keeps no memory alive, so its caller must hold the storage, at the same address.
     """
@@ -69,6 +70,8 @@ def _reader(tensor: Tensor) -> Callable[[], bytes]:
     entries = np.asarray(SimpleNamespace(__array_interface__=layout))
     if places is None:
         return entries.tobytes
+    if in_full:
+        return functools.partial(xxhash.xxh3_128_digest, entries.data)
     index = np.array(places.tolist())
     return lambda: entries[index].tobytes()
 
@@ -111,7 +114,7 @@ def _has_version(t: Tensor) -> bool:
 class _Marks:
     """What is compared in place of a model's state. It keeps none of the model's memory alive."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, in_full: bool) -> None:
         tensors, rest = _state(model)
         self.ids, self._types = list(map(id, tensors)), list(map(type, tensors))
         self._versioned = list(map(_has_version, tensors))
@@ -119,7 +122,8 @@ class _Marks:
         self.digests = bool(rest) or any(self._digested)
         plain = list(compress(tensors, self._versioned))
         raw = [t.is_cpu and t.data_ptr() > 0 and not t.is_complex() for t in plain]
-        self._readers, self._others = list(map(_reader, compress(plain, raw))), [not r for r in raw]
+        self._readers = [_reader(t, in_full) for t in compress(plain, raw)]
+        self._others, self._read_others = [not r for r in raw], digest if in_full else _probed
         self._storages = [weakref.ref(t.untyped_storage()) for t in plain]
         self._headers = [list(map(read, plain)) for read in _HEADER]
         self._values = self._read(tensors, plain, rest)
@@ -127,7 +131,8 @@ class _Marks:
     def _read(self, tensors: list[Tensor], plain: list[Tensor], rest: list[object]) -> object:
         others = list(compress(plain, self._others))
         rest = [*compress(tensors, self._digested), *rest]
-        return [read() for read in self._readers], others and _probed(others), rest and digest(rest)
+        own = [read() for read in self._readers]
+        return own, others and self._read_others(others), rest and digest(rest)
 
     def match(self, model: nn.Module) -> bool:
         tensors, rest = _state(model)
@@ -169,24 +174,25 @@ class Watch:
     bypasses the version counter, as through `.data`, it sees only if a probed entry changes.
     """
 
-    def __init__(self, probes: bool = True, suspects: bool = True) -> None:
+    def __init__(self, probes: bool = True, suspects: bool = True, in_full: bool = False) -> None:
         """Without `probes` it reads no values at all, for a model that is fastlin's own.
 
         Without `suspects` it ignores optimisers' steps, and so reports only certain changes.
+        With `in_full` it probes every entry, and so misses no edit.
         """
-        self._probes, self._suspects = probes, suspects
+        self._probes, self._suspects, self._in_full = probes, suspects, in_full
         self._marks: _Marks | _Versions | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy remembers nothing, since it goes with other tensors."""
-        return Watch, (self._probes, self._suspects)
+        return Watch, (self._probes, self._suspects, self._in_full)
 
     def remember(self, model: nn.Module) -> bool:
         """Returns whether some of the state has no version counter, and so is read in full."""
         if self._suspects:
             _follow_optimizers()
             _watches.add(weakref.ref(self, _watches.discard))
-        self._marks = _Marks(model) if self._probes else _Versions(model)
+        self._marks = _Marks(model, self._in_full) if self._probes else _Versions(model)
         return self._marks.digests
 
     def forget(self) -> None:

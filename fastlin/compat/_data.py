@@ -52,6 +52,8 @@ def _refuse_columns(dataset: Any, collated: bool) -> None:
 
 def _rows_of(columns: Any, indices: Any) -> Any:
     """A copy of some rows of `columns`, if it is small. Otherwise None, and a loader reads them."""
+    if isinstance(indices, np.ndarray):  # torch takes no array that is reversed or read-only
+        indices = indices.copy()
     rows, tensors = torch.as_tensor(indices, device="cpu"), found(columns)
     if rows.ndim != 1 or rows.dtype != torch.int64:
         return None

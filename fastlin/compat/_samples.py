@@ -11,14 +11,18 @@ from tqdm.auto import tqdm
 from .._data import Batch, Batches, is_finite, prefetched
 from .._jacobian import Jacobian
 from .._likelihood import Likelihood
-from .._model import ModelAdapter, detached, device_of, locked, state_of
+from .._model import ModelAdapter, Watch, detached, device_of, locked, state_of
 from .._operators import DatasetJacobian
 from .._planner import Linearizer, Workload
 from .._runtime.checksum import checksum, is_checksum
 from .._runtime.digest import digest
 from .._runtime.errors import FastlinError
+from .._runtime.scratch import piece_on
 from ._errors import InvalidValue
 from ._sampler import Offsets, Sampler, truncation
+
+#: The examples that `eval` takes at a time on a CPU, once it is given over twice as many.
+_AT_ONCE = 1 << 13
 
 
 def network_digest(network: nn.Module) -> str:
@@ -37,6 +41,14 @@ def is_network_digest(network: nn.Module, saved: str) -> bool:
     with locked(network):
         values = network.state_dict().values()
         return saved == checksum(t.float() for t in values if isinstance(t, Tensor))
+
+
+def _pieces(batch: Batch, adapter: ModelAdapter) -> list[Batch]:
+    """In a session, a large `batch` in parts, if a trial shows that this changes no output."""
+    inputs, size = batch.inputs, piece_on(adapter.device, _AT_ONCE)
+    if (examples := inputs.examples() or 0) <= 2 * size or not adapter.splits(inputs):
+        return [batch]
+    return [batch._replace(inputs=inputs.part(at, at + size)) for at in range(0, examples, size)]
 
 
 class _Part(NamedTuple):
@@ -60,7 +72,7 @@ class Samples:
         self._seen: str | None = None
         #: The adapter whose parameters and device the offsets were last found to suit.
         self._adapter: ModelAdapter | None = None
-        self._network = network_digest(sampler.network)
+        self._network, self._watch = network_digest(sampler.network), Watch(in_full=True)
         #: The parameters that theta was centred on when it was copied.
         self._names = sampler._names
 
@@ -149,17 +161,17 @@ class Samples:
     def _bound(self) -> tuple[Offsets, Linearizer]:
         """The offsets, and the linearizer of the `locked` model, whose weights must be unchanged.
 
-        The weights are read in full only if the linearizer has seen a sign of change.
+        Every weight is read, but by the watch unless it sees a change: that is the quicker.
         """
         sampler = self._sampler
         self._follow_theta()
         if (offsets := self._offsets) is not None and self._names == sampler._names:
             linearizer = sampler._linearizer(offsets.names)
-            if linearizer.adapter is self._adapter and linearizer.is_untouched(self._network):
+            if linearizer.adapter is self._adapter and self._watch.unchanged(sampler._model):
                 return offsets, linearizer
         offsets = self.offsets()
         (linearizer := sampler._linearizer(offsets.names)).refresh()
-        linearizer.trust(self._network)
+        self._watch.remember(sampler._model)
         self._adapter = linearizer.adapter
         return offsets, linearizer
 
@@ -175,7 +187,8 @@ class Samples:
         def jacobians(workload: Workload) -> Iterator[tuple[int, Jacobian]]:
             if batches is not None and not (total == 1 and batches.fixed):
                 return DatasetJacobian(linearizer, batches, Likelihood()).unsplit(workload)
-            checked = prefetched([first], linearizer.adapter.device)
+            pieces = _pieces(first, linearizer.adapter) if batches is None else [first]
+            checked = prefetched(pieces, linearizer.adapter.device)
             return ((1, linearizer.jacobian(batch, workload)) for batch in checked)
 
         def work() -> list[_Part]:
@@ -201,8 +214,9 @@ class Samples:
         z, f = (torch.cat(sampled, 1), torch.cat(plain)) if parts[1:] else parts[0][:2]
         if not is_finite(z):
             finite = [is_finite(one) for part in parts for one in part.z.chunk(part.batches, 1)]
+            number = 0 if batches is None else finite.index(False)
             raise FastlinError(
-                f"The samples' outputs are NaN or infinite on batch {finite.index(False)}. Check "
-                "that batch's inputs, and theta."
+                f"The samples' outputs are NaN or infinite on batch {number}. Check that batch's "
+                "inputs, and theta."
             )
         return z, f

@@ -33,7 +33,7 @@ def objective(
 ) -> Callable[[float], float]:
     """What is to be minimised over the scale. `mean` and `variance` are (N, C)."""
     given = [part.flatten() for part in targets if part is not None]
-    y = torch.cat(given).to(mean.device) if given else None
+    y = torch.cat(given).detach().to(mean.device) if given else None
     if task == "ece":
         if y is None or y.numel() != mean.numel():
             raise InvalidValue(

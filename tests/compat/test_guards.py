@@ -14,9 +14,9 @@ from fastlin import FastlinError
 pytestmark = pytest.mark.filterwarnings("ignore:fastlin. (unlike in|training has not)")
 
 
-def network(seed=0):
+def network(seed=0, width=16):
     torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 1))
+    return nn.Sequential(nn.Linear(3, width), nn.Tanh(), nn.Linear(width, 1))
 
 
 X = torch.randn(12, 3, generator=torch.Generator().manual_seed(0))
@@ -69,7 +69,7 @@ def test_a_refused_call_keeps_the_samples():
     assert torch.equal(posterior.eval(X), before)
 
 
-def test_a_later_prediction_reads_neither_the_weights_nor_an_unseen_theta(tmp_path):
+def test_a_later_prediction_digests_neither_the_weights_nor_an_unseen_theta(tmp_path):
     trained(save_weights=tmp_path / "w.pt")
     posterior = LinearSampling.Posterior(network())
     posterior.pre_load(tmp_path / "w.pt")
@@ -102,6 +102,20 @@ def test_a_change_between_predictions_is_refused_until_it_is_undone(change):
             posterior.eval(X)
     posterior.network.load_state_dict(network().state_dict())
     assert torch.equal(posterior.eval(X), before)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("glm_type", ["DNN", "LL"])
+def test_one_entry_of_a_large_weight_is_noticed(glm_type, device):
+    posterior = LinearSampling.Posterior(net := network(width=700).to(device), glm_type)
+    posterior.train(DATA, 6, epochs=1, lr=1e-4)
+    before = posterior.eval(X)
+    for row in 0, 351, 699:
+        net[0].weight.data[row, 1] *= -1
+        with pytest.raises(FastlinError, match="have changed"):
+            posterior.eval(X)
+        net[0].weight.data[row, 1] *= -1
+        assert torch.equal(posterior.eval(X), before)
 
 
 def test_new_samples_are_checked_though_the_network_is_known():

@@ -2,13 +2,15 @@
 
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import Subset, TensorDataset
 
 from fastlin import FastlinError
 from fastlin._model import ModelAdapter
-from fastlin.compat import _data, _losses, _tuning
+from fastlin._planner import Linearizer
+from fastlin.compat import _data, _losses, _samples, _tuning
 from fastlin.compat.util import calibration_curve_r, multiclass_probit_probs
 from tests.compat.reference import (
     assert_as_specified,
@@ -36,6 +38,19 @@ def test_small_batches_share_a_pass_and_keep_their_order(glm_type, names):
     assert_close(z - f, (offsets @ J.T).view(z.shape), 1e-9)
 
 
+@pytest.mark.parametrize(("rows", "mixes", "most"), [(20, 0, 20), (21, 0, 10), (21, 1, 21)])
+def test_eval_cuts_many_rows_unless_they_affect_each_other(rows, mixes, most, monkeypatch):
+    network, (x, _) = mlp(), examples(count=rows).tensors
+    if mixes:
+        network.register_forward_pre_hook(lambda _, given: given[0] - given[0].mean(0))
+    posterior, real = trained(network, examples(), "DNN"), Linearizer.jacobian
+    whole = posterior.eval(x)
+    monkeypatch.setattr(_samples, "_AT_ONCE", 10)
+    with mock.patch.object(Linearizer, "jacobian", autospec=True, side_effect=real) as built:
+        assert_close(posterior.eval(x), whole, 1e-12)
+    assert max(call.args[1].inputs.examples() for call in built.call_args_list) == most
+
+
 def test_an_overflow_in_a_shared_pass_names_its_batch():
     network, (x, _) = mlp()[:1], examples(count=80).tensors
     posterior = trained(network, examples(outputs=6), "LL")
@@ -54,11 +69,15 @@ def test_a_subset_is_copied_if_small_and_gives_a_loaders_numbers(bs, most, monke
     assert_as_specified(mlp(), data, bs=bs)
 
 
+def test_a_subset_may_have_a_reversed_array_of_indices():
+    assert_as_specified(mlp(), Subset(examples(count=20), np.arange(9)[::-1]), bs=5)
+
+
 def test_tuning_follows_the_calibration_curve():
     y, mean, spread = torch.randn(3, 101, 1, generator=torch.Generator().manual_seed(0))
     variance = spread.square()
     variance[:4], y[2:6] = 0, mean[2:6]
-    gap = _tuning.objective("ece", [y], mean, variance)
+    gap = _tuning.objective("ece", [y.clone().requires_grad_()], mean, variance)
     for scale in (1e-3, 0.3, 1.0, 2.7, 1e4):
         observed, nominal = calibration_curve_r(y, mean, scale**2 * variance, 11)
         assert gap(scale) == float((observed - nominal).square().mean())
