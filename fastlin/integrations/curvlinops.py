@@ -1,6 +1,8 @@
-"""curvlinops' Jacobian and Gauss-Newton operators computed by fastlin, and the tangent kernel.
+"""The Jacobian, the Gauss-Newton matrix and the tangent kernel, as curvlinops operators.
 
-They are curvlinops operators, so they compose with its own and go into its solvers and estimators.
+fastlin computes their products. They compose with curvlinops' own operators, and work in its
+solvers and estimators. Below, N is the number of examples, C the number of outputs for each
+example, and P the number of parameters.
 """
 
 from collections.abc import Callable, Iterable
@@ -102,15 +104,17 @@ class _Operator(PyTorchLinearOperator):
 
     @property
     def device(self) -> torch.device:
+        """The device on which the products are computed."""
         return self._source.device
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of the products."""
         self._source.linearizer.refresh()
         return self._source.linearizer.adapter.dtype
 
     def explain(self) -> str:
-        """Which schedules and kernels ran, and why."""
+        """Return text that says which schedules and kernels ran, and why."""
         return self._source.explain()
 
     def _matmat(self, X: list[Tensor]) -> list[Tensor]:
@@ -124,19 +128,22 @@ class _Operator(PyTorchLinearOperator):
 
 
 class JacobianLinearOperator(_Operator):
-    """J, of shape (N C, P), as curvlinops' class of this name. `adjoint()` gives J'.
+    """The Jacobian J, of shape (N C, P). It replaces curvlinops' class of the same name.
+
+    `adjoint()` returns the transpose.
 
     Args:
-        model_func: The network, a module. It runs in eval mode.
-        params: Some of its parameters, in the order of the columns.
-        data: Batches (X, y), the same on every pass. X is the model's one argument.
-        progressbar: Whether a pass over the data shows a bar.
+        model_func: The network, which must be an `nn.Module`. It runs in eval mode.
+        params: The parameters to differentiate with respect to, in the order of the columns.
+        data: Batches `(X, y)`, which must be the same on every pass. `X` is the model's one
+            argument.
+        progressbar: Whether to show a progress bar for each pass over the data.
         check_deterministic: Has no effect, since every pass is checked.
         num_data: Has no effect, since the rows are counted.
-        batch_size_fn: Likewise.
-        memory: As for `fastlin.fit`.
-        cache: Whether the batches' Jacobians are kept while the weights stay the same, provided
-            that they fit in half of `memory` and in 1 GiB.
+        batch_size_fn: Has no effect, for the same reason.
+        memory: The memory limit, as for `fastlin.fit`.
+        cache: Whether to keep the batches' Jacobians while the weights stay the same. They are kept
+            only if they fit in half of `memory` and in 1 GiB.
     """
 
     def __init__(
@@ -161,7 +168,10 @@ class JacobianLinearOperator(_Operator):
 
 
 class KernelLinearOperator(_Operator):
-    """J J', the empirical tangent kernel, of shape (N C, N C). See `JacobianLinearOperator`."""
+    """The empirical tangent kernel J J', of shape (N C, N C).
+
+    The arguments are as for `JacobianLinearOperator`.
+    """
 
     SELF_ADJOINT = True
 
@@ -183,12 +193,14 @@ class KernelLinearOperator(_Operator):
 
 
 class GGNLinearOperator(_Operator):
-    """The Gauss-Newton matrix of `loss_func` over the data, as curvlinops' class of this name.
+    """The Gauss-Newton matrix of `loss_func` over the data, of shape (P, P).
 
-    The arguments are those of `JacobianLinearOperator`, but a loader may shuffle and augment: its
-    first draws are then used for every product. For a loss with reduction "mean", each batch is
-    weighted by `batch_size_fn(X) / num_data`; both are found from the data if left out.
-    As in curvlinops, `block_sizes` must be None.
+    It replaces curvlinops' class of the same name. As in curvlinops, `block_sizes` must be None.
+    The other arguments are as for `JacobianLinearOperator`, with two differences:
+
+    - A loader may shuffle and augment. Its first pass's random draws are used for every product.
+    - For a loss with reduction "mean", each batch is weighted by `batch_size_fn(X) / num_data`. By
+      default both numbers are found from the data.
     """
 
     SELF_ADJOINT = True
