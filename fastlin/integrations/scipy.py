@@ -1,7 +1,7 @@
 """A network's Jacobian, Gauss-Newton matrix and tangent kernel, as SciPy linear operators.
 
-Each covers a whole data set, takes many columns in one pass, and follows the model's present
-weights. `explain()` on one says what ran.
+Each operator covers a whole data set, multiplies many columns in one pass, and uses the model's
+current weights. Its `explain()` method says what ran.
 """
 
 from collections.abc import Callable
@@ -62,17 +62,22 @@ def jacobian(
     memory: float | str | None = None,
     cache: bool = True,
 ) -> LinearOperator:
-    """J, with a row for each output of each example in turn, and the columns of `linearize`.
+    """Return the Jacobian J over all the data, as a `LinearOperator`.
+
+    J has a row for each output of each example, in the order of the data. Its columns are the same
+    as in `fastlin.linearize`.
 
     Args:
         model: The network. It runs in eval mode, and is left as it was found.
-        data: As for `fastlin.fit`. It must give the same batches on every pass.
-        params: As for `fastlin.fit`.
-        batch_size: As for `fastlin.fit`.
-        dtype: As for `fastlin.fit`.
-        memory: As for `fastlin.fit`.
-        cache: Whether the batches' Jacobians are kept while the weights stay the same, provided
-            that they fit in half of `memory` and in 1 GiB.
+        data: The data, in any form that `fastlin.fit` takes. It must give the same batches on every
+            pass.
+        params: The parameters to differentiate with respect to, as for `fastlin.fit`.
+        batch_size: The batch size for data that is not in batches already. By default, tensors are
+            cut into batches of up to 1,024 examples.
+        dtype: The dtype to compute in, by default the model's.
+        memory: The memory limit, as for `fastlin.fit`.
+        cache: Whether to keep the batches' Jacobians while the weights stay the same. They are kept
+            only if they fit in half of `memory` and in 1 GiB.
     """
     batches = repeatable_batches(data, ordered=True, batch_size=batch_size)
     J = JacobianProducts(Linearizer(model, params, dtype, memory), batches, cache=cache)
@@ -89,9 +94,10 @@ def kernel(
     memory: float | str | None = None,
     cache: bool = True,
 ) -> LinearOperator:
-    """J J', the empirical tangent kernel. The arguments are those of `jacobian`.
+    """Return the empirical tangent kernel J J', as a `LinearOperator`.
 
-    A product takes two passes over the data for each 128 columns.
+    The arguments are as for `jacobian`. A product takes two passes over the data for every 128
+    columns.
     """
     batches = repeatable_batches(data, ordered=True, batch_size=batch_size)
     J = JacobianProducts(Linearizer(model, params, dtype, memory), batches, cache=cache)
