@@ -216,7 +216,7 @@ def guard(
         guard = fastlin.guard(model, x_train, (x_held_out, y_held_out))
         verdict = guard.check(x_test)
         flagged = verdict.unfamiliar(false_alarms=0.05)  # unlike the training data
-        safe = verdict.accepted(error_rate=0.02)  # safe to act on `verdict.label`
+        safe = verdict.accepted(error_rate=0.02)  # safe to act on verdict.label
 
     Building a guard takes one pass over each data set. The model runs in eval mode, on its own
     device, and is left as it was found. Padding is left out. A label of NaN or -100 marks an input
@@ -249,7 +249,8 @@ def guard(
             axes, and neither the labels nor the last layer identify the axis.
         seed: The seed of the hashes and the random directions.
         batch_size: The batch size for data that is not in batches already. The default is 32, or
-            fewer if a forward pass would take too much memory.
+            fewer if a forward pass would take too much memory. On a CPU, a last layer's guard may
+            take more if that changes no output.
         dtype: The dtype to compute in, as for `fit`. The default is the model's dtype.
         memory: The most memory to allocate beyond the model and its forward pass, in bytes or as a
             size such as "8GB". The default is three quarters of the free memory. With too little,
