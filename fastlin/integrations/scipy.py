@@ -115,13 +115,16 @@ def gauss_newton(
     memory: float | str | None = None,
     cache: bool = True,
 ) -> LinearOperator:
-    """J'W J, where W is the Hessian of `loss(output, labels)` in the outputs.
+    """Return the Gauss-Newton matrix J'W J, as a `LinearOperator`.
 
-    The loss's `reduction`, "sum" or "mean", extends over the whole data. A mean is taken as torch
-    takes it, with any class weights and ignored labels; that of a loss with a `forward` of your own
-    must be over its examples. Without a loss, this is J'J and needs no labels. The other arguments
-    are those of `jacobian`, but a loader may shuffle and augment: its first draws are then used for
-    every product.
+    W is the Hessian of `loss(output, labels)` with respect to the outputs. The loss's `reduction`,
+    "sum" or "mean", extends over all the data. A mean is taken as torch takes it, allowing for any
+    class weights and ignored labels. If you wrote the loss's `forward` yourself, its mean must be
+    over the examples.
+
+    Without a loss, the matrix is J'J, and the data needs no labels. The other arguments are as for
+    `jacobian`, except that a loader may shuffle and augment. Its first pass's random draws are then
+    used for every product.
     """
     weights = Likelihood() if loss is None else Loss(loss, pooled=True)
     batches = repeatable_batches(data, ordered=False, batch_size=batch_size)
