@@ -78,6 +78,14 @@ class FastlinLaplace(ParametricLaplace):
         max_passes: The most further passes for the draws, and also for the log determinant.
             Reaching this limit gives a warning.
         memory: The memory limit, as for `fastlin.fit`.
+
+    Attributes:
+        mean: The trained weights, of shape (P,).
+        H: An empty tensor, since no matrix is stored.
+        loss: The loss, summed over the training data.
+        n_data: The number of training examples.
+        n_obs: The number of observations in the training data.
+        n_outputs: The number of the model's outputs.
     """
 
     _key = ("all", "fastlin")
