@@ -60,3 +60,12 @@ def rows(tensor: Tensor, start: int, stop: int) -> Tensor:
     own = slice(int(bounds[0]), int(bounds[-1]))
     parts = bounds - own.start, tensor.col_indices()[own], tensor.values()[own]
     return torch.sparse_csr_tensor(*parts, shape, check_invariants=False)
+
+
+def rows_at(tensor: Tensor, places: Tensor) -> Tensor:
+    """`tensor[places]`, for any layout. A scalar is left as it is."""
+    if tensor.layout == torch.strided:
+        return tensor[places] if tensor.ndim else tensor
+    tensor = in_row_order(tensor)
+    found = tensor.to_sparse_coo().index_select(0, places.to(tensor.device)).coalesce()
+    return found if tensor.is_sparse else found.to_sparse_csr()

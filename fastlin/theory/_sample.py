@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset
 
 from .._data import Batch, Batches, check_ahead, prefetched
+from .._data.sparse import rows_at
 from .._model import ModelAdapter, eval_context, locked
 from .._runtime.errors import FastlinError
 from .._runtime.log import progress_bar
@@ -66,7 +67,7 @@ def _of_examples(
     subset: object = (
         Subset(data, chosen.tolist())
         if batches.whole is None
-        else batches.whole.map(lambda tensor: tensor[chosen] if tensor.ndim else tensor)
+        else batches.whole.map(lambda tensor: rows_at(tensor, chosen))
     )
     pairs = zip(Batches(subset, size), chosen.split(size), strict=True)
     return [Evaluated(batch, _output(adapter, batch), examples) for batch, examples in pairs]

@@ -244,3 +244,15 @@ def test_a_small_model_takes_larger_batches(small, settings, mixes, expected):
         kernel = empirical_kernel(model, x, **settings)
     assert [batch.inputs.examples() for batch in called.call_args.args[1]] == expected
     assert_close(kernel.gram, dense_gram(model, x.split(expected)), 1e-10)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support", "ignore:.*subsample")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+@pytest.mark.parametrize("most", [70, 41])
+def test_sparse_inputs_are_regrouped_and_subsampled(layout, most):
+    torch.manual_seed(0)
+    model, x = nn.Linear(3, 1).double(), torch.randn(70, 3).double().relu()
+    kernel = empirical_kernel(model, x.to_sparse(layout=layout), max_rows=most)
+    drawn = x[kernel.examples]
+    assert len(drawn) == most
+    assert_close(kernel.gram, drawn @ drawn.T + 1, 1e-12)
