@@ -432,12 +432,14 @@ class Linearizer:
         """A pass's output, and whether it is made up: a language model's, from a known head."""
         adapter = self.adapter
         if layer := unread_logits.vocabulary_layer(adapter.model, self.columns.parameters):
-            with unread_logits.skipping(layer) as skipped:
-                output = adapter.forward(inputs, mode, check)
-            known = plain_path(output, self._weights)[0] in self._plain
-            if not skipped or (known and len(skipped) == 1):
-                return output, bool(skipped)
-            del output
+            # The model may fail on made-up logits, as when it writes to them.
+            with suppress(FastlinError):
+                with unread_logits.skipping(layer) as skipped:
+                    output = adapter.forward(inputs, mode, check)
+                known = plain_path(output, self._weights)[0] in self._plain
+                if not skipped or (known and len(skipped) == 1):
+                    return output, bool(skipped)
+                del output
         return adapter.forward(inputs, mode, check), False
 
     def _check_quantised(self, batch: Batch, watch: QuantisationWatch) -> None:

@@ -44,7 +44,7 @@ def vocabulary_layer(model: Any, chosen: Sequence[Tensor]) -> nn.Linear | None:
     layer = model.get_output_embeddings() if hasattr(model, "can_generate") else None
     if type(layer) is not nn.Linear or not any(layer.weight is weight for weight in chosen):
         return None
-    if layer.out_features < _FEWEST_WORDS:
+    if layer.out_features < _FEWEST_WORDS or nn.modules.module._global_forward_hooks:
         return None
     hooked = (module for module in modules_of(model) if module._forward_hooks)
     return None if any(layer in module.modules() for module in hooked) else layer

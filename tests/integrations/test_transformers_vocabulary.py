@@ -139,6 +139,28 @@ def test_logits_that_the_model_reads_or_a_hook_sees_are_real(skipped):
     assert_close(posterior.predict(data).variance[..., 0].flatten(), expected, 1e-6)
 
 
+def test_a_hook_on_every_module_sees_real_logits(skipped):
+    model, data, seen = build("gpt2", vocab_size=WORDS), text([20] * 4), {}
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, _, output: seen.update({module: output})
+    ):
+        fastlin.fit(model, data, "classification", **SCALES)
+    assert not skipped
+    assert_close(seen[model.lm_head].detach(), model(**data).logits.detach(), 1e-10)
+
+
+def test_a_model_may_write_to_its_logits():
+    class Clamped(T.GPT2LMHeadModel):
+        def forward(self, input_ids, attention_mask):
+            returned = super().forward(input_ids, attention_mask=attention_mask)
+            returned.logits.data.clamp_(-30, 30)
+            return returned
+
+    model, data = build("gpt2", vocab_size=WORDS), text([20] * 4)
+    model.__class__ = Clamped
+    assert_exact_on(fastlin.fit(model, data, "classification", **SCALES), model, data)
+
+
 def test_a_nan_is_found_without_the_logits():
     model, data = build("gpt2", vocab_size=WORDS), text([20] * 4)
     model.transformer.wpe.weight.data[15, 0] = torch.nan
