@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,7 @@ def _comparison(rows: int) -> Race:
     return Race(ours, partial(_plain_comparison, model, x, y), floor, tolerance=1e-6)
 
 
+@cache  # as fastlin keeps them
 def _tanh_moments() -> tuple[float, float]:
     """(E g')^2 and E g'^2, for g = tanh scaled to variance 1."""
     points, weights = special.roots_hermitenorm(150)

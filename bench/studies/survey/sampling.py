@@ -213,7 +213,7 @@ def _projection(size: int) -> Race:
 def _prediction(size: int) -> Race:
     model, seen, x, lr = _cnn(3), _unlabelled(_images(240), 24), _images(size), 0.02
     posterior = _fit(model, seen, fastlin.SGD(lr, epochs=1))
-    rival, batches = _stepped(_rival(TorchFuncSampler, model, lr), seen), _unlabelled(x, 64)
+    rival, batches = _stepped(_rival(JacrevSampler, model, lr), seen), _unlabelled(x, 64)
     output = torch.cat(_forward(model, batches))
     return Race(
         lambda: posterior.predict(x).samples,
@@ -280,7 +280,7 @@ FEATURES = {
         _prediction,
         (1, 1_900),
         "images",
-        "`vmap(jvp)`",
+        "rows from `vmap(jacrev)`, times the samples",
         "the forward pass",
         "For one image the time is Python's: checking that the weights are unchanged, binding the "
         "graph to its rules, and the backward pass's many small calls.",
