@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "machine.h"
+#include "scratch.h"
 
 namespace fastlin {
 namespace {
@@ -105,12 +106,34 @@ void take_factored_steps(Machine machine, const Operands<S, S>& operands, const 
   }
 }
 
+template <class From, class S>
+void copy_rows(Matrix<From> from, Index count, Index width, Matrix<S> to) {
+  for (Index i = 0; i < count; ++i) {
+    std::copy_n(from.data + i * from.stride, width, to.data + i * to.stride);
+  }
+}
+
 // As take_factored_steps, for the samples from `first_sample` on.
 template <class S>
 void take_feature_steps(Machine machine, const Operands<S, S>& operands, const Batches<S>& p,
                         Index first_sample, Matrix<S> squares) {
-  const Index T = operands.samples;
-  const Matrix<S> offsets = operands.offsets, velocity = operands.velocity;
+  const Index T = operands.samples, width = operands.segments.back().second;
+  // A sweep spends as long on a short row's ragged end as on the rest. So where enough samples
+  // repay it, the steps run on copies that are padded with zeros to whole groups.
+  const bool pads = T >= 16 && width < 8 * kGroup && width % kGroup;
+  const Index columns = pads ? whole_groups(width) : width;
+  const Index copied = pads ? (2 * T + operands.row_count) * columns : 0;
+  const Segments segments = {{0, columns}};
+  const Scratch<S> copies(1, copied);
+  Matrix<S> offsets = operands.offsets, velocity = operands.velocity, piece = {};
+  if (pads) {
+    std::fill_n(copies.of(0), copied, S(0));
+    offsets = {copies.of(0), columns};
+    velocity = {offsets.data + T * columns, columns};
+    piece = {velocity.data + T * columns, columns};
+    copy_rows(operands.offsets, T, width, offsets);
+    copy_rows(operands.velocity, T, width, velocity);
+  }
   std::vector<S> residual(T * operands.row_count);
   std::vector<double> totals;
   for (size_t step = 0; step + 1 < p.bounds.size(); ++step) {
@@ -121,7 +144,11 @@ void take_feature_steps(Machine machine, const Operands<S, S>& operands, const B
       const Index M = std::min(operands.row_count, stop - first);
       Matrix<const S> rows = operands.rows;
       rows.data += first * rows.stride;
-      sweep_products<S, S>(machine, {offsets, {}, rows, T, M, operands.segments}, residual.data());
+      if (pads) {
+        copy_rows(rows, M, width, piece);
+        rows = {piece.data, columns};
+      }
+      sweep_products<S, S>(machine, {offsets, {}, rows, T, M, segments}, residual.data());
       for (Index t = 0; t < T; ++t) {
         S* values = residual.data() + t * M;
         if (first_sample + t < p.targeted) {
@@ -141,14 +168,18 @@ void take_feature_steps(Machine machine, const Operands<S, S>& operands, const B
       }
       const Update<S> update = {residual.data(), nullptr, -p.lr, p.momentum};
       if (first + M < stop) {
-        sweep_update<S, S>(machine, {velocity, {}, rows, T, M, operands.segments},
+        sweep_update<S, S>(machine, {velocity, {}, rows, T, M, segments},
                            UpdateKind::kAccumulate, update);
       } else {
-        sweep_update<S, S>(machine, {offsets, velocity, rows, T, M, operands.segments},
+        sweep_update<S, S>(machine, {offsets, velocity, rows, T, M, segments},
                            UpdateKind::kStep, update);
       }
     }
     for (Index t = 0; t < T; ++t) squares.data[step * squares.stride + t] = S(totals[t]);
+  }
+  if (pads) {
+    copy_rows(offsets, T, width, operands.offsets);
+    copy_rows(velocity, T, width, operands.velocity);
   }
 }
 

@@ -28,7 +28,7 @@ _MOST_SUMS = 4096
 _MOST_ROWS = 512
 #: Past this many samples and rows both, D J' alone is a fat product: torch's is a quarter faster.
 _FAT_ABOVE = 64
-#: The rows of a batch of features that are multiplied at once.
+#: The rows of a batch of features that are multiplied at once. Narrow ones go twice as many.
 _PIECE_ROWS = 64
 #: The most buckets that are mixed with each other.
 _LARGEST_GROUP = 64
@@ -484,11 +484,13 @@ def feature_steps(
         raise ValueError(f"{features.shape} and {velocity.shape} do not fit {offsets.shape}")
     if not _plain(offsets, *data) or not all(t.dim() == 2 and t.is_contiguous() for t in data):
         return NotImplemented
-    sweep = _sweep(offsets, velocity, features[:_PIECE_ROWS], Segments([(0, width)]))
+    sweep = _sweep(
+        offsets, velocity, features[: _PIECE_ROWS << (width <= 256)], Segments([(0, width)])
+    )
     # Torch's products are the faster on tall batches, and sooner if the rows are narrow.
     residuals = samples * (bounds[-1] - bounds[0]) / len(heights)
     fat = samples > _FAT_ABOVE or residuals > (24576 if width > 256 else 2048)
-    if sweep is None or (fat and residuals * max(width, 64) >= _LARGE_STEP):
+    if sweep is None or (fat and residuals * max(width, 192) >= _LARGE_STEP):
         return NotImplemented
     aim = (0, 1, 0) if targets is None else (targets.data_ptr(), targets.shape[1], targeted)
     out = offsets.new_empty(len(heights), samples)
