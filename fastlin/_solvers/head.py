@@ -70,7 +70,7 @@ def with_later(
     )
     if not (few and rows.is_plain) or settings.rank or settings.tolerance:
         return None
-    pieces = [Plain(*p) for p in rows.ranks.interleaved([list(p) for p in rows.as_kept()])]
+    pieces = [Plain._make(p) for p in rows.ranks.interleaved([list(p) for p in rows.as_kept()])]
     if isinstance(old, Spectral):
         if old.spectrum.summed is not None:
             return None

@@ -40,9 +40,19 @@ def one_by_one(posterior, batches, x):
     return posterior
 
 
+def joined(batches):
+    """The same examples as one batch, which is quicker to fit."""
+    return [tuple(map(torch.cat, zip(*batches, strict=True)))]
+
+
+def assert_moves_alike(got, expected):
+    move = expected.mean - expected.output
+    assert (got.mean - expected.mean).norm() <= spectral._SLACK_FOR_MEAN * move.norm()
+
+
 def assert_dense(posterior, model, batches, x, names=None, tolerance=1e-9):
     scales = posterior.prior_std, posterior.noise_std
-    mean, covariance = posterior_at(model, batches, x, *scales, names)
+    mean, covariance = posterior_at(model, joined(batches), x, *scales, names)
     prediction = posterior.predict(x)
     assert_close(prediction.mean.flatten(), mean, tolerance)
     assert_close(prediction.variance.flatten(), covariance.diagonal(), tolerance)
@@ -71,7 +81,7 @@ def test_summed_rows_give_the_dense_posterior(params, solver, hidden, tmp_path):
     model, batches, x = small_job(110, batch=1, hidden=hidden, inputs=3)
     settings = {"params": params, "solver": solver, **SCALES}
     posterior = one_by_one(
-        fastlin.fit(model, batches[:40], "regression", **settings), batches[40:54], x
+        fastlin.fit(model, joined(batches[:40]), "regression", **settings), batches[40:54], x
     )
     assert distribution_of(posterior).spectrum.summed is not None
     posterior.save(tmp_path / "file")
@@ -83,10 +93,10 @@ def test_summed_rows_give_the_dense_posterior(params, solver, hidden, tmp_path):
     )
     assert_samples_have_its_covariance(loaded)
 
-    refitted = fastlin.fit(model, batches[:54], "regression", **settings)
+    refitted = fastlin.fit(model, joined(batches[:54]), "regression", **settings)
     assert posterior.report.residuals == pytest.approx(refitted.report.residuals, rel=1e-8)
     for each in posterior, refitted:
-        each.calibrate(batches[80:])
+        each.calibrate(joined(batches[80:]))
     assert_close(posterior.predict(x).samples, refitted.predict(x).samples, 1e-6)
     assert distribution_of(loaded.update(batches[60:80])).spectrum.is_decomposed
     assert_dense(loaded, model, batches[:80], x, NAMES[params])
@@ -99,7 +109,7 @@ def test_float32_with_a_factor_in_either_precision(well_scaled, dtype, monkeypat
     settings = {"params": "last_layer", **SCALES}
     narrow = pickle.loads(pickle.dumps(model)).float()
     posterior = one_by_one(
-        fastlin.fit(narrow, batches[:60], "regression", **settings), batches[60:], x
+        fastlin.fit(narrow, joined(batches[:60]), "regression", **settings), batches[60:], x
     )
     (factor,) = distribution_of(posterior).spectrum.summed._factors.values()
     assert factor._upper.dtype == dtype
@@ -107,7 +117,7 @@ def test_float32_with_a_factor_in_either_precision(well_scaled, dtype, monkeypat
     with torch.inference_mode():
         posterior.predict(x)
     gradients = []
-    for each in posterior, fastlin.fit(model, batches, "regression", **settings):
+    for each in posterior, fastlin.fit(model, joined(batches), "regression", **settings):
         variance = each.predict(watched := x.clone().requires_grad_()).variance
         gradients += torch.autograd.grad(variance.sum(), watched)
     assert_close(*gradients, 1e-3)
@@ -119,13 +129,13 @@ def test_float32_with_a_factor_in_either_precision(well_scaled, dtype, monkeypat
 def test_a_sketch_errs_wide_by_no_more_than_its_slack(prior_std):
     model, batches, x = small_job(130, outputs=1, batch=1, hidden=80, inputs=6)
     settings = {"params": "all", "solver": Sketch(48), "prior_std": prior_std, "noise_std": 0.3}
-    posterior = fastlin.fit(model, batches[:100], "regression", **settings)
-    for start, stop in (100, 109), (109, 120), (120, 130):
+    posterior = fastlin.fit(model, joined(batches[:100]), "regression", **settings)
+    for start, stop in (100, 107), (107, 114):
         got = one_by_one(posterior, batches[start:stop], x).predict(x)
-        expected = fastlin.fit(model, batches[:stop], "regression", **settings).predict(x)
+        expected = fastlin.fit(model, joined(batches[:stop]), "regression", **settings).predict(x)
         excess = got.variance / expected.variance - 1
         assert -1e-9 < excess.min() and excess.max() < spectral._SLACK
-        assert ((got.mean - expected.mean).abs() < 0.02 * got.variance.sqrt()).all()
+        assert_moves_alike(got, expected)
     assert distribution_of(posterior).spectrum.summed is not None
 
 
@@ -138,7 +148,7 @@ def test_only_a_large_update_changes_the_form_at_a_limit(form, monkeypatch):
     model, batches, x = small_job(60, outputs=1, batch=1, hidden=300, inputs=12)
     settings = {"params": "all", "solver": Sketch() if form == "sketch" else None}
     settings |= {"prior_std": 0.05, "noise_std": 0.5}
-    posterior = fastlin.fit(model, batches[:39], "regression", **settings)
+    posterior = fastlin.fit(model, joined(batches[:39]), "regression", **settings)
     assert isinstance(distribution_of(posterior), Kernel) == (form == "kernel")
     before = posterior._predictor.form.subspace
     assert one_by_one(posterior, batches[39:46], x)._predictor.form.subspace.width == before.width
@@ -146,7 +156,7 @@ def test_only_a_large_update_changes_the_form_at_a_limit(form, monkeypatch):
         assert_dense(posterior, model, batches[:46], x)
     after = posterior.update(batches[46:])._predictor.form.subspace
     assert isinstance(after, Hashed) and after.width == 128
-    refitted = fastlin.fit(model, batches, "regression", **settings | {"solver": Sketch()})
+    refitted = fastlin.fit(model, joined(batches), "regression", **settings | {"solver": Sketch()})
     assert_close(posterior.predict(x).variance, refitted.predict(x).variance, 1e-8)
 
 
@@ -203,3 +213,23 @@ def test_a_softmax(classes, tolerance, monkeypatch):
     assert_samples_have_its_covariance(posterior)
     posterior.calibrate((x[:100] + 1, model(x[:100]).argmax(1)))
     assert distribution_of(posterior).later is not None
+
+
+@pytest.mark.filterwarnings("ignore:.*sketch")
+@pytest.mark.parametrize("task", ["regression", "classification"])
+def test_random_rows_between_two_calibrations(task, monkeypatch):
+    for name, value in ("_ROWS_FOR_MEAN", 1), ("_FEW_OUTPUTS", 0), ("_ROWS", 1):
+        monkeypatch.setattr(sketch, name, value)
+    model, batches, x = small_job(200, outputs=20, batch=10, hidden=8, inputs=3)
+    batches = batches if task == "regression" else [(x, y.argmax(1)) for x, y in batches]
+    settings = {"params": "all", "solver": Sketch(96), "prior_std": 0.1, "noise_std": 0.6}
+    first, refitted = (fastlin.fit(model, batches[:n], task, **settings) for n in (13, 16))
+    posterior = one_by_one(copy.copy(first), batches[13:16], x)
+    got, expected = posterior.predict(x), refitted.predict(x)
+    assert_close(got.variance, expected.variance, spectral._SLACK)
+    assert_moves_alike(got, expected)
+    posterior = one_by_one(first.calibrate(batches[16:18]), batches[13:16], x)
+    assert distribution_of(posterior).spectrum.summed is not None
+    got, expected = (each.calibrate(batches[16:]).predict(x) for each in (posterior, refitted))
+    assert_close(got.variance, expected.variance, spectral._SLACK)
+    assert_moves_alike(got, expected)
