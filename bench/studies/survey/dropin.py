@@ -21,6 +21,8 @@ from .feature import Feature, Race, relative_error
 _TABULAR, _IMAGES = Settings(bs=200), Settings(bs=152, gamma=0.01, epochs=10)
 #: The interval and the rounds with which the paper's programs tune a regression.
 _SEARCH = 0.01, 10_000.0, 100
+#: Rows in a batch that is no step of training. Fewer would slow the plain way and the floor.
+_ROWS = 1024
 
 
 class _Problem(NamedTuple):
@@ -70,7 +72,7 @@ def _train(problem: _Problem, glm_type: str) -> Race:
     return Race(
         partial(problem.ours, glm_type),
         partial(problem.plain, glm_type),
-        partial(problem.forward, problem.settings.bs),
+        partial(problem.forward, _ROWS if problem.task == "regression" else _IMAGES.bs),
         lambda ours, plain: plain.error(ours.theta),
         1e-2,
     )
@@ -80,7 +82,7 @@ def _eval(glm_type: str, rows: int) -> Race:
     """One input goes to `eval`, and many go to `test`."""
     problem = _tabular(max(rows, 50))
     ours, plain = problem.trained(glm_type)
-    x, bs = problem.x[:rows], _TABULAR.bs
+    x, bs = problem.x[:rows], _ROWS
     if rows == 1:
         floor = torch.no_grad()(partial(problem.network, x))
         return Race(partial(ours.eval, x), partial(plain.eval, x), floor)
@@ -107,7 +109,7 @@ def _uncertainty(count: int) -> Race:
 
 def _tuning(rows: int) -> Race:
     problem = _tabular(rows)
-    (ours, plain), bs = problem.trained("LL"), _TABULAR.bs
+    (ours, plain), bs = problem.trained("LL"), _ROWS
     levels = torch.linspace(0, 1, 11)
     widths = torch.special.ndtri((1 + levels) / 2)[:, None]
 
@@ -135,7 +137,7 @@ _CALL = (
 _TAPE = f"{_CALL}. It also reads autograd's graph and visits each layer from Python."
 _BATCHES = (
     f"{_CALL}, which takes far longer than a small network's pass on one input. Each batch is cut "
-    "out and checked on its own, and a few run alone to show that the rest may share a pass."
+    "out and checked on its own."
 )
 FEATURES = {
     "dropin-train": Feature(
