@@ -4,11 +4,10 @@ import math
 from contextlib import suppress
 from functools import partial
 
-import torch
-
 from .._data import Batch, Batches, prefetched
 from .._forms import Form
 from .._model import IndependenceCheck, ModelAdapter, modules_of
+from .._model.parts import kinds_of
 from .._planner import Linearizer, Workload
 from .._runtime.errors import FastlinError
 from .._runtime.scratch import piece_on
@@ -64,7 +63,7 @@ def choose_batch_size(
 
 def _is_scripted(adapter: ModelAdapter) -> bool:
     """Whether some of what the model writes cannot be seen."""
-    return any(isinstance(module, torch.jit.ScriptModule) for module in modules_of(adapter.model))
+    return kinds_of(modules_of(adapter.model)).scripted
 
 
 def _written(adapter: ModelAdapter, first: Batch, count: int) -> int:

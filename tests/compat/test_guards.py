@@ -107,8 +107,9 @@ def test_a_change_between_predictions_is_refused_until_it_is_undone(change):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("glm_type", ["DNN", "LL"])
 def test_one_entry_of_a_large_weight_is_noticed(glm_type, device):
-    posterior = LinearSampling.Posterior(net := network(width=700).to(device), glm_type)
+    posterior = LinearSampling.Posterior(net := network(width=700), glm_type)
     posterior.train(DATA, 6, epochs=1, lr=1e-4)
+    net.to(device)
     before = posterior.eval(X)
     for row in 0, 351, 699:
         net[0].weight.data[row, 1] *= -1
