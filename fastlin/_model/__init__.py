@@ -9,5 +9,6 @@ from .hooks import Hooks
 from .independence import IndependenceCheck
 from .packing import Packing, Unpacking
 from .parts import locked, locked_modules, modules_of
+from .products import ATEN_PRODUCTS, BeneathAutograd
 from .readout import Readout, Selector
 from .watch import Watch

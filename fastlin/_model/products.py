@@ -23,6 +23,8 @@ _LEAST_ENTRIES, _LEAST_INPUTS = 1 << 15, 1 << 13
 _PRODUCTS = frozenset(
     (F.linear, F.multi_head_attention_forward, torch.addmm, torch.mm, torch.matmul)
 ) | {Tensor.mm, Tensor.matmul, Tensor.__matmul__}
+#: What those come to, beneath autograd.
+ATEN_PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
 #: torch takes its tanh from the library of its products, so where one is slow the other is.
 _TANH = frozenset((torch.tanh, Tensor.tanh))
 #: Their kernel gives torch's own results, bit for bit.
@@ -67,17 +69,20 @@ def _pooled(
     return kernels.max_pool(x, *((of[0], of[-1]) for of in (size, stride or size, padding)))
 
 
-class _Swap(TorchDispatchMode):
+class BeneathAutograd(TorchDispatchMode):
+    """The base of the modes that replace some of a model's operations."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Nothing is compiled while fastlin runs a model, and importing Dynamo is slow."""
         return False
 
+
+class _Swap(BeneathAutograd):
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        products = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
-        if function in products and not kwargs and all(map(_is_plain, args)):
+        if function in ATEN_PRODUCTS and not kwargs and all(map(_is_plain, args)):
             *added, a, b = args
             fits = a.ndim == b.ndim == 2 and a.shape[1] == len(b)
             if fits and all(bias.shape == b.shape[1:] for bias in added):

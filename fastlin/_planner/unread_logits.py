@@ -10,16 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._data import Conventions, Inputs
-from .._model import modules_of
+from .._model import ATEN_PRODUCTS, BeneathAutograd, modules_of
 
 #: The texts and the tokens that are enough to find the head, and to check it.
 _OPENING = slice(2), slice(8)
 #: A smaller vocabulary does not repay following the calls.
 _FEWEST_WORDS = 4096
-_PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
 
 
 def opening(model: nn.Module, inputs: Inputs) -> Inputs | None:
@@ -50,22 +48,17 @@ def vocabulary_layer(model: Any, chosen: Sequence[Tensor]) -> nn.Linear | None:
     return None if any(layer in module.modules() for module in hooked) else layer
 
 
-class _Skip(TorchDispatchMode):
+class _Skip(BeneathAutograd):
     """Gives each product as one zero, expanded; or as NaN, if any feature is not finite."""
 
     def __init__(self, skipped: list[int]) -> None:
         super().__init__()
         self._skipped = skipped
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Nothing is compiled while fastlin runs a model, and importing Dynamo is slow."""
-        return False
-
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function not in _PRODUCTS or types:
+        if function not in ATEN_PRODUCTS or types:
             return function(*args, **(kwargs or {}))
         features, weight = args[-2:]
         self._skipped.append(len(features))

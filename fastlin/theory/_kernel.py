@@ -212,7 +212,7 @@ def empirical_kernel(
             other, are kept or dropped whole.
         seed: The seed of the subsample.
         batch_size: The batch size for data that is not in batches already. The default is 32, or
-            more for a small model whose examples do not affect each other.
+            more for tensors, if the model is small and its examples do not affect each other.
         dtype: torch.float64, which keeps the small eigenvalues, or torch.float32. A model in
             another dtype is copied.
         memory: The most memory for the Jacobians, as for `fastlin.fit`. A lower limit costs more

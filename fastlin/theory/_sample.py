@@ -130,7 +130,8 @@ def draw(
         first = Evaluated(batch, output, torch.arange(len(output), device="cpu"))
         if total and batches.count != 1:
             size, count = batches.size, min(total, wanted)
-            if batches.resizable and batch.inputs.examples() == len(output):
+            stacked = batches.whole is not None  # a data set's examples may differ in shape
+            if stacked and batches.resizable and batch.inputs.examples() == len(output):
                 size = max(size, _size(adapter, first, count, budget))
             if (count < total or size > batches.size) and adapter.splits(batch.inputs):
                 chosen = torch.from_numpy(np.sort(rng.choice(total, count, replace=False)))

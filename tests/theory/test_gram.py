@@ -256,3 +256,20 @@ def test_sparse_inputs_are_regrouped_and_subsampled(layout, most):
     drawn = x[kernel.examples]
     assert len(drawn) == most
     assert_close(kernel.gram, drawn @ drawn.T + 1, 1e-12)
+
+
+def test_a_data_set_may_change_its_shape_between_batches():
+    class Pooled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.mean(1))
+
+    class Lengthening(torch.utils.data.Dataset):
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, index):
+            return torch.full((2 + index // 32, 3), index / 64, dtype=torch.float64)
+
+    means = (torch.arange(64).double() / 64)[:, None].expand(64, 3)
+    kernel = empirical_kernel(Pooled(3, 1).double(), Lengthening())
+    assert_close(kernel.gram, means @ means.T + 1, 1e-12)
