@@ -24,6 +24,10 @@ from .head_rows import HeadRows, KeptRows, NotPlainFeatures, Plain
 from .scales import Prior
 from .state import TaskJacobian
 
+#: `Later` rows give each output a root of its own, which every prediction then multiplies by. So
+#: more outputs than this keep a basis that they share, at the cost of decomposing it again.
+_FEW_OUTPUTS = 8
+
 
 def extended(
     earlier: Form,
@@ -70,6 +74,8 @@ def with_later(
     )
     if not (few and rows.is_plain) or settings.rank or settings.tolerance:
         return None
+    if head.classes > _FEW_OUTPUTS and _keeps_one_basis(old, rows):
+        return None
     pieces = [Plain._make(p) for p in rows.ranks.interleaved([list(p) for p in rows.as_kept()])]
     if isinstance(old, Spectral):
         if old.spectrum.summed is not None:
@@ -95,6 +101,14 @@ def with_later(
         before.labels + labels, before.trace + trace, before.squares + rows.totals.squares
     )
     return replace(new, totals=totals)
+
+
+def _keeps_one_basis(old: Spectral | PerOutput, rows: KeptRows) -> bool:
+    """Whether one basis serves all the `old` outputs, and would still do so with the `rows`."""
+    if not isinstance(old, PerOutput) or len(old.bases) > 1 or old.later:
+        return False
+    shares, traces = _shares(rows, torch.finfo(old.bases.dtype).eps), old.eigenvalues.sum(1)
+    return shares is not None and torch.allclose(shares, traces / traces.sum(), 1e-3, 0)
 
 
 def _common_fields(old: Distribution) -> dict[str, Any]:

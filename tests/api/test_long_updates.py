@@ -233,3 +233,18 @@ def test_random_rows_between_two_calibrations(task, monkeypatch):
     got, expected = (each.calibrate(batches[16:]).predict(x) for each in (posterior, refitted))
     assert_close(got.variance, expected.variance, spectral._SLACK)
     assert_moves_alike(got, expected)
+
+
+def test_many_outputs_that_share_a_basis_keep_it():
+    """A root for each output would make every later prediction as many times as slow."""
+    torch.manual_seed(0)
+    model, x, y = nn.Linear(12, 9).double(), torch.randn(44, 12).double(), torch.randn(44, 9)
+    y[41, 1] = torch.nan
+    settings = {"params": "last_layer", "prior_std": 0.7, "noise_std": torch.linspace(0.1, 1, 9)}
+    posterior = fastlin.fit(model, (x[:40], y[:40]), "regression", **settings)
+    held = distribution_of(posterior.update((x[40:41], y[40:41])))
+    assert held.later is None and len(held.bases) == 1
+    # A missing label ends the sharing in any case.
+    one_by_one(posterior, [(x[41:42], y[41:42]), (x[42:], y[42:])], x[:3])
+    refitted = fastlin.fit(model, (x, y), "regression", **settings)
+    assert_close(posterior.predict(x[:3]).variance, refitted.predict(x[:3]).variance, 1e-8)
