@@ -34,13 +34,21 @@ def mixed(keys: Keys) -> Keys:
 _FACTORS = mixed(np.arange(1, _ENTRIES + 1, dtype=np.uint64))
 
 
+def _spaced(tensor: Tensor) -> Tensor:
+    """Each example's entries that are hashed, without a copy of the others."""
+    size = tensor.shape[1:].numel()
+    step = max(1, -(-size // _ENTRIES))
+    if step == 1 or tensor.is_contiguous():
+        return tensor.reshape(len(tensor), -1)[:, ::step]
+    return tensor[(slice(None), *np.unravel_index(np.arange(0, size, step), tensor.shape[1:]))]
+
+
 def example_keys(batch: Batch) -> Keys:
     """For a batch that `is_sliceable`: each example's hash, of its values rounded to float32."""
     labels = batch.required_labels("Regression")
     keys: Keys = np.zeros(len(labels), np.uint64)
     for tensor in (*batch.inputs.tensors(), labels):
-        rows = tensor.detach().real.reshape(len(keys), -1)
-        rows = rows[:, :: max(1, -(-rows.shape[1] // _ENTRIES))].to("cpu", torch.float32)
+        rows = _spaced(tensor.detach().real).to("cpu", torch.float32)
         keys = mixed(keys + rows.numpy().view(np.uint32) @ _FACTORS[: rows.shape[1]])
     return keys
 

@@ -14,6 +14,8 @@ from .keys import example_keys, is_sliceable, mixed
 
 #: The bytes that holding a tensor takes beyond its entries.
 _OVERHEAD = 1024
+#: The most bytes of a sample that is copied into one tensor. Larger batches would not speed it up.
+_MOST_JOINED = 1 << 23
 
 
 class Sample(NamedTuple):
@@ -123,7 +125,8 @@ def sample(
 def as_batches(drawn: Sample, source: Batches) -> Batches:
     """The sample's batches, whose size may change if it could in their `source`."""
     parts = drawn.batches
-    if len(parts) < 2 or not (source.row_bytes and source.resizable and is_sliceable(parts[0])):
+    free = len(parts) > 1 and source.row_bytes and source.resizable and is_sliceable(parts[0])
+    if not free or sum(t.nbytes for part in parts for t in _tensors(part)) > _MOST_JOINED:
         return Batches(parts, None)
     found = Batches(None, None, _examples(parts[0]), whole=_with_masks(parts))
     found.cut_matters, found.row_bytes = False, source.row_bytes
@@ -150,12 +153,15 @@ def _labelled(batch: Batch, name: str | None) -> np.ndarray:
     return ~masked.reshape(_examples(batch), -1).all(1).cpu().numpy()
 
 
+def _at(batch: Batch, places: Tensor) -> Batch:
+    some = batch.map(lambda t: t[places.to(t.device, non_blocking=True)])
+    return some._replace(number=0, trim=None)
+
+
 def _gathered(seen: list[Batch], drawn: np.ndarray, size: int) -> list[Batch]:
     """The examples at the places `drawn`, in batches of `size` whose examples have one shape."""
     if len(seen) == 1:
-        places = torch.from_numpy(drawn)
-        some = seen[0].map(lambda t: t[places.to(t.device, non_blocking=True)])
-        return [_with_masks([some.part(at, at + size, 0)]) for at in range(0, len(drawn), size)]
+        return [_with_masks([_at(seen[0], some)]) for some in torch.from_numpy(drawn).split(size)]
     starts = np.cumsum([0, *map(_examples, seen)])
     by_shape: dict[object, list[Batch]] = defaultdict(list)
     for place, number in zip(drawn, np.searchsorted(starts, drawn, "right") - 1, strict=True):

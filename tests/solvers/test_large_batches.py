@@ -9,10 +9,12 @@ from torch import distributions as D
 from torch import nn
 
 import fastlin
+from fastlin._data import Batches, example_keys
 from fastlin._likelihood import FunctionTask
 from fastlin._solvers import auto
 from fastlin._solvers.softmax_sums import SoftmaxSums
 from tests.helpers import laplace
+from tests.helpers.allocations import Allocations
 from tests.helpers.support import assert_close, choices, forced
 
 SCALES = {"prior_std": 0.5, "noise_std": 0.2}
@@ -58,6 +60,26 @@ def test_batches_stay_small_where_rows_take_whole_passes_or_steps_depend_on_them
         streamed = fastlin.fit(model, (x, y), "regression", params="all", **SCALES)
     stepped = fastlin.fit(model, (x, y), "regression", solver=fastlin.SGD(epochs=1))
     assert not choices(streamed)["large_batch"] and stepped.report.steps == 3
+
+
+def test_large_inputs_are_not_copied_all_at_once():
+    """The sample that chooses the scales stays in batches, and a hash reads only a few entries."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.AvgPool2d(32), nn.Flatten(), nn.Linear(12, 1))
+    x = torch.randn(200, 64, 64, 3).permute(0, 3, 1, 2)
+    y, copies = model(x).detach() + 0.1 * torch.randn(200, 1), []
+
+    class Copies(Allocations):
+        def __torch_dispatch__(self, *call, **named):
+            before, result = self.total, super().__torch_dispatch__(*call, **named)
+            copies.append(self.total - before)
+            return result
+
+    with Copies():
+        fastlin.fit(model, (x, y), "regression")
+    assert 0 < max(copies) < x.nbytes
+    keys = (example_keys(Batches((own, y), None).whole) for own in (x, x.contiguous()))
+    assert (next(keys) == next(keys)).all()
 
 
 def test_an_error_names_a_small_batch():
