@@ -1,4 +1,4 @@
-"""Plots of a posterior, which need matplotlib: `pip install fastlin[plot]`.
+"""Plots of a posterior, which need matplotlib, from the extra `plot`.
 
 Each function draws on the axes `ax`, or by default on a new figure, and returns the axes. To
 compare posteriors, call a function several times on the same axes, with a `label` each time.

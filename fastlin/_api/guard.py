@@ -191,6 +191,18 @@ class Guard:
         bound.ranks.on_rank0(lambda: files.write(path, "guard", header, tensors))
 
 
+_NOT_LABELS = (
+    " If those are the training labels, put them in a pair, and add a second data set: "
+    "guard(model, (x, y), (x_held_out, y_held_out))."
+)
+
+
+def _could_be_labels(held_out: Any, train: Any) -> bool:
+    """Whether both are arrays of one length, and their examples differ in shape."""
+    shape, other = (tuple(getattr(data, "shape", ())) for data in (held_out, train))
+    return bool(shape) and shape[:1] == other[:1] and shape != other
+
+
 def guard(
     model: Any,
     train: Any,
@@ -309,7 +321,8 @@ def guard(
         try:
             state = built(bound, familiar, held_out, batch_size)
         except FastlinError as error:
-            raise FastlinError(f"In held_out: {error}") from error
+            hint = _NOT_LABELS if _could_be_labels(held_out, train) else ""
+            raise FastlinError(f"In held_out: {error}{hint}") from error
         columns, log = linearizer.columns, linearizer.log
         explanation = (
             f"{'Weights':<12}{columns.n_params:,} ({listed(columns.names)}), "

@@ -119,8 +119,7 @@ def _matching(model: nn.Module, pattern: str) -> list[Tensor]:
     # An ordinary layer may be called "module" too, so that part is dropped only as a last resort.
     found = found or [p for n, p in named.items() if matches(_unwrapped(n), _unwrapped(pattern))]
     if not found:
-        known = [*named, "all", "last_layer", "trainable"]
-        close = difflib.get_close_matches(pattern, known, cutoff=0.5) or list(named)[-3:]
+        close = difflib.get_close_matches(pattern, named, cutoff=0.5) or list(named)[-3:]
         raise FastlinError(
             f"params={pattern!r} matches no parameter. Use 'all', 'last_layer', 'trainable', or "
             f"names or globs from model.named_parameters(), such as {', '.join(map(repr, close))}."

@@ -1,6 +1,6 @@
 """The posterior at some inputs. Each statistic is computed when it is first read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -61,6 +61,11 @@ class Prediction:
         raise FastlinError(
             f"This prediction's output has no names, so it has no [{name!r}]. Index its `mean` or "
             "`variance`; or to name the outputs, fit with labels that are a mapping."
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        raise TypeError(
+            "A Prediction cannot be unpacked. Read `prediction.mean` and `prediction.variance`."
         )
 
     def _read(self, title: str, compute: Callable[..., R], *arguments: Any) -> R:

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import reprlib
 from collections.abc import Collection
 
 from .errors import FastlinError
@@ -15,7 +16,7 @@ def integer(name: str, value: object, least: int = 1, below: float = math.inf) -
     ):
         limit = "" if below == math.inf else f" and below {below}"
         raise FastlinError(
-            f"{name} must be a whole number, at least {least}{limit}, not {value!r}."
+            f"{name} must be a whole number, at least {least}{limit}, not {reprlib.repr(value)}."
         )
     return int(value)
 
@@ -28,18 +29,18 @@ def real(name: str, value: object, *, fraction: bool = False, zero: bool = False
             return number
     wanted = "finite and not negative" if zero else "positive and finite"
     wanted = "at least 0 and below 1" if fraction else wanted
-    raise FastlinError(f"{name} must be a number that is {wanted}, not {value!r}.")
+    raise FastlinError(f"{name} must be a number that is {wanted}, not {reprlib.repr(value)}.")
 
 
 def share(name: str, value: object) -> float:
     """A number between 0 and 1, and neither of them."""
     if isinstance(value, numbers.Real) and 0 < float(value) < 1:
         return float(value)
-    raise FastlinError(f"{name} must be a number above 0 and below 1, not {value!r}.")
+    raise FastlinError(f"{name} must be a number above 0 and below 1, not {reprlib.repr(value)}.")
 
 
 def one_of(
     name: str, value: object, options: Collection[str], error: type[Exception] = FastlinError
 ) -> None:
     if not isinstance(value, str) or value not in options:
-        raise error(f"{name} must be {' or '.join(map(repr, options))}, not {value!r}.")
+        raise error(f"{name} must be {' or '.join(map(repr, options))}, not {reprlib.repr(value)}.")

@@ -38,6 +38,8 @@ def calibrate(
     Examples whose hashes are among `fitted_on` are left out. The model is `locked`.
     """
     predictor.form.require_variance()
+    if hasattr(metric, "shape"):
+        raise FastlinError("Pass the inputs and the labels as one pair: calibrate((x, y)).")
     one_of("metric", metric, get_args(Metric))
     linearizer = predictor.bind()
     regresses = predictor.likelihood.has_targets

@@ -422,3 +422,22 @@ def test_as_many_features_as_a_batch_has_examples_are_no_sequence():
 def test_labels_in_place_of_the_task_are_named():
     with refused(r"task must be .* not a Tensor\. Pass inputs and labels as one tuple"):
         fastlin.fit(nn.Linear(3, 1), torch.randn(9, 3), torch.randn(9))
+
+
+@pytest.mark.parametrize(
+    ("call", "remedy"),
+    [
+        (lambda m, p, x, y: p.calibrate(x, y), r"calibrate\(\(x, y\)\)"),
+        (lambda m, p, x, y: fastlin.guard(m, x, y), r"guard\(model, \(x, y\), \(x_held_out"),
+        (lambda m, p, x, y: fastlin.fit(m, (x, y), nn.MSELoss()), 'error pass "regression"'),
+        (lambda m, p, x, y: fastlin.fit(m, x, "classification", params="last"), "such as 'bias'"),
+        (lambda m, p, x, y: fastlin.fit(m, x, "classification", samples=x), "whole number"),
+        (lambda m, p, x, y: [*p.predict(x)], "prediction.mean"),
+    ],
+)
+def test_a_newcomers_slip_gets_a_short_remedy(call, remedy):
+    torch.manual_seed(0)
+    model, x, y = nn.Linear(4, 3), torch.randn(90, 4), torch.arange(90) % 3
+    with pytest.raises((fastlin.FastlinError, TypeError), match=remedy) as raised:
+        call(model, fastlin.fit(model, x, "classification"), x, y)
+    assert len(str(raised.value)) < 1000

@@ -207,8 +207,9 @@ def _scipy(size: int) -> Race:
 def _torch_uncertainty(size: int) -> Race:
     model = _mlp(47, 190, 10)
     with torch.no_grad():
-        model[-1].weight *= 20  # a confident classifier, so that a poor calibration shows
-    train, held_out, test = (_labelled(model, n, 47) for n in (size, max(size // 4, 200), 500))
+        model[-1].weight *= 10
+        train, held_out, test = (_labelled(model, n, 47) for n in (size, max(size // 4, 200), 500))
+        model[-1].weight *= 3  # now it is overconfident, so that doing nothing would fail
 
     def ours() -> Tensor:
         step = FastlinPostProcessing(model, train_data=_loader(*train))

@@ -240,7 +240,8 @@ def _probabilities(
         curves = {"guard": curves["temperature"], "softmax": curves["softmax"]}
         report.findings.append(findings.probabilities(report.nll))
     if any(len(confidence) for confidence, _ in curves.values()):
-        report.charts.append(Chart("Calibration", "confidence", "accuracy", _listed(curves)))
+        across = f"confidence, in bins of at least {_FEWEST_IN_BIN} inputs"
+        report.charts.append(Chart("Calibration", across, "accuracy", _listed(curves)))
 
 
 def _of_each(temperature: float, level: float, logits: Tensor, labels: Tensor) -> Tensor:

@@ -63,7 +63,7 @@ class Evaluation(Figures):
     def plot(self) -> Figure:
         """Draw the `charts` on a new matplotlib figure, and return the figure.
 
-        To get matplotlib, run `pip install fastlin[plot]`.
+        The extra `plot` installs matplotlib.
         """
         return draw(self.charts)
 

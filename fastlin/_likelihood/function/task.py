@@ -188,7 +188,8 @@ def function_task(function: Function, noise_std: object) -> FunctionTask:
         )
     if isinstance(function, torch.nn.modules.loss._Loss):
         raise FastlinError(
-            "`task` takes a distribution, not a loss. For cross-entropy, pass `lambda out: "
-            "torch.distributions.Categorical(logits=out)`."
+            "`task` takes a name or a distribution, not a loss. For squared error pass "
+            '"regression". For cross-entropy pass "classification", or '
+            "`lambda out: Categorical(logits=out)`."
         )
     return FunctionTask(function=function)
