@@ -1,7 +1,8 @@
 """`fit` under each task, at its defaults and with the one-pass solvers.
 
 The plain way chooses any scale that fastlin does, by the textbook method. The two priors must be
-close, and the variances are then compared at fastlin's scales.
+close, and the variances are then compared at fastlin's scales. The noises are not compared, as the
+plain way's is a leave-one-out error, which includes the weights' uncertainty.
 """
 
 import math
@@ -17,7 +18,7 @@ import fastlin
 
 from ...workloads.models import lenet, perceptron
 from .feature import Feature, Race, relative_error
-from .gradients import forward_and_backward, gradient_rows, weights_of
+from .gradients import forward_and_backward, gradient_rows, layer_factors, layer_kernel, weights_of
 
 #: The factor by which the two ways' priors may differ. Their methods do.
 _PRIORS_APART = 1.5
@@ -83,13 +84,16 @@ def _in_weights(gram: Tensor, rows: Callable[[Tensor], Tensor], *scales: float) 
     return Plain(*scales, variance)
 
 
-def _in_labels(model: nn.Module, J: Tensor, kernel: Tensor, left: Tensor, *scales: float) -> Plain:
-    """Factorise the `kernel` J J' at these scales, and solve for what the network has `left`."""
+def _in_labels(
+    model: nn.Sequential, held: list[Tensor], kernel: Tensor, left: Tensor, *scales: float
+) -> Plain:
+    """Factorise the `kernel` of the `held` factors, and solve for what the network has `left`."""
 
     def variance(x: Tensor, prior_std: float, noise_std: float) -> Tensor:
-        factor, z = _factor(kernel, prior_std, noise_std), _rows(model, x)
-        whitened = torch.linalg.solve_triangular(factor, (J @ z.T).double(), upper=False)
-        return prior_std**2 * (z.double().square().sum(1) - whitened.square().sum(0))
+        factor, z = _factor(kernel, prior_std, noise_std), layer_factors(model, x)[0]
+        crossed, own = (layer_kernel(rows, z).double() for rows in (held, z))
+        whitened = torch.linalg.solve_triangular(factor, crossed, upper=False)
+        return prior_std**2 * (own.diagonal() - whitened.square().sum(0))
 
     torch.cholesky_solve(left.double(), _factor(kernel, *scales))
     return Plain(*scales, variance)
@@ -142,11 +146,13 @@ def _regression(widths: tuple[int, ...], tolerance: float, rows: int) -> Race:
     y = _noisy(model, x)
 
     def plain() -> Plain:
-        J, left = _rows(model, x), y - _forward(model, x)
-        theta = nn.utils.parameters_to_vector(model.parameters()).detach()
-        kernel, some = J @ J.T, slice(_SAMPLED)
-        scales = _by_evidence(kernel[some, some], left[some] + J[some] @ theta[:, None])
-        return _in_labels(model, J, kernel, left, *scales)
+        held, output = layer_factors(model, x)
+        kernel, left, some = layer_kernel(held, held), y - output, slice(_SAMPLED)
+        layers = zip(model[::2], held[::2], held[1::2], strict=True)
+        with torch.no_grad():  # J times the trained weights
+            trained = sum((f(h[some, :-1]) * g[some]).sum(1, True) for f, h, g in layers)
+        scales = _by_evidence(kernel[some, some], left[some] + trained)
+        return _in_labels(model, held, kernel, left, *scales)
 
     ours = partial(fastlin.fit, model, (x, y), "regression")
     return _race(model, x, ours, plain, _backward, tolerance)
@@ -157,8 +163,8 @@ def _many_outputs(rows: int) -> Race:
     y = _noisy(model, x)
 
     def plain() -> Plain:
-        J = _rows(model, x[:_SAMPLED])
-        _, noise_std = _by_evidence(J @ J.T, y[:_SAMPLED])
+        held, _ = layer_factors(model, x[:_SAMPLED])
+        _, noise_std = _by_evidence(layer_kernel(held, held), y[:_SAMPLED])
         gram = _gram(features := _features(model, x))
         scales = float((y.var(0).mean() * rows / gram.trace()).sqrt()), noise_std
         left = y - model[-1](features[:, :-1]).detach()
@@ -189,8 +195,8 @@ def _sketch(rows: int) -> Race:
     y, scales = _noisy(model, x), {"prior_std": 0.05, "noise_std": 0.1}
 
     def plain() -> Plain:
-        J = _rows(model, x)
-        return _in_labels(model, J, J @ J.T, y - _forward(model, x), *scales.values())
+        held, output = layer_factors(model, x)
+        return _in_labels(model, held, layer_kernel(held, held), y - output, *scales.values())
 
     ours = partial(fastlin.fit, model, (x, y), "regression", solver=fastlin.Sketch(1024), **scales)
     return _race(model, x, ours, plain, _backward, 0.1)
@@ -238,7 +244,9 @@ def _categorical(rows: int) -> Race:
     return _race(model, x, ours, plain, _forward)
 
 
-_KERNEL = "`vmap(grad)`, evidence and leave-one-out by one eigendecomposition, and Cholesky"
+_KERNEL = (
+    "the layer-wise kernel, evidence and leave-one-out by one eigendecomposition, and Cholesky"
+)
 _FEATURES = "the features' Gram matrix, and Cholesky"
 _FORWARD, _BACKWARD = "a forward pass", "a forward and a backward pass"
 _SET_UP = (
@@ -246,6 +254,7 @@ _SET_UP = (
     "model's graph, and the check against autograd."
 )
 _GRAM = "A large fit is mostly the float64 Gram matrix, either way."
+_ONLY_MLPS = "The plain way writes out no gradient, by algebra that suits only linear layers."
 _TRIALS = "The user's function has trials too."
 _VALIDATES = (
     "fastlin also tests its scales on held-out blocks of rows, and looks for "
@@ -260,7 +269,7 @@ FEATURES = {
         "rows",
         _KERNEL,
         _BACKWARD,
-        f"Both ways spend most of a large fit on one eigendecomposition. {_VALIDATES} {_SET_UP}",
+        f"Both ways take one eigendecomposition. {_VALIDATES} {_SET_UP}",
     ),
     "fit-wide": Feature(
         "`fit`, regression over all 310,801 weights of an MLP, which are sketched",
@@ -269,14 +278,15 @@ FEATURES = {
         "rows",
         _KERNEL,
         _BACKWARD,
-        f"{_VALIDATES} {_SET_UP}",
+        "The default sketches the gradients of a network this large, which touches every weight "
+        f"for each row. {_ONLY_MLPS} {_VALIDATES} {_SET_UP}",
     ),
     "fit-outputs": Feature(
         "`fit`, regression over the last layer of an MLP with 20 outputs",
         _many_outputs,
         (101, 2003),
         "rows",
-        f"evidence and leave-one-out on one kernel from `vmap(grad)`; then {_FEATURES}",
+        f"evidence and leave-one-out on one layer-wise kernel; then {_FEATURES}",
         _FORWARD,
         "fastlin chooses a noise for each output, from the whole network's gradients of eight of "
         f"them, where the plain way takes one gradient and one noise. {_VALIDATES}",
@@ -304,9 +314,10 @@ FEATURES = {
         _sketch,
         (101, 2503),
         "rows",
-        "`vmap(grad)` and Cholesky",
+        "the layer-wise kernel, and Cholesky",
         _BACKWARD,
-        f"A large fit is hashing the rows, and the sketch's eigendecomposition. {_SET_UP}",
+        f"A large fit is hashing the rows, and the sketch's eigendecomposition. {_ONLY_MLPS} "
+        f"{_SET_UP}",
     ),
     "fit-poisson": Feature(
         "`fit` with `Exact` and a given prior, Poisson counts, all 609 weights of an MLP",

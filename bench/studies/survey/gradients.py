@@ -1,4 +1,4 @@
-"""Each example's gradient by torch.func, which many of the plain ways start from."""
+"""Each example's gradient, by torch.func or layer by layer, which many plain ways start from."""
 
 from collections.abc import Callable
 
@@ -30,6 +30,30 @@ def gradient_rows(model: nn.Module, weights: Weights, x: Tensor) -> tuple[Tensor
     """Every example's gradient of the sum of its outputs, (N, P), and the output."""
     blocks, output = gradient_blocks(model, weights, x)
     return torch.cat(blocks, 1), output
+
+
+def layer_factors(model: nn.Sequential, x: Tensor) -> tuple[list[Tensor], Tensor]:
+    """In turn, each linear layer's inputs and the gradient in its outputs; and the MLP's output.
+
+    The outer product of each pair is an example's gradient of the sum of its outputs.
+    """
+    inputs, outputs = [], []
+    with torch.enable_grad():
+        for layer in model:
+            before, x = x, layer(x)
+            if isinstance(layer, nn.Linear):
+                inputs.append(nn.functional.pad(before.detach(), (0, 1), value=1.0))
+                outputs.append(x)
+        gradients = torch.autograd.grad(x.sum(), outputs)
+    return [part for pair in zip(inputs, gradients, strict=True) for part in pair], x.detach()
+
+
+def layer_kernel(one: list[Tensor], other: list[Tensor]) -> Tensor:
+    """The dot products of two sets of gradients, from their `layer_factors`."""
+    kernel = one[0].new_zeros(len(one[0]), len(other[0]))
+    for at in range(0, len(one), 2):
+        kernel.addcmul_(one[at] @ other[at].T, one[at + 1] @ other[at + 1].T)
+    return kernel
 
 
 def forward_and_backward(model: nn.Module, x: Tensor, batch: int) -> None:

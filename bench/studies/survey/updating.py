@@ -17,6 +17,7 @@ import fastlin
 
 from ...workloads.models import perceptron
 from .feature import Feature, Race, relative_error
+from .gradients import layer_factors, layer_kernel
 
 _PRIOR, _NOISE = 0.5, 0.2
 _RIDGE = (_NOISE / _PRIOR) ** 2
@@ -52,28 +53,14 @@ def _sherman_morrison(model: nn.Sequential, x: Tensor, y: Tensor) -> Plain:
 
 
 def _factors(model: nn.Sequential, x: Tensor) -> tuple[list[Tensor], Tensor]:
-    """Each linear layer's inputs and output gradients, in turn; and the MLP's output."""
-    inputs, outputs = [], []
-    with torch.enable_grad():
-        for layer in model:
-            before, x = x, layer(x)
-            if isinstance(layer, nn.Linear):
-                inputs.append(F.pad(before.detach(), (0, 1), value=1.0))
-                outputs.append(x)
-        gradients = torch.autograd.grad(x.sum(), outputs)
-    pairs = zip(inputs, gradients, strict=True)
-    return [part.double() for pair in pairs for part in pair], x.detach()[:, 0]
-
-
-def _kernel(one: list[Tensor], other: list[Tensor]) -> Tensor:
-    products = [a @ b.T for a, b in zip(one, other, strict=True)]
-    return torch.stack([a * g for a, g in zip(products[::2], products[1::2], strict=True)]).sum(0)
+    parts, output = layer_factors(model, x)
+    return [part.double() for part in parts], output[:, 0]
 
 
 def _growing_cholesky(model: nn.Sequential, x: Tensor, y: Tensor) -> Plain:
     """A Gaussian process on the tangent kernel, whose packed factor gains a row for a point."""
     held, output = _factors(model, x)
-    lower = torch.linalg.cholesky(_kernel(held, held) + _RIDGE * torch.eye(len(x)))
+    lower = torch.linalg.cholesky(layer_kernel(held, held) + _RIDGE * torch.eye(len(x)))
     whitened = torch.linalg.solve_triangular(lower, (y - output[:, None]).double(), upper=False)
     fitted = lower[torch.ones_like(lower, dtype=torch.bool).tril()]
 
@@ -84,9 +71,9 @@ def _growing_cholesky(model: nn.Sequential, x: Tensor, y: Tensor) -> Plain:
 
         def seen(x: Tensor) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
             own, output = _factors(model, x)
-            column = _kernel([part[:count] for part in rows], own)[:, 0].numpy()
+            column = layer_kernel([part[:count] for part in rows], own)[:, 0].numpy()
             column = torch.from_numpy(dtpsv(count, packed.numpy(), column, trans=1))
-            left = _kernel(own, own)[0] - column @ column
+            left = layer_kernel(own, own)[0] - column @ column
             return own, column, output + column @ white[:count], left
 
         for point, label in zip(x.split(1), y, strict=True):
