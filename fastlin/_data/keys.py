@@ -40,7 +40,8 @@ def _spaced(tensor: Tensor) -> Tensor:
     step = max(1, -(-size // _ENTRIES))
     if step == 1 or tensor.is_contiguous():
         return tensor.reshape(len(tensor), -1)[:, ::step]
-    return tensor[(slice(None), *np.unravel_index(np.arange(0, size, step), tensor.shape[1:]))]
+    places: Any = np.unravel_index(np.arange(0, size, step), tensor.shape[1:])
+    return tensor[(slice(None), *places)]
 
 
 def example_keys(batch: Batch) -> Keys:
