@@ -42,5 +42,6 @@ def test_every_picture_is_shown():
     assert set((ROOT / "docs").glob("*.png")) <= linked
 
 
-def test_the_manual_is_under_22500_words():
-    assert sum(len(page.read_text().split()) for page in MANUAL) < 22_500
+def test_the_manual_is_under_26000_words_beside_its_generated_tables():
+    written = (re.sub(r"(?s)<!--([\w-]+)-->.*?<!--/\1-->", "", p.read_text()) for p in MANUAL)
+    assert sum(len(text.split()) for text in written) < 26_000

@@ -141,6 +141,13 @@ def workloads(small: bool) -> dict[str, Workload]:
         "sketch_products": Workload(sketched_products, 1),
         "sketch_filters": Workload(sketched_filters, 1),
         "sketch_units": Workload(lambda d: (d.state(T, N, W + F), W, 1e-4), state_only=True),
+        "sketch_rings": Workload(
+            lambda d: (d.state(T * N, W), d.state(32, 32), d.indices(W, W), W // 4), state_only=True
+        ),
+        "matrix_product": Workload(lambda d: (d(R, D), d(D, 4 * D), d(4 * D))),
+        "live_positions": Workload(lambda d: (d(2, 4, L, D) * (d(4, L, 1) > 0),)),
+        "tanh": Workload(lambda d: (d(R, 4 * D),)),
+        "max_pool": Workload(lambda d: (d(N, K, S, S), *window[:3])),
         "channels_last": Workload(lambda d: (d(*image),)),
         "gather_taps": Workload(lambda d: (d(*image), d.indices(S * S, S * S, 9))),
         "convolve_taps": Workload(
@@ -207,7 +214,7 @@ def measure_kernel(
         got = _tensors((kernel(*ours), ours[:written]))
     expected = _tensors((reference(*theirs), theirs[:written]))
     pairs = zip(got, expected, strict=True)
-    error = torch.stack([(a.float() - b).norm() / b.float().norm() for a, b in pairs]).max().item()
+    error = torch.stack([(a.float() - b.float()).norm() / b.float().norm() for a, b in pairs]).max().item()
     found = {"back_end": " + ".join(sorted(label for label, _ in usage)), "error": error}
     if not error <= _TOLERANCE[draw.dtype]:
         return found | {"status": FAILED, "reason": f"off by {error:.2g} from its reference"}
