@@ -299,8 +299,9 @@ def summary(case: Case, sizes: tuple[int, int], brief: float, whole: float) -> d
 
 
 def fastlin_job(case: Case, device: torch.device) -> Iterator[Run]:
-    # A posterior's first prediction checks the model, which no tiny twin can do for it.
-    yield measure(lambda own: Fastlin(own, device), case, "fastlin", case.kind != "predict")[1]
+    # No tiny twin can make a first prediction's check, or first touch the samples' memory. Left to
+    # the short job, either would make the step seem quicker than it is.
+    yield measure(lambda own: Fastlin(own, device), case, "fastlin", twin=False)[1]
 
 
 def rival_job(
