@@ -56,7 +56,8 @@ def _gpt2(narrow: bool) -> tuple[nn.Module, Inputs]:
 
     sizes: Any = {"n_embd": 16, "n_head": 2, "vocab_size": 101, "n_positions": 16} if narrow else {}
     tokens: Any = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 100)
-    config = GPT2Config(num_labels=2, **sizes, **tokens)
+    # torch.func cannot make the key-value cache on the meta device.
+    config = GPT2Config(num_labels=2, use_cache=False, **sizes, **tokens)
     mask = torch.ones(4, 6 if narrow else 256, dtype=torch.long)
     mask[0, :2] = 0
     inputs = {"input_ids": torch.randint(100, mask.shape), "attention_mask": mask}
