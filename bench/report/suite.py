@@ -93,7 +93,8 @@ def _overhead_rows(records: dict[str, Record]) -> Rows:
     compiling = (f"compiling the {rival}, s" for rival in RIVALS)
     rows = [["job", "fastlin's set-up, in steps", *compiling, "fastlin's GB", "rival's GB"]]
     for record in records.values():
-        outside = _number(figure(record, "fastlin", "steps_outside"))
+        steps = figure(record, "fastlin", "steps_outside")
+        outside = _number(steps and max(0, steps))  # noise can take a small one below zero
         waits = (_number(figure(record, side, "start_up_seconds")) for side in COMPILED)
         best = "fastlin", fastest(record, JOB) or ""
         memory = (_number(figure(record, side, "peak_memory"), 1e9) for side in best)

@@ -214,7 +214,11 @@ def measure_kernel(
         got = _tensors((kernel(*ours), ours[:written]))
     expected = _tensors((reference(*theirs), theirs[:written]))
     pairs = zip(got, expected, strict=True)
-    error = torch.stack([(a.float() - b.float()).norm() / b.float().norm() for a, b in pairs]).max().item()
+    error = (
+        torch.stack([(a.float() - b.float()).norm() / b.float().norm() for a, b in pairs])
+        .max()
+        .item()
+    )
     found = {"back_end": " + ".join(sorted(label for label, _ in usage)), "error": error}
     if not error <= _TOLERANCE[draw.dtype]:
         return found | {"status": FAILED, "reason": f"off by {error:.2g} from its reference"}

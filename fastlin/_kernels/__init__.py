@@ -28,8 +28,8 @@ from .reference.factored import (
     outer_sums,
 )
 from .reference.features import feature_steps
-from .reference.noise import fill_normal
 from .reference.matrices import live_positions, matrix_product
+from .reference.noise import fill_normal
 from .reference.norm import batch_norm_jvp, batch_norm_vjp, layer_norm_jvp, layer_norm_vjp
 from .reference.pooling import (
     Window,
