@@ -70,7 +70,7 @@ def tuned(seen: Logits, metric: Metric, log: Log) -> tuple[float, float, float]:
     powers = np.linspace(_FLOOR, ceiling, 13)
     start = min((np.array([heat, power]) for heat in (alone, 0.0) for power in powers), key=cost)
     inward = np.where(start < [reach / 2, ceiling - 0.5], [0.2, 0.5], [-0.2, -0.5])
-    options = {"xatol": 0.01, "fatol": 0.01 / count, "maxfev": 100}
+    options = {"xatol": 0.004, "fatol": 0.01 / count, "maxfev": 100}
     options["initial_simplex"] = np.vstack((start, start + np.diag(inward)))  # type: ignore[assignment]
     bounds = (coldest, reach), (_FLOOR, ceiling)
     heat, power = scipy.optimize.minimize(
